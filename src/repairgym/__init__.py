@@ -1,0 +1,1 @@
+"""The gym where language-model agents learn to repair real software."""

@@ -1,0 +1,1 @@
+"""Policies, the agent loop and rollouts."""

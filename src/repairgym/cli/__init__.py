@@ -1,0 +1,1 @@
+"""Argument parsing and display: each command is one public function call."""

@@ -1,0 +1,1 @@
+"""Reading and writing files: tasks, predictions, run folders and exports."""

@@ -1,0 +1,1 @@
+"""Gymnasium environments, tools and action syntaxes."""

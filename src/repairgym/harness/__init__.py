@@ -1,0 +1,1 @@
+"""Running tests, grading, rewards and batch evaluation."""

@@ -1,0 +1,1 @@
+"""Fetching a snapshot and building it into an image."""

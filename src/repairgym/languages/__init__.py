@@ -1,0 +1,1 @@
+"""What depends on a repository's language."""

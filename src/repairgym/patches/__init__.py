@@ -1,0 +1,1 @@
+"""Parsing, applying, writing and comparing diffs."""

@@ -1,0 +1,105 @@
+"""What the rest of repairgym asks of a sandbox, and of the backend that starts one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from repairgym.errors import InputError, RepairGymError
+from repairgym.store.image import Image
+
+REPO_ROOT = "/testbed"
+PRIVATE_DIR = "/.repairgym"
+"""Our own files in a sandbox. Nothing under it counts as a change."""
+MAX_FILE_BYTES = 64 << 20
+
+Limit = Literal["time", "memory", "processes", "disk"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one sandbox may use in all."""
+
+    memory_mb: int = 4096
+    processes: int = 512
+    disk_mb: int = 2048
+
+    def __post_init__(self) -> None:
+        for name, least in (("memory_mb", 64), ("processes", 8), ("disk_mb", 1)):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < least:
+                raise InputError(f"Limits.{name} is {value!r}. Give a whole number of at least {least}.")
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    """A finished command, with stdout and stderr interleaved."""
+
+    exit_code: int
+    head: bytes
+    omitted: int = 0
+    """How many bytes were dropped between `head` and `tail`."""
+    tail: bytes = b""
+    stopped_by: Limit | None = None
+
+    @property
+    def output(self) -> str:
+        """The output as text, with a note where its middle was dropped."""
+        gap = f"\n[... {self.omitted} bytes omitted ...]\n".encode() if self.omitted else b""
+        return (self.head + gap + self.tail).decode(errors="replace")
+
+
+class Entry(NamedTuple):
+    """A file, symlink or folder that differs from the image."""
+
+    path: str
+    """Absolute."""
+    mode: int
+    """As in `os.stat`, type bits included."""
+    mtime_ns: int
+    data: bytes
+    """A file's bytes, a symlink's target, or all names in a folder joined by NUL; others were deleted."""
+
+
+class SandboxCrashed(RepairGymError):
+    """What ran in the sandbox brought it down. That is a verdict, not a failure of ours."""
+
+
+class Sandbox(Protocol):
+    """An isolated, writable copy of an image. One thread uses it at a time.
+
+    Relative paths start at the repository root. A file operation that the sandbox's file system
+    refuses raises `OSError`; a sandbox that is gone raises `SandboxError` or `SandboxCrashed`.
+    """
+
+    def run(
+        self, command: str, *, timeout: float, max_output: int = 16_000, env: Mapping[str, str] | None = None
+    ) -> CommandResult:
+        """Run `command` in a new bash at the repository root, with empty stdin and no terminal.
+
+        Returns when that shell exits; background jobs live on. At a limit, all it started is ended.
+        """
+
+    def read(self, path: str) -> bytes:
+        """A regular file's bytes, following symlinks. Files over `MAX_FILE_BYTES` are refused."""
+
+    def write(self, path: str, data: bytes) -> None:
+        """Create or overwrite a regular file, following symlinks, making parents, and keeping its mode."""
+
+    def changes(self, root: str = "/", *, contents: bool = True) -> list[Entry]:
+        """What may differ from the image at or under `root`, parents first.
+
+        Without `contents`, the `data` of regular files is left empty.
+        """
+
+    def apply(self, entries: Sequence[Entry]) -> None:
+        """Make each path as its entry says, replacing what is there. A mode of 0 deletes it."""
+
+    def close(self) -> None:
+        """End every process and discard all changes. Closing twice is harmless."""
+
+
+class Backend(Protocol):
+    """Starts sandboxes. Pass your own as `backend=`."""
+
+    def start(self, image: Image, limits: Limits, *, network: bool = False) -> Sandbox:
+        """A new sandbox. Only builds ask for `network`."""

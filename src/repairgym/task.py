@@ -1,0 +1,103 @@
+"""A repair task: a SWE-bench row, with optional columns that say how to build it."""
+
+import datetime
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _as_test_list(value: object) -> object:
+    """Published sets store a test list either as an array or as a JSON string."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else ()
+    except ValueError:
+        raise ValueError('expected a list of test ids, such as ["tests/test_a.py::test_b"]') from None
+
+
+TestList = Annotated[tuple[str, ...], BeforeValidator(_as_test_list)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Recipe(_Strict):
+    """How to build a snapshot. A field left out is inferred from the repository and its date."""
+
+    toolchain: tuple[str, ...] | None = None
+    """conda-forge packages, such as `python=3.11`."""
+    date: datetime.date | None = None
+    """Dependencies published after this day are not used."""
+    dependencies: tuple[str, ...] | None = None
+    """Requirements to lock and install, the test runner included."""
+    install: tuple[str, ...] | None = None
+    """Shell commands that install the repository itself."""
+    test_args: tuple[str, ...] | None = None
+    """Extra arguments for the test runner."""
+
+
+class Splice(_Strict):
+    """Lines `old` of the older release give way to lines `new` of the newer one (both as Python slices)."""
+
+    path: str
+    old: tuple[int, int]
+    new: tuple[int, int]
+
+
+class ReleaseFix(_Strict):
+    """Where a task's fix and hidden tests lie in a later source release."""
+
+    source: str
+    fix: tuple[Splice, ...]
+    tests: tuple[Splice, ...]
+    test_files: tuple[str, ...]
+    """The files to run; their tests give FAIL_TO_PASS and PASS_TO_PASS."""
+    failing: int
+    """How many tests the fix must turn from failing to passing."""
+
+
+class Task(BaseModel):
+    """One bug to repair. Columns that repairgym does not know are kept as attributes."""
+
+    model_config = ConfigDict(frozen=True, extra="allow", validate_by_name=True, serialize_by_alias=True)
+
+    instance_id: str = Field(min_length=1)
+    repo: str = ""
+    base_commit: str = ""
+    problem_statement: str
+    patch: str | None = None
+    """The reference fix. A task that only points to its fix has None until it is built."""
+    test_patch: str = ""
+    fail_to_pass: TestList = Field(default=(), alias="FAIL_TO_PASS")
+    pass_to_pass: TestList = Field(default=(), alias="PASS_TO_PASS")
+    source: str | None = None
+    """A git URL or path, or `pypi:NAME==VERSION[#sha256=HASH]`. By default `repo` on GitHub."""
+    image: str | None = None
+    recipe: Recipe | None = None
+    release_fix: ReleaseFix | None = None
+    repairgym_format: Literal[1] = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, row: Any) -> Any:
+        """Tables give every row every column, with null where a row has no value."""
+        if not isinstance(row, dict):
+            return row
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        return {key: value for key, value in row.items() if value is not None or key not in known}
+
+    @model_validator(mode="after")
+    def _names_a_snapshot(self) -> Self:
+        if not (self.source or self.repo):
+            raise ValueError("give `repo`, or `source` (a git URL or path, or pypi:NAME==VERSION)")
+        if not self.base_commit and not self.location.startswith("pypi:"):
+            raise ValueError("`base_commit` is missing; a git source needs the commit to start from")
+        return self
+
+    @property
+    def location(self) -> str:
+        """Where the snapshot comes from."""
+        return self.source or f"https://github.com/{self.repo}.git"
