@@ -1,0 +1,40 @@
+"""An image: content-addressed layers and the environment to run them in."""
+
+from functools import cached_property
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from repairgym.store.files import content_key
+
+DOCKER_REPOSITORY = "repairgym"
+
+
+class Layer(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    role: str
+    """`system`, `guest`, `toolchain`, `dependencies` or `snapshot`; `tools` during a build."""
+    digest: str
+    """SHA-256 of the layer's tar file, which is also its id in Docker."""
+
+
+class Image(BaseModel):
+    """What a backend runs."""
+
+    model_config = ConfigDict(frozen=True)
+
+    format: Literal[1] = 1
+    architecture: str
+    layers: tuple[Layer, ...]
+    """Lowest first."""
+    env: tuple[tuple[str, str], ...]
+
+    @cached_property
+    def id(self) -> str:
+        return content_key(self.architecture, [layer.digest for layer in self.layers], self.env)
+
+    @property
+    def tag(self) -> str:
+        """The image's name, in the store and in Docker."""
+        return f"{DOCKER_REPOSITORY}:{self.id[:24]}"
