@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from repairgym.store.files import content_key
+from repairgym.files import content_key
 
 DOCKER_REPOSITORY = "repairgym"
 
