@@ -1,0 +1,236 @@
+"""Reading a patch in git's format or `diff -u`'s, and mending the slips that leave its meaning clear."""
+
+import re
+from dataclasses import dataclass, field
+
+from repairgym.errors import PatchError
+from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK
+from repairgym.patches.hunks import FENCES, Hunk, read_hunk, starts_file
+from repairgym.patches.paths import QUOTED_NAME, unquote_name
+
+MAX_PATCH_CHARACTERS = 32 * 2**20
+MAX_PATCH_LINES = 1_000_000
+
+_GIT_FIELD = re.compile(
+    r"(old mode|new mode|new file mode|deleted file mode|(?:rename|copy) (?:from|to)"
+    r"|(?:dis)?similarity index|index) (.*)"
+)
+_INDEX = re.compile(r"([0-9a-f]{7,64})\.\.([0-9a-f]{7,64})(?: ([0-7]{6}))?")
+_BINARY_BLOCK = re.compile(r"(literal|delta) ([0-9]{1,18})")
+_BINARY_NOTICE = re.compile(r"Binary files .* differ")
+_TIMESTAMP = re.compile(r" [0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}(?: [-+][0-9]{4})?$")
+# `diff -N` dates a missing file to 1970, in local time.
+_EPOCH = re.compile(r"\s(?:1970-01-01|1969-12-31) [0-9]{2}:[0-9]{2}:00(?:\.0+)? [-+][0-9]{4}$")
+_MODES = {"100644": REGULAR, "100664": REGULAR, "100755": EXECUTABLE, "120000": SYMLINK}
+
+
+@dataclass(frozen=True, slots=True)
+class BinaryBlock:
+    is_delta: bool
+    size: int
+    lines: list[str]
+
+
+@dataclass(slots=True)
+class FilePatch:
+    """One file's part of a patch. Names are as written: unchecked, and prefixed unless renamed or copied."""
+
+    old_name: str = ""
+    new_name: str = ""
+    creates: bool = False
+    deletes: bool = False
+    renames: bool = False
+    copies: bool = False
+    old_mode: int | None = None
+    new_mode: int | None = None
+    old_id: str = ""
+    new_id: str = ""
+    hunks: list[Hunk] = field(default_factory=list)
+    binary: BinaryBlock | None = None
+    omits_binary: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Parsed:
+    files: tuple[FilePatch, ...]
+    mended: tuple[str, ...]
+
+
+def parse_patch(patch: str) -> Parsed:
+    """Raises PatchError unless the text is blank or holds a whole diff."""
+    if len(patch) > MAX_PATCH_CHARACTERS or patch.count("\n") > MAX_PATCH_LINES:
+        raise PatchError(
+            f"The patch is over the limit of {MAX_PATCH_CHARACTERS:,} characters or {MAX_PATCH_LINES:,} "
+            "lines. Leave generated files out of it."
+        )
+    if not patch.strip():
+        return Parsed((), ())
+    return _Reader(patch).read()
+
+
+def normalised_text(text: str) -> str:
+    """The text as it would be read from its bytes, so that one file name has one spelling."""
+    try:
+        return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
+    except UnicodeEncodeError as error:
+        raise PatchError(f"Character {error.start + 1} is half a surrogate pair. Remove it.") from error
+
+
+class _Reader:
+    def __init__(self, patch: str) -> None:
+        self.mended: list[str] = []
+        patch = normalised_text(patch).removeprefix("\ufeff")
+        if 0 < patch.count("\n") == patch.count("\r\n"):
+            patch = patch.replace("\r\n", "\n")
+            self.mended.append("converted the patch's CRLF line ends")
+        if not patch.endswith("\n"):
+            self.mended.append("added the final newline")
+        self.lines = patch.removesuffix("\n").split("\n")
+        self.at = 0
+
+    @property
+    def line(self) -> str:
+        return self.lines[self.at] if self.at < len(self.lines) else ""
+
+    def error(self, message: str) -> PatchError:
+        return PatchError(f"Patch line {min(self.at + 1, len(self.lines))}: {message}")
+
+    def read(self) -> Parsed:
+        files = []
+        while self.at < len(self.lines):
+            if starts_file(self.lines, self.at):
+                files.append(self.read_file())
+            else:
+                self.skip_prose()
+        if not files:
+            raise PatchError("The text holds no diff. Give `--- a/PATH`, `+++ b/PATH` and `@@` hunks.")
+        return Parsed(tuple(files), tuple(dict.fromkeys(self.mended)))
+
+    def skip_prose(self) -> None:
+        line = self.line
+        if line.startswith("@@"):
+            raise self.error("this hunk belongs to no file. Put `--- a/PATH` and `+++ b/PATH` before it.")
+        if line.startswith("+++ ") and self.lines[self.at - 1].startswith("--- "):
+            raise self.error("no hunk follows this header. Begin each hunk with an `@@` line.")
+        if _BINARY_NOTICE.fullmatch(line):
+            raise self.error("a binary file's content is missing. Write the patch with `git diff --binary`.")
+        if line.startswith(FENCES):
+            self.mended.append("removed a Markdown fence")
+        elif line.strip() and not line.startswith("diff "):
+            self.mended.append("removed text around the diff")
+        self.at += 1
+
+    def read_file(self) -> FilePatch:
+        file = FilePatch()
+        if self.line.startswith("diff --git "):
+            self.read_git_header(file)
+        if self.line == "GIT binary patch":
+            self.at += 1
+            file.binary = self.read_binary_block()
+            if _BINARY_BLOCK.fullmatch(self.line):
+                self.read_binary_block()  # The way back, which is never taken.
+        elif _BINARY_NOTICE.fullmatch(self.line):
+            file.omits_binary = True
+            self.at += 1
+        else:
+            self.read_text_changes(file)
+        if file.creates + file.deletes + file.renames + file.copies > 1:
+            raise self.error("a header asks for more than one of create, delete, rename and copy. Keep one.")
+        if not file.old_name or not file.new_name:
+            raise self.error("a header does not name its file. Write `diff --git a/PATH b/PATH`.")
+        return file
+
+    def read_git_header(self, file: FilePatch) -> None:
+        file.old_name, file.new_name = _split_names(self.line.removeprefix("diff --git "))
+        self.at += 1
+        while match := _GIT_FIELD.fullmatch(self.line):
+            key, value = match.groups()
+            if key in ("old mode", "deleted file mode"):
+                file.old_mode = self.read_mode(value)
+            elif key in ("new mode", "new file mode"):
+                file.new_mode = self.read_mode(value)
+            elif key.endswith(" from"):
+                file.old_name = unquote_name(value)
+            elif key.endswith(" to"):
+                file.new_name = unquote_name(value)
+            elif key == "index" and (index := _INDEX.fullmatch(value)):
+                file.old_id, file.new_id = index[1], index[2]
+                if index[3]:
+                    file.old_mode = self.read_mode(index[3])
+            file.creates |= key == "new file mode"
+            file.deletes |= key == "deleted file mode"
+            file.renames |= key.startswith("rename")
+            file.copies |= key.startswith("copy")
+            self.at += 1
+
+    def read_mode(self, text: str) -> int:
+        if mode := _MODES.get(text.strip()):
+            return mode
+        kind = "a submodule" if text == "160000" else f"mode {text[:20]!r}"
+        raise self.error(f"{kind} cannot be patched. Change only files and symlinks.")
+
+    def read_text_changes(self, file: FilePatch) -> None:
+        labels = self.lines[self.at : self.at + 2]
+        if [label[:4] for label in labels] == ["--- ", "+++ "]:
+            self.at += 2
+        else:
+            labels = []
+        while self.skip_blanks_before_hunk():
+            hunk, self.at = read_hunk(self.lines, self.at, self.mended)
+            file.hunks.append(hunk)
+        if labels:
+            _read_labels(file, labels[0][4:], labels[1][4:])
+        header_acts = file.creates or file.deletes or file.renames or file.copies or file.new_mode
+        if not file.hunks and (not header_acts or (labels and self.line.startswith(("+", "-")))):
+            raise self.error("a hunk is missing here. Begin each hunk with an `@@` line.")
+
+    def skip_blanks_before_hunk(self) -> bool:
+        at = self.at
+        while at < len(self.lines) and not self.lines[at]:
+            at += 1
+        if at < len(self.lines) and self.lines[at].startswith("@@"):
+            self.at = at
+            return True
+        return False
+
+    def read_binary_block(self) -> BinaryBlock:
+        header = _BINARY_BLOCK.fullmatch(self.line)
+        if not header:
+            raise self.error("expected `literal SIZE` or `delta SIZE`. Write it with `git diff --binary`.")
+        start = self.at = self.at + 1
+        while self.line and not self.line.startswith(("diff ", *FENCES)):
+            self.at += 1
+        block = BinaryBlock(header[1] == "delta", int(header[2]), self.lines[start : self.at])
+        self.at += not self.line
+        return block
+
+
+def _split_names(text: str) -> tuple[str, str]:
+    """The names on a `diff --git` line; empty where spaces leave them in doubt."""
+    if quoted := re.fullmatch(f"({QUOTED_NAME}) ({QUOTED_NAME})", text):
+        return unquote_name(quoted[1]), unquote_name(quoted[2])
+    middle = len(text) // 2
+    old, new = text[:middle], text[middle + 1 :]
+    if text[middle : middle + 1] == " " and (old == new or old[1:] == new[1:]):
+        return old, new
+    old, _, new = text.partition(" ")
+    return ("", "") if " " in new else (old, new)
+
+
+def _read_labels(file: FilePatch, old_label: str, new_label: str) -> None:
+    """Take names, creation and deletion from the `---` and `+++` lines."""
+    old, new = _label_name(old_label), _label_name(new_label)
+    file.creates |= old is None or bool(_EPOCH.search(old_label) and not any(h.old for h in file.hunks))
+    file.deletes |= new is None or bool(_EPOCH.search(new_label) and not any(h.new for h in file.hunks))
+    if not (file.renames or file.copies):
+        file.old_name = old or file.old_name or _counterpart(new or "", "b/", "a/")
+        file.new_name = new or file.new_name or _counterpart(old or "", "a/", "b/")
+
+
+def _label_name(label: str) -> str | None:
+    name = label.partition("\t")[0] if "\t" in label else _TIMESTAMP.sub("", label).rstrip()
+    return None if name == "/dev/null" else unquote_name(name)
+
+
+def _counterpart(name: str, prefix: str, other_prefix: str) -> str:
+    return other_prefix + name.removeprefix(prefix) if name.startswith(prefix) else name

@@ -1,0 +1,100 @@
+"""Which paths a patch may touch, and how git spells them."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from repairgym.errors import PatchError
+from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
+
+# Linux's limits: a longer name is the patch's fault, and must not surface as a sandbox failure.
+MAX_NAME_BYTES = 255
+MAX_PATH_BYTES = 4000
+
+QUOTED_NAME = r'"(?:[^"\\]|\\[0-3][0-7]{2}|\\[abtnvfr"\\])*+"'
+_ESCAPES = dict(zip(b'\a\b\t\n\v\f\r"\\', 'abtnvfr"\\', strict=True))
+_UNESCAPES = {letter.encode(): byte for byte, letter in _ESCAPES.items()}
+
+
+def quote_name(name: str) -> str:
+    """The name in ASCII, in C-style quotes where git would use them."""
+    escaped = "".join(
+        f"\\{_ESCAPES[byte]}" if byte in _ESCAPES else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+        for byte in name.encode(errors="surrogateescape")
+    )
+    return name if escaped == name else f'"{escaped}"'
+
+
+def unquote_name(text: str) -> str:
+    if not re.fullmatch(QUOTED_NAME, text):
+        return text
+    raw = re.sub(
+        rb"\\([0-7]{3}|.)",
+        lambda escape: bytes([_UNESCAPES.get(escape[1]) or int(escape[1], 8)]),
+        text[1:-1].encode(errors="surrogateescape"),
+    )
+    return raw.decode(errors="surrogateescape")
+
+
+def checked_path(name: str) -> str:
+    """The name without `./` and doubled slashes, if it stays in the repository and out of `.git`."""
+    parts = [part for part in name.split("/") if part not in ("", ".")]
+    raw = name.encode(errors="surrogateescape")
+    if name.startswith("/"):
+        problem = "is absolute"
+    elif ".." in parts:
+        problem = "contains `..`"
+    elif any(part.casefold() == ".git" for part in parts):
+        problem = "leads into .git"
+    elif not parts or name.endswith("/") or "\0" in name:
+        problem = "is not a file's name"
+    elif len(raw) > MAX_PATH_BYTES or max(map(len, raw.split(b"/"))) > MAX_NAME_BYTES:
+        problem = "is too long"
+    else:
+        return "/".join(parts)
+    raise PatchError(f"The path {name[:200]!r} {problem}. Name a working file, relative to the repository.")
+
+
+def look_up(path: str, tree: Tree) -> Blob | None:
+    """The file at `path`. A tree that reads from disk is never asked to follow a symlink."""
+    if any(folder in tree for folder in _folders_above(path)):
+        return None
+    return tree.get(path)
+
+
+def missing_file(path: str, tree: Tree) -> PatchError:
+    for folder in _folders_above(path):
+        if blob := tree.get(folder):
+            return _not_a_folder(path, folder, blob)
+    return PatchError(f"{path!r} does not exist. Check the path, and that the change is not already applied.")
+
+
+def check_layout(changes: Sequence[FileChange], tree: Tree) -> None:
+    """Refuse new files that would lie beneath a file or symlink, or in the place of a folder."""
+    created = [change.path for change in changes if change.old is None]
+    if not created:
+        return
+    after = {change.path: change.new for change in changes}
+    checked: set[str] = set()
+    for path in created:
+        for folder in _folders_above(path):
+            if folder not in checked:
+                checked.add(folder)
+                if blob := after[folder] if folder in after else look_up(folder, tree):
+                    raise _not_a_folder(path, folder, blob)
+    # A tree lists no folders, so only its names can tell whether one is in the way.
+    parents = {path.rpartition("/")[0] for path in tree if path not in after or after[path]}
+    folders = parents.union(*map(_folders_above, parents))
+    for path in created:
+        if path in folders:
+            raise PatchError(f"{path!r} is a folder. Delete the files in it, or choose another name.")
+
+
+def _folders_above(path: str) -> Iterator[str]:
+    end = 0
+    while (end := path.find("/", end + 1)) > 0:
+        yield path[:end]
+
+
+def _not_a_folder(path: str, folder: str, blob: Blob) -> PatchError:
+    kind = "symlink" if blob.mode == SYMLINK else "file"
+    return PatchError(f"The path {path!r} leads through the {kind} {folder!r}. Name the file's real place.")
