@@ -12,7 +12,7 @@ _DEFAULT_SPLITS = ("test", "train")
 
 def split_files(name: str, split: str | None) -> list[Path]:
     """Download one split of a data set: by default `test`, or `train` where there is no `test`."""
-    from huggingface_hub import errors, list_repo_files
+    from huggingface_hub import HfApi, errors
 
     wanted = (split,) if split else _DEFAULT_SPLITS
     try:
@@ -20,7 +20,7 @@ def split_files(name: str, split: str | None) -> list[Path]:
             if files := _download(name, candidate):
                 return files
         try:
-            splits = _split_names(list_repo_files(name, repo_type="dataset"))
+            splits = _split_names(HfApi().list_repo_files(name, repo_type="dataset"))
         except errors.OfflineModeIsEnabled:
             raise InputError(
                 f"hf:{name}: split {' or '.join(wanted)} is not in the cache. "

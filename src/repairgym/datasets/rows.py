@@ -48,6 +48,8 @@ class Row:
                 problems.append(f"`{field}` is missing")
             elif detail["type"] == "extra_forbidden":
                 problems.append(f"`{field}` is not a known field")
+            elif detail["type"].startswith("date_"):
+                problems.append(f"`{field}` is {_shorten(detail['input'])}: write the date as YYYY-MM-DD")
             else:
                 cause = detail["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list")
                 cause = cause.removeprefix("Input ")
