@@ -1,0 +1,1 @@
+"""The built-in tools. Each is a typed function, just as a user's tool is."""

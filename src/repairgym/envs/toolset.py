@@ -1,0 +1,175 @@
+"""A set of tools: what the model is told about them, and how its actions run."""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from repairgym.envs.actions import FENCE_FORM, JSON_FORM, MARKUP_FORM, ActionError, ToolCall, parse_action
+from repairgym.envs.tools import default, r2e_gym
+from repairgym.envs.tools.tool import Tool, ToolFunction
+from repairgym.envs.workspace import ToolError, Workspace
+from repairgym.errors import InputError
+from repairgym.sandbox.protocol import REPO_ROOT
+
+MAX_OBSERVATION_CHARS = 100_000
+MAX_CALLS = 16
+"""How many calls of one action run."""
+
+ToolsetSpec = str | Sequence[str | ToolFunction]
+
+# Where names clash, the default set's tool wins.
+_BUILT_IN = {function.__name__: function for function in (*r2e_gym.TOOLS, *default.TOOLS)}
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_JOB = (
+    f"You are fixing an issue in the repository at {REPO_ROOT}. Find the cause, change the source code, "
+    "and check your change. There is no network. Hidden tests will judge the result."
+)
+
+
+class Toolset:
+    """Tools with their prompt. It holds no episode's state, so environments share it."""
+
+    def __init__(
+        self,
+        tools: Sequence[Tool],
+        *,
+        form: str,
+        instructions: str,
+        translate: Callable[[ToolCall], ToolCall] = lambda call: call,
+    ) -> None:
+        self._tools = {tool.name: tool for tool in tools}
+        self._form = form
+        self._translate = translate
+        self.system_prompt = f"{_JOB}\n\n{instructions}"
+
+    @property
+    def schemas(self) -> list[dict[str, Any]]:
+        """OpenAI function schemas, as a fresh copy."""
+        return [copy.deepcopy(tool.schema) for tool in self._tools.values()]
+
+    def act(self, action: str | Mapping[str, Any], workspace: Workspace) -> str:
+        """Run an action's calls in order, up to a submit, and give the reply.
+
+        The agent's mistakes become replies. A sandbox's failure, or a bug in a tool, is raised.
+        """
+        try:
+            calls = parse_action(action)
+        except ActionError as error:
+            return _encodable(str(ActionError(error.problem, self._form)))
+        replies = []
+        for number, call in enumerate(map(self._translate, calls[:MAX_CALLS]), 1):
+            reply = self._run(call, workspace)
+            replies.append(reply if len(calls) == 1 else f"[call {number}: {call.name[:64]}]\n{reply}")
+            if workspace.submitted:
+                break
+        if len(calls) > MAX_CALLS and not workspace.submitted:
+            replies.append(f"[Only the first {MAX_CALLS} of {len(calls)} calls were run.]")
+        return _encodable(_join(replies))
+
+    def _run(self, call: ToolCall, workspace: Workspace) -> str:
+        tool = self._tools.get(call.name)
+        if tool is None:
+            return (
+                f"Error: There is no tool {call.name[:64]!r}. The tools are {', '.join(self._tools)}. "
+                f"Call one like this:\n{self._form}"
+            )
+        try:
+            return tool.run(call.arguments, workspace)
+        except ToolError as error:
+            return f"Error: {error}"
+        except OSError as error:
+            subject = error.filename or call.arguments.get("path") or call.name
+            return f"Error: {str(subject)[:200]}: {error.strerror or error}"
+
+
+def make_toolset(spec: ToolsetSpec) -> Toolset:
+    """The set named "default", "bash" or "r2e-gym", or one of typed functions and built-in tools' names.
+
+    `submit` is added to a list that lacks it.
+    """
+    if isinstance(spec, str):
+        return _named_toolset(spec)
+    if not isinstance(spec, Sequence):
+        raise InputError(f"toolset is {spec!r}. Give a toolset's name, or a list of functions and names.")
+    tools = [_tool_for(entry) for entry in spec]
+    if _tool_for("submit") not in tools:
+        tools.append(_tool_for("submit"))
+    names = [tool.name for tool in tools]
+    for name in names:
+        if names.count(name) > 1:
+            raise InputError(f"The toolset has two tools named {name!r}. Rename or remove one.")
+    return Toolset(tools, form=JSON_FORM, instructions=_instructions(tools, JSON_FORM, "submit"))
+
+
+@cache
+def _named_toolset(name: str) -> Toolset:
+    if name == "default":
+        return make_toolset(default.TOOLS)
+    if name == "bash":
+        instructions = (
+            f"Run a shell command by writing:\n{FENCE_FORM}\n"
+            f"Each block gets a new shell at {REPO_ROOT}, with no terminal or input.\n\n"
+            "When the issue is fixed, write:\n```bash\nsubmit\n```"
+        )
+        return Toolset([_tool_for("bash"), _tool_for("submit")], form=FENCE_FORM, instructions=instructions)
+    if name == "r2e-gym":
+        tools = [_tool_for(function) for function in r2e_gym.TOOLS]
+        instructions = _instructions(tools, MARKUP_FORM, "finish")
+        return Toolset(tools, form=MARKUP_FORM, instructions=instructions, translate=r2e_gym.translate)
+    raise InputError(
+        f"There is no toolset {name!r}. Use 'default', 'bash', 'r2e-gym', or a list of functions and names."
+    )
+
+
+def _tool_for(entry: str | ToolFunction) -> Tool:
+    if isinstance(entry, str):
+        if entry not in _BUILT_IN:
+            raise InputError(f"There is no built-in tool {entry!r}. Use {', '.join(sorted(_BUILT_IN))}.")
+        return _built_in_tool(_BUILT_IN[entry])
+    return _built_in_tool(entry) if entry in _BUILT_IN.values() else Tool(entry)
+
+
+_built_in_tool = cache(Tool)
+
+
+def _instructions(tools: Sequence[Tool], form: str, last_tool: str) -> str:
+    lines = ["Tools (? marks an optional argument):"]
+    for tool in tools:
+        function = tool.schema["function"]
+        lines.append(f"- {tool.usage}: {' '.join(function['description'].split())}".removesuffix(": "))
+        for name, parameter in function["parameters"]["properties"].items():
+            notes = [parameter["description"]] if "description" in parameter else []
+            if "enum" in parameter:
+                notes.append(f"One of {json.dumps(parameter['enum'], ensure_ascii=False)}.")
+            if notes:
+                lines.append(f"    {name}: {' '.join(notes)}")
+    lines += ["", "Call a tool like this:", form, "", f"When the issue is fixed, call {last_tool}."]
+    return "\n".join(lines)
+
+
+def _join(replies: list[str]) -> str:
+    """Join within the bound. Short replies stay whole, and long ones share the room that is left."""
+    room = MAX_OBSERVATION_CHARS - 2 * (len(replies) - 1)
+    fitted = list(replies)
+    for done, index in enumerate(sorted(range(len(replies)), key=lambda index: len(replies[index]))):
+        fitted[index] = _cut_middle(replies[index], room // (len(replies) - done))
+        room -= len(fitted[index])
+    return "\n\n".join(fitted)
+
+
+def _cut_middle(text: str, limit: int) -> str:
+    if len(text) <= limit:
+        return text
+    kept = (limit - 50) // 2
+    return f"{text[:kept]}\n[... {len(text) - 2 * kept} characters omitted ...]\n{text[-kept:]}"
+
+
+def _encodable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text

@@ -1,0 +1,28 @@
+"""What a tool works on. A tool asks for it with a parameter annotated `Workspace`."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from repairgym.errors import RepairGymError
+from repairgym.sandbox.protocol import Sandbox
+
+
+class ToolError(RepairGymError):
+    """A tool cannot do what the agent asked. The message becomes the reply, and the episode goes on."""
+
+
+@dataclass
+class Workspace:
+    """One episode's sandbox, and the state that its tools share."""
+
+    sandbox: Sandbox
+    _: KW_ONLY
+    command_timeout: float
+    """The most seconds that one command may take."""
+    run_tests: Callable[[str | None], str]
+    """Runs the visible tests, all or one target, and gives the reply."""
+    submitted: bool = False
+    """Set it to end the episode."""
+    memory: dict[str, Any] = field(default_factory=dict)
+    """Plain data that tools keep between calls. Snapshots and forks get a deep copy."""

@@ -1,0 +1,155 @@
+"""The structure of source files, through tree-sitter. A file's suffix picks its grammar."""
+
+import importlib
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tree_sitter import Language, Node
+
+_MAX_SIGNATURE_BYTES = 1000
+
+
+@dataclass(frozen=True)
+class _Grammar:
+    """A grammar's wheel, and the names of the nodes that matter here."""
+
+    module: str
+    definitions: frozenset[str]
+    """Nodes with a `name` and a `body`."""
+    decorated: frozenset[str]
+    """Nodes that wrap a definition together with its decorators."""
+    comments: frozenset[str]
+    verbatim: frozenset[str]
+    """Nodes in which every byte counts, whitespace included."""
+
+
+_PYTHON = _Grammar(
+    module="tree_sitter_python",
+    definitions=frozenset({"class_definition", "function_definition"}),
+    decorated=frozenset({"decorated_definition"}),
+    comments=frozenset({"comment"}),
+    verbatim=frozenset({"string", "line_continuation"}),
+)
+_GRAMMARS = {".py": _PYTHON, ".pyi": _PYTHON}
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A class or function. Lines count from 1, include both ends, and cover the decorators."""
+
+    name: str
+    """Qualified, as in `Class.method`."""
+    signature: str
+    """On one line, decorators first."""
+    start: int
+    end: int
+
+    @property
+    def depth(self) -> int:
+        return self.name.count(".")
+
+
+def has_grammar(path: str) -> bool:
+    return _grammar_of(path) is not None
+
+
+def outline(path: str, source: bytes) -> list[Symbol]:
+    """A file's definitions in order, as far as syntax errors allow. Empty without a grammar."""
+    grammar = _grammar_of(path)
+    if grammar is None:
+        return []
+    symbols = []
+    root = _parse(grammar, source)
+    pending = [(root, root, "")]
+    while pending:
+        node, parent, scope = pending.pop()
+        if node.type in grammar.definitions and (name := node.child_by_field_name("name")):
+            whole = parent if parent.type in grammar.decorated else node
+            scope += source[name.start_byte : name.end_byte].decode(errors="replace")
+            signature = _signature(grammar, source, whole, node)
+            end_row, end_column = whole.end_point
+            symbols.append(Symbol(scope, signature, whole.start_point[0] + 1, end_row + (end_column > 0)))
+            scope += "."
+        pending += [(child, node, scope) for child in reversed(node.children) if child.child_count]
+    return symbols
+
+
+def find_symbols(path: str, source: bytes, name: str) -> list[Symbol]:
+    """Every definition whose qualified name ends in `name`, such as `method` or `Class.method`."""
+    return [symbol for symbol in outline(path, source) if f".{symbol.name}".endswith(f".{name}")]
+
+
+def only_comments_differ(path: str, old: bytes, new: bytes) -> bool:
+    """Whether all but comments, blank lines and trailing whitespace outside strings is the same.
+
+    Indentation and docstrings count as code. Without a grammar, only blank lines are ignored.
+    """
+    grammar = _grammar_of(path)
+    if grammar is None:
+        return _filled_lines(old) == _filled_lines(new)
+    return old == new or _essence(grammar, old) == _essence(grammar, new)
+
+
+def _grammar_of(path: str) -> _Grammar | None:
+    return _GRAMMARS.get(posixpath.splitext(path)[1])
+
+
+@cache
+def _language(module: str) -> "Language":
+    from tree_sitter import Language
+
+    return Language(importlib.import_module(module).language())
+
+
+def _parse(grammar: _Grammar, source: bytes) -> "Node":
+    from tree_sitter import Parser
+
+    # A parser holds state, so threads cannot share one.
+    return Parser(_language(grammar.module)).parse(source).root_node
+
+
+def _outermost(root: "Node", types: frozenset[str], end_byte: int) -> Iterator["Node"]:
+    """The nodes of `types` that start before `end_byte`, in order, without those inside them."""
+    pending = [root]
+    while pending and (node := pending.pop()).start_byte < end_byte:
+        if node.type in types:
+            yield node
+        else:
+            pending += reversed(node.children)
+
+
+def _signature(grammar: _Grammar, source: bytes, whole: "Node", definition: "Node") -> str:
+    body = definition.child_by_field_name("body")
+    position, end = whole.start_byte, body.start_byte if body else definition.end_byte
+    header = b""
+    for comment in _outermost(whole, grammar.comments, min(end, position + _MAX_SIGNATURE_BYTES)):
+        header += source[position : comment.start_byte]
+        position = comment.end_byte
+    header += source[position:end]
+    text = " ".join(header[:_MAX_SIGNATURE_BYTES].decode(errors="replace").split())
+    text = re.sub(r"(?<=[(\[]) |,? (?=[)\]])", "", text).removesuffix(":")
+    return f"{text} ..." if len(header) > _MAX_SIGNATURE_BYTES else text
+
+
+def _filled_lines(source: bytes) -> list[bytes]:
+    return [line for line in source.split(b"\n") if line.strip()]
+
+
+def _essence(grammar: _Grammar, source: bytes) -> tuple[list[bytes], list[bytes]]:
+    """The lines of code with a mark for each verbatim node, and those nodes' bytes."""
+    # A lone CR ends a comment for the compiler, but not for the grammar.
+    root = _parse(grammar, re.sub(rb"\r(?!\n)", b"\n", source))
+    code, verbatim, position = [], [], 0
+    for node in _outermost(root, grammar.comments | grammar.verbatim, len(source)):
+        code.append(source[position : node.start_byte])
+        position = node.end_byte
+        if node.type in grammar.verbatim:
+            code.append(b"\0")
+            verbatim.append(source[node.start_byte : node.end_byte])
+    code.append(source[position:])
+    return [line.rstrip() for line in b"".join(code).splitlines() if line.strip()], verbatim
