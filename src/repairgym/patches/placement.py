@@ -56,9 +56,9 @@ class _File:
         """The index, `floor` or later, at which the hunk's old lines begin."""
         last = len(self.lines) - len(hunk.old)
         stated = hunk.start
-        if stated is not None and floor <= stated <= last and self.holds(hunk.old, stated):
-            if is_original or hunk.trailing_context or (stated == last and hunk.leading_context):
-                return stated
+        anchored = is_original or hunk.trailing_context or (stated == last and hunk.leading_context)
+        if anchored and stated is not None and floor <= stated <= last and self.holds(hunk.old, stated):
+            return stated
 
         near = floor if stated is None else stated
         if not hunk.old:
