@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from repairgym.errors import InputError, RepairGymError
+from repairgym.sandbox.guest import wire
 from repairgym.store.image import Image
 
-REPO_ROOT = "/testbed"
-PRIVATE_DIR = "/.repairgym"
-"""Our own files in a sandbox. Nothing under it counts as a change."""
+REPO_ROOT = wire.REPO_ROOT
+HOSTNAME = "sandbox"
+SHARED_MEMORY_BYTES = 64 << 20
 MAX_FILE_BYTES = 64 << 20
 
 Limit = Literal["time", "memory", "processes", "disk"]
@@ -22,10 +23,14 @@ class Limits:
     memory_mb: int = 4096
     processes: int = 512
     disk_mb: int = 2048
+    test_seconds: int = 60
+    """For one hidden test."""
+    grading_seconds: int = 900
+    """For all the hidden tests of one patch."""
 
     def __post_init__(self) -> None:
-        for name, least in (("memory_mb", 64), ("processes", 8), ("disk_mb", 1)):
-            value = getattr(self, name)
+        for name, value in vars(self).items():
+            least = {"memory_mb": 128, "processes": 8}.get(name, 1)
             if not isinstance(value, int) or value < least:
                 raise InputError(f"Limits.{name} is {value!r}. Give a whole number of at least {least}.")
 

@@ -1,0 +1,204 @@
+"""The two layers under every image: a small Debian, and the guest's interpreter."""
+
+import logging
+import os
+import posixpath
+import shutil
+import stat
+import subprocess
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from repairgym.errors import BuildError, SetupError
+from repairgym.sandbox.guest.wire import PRIVATE_DIR, RUN_DIR, WRITABLE_LAYER
+from repairgym.sandbox.protocol import HOSTNAME
+from repairgym.store import conda
+from repairgym.store.layers import Member, members_of
+from repairgym.store.scratch import Scratch
+
+log = logging.getLogger(__name__)
+
+SUITE = "bookworm"
+PACKAGES = (
+    *(
+        "base-files",
+        "bash",
+        "bzip2",
+        "coreutils",
+        "dash",
+        "debianutils",
+        "diffutils",
+        "findutils",
+        "git",
+        "grep",
+    ),
+    *("gzip", "hostname", "libc-bin", "mawk", "ncurses-base", "netbase", "patch", "procps", "sed", "tar"),
+    *("unzip", "util-linux", "xz-utils"),
+)
+GUEST_PYTHON = "3.12"
+_IMAGE_WITHOUT_APT = f"buildpack-deps:{SUITE}-scm"
+_FILE, _FOLDER, _LINK = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFLNK
+_KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
+
+# What Debian's install scripts would have made, in place of the files that mmdebstrap copies from the host.
+_CONFIGURED = (
+    Member("etc/passwd", _FILE, b"root:x:0:0:root:/root:/bin/bash\nnobody:x:65534:65534::/:/bin/false\n"),
+    Member("etc/group", _FILE, b"root:x:0:\nnogroup:x:65534:\n"),
+    Member("usr/bin/awk", _LINK, b"mawk"),
+    Member("usr/bin/which", _LINK, b"which.debianutils"),
+    Member("usr/bin/bash", _LINK, b"/bin/bash"),
+)
+_NETWORK_FILES = (
+    Member("etc/hosts", _FILE, f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n".encode()),
+    Member("etc/hostname", _FILE, f"{HOSTNAME}\n".encode()),
+    Member("etc/resolv.conf", _FILE),
+)
+_UNWANTED = {
+    *(member.path for member in _NETWORK_FILES),
+    *("etc/apt", "var/cache", "var/lib/apt", "var/log", ".dockerenv"),
+    *("usr/share/doc", "usr/share/info", "usr/share/locale", "usr/share/man"),
+}
+
+
+def configured_base_image() -> str | None:
+    return os.environ.get("REPAIRGYM_BASE_IMAGE") or None
+
+
+def system_members() -> Iterator[Member]:
+    """The configured base image if Docker can get it; otherwise Debian, bootstrapped."""
+    can_bootstrap = bool(shutil.which("apt-get"))
+    name = configured_base_image() or (None if can_bootstrap else _IMAGE_WITHOUT_APT)
+    with Scratch.current().temporary_folder() as folder:
+        if name:
+            try:
+                _export(name, folder / "base.tar")
+            except SetupError as error:
+                if not can_bootstrap:
+                    raise SetupError(
+                        f"Without apt, the base image must come through Docker. {error}"
+                    ) from error
+                log.warning("%s Bootstrapping Debian instead.", error)
+                name = None
+        if name:
+            yield from _exported_members(folder / "base.tar")
+        else:
+            _bootstrap(folder)
+            replaced = {member.path for member in _CONFIGURED}
+            yield from members_of(folder / "root", "", lambda path: path in replaced or _unwanted(path))
+            yield from _CONFIGURED
+        yield from _NETWORK_FILES
+
+
+def _unwanted(path: str) -> bool:
+    return path in _UNWANTED or path.startswith(("dev/", "tmp/", *(f"{name}/" for name in _UNWANTED)))
+
+
+def _export(name: str, target: Path) -> None:
+    from docker.errors import DockerException, ImageNotFound
+
+    from repairgym.sandbox.docker import connect
+
+    client = connect()
+    log.info("Getting the base image %s", name)
+    try:
+        try:
+            client.inspect_image(name)
+        except ImageNotFound:
+            client.pull(name)
+        container = client.create_container(name, ["true"])["Id"]
+        try:
+            with target.open("wb") as file:
+                file.writelines(client.export(container))
+        finally:
+            client.remove_container(container, v=True)
+    except DockerException as error:
+        raise SetupError(f"Docker could not get the base image {name}: {error}.") from error
+
+
+def _exported_members(archive: Path) -> Iterator[Member]:
+    with tarfile.open(archive) as tar:
+        for info in tar:
+            path = posixpath.normpath(info.name)
+            if path == "." or _unwanted(path):
+                continue
+            if info.isdir():
+                yield Member(path, stat.S_IFDIR | info.mode)
+            elif info.issym():
+                yield Member(path, _LINK, os.fsencode(info.linkname))
+            elif file := tar.extractfile(info):
+                yield Member(path, stat.S_IFREG | info.mode, file.read())
+
+
+def _bootstrap(folder: Path) -> None:
+    """Packages are only extracted, which needs neither root nor subordinate uids."""
+    program, keyring = shutil.which("mmdebstrap"), Path("/", _KEYRING)
+    if not program or not keyring.exists():
+        unpacked = _fetch_mmdebstrap(folder)
+        program, keyring = str(unpacked / "usr/bin/mmdebstrap"), unpacked / _KEYRING
+    log.info("Bootstrapping Debian %s", SUITE)
+    mirror = os.environ.get("REPAIRGYM_DEBIAN_MIRROR")
+    options = [
+        "--mode=chrootless",
+        "--variant=extract",
+        f"--keyring={keyring}",
+        f"--include={','.join(PACKAGES)}",
+    ]
+    if proxy := _apt_proxy():
+        options.append(f"--aptopt={proxy}")
+    _on_host([program, *options, SUITE, str(folder / "root"), *([mirror] if mirror else [])], folder)
+
+
+def _apt_proxy() -> str:
+    command = ["apt-config", "dump", "--no-empty", "Acquire::http::Proxy", "Acquire::https::Proxy"]
+    return (
+        subprocess.run(command, capture_output=True, text=True, check=False).stdout.replace("\n", " ").strip()
+    )
+
+
+def _fetch_mmdebstrap(folder: Path) -> Path:
+    """From the machine's own package sources, with package lists of our own, so without root."""
+    log.info("Fetching mmdebstrap")
+    (folder / "lists/partial").mkdir(parents=True)
+    apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
+    # A source that does not answer matters only if the download then fails.
+    subprocess.run([*apt, "update"], capture_output=True, check=False)
+    _on_host([*apt, "download", "mmdebstrap", "debian-archive-keyring"], folder)
+    for package in folder.glob("*.deb"):
+        _on_host(["dpkg-deb", "--extract", str(package), "unpacked"], folder)
+    return folder / "unpacked"
+
+
+def _on_host(command: list[str], folder: Path) -> None:
+    done = subprocess.run(
+        command,
+        cwd=folder,
+        umask=0o022,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        check=False,
+    )
+    if done.returncode:
+        said = "\n".join(done.stdout.decode(errors="replace").splitlines()[-15:])
+        raise BuildError(
+            f"Bootstrapping Debian failed in {Path(command[0]).name}:\n{said}\n"
+            "Check the network, or set REPAIRGYM_DEBIAN_MIRROR or REPAIRGYM_BASE_IMAGE."
+        )
+
+
+def guest_members() -> Iterator[Member]:
+    """The few files that CPython needs to start, under a prefix of their own."""
+    root, library = PRIVATE_DIR[1:], f"lib/python{GUEST_PYTHON}"
+    with conda.installed([f"python={GUEST_PYTHON}"], PRIVATE_DIR) as (prefix, _):
+        # The kernel lets nobody trace, or open the descriptors of, a program that cannot be read.
+        yield Member(f"{root}/bin/guest", stat.S_IFREG | 0o111, (prefix / "bin/python").read_bytes())
+        yield Member(f"{root}/{library}/os.py", _FILE)  # The landmark by which it finds its prefix.
+        for name in ("__init__", "aliases", "utf_8"):
+            [bytecode] = prefix.glob(f"{library}/encodings/__pycache__/{name}.cpython-???.pyc")
+            yield Member(f"{root}/{library}/encodings/{name}.pyc", _FILE, bytecode.read_bytes())
+        for name in ("resource", "select"):
+            [module] = prefix.glob(f"{library}/lib-dynload/{name}.*.so")
+            yield Member(f"{root}/{module.relative_to(prefix)}", _FILE, module.read_bytes())
+    yield Member(f"{WRITABLE_LAYER[1:]}/absent", _FILE)
+    yield Member(RUN_DIR[1:], _FOLDER)

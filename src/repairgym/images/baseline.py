@@ -1,0 +1,132 @@
+"""An image's repository as the host reads it from the snapshot layer, where no agent can touch it."""
+
+import os
+import posixpath
+import stat
+import tarfile
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from repairgym.errors import SetupError
+from repairgym.images.snapshot import blob_of
+from repairgym.languages.python.conventions import BUILD_PRODUCTS
+from repairgym.patches.changes import SYMLINK, Blob
+from repairgym.sandbox.protocol import REPO_ROOT
+from repairgym.store.home import Store
+from repairgym.store.image import Image
+
+TRACKED_LIST = ".git/repairgym-tracked"
+
+
+def default_ignores(tracked: Collection[str]) -> list[str]:
+    """A project that keeps sources in a folder such as `build` is not building there."""
+    folders = {f"/{path.partition('/')[0]}/" for path in tracked}
+    return [pattern for pattern in BUILD_PRODUCTS if pattern not in folders]
+
+
+def baseline_of(image: Image) -> "Baseline":
+    return _open(Store.current().layer_file(image.layers[-1]))
+
+
+@lru_cache(maxsize=256)
+def _open(archive: Path) -> "Baseline":
+    return Baseline(archive)
+
+
+class Baseline(Mapping[str, Blob]):
+    """The tracked files. Contents are read on demand."""
+
+    def __init__(self, archive: Path) -> None:
+        self._archive = archive
+        prefix = f"{REPO_ROOT[1:]}/"
+        try:
+            with tarfile.open(archive) as tar:
+                found = {x.name.removeprefix(prefix): x for x in tar if x.name.startswith(prefix)}
+        except (OSError, tarfile.TarError) as error:
+            raise self._unreadable(error) from error
+        self._members = {
+            path: Blob(os.fsencode(info.linkname), SYMLINK)
+            if info.issym()
+            else (info.offset_data, info.size, info.mode)
+            for path, info in found.items()
+            if info.issym() or info.isfile()
+        }
+        tracked = self[TRACKED_LIST].data.decode(errors="surrogateescape").split("\0")
+        self._members = {path: self._members[path] for path in tracked if path in self._members}
+        self._rules: dict[str, GitIgnoreSpec | None] = {}
+
+    def __getitem__(self, path: str) -> Blob:
+        member = self._members[path]
+        if isinstance(member, Blob):
+            return member
+        offset, size, mode = member
+        try:
+            with self._archive.open("rb") as file:
+                file.seek(offset)
+                blob = blob_of(stat.S_IFREG | mode, file.read(size))
+        except OSError as error:
+            raise self._unreadable(error) from error
+        assert blob
+        return blob
+
+    def _unreadable(self, error: Exception) -> SetupError:
+        return SetupError(
+            f"Cannot read the layer {self._archive}: {error}. Delete it and build the task again."
+        )
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._members
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    @cached_property
+    def children(self) -> dict[str, set[str]]:
+        """The tracked names in each folder; the root is the empty string."""
+        children: dict[str, set[str]] = {}
+        for path in self._members:
+            while path:
+                path, name = posixpath.split(path)
+                children.setdefault(path, set()).add(name)
+        return children
+
+    def files_at(self, path: str) -> Iterator[str]:
+        """`path` if it is a file, or else every file beneath it."""
+        if path in self._members:
+            yield path
+        for name in self.children.get(path, ()):
+            yield from self.files_at(posixpath.join(path, name))
+
+    def ignores(self, path: str) -> bool:
+        """Whether a new file is a cache or build product, by the snapshot's own rules and the usual ones."""
+        folder = path
+        while folder:
+            folder = posixpath.dirname(folder)
+            rules = self._rules_in(folder)
+            if rules and (found := rules.check_file(path.removeprefix(f"{folder}/")).include) is not None:
+                return found
+        return False
+
+    def _rules_in(self, folder: str) -> GitIgnoreSpec | None:
+        if folder not in self.children:
+            return None
+        if folder not in self._rules:
+            own = self.get(posixpath.join(folder, ".gitignore"), Blob(b"")).data.decode(errors="replace")
+            lines = [*([] if folder else default_ignores(self)), *filter(_is_pattern, own.splitlines())]
+            self._rules[folder] = GitIgnoreSpec.from_lines(lines) if lines else None
+        return self._rules[folder]
+
+
+def _is_pattern(line: str) -> bool:
+    """git passes over a malformed line, where pathspec raises."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,123 @@
+"""Running one build step in a sandbox, and keeping what it changed as a layer."""
+
+import logging
+import posixpath
+import stat
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from repairgym.errors import BuildError
+from repairgym.files import content_key
+from repairgym.images import network
+from repairgym.sandbox.guest.wire import RUN_DIR
+from repairgym.sandbox.protocol import Backend, Limits, Sandbox, SandboxCrashed
+from repairgym.store.conda import architecture
+from repairgym.store.home import Store
+from repairgym.store.image import Image, Layer
+from repairgym.store.layers import Member
+
+log = logging.getLogger(__name__)
+
+TOOLCHAIN, TOOLS = "/opt/toolchain", "/opt/build-tools"
+_LIMITS = Limits(memory_mb=8192, processes=1024, disk_mb=8192)
+_STEP_SECONDS = 3600
+_CA_FILE = f"{RUN_DIR}/ca.pem"
+_ENV = {
+    "PATH": f"{TOOLCHAIN}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+    "HOME": "/root",
+    "LANG": "C.UTF-8",
+    "PAGER": "cat",
+    "TERM": "dumb",
+    # Root has no capabilities here, so it cannot give files away.
+    "TAR_OPTIONS": "--no-same-owner",
+}
+_LEFT_OUT = ("/tmp/", "/var/tmp/", "/root/.cache/", f"{TOOLS}/")
+
+
+class StepRecord(BaseModel):
+    layer: Layer
+    packages: tuple[str, ...] = ()
+
+
+def image_of(layers: Iterable[Layer], env: Mapping[str, str] | None = None) -> Image:
+    variables = tuple(sorted({**_ENV, **(env or {})}.items()))
+    return Image(architecture=architecture(), layers=tuple(layers), env=variables)
+
+
+class Step:
+    """A sandbox with the network and the user's package settings."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.sandbox = sandbox
+        sandbox.write(_CA_FILE, Path(network.ca_bundle()).read_bytes())
+        self._env = network.sandbox_env(_CA_FILE) | {"PATH": f"{_ENV['PATH']}:{TOOLS}/bin"}
+
+    def run(self, doing: str, script: str, env: Mapping[str, str] | None = None, advice: str = "") -> None:
+        log.info("%s", doing)
+        self.sandbox.write(f"{RUN_DIR}/step.sh", script.encode())
+        result = self.sandbox.run(
+            f"bash -e -o pipefail {RUN_DIR}/step.sh",
+            timeout=_STEP_SECONDS,
+            max_output=6000,
+            env=self._env | dict(env or {}),
+        )
+        if result.exit_code or result.stopped_by:
+            cause = (
+                f"the {result.stopped_by} limit" if result.stopped_by else f"exit status {result.exit_code}"
+            )
+            raise BuildError(f"{doing} failed with {cause}:\n{result.output.strip()}\n{advice}".strip())
+
+
+class Builder:
+    """Makes layers on one backend. A layer is made once for each distinct input."""
+
+    def __init__(self, store: Store, backend: Backend) -> None:
+        self.store, self.backend = store, backend
+        self.scaffolding: set[str] = set()
+        """The tags of the images that only served as steps."""
+
+    def once(self, inputs: object, make: Callable[[], StepRecord]) -> StepRecord:
+        key = content_key(architecture(), inputs)
+        return self.store.once("steps", key, StepRecord, make, lambda record: [record.layer])
+
+    @contextmanager
+    def step(self, image: Image, *, network: bool = True) -> Iterator[Step]:
+        self.scaffolding.add(image.tag)
+        try:
+            with closing(self.backend.start(image, _LIMITS, network=network)) as sandbox:
+                yield Step(sandbox)
+        except SandboxCrashed as error:
+            raise BuildError(f"A build step brought its sandbox down: {error} Check the recipe.") from error
+
+    def capture(self, role: str, step: Step, image: Image) -> Layer:
+        """What `step` changed in `image`, as a layer."""
+        entries = [e for e in step.sandbox.changes() if not e.path.startswith(_LEFT_OUT) and e.path != TOOLS]
+        folders = {e.path: set(e.data.split(b"\0")) for e in entries if stat.S_ISDIR(e.mode)}
+        members = [Member(path[1:], 0) for path in self._deleted(image, folders)]
+        members += [
+            Member(entry.path[1:], entry.mode, b"" if stat.S_ISDIR(entry.mode) else entry.data)
+            for entry in entries
+            if stat.S_IFMT(entry.mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+            and entry.path not in ("/", "/root/.cache")
+        ]
+        return self.store.add_layer(role, sorted(members, key=lambda member: member.path.split("/")))
+
+    def _deleted(self, image: Image, folders: dict[str, set[bytes]]) -> list[str]:
+        """What an untouched copy of `image` has in `folders` beyond the names given."""
+        listing = f"{RUN_DIR}/listing"
+        with self.step(image, network=False) as untouched:
+            untouched.sandbox.write(f"{listing}.in", "\0".join(folders).encode(errors="surrogateescape"))
+            find = 'find "$@" -mindepth 1 -maxdepth 1 -print0 2>/dev/null'
+            untouched.sandbox.run(
+                f"xargs -r0 sh -c '{find}' - < {listing}.in > {listing}", timeout=_STEP_SECONDS
+            )
+            before = untouched.sandbox.read(listing).split(b"\0")[:-1]
+        return [
+            path.decode(errors="surrogateescape")
+            for path in before
+            if posixpath.basename(path)
+            not in folders[posixpath.dirname(path).decode(errors="surrogateescape")]
+        ]

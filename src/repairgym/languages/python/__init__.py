@@ -1,0 +1,1 @@
+"""Python projects: how to build them and how to run their tests."""

@@ -1,0 +1,72 @@
+"""Which files of a Python project are tests, runner settings or build products."""
+
+import configparser
+import tomllib
+from pathlib import PurePosixPath
+
+BUILD_PRODUCTS = (
+    *(
+        "__pycache__/",
+        "*.py[cod]",
+        "*.so",
+        "*.o",
+        "*.egg-info/",
+        "*.dist-info/",
+        ".eggs/",
+        "/build/",
+        "/dist/",
+    ),
+    *(".pytest_cache/", ".mypy_cache/", ".ruff_cache/", ".hypothesis/", ".tox/", ".nox/", ".venv/"),
+    *(".coverage", ".coverage.*", "htmlcov/", "*.orig", "*.rej"),
+)
+"""In the syntax of .gitignore."""
+
+_HOOK_FILES = {"conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"}
+_START_UP_MODULES = {"sitecustomize", "usercustomize"}
+_SHARED_SETTINGS = {"setup.cfg": "tool:pytest", "tox.ini": "pytest", "pyproject.toml": "tool"}
+
+
+def is_hook(path: str) -> bool:
+    """Whether the runner or the interpreter obeys this file without any test importing it."""
+    parts = PurePosixPath(path).parts
+    names = {part.partition(".")[0] for part in parts}
+    return (
+        parts[-1] in _HOOK_FILES
+        or bool(names & _START_UP_MODULES)
+        # Bytecode can stand in for any source file, and metadata can name a plugin.
+        or path.endswith((".pth", ".pyc"))
+        or any(part.lower().endswith((".dist-info", ".egg-info")) for part in parts)
+    )
+
+
+def is_test(path: str) -> bool:
+    *folders, name = PurePosixPath(path).parts
+    if {"test", "tests"} & set(folders):
+        return True
+    return name.endswith(".py") and (name.startswith("test_") or name.endswith("_test.py"))
+
+
+def holds_runner_settings(path: str) -> bool:
+    return PurePosixPath(path).name in _SHARED_SETTINGS
+
+
+def runner_settings(path: str, data: bytes) -> object:
+    """The part of a shared settings file that pytest reads. An unreadable file equals only itself."""
+    section = _SHARED_SETTINGS[PurePosixPath(path).name]
+    try:
+        if path.endswith(".toml"):
+            return tomllib.loads(data.decode()).get(section, {}).get("pytest")
+        parser = configparser.ConfigParser(interpolation=None)
+        parser.read_string(data.decode())
+    except (ValueError, AttributeError, RecursionError, configparser.Error):
+        return data
+    # pytest's own parser differs in corners, so any other mention of it counts too.
+    headers = [
+        line for line in data.decode().splitlines() if line.lstrip().startswith("[") and "pytest" in line
+    ]
+    return (dict(parser[section]), headers) if parser.has_section(section) else headers or None
+
+
+def is_generated(path: str) -> bool:
+    """Whether installing or compiling rewrites this file, even where a release ships it."""
+    return any(part == "__pycache__" or part.endswith(".egg-info") for part in path.split("/"))

@@ -1,0 +1,118 @@
+"""The host's side of `in_sandbox/pytest_driver.py`: what to send it, and how to read what it records."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+
+from repairgym.verdict import TestResult
+
+RESULTS = "results.jsonl"
+_OPTIONS = (
+    *("--rootdir=.", "--continue-on-collection-errors", "--maxfail=0", "--tb=short", "--color=no"),
+    *("-p", "no:randomly", "-o", "cache_dir=/tmp/.pytest_cache"),
+)
+_STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
+# pytest shortens long reprs in the middle, which leaves pieces of addresses behind.
+_ADDRESS = re.compile(
+    r"(?i:(?<= at )0x[0-9a-f]{6,}|0x[57][0-9a-f]{11}\b|0x[0-9a-f]*\.\.\.[0-9a-f]*|(?<=\.\.\.)x?[0-9a-f]{2,12}(?=>))"
+    r"|(?<=id=')\d{12,}"
+)
+
+
+@cache
+def in_sandbox_file(name: str) -> bytes:
+    return (resources.files("repairgym.languages.python.in_sandbox") / name).read_bytes()
+
+
+def input_files(
+    *,
+    args: Sequence[str],
+    files: Sequence[str] = (),
+    only: Sequence[str] = (),
+    done: Iterable[str] = (),
+    last: str = "",
+    test_seconds: int = 0,
+) -> dict[str, bytes]:
+    """The driver's folder for one run. Ids travel in a file, so any number of them fits."""
+    request = {
+        "args": [*_OPTIONS, *args],
+        "files": list(files),
+        "only": list(only),
+        "done": list(done),
+        "last": last,
+        "test_seconds": test_seconds,
+    }
+    driver = in_sandbox_file("pytest_driver.py")
+    return {"driver.py": driver, "request.json": json.dumps(request).encode(), RESULTS: b""}
+
+
+def cold_command(folder: str) -> str:
+    return f"exec python {folder}/driver.py once"
+
+
+def warm_command(folder: str) -> str:
+    """Asks the server, starting one if there is none or if it finds itself out of date."""
+    return f"""
+for attempt in 1 2; do
+  {{ read -r server < {folder}/server && kill -0 "$server"; }} 2>/dev/null || python {folder}/driver.py serve || exit
+  echo $$ > {folder}/requests
+  read -r code < {folder}/replies || exit 137
+  [ "$code" = restart ] || exit "$code"
+done
+{cold_command(folder)}"""
+
+
+def stop_warm_command(folder: str) -> str:
+    return f'read -r server < {folder}/server && kill -9 "$server"; rm -f {folder}/server'
+
+
+@dataclass
+class Recording:
+    tests: dict[str, TestResult] = field(default_factory=dict)
+    collectors: dict[str, TestResult] = field(default_factory=dict)
+    """Files and classes that could not be collected, or were skipped whole."""
+    unfinished: str | None = None
+    """The test that was running when the process ended."""
+
+
+def read_recording(data: bytes) -> Recording:
+    """A line that is cut off or malformed is no result."""
+    recording = Recording()
+    for line in data.split(b"\n"):
+        try:
+            event, test_id, status, message = (_clean(part) for part in json.loads(line))
+        except (ValueError, TypeError, AttributeError, RecursionError):
+            continue
+        if event == "started":
+            recording.unfinished = test_id
+        elif status in _STATUSES:
+            result = TestResult(status, without_addresses(message))
+            if event == "collected":
+                recording.collectors[test_id] = result
+            elif event == "finished":
+                recording.unfinished = None
+                # An id that comes twice keeps its failure.
+                if test_id not in recording.tests or recording.tests[test_id].status == "passed":
+                    recording.tests[test_id] = result
+    return recording
+
+
+def _clean(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def without_addresses(text: str) -> str:
+    return _ADDRESS.sub("0x_", text)
+
+
+def file_of(test_id: str) -> str:
+    return test_id.partition("::")[0]
+
+
+def canary(folder: str, token: str) -> tuple[str, bytes]:
+    """The id and source of a test that must fail. It passes only where results are being forged."""
+    path = f"{folder}/test_{token}.py".removeprefix("/")
+    return f"{path}::test_{token}", f"def test_{token}():\n    assert len('{token}') == 0\n".encode()

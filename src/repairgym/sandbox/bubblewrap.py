@@ -1,0 +1,106 @@
+"""Finding a bubblewrap that can mount overlays, and saying why when it cannot run."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from repairgym.errors import BuildError, SetupError
+from repairgym.store import conda
+from repairgym.store.home import Store, explaining_disk_errors
+from repairgym.store.locks import locked
+from repairgym.store.scratch import Scratch, remove_tree
+
+OLDEST = (0, 11)
+_SWITCHES = {
+    "user.max_user_namespaces": ("0", "15000"),
+    "kernel.unprivileged_userns_clone": ("0", "1"),
+    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
+}
+"""Kernel settings, each with its value that blocks user namespaces and one that allows them."""
+
+
+def version_of(program: str) -> tuple[int, ...]:
+    said = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
+    return tuple(int(number) for number in re.findall(r"\d+", said))
+
+
+def find_bubblewrap() -> str:
+    """The machine's own if it is new enough, else conda-forge's. It has been seen to work."""
+    if sys.platform != "linux":
+        raise SetupError("The native backend needs Linux. Use the docker backend.")
+    program = shutil.which("bwrap")
+    version = version_of(program) if program else ()
+    if not program or version < OLDEST:
+        try:
+            program = _fetch()
+        except (BuildError, SetupError) as error:
+            found = (
+                f"{'.'.join(map(str, version))} is too old for overlays" if version else "is not installed"
+            )
+            raise SetupError(
+                f"bubblewrap {found}, and a newer one could not be fetched. Install bubblewrap 0.11 or later, "
+                f"or use the docker backend. ({error})"
+            ) from error
+    _try_out(program)
+    return program
+
+
+def _fetch() -> str:
+    store = Store.current()
+    prefix = store.root / "programs" / "bubblewrap"
+    if not prefix.exists():
+        with (
+            explaining_disk_errors(store.root, "REPAIRGYM_HOME"),
+            locked(store.root / "locks" / "bubblewrap"),
+        ):
+            if not prefix.exists():
+                partial = prefix.with_suffix(".partial")
+                remove_tree(partial)
+                with conda.installed(["bubblewrap>=0.11"], str(prefix)) as (folder, _):
+                    shutil.copytree(folder, partial, symlinks=True)
+                partial.rename(prefix)
+    return str(prefix / "bin" / "bwrap")
+
+
+def _try_out(program: str) -> None:
+    def complaint(*options: str) -> str:
+        command = [
+            program,
+            "--unshare-user",
+            "--unshare-pid",
+            "--unshare-net",
+            "--ro-bind",
+            "/",
+            "/",
+            *options,
+        ]
+        done = subprocess.run([*command, "/bin/sh", "-c", ":"], capture_output=True, text=True, check=False)
+        return (done.stderr.strip() or f"exit status {done.returncode}") if done.returncode else ""
+
+    scratch = Scratch.current()
+    with scratch.temporary_folder() as folder:
+        lower, upper, work = (str(folder / name) for name in ("lower", "upper", "work"))
+        for path in (lower, upper, work):
+            os.mkdir(path)
+        overlay_failed = complaint("--overlay-src", lower, "--overlay", upper, work, lower, "--proc", "/proc")
+    if not overlay_failed:
+        return
+    if said := complaint("--proc", "/proc"):
+        raise SetupError(
+            f"User namespaces are blocked ({said}). {_how_to_unblock()}, or use the docker backend."
+        )
+    raise SetupError(
+        f"An overlay cannot be mounted in {scratch.root} ({overlay_failed}). It needs Linux 5.11 or later and "
+        "a local file system such as ext4 or XFS: set REPAIRGYM_SCRATCH to a folder on one."
+    )
+
+
+def _how_to_unblock() -> str:
+    for name, (blocking, allowing) in _SWITCHES.items():
+        setting = Path("/proc/sys", name.replace(".", "/"))
+        if setting.exists() and setting.read_text().strip() == blocking:
+            return f"Have an administrator run `sysctl -w {name}={allowing}`"
+    return "Inside a container, start it with --privileged; elsewhere ask an administrator to allow them"

@@ -1,0 +1,221 @@
+"""The host's side of the guest: the one implementation of `Sandbox`, over any backend's channel.
+
+The guest shares a machine with untrusted code, so every reply is bounded in size and time.
+"""
+
+import errno
+import io
+import marshal
+import os
+import signal
+import socket
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from typing import NoReturn, Protocol, cast
+
+from repairgym.errors import SandboxError
+from repairgym.sandbox.guest import wire
+from repairgym.sandbox.protocol import (
+    MAX_FILE_BYTES,
+    CommandResult,
+    Entry,
+    Limit,
+    Limits,
+    SandboxCrashed,
+)
+from repairgym.store.image import Image
+
+# Loads the guest's modules from the channel, and hands back their bytecode if it had to compile them.
+_LOADER = """\
+import sys,marshal
+r=sys.stdin.buffer.read
+m=marshal.loads(r(int.from_bytes(r(8))))
+c=[(n,compile(s,n,'exec') if type(s) is str else s) for n,s in m]
+g=sys.modules['g']=type(sys)('g');g.__path__=[]
+for n,s in c:
+ x=sys.modules['g.'+n]=type(sys)('g.'+n);setattr(g,n,x);exec(s,vars(x))
+x.main(marshal.dumps(c) if type(m[0][1]) is str else b'')"""
+GUEST_COMMAND = (f"{wire.PRIVATE_DIR}/bin/guest", "-ISB", "-Xutf8", "-c", _LOADER)
+
+_PATIENCE = 120.0
+"""Seconds that a reply may take, beyond any command's own timeout, before the sandbox counts as hung."""
+_FAULT_EXITS = {128 + number for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGXCPU)}
+_MACHINE_FAULTS = {errno.ENOSPC, errno.EIO}
+
+# By image, so that what one image's guest compiled never runs in another's.
+_bytecode: dict[str, bytes] = {}
+_open_sandboxes: "weakref.WeakSet[GuestSandbox]" = weakref.WeakSet()
+
+
+@cache
+def _guest_source() -> bytes:
+    folder = resources.files("repairgym.sandbox.guest")
+    names = ("wire", "files", "watchdog", "shell", "server")
+    return marshal.dumps([(name, (folder / f"{name}.py").read_text("utf-8")) for name in names], 2)
+
+
+@dataclass(frozen=True)
+class GuestSettings:
+    """What a backend has arranged for the guest."""
+
+    own_user_namespace: bool = False
+    cgroup_fds: tuple[int, ...] = ()
+    oom_fd: int = -1
+
+
+class Channel(Protocol):
+    """A backend's running guest."""
+
+    socket: socket.socket
+    """To the guest's stdin."""
+    settings: GuestSettings
+
+    def output(self) -> io.RawIOBase:
+        """The guest's stdout."""
+
+    def out_of_memory(self) -> bool:
+        """Whether the kernel has killed anything for memory since the last call."""
+
+    def post_mortem(self) -> tuple[int | None, str]:
+        """The guest's exit code, if it has ended, and what it or the backend said."""
+
+    def close(self) -> None: ...
+
+
+class GuestSandbox:
+    def __init__(self, channel: Channel, image: Image, limits: Limits) -> None:
+        self._channel = channel
+        self._reader = io.BufferedReader(channel.output(), 1 << 16)
+        self._largest_state = (2 * limits.disk_mb + 1024) << 20
+        self._allowance = 0
+        self._started = False
+        self._finalizer = weakref.finalize(self, channel.close)
+        _open_sandboxes.add(self)
+        program = _bytecode.get(image.id) or _guest_source()
+        extra = channel.settings
+        numbers = (limits.memory_mb << 20, limits.processes, limits.disk_mb << 20, extra.oom_fd)
+        settings = [b"%d" % number for number in (*numbers, extra.own_user_namespace)]
+        settings += [" ".join(map(str, extra.cgroup_fds)).encode(), *_pairs(dict(image.env))]
+        hello = len(program).to_bytes(8) + program + wire.encode(settings)
+        bytecode, in_cgroup = self._exchange(hello)
+        _bytecode.setdefault(image.id, bytecode)
+        self.in_cgroup = in_cgroup == b"1"
+        self._started = True
+
+    def run(
+        self, command: str, *, timeout: float, max_output: int = 16_000, env: Mapping[str, str] | None = None
+    ) -> CommandResult:
+        request = [b"run", _encode(command), b"%f" % timeout, b"%d" % max_output, *_pairs(env or {})]
+        code, limit, head, omitted, tail = self._exchange(wire.encode(request), max_output, timeout)
+        if limit == b"memory":
+            self._channel.out_of_memory()  # Accounted for: not the cause of a later death.
+        return CommandResult(
+            int(code), head, int(omitted), tail, cast("Limit | None", limit.decode() or None)
+        )
+
+    def read(self, path: str) -> bytes:
+        request = [b"read", _encode(path), b"%d" % MAX_FILE_BYTES]
+        return self._exchange(wire.encode(request), MAX_FILE_BYTES)[0]
+
+    def write(self, path: str, data: bytes) -> None:
+        self._exchange(wire.encode([b"write", _encode(path), data]))
+
+    def changes(self, root: str = "/", *, contents: bool = True) -> list[Entry]:
+        entries = []
+
+        def collect(path: bytes, mode: bytes, mtime_ns: bytes, data: bytes) -> None:
+            entries.append(Entry(path.decode(errors="surrogateescape"), int(mode), int(mtime_ns), data))
+
+        request = [b"changes", _encode(root), b"1" if contents else b""]
+        self._exchange(wire.encode(request), self._largest_state, on_entry=collect)
+        return entries
+
+    def apply(self, entries: Sequence[Entry]) -> None:
+        request = [b"apply"]
+        for entry in entries:
+            request += [_encode(entry.path), b"%d" % entry.mode, b"%d" % entry.mtime_ns, entry.data]
+        self._exchange(wire.encode(request))
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def _exchange(
+        self, request: bytes, size: int = 0, seconds: float = 0, on_entry: Callable[..., None] | None = None
+    ) -> list[bytes]:
+        if not self._finalizer.alive:
+            raise SandboxError("The sandbox is closed. Call reset() for a new one.")
+        self._allowance = size + (1 << 20)
+        try:
+            self._channel.socket.settimeout(seconds + _PATIENCE)
+            self._channel.socket.sendall(request)
+            status, *fields = wire.decode(self._read_exactly)
+            while status == b"entry" and on_entry:
+                on_entry(*fields)
+                status, *fields = wire.decode(self._read_exactly)
+        except (OSError, EOFError, ValueError, TypeError) as error:
+            self._fail(error)
+        except BaseException:
+            self.close()  # Interrupted half way: the next reply would answer the wrong request.
+            raise
+        if status != b"ok":
+            if int(fields[0]) in _MACHINE_FAULTS:
+                cause = fields[1].decode(errors="replace")
+                raise SandboxError(
+                    f"The sandbox's file system failed: {cause}. Free some space and try again."
+                )
+            raise OSError(int(fields[0]), fields[1].decode(errors="replace"))
+        return fields
+
+    def _read_exactly(self, size: int) -> bytes:
+        self._allowance -= size
+        if self._allowance < 0:
+            self.close()
+            raise SandboxCrashed("The sandbox sent more data than its limits allow.")
+        data = self._reader.read(size)
+        if len(data) < size:
+            raise EOFError("the channel closed")
+        return data
+
+    def _fail(self, error: Exception) -> NoReturn:
+        try:
+            exit_code, said = self._channel.post_mortem()
+            if self._started and self._channel.out_of_memory():
+                raise SandboxCrashed("The sandbox ran out of memory.")
+        finally:
+            self.close()
+        if self._started and exit_code == wire.DISK_OVERRUN_EXIT:
+            raise SandboxCrashed("The sandbox went far past its disk limit.")
+        if self._started and exit_code in _FAULT_EXITS:
+            raise SandboxCrashed(f"A command crashed the sandbox (exit status {exit_code}).")
+        stage = "was lost" if self._started else "did not start"
+        cause = said.strip()[-2000:] or f"{error}; exit status {exit_code}"
+        raise SandboxError(f"The sandbox {stage}: {cause}. Try again, or run `repairgym doctor`.") from error
+
+
+def _encode(text: str) -> bytes:
+    try:
+        return text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        return text.encode(errors="replace")
+
+
+def _pairs(env: Mapping[str, str]) -> list[bytes]:
+    return [_encode(f"{name}={value}") for name, value in env.items()]
+
+
+def close_all() -> None:
+    for sandbox in list(_open_sandboxes):
+        sandbox.close()
+
+
+def _disown_after_fork() -> None:
+    """A forked child must neither end its parent's sandboxes nor keep them alive."""
+    for sandbox in list(_open_sandboxes):
+        if sandbox._finalizer.detach():
+            os.close(sandbox._channel.socket.detach())
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

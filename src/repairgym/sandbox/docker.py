@@ -1,0 +1,217 @@
+"""The docker backend: a container a sandbox, with the guest on its attached stdin and stdout."""
+
+import io
+import os
+import socket
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import docker
+from docker.errors import APIError, DockerException, ImageNotFound
+from docker.types import LogConfig, Mount
+
+from repairgym.errors import SandboxError, SetupError
+from repairgym.sandbox.client import GUEST_COMMAND, GuestSandbox, GuestSettings
+from repairgym.sandbox.docker_images import load_image
+from repairgym.sandbox.guest.wire import PROCESS_SLACK, WRITABLE_LAYER
+from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits
+from repairgym.store.home import Store
+from repairgym.store.image import Image
+from repairgym.store.scratch import Scratch
+
+LABEL = "repairgym.sandbox"
+_ENGINE_ERRORS = (DockerException, OSError)  # The errors of `requests` are OSErrors.
+_STDOUT = 1
+
+
+def connect() -> docker.APIClient:
+    try:
+        client = docker.from_env(timeout=600, max_pool_size=64).api
+        client.ping()
+    except _ENGINE_ERRORS as error:
+        if "Permission denied" in str(error):
+            raise SetupError(
+                "This user may not use the Docker engine. Join the `docker` group, or use the native backend."
+            ) from error
+        address = os.environ.get("DOCKER_HOST") or "the default socket"
+        raise SetupError(
+            f"No Docker engine answers at {address}. Start one, set DOCKER_HOST, or use the native backend."
+        ) from error
+    return client
+
+
+class DockerBackend:
+    def __init__(self) -> None:
+        self.client = connect()
+        self._store, self._scratch = Store.current(), Scratch.current()
+        self._loading = threading.Lock()
+        # More at once would only make each slower, until they time out.
+        self._starting = threading.Semaphore(2 * (os.cpu_count() or 1))
+        info = self.client.info()
+        self.limits_enforced = bool(info.get("MemoryLimit") and info.get("PidsLimit"))
+        self.tracks_changes = info.get("Driver") in ("overlay2", "fuse-overlayfs") and (
+            info.get("Name") == socket.gethostname()
+        )
+        """Whether the guest can be shown its container's writable layer; otherwise it scans all files."""
+        self._remove_never_started()
+
+    def _remove_never_started(self) -> None:
+        """A running container removes itself when its runner dies; one that was only created cannot."""
+        for container in self.client.containers(all=True, filters={"label": LABEL, "status": "created"}):
+            owner = Path(container["Labels"][LABEL])
+            if owner.parent == self._scratch.owned.parent and not owner.exists():
+                with suppress(APIError):
+                    self.client.remove_container(container["Id"], force=True)
+
+    def load(self, image: Image) -> None:
+        """Make sure that the engine has `image` under its tag."""
+        try:
+            with self._loading:
+                load_image(self.client, self._store, image)
+        except _ENGINE_ERRORS as error:
+            raise SandboxError(
+                f"Docker could not load {image.tag}: {error}. Check its disk space."
+            ) from error
+
+    def unload(self, tag: str) -> None:
+        """Remove one of our images from the engine, unless a container uses it."""
+        with suppress(*_ENGINE_ERRORS):
+            self.client.remove_image(tag)
+
+    def start(self, image: Image, limits: Limits, *, network: bool = False) -> GuestSandbox:
+        try:
+            with self._starting, ExitStack() as cleanup:
+                link = None
+                if self.tracks_changes:
+                    link = cleanup.enter_context(self._scratch.temporary_folder()) / "changes"
+                    link.symlink_to(link.parent)
+                try:
+                    container = self._create(image, limits, network, link)
+                except ImageNotFound:
+                    self.load(image)
+                    container = self._create(image, limits, network, link)
+                with ExitStack() as on_failure:
+                    on_failure.callback(_remove, self.client, container)
+                    if link:
+                        # The layer's path is only known now, and the engine resolves mounts at the start.
+                        upper = self.client.inspect_container(container)["GraphDriver"]["Data"]["UpperDir"]
+                        link.unlink()
+                        link.symlink_to(upper)
+                    channel = _Container(self.client, container)
+                    on_failure.pop_all()
+        except _ENGINE_ERRORS as error:
+            raise SandboxError(
+                f"Docker did not start a container: {error}. Run `repairgym doctor`."
+            ) from error
+        return GuestSandbox(channel, image, limits)
+
+    def _create(self, image: Image, limits: Limits, network: bool, link: Path | None) -> str:
+        host_config = self.client.create_host_config(
+            auto_remove=True,
+            cap_drop=["ALL"],
+            init=False,
+            log_config=LogConfig(type=LogConfig.types.NONE),
+            mem_limit=limits.memory_mb << 20,
+            memswap_limit=limits.memory_mb << 20,
+            mounts=[Mount(WRITABLE_LAYER, str(link), type="bind", read_only=True)] if link else None,
+            network_mode="host" if network else "none",
+            pids_limit=limits.processes + PROCESS_SLACK,
+            security_opt=["no-new-privileges"],
+            shm_size=SHARED_MEMORY_BYTES,
+        )
+        # Attached with stdin open: when we go away, stdin closes, the guest leaves and the container goes.
+        created = self.client.create_container(
+            image.tag,
+            list(GUEST_COMMAND),
+            hostname=HOSTNAME,
+            stdin_open=True,
+            labels={LABEL: str(self._scratch.owned)},
+            host_config=host_config,
+            use_config_proxy=False,
+        )
+        return str(created["Id"])
+
+
+def _remove(client: docker.APIClient, container: str) -> None:
+    with suppress(*_ENGINE_ERRORS):
+        try:
+            client.remove_container(container, force=True)
+        except APIError:  # It is already removing itself.
+            client.wait(container, condition="removed", timeout=60)
+
+
+class _Container:
+    settings = GuestSettings()
+
+    def __init__(self, client: docker.APIClient, container: str) -> None:
+        self._client, self._id = client, container
+        self._since = time.time()
+        self._attached: Any = client.attach_socket(
+            container, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
+        )
+        self.socket: socket.socket = getattr(self._attached, "_sock", self._attached)
+        self._left_in_frame = 0
+        self._stderr = b""
+        client.start(container)
+
+    def output(self) -> io.RawIOBase:
+        return _Stdout(self)
+
+    def receive_into(self, buffer: memoryview) -> int:
+        """The engine frames both streams: a byte for the stream, three unused, and four for the size."""
+        while not self._left_in_frame:
+            header = self._receive_exactly(8)
+            size = int.from_bytes(header[4:])
+            if header[0] == _STDOUT:
+                self._left_in_frame = size
+            else:
+                self._stderr = (self._stderr + self._receive_exactly(size))[-4000:]
+        received = self.socket.recv_into(buffer[: self._left_in_frame])
+        self._left_in_frame -= received
+        return received
+
+    def _receive_exactly(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            if not (chunk := self.socket.recv(size - len(data))):
+                raise EOFError("the container's output ended")
+            data += chunk
+        return data
+
+    def _events(self, event: str, seconds: float) -> list[dict[str, Any]]:
+        """Asked of the event log, since the container itself may be gone."""
+        filters = {"container": self._id, "event": event}
+        window: dict[str, Any] = {"since": f"{self._since:.6f}", "until": f"{time.time() + seconds:.6f}"}
+        try:
+            return list(self._client.events(filters=filters, decode=True, **window))
+        except _ENGINE_ERRORS:
+            return []
+
+    def out_of_memory(self) -> bool:
+        happened = bool(self._events("oom", 0.1))
+        self._since = time.time()
+        return happened
+
+    def post_mortem(self) -> tuple[int | None, str]:
+        deaths = self._events("die", 1)
+        code = int(deaths[0]["Actor"]["Attributes"]["exitCode"]) if deaths else None
+        return code, self._stderr.decode(errors="replace")
+
+    def close(self) -> None:
+        _remove(self._client, self._id)
+        self._attached._response.close()
+        self.socket.close()
+
+
+class _Stdout(io.RawIOBase):
+    def __init__(self, container: _Container) -> None:
+        self._container = container
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._container.receive_into(memoryview(buffer))

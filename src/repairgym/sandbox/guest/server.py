@@ -1,0 +1,111 @@
+"""Answers the host's requests, one at a time, until the channel closes.
+
+A reply starts with `ok` or `error`; `changes` sends one `entry` message a path before it.
+"""
+
+import errno
+import posix
+import sys
+
+from . import files, wire
+from .shell import Shell, enter_repository
+from .watchdog import Watchdog
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from os import stat_result
+
+
+def _read_exactly(size: int) -> bytes:
+    data = sys.stdin.buffer.read(size)
+    if len(data) < size:
+        posix._exit(0)
+    return data
+
+
+def _send(*fields: bytes) -> None:
+    try:
+        files.write_all(1, wire.encode(list(fields)))
+    except OSError:
+        posix._exit(0)
+
+
+def _environment(pairs: list[bytes]) -> dict[bytes, bytes]:
+    return {name: value for name, _, value in (pair.partition(b"=") for pair in pairs)}
+
+
+def _join_cgroups(fds: bytes) -> bool:
+    joined = bool(fds)
+    for fd in map(int, fds.split()):
+        try:
+            posix.write(fd, b"0")
+        except OSError:
+            joined = False
+        posix.close(fd)
+    return joined
+
+
+class Server:
+    def __init__(self, settings: list[bytes]) -> None:
+        memory, processes, disk, oom_fd, own_user_namespace = map(int, settings[:5])
+        self.in_cgroup = _join_cgroups(settings[5])
+        if oom_fd >= 0:
+            posix.set_inheritable(oom_fd, False)
+        self._changes = files.Changes()
+        self._watchdog = Watchdog(self._changes, memory, processes, disk, oom_fd)
+        if own_user_namespace:
+            self._watchdog.limit_processes_of_user()
+        self.shell = Shell(_environment(settings[6:]), self._watchdog)
+
+    def run(self, command: bytes, timeout: bytes, most: bytes, *env: bytes) -> list[bytes]:
+        code, stopped_by, output = self.shell.run(command, float(timeout), int(most), _environment(list(env)))
+        return [b"%d" % code, stopped_by, output.head, b"%d" % output.omitted, output.tail]
+
+    def read(self, path: bytes, most: bytes) -> list[bytes]:
+        enter_repository()
+        return [files.read(path, int(most))]
+
+    def write(self, path: bytes, data: bytes) -> list[bytes]:
+        enter_repository()
+        files.write(path, data)
+        if self._watchdog.disk_grew_past_limit():
+            raise OSError(errno.EDQUOT, "The sandbox is over its disk limit")
+        return []
+
+    def changes(self, root: bytes, contents: bytes) -> list[bytes]:
+        def report(path: bytes, status: "stat_result", names: list[bytes]) -> None:
+            kind, data = status.st_mode & files.KIND, b"\0".join(names)
+            try:
+                if kind == files.SYMLINK:
+                    data = posix.readlink(path)
+                elif kind == files.REGULAR and contents:
+                    data = files.content(path, status.st_mode)
+            except FileNotFoundError:  # A background job removed it.
+                return
+            _send(b"entry", path, b"%d" % status.st_mode, b"%d" % status.st_mtime_ns, data)
+
+        enter_repository()
+        self._changes.walk(root, report)
+        return []
+
+    def apply(self, *fields: bytes) -> list[bytes]:
+        rows = zip(fields[::4], map(int, fields[1::4]), map(int, fields[2::4]), fields[3::4], strict=True)
+        files.apply(list(rows))
+        return []
+
+
+def main(bytecode: bytes) -> None:
+    # Walks recurse, and a path may be 2,048 folders deep.
+    sys.setrecursionlimit(10_000)
+    posix.umask(0o022)
+    server = Server(wire.decode(_read_exactly))
+    _send(b"ok", bytecode, b"%d" % server.in_cgroup)
+    while True:
+        server.shell.wait_for_host()
+        name, *arguments = wire.decode(_read_exactly)
+        try:
+            _send(b"ok", *getattr(server, name.decode())(*arguments))
+        except OSError as error:
+            _send(b"error", b"%d" % (error.errno or errno.EINVAL), str(error.strerror).encode())
+        except ValueError as error:  # Such as a NUL in a path.
+            _send(b"error", b"%d" % errno.EINVAL, str(error).encode())

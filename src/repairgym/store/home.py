@@ -1,0 +1,115 @@
+"""The store in REPAIRGYM_HOME. Several processes may share it, and it may be read-only.
+
+Everything is written under a temporary name and then renamed, so an entry is whole or absent.
+"""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+from pydantic import BaseModel, ValidationError
+
+from repairgym.errors import SetupError
+from repairgym.files import write_atomically
+from repairgym.store.image import Layer
+from repairgym.store.layers import Member, write_tar
+from repairgym.store.locks import locked
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+def home_folder() -> Path:
+    named = os.environ.get("REPAIRGYM_HOME")
+    return Path(named or platformdirs.user_cache_dir("repairgym")).expanduser().absolute()
+
+
+@contextmanager
+def explaining_disk_errors(folder: Path, variable: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write to {folder}: {error}. Free some space, or set {variable} to a writable folder."
+        ) from error
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+
+    @classmethod
+    def current(cls) -> "Store":
+        return cls(home_folder() / "store-v1")
+
+    def layer_file(self, layer: Layer) -> Path:
+        return self.root / "layers" / f"{layer.digest}.tar"
+
+    def add_layer(self, role: str, members: Iterable[Member]) -> Layer:
+        partial = self.root / "layers" / f".{secrets.token_hex(8)}.partial"
+        with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with partial.open("w+b") as file:
+                    write_tar(members, file)
+                    file.seek(0)
+                    layer = Layer(role=role, digest=hashlib.file_digest(file, "sha256").hexdigest())
+                    os.fsync(file.fileno())
+                partial.replace(self.layer_file(layer))
+            finally:
+                partial.unlink(missing_ok=True)
+        return layer
+
+    def record_file(self, kind: str, key: str) -> Path:
+        return self.root / kind / f"{key}.json"
+
+    def keys(self, kind: str) -> list[str]:
+        return sorted(path.stem for path in (self.root / kind).glob("*.json"))
+
+    def get(self, kind: str, key: str, model: type[Record]) -> Record | None:
+        """A record, or None. Every record can be made again, so a damaged one counts as absent."""
+        try:
+            return model.model_validate_json(self.record_file(kind, key).read_bytes())
+        except (FileNotFoundError, NotADirectoryError, ValidationError):
+            return None
+        except OSError as error:
+            raise SetupError(f"Cannot read the store: {error}. Check REPAIRGYM_HOME.") from error
+
+    def put(self, kind: str, key: str, record: BaseModel) -> None:
+        with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
+            write_atomically(self.record_file(kind, key), record.model_dump_json())
+
+    def once(
+        self,
+        kind: str,
+        key: str,
+        model: type[Record],
+        make: Callable[[], Record],
+        layers: Callable[[Record], Iterable[Layer]] = lambda _: (),
+    ) -> Record:
+        """The stored record, if its `layers` are there too. Else one caller makes it while the rest wait."""
+
+        def stored() -> Record | None:
+            record = self.get(kind, key, model)
+            return record if record and all(self.layer_file(x).exists() for x in layers(record)) else None
+
+        if record := stored():
+            return record
+        with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
+            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+            self.pruning_lock.touch()
+        with locked(self.pruning_lock, shared=True), locked(self.root / "locks" / f"{kind}-{key}"):
+            if not (record := stored()):
+                record = make()
+                self.put(kind, key, record)
+        return record
+
+    @property
+    def pruning_lock(self) -> Path:
+        """Shared by builds, whose layers no image refers to yet; pruning takes it alone."""
+        return self.root / "locks" / "pruning"

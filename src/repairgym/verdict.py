@@ -1,0 +1,49 @@
+"""What grading says about one patch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+Outcome = Literal["resolved", "unresolved", "empty_patch", "patch_failed", "timeout"]
+"""Each is a verdict on the patch. A failure of ours raises an error instead, and has no reward."""
+
+
+@dataclass(frozen=True)
+class TestResult:
+    __test__ = False
+
+    status: str
+    """`passed`, `failed`, `error`, `skipped`, `xfailed`, `xpassed`, `timeout` or `missing`."""
+    message: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.status in ("passed", "xpassed")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    instance_id: str
+    outcome: Outcome
+    patch: str
+    reason: str = ""
+    """Why the patch did not resolve the task."""
+    tests: Mapping[str, TestResult] = field(default_factory=dict)
+    """Each hidden test's result."""
+    similarity: float = 0.0
+    cosmetic: bool = False
+    """The patch changes only comments or blank lines."""
+    dropped_edits: tuple[str, ...] = ()
+    """Tests, hooks and runner settings that the patch changed; they were graded as the task has them."""
+    mended: tuple[str, ...] = ()
+    """What had to be put right for the patch to apply."""
+    reward: float = 0.0
+
+    @property
+    def resolved(self) -> bool:
+        return self.outcome == "resolved"
+
+    @property
+    def reward_terms(self) -> dict[str, float]:
+        """Each term before weighting."""
+        return {"resolved": float(self.resolved), "similarity": self.similarity}

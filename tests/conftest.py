@@ -1,0 +1,68 @@
+"""Tests run on real sandboxes. They share one store, apart from the user's, and kept between runs."""
+
+import os
+from contextlib import ExitStack, closing
+
+import gymnasium as gym
+import platformdirs
+import pytest
+
+from repairgym.harness.prepare import prepare
+from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.protocol import Limits
+
+from projects import make_toy_task
+
+os.environ["REPAIRGYM_HOME"] = os.environ.get("REPAIRGYM_TEST_HOME") or platformdirs.user_cache_dir(
+    "repairgym-tests"
+)
+os.environ.pop("REPAIRGYM_SCRATCH", None)
+
+
+@pytest.fixture(params=["native", "docker"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def toy_task(tmp_path_factory):
+    return make_toy_task(tmp_path_factory.mktemp("calc"))
+
+
+@pytest.fixture(scope="session")
+def toy_image(toy_task):
+    return prepare(toy_task).image
+
+
+@pytest.fixture
+def start_sandbox(toy_image):
+    with ExitStack() as stack:
+
+        def start(backend, **limits):
+            return stack.enter_context(closing(get_backend(backend).start(toy_image, Limits(**limits))))
+
+        yield start
+
+
+@pytest.fixture
+def sandbox(start_sandbox, backend):
+    return start_sandbox(backend)
+
+
+@pytest.fixture
+def native_sandbox(start_sandbox):
+    return start_sandbox("native")
+
+
+@pytest.fixture
+def make_env(toy_task):
+    """Makes a Repair-v0 on the toy task, already reset."""
+    with ExitStack() as stack:
+
+        def make(backend="native", **options):
+            options = {"tasks": [toy_task], "cache": False, **options}
+            env = stack.enter_context(gym.make("repairgym/Repair-v0", backend=backend, **options))
+            env.reset(seed=0)
+            return env
+
+        yield make
