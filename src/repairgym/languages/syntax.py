@@ -4,7 +4,7 @@ import importlib
 import posixpath
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from tree_sitter import Language, Node
 
 _MAX_SIGNATURE_BYTES = 1000
+_MAX_HEADER_LINES = 30
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class _Grammar:
     comments: frozenset[str]
     verbatim: frozenset[str]
     """Nodes in which every byte counts, whitespace included."""
+    header: re.Pattern[bytes]
+    """How a definition's first line starts, with the name as its group. For files that do not parse."""
 
 
 _PYTHON = _Grammar(
@@ -34,6 +37,7 @@ _PYTHON = _Grammar(
     decorated=frozenset({"decorated_definition"}),
     comments=frozenset({"comment"}),
     verbatim=frozenset({"string", "line_continuation"}),
+    header=re.compile(rb"(?:async +)?(?:def|class) +([\w\x80-\xff]+)"),
 )
 _GRAMMARS = {".py": _PYTHON, ".pyi": _PYTHON}
 
@@ -63,8 +67,10 @@ def outline(path: str, source: bytes) -> list[Symbol]:
     grammar = _grammar_of(path)
     if grammar is None:
         return []
-    symbols = []
     root = _parse(grammar, source)
+    if root.has_error:
+        return _outline_by_indentation(grammar, root, source)
+    symbols = []
     pending = [(root, root, "")]
     while pending:
         node, parent, scope = pending.pop()
@@ -130,10 +136,67 @@ def _signature(grammar: _Grammar, source: bytes, whole: "Node", definition: "Nod
     for comment in _outermost(whole, grammar.comments, min(end, position + _MAX_SIGNATURE_BYTES)):
         header += source[position : comment.start_byte]
         position = comment.end_byte
-    header += source[position:end]
-    text = " ".join(header[:_MAX_SIGNATURE_BYTES].decode(errors="replace").split())
-    text = re.sub(r"(?<=[(\[]) |,? (?=[)\]])", "", text).removesuffix(":")
+    return _one_line(header + source[position:end])
+
+
+def _one_line(header: bytes) -> str:
+    lines = _filled_lines(header[:_MAX_SIGNATURE_BYTES])
+    text = b"\n".join(line.strip() for line in lines).decode(errors="replace")
+    text = re.sub(r"(?<=[(\[])\n|,?\n(?=[)\]])", "", text).replace("\n", " ").removesuffix(":")
     return f"{text} ..." if len(header) > _MAX_SIGNATURE_BYTES else text
+
+
+def _outline_by_indentation(grammar: _Grammar, root: "Node", source: bytes) -> list[Symbol]:
+    """After one unclosed bracket the tree loses every later definition, but its tokens stay useful."""
+    lines = source.split(b"\n")
+    quoted_rows: set[int] = set()
+    for node in _outermost(root, grammar.comments | grammar.verbatim, len(source)):
+        row, column = node.start_point
+        if node.type in grammar.comments:
+            lines[row] = lines[row][:column]
+        else:
+            quoted_rows.update(range(row + 1, node.end_point[0] + 1))
+    symbols: list[Symbol] = []
+    enclosing: list[tuple[int, int]] = []  # Indentation, and index in `symbols`.
+    last_line, first_decorator = 0, None
+
+    def close(indentation: int) -> None:
+        while enclosing and enclosing[-1][0] >= indentation:
+            _, index = enclosing.pop()
+            symbols[index] = replace(symbols[index], end=last_line)
+
+    for row, line in enumerate(lines):
+        code = line.lstrip()
+        indentation = len(line) - len(code)
+        if code and row not in quoted_rows and code[:1] not in b")]}":
+            close(indentation)
+            if header := grammar.header.match(code):
+                first = row if first_decorator is None else first_decorator[0]
+                scope = f"{symbols[enclosing[-1][1]].name}." if enclosing else ""
+                signature = _one_line(b"\n".join(lines[first : _header_end(grammar, lines, row) + 1]))
+                enclosing.append((indentation, len(symbols)))
+                symbols.append(Symbol(scope + header[1].decode(errors="replace"), signature, first + 1, 0))
+                first_decorator = None
+            elif code.startswith(b"@"):
+                first_decorator = first_decorator or (row, indentation)
+            elif first_decorator and indentation <= first_decorator[1]:
+                first_decorator = None
+        if code:
+            last_line = row + 1
+    close(0)
+    return symbols
+
+
+def _header_end(grammar: _Grammar, lines: list[bytes], start: int) -> int:
+    """The row where a header's parentheses close; its first row if they never do."""
+    unclosed = 0
+    for row, line in enumerate(lines[start : start + _MAX_HEADER_LINES], start):
+        if row > start and grammar.header.match(line.lstrip()):
+            break
+        unclosed += line.count(b"(") - line.count(b")")
+        if unclosed <= 0:
+            return row
+    return start
 
 
 def _filled_lines(source: bytes) -> list[bytes]:
