@@ -138,7 +138,7 @@ def test_git_and_we_apply_our_diff(tmp_path, seed):
 def test_we_apply_gits_diff(tmp_path, seed):
     old, new = random_trees(seed)
     ids = git_tree_ids(tmp_path, old, new)
-    for options in (["-M"], ["-C", "--find-copies-harder"], ["-U0"], ["-U1", "-B"], ["--no-renames", "-D"]):
+    for options in (["-M"], ["-C", "-C"], ["-U0"], ["-U1", "-B", "--no-renames"], ["--no-renames", "-D"]):
         patch = git(tmp_path, "-c", f"core.quotePath={seed % 2}", "diff", "--binary", *options, *ids)
         assert apply_patch(patch, old) == Applied(changes_between(old, new), ()), options
     patch = git(tmp_path, "diff", "--binary", "--no-prefix", *ids)

@@ -22,6 +22,8 @@ class Hunk:
     new: list[str]
     leading_context: int
     trailing_context: int
+    may_be_cut: bool
+    """The patch ends amid this hunk's changes, short of the lines that its header promises."""
 
 
 def starts_file(lines: Sequence[str], at: int) -> bool:
@@ -46,6 +48,10 @@ def read_hunk(lines: Sequence[str], at: int, mended: list[str]) -> tuple[Hunk, i
         mended.append("corrected a hunk's line counts" if header else "placed a hunk without line numbers")
     elif end < len(lines) and lines[end] not in ("", _MAIL_SIGNATURE):
         _refuse_stray_changes(lines, end)
+    # Empty lines after the context may be a gap before prose that high counts took in.
+    last = next(index for index in reversed(range(at, end)) if lines[index])
+    if lines[last].startswith(" "):
+        end = last + 1
 
     old: list[str] = []
     new: list[str] = []
@@ -66,27 +72,27 @@ def read_hunk(lines: Sequence[str], at: int, mended: list[str]) -> tuple[Hunk, i
         raise PatchError(f"Patch line {at + 1}: the hunk changes nothing. Begin changed lines with - or +.")
     # An empty range is numbered by the line before it.
     start = max(int(header[1]) - bool(old), 0) if header else None
-    return Hunk(start, old, new, len(shape) - len(shape.lstrip()), len(shape) - len(shape.rstrip())), end
+    leading, trailing = len(shape) - len(shape.lstrip()), len(shape) - len(shape.rstrip())
+    is_short = counts is not None and len(old) + len(new) < sum(counts)
+    return Hunk(start, old, new, leading, trailing, is_short and not trailing and end == len(lines)), end
 
 
 def _end_by_counts(lines: Sequence[str], at: int, old_left: int, new_left: int) -> int | None:
+    has_context = False
     while old_left or new_left:
         sign = (lines[at][:1] or " ") if at < len(lines) else None
         if sign not in (" ", "-", "+", "\\"):
             return None
+        has_context |= sign == " "
         old_left -= sign in (" ", "-")
         new_left -= sign in (" ", "+")
         if old_left < 0 or new_left < 0:
             return None
         at += 1
-    # Counts that are too high can swallow the next file's header.
-    if at >= 2 and starts_file(lines, at - 2) and not lines[at - 2].startswith("diff"):
-        return at if lines[at - 3].startswith("@@") or _mentions_no_path(lines[at - 2]) else None
+    # Counts one too high swallow the next file's header. A true hunk would end in context before an `@@`.
+    if has_context and lines[at - 2].startswith("--- ") and starts_file(lines, at - 2):
+        return None
     return at + 1 if at < len(lines) and lines[at].startswith("\\") else at
-
-
-def _mentions_no_path(line: str) -> bool:
-    return not line.startswith(("--- a/", "--- /dev/null"))
 
 
 def _end_by_signs(lines: Sequence[str], at: int) -> int:
@@ -104,7 +110,8 @@ def _nothing_follows(lines: Sequence[str], at: int) -> bool:
     rest = lines[at : _end_by_signs(lines, at)]
     if not rest or rest == [_MAIL_SIGNATURE]:
         return True
-    return not rest[0] and not any(map(_is_change, rest))
+    is_list = _LIST_ITEM_OR_RULE.match(next(filter(None, rest)))
+    return not rest[0] and bool(is_list) and not any(map(_is_change, rest))
 
 
 def _is_change(line: str) -> bool:

@@ -10,6 +10,7 @@ from repairgym.patches.paths import QUOTED_NAME, unquote_name
 
 MAX_PATCH_CHARACTERS = 32 * 2**20
 MAX_PATCH_LINES = 1_000_000
+MAX_PATCH_FILES = 50_000
 
 _GIT_FIELD = re.compile(
     r"(old mode|new mode|new file mode|deleted file mode|(?:rename|copy) (?:from|to)"
@@ -96,9 +97,13 @@ class _Reader:
         return PatchError(f"Patch line {min(self.at + 1, len(self.lines))}: {message}")
 
     def read(self) -> Parsed:
-        files = []
+        files: list[FilePatch] = []
         while self.at < len(self.lines):
             if starts_file(self.lines, self.at):
+                if len(files) == MAX_PATCH_FILES:
+                    raise self.error(
+                        f"over the limit of {MAX_PATCH_FILES:,} files. Leave generated ones out."
+                    )
                 files.append(self.read_file())
             else:
                 self.skip_prose()

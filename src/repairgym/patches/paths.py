@@ -9,6 +9,7 @@ from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
 # Linux's limits: a longer name is the patch's fault, and must not surface as a sandbox failure.
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 4000
+MAX_PATH_DEPTH = 100
 
 QUOTED_NAME = r'"(?:[^"\\]|\\[0-3][0-7]{2}|\\[abtnvfr"\\])*+"'
 _ESCAPES = dict(zip(b'\a\b\t\n\v\f\r"\\', 'abtnvfr"\\', strict=True))
@@ -49,6 +50,8 @@ def checked_path(name: str) -> str:
         problem = "is not a file's name"
     elif len(raw) > MAX_PATH_BYTES or max(map(len, raw.split(b"/"))) > MAX_NAME_BYTES:
         problem = "is too long"
+    elif len(parts) > MAX_PATH_DEPTH:
+        problem = f"is over {MAX_PATH_DEPTH} folders deep"
     else:
         return "/".join(parts)
     raise PatchError(f"The path {name[:200]!r} {problem}. Name a working file, relative to the repository.")
@@ -74,15 +77,13 @@ def check_layout(changes: Sequence[FileChange], tree: Tree) -> None:
     if not created:
         return
     after = {change.path: change.new for change in changes}
-    checked: set[str] = set()
+    # A tree lists no folders, so only its names can tell whether one is in the way.
+    files = {path for path in tree if path not in after or after[path]}.union(created)
     for path in created:
         for folder in _folders_above(path):
-            if folder not in checked:
-                checked.add(folder)
-                if blob := after[folder] if folder in after else look_up(folder, tree):
-                    raise _not_a_folder(path, folder, blob)
-    # A tree lists no folders, so only its names can tell whether one is in the way.
-    parents = {path.rpartition("/")[0] for path in tree if path not in after or after[path]}
+            if folder in files:
+                raise _not_a_folder(path, folder, after.get(folder) or tree[folder])
+    parents = {path.rpartition("/")[0] for path in files}
     folders = parents.union(*map(_folders_above, parents))
     for path in created:
         if path in folders:

@@ -35,6 +35,8 @@ def apply_hunks(
         if index and hunk == hunks[index - 1]:
             raise PatchError(f"{_describe(hunk)} is given twice. Remove one.")
         at = file.place(hunk, done, is_original)
+        if hunk.may_be_cut and at + len(hunk.old) < len(file.lines):
+            raise PatchError(f"{_describe(hunk)} is cut off before its end. Give the whole patch.")
         if hunk.start is not None and at != hunk.start:
             mended.append("moved a hunk to where its lines are")
         # Trailing context stays unconsumed, since the next hunk may share it.
@@ -89,10 +91,10 @@ class _File:
         """Whether the new lines explain the file better than the old ones found at `at`."""
         if not hunk.old:
             return self.holds(hunk.new, at)
-        if len(hunk.new) > len(hunk.old):
-            surrounding = range(at + len(hunk.old) - len(hunk.new), at + 1)
-            if self.holds(hunk.new, surrounding[0]) or self.holds(hunk.new, at):
-                return True
+        # Additions at a hunk's edge leave its old lines in place, inside the new ones.
+        growth = len(hunk.new) - len(hunk.old)
+        if growth > 0 and (self.holds(hunk.new, at) or self.holds(hunk.new, at - growth)):
+            return True
         if not hunk.new or hunk.start is None or at == near:
             return False
         for other in self.find(hunk.new, near, 0):
