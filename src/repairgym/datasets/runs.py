@@ -1,0 +1,193 @@
+"""Run folders.
+
+`run.json` says what the folder holds and with which settings. In a rollout's folder `episodes.jsonl`
+only grows: a line counts once its newline is written, and replaces earlier lines of the same episode.
+"""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from repairgym.datasets.rows import Row
+from repairgym.errors import InputError, RepairGymError
+from repairgym.files import write_atomically
+from repairgym.trajectory import Trajectory
+
+MANIFEST = "run.json"
+EPISODES = "episodes.jsonl"
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Run:
+    """A rollout's trajectories, by task and then by sample. Those in a folder are read as they are needed."""
+
+    config: Mapping[str, Any] = field(repr=False)
+    path: Path | None
+    _episodes: Sequence[Trajectory | int] = field(repr=False)
+    """Each episode, or where its line starts."""
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    def __iter__(self) -> Iterator[Trajectory]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: int) -> Trajectory:
+        episode = self._episodes[index]
+        if isinstance(episode, Trajectory):
+            return episode
+        assert self.path
+        with open(self.path / EPISODES, "rb") as file:
+            file.seek(episode)
+            return _parse_episode(file.readline(), file.name)
+
+
+def load_run(path: str | os.PathLike[str]) -> Run:
+    """The episodes that `rollout` has recorded in a folder so far."""
+    folder = Path(path).expanduser().absolute()
+    manifest = _read_manifest(folder)
+    if manifest is None:
+        raise InputError(f"{path}: there is no run here. Give the --out folder of `repairgym rollout`.")
+    if manifest["kind"] != "rollout":
+        raise InputError(
+            f"{path}: this is a {manifest['kind']} run. Give the --out folder of `repairgym rollout`."
+        )
+    offsets = {(episode.instance_id, episode.sample): offset for offset, episode in _scan(folder)}
+    rank = {instance_id: index for index, instance_id in enumerate(manifest["config"].get("tasks", ()))}
+    order = sorted(offsets, key=lambda key: (rank.get(key[0], len(rank)), key))
+    return Run(manifest["config"], folder, [offsets[key] for key in order])
+
+
+def resume_rollout(
+    folder: Path, config: Mapping[str, Any], *, may_change: Sequence[str]
+) -> set[tuple[str, int]]:
+    """Ready a locked folder, and return the task and sample of each episode that needs no further try."""
+    is_foreign = (folder / EPISODES).exists() and not (folder / MANIFEST).exists()
+    episodes = () if is_foreign else _scan(folder)
+    graded = {(each.instance_id, each.sample) for _, each in episodes if each.reward is not None}
+    save_config(folder, "rollout", config, has_results=is_foreign or bool(graded), may_change=may_change)
+    if not graded:
+        # Errors alone do not bind a folder to the settings that may have caused them.
+        (folder / EPISODES).unlink(missing_ok=True)
+    return graded
+
+
+def append_episode(folder: Path, trajectory: Trajectory) -> None:
+    """Record an episode durably. The caller has locked the folder."""
+    line = json.dumps(trajectory.model_dump(), separators=(",", ":")).encode() + b"\n"
+    try:
+        with open(folder / EPISODES, "a+b") as file:
+            _drop_torn_line(file)
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise RepairGymError(
+            f"{folder / EPISODES}: {error.strerror}. Put that right and run again to resume."
+        ) from error
+
+
+@contextmanager
+def lock_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Create the folder and keep other runs out of it. The lock ends with its process."""
+    folder = Path(path).expanduser().absolute()
+    lock = FileLock(folder / ".lock", thread_local=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"{path}: another run is writing here. Wait for it, or give another --out."
+        ) from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot write a run here ({error.strerror}). Give another --out.") from None
+    try:
+        yield folder
+    finally:
+        lock.release()
+
+
+def save_config(
+    folder: Path, kind: str, config: Mapping[str, Any], *, has_results: bool, may_change: Sequence[str]
+) -> None:
+    """Record a locked folder's settings, refusing any that its results were not made with."""
+    manifest = _read_manifest(folder)
+    if manifest is None and has_results:
+        raise InputError(f"{folder}: there are results here but no {MANIFEST}. Give another --out.")
+    if manifest and manifest["kind"] != kind:
+        raise InputError(f"{folder}: this folder holds a {manifest['kind']} run. Give another --out.")
+    if manifest and has_results:
+        saved = manifest["config"]
+        changes = [
+            "the tasks differ" if key == "tasks" else f"`{key}` was {saved[key]!r} and is now {value!r}"
+            for key, value in json.loads(json.dumps(config)).items()
+            if key in saved and key not in may_change and saved[key] != value
+        ]
+        if changes:
+            raise InputError(
+                f"{folder}: this run was started with other settings: {'; '.join(changes)}. "
+                f"Resume with the settings in {MANIFEST}, or give another --out."
+            )
+    manifest = {"repairgym_format": _FORMAT, "kind": kind, "config": config}
+    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+
+
+def _read_manifest(folder: Path) -> dict[str, Any] | None:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read ({error}). Restore it, or give another folder.") from None
+    match manifest:
+        case {"repairgym_format": version} if version != _FORMAT:
+            raise InputError(f"{path}: format {version!r} is unknown to this release. Upgrade repairgym.")
+        case {"repairgym_format": _, "kind": str(), "config": dict()}:
+            return dict(manifest)
+    raise InputError(f"{path}: repairgym did not write this file. Give another folder.")
+
+
+def _scan(folder: Path) -> Iterator[tuple[int, Trajectory]]:
+    path, offset = folder / EPISODES, 0
+    if not path.exists():
+        return
+    with open(path, "rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n") and line.strip():
+                yield offset, _parse_episode(line, f"{path}, line {number}")
+            offset += len(line)
+
+
+def _parse_episode(line: bytes, place: str) -> Trajectory:
+    try:
+        fields = json.loads(line)
+    except ValueError:
+        fields = None
+    if not isinstance(fields, dict):
+        raise InputError(f"{place}: this line is damaged. Remove it; resuming the run plays it again.")
+    try:
+        return Trajectory.model_validate(fields)
+    except ValidationError as error:
+        raise Row(place, fields).invalid(error) from None
+
+
+def _drop_torn_line(file: BinaryIO) -> None:
+    """Cut off what a writer that was killed left after the last newline."""
+    size = end = file.seek(0, os.SEEK_END)
+    while end:
+        start = file.seek(max(0, end - 4096))
+        kept = file.read(end - start).rfind(b"\n") + 1
+        end = start + kept
+        if kept:
+            break
+    if end < size:
+        file.truncate(end)
