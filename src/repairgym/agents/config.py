@@ -1,0 +1,119 @@
+"""Typed settings, from a TOML file, a mapping or keywords."""
+
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic_core import to_jsonable_python
+
+from repairgym.errors import InputError
+from repairgym.sandbox.protocol import Limits
+
+ConfigSource: TypeAlias = "EpisodeConfig | Mapping[str, Any] | str | os.PathLike[str] | None"
+
+OPERATIONAL = ("backend", "workers", "retries")
+"""Settings that decide how episodes are run but not what they are, so a resumed run may change them."""
+_ENV_SETTINGS = ("backend", "max_steps", "command_timeout", "toolset", "reward", "system_prompt", "limits")
+
+
+class EpisodeConfig(BaseModel):
+    """How episodes are played, in `rollout` and in `train`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    env: str = "repairgym/Repair-v0"
+    # These go to `gym.make`, which checks them. None leaves the env's default.
+    backend: Any = None
+    max_steps: int | None = Field(default=None, ge=1)
+    command_timeout: float | None = Field(default=None, gt=0)
+    toolset: Any = None
+    reward: Any = None
+    system_prompt: str | None = None
+    limits: Limits | None = None
+
+    max_idle_replies: int = Field(default=5, ge=1)
+    """This many replies in a row without a tool call end an episode."""
+
+    temperature: float = Field(default=1.0, ge=0)
+    max_new_tokens: int = Field(default=2048, ge=1)
+    """For one reply."""
+    max_context: int = Field(default=32768, ge=2)
+    """For a whole episode. A model's own limit holds where it is lower."""
+    rewrite_history: bool = False
+    """Render the whole conversation anew at each turn, as the chat template would have it."""
+    dtype: Literal["float32", "bfloat16"] | None = None
+    seed: int = 0
+
+    workers: int = Field(default=4, ge=1)
+    retries: int = Field(default=2, ge=0)
+
+    @field_validator("limits", mode="wrap")
+    @classmethod
+    def _name_unknown_limits(cls, value: Any, validate: Any) -> Any:
+        known = list(Limits.__dataclass_fields__)
+        if isinstance(value, Mapping) and (unknown := [key for key in value if key not in known]):
+            raise ValueError(f"there is no limit `{unknown[0]}`; give any of {', '.join(known)}")
+        return validate(value)
+
+    @classmethod
+    def load(cls, source: ConfigSource = None, **overrides: Any) -> Self:
+        """Settings from `source`, with `overrides` on top. An override of None is left out."""
+        place = ""
+        if isinstance(source, str | os.PathLike):
+            place, source = f"{os.fspath(source)}: ", _read_toml(source)
+        elif isinstance(source, EpisodeConfig):
+            source = {name: getattr(source, name) for name in source.model_fields_set}
+        given = {key: value for key, value in overrides.items() if value is not None}
+        try:
+            return cls.model_validate({**(source or {}), **given})
+        except ValidationError as error:
+            problems = [
+                ("" if detail["loc"][0] in given else place) + cls._explain(detail)
+                for detail in error.errors()
+            ]
+            raise InputError(" ".join(problems)) from None
+
+    @classmethod
+    def _explain(cls, detail: Mapping[str, Any]) -> str:
+        key = ".".join(str(part) for part in detail["loc"])
+        if detail["type"] != "extra_forbidden":
+            cause = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            return f"`{key}` is {detail['input']!r}: {cause}."
+        if close := difflib.get_close_matches(key, cls.model_fields, n=1):
+            return f"`{key}` is not a setting. Did you mean `{close[0]}`?"
+        return f"`{key}` is not a setting. The settings are: {', '.join(cls.model_fields)}."
+
+    def env_arguments(self) -> dict[str, Any]:
+        return {name: value for name in _ENV_SETTINGS if (value := getattr(self, name)) is not None}
+
+    def describe(self) -> dict[str, Any]:
+        """The settings as JSON values. Functions and other objects stand under their names."""
+        return {name: _describe(value) for name, value in self}
+
+
+class RolloutConfig(EpisodeConfig):
+    samples: int = Field(default=1, ge=1)
+    """Episodes for each task."""
+
+
+def qualified_name(value: object) -> str:
+    """`python:module:name` of a function or class, or of an object's class."""
+    named: Any = value if hasattr(value, "__qualname__") else type(value)
+    return f"python:{named.__module__}:{named.__qualname__}"
+
+
+def _describe(value: object) -> Any:
+    return to_jsonable_python(value, fallback=qualified_name)
+
+
+def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    try:
+        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a TOML file.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: this is not valid TOML ({error}). Correct the file.") from None

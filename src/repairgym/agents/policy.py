@@ -1,0 +1,88 @@
+"""What a policy sees, and what it answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from repairgym.trajectory import Message, TokenSequence
+
+
+@dataclass(frozen=True)
+class Reply:
+    """An action, with the tokens behind it where the policy knows them."""
+
+    text: str
+    prompt_ids: Sequence[int] = ()
+    """Every token that the model read before it replied."""
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[float] = ()
+    """One for each of `token_ids`."""
+    cut_off: bool = False
+    """A token limit ended the reply."""
+
+
+@dataclass
+class Episode:
+    """An episode so far. It holds neither the reference patch nor the hidden tests."""
+
+    instance_id: str
+    sample: int = 0
+    seed: int = 0
+    """Differs from episode to episode, and is the same in every run with the same settings."""
+    messages: list[Message] = field(default_factory=list)
+    """The system prompt, then observations (as `user`) and replies (as `assistant`) in turn."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tokens: list[TokenSequence] = field(default_factory=list)
+    state: dict[str, Any] = field(default_factory=dict)
+    """For the policy's own use. It is dropped when the episode ends."""
+
+    @property
+    def turn(self) -> int:
+        """How many replies have been given."""
+        return sum(message["role"] == "assistant" for message in self.messages)
+
+    def add_reply(self, reply: Reply) -> None:
+        self.messages.append({"role": "assistant", "content": reply.text})
+        if not reply.token_ids:
+            return
+        prompt = list(reply.prompt_ids)
+        loss_mask: list[int] = []
+        logprobs: list[float] = []
+        # A prompt that does not extend the last sequence was rewritten, and starts a new one.
+        if self.tokens and prompt[: len(self.tokens[-1].ids)] == self.tokens[-1].ids:
+            extended = self.tokens.pop()
+            loss_mask, logprobs = extended.loss_mask, extended.logprobs
+        unsampled = len(prompt) - len(loss_mask)
+        self.tokens.append(
+            TokenSequence(
+                ids=[*prompt, *reply.token_ids],
+                loss_mask=loss_mask + [0] * unsampled + [1] * len(reply.token_ids),
+                logprobs=[*logprobs, *[0.0] * unsampled, *reply.logprobs],
+            )
+        )
+
+
+class ContextFull(Exception):
+    """Raise this from `Policy.act` to end the episode and have the workspace graded as it is."""
+
+
+class Policy(ABC):
+    """Chooses actions. One policy serves many episodes at once, so their state goes in `Episode.state`."""
+
+    name: str = ""
+    """Recorded in trajectories, and compared when a run resumes. By default, where the class is defined."""
+    version: int = 0
+    """Which weights answer."""
+    is_reference: bool = False
+
+    @abstractmethod
+    def act(self, episode: Episode) -> str | Reply | Awaitable[str | Reply]:
+        """The next action. May be `async`; if not, it runs in the episode's own thread.
+
+        Raise `PolicyError` for a failure that is worth another try.
+        """
+
+
+PolicyFunction: TypeAlias = Callable[[Episode], str | Reply | Awaitable[str | Reply]]
+"""`Policy.act` on its own, which does as a policy."""

@@ -1,0 +1,119 @@
+"""The `reference` policy: a task's known fix, replayed through the tools that the episode offers."""
+
+import shlex
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from repairgym.agents.policy import Episode, Policy
+from repairgym.envs.actions import ActionError, ToolCall, format_call, parse_action
+from repairgym.envs.toolset import MAX_CALLS
+from repairgym.errors import InputError
+from repairgym.harness.prepare import prepare
+from repairgym.patches.changes import REGULAR, SYMLINK, Blob, FileChange
+from repairgym.patches.diff import write_diff
+from repairgym.patches.edits import write_edits
+from repairgym.patches.replacements import unique_replacements
+from repairgym.task import Task
+
+# Linux limits one argument to 128 KiB, and a character may take 4 bytes, or 5 once quoted.
+_COMMAND_CHARS = 24_000
+_PATCH_FILE = "/tmp/fix.patch"
+
+
+class ReferencePolicy(Policy):
+    """Shows that tasks can be solved. It is the only policy that is given the tasks."""
+
+    name = "reference"
+    is_reference = True
+
+    def __init__(self, tasks: Sequence[Task], backend: Any) -> None:
+        self._tasks = {task.instance_id: task for task in tasks}
+        self._backend = backend
+
+    def act(self, episode: Episode) -> str:
+        if episode.turn == 0:
+            changes = prepare(self._tasks[episode.instance_id], backend=self._backend).reference
+            tools = {schema["function"]["name"] for schema in episode.tools}
+            episode.state["actions"] = replay_actions(changes, tools)
+        return str(episode.state["actions"][episode.turn])
+
+
+def replay_actions(changes: Sequence[FileChange], tools: Collection[str]) -> list[str]:
+    """Actions that make `changes` and submit them: one for each file, or one in all without tools."""
+    if not tools:
+        return [write_edits(changes)]
+    actions = []
+    # Deletions go first, since a file may give way to a folder of the same name.
+    for change in sorted(changes, key=lambda change: change.new is not None):
+        calls = [_spell(call, tools) for call in _editor_calls(change, tools) or _shell_calls(change, tools)]
+        actions += ["\n".join(calls[at : at + MAX_CALLS]) for at in range(0, len(calls), MAX_CALLS)]
+    return [*actions, _spell(ToolCall("finish" if "finish" in tools else "submit", {}), tools)]
+
+
+def _editor_calls(change: FileChange, tools: Collection[str]) -> list[ToolCall]:
+    """None at all where an editor cannot make the change byte for byte."""
+    path, old, new = change.path, _plain_text(change.old), _plain_text(change.new)
+    mode = change.old.mode if change.old else REGULAR
+    if new is None or change.new is None or change.new.mode != mode or not path.isprintable():
+        return []
+    if change.old is None and "write" in tools:
+        return [ToolCall("write", {"path": path, "content": new})]
+    if change.old is None and "file_editor" in tools:
+        return [ToolCall("file_editor", {"command": "create", "path": path, "file_text": new})]
+    if old and "edit" in tools:
+        return [
+            ToolCall("edit", {"path": path, "old": a, "new": b}) for a, b in unique_replacements(old, new)
+        ]
+    if old and "file_editor" in tools:
+        return [
+            ToolCall("file_editor", {"command": "str_replace", "path": path, "old_str": a, "new_str": b})
+            for a, b in unique_replacements(old, new)
+        ]
+    return []
+
+
+def _plain_text(blob: Blob | None) -> str | None:
+    if blob is None or blob.mode == SYMLINK or b"\r" in blob.data or b"\0" in blob.data:
+        return None
+    try:
+        text = blob.data.decode()
+    except UnicodeDecodeError:
+        return None
+    return None if text.startswith("\ufeff") else text
+
+
+def _shell_calls(change: FileChange, tools: Collection[str]) -> list[ToolCall]:
+    for name, argument in (("bash", "command"), ("execute_bash", "cmd")):
+        if name in tools:
+            return [ToolCall(name, {argument: command}) for command in _apply_commands(write_diff([change]))]
+    raise InputError(
+        f"The reference policy cannot change {change.path} with these tools. Add `bash` to them."
+    )
+
+
+def _apply_commands(patch: str) -> Iterator[str]:
+    apply = "git apply --whitespace=nowarn"
+    if len(patch) <= _COMMAND_CHARS:
+        # No line of a patch can equal the marker: each starts with a sign, a keyword or a length.
+        yield f"{apply} <<'_PATCH_'\n{patch}_PATCH_"
+        return
+    for at in range(0, len(patch), _COMMAND_CHARS):
+        yield f"printf %s {shlex.quote(patch[at : at + _COMMAND_CHARS])} {'>>' if at else '>'} {_PATCH_FILE}"
+    yield f"{apply} {_PATCH_FILE}"
+
+
+def _spell(call: ToolCall, tools: Collection[str]) -> str:
+    """In the syntax that the toolset's prompt teaches, or in JSON where that would alter the call."""
+    if "file_editor" in tools:
+        values = {key: f"\n{value}\n" if "\n" in value else value for key, value in call.arguments.items()}
+        parameters = "".join(f"<parameter={key}>{value}</parameter>\n" for key, value in values.items())
+        text = f"<function={call.name}>\n{parameters}</function>"
+    elif set(tools) == {"bash", "submit"}:
+        text = f"```bash\n{call.arguments.get('command', 'submit')}\n```"
+    else:
+        return format_call(call.name, call.arguments)
+    try:
+        is_exact = parse_action(text) == [call]
+    except ActionError:
+        is_exact = False
+    return text if is_exact else format_call(call.name, call.arguments)

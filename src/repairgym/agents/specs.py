@@ -1,0 +1,84 @@
+"""Turning a SPEC, a class or a function into a policy."""
+
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Awaitable, Sequence
+from typing import TypeAlias
+
+from repairgym.agents.config import EpisodeConfig, qualified_name
+from repairgym.agents.policy import Episode, Policy, PolicyFunction, Reply
+from repairgym.agents.reference import ReferencePolicy
+from repairgym.errors import InputError, SetupError
+from repairgym.task import Task
+
+PolicySource: TypeAlias = str | Policy | type[Policy] | PolicyFunction
+
+
+def load_policy(source: PolicySource, tasks: Sequence[Task], config: EpisodeConfig) -> Policy:
+    if not isinstance(source, str):
+        return _as_policy(source, qualified_name(source))
+    match source.split(":", 1):
+        case ["reference"]:
+            return ReferencePolicy(tasks, config.backend or "auto")
+        case ["hf", model] if model:
+            require_train_extra(f"The policy {source}")
+            from repairgym.agents.hf import HFPolicy, load_model
+
+            return HFPolicy(*load_model(model, config.dtype), config, name=source)
+        case ["python", target]:
+            return _as_policy(_import_object(target), source)
+    raise InputError(f"There is no policy {source!r}. Give reference, hf:MODEL or python:module:object.")
+
+
+def require_train_extra(user: str) -> None:
+    if missing := [name for name in ("torch", "transformers") if not importlib.util.find_spec(name)]:
+        raise SetupError(
+            f"{user} needs {' and '.join(missing)}. "
+            "Run `pip install 'repairgym[train]'`, or `uv sync --extra train` in a clone."
+        )
+
+
+class _FunctionPolicy(Policy):
+    def __init__(self, function: PolicyFunction, name: str) -> None:
+        self._function = function
+        self.name = name
+
+    def act(self, episode: Episode) -> str | Reply | Awaitable[str | Reply]:
+        return self._function(episode)
+
+
+def _as_policy(source: object, name: str) -> Policy:
+    if isinstance(source, type) and issubclass(source, Policy):
+        try:
+            source = source()
+        except TypeError as error:
+            raise InputError(
+                f"{name} cannot be made: {error}. Give an instance that defines `act`."
+            ) from error
+    if isinstance(source, Policy):
+        source.name = source.name or name
+        return source
+    if callable(source) and not isinstance(source, type):
+        return _FunctionPolicy(source, name)
+    raise InputError(f"{name} is not a policy. Give a repairgym.Policy, or a function of the episode.")
+
+
+def _import_object(target: str) -> object:
+    module, _, attribute = target.partition(":")
+    if not (module and attribute):
+        raise InputError(
+            f"python:{target} is incomplete. Write python:module:object, as in python:agent:act."
+        )
+    # An installed command, unlike `python -m`, does not look in the current folder.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
+    except Exception as error:
+        raise InputError(
+            f"python:{target} cannot be loaded ({type(error).__name__}: {error}). "
+            "Name an object in a module that imports from the current folder or PYTHONPATH."
+        ) from error

@@ -1,0 +1,41 @@
+import pytest
+
+from repairgym.agents.config import RolloutConfig
+from repairgym.errors import InputError
+from repairgym.sandbox.protocol import Limits
+
+
+def test_keywords_override_the_file_unless_they_are_none(tmp_path):
+    path = tmp_path / "config.toml"
+    path.write_text("samples = 3\nworkers = 2\n[reward]\nresolved = 1\n[limits]\nmemory_mb = 512\n")
+    config = RolloutConfig.load(path, samples=None, workers=8)
+    assert (config.samples, config.workers) == (3, 8)
+    assert config.env_arguments() == {"reward": {"resolved": 1}, "limits": Limits(memory_mb=512)}
+    assert RolloutConfig.load(config, seed=1) == config.model_copy(update={"seed": 1})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("temprature = 1", "config.toml: `temprature` is not a setting. Did you mean `temperature`"),
+        ("[zzz]", "The settings are: env, "),
+        ("samples = 0", "`samples` is 0: it should be greater than or equal to 1"),
+        ("temperature = nan", "finite"),
+        ("[limits]\nram = 1", "there is no limit `ram`"),
+        ("[limits]\nmemory_mb = 1", "Limits.memory_mb is 1"),
+        ("samples: 3", "not valid TOML"),
+        (None, "No such file"),
+    ],
+)
+def test_a_wrong_file_is_explained(tmp_path, text, message):
+    if text:
+        (tmp_path / "config.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        RolloutConfig.load(tmp_path / "config.toml")
+
+
+def test_functions_are_saved_by_name():
+    described = RolloutConfig(reward=abs, toolset=["bash", len], limits=Limits()).describe()
+    assert described["reward"] == "python:builtins:abs"
+    assert described["toolset"] == ["bash", "python:builtins:len"]
+    assert described["limits"]["memory_mb"] == Limits().memory_mb

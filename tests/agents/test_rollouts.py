@@ -1,0 +1,232 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import gymnasium as gym
+import pytest
+from agents.tiny_model import save_tiny_model
+
+from repairgym.agents.policy import ContextFull, Policy
+from repairgym.agents.rollouts import arollout, rollout
+from repairgym.datasets.runs import load_run
+from repairgym.envs.actions import format_call
+from repairgym.errors import InputError, PolicyError, SetupError
+
+SUBMIT = format_call("submit", {})
+TOUCH = format_call("bash", {"command": "echo 'x = 1' > added.py"})
+
+
+def submit(episode):
+    return SUBMIT
+
+
+class Scripted(Policy):
+    """Submits at once, after doing what `before` says for that sample."""
+
+    def __init__(self, before=lambda sample: None):
+        self.before, self.played = before, []
+
+    def act(self, episode):
+        self.played.append(episode.sample)
+        self.before(episode.sample)
+        return SUBMIT
+
+
+@pytest.fixture
+def open_envs():
+    """The envs of `test/Watched-v0` that have been made and not closed."""
+    opened = set()
+
+    class Watched(gym.Wrapper):
+        def close(self):
+            super().close()
+            opened.discard(self)
+
+    def make(**settings):
+        opened.add(env := Watched(gym.make("repairgym/Repair-v0", **settings)))
+        return env
+
+    gym.register("test/Watched-v0", make, disable_env_checker=True)
+    yield opened
+    del gym.registry["test/Watched-v0"]
+
+
+def test_a_function_is_a_policy(toy_task):
+    seen = []
+
+    def act(episode):
+        seen.append(repr(episode))
+        return [TOUCH, SUBMIT][episode.turn]
+
+    (trajectory,) = rollout(toy_task, act)
+    assert [message["role"] for message in trajectory.messages] == [
+        "system",
+        "user",
+        *["assistant", "user"] * 2,
+    ]
+    assert (trajectory.outcome, trajectory.stop_reason, trajectory.truncated) == (
+        "unresolved",
+        "submit",
+        False,
+    )
+    assert "added.py" in trajectory.patch
+    assert trajectory.policy.endswith(".act")
+    assert not trajectory.is_reference
+    assert set(trajectory.timings) == {"reset", "policy", "env"}
+    assert not any(test.split("::")[-1] in text for test in toy_task.fail_to_pass for text in seen)
+
+
+def test_async_episodes_run_side_by_side_even_inside_a_running_loop(toy_task):
+    async def main():
+        barrier = asyncio.Barrier(3)
+
+        async def act(episode):
+            await asyncio.wait_for(barrier.wait(), 120)
+            return SUBMIT
+
+        return await arollout(toy_task, act, samples=3, workers=3), rollout(toy_task, submit)
+
+    side_by_side, blocking = asyncio.run(main())
+    assert [(each.sample, each.outcome) for each in side_by_side] == [(n, "empty_patch") for n in range(3)]
+    assert blocking[0].outcome == "empty_patch"
+
+
+def fill_context(episode):
+    if episode.turn:
+        raise ContextFull
+    return TOUCH
+
+
+@pytest.mark.parametrize(
+    ("policy", "stop_reason", "truncated"),
+    [
+        (lambda episode: TOUCH, "max_steps", True),
+        (fill_context, "context_full", True),
+        (lambda episode: "Hmm." if episode.turn else TOUCH, "idle", False),
+    ],
+)
+def test_an_episode_that_is_ended_for_the_policy_is_still_graded(toy_task, policy, stop_reason, truncated):
+    (trajectory,) = rollout(toy_task, policy, max_steps=4, max_idle_replies=2)
+    assert (trajectory.stop_reason, trajectory.truncated) == (stop_reason, truncated)
+    assert (trajectory.outcome, "added.py" in trajectory.patch) == ("unresolved", True)
+
+
+def test_failures_are_retried_or_recorded_and_never_rewarded(toy_task, open_envs, tmp_path):
+    failures = {0: [PolicyError("busy")], 1: [PolicyError("down")] * 2, 2: [KeyError("bug")], 3: []}
+
+    def fail(sample):
+        if failures[sample]:
+            raise failures[sample].pop()
+
+    policy = Scripted(fail)
+    settings = {"samples": 4, "retries": 1, "env": "test/Watched-v0", "out": tmp_path}
+    run = rollout(toy_task, policy, **settings)
+    assert [(each.reward, each.attempts) for each in run] == [(0, 2), (None, 2), (None, 1), (0, 1)]
+    assert run[1].error == "PolicyError: down"
+    assert "test_rollouts.py, line" in run[2].error
+    assert not open_envs
+
+    replayed = []
+    run = rollout(toy_task, policy, **settings, on_result=replayed.append)
+    assert sorted(each.sample for each in replayed) == [1, 2]
+    assert [each.outcome for each in run] == ["empty_patch"] * 4
+
+
+def test_an_interrupt_closes_the_envs_and_the_run_resumes(toy_task, open_envs, tmp_path):
+    interrupted = threading.Event()
+
+    async def act(episode):
+        if episode.sample == 2 and not interrupted.is_set():
+            interrupted.set()
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            await asyncio.Event().wait()
+        return SUBMIT
+
+    settings = {"samples": 4, "env": "test/Watched-v0", "out": tmp_path}
+    with pytest.raises(KeyboardInterrupt):
+        rollout(toy_task, act, workers=1, **settings)
+    assert not open_envs
+    assert [each.sample for each in load_run(tmp_path)] == [0, 1]
+    assert [each.sample for each in rollout(toy_task, act, workers=2, **settings)] == [0, 1, 2, 3]
+    assert len((tmp_path / "episodes.jsonl").read_text().splitlines()) == 4
+
+
+def test_a_failing_callback_is_raised_as_it_is(toy_task, open_envs):
+    with pytest.raises(ZeroDivisionError):
+        rollout(toy_task, submit, samples=4, env="test/Watched-v0", on_result=lambda _: 1 / 0)
+    assert not open_envs
+
+
+def test_a_killed_run_resumes_with_nothing_lost_or_doubled(toy_task, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text(toy_task.model_dump_json())
+    (tmp_path / "doomed.py").write_text(
+        "import os, sys\n"
+        "def act(episode):\n"
+        "    assert 'torch' not in sys.modules\n"
+        "    if str(episode.sample) == os.environ['DIE_AT']:\n"
+        "        os.kill(os.getpid(), 9)\n"
+        f"    return {SUBMIT!r}\n"
+    )
+    script = (
+        "import repairgym.rl.training, repairgym.agents.rollouts as r; "
+        "r.rollout('tasks.jsonl', 'python:doomed:act', samples=4, workers=1, out='run')"
+    )
+    for die_at, status, done in (("2", -9, 2), ("0", 0, 4)):
+        process = subprocess.run(
+            [sys.executable, "-Pc", script], cwd=tmp_path, env=os.environ | {"DIE_AT": die_at}
+        )
+        assert process.returncode == status
+        assert [each.outcome for each in load_run(tmp_path / "run")] == ["empty_patch"] * done
+        assert len((tmp_path / "run/episodes.jsonl").read_text().splitlines()) == done
+
+
+def test_a_folder_refuses_another_policy_task_or_setting(toy_task, tmp_path):
+    rollout(toy_task, submit, out=tmp_path)
+    with pytest.raises(InputError, match="`policy` was"):
+        rollout(toy_task, "reference", out=tmp_path)
+    with pytest.raises(InputError, match="`max_steps` was None and is now 3"):
+        rollout(toy_task, submit, out=tmp_path, max_steps=3)
+    with pytest.raises(InputError, match="the tasks differ"):
+        rollout(toy_task.model_copy(update={"problem_statement": "Another."}), submit, out=tmp_path)
+
+
+def test_a_model_plays_the_same_episodes_whatever_the_number_of_workers(toy_task, tmp_path):
+    spec = f"hf:{save_tiny_model(tmp_path)}"
+    one, three = (
+        [each.tokens for each in rollout(toy_task, spec, samples=3, workers=n, max_steps=2, max_new_tokens=4)]
+        for n in (1, 3)
+    )
+    assert one == three
+    assert one[0] != one[1]
+
+
+@pytest.mark.parametrize(
+    ("policy", "settings", "message"),
+    [
+        ("gold", {}, "Give reference, hf:MODEL or python:module:object"),
+        ("hf:", {}, "There is no policy"),
+        ("python:json", {}, "is incomplete"),
+        ("python:no_such_module:act", {}, "No module named"),
+        ("python:json:act", {}, "has no attribute"),
+        ("python:math:pi", {}, "is not a policy"),
+        (Policy, {}, "defines `act`"),
+        (submit, {"sample": 2}, "Did you mean `samples`"),
+        (submit, {"env": "Repair"}, "Give repairgym/Repair-v0"),
+        (submit, {"toolset": "nope"}, "There is no toolset"),
+        (submit, {"backend": "nope"}, "nope"),
+        (submit, {"env": "repairgym/Patch-v0", "max_steps": 3}, "max_steps"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(toy_task, tmp_path, policy, settings, message):
+    with pytest.raises(InputError, match=message):
+        rollout(toy_task, policy, out=tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_missing_extra_names_the_install_command(toy_task, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(SetupError, match=r"pip install 'repairgym\[train\]'"):
+        rollout(toy_task, "hf:any")
