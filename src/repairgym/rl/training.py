@@ -1,0 +1,143 @@
+"""`train`: check the input, then step, log and save until done. Importing this loads no torch."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from repairgym.agents.config import OPERATIONAL, ConfigSource
+from repairgym.agents.loop import make_env
+from repairgym.agents.rollouts import fingerprint_tasks
+from repairgym.agents.specs import require_train_extra
+from repairgym.datasets.runs import MANIFEST, load_run, lock_folder, save_config
+from repairgym.datasets.tasks import TaskSource, load_tasks
+from repairgym.errors import RepairGymError
+from repairgym.rl.config import CPU_SIZES, TrainConfig
+from repairgym.rl.metrics import StepMetrics
+from repairgym.task import Task
+
+_MAY_CHANGE = (*OPERATIONAL, "steps", "micro_batch_size", "save_every", "patience")
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    model: Path
+    """The folder to give to `from_pretrained`, or to `hf:`."""
+    metrics: list[StepMetrics]
+    """Every step, those before a resume included."""
+
+
+def train(
+    data: TaskSource,
+    *,
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    method: str | None = None,
+    steps: int | None = None,
+    config: ConfigSource = None,
+    on_step: Callable[[StepMetrics], object] | None = None,
+    **settings: Any,
+) -> TrainResult:
+    """Train `model` on tasks until `out` holds `steps` steps; the same call resumes.
+
+    `config` is a `TrainConfig`, a mapping or a TOML file; keywords override it. `method` is `grpo`.
+    """
+    loaded = TrainConfig.load(config, method=method, steps=steps, **settings)
+    tasks = load_tasks(data)
+    make_env(tasks[0], loaded).close()
+    require_train_extra("Training")
+    name = os.path.expanduser(model).removeprefix("hf:")
+    with lock_folder(out) as folder:
+        return _train(tasks, name, folder, _fit_to_device(loaded), on_step)
+
+
+def _train(
+    tasks: Sequence[Task],
+    name: str,
+    path: Path,
+    config: TrainConfig,
+    on_step: Callable[[StepMetrics], object] | None,
+) -> TrainResult:
+    import torch
+
+    from repairgym.agents.hf import HFPolicy, load_model
+    from repairgym.rl.checkpoints import TrainingFolder
+    from repairgym.rl.grpo import grpo_step
+
+    folder = TrainingFolder(path)
+    described = {"model": name, **config.describe(), "tasks": fingerprint_tasks(tasks)}
+    has_results = folder.model.exists() if (path / MANIFEST).exists() else folder.holds_files()
+    save_config(path, "train", described, has_results=has_results, may_change=_MAY_CHANGE)
+    history = folder.roll_back()
+    if len(history) >= config.steps:
+        return TrainResult(folder.model, history)
+
+    # In bfloat16 most of an update of this size would be rounded away.
+    model, tokenizer = load_model(str(folder.model) if history else name, config.dtype or "float32")
+    policy = HFPolicy(model, tokenizer, config, name=f"hf:{name}")
+    optimizer = torch.optim.AdamW(model.parameters(), lr=config.learning_rate, weight_decay=0.0)
+    if history:
+        folder.restore_optimizer(optimizer)
+
+    idle_steps = 0
+    for step in range(len(history) + 1, config.steps + 1):
+        try:
+            metrics = grpo_step(step, tasks, model, policy, optimizer, config, folder.rollouts(step))
+        except torch.OutOfMemoryError as error:
+            raise RepairGymError(
+                f"Step {step} ran out of memory. Lower `micro_batch_size`, or use a smaller model."
+            ) from error
+        if metrics.errors == metrics.episodes:
+            _report_failed_step(step, folder.rollouts(step), is_every_task=metrics.groups == len(tasks))
+        history.append(metrics)
+        folder.log(metrics)
+        idle_steps = 0 if metrics.updated else idle_steps + 1
+        is_stuck = idle_steps == config.patience and step < config.steps
+        # Until an episode has been graded there is nothing to keep, and the settings may still be corrected.
+        is_worth_saving = any(row.reward is not None for row in history) or step == config.steps
+        if is_worth_saving and (step % config.save_every == 0 or step == config.steps or is_stuck):
+            folder.save(model, tokenizer, optimizer, history)
+        if on_step:
+            on_step(metrics)
+        if is_stuck:
+            raise RepairGymError(
+                f"Stopped after step {step}. {_why_nothing_was_learned(history[-idle_steps:])}"
+            )
+    if not any(row.updated for row in history):
+        logger.warning("The weights are unchanged. %s", _why_nothing_was_learned(history))
+    return TrainResult(folder.model, history)
+
+
+def _fit_to_device(config: TrainConfig) -> TrainConfig:
+    import torch
+
+    sizes = {key: value for key, value in CPU_SIZES.items() if key not in config.model_fields_set}
+    if torch.cuda.is_available() or not sizes:
+        return config
+    listed = ", ".join(f"{key} = {value}" for key, value in sizes.items())
+    logger.warning("There is no GPU, so this run uses trial sizes: %s. Set them to override that.", listed)
+    return TrainConfig.load(config, **sizes)
+
+
+def _report_failed_step(step: int, episodes: Path, *, is_every_task: bool) -> None:
+    """A few broken tasks must not block the rest, but if there is no rest there is no point in going on."""
+    message = f"Every episode of step {step} failed. The first: {load_run(episodes)[0].error}"
+    if is_every_task:
+        raise RepairGymError(message)
+    logger.warning(message)
+
+
+def _why_nothing_was_learned(steps: Sequence[StepMetrics]) -> str:
+    def total(name: str) -> int:
+        return sum(getattr(row, name) for row in steps)
+
+    return (
+        f"No update in {len(steps)} step(s): {total('flat_groups')} of {total('groups')} groups had equal "
+        f"rewards; of {total('episodes')} episodes, {total('truncated')} were cut by a limit and "
+        f"{total('errors')} failed. Use a stronger model or easier tasks, raise the limits, "
+        "or set `mask_truncated = false` and a `length_penalty` to try the trainer out."
+    )
