@@ -99,6 +99,28 @@ def test_odd_sources_raise_nothing(source):
     assert not only_comments_differ("a.py", source, b"y = 2\n" + source)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"".join(b" " * depth + b"if x:\n" for depth in range(1, 600)) + b" " * 600 + b"'text'\n",
+        b" x\n" + b" # note\n" * 50_000 + b" y\n",
+        b" x = 1\n" * 200_000,
+    ],
+    ids=["deep indentation", "endless comments", "huge"],
+)
+def test_sources_that_would_crash_or_stall_the_parser_are_still_handled(body):
+    source = b"def f():\n" + body
+    assert places(outline("a.py", source)) == [("f", 1, source.count(b"\n"))]
+    assert only_comments_differ("a.py", source, source + b"\n")
+    assert not only_comments_differ("a.py", source, source + b"z\n")
+
+
+def test_characters_survive_the_parser_reading_in_chunks():
+    names = [f"語{'é' * (number % 7)}{number}" for number in range(500)]
+    source = "".join(f"def {name}(): pass\n" for name in names).encode()
+    assert [symbol.name for symbol in outline("a.py", source)] == names
+
+
 def test_symbols_are_found_by_any_whole_tail_of_their_name():
     assert [symbol.start for symbol in find_symbols("a.py", SOURCE, "area")] == [12, 16, 25]
     assert [symbol.start for symbol in find_symbols("a.py", SOURCE, "Shape.area")] == [12, 16]

@@ -13,6 +13,13 @@ if TYPE_CHECKING:
 
 _MAX_SIGNATURE_BYTES = 1000
 _MAX_HEADER_LINES = 30
+_MAX_SOURCE_BYTES = 1 << 20
+_CHUNK_BYTES = 1024
+# Python's grammar reads a run of comments again for each of its lines.
+_MAX_CHUNKS_READ = 32 << 10
+# It also overruns a buffer, and crashes the process, at some 400 levels of indentation.
+_MAX_DISTINCT_INDENTS = 300
+_INDENT = re.compile(rb"\n(?:[ \t\f\r]++|\\\r?\n)++")
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ def outline(path: str, source: bytes) -> list[Symbol]:
     if grammar is None:
         return []
     root = _parse(grammar, source)
-    if root.has_error:
+    if root is None or root.has_error:
         return _outline_by_indentation(grammar, root, source)
     symbols = []
     pending = [(root, root, "")]
@@ -93,12 +100,13 @@ def find_symbols(path: str, source: bytes, name: str) -> list[Symbol]:
 def only_comments_differ(path: str, old: bytes, new: bytes) -> bool:
     """Whether all but comments, blank lines and trailing whitespace outside strings is the same.
 
-    Indentation and docstrings count as code. Without a grammar, only blank lines are ignored.
+    Indentation and docstrings count as code. Without a grammar, or past the parser's bounds,
+    only blank lines are ignored.
     """
     grammar = _grammar_of(path)
-    if grammar is None:
-        return _filled_lines(old) == _filled_lines(new)
-    return old == new or _essence(grammar, old) == _essence(grammar, new)
+    if grammar and old != new and (before := _essence(grammar, old)) and (after := _essence(grammar, new)):
+        return before == after
+    return _filled_lines(old) == _filled_lines(new)
 
 
 def _grammar_of(path: str) -> _Grammar | None:
@@ -112,11 +120,22 @@ def _language(module: str) -> "Language":
     return Language(importlib.import_module(module).language())
 
 
-def _parse(grammar: _Grammar, source: bytes) -> "Node":
+def _parse(grammar: _Grammar, source: bytes) -> "Node | None":
+    """The tree, or None where parsing would be slow or unsafe: agents write these files."""
     from tree_sitter import Parser
 
+    if len(source) > _MAX_SOURCE_BYTES or len(set(_INDENT.findall(source))) > _MAX_DISTINCT_INDENTS:
+        return None
+    chunks_read = 0
+
+    def read(offset: int, _point: object) -> bytes:
+        nonlocal chunks_read
+        chunks_read += 1
+        return source[offset : offset + _CHUNK_BYTES] if chunks_read <= _MAX_CHUNKS_READ else b""
+
     # A parser holds state, so threads cannot share one.
-    return Parser(_language(grammar.module)).parse(source).root_node
+    tree = Parser(_language(grammar.module)).parse(read)
+    return tree.root_node if chunks_read <= _MAX_CHUNKS_READ else None
 
 
 def _outermost(root: "Node", types: frozenset[str], end_byte: int) -> Iterator["Node"]:
@@ -146,11 +165,11 @@ def _one_line(header: bytes) -> str:
     return f"{text} ..." if len(header) > _MAX_SIGNATURE_BYTES else text
 
 
-def _outline_by_indentation(grammar: _Grammar, root: "Node", source: bytes) -> list[Symbol]:
+def _outline_by_indentation(grammar: _Grammar, root: "Node | None", source: bytes) -> list[Symbol]:
     """After one unclosed bracket the tree loses every later definition, but its tokens stay useful."""
     lines = source.split(b"\n")
     quoted_rows: set[int] = set()
-    for node in _outermost(root, grammar.comments | grammar.verbatim, len(source)):
+    for node in _outermost(root, grammar.comments | grammar.verbatim, len(source)) if root else ():
         row, column = node.start_point
         if node.type in grammar.comments:
             lines[row] = lines[row][:column]
@@ -168,7 +187,7 @@ def _outline_by_indentation(grammar: _Grammar, root: "Node", source: bytes) -> l
     for row, line in enumerate(lines):
         code = line.lstrip()
         indentation = len(line) - len(code)
-        if code and row not in quoted_rows and code[:1] not in b")]}":
+        if code and row not in quoted_rows and code[:1] not in b")]}#":
             close(indentation)
             if header := grammar.header.match(code):
                 first = row if first_decorator is None else first_decorator[0]
@@ -181,7 +200,7 @@ def _outline_by_indentation(grammar: _Grammar, root: "Node", source: bytes) -> l
                 first_decorator = first_decorator or (row, indentation)
             elif first_decorator and indentation <= first_decorator[1]:
                 first_decorator = None
-        if code:
+        if code[:1] not in (b"", b"#"):
             last_line = row + 1
     close(0)
     return symbols
@@ -203,10 +222,12 @@ def _filled_lines(source: bytes) -> list[bytes]:
     return [line for line in source.split(b"\n") if line.strip()]
 
 
-def _essence(grammar: _Grammar, source: bytes) -> tuple[list[bytes], list[bytes]]:
+def _essence(grammar: _Grammar, source: bytes) -> tuple[list[bytes], list[bytes]] | None:
     """The lines of code with a mark for each verbatim node, and those nodes' bytes."""
     # A lone CR ends a comment for the compiler, but not for the grammar.
     root = _parse(grammar, re.sub(rb"\r(?!\n)", b"\n", source))
+    if root is None:
+        return None
     code, verbatim, position = [], [], 0
     for node in _outermost(root, grammar.comments | grammar.verbatim, len(source)):
         code.append(source[position : node.start_byte])
