@@ -1,6 +1,7 @@
 """A text file's bytes, and how the tools show them. Lines end at LF, as for grep and git."""
 
 import codecs
+import operator
 import re
 from functools import cached_property
 
@@ -12,6 +13,8 @@ _MAX_PATH_CHARS = 4096
 _CHUNK_BYTES = 1 << 16
 _BINARY_PROBE_BYTES = 8000
 _UNPASSABLE = re.compile("[\0\ud800-\udfff]")
+# Formatting line numbers is otherwise the largest cost of a read.
+_LABELS = [f"{number}\t" for number in range(4 * MAX_LINES)]
 
 
 class TextFile:
@@ -69,6 +72,8 @@ class TextFile:
             text = text.replace("\r\n", "\n")
         count = min(end - start + 1, MAX_LINES)
         lines = text.removesuffix("\n").split("\n", count)[:count]
+        if start + count <= len(_LABELS):
+            return list(map(operator.add, _LABELS[start : start + count], lines))
         return [f"{number}\t{line}" for number, line in enumerate(lines, start)]
 
     def excerpt(self, start: int, end: int, context: int) -> str:
