@@ -4,26 +4,74 @@ The names in `__all__` are the public interface. Each loads on first use, which 
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import gymnasium
 
-if TYPE_CHECKING:
-    from repairgym.datasets.tasks import load_tasks
-
 _HOMES = {
+    "agents.policy": ("ContextFull", "Episode", "Policy", "Reply"),
+    "agents.rollouts": ("arollout", "rollout"),
+    "datasets.exports": ("export",),
+    "datasets.runs": ("Run", "load_run"),
     "datasets.tasks": ("load_tasks",),
+    "diagnosis": ("doctor",),
+    "envs.workspace": ("ToolError", "Workspace"),
+    "errors": ("BuildError", "InputError", "PolicyError", "RepairGymError", "SandboxError", "SetupError"),
+    "harness.building": ("build",),
+    "harness.evaluation": ("evaluate",),
     "harness.grading": ("grade",),
-    "task": ("Task", "Recipe"),
-    "sandbox.protocol": ("Limits",),
+    "images.housekeeping": ("list_images", "prune_images"),
+    "rl.training": ("train",),
+    "sandbox.backends": ("get_backend",),
+    "sandbox.protocol": ("Backend", "Limits", "Sandbox"),
+    "task": ("Recipe", "Task"),
+    "trajectory": ("Trajectory",),
+    "verdict": ("Verdict",),
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
+__all__ = sorted(_MODULES)
+
+if TYPE_CHECKING:
+    from repairgym.agents.policy import (
+        ContextFull as ContextFull,
+        Episode as Episode,
+        Policy as Policy,
+        Reply as Reply,
+    )
+    from repairgym.agents.rollouts import arollout as arollout, rollout as rollout
+    from repairgym.datasets.exports import export as export
+    from repairgym.datasets.runs import Run as Run, load_run as load_run
+    from repairgym.datasets.tasks import load_tasks as load_tasks
+    from repairgym.diagnosis import doctor as doctor
+    from repairgym.envs.workspace import ToolError as ToolError, Workspace as Workspace
+    from repairgym.errors import (
+        BuildError as BuildError,
+        InputError as InputError,
+        PolicyError as PolicyError,
+        RepairGymError as RepairGymError,
+        SandboxError as SandboxError,
+        SetupError as SetupError,
+    )
+    from repairgym.harness.building import build as build
+    from repairgym.harness.evaluation import evaluate as evaluate
+    from repairgym.harness.grading import grade as grade
+    from repairgym.images.housekeeping import list_images as list_images, prune_images as prune_images
+    from repairgym.rl.training import train as train
+    from repairgym.sandbox.backends import get_backend as get_backend
+    from repairgym.sandbox.protocol import Backend as Backend, Limits as Limits, Sandbox as Sandbox
+    from repairgym.task import Recipe as Recipe, Task as Task
+    from repairgym.trajectory import Trajectory as Trajectory
+    from repairgym.verdict import Verdict as Verdict
+else:
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module 'repairgym' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"repairgym.{_MODULES[name]}"), name)
+
+    def __dir__():
+        return [*globals(), *__all__]
+
 
 gymnasium.register("repairgym/Repair-v0", "repairgym.envs.repair:RepairEnv")
 gymnasium.register("repairgym/Patch-v0", "repairgym.envs.patch:PatchEnv")
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'repairgym' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"repairgym.{_MODULES[name]}"), name)

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from numbers import Real
 from typing import Any, Self
 
 import gymnasium as gym
@@ -57,7 +56,7 @@ class RepairEnv(TaskEnv):
     ) -> None:
         if not isinstance(max_steps, int) or max_steps < 1:
             raise InputError(f"max_steps is {max_steps!r}. Give a whole number of at least 1.")
-        if not isinstance(command_timeout, Real) or not 0 < command_timeout <= 86_400:
+        if not isinstance(command_timeout, int | float) or not 0 < command_timeout <= 86_400:
             raise InputError(
                 f"command_timeout is {command_timeout!r}. Give seconds, above 0 and at most a day."
             )

@@ -50,8 +50,8 @@ def grade(
         raise InputError(f"grade() takes one Task, not {type(task).__name__}. Pick one from load_tasks().")
     if not isinstance(patch, str):
         raise InputError(
-            f"{task.instance_id}: the patch is {type(patch).__name__}, not text. A starter task has no `patch` "
-            "until it is built: use the task that repairgym.build() returns."
+            f"{task.instance_id}: the patch is {type(patch).__name__}, not text. A starter task has no "
+            "`patch` until it is built: use the task that repairgym.build() returns."
         )
     grader = Grader(backend, reward, limits or Limits(), cache)
     require_tests(task)
@@ -106,14 +106,15 @@ class Grader:
 
     def _cached_test(self, prepared: PreparedTask, files: Mapping[str, Blob | None]) -> _Tested:
         store, key = Store.current(), self._key(prepared, files) if self.cache else ""
-        if self.cache and (stored := store.get("verdicts", key, _Tested)):
+        kind = f"results/{prepared.image.id}/verdicts"
+        if self.cache and (stored := store.get(kind, key, _Tested)):
             return stored
         run = self._run(prepared, files)
         tested = self._judge(prepared, run)
         # A run that a limit or a signal ended may go otherwise on a quieter machine.
         if self.cache and not (run.timed_out or run.crashed):
             with suppress(SetupError):  # The store may be read-only.
-                store.put("verdicts", key, tested)
+                store.put(kind, key, tested)
         return tested
 
     def _key(self, prepared: PreparedTask, files: Mapping[str, Blob | None]) -> str:
@@ -122,7 +123,7 @@ class Grader:
 
         reference = digests({change.path: change.new for change in prepared.reference})
         tests = (prepared.task.fail_to_pass, prepared.task.pass_to_pass, prepared.test_args)
-        return content_key(_RULES, prepared.image.id, digests(files), reference, tests, asdict(self.limits))
+        return content_key(_RULES, digests(files), reference, tests, asdict(self.limits))
 
     def _run(self, prepared: PreparedTask, files: Mapping[str, Blob | None]) -> TestRun:
         def run() -> TestRun:
@@ -138,7 +139,7 @@ class Grader:
         run = self._run(prepared, files_to_grade(prepared, prepared.reference)[0])
         if run.timed_out:
             raise SandboxError(
-                f"{prepared.task.instance_id}: even the reference fix does not finish its tests in time here. "
+                f"{prepared.task.instance_id}: even the reference fix does not finish its tests in time. "
                 "Run fewer workers, or raise `test_seconds` and `grading_seconds` in Limits."
             )
         _reference_runs[prepared] = run

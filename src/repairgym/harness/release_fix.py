@@ -1,8 +1,8 @@
 """Turning a pointer into a later release into patches, and finding its test lists by running them."""
 
 import logging
+import threading
 from collections.abc import Sequence
-from functools import lru_cache
 
 from pydantic import BaseModel
 
@@ -20,6 +20,8 @@ from repairgym.store.image import Image
 from repairgym.task import ReleaseFix, Splice
 
 log = logging.getLogger(__name__)
+_reading = threading.Lock()
+_latest: dict[str, Tree] = {}
 
 
 class Resolved(BaseModel):
@@ -49,8 +51,8 @@ def resolve_release_fix(
         broken = [name for name, x in before.tests.items() if x.passed and not after.result_of(name).passed]
         if len(fixed) != pointer.failing or broken:
             raise BuildError(
-                f"The fix should turn {pointer.failing} tests to passing and break none, but turns {len(fixed)} "
-                f"and breaks {len(broken)}. Check `release_fix` against the releases. The last run ended:\n"
+                f"The fix should turn {pointer.failing} tests to passing and break none, but turns "
+                f"{len(fixed)} and breaks {len(broken)}. Check `release_fix`. The last run ended:\n"
                 + after.console[-1000:]
             )
         kept = tuple(name for name in passing if name not in fixed)
@@ -58,13 +60,18 @@ def resolve_release_fix(
             patch=write_diff(fix), test_patch=write_diff(tests), fail_to_pass=fixed, pass_to_pass=kept
         )
 
-    return Store.current().once("fixes", content_key(image.id, pointer.model_dump(), args), Resolved, make)
+    key = content_key(pointer.model_dump(), args)
+    return Store.current().once(f"results/{image.id}/fixes", key, Resolved, make)
 
 
-@lru_cache(maxsize=4)
 def _release_files(source: str, backend: str | Backend) -> Tree:
-    with builder_on(backend) as builder:
-        return read_release(builder, source).files
+    """The latest release is remembered, since its tasks come together."""
+    with _reading:
+        if source not in _latest:
+            _latest.clear()
+            with builder_on(backend) as builder:
+                _latest[source] = read_release(builder, source).files
+        return _latest[source]
 
 
 def _spliced(splices: Sequence[Splice], old: Tree, new: Tree) -> list[FileChange]:

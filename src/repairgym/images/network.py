@@ -26,7 +26,7 @@ def _pip_setting(name: str) -> str | None:
         os.environ.get("PIP_CONFIG_FILE", ""),
     ]
     with suppress(configparser.Error):
-        parser.read(files)
+        parser.read(map(str, files))
     return parser.get("global", name, fallback=None)
 
 

@@ -41,8 +41,8 @@ def find_bubblewrap() -> str:
                 f"{'.'.join(map(str, version))} is too old for overlays" if version else "is not installed"
             )
             raise SetupError(
-                f"bubblewrap {found}, and a newer one could not be fetched. Install bubblewrap 0.11 or later, "
-                f"or use the docker backend. ({error})"
+                f"bubblewrap {found}, and a newer one could not be fetched. Install bubblewrap 0.11 or "
+                f"later, or use the docker backend. ({error})"
             ) from error
     _try_out(program)
     return program
@@ -93,8 +93,8 @@ def _try_out(program: str) -> None:
             f"User namespaces are blocked ({said}). {_how_to_unblock()}, or use the docker backend."
         )
     raise SetupError(
-        f"An overlay cannot be mounted in {scratch.root} ({overlay_failed}). It needs Linux 5.11 or later and "
-        "a local file system such as ext4 or XFS: set REPAIRGYM_SCRATCH to a folder on one."
+        f"An overlay cannot be mounted in {scratch.root} ({overlay_failed}). It needs Linux 5.11 or later "
+        "and a local file system such as ext4 or XFS: set REPAIRGYM_SCRATCH to a folder on one."
     )
 
 

@@ -15,6 +15,7 @@ from repairgym.store.image import Image
 
 log = logging.getLogger(__name__)
 LABEL = "repairgym.image"
+"""Its value is `task` for a task's image, and `step` for one that only serves a build."""
 
 
 def load_image(client: docker.APIClient, store: Store, image: Image) -> None:
@@ -27,6 +28,11 @@ def load_image(client: docker.APIClient, store: Store, image: Image) -> None:
         with suppress(DockerException):
             return _load(client, _archive(store, image, known))
     return _load(client, _archive(store, image, 0))
+
+
+def leftover_steps(client: docker.APIClient) -> list[str]:
+    """What killed builds left. A build that is still running loads its image again."""
+    return [str(name) for name in client.images(filters={"label": f"{LABEL}=step"}, quiet=True)]
 
 
 def _diff_ids(image: Image) -> list[str]:
@@ -44,7 +50,7 @@ def _layers_in_engine(client: docker.APIClient, image: Image) -> int:
 
 
 def _load(client: docker.APIClient, archive: Iterator[bytes]) -> None:
-    for message in client.load_image(archive):  # type: ignore[arg-type]
+    for message in client.load_image(archive):
         if "error" in message:
             raise DockerException(message["error"])
 
@@ -63,7 +69,7 @@ def _archive(store: Store, image: Image, without: int) -> Iterator[bytes]:
             "Env": [f"{name}={value}" for name, value in image.env],
             "WorkingDir": REPO_ROOT,
             "Cmd": ["/bin/bash"],
-            "Labels": {LABEL: image.id},
+            "Labels": {LABEL: "task" if image.layers[-1].role == "snapshot" else "step"},
         },
         "rootfs": {"type": "layers", "diff_ids": _diff_ids(image)},
     }

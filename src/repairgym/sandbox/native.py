@@ -43,7 +43,7 @@ class NativeBackend:
                 channel.cleanup = cleanup.pop_all()
         except OSError as error:
             raise SandboxError(
-                f"The sandbox did not start: {error}. Try again with fewer at once, or run `repairgym doctor`."
+                f"The sandbox did not start: {error}. Try fewer at once, or run `repairgym doctor`."
             ) from error
         return GuestSandbox(channel, image, limits)
 
@@ -100,7 +100,13 @@ class _Process:
                 handed_over.callback(os.close, fd)
             log = handed_over.enter_context(self._log.open("wb", buffering=0))
             self._process = subprocess.Popen(
-                command, stdin=theirs, stdout=theirs, stderr=log, env={}, pass_fds=fds, start_new_session=True
+                command,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=log,
+                env={},
+                pass_fds=fds,
+                start_new_session=True,
             )
 
     def output(self) -> io.RawIOBase:

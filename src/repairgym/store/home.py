@@ -16,7 +16,7 @@ import platformdirs
 from pydantic import BaseModel, ValidationError
 
 from repairgym.errors import SetupError
-from repairgym.files import write_atomically
+from repairgym.files import content_key, write_atomically
 from repairgym.store.image import Layer
 from repairgym.store.layers import Member, write_tar
 from repairgym.store.locks import locked
@@ -103,7 +103,7 @@ class Store:
         with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
             (self.root / "locks").mkdir(parents=True, exist_ok=True)
             self.pruning_lock.touch()
-        with locked(self.pruning_lock, shared=True), locked(self.root / "locks" / f"{kind}-{key}"):
+        with locked(self.pruning_lock, shared=True), locked(self.root / "locks" / content_key(kind, key)):
             if not (record := stored()):
                 record = make()
                 self.put(kind, key, record)

@@ -127,8 +127,8 @@ class Scratch:
             target.parent.mkdir(exist_ok=True)
             (folder / "layer").rename(target)
 
-    def prune(self, keep: set[str]) -> None:
-        """Remove the unpacked layers that are not in `keep` and that no living process has used."""
+    def prune(self, keep: set[str]) -> set[str]:
+        """Remove unpacked layers, except `keep` and those that living processes use, which are returned."""
         with locked(self.root / "locks" / "processes"), locked(self.root / "locks" / "layers"):
             self._sweep()
             in_use = {d for file in self.root.glob("processes/*/layers") for d in file.read_text().split()}
@@ -137,6 +137,7 @@ class Scratch:
                     # Moved first, so that an interrupted removal leaves no half layer in place.
                     with self.temporary_folder() as trash:
                         folder.rename(trash / "layer")
+        return in_use
 
 
 os.register_at_fork(after_in_child=lambda: setattr(Scratch, "_creating", threading.Lock()))

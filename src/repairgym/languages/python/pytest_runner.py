@@ -17,8 +17,8 @@ _OPTIONS = (
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
 # pytest shortens long reprs in the middle, which leaves pieces of addresses behind.
 _ADDRESS = re.compile(
-    r"(?i:(?<= at )0x[0-9a-f]{6,}|0x[57][0-9a-f]{11}\b|0x[0-9a-f]*\.\.\.[0-9a-f]*|(?<=\.\.\.)x?[0-9a-f]{2,12}(?=>))"
-    r"|(?<=id=')\d{12,}"
+    r"(?i:(?<= at )0x[0-9a-f]{6,}|0x[57][0-9a-f]{11}\b|0x[0-9a-f]*\.\.\.[0-9a-f]*)"
+    r"|(?i:(?<=\.\.\.)x?[0-9a-f]{2,12}(?=>))|(?<=id=')\d{12,}"
 )
 
 
@@ -57,7 +57,8 @@ def warm_command(folder: str) -> str:
     """Asks the server, starting one if there is none or if it finds itself out of date."""
     return f"""
 for attempt in 1 2; do
-  {{ read -r server < {folder}/server && kill -0 "$server"; }} 2>/dev/null || python {folder}/driver.py serve || exit
+  {{ read -r server < {folder}/server && kill -0 "$server"; }} 2>/dev/null ||
+    python {folder}/driver.py serve || exit
   echo $$ > {folder}/requests
   read -r code < {folder}/replies || exit 137
   [ "$code" = restart ] || exit "$code"

@@ -1,0 +1,33 @@
+# Every target installs what it needs into .venv. None needs root.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(PYTHON) scripts/install.py
+
+.PHONY: demo install install-train test lint bench lock
+
+demo: install
+	@$(BIN)/repairgym demo
+
+install:
+	@$(INSTALL)
+
+install-train:
+	@$(INSTALL) --extra train
+
+test:
+	@$(INSTALL) --extra train --group dev --group bench
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint:
+	@$(INSTALL) --extra train --group dev --group bench
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench:
+	@$(INSTALL) --group bench
+	$(BIN)/python -m benchmarks --out bench.json
+
+lock: install
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --group bench --universal \
+		--python-version 3.11 --no-header --no-annotate --quiet -o constraints.txt

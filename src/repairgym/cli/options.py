@@ -1,0 +1,40 @@
+"""The options that several commands share."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import repairgym
+
+Tasks = Annotated[str, typer.Argument(metavar="TASKS", help="A task file, `starter`, or hf:NAME.")]
+Split = Annotated[str | None, typer.Option(help="Which split of an hf: data set.")]
+Ids = Annotated[list[str] | None, typer.Option(help="Only these tasks: separate with commas, or repeat.")]
+Limit = Annotated[int | None, typer.Option(help="Only the first N tasks.", metavar="N")]
+Shard = Annotated[str | None, typer.Option(help="Only part I of N, counting from 0.", metavar="I/N")]
+Backend = Annotated[str, typer.Option(help="auto, native or docker.")]
+ConfiguredBackend = Annotated[str | None, typer.Option(help="auto (the default), native or docker.")]
+Workers = Annotated[int | None, typer.Option(help="How many at once.")]
+Config = Annotated[Path | None, typer.Option(help="A TOML file of settings; flags override it.")]
+OutFolder = Annotated[Path, typer.Option(help="Where results go. The same folder again resumes.")]
+
+
+def select_tasks(
+    source: str, split: str | None, ids: list[str] | None, limit: int | None, shard: str | None
+) -> "Sequence[repairgym.Task]":
+    part = re.fullmatch(r"(\d+)/(\d+)", shard or "")
+    if shard is not None and not part:
+        raise repairgym.InputError(f"--shard is {shard!r}. Write it as I/N, such as 0/4.")
+    tasks = repairgym.load_tasks(
+        source,
+        split=split,
+        ids=[name.strip() for group in ids for name in group.split(",") if name.strip()] if ids else None,
+        limit=limit,
+        shard=(int(part[1]), int(part[2])) if part else None,
+    )
+    if not tasks:
+        typer.echo(f"Shard {shard} holds no task, so there is nothing to do.", err=True)
+        raise typer.Exit
+    return tasks

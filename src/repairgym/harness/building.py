@@ -1,0 +1,48 @@
+"""Building tasks ahead of their first use."""
+
+from collections.abc import Callable
+
+from repairgym.datasets.tasks import TaskSource, load_tasks
+from repairgym.errors import BuildError, RepairGymError
+from repairgym.executors.local import run_jobs
+from repairgym.harness.prepare import prepare
+from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.protocol import Backend
+from repairgym.task import Task
+
+
+def build(
+    tasks: TaskSource,
+    *,
+    backend: str | Backend = "auto",
+    workers: int | None = None,
+    on_result: Callable[[Task, RepairGymError | None], object] | None = None,
+) -> list[Task]:
+    """The tasks with `image` set, and with the patches and test lists of any that only pointed to them.
+
+    On the docker backend, each image is then in the engine under that tag. A task that fails stops
+    no other; `BuildError` is raised at the end.
+    """
+    selected, chosen = load_tasks(tasks), get_backend(backend)
+
+    def build_one(task: Task) -> Task:
+        prepared = prepare(task, chosen)
+        if load := getattr(chosen, "load", None):
+            load(prepared.image)
+        return prepared.task.model_copy(update={"image": prepared.image.tag})
+
+    built, errors = {}, []
+    for task, result in run_jobs(build_one, selected, workers):
+        if isinstance(result, RepairGymError):
+            errors.append(str(result))
+        else:
+            built[task.instance_id] = result
+        if on_result:
+            on_result(
+                built.get(task.instance_id, task), result if isinstance(result, RepairGymError) else None
+            )
+    if errors:
+        raise BuildError(
+            "\n\n".join([f"{len(errors)} of {len(selected)} tasks could not be built.", *errors])
+        )
+    return [built[task.instance_id] for task in selected]

@@ -1,0 +1,129 @@
+"""What the store holds, and removing what no image needs."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from repairgym.errors import InputError, SetupError
+from repairgym.images.build import BuiltImage
+from repairgym.images.steps import StepRecord
+from repairgym.store.home import Store, explaining_disk_errors
+from repairgym.store.locks import locked
+from repairgym.store.scratch import Scratch, remove_tree, scratch_folder
+from repairgym.task import Recipe
+
+_OUR_FILE = re.compile(r"(?P<digest>[0-9a-f]{64})\.tar|\.[0-9a-f]{16}\.partial")
+
+
+@dataclass(frozen=True)
+class StoredImage:
+    tag: str
+    source: str
+    recipe: Recipe
+    """Complete and locked."""
+    own_bytes: int
+    """On disk, packed and unpacked, in layers that no other image uses."""
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class StoreListing:
+    images: list[StoredImage]
+    total_bytes: int
+    """All that the store and the unpacked layers take. A Docker engine's copies are not counted."""
+    unused_bytes: int
+    """The part of it in layers that no image uses."""
+
+
+def list_images() -> StoreListing:
+    store = Store.current()
+    built = {record.image.id: record for record in _records(store).values()}.values()
+    users = Counter(digest for record in built for digest in _digests(record))
+    sizes: Counter[str] = Counter()
+    for path in (*store.root.glob("layers/*"), *scratch_folder().glob("layers/*")):
+        sizes[path.name.removesuffix(".tar")] += _disk_use(path)
+    images = [
+        StoredImage(
+            record.image.tag,
+            record.source,
+            record.recipe,
+            own_bytes=sum(sizes[digest] for digest in _digests(record) if users[digest] == 1),
+            shared_bytes=sum(sizes[digest] for digest in _digests(record) if users[digest] > 1),
+        )
+        for record in sorted(built, key=lambda record: record.source)
+    ]
+    return StoreListing(
+        images, _total(store), sum(size for digest, size in sizes.items() if digest not in users)
+    )
+
+
+def prune_images(tags: Iterable[str] = ()) -> int:
+    """Remove the images named, then every layer that no image uses. Returns the bytes freed.
+
+    Only files that repairgym made are touched, and a layer that a running process has used stays.
+    """
+    store, unwanted = Store.current(), {tags} if isinstance(tags, str) else set(tags)
+    with explaining_disk_errors(store.root, "REPAIRGYM_HOME"), ExitStack() as stack:
+        try:
+            stack.enter_context(locked(store.pruning_lock, wait=False))
+        except BlockingIOError:
+            raise SetupError("A build is under way in this store. Prune when it has finished.") from None
+        records = _records(store)
+        if unknown := unwanted - {record.image.tag for record in records.values()}:
+            raise InputError(f"The store has no image {min(unknown)}. See `repairgym images list`.")
+        if unreadable := set(store.keys("images")) - records.keys():
+            raise SetupError(
+                f"{store.record_file('images', min(unreadable))} is damaged or from a later release, "
+                "so its layers are unknown. Upgrade repairgym, or delete that file."
+            )
+        before = _total(store)
+        for key in [key for key, record in records.items() if record.image.tag in unwanted]:
+            store.record_file("images", key).unlink()
+            remove_tree(store.root / "results" / records.pop(key).image.id)
+        keep = {digest for record in records.values() for digest in _digests(record)}
+        keep |= Scratch.current().prune(keep)
+        for key in store.keys("steps"):
+            if (step := store.get("steps", key, StepRecord)) and step.layer.digest not in keep:
+                store.record_file("steps", key).unlink()
+        for path in store.root.glob("layers/*"):
+            if (ours := _OUR_FILE.fullmatch(path.name)) and ours["digest"] not in keep:
+                path.unlink()
+        _prune_engine(unwanted)
+        return max(0, before - _total(store))
+
+
+def _prune_engine(tags: set[str]) -> None:
+    from repairgym.sandbox.docker import DockerBackend
+    from repairgym.sandbox.docker_images import leftover_steps
+
+    with suppress(SetupError):  # No engine, so nothing of ours is in one.
+        backend = DockerBackend()
+        for tag in (*tags, *leftover_steps(backend.client)):
+            backend.unload(tag)
+
+
+def _records(store: Store) -> dict[str, BuiltImage]:
+    return {key: record for key in store.keys("images") if (record := store.get("images", key, BuiltImage))}
+
+
+def _digests(record: BuiltImage) -> set[str]:
+    return {layer.digest for layer in record.image.layers}
+
+
+def _total(store: Store) -> int:
+    return _disk_use(store.root) + _disk_use(scratch_folder() / "layers")
+
+
+def _disk_use(path: Path) -> int:
+    paths = [str(path)]
+    for folder, folders, files in os.walk(path):
+        paths += [os.path.join(folder, name) for name in (*folders, *files)]
+    total = 0
+    for each in paths:
+        with suppress(FileNotFoundError):
+            total += os.lstat(each).st_blocks * 512
+    return total
