@@ -39,7 +39,7 @@ def model(tmp_path):
 def train_tiny(toy_task, model):
     def run(out, **settings):
         defaults = SMALL | {"toolset": "bash", "learning_rate": 1e-3, "reward": alternating_reward()}
-        return train(toy_task, model=model, out=out, **defaults | settings)
+        return train(toy_task, out=out, **{"model": model} | defaults | settings)
 
     return run
 
@@ -113,6 +113,7 @@ def test_a_step_of_errors_stops_with_the_cause_and_the_settings_can_be_corrected
     [
         ({"method": "ppo"}, "should be 'grpo'"),
         ({"learning_rat": 1}, "Did you mean `learning_rate`"),
+        ({"model": "./no/such/folder"}, "cannot be loaded"),
         ({"temperature": 0}, "greater than 0"),
         ({"group_size": 1}, "greater than or equal to 2"),
     ],

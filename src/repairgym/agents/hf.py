@@ -37,7 +37,7 @@ class HFPolicy(Policy):
 
     def __init__(self, model: Any, tokenizer: Any, config: EpisodeConfig, *, name: str) -> None:
         self.name = name
-        self._model, self._tokenizer, self._config = model, tokenizer, config
+        self.model, self.tokenizer, self._config = model, tokenizer, config
         self._chat = ChatEncoder(tokenizer)
         longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self.max_context: int = min(config.max_context, longest or config.max_context)
@@ -79,7 +79,7 @@ class HFPolicy(Policy):
         cached_ids, cache = episode.state.pop("kv_cache", ([], None))
         if len(cached_ids) >= len(prompt) or prompt[: len(cached_ids)] != cached_ids:
             cached_ids, cache = [], None
-        generator = torch.Generator(self._model.device).manual_seed(hash((episode.seed, episode.turn)))
+        generator = torch.Generator(self.model.device).manual_seed(hash((episode.seed, episode.turn)))
         unread = prompt[len(cached_ids) :]
         token_ids: list[int] = []
         logprobs: list[float] = []
@@ -87,8 +87,8 @@ class HFPolicy(Policy):
         while not stopped and len(token_ids) < room:
             if cancelled.is_set():
                 raise asyncio.CancelledError
-            ids = torch.tensor([unread], device=self._model.device)
-            output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
+            ids = torch.tensor([unread], device=self.model.device)
+            output = self.model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
             cache = getattr(output, self._cache_name)
             token, logprob = _sample(output.logits[0, -1], self._config.temperature, generator)
             token_ids.append(token)
@@ -97,7 +97,7 @@ class HFPolicy(Policy):
         episode.state["kv_cache"] = (prompt + token_ids[:-1], cache)
 
         spoken = token_ids[:-1] if stopped else token_ids
-        text = self._tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
+        text = self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
         return Reply(text, prompt, token_ids, logprobs, cut_off=not stopped)
 
 

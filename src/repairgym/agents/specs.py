@@ -59,7 +59,8 @@ def _as_policy(source: object, name: str) -> Policy:
                 f"{name} cannot be made: {error}. Give an instance that defines `act`."
             ) from error
     if isinstance(source, Policy):
-        source.name = source.name or name
+        if not source.name:
+            object.__setattr__(source, "name", name)  # It may be a frozen dataclass.
         return source
     if callable(source) and not isinstance(source, type):
         return _FunctionPolicy(source, name)

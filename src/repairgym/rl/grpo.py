@@ -1,5 +1,6 @@
 """One step of GRPO: sample groups, compare each episode with its group, follow the clipped gradient."""
 
+import logging
 import random
 import time
 from collections import defaultdict
@@ -24,6 +25,8 @@ from repairgym.trajectory import TokenSequence, Trajectory
 Example = tuple[TokenSequence, float]
 """Tokens to train on, and their episode's advantage."""
 
+logger = logging.getLogger(__name__)
+
 
 class Update(NamedTuple):
     loss: float = 0.0
@@ -34,19 +37,20 @@ class Update(NamedTuple):
 def grpo_step(
     step: int,
     tasks: Sequence[Task],
-    model: Any,
     policy: HFPolicy,
     optimizer: torch.optim.Optimizer,
     config: TrainConfig,
     out: Path,
 ) -> StepMetrics:
-    """`policy` samples from `model` itself, so there are no weights to send. Episodes are saved in `out`."""
+    """The model that samples is the one trained, so no weights are sent. Episodes are saved in `out`."""
     started = time.perf_counter()
     policy.version = step - 1
     settings = {name: getattr(config, name) for name in EpisodeConfig.model_fields}
     settings["seed"] = hash((config.seed, step))
     batch = tasks_for_step(tasks, step, config)
-    episodes = list(rollout(batch, policy, samples=config.group_size, out=out, config=settings))
+    episodes = list(
+        rollout(batch, policy, samples=config.group_size, out=out, config=settings, on_result=_log)
+    )
     sampled = time.perf_counter()
 
     graded = [episode for episode in episodes if episode.reward is not None]
@@ -54,7 +58,7 @@ def grpo_step(
     examples = [example for group in groups for example in group_examples(group, config)]
     # Dividing by a constant, not by each episode's length, gives every token the same weight (Dr. GRPO).
     normalizer = len(graded) * policy.max_context
-    result = update(model, optimizer, examples, normalizer, config) if examples else Update()
+    result = update(policy.model, optimizer, examples, normalizer, config) if examples else Update()
 
     terms = defaultdict(list)
     for episode in graded:
@@ -133,6 +137,11 @@ def update(
         optimizer.step()
         optimizer.zero_grad()
     return Update(total_loss / config.updates_per_step, total_norm / config.updates_per_step, logprob_gap)
+
+
+def _log(episode: Trajectory) -> None:
+    detail = episode.error or f"{episode.outcome}, {episode.sampled_tokens} tokens"
+    logger.info("%s, sample %d: %s", episode.instance_id, episode.sample, detail)
 
 
 def _rewards(group: Sequence[Trajectory], config: TrainConfig) -> torch.Tensor:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from repairgym.agents.config import OPERATIONAL, ConfigSource
 from repairgym.agents.loop import make_env
@@ -17,6 +17,9 @@ from repairgym.errors import RepairGymError
 from repairgym.rl.config import CPU_SIZES, TrainConfig
 from repairgym.rl.metrics import StepMetrics
 from repairgym.task import Task
+
+if TYPE_CHECKING:
+    from repairgym.agents.hf import HFPolicy
 
 _MAY_CHANGE = (*OPERATIONAL, "steps", "micro_batch_size", "save_every", "patience")
 
@@ -51,20 +54,23 @@ def train(
     make_env(tasks[0], loaded).close()
     require_train_extra("Training")
     name = os.path.expanduser(model).removeprefix("hf:")
+    loaded = _fit_to_device(loaded)
+    # A new run loads its model first, so that a wrong name leaves no folder behind.
+    policy = None if Path(out, MANIFEST).expanduser().exists() else _load_policy(name, name, loaded)
     with lock_folder(out) as folder:
-        return _train(tasks, name, folder, _fit_to_device(loaded), on_step)
+        return _train(tasks, name, policy, folder, loaded, on_step)
 
 
 def _train(
     tasks: Sequence[Task],
     name: str,
+    policy: "HFPolicy | None",
     path: Path,
     config: TrainConfig,
     on_step: Callable[[StepMetrics], object] | None,
 ) -> TrainResult:
     import torch
 
-    from repairgym.agents.hf import HFPolicy, load_model
     from repairgym.rl.checkpoints import TrainingFolder
     from repairgym.rl.grpo import grpo_step
 
@@ -76,17 +82,17 @@ def _train(
     if len(history) >= config.steps:
         return TrainResult(folder.model, history)
 
-    # In bfloat16 most of an update of this size would be rounded away.
-    model, tokenizer = load_model(str(folder.model) if history else name, config.dtype or "float32")
-    policy = HFPolicy(model, tokenizer, config, name=f"hf:{name}")
-    optimizer = torch.optim.AdamW(model.parameters(), lr=config.learning_rate, weight_decay=0.0)
+    if history or policy is None:
+        policy = _load_policy(str(folder.model) if history else name, name, config)
+    # The loss is divided by the whole context, so gradients can be as small as Adam's usual epsilon.
+    optimizer = torch.optim.Adam(policy.model.parameters(), lr=config.learning_rate, eps=1e-12)
     if history:
         folder.restore_optimizer(optimizer)
 
     idle_steps = 0
     for step in range(len(history) + 1, config.steps + 1):
         try:
-            metrics = grpo_step(step, tasks, model, policy, optimizer, config, folder.rollouts(step))
+            metrics = grpo_step(step, tasks, policy, optimizer, config, folder.rollouts(step))
         except torch.OutOfMemoryError as error:
             raise RepairGymError(
                 f"Step {step} ran out of memory. Lower `micro_batch_size`, or use a smaller model."
@@ -100,7 +106,7 @@ def _train(
         # Until an episode has been graded there is nothing to keep, and the settings may still be corrected.
         is_worth_saving = any(row.reward is not None for row in history) or step == config.steps
         if is_worth_saving and (step % config.save_every == 0 or step == config.steps or is_stuck):
-            folder.save(model, tokenizer, optimizer, history)
+            folder.save(policy.model, policy.tokenizer, optimizer, history)
         if on_step:
             on_step(metrics)
         if is_stuck:
@@ -110,6 +116,13 @@ def _train(
     if not any(row.updated for row in history):
         logger.warning("The weights are unchanged. %s", _why_nothing_was_learned(history))
     return TrainResult(folder.model, history)
+
+
+def _load_policy(weights: str, name: str, config: TrainConfig) -> "HFPolicy":
+    from repairgym.agents.hf import HFPolicy, load_model
+
+    # In bfloat16 most of an update at the default learning rate would be rounded away.
+    return HFPolicy(*load_model(weights, config.dtype or "float32"), config, name=f"hf:{name}")
 
 
 def _fit_to_device(config: TrainConfig) -> TrainConfig:
