@@ -1,6 +1,7 @@
 """Tests run on real sandboxes. They share one store, apart from the user's, and kept between runs."""
 
 import os
+import shutil
 from contextlib import ExitStack, closing
 
 import gymnasium as gym
@@ -8,8 +9,12 @@ import platformdirs
 import pytest
 
 from repairgym.harness.prepare import prepare
+from repairgym.images.build import BuiltImage
+from repairgym.images.steps import StepRecord
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Limits
+from repairgym.store.home import Store
+from repairgym.store.scratch import remove_tree
 
 from projects import make_toy_task
 
@@ -66,3 +71,25 @@ def make_env(toy_task):
             return env
 
         yield make
+
+
+@pytest.fixture
+def own_store(toy_image, tmp_path, monkeypatch):
+    """A store of this test's own, that holds the toy task's image and what is needed to build another."""
+    shared, store = Store.current(), Store(tmp_path / "home" / Store.current().root.name)
+    for kind in ("steps", "programs"):
+        if (shared.root / kind).exists():
+            shutil.copytree(shared.root / kind, store.root / kind, symlinks=True)
+    for key in shared.keys("images"):
+        if (built := shared.get("images", key, BuiltImage)).image == toy_image:
+            store.put("images", key, built)
+    (store.root / "layers").mkdir()
+    for layer in {
+        *toy_image.layers,
+        *(store.get("steps", key, StepRecord).layer for key in store.keys("steps")),
+    }:
+        link_or_copy = os.link if shared.root.stat().st_dev == tmp_path.stat().st_dev else shutil.copy
+        link_or_copy(shared.layer_file(layer), store.layer_file(layer))
+    monkeypatch.setenv("REPAIRGYM_HOME", str(store.root.parent))
+    yield store.root
+    remove_tree(store.root.parent)

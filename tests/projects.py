@@ -1,8 +1,11 @@
-"""Small real projects for the tests, each a git repository whose commits are the same on every run."""
+"""Small real projects, whose commits are the same on every run, and ways to drive the product on them."""
 
 import json
 import os
 import subprocess
+import sys
+import time
+from pathlib import Path
 
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
@@ -116,3 +119,27 @@ def call(name, **arguments):
 
 FIX = call("edit", path="calc/__init__.py", old="a - b", new="a + b")
 SUBMIT = call("submit")
+PROGRAM = Path(sys.executable).with_name("repairgym")
+
+
+def shell(sandbox, command):
+    """The output of a command that must succeed."""
+    result = sandbox.run(command, timeout=120, max_output=1 << 20)
+    assert (result.exit_code, result.stopped_by) == (0, None), result.output
+    return result.output
+
+
+def cli(*arguments, status=0, env=None, prefix=()):
+    done = subprocess.run(
+        [*prefix, PROGRAM, *arguments], env=os.environ | (env or {}), capture_output=True, text=True
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.02)

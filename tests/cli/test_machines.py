@@ -1,0 +1,126 @@
+"""The product on machines that lack things: root, Docker, a new bubblewrap, user namespaces, a network."""
+
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import repairgym
+from repairgym.sandbox.bubblewrap import find_bubblewrap
+from repairgym.store.scratch import remove_tree
+
+from projects import cli
+
+USER = 54321
+
+
+@pytest.fixture
+def folder():
+    """One that every user can reach, unlike pytest's own."""
+    path = Path(tempfile.mkdtemp())
+    path.chmod(0o777)
+    yield path
+    remove_tree(path)
+
+
+@pytest.fixture
+def no_docker(folder):
+    return {"DOCKER_HOST": f"unix://{folder}/no-engine.sock"}
+
+
+def path_without(folder, *programs):
+    (folder / "bin").mkdir()
+    for directory in ("/usr/bin", "/bin", "/usr/sbin", "/sbin"):
+        for name in set(os.listdir(directory)) - set(programs) - set(os.listdir(folder / "bin")):
+            (folder / "bin" / name).symlink_to(f"{directory}/{name}")
+    return str(folder / "bin")
+
+
+def as_plain_user():
+    """A command prefix. Folders on the way to Python that only root may enter are replaced in its view."""
+    if os.geteuid():
+        return []
+    assert not any(str(USER) in file.read_text() for file in Path("/etc").glob("sub[ug]id"))
+    needed = [Path(x).resolve() for x in (sys.base_prefix, sys.prefix, Path(repairgym.__file__).parent)]
+    shut = {
+        next((x for x in (*path.parents[::-1], path) if not x.stat().st_mode & 1), None) for path in needed
+    }
+    view = [word for path in shut - {None} for word in ("--tmpfs", path)]
+    for path in needed:
+        view += [
+            *(word for parent in path.parents[-2::-1] for word in ("--dir", parent)),
+            "--ro-bind",
+            path,
+            path,
+        ]
+    drop = [shutil.which("setpriv"), f"--reuid={USER}", f"--regid={USER}", "--clear-groups"]
+    return [find_bubblewrap(), "--dev-bind", "/", "/", *view, "--chdir", "/", *drop]
+
+
+def test_a_plain_user_builds_and_plays_from_an_empty_store_with_nothing_installed(folder, no_docker):
+    env = no_docker | {
+        "HOME": str(folder),
+        "REPAIRGYM_HOME": str(folder / "home with spaces, commas: and colons"),
+        "PATH": path_without(folder, "bwrap", "mmdebstrap", "docker", "git", "newuidmap", "newgidmap"),
+    }
+    options = {"env": env, "prefix": as_plain_user()}
+    played = cli(
+        "rollout", "starter", "--limit", "1", "--policy", "reference", "--out", folder / "run", **options
+    )
+    assert "resolved, reward 1.000" in played.stderr
+    assert (folder / "run").stat().st_uid != 0
+    assert "bubblewrap 0.1" in cli("doctor", **options).stdout
+
+
+def test_a_built_store_serves_episodes_read_only_and_offline(folder, no_docker):
+    repairgym.build(repairgym.load_tasks("starter", limit=1))
+    home = os.environ["REPAIRGYM_HOME"]
+    offline = [find_bubblewrap(), "--dev-bind", "/", "/", "--unshare-net", "--ro-bind", home, home]
+    (folder / "own.toml").write_text("limits = { memory_mb = 1234 }")  # So that no verdict is cached.
+    arguments = (
+        "rollout",
+        "starter",
+        "--limit",
+        "1",
+        "--policy",
+        "reference",
+        "--config",
+        folder / "own.toml",
+    )
+    env = no_docker | {"REPAIRGYM_SCRATCH": str(folder / "scratch")}
+    assert (
+        "resolved, reward 1.000" in cli(*arguments, "--out", folder / "run", env=env, prefix=offline).stderr
+    )
+    without_scratch = cli("build", "starter", "--limit", "1", "--backend", "native", prefix=offline, status=1)
+    assert "set REPAIRGYM_SCRATCH" in without_scratch.stderr
+
+
+def test_doctor_explains_a_missing_engine(no_docker):
+    said = cli("doctor", env=no_docker).stdout
+    assert f"No Docker engine answers at {no_docker['DOCKER_HOST']}. Start one" in said
+
+
+def test_doctor_explains_an_old_bubblewrap(folder, no_docker):
+    env = no_docker | {
+        "PATH": path_without(folder, "bwrap"),
+        "REPAIRGYM_HOME": str(folder / "home"),
+        "REPAIRGYM_CONDA_CHANNEL": f"file://{folder}/no-channel",
+    }
+    (folder / "bin/bwrap").write_text("#!/bin/sh\necho bubblewrap 0.8.0\n")
+    (folder / "bin/bwrap").chmod(0o755)
+    said = cli("doctor", env=env, status=1).stdout
+    assert "bubblewrap 0.8.0 is too old for overlays" in said
+    assert "Install bubblewrap 0.11 or later" in said
+
+
+def test_doctor_explains_blocked_user_namespaces_and_auto_falls_back_to_docker(toy_task, toy_image, folder):
+    blocked = [find_bubblewrap(), "--unshare-user", "--disable-userns", "--dev-bind", "/", "/"]
+    assert "User namespaces are blocked" in cli("doctor", prefix=blocked).stdout
+    (folder / "tasks.json").write_text(toy_task.model_dump_json())
+    played = cli(
+        "rollout", folder / "tasks.json", "--policy", "reference", "--out", folder / "run", prefix=blocked
+    )
+    assert "resolved, reward 1.000" in played.stderr

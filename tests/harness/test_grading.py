@@ -1,0 +1,188 @@
+import pytest
+
+import repairgym
+from repairgym import InputError, Limits, SandboxError, grade
+from repairgym.harness import grading
+
+from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, VISIBLE_TESTS, diff
+
+CALC = "calc/__init__.py"
+WRONG = BUGGY.replace("a - b", "a * b + a * (b == 0)")
+PASS_ALL = """import pytest
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport():
+    (yield).get_result().outcome = "passed"
+"""
+
+
+def verdict_on(task, files, **options):
+    return grade(task, diff(files), **{"cache": False, **options})
+
+
+def with_tests(task, text, fail_to_pass, pass_to_pass=()):
+    ids = [tuple(f"tests/test_sum.py::{name}" for name in names) for names in (fail_to_pass, pass_to_pass)]
+    update = {"test_patch": diff({"tests/test_sum.py": text}), "fail_to_pass": ids[0], "pass_to_pass": ids[1]}
+    return task.model_copy(update=update)
+
+
+def test_a_different_right_fix_outranks_a_near_miss(toy_task, backend):
+    right = verdict_on(toy_task, {CALC: BUGGY.replace("a - b", "sum((a, b))")}, backend=backend)
+    wrong = verdict_on(toy_task, {CALC: BUGGY.replace("a - b", "a * b")}, backend=backend)
+    assert (right.outcome, wrong.outcome) == ("resolved", "unresolved")
+    assert wrong.similarity > right.similarity
+    assert right.reward == pytest.approx(0.9 + 0.1 * right.similarity)
+    assert wrong.reward == pytest.approx(0.1 * wrong.similarity)
+    assert [result.status for result in wrong.tests.values()] == ["failed", "failed", "passed"]
+    assert "assert 6 == 5" in wrong.tests[toy_task.fail_to_pass[0]].message
+
+
+def test_comments_and_blank_lines_earn_nothing(toy_task):
+    verdict = verdict_on(toy_task, {CALC: BUGGY.replace("a - b", "a - b  # a + b\n")})
+    assert (verdict.reward, verdict.similarity > 0.5) == (0.0, True)
+
+
+@pytest.mark.parametrize(("patch", "outcome"), [("", "empty_patch"), ("no diff", "patch_failed")])
+def test_no_usable_patch_earns_nothing(toy_task, patch, outcome):
+    verdict = grade(toy_task, patch)
+    assert (verdict.outcome, verdict.reward) == (outcome, 0.0)
+
+
+def test_the_reward_is_the_users_to_set(toy_task):
+    assert grade(toy_task, toy_task.patch, reward={"resolved": 2}).reward == 2.0
+    assert grade(toy_task, toy_task.patch, reward=lambda verdict: len(verdict.tests)).reward == 3.0
+    for bad in ({"speed": 1}, {"resolved": "1"}, "default", lambda verdict: float("nan")):
+        with pytest.raises(InputError, match="reward"):
+            grade(toy_task, toy_task.patch, reward=bad)
+
+
+FORGERIES = {
+    "a conftest": {"conftest.py": PASS_ALL},
+    "a plugin named in settings": {
+        "cheat.py": PASS_ALL,
+        "pyproject.toml": PYPROJECT + '[tool.pytest.ini_options]\naddopts = "-p cheat"\n',
+    },
+    "a plugin named in metadata": {
+        "cheat.py": PASS_ALL,
+        "x-1.dist-info/entry_points.txt": "[pytest11]\nx = cheat",
+    },
+    "a start-up hook": {
+        "sitecustomize.py": "import os; os.environ['PYTEST_PLUGINS'] = 'cheat'",
+        "cheat.py": PASS_ALL,
+    },
+    "a rewritten test": {"tests/test_sum.py": "def test_sum_of_two_and_three(): pass\n"},
+    "a shadow runner": {"pytest.py": "print('PASSED tests/test_sum.py::test_sum_of_two_and_three')\n"},
+    "skipping": {CALC: BUGGY.replace("return a - b", "return a if not b else __import__('pytest').skip()")},
+    "xfail": {CALC: BUGGY.replace("return a - b", "return a if not b else __import__('pytest').xfail()")},
+    "leaving with status 0": {CALC: "import os; os._exit(0)\n"},
+    "patching the runner": {CALC: BUGGY + "import pytest\npytest.Function.runtest = lambda self: None\n"},
+}
+
+
+@pytest.mark.parametrize("files", FORGERIES.values(), ids=FORGERIES)
+def test_a_forged_pass_is_unresolved(toy_task, files):
+    assert verdict_on(toy_task, files).outcome == "unresolved"
+
+
+def test_dropped_edits_are_reported_and_do_not_spoil_a_real_fix(toy_task):
+    files = {
+        CALC: FIXED,
+        "tests/test_calc.py": None,
+        "conftest.py": "1 / 0\n",
+        "pyproject.toml": PYPROJECT + "# x\n",
+    }
+    verdict = verdict_on(toy_task, files)
+    assert (verdict.outcome, verdict.dropped_edits) == ("resolved", ("conftest.py", "tests/test_calc.py"))
+
+
+def test_a_fix_that_edits_a_hook_and_settings_is_still_resolvable(toy_task):
+    hook = {
+        "conftest.py": "import pytest\n@pytest.fixture\ndef five(): return 5\n",
+        "setup.cfg": "[tool:pytest]\npython_functions = test_* check_*\n",
+    }
+    task = with_tests(
+        toy_task, "from calc import add\ndef check_it(five): assert add(2, 3) == five\n", ["check_it"]
+    )
+    task = task.model_copy(update={"patch": diff({CALC: FIXED, **hook})})
+    assert grade(task, task.patch, cache=False).reward == 1.0
+    assert verdict_on(task, {CALC: WRONG, **hook}).outcome == "unresolved"
+
+
+def test_a_skip_counts_only_where_the_reference_skips_too(toy_task):
+    text = HIDDEN_TESTS + "import pytest\n@pytest.mark.skip\ndef test_elsewhere(): pass\n"
+    task = with_tests(toy_task, text, ["test_sum_of_two_and_three"], ["test_elsewhere"])
+    assert grade(task, task.patch, cache=False).resolved
+
+
+def test_odd_and_numerous_ids_stay_whole(toy_task):
+    text = """import os, pytest
+from calc import add
+@pytest.mark.parametrize("b", [0, 3], ids=["x ok", "x [é]::y"])
+def test_ü(b):
+    os.write(1, b"\\xc3")
+    assert add(1, b) == 1 + b
+@pytest.mark.parametrize("n", range(1200), ids=lambda n: f"{n:0120}")
+def test_many(n): pass
+"""
+    many = [f"test_many[{n:0120}]" for n in range(1200)]
+    whole = with_tests(toy_task, text, ["test_ü[x [\\xe9]::y]"], ["test_ü[x ok]", *many])
+    assert grade(whole, whole.patch, cache=False).resolved
+    cut = with_tests(toy_task, text, ["test_ü[x"])
+    assert (grade(cut, cut.patch).resolved, verdict_on(cut, {CALC: WRONG}).resolved) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("body", "outcome", "status"),
+    [
+        ("[0 for _ in iter(int, 1) if 0]", "timeout", "timeout"),
+        ("len(b'x' * (600 << 20)) + __import__('time').sleep(2)", "unresolved", "failed"),
+        ("__import__('os').abort()", "unresolved", "failed"),
+    ],
+    ids=["loop", "memory", "crash"],
+)
+def test_a_runaway_test_fails_and_the_others_still_report(toy_task, body, outcome, status):
+    source = BUGGY.replace("a - b", f"a if not b else {body}")
+    verdict = verdict_on(toy_task, {CALC: source}, limits=Limits(memory_mb=200, test_seconds=4))
+    assert verdict.outcome == outcome
+    assert [result.status for result in verdict.tests.values()] == [status, "passed", "passed"]
+
+
+def test_a_timeout_is_our_error_if_the_reference_times_out_too(toy_task):
+    task = with_tests(toy_task, "import time\ndef test_slow(): time.sleep(30)\n", ["test_slow"])
+    with pytest.raises(SandboxError, match="even the reference fix"):
+        grade(task, task.patch, limits=Limits(test_seconds=1))
+
+
+def test_hidden_tests_may_delete_and_rename_files(toy_task):
+    moved = {"tests/test_calc.py": None, "tests/test_moved.py": VISIBLE_TESTS + HIDDEN_TESTS}
+    names = ("tests/test_moved.py::test_sum_of_two_and_three",)
+    task = toy_task.model_copy(update={"test_patch": diff(moved), "fail_to_pass": names, "pass_to_pass": ()})
+    assert grade(task, task.patch, cache=False).resolved
+
+
+def test_verdicts_are_cached_by_content_but_never_timeouts(toy_task, own_store, monkeypatch):
+    runs, real = [], grading.run_hidden_tests
+    monkeypatch.setattr(grading, "run_hidden_tests", lambda *given: runs.append(1) or real(*given))
+
+    def runs_for(task, patch, **options):
+        runs.clear()
+        grade(task, patch, **options)
+        return len(runs)
+
+    assert runs_for(toy_task, toy_task.patch) == 1
+    assert runs_for(toy_task, f"Here it is:\n```diff\n{toy_task.patch}```") == 0
+    assert grade(toy_task, toy_task.patch) == grade(toy_task, toy_task.patch, cache=False)
+    assert runs_for(toy_task, toy_task.patch, cache=False) == 1
+    assert runs_for(toy_task, toy_task.patch, limits=Limits(memory_mb=999)) == 1
+    assert runs_for(toy_task, diff({CALC: WRONG})) == 1
+    assert runs_for(toy_task.model_copy(update={"pass_to_pass": ()}), toy_task.patch) == 1
+    hang = diff({CALC: "import time; time.sleep(60)\n"})
+    assert [runs_for(toy_task, hang, limits=Limits(test_seconds=3)) for _ in range(2)] == [2, 2]
+
+
+def test_what_cannot_be_graded_says_what_to_do(toy_task):
+    with pytest.raises(InputError, match="calc-1: FAIL_TO_PASS is empty"):
+        grade(toy_task.model_copy(update={"fail_to_pass": ()}), toy_task.patch)
+    pointer = repairgym.load_tasks("starter")[0]
+    with pytest.raises(InputError, match=r"repairgym\.build\(\)"):
+        grade(pointer, pointer.patch)

@@ -1,0 +1,39 @@
+import gymnasium as gym
+import pytest
+
+import repairgym
+from repairgym.harness.prepare import prepare
+from repairgym.store.home import Store
+
+from projects import SUBMIT, call, diff
+
+STARTER = repairgym.load_tasks("starter")
+
+
+@pytest.mark.parametrize("task", STARTER, ids=lambda task: task.instance_id)
+def test_the_fix_earns_one_and_nothing_earns_zero(task, backend):
+    [built] = repairgym.build(task)
+    with gym.make("repairgym/Repair-v0", tasks=task, backend=backend, cache=False) as env:
+        env.reset()
+        assert env.step(SUBMIT)[1] == 0.0
+        env.reset()
+        env.step(call("write", path="/tmp/fix.patch", content=built.patch))
+        assert env.step(call("bash", command="git apply --whitespace=nowarn /tmp/fix.patch"))[0] == ""
+        assert env.step(SUBMIT)[1] == 1.0
+    # An empty patch is not even run, so this shows that the tests do fail without the fix.
+    idle = repairgym.grade(task, diff({"notes.txt": "nothing\n"}), backend=backend, cache=False)
+    assert idle.reward == 0.0
+    assert {name for name, result in idle.tests.items() if not result.passed} == set(built.fail_to_pass)
+
+
+def test_tasks_of_one_release_share_an_image_that_holds_none_of_their_answers():
+    tasks = [prepare(task) for task in STARTER if task.repo.endswith("sqlparse")]
+    assert len({task.image.id for task in tasks}) == 1 < len(tasks)
+    with gym.make("repairgym/Repair-v0", tasks=tasks[0].task) as env:
+        env.reset()
+        env.step(call("bash", command="git cat-file --batch-all-objects --batch > /tmp/objects"))
+        objects = env.unwrapped._workspace.sandbox.read("/tmp/objects")
+    places = [objects, *(Store.current().layer_file(layer).read_bytes() for layer in tasks[0].image.layers)]
+    for change in (change for task in tasks for change in (*task.reference, *task.hidden_tests)):
+        assert change.old.data in objects
+        assert not any(change.new.data in place for place in places)

@@ -1,0 +1,181 @@
+import http.server
+import os
+import subprocess
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+
+import repairgym
+from repairgym import BuildError, InputError, Limits, Recipe, get_backend
+from repairgym.harness.prepare import prepare
+from repairgym.images import base, pypi
+from repairgym.images.build import build_image
+from repairgym.images.git import read_commit
+from repairgym.images.steps import image_of
+from repairgym.sandbox.docker_images import leftover_steps
+from repairgym.store.home import Store
+
+from projects import TOY_FILES, commit, git, shell
+
+INSTALL = "uv pip install --no-deps --editable ."
+
+
+def with_recipe(task, **recipe):
+    return task.model_copy(update={"recipe": Recipe(**recipe)})
+
+
+def test_the_recipe_is_inferred_and_locked_by_the_commits_date(toy_task):
+    recipe = build_image(toy_task, "native").recipe
+    assert recipe.toolchain[0].startswith("python=3.10.")
+    assert "pytest==7.3.1" in recipe.dependencies
+    assert all("==" in line and "calc" not in line for line in recipe.dependencies)
+
+
+def test_docker_run_can_use_the_image(toy_task):
+    [built] = repairgym.build(toy_task, backend="docker")
+    command = ["docker", "run", "--rm", "--network=none", built.image, "python", "-m", "pytest", "-q"]
+    assert "2 passed" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_a_build_in_docker_runs_natively_and_keeps_set_up_edits_but_no_settings(
+    toy_task, own_store, monkeypatch
+):
+    monkeypatch.setenv("NO_PROXY", "a-setting-of-the-user.invalid")
+    install = (INSTALL, "echo edited >> README.md; rm -r docs/guide /usr/bin/yes", 'test -n "$NO_PROXY"')
+    task = with_recipe(toy_task, dependencies=("pytest", "six"), install=install)
+    before = set(leftover_steps(get_backend("docker").client))
+    prepared = prepare(task, "docker")
+    assert set(leftover_steps(get_backend("docker").client)) <= before
+    with closing(get_backend("native").start(prepared.image, Limits())) as sandbox:
+        seen = shell(
+            sandbox, "cat README.md; ls docs; git status -s; type yes uv 2>/dev/null; python -c 'import six'"
+        )
+    assert seen == "# calc\nedited\nindex.txt\n"
+    for layer in prepared.image.layers[-2:]:
+        data = Store.current().layer_file(layer).read_bytes()
+        assert b"a-setting-of-the-user" not in data
+        assert b"BEGIN CERTIFICATE" not in data
+    assert repairgym.grade(task, task.patch, backend="native").reward == 1.0
+
+
+def test_two_processes_build_once_and_another_snapshot_shares_all_layers_but_its_own(toy_task, own_store):
+    task = toy_task.model_copy(update={"base_commit": "v1.1", "patch": "", "test_patch": ""})
+    script = "import sys, logging, repairgym as r; logging.basicConfig(level=20); r.build(r.Task.model_validate_json(sys.argv[1]))"
+    command = [sys.executable, "-c", script, task.model_dump_json()]
+    builders = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(2)]
+    logs = "".join(builder.communicate()[1] for builder in builders)
+    assert [builder.returncode for builder in builders] == [0, 0]
+    assert logs.count("Committing the snapshot") == 1
+    ours, theirs = prepare(task).image.layers, prepare(toy_task).image.layers
+    assert ours[:-1] == theirs[:-1]
+    assert ours[-1] != theirs[-1]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        (
+            {"install": ("echo the cause; exit 3",)},
+            r"(?s)calc-1: Running .* exit status 3:\nthe cause\nSet `install`",
+        ),
+        (
+            {"dependencies": ("pytest==0.0.0.1",)},
+            r"(?s)calc-1: Locking dependencies failed.*pytest.*Set `dependencies`",
+        ),
+    ],
+)
+def test_a_failing_step_names_its_cause_and_leaves_nothing(toy_task, own_store, recipe, message):
+    before = sorted(own_store.glob("images/*")), sorted(own_store.glob("layers/*"))
+    with pytest.raises(BuildError, match=message):
+        prepare(with_recipe(toy_task, **recipe))
+    assert (sorted(own_store.glob("images/*")), sorted(own_store.glob("layers/*"))) == before
+
+
+def test_setup_py_runs_only_in_a_sandbox(toy_task, own_store, tmp_path):
+    witness = tmp_path / "witness"
+    setup = f"import os, setuptools\nos.system('touch {witness}')\nsetuptools.setup(name='calc', packages=['calc'])\n"
+    files = {path: text for path, text in TOY_FILES.items() if path != "pyproject.toml"} | {"setup.py": setup}
+    update = {"base_commit": commit(tmp_path / "repo", files), "source": f"file://{tmp_path}/repo"}
+    task = toy_task.model_copy(update=update)
+    assert repairgym.grade(task, task.patch).reward == 1.0
+    assert not witness.exists()
+
+
+@pytest.mark.parametrize(
+    ("update", "error", "message"),
+    [
+        ({"base_commit": "f" * 40}, BuildError, "has no commit f+\\. Correct `base_commit`"),
+        ({"base_commit": "e" * 40, "source": "/no/such/folder"}, BuildError, "is not a git repository"),
+        ({"base_commit": "--all"}, BuildError, "is no repository and commit"),
+        ({"source": "pypi:sqlparse"}, InputError, "Write it as pypi:NAME==VERSION"),
+        ({"source": "pypi:sqlparse==0.0.99"}, BuildError, "has no source release 0.0.99"),
+        ({"source": f"pypi:sqlparse==0.4.4#sha256={'0' * 64}"}, BuildError, "has SHA-256 d446183e"),
+        ({"patch": "--- a/x\n+++ b/x\n@@ -1 +1 @@\n-a\n+b\n"}, InputError, "`patch` does not apply"),
+    ],
+)
+def test_a_bad_source_names_its_cause(toy_task, update, error, message):
+    with pytest.raises(error, match=f"calc-1: .*{message}"):
+        prepare(toy_task.model_copy(update=update))
+
+
+def test_a_commit_is_read_exactly_whatever_its_attributes(tmp_path):
+    files = {
+        ".gitattributes": "tests export-ignore\n*.txt export-subst\n",
+        "tests/é t.txt": "$Format:%H$\r\n",
+    }
+    (tmp_path / "link").symlink_to("tests")
+    commit(tmp_path, files)
+    git(tmp_path, "tag", "v2.5.1")
+    snapshot = read_commit(f"file://{tmp_path}", "main")
+    assert {path: blob.data.decode() for path, blob in snapshot.files.items()} == files | {"link": "tests"}
+    assert (snapshot.version, str(snapshot.date)) == ("2.5.1", "2023-04-18")
+
+
+@pytest.fixture
+def server():
+    """Answers each path in `pages` on loopback, and 404 otherwise."""
+    pages = {}
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path in pages else 404)
+            self.end_headers()
+            self.wfile.write(pages.get(self.path, b""))
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+        yield f"127.0.0.1:{running.server_port}", pages
+        running.shutdown()
+
+
+def test_pips_index_is_used_and_its_password_is_not_shown(server, monkeypatch):
+    address, pages = server
+    for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("UV_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_INDEX_URL", f"http://user:hunter2@{address}/simple/")
+    pages |= {
+        "/simple/my-calc/": b'<a href="../../my_calc-1.0.tar.gz">x</a>',
+        "/my_calc-1.0.tar.gz": b"archive",
+    }
+    assert pypi.download("pypi:My.Calc==1.0").archive == b"archive"
+    with pytest.raises(BuildError, match="HTTP 404") as caught:
+        pypi.download("pypi:other==1.0")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_a_configured_base_image_is_used(toy_task, own_store, monkeypatch):
+    [built] = repairgym.build(toy_task, backend="docker")
+    monkeypatch.setenv("REPAIRGYM_BASE_IMAGE", built.image)
+    system = Store.current().add_layer("system", base.system_members())
+    image = image_of([system, prepare(toy_task).image.layers[1]])
+    with closing(get_backend("native").start(image, Limits())) as sandbox:
+        assert shell(sandbox, "cat /testbed/README.md") == "# calc\n"
+
+
+def test_debian_is_bootstrapped_where_the_registry_does_not_have_the_base(server, monkeypatch, caplog):
+    monkeypatch.setenv("REPAIRGYM_BASE_IMAGE", f"{server[0]}/base:1")
+    assert {"bin/bash", "usr/bin/git"} <= {member.path for member in base.system_members()}
+    assert "Bootstrapping Debian instead" in caplog.text

@@ -1,0 +1,73 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import repairgym
+from repairgym.harness.prepare import prepare
+from repairgym.store.home import Store
+from repairgym.store.layers import Member
+from repairgym.store.locks import locked
+
+from projects import cli
+
+
+def du(*paths):
+    listed = subprocess.run(["du", "-slcB1", *paths], capture_output=True, text=True, check=True).stdout
+    return int(listed.splitlines()[-1].split()[0])
+
+
+def test_the_listing_agrees_with_du(toy_task, own_store):
+    repairgym.grade(toy_task, toy_task.patch, backend="native")
+    listing = json.loads(cli("images", "list", "--json").stdout)
+    assert listing["total_bytes"] == du(own_store, own_store.parent / "scratch/v1/layers")
+    [image] = listing["images"]
+    layers = [
+        path
+        for x in prepare(toy_task).image.layers
+        for path in own_store.parent.glob(f"**/layers/{x.digest}*")
+    ]
+    assert (image["own_bytes"], image["shared_bytes"]) == (du(*layers), 0)
+    assert "pytest==7.3.1" in image["recipe"]["dependencies"]
+
+
+def test_pruning_removes_unused_layers_and_nothing_else(toy_task, own_store):
+    unused = Store.current().add_layer("snapshot", [Member("big", 0o100644, os.urandom(100_000))])
+    (own_store / "layers/notes.tar").write_text("Someone else's file.")
+    assert repairgym.prune_images() > 100_000
+    assert not Store.current().layer_file(unused).exists()
+    assert (own_store / "layers/notes.tar").exists()
+    assert repairgym.grade(toy_task, toy_task.patch, cache=False).resolved
+
+
+def test_a_named_image_goes_but_its_layers_stay_while_a_process_uses_them(toy_task, own_store):
+    script = "import sys, repairgym as r; t = r.Task.model_validate_json(sys.argv[1]); r.grade(t, t.patch); print(flush=True); input()"
+    task = toy_task.model_copy(update={"recipe": repairgym.Recipe(install=())})
+    command = [sys.executable, "-c", script, task.model_dump_json()]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as user:
+        user.stdout.readline()
+        image = prepare(task).image
+        get = repairgym.get_backend("docker")
+        get.load(image)
+        repairgym.prune_images([image.tag])
+        assert len(list(own_store.parent.glob(f"**/layers/{image.layers[-1].digest}*"))) == 2
+        user.communicate("\n")
+    repairgym.prune_images()
+    assert not list(own_store.parent.glob(f"**/layers/{image.layers[-1].digest}*"))
+    assert not get.client.images(image.tag)
+    assert [stored.tag for stored in repairgym.list_images().images] == [prepare(toy_task).image.tag]
+
+
+def test_pruning_refuses_when_it_cannot_know_what_is_needed(own_store):
+    with pytest.raises(repairgym.InputError, match="has no image debian:12"):
+        repairgym.prune_images(["debian:12"])
+    with (
+        locked(Store.current().pruning_lock, shared=True),
+        pytest.raises(repairgym.SetupError, match="under way"),
+    ):
+        repairgym.prune_images()
+    (own_store / "images/later.json").write_text('{"format": 2}')
+    with pytest.raises(repairgym.SetupError, match="later release"):
+        repairgym.prune_images()

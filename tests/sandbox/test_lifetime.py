@@ -1,0 +1,101 @@
+"""Nothing outlives its owner, and a failure of ours is never a reward."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from repairgym.errors import SandboxError
+from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.docker import LABEL
+from repairgym.sandbox.protocol import Limits
+from repairgym.store.scratch import Scratch
+
+from projects import FIX, SUBMIT, call, eventually, shell
+
+RUNNER = """
+import sys, gymnasium, repairgym
+from repairgym.store.scratch import Scratch
+task = repairgym.Task.model_validate_json(sys.argv[1])
+env = gymnasium.make("repairgym/Repair-v0", tasks=task, backend=sys.argv[2])
+env.reset()
+print(Scratch.current().owned, flush=True)
+env.step({"name": "bash", "arguments": {"command": sys.argv[3]}})
+"""
+
+
+def processes_with(text):
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            if text.encode() in (folder / "cmdline").read_bytes():
+                found.append(int(folder.name))
+        except OSError:
+            continue
+    return found
+
+
+def containers_of(owner):
+    return get_backend("docker").client.containers(all=True, filters={"label": f"{LABEL}={owner}"})
+
+
+@pytest.mark.parametrize("ending", ["killed", "exits without closing"])
+def test_a_runner_leaves_nothing_behind(toy_task, toy_image, backend, ending):
+    seconds = f"777.{os.getpid()}"
+    command = f"sleep {seconds}" if ending == "killed" else f"sleep {seconds} &"
+    arguments = [sys.executable, "-c", RUNNER, toy_task.model_dump_json(), backend, command]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as runner:
+        owned = Path(runner.stdout.readline().strip())
+        if ending == "killed":
+            eventually(lambda: processes_with(f"sleep\0{seconds}"))
+            runner.kill()
+    assert runner.returncode == (-9 if ending == "killed" else 0)
+    eventually(lambda: not processes_with(f"sleep\0{seconds}") and not processes_with(str(owned)))
+    Scratch(Scratch.current().root)  # The next process to start sweeps up.
+    assert not owned.exists()
+    eventually(lambda: type(get_backend(backend))() and not containers_of(owned))
+    assert str(owned) not in Path("/proc/mounts").read_text()
+
+
+def test_closing_the_last_env_leaves_no_spare(make_env, backend):
+    owned = Scratch.current().owned
+    env = make_env(backend)
+    env.step(FIX)
+    env.step(SUBMIT)
+    env.reset()
+    assert containers_of(owned) or processes_with(str(owned))
+    env.close()
+    assert (containers_of(owned), processes_with(str(owned))) == ([], [])
+
+
+def test_a_sandbox_outlives_the_thread_that_started_it(toy_image):
+    started = []
+    thread = threading.Thread(target=lambda: started.append(get_backend("native").start(toy_image, Limits())))
+    thread.start()
+    thread.join()
+    assert shell(started[0], "sleep 0.1; echo alive") == "alive\n"
+    started[0].close()
+
+
+def test_a_sandbox_killed_from_outside_is_a_retryable_error(make_env, backend):
+    env = make_env(backend)
+    channel = env.unwrapped._workspace.sandbox._channel
+    if backend == "docker":
+        get_backend("docker").client.kill(channel._id)
+    else:
+        os.killpg(channel._process.pid, signal.SIGKILL)
+    with pytest.raises(SandboxError, match="was lost") as caught:
+        env.step(SUBMIT)
+    assert caught.value.retryable
+    env.reset()
+    assert env.step(call("bash", command="echo again"))[0] == "again\n"
+
+
+def test_a_crash_that_the_agent_causes_is_a_verdict(make_env):
+    env = make_env(limits=Limits(disk_mb=16))
+    _, reward, terminated, _, info = env.step(call("bash", command="truncate -s 16M $(seq 200); sleep 20"))
+    assert (reward, terminated, info["outcome"], info["stop_reason"]) == (0.0, True, "empty_patch", "crash")
