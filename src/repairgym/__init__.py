@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import gymnasium
 
 _HOMES = {
+    "agents.config": ("RolloutConfig",),
     "agents.policy": ("ContextFull", "Episode", "Policy", "Reply"),
     "agents.rollouts": ("arollout", "rollout"),
     "datasets.exports": ("export",),
@@ -21,6 +22,7 @@ _HOMES = {
     "harness.evaluation": ("evaluate",),
     "harness.grading": ("grade",),
     "images.housekeeping": ("list_images", "prune_images"),
+    "rl.config": ("TrainConfig",),
     "rl.training": ("train",),
     "sandbox.backends": ("get_backend",),
     "sandbox.protocol": ("Backend", "Limits", "Sandbox"),
@@ -32,6 +34,7 @@ _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
 
 if TYPE_CHECKING:
+    from repairgym.agents.config import RolloutConfig as RolloutConfig
     from repairgym.agents.policy import (
         ContextFull as ContextFull,
         Episode as Episode,
@@ -56,6 +59,7 @@ if TYPE_CHECKING:
     from repairgym.harness.evaluation import evaluate as evaluate
     from repairgym.harness.grading import grade as grade
     from repairgym.images.housekeeping import list_images as list_images, prune_images as prune_images
+    from repairgym.rl.config import TrainConfig as TrainConfig
     from repairgym.rl.training import train as train
     from repairgym.sandbox.backends import get_backend as get_backend
     from repairgym.sandbox.protocol import Backend as Backend, Limits as Limits, Sandbox as Sandbox

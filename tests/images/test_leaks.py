@@ -40,12 +40,12 @@ def injected_task(tmp_path_factory):
     """The original is in the parent commit, and the project bears the name of a dependency of pytest."""
     folder = tmp_path_factory.mktemp("injected")
     files = {"pyproject.toml": TOY_FILES["pyproject.toml"].replace('"calc"', '"iniconfig"')}
-    commit(folder, files | {"iniconfig/__init__.py": "ANSWER = 'the original line'\n"})
+    commit(folder, files | {"iniconfig/__init__.py": "ANSWER = 'the unspoilt answer'\n"})
     buggy = commit(folder, {"iniconfig/__init__.py": "ANSWER = 'the injected line'\n"})
     # Left lying in the working folder, as an earlier build would.
     for path in ("build/lib/iniconfig/__init__.py", "iniconfig/__pycache__/__init__.pyc"):
         (folder / path).parent.mkdir(parents=True)
-        (folder / path).write_text("ANSWER = 'the original line'\n")
+        (folder / path).write_text("ANSWER = 'the unspoilt answer'\n")
     return Task(
         instance_id="injected",
         source=str(folder),
@@ -57,7 +57,7 @@ def injected_task(tmp_path_factory):
 
 def test_an_injected_bugs_original_survives_nowhere(make_env, backend, injected_task):
     env = make_env(backend, tasks=injected_task, command_timeout=300)
-    search = f"{EVERY_FILE} 'the original line' /; {EVERY_GIT_OBJECT} | grep -a ANSWER"
+    search = f"{EVERY_FILE} 'the unspoilt answer' /; {EVERY_GIT_OBJECT} | grep -a ANSWER"
     assert env.step(call("bash", command=search))[0] == "ANSWER = 'the injected line'\n"
     copies = "find /opt -ipath '*/iniconfig/*'; cd /; python -c 'import iniconfig; print(iniconfig.__file__)'"
     assert env.step(call("bash", command=copies))[0] == "/testbed/iniconfig/__init__.py\n"

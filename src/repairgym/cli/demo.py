@@ -17,7 +17,7 @@ Next:
   {command} rollout starter --policy reference --out runs/reference
   {command} export runs/reference --format messages --out runs/messages.jsonl
 With a model, after `make install-train` or `pip install 'repairgym[train]'`:
-  {command} rollout starter --limit 1 --policy hf:HuggingFaceTB/SmolLM2-135M-Instruct --out runs/model"""
+  {command} train starter --model HuggingFaceTB/SmolLM2-135M-Instruct --steps 1 --out runs/train"""
 
 
 def _looks_and_leaves(episode: "repairgym.Episode") -> str:

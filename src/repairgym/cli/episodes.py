@@ -140,7 +140,9 @@ def train(
         def report(row: Any) -> None:
             reward = "none" if row.reward is None else f"{row.reward:.3f}"
             flat = f"{row.flat_groups} of {row.groups} groups flat"
-            advance(f"step {row.step}: loss {row.loss:.4f}, reward {reward}, {flat}, {row.errors} errors")
+            advance(
+                f"step {row.step}: loss {row.loss:.3g}{'' if row.updated else ' (no update)'}, reward {reward}, {flat}, {row.errors} errors"
+            )
 
         result = repairgym.train(
             selected,

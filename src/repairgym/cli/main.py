@@ -1,5 +1,6 @@
 """The `repairgym` command. Exit status: 0 done, 1 some work ended in an error, 2 bad input."""
 
+import os
 import signal
 import sys
 
@@ -41,6 +42,7 @@ app.add_typer(images, name="images")
 
 def main() -> None:
     display.show_log()
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would print over ours.
     # A scheduler's SIGTERM stops a run as cleanly as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -7,6 +7,7 @@ import shutil
 import stat
 import subprocess
 import tarfile
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -83,7 +84,9 @@ def system_members() -> Iterator[Member]:
         if name:
             yield from _exported_members(folder / "base.tar")
         else:
-            _bootstrap(folder)
+            # Not in the scratch space, whose path may hold spaces: apt cannot name a keyring there.
+            with tempfile.TemporaryDirectory() as tools:
+                _bootstrap(folder, Path(tools))
             replaced = {member.path for member in _CONFIGURED}
             yield from members_of(folder / "root", "", lambda path: path in replaced or _unwanted(path))
             yield from _CONFIGURED
@@ -130,11 +133,11 @@ def _exported_members(archive: Path) -> Iterator[Member]:
                 yield Member(path, stat.S_IFREG | info.mode, file.read())
 
 
-def _bootstrap(folder: Path) -> None:
+def _bootstrap(folder: Path, tools: Path) -> None:
     """Packages are only extracted, which needs neither root nor subordinate uids."""
     program, keyring = shutil.which("mmdebstrap"), Path("/", _KEYRING)
     if not program or not keyring.exists():
-        unpacked = _fetch_mmdebstrap(folder)
+        unpacked = _fetch_mmdebstrap(tools)
         program, keyring = str(unpacked / "usr/bin/mmdebstrap"), unpacked / _KEYRING
     log.info("Bootstrapping Debian %s", SUITE)
     mirror = os.environ.get("REPAIRGYM_DEBIAN_MIRROR")

@@ -1,0 +1,1 @@
+"""Run with `make bench`. See docs/benchmarks.md for the method."""

@@ -1,0 +1,113 @@
+"""How cost grows: with the repository, with open sandboxes, with tasks, and with patches."""
+
+import itertools
+import os
+import subprocess
+import tempfile
+from contextlib import ExitStack, closing
+from difflib import SequenceMatcher
+from pathlib import Path
+
+import repairgym
+from benchmarks import speed, workload
+from benchmarks.contenders import Ours
+from benchmarks.timing import sample, summary
+from repairgym.harness.prepare import prepare
+from repairgym.harness.workspace_diff import workspace_changes
+from repairgym.patches.diff import write_diff
+from repairgym.patches.similarity import ratio
+from repairgym.store.scratch import Scratch
+
+
+def another_task(task):
+    """Runs first, while the store holds one task."""
+    before = repairgym.list_images().total_bytes
+    repairgym.build(repairgym.load_tasks("starter", ids=[workload.SIBLING_TASK]))
+    return {"added_mb": (repairgym.list_images().total_bytes - before) / 1e6}
+
+
+def similarity(task):
+    """On the maintainers' fixes and tests of every starter task of this release, each against each."""
+    tasks = repairgym.build([x for x in repairgym.load_tasks("starter") if x.source == task.source])
+    pairs = list(itertools.combinations([patch for x in tasks for patch in (x.patch, x.test_patch)], 2))
+    values = {}
+
+    def timed(name, function):
+        def score_all():
+            values[name] = [function(*pair) for pair in pairs]
+
+        return summary(sample(score_all, 3, warm_up=0))["median_ms"] / len(pairs)
+
+    theirs = timed("difflib", lambda a, b: SequenceMatcher(None, a, b, autojunk=False).ratio())
+    ours = timed("ours", ratio)
+    assert values["ours"] == values["difflib"]
+    return {"pairs": len(pairs), "difflib_ms": theirs, "ours_ms": ours, "speedup": theirs / ours}
+
+
+def kilobytes(file, label):
+    return int(Path(file).read_text().partition(f"{label}:")[2].split()[0])
+
+
+def sandbox_processes():
+    """This process's bubblewraps and their guests."""
+    rows = subprocess.check_output(["ps", "-eww", "-o", "pid=,ppid=,args="], text=True).splitlines()
+    table = [row.split(None, 2) for row in rows]
+    monitors = {pid for pid, _, command in table if str(Scratch.current().owned) in command}
+    return [pid for pid, parent, _ in table if {pid, parent} & monitors]
+
+
+def idle_sandboxes(task, count=256):
+    def kernel():
+        return sum(kilobytes("/proc/meminfo", x) for x in ("Slab", "PageTables", "KernelStack", "Percpu"))
+
+    kernel_before, host_before = kernel(), kilobytes("/proc/self/status", "VmRSS")
+    with ExitStack() as stack:
+        contenders = [stack.enter_context(closing(Ours(task, "native"))) for _ in range(count)]
+        for contender in contenders:
+            speed.first_command(contender)
+        assert all(x.step("bash", {"command": workload.COMMAND}) == "hello\n" for x in contenders)
+        parts = {
+            "processes": sum(kilobytes(f"/proc/{pid}/smaps_rollup", "Pss") for pid in sandbox_processes()),
+            "kernel": kernel() - kernel_before,
+            "host": kilobytes("/proc/self/status", "VmRSS") - host_before,
+        }
+    parts["total"] = sum(parts.values())
+    return {"open": count} | {f"{name}_mb_each": size * 1024 / 1e6 / count for name, size in parts.items()}
+
+
+def _repeated(task, times, folder):
+    """The task on a git repository that holds its snapshot `times` times."""
+    for copy in range(times):
+        for path, blob in prepare(task).baseline.items():
+            file = folder / (f"copy{copy}/{path}" if copy else path)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(blob.data)
+    env = os.environ | dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), "2023-04-18T12:00:00Z")
+    commit = "git init -q && git add -Af && git -c user.name=b -c user.email=b@localhost commit -qm copies"
+    subprocess.run(commit, shell=True, cwd=folder, env=env, check=True)
+    return task.model_copy(update={"source": str(folder), "base_commit": "HEAD", "release_fix": None})
+
+
+def _diff(contender, count):
+    """Taken apart from `submit`, whose tests would hide it."""
+    speed.make_edits(contender)
+    env = contender.env.unwrapped
+    return sample(lambda: write_diff(workspace_changes(env._workspace.sandbox, env._prepared)), count * 5)
+
+
+def larger_repository(task):
+    results = {}
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = [_repeated(task, times, Path(folder, str(times))) for times in (1, 10)]
+        results["files"] = [len(prepare(each).baseline) for each in sizes]
+        for backend, count in (("native", 200), ("docker", 20)):
+            for name, measure in (("reset", speed.reset), ("fork", speed.fork), ("diff", _diff)):
+                means = []
+                for each in sizes:
+                    with closing(Ours(each, backend)) as contender:
+                        means.append(summary(measure(contender, count))["mean_ms"])
+                results[f"{backend}_{name}"] = {"mean_ms": means, "ratio": means[1] / means[0]}
+    return results
+
+
+MEASURES = (another_task, similarity, idle_sandboxes, larger_repository)
