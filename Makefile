@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(PYTHON) scripts/install.py
 
-.PHONY: demo install install-train test lint bench lock
+.PHONY: demo install install-train test lint bench bench-endurance lock
 
 demo: install
 	@$(BIN)/repairgym demo
@@ -27,6 +27,11 @@ lint:
 bench:
 	@$(INSTALL) --group bench
 	$(BIN)/python -m benchmarks --out bench.json
+
+bench-endurance:
+	@$(INSTALL) --group bench
+	$(BIN)/python -m benchmarks --out bench-endurance.json \
+		--only native_resets native_chain docker_resets docker_chain
 
 lock: install
 	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --group bench --universal \

@@ -43,9 +43,7 @@ def run(only):
 def main():
     names = [measure.__name__ for measure in (*speed.MEASURES, *scale.MEASURES, *endurance.MEASURES)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument(
-        "--only", nargs="+", default=[], choices=names, help="by default, all but the long runs"
-    )
+    parser.add_argument("--only", nargs="+", default=[], choices=names, help="default: all but long runs")
     parser.add_argument("--out", type=Path, default=Path("bench.json"))
     parser.add_argument("--home", help="a store to reuse; by default an empty one, removed afterwards")
     arguments = parser.parse_args()

@@ -101,7 +101,7 @@ def _as_command(name, command="", path="", content="", old="", new="", target=""
         "read": f"cat {path}",
         "write": f"mkdir -p $(dirname {path}) && printf %s {shlex.quote(content)} > {path}",
         "edit": f"sed -i 's/^{old.strip()}$/{new.strip()}/' {path}",
-        "run_tests": f"python -m pytest -q {target}",
+        "run_tests": f"PYTHONDONTWRITEBYTECODE= python -m pytest -q {target}",
     }[name]
 
 
@@ -119,10 +119,5 @@ pytest -rA {" ".join(files)}
 """
     # Its parser cuts ids at the first space.
     lists = {key: [x.split()[0] for x in task.model_dump()[key]] for key in ("FAIL_TO_PASS", "PASS_TO_PASS")}
-    extra = {
-        "version": "",
-        "eval_script": script,
-        "log_parser": "parse_log_pytest",
-        "eval_type": "pass_and_fail",
-    }
-    return task.model_dump() | lists | extra
+    grading = {"eval_script": script, "log_parser": "parse_log_pytest", "eval_type": "pass_and_fail"}
+    return task.model_dump() | lists | grading | {"version": ""}

@@ -6,25 +6,27 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-import docker
-
 from benchmarks import speed, workload
 from benchmarks.contenders import Ours
 from benchmarks.scale import kilobytes
+from repairgym import get_backend
+from repairgym.sandbox.docker import LABEL
 from repairgym.store.home import home_folder
+from repairgym.store.scratch import Scratch
 
 RESETS, DEPTH = 5000, 1000
 
 
 def _footprint():
     time.sleep(3)  # Lets the spares start and the old sandboxes go.
+    ours = f"{LABEL}={Scratch.current().owned}"
     return {
         "memory_mb": kilobytes("/proc/self/status", "VmRSS") * 1024 / 1e6,
         "kernel_mb": kilobytes("/proc/meminfo", "SUnreclaim") * 1024 / 1e6,
         "descriptors": len(os.listdir("/proc/self/fd")),
         "mounts": len(Path("/proc/mounts").read_text().splitlines()),
         "disk_mb": int(subprocess.check_output(["du", "-sB1", home_folder()]).split()[0]) / 1e6,
-        "containers": len(docker.APIClient(**docker.utils.kwargs_from_env()).containers(all=True)),
+        "containers": len(get_backend("docker").client.containers(all=True, filters={"label": ours})),
     }
 
 

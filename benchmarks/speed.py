@@ -74,17 +74,20 @@ def grade(contender, count):
     return sample(lambda: contender.grade(contender.task.patch), count, warm_up=1)
 
 
-# How many samples for the usual way, native and docker; then the speed-ups that the two aim for.
+ROUNDS = 3
+"""The contenders take turns, so that a slow spell of the machine falls on all of them."""
+
+# Samples a round for the usual way, native and docker; then the speed-ups that the two aim for.
 MEASURES = {
-    reset: ((20, 400, 40), (20, 1)),
-    reset_after_idle: ((8, 8, 8), (20, 10)),
-    bash: ((60, 1000, 1000), (15, 10)),
-    read: ((60, 3000, 3000), (100, 30)),
-    edit: ((60, 3000, 3000), (100, 30)),
-    fork: ((6, 200, 30), (20, 1)),
-    run_tests: ((15, 30, 30), (2, 2)),
-    episode: ((6, 10, 10), (3, 1.5)),
-    grade: ((10, 15, 15), (2, 1)),
+    reset: ((7, 150, 15), (20, 1)),
+    reset_after_idle: ((4, 4, 4), (20, 10)),
+    bash: ((20, 400, 400), (15, 10)),
+    read: ((20, 1000, 1000), (100, 30)),
+    edit: ((20, 1000, 1000), (100, 30)),
+    fork: ((2, 70, 12), (20, 1)),
+    run_tests: ((7, 10, 10), (2, 2)),
+    episode: ((2, 4, 4), (3, 1.5)),
+    grade: ((4, 6, 6), (2, 1)),
 }
 
 
@@ -93,10 +96,11 @@ def run(task, only):
     for measure, (counts, targets) in MEASURES.items():
         if only and measure.__name__ not in only:
             continue
-        row = results[measure.__name__] = {}
-        for name, count in zip(("usual", "native", "docker"), counts, strict=True):
+        seconds = {"usual": [], "native": [], "docker": []}
+        for _, (name, count) in itertools.product(range(ROUNDS), zip(seconds, counts, strict=True)):
             with closing(Usual(task) if name == "usual" else Ours(task, name)) as contender:
-                row[name] = summary(measure(contender, count))
+                seconds[name] += measure(contender, count)
+        row = results[measure.__name__] = {name: summary(each) for name, each in seconds.items()}
         for name, target in zip(("native", "docker"), targets, strict=True):
             row[name] |= {"speedup": speedup(row["usual"], row[name]), "target": target}
         _show(measure.__name__, row)
@@ -114,7 +118,6 @@ def _show(measure, row):
     for name, figures in row.items():
         line = "  {name:7}median {median_ms:9.2f} ms   p95 {p95_ms:9.2f} ms   mean {mean_ms:9.2f} ms"
         if "speedup" in figures:
-            line += "   {speedup:6.1f}x, target {target}x" + (
-                " MISSED" * (figures["speedup"] < figures["target"])
-            )
+            line += "   {speedup:6.1f}x, target {target}x"
+            line += " MISSED" if figures["speedup"] < figures["target"] else ""
         print(line.format(name=name, **figures), flush=True)

@@ -11,7 +11,7 @@ from repairgym.harness.visible_tests import run_visible_tests
 from projects import FIXED, shell
 
 SITE = "/opt/toolchain/lib/python3.10/site-packages"
-SERVER = "pgrep -f 'driver.py [s]erve'; true"
+SERVER = "pgrep -f 'pytest_[s]erver'; true"
 VARIED = b"""import os, random, signal, sys, gc, warnings, pytest
 def test_state():
     warnings.warn("careful")
@@ -70,6 +70,22 @@ def test_a_change_to_installed_packages_is_seen(native_sandbox, change):
     assert both(native_sandbox) != "3 passed."
 
 
+@pytest.mark.parametrize(
+    "change",
+    [f"echo 'MARK = 1' >> {SITE}/coverage/__init__.py", "echo 'MARK = 1' > coverage.py"],
+    ids=["edited", "shadowed"],
+)
+def test_what_plugins_import_is_kept_warm_until_it_changes(make_env, change):
+    """This task's test extra brings pytest-cov, which imports coverage."""
+    sandbox = make_env(tasks=repairgym.load_tasks("starter", limit=1)).unwrapped._workspace.sandbox
+    sandbox.write("test_it.py", b"import coverage\ndef test_it(): assert not hasattr(coverage, 'MARK')\n")
+    assert [both(sandbox, "test_it.py") for _ in range(2)] == ["1 passed."] * 2
+    loaded = shell(sandbox, f"cat /proc/$({SERVER})/maps")
+    assert ("coverage" in loaded, "/testbed" in loaded) == (True, False)
+    shell(sandbox, change)
+    assert both(sandbox, "test_it.py").endswith("1 failed.")
+
+
 def test_where_the_repository_is_pytest_its_edits_are_seen(toy_task):
     task = repairgym.Task(
         instance_id="pytest",
@@ -96,6 +112,12 @@ def test_same_length_edits_within_a_second_always_run(native_sandbox):
         assert run(native_sandbox, "test_now.py") == "1 passed."
         shell(native_sandbox, "python -m py_compile calc/__init__.py")
         native_sandbox.run("env -u PYTHONDONTWRITEBYTECODE python -m pytest test_now.py", timeout=60)
+
+
+def test_an_edit_that_keeps_size_and_time_still_runs(native_sandbox):
+    stored = "ls tests/__pycache__/test_calc.*-pytest-*.pyc"
+    shell(native_sandbox, f"{stored}; sed -i 's/== 3/== 4/' tests/*.py; touch -r README.md tests/*.py")
+    assert both(native_sandbox).endswith("1 failed, 1 passed.")
 
 
 def test_nothing_is_compiled_at_run_time(native_sandbox):

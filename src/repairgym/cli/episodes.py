@@ -140,9 +140,8 @@ def train(
         def report(row: Any) -> None:
             reward = "none" if row.reward is None else f"{row.reward:.3f}"
             flat = f"{row.flat_groups} of {row.groups} groups flat"
-            advance(
-                f"step {row.step}: loss {row.loss:.3g}{'' if row.updated else ' (no update)'}, reward {reward}, {flat}, {row.errors} errors"
-            )
+            loss = f"loss {row.loss:.3g}" if row.updated else "no update"
+            advance(f"step {row.step}: {loss}, reward {reward}, {flat}, {row.errors} errors")
 
         result = repairgym.train(
             selected,

@@ -72,6 +72,9 @@ printf '%s\\n' {shlex.join(dependencies)} | uv pip install --no-deps -r -
 
 
 def finish_snapshot() -> str:
+    """Rewriting uses pytest's private functions. Where that fails, tests are only slower to start."""
+    rewrite = shlex.quote(in_sandbox_file("rewrite_tests.py").decode())
     return f"""
 {compile_bytecode("$PWD")}
-{compile_bytecode(_SITE_PACKAGES)}"""
+{compile_bytecode(_SITE_PACKAGES)}
+python -c {rewrite} >/dev/null 2>&1 || true"""

@@ -12,7 +12,7 @@ from repairgym.verdict import TestResult
 RESULTS = "results.jsonl"
 _OPTIONS = (
     *("--rootdir=.", "--continue-on-collection-errors", "--maxfail=0", "--tb=short", "--color=no"),
-    *("-p", "no:randomly", "-o", "cache_dir=/tmp/.pytest_cache"),
+    *("-p", "no:randomly"),
 )
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
 # pytest shortens long reprs in the middle, which leaves pieces of addresses behind.
@@ -45,20 +45,20 @@ def input_files(
         "last": last,
         "test_seconds": test_seconds,
     }
-    driver = in_sandbox_file("pytest_driver.py")
-    return {"driver.py": driver, "request.json": json.dumps(request).encode(), RESULTS: b""}
+    programs = {name: in_sandbox_file(name) for name in ("pytest_driver.py", "pytest_server.py")}
+    return programs | {"request.json": json.dumps(request).encode(), RESULTS: b""}
 
 
 def cold_command(folder: str) -> str:
-    return f"exec python {folder}/driver.py once"
+    return f"exec python {folder}/pytest_driver.py"
 
 
 def warm_command(folder: str) -> str:
-    """Asks the server, starting one if there is none or if it finds itself out of date."""
+    """Asks the server, starting one if there is none or it is out of date. Failing that, runs cold."""
     return f"""
 for attempt in 1 2; do
-  {{ read -r server < {folder}/server && kill -0 "$server"; }} 2>/dev/null ||
-    python {folder}/driver.py serve || exit
+  {{ read -r server < {folder}/server && kill -0 "$server" || python {folder}/pytest_server.py; }} \\
+    >/dev/null 2>&1 || break
   echo $$ > {folder}/requests
   read -r code < {folder}/replies || exit 137
   [ "$code" = restart ] || exit "$code"

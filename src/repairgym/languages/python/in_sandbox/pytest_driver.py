@@ -1,29 +1,61 @@
 """Runs pytest as `request.json` beside this file asks, and records each result as a line of JSON.
 
-`once` does so in this process. `serve` imports pytest, goes to the background and forks for each
-request. Either way pytest is imported before the repository is on the path, so nothing shadows it.
+pytest is imported before the repository is on the path, so nothing there can shadow it.
 """
 
 import atexit
+import functools
 import gc
-import importlib
+import importlib.util
 import json
 import os
 import signal
 import sys
+import tempfile
 import traceback
-from typing import Any, Dict, List, NoReturn, Optional, Tuple
+from typing import Any, Dict, List, NoReturn, Tuple
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 REPO_ROOT = os.getcwd()
-RESTART = "restart"
 _SEVERITY = ["passed", "xpassed", "xfailed", "skipped", "error", "failed"]
 _MESSAGE_CHARACTERS = 4000
 
-del sys.path[0]
+sys.path[:] = [path for path in sys.path if path != HERE]
 # Importing makes many objects and no garbage.
 gc.disable()
 import pytest  # noqa: E402
+from _pytest import capture  # noqa: E402
+from _pytest.assertion import rewrite  # noqa: E402
+from _pytest.config import default_plugins  # noqa: E402
+
+
+def in_repository(path: str) -> bool:
+    return (os.path.realpath(path) + "/").startswith(REPO_ROOT + "/")
+
+
+def _load_runner() -> None:
+    """Import what pytest would in any case, and make it check its stored tests by content, not by time."""
+    for name in [*("_pytest." + plugin for plugin in default_plugins), "pdb", "faulthandler"]:
+        importlib.import_module(name)
+    read_by_time = getattr(rewrite, "_read_pyc", None)
+
+    def read_by_content(source: Any, stored: Any, *rest: Any) -> Any:
+        try:
+            with open(source, "rb") as text, open(stored, "rb") as code:
+                fresh = code.read().endswith(importlib.util.source_hash(text.read()))
+        except (OSError, AttributeError):
+            return None
+        return read_by_time(source, stored, *rest) if fresh and read_by_time else None
+
+    if not in_repository(rewrite.__file__):
+        vars(rewrite)["_read_pyc"] = read_by_content
+        # Captured output is read and cut three times a test, which is slow on a FUSE file system.
+        vars(capture)["TemporaryFile"] = functools.partial(tempfile.TemporaryFile, dir="/dev/shm")
+    if hasattr(gc, "freeze"):
+        gc.freeze()
+
+
+_load_runner()
 
 
 def _message(report: Any) -> str:
@@ -102,7 +134,7 @@ class Recorder:
         self._record("finished", nodeid, *self._results.pop(nodeid, ("error", "No result was reported.")))
 
 
-def run() -> NoReturn:
+def run(*plugins: object) -> NoReturn:
     code = 3
     try:
         gc.enable()
@@ -113,8 +145,9 @@ def run() -> NoReturn:
         importlib.invalidate_caches()
         # One missing file would make pytest run nothing at all.
         files = [path for path in request["files"] if os.path.exists(path)]
-        sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *request["args"], *files]
-        code = int(pytest.main(sys.argv[1:], plugins=[Recorder(request)]))
+        program = os.path.join(os.path.dirname(pytest.__file__), "__main__.py")
+        sys.argv = [program, "-o", f"cache_dir={HERE}/cache", *request["args"], *files]
+        code = int(pytest.main(sys.argv[1:], plugins=[Recorder(request), *plugins]))
     except BaseException:  # noqa: BLE001 - a forked child must never return into the server's loop.
         traceback.print_exc()
     finally:
@@ -126,78 +159,5 @@ def run() -> NoReturn:
         os._exit(code)
 
 
-def _in_repository(path: str) -> bool:
-    return (os.path.realpath(path) + "/").startswith(REPO_ROOT + "/")
-
-
-def _inputs() -> List[str]:
-    """Every file and folder whose change could have made start-up go another way."""
-    files = {getattr(module, "__file__", None) for module in list(sys.modules.values())} - {None, __file__}
-    folders = [path for path in sys.path if os.path.isdir(path)]
-    paths = {sys.executable, os.path.expanduser("~/.local"), *map(str, files)}
-    paths |= {os.path.dirname(str(file)) for file in files}
-    for folder in folders:
-        paths |= {os.path.join(folder, name) for name in ("sitecustomize.py", "usercustomize.py")}
-        if not _in_repository(folder):
-            paths |= {folder, *(os.path.join(folder, x) for x in os.listdir(folder) if x.endswith(".pth"))}
-    return sorted(paths)
-
-
-def _stamp(path: str) -> Optional[Tuple[int, int, int]]:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_size
-
-
-def _attach(output: str) -> None:
-    fd = os.open(output, os.O_WRONLY)
-    os.dup2(fd, 1)
-    os.dup2(fd, 2)
-    os.close(fd)
-
-
-def serve() -> None:
-    """A client writes its process id to the FIFO `requests`, and reads the exit code from `replies`."""
-    inputs = _inputs()
-    stamps = [_stamp(path) for path in inputs]
-    # The repository is pytest, or part of it: what is loaded here is not what the next run must see.
-    must_start_cold = any(stamp and _in_repository(path) for path, stamp in zip(inputs, stamps))
-    for name in ("requests", "replies"):
-        if os.path.lexists(os.path.join(HERE, name)):
-            os.unlink(os.path.join(HERE, name))
-        os.mkfifo(os.path.join(HERE, name))
-    requests = os.open(os.path.join(HERE, "requests"), os.O_RDWR)
-    server = os.fork()
-    if server:
-        with open(os.path.join(HERE, "server"), "w") as file:
-            print(server, file=file)
-        os._exit(0)
-    os.setsid()
-    _attach(os.devnull)
-    if hasattr(gc, "freeze"):
-        gc.freeze()
-    while True:
-        client = int(os.read(requests, 64))
-        with open(os.path.join(HERE, "replies"), "w") as reply:
-            if not must_start_cold and stamps != [_stamp(path) for path in inputs]:
-                os.unlink(os.path.join(HERE, "server"))
-                print(RESTART, file=reply)
-                return
-            child = os.fork()
-            if not child:
-                os.close(requests)
-                reply.close()
-                os.setpgid(0, 0)
-                os.chdir(REPO_ROOT)
-                _attach(f"/proc/{client}/fd/1")
-                if must_start_cold:
-                    os.execv(sys.executable, [sys.executable, __file__, "once"])
-                run()
-            status = os.waitpid(child, 0)[1]
-            print(os.WEXITSTATUS(status) if os.WIFEXITED(status) else 128 + os.WTERMSIG(status), file=reply)
-
-
 if __name__ == "__main__":
-    serve() if sys.argv[1] == "serve" else run()
+    run()
