@@ -12,7 +12,7 @@ import repairgym
 from repairgym.sandbox.bubblewrap import find_bubblewrap
 from repairgym.store.scratch import remove_tree
 
-from projects import cli
+from projects import call, cli
 
 USER = 54321
 
@@ -124,3 +124,25 @@ def test_doctor_explains_blocked_user_namespaces_and_auto_falls_back_to_docker(t
         "rollout", folder / "tasks.json", "--policy", "reference", "--out", folder / "run", prefix=blocked
     )
     assert "resolved, reward 1.000" in played.stderr
+
+
+def test_a_full_disk_is_an_error_and_never_a_reward(toy_task, toy_image, folder):
+    small_disk = [
+        find_bubblewrap(),
+        "--dev-bind",
+        "/",
+        "/",
+        "--size",
+        str(600 << 20),
+        "--tmpfs",
+        folder / "disk",
+    ]
+    (folder / "tasks.json").write_text(toy_task.model_dump_json())
+    (folder / "filler.py").write_text(
+        f"act = lambda _: {call('bash', command='head -c 600M /dev/zero > /tmp/big')!r}"
+    )
+    arguments = ("rollout", folder / "tasks.json", "--policy", "python:filler:act", "--backend", "native")
+    env = {"REPAIRGYM_SCRATCH": str(folder / "disk"), "PYTHONPATH": str(folder)}
+    played = cli(*arguments, "--out", folder / "run", env=env, prefix=small_disk, status=1)
+    assert "No space left" in played.stderr
+    assert [episode.reward for episode in repairgym.load_run(folder / "run")] == [None]

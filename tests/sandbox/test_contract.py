@@ -71,6 +71,21 @@ def test_commands_cannot_reach_the_guest(sandbox):
     assert shell(sandbox, "grep CapEff /proc/self/status") == "CapEff:\t0000000000000000\n"
 
 
+def test_file_requests_cannot_reach_the_guests_own_files(sandbox):
+    shell(sandbox, "ln -s /proc/self/fd through-a-link")
+    for path in ("/proc/self/mem", *(f"through-a-link/{fd}" for fd in range(40))):
+        with pytest.raises(OSError, match=r"."):
+            sandbox.read(path)
+        with pytest.raises(OSError, match=r"."):
+            sandbox.write(path, b"0")
+
+
+def test_a_folder_that_the_agent_filled_is_no_failure_of_ours(sandbox):
+    sandbox.run("head -c 70M /dev/zero > /dev/shm/big", timeout=30)
+    with pytest.raises(OSError, match="full"):
+        sandbox.write("/dev/shm/more", bytes(100_000))
+
+
 def test_the_repository_may_be_deleted(sandbox):
     shell(sandbox, "rm -rf /testbed")
     assert shell(sandbox, "pwd; ls -A") == "/testbed\n"

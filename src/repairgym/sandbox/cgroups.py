@@ -73,7 +73,10 @@ class Cgroups:
         if not self._parents:
             return None
         with suppress(KeyError, IndexError):
-            return self._idle[limits].pop()
+            # A sweep from another PID namespace cannot tell that we are alive.
+            idle = self._idle[limits].pop()
+            if all(folder.exists() for folder in idle.folders):
+                return idle
         name = f"{_PREFIX}{self._pid}-{secrets.token_hex(4)}"
         try:
             cgroup = Cgroup(self._parents[0] / name, self._parents[1] / name)

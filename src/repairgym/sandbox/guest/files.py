@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from os import stat_result
 
+    Vet = Callable[[stat_result], None]
     Visitor = Callable[[bytes, stat_result, list[bytes]], None]
 
 KIND, FOLDER, REGULAR, SYMLINK, FIFO = 0o170000, 0o040000, 0o100000, 0o120000, 0o010000
@@ -21,11 +22,11 @@ NOT_STATE = {
 }
 
 
-def read(path: bytes, most: int = 1 << 62) -> bytes:
+def read(path: bytes, most: int = 1 << 62, vet: "Vet | None" = None) -> bytes:
     # Without O_NONBLOCK, opening a FIFO would hang the guest.
     fd = posix.open(path, posix.O_RDONLY | posix.O_NONBLOCK)
     try:
-        size = _regular_size(fd)
+        size = _regular_size(fd, vet)
         chunks, total = [], 0
         while max(size, total) <= most and (chunk := posix.read(fd, max(size - total + 1, 4096))):
             chunks.append(chunk)
@@ -37,7 +38,7 @@ def read(path: bytes, most: int = 1 << 62) -> bytes:
         posix.close(fd)
 
 
-def write(path: bytes, data: bytes) -> None:
+def write(path: bytes, data: bytes, vet: "Vet | None" = None) -> None:
     flags = posix.O_WRONLY | posix.O_CREAT | posix.O_NONBLOCK
     try:
         fd = posix.open(path, flags, 0o644)
@@ -46,7 +47,7 @@ def write(path: bytes, data: bytes) -> None:
         fd = posix.open(path, flags, 0o644)
     try:
         # Cut afterwards: ext4 flushes a file to disk when it is emptied and then rewritten.
-        longer = _regular_size(fd) > len(data)
+        longer = _regular_size(fd, vet) > len(data)
         write_all(fd, data)
         if longer:
             posix.ftruncate(fd, len(data))
@@ -66,8 +67,10 @@ def make_folder(path: bytes) -> None:
         posix.mkdir(path, 0o755)
 
 
-def _regular_size(fd: int) -> int:
+def _regular_size(fd: int, vet: "Vet | None") -> int:
     status = posix.fstat(fd)
+    if vet:
+        vet(status)
     if status.st_mode & KIND == FOLDER:
         raise OSError(errno.EISDIR, "Is a directory")
     if status.st_mode & KIND != REGULAR:

@@ -45,6 +45,10 @@ def _join_cgroups(fds: bytes) -> bool:
     return joined
 
 
+def _identity(status: "stat_result") -> tuple[int, int]:
+    return status.st_dev, status.st_ino
+
+
 class Server:
     def __init__(self, settings: list[bytes]) -> None:
         memory, processes, disk, oom_fd, own_user_namespace = map(int, settings[:5])
@@ -55,22 +59,36 @@ class Server:
         self._watchdog = Watchdog(self._changes, memory, processes, disk, oom_fd)
         if own_user_namespace:
             self._watchdog.limit_processes_of_user()
+        self._proc = posix.stat(b"/proc/self").st_dev
+        self._own_files = {_identity(posix.fstat(fd)) for fd in (2, self._watchdog.oom_fd) if fd >= 0}
         self.shell = Shell(_environment(settings[6:]), self._watchdog)
 
     def run(self, command: bytes, timeout: bytes, most: bytes, *env: bytes) -> list[bytes]:
         code, stopped_by, output = self.shell.run(command, float(timeout), int(most), _environment(list(env)))
+        if self._watchdog.machine_is_full():  # The command may have failed for that alone.
+            raise OSError(errno.ENOSPC, "No space left on the machine")
         return [b"%d" % code, stopped_by, output.head, b"%d" % output.omitted, output.tail]
 
     def read(self, path: bytes, most: bytes) -> list[bytes]:
         enter_repository()
-        return [files.read(path, int(most))]
+        return [files.read(path, int(most), self._refuse_own)]
 
     def write(self, path: bytes, data: bytes) -> list[bytes]:
         enter_repository()
-        files.write(path, data)
+        try:
+            files.write(path, data, self._refuse_own)
+        except OSError as error:
+            if error.errno != errno.ENOSPC or self._watchdog.machine_is_full():
+                raise
+            raise OSError(errno.EDQUOT, "That folder is full") from None  # Such as /dev/shm.
         if self._watchdog.disk_grew_past_limit():
             raise OSError(errno.EDQUOT, "The sandbox is over its disk limit")
         return []
+
+    def _refuse_own(self, status: "stat_result") -> None:
+        """Here /proc/self is the guest, and its descriptors lead out of the sandbox."""
+        if status.st_dev == self._proc or _identity(status) in self._own_files:
+            raise OSError(errno.EACCES, "Only a shell command can use /proc")
 
     def changes(self, root: bytes, contents: bytes) -> list[bytes]:
         def report(path: bytes, status: "stat_result", names: list[bytes]) -> None:

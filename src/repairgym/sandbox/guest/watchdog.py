@@ -29,16 +29,16 @@ def _proc(pid: int, name: bytes) -> bytes:
 
 def _free_bytes() -> int:
     status = posix.statvfs(b"/")
-    return status.f_bfree * status.f_frsize
+    return status.f_bavail * status.f_frsize
 
 
 class Watchdog:
     def __init__(self, changes: files.Changes, memory: int, processes: int, disk: int, oom_fd: int) -> None:
         self._changes, self._memory, self._processes, self._disk = changes, memory, processes, disk
-        self._oom_fd = oom_fd
+        self.oom_fd = oom_fd
         for path in _OOM_COUNTERS:
-            if self._oom_fd < 0 and posix.access(path, posix.R_OK):
-                self._oom_fd = posix.open(path, posix.O_RDONLY)
+            if self.oom_fd < 0 and posix.access(path, posix.R_OK):
+                self.oom_fd = posix.open(path, posix.O_RDONLY)
         self._oom_kills = 0
         self.out_of_memory()
         self._used, self._free, self._next_measure = 0, _free_bytes(), time.monotonic() + 1
@@ -54,12 +54,15 @@ class Watchdog:
         if hard < 0 or most < hard:
             resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
+    def machine_is_full(self) -> bool:
+        return _free_bytes() < 1 << 20
+
     def out_of_memory(self) -> bool:
         """Whether the kernel has killed a process for memory since the last call."""
-        if self._oom_fd < 0:
+        if self.oom_fd < 0:
             return False
         before = self._oom_kills
-        self._oom_kills = _number_after(b"oom_kill ", posix.pread(self._oom_fd, 4096, 0))
+        self._oom_kills = _number_after(b"oom_kill ", posix.pread(self.oom_fd, 4096, 0))
         return self._oom_kills > before
 
     def exceeded(self) -> bytes:
