@@ -131,6 +131,9 @@ def test_a_commit_is_read_exactly_whatever_its_attributes(tmp_path):
     snapshot = read_commit(f"file://{tmp_path}", "main")
     assert {path: blob.data.decode() for path, blob in snapshot.files.items()} == files | {"link": "tests"}
     assert (snapshot.version, str(snapshot.date)) == ("2.5.1", "2023-04-18")
+    # A git folder on its own, with no settings to say that it is bare.
+    (tmp_path / ".git/config").unlink()
+    assert read_commit(str((tmp_path / ".git").rename(tmp_path / "alone")), "main") == snapshot
 
 
 @pytest.fixture

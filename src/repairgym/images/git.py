@@ -2,10 +2,10 @@
 
 import datetime
 import logging
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from repairgym.errors import BuildError, SetupError
@@ -24,68 +24,70 @@ def commit_id(location: str, revision: str) -> str:
     """A full id names the same files everywhere and for ever; anything else must be looked up."""
     if _COMMIT_ID.fullmatch(revision):
         return revision
-    with _commit(location, revision) as commit:
-        return commit.hexsha
+    with _commit(location, revision) as (_, commit):
+        return commit
 
 
 def read_commit(location: str, revision: str) -> Snapshot:
-    with _commit(location, revision) as commit:
-        run, files = commit.repo.git, {}
+    with _commit(location, revision) as (run, commit):
+        files = {}
         # Not `git archive`, which leaves out and rewrites files as .gitattributes asks.
-        for row in run.ls_tree("-rz", "--full-tree", commit.hexsha, stdout_as_string=False).split(b"\0")[:-1]:
-            facts, _, path = row.partition(b"\t")
-            mode, kind, blob_id = facts.decode().split()
+        for row in run.ls_tree("-rz", "--full-tree", commit, stdout_as_string=False).split(b"\0")[:-1]:
+            facts, _, name = row.partition(b"\t")
+            (mode, kind, blob_id), path = facts.decode().split(), name.decode(errors="surrogateescape")
             if kind == "blob":
-                known = {"120000": SYMLINK, "100755": EXECUTABLE}.get(mode, REGULAR)
-                files[path.decode(errors="surrogateescape")] = Blob(run.get_object_data(blob_id)[3], known)
-        tag = run.describe("--tags", "--abbrev=0", commit.hexsha, with_exceptions=False)
-        version = re.search(r"\d+(\.\d+)+", tag)
-        date = datetime.datetime.fromtimestamp(commit.committed_date, datetime.UTC).date()
+                try:
+                    data = run.get_object_data(blob_id)[3]
+                except ValueError:
+                    raise BuildError(f"{location} lacks the contents of {path}. Use a full clone.") from None
+                files[path] = Blob(data, {"120000": SYMLINK, "100755": EXECUTABLE}.get(mode, REGULAR))
+        version = re.search(
+            r"\d+(\.\d+)+", run.describe("--tags", "--abbrev=0", commit, with_exceptions=False)
+        )
+        seconds = int(run.rev_list("--timestamp", "--max-count=1", commit).split()[0])
+        date = datetime.datetime.fromtimestamp(seconds, datetime.UTC).date()
         return Snapshot(files, date, version[0] if version else "0.0.0")
 
 
 @contextmanager
-def _commit(location: str, revision: str) -> Iterator["git.Commit"]:
+def _commit(location: str, revision: str) -> Iterator[tuple["git.Git", str]]:
+    """git, run in a repository that holds the commit, and the commit's full id."""
     try:
         import git
     except ImportError as error:
         raise SetupError("Tasks from git repositories need the git program. Install git.") from error
     if location.startswith("-") or revision.startswith("-"):
         raise BuildError(f"{location!r} at {revision!r} is no repository and commit. Correct the task's row.")
+    local = Path(location).expanduser() if ":" not in location.partition("/")[0] else None
+    # Checked here, because git would go on to a repository further up.
+    if local and not any((local / name).exists() for name in (".git", "HEAD")):
+        raise BuildError(f"{location} is not a git repository. Correct the task's `source`.")
     with Scratch.current().temporary_folder() as folder:
+        run = git.Git(local or folder)
         try:
-            local = ":" not in location.partition("/")[0]
-            repo = (
-                git.Repo(os.path.expanduser(location), expand_vars=False)
-                if local
-                else git.Repo.init(folder, bare=True)
-            )
-            with repo:
-                if not local:
-                    _fetch(repo, location, revision)
-                found = repo.git.rev_parse(
-                    "--verify", "--quiet", f"{revision}^{{commit}}", with_exceptions=False
-                )
-                if not found:
-                    raise BuildError(
-                        f"{location} has no commit {revision}. Correct `base_commit`, or fetch it."
-                    )
-                yield repo.commit(found)
-        except (git.NoSuchPathError, git.InvalidGitRepositoryError):
-            raise BuildError(f"{location} is not a git repository. Correct the task's `source`.") from None
+            if not local:
+                _fetch(run, location, revision)
+            run.rev_parse("--git-dir")
+            found = run.rev_parse("--verify", "--quiet", f"{revision}^{{commit}}", with_exceptions=False)
+            if not found:
+                raise BuildError(f"{location} has no commit {revision}. Correct `base_commit`, or fetch it.")
+            yield run, found
         except git.GitCommandError as error:
             said = str(error.stderr).strip().removeprefix("stderr: ")
             raise BuildError(f"git could not read {location}: {said}. Check `source` or `repo`.") from None
+        finally:
+            run.clear_cache()
 
 
-def _fetch(repo: "git.Repo", url: str, revision: str) -> None:
+def _fetch(run: "git.Git", url: str, revision: str) -> None:
     import git
 
     log.info("Fetching %s", url)
-    repo.git.update_environment(GIT_TERMINAL_PROMPT="0", GIT_ALLOW_PROTOCOL="file:git:http:https:ssh")
+    run.update_environment(GIT_TERMINAL_PROMPT="0", GIT_ALLOW_PROTOCOL="file:git:http:https:ssh")
+    run.init("--bare")
     if _COMMIT_ID.fullmatch(revision):
         with suppress(git.GitCommandError):  # Not every server hands out single commits.
-            repo.git.fetch("--depth=1", url, revision)
+            run.fetch("--depth=1", url, revision)
             return
-    repo.git.fetch("--tags", url, "+refs/heads/*:refs/heads/*", "+HEAD:refs/heads/default-branch")
-    repo.git.symbolic_ref("HEAD", "refs/heads/default-branch")
+    run.fetch("--tags", url, "+refs/heads/*:refs/heads/*", "+HEAD:refs/heads/default-branch")
+    run.symbolic_ref("HEAD", "refs/heads/default-branch")
