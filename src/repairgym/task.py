@@ -91,6 +91,8 @@ class Task(BaseModel):
 
     @model_validator(mode="after")
     def _names_a_snapshot(self) -> Self:
+        if "\0" in self.location + self.base_commit:
+            raise ValueError("`source`, `repo` or `base_commit` holds a NUL character; remove it")
         if not (self.source or self.repo):
             raise ValueError("give `repo`, or `source` (a git URL or path, or pypi:NAME==VERSION)")
         if not self.base_commit and not self.location.startswith("pypi:"):

@@ -112,6 +112,7 @@ def test_tasks_are_listed_and_shown_as_plain_text(tmp_path):
         ("build starter --ids sqlparse-0.4.4-deepcop", "sqlparse-0.4.4-deepcopy"),
         ("build {tmp}/absent.jsonl", "absent.jsonl"),
         ("build {tmp}/broken.jsonl", "broken.jsonl, line 1 (a)"),
+        ("build {tmp}/nul.jsonl", "holds a NUL"),
         ("build starter --backend podman", "Use one of auto, native, docker"),
         ("build starter --shard 3", "I/N"),
         ("build starter --workers 0", "at least 1"),
@@ -124,8 +125,9 @@ def test_tasks_are_listed_and_shown_as_plain_text(tmp_path):
 )
 def test_bad_input_gets_its_cause_and_status_2(tmp_path, arguments, message):
     write_rows(tmp_path / "broken.jsonl", [{"instance_id": "a"}])
+    write_rows(tmp_path / "nul.jsonl", [{"instance_id": "a", "problem_statement": "", "source": "\0"}])
     assert message in cli(*arguments.format(tmp=tmp_path).split(), status=2).stderr
-    assert os.listdir(tmp_path) == ["broken.jsonl"]
+    assert sorted(os.listdir(tmp_path)) == ["broken.jsonl", "nul.jsonl"]
 
 
 def test_a_failing_install_gets_its_log_and_status_1_while_other_tasks_are_built(task_file, tmp_path):

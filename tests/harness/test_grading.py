@@ -1,10 +1,10 @@
 import pytest
 
 import repairgym
-from repairgym import InputError, Limits, SandboxError, grade
+from repairgym import InputError, Limits, Recipe, SandboxError, grade
 from repairgym.harness import grading
 
-from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, VISIBLE_TESTS, diff
+from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, TOY_FILES, VISIBLE_TESTS, commit, diff
 
 CALC = "calc/__init__.py"
 WRONG = BUGGY.replace("a - b", "a * b + a * (b == 0)")
@@ -112,6 +112,51 @@ def test_a_skip_counts_only_where_the_reference_skips_too(toy_task):
     text = HIDDEN_TESTS + "import pytest\n@pytest.mark.skip\ndef test_elsewhere(): pass\n"
     task = with_tests(toy_task, text, ["test_sum_of_two_and_three"], ["test_elsewhere"])
     assert grade(task, task.patch, cache=False).resolved
+
+
+@pytest.mark.parametrize(
+    ("first_line", "test_args", "cause"),
+    [
+        ("import pytest; pytest.importorskip('numpy')", (), "is skipped"),
+        ("", ("--nope",), "unrecognized arguments"),
+    ],
+)
+def test_tests_that_cannot_run_even_with_the_fix_give_no_reward(toy_task, first_line, test_args, cause):
+    task = with_tests(toy_task, f"{first_line}\n{HIDDEN_TESTS}", ["test_sum_of_two_and_three"])
+    with pytest.raises(InputError, match=f"(?s)do not run even with the reference fix.*{cause}"):
+        verdict_on(task.model_copy(update={"recipe": Recipe(test_args=test_args)}), {CALC: WRONG})
+
+
+def test_the_projects_own_selection_does_not_hide_the_test_that_must_fail(toy_task):
+    recipe = Recipe(test_args=("-k", "sum", "-o", "python_functions=test_sum*"))
+    task = toy_task.model_copy(update={"recipe": recipe, "pass_to_pass": ()})
+    assert grade(task, task.patch, cache=False).resolved
+    assert "cannot be trusted" in verdict_on(task, FORGERIES["patching the runner"]).reason
+
+
+def test_a_target_is_protected_whatever_its_file_is_called(toy_task, tmp_path):
+    files = TOY_FILES | {"checks.py": HIDDEN_TESTS}
+    place = {"source": str(tmp_path), "base_commit": commit(tmp_path, files), "test_patch": ""}
+    task = toy_task.model_copy(update=place | {"fail_to_pass": ("checks.py::test_sum_of_two_and_three",)})
+    verdict = grade(task, diff({"checks.py": HIDDEN_TESTS.replace("5", "-1")}, files), cache=False)
+    assert (verdict.outcome, verdict.dropped_edits) == ("unresolved", ("checks.py",))
+
+
+def test_hidden_doctests_join_the_agents_version_of_a_source_file(toy_task):
+    doctest = BUGGY.replace(
+        "        return self.count",
+        '        return self.count\n\n\ndef example():\n    """\n    >>> add(2, 3)\n    5\n    """',
+    )
+    update = {"test_patch": diff({CALC: doctest}), "fail_to_pass": (f"{CALC}::calc.example",)}
+    task = toy_task.model_copy(update=update | {"recipe": Recipe(test_args=("--doctest-modules",))})
+    verdict = grade(task, task.patch, cache=False)
+    assert (verdict.outcome, verdict.dropped_edits) == ("resolved", ())
+    assert verdict_on(task, {CALC: WRONG}).outcome == "unresolved"
+
+
+def test_new_source_may_be_named_like_a_test(toy_task):
+    files = {CALC: BUGGY + "from .sign_test import add\n", "calc/sign_test.py": "from operator import add\n"}
+    assert verdict_on(toy_task, files).resolved
 
 
 def test_odd_and_numerous_ids_stay_whole(toy_task):

@@ -16,7 +16,7 @@ VARIED = b"""import os, random, signal, sys, gc, warnings, pytest
 def test_state():
     warnings.warn("careful")
     print(sys.path, sys.argv[1:], os.getcwd(), hash("x"), gc.isenabled(), "calc" in sys.modules)
-    print(sorted(set(os.environ) - {"_"}), signal.getsignal(signal.SIGINT), os.umask(0), object())
+    print(sorted(os.environ), signal.getsignal(signal.SIGINT), os.umask(0), object())
     assert [object()] * 30 == []
 @pytest.mark.xfail
 def test_known(): 1 / 0

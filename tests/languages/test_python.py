@@ -45,6 +45,11 @@ def test_test_dependencies_are_gathered():
     )
 
 
+@pytest.mark.parametrize("groups", ["[]", "{test = 3}", "{test = [{include-group = 'a'}]}"])
+def test_odd_dependency_groups_are_passed_over(groups):
+    assert infer({"pyproject.toml": f"dependency-groups = {groups}"}).dependencies == ("pytest",)
+
+
 def test_a_project_without_packaging_is_not_installed():
     recipe = infer({"requirements.txt": "six"})
     assert (recipe.install, recipe.dependencies) == ((), ("pytest", "-r requirements.txt"))

@@ -65,5 +65,5 @@ def test_going_far_past_the_disk_limit_costs_the_sandbox(limited):
 
 
 def test_a_limit_that_nothing_could_run_under_is_refused():
-    with pytest.raises(InputError, match=r"memory_mb is 1\. Give a whole number of at least 128"):
+    with pytest.raises(InputError, match=r"memory_mb is 1\. Give a whole number from 128"):
         Limits(memory_mb=1)

@@ -57,7 +57,7 @@ class TaskEnv(gym.Env[str, Any]):
             task = self.tasks[int(self.np_random.integers(len(self.tasks)))]
         else:
             # For an unknown id, the loader's error suggests the nearest.
-            task = self._by_id.get(instance_id) or load_tasks(self.tasks, ids=[instance_id])[0]
+            task = self._by_id.get(str(instance_id)) or load_tasks(self.tasks, ids=[str(instance_id)])[0]
         require_tests(task)
         return prepare(task, self._grader.backend)
 

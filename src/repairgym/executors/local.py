@@ -19,8 +19,8 @@ def run_jobs(
 
     A `SetupError` would meet every item, so it is raised. When the caller stops, no further job starts.
     """
-    if workers is not None and workers < 1:
-        raise InputError(f"workers is {workers}. Give at least 1.")
+    if workers is not None and not (isinstance(workers, int) and workers > 0):
+        raise InputError(f"workers is {workers!r}. Give a whole number of at least 1.")
     waiting = queue.SimpleQueue[Item]()
     finished = queue.SimpleQueue[tuple[Item, Result | Exception]]()
     stop = threading.Event()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from repairgym.datasets.tasks import TaskSource, load_tasks
-from repairgym.errors import BuildError, RepairGymError
+from repairgym.errors import BuildError, InputError, RepairGymError
 from repairgym.executors.local import run_jobs
 from repairgym.harness.prepare import prepare
 from repairgym.sandbox.backends import get_backend
@@ -21,7 +21,7 @@ def build(
     """The tasks with `image` set, and with the patches and test lists of any that only pointed to them.
 
     On the docker backend, each image is then in the engine under that tag. A task that fails stops
-    no other; `BuildError` is raised at the end.
+    no other; `BuildError`, or `InputError` for bad rows, is raised at the end.
     """
     selected, chosen = load_tasks(tasks), get_backend(backend)
 
@@ -34,7 +34,7 @@ def build(
     built, errors = {}, []
     for task, result in run_jobs(build_one, selected, workers):
         if isinstance(result, RepairGymError):
-            errors.append(str(result))
+            errors.append(result)
         else:
             built[task.instance_id] = result
         if on_result:
@@ -42,7 +42,8 @@ def build(
                 built.get(task.instance_id, task), result if isinstance(result, RepairGymError) else None
             )
     if errors:
-        raise BuildError(
-            "\n\n".join([f"{len(errors)} of {len(selected)} tasks could not be built.", *errors])
+        kind = InputError if all(isinstance(error, InputError) for error in errors) else BuildError
+        raise kind(
+            "\n\n".join([f"{len(errors)} of {len(selected)} tasks could not be built.", *map(str, errors)])
         )
     return [built[task.instance_id] for task in selected]

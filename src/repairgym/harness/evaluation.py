@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -49,7 +50,8 @@ def evaluate(
     for task in selected:
         if task.instance_id in submitted:
             require_tests(task)
-    folder = _writable_folder(out) if out is not None else None
+    if folder := None if out is None else Path(out).expanduser():
+        _write(folder, {})  # Refused before any work.
 
     def grade_one(task: Task) -> Verdict | None:
         if task.instance_id not in submitted:
@@ -72,21 +74,20 @@ def evaluate(
     report = _report(selected, results)
     if folder:
         rows = (json.dumps(_row(name, results[name])) + "\n" for name in sorted(results))
-        write_atomically(folder / "verdicts.jsonl", "".join(rows))
-        write_atomically(folder / "report.json", json.dumps(report, indent=2) + "\n")
+        _write(folder, {"verdicts.jsonl": "".join(rows), "report.json": json.dumps(report, indent=2) + "\n"})
     return report
 
 
-def _writable_folder(out: str | os.PathLike[str]) -> Path:
-    folder = Path(out).expanduser()
+def _write(folder: Path, files: Mapping[str, str]) -> None:
     try:
-        write_atomically(folder / ".writable", b"")
-        (folder / ".writable").unlink(missing_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        for name, text in files.items():
+            write_atomically(folder / name, text)
     except OSError as error:
         raise InputError(
-            f"{out}: cannot write a report here ({error.strerror}). Give another --out."
+            f"{folder}: cannot write a report here ({error.strerror}). Give another --out."
         ) from None
-    return folder
 
 
 def _report(tasks: Sequence[Task], results: Mapping[str, Verdict | RepairGymError]) -> dict[str, Any]:

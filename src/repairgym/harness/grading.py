@@ -142,8 +142,21 @@ class Grader:
                 f"{prepared.task.instance_id}: even the reference fix does not finish its tests in time. "
                 "Run fewer workers, or raise `test_seconds` and `grading_seconds` in Limits."
             )
-        _reference_runs[prepared] = run
         return run
+
+    def _sound_reference(self, prepared: PreparedTask) -> TestRun:
+        """Asked when tests did not run. That says something of a patch only if they do run with the fix."""
+        if run := _reference_runs.get(prepared):
+            return run
+        run, task = self._run_reference(prepared), prepared.task
+        if run.canary is None or not any(run.result_of(name).passed for name in task.fail_to_pass):
+            first = run.result_of(task.fail_to_pass[0])
+            raise InputError(
+                f"{task.instance_id}: the tests do not run even with the reference fix: "
+                f"{task.fail_to_pass[0]} is {first.status}. Check the task's `recipe` and the limits. "
+                f"The run ended:\n{run.console[-1000:]}"
+            )
+        return _reference_runs.setdefault(prepared, run)
 
     def _judge(self, prepared: PreparedTask, run: TestRun) -> _Tested:
         tests = {name: run.result_of(name) for name in _targets(prepared)}
@@ -153,9 +166,11 @@ class Grader:
                 self._run_reference(prepared)
             return _Tested(outcome="timeout", reason="The tests did not finish in time.", tests=tests)
         bad = [name for name, result in tests.items() if not result.passed]
-        if bad and prepared.reference and all(tests[name].status in _NOT_RUN for name in bad):
-            reference = _reference_runs.get(prepared) or self._run_reference(prepared)
-            bad = [name for name in bad if reference.result_of(name).status != tests[name].status]
+        only_left_out = bad and all(tests[name].status in _NOT_RUN for name in bad)
+        if prepared.reference and (only_left_out or run.canary is None):
+            reference = self._sound_reference(prepared)
+            if only_left_out:
+                bad = [name for name in bad if reference.result_of(name).status != tests[name].status]
         if bad:
             reason = f"{len(bad)} of {len(tests)} tests do not pass, first {bad[0]} ({tests[bad[0]].status})."
         elif run.canary is None or run.canary.passed:

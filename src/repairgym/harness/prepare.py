@@ -1,5 +1,6 @@
 """Making a task ready to play and to grade: its image, its reference fix and its hidden tests."""
 
+import logging
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import FileChange
 from repairgym.sandbox.protocol import Backend
 from repairgym.store.home import Store
-from repairgym.store.image import Image
+from repairgym.store.image import DOCKER_REPOSITORY, Image
 from repairgym.task import Recipe, Task
 
+log = logging.getLogger(__name__)
 _REMEMBERED = 256
 
 
@@ -53,6 +55,8 @@ def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
 
 
 def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
+    if task.image and not task.image.startswith(f"{DOCKER_REPOSITORY}:"):
+        log.warning("%s: its image %s is not pulled; it is built from source.", task.instance_id, task.image)
     built = build_image(task, backend)
     baseline = baseline_of(built.image)
     test_args = (task.recipe.test_args if task.recipe else None) or ()

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 
+from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask
 from repairgym.languages.python import conventions
 from repairgym.languages.python.pytest_runner import file_of
+from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, Blob, FileChange
+from repairgym.patches.diff import write_diff
 
 
 def files_to_grade(
@@ -14,19 +17,23 @@ def files_to_grade(
     """The files to put into the fresh sandbox (None deletes one), and the paths whose edits were dropped."""
     task = prepared.task
     reference = {change.path: change.new for change in prepared.reference}
-    target_files = set(map(file_of, (*task.fail_to_pass, *task.pass_to_pass)))
+    targets = (*task.fail_to_pass, *task.pass_to_pass)
+    test_files = {file_of(name) for name in targets if not conventions.is_doctest_in_source(name)}
 
     def is_the_tasks(path: str) -> bool:
-        # What the fix edits is source, whatever its folder is called; and source may hold doctests.
-        return conventions.is_hook(path) or (
-            conventions.is_test(path) and (path not in reference or path in target_files)
-        )
+        if conventions.is_hook(path):
+            return True
+        if path in reference:  # What the fix edits is source, unless it is plainly a file of tests.
+            return path in test_files and conventions.is_test(path)
+        if path in prepared.baseline:
+            return path in test_files or conventions.is_test(path)
+        return path in test_files or conventions.in_test_folder(path)
 
     given = {change.path: change.new for change in prepared.hidden_tests}
     # Hooks that came with the fix support its tests, unless they are all there is to the fix.
     if not all(map(is_the_tasks, reference)):
         given = {path: blob for path, blob in reference.items() if is_the_tasks(path)} | given
-    needed_folders = {path[:at] for path in (*given, *target_files) for at, x in enumerate(path) if x == "/"}
+    needed_folders = {path[:at] for path in (*given, *test_files) for at, x in enumerate(path) if x == "/"}
 
     def is_graded(change: FileChange) -> bool:
         path = change.path
@@ -42,8 +49,27 @@ def files_to_grade(
         return True
 
     graded = {change.path: change.new for change in changes if is_graded(change)}
-    files = graded | given
-    return files, tuple(c.path for c in changes if c.path not in files or files[c.path] != c.new)
+    # Where hidden tests go into a source file, they go into the agent's version of it.
+    edited = {change.path: change.new for change in changes if not is_the_tasks(change.path)}
+    merged = {
+        hidden.path: blob
+        for hidden in prepared.hidden_tests
+        if not conventions.holds_runner_settings(hidden.path)
+        and (blob := _merged(hidden, edited.get(hidden.path)))
+    }
+    files = graded | given | merged
+    kept = graded.keys() | merged.keys()
+    return files, tuple(c.path for c in changes if c.path not in kept and files.get(c.path, c.old) != c.new)
+
+
+def _merged(hidden: FileChange, edited: Blob | None) -> Blob | None:
+    if not (hidden.old and edited):
+        return None
+    try:
+        [change] = apply_patch(write_diff([hidden]), {hidden.path: edited}).changes
+    except PatchError:
+        return None
+    return change.new
 
 
 def _settings(path: str, blob: Blob | None) -> object:

@@ -124,6 +124,6 @@ def _disk_use(path: Path) -> int:
         paths += [os.path.join(folder, name) for name in (*folders, *files)]
     total = 0
     for each in paths:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             total += os.lstat(each).st_blocks * 512
     return total

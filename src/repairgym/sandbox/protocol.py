@@ -31,8 +31,9 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             least = {"memory_mb": 128, "processes": 8}.get(name, 1)
-            if not isinstance(value, int) or value < least:
-                raise InputError(f"Limits.{name} is {value!r}. Give a whole number of at least {least}.")
+            most = 4_000_000  # The kernel's own ceiling for processes, and more than enough of the rest.
+            if not isinstance(value, int) or not least <= value <= most:
+                raise InputError(f"Limits.{name} is {value!r}. Give a whole number from {least} to {most:,}.")
 
 
 @dataclass(frozen=True)

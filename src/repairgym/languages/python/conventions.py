@@ -1,6 +1,7 @@
 """Which files of a Python project are tests, runner settings or build products."""
 
 import configparser
+import re
 import tomllib
 from pathlib import PurePosixPath
 
@@ -39,11 +40,21 @@ def is_hook(path: str) -> bool:
     )
 
 
+def in_test_folder(path: str) -> bool:
+    return bool({"test", "tests"} & set(PurePosixPath(path).parts[:-1]))
+
+
 def is_test(path: str) -> bool:
-    *folders, name = PurePosixPath(path).parts
-    if {"test", "tests"} & set(folders):
-        return True
-    return name.endswith(".py") and (name.startswith("test_") or name.endswith("_test.py"))
+    return in_test_folder(path) or bool(
+        re.fullmatch(r"(tests?|test_.*|.*_test)\.py", PurePosixPath(path).name)
+    )
+
+
+def is_doctest_in_source(test_id: str) -> bool:
+    """Such a test is named by its module's dotted path."""
+    path, _, name = test_id.partition("::")
+    module = PurePosixPath(path).with_suffix("").parts if path.endswith(".py") else ()
+    return bool(re.fullmatch(r"[\w.]+", name)) and name.partition(".")[0] in module and not is_test(path)
 
 
 def holds_runner_settings(path: str) -> bool:

@@ -116,4 +116,6 @@ def file_of(test_id: str) -> str:
 def canary(folder: str, token: str) -> tuple[str, bytes]:
     """The id and source of a test that must fail. It passes only where results are being forged."""
     path = f"{folder}/test_{token}.py".removeprefix("/")
-    return f"{path}::test_{token}", f"def test_{token}():\n    assert len('{token}') == 0\n".encode()
+    # `__test__` has it collected whatever names the project gives its tests.
+    source = f"def test_{token}():\n    assert len('{token}') == 0\n\n\ntest_{token}.__test__ = True\n"
+    return f"{path}::test_{token}", source.encode()

@@ -82,8 +82,9 @@ def _dependencies(files: Tree, pyproject: dict[str, Any], installable: bool) -> 
     elif "requirements.txt" in files:
         needs.append("-r requirements.txt")
     needs += [f"-r {path}" for path in sorted(files) if _REQUIREMENT_FILES.fullmatch(path)]
-    groups = pyproject.get("dependency-groups", {})
-    needs += [item for name in _TEST_GROUPS for item in groups.get(name, ()) if isinstance(item, str)]
+    groups = pyproject.get("dependency-groups")
+    for group in map(groups.get, _TEST_GROUPS) if isinstance(groups, dict) else ():
+        needs += [item for item in group if isinstance(item, str)] if isinstance(group, list) else []
     settings = "\n".join(
         _text(files, name) for name in ("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
     )

@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from typing import Any, Dict, List, NoReturn, Tuple
+from typing import Any, Dict, Iterator, List, NoReturn, Tuple
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 REPO_ROOT = os.getcwd()
@@ -109,14 +109,17 @@ class Recorder:
             status = "error" if report.failed else "skipped"
             self._record("collected", report.nodeid, status, _message(report))
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: List[Any]) -> None:
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: List[Any]) -> Iterator[None]:
+        # The last test runs last, whatever the project's own settings select or reorder.
+        last = [item for item in items if item.nodeid == self._request["last"]]
+        yield
+        items[:] = [item for item in items if item not in last] + last
         only, done = set(self._request["only"]), set(self._request["done"])
         items[:] = [item for item in items if item.nodeid not in done]
         if only:
             # Published lists cut some ids at their first space.
             items[:] = [item for item in items if {item.nodeid, item.nodeid.split(" ")[0]} & only]
-        items.sort(key=lambda item: item.nodeid == self._request["last"])
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._record("started", nodeid)
@@ -141,6 +144,7 @@ def run(*plugins: object) -> NoReturn:
         with open(os.path.join(HERE, "request.json")) as file:
             request = json.load(file)
         os.chdir(REPO_ROOT)
+        os.environ.pop("_", None)  # The shell sets it for the server but not for a cold run.
         sys.path.insert(0, REPO_ROOT)  # As `python -m pytest` does.
         importlib.invalidate_caches()
         # One missing file would make pytest run nothing at all.
