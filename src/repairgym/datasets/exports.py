@@ -2,13 +2,13 @@
 
 import json
 import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from repairgym.datasets.runs import EPISODES, MANIFEST, Run, load_run
 from repairgym.errors import InputError
+from repairgym.files import replacing
 from repairgym.trajectory import Trajectory
 
 
@@ -61,16 +61,10 @@ _FORMATS: dict[str, Callable[[Iterable[Trajectory]], Iterator[dict[str, Any]]]] 
 
 
 def _write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> int:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     count = 0
-    try:
-        # A lone surrogate becomes "?", because Arrow refuses a file that holds one.
-        with open(partial, "w", encoding="utf-8", errors="replace") as file:
-            for row in rows:
-                file.write(json.dumps(row, ensure_ascii=False) + "\n")
-                count += 1
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+    # A lone surrogate becomes "?", because Arrow refuses a file that holds one.
+    with replacing(path) as partial, open(partial, "w", encoding="utf-8", errors="replace") as file:
+        for row in rows:
+            file.write(json.dumps(row, ensure_ascii=False) + "\n")
+            count += 1
     return count
