@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import gymnasium as gym
 import platformdirs
@@ -77,17 +77,20 @@ def make_env(toy_task):
 def own_store(toy_image, tmp_path, monkeypatch):
     """A store of this test's own, that holds the toy task's image and what is needed to build another."""
     shared, store = Store.current(), Store(tmp_path / "home" / Store.current().root.name)
-    for kind in ("steps", "programs"):
-        if (shared.root / kind).exists():
-            shutil.copytree(shared.root / kind, store.root / kind, symlinks=True)
+    with suppress(FileNotFoundError):
+        shutil.copytree(
+            shared.root / "programs/bubblewrap", store.root / "programs/bubblewrap", symlinks=True
+        )
     for key in shared.keys("images"):
         if (built := shared.get("images", key, BuiltImage)).image == toy_image:
             store.put("images", key, built)
+    layers = set(toy_image.layers)
+    for key in shared.keys("steps"):
+        if (step := shared.get("steps", key, StepRecord)).layer.role != "snapshot":
+            store.put("steps", key, step)
+            layers.add(step.layer)
     (store.root / "layers").mkdir()
-    for layer in {
-        *toy_image.layers,
-        *(store.get("steps", key, StepRecord).layer for key in store.keys("steps")),
-    }:
+    for layer in layers:
         link_or_copy = os.link if shared.root.stat().st_dev == tmp_path.stat().st_dev else shutil.copy
         link_or_copy(shared.layer_file(layer), store.layer_file(layer))
     monkeypatch.setenv("REPAIRGYM_HOME", str(store.root.parent))

@@ -26,6 +26,11 @@ def test_the_fix_earns_one_and_nothing_earns_zero(task, backend):
     assert {name for name, result in idle.tests.items() if not result.passed} == set(built.fail_to_pass)
 
 
+def test_another_way_of_naming_a_release_gives_the_same_image():
+    unpinned = repairgym.Task(instance_id="mine", source="pypi:SQLParse==0.4.4", problem_statement="?")
+    assert prepare(unpinned).image == prepare(STARTER[0]).image
+
+
 def test_tasks_of_one_release_share_an_image_that_holds_none_of_their_answers():
     tasks = [prepare(task) for task in STARTER if task.repo.endswith("sqlparse")]
     assert len({task.image.id for task in tasks}) == 1 < len(tasks)

@@ -1,6 +1,5 @@
 """The verdict on a patch, from the patch alone: hidden tests in a fresh sandbox, and similarity."""
 
-import hashlib
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -16,7 +15,7 @@ from repairgym.harness.protection import files_to_grade
 from repairgym.harness.rewards import Reward, check_reward, reward_for
 from repairgym.languages.syntax import only_comments_differ
 from repairgym.patches.apply import apply_patch
-from repairgym.patches.changes import Blob, FileChange
+from repairgym.patches.changes import Blob, FileChange, digests
 from repairgym.patches.similarity import similarity
 from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import Backend, Limits
@@ -118,9 +117,6 @@ class Grader:
         return tested
 
     def _key(self, prepared: PreparedTask, files: Mapping[str, Blob | None]) -> str:
-        def digests(files: Mapping[str, Blob | None]) -> dict[str, object]:
-            return {path: x and (x.mode, hashlib.sha256(x.data).hexdigest()) for path, x in files.items()}
-
         reference = digests({change.path: change.new for change in prepared.reference})
         tests = (prepared.task.fail_to_pass, prepared.task.pass_to_pass, prepared.test_args)
         return content_key(_RULES, digests(files), reference, tests, asdict(self.limits))

@@ -6,7 +6,7 @@ The project's own code runs only inside sandboxes, and only the top layer ever h
 import datetime
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
@@ -20,6 +20,7 @@ from repairgym.images.snapshot import Snapshot, as_entries, blob_of
 from repairgym.images.steps import TOOLCHAIN, TOOLS, Builder, Step, StepRecord, image_of
 from repairgym.languages.python import commands, conventions
 from repairgym.languages.python.recipe import complete_recipe
+from repairgym.patches.changes import digests
 from repairgym.patches.paths import checked_path
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -138,15 +139,19 @@ def _build(builder: Builder, snapshot: Snapshot, recipe: Recipe) -> tuple[Image,
     def workbench() -> Image:
         return image_of([*layers, tools], commands.ENV)
 
-    def add_shared_layer(role: str, doing: str, script: str, env: dict[str, str]) -> None:
+    def add_layer(role: str, inputs: object, work: Callable[[Step], None]) -> None:
         def make() -> StepRecord:
             with builder.step(workbench()) as step:
-                step.run(doing, script, env, "Correct `toolchain` or `dependencies` in the task's `recipe`.")
+                work(step)
                 return StepRecord(layer=builder.capture(role, step, workbench()))
 
-        layers.append(builder.once(([layer.digest for layer in layers], script), make).layer)
+        layers.append(builder.once(([layer.digest for layer in layers], inputs), make).layer)
 
-    add_shared_layer("bytecode", "Compiling the toolchain", "ldconfig" + commands.prepare_toolchain(), {})
+    def add_script_layer(role: str, doing: str, script: str, env: dict[str, str]) -> None:
+        advice = "Correct `toolchain` or `dependencies` in the task's `recipe`."
+        add_layer(role, script, lambda step: step.run(doing, script, env, advice))
+
+    add_script_layer("bytecode", "Compiling the toolchain", "ldconfig" + commands.prepare_toolchain(), {})
     with builder.step(workbench()) as step:
         _copy_in(step, snapshot)
         step.run(
@@ -157,19 +162,28 @@ def _build(builder: Builder, snapshot: Snapshot, recipe: Recipe) -> tuple[Image,
         )
         locked = commands.locked_dependencies(step.sandbox.read(f"{RUN_DIR}/lock").decode(errors="replace"))
     install_env = commands.install_env(date, None)
-    add_shared_layer("dependencies", "Installing dependencies", commands.install_locked(locked), install_env)
-    with builder.step(workbench()) as step:
-        _copy_in(step, snapshot)
-        advice = "Set `install` or `dependencies` in the task's `recipe`."
-        for command in recipe.install or ():
-            step.run(f"Running `{command}`", command, commands.install_env(date, snapshot.version), advice)
-        _commit(step, snapshot)
-        layers.append(builder.capture("snapshot", step, workbench()))
+    add_script_layer("dependencies", "Installing dependencies", commands.install_locked(locked), install_env)
+    # Keyed by the files, not by their source's name, so that every way of naming them shares the layer.
+    install, env = recipe.install or (), commands.install_env(date, snapshot.version)
+    add_layer(
+        "snapshot",
+        (digests(snapshot.files), install, env),
+        lambda step: _install(step, snapshot, install, env),
+    )
     chosen = {re.split(r"[^\w.-]", spec)[0] for spec in recipe.toolchain or ()}
     versions = tuple(package for package in toolchain.packages if package.partition("=")[0] in chosen)
     return image_of(layers, commands.ENV), recipe.model_copy(
         update={"toolchain": versions, "dependencies": locked}
     )
+
+
+def _install(step: Step, snapshot: Snapshot, install: tuple[str, ...], env: dict[str, str]) -> None:
+    _copy_in(step, snapshot)
+    for command in install:
+        step.run(
+            f"Running `{command}`", command, env, "Set `install` or `dependencies` in the task's `recipe`."
+        )
+    _commit(step, snapshot)
 
 
 def _copy_in(step: Step, snapshot: Snapshot) -> None:

@@ -1,5 +1,6 @@
 """Files and changes to them, as plain values."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -27,3 +28,8 @@ class FileChange:
     path: str
     old: Blob | None
     new: Blob | None
+
+
+def digests(files: Mapping[str, Blob | None]) -> dict[str, tuple[int, str] | None]:
+    """Each file's mode and hash: what stands for it in a cache key."""
+    return {path: x and (x.mode, hashlib.sha256(x.data).hexdigest()) for path, x in files.items()}
