@@ -66,7 +66,7 @@ def test_a_snapshot_holds_only_what_changed_and_shares_it_with_the_last(make_env
 
 
 def test_a_chain_of_forks_is_not_limited_by_the_kernels_layers(make_env):
-    """An overlay stops at a few hundred layers. `make bench` goes 1,000 deep, on both backends."""
+    """An overlay stops at a few hundred layers. `make bench-endurance` goes 1,000 deep, on both backends."""
     env = make_env(max_steps=1000).unwrapped
     for depth in range(300):
         bash(env, f"echo {depth} >> chain; rm -f at-*; touch at-{depth}")
