@@ -9,7 +9,7 @@ import platformdirs
 import pytest
 
 from repairgym.harness.prepare import prepare
-from repairgym.images.build import BuiltImage
+from repairgym.images.built import BuiltImage
 from repairgym.images.steps import StepRecord
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Limits

@@ -6,6 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+OUR_IMAGES = "repairgym"
+"""The repository part of the tags that our images have."""
+
 
 def _as_test_list(value: object) -> object:
     """Published sets store a test list either as an array or as a JSON string."""
@@ -35,6 +38,8 @@ class Recipe(_Strict):
     """Requirements to lock and install, the test runner included."""
     install: tuple[str, ...] | None = None
     """Shell commands that install the repository itself."""
+    rebuild: tuple[str, ...] | None = None
+    """Shell commands that run offline before any tests, to compile what an edit has changed."""
     test_args: tuple[str, ...] | None = None
     """Extra arguments for the test runner."""
 
@@ -76,6 +81,22 @@ class Task(BaseModel):
     source: str | None = None
     """A git URL or path, or `pypi:NAME==VERSION[#sha256=HASH]`. By default `repo` on GitHub."""
     image: str | None = None
+    """A published image to use in place of a build from source, or the tag of one that we built."""
+    workdir: str | None = None
+    """Where a published image keeps the repository, if not at /testbed."""
+    bug_patch: str = ""
+    """Applied to the snapshot before an agent sees it. `patch` and `test_patch` apply to the result."""
+    hidden_paths: tuple[str, ...] = ()
+    """Files and folders that only grading sees: absolute, or relative to the repository."""
+    leak_paths: tuple[str, ...] = ()
+    """Files and folders of a published image that give the answer away. No sandbox has them."""
+    eval_script: str | None = None
+    """SWE-bench's: applies `test_patch`, and runs the tests between two marker lines."""
+    log_parser: str | None = None
+    """The name of the swebench package's parser for that script's output."""
+    eval_type: Literal["pass_and_fail", "fail_only"] = "pass_and_fail"
+    expected_results: tuple[tuple[str, str], ...] = ()
+    """R2E-Gym's rule, in place of the two lists: exactly these tests run, each PASSED, FAILED or ERROR."""
     recipe: Recipe | None = None
     release_fix: ReleaseFix | None = None
     repairgym_format: Literal[1] = 1
@@ -93,11 +114,18 @@ class Task(BaseModel):
     def _names_a_snapshot(self) -> Self:
         if "\0" in self.location + self.base_commit:
             raise ValueError("`source`, `repo` or `base_commit` holds a NUL character; remove it")
+        if self.published_image:
+            return self
         if not (self.source or self.repo):
             raise ValueError("give `repo`, or `source` (a git URL or path, or pypi:NAME==VERSION)")
         if not self.base_commit and not self.location.startswith("pypi:"):
             raise ValueError("`base_commit` is missing; a git source needs the commit to start from")
         return self
+
+    @property
+    def published_image(self) -> str | None:
+        """`image`, unless it only records a build of ours."""
+        return self.image if self.image and not self.image.startswith(f"{OUR_IMAGES}:") else None
 
     @property
     def location(self) -> str:

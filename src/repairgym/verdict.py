@@ -6,6 +6,7 @@ from typing import Literal
 
 Outcome = Literal["resolved", "unresolved", "empty_patch", "patch_failed", "timeout"]
 """Each is a verdict on the patch. A failure of ours raises an error instead, and has no reward."""
+Rules = Literal["strict", "swebench"]
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ class Verdict:
     mended: tuple[str, ...] = ()
     """What had to be put right for the patch to apply."""
     reward: float = 0.0
+    rules: Rules = "strict"
+    failing: tuple[str, ...] = ()
+    """The tests that count against the patch under these rules."""
+    log_only: bool = False
+    """The results were read from console output, which the patch itself could have printed."""
+    log: str = field(default="", compare=False, repr=False)
+    """What the test run printed."""
 
     @property
     def resolved(self) -> bool:

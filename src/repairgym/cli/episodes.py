@@ -1,4 +1,4 @@
-"""The commands that build, play and grade."""
+"""The commands that build, play and train."""
 
 import json
 from collections import Counter
@@ -37,36 +37,6 @@ def build_with_progress(
                 print(json.dumps({"instance_id": task.instance_id, "image": task.image}), flush=True)
 
         repairgym.build(tasks, backend=backend, workers=workers, on_result=report)
-
-
-def evaluate(
-    tasks: options.Tasks,
-    predictions: Annotated[str, typer.Option(help="A predictions file, or `gold` for the reference fixes.")],
-    out: options.OutFolder,
-    backend: options.Backend = "auto",
-    workers: options.Workers = None,
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
-) -> None:
-    """Grade one patch a task, and write report.json with SWE-bench's keys."""
-    selected = options.select_tasks(tasks, split, ids, limit, shard)
-    with display.progress("Grading", len(selected)) as advance:
-
-        def report(task: "repairgym.Task", result: "repairgym.Verdict | Exception | None") -> None:
-            if isinstance(result, repairgym.Verdict):
-                advance(f"{task.instance_id}: {result.outcome}. {result.reason}".strip())
-            else:
-                advance(f"{task.instance_id}: {f'error. {result}' if result else 'no prediction'}")
-
-        totals = repairgym.evaluate(
-            selected, predictions, out=out, backend=backend, workers=workers, on_result=report
-        )
-    kinds = ("total", "submitted", "resolved", "unresolved", "empty_patch", "error")
-    display.table(kinds, [[totals[f"{kind}_instances"] for kind in kinds]])
-    display.say(f"The report is in {out / 'report.json'}.")
-    raise typer.Exit(1 if totals["error_instances"] else 0)
 
 
 def rollout(

@@ -4,40 +4,19 @@ import os
 import signal
 import sys
 
-import typer
-
-from repairgym.cli import demo, display, episodes, housekeeping
+from repairgym.cli import demo, display, doctor, episodes, evaluation, images, options, tasks
 from repairgym.errors import InputError, RepairGymError
 
-
-def _group(summary: str) -> typer.Typer:
-    return typer.Typer(
-        help=summary,
-        no_args_is_help=True,
-        add_completion=False,
-        rich_markup_mode=None,
-        pretty_exceptions_enable=False,
-    )
-
-
-app = _group("The gym where language-model agents learn to repair real software.")
-app.command()(housekeeping.doctor)
+app = options.group("The gym where language-model agents learn to repair real software.")
+app.command()(doctor.doctor)
 app.command()(demo.demo)
 app.command()(episodes.build)
-app.command("eval")(episodes.evaluate)
+app.add_typer(evaluation.app)
 app.command()(episodes.rollout)
 app.command()(episodes.export)
 app.command()(episodes.train)
-
-tasks = _group("Look at tasks.")
-tasks.command("list")(housekeeping.list_tasks)
-tasks.command("show")(housekeeping.show_task)
-app.add_typer(tasks, name="tasks")
-
-images = _group("Look after the image store.")
-images.command("list")(housekeeping.list_images)
-images.command("prune")(housekeeping.prune_images)
-app.add_typer(images, name="images")
+app.add_typer(tasks.app, name="tasks")
+app.add_typer(images.app, name="images")
 
 
 def main() -> None:

@@ -19,6 +19,18 @@ ConfiguredBackend = Annotated[str | None, typer.Option(help="auto (the default),
 Workers = Annotated[int | None, typer.Option(help="How many at once.")]
 Config = Annotated[Path | None, typer.Option(help="A TOML file of settings; flags override it.")]
 OutFolder = Annotated[Path, typer.Option(help="Where results go. The same folder again resumes.")]
+Rebuild = Annotated[bool, typer.Option("--rebuild", help="Build from source, in place of a row's image.")]
+Repos = Annotated[Path | None, typer.Option(help="A folder of local clones to build from.", metavar="DIR")]
+
+
+def group(summary: str) -> typer.Typer:
+    return typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
 
 
 def select_tasks(

@@ -21,7 +21,7 @@ from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.store.home import Store
 from repairgym.task import Task
-from repairgym.verdict import Outcome, TestResult, Verdict
+from repairgym.verdict import Outcome, Rules, TestResult, Verdict
 
 _RULES = 1
 """Part of every cache key. Raise it when the same files could get another verdict."""
@@ -69,6 +69,8 @@ class Grader:
     reward: Reward | None
     limits: Limits
     cache: bool
+    rules: Rules = "strict"
+    full_suite: bool = False
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -97,6 +99,8 @@ class Grader:
             cosmetic=_is_cosmetic(applied.changes) and not _is_cosmetic(prepared.reference),
             dropped_edits=dropped,
             mended=applied.mended,
+            rules=self.rules,
+            failing=tuple(name for name, result in tested.tests.items() if not result.passed),
         )
         return self.rewarded(verdict)
 

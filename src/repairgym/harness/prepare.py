@@ -13,7 +13,7 @@ from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import FileChange
 from repairgym.sandbox.protocol import Backend
 from repairgym.store.home import Store
-from repairgym.store.image import DOCKER_REPOSITORY, Image
+from repairgym.store.image import Image
 from repairgym.task import Recipe, Task
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
 
 
 def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
-    if task.image and not task.image.startswith(f"{DOCKER_REPOSITORY}:"):
+    if task.published_image:
         log.warning("%s: its image %s is not pulled; it is built from source.", task.instance_id, task.image)
     built = build_image(task, backend)
     baseline = baseline_of(built.image)

@@ -5,20 +5,17 @@ The project's own code runs only inside sandboxes, and only the top layer ever h
 
 import datetime
 import re
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
-
-from pydantic import BaseModel
 
 from repairgym.errors import BuildError, PatchError
 from repairgym.files import content_key
 from repairgym.images import base, git
-from repairgym.images.baseline import TRACKED_LIST, default_ignores
+from repairgym.images.built import BuiltImage
+from repairgym.images.history import commit_snapshot
 from repairgym.images.snapshot import Snapshot, as_entries, blob_of
 from repairgym.images.steps import TOOLCHAIN, TOOLS, Builder, Step, StepRecord, image_of
-from repairgym.languages.python import commands, conventions
+from repairgym.languages.python import commands
 from repairgym.languages.python.recipe import complete_recipe
 from repairgym.patches.changes import digests
 from repairgym.patches.paths import checked_path
@@ -36,22 +33,6 @@ _UNWANTED_IN_TOOLCHAIN = re.compile(
     # Its wheels hold copies of other projects, from after the date of any task.
     r"|lib/python[\d.]+/ensurepip/_bundled|lib/python[\d.]+/site-packages/.+"
 )
-_GIT_SETTINGS = {
-    "user.name": "repairgym",
-    "user.email": "repairgym@localhost",
-    "gc.auto": "0",
-    # A layer keeps a file's size and time but not its inode, so only those may mark it as changed.
-    "core.checkStat": "minimal",
-    "core.trustctime": "false",
-}
-
-
-class BuiltImage(BaseModel):
-    format: Literal[1] = 1
-    image: Image
-    source: str
-    recipe: Recipe
-    """Complete and locked: given as a task's recipe, it installs the same versions again."""
 
 
 def build_image(task: Task, backend: str | Backend) -> BuiltImage:
@@ -91,7 +72,7 @@ def read_release(builder: Builder, source: str) -> Snapshot:
     from repairgym.images import pypi
 
     release = pypi.download(source)
-    with builder.step(image_of(_base_layers(builder)), network=False) as step:
+    with builder.step(image_of(base_layers(builder)), network=False) as step:
         archive = f"{RUN_DIR}/release"
         step.sandbox.write(archive, release.archive)
         unpack = f"unzip -q {archive}" if release.filename.endswith(".zip") else f"tar -xf {archive}"
@@ -107,7 +88,7 @@ def read_release(builder: Builder, source: str) -> Snapshot:
     )
 
 
-def _base_layers(builder: Builder) -> list[Layer]:
+def base_layers(builder: Builder) -> list[Layer]:
     add = builder.store.add_layer
     system = builder.once(
         ("system", base.configured_base_image(), base.SUITE, base.PACKAGES),
@@ -119,7 +100,7 @@ def _base_layers(builder: Builder) -> list[Layer]:
     return [system.layer, guest.layer]
 
 
-def _conda_layer(builder: Builder, role: str, specs: tuple[str, ...], prefix: str) -> StepRecord:
+def conda_layer(builder: Builder, role: str, specs: tuple[str, ...], prefix: str) -> StepRecord:
     def make() -> StepRecord:
         with conda.installed(specs, prefix) as (folder, packages):
             members = members_of(
@@ -132,9 +113,9 @@ def _conda_layer(builder: Builder, role: str, specs: tuple[str, ...], prefix: st
 
 def _build(builder: Builder, snapshot: Snapshot, recipe: Recipe) -> tuple[Image, Recipe]:
     date = recipe.date or snapshot.date
-    toolchain = _conda_layer(builder, "toolchain", recipe.toolchain or (), TOOLCHAIN)
-    tools = _conda_layer(builder, "tools", commands.BUILD_TOOLS, TOOLS).layer
-    layers = [*_base_layers(builder), toolchain.layer]
+    toolchain = conda_layer(builder, "toolchain", recipe.toolchain or (), TOOLCHAIN)
+    tools = conda_layer(builder, "tools", commands.BUILD_TOOLS, TOOLS).layer
+    layers = [*base_layers(builder), toolchain.layer]
 
     def workbench() -> Image:
         return image_of([*layers, tools], commands.ENV)
@@ -183,7 +164,7 @@ def _install(step: Step, snapshot: Snapshot, install: tuple[str, ...], env: dict
         step.run(
             f"Running `{command}`", command, env, "Set `install` or `dependencies` in the task's `recipe`."
         )
-    _commit(step, snapshot)
+    commit_snapshot(step, snapshot.files)
 
 
 def _copy_in(step: Step, snapshot: Snapshot) -> None:
@@ -192,25 +173,3 @@ def _copy_in(step: Step, snapshot: Snapshot) -> None:
     except PatchError as error:
         raise BuildError(f"The snapshot cannot be used. {error}") from error
     step.sandbox.apply(as_entries(files, MTIME))
-
-
-def _commit(step: Step, snapshot: Snapshot) -> None:
-    """A new repository with one commit: no history, so nothing later can be in it."""
-    sources = [path for path in snapshot.files if not conventions.is_generated(path)]
-    step.sandbox.write(f"{RUN_DIR}/sources", "\0".join([*sources, ""]).encode(errors="surrogateescape"))
-    settings = "\n".join(f"git config {name} {value}" for name, value in _GIT_SETTINGS.items())
-    script = f"""
-find . -name .git -prune -exec rm -rf {{}} +
-find . -exec touch -h -d @{MTIME} {{}} +
-{commands.finish_snapshot()}
-git init -q --template= -b main
-{settings}
-mkdir .git/info
-printf '%s\\n' {shlex.join(default_ignores(sources))} > .git/info/exclude
-git update-index --add --remove -z --stdin < {RUN_DIR}/sources
-git add --all
-git -c core.logAllRefUpdates=false commit -q --allow-empty -m Snapshot
-git repack -adq
-git ls-files -z > {TRACKED_LIST}"""
-    dates = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{MTIME} +0000")
-    step.run("Committing the snapshot", script, dates)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from repairgym.errors import InputError, SetupError
-from repairgym.images.build import BuiltImage
+from repairgym.images.built import BuiltImage
 from repairgym.images.steps import StepRecord
 from repairgym.store.home import Store, explaining_disk_errors
 from repairgym.store.locks import locked

@@ -32,4 +32,4 @@ class FileChange:
 
 def digests(files: Mapping[str, Blob | None]) -> dict[str, tuple[int, str] | None]:
     """Each file's mode and hash: what stands for it in a cache key."""
-    return {path: x and (x.mode, hashlib.sha256(x.data).hexdigest()) for path, x in files.items()}
+    return {path: (x.mode, hashlib.sha256(x.data).hexdigest()) if x else None for path, x in files.items()}

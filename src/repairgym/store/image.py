@@ -6,8 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from repairgym.files import content_key
-
-DOCKER_REPOSITORY = "repairgym"
+from repairgym.task import OUR_IMAGES
 
 
 class Layer(BaseModel):
@@ -37,4 +36,4 @@ class Image(BaseModel):
     @property
     def tag(self) -> str:
         """The image's name, in the store and in Docker."""
-        return f"{DOCKER_REPOSITORY}:{self.id[:24]}"
+        return f"{OUR_IMAGES}:{self.id[:24]}"
