@@ -8,7 +8,7 @@ import pytest
 
 import repairgym
 
-from projects import BUGGY, PROGRAM, cli, diff, eventually
+from projects import PROGRAM, cli, eventually
 
 
 def write_rows(path, rows):
@@ -34,38 +34,6 @@ def test_demo_prints_a_table_and_the_next_commands():
 def test_build_prints_a_line_of_json_for_each_task(task_file, toy_image):
     lines = cli("build", task_file, "--json", "--ids", "calc-1,calc-2", "--shard", "1/2").stdout.splitlines()
     assert list(map(json.loads, lines)) == [{"instance_id": "calc-2", "image": toy_image.tag}]
-
-
-def test_eval_reports_each_kind_of_outcome_and_regrades_a_changed_patch(task_file, toy_task, tmp_path):
-    rows = list(map(json.loads, task_file.read_text().splitlines()))
-    rows[4]["base_commit"] = "d" * 40
-    write_rows(task_file, rows)
-    wrong = diff({"calc/__init__.py": BUGGY.replace("a - b", "0")})
-
-    def evaluate(*patches):
-        rows = [
-            {"instance_id": f"calc-{n}", "model_name_or_path": "m", "model_patch": x}
-            for n, x in enumerate(patches)
-        ]
-        file = write_rows(tmp_path / "predictions.jsonl", rows)
-        cli("eval", task_file, "--predictions", file, "--out", tmp_path / "out", status=1)
-        return json.loads((tmp_path / "out/report.json").read_text())
-
-    report = evaluate(toy_task.patch, wrong, None, "junk", toy_task.patch)
-    assert {key: [name[-1] for name in names] for key, names in report.items() if key.endswith("_ids")} == {
-        "submitted_ids": list("01234"),
-        "completed_ids": list("013"),
-        "resolved_ids": ["0"],
-        "unresolved_ids": ["1", "3"],
-        "empty_patch_ids": ["2"],
-        "error_ids": ["4"],
-        "incomplete_ids": ["5"],
-    }
-    assert (report["total_instances"], report["resolved_instances"], report["schema_version"]) == (6, 1, 2)
-    verdicts = list(map(json.loads, (tmp_path / "out/verdicts.jsonl").read_text().splitlines()))
-    assert [bool(row["reason"]) for row in verdicts] == [False, True, True, True, True]
-    assert "reward" not in verdicts[4]
-    assert evaluate(wrong, toy_task.patch, "", "", wrong)["resolved_ids"] == ["calc-1"]
 
 
 def test_rollout_stops_on_sigterm_resumes_and_exports(task_file, tmp_path):

@@ -1,6 +1,8 @@
 """Progress on stderr and tables on stdout. Text from tasks and models is never read as markup."""
 
+import itertools
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,8 +15,13 @@ out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
+def _tamed(text: str) -> str:
+    """A test's output or a task's id must not steer the terminal, nor fail to encode."""
+    return re.sub(r"[\0-\10\13-\37\177-\237\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
 def say(text: str, style: str | None = None) -> None:
-    err.print(text, style=style, soft_wrap=True)
+    err.print(_tamed(text), style=style, soft_wrap=True)
 
 
 class _LogLines(logging.Handler):
@@ -29,17 +36,27 @@ def show_log() -> None:
 
 
 @contextmanager
-def progress(doing: str, total: int | None) -> Iterator[Callable[[str], None]]:
-    """Gives a function that reports one item as done: a line in a log, and a bar too on a terminal."""
-    columns = (TextColumn(doing), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+def progress_bar(doing: str) -> Iterator[Callable[[int, int | None, str], None]]:
+    """Gives a function that sets how many are done, of how many, and a note. Only a terminal shows it."""
+    note = TextColumn("{task.fields[note]}")
+    columns = (TextColumn(doing), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), note)
     with Progress(
         *columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False
     ) as bar:
-        task = bar.add_task(doing, total=total)
+        task = bar.add_task(doing, total=None, note="")
+        yield lambda done, total, note: bar.update(task, completed=done, total=total, note=note)
+
+
+@contextmanager
+def progress(doing: str, total: int | None) -> Iterator[Callable[[str], None]]:
+    """Gives a function that reports one item as done: a line in a log, and a bar too on a terminal."""
+    with progress_bar(doing) as update:
+        counter = itertools.count(1)
+        update(0, total, "")
 
         def advance(line: str) -> None:
-            bar.advance(task)
-            say(f"[{bar.tasks[0].completed:.0f}{f'/{total}' if total else ''}] {line}")
+            update(done := next(counter), total, "")
+            say(f"[{done}{f'/{total}' if total else ''}] {line}")
 
         yield advance
 
@@ -49,7 +66,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for header in headers:
         shown.add_column(header, overflow="fold")
     for row in rows:
-        shown.add_row(*map(str, row))
+        shown.add_row(*(_tamed(str(cell)) for cell in row))
     # In a pipe nothing is folded, so that grep and cut see whole values.
     (out if out.is_terminal else Console(markup=False, highlight=False, emoji=False, width=10_000)).print(
         shown

@@ -4,13 +4,14 @@ import os
 import signal
 import sys
 
-from repairgym.cli import demo, display, doctor, episodes, evaluation, images, options, tasks
+from repairgym.cli import demo, display, doctor, episodes, evaluation, images, options, tasks, validation
 from repairgym.errors import InputError, RepairGymError
 
 app = options.group("The gym where language-model agents learn to repair real software.")
 app.command()(doctor.doctor)
 app.command()(demo.demo)
 app.command()(episodes.build)
+app.command()(validation.validate)
 app.add_typer(evaluation.app)
 app.command()(episodes.rollout)
 app.command()(episodes.export)

@@ -3,7 +3,7 @@
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 from repairgym.errors import InputError, RepairGymError, SetupError
@@ -12,42 +12,51 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+def check_workers(workers: int | None) -> None:
+    if workers is not None and not (isinstance(workers, int) and workers > 0):
+        raise InputError(f"workers is {workers!r}. Give a whole number of at least 1.")
+
+
 def run_jobs(
     job: Callable[[Item], Result], items: Sequence[Item], workers: int | None
-) -> Iterator[tuple[Item, Result | RepairGymError]]:
+) -> Generator[tuple[Item, Result | RepairGymError], None, None]:
     """Each item with its result or error, as they finish. One item's failure cancels nothing.
 
     A `SetupError` would meet every item, so it is raised. When the caller stops, no further job starts.
+    An item is only read when its turn comes, so `items` may be far larger than memory.
     """
-    if workers is not None and not (isinstance(workers, int) and workers > 0):
-        raise InputError(f"workers is {workers!r}. Give a whole number of at least 1.")
-    waiting = queue.SimpleQueue[Item]()
-    finished = queue.SimpleQueue[tuple[Item, Result | Exception]]()
+    check_workers(workers)
+    waiting, taking = iter(range(len(items))), threading.Lock()
+    finished = queue.SimpleQueue[tuple[Item, Result | RepairGymError] | BaseException]()
     stop = threading.Event()
-    for item in items:
-        waiting.put(item)
+
+    def attempt(item: Item) -> Result | RepairGymError:
+        try:
+            return job(item)
+        except SetupError:
+            raise
+        except RepairGymError as error:
+            return error
 
     def work() -> None:
-        while not stop.is_set():
-            try:
-                item = waiting.get_nowait()
-            except queue.Empty:
-                return
-            try:
-                finished.put((item, job(item)))
-            except Exception as error:  # noqa: BLE001 - handed to the caller's thread.
-                finished.put((item, error))
+        try:
+            while not stop.is_set():
+                with taking:
+                    index = next(waiting, None)
+                if index is None:
+                    return
+                item = items[index]
+                finished.put((item, attempt(item)))
+        except BaseException as error:  # noqa: BLE001 - handed to the caller's thread.
+            finished.put(error)
 
-    # Daemons, so that Ctrl-C does not wait for a long build; sandboxes end with the process.
-    for _ in range(min(workers or os.cpu_count() or 1, len(items))):
-        threading.Thread(target=work, daemon=True).start()
     try:
-        for _ in items:
-            item, result = finished.get()
-            if isinstance(result, Exception) and (
-                isinstance(result, SetupError) or not isinstance(result, RepairGymError)
-            ):
+        # Daemons, so that Ctrl-C does not wait for a long build; sandboxes end with the process.
+        for _ in range(min(workers or os.cpu_count() or 1, len(items))):
+            threading.Thread(target=work, daemon=True).start()
+        for _ in range(len(items)):
+            if isinstance(result := finished.get(), BaseException):
                 raise result
-            yield item, result
+            yield result
     finally:
         stop.set()

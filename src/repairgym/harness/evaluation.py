@@ -1,121 +1,152 @@
-"""Grading a file of predictions, and the report on it."""
+"""Grading predictions in bulk, and joining the reports of shards."""
 
-import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from repairgym.datasets.predictions import PredictionSource, load_predictions
 from repairgym.datasets.tasks import TaskSource, load_tasks
-from repairgym.errors import InputError, RepairGymError
-from repairgym.executors.local import run_jobs
-from repairgym.files import write_atomically
+from repairgym.errors import InputError
+from repairgym.executors.local import check_workers
+from repairgym.harness.batch.folder import Folder
+from repairgym.harness.batch.jobs import Runner
+from repairgym.harness.batch.merging import merge
+from repairgym.harness.batch.names import safe_name
+from repairgym.harness.batch.plan import Job, Settings, make_plan
 from repairgym.harness.grading import Grader
-from repairgym.harness.prepare import prepare, require_tests
 from repairgym.sandbox.protocol import Backend, Limits
-from repairgym.task import Task
-from repairgym.verdict import Verdict
+from repairgym.verdict import Rules
+
+Place = str | os.PathLike[str]
+
+OFFICIAL_TIMEOUT = 1800
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Counts of this shard's predictions, those of earlier runs included, and the one that has just ended."""
+
+    total: int
+    done: int
+    resolved: int
+    errors: int
+    instance_id: str | None = None
+    """None in the first call, which comes before any grading."""
+    sample: int = 0
+    outcome: str = ""
+    reason: str = ""
 
 
 def evaluate(
     tasks: TaskSource,
     predictions: PredictionSource,
     *,
-    out: str | os.PathLike[str] | None = None,
+    out: Place | None = None,
+    rules: Rules = "strict",
+    full_suite: bool = False,
+    limits: Limits | None = None,
+    shard: tuple[int, int] | None = None,
     backend: str | Backend = "auto",
     workers: int | None = None,
-    limits: Limits | None = None,
-    on_result: Callable[[Task, Verdict | RepairGymError | None], object] | None = None,
+    run_id: str | None = None,
+    report_dir: Place | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
 ) -> dict[str, Any]:
-    """Grade one patch a task; the predictions `"gold"` are the reference fixes.
+    """Grade each task's predictions, and give the report; the predictions `"gold"` are the reference fixes.
 
-    Returns SWE-bench's report, which also goes to `out`/report.json beside `verdicts.jsonl`. Test results
-    are cached by content, so calling again resumes. `on_result` gets None for a task with no prediction.
+    Files go to `out`, where the same call resumes. `shard` is (index, count), as in `load_tasks`; given here,
+    it lets shards share one `out`. `run_id` and `report_dir` put files where SWE-bench's harness has them.
+    One task's failure is an `error` in the report, and stops no other.
     """
-    selected, grader = load_tasks(tasks), Grader(backend, None, limits or Limits(), cache=True)
-    patches = (
-        None
-        if predictions == "gold"
-        else {x.instance_id: x.patch for x in load_predictions(predictions).values()}
-    )
-    submitted = {task.instance_id for task in selected if patches is None or task.instance_id in patches}
-    if selected and not submitted:
+    if rules not in get_args(Rules):
+        raise InputError(f"rules is {rules!r}. Give {' or '.join(get_args(Rules))}.")
+    index, count = shard or (0, 1)
+    if not 0 <= index < count:
+        raise InputError(f"There is no shard {index}/{count}. Give I/N with I from 0 to N-1, such as 0/4.")
+    check_workers(workers)
+    limits = limits or (one_clock(OFFICIAL_TIMEOUT) if rules == "swebench" else Limits())
+    # The folder is the only cache, so that a new one means a new run of every test.
+    grader = Grader(backend, None, limits, False, rules, full_suite)
+    selected = load_tasks(tasks)
+    given = None if predictions == "gold" else load_predictions(predictions)
+    plan, jobs = make_plan(selected, given, Settings(rules, bool(full_suite), limits), (index, count))
+    if given is not None and len(plan.unmatched_ids) == len(given):
         raise InputError(
             f"No prediction is for one of these tasks, whose ids look like {selected[0].instance_id!r}. "
             "Check that both files belong to the same set."
         )
-    for task in selected:
-        if task.instance_id in submitted:
-            require_tests(task)
-    if folder := None if out is None else Path(out).expanduser():
-        _write(folder, {})  # Refused before any work.
-
-    def grade_one(task: Task) -> Verdict | None:
-        if task.instance_id not in submitted:
-            return None
-        if patches is not None and not patches[task.instance_id].strip():
-            return Verdict(
-                task.instance_id, "empty_patch", "", "The patch is empty."
-            )  # Nothing to build for.
-        prepared = prepare(task, backend)
-        return grader.grade(
-            prepared, (prepared.task.patch or "") if patches is None else patches[task.instance_id]
-        )
-
-    results: dict[str, Verdict | RepairGymError] = {}
-    for task, result in run_jobs(grade_one, selected, workers):
-        if result is not None:
-            results[task.instance_id] = result
-        if on_result:
-            on_result(task, result)
-    report = _report(selected, results)
-    if folder:
-        rows = (json.dumps(_row(name, results[name])) + "\n" for name in sorted(results))
-        _write(folder, {"verdicts.jsonl": "".join(rows), "report.json": json.dumps(report, indent=2) + "\n"})
+    with _folder(out, run_id, report_dir) as folder:
+        folder.create()
+        try:
+            folder.report_on(plan)  # From here on, not even SIGKILL leaves an earlier run's report in place.
+            tally = _Tally(folder, jobs, on_progress)
+            Runner(selected, folder, grader).run(tally.left, workers, tally.add)
+        finally:
+            report = folder.report_on(plan)
     return report
 
 
-def _write(folder: Path, files: Mapping[str, str]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        for name, text in files.items():
-            write_atomically(folder / name, text)
-    except OSError as error:
-        raise InputError(
-            f"{folder}: cannot write a report here ({error.strerror}). Give another --out."
-        ) from None
+def merge_reports(folders: Iterable[Place], *, out: Place) -> dict[str, Any]:
+    """Join the `out` folders of shards into the folder, and the report, that one run would have given.
+
+    Different rules or limits, and different rows, predictions or verdicts for one task, are refused.
+    """
+    places = [folders] if isinstance(folders, str | os.PathLike) else list(folders)
+    if not places:
+        raise InputError("There are no folders to merge. Give the `out` folder of each shard.")
+    target = Folder(Path(out).expanduser())
+    return target.report_on(merge([Folder(Path(place).expanduser()) for place in places], target))
 
 
-def _report(tasks: Sequence[Task], results: Mapping[str, Verdict | RepairGymError]) -> dict[str, Any]:
-    outcomes = {name: x.outcome if isinstance(x, Verdict) else "error" for name, x in results.items()}
-
-    def having(*wanted: str) -> list[str]:
-        return sorted(name for name, outcome in outcomes.items() if outcome in wanted)
-
-    # A patch that fails to apply or hangs is unresolved, where SWE-bench counts an error: errors are ours.
-    unresolved = ("unresolved", "patch_failed", "timeout")
-    ids = {
-        "submitted": sorted(results),
-        "completed": having("resolved", *unresolved),
-        "resolved": having("resolved"),
-        "unresolved": having(*unresolved),
-        "empty_patch": having("empty_patch"),
-        "error": having("error"),
-    }
-    return {
-        "total_instances": len(tasks),
-        **{f"{kind}_instances": len(names) for kind, names in ids.items()},
-        **{f"{kind}_ids": names for kind, names in ids.items()},
-        "incomplete_ids": sorted(task.instance_id for task in tasks if task.instance_id not in results),
-        "schema_version": 2,
-    }
+def one_clock(seconds: int) -> Limits:
+    """SWE-bench's kind of limit: for all of a task's tests, with none for a single one."""
+    return Limits(test_seconds=seconds, grading_seconds=seconds)
 
 
-def _row(instance_id: str, result: Verdict | RepairGymError) -> dict[str, Any]:
-    if isinstance(result, Verdict):
-        return {"repairgym_format": 1, **asdict(result)}
-    return {"repairgym_format": 1, "instance_id": instance_id, "outcome": "error", "reason": str(result)}
+def official_folder(run_id: str) -> Path:
+    return Path("logs/run_evaluation", safe_name(run_id))
+
+
+@contextmanager
+def _folder(out: Place | None, run_id: str | None, report_dir: Place | None) -> Iterator[Folder]:
+    reports = None if report_dir is None else Path(report_dir).expanduser()
+    if run_id == "" or (reports and run_id is None):
+        raise InputError("The run's id is missing. Give --run_id, which names the file in --report_dir.")
+    if out is not None:
+        yield Folder(Path(out).expanduser(), run_id, reports)
+    elif run_id:
+        yield Folder(official_folder(run_id), run_id, reports or Path())
+    else:
+        with tempfile.TemporaryDirectory(prefix="repairgym-", ignore_cleanup_errors=True) as temporary:
+            yield Folder(Path(temporary))
+
+
+class _Tally:
+    def __init__(self, folder: Folder, jobs: list[Job], tell: Callable[[Progress], object] | None) -> None:
+        self._folder, self._tell = folder, tell or (lambda _: None)
+        self.left: list[Job] = []
+        done = resolved = 0
+        for job in jobs:
+            results = [folder.results.get(key) for key in job.samples[0].keys]
+            if results[0] and all(result and result.outcome != "error" for result in results):
+                done += len(job.samples)
+                resolved += len(job.samples) * (results[0].outcome == "resolved")
+            else:
+                self.left.append(job)
+        self._now = Progress(sum(len(job.samples) for job in jobs), done, resolved, 0)
+        self._tell(self._now)
+
+    def add(self, job: Job) -> None:
+        self._folder.show(job.instance_id, job.samples)
+        # Absent only while another process replaces an error.
+        result = self._folder.results.get(job.samples[0].key)
+        outcome, reason = (result.outcome, result.reason) if result else ("pending", "")
+        for sample in job.samples:
+            now = self._now
+            counts = (now.done + 1, now.resolved + (outcome == "resolved"), now.errors + (outcome == "error"))
+            self._now = Progress(now.total, *counts, job.instance_id, sample.number, outcome, reason)
+            self._tell(self._now)
