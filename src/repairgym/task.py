@@ -1,26 +1,61 @@
 """A repair task: a SWE-bench row, with optional columns that say how to build it."""
 
+import ast
 import datetime
 import json
+import math
+import re
+from contextlib import suppress
+from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 OUR_IMAGES = "repairgym"
 """The repository part of the tags that our images have."""
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_PYTHON_LIST = re.compile(rf"\s*+\[\s*+(?:{_QUOTED}\s*+(?:,\s*+|(?=\])))*+\]\s*+")
+
+
+def as_list(value: object) -> object:
+    """Published sets store a list as an array or as JSON text, and data frames as Python's text."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    if not value.strip():
+        return ()
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    # NumPy prints an array without commas, and Python would join its strings into one.
+    if _PYTHON_LIST.fullmatch(value):
+        with suppress(ValueError, SyntaxError):
+            return ast.literal_eval(value.strip())
+    raise ValueError("expected a list")
 
 
 def _as_test_list(value: object) -> object:
-    """Published sets store a test list either as an array or as a JSON string."""
-    if not isinstance(value, str):
-        return value
     try:
-        return json.loads(value) if value.strip() else ()
+        return as_list(value)
     except ValueError:
         raise ValueError('expected a list of test ids, such as ["tests/test_a.py::test_b"]') from None
 
 
+def _plain_path(path: str) -> str:
+    """Such paths are removed from images, so none may stand for a whole tree or lead out of one."""
+    parts = PurePosixPath(path.lstrip("/")).parts
+    if not parts or ".." in parts or "\0" in path:
+        raise ValueError("expected the path of a file or folder, without `..`")
+    return path
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise ValueError("expected an absolute path")
+    return path
+
+
 TestList = Annotated[tuple[str, ...], BeforeValidator(_as_test_list)]
+_Path = Annotated[str, AfterValidator(_plain_path)]
+_Paths = Annotated[tuple[_Path, ...], BeforeValidator(as_list)]
 
 
 class _Strict(BaseModel):
@@ -82,13 +117,13 @@ class Task(BaseModel):
     """A git URL or path, or `pypi:NAME==VERSION[#sha256=HASH]`. By default `repo` on GitHub."""
     image: str | None = None
     """A published image to use in place of a build from source, or the tag of one that we built."""
-    workdir: str | None = None
+    workdir: Annotated[_Path, AfterValidator(_absolute)] | None = None
     """Where a published image keeps the repository, if not at /testbed."""
     bug_patch: str = ""
     """Applied to the snapshot before an agent sees it. `patch` and `test_patch` apply to the result."""
-    hidden_paths: tuple[str, ...] = ()
+    hidden_paths: _Paths = ()
     """Files and folders that only grading sees: absolute, or relative to the repository."""
-    leak_paths: tuple[str, ...] = ()
+    leak_paths: _Paths = ()
     """Files and folders of a published image that give the answer away. No sandbox has them."""
     eval_script: str | None = None
     """SWE-bench's: applies `test_patch`, and runs the tests between two marker lines."""
@@ -104,11 +139,15 @@ class Task(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, row: Any) -> Any:
-        """Tables give every row every column, with null where a row has no value."""
+        """Tables give every row every column, with null or NaN where a row has no value."""
         if not isinstance(row, dict):
             return row
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        return {key: value for key, value in row.items() if value is not None or key not in known}
+        return {
+            key: value
+            for key, value in row.items()
+            if key not in known or not (value is None or (isinstance(value, float) and math.isnan(value)))
+        }
 
     @model_validator(mode="after")
     def _names_a_snapshot(self) -> Self:

@@ -18,10 +18,17 @@ from repairgym.errors import InputError
 COMMIT = "c" * 40
 
 
+def row(instance_id):
+    return {"instance_id": instance_id, "repo": "a/b", "base_commit": "abc", "problem_statement": "Broken."}
+
+
+def jsonl(instance_id):
+    return json.dumps(row(instance_id)).encode()
+
+
 def parquet(instance_id):
-    row = {"instance_id": instance_id, "repo": "a/b", "base_commit": "abc", "problem_statement": "Broken."}
     buffer = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), buffer)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row(instance_id)]), buffer)
     return buffer.getvalue()
 
 
@@ -34,7 +41,9 @@ DATA_SETS = {
         "data/train-00000-of-00001.parquet": parquet("train-1"),
     },
     "acme/gym": {"README.md": b"A card.", "default/train/0000.parquet": parquet("gym-1")},
-    "acme/text": {"README.md": b"A card.", "tasks.jsonl": b"{}"},
+    "acme/text": {"README.md": b"A card.", "tasks.csv": b""},
+    "acme/multi": {"java/a__b_dataset.jsonl": jsonl("java-1"), "go/c__d_dataset.jsonl": jsonl("go-1")},
+    "acme/both": {"test.jsonl": jsonl("both-1"), "data/test-00000-of-00001.parquet": parquet("both-1")},
 }
 
 
@@ -105,6 +114,15 @@ def test_the_default_falls_back_to_train():
     assert ids_of("hf:acme/gym") == ["gym-1"]
 
 
+def test_a_set_of_json_lines_without_splits_is_read_whole_or_by_folder():
+    assert ids_of("hf:acme/multi") == ["go-1", "java-1"]
+    assert ids_of("hf:acme/multi", split="java") == ["java-1"]
+
+
+def test_a_split_that_is_stored_in_two_types_is_read_once():
+    assert ids_of("hf:acme/both") == ["both-1"]
+
+
 def test_cached_splits_do_not_mix():
     assert ids_of("hf:acme/bench", split="dev") == ["dev-1"]
     assert ids_of("hf:acme/bench", split="train") == ["train-1"]
@@ -124,7 +142,8 @@ def test_offline_reads_the_cache_and_never_takes_another_split_instead(monkeypat
     [
         ("hf:acme/bench", "tset", "no split tset. Choose one of: dev, test, train"),
         ("hf:acme/gym", "test", "no split test. Choose one of: train"),
-        ("hf:acme/text", None, "no Parquet files"),
+        ("hf:acme/text", None, "no Parquet or JSON Lines files"),
+        ("hf:acme/multi", "c", "no split c. Choose one of: go, java"),
         ("hf:acme/absent", None, "no such data set"),
         ("hf:", None, "Write hf:OWNER/NAME"),
     ],

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from repairgym.datasets.limits import MAX_PATCH
 from repairgym.datasets.predictions import Prediction, load_predictions
 from repairgym.errors import InputError
 
@@ -9,7 +10,7 @@ ROWS = [
     {"instance_id": "a", "model_name_or_path": "m", "model_patch": "-old\r\n+new\r\n", "cost": {"usd": 1}},
     {"instance_id": "b", "model_name_or_path": "m", "model_patch": None},
 ]
-EXPECTED = {"a": Prediction("a", "m", "-old\r\n+new\r\n"), "b": Prediction("b", "m", "")}
+EXPECTED = {"a": [Prediction("a", "m", "-old\r\n+new\r\n")], "b": [Prediction("b", "m", None)]}
 
 
 @pytest.fixture
@@ -31,16 +32,53 @@ def test_one_row_is_not_taken_for_a_mapping(load):
 
 
 def test_a_mapping_need_not_repeat_the_id_or_name_a_model(load):
-    assert load({"a": {"model_patch": "x"}}) == {"a": Prediction("a", "", "x")}
+    assert load({"a": {"model_patch": "x"}}) == {"a": [Prediction("a", "", "x")]}
 
 
 def test_the_last_duplicate_wins(load):
-    assert load(*ROWS, {**ROWS[0], "model_patch": "later"})["a"].patch == "later"
+    assert load(*ROWS, {**ROWS[0], "model_patch": "later"})["a"] == [Prediction("a", "m", "later")]
+
+
+def test_rows_with_distinct_sample_numbers_are_all_kept(load):
+    rows = [
+        {"instance_id": "a", "model_patch": x, "sample": n} for x, n in [("x", 2), ("y", "0"), ("z", 2.0)]
+    ]
+    assert load(*rows) == {"a": [Prediction("a", "", "y", 0), Prediction("a", "", "z", 2)]}
+
+
+def test_each_further_file_holds_further_samples(tmp_path):
+    files = {"0": [{**ROWS[0], "sample": 1}, ROWS[0]], "1": [ROWS[1]], "2": ROWS}
+    for name, rows in files.items():
+        (tmp_path / name).write_text(json.dumps(rows))
+    loaded = load_predictions([tmp_path / name for name in files])
+    assert {name: [x.sample for x in found] for name, found in loaded.items()} == {
+        "a": [0, 1, 3],
+        "b": [2, 3],
+    }
+    with pytest.raises(InputError, match="given twice"):
+        load_predictions([tmp_path / "0", f"{tmp_path}/./0"])
+
+
+def test_multi_swe_bench_names_a_pull_request(load):
+    row = {"org": "acme", "repo": "calc", "number": "7", "fix_patch": "x"}
+    assert load(row) == {"acme__calc-7": [Prediction("acme__calc-7", "", "x")]}
+
+
+def test_an_oversized_patch_stops_no_other(load):
+    loaded = load({"instance_id": "huge", "model_patch": "x" * (MAX_PATCH + 1)}, *ROWS)
+    [huge] = loaded.pop("huge")
+    assert loaded == EXPECTED
+    assert huge.patch == ""
+    assert "over the limit" in huge.refused
+    assert load_predictions({"huge": huge}) == {"huge": [huge]}
 
 
 def test_in_memory():
-    patches = {"a": "x", "b": None}
-    assert load_predictions(patches) == {"a": Prediction("a", "", "x"), "b": Prediction("b", "", "")}
+    patches = {"a": "x", "b": [None, ""]}
+    assert load_predictions(patches) == {
+        "a": [Prediction("a", "", "x")],
+        "b": [Prediction("b", "", None), Prediction("b", "", "", 1)],
+    }
     assert load_predictions(EXPECTED) == EXPECTED
     with pytest.raises(InputError, match=r"\(a\): `model_patch` is of type bytes"):
         load_predictions({"a": b"x"})
@@ -55,6 +93,9 @@ def test_in_memory():
         ([{"model_patch": "x"}], "row 1: `instance_id` is missing"),
         ([{"instance_id": "a", "patch": "x"}], r"row 1 \(a\): `model_patch` is missing"),
         ([{"instance_id": "a", "model_patch": ["x"]}], "`model_patch` is of type list"),
+        ([{**ROWS[0], "sample": -1}], "`sample` is -1. Give a whole number"),
+        ([{"org": "o", "repo": "r", "fix_patch": "x"}], "`number` is missing"),
+        ([{"base": {"sha": "abc"}, "fix_patch": "x"}], "this is a task"),
         ({"b": ROWS[0]}, r"key 'b' \(a\): the key and `instance_id` differ"),
         ({"a": ROWS[0], "total": 1}, "'total' does not hold a prediction"),
     ],

@@ -1,10 +1,13 @@
 import gzip
 import json
+import random
+from contextlib import suppress
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+from repairgym.datasets import json_stream, limits
 from repairgym.datasets.rows import read_rows
 from repairgym.errors import InputError
 
@@ -29,6 +32,8 @@ SPELLINGS = {
     "list.json": LIST.encode(),
     "powershell.json": LIST.replace("\n", "\r\n").encode("utf-16"),
     "lines.json": LINES.encode(),
+    "joined-by-copy.jsonl": LINES.encode() + b"\x1a",
+    "trailing-comma.json": LIST.replace("\n]", ",\n]").encode(),
     "no-suffix": LINES.encode(),
 }
 
@@ -36,6 +41,8 @@ BROKEN = {
     "cut.jsonl": (b'{"a": 1}\n\n{"a": "b\n{"a": 3}\n', r"line 3: broken JSON \(Unterminated string"),
     "unclosed.jsonl": (b'{"a": 1\n{"a": 2}\n', "line 1: broken JSON"),
     "comma.json": (b'\n[\n{"a": 1}\n{"a": 2}\n]', "line 4: broken JSON"),
+    "cut.json": (b'[{"a": 1},\n{"a": 2}', "line 2: broken JSON .The list is cut"),
+    "deep.json": (b'{"a":' + b"[" * 100_000, "line 1: .*recursion"),
     "number.jsonl": (b'{"a": 1}\n7\n', "line 2: expected a JSON object, got 7"),
     "strings.json": (b'[{"a": 1}, "b"]', "row 2: expected a JSON object, got 'b'"),
     "latin.jsonl": ('{"a": 1}\n{"a": "é"}\n'.encode("cp1252"), "line 2: this is not UTF-8"),
@@ -64,7 +71,8 @@ def test_parquet(tmp_path):
     ("name", "text", "places"),
     [
         ("a.jsonl", "\n{}\n\n{}\n", ["line 2", "line 4"]),
-        ("a.json", "[{}, {}]", ["row 1", "row 2"]),
+        ("a.json", "[{}, {}]", ["line 1, row 1", "line 1, row 2"]),
+        ("a.json", "[\n{},\n\n{}]", ["line 2, row 1", "line 4, row 2"]),
         ("a.json", '\n{\n"a": 1\n}\n{}', ["line 2", "line 5"]),
         ("a.jsonl", " \n", []),
     ],
@@ -97,3 +105,73 @@ def test_missing_file_and_folder(tmp_path):
         list(read_rows(tmp_path / "absent.jsonl"))
     with pytest.raises(InputError, match="this is a folder"):
         list(read_rows(tmp_path))
+
+
+def random_value(rng, depth=0):
+    kinds = [
+        lambda: "".join(rng.choices('ab "\\\n\t{}[],é\u2028😀', k=rng.randrange(30))),
+        lambda: rng.choice([None, True, False, -1.5e-7, 12345678901234567890, float("-inf")]),
+        lambda: [random_value(rng, depth + 1) for _ in range(rng.randrange(4))],
+        lambda: {f"k{n}": random_value(rng, depth + 1) for n in range(rng.randrange(4))},
+    ]
+    return rng.choice(kinds[: 4 if depth < 3 else 2])()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_rows_read_back_wherever_the_reads_end_and_any_damage_is_an_input_error(
+    tmp_path, monkeypatch, seed
+):
+    rng, path = random.Random(seed), tmp_path / "rows"
+    for _ in range(100):
+        monkeypatch.setattr(json_stream, "_CHUNK", rng.choice([1, 3, 17, 4096]))
+        rows = [{"value": random_value(rng)} for _ in range(rng.randrange(1, 5))]
+        style = {"indent": rng.choice([None, 1]), "ensure_ascii": rng.random() < 0.5}
+        text = "\n".join(json.dumps(value, **style) for value in rng.choice([rows, [rows]]))
+        data = text.replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8-sig", "utf-16"]))
+        data = rng.choice([data, gzip.compress(data, mtime=0)])
+        path.write_bytes(data)
+        assert [row.fields for row in read_rows(path)] == rows
+
+        at = rng.randrange(len(data))
+        path.write_bytes(data[:at] + rng.randbytes(1) + rng.choice([b"", data[at + 1 :]]))
+        with suppress(InputError):
+            assert all(isinstance(row.fields, dict) for row in read_rows(path))
+
+
+@pytest.fixture
+def small_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW", 100_000)
+    monkeypatch.setattr(json_stream, "_CHUNK", 4096)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{}\n{"a": "' + b"x" * 10**6, "line 2: the row is over the limit of 100,000"),
+        (b'[{},\n{"a": [' + b"1," * 10**6, "line 2: the row is over the limit"),
+        (b"{}" + b"\n" * 10**6, "line 1: the row is over the limit"),
+        ((b'{"a": "' + b"x" * 50_000 + b'"}\n') * 200, "unpacks to over 200 times its size"),
+    ],
+    ids=["string", "list", "blanks", "many-rows"],
+)
+def test_a_bomb_is_refused_before_its_end_is_read(tmp_path, small_limit, content, message):
+    (tmp_path / "bomb.gz").write_bytes(gzip.compress(content)[:-8])
+    with pytest.raises(InputError, match=message):
+        list(read_rows(tmp_path / "bomb.gz"))
+
+
+def test_the_limit_is_on_a_row_and_not_on_the_file(tmp_path, small_limit):
+    row = {"a": "x" * (100_000 - len('{"a": ""}'))}
+    (tmp_path / "rows.json").write_text(json.dumps([row] * 3 + [{"a": row["a"] + "x"}]))
+    rows = read_rows(tmp_path / "rows.json")
+    assert [next(rows).fields for _ in range(3)] == [row] * 3
+    with pytest.raises(InputError, match="over the limit"):
+        next(rows)
+
+
+@pytest.mark.parametrize("small_rows", [0, 9])
+def test_an_oversized_parquet_row(tmp_path, small_limit, small_rows):
+    table = pyarrow.table({"a": ["x"] * small_rows + ["x" * 200_000]})
+    pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
+    with pytest.raises(InputError, match=f"row {small_rows + 1}: the row is over the limit"):
+        list(read_rows(tmp_path / "rows.parquet"))

@@ -1,3 +1,4 @@
+import datetime
 import json
 import subprocess
 import sys
@@ -6,8 +7,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from repairgym.datasets.tasks import load_tasks
+from repairgym.datasets.limits import MAX_PATCH
+from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError
+
+from projects import git
 
 
 def row(number=1, **changes):
@@ -43,6 +47,67 @@ def test_nulls_in_a_table_mean_absent(tmp_path):
     rows = [row(1, test_patch="x", recipe={"date": "2024-01-02"}), row(2)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "tasks.parquet")
     assert load_tasks(tmp_path / "tasks.parquet") == load_tasks(rows)
+
+
+def test_rows_as_a_data_frame_leaves_them(write):
+    names = ["t.py::a['x']", 't.py::b["y", 1]']
+    [task] = load_tasks(write(row(FAIL_TO_PASS=str(names), PASS_TO_PASS="", test_patch=float("nan"))))
+    assert (task.fail_to_pass, task.pass_to_pass, task.test_patch) == (tuple(names), (), "")
+
+
+def test_written_tasks_keep_their_values_and_their_gaps(tmp_path):
+    when = datetime.datetime(2024, 1, 2, 3, 4, 5, tzinfo=datetime.UTC)
+    table = pyarrow.Table.from_pylist([row(created_at=when, meta={"seen": [when.date()], "raw": b"\xff"})])
+    pyarrow.parquet.write_table(table, tmp_path / "tasks.parquet")
+    tasks = [*load_tasks(tmp_path / "tasks.parquet"), *load_tasks([row(2, patch="+caf\udce9 é")])]
+    assert write_tasks([*tasks, *load_tasks("starter")], tmp_path / "out/tasks.jsonl") == 18
+    first, *rest = load_tasks(tmp_path / "out/tasks.jsonl")
+    assert (first.created_at, first.meta) == (when.isoformat(), {"seen": ["2024-01-02"], "raw": "\udcff"})
+    assert "pass_to_pass" not in first.model_fields_set
+    assert rest == [tasks[1], *load_tasks("starter")]
+
+
+def test_a_failed_write_leaves_the_old_file(write):
+    path = write(row())
+    with pytest.raises(InputError, match="got a str"):
+        write_tasks((load_tasks([item])[0] for item in (row(2), "broken")), path)
+    with pytest.raises(InputError, match="could not be written"):
+        write_tasks(load_tasks(path), path / "below-a-file.jsonl")
+    assert ids_of(load_tasks(path)) == ["calc-1"]
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_an_oversized_patch():
+    with pytest.raises(InputError, match=r"\(calc-1\): `test_patch` has 33,554,433 characters, over the"):
+        load_tasks([row(test_patch="x" * (MAX_PATCH + 1))])
+
+
+def test_rebuild_drops_what_only_the_image_has():
+    layout = {"workdir": "/calc", "leak_paths": ["/fix"], "hidden_paths": ["/tests", "t.py"]}
+    rebuilt = load_tasks([row(image="acme/calc:1", **layout)], rebuild=True)
+    assert rebuilt == load_tasks([row(hidden_paths=["t.py"])])
+    with pytest.raises(InputError, match="calc-1: it cannot be rebuilt"):
+        load_tasks([row(image="acme/calc:1", base_commit="")], rebuild=True)
+    with pytest.raises(InputError, match=r"does not say who owns calc.*--repos"):
+        load_tasks([row(image="acme/calc:1", repo="calc")], rebuild=True)
+
+
+@pytest.mark.parametrize("repo", ["acme/calc", "calc"])
+@pytest.mark.parametrize("name", ["acme/calc", "acme/calc.git", "acme__calc", "Calc", "calc.git"])
+def test_repos_finds_a_clone(tmp_path, name, repo):
+    git(tmp_path, "init", "-q", *(["--bare"] if name.endswith(".git") else []), name)
+    [task] = load_tasks([row(image="acme/calc:1", repo=repo)], rebuild=True, repos=tmp_path)
+    assert task.source == str(tmp_path / name)
+
+
+def test_repos_is_asked_only_for_the_clones_that_are_needed(tmp_path):
+    (tmp_path / "calc").mkdir()
+    rows = [row(1, source="pypi:calc==1"), row(2, source="/elsewhere"), row(3, image="a/b:1"), row(4)]
+    assert load_tasks(rows, limit=3, repos=tmp_path) == load_tasks(rows[:3])
+    with pytest.raises(InputError, match=r"calc-4: .* no git clone named acme/calc or acme__calc or calc"):
+        load_tasks(rows, repos=tmp_path)
+    with pytest.raises(InputError, match="absent: no such folder"):
+        load_tasks(rows, repos=tmp_path / "absent")
 
 
 def test_sources_in_memory():
@@ -104,6 +169,10 @@ def test_a_bad_selection(write, selection, message):
         ({"repo": None}, "give `repo`, or `source`"),
         ({"patch": 3}, "`patch` is 3: should be a valid string"),
         ({"FAIL_TO_PASS": "t.py::a"}, "`FAIL_TO_PASS` is 't.py::a': expected a list of test ids"),
+        ({"FAIL_TO_PASS": "['a' 'b']"}, "`FAIL_TO_PASS` is \"['a' 'b']\": expected a list"),
+        ({"hidden_paths": ["a/../.."]}, "`hidden_paths.0` is 'a/../..': expected the path of a file"),
+        ({"leak_paths": ["/"]}, "`leak_paths.0` is '/': expected the path of a file"),
+        ({"workdir": "calc"}, "`workdir` is 'calc': expected an absolute path"),
         ({"PASS_TO_PASS": 7}, "`PASS_TO_PASS` is 7: should be a list"),
         ({"recipe": {"date": "3/4/2024"}}, "`recipe.date` is '3/4/2024': write the date as YYYY-MM-DD"),
         ({"recipe": {"instal": []}}, "`recipe.instal` is not a known field"),

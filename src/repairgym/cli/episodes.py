@@ -21,9 +21,12 @@ def build(
     ids: options.Ids = None,
     limit: options.Limit = None,
     shard: options.Shard = None,
+    rebuild: options.Rebuild = False,
+    repos: options.Repos = None,
 ) -> None:
     """Build the tasks' images."""
-    build_with_progress(options.select_tasks(tasks, split, ids, limit, shard), backend, workers, as_json)
+    selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
+    build_with_progress(selected, backend, workers, as_json)
 
 
 def build_with_progress(
@@ -51,9 +54,11 @@ def rollout(
     ids: options.Ids = None,
     limit: options.Limit = None,
     shard: options.Shard = None,
+    rebuild: options.Rebuild = False,
+    repos: options.Repos = None,
 ) -> None:
     """Play episodes with a policy, and store their trajectories."""
-    selected = options.select_tasks(tasks, split, ids, limit, shard)
+    selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
     settings = {"samples": samples, "config": config, "backend": backend, "workers": workers}
     # How many are left to play depends on the config and on what the folder holds.
     run = play_with_progress(selected, policy, None, out=out, **settings)
@@ -102,9 +107,11 @@ def train(
     ids: options.Ids = None,
     limit: options.Limit = None,
     shard: options.Shard = None,
+    rebuild: options.Rebuild = False,
+    repos: options.Repos = None,
 ) -> None:
     """Train a model on tasks with reinforcement learning."""
-    selected = options.select_tasks(data, split, ids, limit, shard)
+    selected = options.select_tasks(data, split, ids, limit, shard, rebuild, repos)
     with display.progress("Training", None) as advance:
 
         def report(row: Any) -> None:

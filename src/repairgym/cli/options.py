@@ -33,18 +33,30 @@ def group(summary: str) -> typer.Typer:
     )
 
 
-def select_tasks(
-    source: str, split: str | None, ids: list[str] | None, limit: int | None, shard: str | None
-) -> "Sequence[repairgym.Task]":
+def parse_shard(shard: str | None) -> tuple[int, int] | None:
     part = re.fullmatch(r"(\d+)/(\d+)", shard or "")
     if shard is not None and not part:
         raise repairgym.InputError(f"--shard is {shard!r}. Write it as I/N, such as 0/4.")
+    return (int(part[1]), int(part[2])) if part else None
+
+
+def select_tasks(
+    source: str,
+    split: str | None,
+    ids: list[str] | None,
+    limit: int | None,
+    shard: str | None,
+    rebuild: bool = False,
+    repos: Path | None = None,
+) -> "Sequence[repairgym.Task]":
     tasks = repairgym.load_tasks(
         source,
         split=split,
         ids=[name.strip() for group in ids for name in group.split(",") if name.strip()] if ids else None,
         limit=limit,
-        shard=(int(part[1]), int(part[2])) if part else None,
+        shard=parse_shard(shard),
+        rebuild=rebuild,
+        repos=repos,
     )
     if not tasks:
         typer.echo(f"Shard {shard} holds no task, so there is nothing to do.", err=True)

@@ -1,13 +1,15 @@
 """`repairgym tasks`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+import repairgym
 from repairgym.cli import display, options
 
-app = options.group("Look at tasks.")
+app = options.group("Look at tasks, and convert them.")
 
 
 @app.command("list")
@@ -31,5 +33,34 @@ def show_task(
     split: options.Split = None,
 ) -> None:
     """Print one task's row as JSON."""
+    from repairgym.datasets.tasks import plain_value  # Other commands start faster without it.
+
     [task] = options.select_tasks(tasks, split, [instance_id], None, None)
-    print(json.dumps(task.model_dump(mode="json", exclude_none=True, fallback=str), indent=2))
+    print(json.dumps(task.model_dump(exclude_none=True), indent=2, default=plain_value))
+
+
+@app.command("convert")
+def convert_tasks(
+    tasks: options.Tasks,
+    format: Annotated[str, typer.Option(help="swebench (5.x rows), harbor (a folder a task) or repairgym.")],
+    out: Annotated[Path, typer.Option(help="The JSON Lines file to write, or for harbor a folder.")],
+    backend: options.Backend = "auto",
+    workers: options.Workers = None,
+    split: options.Split = None,
+    ids: options.Ids = None,
+    limit: options.Limit = None,
+    shard: options.Shard = None,
+    rebuild: options.Rebuild = False,
+    repos: options.Repos = None,
+) -> None:
+    """Write tasks for another harness, with the images that they need loaded into Docker."""
+    selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
+    with display.progress("Converting", len(selected)) as advance:
+
+        def report(task: "repairgym.Task", error: Exception | None) -> None:
+            advance(f"{task.instance_id}: {'failed' if error else 'converted'}")
+
+        count = repairgym.convert_tasks(
+            selected, format=format, out=out, backend=backend, workers=workers, on_result=report
+        )
+    display.say(f"Wrote {count} tasks to {out}.")

@@ -1,11 +1,14 @@
-"""Loading SWE-bench predictions: JSON Lines, a JSON list, or a JSON mapping by id."""
+"""Loading predictions: JSON Lines, a JSON list, a JSON mapping by id, or Parquet."""
 
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from repairgym.datasets.rows import Row, read_rows
+from repairgym.datasets.formats import multi_swe_bench
+from repairgym.datasets.limits import oversized
+from repairgym.datasets.row import Row
+from repairgym.datasets.rows import read_rows
 from repairgym.errors import InputError
 
 
@@ -14,39 +17,79 @@ class Prediction:
     instance_id: str
     model: str
     """Empty where the source names no model."""
-    patch: str
-    """Empty where the model gave no patch."""
+    patch: str | None
+    """None for a null patch, which SWE-bench's reports tell from an empty one."""
+    sample: int = 0
+    """Which of a task's attempts this is."""
+    refused: str = ""
+    """Why the patch was not kept. Such a prediction fails without being run."""
 
 
-PredictionSource: TypeAlias = str | os.PathLike[str] | Mapping[str, str | Prediction | None]
-"""A path, or patches by instance id."""
+_Path: TypeAlias = str | os.PathLike[str]
+_Patch: TypeAlias = str | Prediction | None
+PredictionSource: TypeAlias = _Path | Sequence[_Path] | Mapping[str, _Patch | Sequence[_Patch]]
+"""A path, several paths, or by instance id a patch or a list of patches."""
 
 
-def load_predictions(source: PredictionSource) -> dict[str, Prediction]:
-    """Predictions by instance id. As in SWE-bench, the last of several for one id wins."""
+def load_predictions(source: PredictionSource) -> dict[str, list[Prediction]]:
+    """Each instance's predictions, in the order of their sample numbers.
+
+    As in SWE-bench, the last of several rows for one id wins, unless their `sample` numbers differ.
+    Each further file holds further samples.
+    """
     if isinstance(source, Mapping):
-        return {instance_id: _in_memory(instance_id, value) for instance_id, value in source.items()}
-    if not isinstance(source, str | os.PathLike):
+        return _grouped(_in_memory(source))
+    paths = [source] if isinstance(source, str | os.PathLike) else source
+    if not (isinstance(paths, Sequence) and paths and all(isinstance(x, str | os.PathLike) for x in paths)):
         raise InputError(
-            f"Cannot read predictions from a {type(source).__name__}. Give a path, or patches by instance id."
+            f"Cannot read predictions from a {type(source).__name__} like this. "
+            "Give a path, a list of paths, or patches by instance id."
         )
-    predictions = [_parse(entry) for row in read_rows(source) for entry in _entries(row)]
-    if not predictions:
-        raise InputError(
-            f"{os.fspath(source)}: there are no predictions. Give rows with `instance_id` and `model_patch`."
-        )
-    return {prediction.instance_id: prediction for prediction in predictions}
+    return _grouped(_in_files(paths))
 
 
-def _in_memory(instance_id: str, value: object) -> Prediction:
-    if isinstance(value, Prediction):
-        return Prediction(instance_id, value.model, value.patch)
-    return _parse(Row("predictions", {"instance_id": instance_id, "model_patch": value}))
+def _grouped(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
+    by_id: dict[str, dict[int, Prediction]] = {}
+    for prediction in predictions:
+        by_id.setdefault(prediction.instance_id, {})[prediction.sample] = prediction
+    return {name: [samples[number] for number in sorted(samples)] for name, samples in by_id.items()}
+
+
+def _in_files(paths: Sequence[_Path]) -> Iterator[Prediction]:
+    first_sample = 0
+    seen: set[str] = set()
+    for path in paths:
+        # Counted twice, one attempt would pass for two that agree.
+        if (real := os.path.realpath(os.path.expanduser(path))) in seen:
+            raise InputError(f"{os.fspath(path)}: this file is given twice. Give each sample once.")
+        seen.add(real)
+        samples = 0
+        for row in read_rows(path):
+            for prediction in map(_parse, _entries(row)):
+                samples = max(samples, prediction.sample + 1)
+                yield replace(prediction, sample=first_sample + prediction.sample)
+        if not samples:
+            raise InputError(
+                f"{os.fspath(path)}: there are no predictions. "
+                "Give rows with `instance_id` and `model_patch`."
+            )
+        first_sample += samples
+
+
+def _in_memory(patches: Mapping[str, object]) -> Iterator[Prediction]:
+    for instance_id, value in patches.items():
+        for sample, item in enumerate(value if isinstance(value, list | tuple) else [value]):
+            given = item if isinstance(item, Prediction) else None
+            fields = {"instance_id": instance_id, "model_patch": given.patch if given else item}
+            parsed = _parse(Row("predictions", fields))
+            if given:
+                parsed = replace(parsed, model=given.model, refused=given.refused or parsed.refused)
+            yield replace(parsed, sample=sample)
 
 
 def _entries(row: Row) -> Iterator[Row]:
     """The row itself, or each entry where it is a mapping by id."""
-    is_prediction = "instance_id" in row.fields or "model_patch" in row.fields
+    is_prediction = not row.fields.keys().isdisjoint(("instance_id", "model_patch", "fix_patch"))
     if is_prediction or not any(isinstance(value, dict) for value in row.fields.values()):
         yield row
         return
@@ -60,17 +103,21 @@ def _entries(row: Row) -> Iterator[Row]:
 
 
 def _parse(row: Row) -> Prediction:
-    instance_id = _text(row, "instance_id")
+    if "fix_patch" in row.fields and "model_patch" not in row.fields:
+        if multi_swe_bench.matches(row):
+            raise row.error("this is a task, and its patch is the reference fix. Give `gold` to grade those.")
+        column, instance_id = "fix_patch", multi_swe_bench.instance_id(row)
+    else:
+        column, instance_id = "model_patch", row.text("instance_id", default="")
     if not instance_id:
         raise row.error("`instance_id` is missing. Give the id of the task that the patch is for.")
     # A misnamed column must not pass for a model that gave no patches.
-    if "model_patch" not in row.fields:
+    if column not in row.fields:
         raise row.error("`model_patch` is missing. Give the diff under that name, or null for no patch.")
-    return Prediction(instance_id, _text(row, "model_name_or_path"), _text(row, "model_patch"))
-
-
-def _text(row: Row, field: str) -> str:
-    value = row.fields.get(field)
-    if value is not None and not isinstance(value, str):
-        raise row.error(f"`{field}` is of type {type(value).__name__}. Give a string.")
-    return value or ""
+    patch = None if row.get(column) is None else row.text(column)
+    model, sample = row.text("model_name_or_path", default=""), row.whole_number("sample", default=0)
+    if problem := oversized(patch):
+        return Prediction(
+            instance_id, model, "", sample, refused=f"The patch {problem}. Leave generated files out of it."
+        )
+    return Prediction(instance_id, model, patch, sample)

@@ -33,7 +33,6 @@ class TaskEnv(gym.Env[str, Any]):
         self.render_mode = render_mode
         self.observation_space = UnicodeText(longest_observation)
         self.action_space = UnicodeText(MAX_ACTION_CHARS)
-        self._by_id = {task.instance_id: task for task in self.tasks}
         self._grader = grader
         self._episode: PreparedTask | None = None
         self._transcript: list[tuple[str, str]] = []
@@ -56,8 +55,11 @@ class TaskEnv(gym.Env[str, Any]):
         if (instance_id := (options or {}).get("instance_id")) is None:
             task = self.tasks[int(self.np_random.integers(len(self.tasks)))]
         else:
-            # For an unknown id, the loader's error suggests the nearest.
-            task = self._by_id.get(str(instance_id)) or load_tasks(self.tasks, ids=[str(instance_id)])[0]
+            try:
+                task = self.tasks.by_id(str(instance_id))
+            except KeyError:
+                # The loader's error suggests the nearest id.
+                [task] = load_tasks(self.tasks, ids=[str(instance_id)])
         require_tests(task)
         return prepare(task, self._grader.backend)
 
@@ -87,6 +89,7 @@ class TaskEnv(gym.Env[str, Any]):
             "instance_id": verdict.instance_id,
             "outcome": verdict.outcome,
             "resolved": verdict.resolved,
+            "log_only": verdict.log_only,
             "similarity": verdict.similarity,
             "patch": verdict.patch,
             "reward_terms": verdict.reward_terms,

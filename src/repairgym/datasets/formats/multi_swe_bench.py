@@ -1,0 +1,48 @@
+"""Multi-SWE-bench: pull requests in several languages, whose images hold the fix and the test scripts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from repairgym.datasets.formats.scripts import eval_script
+from repairgym.datasets.row import Row
+
+
+def matches(row: Row) -> bool:
+    return row.get("fix_patch") is not None and row.get("base") is not None
+
+
+def instance_id(row: Row) -> str:
+    """Tasks and predictions alike name their pull request."""
+    given = row.text("instance_id", default="")
+    return given or f"{row.text('org')}__{row.text('repo')}-{row.whole_number('number')}"
+
+
+def columns(row: Row) -> dict[str, Any]:
+    org, repo = row.text("org"), row.text("repo")
+    # The pull request's own title and body describe the fix.
+    issues = [
+        f"{issue.text('title', default='')}\n{issue.text('body', default='')}".strip()
+        for issue in row.nested_list("resolved_issues")
+    ]
+    return {
+        "instance_id": instance_id(row),
+        "repo": f"{org}/{repo}",
+        "base_commit": row.nested("base").text("sha"),
+        "problem_statement": "\n\n".join(issues),
+        "patch": row.text("fix_patch"),
+        # A test that was skipped, or did not compile, counts as fixed once it passes.
+        "FAIL_TO_PASS": [name for kind in "fsn" for name in _names(row, f"{kind}2p_tests")],
+        "PASS_TO_PASS": _names(row, "p2p_tests"),
+        "image": f"mswebench/{org}_m_{repo}:pr-{row.whole_number('number')}".lower(),
+        "workdir": f"/home/{repo}",
+        "hidden_paths": [f"/home/{name}" for name in ("test.patch", "run.sh", "test-run.sh", "fix-run.sh")],
+        "leak_paths": ["/home/fix.patch"],
+        # That script applies the test patch itself.
+        "eval_script": eval_script(["bash /home/test-run.sh"], folder=f"/home/{repo}"),
+    }
+
+
+def _names(row: Row, field: str) -> list[str]:
+    """In a table every row has every row's names, with null for those that are not its own."""
+    tests: Mapping[str, object] = {} if row.get(field) is None else row.nested(field).fields
+    return [name for name, statuses in tests.items() if statuses is not None]

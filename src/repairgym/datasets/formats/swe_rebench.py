@@ -1,0 +1,36 @@
+"""SWE-rebench: SWE-bench's columns, with the test command and log parser in `install_config`."""
+
+import re
+import shlex
+from typing import Any
+
+from repairgym.datasets.formats.scripts import applying, eval_script
+from repairgym.datasets.row import Row
+
+_CONDA = "if [ -f /opt/miniconda3/bin/activate ]; then source /opt/miniconda3/bin/activate testbed; fi"
+_PYTHON_FILE = re.compile(r"^\+\+\+ b/(.+\.py)\t?$", re.MULTILINE)
+_DURATION = re.compile(r"\s(?:[\[(]\s*[\d.]+\s?m?s\s*[\])]\s*$|in [\d.]+ m?sec\b)", re.IGNORECASE)
+
+
+def matches(row: Row) -> bool:
+    return row.get("install_config") is not None and row.get("eval_script") is None
+
+
+def columns(row: Row) -> dict[str, Any]:
+    config, test_patch = row.nested("install_config"), row.text("test_patch", default="")
+    command = config.get("test_cmd")
+    commands = [command] if isinstance(command, str) else config.texts("test_cmd")
+    if not any(map(str.strip, commands)):
+        raise config.error("`test_cmd` is missing. Give the command that runs the tests.")
+    image = row.text("docker_image", default="") or row.text("image_name", default="")
+    setup = [applying(test_patch)] if test_patch.strip() else []
+    found = {"image": row.get("image") or image or None, "log_parser": config.get("log_parser")}
+    if config.get("python") is not None:
+        # V1 is laid out like SWE-bench, and its command takes the test files.
+        commands[-1] = f"{commands[-1].rstrip()} {shlex.join(_PYTHON_FILE.findall(test_patch))}"
+        return found | {"eval_script": eval_script(commands, folder="/testbed", setup=[_CONDA, *setup])}
+    for column in ("FAIL_TO_PASS", "PASS_TO_PASS"):
+        # Some names were recorded with how long the test took.
+        found[column] = [_DURATION.sub("", name).strip() for name in row.texts(column)]
+    workdir = f"/{row.text('repo').rpartition('/')[2]}" if found["image"] else None
+    return found | {"workdir": workdir, "eval_script": eval_script(commands, folder="/testbed", setup=setup)}

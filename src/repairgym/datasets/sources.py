@@ -1,0 +1,84 @@
+"""Changing where a task's snapshot comes from."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from repairgym.errors import InputError
+from repairgym.task import Task
+
+# As in git, a colon before the first slash marks a URL or `host:path`; `pypi:` fits the same rule.
+_REMOTE_SOURCE = re.compile(r"[^/]+:")
+
+
+def anchored(task: Task, folder: Path) -> Task:
+    """A task file means the same wherever it is loaded from."""
+    if not task.source or _REMOTE_SOURCE.match(task.source):
+        return task
+    return task.model_copy(update={"source": os.path.realpath(folder / os.path.expanduser(task.source))})
+
+
+def without_image(task: Task, *, has_clones: bool) -> Task:
+    """The task as built from source, with nothing that only its published image has."""
+    if not task.published_image:
+        return task
+    if not (task.source or task.repo) or not (task.base_commit or task.location.startswith("pypi:")):
+        raise InputError(
+            f"{task.instance_id}: it cannot be rebuilt, since its row names only an image. "
+            "Give it `repo` and `base_commit`, or leave --rebuild out."
+        )
+    if not (task.source or "/" in task.repo or has_clones):
+        raise InputError(
+            f"{task.instance_id}: its row does not say who owns {task.repo}. "
+            "Clone that repository into a folder, and give the folder as --repos."
+        )
+    hidden_paths = tuple(path for path in task.hidden_paths if not path.startswith("/"))
+    return task.model_copy(
+        update={"image": None, "workdir": None, "leak_paths": (), "hidden_paths": hidden_paths}
+    )
+
+
+class Clones:
+    """A folder of git repositories, to build from in place of their remotes."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self._folder = Path(os.path.realpath(os.path.expanduser(folder)))
+        if not os.path.isdir(self._folder):
+            raise InputError(f"{os.fspath(folder)}: no such folder. Give --repos a folder of git clones.")
+        self._by_name: dict[str, Path] = {}
+        for path in _folders_in(self._folder):
+            for clone in [path] if _is_clone(path) else filter(_is_clone, _folders_in(path)):
+                name = clone.relative_to(self._folder).as_posix()
+                self._by_name.setdefault(name.lower().removesuffix(".git"), clone)
+
+    def redirect(self, task: Task) -> Task:
+        """Images, releases and paths need no clone, and stay as they are."""
+        is_remote = _REMOTE_SOURCE.match(task.location) and not task.location.startswith("pypi:")
+        if task.published_image or not is_remote:
+            return task
+        return task.model_copy(update={"source": str(self._find(task))})
+
+    def _find(self, task: Task) -> Path:
+        """As on GitHub, case does not matter. A row that names no owner takes any owner's clone."""
+        parts = re.split("[/:]", (task.repo or task.location).rstrip("/").removesuffix(".git"))[-2:]
+        names = list(dict.fromkeys(["/".join(parts), "__".join(parts), parts[-1]]))
+        if len(parts) == 1:
+            endings = (f"/{parts[0].lower()}", f"__{parts[0].lower()}")
+            names += [name for name in self._by_name if name.endswith(endings)]
+        for name in names:
+            if clone := self._by_name.get(name.lower()):
+                return clone
+        raise InputError(
+            f"{task.instance_id}: {self._folder} holds no git clone named {' or '.join(names)}. "
+            "Clone the repository there, or leave this task out with --ids."
+        )
+
+
+def _folders_in(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(glob.glob("*/", root_dir=folder))]
+
+
+def _is_clone(path: Path) -> bool:
+    is_bare = os.path.isfile(path / "HEAD") and os.path.isdir(path / "objects")
+    return is_bare or os.path.exists(path / ".git")

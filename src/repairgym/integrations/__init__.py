@@ -1,0 +1,1 @@
+"""Tasks in the forms that other harnesses run."""

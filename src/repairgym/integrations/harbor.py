@@ -1,0 +1,200 @@
+"""Tasks as Harbor's folders. Their verifier needs no network, and reads results from the test runner."""
+
+import io
+import json
+import posixpath
+import re
+import secrets
+import shlex
+import shutil
+import tarfile
+from importlib import resources
+from pathlib import Path
+
+from repairgym.errors import InputError
+from repairgym.files import content_key
+from repairgym.harness.eval_script import script_parts
+from repairgym.harness.examiner import Examiner, runners_for
+from repairgym.harness.hidden_tests import Files
+from repairgym.harness.judging import failing_tests, listed_tests
+from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.protection import files_to_grade
+from repairgym.languages.python import conventions, pytest_runner
+from repairgym.languages.python.test_names import file_of
+from repairgym.patches.changes import SYMLINK, Blob
+from repairgym.patches.diff import write_diff
+from repairgym.sandbox.protocol import REPO_ROOT
+
+_MARK = "repairgym_format = 1"
+_SOLVE = f"""#!/bin/bash
+set -e
+here=$(dirname "$(realpath "$0")")
+cd {REPO_ROOT}
+git apply --whitespace=nowarn "$here/fix.patch"
+"""
+_TEST = """#!/bin/bash
+here=$(dirname "$(realpath "$0")")
+mkdir -p /logs/verifier
+echo 0 > /logs/verifier/reward.txt
+export RUNNER=$(mktemp -d)
+cp -r "$here/runner/." "$RUNNER"
+cd {root}
+
+restore() {{
+  rm -rf -- {paths}
+  tar -xmf "$here/files.tar" -C /
+}}
+restore
+{run}
+python=$(command -v python || command -v python3)
+"$python" -I "$here/judge.py" "$here/expected.json" "$RUNNER/results.jsonl" \\
+  && echo 1 > /logs/verifier/reward.txt
+exit 0
+"""
+_RUN_PYTEST = """bash "$RUNNER/set-up.sh" || exit 0
+restore
+(. "$RUNNER/env" 2>/dev/null; python "$RUNNER/pytest_driver.py")"""
+_RECORD_UNITTEST = "export REPAIRGYM_RECORD=1 PYTHONPATH=$RUNNER${PYTHONPATH:+:$PYTHONPATH}\n"
+
+
+def write_task(examiner: Examiner, parent: Path) -> None:
+    """The reference fix is run first, to learn the names and statuses that the runner reports."""
+    prepared, task = examiner.prepared, examiner.prepared.task
+    name = _folder_name(task.instance_id)
+    files = {
+        "instruction.md": f"{task.problem_statement.strip()}\n\nFix this in the repository at {REPO_ROOT}.\n",
+        "task.toml": _settings(examiner, name),
+        "environment/Dockerfile": f"FROM {prepared.image.tag}\nWORKDIR {REPO_ROOT}\n",
+        "solution/solve.sh": _SOLVE,
+        "solution/fix.patch": write_diff(prepared.reference),
+    }
+    encoded = {path: text.encode(errors="replace") for path, text in files.items()}
+    _replace_folder(parent / name, encoded | _verifier(examiner))
+
+
+def _folder_name(instance_id: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9._-]|\.{2,}", "-", instance_id).lstrip("._-")[:100]
+    return name if name == instance_id else f"{name or 'task'}-{content_key(instance_id)[:8]}"
+
+
+def _settings(examiner: Examiner, name: str) -> str:
+    def quoted(text: str) -> str:
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+    task, limits = examiner.prepared.task, examiner.limits
+    return f"""schema_version = "1.4"
+
+[task]
+name = "repairgym/{name}"
+
+[metadata]
+{_MARK}
+instance_id = {quoted(task.instance_id)}
+repo = {quoted(task.repo)}
+
+[verifier]
+timeout_sec = {limits.grading_seconds}
+
+[environment]
+network_mode = "no-network"
+memory_mb = {limits.memory_mb}
+workdir = "{REPO_ROOT}"
+"""
+
+
+def _verifier(examiner: Examiner) -> dict[str, bytes]:
+    prepared, task = examiner.prepared, examiner.prepared.task
+    if runners_for(task) == ("log",) or (runner := examiner.runner()) == "log":
+        raise InputError(
+            f"{task.instance_id}: its results can only be read from a log, and a Harbor folder needs "
+            "pytest or unittest. Leave it out, or convert it to swebench."
+        )
+    if shared := {x.path for x in prepared.reference} & {x.path for x in prepared.hidden_tests}:
+        raise InputError(
+            f"{task.instance_id}: {min(shared)} holds both its fix and hidden tests, so Harbor's verifier "
+            "would undo the fix. Leave it out, or convert it to swebench."
+        )
+    reference = examiner.reference(runner)
+    if not reference.canary or failing_tests(task, reference, lambda: reference):
+        raise InputError(
+            f"{task.instance_id}: its reference fix does not resolve it. Run `repairgym validate` to see why."
+        )
+    token, suite = content_key(task.instance_id, prepared.image.id)[:12], examiner.suite()
+    files, given = _restored(prepared, suite.files), files_to_grade(prepared, ())
+    if runner == "pytest":
+        canary, source = pytest_runner.canary(posixpath.dirname(suite.files[0]), token)
+        files |= {**given.with_tests, file_of(canary): Blob(source)}
+        command = _RUN_PYTEST
+        inputs = pytest_runner.input_files(
+            args=suite.args,
+            files=[*suite.files, file_of(canary)],
+            only=[*suite.only, canary] if suite.only else [],
+            last=canary,
+            test_seconds=examiner.limits.test_seconds,
+        )
+        inputs["set-up.sh"] = f'{suite.set_up}\nexport -p > "$RUNNER/env"\n'.encode(errors="replace")
+    else:
+        canary, command = f"test_{token} (tests.Tests)", 'bash "$RUNNER/eval.sh"'
+        files |= given.for_script
+        inputs = {
+            "eval.sh": _RECORD_UNITTEST.join(script_parts(prepared)).encode(errors="replace"),
+            "sitecustomize.py": pytest_runner.in_sandbox_file("unittest_recorder.py"),
+            "canary": canary.encode(),
+            pytest_runner.RESULTS: b"",
+        }
+    results = {x: reference.tests[x] for name in listed_tests(task) for x in reference.matches(name)}
+    expected = {
+        name: ["passed", "xpassed"] if result.passed else [result.status]
+        for name, result in (results | {canary: reference.canary}).items()
+    }
+    script = _TEST.format(root=REPO_ROOT, paths=shlex.join(sorted(files)), run=command)
+    return {
+        "tests/test.sh": script.encode(errors="surrogateescape"),
+        "tests/files.tar": _archive(files),
+        "tests/expected.json": json.dumps({"format": 1, "tests": expected}, indent=1).encode(),
+        "tests/judge.py": (resources.files(__package__) / "harbor_judge.py").read_bytes(),
+        **{f"tests/runner/{name}": data for name, data in inputs.items()},
+    }
+
+
+def _restored(prepared: PreparedTask, test_files: tuple[str, ...]) -> dict[str, Blob | None]:
+    """Harbor verifies in the agent's own container, so its edits to tests and hooks are undone."""
+    fixed = {change.path for change in prepared.reference}
+    paths = [x for x in prepared.baseline if (conventions.is_hook(x) or x in test_files) and x not in fixed]
+    return {path: prepared.baseline[path] for path in paths}
+
+
+def _archive(files: Files) -> bytes:
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as tar:
+        for path, blob in sorted(files.items()):
+            info = tarfile.TarInfo(posixpath.join(REPO_ROOT, path)[1:])
+            if blob and blob.mode == SYMLINK:
+                info.type, info.linkname = tarfile.SYMTYPE, blob.data.decode(errors="surrogateescape")
+                tar.addfile(info)
+            elif blob:
+                info.mode, info.size = blob.mode & 0o777, len(blob.data)
+                tar.addfile(info, io.BytesIO(blob.data))
+    return buffer.getvalue()
+
+
+def _replace_folder(folder: Path, files: dict[str, bytes]) -> None:
+    """A folder is whole or absent, and one that we did not write is never replaced."""
+    partial = folder.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        settings = folder / "task.toml"
+        if folder.exists() and not (settings.is_file() and _MARK.encode() in settings.read_bytes()):
+            raise InputError(f"{folder} exists, and repairgym did not write it. Give another --out.")
+        for path, data in files.items():
+            (partial / path).parent.mkdir(parents=True, exist_ok=True)
+            (partial / path).write_bytes(data)
+            if path.endswith(".sh"):
+                (partial / path).chmod(0o755)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    except OSError as error:
+        raise InputError(
+            f"{folder}: could not be written ({error.strerror}). Check its permissions and the free space."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,151 @@
+"""What we export, run by the official SWE-bench harness and as Harbor runs a task, on a real Docker engine."""
+
+import json
+import secrets
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+import repairgym
+from repairgym.errors import InputError
+
+from projects import BUGGY, FIXED, HIDDEN_TESTS, cli, diff
+
+WRONG = diff({"calc/__init__.py": BUGGY.replace("a - b", "a")})
+UNITTEST = """import unittest
+
+from calc import add
+
+
+class Sum(unittest.TestCase):
+    def test_sum(self):
+        self.assertEqual(add(2, 3), 5)
+"""
+
+
+def marked(*commands):
+    *setup, test = commands
+    return "\n".join(
+        ["cd /testbed", *setup, ": '>>>>> Start Test Output'", test, ": '>>>>> End Test Output'"]
+    )
+
+
+def with_unittest(task):
+    patch = diff({"tests/test_sum.py": UNITTEST})
+    script = marked(f"git apply <<'EOF'\n{patch}EOF", "python -m unittest -v tests.test_sum")
+    lists = {"fail_to_pass": ("test_sum (tests.test_sum.Sum)",), "pass_to_pass": ()}
+    return task.model_copy(update={"test_patch": patch, "eval_script": script, **lists})
+
+
+def with_injected_bug(task):
+    """As SWE-smith's tasks are, but with a script of its own that names no parser."""
+    bug = diff({"calc/__init__.py": BUGGY}, {"calc/__init__.py": FIXED})
+    layout = {
+        "base_commit": "v1.1",
+        "bug_patch": bug,
+        "test_patch": "",
+        "hidden_paths": ("tests/test_sum.py",),
+    }
+    return task.model_copy(update={**layout, "eval_script": marked("python -m pytest -rA")})
+
+
+def test_the_official_harness_agrees_with_us(toy_task, tmp_path):
+    [starter] = repairgym.build(repairgym.load_tasks("starter", ids=["sqlparse-0.4.4-deepcopy"]))
+    cases = {}
+    for name, task in {"starter": starter, "toy": toy_task, "injected": with_injected_bug(toy_task)}.items():
+        wrong = diff({"notes.txt": "No fix.\n"}) if task is starter else WRONG
+        for kind, patch in {"fixed": task.patch, "wrong": wrong}.items():
+            cases[f"{name}-{kind}"] = (task.model_copy(update={"instance_id": f"{name}-{kind}"}), patch)
+    out = tmp_path / "tasks.jsonl"
+    assert repairgym.convert_tasks([task for task, _ in cases.values()], format="swebench", out=out) == 6
+    assert out.read_bytes().isascii()
+    rows = [{"instance_id": x, "model_name_or_path": "m", "model_patch": cases[x][1]} for x in cases]
+    (tmp_path / "predictions.json").write_text(json.dumps(rows))
+
+    run = secrets.token_hex(4)
+    options = ["-d", out, "-p", "predictions.json", "-id", run, "--max_workers", "6"]
+    command = [sys.executable, "-m", "swebench.harness.run_evaluation", *options]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    report = json.loads(next(tmp_path.rglob(f"m.{run}.json")).read_text())
+    exported = repairgym.load_tasks(out)
+    ours = {x.instance_id for x in exported if repairgym.grade(x, cases[x.instance_id][1]).resolved}
+    assert set(report["resolved_ids"]) == ours == {name for name in cases if name.endswith("fixed")}
+    assert set(report["unresolved_ids"]) == cases.keys() - ours
+
+
+def rewards(folder, *actions):
+    """The reward after each action, in one container of the task's image."""
+    image = (folder / "environment/Dockerfile").read_text().split()[1]
+    verify = "bash /tests/test.sh >&2; cat /logs/verifier/reward.txt"
+    script = "\n".join(f"({action}) >&2; {verify}" for action in actions)
+    archive = subprocess.check_output(["tar", "-cC", folder, "solution", "tests"])
+    command = ["docker", "run", "--rm", "-i", "--network=none", image, "bash", "-c", f"tar -xC /\n{script}"]
+    return [int(reward) for reward in subprocess.check_output(command, input=archive).split()]
+
+
+@pytest.mark.parametrize("variant", [lambda task: task, with_unittest], ids=["pytest", "unittest"])
+def test_a_harbor_task_rewards_its_solution_and_nothing_else(toy_task, tmp_path, variant):
+    repairgym.convert_tasks(variant(toy_task), format="harbor", out=tmp_path)
+    folder = tmp_path / "calc-1"
+    assert toy_task.problem_statement in (folder / "instruction.md").read_text("utf-8")
+    forge = "echo 'import pytest; pytest.Function.runtest = lambda self: None' > conftest.py"
+    assert rewards(folder, "true", forge, "rm conftest.py; /solution/solve.sh") == [0, 0, 1]
+
+
+def test_harbor_folders_have_safe_names_and_replace_only_our_own(toy_task, tmp_path):
+    odd = toy_task.model_copy(update={"instance_id": '../a "b"\n😀'})
+    (tmp_path / "calc-1").mkdir()
+    (tmp_path / "calc-1/notes").write_text("Mine.")
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"(?s)1 of 2 tasks.*repairgym did not write it"):
+            repairgym.convert_tasks([toy_task, odd], format="harbor", out=tmp_path)
+    [settings] = tmp_path.glob("*/task.toml")
+    assert tomllib.loads(settings.read_text("utf-8"))["metadata"]["instance_id"] == odd.instance_id
+    assert (tmp_path / "calc-1/notes").read_text() == "Mine."
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"patch": WRONG}, "its reference fix does not resolve it"),
+        (
+            {"fail_to_pass": ("adds up",), "pass_to_pass": (), "eval_script": marked("true")},
+            "read from a log",
+        ),
+        ({"test_patch": diff({"calc/__init__.py": BUGGY + HIDDEN_TESTS})}, "both its fix and hidden tests"),
+    ],
+)
+def test_tasks_that_harbor_could_not_verify(toy_task, tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        repairgym.convert_tasks(toy_task.model_copy(update=changes), format="harbor", out=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_passes_official_rows_through_and_keeps_them_when_another_fails(toy_task, tmp_path):
+    official = {"image": "acme/calc:1", "eval_script": marked("pytest"), "log_parser": "parse_log_pytest"}
+    row = toy_task.model_dump() | official
+    broken = toy_task.model_dump() | {"instance_id": "calc-2", "FAIL_TO_PASS": []}
+    source, out = tmp_path / "in.json", tmp_path / "out.jsonl"
+    source.write_text(json.dumps([row, broken]))
+    failure = cli("tasks", "convert", source, "--format", "swebench", "--out", out, status=2)
+    assert "calc-2: FAIL_TO_PASS is empty" in failure.stderr
+    assert [task.image for task in repairgym.load_tasks(out)] == ["acme/calc:1"]
+    cli("tasks", "convert", source, "--format", "repairgym", "--out", out, "--rebuild")
+    assert repairgym.load_tasks(out) == repairgym.load_tasks(source, rebuild=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "message"),
+    [
+        ("csv", "a.jsonl", "no task format 'csv'"),
+        ("swebench", "a.json", "NAME.jsonl"),
+        ("harbor", "a", "a file"),
+    ],
+)
+def test_bad_arguments(tmp_path, format, name, message):
+    (tmp_path / name).touch()
+    with pytest.raises(InputError, match=message):
+        repairgym.convert_tasks("starter", format=format, out=tmp_path / name)
