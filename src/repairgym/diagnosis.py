@@ -9,10 +9,12 @@ from dataclasses import dataclass
 
 from repairgym.errors import RepairGymError, SetupError
 from repairgym.images.base import configured_base_image
-from repairgym.sandbox.bubblewrap import find_bubblewrap, version_of
+from repairgym.images.skopeo import find_skopeo
+from repairgym.sandbox.bubblewrap import find_bubblewrap
 from repairgym.sandbox.cgroups import Cgroups
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.home import Store, home_folder
+from repairgym.store.programs import version_of
 from repairgym.store.scratch import Scratch
 
 _LEAST_FREE_GB = 2
@@ -33,6 +35,7 @@ def doctor() -> list[Check]:
         "native": _native,
         "docker": _docker,
         "base image": _base_image,
+        "skopeo": _skopeo,
         "git": _git,
         "training": _training,
     }
@@ -88,6 +91,11 @@ def _base_image() -> str:
         return "Debian, bootstrapped with mmdebstrap."
     _docker()
     return "This machine has no apt, so the base image is pulled through Docker."
+
+
+def _skopeo() -> str:
+    program = find_skopeo()
+    return f"{program}, version {'.'.join(map(str, version_of(program)))}, pulls published images."
 
 
 def _git() -> str:

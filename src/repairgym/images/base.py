@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from repairgym.errors import BuildError, SetupError
+from repairgym.images.steps import Builder, StepRecord
 from repairgym.sandbox.guest.wire import PRIVATE_DIR, RUN_DIR, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME
 from repairgym.store import conda
+from repairgym.store.image import Layer
 from repairgym.store.layers import Member, members_of
 from repairgym.store.scratch import Scratch
 
@@ -50,13 +52,13 @@ _CONFIGURED = (
     Member("usr/bin/which", _LINK, b"which.debianutils"),
     Member("usr/bin/bash", _LINK, b"/bin/bash"),
 )
-_NETWORK_FILES = (
+NETWORK_FILES = (
     Member("etc/hosts", _FILE, f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n".encode()),
     Member("etc/hostname", _FILE, f"{HOSTNAME}\n".encode()),
     Member("etc/resolv.conf", _FILE),
 )
 _UNWANTED = {
-    *(member.path for member in _NETWORK_FILES),
+    *(member.path for member in NETWORK_FILES),
     *("etc/apt", "var/cache", "var/lib/apt", "var/log", ".dockerenv"),
     *("usr/share/doc", "usr/share/info", "usr/share/locale", "usr/share/man"),
 }
@@ -90,7 +92,7 @@ def system_members() -> Iterator[Member]:
             replaced = {member.path for member in _CONFIGURED}
             yield from members_of(folder / "root", "", lambda path: path in replaced or _unwanted(path))
             yield from _CONFIGURED
-        yield from _NETWORK_FILES
+        yield from NETWORK_FILES
 
 
 def _unwanted(path: str) -> bool:
@@ -137,7 +139,7 @@ def _bootstrap(folder: Path, tools: Path) -> None:
     """Packages are only extracted, which needs neither root nor subordinate uids."""
     program, keyring = shutil.which("mmdebstrap"), Path("/", _KEYRING)
     if not program or not keyring.exists():
-        unpacked = _fetch_mmdebstrap(tools)
+        unpacked = download_debian_packages(tools, "mmdebstrap", "debian-archive-keyring")
         program, keyring = str(unpacked / "usr/bin/mmdebstrap"), unpacked / _KEYRING
     log.info("Bootstrapping Debian %s", SUITE)
     mirror = os.environ.get("REPAIRGYM_DEBIAN_MIRROR")
@@ -159,14 +161,14 @@ def _apt_proxy() -> str:
     )
 
 
-def _fetch_mmdebstrap(folder: Path) -> Path:
+def download_debian_packages(folder: Path, *names: str) -> Path:
     """From the machine's own package sources, with package lists of our own, so without root."""
-    log.info("Fetching mmdebstrap")
+    log.info("Fetching %s", names[0])
     (folder / "lists/partial").mkdir(parents=True)
     apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
     # A source that does not answer matters only if the download then fails.
     subprocess.run([*apt, "update"], capture_output=True, check=False)
-    _on_host([*apt, "download", "mmdebstrap", "debian-archive-keyring"], folder)
+    _on_host([*apt, "download", *names], folder)
     for package in folder.glob("*.deb"):
         _on_host(["dpkg-deb", "--extract", str(package), "unpacked"], folder)
     return folder / "unpacked"
@@ -188,6 +190,13 @@ def _on_host(command: list[str], folder: Path) -> None:
             f"Bootstrapping Debian failed in {Path(command[0]).name}:\n{said}\n"
             "Check the network, or set REPAIRGYM_DEBIAN_MIRROR or REPAIRGYM_BASE_IMAGE."
         )
+
+
+def guest_layer(builder: Builder) -> Layer:
+    def make() -> StepRecord:
+        return StepRecord(layer=builder.store.add_layer("guest", guest_members()))
+
+    return builder.once(("guest", GUEST_PYTHON), make).layer
 
 
 def guest_members() -> Iterator[Member]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class StoredImage:
     tag: str
     source: str
     recipe: Recipe
-    """Complete and locked."""
+    """Complete and locked, for an image that was built from source."""
     own_bytes: int
     """On disk, packed and unpacked, in layers that no other image uses."""
     shared_bytes: int
@@ -41,8 +41,12 @@ class StoreListing:
 
 def list_images() -> StoreListing:
     store = Store.current()
-    built = {record.image.id: record for record in _records(store).values()}.values()
-    users = Counter(digest for record in built for digest in _digests(record))
+    built: dict[str, BuiltImage] = {}
+    layers = defaultdict[str, set[str]](set)  # Tasks may share an image and withhold different files.
+    for record in _records(store).values():
+        built[record.image.id] = record
+        layers[record.image.id] |= _digests(record)
+    users = Counter(digest for digests in layers.values() for digest in digests)
     sizes: Counter[str] = Counter()
     for path in (*store.root.glob("layers/*"), *scratch_folder().glob("layers/*")):
         sizes[path.name.removesuffix(".tar")] += _disk_use(path)
@@ -51,10 +55,10 @@ def list_images() -> StoreListing:
             record.image.tag,
             record.source,
             record.recipe,
-            own_bytes=sum(sizes[digest] for digest in _digests(record) if users[digest] == 1),
-            shared_bytes=sum(sizes[digest] for digest in _digests(record) if users[digest] > 1),
+            own_bytes=sum(sizes[digest] for digest in layers[record.image.id] if users[digest] == 1),
+            shared_bytes=sum(sizes[digest] for digest in layers[record.image.id] if users[digest] > 1),
         )
-        for record in sorted(built, key=lambda record: record.source)
+        for record in sorted(built.values(), key=lambda record: record.source)
     ]
     return StoreListing(
         images, _total(store), sum(size for digest, size in sizes.items() if digest not in users)
@@ -64,22 +68,24 @@ def list_images() -> StoreListing:
 def prune_images(tags: Iterable[str] = ()) -> int:
     """Remove the images named, then every layer that no image uses. Returns the bytes freed.
 
-    Only files that repairgym made are touched, and a layer that a running process has used stays.
+    A name is a tag, or the source of any number of images. Only files that repairgym made are touched,
+    and a layer that a running process has used stays.
     """
-    store, unwanted = Store.current(), {tags} if isinstance(tags, str) else set(tags)
+    store, named = Store.current(), {tags} if isinstance(tags, str) else set(tags)
     with explaining_disk_errors(store.root, "REPAIRGYM_HOME"), ExitStack() as stack:
         try:
             stack.enter_context(locked(store.pruning_lock, wait=False))
         except BlockingIOError:
             raise SetupError("A build is under way in this store. Prune when it has finished.") from None
         records = _records(store)
-        if unknown := unwanted - {record.image.tag for record in records.values()}:
+        if unknown := named - {name for x in records.values() for name in (x.image.tag, x.source)}:
             raise InputError(f"The store has no image {min(unknown)}. See `repairgym images list`.")
         if unreadable := set(store.keys("images")) - records.keys():
             raise SetupError(
                 f"{store.record_file('images', min(unreadable))} is damaged or from a later release, "
                 "so its layers are unknown. Upgrade repairgym, or delete that file."
             )
+        unwanted = {x.image.tag for x in records.values() if named & {x.image.tag, x.source}}
         before = _total(store)
         for key in [key for key, record in records.items() if record.image.tag in unwanted]:
             store.record_file("images", key).unlink()
@@ -111,7 +117,7 @@ def _records(store: Store) -> dict[str, BuiltImage]:
 
 
 def _digests(record: BuiltImage) -> set[str]:
-    return {layer.digest for layer in record.image.layers}
+    return {layer.digest for layer in record.stored_layers}
 
 
 def _total(store: Store) -> int:

@@ -1,6 +1,7 @@
 """A repository's files at one moment, and their passage into and out of a sandbox."""
 
 import datetime
+import posixpath
 import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -25,8 +26,13 @@ def blob_of(mode: int, data: bytes) -> Blob | None:
 
 
 def as_entries(files: Iterable[tuple[str, Blob | None]], mtime: int = 0) -> list[Entry]:
-    """Entries that put each file into the repository, or delete it. Deletions first, to make room."""
+    """Entries that put each file in place, or delete it. Deletions first, to make room."""
     return [
-        Entry(f"{REPO_ROOT}/{path}", blob.mode if blob else 0, mtime * 10**9, blob.data if blob else b"")
+        Entry(
+            posixpath.join(REPO_ROOT, path),
+            blob.mode if blob else 0,
+            mtime * 10**9,
+            blob.data if blob else b"",
+        )
         for path, blob in sorted(files, key=lambda file: file[1] is not None)
     ]

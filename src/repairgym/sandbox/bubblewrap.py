@@ -1,17 +1,14 @@
 """Finding a bubblewrap that can mount overlays, and saying why when it cannot run."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 from repairgym.errors import BuildError, SetupError
-from repairgym.store import conda
-from repairgym.store.home import Store, explaining_disk_errors
-from repairgym.store.locks import locked
-from repairgym.store.scratch import Scratch, remove_tree
+from repairgym.store.programs import fetch_program, version_of
+from repairgym.store.scratch import Scratch
 
 OLDEST = (0, 11)
 _SWITCHES = {
@@ -22,11 +19,6 @@ _SWITCHES = {
 """Kernel settings, each with its value that blocks user namespaces and one that allows them."""
 
 
-def version_of(program: str) -> tuple[int, ...]:
-    said = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
-    return tuple(int(number) for number in re.findall(r"\d+", said))
-
-
 def find_bubblewrap() -> str:
     """The machine's own if it is new enough, else conda-forge's. It has been seen to work."""
     if sys.platform != "linux":
@@ -35,7 +27,7 @@ def find_bubblewrap() -> str:
     version = version_of(program) if program else ()
     if not program or version < OLDEST:
         try:
-            program = _fetch()
+            program = fetch_program("bubblewrap", "bubblewrap>=0.11", "bwrap")
         except (BuildError, SetupError) as error:
             found = (
                 f"{'.'.join(map(str, version))} is too old for overlays" if version else "is not installed"
@@ -46,23 +38,6 @@ def find_bubblewrap() -> str:
             ) from error
     _try_out(program)
     return program
-
-
-def _fetch() -> str:
-    store = Store.current()
-    prefix = store.root / "programs" / "bubblewrap"
-    if not prefix.exists():
-        with (
-            explaining_disk_errors(store.root, "REPAIRGYM_HOME"),
-            locked(store.root / "locks" / "bubblewrap"),
-        ):
-            if not prefix.exists():
-                partial = prefix.with_suffix(".partial")
-                remove_tree(partial)
-                with conda.installed(["bubblewrap>=0.11"], str(prefix)) as (folder, _):
-                    shutil.copytree(folder, partial, symlinks=True)
-                partial.rename(prefix)
-    return str(prefix / "bin" / "bwrap")
 
 
 def _try_out(program: str) -> None:

@@ -13,7 +13,7 @@ class Layer(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     role: str
-    """`system`, `guest`, `toolchain`, `dependencies` or `snapshot`; `tools` during a build."""
+    """Such as `system`, `published`, `guest`, `dependencies` or `snapshot`; see docs/images.md."""
     digest: str
     """SHA-256 of the layer's tar file, which is also its id in Docker."""
 

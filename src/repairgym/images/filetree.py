@@ -1,0 +1,213 @@
+"""An image's files as the host sees them: every name in memory, every file's bytes left on disk.
+
+Any two trees give the layer that leads from one to the other. Paths are absolute.
+"""
+
+import os
+import posixpath
+import stat
+import tarfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+
+from repairgym.errors import BuildError, SetupError
+from repairgym.images.snapshot import blob_of
+from repairgym.patches.changes import Blob
+from repairgym.sandbox.protocol import Entry
+from repairgym.store.home import Store
+from repairgym.store.image import Layer
+from repairgym.store.layers import MTIME, WHITEOUT, Extent, Member
+
+_MOST_SYMLINKS = 40
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class File:
+    """A regular file or a symlink. Two paths that hold the same object are hard links."""
+
+    mode: int
+    data: bytes | Extent
+    mtime: int = MTIME
+
+    @property
+    def is_symlink(self) -> bool:
+        return stat.S_ISLNK(self.mode)
+
+    @property
+    def size(self) -> int:
+        return self.data.size if isinstance(self.data, Extent) else len(self.data)
+
+    def read(self, most: int | None = None) -> bytes:
+        if isinstance(self.data, Extent):
+            return self.data._replace(size=min(most or self.size, self.size)).read()
+        return self.data[:most]
+
+    def blob(self) -> Blob:
+        blob = blob_of(self.mode, self.read())
+        assert blob
+        return blob
+
+
+@dataclass(eq=False, slots=True)
+class Folder:
+    mode: int = stat.S_IFDIR | 0o755
+    children: "dict[str, File | Folder]" = field(default_factory=dict)
+    owner: object = None
+    """The mark of the one tree that may change it. Any other makes a copy first."""
+
+
+def symlink(target: str) -> File:
+    return File(stat.S_IFLNK | 0o777, os.fsencode(target))
+
+
+class FileTree:
+    def __init__(self, root: Folder | None = None) -> None:
+        self._root, self._mark = root or Folder(), object()
+
+    def copy(self) -> "FileTree":
+        """Costs nothing: the two share every folder that neither changes."""
+        self._mark = object()
+        return FileTree(self._root)
+
+    def get(self, path: str) -> File | Folder | None:
+        """Follows no symlink."""
+        node: File | Folder | None = self._root
+        for name in filter(None, path.split("/")):
+            node = node.children.get(name) if isinstance(node, Folder) else None
+        return node
+
+    def file(self, path: str) -> File | None:
+        return node if isinstance(node := self.get(path), File) else None
+
+    def real_path(self, path: str) -> str:
+        """With symlinks followed as the image's own processes would, so never out of the image."""
+        real, waiting, followed = "/", path.split("/")[::-1], 0
+        while waiting:
+            here = posixpath.normpath(posixpath.join(real, waiting.pop()))
+            if (file := self.file(here)) and file.is_symlink:
+                if (followed := followed + 1) > _MOST_SYMLINKS:
+                    raise BuildError(f"The image's path {path!r} leads into a loop of symlinks.")
+                target = os.fsdecode(file.read())
+                real = "/" if target.startswith("/") else real
+                waiting += target.split("/")[::-1]
+            else:
+                real = here
+        return real
+
+    def place_of(self, path: str) -> str:
+        """Where `path` itself lies: only the symlinks above it are followed."""
+        parent, name = posixpath.split(path)
+        return posixpath.join(self.real_path(parent), name)
+
+    def has(self, path: str) -> bool:
+        return self.get(self.real_path(path)) is not None
+
+    def put(self, path: str, node: File | Folder) -> None:
+        parent, name = posixpath.split(path)
+        self.make_folder(parent).children[name] = node
+
+    def remove(self, path: str) -> None:
+        if self.get(path):
+            parent, name = posixpath.split(path)
+            del self.make_folder(parent).children[name]
+
+    def make_folder(self, path: str) -> Folder:
+        """The folder at `path`, safe to change. A file in the way is replaced."""
+        folder = self._root = self._own(self._root)
+        for name in filter(None, path.split("/")):
+            child = folder.children[name] = self._own(folder.children.get(name))
+            folder = child
+        return folder
+
+    def _own(self, node: File | Folder | None) -> Folder:
+        if not isinstance(node, Folder):
+            return Folder(owner=self._mark)
+        return node if node.owner is self._mark else Folder(node.mode, dict(node.children), self._mark)
+
+    def walk(self, top: str = "/") -> Iterator[tuple[str, File | Folder]]:
+        """`top` and all beneath it, parents first."""
+        waiting = [(top, node)] if (node := self.get(top)) else []
+        while waiting:
+            path, node = waiting.pop()
+            yield path, node
+            if isinstance(node, Folder):
+                waiting += [(f"{path.rstrip('/')}/{name}", x) for name, x in node.children.items()]
+
+    def files(self, top: str = "/") -> dict[str, File]:
+        return {path: node for path, node in self.walk(top) if isinstance(node, File)}
+
+    def take_in(self, entries: Iterable[Entry]) -> None:
+        """Make the changes that a sandbox reports."""
+        for entry in entries:
+            if stat.S_ISDIR(entry.mode):
+                children = self.make_folder(entry.path).children
+                for name in children.keys() - set(os.fsdecode(entry.data).split("\0")):
+                    del children[name]
+            elif stat.S_ISREG(entry.mode) or stat.S_ISLNK(entry.mode):
+                self.put(entry.path, File(entry.mode | 0o600, entry.data))
+
+    def date(self, path: str, mtime: int) -> None:
+        """Give a file a time, which also parts it from its hard links and puts it into the next layer."""
+        if file := self.file(path):
+            self.put(path, replace(file, mtime=mtime))
+
+    def members_above(self, lower: "FileTree") -> Iterator[Member]:
+        """The layer that turns `lower` into this tree. Each deletion is named, so no folder is opaque."""
+        first_names: dict[File, str] = {}
+
+        def compare(path: str, old: File | Folder | None, new: Folder) -> Iterator[Member]:
+            before = old.children if isinstance(old, Folder) else {}
+            for name in sorted(before.keys() | new.children.keys()):
+                child, node = posixpath.join(path, name), new.children.get(name)
+                if node is before.get(name):
+                    continue
+                if node is None:
+                    yield Member(child, 0)
+                elif isinstance(node, Folder):
+                    yield Member(child, node.mode)
+                    yield from compare(child, before.get(name), node)
+                else:
+                    first = child if node.is_symlink else first_names.setdefault(node, child)
+                    yield Member(child, node.mode, node.data, node.mtime, "" if first == child else first)
+
+        return compare("", lower._root, self._root)
+
+    def stack(self, archive: Path) -> None:
+        """Add one of the store's layers."""
+        try:
+            with tarfile.open(archive) as tar:
+                for info in tar:
+                    self._add(archive, info)
+        except (OSError, tarfile.TarError) as error:
+            raise SetupError(f"Cannot read the layer {archive}: {error}. Delete it and try again.") from error
+
+    def _add(self, archive: Path, info: tarfile.TarInfo) -> None:
+        path = f"/{info.name}"
+        parent, name = posixpath.split(path)
+        if name.startswith(WHITEOUT):
+            self.remove(posixpath.join(parent, name.removeprefix(WHITEOUT)))
+        elif info.isdir():
+            self.make_folder(path).mode = stat.S_IFDIR | info.mode
+        elif info.issym():
+            self.put(path, replace(symlink(info.linkname), mtime=int(info.mtime)))
+        elif info.islnk() and (original := self.file(f"/{info.linkname}")):
+            self.put(path, original)
+        else:
+            extent = Extent(archive, info.offset_data, info.size)
+            self.put(path, File(stat.S_IFREG | info.mode, extent, int(info.mtime)))
+
+
+def tree_of(store: Store, layers: Iterable[Layer]) -> FileTree:
+    return _stacked(tuple(map(store.layer_file, layers))).copy()
+
+
+@lru_cache(maxsize=8)
+def _stacked(archives: tuple[Path, ...]) -> FileTree:
+    """Remembered, since one image may serve thousands of tasks, and each step adds to the last one's."""
+    if not archives:
+        return FileTree()
+    tree = _stacked(archives[:-1]).copy()
+    tree.stack(archives[-1])
+    return tree

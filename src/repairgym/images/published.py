@@ -1,0 +1,172 @@
+"""From a published image to a task's image: the same layers, with a snapshot on top that hides every leak."""
+
+import hashlib
+import os
+import posixpath
+import stat
+import struct
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from repairgym.errors import BuildError, InputError, PatchError
+from repairgym.files import content_key
+from repairgym.images import leaks
+from repairgym.images.baseline import TRACKED_LIST
+from repairgym.images.build import builder_on
+from repairgym.images.built import BuiltImage, withhold
+from repairgym.images.checkout import GIT_ENV, check_out, read_paths
+from repairgym.images.filetree import File, FileTree, tree_of
+from repairgym.images.history import start_history
+from repairgym.images.pulled import pull
+from repairgym.images.sources import canonical_name
+from repairgym.images.steps import Builder, Step, image_of
+from repairgym.images.workbench import workbench
+from repairgym.patches.apply import apply_patch
+from repairgym.patches.changes import Blob
+from repairgym.sandbox.guest.wire import RUN_DIR
+from repairgym.sandbox.protocol import REPO_ROOT, Backend, Entry
+from repairgym.store.conda import architecture
+from repairgym.store.home import Store
+from repairgym.store.image import Image
+from repairgym.store.layers import MTIME
+from repairgym.task import Recipe, Task
+
+# Python 3.6 and older refuse the option, and so get no bytecode, which could be stale.
+_COMPILE = f"""
+git ls-files -z | {{ grep -z '\\.py$' || true; }} > {RUN_DIR}/modules
+xargs -r0 -n 200 -P "$(nproc)" python -m compileall -qq --invalidation-mode checked-hash -- \\
+  < {RUN_DIR}/modules >/dev/null 2>&1 || true"""
+
+
+def import_image(task: Task, backend: str | Backend) -> BuiltImage:
+    """The task's image, imported unless the store has it. A stored image needs no network and no backend."""
+    name, workdir = canonical_name(task.published_image or ""), task.workdir or REPO_ROOT
+    removed = (sorted(set(task.hidden_paths)), sorted(set(task.leak_paths)))
+    key = content_key("imported", architecture(), name, workdir, task.base_commit, task.bug_patch, removed)
+
+    def make() -> BuiltImage:
+        pulled = pull(name)
+        with builder_on(backend) as builder:
+            try:
+                return _with_snapshot(builder, workbench(builder, pulled.image, workdir), task, name)
+            except BuildError as error:
+                raise BuildError(f"Cannot use the image {name}. {error}") from error
+
+    built = Store.current().once("images", key, BuiltImage, make, lambda built: built.stored_layers)
+    return built.model_copy(update={"recipe": task.recipe or Recipe()})
+
+
+def _with_snapshot(builder: Builder, image: Image, task: Task, name: str) -> BuiltImage:
+    published = tree_of(builder.store, image.layers)
+    tree, env = published.copy(), dict(image.env) | GIT_ENV
+    with builder.step(image, network=False) as step:
+        checkout = check_out(step, tree, task.base_commit, task.bug_patch, env)
+        in_sandbox = tree.copy()
+        tracked = {f"{REPO_ROOT}/{path}" for path in checkout.tracked}
+        tracked |= _inject(tree, task.bug_patch)
+        leaks.remove_history(tree, checkout.other_clones)
+        leaks.remove_caches(tree, tracked)
+        answers = leaks.take_out(tree, task.leak_paths, "leak_paths")
+        hidden = leaks.take_out(tree, task.hidden_paths, "hidden_paths")
+        changed = _changed(published, tree)
+        leaks.remove_originals(tree, changed | answers | hidden, tracked)
+        step.sandbox.apply(list(_entries(in_sandbox, tree)))
+        sources = [path.removeprefix(f"{REPO_ROOT}/") for path in sorted(tracked) if tree.file(path)]
+        start_history(step, sources, env)
+        step.run("Compiling the snapshot", _COMPILE, env)
+        committed = [f"{REPO_ROOT}/{path}" for path in read_paths(step, TRACKED_LIST)]
+        times = _times(published, committed, changed.keys() - hidden.keys() - answers.keys())
+        _take_snapshot(tree, step, times)
+    layer = builder.store.add_layer("snapshot", tree.members_above(published))
+    withheld = withhold(builder.store, {path: file.blob() for path, file in hidden.items()})
+    return BuiltImage(
+        image=image_of([*image.layers, layer], dict(image.env)),
+        source=name,
+        recipe=Recipe(),
+        withheld=withheld,
+    )
+
+
+class _WorkingFiles(Mapping[str, Blob]):
+    def __init__(self, tree: FileTree) -> None:
+        self._files = {path.removeprefix(f"{REPO_ROOT}/"): x for path, x in tree.files(REPO_ROOT).items()}
+
+    def __getitem__(self, path: str) -> Blob:
+        return self._files[path].blob()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def _inject(tree: FileTree, bug_patch: str) -> set[str]:
+    """Returns the paths that the patch touched."""
+    try:
+        changes = apply_patch(bug_patch, _WorkingFiles(tree)).changes if bug_patch else ()
+    except PatchError as error:
+        raise InputError(f"`bug_patch` does not apply to the image's repository. {error}") from error
+    for change in sorted(changes, key=lambda change: change.new is not None):
+        tree.remove(f"{REPO_ROOT}/{change.path}")
+        if change.new:
+            tree.put(f"{REPO_ROOT}/{change.path}", File(change.new.mode, change.new.data))
+    return {f"{REPO_ROOT}/{change.path}" for change in changes}
+
+
+def _changed(published: FileTree, tree: FileTree) -> dict[str, File]:
+    """The working files that no longer are as the image had them, in the image's version."""
+    return {
+        path: old
+        for path, old in published.files(REPO_ROOT).items()
+        if (new := tree.file(path)) is not old
+        and not leaks.is_residue(path)
+        and (not new or new.read() != old.read())
+    }
+
+
+def _entries(old: FileTree, new: FileTree) -> Iterator[Entry]:
+    """What makes a sandbox's repository follow. Nothing outside it plays a part in the commit."""
+    for member in new.members_above(old):
+        path = f"/{member.path}"
+        if path.startswith(f"{REPO_ROOT}/") and not stat.S_ISDIR(member.mode):
+            file = new.file(path)
+            yield Entry(path, member.mode, 0, file.read() if file else b"")
+
+
+def _times(published: FileTree, committed: Collection[str], changed: Collection[str]) -> dict[str, int]:
+    """Sources are older than all that was built from them, unless the build is out of date.
+
+    Then every file of that kind is newer, so that no time points at the ones that were changed.
+    """
+
+    def kind(path: str) -> str:
+        return posixpath.splitext(path)[1] or posixpath.basename(path)
+
+    files = {path: x for path, x in published.files(REPO_ROOT).items() if not leaks.is_residue(path)}
+    built = max((files[path].mtime for path in files.keys() - committed - set(changed)), default=None)
+    if built is None:
+        return dict.fromkeys(committed, MTIME)
+    later = [path for path in committed if path in files and files[path].mtime > built]
+    outdated = set(map(kind, [*changed, *later])) - {".py"}
+    return {path: built + 1 if kind(path) in outdated else min(MTIME, built) for path in committed}
+
+
+def _take_snapshot(tree: FileTree, step: Step, times: Mapping[str, int]) -> None:
+    """Add the new history and bytecode, and put every tracked file into the top layer."""
+    tree.take_in(x for x in step.sandbox.changes(REPO_ROOT) if leaks.is_residue(x.path))
+    for path, mtime in times.items():
+        tree.date(path, mtime)
+    if index := tree.file(f"{REPO_ROOT}/.git/index"):
+        tree.put(f"{REPO_ROOT}/.git/index", replace(index, data=_with_times(index.read(), times)))
+
+
+def _with_times(index: bytes, times: Mapping[str, int]) -> bytes:
+    """git's index (version 2) with `times` in place of the times and inodes that showed what we changed."""
+    data, at = bytearray(index[:-20]), 12
+    for _ in range(int.from_bytes(index[8:12])):
+        end = index.index(b"\0", at + 62)
+        mtime = times[f"{REPO_ROOT}/{os.fsdecode(index[at + 62 : end])}"]
+        data[at : at + 24] = struct.pack(">6I", mtime, 0, mtime, 0, 0, 0)
+        at += (end - at + 8) // 8 * 8
+    return bytes(data) + hashlib.sha1(data, usedforsecurity=False).digest()
