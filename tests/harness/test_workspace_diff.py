@@ -61,19 +61,37 @@ def test_a_workspace_too_large_for_a_patch_is_a_verdict(make_env):
     assert (reward, info["outcome"]) == (0.0, "patch_failed")
 
 
-@pytest.mark.parametrize("seed", range(15))
-def test_random_changes_reach_a_fresh_sandbox_byte_for_byte(start_sandbox, toy_task, seed):
+@pytest.mark.parametrize(
+    ("backend", "seed"), [("docker" if seed % 10 == 9 else "native", seed) for seed in range(20)]
+)
+def test_random_changes_reach_a_fresh_sandbox_byte_for_byte(start_sandbox, toy_task, backend, seed):
     rng = random.Random(seed)
     paths = ["README.md", "docs", "docs/guide", "docs/index.txt", "docs/guide/start.txt", "a b", "é", 'é/"q"']
     contents = ["", "one\\r\\ntwo\\r\\n", "no end", "caf\\351\\n", "\\0\\1", "# calc\\n"]
+    pieces = [
+        "\\n",
+        "\\r",
+        "\\f",
+        "\\\\",
+        " ",
+        "+",
+        "@@ ",
+        "\\055\\055\\055 a/x",
+        "é",
+        "\\377",
+        "\\342\\200\\250",
+    ]
+    contents += ["".join(rng.choices(pieces, k=rng.randrange(30))) for _ in range(6)]
     forms = [
         "rm -rf {a}", "rm -rf {a}; mkdir -p {a}", "rm -rf {a}; printf {text} > {a}", "printf {text} >> {a}",
         "mv -T {a} {b}", "chmod +x {a}", "rm -rf {a}; ln -s /nowhere/{b} {a}", "cp -a {a} {b}",
     ]  # fmt: skip
-    first, second, prepared = start_sandbox("native"), start_sandbox("native"), prepare(toy_task)
+    first, second, prepared = start_sandbox(backend), start_sandbox("native"), prepare(toy_task)
     for _ in range(12):
         a, b, text = map(shlex.quote, (*rng.sample(paths, 2), rng.choice(contents)))
         first.run(rng.choice(forms).format(a=a, b=b, text=text), timeout=10)
     patch = write_diff(workspace_changes(first, prepared))
-    second.apply(as_entries((x.path, x.new) for x in apply_patch(patch, prepared.baseline).changes))
+    applied = apply_patch(patch.encode().decode(), prepared.baseline)  # It must survive being saved as text.
+    assert (bool(applied.changes), applied.mended) == (True, ())
+    second.apply(as_entries((x.path, x.new) for x in applied.changes))
     assert shell(second, FINGERPRINT) == shell(first, FINGERPRINT)

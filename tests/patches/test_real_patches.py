@@ -1,13 +1,13 @@
 """Published reference patches and model predictions."""
 
 import difflib
-import json
 import os
 from pathlib import Path
 
 import pyarrow.parquet
 import pytest
 
+from repairgym.datasets.predictions import load_predictions
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import Blob
 from repairgym.patches.diff import write_diff
@@ -29,10 +29,9 @@ def tasks():
 
 @pytest.fixture(scope="module")
 def predictions():
-    files = sorted(Path(DATA).glob("predictions/*/all_preds.jsonl"))
-    rows = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
-    assert rows
-    return [row for row in rows if row["model_patch"]]
+    files = sorted(Path(DATA).glob("predictions/*/*preds.json*"))
+    assert len(files) == 4
+    return [x for file in files for [x] in load_predictions(file).values() if x.patch]
 
 
 def tree_that_fits(files):
@@ -50,7 +49,7 @@ def tree_that_fits(files):
 
 def test_real_patches_apply_unmended_and_survive_rewriting(tasks, predictions):
     patches = [row[key] for row in tasks.values() for key in ("patch", "test_patch")]
-    for patch in patches[::3] + [row["model_patch"] for row in predictions]:
+    for patch in patches[::3] + [x.patch for x in predictions]:
         files = parse_patch(patch).files
         if not any(file.omits_binary or (file.binary and not file.creates) for file in files):
             tree = tree_that_fits(files)
@@ -60,6 +59,6 @@ def test_real_patches_apply_unmended_and_survive_rewriting(tasks, predictions):
 
 
 def test_ratio_is_difflibs_on_real_pairs(tasks, predictions):
-    for row in predictions[::60]:
-        pair = row["model_patch"], tasks[row["instance_id"]]["patch"]
+    for prediction in predictions[::60]:
+        pair = prediction.patch, tasks[prediction.instance_id]["patch"]
         assert ratio(*pair) == difflib.SequenceMatcher(None, *pair, autojunk=False).ratio()
