@@ -2,6 +2,7 @@
 
 import math
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -92,9 +93,11 @@ def evaluate(
     seconds = timeout or (run_id and evaluation.OFFICIAL_TIMEOUT)
     part = options.parse_shard(shard)
     selected = options.select_tasks(tasks, split, ids, limit, None, rebuild, repos)
-    with _interruptible(folder), display.progress_bar("Grading") as update:
+    begun = threading.Event()
+    with _interruptible(folder, begun), display.progress_bar("Grading") as update:
 
         def show(now: evaluation.Progress) -> None:
+            begun.set()
             counts = f"{now.resolved} resolved, {now.errors} errors"
             update(now.done, now.total, counts)
             if now.instance_id is not None:
@@ -133,7 +136,7 @@ def merge(
 
 
 @contextmanager
-def _interruptible(folder: Path) -> Iterator[None]:
+def _interruptible(folder: Path, begun: threading.Event) -> Iterator[None]:
     """Wrappers such as `timeout` deliver one signal twice, and the echo must not cut the clean-up short."""
     last = -math.inf
 
@@ -149,7 +152,8 @@ def _interruptible(folder: Path) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        display.say(f"Stopped. Finished work is kept, and a partial report is in {folder / 'report.json'}.")
+        kept = f"Finished work is kept, and a partial report is in {folder / 'report.json'}."
+        display.say(f"Stopped. {kept}" if begun.is_set() else "Stopped before any grading.")
         display.say("Run the same command again to resume.")
         raise
 
