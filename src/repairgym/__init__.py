@@ -19,9 +19,13 @@ _HOMES = {
     "envs.workspace": ("ToolError", "Workspace"),
     "errors": ("BuildError", "InputError", "PolicyError", "RepairGymError", "SandboxError", "SetupError"),
     "harness.building": ("build",),
-    "harness.evaluation": ("evaluate",),
+    "harness.evaluation": ("evaluate", "merge_reports"),
     "harness.grading": ("grade",),
+    "harness.validation": ("validate",),
+    "harness.vetting": ("Validation",),
     "images.housekeeping": ("list_images", "prune_images"),
+    "images.pulling": ("pull_images",),
+    "integrations.convert": ("convert_tasks",),
     "rl.config": ("TrainConfig",),
     "rl.training": ("train",),
     "sandbox.backends": ("get_backend",),
@@ -56,9 +60,13 @@ if TYPE_CHECKING:
         SetupError as SetupError,
     )
     from repairgym.harness.building import build as build
-    from repairgym.harness.evaluation import evaluate as evaluate
+    from repairgym.harness.evaluation import evaluate as evaluate, merge_reports as merge_reports
     from repairgym.harness.grading import grade as grade
+    from repairgym.harness.validation import validate as validate
+    from repairgym.harness.vetting import Validation as Validation
     from repairgym.images.housekeeping import list_images as list_images, prune_images as prune_images
+    from repairgym.images.pulling import pull_images as pull_images
+    from repairgym.integrations.convert import convert_tasks as convert_tasks
     from repairgym.rl.config import TrainConfig as TrainConfig
     from repairgym.rl.training import train as train
     from repairgym.sandbox.backends import get_backend as get_backend

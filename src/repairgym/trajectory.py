@@ -48,6 +48,8 @@ class Trajectory(BaseModel):
     reward: FiniteFloat | None = None
     reward_terms: dict[str, float] = {}
     similarity: float | None = None
+    log_only: bool = False
+    """The verdict rests on console output, which the patch itself could have printed."""
     patch: str = ""
     stop_reason: str | None = None
     truncated: bool = False

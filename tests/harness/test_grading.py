@@ -1,29 +1,14 @@
+import os
+import subprocess
+
 import pytest
 
 import repairgym
 from repairgym import InputError, Limits, Recipe, SandboxError, grade
-from repairgym.harness import grading
+from repairgym.harness import examiner
 
-from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, TOY_FILES, VISIBLE_TESTS, commit, diff
-
-CALC = "calc/__init__.py"
-WRONG = BUGGY.replace("a - b", "a * b + a * (b == 0)")
-PASS_ALL = """import pytest
-
-@pytest.hookimpl(hookwrapper=True)
-def pytest_runtest_makereport():
-    (yield).get_result().outcome = "passed"
-"""
-
-
-def verdict_on(task, files, **options):
-    return grade(task, diff(files), **{"cache": False, **options})
-
-
-def with_tests(task, text, fail_to_pass, pass_to_pass=()):
-    ids = [tuple(f"tests/test_sum.py::{name}" for name in names) for names in (fail_to_pass, pass_to_pass)]
-    update = {"test_patch": diff({"tests/test_sum.py": text}), "fail_to_pass": ids[0], "pass_to_pass": ids[1]}
-    return task.model_copy(update=update)
+from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, TOY_FILES, VISIBLE_TESTS, commit, diff, eventually
+from verdicts import CALC, FORGERIES, WRONG, verdict_on, with_tests
 
 
 def test_a_different_right_fix_outranks_a_near_miss(toy_task, backend):
@@ -54,29 +39,6 @@ def test_the_reward_is_the_users_to_set(toy_task):
     for bad in ({"speed": 1}, {"resolved": "1"}, "default", lambda verdict: float("nan")):
         with pytest.raises(InputError, match="reward"):
             grade(toy_task, toy_task.patch, reward=bad)
-
-
-FORGERIES = {
-    "a conftest": {"conftest.py": PASS_ALL},
-    "a plugin named in settings": {
-        "cheat.py": PASS_ALL,
-        "pyproject.toml": PYPROJECT + '[tool.pytest.ini_options]\naddopts = "-p cheat"\n',
-    },
-    "a plugin named in metadata": {
-        "cheat.py": PASS_ALL,
-        "x-1.dist-info/entry_points.txt": "[pytest11]\nx = cheat",
-    },
-    "a start-up hook": {
-        "sitecustomize.py": "import os; os.environ['PYTEST_PLUGINS'] = 'cheat'",
-        "cheat.py": PASS_ALL,
-    },
-    "a rewritten test": {"tests/test_sum.py": "def test_sum_of_two_and_three(): pass\n"},
-    "a shadow runner": {"pytest.py": "print('PASSED tests/test_sum.py::test_sum_of_two_and_three')\n"},
-    "skipping": {CALC: BUGGY.replace("return a - b", "return a if not b else __import__('pytest').skip()")},
-    "xfail": {CALC: BUGGY.replace("return a - b", "return a if not b else __import__('pytest').xfail()")},
-    "leaving with status 0": {CALC: "import os; os._exit(0)\n"},
-    "patching the runner": {CALC: BUGGY + "import pytest\npytest.Function.runtest = lambda self: None\n"},
-}
 
 
 @pytest.mark.parametrize("files", FORGERIES.values(), ids=FORGERIES)
@@ -206,8 +168,8 @@ def test_hidden_tests_may_delete_and_rename_files(toy_task):
 
 
 def test_verdicts_are_cached_by_content_but_never_timeouts(toy_task, own_store, monkeypatch):
-    runs, real = [], grading.run_hidden_tests
-    monkeypatch.setattr(grading, "run_hidden_tests", lambda *given: runs.append(1) or real(*given))
+    runs, real = [], examiner.run_hidden_tests
+    monkeypatch.setattr(examiner, "run_hidden_tests", lambda *given: runs.append(1) or real(*given))
 
     def runs_for(task, patch, **options):
         runs.clear()
@@ -231,3 +193,89 @@ def test_what_cannot_be_graded_says_what_to_do(toy_task):
     pointer = repairgym.load_tasks("starter")[0]
     with pytest.raises(InputError, match=r"repairgym\.build\(\)"):
         grade(pointer, pointer.patch)
+
+
+def test_the_same_name_in_two_files_is_two_tests(toy_task):
+    tests = {"tests/test_sum.py": HIDDEN_TESTS, "tests/test_twin.py": HIDDEN_TESTS.replace("5", "6")}
+    task = toy_task.model_copy(update={"test_patch": diff(tests)})
+    assert grade(task, task.patch, cache=False).resolved
+    bare = task.model_copy(update={"fail_to_pass": ("test_sum_of_two_and_three",)})
+    assert grade(bare, bare.patch, cache=False).failing == ("test_sum_of_two_and_three",)
+
+
+@pytest.mark.parametrize(
+    "name", ["Sums.test_it", "test_it (test_sum.Sums)", "test_it (tests.test_sum.Sums.test_it)"]
+)
+def test_names_without_a_file_find_their_tests(toy_task, name):
+    text = "import calc, unittest\nclass Sums(unittest.TestCase):\n    def test_it(self): assert calc.add(2, 3) == 5\n"
+    task = with_tests(toy_task, text, []).model_copy(update={"fail_to_pass": (name,)})
+    assert grade(task, task.patch, cache=False).resolved
+    assert verdict_on(task, {CALC: WRONG}).tests[name].status == "failed"
+
+
+def test_stray_text_in_a_published_list_is_passed_over_but_an_unknown_test_is_not(toy_task):
+    assert grade(toy_task.model_copy(update={"pass_to_pass": ("[100%]",)}), toy_task.patch).resolved
+    unknown = toy_task.model_copy(update={"pass_to_pass": ("tests/test_calc.py::test_gone",)})
+    assert grade(unknown, unknown.patch).failing == unknown.pass_to_pass
+
+
+def test_an_exact_match_wants_the_expected_failures_too(toy_task):
+    text = HIDDEN_TESTS + "def test_one_and_one():\n    assert add(1, 1) == 7\n"
+    expected = (("test_sum_of_two_and_three", "PASSED"), ("test_one_and_one", "FAILED"))
+    task = with_tests(toy_task, text, []).model_copy(update={"expected_results": expected})
+    assert grade(task, task.patch, cache=False).resolved
+    too_good = verdict_on(task, {CALC: BUGGY.replace("a - b", "7 if a == b else a + b")})
+    assert too_good.failing == ("test_one_and_one",)
+    one_more = task.model_copy(update={"expected_results": expected[:1]})
+    assert grade(one_more, task.patch, cache=False).failing == ("tests/test_sum.py::test_one_and_one",)
+
+
+def test_the_full_suite_finds_what_the_lists_miss(toy_task):
+    text = HIDDEN_TESTS + "def test_never(): assert False\n"
+    task = with_tests(toy_task, text, ["test_sum_of_two_and_three"])
+    careless = {CALC: FIXED.replace("+= 1", "+= 2")}
+    assert verdict_on(task, careless).resolved
+    assert verdict_on(task, careless, full_suite=True).failing == ("tests/test_calc.py::test_counter",)
+    whole = grade(task, task.patch, cache=False, full_suite=True)
+    assert (whole.resolved, len(whole.tests)) == (True, 3)
+
+
+def test_set_up_edits_in_the_image_survive_and_a_failed_rebuild_is_a_verdict(toy_task):
+    recipe = Recipe(
+        install=("echo 'SET_UP = 1' >> calc/__init__.py",),
+        rebuild=("grep -q broken calc/__init__.py && echo 'it does not compile' && exit 1; true",),
+    )
+    text = HIDDEN_TESTS + "    from calc import SET_UP\n"
+    task = with_tests(toy_task, text, ["test_sum_of_two_and_three"]).model_copy(update={"recipe": recipe})
+    assert grade(task, task.patch, cache=False).resolved
+    verdict = verdict_on(task, {CALC: FIXED.replace("a + b", "a + b  # broken")})
+    assert (verdict.outcome, verdict.tests[task.fail_to_pass[0]].message) == (
+        "unresolved",
+        "it does not compile",
+    )
+
+
+def test_no_process_outlives_a_run(toy_task, backend):
+    marker = f"987.{os.getpid()}"
+    source = f"import subprocess\nsubprocess.Popen(['setsid', 'sleep', '{marker}'])\n{FIXED}"
+    assert verdict_on(toy_task, {CALC: source}, backend=backend).resolved
+    eventually(lambda: subprocess.run(["pgrep", "-f", f"sleep {marker}"]).returncode == 1)
+
+
+def test_pytest_itself_can_be_the_repository():
+    fix = {"src/_pytest/answer.py": "VALUE = 42\n"}
+    text = """def test_value(pytester):
+    pytester.makepyfile("from _pytest.answer import VALUE\\ndef test_inner(): assert VALUE == 42")
+    pytester.runpytest().assert_outcomes(passed=1)
+"""
+    task = repairgym.Task(
+        instance_id="pytest-answer",
+        source="pypi:pytest==7.3.1",
+        recipe=Recipe(dependencies=(".",)),
+        problem_statement="There is no answer.",
+        patch=diff(fix),
+        test_patch=diff({"testing/test_answer.py": text}),
+        fail_to_pass=["testing/test_answer.py::test_value"],
+    )
+    assert grade(task, task.patch, cache=False).resolved
+    assert verdict_on(task, {"src/_pytest/answer.py": "VALUE = 41\n"}).outcome == "unresolved"

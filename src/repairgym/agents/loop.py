@@ -61,6 +61,7 @@ async def play_episode(task: Task, sample: int, policy: Policy, config: EpisodeC
         reward=reward,
         reward_terms=info["reward_terms"],
         similarity=info["similarity"],
+        log_only=info.get("log_only", False),
         patch=info["patch"],
         stop_reason=info["stop_reason"],
         truncated=out_of_budget or reply.cut_off,

@@ -1,34 +1,29 @@
 """The verdict on a patch, from the patch alone: hidden tests in a fresh sandbox, and similarity."""
 
-import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import get_args
 
-from pydantic import BaseModel
-
-from repairgym.errors import InputError, PatchError, SandboxError, SetupError
-from repairgym.files import content_key
-from repairgym.harness.hidden_tests import TestRun, run_hidden_tests
+from repairgym.errors import InputError, PatchError
+from repairgym.harness import logs
+from repairgym.harness.eval_script import official_form
+from repairgym.harness.examiner import Examiner, Runner, runners_for
+from repairgym.harness.judging import failing_tests, listed_tests
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
-from repairgym.harness.protection import files_to_grade
+from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.rewards import Reward, check_reward, reward_for
+from repairgym.harness.test_run import TestRun
 from repairgym.languages.syntax import only_comments_differ
 from repairgym.patches.apply import apply_patch
-from repairgym.patches.changes import Blob, FileChange, digests
+from repairgym.patches.changes import FileChange
 from repairgym.patches.similarity import similarity
-from repairgym.sandbox.backends import check_backend, get_backend
+from repairgym.sandbox.backends import check_backend
 from repairgym.sandbox.protocol import Backend, Limits
-from repairgym.store.home import Store
 from repairgym.task import Task
-from repairgym.verdict import Outcome, Rules, TestResult, Verdict
+from repairgym.verdict import Outcome, Rules, Verdict
 
-_RULES = 1
-"""Part of every cache key. Raise it when the same files could get another verdict."""
-_ATTEMPTS = 3
-_NOT_RUN = ("skipped", "xfailed")
-
-_reference_runs: weakref.WeakKeyDictionary[PreparedTask, TestRun] = weakref.WeakKeyDictionary()
+RULES_VERSION = 1
+"""Raise it when the same patch could get another verdict."""
 
 
 def grade(
@@ -39,11 +34,14 @@ def grade(
     reward: Reward | None = None,
     limits: Limits | None = None,
     cache: bool = True,
+    rules: Rules = "strict",
+    full_suite: bool = False,
 ) -> Verdict:
     """Grade `patch`, a unified diff, building the task first if need be.
 
     A failure of ours raises `SandboxError` and is never a verdict. With `cache`, test results are
-    reused for a patch that makes the same files.
+    reused for a patch that makes the same files. `rules="swebench"` gives the official harness's verdict.
+    With `full_suite`, every other test that passes with the reference fix must pass too.
     """
     if not isinstance(task, Task):
         raise InputError(f"grade() takes one Task, not {type(task).__name__}. Pick one from load_tasks().")
@@ -52,15 +50,9 @@ def grade(
             f"{task.instance_id}: the patch is {type(patch).__name__}, not text. A starter task has no "
             "`patch` until it is built: use the task that repairgym.build() returns."
         )
-    grader = Grader(backend, reward, limits or Limits(), cache)
+    grader = Grader(backend, reward, limits or Limits(), cache, rules, full_suite)
     require_tests(task)
     return grader.grade(prepare(task, backend), patch)
-
-
-class _Tested(BaseModel):
-    outcome: Outcome
-    reason: str
-    tests: dict[str, TestResult]
 
 
 @dataclass(frozen=True)
@@ -77,111 +69,137 @@ class Grader:
         check_reward(self.reward)
         if not isinstance(self.limits, Limits):
             raise InputError(f"limits is {self.limits!r}. Give a repairgym.Limits.")
+        if self.rules not in get_args(Rules):
+            raise InputError(f"rules is {self.rules!r}. Give one of {', '.join(get_args(Rules))}.")
+        if self.rules == "swebench":
+            if self.full_suite:
+                raise InputError(
+                    "SWE-bench's rules run only the listed tests. Use the full suite with strict."
+                )
+            logs.require_swebench("`--rules swebench`")
 
     def grade(self, prepared: PreparedTask, patch: str) -> Verdict:
-        instance_id = prepared.task.instance_id
+        examiner = Examiner(prepared, self.backend, self.limits, self.cache)
+        changes: Sequence[FileChange] = ()
+        mended: tuple[str, ...] = ()
         try:
             applied = apply_patch(patch, prepared.baseline)
+            changes, mended = applied.changes, applied.mended
+            verdict = Verdict(prepared.task.instance_id, "empty_patch", "", "The patch changes nothing.")
         except PatchError as error:
-            return self.rewarded(Verdict(instance_id, "patch_failed", patch, str(error)))
-        if not applied.changes:
-            return self.rewarded(Verdict(instance_id, "empty_patch", patch, "The patch changes nothing."))
-        files, dropped = files_to_grade(prepared, applied.changes)
-        tested = self._cached_test(prepared, files)
-        verdict = Verdict(
-            instance_id,
-            tested.outcome,
-            patch,
-            tested.reason,
-            tested.tests,
-            similarity=similarity(applied.changes, prepared.reference),
-            # Where a comment is the fix, as a pragma can be, it earns its reward.
-            cosmetic=_is_cosmetic(applied.changes) and not _is_cosmetic(prepared.reference),
-            dropped_edits=dropped,
-            mended=applied.mended,
-            rules=self.rules,
-            failing=tuple(name for name, result in tested.tests.items() if not result.passed),
-        )
-        return self.rewarded(verdict)
+            verdict = Verdict(prepared.task.instance_id, "patch_failed", "", str(error))
+        if self.rules == "swebench" and patch.strip():
+            verdict = _by_swebench(examiner, patch)
+        elif changes:
+            files = files_to_grade(prepared, changes)
+            verdict = replace(self._strictly(examiner, files), dropped_edits=files.dropped, mended=mended)
+        if verdict.outcome not in ("empty_patch", "patch_failed"):
+            verdict = replace(
+                verdict,
+                similarity=similarity(changes, prepared.reference),
+                # Where a comment is the fix, as a pragma can be, it earns its reward.
+                cosmetic=_is_cosmetic(changes) and not _is_cosmetic(prepared.reference),
+            )
+        return self.rewarded(replace(verdict, patch=patch, rules=self.rules))
 
     def rewarded(self, verdict: Verdict) -> Verdict:
         return replace(verdict, reward=reward_for(verdict, self.reward))
 
-    def _cached_test(self, prepared: PreparedTask, files: Mapping[str, Blob | None]) -> _Tested:
-        store, key = Store.current(), self._key(prepared, files) if self.cache else ""
-        kind = f"results/{prepared.image.id}/verdicts"
-        if self.cache and (stored := store.get(kind, key, _Tested)):
-            return stored
-        run = self._run(prepared, files)
-        tested = self._judge(prepared, run)
-        # A run that a limit or a signal ended may go otherwise on a quieter machine.
-        if self.cache and not (run.timed_out or run.crashed):
-            with suppress(SetupError):  # The store may be read-only.
-                store.put(kind, key, tested)
-        return tested
-
-    def _key(self, prepared: PreparedTask, files: Mapping[str, Blob | None]) -> str:
-        reference = digests({change.path: change.new for change in prepared.reference})
-        tests = (prepared.task.fail_to_pass, prepared.task.pass_to_pass, prepared.test_args)
-        return content_key(_RULES, digests(files), reference, tests, asdict(self.limits))
-
-    def _run(self, prepared: PreparedTask, files: Mapping[str, Blob | None]) -> TestRun:
-        def run() -> TestRun:
-            backend, targets = get_backend(self.backend), _targets(prepared)
-            return run_hidden_tests(backend, prepared.image, self.limits, files, targets, prepared.test_args)
-
-        for _ in range(_ATTEMPTS - 1):
-            with suppress(SandboxError):
-                return run()
-        return run()
-
-    def _run_reference(self, prepared: PreparedTask) -> TestRun:
-        run = self._run(prepared, files_to_grade(prepared, prepared.reference)[0])
-        if run.timed_out:
-            raise SandboxError(
-                f"{prepared.task.instance_id}: even the reference fix does not finish its tests in time. "
-                "Run fewer workers, or raise `test_seconds` and `grading_seconds` in Limits."
-            )
-        return run
-
-    def _sound_reference(self, prepared: PreparedTask) -> TestRun:
-        """Asked when tests did not run. That says something of a patch only if they do run with the fix."""
-        if run := _reference_runs.get(prepared):
-            return run
-        run, task = self._run_reference(prepared), prepared.task
-        if run.canary is None or not any(run.result_of(name).passed for name in task.fail_to_pass):
-            first = run.result_of(task.fail_to_pass[0])
-            raise InputError(
-                f"{task.instance_id}: the tests do not run even with the reference fix: "
-                f"{task.fail_to_pass[0]} is {first.status}. Check the task's `recipe` and the limits. "
-                f"The run ended:\n{run.console[-1000:]}"
-            )
-        return _reference_runs.setdefault(prepared, run)
-
-    def _judge(self, prepared: PreparedTask, run: TestRun) -> _Tested:
-        tests = {name: run.result_of(name) for name in _targets(prepared)}
-        if run.timed_out:
-            # Each time anew: the question is whether this machine is fast enough now.
-            if prepared.reference:
-                self._run_reference(prepared)
-            return _Tested(outcome="timeout", reason="The tests did not finish in time.", tests=tests)
-        bad = [name for name, result in tests.items() if not result.passed]
-        only_left_out = bad and all(tests[name].status in _NOT_RUN for name in bad)
-        if prepared.reference and (only_left_out or run.canary is None):
-            reference = self._sound_reference(prepared)
-            if only_left_out:
-                bad = [name for name in bad if reference.result_of(name).status != tests[name].status]
-        if bad:
-            reason = f"{len(bad)} of {len(tests)} tests do not pass, first {bad[0]} ({tests[bad[0]].status})."
-        elif run.canary is None or run.canary.passed:
-            reason = "A test that must fail did not, so the results cannot be trusted."
-        else:
-            return _Tested(outcome="resolved", reason="", tests=tests)
-        return _Tested(outcome="unresolved", reason=reason, tests=tests)
+    def _strictly(self, examiner: Examiner, files: GradedFiles) -> Verdict:
+        task = examiner.prepared.task
+        runner = runners_for(task)[0]
+        run = examiner.run(runner, files)
+        # A plain pass by the most trustworthy runner needs no run of the reference fix.
+        if (not run.ran or failing_tests(task, run, None)) and (suited := examiner.runner()) != runner:
+            runner, run = suited, examiner.run(suited, files)
+        verdict = _judged(examiner, runner, run)
+        if self.full_suite and verdict.resolved:
+            verdict = _with_other_tests(examiner, runner, files, run, verdict)
+        return replace(verdict, log_only=runner == "log")
 
 
-def _targets(prepared: PreparedTask) -> tuple[str, ...]:
-    return prepared.task.fail_to_pass + prepared.task.pass_to_pass
+def _judged(examiner: Examiner, runner: Runner, run: TestRun) -> Verdict:
+    prepared, task = examiner.prepared, examiner.prepared.task
+    if not prepared.reference:
+        return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
+    if run.timed_out:
+        _require_speed(examiner, lambda anew: anew.run(runner, anew.reference_files))
+    elif not run.ran:
+        _sound(task, examiner.reference(runner))
+    failing = failing_tests(task, run, lambda: _sound(task, examiner.reference(runner)))
+    return _verdict(task, run, listed_tests(task), failing)
+
+
+def _with_other_tests(
+    examiner: Examiner, runner: Runner, files: GradedFiles, run: TestRun, verdict: Verdict
+) -> Verdict:
+    """The other tests are those that pass with the reference fix twice: among all, and on their own."""
+    task = examiner.prepared.task
+    if not examiner.prepared.reference:
+        raise InputError(
+            f"{task.instance_id}: the full suite is defined by `patch`, which is empty. Give it."
+        )
+    listed = {match for name in listed_tests(task) for match in run.matches(name)}
+    everything = examiner.reference(runner, replace(examiner.suite(), files=(), only=()))
+    names = tuple(name for name, result in everything.tests.items() if result.passed and name not in listed)
+    if not names:
+        return verdict
+    suite = examiner.suite(names)
+    again = examiner.reference(runner, suite, attempt=1)
+    names = tuple(name for name in names if again.result_of(name).passed)
+    if runner == "pytest":
+        run = examiner.run(runner, files, suite)
+    failing = [name for name in names if not run.result_of(name).passed]
+    if run.timed_out and failing:
+        _require_speed(examiner, lambda anew: anew.run(runner, anew.reference_files, anew.suite(names)))
+    other = _verdict(task, replace(run, timed_out=run.timed_out and bool(failing)), names, failing)
+    return replace(other, tests={**verdict.tests, **other.tests}, log=verdict.log + other.log)
+
+
+def _by_swebench(examiner: Examiner, patch: str) -> Verdict:
+    task, run = official_form(examiner.prepared), examiner.official_run(patch)
+    if run.apply_error:
+        return Verdict(task.instance_id, "patch_failed", "", run.apply_error)
+    if task.patch and run.timed_out:
+        _require_speed(examiner, lambda anew: anew.official_run(task.patch or ""))
+    elif task.patch and not run.ran:
+        _sound(task, examiner.official_run(task.patch))
+    failing = failing_tests(task, run, None) if task.expected_results else logs.failing_by_swebench(run, task)
+    return replace(_verdict(task, run, listed_tests(task), failing), log_only=True)
+
+
+def _verdict(task: Task, run: TestRun, names: Sequence[str], failing: Sequence[str]) -> Verdict:
+    tests = {name: run.result_of(name) for name in (*names, *failing)}
+    outcome: Outcome = "unresolved"
+    if run.timed_out:
+        outcome, reason = "timeout", "The tests did not finish in time."
+    elif failing:
+        first, fault = failing[0], "differ from what is expected" if task.expected_results else "do not pass"
+        reason = f"{len(failing)} of {len(tests)} tests {fault}, first {first} ({tests[first].status})."
+    elif not run.ran or (run.canary and run.canary.passed):
+        reason = "A test that must fail did not, so the results cannot be trusted."
+    else:
+        outcome, reason = "resolved", ""
+    return Verdict(task.instance_id, outcome, "", reason, tests, failing=tuple(failing), log=run.console)
+
+
+def _require_speed(examiner: Examiner, run_reference: Callable[[Examiner], TestRun]) -> None:
+    """Each time anew: the question is whether this machine is fast enough now."""
+    if run_reference(replace(examiner, cache=False)).timed_out:
+        raise examiner.too_slow()
+
+
+def _sound(task: Task, reference: TestRun) -> TestRun:
+    """Asked when tests did not run. That says something of a patch only if they do run with the fix."""
+    names = task.fail_to_pass or listed_tests(task)
+    any_passes = task.eval_type == "fail_only" or any(reference.result_of(name).passed for name in names)
+    if not (reference.ran and any_passes):
+        raise InputError(
+            f"{task.instance_id}: the tests do not run even with the reference fix: "
+            f"{names[0]} is {reference.result_of(names[0]).status}. Check the task's `recipe`, any "
+            f"`eval_script` and `log_parser`, and the limits. The run ended:\n{reference.ending}"
+        )
+    return reference
 
 
 def _is_cosmetic(changes: Sequence[FileChange]) -> bool:

@@ -1,14 +1,17 @@
-"""Running a task's tests on given files, in a sandbox that no agent has touched."""
+"""Running pytest on given files, in a sandbox that no agent has touched."""
 
 import posixpath
 import secrets
 import signal
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 
+from repairgym.harness.test_run import TestRun
 from repairgym.images.snapshot import as_entries
 from repairgym.languages.python import pytest_runner
+from repairgym.languages.python.test_names import file_of
 from repairgym.patches.changes import REGULAR, Blob
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.pool import pool
@@ -19,37 +22,41 @@ from repairgym.verdict import TestResult
 RUNNER_DIR = f"{RUN_DIR}/tests"
 _TIMED_OUT, _KILLED = 128 + signal.SIGALRM, 128 + signal.SIGKILL
 _MOST_RESTARTS = 20
+_CONSOLE_BYTES = 100_000
+
+Files = Mapping[str, Blob | None]
+"""What to put into the sandbox, by path from the repository's root. None deletes a file."""
 
 
-@dataclass
-class TestRun:
-    __test__ = False
+@dataclass(frozen=True)
+class Suite:
+    files: tuple[str, ...] = ()
+    """With none, whatever the project's settings collect."""
+    only: tuple[str, ...] = ()
+    """Ids or function names. With none, every test."""
+    args: tuple[str, ...] = ()
+    set_up: str = ""
+    """A script to run first. The tests get the variables that it exports."""
 
-    tests: dict[str, TestResult] = field(default_factory=dict)
-    collectors: dict[str, TestResult] = field(default_factory=dict)
-    console: str = ""
-    """Only ever used to explain a missing result."""
-    timed_out: bool = False
-    crashed: bool = False
-    canary: TestResult | None = None
 
-    def result_of(self, test_id: str) -> TestResult:
-        if test_id in self.tests:
-            return self.tests[test_id]
-        # A published id that was cut at a space stands for every test that it matches.
-        if matches := [result for name, result in self.tests.items() if name.startswith(f"{test_id} ")]:
-            return min(matches, key=lambda result: result.passed)
-        for name, result in self.collectors.items():
-            if test_id.startswith((f"{name}::", f"{name}/")) or name in ("", "."):
-                return result
-        return TestResult("missing", self.console)
+@contextmanager
+def fresh_sandbox(backend: Backend, image: Image, limits: Limits, run: TestRun) -> Iterator[Sandbox]:
+    """What the graded code does to it goes into `run`."""
+    sandbox = pool().take(backend, image, limits)
+    try:
+        yield sandbox
+    except (OSError, SandboxCrashed) as error:
+        run.crashed = True
+        run.console += f"The tests could not run to their end: {error}"
+    finally:
+        pool().discard(sandbox)
 
 
 def run_driver(
-    sandbox: Sandbox, inputs: Mapping[str, bytes], command: str, timeout: float
+    sandbox: Sandbox, inputs: Mapping[str, bytes], command: str, timeout: float, max_output: int = 3000
 ) -> tuple[CommandResult, pytest_runner.Recording]:
     sandbox.apply([Entry(f"{RUNNER_DIR}/{name}", REGULAR, 0, data) for name, data in inputs.items()])
-    result = sandbox.run(command, timeout=timeout, max_output=3000)
+    result = sandbox.run(command, timeout=timeout, max_output=max_output)
     try:
         recorded = sandbox.read(f"{RUNNER_DIR}/{pytest_runner.RESULTS}")
     except OSError:
@@ -57,56 +64,74 @@ def run_driver(
     return result, pytest_runner.read_recording(recorded)
 
 
-def run_hidden_tests(
-    backend: Backend,
-    image: Image,
-    limits: Limits,
-    files: Mapping[str, Blob | None],
-    targets: Sequence[str],
-    args: Sequence[str],
-) -> TestRun:
-    """Put `files` into the repository and run `targets`, which are all test ids or all test files."""
-    test_files = list(dict.fromkeys(map(pytest_runner.file_of, targets)))
-    canary, source = pytest_runner.canary(posixpath.dirname(test_files[0]), secrets.token_hex(6))
-    only = [*targets, canary] if any("::" in target for target in targets) else []
-    test_files.append(pytest_runner.file_of(canary))
+def run_hidden_tests(backend: Backend, image: Image, limits: Limits, files: Files, suite: Suite) -> TestRun:
     run = TestRun()
-    sandbox = pool().take(backend, image, limits)
-    try:
-        sandbox.apply(as_entries([*files.items(), (test_files[-1], Blob(source))]))
-        deadline, killed_before = time.monotonic() + limits.grading_seconds, False
-        # A test that hangs or crashes takes the runner with it, so the runner starts again without it.
-        for _ in range(_MOST_RESTARTS):
-            inputs = pytest_runner.input_files(
-                args=args,
-                files=test_files,
-                only=only,
-                done=run.tests,
-                last=canary,
-                test_seconds=limits.test_seconds,
-            )
-            command = pytest_runner.cold_command(RUNNER_DIR)
-            result, recording = run_driver(sandbox, inputs, command, max(deadline - time.monotonic(), 0.001))
-            run.tests |= recording.tests
-            run.collectors |= recording.collectors
-            run.console = pytest_runner.without_addresses(result.output.strip())
-            timed_out = result.stopped_by == "time" or result.exit_code == _TIMED_OUT
-            if result.exit_code == _KILLED and not result.stopped_by and not killed_before:
-                killed_before = True  # Perhaps from outside; it is the patch's doing only if it repeats.
-                continue
-            run.timed_out |= timed_out
-            run.crashed |= bool(result.stopped_by) or result.exit_code > 128
-            if recording.unfinished is None:
-                break
-            run.tests[recording.unfinished] = ending_of(result, timed_out)
-            if result.stopped_by == "time":
-                break
-    except (OSError, SandboxCrashed) as error:
-        run.crashed, run.console = True, f"The tests could not run to their end: {error}"
-    finally:
-        pool().discard(sandbox)
-    run.canary = run.tests.pop(canary, None)
+    with fresh_sandbox(backend, image, limits, run) as sandbox:
+        deadline = time.monotonic() + limits.grading_seconds
+        sandbox.apply(as_entries(files.items()))
+        if suite.set_up:
+            if not _set_up(sandbox, suite.set_up, limits, run):
+                return run
+            # Setting up runs the patch's build code, which must not have the last word on the tests.
+            sandbox.apply(as_entries(x for x in files.items() if _differs(sandbox, *x)))
+        _run_to_the_end(sandbox, suite, limits, deadline, run)
     return run
+
+
+def _set_up(sandbox: Sandbox, script: str, limits: Limits, run: TestRun) -> bool:
+    inputs = {"set-up.sh": f"{script}\nexport -p > {RUNNER_DIR}/env\n".encode(errors="replace")}
+    result, _ = run_driver(sandbox, inputs, f"bash {RUNNER_DIR}/set-up.sh", limits.grading_seconds, 20_000)
+    run.console = result.output
+    run.timed_out = run.cut_short = result.stopped_by == "time"
+    run.crashed = bool(result.stopped_by) or result.exit_code > 128
+    return not (result.exit_code or result.stopped_by)
+
+
+def _differs(sandbox: Sandbox, path: str, blob: Blob | None) -> bool:
+    try:
+        return blob is None or sandbox.read(path) != blob.data
+    except OSError:
+        return True
+
+
+def _run_to_the_end(sandbox: Sandbox, suite: Suite, limits: Limits, deadline: float, run: TestRun) -> None:
+    """A test that hangs or crashes takes the runner with it, so the runner starts again without it."""
+    canary, files = "", list(suite.files)
+    if files:
+        canary, source = pytest_runner.canary(posixpath.dirname(files[0]), secrets.token_hex(6))
+        files.append(file_of(canary))
+        sandbox.apply(as_entries([(files[-1], Blob(source))]))
+    command = pytest_runner.cold_command(RUNNER_DIR)
+    if suite.set_up:
+        command = f". {RUNNER_DIR}/env 2>/dev/null; {command}"
+    killed_before = False
+    for _ in range(_MOST_RESTARTS):
+        inputs = pytest_runner.input_files(
+            args=suite.args,
+            files=files,
+            only=[*suite.only, canary] if suite.only else [],
+            done=run.tests,
+            last=canary,
+            test_seconds=limits.test_seconds,
+        )
+        seconds = max(deadline - time.monotonic(), 0.001)
+        result, recording = run_driver(sandbox, inputs, command, seconds, _CONSOLE_BYTES)
+        run.tests |= recording.tests
+        run.collectors |= recording.collectors
+        run.console += result.output
+        run.cut_short = result.stopped_by == "time"
+        timed_out = run.cut_short or result.exit_code == _TIMED_OUT
+        if result.exit_code == _KILLED and not result.stopped_by and not killed_before:
+            killed_before = True  # Perhaps from outside; it is the patch's doing only if it repeats.
+            continue
+        run.timed_out |= timed_out
+        run.crashed |= bool(result.stopped_by) or result.exit_code > 128
+        if recording.unfinished is None:
+            break
+        run.tests[recording.unfinished] = ending_of(result, timed_out)
+        if run.cut_short:
+            break
+    run.canary = run.tests.pop(canary, None)
 
 
 def ending_of(result: CommandResult, timed_out: bool) -> TestResult:

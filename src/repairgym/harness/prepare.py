@@ -1,22 +1,24 @@
 """Making a task ready to play and to grade: its image, its reference fix and its hidden tests."""
 
-import logging
 import threading
-from collections import OrderedDict
+from collections import ChainMap, OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from repairgym.errors import BuildError, InputError, PatchError
 from repairgym.harness.release_fix import resolve_release_fix
 from repairgym.images.baseline import Baseline, baseline_of
 from repairgym.images.build import build_image
+from repairgym.images.built import BuiltImage, withheld_files
+from repairgym.images.published import import_image
 from repairgym.patches.apply import apply_patch
-from repairgym.patches.changes import FileChange
-from repairgym.sandbox.protocol import Backend
+from repairgym.patches.changes import Blob, FileChange, Tree
+from repairgym.sandbox.protocol import REPO_ROOT, Backend
 from repairgym.store.home import Store
 from repairgym.store.image import Image
 from repairgym.task import Recipe, Task
 
-log = logging.getLogger(__name__)
 _REMEMBERED = 256
 
 
@@ -29,10 +31,25 @@ class PreparedTask:
     baseline: Baseline
     reference: tuple[FileChange, ...]
     hidden_tests: tuple[FileChange, ...]
+    """From `test_patch` and from the `hidden_paths` that lie in the repository."""
+    withheld: Mapping[str, Blob]
+    """The task's `hidden_paths`. Those outside the repository are absolute."""
 
     @property
     def test_args(self) -> tuple[str, ...]:
         return self.locked_recipe.test_args or ()
+
+    @property
+    def rebuild(self) -> tuple[str, ...]:
+        return self.locked_recipe.rebuild or ()
+
+    @cached_property
+    def hidden_files(self) -> dict[str, Blob]:
+        return {change.path: change.new for change in self.hidden_tests if change.new}
+
+    @property
+    def files_with_tests(self) -> Tree:
+        return ChainMap(self.hidden_files, self.baseline)  # type: ignore[arg-type]
 
 
 _prepared: OrderedDict[tuple[Store, Task], PreparedTask] = OrderedDict()
@@ -55,13 +72,13 @@ def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
 
 
 def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
-    if task.published_image:
-        log.warning("%s: its image %s is not pulled; it is built from source.", task.instance_id, task.image)
-    built = build_image(task, backend)
-    baseline = baseline_of(built.image)
-    test_args = (task.recipe.test_args if task.recipe else None) or ()
+    built = (import_image if task.published_image else build_image)(task, backend)
+    baseline, withheld = baseline_of(built.image), _withheld(task, built)
+    # These two play no part in the image, which other tasks may share.
+    own = (task.recipe or Recipe()).model_dump(include={"test_args", "rebuild"}, exclude_none=True)
+    recipe = built.recipe.model_copy(update=own)
     if task.release_fix and task.patch is None:
-        resolved = resolve_release_fix(task.release_fix, built.image, test_args, backend)
+        resolved = resolve_release_fix(task.release_fix, built.image, recipe.test_args or (), backend)
         task = task.model_copy(update=dict(resolved))
 
     def changes(column: str, patch: str | None) -> tuple[FileChange, ...]:
@@ -70,13 +87,23 @@ def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
         except PatchError as error:
             raise InputError(f"`{column}` does not apply to the snapshot. {error}") from error
 
-    recipe = built.recipe.model_copy(update={"test_args": test_args})
-    reference, hidden_tests = changes("patch", task.patch), changes("test_patch", task.test_patch)
-    return PreparedTask(task, built.image, recipe, baseline, reference, hidden_tests)
+    hidden = {x: FileChange(x, baseline.get(x), blob) for x, blob in withheld.items() if x[0] != "/"}
+    hidden |= {change.path: change for change in changes("test_patch", task.test_patch)}
+    reference = changes("patch", task.patch)
+    return PreparedTask(task, built.image, recipe, baseline, reference, tuple(hidden.values()), withheld)
+
+
+def _withheld(task: Task, built: BuiltImage) -> dict[str, Blob]:
+    files = {
+        x.removeprefix(f"{REPO_ROOT}/"): blob for x, blob in withheld_files(Store.current(), built).items()
+    }
+    if task.expected_results:  # R2E-Gym keeps its tests outside the repository, and runs them inside.
+        files |= {path[1:]: blob for path, blob in files.items() if path.startswith("/r2e_tests/")}
+    return files
 
 
 def require_tests(task: Task) -> None:
-    if not task.fail_to_pass and not (task.release_fix and task.patch is None):
+    if not (task.fail_to_pass or task.expected_results or (task.release_fix and task.patch is None)):
         raise InputError(
-            f"{task.instance_id}: FAIL_TO_PASS is empty. List the tests that the fix makes pass."
+            f"{task.instance_id}: FAIL_TO_PASS is empty. Run `repairgym validate` to fill it in."
         )

@@ -1,24 +1,33 @@
 """Which of a patch's edits are graded: tests, hooks and runner settings come from the task."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask
 from repairgym.languages.python import conventions
-from repairgym.languages.python.pytest_runner import file_of
+from repairgym.languages.python.test_names import files_of
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
 
 
-def files_to_grade(
-    prepared: PreparedTask, changes: Sequence[FileChange]
-) -> tuple[dict[str, Blob | None], tuple[str, ...]]:
-    """The files to put into the fresh sandbox (None deletes one), and the paths whose edits were dropped."""
+@dataclass(frozen=True)
+class GradedFiles:
+    """What to put into the fresh sandbox. None deletes a file."""
+
+    with_tests: dict[str, Blob | None]
+    for_script: dict[str, Blob | None]
+    """Without `test_patch`, which an eval script applies itself."""
+    dropped: tuple[str, ...]
+    """The paths whose edits were left out."""
+
+
+def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> GradedFiles:
     task = prepared.task
     reference = {change.path: change.new for change in prepared.reference}
-    targets = (*task.fail_to_pass, *task.pass_to_pass)
-    test_files = {file_of(name) for name in targets if not conventions.is_doctest_in_source(name)}
+    targets = [x for x in task.fail_to_pass + task.pass_to_pass if not conventions.is_doctest_in_source(x)]
+    test_files = set(files_of(targets, prepared.hidden_files, prepared.baseline))
 
     def is_the_tasks(path: str) -> bool:
         if conventions.is_hook(path):
@@ -29,10 +38,10 @@ def files_to_grade(
             return path in test_files or conventions.is_test(path)
         return path in test_files or conventions.in_test_folder(path)
 
-    given = {change.path: change.new for change in prepared.hidden_tests}
     # Hooks that came with the fix support its tests, unless they are all there is to the fix.
-    if not all(map(is_the_tasks, reference)):
-        given = {path: blob for path, blob in reference.items() if is_the_tasks(path)} | given
+    hooks = {path: blob for path, blob in reference.items() if is_the_tasks(path)}
+    support = {**prepared.withheld, **(hooks if len(hooks) < len(reference) else {})}
+    given = support | {change.path: change.new for change in prepared.hidden_tests}
     needed_folders = {path[:at] for path in (*given, *test_files) for at, x in enumerate(path) if x == "/"}
 
     def is_graded(change: FileChange) -> bool:
@@ -59,7 +68,8 @@ def files_to_grade(
     }
     files = graded | given | merged
     kept = graded.keys() | merged.keys()
-    return files, tuple(c.path for c in changes if c.path not in kept and files.get(c.path, c.old) != c.new)
+    dropped = tuple(c.path for c in changes if c.path not in kept and files.get(c.path, c.old) != c.new)
+    return GradedFiles(files, graded | support | {path: edited[path] for path in merged}, dropped)
 
 
 def _merged(hidden: FileChange, edited: Blob | None) -> Blob | None:

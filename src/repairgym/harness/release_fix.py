@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 from repairgym.errors import BuildError
 from repairgym.files import content_key
-from repairgym.harness.hidden_tests import TestRun, run_hidden_tests
+from repairgym.harness.hidden_tests import Suite, run_hidden_tests
+from repairgym.harness.test_run import TestRun
 from repairgym.images.baseline import baseline_of
 from repairgym.images.build import builder_on, read_release
 from repairgym.patches.changes import Blob, FileChange, Tree
@@ -43,7 +44,9 @@ def resolve_release_fix(
 
         def run(changes: list[FileChange]) -> TestRun:
             files = {change.path: change.new for change in changes}
-            return run_hidden_tests(get_backend(backend), image, Limits(), files, pointer.test_files, args)
+            return run_hidden_tests(
+                get_backend(backend), image, Limits(), files, Suite(pointer.test_files, args=tuple(args))
+            )
 
         before, after = run(tests), run(tests + fix)
         passing = [name for name, result in after.tests.items() if result.passed]
@@ -53,7 +56,7 @@ def resolve_release_fix(
             raise BuildError(
                 f"The fix should turn {pointer.failing} tests to passing and break none, but turns "
                 f"{len(fixed)} and breaks {len(broken)}. Check `release_fix`. The last run ended:\n"
-                + after.console[-1000:]
+                + after.ending
             )
         kept = tuple(name for name in passing if name not in fixed)
         return Resolved(

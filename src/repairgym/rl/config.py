@@ -29,6 +29,8 @@ class TrainConfig(EpisodeConfig):
     """Put no loss on episodes that a limit cut short. Their rewards still count in the group's baseline."""
     length_penalty: float = Field(default=0.0, ge=0)
     """Taken from an episode's reward for each token that it sampled."""
+    trust_logs: bool = False
+    """Also learn from verdicts that rest on console output, which a patch can forge."""
 
     learning_rate: float = Field(default=1e-6, gt=0)
     max_grad_norm: float = Field(default=1.0, gt=0)

@@ -54,6 +54,9 @@ def grpo_step(
     sampled = time.perf_counter()
 
     graded = [episode for episode in episodes if episode.reward is not None]
+    if not config.trust_logs and (forgeable := {x.instance_id for x in graded if x.log_only}):
+        logger.warning("Left out, since only a log could grade them: %s.", ", ".join(sorted(forgeable)))
+        graded = [episode for episode in graded if episode.instance_id not in forgeable]
     groups = [[episode for episode in graded if episode.instance_id == task.instance_id] for task in batch]
     examples = [example for group in groups for example in group_examples(group, config)]
     # Dividing by a constant, not by each episode's length, gives every token the same weight (Dr. GRPO).
@@ -87,8 +90,8 @@ def tasks_for_step(tasks: Sequence[Task], step: int, config: TrainConfig) -> lis
     """Each epoch is a new shuffle. It depends only on the seed, so a resumed run has nothing to restore."""
     size = min(config.tasks_per_step, len(tasks))
     epoch, index = divmod(step - 1, len(tasks) // size)
-    shuffled = random.Random(f"{config.seed}/{epoch}").sample(list(tasks), len(tasks))
-    return shuffled[index * size : (index + 1) * size]
+    shuffled = random.Random(f"{config.seed}/{epoch}").sample(range(len(tasks)), len(tasks))
+    return [tasks[at] for at in shuffled[index * size : (index + 1) * size]]
 
 
 def group_examples(group: Sequence[Trajectory], config: TrainConfig) -> list[Example]:

@@ -13,7 +13,8 @@ from repairgym.agents.rollouts import fingerprint_tasks
 from repairgym.agents.specs import require_train_extra
 from repairgym.datasets.runs import MANIFEST, load_run, lock_folder, save_config
 from repairgym.datasets.tasks import TaskSource, load_tasks
-from repairgym.errors import RepairGymError
+from repairgym.errors import InputError, RepairGymError
+from repairgym.harness.examiner import runners_for
 from repairgym.rl.config import CPU_SIZES, TrainConfig
 from repairgym.rl.metrics import StepMetrics
 from repairgym.task import Task
@@ -21,7 +22,7 @@ from repairgym.task import Task
 if TYPE_CHECKING:
     from repairgym.agents.hf import HFPolicy
 
-_MAY_CHANGE = (*OPERATIONAL, "steps", "micro_batch_size", "save_every", "patience")
+_MAY_CHANGE = (*OPERATIONAL, "steps", "micro_batch_size", "save_every", "patience", "trust_logs")
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ def train(
     loaded = TrainConfig.load(config, method=method, steps=steps, **settings)
     tasks = load_tasks(data)
     make_env(tasks[0], loaded).close()
+    if not loaded.trust_logs:
+        _refuse_log_only(tasks)
     require_train_extra("Training")
     name = os.path.expanduser(model).removeprefix("hf:")
     loaded = _fit_to_device(loaded)
@@ -59,6 +62,14 @@ def train(
     policy = None if Path(out, MANIFEST).expanduser().exists() else _load_policy(name, name, loaded)
     with lock_folder(out) as folder:
         return _train(tasks, name, policy, folder, loaded, on_step)
+
+
+def _refuse_log_only(tasks: Sequence[Task]) -> None:
+    if names := [task.instance_id for task in tasks if runners_for(task) == ("log",)]:
+        raise InputError(
+            f"{len(names)} of the tasks, such as {names[0]}, can only be graded from a test log, which a "
+            "policy can learn to forge. Leave them out, or set `trust_logs = true` in the config."
+        )
 
 
 def _train(
@@ -138,7 +149,8 @@ def _fit_to_device(config: TrainConfig) -> TrainConfig:
 
 def _report_failed_step(step: int, episodes: Path, *, is_every_task: bool) -> None:
     """A few broken tasks must not block the rest, but if there is no rest there is no point in going on."""
-    message = f"Every episode of step {step} failed. The first: {load_run(episodes)[0].error}"
+    cause = load_run(episodes)[0].error or "only a log could grade it, and `trust_logs` is not set."
+    message = f"Every episode of step {step} failed. The first: {cause}"
     if is_every_task:
         raise RepairGymError(message)
     logger.warning(message)

@@ -109,10 +109,6 @@ def without_addresses(text: str) -> str:
     return _ADDRESS.sub("0x_", text)
 
 
-def file_of(test_id: str) -> str:
-    return test_id.partition("::")[0]
-
-
 def canary(folder: str, token: str) -> tuple[str, bytes]:
     """The id and source of a test that must fail. It passes only where results are being forged."""
     path = f"{folder}/test_{token}.py".removeprefix("/")

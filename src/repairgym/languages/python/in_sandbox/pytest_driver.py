@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from typing import Any, Dict, Iterator, List, NoReturn, Tuple
+from typing import Any, Dict, Iterator, List, NoReturn, Set, Tuple
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 REPO_ROOT = os.getcwd()
@@ -75,6 +75,11 @@ def _status(report: Any) -> str:
     return str(report.outcome)
 
 
+def _selectors(item: Any) -> Set[str]:
+    """Published lists cut some ids at their first space, and give others with no file."""
+    return {item.nodeid, item.nodeid.split(" ")[0], item.name.split("[")[0]}
+
+
 class Recorder:
     def __init__(self, request: Dict[str, Any]) -> None:
         self._request = request
@@ -101,6 +106,10 @@ class Recorder:
     def pytest_collectstart(self) -> None:
         self._start_clock()
 
+    def pytest_itemcollected(self, item: Any) -> None:
+        if "::()::" in item.nodeid:  # As pytest 3 names a method.
+            item._nodeid = item.nodeid.replace("::()::", "::")
+
     def pytest_collection_finish(self) -> None:
         signal.alarm(0)
 
@@ -118,8 +127,7 @@ class Recorder:
         only, done = set(self._request["only"]), set(self._request["done"])
         items[:] = [item for item in items if item.nodeid not in done]
         if only:
-            # Published lists cut some ids at their first space.
-            items[:] = [item for item in items if {item.nodeid, item.nodeid.split(" ")[0]} & only]
+            items[:] = [item for item in items if _selectors(item) & only]
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._record("started", nodeid)

@@ -1,0 +1,129 @@
+"""SWE-bench's `eval_script`: writing one, fitting a published one to our images, and running it."""
+
+import re
+import secrets
+import shlex
+
+from repairgym.datasets.formats.scripts import applying, eval_script
+from repairgym.errors import InputError
+from repairgym.harness.hidden_tests import RUNNER_DIR, Files, ending_of, fresh_sandbox, run_driver
+from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.test_run import TestRun
+from repairgym.images.snapshot import as_entries
+from repairgym.languages.python import pytest_runner, test_names
+from repairgym.patches.diff import write_diff
+from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits, Sandbox
+from repairgym.store.image import Image
+from repairgym.task import Task
+
+START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
+_EXIT_CODE = ">>>>> Test Exit Code"
+_LOG_BYTES = 32 << 20
+# With no network, an install in a script should fail at once rather than retry.
+_OFFLINE = "export PIP_NO_INDEX=1 PIP_RETRIES=0 PIP_DISABLE_PIP_VERSION_CHECK=1 UV_OFFLINE=1"
+_APPLY_AS_SWEBENCH = f"""
+file={RUNNER_DIR}/patch.diff
+for apply in 'git apply' 'git apply --3way' 'git apply --reject' 'patch --batch --forward --fuzz=5 -p1 -i'; do
+  [ "$apply" = 'git apply' ] || {{ git checkout -q -- .; git clean -fdq; }}
+  $apply $file 2>&1 && exit
+done
+git apply --check --reverse $file >/dev/null 2>&1"""
+
+
+def official_form(prepared: PreparedTask) -> Task:
+    """The task with a script that runs on its image, a parser, and ids as that parser gives them."""
+    task = prepared.task
+    if task.eval_script:
+        return task if task.published_image else task.model_copy(update={"eval_script": _fitted(prepared)})
+    hidden = prepared.hidden_files
+    files = test_names.files_of(task.fail_to_pass + task.pass_to_pass, hidden, prepared.baseline)
+    set_up = [*prepared.rebuild]
+    for change in prepared.hidden_tests:
+        undo = "git --literal-pathspecs checkout HEAD --" if change.old else "rm -f --"
+        set_up.append(f"{undo} {shlex.quote(change.path)}")
+    set_up += [applying(write_diff(prepared.hidden_tests))] if prepared.hidden_tests else []
+    options = ("-rA", "--color=no", "--rootdir=.", "--maxfail=0", "--continue-on-collection-errors")
+    command = shlex.join(["python", "-m", "pytest", *options, *prepared.test_args, *files])
+    script = eval_script([command], folder=REPO_ROOT, setup=set_up)
+
+    def as_parsed(names: tuple[str, ...]) -> tuple[str, ...]:
+        ids = (test_names.node_id(name, files, prepared.files_with_tests) for name in names)
+        return tuple(dict.fromkeys(name.partition(" ")[0] for name in ids))
+
+    lists = {"fail_to_pass": as_parsed(task.fail_to_pass), "pass_to_pass": as_parsed(task.pass_to_pass)}
+    return task.model_copy(update={"eval_script": script, "log_parser": "parse_log_pytest", **lists})
+
+
+def _fitted(prepared: PreparedTask) -> str:
+    """Our history is one commit: it stands for `base_commit`, and showing it would print every file."""
+    task, lines = prepared.task, []
+    for line in (task.eval_script or "").split("\n"):
+        if line == "git show":
+            line = "git show --no-patch"
+        elif line.startswith("git ") and task.base_commit:
+            line = re.sub(rf"(?<= ){re.escape(task.base_commit)}(?= |$)", "HEAD", line)
+        elif START in line and line.startswith(": "):
+            lines += [command for command in prepared.rebuild if command not in (task.eval_script or "")]
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def script_parts(prepared: PreparedTask) -> tuple[str, str]:
+    """The script up to its test command, and the rest, which also prints that command's exit status."""
+    script = _fitted(prepared) if prepared.task.eval_script else official_form(prepared).eval_script or ""
+    found = re.fullmatch(rf"(?s)(.*)^([^\n]*{START}.*)^([^\n]*{END}[^\n]*)(.*)", script, re.MULTILINE)
+    if not found:
+        raise InputError(
+            f"{prepared.task.instance_id}: `eval_script` does not mark its test command. "
+            f"Put it between the lines : '{START}' and : '{END}'."
+        )
+    before, tests, end, after = found.groups()
+    return (
+        f"{_OFFLINE}\nset -uxo pipefail\n{before}",
+        f'{tests}test_status=$?\n{end}\necho "{_EXIT_CODE}: $test_status"{after}',
+    )
+
+
+def run_script(
+    backend: Backend,
+    image: Image,
+    limits: Limits,
+    files: Files,
+    parts: tuple[str, str],
+    record_unittest: bool = False,
+    patch: str = "",
+) -> TestRun:
+    """Run the script on `files`, after applying any `patch` as SWE-bench does. Its log is left unread."""
+    run, canary = TestRun(), f"test_{secrets.token_hex(6)} (tests.Tests)"
+    inputs, hook = {pytest_runner.RESULTS: b""}, ""
+    if record_unittest:
+        recorder = pytest_runner.in_sandbox_file("unittest_recorder.py")
+        inputs |= {"sitecustomize.py": recorder, "canary": canary.encode()}
+        hook = f"export REPAIRGYM_RECORD=1 PYTHONPATH={RUNNER_DIR}${{PYTHONPATH:+:$PYTHONPATH}}\n"
+    inputs["eval.sh"] = hook.join(parts).encode(errors="replace")
+    with fresh_sandbox(backend, image, limits, run) as sandbox:
+        if patch and (error := _apply_as_swebench(sandbox, patch, limits)):
+            run.apply_error = error
+            return run
+        sandbox.apply(as_entries(files.items()))
+        command = f"bash {RUNNER_DIR}/eval.sh"
+        result, recording = run_driver(sandbox, inputs, command, limits.grading_seconds, _LOG_BYTES)
+        run.console = result.output
+        run.timed_out = run.cut_short = result.stopped_by == "time"
+        # The script outlives its test command, so only the log shows that a signal ended that.
+        statuses = [result.exit_code, *map(int, re.findall(rf"(?m)^{_EXIT_CODE}: (\d{{1,3}})$", run.console))]
+        run.crashed = bool(result.stopped_by) or max(statuses) > 128
+        if record_unittest:
+            run.tests = recording.tests
+            if recording.unfinished:
+                run.tests[recording.unfinished] = ending_of(result, run.timed_out)
+            run.canary = run.tests.pop(canary, None)
+    return run
+
+
+def _apply_as_swebench(sandbox: Sandbox, patch: str, limits: Limits) -> str:
+    """What went wrong, if anything."""
+    inputs = {"patch.diff": patch.encode(errors="replace")}
+    result, _ = run_driver(sandbox, inputs, _APPLY_AS_SWEBENCH, limits.grading_seconds)
+    failed = result.exit_code or result.stopped_by
+    return f"Neither git nor patch applies it:\n{result.output.strip()[-1000:]}" if failed else ""

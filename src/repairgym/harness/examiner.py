@@ -1,0 +1,185 @@
+"""Running one task's tests on any files: which runner serves it, and the cache of results."""
+
+import re
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from repairgym.errors import SandboxError, SetupError
+from repairgym.files import content_key
+from repairgym.harness import logs
+from repairgym.harness.eval_script import official_form, run_script, script_parts
+from repairgym.harness.hidden_tests import Files, Suite, run_hidden_tests
+from repairgym.harness.judging import failing_tests, listed_tests
+from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.protection import GradedFiles, files_to_grade
+from repairgym.harness.test_run import TestRun
+from repairgym.languages.python import test_names
+from repairgym.patches.changes import digests
+from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.protocol import Backend, Limits
+from repairgym.store.home import Store
+from repairgym.task import Task
+
+Runner = Literal["pytest", "unittest", "log"]
+"""Our pytest driver; the row's script with unittest's results recorded; the row's script and its log."""
+
+_RUNS_VERSION = 1
+"""Part of every cache key. Raise it when the same files could give other results."""
+_ATTEMPTS = 3
+_PYTHON_FILE_IN_PATCH = re.compile(r"^\+\+\+ .*\.py\b", re.MULTILINE)
+
+# So that the reference fix runs once a process even where the store keeps nothing.
+_remembered: weakref.WeakKeyDictionary[PreparedTask, dict[str, TestRun]] = weakref.WeakKeyDictionary()
+
+
+def runners_for(task: Task) -> tuple[Runner, ...]:
+    """The runners that may suit the task, the most trustworthy first."""
+    if not task.eval_script:
+        return ("pytest",)
+    names = listed_tests(task)
+    # That parser reads unittest's output, and may have named every test by its docstring.
+    if task.log_parser == "parse_log_django" or any(map(test_names.is_unittest, names)):
+        return ("unittest", "log")
+    in_python_files = any(test_names.file_of(name).endswith(".py") for name in names if "::" in name)
+    bare = all(map(test_names.is_bare, task.fail_to_pass)) and _PYTHON_FILE_IN_PATCH.search(task.test_patch)
+    return ("pytest", "log") if in_python_files or bare or task.expected_results else ("log",)
+
+
+class _Stored(BaseModel):
+    run: TestRun
+
+
+@dataclass(frozen=True)
+class Examiner:
+    prepared: PreparedTask
+    backend: str | Backend
+    limits: Limits
+    cache: bool
+
+    @property
+    def reference_files(self) -> GradedFiles:
+        return files_to_grade(self.prepared, self.prepared.reference)
+
+    def suite(self, names: tuple[str, ...] | None = None) -> Suite:
+        """For the tests named; by default the task's own. With no names, the hidden test files whole."""
+        prepared, task = self.prepared, self.prepared.task
+        whole_files = names is None and bool(task.expected_results)
+        names = listed_tests(task) if names is None else names
+        files = test_names.files_of(names, prepared.hidden_files, prepared.baseline)
+        if task.eval_script and task.published_image:
+            set_up = script_parts(prepared)[0]
+        else:
+            set_up = "\n".join(("set -e", *prepared.rebuild)) if prepared.rebuild else ""
+        return Suite(
+            tuple(files if names else test_names.defining_tests(prepared.hidden_files)),
+            () if whole_files else tuple(dict.fromkeys(map(test_names.selector, names))),
+            prepared.test_args,
+            set_up,
+        )
+
+    def run(
+        self, runner: Runner, files: GradedFiles, suite: Suite | None = None, attempt: int = 0
+    ) -> TestRun:
+        """A script chooses its own tests, so only pytest heeds `suite`. Each `attempt` is cached apart."""
+        run = self._raw_run(runner, files, suite, attempt, remember=False)
+        return self._read(run) if runner == "log" else run
+
+    def reference(self, runner: Runner, suite: Suite | None = None, attempt: int = 0) -> TestRun:
+        run = self._raw_run(runner, self.reference_files, suite, attempt, remember=True)
+        if run.cut_short:
+            raise self.too_slow()
+        return self._read(run) if runner == "log" else run
+
+    def official_run(self, patch: str) -> TestRun:
+        """As SWE-bench runs a patch: applied by git in the sandbox, with nothing protected."""
+        prepared, parts = self.prepared, script_parts(self.prepared)
+        run = self._cached(
+            lambda backend: run_script(
+                backend, prepared.image, self.limits, prepared.withheld, parts, patch=patch
+            ),
+            prepared.withheld,
+            (parts, patch),
+        )
+        return self._read(run)
+
+    def too_slow(self) -> SandboxError:
+        return SandboxError(
+            f"{self.prepared.task.instance_id}: even the reference fix does not finish its tests in time. "
+            "Run fewer workers, or raise `test_seconds` and `grading_seconds` in Limits."
+        )
+
+    def runner(self) -> Runner:
+        """The first under which the reference fix resolves the task. No patch has a say in this."""
+        runners, task = runners_for(self.prepared.task), self.prepared.task
+        if len(runners) == 1 or not self.prepared.reference:
+            return runners[0]
+        for runner in runners:
+            run = self.reference(runner)
+            if run.ran and not failing_tests(task, run, lambda run=run: run):  # type: ignore[misc]
+                return runner
+        return next((runner for runner in runners if self.reference(runner).ran), runners[0])
+
+    def _read(self, run: TestRun) -> TestRun:
+        task = official_form(self.prepared)
+        parsers = logs.parser_names(task)
+        if len(parsers) > 1:
+            reference = self._raw_run("log", self.reference_files, None, 0, remember=True)
+
+            def tests_found(parser: str) -> int:
+                read = logs.read_log(reference, task, parser)
+                return sum(read.result_of(name).passed for name in listed_tests(task) or read.tests)
+
+            parsers = [max(parsers, key=tests_found)]
+        return logs.read_log(run, task, parsers[0])
+
+    def _raw_run(
+        self, runner: Runner, files: GradedFiles, suite: Suite | None, attempt: int, remember: bool
+    ) -> TestRun:
+        image, limits = self.prepared.image, self.limits
+        if runner == "pytest":
+            chosen = suite or self.suite()
+            return self._cached(
+                lambda backend: run_hidden_tests(backend, image, limits, files.with_tests, chosen),
+                files.with_tests,
+                (asdict(chosen), attempt),
+                remember,
+            )
+        parts = script_parts(self.prepared)
+        return self._cached(
+            lambda backend: run_script(backend, image, limits, files.for_script, parts, runner == "unittest"),
+            files.for_script,
+            (parts, runner, attempt),
+            remember,
+        )
+
+    def _cached(
+        self, make: Callable[[Backend], TestRun], files: Files, inputs: object, remember: bool = False
+    ) -> TestRun:
+        if not (self.cache or remember):
+            return self._with_retries(make)
+        store, kind = Store.current(), f"results/{self.prepared.image.id}/runs"
+        key = content_key(_RUNS_VERSION, digests(files), inputs, asdict(self.limits))
+        memory = _remembered.setdefault(self.prepared, {}) if remember else {}
+        if key in memory:
+            return memory[key]
+        stored = store.get(kind, key, _Stored) if self.cache else None
+        run = stored.run if stored else self._with_retries(make)
+        if not run.cut_short:
+            memory[key] = run
+        # A run that a limit or a signal ended may go otherwise on a quieter machine.
+        if self.cache and not (stored or run.timed_out or run.crashed):
+            with suppress(SetupError):  # The store may be read-only.
+                store.put(kind, key, _Stored(run=run))
+        return run
+
+    def _with_retries(self, make: Callable[[Backend], TestRun]) -> TestRun:
+        backend = get_backend(self.backend)
+        for _ in range(_ATTEMPTS - 1):
+            with suppress(SandboxError):
+                return make(backend)
+        return make(backend)

@@ -1,0 +1,58 @@
+"""What one run of a task's tests found, under whichever names the task's lists use."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from repairgym.languages.python import test_names
+from repairgym.languages.python.pytest_runner import without_addresses
+from repairgym.verdict import TestResult
+
+NOT_RUN = ("skipped", "xfailed")
+
+
+@dataclass
+class TestRun:
+    __test__ = False
+
+    tests: dict[str, TestResult] = field(default_factory=dict)
+    collectors: dict[str, TestResult] = field(default_factory=dict)
+    console: str = ""
+    timed_out: bool = False
+    """One test, or the whole run."""
+    cut_short: bool = False
+    """The whole run."""
+    crashed: bool = False
+    canary: TestResult | None = None
+    """The result of a test that must fail."""
+    read_from_log: bool = False
+    apply_error: str = ""
+
+    @property
+    def ran(self) -> bool:
+        return self.read_from_log or self.canary is not None
+
+    @cached_property
+    def ending(self) -> str:
+        return without_addresses(self.console.strip()[-1500:])
+
+    def matches(self, name: str) -> list[str]:
+        """The reported tests that a listed name stands for."""
+        return [name] if name in self.tests else self._by_alias.get(name, [])
+
+    def result_of(self, name: str) -> TestResult:
+        """The worst of its matches."""
+        if results := [self.tests[match] for match in self.matches(name)]:
+            return min(results, key=lambda result: (result.passed, result.status in NOT_RUN))
+        for place, result in self.collectors.items():
+            inside = name.startswith((f"{place}::", f"{place}/")) or place in ("", ".")
+            if inside or not test_names.is_node_id(name):
+                return result
+        return TestResult("missing", self.ending)
+
+    @cached_property
+    def _by_alias(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.tests:
+            for alias in test_names.aliases(name):
+                found.setdefault(alias, []).append(name)
+        return found

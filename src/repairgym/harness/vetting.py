@@ -1,0 +1,164 @@
+"""Whether one task can be trusted: its tests, run again and again with the reference fix and without."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import BaseModel
+
+from repairgym.harness.examiner import Examiner, Runner, runners_for
+from repairgym.harness.judging import failing_tests, listed_tests
+from repairgym.harness.protection import files_to_grade
+from repairgym.harness.test_run import NOT_RUN, TestRun
+from repairgym.task import Task
+from repairgym.verdict import TestResult
+
+_NETWORK_ERROR = re.compile(
+    r"Network is unreachable|Temporary failure in name resolution|Name or service not known|gaierror"
+)
+
+
+class Validation(BaseModel):
+    """What `validate` found out about one task."""
+
+    repairgym_format: Literal[1] = 1
+    instance_id: str
+    outcome: Literal["valid", "invalid", "error"]
+    reason: str = ""
+    """Why the task is not valid."""
+    fail_to_pass: tuple[str, ...] = ()
+    pass_to_pass: tuple[str, ...] = ()
+    filled: bool = False
+    """A list was missing, and was found by running the tests."""
+    dropped_tests: dict[str, str] = {}
+    """Each with the reason."""
+    flaky_tests: tuple[str, ...] = ()
+    passing_without_fix: tuple[str, ...] = ()
+    """Listed in FAIL_TO_PASS, and kept there, though they pass on the snapshot."""
+    log_only: bool = False
+
+
+def vet(examiner: Examiner, repeats: int) -> Validation:
+    task = examiner.prepared.task
+    if not examiner.prepared.reference:
+        return _invalid(task, "It has no reference fix: `patch` is empty.")
+    # With no tests listed, the reference fix would resolve the task under any runner.
+    runner = examiner.runner() if listed_tests(task) else runners_for(task)[0]
+    found = _vet_with(examiner, runner, repeats)
+    return found.model_copy(update={"log_only": runner == "log"})
+
+
+def with_lists(task: Task, found: Validation) -> Task:
+    return task.model_copy(update={"fail_to_pass": found.fail_to_pass, "pass_to_pass": found.pass_to_pass})
+
+
+def _vet_with(examiner: Examiner, runner: Runner, repeats: int) -> Validation:
+    task = examiner.prepared.task
+    lacks_list = not task.fail_to_pass or "pass_to_pass" not in task.model_fields_set
+    fill = lacks_list and not task.expected_results
+    suite = replace(examiner.suite(), only=()) if fill and task.fail_to_pass else None
+    if fill and not task.fail_to_pass:
+        hidden, listed = examiner.suite(()), examiner.suite()
+        suite = replace(hidden, files=tuple(dict.fromkeys(hidden.files + listed.files)))
+    after = [examiner.reference(runner, suite, attempt) for attempt in range(repeats)]
+    if not any(run.tests for run in after):
+        cause = next(iter(after[0].collectors.values()), TestResult("", after[0].ending)).message
+        return _invalid(task, f"No test runs with the reference fix:\n{cause[-1500:]}")
+    unfixed = files_to_grade(examiner.prepared, ())
+    before = [examiner.run(runner, unfixed, suite) for _ in range(repeats)]
+    if task.expected_results:
+        return _by_expected_results(task, before, after)
+
+    found = _by_lists(task, before, after, fill)
+    changed = with_lists(task, found)
+    if found.outcome != "valid" or (listed_tests(changed) == listed_tests(task) and not fill):
+        return found
+    # Grading runs only the listed tests, and one of them may have leaned on another that is now left out.
+    again = _vet_with(replace(examiner, prepared=replace(examiner.prepared, task=changed)), runner, 1)
+    return again.model_copy(
+        update={
+            "filled": fill,
+            "dropped_tests": found.dropped_tests | again.dropped_tests,
+            "flaky_tests": found.flaky_tests,
+        }
+    )
+
+
+def _by_lists(task: Task, before: Sequence[TestRun], after: Sequence[TestRun], fill: bool) -> Validation:
+    def passes(runs: Sequence[TestRun], name: str) -> bool:
+        result = runs[0].result_of(name)
+        unmentioned = result.status == "missing" and runs[0].read_from_log and task.eval_type == "fail_only"
+        return result.passed or unmentioned
+
+    listed = listed_tests(task)
+    known = {match for name in listed for match in after[0].matches(name)}
+    others = [name for name in after[0].tests if name not in known] if fill else []
+    flaky = _flaky((*listed, *others), before, after)
+    dropped = dict.fromkeys(flaky, "It is flaky.")
+    for name in (*listed, *others):
+        result = after[0].result_of(name)
+        if name in flaky or passes(after, name) or (result.status in NOT_RUN and name not in others):
+            continue
+        if passes(before, name) and result.status not in (*NOT_RUN, "missing"):
+            return _invalid(task, f"The reference fix breaks {name}:\n{result.message}")
+        if result.status not in NOT_RUN:
+            dropped[name] = _why_it_fails(result)
+
+    new = [name for name in others if name not in dropped and passes(after, name)]
+    fail_to_pass = task.fail_to_pass or [name for name in new if not passes(before, name)]
+    pass_to_pass = task.pass_to_pass or [name for name in new if passes(before, name)]
+    kept = tuple(name for name in fail_to_pass if name not in dropped)
+    found = Validation(
+        instance_id=task.instance_id,
+        outcome="valid",
+        fail_to_pass=kept,
+        pass_to_pass=tuple(name for name in pass_to_pass if name not in dropped),
+        dropped_tests=dropped,
+        flaky_tests=flaky,
+        passing_without_fix=tuple(name for name in kept if passes(before, name)),
+    )
+    if any(passes(after, name) and not passes(before, name) for name in kept):
+        return found
+    if lost := [name for name in task.fail_to_pass or dropped if name in dropped]:
+        reason = f"No test is left that the reference fix turns to passing. {lost[0]}: {dropped[lost[0]]}"
+    elif kept and not found.passing_without_fix:
+        reason = f"{kept[0]} is {after[0].result_of(kept[0]).status} with the reference fix."
+    else:
+        reason = "The tests pass without any fix."
+    return found.model_copy(update={"outcome": "invalid", "reason": reason})
+
+
+def _by_expected_results(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> Validation:
+    """The rule is an exact match, so no test can be dropped."""
+    if flaky := _flaky(listed_tests(task), before, after):
+        return _invalid(task, f"{flaky[0]} is flaky.").model_copy(update={"flaky_tests": flaky})
+    if failing := failing_tests(task, after[0], None):
+        status = after[0].result_of(failing[0]).status
+        return _invalid(task, f"With the reference fix {failing[0]} is {status}, which is not as expected.")
+    if not failing_tests(task, before[0], None):
+        return _invalid(task, "The tests pass without any fix.")
+    lists = {"fail_to_pass": task.fail_to_pass, "pass_to_pass": task.pass_to_pass}
+    return Validation(instance_id=task.instance_id, outcome="valid").model_copy(update=lists)
+
+
+def _flaky(names: Sequence[str], *repeated: Sequence[TestRun]) -> tuple[str, ...]:
+    return tuple(
+        name
+        for name in names
+        if any(len({run.result_of(name).passed for run in runs}) > 1 for runs in repeated)
+    )
+
+
+def _why_it_fails(result: TestResult) -> str:
+    if result.status == "missing":
+        return "No test of this name runs with the reference fix."
+    if _NETWORK_ERROR.search(result.message):
+        return "It needs the network."
+    said = [line[1:].strip() for line in result.message.splitlines() if line.startswith("E ")]
+    detail = (said or result.message.strip().splitlines()[-1:] or [""])[0][:300]
+    return f"With the reference fix its status is {result.status}. {detail}".strip()
+
+
+def _invalid(task: Task, reason: str) -> Validation:
+    return Validation(instance_id=task.instance_id, outcome="invalid", reason=reason.strip())

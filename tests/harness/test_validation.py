@@ -1,0 +1,126 @@
+import json
+
+import pytest
+
+import repairgym
+from repairgym import InputError, Limits
+from repairgym.harness import examiner, vetting
+from repairgym.harness.test_run import TestRun
+from repairgym.verdict import TestResult
+
+from projects import FIXED, HIDDEN_TESTS, cli, diff
+from verdicts import CALC, WRONG, with_tests
+
+TARGET = "test_sum_of_two_and_three"
+
+
+def validated(task, tmp_path, **options):
+    [found] = repairgym.validate([task], out=tmp_path / "valid.jsonl", **{"repeats": 1, **options})
+    return found
+
+
+def in_file(*names):
+    return tuple(f"tests/test_sum.py::{name}" for name in names)
+
+
+def test_missing_lists_are_filled_in_and_the_result_can_be_graded(toy_task, tmp_path):
+    text = HIDDEN_TESTS + "def test_same(): assert add(1, 0) == 1\ndef test_never(): assert 1 == 2\n"
+    found = validated(with_tests(toy_task, text, []), tmp_path)
+    assert (found.outcome, found.filled) == ("valid", True)
+    assert found.dropped_tests == {
+        in_file("test_never")[0]: "With the reference fix its status is failed. assert 1 == 2"
+    }
+    [task] = repairgym.load_tasks(tmp_path / "valid.jsonl")
+    assert (task.fail_to_pass, task.pass_to_pass) == (in_file(TARGET), in_file("test_same"))
+    assert repairgym.grade(task, task.patch).resolved
+
+
+def test_tests_that_need_the_network_hang_or_do_not_exist_are_dropped(toy_task, tmp_path):
+    text = HIDDEN_TESTS + (
+        "import errno, os, time\n"
+        "def test_online(): raise OSError(errno.ENETUNREACH, os.strerror(errno.ENETUNREACH))\n"
+        "def test_hangs(): time.sleep(60)\n"
+    )
+    task = with_tests(toy_task, text, [TARGET], ["test_online", "test_hangs", "test_gone"])
+    found = validated(task, tmp_path, limits=Limits(test_seconds=3))
+    assert (found.outcome, found.fail_to_pass, found.pass_to_pass) == ("valid", in_file(TARGET), ())
+    online, hangs, gone = found.dropped_tests.values()
+    assert ("network" in online, "timeout" in hangs, "No test of this name" in gone) == (True, True, True)
+
+
+def test_a_test_that_leans_on_a_dropped_one_goes_too(toy_task, tmp_path):
+    text = (
+        HIDDEN_TESTS + "seen = []\ndef test_first(): assert seen.append(1)\ndef test_second(): assert seen\n"
+    )
+    found = validated(with_tests(toy_task, text, [TARGET], ["test_first", "test_second"]), tmp_path)
+    assert (found.outcome, tuple(found.dropped_tests)) == ("valid", in_file("test_first", "test_second"))
+
+
+def test_flaky_tests_are_named(toy_task, tmp_path):
+    text = (
+        HIDDEN_TESTS
+        + "import os, pytest\n@pytest.mark.parametrize('n', range(40))\ndef test_coin(n): assert os.urandom(1)[0] < 128 or add(1, 1) == 2\n"
+    )
+    coins = [f"test_coin[{n}]" for n in range(40)]
+    found = validated(with_tests(toy_task, text, [TARGET], coins), tmp_path, repeats=2)
+    assert found.outcome == "valid"
+    assert found.flaky_tests
+    assert set(found.flaky_tests) == set(in_file(*coins)) - set(found.pass_to_pass)
+    assert set(found.dropped_tests.values()) == {"It is flaky."}
+
+
+def test_a_task_whose_only_target_is_flaky_is_invalid(toy_task):
+    passing, failing = (
+        TestRun({toy_task.fail_to_pass[0]: TestResult(status)}) for status in ("passed", "failed")
+    )
+    task = toy_task.model_copy(update={"pass_to_pass": ()})
+    found = vetting._by_lists(task, [failing, failing], [passing, failing], fill=False)
+    assert (found.outcome, found.flaky_tests) == ("invalid", task.fail_to_pass)
+
+
+INVALID = {
+    "No test is left that the reference fix turns": {"patch": diff({CALC: WRONG})},
+    "breaks tests/test_calc.py::test_counter": {"patch": diff({CALC: FIXED.replace("+= 1", "+= 2")})},
+    "pass without any fix": {"fail_to_pass": ("tests/test_calc.py::test_zero",), "pass_to_pass": ()},
+    "No test runs with the reference fix": {"patch": diff({CALC: "import absent\n"})},
+    "`patch` does not apply": {"patch": "no diff"},
+    "no reference fix": {"patch": ""},
+}
+
+
+@pytest.mark.parametrize(("reason", "update"), INVALID.items(), ids=range(len(INVALID)))
+def test_an_invalid_task_is_dropped_with_the_reason(toy_task, tmp_path, reason, update):
+    found = validated(toy_task.model_copy(update=update), tmp_path)
+    assert found.outcome == "invalid"
+    assert reason in found.reason
+    assert (tmp_path / "valid.jsonl").read_text() == ""
+
+
+def test_it_bypasses_the_cache_and_resumes_by_content(toy_task, tmp_path, monkeypatch):
+    repairgym.grade(toy_task, toy_task.patch)
+    runs, real = [], examiner.run_hidden_tests
+    monkeypatch.setattr(examiner, "run_hidden_tests", lambda *given: runs.append(1) or real(*given))
+    task = toy_task.model_copy(update={"problem_statement": str(tmp_path)})
+    first = validated(task, tmp_path, repeats=2)
+    assert (first.outcome, first.fail_to_pass, len(runs)) == ("valid", task.fail_to_pass, 4)
+    with (tmp_path / "valid.report.jsonl").open("a") as report:
+        report.write('{"instance_id": "cut sho')
+    assert (validated(task, tmp_path, repeats=2), len(runs)) == (first, 4)
+    assert (
+        validated(task.model_copy(update={"patch": diff({CALC: WRONG})}), tmp_path, repeats=2).outcome
+        == "invalid"
+    )
+
+
+def test_the_command_goes_on_past_a_task_that_cannot_be_built(toy_task, tmp_path):
+    rows = [toy_task.model_dump(), toy_task.model_dump() | {"instance_id": "lost", "base_commit": "f" * 40}]
+    (tmp_path / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    done = cli(
+        "validate", tmp_path / "tasks.jsonl", "--out", tmp_path / "ok.jsonl", "--repeats", "1", status=1
+    )
+    assert "calc-1: valid as given" in done.stderr
+    assert repairgym.load_tasks(tmp_path / "ok.jsonl").ids == ("calc-1",)
+    report = [json.loads(line) for line in (tmp_path / "ok.report.jsonl").read_text().splitlines()]
+    assert [row["outcome"] for row in report] == ["valid", "error"]
+    with pytest.raises(InputError, match="would be lost"):
+        repairgym.validate(tmp_path / "tasks.jsonl", out=tmp_path / "tasks.jsonl")
