@@ -125,6 +125,7 @@ def test_a_commit_is_read_exactly_whatever_its_attributes(tmp_path):
         ".gitattributes": "tests export-ignore\n*.txt export-subst\n",
         "tests/é t.txt": "$Format:%H$\r\n",
     }
+    files["setup.py"] = "setup(use_scm_version=True)"
     (tmp_path / "link").symlink_to("tests")
     commit(tmp_path, files)
     git(tmp_path, "tag", "v2.5.1")

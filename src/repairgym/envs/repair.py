@@ -169,7 +169,13 @@ class RepairEnv(TaskEnv):
         sandbox = pool().take(
             get_backend(self._grader.backend), prepared.image, self._grader.limits, user=self
         )
-        run_tests = partial(run_visible_tests, sandbox, args=prepared.test_args, timeout=self.command_timeout)
+        run_tests = partial(
+            run_visible_tests,
+            sandbox,
+            args=prepared.test_args,
+            timeout=self.command_timeout,
+            rebuild=prepared.rebuild,
+        )
         self._open_workspace = Workspace(sandbox, command_timeout=self.command_timeout, run_tests=run_tests)
         return self._open_workspace
 

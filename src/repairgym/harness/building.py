@@ -20,8 +20,9 @@ def build(
 ) -> list[Task]:
     """The tasks with `image` set, and with the patches and test lists of any that only pointed to them.
 
-    On the docker backend, each image is then in the engine under that tag. A task that fails stops
-    no other; `BuildError`, or `InputError` for bad rows, is raised at the end.
+    A row that names a published image keeps that name; `on_result` always sees our tag. On the docker
+    backend, each image is then in the engine under that tag. A task that fails stops no other;
+    `BuildError`, or `InputError` for bad rows, is raised at the end.
     """
     selected, chosen = load_tasks(tasks), get_backend(backend)
 
@@ -36,14 +37,14 @@ def build(
         if isinstance(result, RepairGymError):
             errors.append(result)
         else:
-            built[task.instance_id] = result
-        if on_result:
-            on_result(
-                built.get(task.instance_id, task), result if isinstance(result, RepairGymError) else None
+            built[task.instance_id] = result.model_copy(
+                update={"image": task.published_image or result.image}
             )
+        if on_result:
+            on_result(*((task, result) if isinstance(result, RepairGymError) else (result, None)))
     if errors:
         kind = InputError if all(isinstance(error, InputError) for error in errors) else BuildError
         raise kind(
             "\n\n".join([f"{len(errors)} of {len(selected)} tasks could not be built.", *map(str, errors)])
         )
-    return [built[task.instance_id] for task in selected]
+    return [built[instance_id] for instance_id in selected.ids]

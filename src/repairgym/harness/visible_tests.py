@@ -13,12 +13,24 @@ from repairgym.languages.python import pytest_runner
 from repairgym.sandbox.protocol import CommandResult, Sandbox
 
 _IN_FULL, _BY_NAME = 5, 40
+_COMPILER_OUTPUT = 6000
 _DURATION = re.compile(r" in \d+\.\d+ ?s(econds)?( \(\d+:\d\d:\d\d\))?")
 
 
 def run_visible_tests(
-    sandbox: Sandbox, target: str | None, args: Sequence[str], timeout: float, *, warm: bool = True
+    sandbox: Sandbox,
+    target: str | None,
+    args: Sequence[str],
+    timeout: float,
+    *,
+    rebuild: Sequence[str] = (),
+    warm: bool = True,
 ) -> str:
+    if rebuild:
+        built = sandbox.run("\n".join(("set -e", *rebuild)), timeout=timeout, max_output=_COMPILER_OUTPUT)
+        if built.exit_code or built.stopped_by:
+            ending = f"was stopped by the {built.stopped_by} limit" if built.stopped_by else "failed"
+            return f"{built.output.strip()}\n\nNo tests ran: compiling {ending}.".lstrip()
     inputs = pytest_runner.input_files(args=["-q", *args, *_split(target or "")])
     command = (pytest_runner.warm_command if warm else pytest_runner.cold_command)(RUNNER_DIR)
     result, recording = run_driver(sandbox, inputs, command, timeout)

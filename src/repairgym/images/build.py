@@ -4,20 +4,29 @@ The project's own code runs only inside sandboxes, and only the top layer ever h
 """
 
 import datetime
+import posixpath
 import re
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
 
-from repairgym.errors import BuildError, PatchError
+from repairgym.errors import BuildError, InputError, PatchError
 from repairgym.files import content_key
 from repairgym.images import base, git
-from repairgym.images.built import BuiltImage
-from repairgym.images.history import commit_snapshot
+from repairgym.images.built import BuiltImage, withhold
+from repairgym.images.history import commit_snapshot, stand_in_history
+from repairgym.images.locking import Locker, lacks_compiler
 from repairgym.images.snapshot import Snapshot, as_entries, blob_of
 from repairgym.images.steps import TOOLCHAIN, TOOLS, Builder, Step, StepRecord, image_of
 from repairgym.languages.python import commands
-from repairgym.languages.python.recipe import complete_recipe
-from repairgym.patches.changes import digests
+from repairgym.languages.python.extensions import COMPILERS
+from repairgym.languages.python.project import Project
+from repairgym.languages.python.recipe import Inferred, infer_recipe
+from repairgym.languages.python.versions import tag_for
+from repairgym.patches.apply import apply_patch
+from repairgym.patches.changes import Blob, digests
 from repairgym.patches.paths import checked_path
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -25,22 +34,28 @@ from repairgym.sandbox.protocol import REPO_ROOT, Backend
 from repairgym.store import conda
 from repairgym.store.home import Store
 from repairgym.store.image import Image, Layer
-from repairgym.store.layers import MTIME, members_of
+from repairgym.store.layers import MTIME, Member, members_of
 from repairgym.task import Recipe, Task
 
+_INFERENCE = 2
+"""Part of every image's key. Raise it when the same files could get another recipe."""
+_COMPILERS_PREFIX = "/opt/compilers"
+_COMPILER_PROGRAMS = ("ar", "c++", "cc", "g++", "gcc", "make")
 _UNWANTED_IN_TOOLCHAIN = re.compile(
     r"conda-meta|CACHEDIR\.TAG|(share/)?(man|doc|info)|(.*/)?__pycache__|lib/python[\d.]+/(test|idlelib)"
     # Its wheels hold copies of other projects, from after the date of any task.
     r"|lib/python[\d.]+/ensurepip/_bundled|lib/python[\d.]+/site-packages/.+"
+    r"|.*/sysroot/usr/(share|s?bin|lib(64)?/(locale|gconv))|.*/lib(a|hwa|l|t|ub)san\..*|bin/.*lto-dump"
 )
 
 
 def build_image(task: Task, backend: str | Backend) -> BuiltImage:
     """The task's image, built unless the store has it. A stored image needs no network and no backend."""
-    given = (task.recipe or Recipe()).model_copy(update={"test_args": None})
+    given = (task.recipe or Recipe()).model_copy(update={"test_args": None, "rebuild": None})
     from_pypi = task.location.startswith("pypi:")
     revision = task.location if from_pypi else git.commit_id(task.location, task.base_commit)
-    key = content_key(conda.architecture(), base.configured_base_image(), revision, given.model_dump_json())
+    inputs = (revision, given.model_dump_json(), task.bug_patch, task.hidden_paths)
+    key = content_key(_INFERENCE, conda.architecture(), base.configured_base_image(), inputs)
 
     def make() -> BuiltImage:
         with builder_on(backend) as builder:
@@ -51,10 +66,29 @@ def build_image(task: Task, backend: str | Backend) -> BuiltImage:
                     git.read_commit(task.location, revision),
                     f"{task.repo or 'git'}@{revision[:12]}",
                 )
-            image, recipe = _build(builder, snapshot, complete_recipe(given, snapshot.files, snapshot.date))
-            return BuiltImage(image=image, source=source, recipe=recipe)
+            snapshot, hidden = _as_the_agent_sees_it(snapshot, task)
+            image, recipe = _build(builder, snapshot, given)
+            withheld = withhold(builder.store, hidden)
+            return BuiltImage(image=image, source=source, recipe=recipe, withheld=withheld)
 
-    return Store.current().once("images", key, BuiltImage, make, lambda built: built.image.layers)
+    return Store.current().once("images", key, BuiltImage, make, lambda built: built.stored_layers)
+
+
+def _as_the_agent_sees_it(snapshot: Snapshot, task: Task) -> tuple[Snapshot, dict[str, Blob]]:
+    """With the bug put in and the hidden files taken out, before anything can keep a copy."""
+    try:
+        changes = apply_patch(task.bug_patch, snapshot.files).changes
+    except PatchError as error:
+        raise InputError(f"`bug_patch` does not apply to the snapshot. {error}") from error
+    changed = {**snapshot.files, **{change.path: change.new for change in changes}}
+    roots = tuple(f"{posixpath.normpath(posixpath.join(REPO_ROOT, path))}/" for path in task.hidden_paths)
+    seen, hidden = {}, {}
+    for path, blob in changed.items():
+        if blob and f"{REPO_ROOT}/{path}/".startswith(roots):
+            hidden[f"{REPO_ROOT}/{path}"] = blob
+        elif blob:
+            seen[path] = blob
+    return replace(snapshot, files=seen), hidden
 
 
 @contextmanager
@@ -94,77 +128,132 @@ def base_layers(builder: Builder) -> list[Layer]:
         ("system", base.configured_base_image(), base.SUITE, base.PACKAGES),
         lambda: StepRecord(layer=add("system", base.system_members())),
     )
-    guest = builder.once(
-        ("guest", base.GUEST_PYTHON), lambda: StepRecord(layer=add("guest", base.guest_members()))
-    )
-    return [system.layer, guest.layer]
+    return [system.layer, base.guest_layer(builder)]
 
 
-def conda_layer(builder: Builder, role: str, specs: tuple[str, ...], prefix: str) -> StepRecord:
+def conda_layer(
+    builder: Builder, role: str, specs: tuple[str, ...], prefix: str, on_path: tuple[str, ...] = ()
+) -> StepRecord:
     def make() -> StepRecord:
         with conda.installed(specs, prefix) as (folder, packages):
             members = members_of(
                 folder, prefix[1:], lambda path: bool(_UNWANTED_IN_TOOLCHAIN.fullmatch(path))
             )
-            return StepRecord(layer=builder.store.add_layer(role, members), packages=packages)
+            links = [
+                Member(f"usr/local/bin/{name}", stat.S_IFLNK, f"{prefix}/bin/{name}".encode())
+                for name in on_path
+                if (folder / "bin" / name).exists()
+            ]
+            return StepRecord(layer=builder.store.add_layer(role, chain(members, links)), packages=packages)
 
     return builder.once((role, specs), make)
 
 
-def _build(builder: Builder, snapshot: Snapshot, recipe: Recipe) -> tuple[Image, Recipe]:
-    date = recipe.date or snapshot.date
-    toolchain = conda_layer(builder, "toolchain", recipe.toolchain or (), TOOLCHAIN)
-    tools = conda_layer(builder, "tools", commands.BUILD_TOOLS, TOOLS).layer
-    layers = [*base_layers(builder), toolchain.layer]
+def _build(builder: Builder, snapshot: Snapshot, given: Recipe) -> tuple[Image, Recipe]:
+    project = Project(snapshot.files)
+    inferred = infer_recipe(given, project, snapshot.date)
+    toolchain = inferred.recipe.toolchain or ()
+    can_add_compiler = given.toolchain is None and COMPILERS[0] not in toolchain
+    try:
+        return _Build(builder, snapshot, project, inferred).run(toolchain, can_add_compiler)
+    except BuildError as error:
+        if not (can_add_compiler and lacks_compiler(error)):
+            raise
+    return _Build(builder, snapshot, project, inferred).run((*toolchain, *COMPILERS), False)
 
-    def workbench() -> Image:
-        return image_of([*layers, tools], commands.ENV)
 
-    def add_layer(role: str, inputs: object, work: Callable[[Step], None]) -> None:
+def _package(spec: str) -> str:
+    return re.split(r"[^\w.-]", spec)[0]
+
+
+class _Build:
+    """The layers of one image, from the bottom up."""
+
+    def __init__(self, builder: Builder, snapshot: Snapshot, project: Project, inferred: Inferred) -> None:
+        self._builder, self._snapshot, self._project, self._inferred = builder, snapshot, project, inferred
+        self._date = inferred.recipe.date or snapshot.date
+        self._tag = tag_for(project, snapshot.version) if snapshot.version else None
+        self._layers = base_layers(builder)
+        self._tools = conda_layer(builder, "tools", commands.BUILD_TOOLS, TOOLS).layer
+
+    def run(self, toolchain: tuple[str, ...], can_add_compiler: bool) -> tuple[Image, Recipe]:
+        versions = self._add_toolchain(toolchain)
+        locked = self._add_dependencies(can_add_compiler)
+        self._add_snapshot()
+        recipe = self._inferred.recipe.model_copy(update={"toolchain": versions, "dependencies": locked})
+        return image_of(self._layers, commands.ENV), recipe
+
+    @property
+    def _workbench(self) -> Image:
+        return image_of([*self._layers, self._tools], commands.ENV)
+
+    def _add(self, role: str, inputs: object, work: Callable[[Step], None]) -> None:
         def make() -> StepRecord:
-            with builder.step(workbench()) as step:
+            with self._builder.step(self._workbench) as step:
                 work(step)
-                return StepRecord(layer=builder.capture(role, step, workbench()))
+                return StepRecord(layer=self._builder.capture(role, step, self._workbench))
 
-        layers.append(builder.once(([layer.digest for layer in layers], inputs), make).layer)
+        self._layers.append(self._builder.once(([x.digest for x in self._layers], inputs), make).layer)
 
-    def add_script_layer(role: str, doing: str, script: str, env: dict[str, str]) -> None:
-        advice = "Correct `toolchain` or `dependencies` in the task's `recipe`."
-        add_layer(role, script, lambda step: step.run(doing, script, env, advice))
+    def _add_toolchain(self, specs: tuple[str, ...]) -> tuple[str, ...]:
+        """Compilers are large, so they have a layer of their own that every interpreter shares."""
+        compilers = tuple(spec for spec in specs if _package(spec) in map(_package, COMPILERS))
+        rest = tuple(spec for spec in specs if spec not in compilers)
+        records = [conda_layer(self._builder, "toolchain", rest, TOOLCHAIN)]
+        self._layers.append(records[0].layer)
+        script = "ldconfig" + commands.prepare_toolchain()
+        advice = "Correct `toolchain` in the task's `recipe`."
+        self._add("bytecode", script, lambda step: step.run("Compiling the toolchain", script, {}, advice))
+        if compilers:
+            records.append(
+                conda_layer(self._builder, "compilers", compilers, _COMPILERS_PREFIX, _COMPILER_PROGRAMS)
+            )
+            self._layers.append(records[1].layer)
+        chosen = set(map(_package, specs))
+        return tuple(x for record in records for x in record.packages if _package(x) in chosen)
 
-    add_script_layer("bytecode", "Compiling the toolchain", "ldconfig" + commands.prepare_toolchain(), {})
-    with builder.step(workbench()) as step:
-        _copy_in(step, snapshot)
-        step.run(
-            "Locking dependencies",
-            commands.lock(recipe.dependencies or (), f"{RUN_DIR}/lock"),
-            commands.build_env(date, snapshot.version),
-            "Set `dependencies`, `date` or `toolchain` in the task's `recipe`.",
-        )
-        locked = commands.locked_dependencies(step.sandbox.read(f"{RUN_DIR}/lock").decode(errors="replace"))
-    install_env = commands.install_env(date, None)
-    add_script_layer("dependencies", "Installing dependencies", commands.install_locked(locked), install_env)
-    # Keyed by the files, not by their source's name, so that every way of naming them shares the layer.
-    install, env = recipe.install or (), commands.install_env(date, snapshot.version)
-    add_layer(
-        "snapshot",
-        (digests(snapshot.files), install, env),
-        lambda step: _install(step, snapshot, install, env),
-    )
-    chosen = {re.split(r"[^\w.-]", spec)[0] for spec in recipe.toolchain or ()}
-    versions = tuple(package for package in toolchain.packages if package.partition("=")[0] in chosen)
-    return image_of(layers, commands.ENV), recipe.model_copy(
-        update={"toolchain": versions, "dependencies": locked}
-    )
+    def _add_dependencies(self, can_add_compiler: bool) -> tuple[str, ...]:
+        wanted, optional = self._inferred.recipe.dependencies or (), self._inferred.optional
+        with self._builder.step(self._workbench) as bench:
+            self._set_out(bench)
+            locker = Locker(bench, self._project.name, self._snapshot.version, self._date)
 
+            def add(locked: tuple[str, ...]) -> tuple[str, ...]:
+                script = locker.install_command(locked) + commands.compile_packages()
+                advice = "Correct `toolchain` or `dependencies` in the task's `recipe`."
+                self._add(
+                    "dependencies",
+                    locked,
+                    lambda step: step.run("Installing dependencies", script, commands.build_env(), advice),
+                )
+                return locked
 
-def _install(step: Step, snapshot: Snapshot, install: tuple[str, ...], env: dict[str, str]) -> None:
-    _copy_in(step, snapshot)
-    for command in install:
-        step.run(
-            f"Running `{command}`", command, env, "Set `install` or `dependencies` in the task's `recipe`."
-        )
-    commit_snapshot(step, snapshot.files)
+            try:
+                return add(locker.lock(wanted))
+            except BuildError as error:
+                has_alternative = optional or self._date < locker.latest
+                if not has_alternative or (can_add_compiler and lacks_compiler(error)):
+                    raise
+            return add(locker.lock_what_installs(wanted, optional, can_add_compiler=can_add_compiler))
+
+    def _add_snapshot(self) -> None:
+        files, install = self._snapshot.files, self._inferred.recipe.install or ()
+        env = commands.install_env(self._date, self._snapshot.version)
+
+        def work(step: Step) -> None:
+            self._set_out(step)
+            for command in install:
+                advice = "Set `install` or `dependencies` in the task's `recipe`."
+                step.run(f"Running `{command}`", command, env, advice)
+            commit_snapshot(step, files, self._tag)
+
+        # Keyed by the files, not by their source's name, so that every way of naming them shares the layer.
+        self._add("snapshot", (digests(files), install, env), work)
+
+    def _set_out(self, step: Step) -> None:
+        _copy_in(step, self._snapshot)
+        if self._tag:
+            stand_in_history(step, self._tag)
 
 
 def _copy_in(step: Step, snapshot: Snapshot) -> None:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 from repairgym.errors import BuildError, SetupError
 from repairgym.images.snapshot import Snapshot
+from repairgym.languages.python import versions
+from repairgym.languages.python.project import Project
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob
 from repairgym.store.scratch import Scratch
 
@@ -41,12 +43,31 @@ def read_commit(location: str, revision: str) -> Snapshot:
                 except ValueError:
                     raise BuildError(f"{location} lacks the contents of {path}. Use a full clone.") from None
                 files[path] = Blob(data, {"120000": SYMLINK, "100755": EXECUTABLE}.get(mode, REGULAR))
-        version = re.search(
-            r"\d+(\.\d+)+", run.describe("--tags", "--abbrev=0", commit, with_exceptions=False)
-        )
         seconds = int(run.rev_list("--timestamp", "--max-count=1", commit).split()[0])
         date = datetime.datetime.fromtimestamp(seconds, datetime.UTC).date()
-        return Snapshot(files, date, version[0] if version else "0.0.0")
+        project = Project(files)
+        if not versions.reads_tags(project):
+            return Snapshot(files, date, None)
+        if not _local_folder(location):
+            _fetch_tags(run, location, commit)
+        return Snapshot(files, date, _tagged_version(run, commit) or versions.version_without_tags(project))
+
+
+def _tagged_version(run: "git.Git", commit: str) -> str | None:
+    described = run.describe("--tags", "--long", "--match=*[0-9].[0-9]*", commit, with_exceptions=False)
+    found = re.fullmatch(r"(.+)-(\d+)-g[0-9a-f]+", described)
+    return versions.version_after(found[1], int(found[2])) if found else None
+
+
+def _fetch_tags(run: "git.Git", url: str, commit: str) -> None:
+    """The tags and the commits between them, without their files where the server allows."""
+    if run.rev_parse("--is-shallow-repository") == "true":
+        run.remote("add", "origin", url)
+        run.fetch("--unshallow", "--tags", "--filter=tree:0", "origin", commit)
+
+
+def _local_folder(location: str) -> Path | None:
+    return Path(location).expanduser() if ":" not in location.partition("/")[0] else None
 
 
 @contextmanager
@@ -58,7 +79,7 @@ def _commit(location: str, revision: str) -> Iterator[tuple["git.Git", str]]:
         raise SetupError("Tasks from git repositories need the git program. Install git.") from error
     if location.startswith("-") or revision.startswith("-"):
         raise BuildError(f"{location!r} at {revision!r} is no repository and commit. Correct the task's row.")
-    local = Path(location).expanduser() if ":" not in location.partition("/")[0] else None
+    local = _local_folder(location)
     # Checked here, because git would go on to a repository further up.
     if local and not any((local / name).exists() for name in (".git", "HEAD")):
         raise BuildError(f"{location} is not a git repository. Correct the task's `source`.")

@@ -1,7 +1,9 @@
 """The shell commands and environment that turn a recipe into layers. They run in build sandboxes."""
 
 import datetime
+import re
 import shlex
+from collections.abc import Collection, Iterable, Mapping
 
 from repairgym.languages.python.pytest_runner import in_sandbox_file
 
@@ -11,9 +13,23 @@ ENV = {
     "PYTHONDONTWRITEBYTECODE": "1",
 }
 BUILD_TOOLS = ("uv",)
-
-_EDITABLE_INSTALLS = datetime.date(2023, 1, 1)
+RUNNER = "pytest>=3.10"
+RUNNER_DATE = datetime.date(2018, 11, 12)
+"""The last day of pytest 3, which has all that our driver needs and still runs the oldest suites."""
+EDITABLE_INSTALLS = datetime.date(2023, 1, 1)
 """By this day every common build backend could make editable installs."""
+DEVELOP = (
+    """python -c 'import runpy, setuptools, sys; sys.argv[0] = "setup.py"; """
+    """runpy.run_path("setup.py", run_name="__main__")' -q develop --no-deps"""
+)
+"""Importing setuptools first gives `develop` to a project that only uses distutils."""
+
+_SETUPTOOLS_DATE = datetime.date(2020, 12, 1)
+"""Late enough for uv to drive it, and early enough to accept what old projects pass to it."""
+_VERSION_VARIABLES = (
+    *("SETUPTOOLS_SCM_PRETEND_VERSION", "PBR_VERSION", "PDM_BUILD_SCM_VERSION", "PDM_PEP517_SCM_VERSION"),
+    *("POETRY_DYNAMIC_VERSIONING_BYPASS", "UV_DYNAMIC_VERSIONING_BYPASS"),
+)
 _SITE_PACKAGES = "$(python -c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))')"
 _BUILD_ENV = {
     "UV_SYSTEM_PYTHON": "1",
@@ -23,24 +39,46 @@ _BUILD_ENV = {
 }
 
 
-def build_env(date: datetime.date | None = None, version: str | None = None) -> dict[str, str]:
-    env = dict(_BUILD_ENV)
-    if date:
-        env["UV_EXCLUDE_NEWER"] = f"{date}T23:59:59Z"
-    if version:  # The snapshot has no tags to take it from.
-        env |= {"SETUPTOOLS_SCM_PRETEND_VERSION": version, "PBR_VERSION": version}
-    return env
+def _end_of(date: datetime.date) -> str:
+    return f"{date}T23:59:59Z"
+
+
+def _as_of(date: datetime.date, late: Mapping[str, datetime.date]) -> str:
+    dates = dict.fromkeys(("setuptools", "wheel"), max(date, _SETUPTOOLS_DATE)) | dict(late)
+    exceptions = (f"--exclude-newer-package {name}={_end_of(day)}" for name, day in dates.items())
+    return f"--exclude-newer {_end_of(date)} {' '.join(exceptions)}"
+
+
+def only_published_later(output: str) -> dict[str, datetime.date]:
+    """From uv's refusal: the packages that have no release by the date, or that are pinned to a later one."""
+    said = " ".join(output.split())
+    hints = re.findall(r"`([\w.-]+)` was filtered by [^:]*:.*? published at (\d{4}-\d\d-\d\d)", said)
+    absent = re.findall(r"there (?:are no versions of ([\w.-]*\w)|is no version of ([\w.-]+)==)", said)
+    return {name: datetime.date.fromisoformat(day) for name, day in hints if any(name in x for x in absent)}
+
+
+def build_env(version: str | None = None) -> dict[str, str]:
+    """The snapshot has no tags to take `version` from."""
+    return _BUILD_ENV | (dict.fromkeys(_VERSION_VARIABLES, version) if version else {})
 
 
 def install_env(date: datetime.date, version: str | None) -> dict[str, str]:
-    return build_env(max(date, _EDITABLE_INSTALLS), version)
+    return build_env(version) | {"UV_EXCLUDE_NEWER": _end_of(max(date, EDITABLE_INSTALLS))}
 
 
-def compile_bytecode(folder: str) -> str:
-    """Files that do not compile are no reason to stop: test data often holds some."""
-    return (
-        f'python -m compileall -qq -j 0 --invalidation-mode checked-hash "{folder}" >/dev/null 2>&1 || true'
-    )
+def compile_bytecode(folder: str, leave_out: str = "") -> str:
+    """Files that do not compile are no reason to stop: test data often holds some.
+
+    Python 3.6 can only check bytecode by time, so its sources first get the date that a layer gives them.
+    """
+    command = f"python -m compileall -qq -j 0 {f'-x {shlex.quote(leave_out)}' if leave_out else ''}"
+    return f"""
+if python -c 'import sys; sys.exit(sys.version_info < (3, 7))'; then
+  {command} --invalidation-mode checked-hash "{folder}"
+else
+  find "{folder}" -name '*.py' -newermt 2000-01-03 -exec touch -h -d 2000-01-01T00:00Z {{}} +
+  {command} "{folder}"
+fi >/dev/null 2>&1 || true"""
 
 
 def prepare_toolchain() -> str:
@@ -52,9 +90,12 @@ echo 'import _fresh_bytecode' > "$site/_fresh_bytecode.pth"
 {compile_bytecode("${site%/*}")}"""
 
 
-def lock(requirements: tuple[str, ...], output: str) -> str:
-    lines = shlex.join(requirements)
-    return f"printf '%s\\n' {lines} | uv pip compile --no-header --no-annotate --quiet - > {output}"
+def lock(
+    requirements: Iterable[str], date: datetime.date, late: Mapping[str, datetime.date], output: str
+) -> str:
+    """Versions that `output` already holds are kept where they fit."""
+    options = f"--no-header --no-annotate --no-sources --quiet {_as_of(date, late)}"
+    return f"printf '%s\\n' {shlex.join(requirements)} | uv pip compile {options} - -o {output} >/dev/null"
 
 
 def locked_dependencies(output: str) -> tuple[str, ...]:
@@ -65,16 +106,35 @@ def locked_dependencies(output: str) -> tuple[str, ...]:
     )
 
 
-def install_locked(dependencies: tuple[str, ...]) -> str:
-    return f"""
-printf '%s\\n' {shlex.join(dependencies)} | uv pip install --no-deps -r -
-{compile_bytecode(_SITE_PACKAGES)}"""
+def install_locked(
+    dependencies: Iterable[str], date: datetime.date, late: Mapping[str, datetime.date]
+) -> str:
+    return f"printf '%s\\n' {shlex.join(dependencies)} | uv pip install --no-deps {_as_of(date, late)} -r -"
 
 
-def finish_snapshot() -> str:
-    """Rewriting uses pytest's private functions. Where that fails, tests are only slower to start."""
+def compile_packages() -> str:
+    return compile_bytecode(_SITE_PACKAGES)
+
+
+def add_to_path(folder: str) -> str:
+    return f'echo "$PWD/{folder}" > "{_SITE_PACKAGES}/_repository.pth"'
+
+
+def install_by_path(paths: Collection[str]) -> str:
+    """For a backend that has no editable install: its metadata and scripts, but the repository's modules."""
+    return f"""\
+uv pip install --no-deps --prefix /tmp/installed .
+cp -r /tmp/installed/lib/*/site-packages/*.dist-info "{_SITE_PACKAGES}"
+[ ! -d /tmp/installed/bin ] || cp -r /tmp/installed/bin/. "$(dirname "$(command -v python)")"
+{add_to_path("src" if any(path.startswith("src/") for path in paths) else ".")}"""
+
+
+def finish_snapshot(*, large: bool = False) -> str:
+    """Rewriting uses pytest's private functions. Where that fails, tests are only slower to start.
+
+    A task of a large project runs few of its tests, so those are left until they run.
+    """
+    if large:
+        return compile_bytecode("$PWD", "/(tests|docs?|examples|benchmarks)/") + compile_packages()
     rewrite = shlex.quote(in_sandbox_file("rewrite_tests.py").decode())
-    return f"""
-{compile_bytecode("$PWD")}
-{compile_bytecode(_SITE_PACKAGES)}
-python -c {rewrite} >/dev/null 2>&1 || true"""
+    return f"{compile_bytecode('$PWD')}{compile_packages()}\npython -c {rewrite} >/dev/null 2>&1 || true"

@@ -1,93 +1,83 @@
-"""Inferring how to build a pytest project from its own files and its date. Nothing here runs its code."""
+"""Inferring how to build a Python project from its own files and its date. Nothing here runs its code."""
 
 import datetime
+import posixpath
 import re
-import tomllib
-from typing import Any
+from dataclasses import dataclass
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
-from repairgym.patches.changes import Tree
+from repairgym.languages.python import commands, extensions, requirements
+from repairgym.languages.python.interpreter import choose_interpreter
+from repairgym.languages.python.project import Project
 from repairgym.task import Recipe
 
-_RELEASED = {
-    "3.9": datetime.date(2020, 10, 5),
-    "3.10": datetime.date(2021, 10, 4),
-    "3.11": datetime.date(2022, 10, 24),
-    "3.12": datetime.date(2023, 10, 2),
-    "3.13": datetime.date(2024, 10, 7),
-}
-_TIME_TO_ADOPT = datetime.timedelta(days=183)
-_FIRST_WHEELS = datetime.date(2020, 12, 1)
-"""Before this day, few packages had wheels for the oldest interpreter above."""
-
-_TEST_GROUPS = ("test", "tests", "testing")
-_REQUIREMENT_FILES = re.compile(
-    r"(requirements[-_/](tests?|testing)|(tests?|testing)[-_/]requirements)\.txt", re.IGNORECASE
-)
-_REQUIRES_PYTHON = re.compile(
-    r"""^\s*(?:Requires-Python:|requires-python\s*=|python_requires\s*=)\s*["']?([<>=!~][^"'\n]*)""",
-    re.MULTILINE,
-)
-_PLUGIN_OPTIONS = {"--cov": "pytest-cov", "--timeout": "pytest-timeout", "--benchmark": "pytest-benchmark"}
+_PYTEST_FILES = ("test_*.py", "*_test.py")
+_TEST_CASE = re.compile(rb"^class \w+\([^)]*Test\w*[^)]*\):", re.MULTILINE)
 
 
-def complete_recipe(given: Recipe, files: Tree, date: datetime.date) -> Recipe:
+@dataclass(frozen=True)
+class Inferred:
+    recipe: Recipe
+    """Complete, but not locked."""
+    optional: tuple[str, ...]
+    """The dependencies that are only guesses: the build goes on without any that cannot be had."""
+
+
+def infer_recipe(given: Recipe, project: Project, date: datetime.date) -> Inferred:
     """`given`, with every field that it leaves out filled in."""
-    date = given.date or max(date, _FIRST_WHEELS)
-    pyproject = _pyproject(files)
-    installable = "setup.py" in files or bool({"project", "build-system"} & pyproject.keys())
+    date = given.date or date
+    named = re.search(r"\bpython[ =]+(3\.\d+)", " ".join(given.toolchain or ()))
+    python = named[1] if named else choose_interpreter(project, date)
+    compiled = project.installable and extensions.has_extensions(project)
+    setuptools = project.backend.startswith("setuptools")
+    # The tools that compile an edit must be in the image, and be those that built the rest.
+    in_place = setuptools and (compiled or (python == "3.6" and "setup.py" in project.files))
+    required = _required(project, in_place, compiled)
+    optional = [x for x in requirements.requirements_of_tests(project, python) if x not in required]
+    if not project.installable:
+        optional = requirements.runtime_requirements(project) + optional
     inferred = Recipe(
-        toolchain=(f"python={_interpreter(files, date)}",),
+        toolchain=(f"python={python}", *(extensions.COMPILERS if compiled else ())),
         date=date,
-        dependencies=_dependencies(files, pyproject, installable),
-        install=("uv pip install --no-deps --editable .",) if installable else (),
-        test_args=(),
+        dependencies=tuple(dict.fromkeys(required + optional)),
+        install=_install(project, python, date, in_place),
+        rebuild=(extensions.rebuild_command(project),) if compiled and setuptools else (),
+        test_args=_test_args(project),
     )
-    return inferred.model_copy(update=given.model_dump(exclude_none=True))
+    recipe = inferred.model_copy(update=given.model_dump(exclude_none=True))
+    return Inferred(recipe, tuple(dict.fromkeys(optional)) if given.dependencies is None else ())
 
 
-def _text(files: Tree, path: str) -> str:
-    return files[path].data.decode(errors="replace") if path in files else ""
+def _required(project: Project, in_place: bool, compiled: bool) -> list[str]:
+    needs = [commands.RUNNER, *requirements.plugins_for_options(project)]
+    undeclared = extensions.undeclared_build_requirements(project) if compiled else []
+    if in_place:
+        needs += ["setuptools", "wheel", *project.build_requirements, *undeclared]
+    needs = requirements.usable(project, needs)
+    if undeclared:  # Its setup.py cannot be asked until those are installed.
+        return needs + requirements.runtime_requirements(project)
+    return [*needs, "."] if project.installable else needs
 
 
-def _pyproject(files: Tree) -> dict[str, Any]:
-    try:
-        return tomllib.loads(_text(files, "pyproject.toml"))
-    except tomllib.TOMLDecodeError:
-        return {}
+def _install(project: Project, python: str, date: datetime.date, in_place: bool) -> tuple[str, ...]:
+    if not project.installable:
+        return (commands.add_to_path("src"),) if any(x.startswith("src/") for x in project.files) else ()
+    if in_place and "setup.py" in project.files and (python == "3.6" or date < commands.EDITABLE_INSTALLS):
+        return (commands.DEVELOP,)
+    if python == "3.6" or project.backend in ("poetry.masonry.api", "flit.buildapi"):
+        return (commands.install_by_path(project.files),)
+    return (f"uv pip install --no-deps {'--no-build-isolation ' * in_place}--editable .",)
 
 
-def _interpreter(files: Tree, date: datetime.date) -> str:
-    """The newest that the project allows and that was in common use; failing that, the oldest it allows."""
-    allowed = list(_RELEASED)
-    metadata = "\n".join(
-        _text(files, name) for name in ("PKG-INFO", "pyproject.toml", "setup.cfg", "setup.py")
-    )
-    if found := _REQUIRES_PYTHON.search(metadata):
-        try:
-            specifiers = SpecifierSet(found[1])
-            allowed = [version for version in allowed if f"{version}.99" in specifiers] or allowed
-        except InvalidSpecifier:
-            pass
-    adopted = [version for version in allowed if _RELEASED[version] + _TIME_TO_ADOPT <= date]
-    return adopted[-1] if adopted else allowed[0]
-
-
-def _dependencies(files: Tree, pyproject: dict[str, Any], installable: bool) -> tuple[str, ...]:
-    needs = ["pytest"]
-    if installable:
-        # An extra that the project lacks only earns a warning.
-        needs.append(f".[{','.join(_TEST_GROUPS)}]")
-    elif "requirements.txt" in files:
-        needs.append("-r requirements.txt")
-    needs += [f"-r {path}" for path in sorted(files) if _REQUIREMENT_FILES.fullmatch(path)]
-    groups = pyproject.get("dependency-groups")
-    for group in map(groups.get, _TEST_GROUPS) if isinstance(groups, dict) else ():
-        needs += [item for item in group if isinstance(item, str)] if isinstance(group, list) else []
-    settings = "\n".join(
-        _text(files, name) for name in ("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
-    )
-    options = " ".join(re.findall(r"^addopts\s*=(.*(?:\n[ \t]+.*)*)", settings, re.MULTILINE))
-    needs += [plugin for option, plugin in _PLUGIN_OPTIONS.items() if option in options]
-    return tuple(dict.fromkeys(needs))
+def _test_args(project: Project) -> tuple[str, ...]:
+    """pytest runs unittest's tests too, but must be told of files that are not named in its way."""
+    if "python_files" in project.text("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg"):
+        return ()
+    unusual = {
+        posixpath.basename(path)
+        for path, blob in project.files.items()
+        if re.fullmatch(r"(.*/)?(?!test_)[\w-]+(?<!_test)\.py", path)
+        and re.search(r"(?i:(\b|_)(unit)?test)|Test", path)
+        and _TEST_CASE.search(blob.data)
+        and re.search(rb"^\s+def test", blob.data, re.MULTILINE)
+    }
+    return ("-o", f"python_files={' '.join([*_PYTEST_FILES, *sorted(unusual)])}") if unusual else ()

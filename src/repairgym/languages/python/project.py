@@ -1,0 +1,152 @@
+"""What a project's files say about it. None of them is run, and a malformed one says nothing."""
+
+import ast
+import configparser
+import re
+import tomllib
+import warnings
+from functools import cached_property
+
+from packaging.utils import canonicalize_name
+
+from repairgym.patches.changes import Tree
+
+_LONGEST_LIST = 10_000
+
+
+def table(value: object, *keys: str) -> dict[str, object]:
+    """The mapping at `keys` in `value`, or an empty one."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return {k: v for k, v in value.items() if isinstance(k, str)} if isinstance(value, dict) else {}
+
+
+def lines(value: object) -> list[str]:
+    """The strings of a list, or the lines of a string, without blanks and comments."""
+    items = value.splitlines() if isinstance(value, str) else value if isinstance(value, list) else []
+    stripped = (re.sub(r"(^|\s)#.*", "", item).strip() for item in items if isinstance(item, str))
+    return list(filter(None, stripped))
+
+
+class Project:
+    def __init__(self, files: Tree) -> None:
+        self.files = files
+
+    def text(self, *paths: str) -> str:
+        found = (self.files[path].data for path in paths if path in self.files)
+        return "\n".join(data.decode("utf-8-sig", "replace") for data in found).replace("\r\n", "\n")
+
+    def toml(self, path: str) -> dict[str, object]:
+        try:
+            return tomllib.loads(self.text(path))
+        except (tomllib.TOMLDecodeError, RecursionError):
+            return {}
+
+    @cached_property
+    def pyproject(self) -> dict[str, object]:
+        return self.toml("pyproject.toml")
+
+    @cached_property
+    def setup_cfg(self) -> dict[str, dict[str, str]]:
+        return parse_ini(self.text("setup.cfg"))
+
+    @cached_property
+    def setup_py(self) -> dict[str, object]:
+        """The arguments of `setup()`. Whatever only running it could tell is None."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return _setup_arguments(ast.parse(self.text("setup.py")))
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return {}
+
+    def option(self, name: str) -> list[str]:
+        """A list that setuptools takes from setup.py or setup.cfg."""
+        return lines(self.setup_py.get(name)) or lines(table(self.setup_cfg, "options").get(name))
+
+    @cached_property
+    def name(self) -> str:
+        places = (
+            table(self.pyproject, "project"),
+            table(self.pyproject, "tool", "poetry"),
+            table(self.setup_cfg, "metadata"),
+            self.setup_py,
+        )
+        return next((canonicalize_name(x) for place in places for x in lines(place.get("name"))), "")
+
+    @property
+    def installable(self) -> bool:
+        if table(self.pyproject, "tool", "poetry").get("package-mode") is False:
+            return False
+        if table(self.pyproject, "tool", "uv").get("package") is False:
+            return False
+        return "setup.py" in self.files or bool({"project", "build-system"} & self.pyproject.keys())
+
+    @property
+    def backend(self) -> str:
+        return next(iter(lines(table(self.pyproject, "build-system").get("build-backend"))), "setuptools")
+
+    @property
+    def build_requirements(self) -> list[str]:
+        return lines(table(self.pyproject, "build-system").get("requires")) + self.option("setup_requires")
+
+    @cached_property
+    def extras(self) -> dict[str, object]:
+        return (
+            table(self.setup_py, "extras_require")
+            | table(self.setup_cfg, "options.extras_require")
+            | table(self.setup_cfg, "extras")  # pbr's.
+            | table(self.pyproject, "tool", "flit", "metadata", "requires-extra")
+            | dict.fromkeys(table(self.pyproject, "tool", "poetry", "extras"))
+            | table(self.pyproject, "project", "optional-dependencies")
+        )
+
+
+def parse_ini(text: str) -> dict[str, dict[str, str]]:
+    parser = configparser.ConfigParser(interpolation=None, strict=False)
+    try:
+        parser.read_string(text)
+    except configparser.Error:
+        return {}
+    return {name: dict(parser[name]) for name in parser.sections()}
+
+
+def _setup_arguments(module: ast.Module) -> dict[str, object]:
+    names: dict[str, object] = {}
+    arguments: dict[str, object] = {}
+    nodes = (node for node in ast.walk(module) if isinstance(node, ast.Assign | ast.Call))
+    for node in sorted(nodes, key=lambda node: node.lineno):
+        match node:
+            case ast.Assign([ast.Name(name)], value):
+                # Later assignments are mostly for other platforms and interpreters.
+                names.setdefault(name, _value(value, names))
+            case ast.Call(ast.Name("setup") | ast.Attribute(attr="setup")):
+                arguments |= _keywords(node, names)
+    return arguments
+
+
+def _keywords(call: ast.Call, names: dict[str, object]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for keyword in call.keywords:
+        value = _value(keyword.value, names)
+        found |= {keyword.arg: value} if keyword.arg else table(value)
+    return found
+
+
+def _value(node: ast.expr | None, names: dict[str, object]) -> object:
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return names.get(name)
+        case ast.List(items) | ast.Tuple(items):
+            return [_value(item, names) for item in items]
+        case ast.Dict(keys, values):
+            pairs = zip(keys, values, strict=True)
+            return {key.value: _value(x, names) for key, x in pairs if isinstance(key, ast.Constant)}
+        case ast.Call(ast.Name("dict")):
+            return _keywords(node, names)
+        case ast.BinOp(left, ast.Add(), right):
+            first, second = _value(left, names), _value(right, names)
+            if isinstance(first, list) and isinstance(second, list):
+                return (first + second)[:_LONGEST_LIST]
+    return None

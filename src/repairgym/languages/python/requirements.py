@@ -1,0 +1,194 @@
+"""Finding what a project's tests need, in all the places where projects say so."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+
+from repairgym.languages.python.conventions import is_test
+from repairgym.languages.python.project import Project, lines, table
+from repairgym.languages.python.tox import Tox
+
+_TEST_NAMES = ("test", "tests", "testing")
+_DEVELOPMENT_NAMES = ("dev", "develop", "development")
+_PLUGIN_OPTIONS = {
+    r"--cov\b": "pytest-cov",
+    r"--timeout\b": "pytest-timeout",
+    r"--benchmark-": "pytest-benchmark",
+    r"--numprocesses|--dist\b|\s-n\s*(auto|logical|\d)": "pytest-xdist",
+    r"--asyncio-mode": "pytest-asyncio",
+}
+_ONCE_TAKEN_FOR_GRANTED = ("mock", "nose", "unittest2")
+_NOT_FOR_TESTS = re.compile(
+    r"tox(-.*)?|nox|pre-commit|twine|ruff|pyright|codecov|coveralls|python-coveralls|pytest-runner|pytest-sugar"
+)
+"""What starts, checks or publishes a test run, but takes no part in it."""
+
+
+def requirement_name(requirement: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", requirement)[0])
+
+
+def runtime_requirements(project: Project) -> list[str]:
+    """For a project whose build backend cannot be asked."""
+    poetry = table(project.pyproject, "tool", "poetry", "dependencies")
+    found = project.option("install_requires") + lines(
+        table(project.pyproject, "project").get("dependencies")
+    )
+    found += _poetry(poetry) + _poetry(table(project.toml("Pipfile"), "packages"))
+    return usable(project, found or ["-r requirements.txt"])
+
+
+def requirements_of_tests(project: Project, python: str) -> list[str]:
+    """What is named for tests; as a last resort, what is named for development."""
+    tox = Tox(project)
+    groups = table(project.pyproject, "dependency-groups")
+    found = [
+        *_named(project, _TEST_NAMES),
+        *project.option("tests_require"),
+        *tox.setting("deps", python),
+        *_extras(project, re.findall(r"[\w.-]+", " ".join(tox.setting("extras", python)))),
+        *(x for name in tox.setting("dependency_groups", python) for x in _group(groups, name, set())),
+        *lines(table(project.pyproject, "tool", "hatch", "envs", "hatch-test").get("extra-dependencies")),
+    ]
+    needs = usable(project, found) or usable(project, _for_development(project)) or _imported(project)
+    if project.installable and _has_computed_extras(project):
+        needs.append(f".[{','.join(_TEST_NAMES)}]")  # An extra that the project lacks only earns a warning.
+    return needs
+
+
+def plugins_for_options(project: Project) -> list[str]:
+    settings = project.text("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
+    options = " ".join(re.findall(r"^addopts\s*=(.*(?:\n[ \t]+.*)*)", settings, re.MULTILINE))
+    options = re.sub(r"""["',]""", " ", options)
+    return [plugin for option, plugin in _PLUGIN_OPTIONS.items() if re.search(option, options)]
+
+
+def usable(project: Project, items: Iterable[str]) -> list[str]:
+    """Requirements on the index or on the project's extras. A URL has no date, and may hold the fix."""
+    found = []
+    for line in _with_files(project, items, "", set()):
+        local = re.fullmatch(r"(?:-e\s*|--editable[ =])?\./?(\[.*\])", line)
+        try:
+            requirement = Requirement(f"project{local[1]}" if local else line)
+        except InvalidRequirement:
+            continue
+        name = canonicalize_name(requirement.name)
+        if local or name == project.name:
+            if requirement.extras and project.installable:
+                found.append(f".[{','.join(sorted(requirement.extras))}]")
+        elif not (requirement.url or _NOT_FOR_TESTS.fullmatch(name) or name.endswith((".whl", "-whl"))):
+            found.append(line)
+    return list(dict.fromkeys(found))
+
+
+def _with_files(project: Project, items: Iterable[str], folder: str, seen: set[str]) -> Iterator[str]:
+    for line in items:
+        if included := re.fullmatch(r"(?:-r\s*|--requirement[ =]\s*)(.+)", line):
+            path = posixpath.normpath(posixpath.join(folder, included[1]))
+            if path not in seen:
+                seen.add(path)
+                text = project.text(path).replace("\\\n", " ")
+                yield from _with_files(project, lines(text), posixpath.dirname(path), seen)
+        else:
+            yield re.sub(r"\s+--hash[= ]\S+", "", line)
+
+
+def _named(project: Project, names: tuple[str, ...]) -> list[str]:
+    """From the extras, groups, environments and files that have one of `names`."""
+    tool = table(project.pyproject, "tool")
+    found = _extras(project, [name for name in names if name in project.extras])
+    for name in names:
+        found += _group(table(project.pyproject, "dependency-groups"), name, set())
+        found += _poetry(table(tool, "poetry", "group", name, "dependencies"))
+        found += lines(table(tool, "pdm", "dev-dependencies").get(name))
+        found += _hatch(project, name)
+    word = f"({'|'.join(names)})"
+    pattern = (
+        rf"(requirements[-_./]{word}|requirements/requirements[-_]{word}|{word}[-_/]requirements)\.(txt|pip)"
+    )
+    return found + [f"-r {x}" for x in sorted(project.files) if re.fullmatch(pattern, x, re.IGNORECASE)]
+
+
+def _for_development(project: Project) -> list[str]:
+    tool = table(project.pyproject, "tool")
+    return [
+        *_named(project, _DEVELOPMENT_NAMES),
+        *_poetry(table(tool, "poetry", "dev-dependencies")),
+        *_poetry(table(project.toml("Pipfile"), "dev-packages")),
+        *lines(table(tool, "uv").get("dev-dependencies")),
+        *_hatch(project, "default"),
+        "-r requirements.txt",
+    ]
+
+
+def _extras(project: Project, names: Iterable[str]) -> list[str]:
+    """Spelled out where they can be read, so that one member can be left out without the rest."""
+    found = []
+    for name in names:
+        members = project.extras.get(name)
+        readable = isinstance(members, str) or (isinstance(members, list) and None not in members)
+        found += lines(members) if readable else [f".[{name}]"]
+    return found
+
+
+def _has_computed_extras(project: Project) -> bool:
+    dynamic = lines(table(project.pyproject, "project").get("dynamic"))
+    in_setup_py = "extras_require" in project.text("setup.py")
+    unread = not project.extras or re.search(r"extras?(_require)?\[", project.text("setup.py"), re.IGNORECASE)
+    return "optional-dependencies" in dynamic or bool(in_setup_py and unread)
+
+
+def _group(groups: dict[str, object], name: str, seen: set[str]) -> list[str]:
+    name = canonicalize_name(name)
+    members = next((value for key, value in groups.items() if canonicalize_name(key) == name), None)
+    if name in seen or not isinstance(members, list):
+        return []
+    seen.add(name)
+    included = [other for member in members for other in lines(table(member).get("include-group"))]
+    return lines(members) + [line for other in included for line in _group(groups, other, seen)]
+
+
+def _hatch(project: Project, name: str) -> list[str]:
+    env = table(project.pyproject, "tool", "hatch", "envs", name)
+    features = _extras(project, lines(env.get("features")))
+    return lines(env.get("dependencies")) + lines(env.get("extra-dependencies")) + features
+
+
+def _poetry(dependencies: dict[str, object]) -> list[str]:
+    """Pipfiles write theirs in the same way."""
+    found = []
+    for name, value in dependencies.items():
+        details = table(value)
+        if name == "python" or details.get("optional") or {"git", "path", "url"} & details.keys():
+            continue
+        version = details.get("version", value)
+        extras = f"[{','.join(lines(details['extras']))}]" if "extras" in details else ""
+        specifier = poetry_specifier(version) if isinstance(version, str) and "|" not in version else ""
+        markers = [f"({marker})" for marker in lines(details.get("markers"))]
+        pythons = poetry_specifier(str(details.get("python", "")))
+        markers += [f"python_version {x} '{y}'" for x, y in re.findall(r"([<>=!~]+)([\d.*]+)", pythons)]
+        found.append(f"{name}{extras}{specifier}" + (f"; {' and '.join(markers)}" if markers else ""))
+    return found
+
+
+def poetry_specifier(constraint: str) -> str:
+    """Poetry's `^1.2` and `~1.2` in the standard form."""
+    clauses = []
+    for operator, version in re.findall(r"([<>=!~^]*)\s*(\d[\w.*]*)", constraint):
+        if operator in ("^", "~"):
+            numbers = [int(x) for x in re.findall(r"(?:^|\.)(\d{1,9})", version)]
+            first_significant = next((i for i, x in enumerate(numbers) if x), len(numbers) - 1)
+            place = first_significant if operator == "^" else min(1, len(numbers) - 1)
+            clauses += [f">={version}", "<" + ".".join(map(str, [*numbers[:place], numbers[place] + 1]))]
+        else:
+            clauses.append(f"{'==' if operator in ('', '=') else operator}{version}")
+    return ",".join(clauses)
+
+
+def _imported(project: Project) -> list[str]:
+    pattern = re.compile(rf"^(?:from|import) ({'|'.join(_ONCE_TAKEN_FOR_GRANTED)})\b".encode(), re.MULTILINE)
+    tests = (blob.data for path, blob in project.files.items() if path.endswith(".py") and is_test(path))
+    return sorted({name.decode() for data in tests for name in pattern.findall(data)} - {project.name})

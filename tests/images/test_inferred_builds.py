@@ -1,0 +1,127 @@
+"""Small projects of each kind, built for real with nothing but what their files say."""
+
+from contextlib import closing
+
+import pytest
+
+import repairgym
+from repairgym import InputError, Limits, Recipe, get_backend
+from repairgym.harness.prepare import prepare
+from repairgym.images.git import read_commit
+from repairgym.store.home import Store
+
+from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, TOY_FILES, call, commit, diff, git, shell
+
+MODULE = """#include <Python.h>
+static PyObject *add(PyObject *self, PyObject *args) {
+    long a, b;
+    return PyArg_ParseTuple(args, "ll", &a, &b) ? PyLong_FromLong(a - b) : NULL;
+}
+static PyMethodDef methods[] = {{"add", add, METH_VARARGS}, {NULL}};
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "calc", NULL, -1, methods};
+PyMODINIT_FUNC PyInit_calc(void) { return PyModule_Create(&module); }
+"""
+# Optional, so that setup.py succeeds even where the compiler does not.
+COMPILED = {
+    "setup.py": "from setuptools import Extension, setup\n"
+    "setup(name='calc', py_modules=[], ext_modules=[Extension('calc', ['calc.c'], optional=True)])\n",
+    "calc.c": MODULE,
+    "tests/test_calc.py": "from calc import add\n\n\ndef test_one():\n    assert add(1, 1) == 2\n",
+}
+TAGGED = """[build-system]
+requires = ["setuptools", "setuptools-scm"]
+[project]
+name = "calc"
+dynamic = ["version"]
+optional-dependencies.test = ["iniconfig", "six==0.0.0.1", "toml"]
+[tool.setuptools]
+packages = ["calc"]
+[tool.setuptools_scm]
+"""
+OLD = {
+    "setup.py": "from setuptools import setup\nsetup(name='calc', packages=['calc'], install_requires=['idna'])\n",
+    "calc/__init__.py": BUGGY,
+    "tests.py": "import unittest\nfrom calc import add\n\n\nclass Sums(unittest.TestCase):\n"
+    "    def test_sum(self):\n        self.assertEqual(add(2, 3), 5)\n",
+}
+
+
+def task_on(toy_task, folder, files, **update):
+    place = {"source": str(folder), "base_commit": commit(folder, files), "pass_to_pass": ()}
+    return toy_task.model_copy(update=place | update)
+
+
+def in_image(task, command):
+    with closing(get_backend("native").start(prepare(task).image, Limits())) as sandbox:
+        return shell(sandbox, command)
+
+
+def test_an_edit_to_c_takes_effect_and_a_compile_error_is_shown(toy_task, tmp_path, make_env):
+    fix = diff({"calc.c": MODULE.replace("a - b", "a + b")}, COMPILED)
+    task = task_on(toy_task, tmp_path, COMPILED, patch=fix)
+    env = make_env(tasks=[task], command_timeout=300)
+
+    def reply(name, **arguments):
+        return env.step(call(name, **arguments))[0]
+
+    def built_at():
+        return reply("bash", command="date -ur calc.*.so +%Y-%s.%N")
+
+    assert "1 failed" in reply("run_tests")
+    assert "2000-" in built_at()
+    reply("edit", path="calc.c", old="a - b", new="a + undeclared")
+    for _ in range(2):
+        report = reply("run_tests")
+        assert "calc.c:4" in report
+        assert report.endswith("No tests ran: compiling failed.")
+    reply("edit", path="calc.c", old="a + undeclared", new="a + b")
+    assert "1 passed" in reply("run_tests")
+    first = built_at()
+    assert "1 passed" in reply("run_tests")
+    assert built_at() == first
+    info = env.step(call("submit"))[4]
+    assert (info["outcome"], info["patch"]) == ("resolved", fix)
+    assert repairgym.grade(task, fix.replace("a + b", "a + c"), cache=False).outcome == "unresolved"
+
+
+def test_a_remotes_tags_give_the_version_and_a_bad_test_requirement_is_left_out(toy_task, tmp_path):
+    commit(tmp_path, TOY_FILES)
+    git(tmp_path, "tag", "v2.5.1")
+    task = task_on(toy_task, tmp_path, {"pyproject.toml": TAGGED}, source=f"file://{tmp_path}")
+    commit(tmp_path, {"calc/__init__.py": FIXED})
+    git(tmp_path, "tag", "v3.0")
+    assert read_commit(task.source, task.base_commit).version == "2.5.2.dev1"
+    names = {line.partition("==")[0] for line in prepare(task).locked_recipe.dependencies}
+    assert names & {"toml", "six"} == {"toml"}
+    version = "python -c 'import importlib.metadata as m; print(m.version(\"calc\"))'"
+    seen = in_image(task, f"{version}; git describe; git rev-list --all --count")
+    assert seen.split() == ["2.5.2.dev1", "v2.5.2.dev1", "1"]
+
+
+def test_a_unittest_project_of_2015_gets_its_own_days_dependencies(toy_task, tmp_path, make_env):
+    columns = {"fail_to_pass": ("tests.py::Sums::test_sum",), "test_patch": ""}
+    task = task_on(toy_task, tmp_path, OLD, recipe=Recipe(date="2015-06-01"), **columns)
+    recipe = prepare(task).locked_recipe
+    assert recipe.toolchain[0].startswith("python=3.6.")
+    assert {"idna==2.0", "pytest==3.10.1"} <= set(recipe.dependencies)
+    env = make_env(tasks=[task])
+    assert env.step(call("run_tests"))[0].endswith("1 failed.")
+    env.step(call("edit", path="calc/__init__.py", old="a - b", new="a + b"))
+    assert env.step(call("run_tests"))[0] == "1 passed."
+    assert env.step(call("submit"))[4]["outcome"] == "resolved"
+
+
+def test_neither_an_injected_bugs_original_nor_a_hidden_file_is_in_the_image(toy_task, tmp_path):
+    original = FIXED.replace("a + b", "a + b + len('the original') * 0")
+    files = {"pyproject.toml": PYPROJECT, "calc/__init__.py": original, "tests/test_sum.py": HIDDEN_TESTS}
+    files["tests_too.txt"] = ""
+    bug = diff({"calc/__init__.py": BUGGY}, files)
+    task = task_on(toy_task, tmp_path, files, bug_patch=bug, hidden_paths=("tests/",), test_patch="")
+    layer = Store.current().layer_file(prepare(task).image.layers[-1]).read_bytes()
+    seen = layer + in_image(task, "git cat-file --batch-all-objects --batch").encode()
+    assert b"tests_too.txt" in seen
+    assert b"the original" not in seen
+    assert b"test_sum" not in seen
+    assert repairgym.grade(task, task.patch, cache=False).outcome == "resolved"
+    with pytest.raises(InputError, match="calc-1: `bug_patch` does not apply"):
+        prepare(task.model_copy(update={"bug_patch": task.patch}))
