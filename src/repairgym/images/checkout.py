@@ -36,15 +36,24 @@ if [ -s {RUN_DIR}/bug.patch ]; then  # A row may name the commit that already ha
 fi
 count=0
 while IFS= read -rd '' path; do
-  git diff --binary HEAD -- "$path" > {RUN_DIR}/edit.$((++count))
+  count=$((count + 1))
+  git diff --binary HEAD -- "$path" > {RUN_DIR}/edit.$count
 done < <(git diff --name-only --no-renames -z HEAD)
 git -c core.hooksPath=/dev/null checkout -q --force --detach "$base"
 for number in $(seq "$count"); do git apply {RUN_DIR}/edit.$number || true; done"""
 
-# A repository is the project's if it has the project's first commit, or most of its files.
-_FIND_RELATED = f"""
+_READ_HISTORY = f"""
+git ls-files -z > {RUN_DIR}/tracked
 git ls-tree -r HEAD | awk '$2 == "blob" {{ print $3 }}' | sort -u > {RUN_DIR}/blobs
 git rev-list --max-parents=0 HEAD > {RUN_DIR}/roots
+{{ git describe --tags --abbrev=0 2>/dev/null || true; }} | tr '\\n' '\\0' > {RUN_DIR}/tags"""
+_WITHOUT_HISTORY = f"""
+touch {RUN_DIR}/{{tracked,roots,tags}}
+{{ find "$PWD" -maxdepth 3 -type f -not -path '*/.*' -print0 | (cd /; xargs -r0 git hash-object) || true; }} \\
+  | sort -u > {RUN_DIR}/blobs"""
+
+# A repository is the project's if it has the project's first commit, or most of its files.
+_FIND_RELATED = f"""
 count() {{ git --git-dir="$1" cat-file --batch-check < "$2" 2>/dev/null | grep -vc missing || true; }}
 while IFS= read -rd '' folder; do
   blobs=$(count "$folder" {RUN_DIR}/blobs)
@@ -65,12 +74,13 @@ class Checkout:
     """Relative to the repository."""
     other_clones: list[str]
     """The git folders and files of the project's clones elsewhere in the image."""
+    tag: str | None
+    """The last release before this commit, for a project that asks git for its version."""
 
 
 def check_out(step: Step, tree: FileTree, base_commit: str, bug_patch: str, env: dict[str, str]) -> Checkout:
     """Bring the repository to `base_commit` if the image has it, in the sandbox and in `tree`."""
-    if step.sandbox.run("test -e .git && git rev-parse HEAD", timeout=60, env=env).exit_code:
-        return Checkout([], [])
+    has_history = not step.sandbox.run("test -e .git && git rev-parse HEAD", timeout=60, env=env).exit_code
     others = [
         path
         for path, node in tree.walk()
@@ -80,19 +90,22 @@ def check_out(step: Step, tree: FileTree, base_commit: str, bug_patch: str, env:
         and path != f"{REPO_ROOT}/.git"
     ]
     step.sandbox.write(f"{RUN_DIR}/repositories", os.fsencode("".join(f"{path}\0" for path in others)))
-    if base_commit and not base_commit.startswith("-"):
+    if has_history and base_commit and not base_commit.startswith("-"):
         step.sandbox.write(f"{RUN_DIR}/bug.patch", bug_patch.encode(errors="surrogateescape"))
         own = tree.files(f"{REPO_ROOT}/.git").values()
-        cloned = min(file.mtime for file in own if not file.is_symlink) if own else 0
+        cloned = min((file.mtime for file in own if not file.is_symlink), default=0)
         script = f"BASE={shlex.quote(base_commit)} CLONED={cloned}{_CHECK_OUT}"
         step.run(f"Checking out {base_commit[:12]}", script, env, "Correct the task's `base_commit`.")
         changes = step.sandbox.changes(REPO_ROOT)
         tree.take_in(x for x in changes if ".git" not in x.path.split("/"))
-    step.run("Looking for other clones", f"git ls-files -z > {RUN_DIR}/tracked{_FIND_RELATED}", env)
-    tracked, related = (read_paths(step, f"{RUN_DIR}/{name}") for name in ("tracked", "related"))
-    return Checkout(
-        [path for path in dict.fromkeys(tracked) if tree.file(posixpath.join(REPO_ROOT, path))], related
+    step.run(
+        "Looking for other clones", (_READ_HISTORY if has_history else _WITHOUT_HISTORY) + _FIND_RELATED, env
     )
+    tracked, related, tags = (
+        read_paths(step, f"{RUN_DIR}/{name}") for name in ("tracked", "related", "tags")
+    )
+    present = [path for path in dict.fromkeys(tracked) if tree.file(posixpath.join(REPO_ROOT, path))]
+    return Checkout(present, related, tags[0] if tags else None)
 
 
 def read_paths(step: Step, file: str) -> list[str]:

@@ -72,7 +72,7 @@ def _with_snapshot(builder: Builder, image: Image, task: Task, name: str) -> Bui
         leaks.remove_originals(tree, changed | answers | hidden, tracked)
         step.sandbox.apply(list(_entries(in_sandbox, tree)))
         sources = [path.removeprefix(f"{REPO_ROOT}/") for path in sorted(tracked) if tree.file(path)]
-        start_history(step, sources, env)
+        start_history(step, sources, env, checkout.tag)
         step.run("Compiling the snapshot", _COMPILE, env)
         committed = [f"{REPO_ROOT}/{path}" for path in read_paths(step, TRACKED_LIST)]
         times = _times(published, committed, changed.keys() - hidden.keys() - answers.keys())

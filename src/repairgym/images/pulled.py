@@ -63,6 +63,7 @@ def _stored_layers(store: Store, source: Source, folder: Path) -> tuple[Layer, .
         layers.append(step.layer)
     if (known := len(layers)) == len(groups):
         return tuple(layers)
+    log.info("Getting %d of its %d layers", count - known, count)
     with source.download(range(known, count)) as open_layer:
         for group, key in zip(groups[known:], keys[known:], strict=True):
             make = partial(_convert, store, layers, group, open_layer, folder)

@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import subprocess
-import time
 from pathlib import Path
+from time import sleep
 
 from repairgym.errors import BuildError, SetupError
 from repairgym.images import network
@@ -75,7 +75,7 @@ def run_skopeo(arguments: list[str], folder: Path) -> bytes:
         said = _last_words(done.stderr)
         if "no space left" in said.lower() or "quota exceeded" in said.lower():
             raise SetupError(f"The disk of {folder} is full. Free some space, or set REPAIRGYM_SCRATCH.")
-        words = re.sub(r"docker://\S+", "", said)  # An image may be named after any of them.
+        words = re.sub(r"[\w.:-]{2,}/\S+", "", said)  # An image's name may hold any word.
         if not re.search(_PASSING, words, re.IGNORECASE):
             causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, words, re.IGNORECASE))
             raise BuildError(f"{next(causes, 'Try again')}, {REBUILD}. (skopeo: {said})")
@@ -84,7 +84,7 @@ def run_skopeo(arguments: list[str], folder: Path) -> bytes:
         if not pauses:
             raise RegistryBusy(f"{cause}. Try later, log in to it, {REBUILD}. (skopeo: {said})")
         log.warning("%s; trying again in %g s.", cause, pauses[0])
-        time.sleep(pauses.pop(0))
+        sleep(pauses.pop(0))
     return done.stdout
 
 
