@@ -141,7 +141,6 @@ class _Tally:
         self._tell(self._now)
 
     def add(self, job: Job) -> None:
-        self._folder.show(job.instance_id, job.samples)
         # Absent only while another process replaces an error.
         result = self._folder.results.get(job.samples[0].key)
         outcome, reason = (result.outcome, result.reason) if result else ("pending", "")

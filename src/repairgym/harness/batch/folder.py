@@ -91,9 +91,7 @@ class Folder:
                 _write_lines(self._report_dir / name, text)
             _write_lines(self._plan_file, [json.dumps(asdict(plan))])
             _write_lines(self.root / "verdicts.jsonl", map(self._line, rows))
-            self._remove_stale(rows)
-            for row in rows:
-                self._show(row.instance_id, row.sample)
+            self._update_task_folders(rows)
         return report
 
     def show(self, instance_id: str, samples: Iterable[Sample]) -> None:
@@ -115,17 +113,23 @@ class Folder:
         folder = self._place(row.instance_id, row.sample)
         return json.dumps({**row.label, "model_name_or_path": row.sample.model, **fields, "folder": folder})
 
-    def _remove_stale(self, rows: Iterable[Row]) -> None:
-        wanted = {self._place(row.instance_id, row.sample): row.sample.key for row in rows}
+    def _update_task_folders(self, rows: Iterable[Row]) -> None:
+        wanted = {self._place(row.instance_id, row.sample): row for row in rows}
         for file in [*self.root.glob(f"*/*/sample-*/{VERDICT}"), *self.root.glob(f"*/*/{VERDICT}")]:
             place = file.parent.relative_to(self.root)
-            result = read_result(file.parent)
+            shown, row = read_result(file.parent), wanted.get(str(place))
+            if shown and row and shown.key == row.sample.key:
+                if shown == row.result:
+                    del wanted[str(place)]
             # Only a copy of one of this folder's own results is ours to remove.
-            if result and result.key != wanted.get(str(place)) and self.results.folder(result.key).exists():
+            elif shown and self.results.folder(shown.key).exists():
                 remove_result(file.parent)
                 with suppress(OSError):  # Not empty.
                     for folder in (place, *place.parents[:-1]):
                         (self.root / folder).rmdir()
+        for row in wanted.values():
+            if row.result:
+                self._show(row.instance_id, row.sample)
 
 
 def _write_lines(path: Path, lines: Iterable[str]) -> None:

@@ -60,6 +60,7 @@ class Runner:
             for key, grader in zip(keys, self._graders, strict=False):
                 if not self._results.has_verdict(key):
                     self._record(job, key, grader)
+        self._folder.show(job.instance_id, job.samples)
         return True
 
     def _record(self, job: Job, key: str, grader: Grader) -> None:
