@@ -83,7 +83,7 @@ def classic_row(base):
 def swe_bench(publish):
     """Later commits are still in the clone, and the set-up's edit is committed on top."""
     script = f"""{MINICONDA}
-echo /testbed > $site/calc.pth
+echo /testbed > $site/calc.pth; echo 'x = 1' > $site/../tool.py; python -m compileall -q $site/../tool.py
 git bundle create -q /root/all.bundle --all; git reset -q --hard HEAD^
 echo set-up >> README.md; git commit -qam SWE-bench; echo product > build.log; {COMPILE}"""
     image, base, _ = publish("swebench/sweb.eval.x86_64.example_1776_calc-1", script)
@@ -101,7 +101,7 @@ def swe_smith(publish):
     script = f"""{MINICONDA}
 {COMPILE}; mkdir -p build/lib dist; cp -r calc tests build/lib; cp -r calc $site; cp {SOURCE} {SOURCE}.orig
 python -m zipfile -c dist/calc-1.0-py3-none-any.whl calc; git clone -q --bare . /opt/mirror.git
-python -m compileall -qf $site/calc"""
+python -m compileall -qf $site/calc; PYTHONPYCACHEPREFIX=/var/bytecode python -m compileall -qf /testbed/calc"""
     image, _, _ = publish("swesmith.x86_64.example_1776_calc.0123abcd", script)
     row = classic_row("") | {"instance_id": "example__calc.0123abcd.func_basic__1", "image_name": image}
     del row["test_patch"]
@@ -231,6 +231,13 @@ def test_tasks_on_one_image_differ_only_in_a_top_layer_that_points_at_no_bug(tas
     assert {first.withheld.digest, *(x.digest for x in first.image.layers)} == {
         x.digest for x in first.stored_layers
     }
+
+
+def test_the_environments_own_bytecode_still_matches_its_source(task_of):
+    with closing(get_backend("native").start(prepare(task_of(swe_bench)).image, Limits())) as sandbox:
+        recorded = "od -An -tu4 -j8 -N4 __pycache__/tool.*.pyc"
+        first, second = shell(sandbox, f"cd {CONDA}/lib/python*; stat -c %Y tool.py; {recorded}").split()
+        assert first == second
 
 
 def test_a_build_is_out_of_date_only_where_a_source_has_changed(publish):

@@ -49,7 +49,8 @@ git rev-list --max-parents=0 HEAD > {RUN_DIR}/roots
 {{ git describe --tags --abbrev=0 2>/dev/null || true; }} | tr '\\n' '\\0' > {RUN_DIR}/tags"""
 _WITHOUT_HISTORY = f"""
 touch {RUN_DIR}/{{tracked,roots,tags}}
-{{ find "$PWD" -maxdepth 3 -type f -not -path '*/.*' -print0 | (cd /; xargs -r0 git hash-object) || true; }} \\
+cd /
+find {REPO_ROOT} -maxdepth 3 -type f -not -path '*/.*' -exec git hash-object {{}} + \\
   | sort -u > {RUN_DIR}/blobs"""
 
 # A repository is the project's if it has the project's first commit, or most of its files.

@@ -57,9 +57,12 @@ def remove_history(tree: FileTree, other_clones: Iterable[str]) -> None:
 def remove_caches(tree: FileTree, tracked: Collection[str]) -> None:
     """All of the project's bytecode, so that a gap cannot point at the files that matter."""
     for path, _ in list(tree.walk()):
-        if _INSIDE in path and not _INSTALLED.search(path):
-            untracked_bytecode = path.endswith(_BYTECODE) and path not in tracked
-            if untracked_bytecode or posixpath.basename(path) in _CACHES:
+        if path.startswith(_INSIDE) and not _INSTALLED.search(path):
+            if (path.endswith(_BYTECODE) and path not in tracked) or posixpath.basename(path) in _CACHES:
+                tree.remove(path)
+        elif path.endswith(_BYTECODE) and _INSIDE in path:  # Perhaps under a PYTHONPYCACHEPREFIX.
+            folder = posixpath.dirname(path[path.index(_INSIDE) :])
+            if f"{folder}/{_stem(path)}.py" in tracked:
                 tree.remove(path)
 
 
