@@ -112,16 +112,17 @@ def test_a_unittest_project_of_2015_gets_its_own_days_dependencies(toy_task, tmp
 
 
 def test_neither_an_injected_bugs_original_nor_a_hidden_file_is_in_the_image(toy_task, tmp_path):
-    original = FIXED.replace("a + b", "a + b + len('the original') * 0")
+    original = FIXED.replace("a + b", "a + b + len('as it once was') * 0")
     files = {"pyproject.toml": PYPROJECT, "calc/__init__.py": original, "tests/test_sum.py": HIDDEN_TESTS}
-    files["tests_too.txt"] = ""
+    files["tests_are_hidden.txt"] = ""
     bug = diff({"calc/__init__.py": BUGGY}, files)
     task = task_on(toy_task, tmp_path, files, bug_patch=bug, hidden_paths=("tests/",), test_patch="")
     layer = Store.current().layer_file(prepare(task).image.layers[-1]).read_bytes()
     seen = layer + in_image(task, "git cat-file --batch-all-objects --batch").encode()
-    assert b"tests_too.txt" in seen
-    assert b"the original" not in seen
+    assert b"tests_are_hidden.txt" in seen
+    assert b"as it once was" not in seen
     assert b"test_sum" not in seen
+    assert b"_pytest/" not in layer
     assert repairgym.grade(task, task.patch, cache=False).outcome == "resolved"
     with pytest.raises(InputError, match="calc-1: `bug_patch` does not apply"):
         prepare(task.model_copy(update={"bug_patch": task.patch}))

@@ -67,17 +67,27 @@ def install_env(date: datetime.date, version: str | None) -> dict[str, str]:
 
 
 def compile_bytecode(folder: str, leave_out: str = "") -> str:
+    exception = f"-x {shlex.quote(leave_out)}" if leave_out else ""
+    return _compile(folder, f"python -m compileall -qq -j 0 {exception}", f'"{folder}"')
+
+
+def _compile_new_packages() -> str:
+    """Given the folder, compileall would do all of it again, and the layer would hold the copies."""
+    listing = f"""\nfind "{_SITE_PACKAGES}" -name '*.py' -newermt 2000-01-03 -print0 > /tmp/modules"""
+    return listing + _compile(_SITE_PACKAGES, "xargs -r0 python -m compileall -qq", "< /tmp/modules")
+
+
+def _compile(folder: str, command: str, sources: str) -> str:
     """Files that do not compile are no reason to stop: test data often holds some.
 
     Python 3.6 can only check bytecode by time, so its sources first get the date that a layer gives them.
     """
-    command = f"python -m compileall -qq -j 0 {f'-x {shlex.quote(leave_out)}' if leave_out else ''}"
     return f"""
 if python -c 'import sys; sys.exit(sys.version_info < (3, 7))'; then
-  {command} --invalidation-mode checked-hash "{folder}"
+  {command} --invalidation-mode checked-hash {sources}
 else
   find "{folder}" -name '*.py' -newermt 2000-01-03 -exec touch -h -d 2000-01-01T00:00Z {{}} +
-  {command} "{folder}"
+  {command} {sources}
 fi >/dev/null 2>&1 || true"""
 
 
@@ -135,6 +145,6 @@ def finish_snapshot(*, large: bool = False) -> str:
     A task of a large project runs few of its tests, so those are left until they run.
     """
     if large:
-        return compile_bytecode("$PWD", "/(tests|docs?|examples|benchmarks)/") + compile_packages()
+        return compile_bytecode("$PWD", "/(tests|docs?|examples|benchmarks)/") + _compile_new_packages()
     rewrite = shlex.quote(in_sandbox_file("rewrite_tests.py").decode())
-    return f"{compile_bytecode('$PWD')}{compile_packages()}\npython -c {rewrite} >/dev/null 2>&1 || true"
+    return f"{compile_bytecode('$PWD')}{_compile_new_packages()}\npython -c {rewrite} >/dev/null 2>&1 || true"

@@ -33,7 +33,9 @@ def undeclared_build_requirements(project: Project) -> list[str]:
     imported = re.findall(r"^\s*(?:from|import)\s+(\w+)", project.text("setup.py"), re.MULTILINE)
     if any(path.endswith(".pyx") for path in project.files):
         imported.append("Cython")
-    return [package for module, package in _BUILD_IMPORTS.items() if module in imported]
+    needs = [package for module, package in _BUILD_IMPORTS.items() if module in imported]
+    # How optional extensions were once declared.
+    return [*needs, "setuptools<46"] if re.search(r"\bFeature\(", project.text("setup.py")) else needs
 
 
 def rebuild_command(project: Project) -> str:
