@@ -150,7 +150,7 @@ def small_limit(monkeypatch):
         (b'{}\n{"a": "' + b"x" * 10**6, "line 2: the row is over the limit of 100,000"),
         (b'[{},\n{"a": [' + b"1," * 10**6, "line 2: the row is over the limit"),
         (b"{}" + b"\n" * 10**6, "line 1: the row is over the limit"),
-        ((b'{"a": "' + b"x" * 50_000 + b'"}\n') * 200, "unpacks to over 200 times its size"),
+        ((b'{"a": "' + b"x" * 50_000 + b'"}\n') * 1000, "unpacks to over 200 times its size"),
     ],
     ids=["string", "list", "blanks", "many-rows"],
 )

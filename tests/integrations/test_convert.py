@@ -67,12 +67,13 @@ def test_the_official_harness_agrees_with_us(toy_task, tmp_path):
     run = secrets.token_hex(4)
     options = ["-d", out, "-p", "predictions.json", "-id", run, "--max_workers", "6"]
     command = [sys.executable, "-m", "swebench.harness.run_evaluation", *options]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    report = json.loads(next(tmp_path.rglob(f"m.{run}.json")).read_text())
+    # Its closing summary fails if any other container goes away meanwhile, so each task's report is read.
+    subprocess.run(command, cwd=tmp_path)
+    reports = [json.loads(file.read_text()) for file in tmp_path.rglob("report.json")]
+    theirs = {name: result["resolved"] for report in reports for name, result in report.items()}
     exported = repairgym.load_tasks(out)
-    ours = {x.instance_id for x in exported if repairgym.grade(x, cases[x.instance_id][1]).resolved}
-    assert set(report["resolved_ids"]) == ours == {name for name in cases if name.endswith("fixed")}
-    assert set(report["unresolved_ids"]) == cases.keys() - ours
+    ours = {x.instance_id: repairgym.grade(x, cases[x.instance_id][1]).resolved for x in exported}
+    assert theirs == ours == {name: name.endswith("fixed") for name in cases}
 
 
 def rewards(folder, *actions):

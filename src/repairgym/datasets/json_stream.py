@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TextIO
 
 from repairgym.datasets import limits
@@ -21,9 +21,9 @@ _DECODER = json.JSONDecoder()
 class JsonStream:
     """A window on a text that grows until it holds the next value. The file's name decides nothing."""
 
-    def __init__(self, name: str, file: TextIO, most: float) -> None:
-        """`most` is the length past which the text is taken for a decompression bomb."""
-        self._name, self._file, self._left = name, file, most
+    def __init__(self, name: str, file: TextIO, packed: Callable[[], int] | None = None) -> None:
+        """For a compressed file, `packed` tells how many of its bytes have been read."""
+        self._name, self._file, self._packed, self._unpacked = name, file, packed, 0
         self._text, self._at = "", 0
         self._line, self._column = 1, 1
 
@@ -106,8 +106,8 @@ class JsonStream:
         if held > limits.MAX_ROW:
             raise too_large(self._place())
         more = self._file.read(min(max(held, _CHUNK), limits.MAX_ROW + 1 - held))
-        self._left -= len(more)
-        if self._left < 0:
+        self._unpacked += len(more)
+        if self._packed and self._unpacked > max(2 * limits.MAX_ROW, limits.MAX_EXPANSION * self._packed()):
             raise InputError(
                 f"{self._name}: it unpacks to over {limits.MAX_EXPANSION} times its size, as a "
                 "decompression bomb does. If you trust it, unpack it and give the result."

@@ -7,14 +7,13 @@ Whatever is wrong with a file becomes an `InputError` that names the place.
 import gzip
 import io
 import json
-import math
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from repairgym.datasets import limits
 from repairgym.datasets.json_stream import FORMATS, JsonStream, too_large
-from repairgym.datasets.row import Row, shorten
+from repairgym.datasets.row import Row as Row, shorten
 from repairgym.errors import InputError
 
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -31,11 +30,11 @@ def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
             if head.startswith(_PARQUET_MAGIC):
                 yield from _parquet_rows(name, file)
             elif head.startswith(_GZIP_MAGIC):
-                # A pipe has no size to compare with.
-                most = limits.MAX_EXPANSION * (os.fstat(file.fileno()).st_size or math.inf)
-                yield from _json_rows(name, gzip.GzipFile(fileobj=file), max(most, 2 * limits.MAX_ROW))
+                yield from _json_rows(
+                    name, gzip.GzipFile(fileobj=file), file.tell if file.seekable() else None
+                )
             else:
-                yield from _json_rows(name, file, math.inf)
+                yield from _json_rows(name, file, None)
     except FileNotFoundError:
         raise InputError(f"{name}: no such file. Check the path.") from None
     except IsADirectoryError:
@@ -71,10 +70,12 @@ def _parquet_rows(name: str, file: io.BufferedReader) -> Iterator[Row]:
         raise _damaged(name, error) from None
 
 
-def _json_rows(name: str, file: io.BufferedReader | gzip.GzipFile, most: float) -> Iterator[Row]:
+def _json_rows(
+    name: str, file: io.BufferedReader | gzip.GzipFile, packed: Callable[[], int] | None
+) -> Iterator[Row]:
     encoding = json.detect_encoding(file.peek(4)[:4])
     with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-        for place, value in JsonStream(name, text, most).values():
+        for place, value in JsonStream(name, text, packed).values():
             if not isinstance(value, dict):
                 raise InputError(
                     f"{place}: expected a JSON object, got {shorten(value)}. Correct or remove this row."
