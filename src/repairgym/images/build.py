@@ -6,8 +6,7 @@ The project's own code runs only inside sandboxes, and only the top layer ever h
 import datetime
 import posixpath
 import re
-import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -20,13 +19,13 @@ from repairgym.images.history import commit_snapshot, stand_in_history
 from repairgym.images.locking import Locker, lacks_compiler
 from repairgym.images.snapshot import Snapshot, as_entries, blob_of
 from repairgym.images.steps import TOOLCHAIN, TOOLS, Builder, Step, StepRecord, image_of
-from repairgym.languages.python import commands
+from repairgym.languages.python import commands, extensions
 from repairgym.languages.python.extensions import COMPILERS
 from repairgym.languages.python.project import Project
 from repairgym.languages.python.recipe import Inferred, infer_recipe
 from repairgym.languages.python.versions import tag_for
 from repairgym.patches.apply import apply_patch
-from repairgym.patches.changes import Blob, digests
+from repairgym.patches.changes import EXECUTABLE, Blob, digests
 from repairgym.patches.paths import checked_path
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -39,8 +38,6 @@ from repairgym.task import Recipe, Task
 
 _INFERENCE = 2
 """Part of every image's key. Raise it when the same files could get another recipe."""
-_COMPILERS_PREFIX = "/opt/compilers"
-_COMPILER_PROGRAMS = ("ar", "c++", "cc", "g++", "gcc", "make")
 _UNWANTED_IN_TOOLCHAIN = re.compile(
     r"conda-meta|CACHEDIR\.TAG|(share/)?(man|doc|info)|(.*/)?__pycache__|lib/python[\d.]+/(test|idlelib)"
     # Its wheels hold copies of other projects, from after the date of any task.
@@ -132,21 +129,21 @@ def base_layers(builder: Builder) -> list[Layer]:
 
 
 def conda_layer(
-    builder: Builder, role: str, specs: tuple[str, ...], prefix: str, on_path: tuple[str, ...] = ()
+    builder: Builder, role: str, specs: tuple[str, ...], prefix: str, scripts: Mapping[str, str] | None = None
 ) -> StepRecord:
+    """`scripts` go on the path, by name."""
+
     def make() -> StepRecord:
         with conda.installed(specs, prefix) as (folder, packages):
             members = members_of(
                 folder, prefix[1:], lambda path: bool(_UNWANTED_IN_TOOLCHAIN.fullmatch(path))
             )
-            links = [
-                Member(f"usr/local/bin/{name}", stat.S_IFLNK, f"{prefix}/bin/{name}".encode())
-                for name in on_path
-                if (folder / "bin" / name).exists()
+            added = [
+                Member(f"usr/local/bin/{x}", EXECUTABLE, text.encode()) for x, text in (scripts or {}).items()
             ]
-            return StepRecord(layer=builder.store.add_layer(role, chain(members, links)), packages=packages)
+            return StepRecord(layer=builder.store.add_layer(role, chain(members, added)), packages=packages)
 
-    return builder.once((role, specs), make)
+    return builder.once((role, specs, scripts) if scripts else (role, specs), make)
 
 
 def _build(builder: Builder, snapshot: Snapshot, given: Recipe) -> tuple[Image, Recipe]:
@@ -205,9 +202,8 @@ class _Build:
         advice = "Correct `toolchain` in the task's `recipe`."
         self._add("bytecode", script, lambda step: step.run("Compiling the toolchain", script, {}, advice))
         if compilers:
-            records.append(
-                conda_layer(self._builder, "compilers", compilers, _COMPILERS_PREFIX, _COMPILER_PROGRAMS)
-            )
+            packages, scripts = (*compilers, *extensions.HEADERS), extensions.launchers()
+            records.append(conda_layer(self._builder, "compilers", packages, extensions.PREFIX, scripts))
             self._layers.append(records[1].layer)
         chosen = set(map(_package, specs))
         return tuple(x for record in records for x in record.packages if _package(x) in chosen)

@@ -22,7 +22,7 @@ _PLUGIN_OPTIONS = {
 }
 _ONCE_TAKEN_FOR_GRANTED = ("mock", "nose", "unittest2")
 _NOT_FOR_TESTS = re.compile(
-    r"tox(-.*)?|nox|pre-commit|twine|ruff|pyright|codecov|coveralls|python-coveralls|pytest-runner|pytest-sugar"
+    r"tox(-.*)?|nox|pre-commit|twine|pypandoc|ruff|pyright|codecov|(python-)?coveralls|pytest-(runner|sugar)"
 )
 """What starts, checks or publishes a test run, but takes no part in it."""
 
