@@ -6,6 +6,7 @@ import threading
 from contextlib import closing
 
 import pytest
+from publishing import PATH
 
 import repairgym
 from repairgym import BuildError, InputError, Limits, Recipe, get_backend
@@ -183,3 +184,15 @@ def test_debian_is_bootstrapped_where_the_registry_does_not_have_the_base(server
     monkeypatch.setenv("REPAIRGYM_BASE_IMAGE", f"{server[0]}/base:1")
     assert {"bin/bash", "usr/bin/git"} <= {member.path for member in base.system_members()}
     assert "Bootstrapping Debian instead" in caplog.text
+
+
+def test_a_row_keeps_the_name_of_its_published_image(toy_task, toy_image, registry, own_store):
+    layers = [Store.current().layer_file(x) for x in toy_image.layers if x.role != "guest"]
+    name = registry.push("kept/calc", layers, (PATH,))
+    reported = []
+    [built] = repairgym.build(
+        toy_task.model_copy(update={"image": name, "base_commit": ""}),
+        backend="native",
+        on_result=lambda task, error: reported.append(task.image),
+    )
+    assert (built.image, reported) == (name, [prepare(built).image.tag])

@@ -33,7 +33,7 @@ requires = ["setuptools", "setuptools-scm"]
 [project]
 name = "calc"
 dynamic = ["version"]
-optional-dependencies.test = ["iniconfig", "six==0.0.0.1", "toml"]
+optional-dependencies.test = ["iniconfig==1.0.0", "six==0.0.0.1", "toml"]
 [tool.setuptools]
 packages = ["calc"]
 [tool.setuptools_scm]
@@ -98,8 +98,9 @@ def test_a_remotes_tags_give_the_version_and_a_bad_test_requirement_is_left_out(
     commit(tmp_path, {"calc/__init__.py": FIXED})
     git(tmp_path, "tag", "v3.0")
     assert read_commit(task.source, task.base_commit).version == "2.5.2.dev1"
-    names = {line.partition("==")[0] for line in prepare(task).locked_recipe.dependencies}
-    assert names & {"toml", "six"} == {"toml"}
+    locked = prepare(task).locked_recipe.dependencies
+    assert {line.partition("==")[0] for line in locked} & {"toml", "six"} == {"toml"}
+    assert "iniconfig==1.0.0" in locked  # Only a source release, whose version setuptools-scm gives too.
     version = "python -c 'import importlib.metadata as m; print(m.version(\"calc\"))'"
     seen = in_image(task, f"{version}; git describe; git rev-list --all --count")
     assert seen.split() == ["2.5.2.dev1", "v2.5.2.dev1", "1"]

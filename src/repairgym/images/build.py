@@ -212,7 +212,7 @@ class _Build:
         wanted, optional = self._inferred.recipe.dependencies or (), self._inferred.optional
         with self._builder.step(self._workbench) as bench:
             self._set_out(bench)
-            locker = Locker(bench, self._project.name, self._snapshot.version, self._date)
+            locker = Locker(bench, self._project.name, self._date)
 
             def add(locked: tuple[str, ...]) -> tuple[str, ...]:
                 script = locker.install_command(locked) + commands.compile_packages()

@@ -32,7 +32,6 @@ class Locker:
     step: Step
     project: str
     """Its name."""
-    version: str | None
     date: datetime.date
     late: dict[str, datetime.date] = field(default_factory=dict)
     """Packages that the index only has from a later day, as when their old files were uploaded again."""
@@ -78,7 +77,7 @@ class Locker:
     def _resolve(self, requirements: Sequence[str], date: datetime.date) -> None:
         script = commands.lock(requirements, date, self.late, _OUTPUT)
         try:
-            self.step.run("Locking dependencies", script, commands.build_env(self.version), _ADVICE)
+            self.step.run("Locking dependencies", script, commands.build_env(), _ADVICE)
         except BuildError as error:
             later = commands.only_published_later(str(error))
             if date < self.latest or later.keys() <= self.late.keys():

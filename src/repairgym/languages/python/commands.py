@@ -57,13 +57,14 @@ def only_published_later(output: str) -> dict[str, datetime.date]:
     return {name: datetime.date.fromisoformat(day) for name, day in hints if any(name in x for x in absent)}
 
 
-def build_env(version: str | None = None) -> dict[str, str]:
-    """The snapshot has no tags to take `version` from."""
-    return _BUILD_ENV | (dict.fromkeys(_VERSION_VARIABLES, version) if version else {})
+def build_env() -> dict[str, str]:
+    return dict(_BUILD_ENV)
 
 
 def install_env(date: datetime.date, version: str | None) -> dict[str, str]:
-    return build_env(version) | {"UV_EXCLUDE_NEWER": _end_of(max(date, EDITABLE_INSTALLS))}
+    """Only for the project's own install: a dependency built from source would take `version` too."""
+    versions = dict.fromkeys(_VERSION_VARIABLES, version) if version else {}
+    return _BUILD_ENV | versions | {"UV_EXCLUDE_NEWER": _end_of(max(date, EDITABLE_INSTALLS))}
 
 
 def compile_bytecode(folder: str, leave_out: str = "") -> str:
