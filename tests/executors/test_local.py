@@ -1,4 +1,6 @@
+import signal
 import threading
+import time
 
 import pytest
 
@@ -35,3 +37,21 @@ def test_one_items_failure_is_its_result_but_the_machines_is_raised():
     for error in (SetupError("no sandbox"), KeyError("a bug")):
         with pytest.raises(type(error)):
             list(run_jobs(fail, [error], 1))
+
+
+def test_ctrl_c_reaches_the_caller_even_if_a_workers_thread_receives_it():
+    release, finished = threading.Event(), []
+
+    def job(_):
+        time.sleep(0.1)  # Until the caller waits.
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+        finished.append(release.wait(60))
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            list(run_jobs(job, [0], 1))
+        assert finished == []
+    finally:
+        release.set()
+        signal.signal(signal.SIGUSR1, before)

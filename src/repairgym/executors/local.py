@@ -4,6 +4,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from repairgym.errors import InputError, RepairGymError, SetupError
@@ -55,8 +56,15 @@ def run_jobs(
         for _ in range(min(workers or os.cpu_count() or 1, len(items))):
             threading.Thread(target=work, daemon=True).start()
         for _ in range(len(items)):
-            if isinstance(result := finished.get(), BaseException):
+            if isinstance(result := _next_from(finished), BaseException):
                 raise result
             yield result
     finally:
         stop.set()
+
+
+def _next_from(finished: queue.SimpleQueue[Item]) -> Item:
+    """The kernel may give Ctrl-C to another thread, and then this one only notices it on waking."""
+    while True:
+        with suppress(queue.Empty):
+            return finished.get(timeout=0.05)

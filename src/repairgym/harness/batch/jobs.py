@@ -1,5 +1,6 @@
 """Grading a plan's jobs in parallel, each once, whatever other processes share the folder."""
 
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
@@ -15,6 +16,9 @@ from repairgym.harness.grading import Grader
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.task import Task
 from repairgym.verdict import Verdict
+
+_SIGNAL_LAG = 0.2
+"""A scheduler signals every process of a job, so tests may die of it a moment before this one hears."""
 
 
 def needs_sandbox(job: Job) -> bool:
@@ -76,6 +80,8 @@ class Runner:
                 reason = f"Unexpected {type(error).__name__}: {error}. Its traceback is in run_instance.log."
                 self._results.save_error(key, patch, reason, traceback.format_exc())
         else:
+            if verdict.outcome == "unresolved":
+                time.sleep(_SIGNAL_LAG)
             self._backend.check()
             self._results.save_verdict(key, task, patch if job.prediction else task.patch, verdict)
 
