@@ -90,7 +90,7 @@ def own_store(toy_image, tmp_path, monkeypatch):
             store.put("steps", key, step)
             layers.add(step.layer)
     (store.root / "layers").mkdir()
-    for layer in layers:
+    for layer in {x.digest: x for x in layers}.values():
         link_or_copy = os.link if shared.root.stat().st_dev == tmp_path.stat().st_dev else shutil.copy
         link_or_copy(shared.layer_file(layer), store.layer_file(layer))
     monkeypatch.setenv("REPAIRGYM_HOME", str(store.root.parent))
