@@ -130,7 +130,7 @@ class Task(BaseModel):
     log_parser: str | None = None
     """The name of the swebench package's parser for that script's output."""
     eval_type: Literal["pass_and_fail", "fail_only"] = "pass_and_fail"
-    expected_results: tuple[tuple[str, str], ...] = ()
+    expected_results: Annotated[tuple[tuple[str, str], ...], BeforeValidator(as_list)] = ()
     """R2E-Gym's rule, in place of the two lists: exactly these tests run, each PASSED, FAILED or ERROR."""
     recipe: Recipe | None = None
     release_fix: ReleaseFix | None = None

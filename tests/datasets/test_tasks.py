@@ -53,6 +53,8 @@ def test_rows_as_a_data_frame_leaves_them(write):
     names = ["t.py::a['x']", 't.py::b["y", 1]']
     [task] = load_tasks(write(row(FAIL_TO_PASS=str(names), PASS_TO_PASS="", test_patch=float("nan"))))
     assert (task.fail_to_pass, task.pass_to_pass, task.test_patch) == (tuple(names), (), "")
+    [task] = load_tasks(write(row(hidden_paths='["t.py"]', expected_results='[["a", "FAILED"]]')))
+    assert (task.hidden_paths, task.expected_results) == (("t.py",), (("a", "FAILED"),))
 
 
 def test_written_tasks_keep_their_values_and_their_gaps(tmp_path):
