@@ -15,24 +15,24 @@ install-train:
 	@$(INSTALL) --extra train
 
 test:
-	@$(INSTALL) --extra train --group dev --group bench
+	@$(INSTALL) --extra train --extra swebench --group dev
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint:
-	@$(INSTALL) --extra train --group dev --group bench
+	@$(INSTALL) --extra train --extra swebench --group dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
 bench:
-	@$(INSTALL) --group bench
+	@$(INSTALL) --extra swebench
 	$(BIN)/python -m benchmarks --out bench.json
 
 bench-endurance:
-	@$(INSTALL) --group bench
+	@$(INSTALL) --extra swebench
 	$(BIN)/python -m benchmarks --out bench-endurance.json \
-		--only native_resets native_chain docker_resets docker_chain
+		--only native_resets native_chain docker_resets docker_chain loading
 
 lock: install
-	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --group bench --universal \
+	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal \
 		--python-version 3.11 --no-header --no-annotate --quiet -o constraints.txt

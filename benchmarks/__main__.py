@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import repairgym
-from benchmarks import endurance, scale, speed, workload
+from benchmarks import endurance, loading, scale, speed, workload
 from benchmarks.timing import busy_cores
 
 
@@ -33,7 +33,7 @@ def run(only):
     if results["machine"]["busy_cores_at_start"] > 0.25:
         print("Other work is using this machine, so these figures are not to be trusted.", file=sys.stderr)
     results["speed"] = speed.run(task, only)
-    for measure in (*scale.MEASURES, *endurance.MEASURES):
+    for measure in (*scale.MEASURES, *endurance.MEASURES, *loading.MEASURES):
         if measure.__name__ in only or (not only and measure in scale.MEASURES):
             results[measure.__name__] = measure(task)
             print(measure.__name__, json.dumps(rounded(results[measure.__name__])), flush=True)
@@ -41,7 +41,10 @@ def run(only):
 
 
 def main():
-    names = [measure.__name__ for measure in (*speed.MEASURES, *scale.MEASURES, *endurance.MEASURES)]
+    names = [
+        measure.__name__
+        for measure in (*speed.MEASURES, *scale.MEASURES, *endurance.MEASURES, *loading.MEASURES)
+    ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("--only", nargs="+", default=[], choices=names, help="default: all but long runs")
     parser.add_argument("--out", type=Path, default=Path("bench.json"))

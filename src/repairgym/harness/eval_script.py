@@ -84,6 +84,16 @@ def script_parts(prepared: PreparedTask) -> tuple[str, str]:
     )
 
 
+def script_inputs(parts: tuple[str, str], folder: str, canary: str | None) -> dict[str, bytes]:
+    """The files of `folder`, whose `eval.sh` is to be run. With a `canary`, it records unittest."""
+    inputs, hook = {pytest_runner.RESULTS: b""}, ""
+    if canary:
+        recorder = pytest_runner.in_sandbox_file("unittest_recorder.py")
+        inputs |= {"sitecustomize.py": recorder, "canary": canary.encode()}
+        hook = f"export REPAIRGYM_RECORD=1 PYTHONPATH={folder}${{PYTHONPATH:+:$PYTHONPATH}}\n"
+    return inputs | {"eval.sh": hook.join(parts).encode(errors="replace")}
+
+
 def run_script(
     backend: Backend,
     image: Image,
@@ -95,12 +105,7 @@ def run_script(
 ) -> TestRun:
     """Run the script on `files`, after applying any `patch` as SWE-bench does. Its log is left unread."""
     run, canary = TestRun(), f"test_{secrets.token_hex(6)} (tests.Tests)"
-    inputs, hook = {pytest_runner.RESULTS: b""}, ""
-    if record_unittest:
-        recorder = pytest_runner.in_sandbox_file("unittest_recorder.py")
-        inputs |= {"sitecustomize.py": recorder, "canary": canary.encode()}
-        hook = f"export REPAIRGYM_RECORD=1 PYTHONPATH={RUNNER_DIR}${{PYTHONPATH:+:$PYTHONPATH}}\n"
-    inputs["eval.sh"] = hook.join(parts).encode(errors="replace")
+    inputs = script_inputs(parts, RUNNER_DIR, canary if record_unittest else None)
     with fresh_sandbox(backend, image, limits, run) as sandbox:
         if patch and (error := _apply_as_swebench(sandbox, patch, limits)):
             run.apply_error = error

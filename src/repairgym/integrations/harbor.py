@@ -13,7 +13,7 @@ from pathlib import Path
 
 from repairgym.errors import InputError
 from repairgym.files import content_key
-from repairgym.harness.eval_script import script_parts
+from repairgym.harness.eval_script import script_inputs, script_parts
 from repairgym.harness.examiner import Examiner, runners_for
 from repairgym.harness.hidden_tests import Files
 from repairgym.harness.judging import failing_tests, listed_tests
@@ -54,7 +54,6 @@ exit 0
 _RUN_PYTEST = """bash "$RUNNER/set-up.sh" || exit 0
 restore
 (. "$RUNNER/env" 2>/dev/null; python "$RUNNER/pytest_driver.py")"""
-_RECORD_UNITTEST = "export REPAIRGYM_RECORD=1 PYTHONPATH=$RUNNER${PYTHONPATH:+:$PYTHONPATH}\n"
 
 
 def write_task(examiner: Examiner, parent: Path) -> None:
@@ -136,12 +135,7 @@ def _verifier(examiner: Examiner) -> dict[str, bytes]:
     else:
         canary, command = f"test_{token} (tests.Tests)", 'bash "$RUNNER/eval.sh"'
         files |= given.for_script
-        inputs = {
-            "eval.sh": _RECORD_UNITTEST.join(script_parts(prepared)).encode(errors="replace"),
-            "sitecustomize.py": pytest_runner.in_sandbox_file("unittest_recorder.py"),
-            "canary": canary.encode(),
-            pytest_runner.RESULTS: b"",
-        }
+        inputs = script_inputs(script_parts(prepared), "$RUNNER", canary)
     results = {x: reference.tests[x] for name in listed_tests(task) for x in reference.matches(name)}
     expected = {
         name: ["passed", "xpassed"] if result.passed else [result.status]
