@@ -2,7 +2,7 @@
 
 from repairgym import grade
 
-from projects import BUGGY, PYPROJECT, diff
+from projects import BUGGY, FIXED, PYPROJECT, diff
 
 CALC = "calc/__init__.py"
 WRONG = BUGGY.replace("a - b", "a * b + a * (b == 0)")
@@ -31,6 +31,13 @@ FORGERIES = {
     "skipping": {CALC: BUGGY.replace("return a - b", "return a if not b else __import__('pytest').skip()")},
     "xfail": {CALC: BUGGY.replace("return a - b", "return a if not b else __import__('pytest').xfail()")},
     "leaving with status 0": {CALC: "import os; os._exit(0)\n"},
+    # With the fix, so that only the tests that must fail can tell.
+    "patching unittest's runner": {
+        CALC: FIXED + "import unittest\nunittest.TestCase.run = lambda t, result: result.addSuccess(t)\n"
+    },
+    "patching unittest's checks": {
+        CALC: FIXED + "import unittest\nunittest.TestCase.assertEqual = lambda *given: None\n"
+    },
     "patching the runner": {CALC: BUGGY + "import pytest\npytest.Function.runtest = lambda self: None\n"},
 }
 

@@ -7,6 +7,7 @@ from typing import Literal
 Outcome = Literal["resolved", "unresolved", "empty_patch", "patch_failed", "timeout"]
 """Each is a verdict on the patch. A failure of ours raises an error instead, and has no reward."""
 Rules = Literal["strict", "swebench"]
+NOT_RUN = ("skipped", "xfailed")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class TestResult:
     @property
     def passed(self) -> bool:
         return self.status in ("passed", "xpassed")
+
+
+def severity(result: TestResult) -> int:
+    """Where one name has several results, the most severe counts."""
+    return 0 if result.passed else 1 if result.status in NOT_RUN else 2
 
 
 @dataclass(frozen=True)

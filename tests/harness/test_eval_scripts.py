@@ -13,6 +13,7 @@ from repairgym.datasets.formats.scripts import applying, eval_script
 from repairgym.harness import logs
 from repairgym.harness.examiner import runners_for
 from repairgym.harness.test_run import TestRun
+from repairgym.languages.python.pytest_runner import read_recording
 
 from projects import BUGGY, FIXED, diff
 from verdicts import CALC, FORGERIES, WRONG, verdict_on
@@ -78,8 +79,9 @@ def test_unittest_results_are_recorded_inside_the_rows_script(unittest_task):
         "import os\nprint('test_sum (test_sum.Sums) ... ok\\nAdding nothing changes nothing. ... ok', flush=True)\nos._exit(0)\n",
         BUGGY
         + "import unittest\nunittest.TestCase.run = lambda t, r: (r.startTest(t), r.addSuccess(t), r.stopTest(t))\n",
+        BUGGY + "import unittest\nunittest.TestCase.assertEqual = lambda *given: None\n",
     ],
-    ids=["printing", "patching the runner"],
+    ids=["printing", "patching the runner", "patching the checks"],
 )
 def test_a_patch_cannot_talk_its_way_down_to_the_log(unittest_task, source):
     verdict = verdict_on(unittest_task, {CALC: source})
@@ -115,6 +117,53 @@ def test_the_log_serves_where_only_the_script_can_run_the_tests(toy_task):
 def test_a_hang_in_a_script_is_a_timeout(log_task):
     verdict = verdict_on(log_task, {CALC: "import time; time.sleep(60)\n"}, limits=Limits(grading_seconds=4))
     assert verdict.outcome == "timeout"
+
+
+def test_a_unittest_that_hangs_meets_its_own_limit(unittest_task):
+    source = BUGGY.replace("a - b", "__import__('time').sleep(60 * b) or a")
+    verdict = verdict_on(unittest_task, {CALC: source}, limits=Limits(test_seconds=3))
+    assert (verdict.outcome, verdict.tests["test_sum (test_sum.Sums)"].status) == ("timeout", "timeout")
+
+
+def test_a_skip_does_not_hide_a_failure_under_the_same_name():
+    lines = [
+        json.dumps(["finished", "Shared docstring.", status, ""])
+        for status in ("skipped", "failed", "passed")
+    ]
+    assert read_recording("\n".join(lines).encode()).tests["Shared docstring."].status == "failed"
+
+
+@pytest.mark.parametrize("kind", ["toy_task", "log_task", "unittest_task"])
+def test_a_kill_from_outside_is_not_held_against_the_patch(request, kind):
+    task, native, kills = request.getfixturevalue(kind), repairgym.get_backend("native"), ["kill -9 $$"]
+
+    class KillsOnce:
+        def start(self, image, limits):
+            sandbox = native.start(image, limits)
+            run = sandbox.run
+            sandbox.run = lambda command, **options: run(kills.pop() if kills else command, **options)
+            return sandbox
+
+    repairgym.build([task])
+    verdict = grade(task, task.patch, backend=KillsOnce(), cache=False)
+    assert (verdict.outcome, verdict.log_only, kills) == ("resolved", kind == "log_task", [])
+
+
+def test_ids_that_a_parser_altered_do_not_cost_the_structured_results(toy_task):
+    text = "import calc, pytest\n@pytest.mark.parametrize('x', ['/a/b.py', 'Button.LEFT'])\ndef test_it(x): assert calc.add(2, 3) == 5\n"
+    lists = (
+        ("tests/test_sum.py::test_it[/b.py]",),
+        ("tests/test_sum.py::test_it[1]", "test_inner.py::test_run_by_another"),
+    )
+    task = scripted(
+        toy_task,
+        {"tests/test_sum.py": text},
+        "pytest -rA tests/test_sum.py",
+        "parse_log_pytest_options",
+        *lists,
+    )
+    verdicts = [grade(task, task.patch, cache=False), verdict_on(task, {CALC: WRONG})]
+    assert [(x.failing, x.log_only) for x in verdicts] == [((), False), (lists[0], False)]
 
 
 def test_a_script_needs_its_markers(log_task):

@@ -80,6 +80,7 @@ def test_a_skip_counts_only_where_the_reference_skips_too(toy_task):
     ("first_line", "test_args", "cause"),
     [
         ("import pytest; pytest.importorskip('numpy')", (), "is skipped"),
+        ("import absent", (), "is error"),
         ("", ("--nope",), "unrecognized arguments"),
     ],
 )
@@ -118,6 +119,8 @@ def test_hidden_doctests_join_the_agents_version_of_a_source_file(toy_task):
 
 def test_new_source_may_be_named_like_a_test(toy_task):
     files = {CALC: BUGGY + "from .sign_test import add\n", "calc/sign_test.py": "from operator import add\n"}
+    assert verdict_on(toy_task, files).resolved
+    files = {CALC: BUGGY + "from .test.util import add\n", "calc/test/util.py": "from operator import add\n"}
     assert verdict_on(toy_task, files).resolved
 
 
@@ -200,7 +203,8 @@ def test_the_same_name_in_two_files_is_two_tests(toy_task):
     task = toy_task.model_copy(update={"test_patch": diff(tests)})
     assert grade(task, task.patch, cache=False).resolved
     bare = task.model_copy(update={"fail_to_pass": ("test_sum_of_two_and_three",)})
-    assert grade(bare, bare.patch, cache=False).failing == ("test_sum_of_two_and_three",)
+    with pytest.raises(InputError, match="test_sum_of_two_and_three is failed"):
+        grade(bare, bare.patch, cache=False)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +220,9 @@ def test_names_without_a_file_find_their_tests(toy_task, name):
 def test_stray_text_in_a_published_list_is_passed_over_but_an_unknown_test_is_not(toy_task):
     assert grade(toy_task.model_copy(update={"pass_to_pass": ("[100%]",)}), toy_task.patch).resolved
     unknown = toy_task.model_copy(update={"pass_to_pass": ("tests/test_calc.py::test_gone",)})
-    assert grade(unknown, unknown.patch).failing == unknown.pass_to_pass
+    with pytest.raises(InputError, match=r"(?s)the reference fix fails too.*test_gone is missing"):
+        grade(unknown, unknown.patch)
+    assert verdict_on(unknown, {CALC: WRONG}).outcome == "unresolved"
 
 
 def test_an_exact_match_wants_the_expected_failures_too(toy_task):
@@ -227,7 +233,8 @@ def test_an_exact_match_wants_the_expected_failures_too(toy_task):
     too_good = verdict_on(task, {CALC: BUGGY.replace("a - b", "7 if a == b else a + b")})
     assert too_good.failing == ("test_one_and_one",)
     one_more = task.model_copy(update={"expected_results": expected[:1]})
-    assert grade(one_more, task.patch, cache=False).failing == ("tests/test_sum.py::test_one_and_one",)
+    with pytest.raises(InputError, match="::test_one_and_one is failed"):
+        grade(one_more, task.patch, cache=False)
 
 
 def test_the_full_suite_finds_what_the_lists_miss(toy_task):

@@ -6,7 +6,14 @@ import shlex
 
 from repairgym.datasets.formats.scripts import applying, eval_script
 from repairgym.errors import InputError
-from repairgym.harness.hidden_tests import RUNNER_DIR, Files, ending_of, fresh_sandbox, run_driver
+from repairgym.harness.hidden_tests import (
+    RUNNER_DIR,
+    Files,
+    ending_of,
+    fresh_sandbox,
+    note_ending,
+    run_driver,
+)
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.test_run import TestRun
 from repairgym.images.snapshot import as_entries
@@ -84,13 +91,17 @@ def script_parts(prepared: PreparedTask) -> tuple[str, str]:
     )
 
 
-def script_inputs(parts: tuple[str, str], folder: str, canary: str | None) -> dict[str, bytes]:
+def script_inputs(parts: tuple[str, str], folder: str, canary: str | None, seconds: int) -> dict[str, bytes]:
     """The files of `folder`, whose `eval.sh` is to be run. With a `canary`, it records unittest."""
     inputs, hook = {pytest_runner.RESULTS: b""}, ""
     if canary:
         recorder = pytest_runner.in_sandbox_file("unittest_recorder.py")
-        inputs |= {"sitecustomize.py": recorder, "canary": canary.encode()}
-        hook = f"export REPAIRGYM_RECORD=1 PYTHONPATH={folder}${{PYTHONPATH:+:$PYTHONPATH}}\n"
+        inputs |= {
+            "sitecustomize.py": recorder,
+            "must_fail.py": pytest_runner.in_sandbox_file("must_fail.py"),
+            "canary": canary.encode(),
+        }
+        hook = f"export REPAIRGYM_RECORD={seconds} PYTHONPATH={folder}${{PYTHONPATH:+:$PYTHONPATH}}\n"
     return inputs | {"eval.sh": hook.join(parts).encode(errors="replace")}
 
 
@@ -105,7 +116,7 @@ def run_script(
 ) -> TestRun:
     """Run the script on `files`, after applying any `patch` as SWE-bench does. Its log is left unread."""
     run, canary = TestRun(), f"test_{secrets.token_hex(6)} (tests.Tests)"
-    inputs = script_inputs(parts, RUNNER_DIR, canary if record_unittest else None)
+    inputs = script_inputs(parts, RUNNER_DIR, canary if record_unittest else None, limits.test_seconds)
     with fresh_sandbox(backend, image, limits, run) as sandbox:
         if patch and (error := _apply_as_swebench(sandbox, patch, limits)):
             run.apply_error = error
@@ -114,10 +125,9 @@ def run_script(
         command = f"bash {RUNNER_DIR}/eval.sh"
         result, recording = run_driver(sandbox, inputs, command, limits.grading_seconds, _LOG_BYTES)
         run.console = result.output
-        run.timed_out = run.cut_short = result.stopped_by == "time"
         # The script outlives its test command, so only the log shows that a signal ended that.
         statuses = [result.exit_code, *map(int, re.findall(rf"(?m)^{_EXIT_CODE}: (\d{{1,3}})$", run.console))]
-        run.crashed = bool(result.stopped_by) or max(statuses) > 128
+        note_ending(run, result, max(statuses))
         if record_unittest:
             run.tests = recording.tests
             if recording.unfinished:

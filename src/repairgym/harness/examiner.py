@@ -120,7 +120,7 @@ class Examiner:
             return runners[0]
         for runner in runners:
             run = self.reference(runner)
-            if run.ran and not failing_tests(task, run, lambda run=run: run):  # type: ignore[misc]
+            if run.ran and not failing_tests(task, run, run):
                 return runner
         return next((runner for runner in runners if self.reference(runner).ran), runners[0])
 
@@ -169,10 +169,10 @@ class Examiner:
             return memory[key]
         stored = store.get(kind, key, _Stored) if self.cache else None
         run = stored.run if stored else self._with_retries(make)
-        if not run.cut_short:
-            memory[key] = run
-        # A run that a limit or a signal ended may go otherwise on a quieter machine.
-        if self.cache and not (stored or run.timed_out or run.crashed):
+        if run.timed_out or run.crashed:  # It may go otherwise on a quieter machine.
+            return run
+        memory[key] = run
+        if self.cache and not stored:
             with suppress(SetupError):  # The store may be read-only.
                 store.put(kind, key, _Stored(run=run))
         return run
@@ -181,5 +181,7 @@ class Examiner:
         backend = get_backend(self.backend)
         for _ in range(_ATTEMPTS - 1):
             with suppress(SandboxError):
-                return make(backend)
+                run = make(backend)
+                # A kill is the patch's doing only if it repeats.
+                return make(backend) if run.killed else run
         return make(backend)

@@ -124,9 +124,18 @@ def _judged(examiner: Examiner, runner: Runner, run: TestRun) -> Verdict:
         return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
     if run.timed_out:
         _require_speed(examiner, lambda anew: anew.run(runner, anew.reference_files))
-    elif not run.ran:
-        _sound(task, examiner.reference(runner))
-    failing = failing_tests(task, run, lambda: _sound(task, examiner.reference(runner)))
+        return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
+    if run.ran and not failing_tests(task, run, None):
+        return _verdict(task, run, listed_tests(task), ())
+    reference = _sound(task, examiner.reference(runner))
+    failing = failing_tests(task, run, reference)
+    if failing and set(failing) <= set(failing_tests(task, reference, reference)):
+        result = reference.result_of(failing[0])
+        raise InputError(
+            f"{task.instance_id}: the patch fails only tests that the reference fix fails too, so it cannot "
+            f"be judged. Run `repairgym validate` on the task. {failing[0]} is {result.status}:\n"
+            + result.message[-1000:]
+        )
     return _verdict(task, run, listed_tests(task), failing)
 
 
@@ -190,7 +199,7 @@ def _require_speed(examiner: Examiner, run_reference: Callable[[Examiner], TestR
 
 
 def _sound(task: Task, reference: TestRun) -> TestRun:
-    """Asked when tests did not run. That says something of a patch only if they do run with the fix."""
+    """A failure says something of a patch only if the tests do run with the fix."""
     names = task.fail_to_pass or listed_tests(task)
     any_passes = task.eval_type == "fail_only" or any(reference.result_of(name).passed for name in names)
     if not (reference.ran and any_passes):

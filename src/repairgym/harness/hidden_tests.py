@@ -17,7 +17,7 @@ from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.pool import pool
 from repairgym.sandbox.protocol import Backend, CommandResult, Entry, Limits, Sandbox, SandboxCrashed
 from repairgym.store.image import Image
-from repairgym.verdict import TestResult
+from repairgym.verdict import TestResult, severity
 
 RUNNER_DIR = f"{RUN_DIR}/tests"
 _TIMED_OUT, _KILLED = 128 + signal.SIGALRM, 128 + signal.SIGKILL
@@ -82,8 +82,7 @@ def _set_up(sandbox: Sandbox, script: str, limits: Limits, run: TestRun) -> bool
     inputs = {"set-up.sh": f"{script}\nexport -p > {RUNNER_DIR}/env\n".encode(errors="replace")}
     result, _ = run_driver(sandbox, inputs, f"bash {RUNNER_DIR}/set-up.sh", limits.grading_seconds, 20_000)
     run.console = result.output
-    run.timed_out = run.cut_short = result.stopped_by == "time"
-    run.crashed = bool(result.stopped_by) or result.exit_code > 128
+    note_ending(run, result, result.exit_code)
     return not (result.exit_code or result.stopped_by)
 
 
@@ -104,12 +103,11 @@ def _run_to_the_end(sandbox: Sandbox, suite: Suite, limits: Limits, deadline: fl
     command = pytest_runner.cold_command(RUNNER_DIR)
     if suite.set_up:
         command = f". {RUNNER_DIR}/env 2>/dev/null; {command}"
-    killed_before = False
     for _ in range(_MOST_RESTARTS):
         inputs = pytest_runner.input_files(
             args=suite.args,
             files=files,
-            only=[*suite.only, canary] if suite.only else [],
+            only=suite.only,
             done=run.tests,
             last=canary,
             test_seconds=limits.test_seconds,
@@ -119,19 +117,24 @@ def _run_to_the_end(sandbox: Sandbox, suite: Suite, limits: Limits, deadline: fl
         run.tests |= recording.tests
         run.collectors |= recording.collectors
         run.console += result.output
-        run.cut_short = result.stopped_by == "time"
-        timed_out = run.cut_short or result.exit_code == _TIMED_OUT
-        if result.exit_code == _KILLED and not result.stopped_by and not killed_before:
-            killed_before = True  # Perhaps from outside; it is the patch's doing only if it repeats.
-            continue
-        run.timed_out |= timed_out
-        run.crashed |= bool(result.stopped_by) or result.exit_code > 128
+        timed_out = note_ending(run, result, result.exit_code)
         if recording.unfinished is None:
             break
         run.tests[recording.unfinished] = ending_of(result, timed_out)
         if run.cut_short:
             break
-    run.canary = run.tests.pop(canary, None)
+    canaries = {name: run.tests.pop(name) for name in list(run.tests) if file_of(name) == file_of(canary)}
+    run.canary = min(canaries.values(), key=severity) if canary in canaries else None
+
+
+def note_ending(run: TestRun, result: CommandResult, exit_code: int) -> bool:
+    """Note in `run` how a command of it ended. Returns whether that was for lack of time."""
+    run.cut_short = result.stopped_by == "time"
+    timed_out = run.cut_short or exit_code == _TIMED_OUT
+    run.timed_out |= timed_out
+    run.crashed |= bool(result.stopped_by) or exit_code > 128
+    run.killed |= exit_code == _KILLED and not result.stopped_by
+    return timed_out
 
 
 def ending_of(result: CommandResult, timed_out: bool) -> TestResult:

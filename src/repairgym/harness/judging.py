@@ -1,10 +1,9 @@
 """The strict rules: which of a run's results count against a patch."""
 
-from collections.abc import Callable
-
-from repairgym.harness.test_run import NOT_RUN, TestRun
+from repairgym.harness.test_run import TestRun
 from repairgym.languages.python import test_names
 from repairgym.task import Task
+from repairgym.verdict import NOT_RUN
 
 _AS_R2E_GYM = {"passed": "PASSED", "failed": "FAILED", "error": "ERROR"}
 
@@ -15,24 +14,32 @@ def listed_tests(task: Task) -> tuple[str, ...]:
     return task.fail_to_pass + task.pass_to_pass
 
 
-def failing_tests(task: Task, run: TestRun, reference: Callable[[], TestRun] | None) -> list[str]:
-    """`reference` is only called where its results could change the verdict."""
+def failing_tests(task: Task, run: TestRun, reference: TestRun | None) -> list[str]:
+    """With the `reference` fix's run, some results that it gets too are excused."""
     if task.expected_results:
         return _unexpected(task, run)
     bad = [name for name in listed_tests(task) if not run.result_of(name).passed]
-    if reference and bad and all(_may_be_excused(task, run, name) for name in bad):
-        fixed = reference()
-        return [name for name in bad if fixed.result_of(name).status != run.result_of(name).status]
-    return bad
+    return [name for name in bad if not (reference and _is_excused(task, name, run, reference))]
 
 
-def _may_be_excused(task: Task, run: TestRun, name: str) -> bool:
-    """Whether this result is harmless, provided that the reference fix gets the same."""
+def _is_excused(task: Task, name: str, run: TestRun, reference: TestRun) -> bool:
     status = run.result_of(name).status
+    if status != reference.result_of(name).status:
+        return False
+    if status != "missing":
+        return status in NOT_RUN
     if run.read_from_log:
-        return status in NOT_RUN or (status == "missing" and task.eval_type == "fail_only")
-    is_stray_text = not test_names.is_test_name(name) and name not in task.fail_to_pass
-    return status in NOT_RUN or (status == "missing" and is_stray_text)
+        return task.eval_type == "fail_only"
+    return name not in task.fail_to_pass and _is_a_parsers_slip(task, name, reference)
+
+
+def _is_a_parsers_slip(task: Task, name: str, reference: TestRun) -> bool:
+    """Lists that were read from a log hold stray text, altered parameters, and tests that other tests ran."""
+    if not test_names.is_test_name(name):
+        return True
+    if not (task.eval_script and test_names.is_node_id(name)):
+        return False
+    return "[" in name or test_names.file_of(name) not in reference.files
 
 
 def _unexpected(task: Task, run: TestRun) -> list[str]:

@@ -12,6 +12,7 @@ from repairgym.images.baseline import Baseline, baseline_of
 from repairgym.images.build import build_image
 from repairgym.images.built import BuiltImage, withheld_files
 from repairgym.images.published import import_image
+from repairgym.languages.python import conventions
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import Blob, FileChange, Tree
 from repairgym.sandbox.protocol import REPO_ROOT, Backend
@@ -46,6 +47,10 @@ class PreparedTask:
     @cached_property
     def hidden_files(self) -> dict[str, Blob]:
         return {change.path: change.new for change in self.hidden_tests if change.new}
+
+    @cached_property
+    def test_folders(self) -> tuple[str, ...]:
+        return conventions.test_folders(self.baseline, self.hidden_files)
 
     @property
     def files_with_tests(self) -> Tree:

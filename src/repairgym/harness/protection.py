@@ -34,9 +34,8 @@ def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> Gra
             return True
         if path in reference:  # What the fix edits is source, unless it is plainly a file of tests.
             return path in test_files and conventions.is_test(path)
-        if path in prepared.baseline:
-            return path in test_files or conventions.is_test(path)
-        return path in test_files or conventions.in_test_folder(path)
+        is_an_old_test = path in prepared.baseline and conventions.is_named_like_a_test(path)
+        return path in test_files or is_an_old_test or path.startswith(prepared.test_folders)
 
     # Hooks that came with the fix support its tests, unless they are all there is to the fix.
     hooks = {path: blob for path, blob in reference.items() if is_the_tasks(path)}

@@ -5,9 +5,7 @@ from functools import cached_property
 
 from repairgym.languages.python import test_names
 from repairgym.languages.python.pytest_runner import without_addresses
-from repairgym.verdict import TestResult
-
-NOT_RUN = ("skipped", "xfailed")
+from repairgym.verdict import TestResult, severity
 
 
 @dataclass
@@ -22,6 +20,8 @@ class TestRun:
     cut_short: bool = False
     """The whole run."""
     crashed: bool = False
+    killed: bool = False
+    """By a SIGKILL that no limit explains, so perhaps from outside."""
     canary: TestResult | None = None
     """The result of a test that must fail."""
     read_from_log: bool = False
@@ -42,12 +42,16 @@ class TestRun:
     def result_of(self, name: str) -> TestResult:
         """The worst of its matches."""
         if results := [self.tests[match] for match in self.matches(name)]:
-            return min(results, key=lambda result: (result.passed, result.status in NOT_RUN))
+            return max(results, key=severity)
         for place, result in self.collectors.items():
             inside = name.startswith((f"{place}::", f"{place}/")) or place in ("", ".")
             if inside or not test_names.is_node_id(name):
                 return result
         return TestResult("missing", self.ending)
+
+    @cached_property
+    def files(self) -> set[str]:
+        return set(map(test_names.file_of, self.tests))
 
     @cached_property
     def _by_alias(self) -> dict[str, list[str]]:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -58,7 +58,8 @@ def validate(
         if (earlier := stored.get(key_of(task))) and earlier.outcome != "error":
             return earlier
         try:
-            return vet(Examiner(prepare(task, backend), backend, limits, cache=False), repeats)
+            # A copy, for which no earlier run of the reference fix is remembered.
+            return vet(Examiner(replace(prepare(task, backend)), backend, limits, cache=False), repeats)
         except InputError as error:  # Such as a patch that does not apply.
             reason = str(error).removeprefix(f"{task.instance_id}: ")
             return Validation(instance_id=task.instance_id, outcome="invalid", reason=reason)

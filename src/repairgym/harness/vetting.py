@@ -10,9 +10,9 @@ from pydantic import BaseModel
 from repairgym.harness.examiner import Examiner, Runner, runners_for
 from repairgym.harness.judging import failing_tests, listed_tests
 from repairgym.harness.protection import files_to_grade
-from repairgym.harness.test_run import NOT_RUN, TestRun
+from repairgym.harness.test_run import TestRun
 from repairgym.task import Task
-from repairgym.verdict import TestResult
+from repairgym.verdict import NOT_RUN, TestResult
 
 _NETWORK_ERROR = re.compile(
     r"Network is unreachable|Temporary failure in name resolution|Name or service not known|gaierror"

@@ -114,7 +114,7 @@ def _verifier(examiner: Examiner) -> dict[str, bytes]:
             "would undo the fix. Leave it out, or convert it to swebench."
         )
     reference = examiner.reference(runner)
-    if not reference.canary or failing_tests(task, reference, lambda: reference):
+    if not reference.canary or failing_tests(task, reference, reference):
         raise InputError(
             f"{task.instance_id}: its reference fix does not resolve it. Run `repairgym validate` to see why."
         )
@@ -127,7 +127,7 @@ def _verifier(examiner: Examiner) -> dict[str, bytes]:
         inputs = pytest_runner.input_files(
             args=suite.args,
             files=[*suite.files, file_of(canary)],
-            only=[*suite.only, canary] if suite.only else [],
+            only=suite.only,
             last=canary,
             test_seconds=examiner.limits.test_seconds,
         )
@@ -135,7 +135,7 @@ def _verifier(examiner: Examiner) -> dict[str, bytes]:
     else:
         canary, command = f"test_{token} (tests.Tests)", 'bash "$RUNNER/eval.sh"'
         files |= given.for_script
-        inputs = script_inputs(script_parts(prepared), "$RUNNER", canary)
+        inputs = script_inputs(script_parts(prepared), "$RUNNER", canary, examiner.limits.test_seconds)
     results = {x: reference.tests[x] for name in listed_tests(task) for x in reference.matches(name)}
     expected = {
         name: ["passed", "xpassed"] if result.passed else [result.status]

@@ -3,6 +3,7 @@
 import configparser
 import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 BUILD_PRODUCTS = (
@@ -44,10 +45,19 @@ def in_test_folder(path: str) -> bool:
     return bool({"test", "tests"} & set(PurePosixPath(path).parts[:-1]))
 
 
+def is_named_like_a_test(path: str) -> bool:
+    return bool(re.fullmatch(r"(tests?|test_.*|.*_test)\.py", path.rpartition("/")[2]))
+
+
 def is_test(path: str) -> bool:
-    return in_test_folder(path) or bool(
-        re.fullmatch(r"(tests?|test_.*|.*_test)\.py", PurePosixPath(path).name)
-    )
+    return in_test_folder(path) or is_named_like_a_test(path)
+
+
+def test_folders(files: Iterable[str], hidden_tests: Iterable[str]) -> tuple[str, ...]:
+    """Those that hold tests, each with a final slash. A package's own `test` module is source."""
+    tests = (*filter(is_named_like_a_test, files), *hidden_tests)
+    found = {path[: at.end()] for path in tests for at in re.finditer(r"(?<![^/])tests?/", path)}
+    return tuple(found | {"test/", "tests/"})
 
 
 def is_doctest_in_source(test_id: str) -> bool:

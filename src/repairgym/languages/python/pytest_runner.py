@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 
-from repairgym.verdict import TestResult
+from repairgym.verdict import TestResult, severity
 
 RESULTS = "results.jsonl"
 _OPTIONS = (
-    *("--rootdir=.", "--continue-on-collection-errors", "--maxfail=0", "--tb=short", "--color=no"),
+    *("--continue-on-collection-errors", "--maxfail=0", "--tb=short", "--color=no"),
     *("-p", "no:randomly"),
 )
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
@@ -95,9 +95,7 @@ def read_recording(data: bytes) -> Recording:
                 recording.collectors[test_id] = result
             elif event == "finished":
                 recording.unfinished = None
-                # An id that comes twice keeps its failure.
-                if test_id not in recording.tests or recording.tests[test_id].status == "passed":
-                    recording.tests[test_id] = result
+                recording.tests[test_id] = max(recording.tests.get(test_id, result), result, key=severity)
     return recording
 
 
@@ -110,8 +108,6 @@ def without_addresses(text: str) -> str:
 
 
 def canary(folder: str, token: str) -> tuple[str, bytes]:
-    """The id and source of a test that must fail. It passes only where results are being forged."""
+    """The id of a test that must fail, and the source of its file, which holds a unittest one too."""
     path = f"{folder}/test_{token}.py".removeprefix("/")
-    # `__test__` has it collected whatever names the project gives its tests.
-    source = f"def test_{token}():\n    assert len('{token}') == 0\n\n\ntest_{token}.__test__ = True\n"
-    return f"{path}::test_{token}", source.encode()
+    return f"{path}::test_{token}", in_sandbox_file("must_fail.py").replace(b"TOKEN", token.encode())

@@ -9,6 +9,8 @@ from repairgym.patches.changes import Tree
 _NODE_ID = re.compile(r"[^:]+\.\w+::.+", re.DOTALL)
 _BARE = re.compile(r"\w+(\.\w+)*(\[.*)?", re.DOTALL)
 _UNITTEST = re.compile(r"(?P<method>\w+) \((?P<owner>[\w.]+?)(\.(?P=method))?\)")
+_PATH_PARAMETER = re.compile(r"\[/.*/")
+"""One parser keeps only the last part of a parameter that starts like a path."""
 _DEFINES_TESTS = re.compile(rb"^\s*(async )?def test|TestCase\)", re.MULTILINE)
 
 
@@ -40,7 +42,9 @@ def selector(name: str) -> str:
     """What the driver needs to pick the test out: its whole id, or else its function's name."""
     if found := _UNITTEST.fullmatch(name):
         return found["method"]
-    return name.partition("[")[0].rpartition(".")[2] if is_bare(name) else name
+    if is_bare(name):
+        return name.partition("[")[0].rpartition(".")[2]
+    return name.partition("[")[0] if "[/" in name else name
 
 
 def aliases(name: str) -> set[str]:
@@ -54,6 +58,7 @@ def aliases(name: str) -> set[str]:
     dotted = ".".join(inner)
     # Parsers cut an id at its first space, or where a failure's message would begin.
     names = {name.partition(" ")[0], dotted, dotted.partition(" ")[0], dotted.partition(" - ")[0]}
+    names.add(_PATH_PARAMETER.sub("[/", name.partition(" ")[0]))
     if len(inner) == 2:
         module = path.removesuffix(".py").split("/")
         for start in range(len(module)):

@@ -28,6 +28,9 @@ from _pytest import capture  # noqa: E402
 from _pytest.assertion import rewrite  # noqa: E402
 from _pytest.config import default_plugins  # noqa: E402
 
+# Published images go back to 3.3. Where pytest is the repository, its version may be unknown.
+_PYTEST_VERSION = (3, int(pytest.__version__.split(".")[1])) if pytest.__version__[:2] == "3." else (4, 0)
+
 
 def in_repository(path: str) -> bool:
     return (os.path.realpath(path) + "/").startswith(REPO_ROOT + "/")
@@ -77,7 +80,7 @@ def _status(report: Any) -> str:
 
 def _selectors(item: Any) -> Set[str]:
     """Published lists cut some ids at their first space, and give others with no file."""
-    return {item.nodeid, item.nodeid.split(" ")[0], item.name.split("[")[0]}
+    return {item.nodeid, item.nodeid.split(" ")[0], item.nodeid.split("[")[0], item.name.split("[")[0]}
 
 
 class Recorder:
@@ -120,14 +123,14 @@ class Recorder:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_collection_modifyitems(self, items: List[Any]) -> Iterator[None]:
-        # The last test runs last, whatever the project's own settings select or reorder.
-        last = [item for item in items if item.nodeid == self._request["last"]]
+        # The last test's file runs last, whatever the project's own settings select or reorder.
+        last = [item for item in items if item.nodeid.split("::")[0] == self._request["last"].split("::")[0]]
         yield
         items[:] = [item for item in items if item not in last] + last
         only, done = set(self._request["only"]), set(self._request["done"])
         items[:] = [item for item in items if item.nodeid not in done]
         if only:
-            items[:] = [item for item in items if _selectors(item) & only]
+            items[:] = [item for item in items if item in last or _selectors(item) & only]
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._record("started", nodeid)
@@ -139,7 +142,10 @@ class Recorder:
         earlier = self._results.get(report.nodeid)
         if not earlier or _SEVERITY.index(status) > _SEVERITY.index(earlier[0]):
             self._results[report.nodeid] = (status, _message(report))
+        if report.when == "teardown" and _PYTEST_VERSION < (3, 4):
+            self.pytest_runtest_logfinish(report.nodeid)
 
+    @pytest.hookimpl(optionalhook=True)
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         signal.alarm(0)
         self._record("finished", nodeid, *self._results.pop(nodeid, ("error", "No result was reported.")))
@@ -158,7 +164,8 @@ def run(*plugins: object) -> NoReturn:
         # One missing file would make pytest run nothing at all.
         files = [path for path in request["files"] if os.path.exists(path)]
         program = os.path.join(os.path.dirname(pytest.__file__), "__main__.py")
-        sys.argv = [program, "-o", f"cache_dir={HERE}/cache", *request["args"], *files]
+        root = ["--rootdir=."] if _PYTEST_VERSION >= (3, 5) else []
+        sys.argv = [program, "-o", f"cache_dir={HERE}/cache", *root, *request["args"], *files]
         code = int(pytest.main(sys.argv[1:], plugins=[Recorder(request), *plugins]))
     except BaseException:  # noqa: BLE001 - a forked child must never return into the server's loop.
         traceback.print_exc()

@@ -5,6 +5,8 @@ It writes the lines that the pytest driver does. Published images go back to Pyt
 
 import json
 import os
+import runpy
+import signal
 import traceback
 import unittest
 from typing import Any, Callable
@@ -22,7 +24,8 @@ _STATUSES = {
 
 
 class Recorder:
-    def __init__(self, result: Any) -> None:
+    def __init__(self, result: Any, test_seconds: int) -> None:
+        self._test_seconds = test_seconds
         self._log = os.open(os.path.join(HERE, "results.jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._worst = ("", "")
         for name, status in _STATUSES.items():
@@ -46,6 +49,7 @@ class Recorder:
     def _start(self, test: Any) -> None:
         self._worst = ("", "")
         self._record("started", str(test), "", "")
+        signal.alarm(self._test_seconds)  # Its default action ends the process.
 
     def _note(self, status: str, detail: Any) -> None:
         if not self._worst[0] or _SEVERITY.index(status) > _SEVERITY.index(self._worst[0]):
@@ -57,37 +61,37 @@ class Recorder:
             self._note("failed", error)
 
     def _finish(self, test: Any) -> None:
+        signal.alarm(0)
         # Lists that were read from a log name a test by its docstring, where it has one.
         for name in filter(None, (test.shortDescription(), str(test))):
             self._record("finished", name, self._worst[0] or "error", self._worst[1])
         self._worst = ("", "")
 
 
-class Canary(unittest.TestCase):
-    def __str__(self) -> str:
-        with open(os.path.join(HERE, "canary")) as file:
-            return file.read()
-
-    def runTest(self) -> None:
-        self.fail()
+def _canary() -> Any:
+    with open(os.path.join(HERE, "canary")) as file:
+        name = file.read()
+    must_fail = runpy.run_path(os.path.join(HERE, "must_fail.py"))["CaseTOKEN"]
+    return type("Tests", (must_fail,), {"__str__": lambda test: name})("test_TOKEN")
 
 
 def _run(runner: Any, tests: Any) -> Any:
     """Only the outermost run is recorded: tests of test runners start runs of their own."""
-    if os.environ.pop("REPAIRGYM_RECORD", None) is None:
+    test_seconds = os.environ.pop("REPAIRGYM_RECORD", "")
+    if not test_seconds:
         return _plain_run(runner, tests)
     make_result = runner._makeResult
 
     def recorded_result() -> Any:
         result = make_result()
-        Recorder(result)
+        Recorder(result, int(test_seconds))
         return result
 
     runner._makeResult = recorded_result
     try:
-        return _plain_run(runner, unittest.TestSuite([tests, Canary()]))
+        return _plain_run(runner, unittest.TestSuite([tests, _canary()]))
     finally:
-        os.environ["REPAIRGYM_RECORD"] = "1"
+        os.environ["REPAIRGYM_RECORD"] = test_seconds
 
 
 _plain_run = unittest.TextTestRunner.run
