@@ -32,16 +32,20 @@ def validate(
     refuse_to_overwrite(tasks, out)
     selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
     limits = None if timeout is None else repairgym.Limits(test_seconds=timeout, grading_seconds=timeout)
-    with display.progress("Validating", len(selected)) as advance:
-        results = repairgym.validate(
-            selected,
-            out=out,
-            repeats=repeats,
-            backend=backend,
-            workers=workers,
-            limits=limits,
-            on_result=lambda found: advance(_summary(found)),
-        )
+    try:
+        with display.progress("Validating", len(selected)) as advance:
+            results = repairgym.validate(
+                selected,
+                out=out,
+                repeats=repeats,
+                backend=backend,
+                workers=workers,
+                limits=limits,
+                on_result=lambda found: advance(_summary(found)),
+            )
+    except KeyboardInterrupt:
+        display.say("Stopped. Finished work is kept: run the same command again to resume.")
+        raise
     counts = Counter(map(_kind, results))
     kinds = ("valid as given", "lists filled in", "tests dropped", "invalid", "error")
     display.table(("tasks", *kinds), [[len(results), *(counts[kind] for kind in kinds)]])
