@@ -93,6 +93,8 @@ def own_store(toy_image, tmp_path, monkeypatch):
     for layer in {x.digest: x for x in layers}.values():
         link_or_copy = os.link if shared.root.stat().st_dev == tmp_path.stat().st_dev else shutil.copy
         link_or_copy(shared.layer_file(layer), store.layer_file(layer))
+    # Unpacking and removing the same layers for each test would take longer than the test.
+    monkeypatch.setenv("REPAIRGYM_SCRATCH", str(shared.root.parent / "scratch"))
     monkeypatch.setenv("REPAIRGYM_HOME", str(store.root.parent))
     yield store.root
     remove_tree(store.root.parent)

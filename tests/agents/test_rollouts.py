@@ -141,7 +141,8 @@ def test_an_interrupt_closes_the_envs_and_the_run_resumes(toy_task, open_envs, t
     async def act(episode):
         if episode.sample == 2 and not interrupted.is_set():
             interrupted.set()
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            # To this thread, not the main one: the kernel may pick any.
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
             await asyncio.Event().wait()
         return SUBMIT
 

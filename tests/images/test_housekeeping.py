@@ -14,6 +14,11 @@ from repairgym.store.locks import locked
 from projects import cli
 
 
+@pytest.fixture(autouse=True)
+def own_scratch(own_store, monkeypatch):
+    monkeypatch.delenv("REPAIRGYM_SCRATCH")
+
+
 def du(*paths):
     listed = subprocess.run(["du", "-slcB1", *paths], capture_output=True, text=True, check=True).stdout
     return int(listed.splitlines()[-1].split()[0])

@@ -5,7 +5,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -170,6 +170,9 @@ def _run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
     with ThreadPoolExecutor(1, "repairgym-rollout") as thread:
         finished = thread.submit(asyncio.run, main())
         try:
+            # The kernel may give Ctrl-C to another thread, and then this one only notices it on waking.
+            while not finished.done():
+                wait([finished], timeout=0.05)
             return finished.result()
         finally:
             if not (task := started.result()).done():
