@@ -4,9 +4,11 @@ import itertools
 import os
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, closing
 from difflib import SequenceMatcher
 from pathlib import Path
+from statistics import median
 
 import repairgym
 from benchmarks import speed, workload
@@ -30,18 +32,21 @@ def similarity(task):
     """On the maintainers' fixes and tests of every starter task of this release, each against each."""
     tasks = repairgym.build([x for x in repairgym.load_tasks("starter") if x.source == task.source])
     pairs = list(itertools.combinations([patch for x in tasks for patch in (x.patch, x.test_patch)], 2))
-    values = {}
 
-    def timed(name, function):
-        def score_all():
-            values[name] = [function(*pair) for pair in pairs]
+    def timed(function, passes):
+        started = time.process_time()
+        values = [[function(*pair) for pair in pairs] for _ in range(passes)]
+        return values[0], (time.process_time() - started) * 1e3 / passes / len(pairs)
 
-        return summary(sample(score_all, 3, warm_up=0))["median_ms"] / len(pairs)
-
-    theirs = timed("difflib", lambda a, b: SequenceMatcher(None, a, b, autojunk=False).ratio())
-    ours = timed("ours", ratio)
-    assert values["ours"] == values["difflib"]
-    return {"pairs": len(pairs), "difflib_ms": theirs, "ours_ms": ours, "speedup": theirs / ours}
+    theirs, ours = [], []
+    for _ in range(15):  # In turns of about equal length, so that a slow spell falls on both.
+        expected, their_ms = timed(lambda a, b: SequenceMatcher(None, a, b, autojunk=False).ratio(), 1)
+        values, our_ms = timed(ratio, 10)
+        assert values == expected
+        theirs.append(their_ms)
+        ours.append(our_ms)
+    figures = {"difflib_ms": median(theirs), "ours_ms": median(ours)}
+    return {"pairs": len(pairs), **figures, "speedup": figures["difflib_ms"] / figures["ours_ms"]}
 
 
 def kilobytes(file, label):

@@ -39,14 +39,15 @@ def ratio_within(a: str, b: str, budget: Budget) -> float:
 
 def _longest_match(a: str, b: str, at_most: int, budget: Budget) -> tuple[int, int]:
     """The start and size of the first longest part of `a` that is in `b`; size 0 if the budget runs out."""
-    if not budget.spend(_TURN_STEPS + (len(a) + len(b)) // 8):
+    a_size, b_size = len(a), len(b)
+    if not budget.spend(_TURN_STEPS + (a_size + b_size) // 8):
         return 0, 0
-    at_most = min(at_most, len(b))
-    turn_cost = len(b) + _TURN_STEPS
+    if at_most > b_size:
+        at_most = b_size
+    turn_cost = b_size + _TURN_STEPS
     turns = allowed_turns = budget.left // turn_cost
     best_start = best = start = 0
-    probe = 1
-    a_size = len(a)
+    probe = _SHORTEST_PROBE
     # Only a window one longer than the best match so far can beat it.
     while (end := start + best + 1) <= a_size and best < at_most:
         if not turns:
@@ -63,10 +64,12 @@ def _longest_match(a: str, b: str, at_most: int, budget: Budget) -> tuple[int, i
                     probe = probe * 3 // 4
         elif (found := b.find(a[start:end])) < 0:
             start += 1
-            probe = max(_SHORTEST_PROBE, best // 2)
+            probe = best // 2 if best > 2 * _SHORTEST_PROBE else _SHORTEST_PROBE
         else:
             best_start = start
-            best += 1 + _common_length(a, end, b, found + best + 1)
+            best += 1
+            if end < a_size and b.startswith(a[end], found + best):  # Most matches go no further.
+                best += 1 + _common_length(a, end + 1, b, found + best + 1)
     budget.spend((allowed_turns - turns) * turn_cost)
     return best_start, best
 
@@ -74,12 +77,14 @@ def _longest_match(a: str, b: str, at_most: int, budget: Budget) -> tuple[int, i
 def _common_length(a: str, a_start: int, b: str, b_start: int) -> int:
     length, step = 0, 1
     most = len(a) - a_start
+    growing = True  # Steps double until one fails, and then only halve.
     while step:
         if length + step <= most and b.startswith(
             a[a_start + length : a_start + length + step], b_start + length
         ):
             length += step
-            step *= 2
+            step = step * 2 if growing else step // 2
         else:
+            growing = False
             step //= 2
     return length
