@@ -3,6 +3,8 @@
 Each message names the thing, the cause and the next step.
 """
 
+from collections.abc import Collection
+
 
 class RepairGymError(Exception):
     """Base of every error that repairgym raises on purpose."""
@@ -36,3 +38,9 @@ class PolicyError(RepairGymError):
     """The model or its server failed. There is no reward; try again."""
 
     retryable = True
+
+
+def joined(summary: str, errors: Collection[RepairGymError]) -> RepairGymError:
+    """One error for a batch that went on past these. It is the caller's fault only if they all are."""
+    kind = InputError if all(isinstance(error, InputError) for error in errors) else BuildError
+    return kind("\n\n".join([summary, *map(str, errors)]))

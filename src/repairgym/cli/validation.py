@@ -27,11 +27,12 @@ def validate(
     repos: options.Repos = None,
 ) -> None:
     """Keep the tasks whose reference fix passes and whose empty patch fails."""
+    from repairgym.harness.evaluation import one_clock
     from repairgym.harness.validation import refuse_to_overwrite, report_file
 
     refuse_to_overwrite(tasks, out)
     selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
-    limits = None if timeout is None else repairgym.Limits(test_seconds=timeout, grading_seconds=timeout)
+    limits = None if timeout is None else one_clock(timeout)
     try:
         with display.progress("Validating", len(selected)) as advance:
             results = repairgym.validate(

@@ -61,6 +61,13 @@ def load_tasks(
     return loaded
 
 
+def checked_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
+    index, count = shard or (0, 1)
+    if not 0 <= index < count:
+        raise InputError(f"There is no shard {index}/{count}. Give I/N with I from 0 to N-1, such as 0/4.")
+    return index, count
+
+
 def write_tasks(tasks: Iterable[Task], path: str | os.PathLike[str]) -> int:
     """Write JSON Lines that load as the same tasks, and give their number."""
     # A column that was left out stays so: `validate` fills in a missing list, but not an empty one.
@@ -101,11 +108,7 @@ class _Selection:
     def __init__(self, ids: Iterable[str] | None, limit: int | None, shard: tuple[int, int] | None) -> None:
         if limit is not None and limit < 1:
             raise InputError(f"The limit is {limit}. Give 1 or more, or leave it out to take every task.")
-        index, count = shard or (0, 1)
-        if not 0 <= index < count:
-            raise InputError(
-                f"There is no shard {index}/{count}. Give I/N with I from 0 to N-1, such as 0/4."
-            )
+        index, count = checked_shard(shard)
         self._wanted = dict.fromkeys([ids] if isinstance(ids, str) else () if ids is None else ids)
         if ids is not None and not self._wanted:
             raise InputError(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from repairgym.datasets.tasks import TaskSource, load_tasks
-from repairgym.errors import BuildError, InputError, RepairGymError
+from repairgym.errors import RepairGymError, joined
 from repairgym.executors.local import run_jobs
 from repairgym.harness.prepare import prepare
 from repairgym.sandbox.backends import get_backend
@@ -43,8 +43,5 @@ def build(
         if on_result:
             on_result(*((task, result) if isinstance(result, RepairGymError) else (result, None)))
     if errors:
-        kind = InputError if all(isinstance(error, InputError) for error in errors) else BuildError
-        raise kind(
-            "\n\n".join([f"{len(errors)} of {len(selected)} tasks could not be built.", *map(str, errors)])
-        )
+        raise joined(f"{len(errors)} of {len(selected)} tasks could not be built.", errors)
     return [built[instance_id] for instance_id in selected.ids]

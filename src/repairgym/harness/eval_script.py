@@ -4,7 +4,7 @@ import re
 import secrets
 import shlex
 
-from repairgym.datasets.formats.scripts import applying, eval_script
+from repairgym.datasets.formats.scripts import END, START, applying, eval_script
 from repairgym.errors import InputError
 from repairgym.harness.hidden_tests import (
     RUNNER_DIR,
@@ -23,7 +23,6 @@ from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits, Sandbox
 from repairgym.store.image import Image
 from repairgym.task import Task
 
-START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
 _EXIT_CODE = ">>>>> Test Exit Code"
 _LOG_BYTES = 32 << 20
 # With no network, an install in a script should fail at once rather than retry.

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from repairgym.datasets.predictions import PredictionSource, load_predictions
-from repairgym.datasets.tasks import TaskSource, load_tasks
+from repairgym.datasets.tasks import TaskSource, checked_shard, load_tasks
 from repairgym.errors import InputError
 from repairgym.executors.local import check_workers
 from repairgym.harness.batch.folder import Folder
@@ -62,11 +62,7 @@ def evaluate(
     it lets shards share one `out`. `run_id` and `report_dir` put files where SWE-bench's harness has them.
     One task's failure is an `error` in the report, and stops no other.
     """
-    if rules not in get_args(Rules):
-        raise InputError(f"rules is {rules!r}. Give {' or '.join(get_args(Rules))}.")
-    index, count = shard or (0, 1)
-    if not 0 <= index < count:
-        raise InputError(f"There is no shard {index}/{count}. Give I/N with I from 0 to N-1, such as 0/4.")
+    index, count = checked_shard(shard)
     check_workers(workers)
     limits = limits or (one_clock(OFFICIAL_TIMEOUT) if rules == "swebench" else Limits())
     # The folder is the only cache, so that a new one means a new run of every test.

@@ -70,7 +70,7 @@ class Grader:
         if not isinstance(self.limits, Limits):
             raise InputError(f"limits is {self.limits!r}. Give a repairgym.Limits.")
         if self.rules not in get_args(Rules):
-            raise InputError(f"rules is {self.rules!r}. Give one of {', '.join(get_args(Rules))}.")
+            raise InputError(f"rules is {self.rules!r}. Give {' or '.join(get_args(Rules))}.")
         if self.rules == "swebench":
             if self.full_suite:
                 raise InputError(

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     import git
 
 log = logging.getLogger(__name__)
-_COMMIT_ID = re.compile(r"[0-9a-f]{40}")
+FULL_COMMIT_ID = re.compile(r"[0-9a-f]{40}")
 
 
 def commit_id(location: str, revision: str) -> str:
     """A full id names the same files everywhere and for ever; anything else must be looked up."""
-    if _COMMIT_ID.fullmatch(revision):
+    if FULL_COMMIT_ID.fullmatch(revision):
         return revision
     with _commit(location, revision) as (_, commit):
         return commit
@@ -106,7 +106,7 @@ def _fetch(run: "git.Git", url: str, revision: str) -> None:
     log.info("Fetching %s", url)
     run.update_environment(GIT_TERMINAL_PROMPT="0", GIT_ALLOW_PROTOCOL="file:git:http:https:ssh")
     run.init("--bare")
-    if _COMMIT_ID.fullmatch(revision):
+    if FULL_COMMIT_ID.fullmatch(revision):
         with suppress(git.GitCommandError):  # Not every server hands out single commits.
             run.fetch("--depth=1", url, revision)
             return

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from repairgym.datasets.tasks import TaskSource, load_tasks
-from repairgym.errors import BuildError, InputError, RepairGymError
+from repairgym.errors import InputError, RepairGymError, joined
 from repairgym.executors.local import run_jobs
 from repairgym.images.published import import_image
 from repairgym.images.pulled import pull
@@ -58,7 +58,6 @@ def pull_images(
             tags[wanted[number]] = result
         report(wanted[number], result)
     if errors:
-        kind = InputError if all(isinstance(error, InputError) for error in errors.values()) else BuildError
-        causes = [f"{name}: {error}" for name, error in errors.items()]
-        raise kind("\n\n".join([f"{len(errors)} of {len(wanted)} images could not be imported.", *causes]))
+        causes = [type(error)(f"{name}: {error}") for name, error in errors.items()]
+        raise joined(f"{len(errors)} of {len(wanted)} images could not be imported.", causes)
     return {name: tags[name] for name in wanted.values()}

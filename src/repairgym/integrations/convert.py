@@ -6,7 +6,7 @@ from pathlib import Path
 
 from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows, write_tasks
-from repairgym.errors import BuildError, InputError, RepairGymError
+from repairgym.errors import InputError, RepairGymError, joined
 from repairgym.executors.local import check_workers, run_jobs
 from repairgym.harness.examiner import Examiner
 from repairgym.harness.prepare import prepare, require_tests
@@ -74,8 +74,7 @@ def convert_tasks(
     if format == "swebench" and converted:
         write_rows(map(swebench_rows.row, converted), out)
     if errors:
-        kind = InputError if all(isinstance(error, InputError) for error in errors.values()) else BuildError
         rest = f" The others are in {os.fspath(out)}." if converted else ""
         summary = f"{len(errors)} of {len(selected)} tasks could not be converted.{rest}"
-        raise kind("\n\n".join([summary, *map(str, errors.values())]))
+        raise joined(summary, errors.values())
     return len(converted)

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from repairgym.files import content_key
 
+START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
+
 
 def eval_script(commands: Sequence[str], *, folder: str, setup: Sequence[str] = ()) -> str:
     """The commands stop at the first that fails, and the end marker is printed even so."""
@@ -13,12 +15,12 @@ def eval_script(commands: Sequence[str], *, folder: str, setup: Sequence[str] = 
         "set -xo pipefail",
         f"cd {shlex.quote(folder)}",
         *setup,
-        ": '>>>>> Start Test Output'",
+        f": '{START}'",
         "(",
         "set -e +uo pipefail",
         *commands,
         ")",
-        ": '>>>>> End Test Output'",
+        f": '{END}'",
     ]
     return "\n".join(lines) + "\n"
 

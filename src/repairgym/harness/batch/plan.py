@@ -5,7 +5,6 @@ A report only ever reads results through a plan's keys, so a stale one cannot en
 
 import json
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,7 @@ from repairgym.datasets.predictions import Prediction
 from repairgym.errors import RepairGymError
 from repairgym.files import content_key
 from repairgym.harness.grading import RULES_VERSION
-from repairgym.images.git import commit_id
+from repairgym.images.git import FULL_COMMIT_ID, commit_id
 from repairgym.sandbox.protocol import Limits
 from repairgym.task import Task
 from repairgym.verdict import Rules
@@ -25,8 +24,6 @@ from repairgym.verdict import Rules
 Key = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
 Predictions = Mapping[str, Sequence[Prediction]] | None
 """Each task's samples; None stands for the reference fixes."""
-
-_FULL_COMMIT_ID = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,7 +127,7 @@ def _task_key(task: Task) -> str:
         with suppress(RepairGymError):  # The build says what is wrong.
             row["base_commit"] = commit_id(task.location, task.base_commit)  # A branch moves.
     # A commit's id names the same files in every clone, wherever a machine keeps it.
-    if _FULL_COMMIT_ID.fullmatch(row["base_commit"]) and not task.location.startswith("pypi:"):
+    if FULL_COMMIT_ID.fullmatch(row["base_commit"]) and not task.location.startswith("pypi:"):
         del row["source"]
     return content_key(json.loads(json.dumps(row, default=str)))
 
