@@ -2,8 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(PYTHON) scripts/install.py
+# All but vLLM, whose wheel needs a GPU and pins its own torch.
+EVERYTHING := --extra ray --extra swebench --extra train --extra trl --group dev
 
-.PHONY: demo install install-train test lint bench bench-endurance lock
+.PHONY: demo install install-train test test-all lint bench bench-endurance lock
 
 demo: install
 	@$(BIN)/repairgym demo
@@ -15,11 +17,15 @@ install-train:
 	@$(INSTALL) --extra train
 
 test:
-	@$(INSTALL) --extra train --extra swebench --group dev
+	@$(INSTALL) $(EVERYTHING)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not thorough"
+
+test-all:
+	@$(INSTALL) $(EVERYTHING)
 	$(BIN)/pytest -n 2 --dist loadfile
 
 lint:
-	@$(INSTALL) --extra train --extra swebench --group dev
+	@$(INSTALL) $(EVERYTHING)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -34,5 +40,5 @@ bench-endurance:
 		--only native_resets native_chain docker_resets docker_chain loading
 
 lock: install
-	$(BIN)/uv pip compile pyproject.toml --all-extras --group dev --universal \
+	$(BIN)/uv pip compile pyproject.toml $(EVERYTHING) --universal \
 		--python-version 3.11 --no-header --no-annotate --quiet -o constraints.txt

@@ -167,6 +167,11 @@ class Task(BaseModel):
         return self.image if self.image and not self.image.startswith(f"{OUR_IMAGES}:") else None
 
     @property
+    def project(self) -> str:
+        """The same for every task of one repository, whatever its commit or release."""
+        return self.repo or (self.source or self.image or "").partition("==")[0]
+
+    @property
     def location(self) -> str:
         """Where the snapshot comes from."""
         return self.source or f"https://github.com/{self.repo}.git"

@@ -1,11 +1,12 @@
 """The record of one episode, as plain data."""
 
-from typing import Any, Literal, Self
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, model_validator
 
 Message = dict[str, Any]
-"""A chat message with a `role` and a `content`."""
+"""An OpenAI-style chat message: a `role`, a `content` that is text, and the keys of native tool calls."""
 
 
 class TokenSequence(BaseModel):
@@ -28,6 +29,46 @@ class TokenSequence(BaseModel):
         return self
 
 
+class Turn(BaseModel):
+    """What is known of one reply beyond its message."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    action: str | None = None
+    """What the env was given, where that is not the message's `content`."""
+    calls: list[dict[str, Any]] = []
+    """The `name` and `arguments` of each tool call in the action, whatever its syntax."""
+    prompt_tokens: int = 0
+    sampled_tokens: int = 0
+    """Both are 0 where the policy does not count tokens."""
+    cut_off: bool = False
+    policy_seconds: float = 0.0
+    env_seconds: float = 0.0
+
+
+class Exchange(NamedTuple):
+    """A reply, and the messages that answered it."""
+
+    reply: Message
+    turn: Turn
+    observations: list[Message]
+
+    @property
+    def action(self) -> str:
+        return str(self.reply["content"] if self.turn.action is None else self.turn.action)
+
+
+class TestOutcome(BaseModel):
+    __test__ = False
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    status: str
+    message: str = ""
+    is_target: bool = False
+    """The test is in FAIL_TO_PASS."""
+
+
 class Trajectory(BaseModel):
     """One attempt at one task. Fields that a later release adds are kept as attributes."""
 
@@ -35,6 +76,8 @@ class Trajectory(BaseModel):
 
     repairgym_format: Literal[1] = 1
     instance_id: str
+    repo: str = ""
+    """The task's `repo`, or else its source without a version."""
     sample: int = 0
     """Which attempt at the task this is, from 0."""
 
@@ -51,15 +94,24 @@ class Trajectory(BaseModel):
     log_only: bool = False
     """The verdict rests on console output, which the patch itself could have printed."""
     patch: str = ""
+    reason: str = ""
+    """Why the patch did not resolve the task."""
+    tests: list[TestOutcome] = []
+    """The first of the targets, and of the other hidden tests that count against the patch."""
+    test_counts: dict[str, int] = {}
+    """How many of all the hidden tests had each status."""
     stop_reason: str | None = None
     truncated: bool = False
-    """A limit on steps or tokens ended the episode."""
+    """A limit on steps, tokens or time ended the episode."""
     error: str | None = None
     attempts: int = 1
     timings: dict[str, float] = {}
-    """Seconds spent in `reset`, in the `policy` and in the `env` (tools and grading)."""
+    """Seconds spent in `reset`, in the `policy`, in the `env`'s tools and in `grading`."""
 
     messages: list[Message] = []
+    """As the model saw them. Observations are `user` messages, or `tool` messages after native calls."""
+    turns: list[Turn] = []
+    """One for each `assistant` message."""
     tools: list[dict[str, Any]] = []
     tokens: list[TokenSequence] = []
     """One sequence, and one more for each time that the history was rewritten. Empty for text policies."""
@@ -76,4 +128,11 @@ class Trajectory(BaseModel):
 
     @property
     def sampled_tokens(self) -> int:
-        return sum(sum(sequence.loss_mask) for sequence in self.tokens)
+        counted = sum(turn.sampled_tokens for turn in self.turns)
+        return counted or sum(sum(sequence.loss_mask) for sequence in self.tokens)
+
+    def exchanges(self) -> Iterator[Exchange]:
+        starts = [at for at, message in enumerate(self.messages) if message["role"] == "assistant"]
+        for number, (start, end) in enumerate(zip(starts, [*starts[1:], None], strict=False)):
+            turn = self.turns[number] if number < len(self.turns) else Turn()
+            yield Exchange(self.messages[start], turn, self.messages[start + 1 : end])

@@ -15,7 +15,7 @@ from repairgym.sandbox.protocol import Limits
 
 ConfigSource: TypeAlias = "EpisodeConfig | Mapping[str, Any] | str | os.PathLike[str] | None"
 
-OPERATIONAL = ("backend", "workers", "retries")
+OPERATIONAL = ("backend", "executor", "workers", "retries")
 """Settings that decide how episodes are run but not what they are, so a resumed run may change them."""
 _ENV_SETTINGS = ("backend", "max_steps", "command_timeout", "toolset", "reward", "system_prompt", "limits")
 
@@ -48,6 +48,7 @@ class EpisodeConfig(BaseModel):
     dtype: Literal["float32", "bfloat16"] | None = None
     seed: int = 0
 
+    executor: str = "local"
     workers: int = Field(default=4, ge=1)
     retries: int = Field(default=2, ge=0)
 

@@ -14,6 +14,7 @@ from repairgym.agents.loop import make_env, play_episode
 from repairgym.agents.policy import Policy
 from repairgym.agents.specs import PolicySource, load_policy
 from repairgym.datasets.runs import Run, append_episode, load_run, lock_folder, resume_rollout
+from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import RepairGymError
 from repairgym.files import content_key
@@ -96,7 +97,7 @@ async def _play_all(
     in_memory: dict[tuple[str, int], Trajectory] = {}
     with ExitStack() as stack:
         folder = None if out is None else stack.enter_context(lock_folder(out))
-        graded = resume_rollout(folder, described, may_change=OPERATIONAL) if folder else set()
+        graded = resume_rollout(folder, described, tasks, may_change=OPERATIONAL) if folder else set()
         queue = (job for job in wanted if (job[0].instance_id, job[1]) not in graded)
 
         async def work() -> None:
@@ -117,7 +118,9 @@ async def _play_all(
             raise failures.exceptions[0] from failures.exceptions[0].__cause__
         if folder:
             return load_run(folder)
-    return Run(described, None, [in_memory[task.instance_id, sample] for task, sample in wanted])
+    return Run(
+        described, None, [in_memory[task.instance_id, sample] for task, sample in wanted], TaskList(tasks)
+    )
 
 
 async def _play_with_retries(task: Task, sample: int, policy: Policy, config: RolloutConfig) -> Trajectory:

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 import os
 import sys
 from collections.abc import Awaitable, Sequence
@@ -11,7 +10,8 @@ from typing import TypeAlias
 from repairgym.agents.config import EpisodeConfig, qualified_name
 from repairgym.agents.policy import Episode, Policy, PolicyFunction, Reply
 from repairgym.agents.reference import ReferencePolicy
-from repairgym.errors import InputError, SetupError
+from repairgym.errors import InputError
+from repairgym.extras import require_extra
 from repairgym.task import Task
 
 PolicySource: TypeAlias = str | Policy | type[Policy] | PolicyFunction
@@ -24,21 +24,13 @@ def load_policy(source: PolicySource, tasks: Sequence[Task], config: EpisodeConf
         case ["reference"]:
             return ReferencePolicy(tasks, config.backend or "auto")
         case ["hf", model] if model:
-            require_train_extra(f"The policy {source}")
+            require_extra("train", f"The policy {source}")
             from repairgym.agents.hf import HFPolicy, load_model
 
             return HFPolicy(*load_model(model, config.dtype), config, name=source)
         case ["python", target]:
             return _as_policy(_import_object(target), source)
     raise InputError(f"There is no policy {source!r}. Give reference, hf:MODEL or python:module:object.")
-
-
-def require_train_extra(user: str) -> None:
-    if missing := [name for name in ("torch", "transformers") if not importlib.util.find_spec(name)]:
-        raise SetupError(
-            f"{user} needs {' and '.join(missing)}. "
-            "Run `pip install 'repairgym[train]'`, or `uv sync --extra train` in a clone."
-        )
 
 
 class _FunctionPolicy(Policy):

@@ -7,7 +7,8 @@ import typer
 
 import repairgym
 from repairgym.cli import display, options
-from repairgym.cli.episodes import build_with_progress, play_with_progress
+from repairgym.cli.building import build_with_progress
+from repairgym.cli.episodes import play_with_progress
 
 _TASKS = ("sqlparse-0.4.4-deepcopy", "sqlparse-0.4.4-nested-order", "tabulate-0.9.0-tuple-widths")
 _NEXT = """\

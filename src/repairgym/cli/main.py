@@ -4,18 +4,31 @@ import os
 import signal
 import sys
 
-from repairgym.cli import demo, display, doctor, episodes, evaluation, images, options, tasks, validation
+from repairgym.cli import (
+    building,
+    demo,
+    display,
+    doctor,
+    episodes,
+    evaluation,
+    exports,
+    images,
+    options,
+    tasks,
+    training,
+    validation,
+)
 from repairgym.errors import InputError, RepairGymError
 
 app = options.group("The gym where language-model agents learn to repair real software.")
 app.command()(doctor.doctor)
 app.command()(demo.demo)
-app.command()(episodes.build)
+app.command()(building.build)
 app.command()(validation.validate)
 app.add_typer(evaluation.app)
 app.command()(episodes.rollout)
-app.command()(episodes.export)
-app.command()(episodes.train)
+app.command()(exports.export)
+app.command()(training.train)
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(images.app, name="images")
 

@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,12 +17,17 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from repairgym.datasets.rows import Row
+from repairgym.datasets.task_list import TaskList
+from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
+from repairgym.task import Task
 from repairgym.trajectory import Trajectory
 
 MANIFEST = "run.json"
 EPISODES = "episodes.jsonl"
+TASKS = "run-tasks.jsonl"
+"""Not `tasks.jsonl`, which is what a user's own file in that folder would be called."""
 _FORMAT = 1
 
 
@@ -33,6 +39,14 @@ class Run:
     path: Path | None
     _episodes: Sequence[Trajectory | int] = field(repr=False)
     """Each episode, or where its line starts."""
+    _tasks: TaskList | None = field(default=None, repr=False)
+
+    @cached_property
+    def tasks(self) -> TaskList:
+        """The tasks that were played, with their reference fixes."""
+        if self.path and (self.path / TASKS).exists() and self.config.get("tasks"):
+            return load_tasks(self.path / TASKS)
+        return self._tasks or TaskList()
 
     def __len__(self) -> int:
         return len(self._episodes)
@@ -67,7 +81,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 
 def resume_rollout(
-    folder: Path, config: Mapping[str, Any], *, may_change: Sequence[str]
+    folder: Path, config: Mapping[str, Any], tasks: Sequence[Task], *, may_change: Sequence[str]
 ) -> set[tuple[str, int]]:
     """Ready a locked folder, and return the task and sample of each episode that needs no further try."""
     is_foreign = (folder / EPISODES).exists() and not (folder / MANIFEST).exists()
@@ -77,6 +91,8 @@ def resume_rollout(
     if not graded:
         # Errors alone do not bind a folder to the settings that may have caused them.
         (folder / EPISODES).unlink(missing_ok=True)
+    if not (graded and (folder / TASKS).exists()):
+        write_tasks(tasks, folder / TASKS)
     return graded
 
 

@@ -7,26 +7,15 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from repairgym.errors import InputError, RepairGymError, SetupError
+from repairgym.errors import RepairGymError, SetupError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def check_workers(workers: int | None) -> None:
-    if workers is not None and not (isinstance(workers, int) and workers > 0):
-        raise InputError(f"workers is {workers!r}. Give a whole number of at least 1.")
-
-
-def run_jobs(
+def run_on_threads(
     job: Callable[[Item], Result], items: Sequence[Item], workers: int | None
 ) -> Generator[tuple[Item, Result | RepairGymError], None, None]:
-    """Each item with its result or error, as they finish. One item's failure cancels nothing.
-
-    A `SetupError` would meet every item, so it is raised. When the caller stops, no further job starts.
-    An item is only read when its turn comes, so `items` may be far larger than memory.
-    """
-    check_workers(workers)
     waiting, taking = iter(range(len(items))), threading.Lock()
     finished = queue.SimpleQueue[tuple[Item, Result | RepairGymError] | BaseException]()
     stop = threading.Event()

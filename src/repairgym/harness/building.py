@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import RepairGymError, joined
-from repairgym.executors.local import run_jobs
+from repairgym.executors.jobs import run_jobs
 from repairgym.harness.prepare import prepare
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend

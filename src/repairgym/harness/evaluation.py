@@ -11,7 +11,7 @@ from typing import Any
 from repairgym.datasets.predictions import PredictionSource, load_predictions
 from repairgym.datasets.tasks import TaskSource, checked_shard, load_tasks
 from repairgym.errors import InputError
-from repairgym.executors.local import check_workers
+from repairgym.executors.jobs import check_workers
 from repairgym.harness.batch.folder import Folder
 from repairgym.harness.batch.jobs import Runner
 from repairgym.harness.batch.merging import merge

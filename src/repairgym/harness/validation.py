@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from repairgym.datasets.tasks import TaskSource, load_tasks, write_tasks
 from repairgym.errors import InputError, RepairGymError
-from repairgym.executors.local import run_jobs
+from repairgym.executors.jobs import run_jobs
 from repairgym.files import content_key, write_atomically
 from repairgym.harness.examiner import Examiner
 from repairgym.harness.grading import RULES_VERSION

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import InputError, RepairGymError, joined
-from repairgym.executors.local import run_jobs
+from repairgym.executors.jobs import run_jobs
 from repairgym.images.published import import_image
 from repairgym.images.pulled import pull
 from repairgym.images.sources import is_image_name

@@ -7,7 +7,7 @@ from pathlib import Path
 from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows, write_tasks
 from repairgym.errors import InputError, RepairGymError, joined
-from repairgym.executors.local import check_workers, run_jobs
+from repairgym.executors.jobs import check_workers, run_jobs
 from repairgym.harness.examiner import Examiner
 from repairgym.harness.prepare import prepare, require_tests
 from repairgym.integrations import harbor, swebench_rows

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from repairgym.agents.config import OPERATIONAL, ConfigSource
 from repairgym.agents.loop import make_env
 from repairgym.agents.rollouts import fingerprint_tasks
-from repairgym.agents.specs import require_train_extra
 from repairgym.datasets.runs import MANIFEST, load_run, lock_folder, save_config
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import InputError, RepairGymError
+from repairgym.extras import require_extra
 from repairgym.harness.examiner import runners_for
 from repairgym.rl.config import CPU_SIZES, TrainConfig
 from repairgym.rl.metrics import StepMetrics
@@ -55,7 +55,7 @@ def train(
     make_env(tasks[0], loaded).close()
     if not loaded.trust_logs:
         _refuse_log_only(tasks)
-    require_train_extra("Training")
+    require_extra("train", "Training")
     name = os.path.expanduser(model).removeprefix("hf:")
     loaded = _fit_to_device(loaded)
     # A new run loads its model first, so that a wrong name leaves no folder behind.

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from repairgym.errors import BuildError, InputError, RepairGymError
-from repairgym.executors.local import run_jobs
+from repairgym.executors.jobs import run_jobs
 from repairgym.harness.batch.folder import Folder
 from repairgym.harness.batch.plan import Job
 from repairgym.harness.batch.stopping import StoppableBackend
