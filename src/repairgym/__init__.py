@@ -26,6 +26,8 @@ _HOMES = {
     "images.housekeeping": ("list_images", "prune_images"),
     "images.pulling": ("pull_images",),
     "integrations.convert": ("convert_tasks",),
+    "mining.mine": ("mine",),
+    "mining.synthesis.synth": ("synth",),
     "rl.config": ("TrainConfig",),
     "rl.training": ("train",),
     "sandbox.backends": ("get_backend",),
@@ -33,6 +35,7 @@ _HOMES = {
     "task": ("Recipe", "Task"),
     "trajectory": ("Trajectory",),
     "verdict": ("Verdict",),
+    "viewer.page": ("view",),
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
@@ -67,6 +70,8 @@ if TYPE_CHECKING:
     from repairgym.images.housekeeping import list_images as list_images, prune_images as prune_images
     from repairgym.images.pulling import pull_images as pull_images
     from repairgym.integrations.convert import convert_tasks as convert_tasks
+    from repairgym.mining.mine import mine as mine
+    from repairgym.mining.synthesis.synth import synth as synth
     from repairgym.rl.config import TrainConfig as TrainConfig
     from repairgym.rl.training import train as train
     from repairgym.sandbox.backends import get_backend as get_backend
@@ -74,6 +79,7 @@ if TYPE_CHECKING:
     from repairgym.task import Recipe as Recipe, Task as Task
     from repairgym.trajectory import Trajectory as Trajectory
     from repairgym.verdict import Verdict as Verdict
+    from repairgym.viewer.page import view as view
 else:
 
     def __getattr__(name):

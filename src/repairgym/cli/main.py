@@ -13,10 +13,13 @@ from repairgym.cli import (
     evaluation,
     exports,
     images,
+    mining,
     options,
+    synthesis,
     tasks,
     training,
     validation,
+    viewing,
 )
 from repairgym.errors import InputError, RepairGymError
 
@@ -26,9 +29,12 @@ app.command()(demo.demo)
 app.command()(building.build)
 app.command()(validation.validate)
 app.add_typer(evaluation.app)
+app.add_typer(mining.app)
+app.add_typer(synthesis.app)
 app.command()(episodes.rollout)
 app.command()(exports.export)
 app.command()(training.train)
+app.add_typer(viewing.app)
 app.add_typer(tasks.app, name="tasks")
 app.add_typer(images.app, name="images")
 

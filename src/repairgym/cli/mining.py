@@ -1,0 +1,5 @@
+"""`mine`."""
+
+import typer
+
+app = typer.Typer()

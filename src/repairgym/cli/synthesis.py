@@ -1,0 +1,5 @@
+"""`synth`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`view`."""
+
+import typer
+
+app = typer.Typer()
