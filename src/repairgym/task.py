@@ -13,6 +13,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 OUR_IMAGES = "repairgym"
 """The repository part of the tags that our images have."""
+DIFFICULTY_COLUMNS = {"solve_rate", "solve_attempts", "solve_policy"}
+"""They tell of past runs and not of the task, so no key for a cache or for resuming holds them."""
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _PYTHON_LIST = re.compile(rf"\s*+\[\s*+(?:{_QUOTED}\s*+(?:,\s*+|(?=\])))*+\]\s*+")
 
@@ -99,6 +101,16 @@ class ReleaseFix(_Strict):
     """How many tests the fix must turn from failing to passing."""
 
 
+class ContextFile(_Strict):
+    """A file of the snapshot, carried in the row."""
+
+    path: _Path
+    text: str
+
+
+StatementOrigin = Literal["issue", "back-translation", "failing-tests", "commit-message"]
+
+
 class Task(BaseModel):
     """One bug to repair. Columns that repairgym does not know are kept as attributes."""
 
@@ -134,6 +146,19 @@ class Task(BaseModel):
     """R2E-Gym's rule, in place of the two lists: exactly these tests run, each PASSED, FAILED or ERROR."""
     recipe: Recipe | None = None
     release_fix: ReleaseFix | None = None
+    context_files: Annotated[tuple[ContextFile, ...], BeforeValidator(as_list)] = ()
+    """Makes the task similarity-only: it is never built, and these files are all that Patch-v0 has."""
+    statement_origin: StatementOrigin | None = None
+    statement_source: str | None = None
+    """The issues that `problem_statement` was taken from, or the policy that wrote it."""
+    unstated_names: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """Names that the fix introduces and the tests need, but that the statement never gives."""
+    test_author: str | None = None
+    """The policy that wrote `test_patch`, for a fix that came without tests."""
+    solve_rate: float | None = Field(default=None, ge=0, le=1)
+    """The share of `solve_attempts` episodes in which `solve_policy` resolved the task."""
+    solve_attempts: int | None = Field(default=None, ge=1)
+    solve_policy: str | None = None
     repairgym_format: Literal[1] = 1
 
     @model_validator(mode="before")
@@ -153,13 +178,26 @@ class Task(BaseModel):
     def _names_a_snapshot(self) -> Self:
         if "\0" in self.location + self.base_commit:
             raise ValueError("`source`, `repo` or `base_commit` holds a NUL character; remove it")
-        if self.published_image:
+        if self.published_image or self.similarity_only:
             return self
         if not (self.source or self.repo):
             raise ValueError("give `repo`, or `source` (a git URL or path, or pypi:NAME==VERSION)")
         if not self.base_commit and not self.location.startswith("pypi:"):
             raise ValueError("`base_commit` is missing; a git source needs the commit to start from")
         return self
+
+    @model_validator(mode="after")
+    def _has_one_way_to_be_graded(self) -> Self:
+        if self.similarity_only and (self.fail_to_pass or self.expected_results):
+            raise ValueError("`context_files` is for a task without tests; remove it, or the test lists")
+        if self.similarity_only and not (self.patch or "").strip():
+            raise ValueError("`patch` is empty; a task with `context_files` is graded by similarity to it")
+        return self
+
+    @property
+    def similarity_only(self) -> bool:
+        """It has no tests and no image, so only Patch-v0 plays it."""
+        return bool(self.context_files)
 
     @property
     def published_image(self) -> str | None:
