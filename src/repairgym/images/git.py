@@ -3,6 +3,7 @@
 import datetime
 import logging
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 FULL_COMMIT_ID = re.compile(r"[0-9a-f]{40}")
+_clones: dict[str, Path] = {}
+_cloning = threading.Lock()
 
 
 def commit_id(location: str, revision: str) -> str:
@@ -48,7 +51,7 @@ def read_commit(location: str, revision: str) -> Snapshot:
         project = Project(files)
         if not versions.reads_tags(project):
             return Snapshot(files, date, None)
-        if not _local_folder(location):
+        if ":" in location.partition("/")[0]:
             _fetch_tags(run, location, commit)
         return Snapshot(files, date, _tagged_version(run, commit) or versions.version_without_tags(project))
 
@@ -67,37 +70,65 @@ def _fetch_tags(run: "git.Git", url: str, commit: str) -> None:
 
 
 def _local_folder(location: str) -> Path | None:
-    return Path(location).expanduser() if ":" not in location.partition("/")[0] else None
+    if ":" in location.partition("/")[0]:
+        return _clones.get(location)
+    return Path(location).expanduser()
+
+
+@contextmanager
+def opened(location: str) -> Iterator["git.Git"]:
+    """git, run in the whole history. A URL is cloned once a process, and its commits then come from there."""
+    with _cloning:
+        if not _local_folder(location):
+            folder = Scratch.current().new_folder()
+            with _git_in(folder, location) as run:
+                _fetch(run, location, "HEAD")
+            _clones[location] = folder
+    with _git_in(_local_folder(location), location) as run:
+        yield run
 
 
 @contextmanager
 def _commit(location: str, revision: str) -> Iterator[tuple["git.Git", str]]:
     """git, run in a repository that holds the commit, and the commit's full id."""
+    if revision.startswith("-"):
+        raise BuildError(f"{location!r} at {revision!r} is no repository and commit. Correct the task's row.")
+    local = _local_folder(location)
+    if location in _clones:
+        with _git_in(local, location) as run:  # The clone may be older than the commit.
+            local = local if FULL_COMMIT_ID.fullmatch(revision) and _look_up(run, revision) else None
+    # Checked here, because git would go on to a repository further up.
+    if local and not location.startswith("-") and not any((local / x).exists() for x in (".git", "HEAD")):
+        raise BuildError(f"{location} is not a git repository. Correct the task's `source`.")
+    with Scratch.current().temporary_folder() as folder, _git_in(local or folder, location) as run:
+        if not local:
+            _fetch(run, location, revision)
+        run.rev_parse("--git-dir")
+        if not (found := _look_up(run, revision)):
+            raise BuildError(f"{location} has no commit {revision}. Correct `base_commit`, or fetch it.")
+        yield run, found
+
+
+def _look_up(run: "git.Git", revision: str) -> str:
+    return str(run.rev_parse("--verify", "--quiet", f"{revision}^{{commit}}", with_exceptions=False))
+
+
+@contextmanager
+def _git_in(folder: Path | None, location: str) -> Iterator["git.Git"]:
     try:
         import git
     except ImportError as error:
         raise SetupError("Tasks from git repositories need the git program. Install git.") from error
-    if location.startswith("-") or revision.startswith("-"):
-        raise BuildError(f"{location!r} at {revision!r} is no repository and commit. Correct the task's row.")
-    local = _local_folder(location)
-    # Checked here, because git would go on to a repository further up.
-    if local and not any((local / name).exists() for name in (".git", "HEAD")):
-        raise BuildError(f"{location} is not a git repository. Correct the task's `source`.")
-    with Scratch.current().temporary_folder() as folder:
-        run = git.Git(local or folder)
-        try:
-            if not local:
-                _fetch(run, location, revision)
-            run.rev_parse("--git-dir")
-            found = run.rev_parse("--verify", "--quiet", f"{revision}^{{commit}}", with_exceptions=False)
-            if not found:
-                raise BuildError(f"{location} has no commit {revision}. Correct `base_commit`, or fetch it.")
-            yield run, found
-        except git.GitCommandError as error:
-            said = str(error.stderr).strip().removeprefix("stderr: ")
-            raise BuildError(f"git could not read {location}: {said}. Check `source` or `repo`.") from None
-        finally:
-            run.clear_cache()
+    if location.startswith("-"):
+        raise BuildError(f"{location!r} is no repository and commit. Correct the task's row.")
+    run = git.Git(folder)
+    try:
+        yield run
+    except git.GitCommandError as error:
+        said = str(error.stderr).strip().removeprefix("stderr: ")
+        raise BuildError(f"git could not read {location}: {said}. Check `source` or `repo`.") from None
+    finally:
+        run.clear_cache()
 
 
 def _fetch(run: "git.Git", url: str, revision: str) -> None:
@@ -110,5 +141,7 @@ def _fetch(run: "git.Git", url: str, revision: str) -> None:
         with suppress(git.GitCommandError):  # Not every server hands out single commits.
             run.fetch("--depth=1", url, revision)
             return
+    if revision == "HEAD" and not run.ls_remote(url, "HEAD"):  # An empty repository.
+        return
     run.fetch("--tags", url, "+refs/heads/*:refs/heads/*", "+HEAD:refs/heads/default-branch")
     run.symbolic_ref("HEAD", "refs/heads/default-branch")

@@ -1,0 +1,164 @@
+"""From candidates to a task file: the jobs, the journal, the limit and the funnel of `mine` and `synth`.
+
+Outcomes count in the order of the items, whichever job ends first. So the task file and the funnel are
+the same for any number of workers, and whether or not the run was resumed.
+"""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Protocol, Self, TypeVar
+
+from repairgym.datasets.tasks import write_tasks
+from repairgym.errors import InputError, RepairGymError
+from repairgym.executors.jobs import check_executor, check_workers, run_jobs
+from repairgym.files import content_key
+from repairgym.mining.funnel import DUPLICATE, ERROR, Funnel, Outcome
+from repairgym.mining.journal import Journal, journal_file
+from repairgym.task import Task
+
+log = logging.getLogger(__name__)
+
+
+class Item(Protocol):
+    """The input of one job: a candidate, or a batch of them."""
+
+    @property
+    def key(self) -> str:
+        """A short name. Under the same settings, the same name must mean the same work."""
+
+
+AnyItem = TypeVar("AnyItem", bound=Item)
+
+
+class Factory:
+    """Use it in a `with`, which writes the task file at its end, and also when the user stops the run.
+
+    `settings` is whatever else decides a job's outcomes, as JSON-like values. `on_result` sees each outcome
+    as it is counted, and may raise to end the run.
+    """
+
+    def __init__(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        settings: object,
+        stages: Sequence[str],
+        limit: int | None = None,
+        workers: int | None = None,
+        executor: str = "local",
+        on_result: Callable[[Outcome], object] | None = None,
+    ) -> None:
+        if limit is not None and not (isinstance(limit, int) and limit > 0):
+            raise InputError(f"The limit is {limit!r}. Give 1 or more, or leave it out to make every task.")
+        check_workers(workers)
+        check_executor(executor)
+        self.out = _checked(Path(os.path.expanduser(out)))
+        self.funnel = Funnel(fell={stage: {} for stage in (*stages, DUPLICATE, ERROR)})
+        self._settings, self._limit, self._on_result = content_key(settings), limit, on_result
+        self._workers, self._executor = workers, executor
+        self._tasks: dict[str, tuple[str, int]] = {}
+        """Where the journal has each."""
+
+    def __enter__(self) -> Self:
+        self._journal = Journal(journal_file(self.out))
+        if self._settings in self._journal.settings:
+            log.info("Resuming from %s", journal_file(self.out))
+        elif self._journal.settings:
+            log.warning(
+                "%s was made with other settings, and will be replaced. Those settings bring it back.",
+                self.out,
+            )
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with closing(self._journal):
+            if kind is None or (kind is KeyboardInterrupt and self._tasks):
+                write_tasks(self._kept(), self.out)
+        self.funnel.fell = {
+            stage: dict(sorted(reasons.items(), key=lambda each: (-each[1], each[0])))
+            for stage, reasons in self.funnel.fell.items()
+            if reasons
+        }
+
+    @property
+    def enough(self) -> bool:
+        return self.funnel.tasks == self._limit
+
+    def add(self, *outcomes: Outcome) -> None:
+        """Count outcomes that needed no job."""
+        if outcomes and not self.enough:
+            key = content_key(self._settings, [outcome.model_dump_json() for outcome in outcomes])
+            if not self._journal.is_settled(key):
+                self._journal.add(key, self._settings, outcomes)
+            self._count(key)
+
+    def run(self, job: Callable[[AnyItem], Sequence[Outcome]], items: Sequence[AnyItem]) -> None:
+        """Count the outcomes of each item until there are `enough` tasks. It may be called again.
+
+        `job` and the items must be picklable. A `RepairGymError` that it raises is counted as an error,
+        and the next run tries that item again.
+        """
+        waiting = deque(self._key(item) for item in items)
+        pending = {key: x for key, x in zip(waiting, items, strict=True) if not self._journal.is_settled(key)}
+
+        def count_finished() -> None:
+            while waiting and waiting[0] not in pending and not self.enough:
+                self._count(waiting.popleft())
+
+        count_finished()
+        if self.enough or not pending:
+            return
+        with closing(run_jobs(job, list(pending.values()), self._workers, self._executor)) as results:
+            try:
+                for item, result in results:
+                    if isinstance(result, RepairGymError):
+                        result = [Outcome.fell(item.key, ERROR, type(result).__name__, str(result))]
+                    self._journal.add(self._key(item), self._settings, result)
+                    pending.pop(self._key(item), None)
+                    count_finished()
+                    if self.enough:
+                        return
+            except KeyboardInterrupt:
+                for key in waiting:  # So that the task file loses nothing that it had.
+                    if key not in pending:
+                        self._count(key)
+                raise
+
+    def _key(self, item: Item) -> str:
+        return content_key(self._settings, item.key)
+
+    def _count(self, key: str) -> None:
+        for index, outcome in enumerate(self._journal.outcomes(key)):
+            if self.enough:
+                return
+            if outcome.task and outcome.task.instance_id in self._tasks:
+                outcome = Outcome.fell(outcome.candidate, DUPLICATE, "the same as an earlier task")
+            elif outcome.task:
+                self._tasks[outcome.task.instance_id] = (key, index)
+            self.funnel.count(outcome)
+            if self._on_result:
+                self._on_result(outcome)
+
+    def _kept(self) -> Iterator[Task]:
+        latest, outcomes = "", []
+        for key, index in self._tasks.values():
+            if key != latest:
+                latest, outcomes = key, self._journal.outcomes(key)
+            if task := outcomes[index].task:
+                yield task
+
+
+def _checked(out: Path) -> Path:
+    if os.path.isdir(out) or not out.name:
+        raise InputError(f"{out}: this is a folder. Give --out the name of a file, such as tasks.jsonl.")
+    if out.suffix in (".json", ".parquet", ".gz"):
+        raise InputError(f"{out}: tasks are written as JSON Lines. Give --out a name that ends in .jsonl.")
+    if os.path.exists(out) and out.stat().st_size and not os.path.exists(journal_file(out)):
+        raise InputError(
+            f"{out} has no journal beside it, so its contents would be lost. Give another --out."
+        )
+    return out

@@ -1,0 +1,87 @@
+"""Recipe files: reading one, and writing one to edit when a project cannot be built."""
+
+import json
+import os
+import tomllib
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from repairgym.errors import BuildError, InputError
+from repairgym.files import write_atomically
+from repairgym.images import git
+from repairgym.images.build import builder_on, read_release
+from repairgym.images.snapshot import Snapshot
+from repairgym.languages.python.project import Project
+from repairgym.languages.python.recipe import infer_recipe
+from repairgym.mining.journal import beside
+from repairgym.sandbox.protocol import Backend
+from repairgym.task import Recipe, Task
+
+RecipeSource = Recipe | str | os.PathLike[str] | None
+_HEADING = """\
+# How to build {name}. A field that is commented out is inferred for each snapshot; it shows what was tried.
+# Take the # off those that you change, and pass this file with --recipe.
+repairgym_format = 1
+"""
+_MEANINGS = {
+    "toolchain": "conda-forge packages: the interpreter, compilers and system libraries.",
+    "date": "Dependencies published after this day are not used.",
+    "dependencies": "Requirements to lock and install, with pytest. A dot is the project's own.",
+    "install": "Shell commands that install the project, with uv and the network.",
+    "rebuild": "Shell commands that run offline before any tests.",
+    "test_args": "Extra arguments for pytest.",
+}
+
+
+def read_recipe(recipe: RecipeSource) -> Recipe | None:
+    if recipe is None or isinstance(recipe, Recipe):
+        return recipe
+    name = os.fspath(recipe)
+    try:
+        fields = tomllib.loads(Path(os.path.expanduser(name)).read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}. Give --recipe the path of a TOML file.") from None
+    except ValueError as error:
+        raise InputError(f"{name}: this is not TOML in UTF-8 ({error}). Correct it.") from None
+    if fields.pop("repairgym_format", 1) != 1:
+        raise InputError(f"{name}: it is for another version of repairgym. Set repairgym_format to 1.")
+    try:
+        return Recipe.model_validate(fields) if fields else None
+    except ValidationError as error:
+        first = error.errors()[0]
+        said = first["msg"].replace("a valid tuple", "a list of strings")
+        raise InputError(
+            f"{name}: `{first['loc'][0]}`: {said}. A recipe's fields are {', '.join(_MEANINGS)}."
+        ) from None
+
+
+def read_snapshot(task: Task, backend: str | Backend) -> Snapshot:
+    """The task's files, with nothing built."""
+    if not task.location.startswith("pypi:"):
+        return git.read_commit(task.location, task.base_commit)
+    with builder_on(backend) as builder:
+        return read_release(builder, task.location)
+
+
+def unbuildable(task: Task, said: str, out: Path, backend: str | Backend) -> BuildError:
+    """The error to raise when `task` fails to build, or to run any test. Writes the files that it names."""
+    snapshot, given = read_snapshot(task, backend), task.recipe or Recipe()
+    tried = infer_recipe(given, Project(snapshot.files), snapshot.date).recipe
+    log, recipe = beside(out, "build.log"), beside(out, "recipe.toml")
+    write_atomically(log, f"{said}\n".encode(errors="replace"))
+    if not recipe.exists():  # It may hold the user's edits.
+        write_atomically(recipe, _as_toml(task.repo, tried, given))
+    return BuildError(
+        f"{task.repo} could not be made to run its tests. {said}\n\n"
+        f"That log is in {log}. Edit {recipe}, and run the same command with --recipe {recipe}."
+    )
+
+
+def _as_toml(name: str, tried: Recipe, given: Recipe) -> str:
+    parts = [_HEADING.format(name=name)]
+    for field, meaning in _MEANINGS.items():
+        value = getattr(tried, field)
+        text = str(value) if field == "date" else json.dumps(value, ensure_ascii=False)
+        parts.append(f"# {meaning}\n{'# ' * (getattr(given, field) is None)}{field} = {text}\n")
+    return "\n".join(parts)
