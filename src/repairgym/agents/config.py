@@ -6,8 +6,9 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
+from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
 from pydantic_core import to_jsonable_python
 
 from repairgym.errors import InputError
@@ -15,9 +16,15 @@ from repairgym.sandbox.protocol import Limits
 
 ConfigSource: TypeAlias = "EpisodeConfig | Mapping[str, Any] | str | os.PathLike[str] | None"
 
-OPERATIONAL = ("backend", "executor", "workers", "retries")
+OPERATIONAL = (
+    *("backend", "executor", "workers", "retries", "cache"),
+    *("base_url", "request_timeout", "retry_seconds", "batch_size", "kv_cache_mb"),
+)
 """Settings that decide how episodes are run but not what they are, so a resumed run may change them."""
-_ENV_SETTINGS = ("backend", "max_steps", "command_timeout", "toolset", "reward", "system_prompt", "limits")
+_ENV_SETTINGS = (
+    *("backend", "max_steps", "command_timeout", "toolset"),
+    *("reward", "system_prompt", "limits", "cache"),
+)
 
 
 class EpisodeConfig(BaseModel):
@@ -34,7 +41,13 @@ class EpisodeConfig(BaseModel):
     reward: Any = None
     system_prompt: str | None = None
     limits: Limits | None = None
+    cache: bool | None = None
+    """Reuse the test results of a patch that was graded before."""
 
+    max_episode_tokens: int | None = Field(default=None, ge=1)
+    """Sampled over all of an episode's replies."""
+    max_episode_seconds: float | None = Field(default=None, gt=0)
+    """In the policy and the tools. Queueing, reset, grading and waits for a failing server do not count."""
     max_idle_replies: int = Field(default=5, ge=1)
     """This many replies in a row without a tool call end an episode."""
 
@@ -48,6 +61,22 @@ class EpisodeConfig(BaseModel):
     dtype: Literal["float32", "bfloat16"] | None = None
     seed: int = 0
 
+    base_url: str | None = Field(default=None, repr=False)
+    """Of the server behind `openai:` or `vllm:`."""
+    tool_calls: Literal["native", "text"] | None = None
+    """How `openai:` calls tools. By default natively, unless the toolset is known for its text syntax."""
+    extra_body: dict[str, JsonValue] = {}
+    """Further fields for each request to a server."""
+    tokenizer: str | None = None
+    """For `vllm:`, where the server's own name for its model leads to none."""
+    request_timeout: float = Field(default=600, gt=0)
+    retry_seconds: float = Field(default=300, ge=0)
+    """How long one request is repeated while the server is busy or failing."""
+    batch_size: int = Field(default=32, ge=1)
+    """Replies that `hf:` samples at once."""
+    kv_cache_mb: int = Field(default=4096, ge=0)
+    """What `hf:` may keep for episodes that are between turns."""
+
     executor: str = "local"
     workers: int = Field(default=4, ge=1)
     retries: int = Field(default=2, ge=0)
@@ -59,6 +88,13 @@ class EpisodeConfig(BaseModel):
         if isinstance(value, Mapping) and (unknown := [key for key in value if key not in known]):
             raise ValueError(f"there is no limit `{unknown[0]}`; give any of {', '.join(known)}")
         return validate(value)
+
+    @field_validator("base_url")
+    @classmethod
+    def _is_http(cls, url: str | None) -> str | None:
+        if url is not None and public_url(url) is None:
+            raise ValueError("give an address such as http://localhost:8000/v1")
+        return url
 
     @classmethod
     def load(cls, source: ConfigSource = None, **overrides: Any) -> Self:
@@ -83,7 +119,9 @@ class EpisodeConfig(BaseModel):
         key = ".".join(str(part) for part in detail["loc"])
         if detail["type"] != "extra_forbidden":
             cause = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            return f"`{key}` is {detail['input']!r}: {cause}."
+            # An address may hold a password.
+            value = "not usable" if key == "base_url" else repr(detail["input"])
+            return f"`{key}` is {value}: {cause}."
         if close := difflib.get_close_matches(key, cls.model_fields, n=1):
             return f"`{key}` is not a setting. Did you mean `{close[0]}`?"
         return f"`{key}` is not a setting. The settings are: {', '.join(cls.model_fields)}."
@@ -93,7 +131,8 @@ class EpisodeConfig(BaseModel):
 
     def describe(self) -> dict[str, Any]:
         """The settings as JSON values. Functions and other objects stand under their names."""
-        return {name: _describe(value) for name, value in self}
+        described = {name: _describe(value) for name, value in self}
+        return described | {"base_url": self.base_url and public_url(self.base_url)}
 
 
 class RolloutConfig(EpisodeConfig):
@@ -105,6 +144,16 @@ def qualified_name(value: object) -> str:
     """`python:module:name` of a function or class, or of an object's class."""
     named: Any = value if hasattr(value, "__qualname__") else type(value)
     return f"python:{named.__module__}:{named.__qualname__}"
+
+
+def public_url(url: str) -> str | None:
+    """`url` without the parts that may hold a secret, or None if it is no HTTP address."""
+    try:
+        parts = urlsplit(url.strip())
+        is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        return None
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}" if is_http else None
 
 
 def _describe(value: object) -> Any:

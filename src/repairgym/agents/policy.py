@@ -1,10 +1,12 @@
 """What a policy sees, and what it answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
+from repairgym.agents.native_calls import for_history
+from repairgym.errors import InputError
 from repairgym.trajectory import Message, TokenSequence
 
 
@@ -20,6 +22,16 @@ class Reply:
     """One for each of `token_ids`."""
     cut_off: bool = False
     """A token limit ended the reply."""
+    _: KW_ONLY
+    tool_calls: Sequence[Mapping[str, Any]] = ()
+    """Native calls in OpenAI's form. Where there are any, they are the action and `text` is not."""
+    reasoning: str = ""
+    """Thoughts that came apart from `text`."""
+    prompt_tokens: int = 0
+    sampled_tokens: int = 0
+    """Counts, for a policy that has no ids."""
+    waited_seconds: float = 0.0
+    """Spent in a queue or on a failing server. It does not count against the episode's time."""
 
 
 @dataclass
@@ -31,11 +43,13 @@ class Episode:
     seed: int = 0
     """Differs from episode to episode, and is the same in every run with the same settings."""
     messages: list[Message] = field(default_factory=list)
-    """The system prompt, then observations (as `user`) and replies (as `assistant`) in turn."""
+    """The system prompt, then observations (as `user` or `tool`) and replies (as `assistant`) in turn."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     tokens: list[TokenSequence] = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)
     """For the policy's own use. It is dropped when the episode ends."""
+    tokens_left: int | None = None
+    """How many more tokens may be sampled, where the episode has a budget."""
 
     @property
     def turn(self) -> int:
@@ -43,7 +57,12 @@ class Episode:
         return sum(message["role"] == "assistant" for message in self.messages)
 
     def add_reply(self, reply: Reply) -> None:
-        self.messages.append({"role": "assistant", "content": reply.text})
+        message: Message = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["tool_calls"] = for_history(reply.tool_calls, self.messages)
+        self.messages.append(message)
         if not reply.token_ids:
             return
         prompt = list(reply.prompt_ids)
@@ -75,6 +94,8 @@ class Policy(ABC):
     version: int = 0
     """Which weights answer."""
     is_reference: bool = False
+    native_calls: bool = False
+    """The model gets `Episode.tools` from the policy, so the prompt teaches it no text syntax."""
 
     @abstractmethod
     def act(self, episode: Episode) -> str | Reply | Awaitable[str | Reply]:
@@ -83,6 +104,19 @@ class Policy(ABC):
         Raise `PolicyError` for a failure that is worth another try.
         """
 
+    async def aclose(self) -> None:  # noqa: B027 - most policies hold nothing.
+        """Release what was opened on this event loop. The policy stays usable, on any loop."""
+
 
 PolicyFunction: TypeAlias = Callable[[Episode], str | Reply | Awaitable[str | Reply]]
 """`Policy.act` on its own, which does as a policy."""
+
+
+def as_reply(answer: object, policy: Policy) -> Reply:
+    if isinstance(answer, str):
+        return Reply(answer)
+    if isinstance(answer, Reply):
+        return answer
+    raise InputError(
+        f"{policy.name} returned {type(answer).__name__}. Return the action as a str or a Reply."
+    )

@@ -16,6 +16,7 @@ from repairgym.errors import RepairGymError
 JSON_FORM = '<tool_call>\n{"name": "TOOL", "arguments": {"KEY": "VALUE"}}\n</tool_call>'
 MARKUP_FORM = "<function=TOOL>\n<parameter=KEY>VALUE</parameter>\n</function>"
 FENCE_FORM = "```bash\nCOMMAND\n```"
+NATIVE_FORM = 'a function call whose arguments are one JSON object, such as {"KEY": "VALUE"}'
 
 # A false start may read to the end of the text, so their number is bounded to keep time linear.
 _MAX_FALSE_STARTS = 32

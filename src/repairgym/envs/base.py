@@ -8,7 +8,6 @@ from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.envs.spaces import UnicodeText
 from repairgym.errors import InputError
 from repairgym.harness.grading import Grader
-from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.task import Task
 from repairgym.verdict import Verdict
 
@@ -34,21 +33,17 @@ class TaskEnv(gym.Env[str, Any]):
         self.observation_space = UnicodeText(longest_observation)
         self.action_space = UnicodeText(MAX_ACTION_CHARS)
         self._grader = grader
-        self._episode: PreparedTask | None = None
+        self._task: Task | None = None
         self._transcript: list[tuple[str, str]] = []
 
     @property
     def task(self) -> Task:
         """The current task, with its reference fix and hidden tests: not for the policy's eyes."""
-        return self._prepared.task
-
-    @property
-    def _prepared(self) -> PreparedTask:
-        if self._episode is None:
+        if self._task is None:
             raise gym.error.ResetNeeded("There is no episode yet. Call reset() first.")
-        return self._episode
+        return self._task
 
-    def _choose_task(self, seed: int | None, options: dict[str, Any] | None) -> PreparedTask:
+    def _choose_task(self, seed: int | None, options: dict[str, Any] | None) -> Task:
         super().reset(seed=seed)
         if unknown := sorted(set(options or ()) - {"instance_id"}):
             raise InputError(f"reset() has no option {unknown[0]!r}. Its only option is 'instance_id'.")
@@ -60,14 +55,13 @@ class TaskEnv(gym.Env[str, Any]):
             except KeyError:
                 # The loader's error suggests the nearest id.
                 [task] = load_tasks(self.tasks, ids=[str(instance_id)])
-        require_tests(task)
-        return prepare(task, self._grader.backend)
+        return task
 
-    def _begin(self, prepared: PreparedTask, observation: str) -> tuple[str, dict[str, Any]]:
-        self._episode, self.verdict, self._transcript = prepared, None, []
+    def _begin(self, task: Task, observation: str) -> tuple[str, dict[str, Any]]:
+        self._task, self.verdict, self._transcript = task, None, []
         observation = self._fit(observation)
         self._record("task", observation)
-        return observation, {"instance_id": prepared.task.instance_id}
+        return observation, {"instance_id": task.instance_id}
 
     def _fit(self, text: str) -> str:
         assert isinstance(self.observation_space, UnicodeText)
@@ -79,7 +73,7 @@ class TaskEnv(gym.Env[str, Any]):
         return text if len(text) <= most else text[: most - len(note)] + note
 
     def _require_running(self) -> None:
-        if self._prepared and self.verdict:
+        if self.task and self.verdict:
             raise gym.error.ResetNeeded("The episode has ended. Call reset() to start another.")
 
     def _end(self, observation: str, verdict: Verdict, reason: str) -> StepResult:

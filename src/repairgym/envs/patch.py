@@ -7,6 +7,7 @@ from repairgym.datasets.tasks import TaskSource
 from repairgym.envs.base import StepResult, TaskEnv
 from repairgym.errors import InputError, PatchError
 from repairgym.harness.grading import Grader
+from repairgym.harness.prepare import prepare, require_tests
 from repairgym.harness.rewards import Reward
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import apply_edits
@@ -63,7 +64,8 @@ class PatchEnv(TaskEnv):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
-        prepared = self._choose_task(seed, options)
+        require_tests(task := self._choose_task(seed, options))
+        prepared = prepare(task, self._grader.backend)
         if not prepared.reference:
             raise InputError(
                 f"{prepared.task.instance_id}: `patch` is empty. Patch-v0 shows the files that it edits."
@@ -73,7 +75,8 @@ class PatchEnv(TaskEnv):
             if change.old and b"\0" not in change.old.data:
                 text = change.old.data.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n")
                 parts.append(f"### {change.path}\n<file>\n{text}\n</file>")
-        return self._begin(prepared, "\n\n".join(parts))
+        self._prepared = prepared
+        return self._begin(prepared.task, "\n\n".join(parts))
 
     def step(self, action: str) -> StepResult:
         self._require_running()

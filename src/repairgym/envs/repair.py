@@ -1,6 +1,7 @@
 """`repairgym/Repair-v0`: an agent works on a repository with tools, and its diff is graded at the end."""
 
 import copy
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +15,7 @@ from repairgym.envs.toolset import MAX_OBSERVATION_CHARS, ToolsetSpec, make_tool
 from repairgym.envs.workspace import Workspace
 from repairgym.errors import InputError, PatchError, SandboxError
 from repairgym.harness.grading import Grader
-from repairgym.harness.prepare import PreparedTask, prepare
+from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.harness.rewards import Reward
 from repairgym.harness.visible_tests import run_visible_tests
 from repairgym.harness.workspace_diff import workspace_changes
@@ -40,6 +41,8 @@ class EpisodeState:
 
 
 class RepairEnv(TaskEnv):
+    _prepared: PreparedTask
+
     def __init__(
         self,
         tasks: TaskSource = "starter",
@@ -66,6 +69,7 @@ class RepairEnv(TaskEnv):
         self.max_steps, self.command_timeout = max_steps, command_timeout
         self._toolset = make_toolset(toolset)
         self.system_prompt = self._toolset.system_prompt if system_prompt is None else system_prompt
+        self.grading_seconds = 0.0
         self._steps = 0
         self._open_workspace: Workspace | None = None
         self._known_entries: dict[str, Entry] = {}
@@ -75,16 +79,28 @@ class RepairEnv(TaskEnv):
         """The tools, as OpenAI-style function schemas."""
         return self._toolset.schemas
 
+    @property
+    def call_replies(self) -> list[str]:
+        """The last observation call by call, for as many calls as were run."""
+        return list(self._open_workspace.replies) if self._open_workspace else []
+
+    def use_native_calls(self) -> None:
+        """Teach no text syntax in the prompt or in replies, because the model is given `tool_schemas`."""
+        taught, self._toolset = self._toolset.system_prompt, self._toolset.for_native_calls()
+        if self.system_prompt == taught:
+            self.system_prompt = self._toolset.system_prompt
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
-        prepared = self._choose_task(seed, options)
+        require_tests(task := self._choose_task(seed, options))
+        prepared = prepare(task, self._grader.backend)
         self._open(prepared)
-        self._steps, self._known_entries = 0, {}
+        self._prepared = prepared
+        self._steps, self._known_entries, self.grading_seconds = 0, {}, 0.0
         statement = prepared.task.problem_statement.strip()
-        return self._begin(
-            prepared, f"Fix this issue in the repository at {REPO_ROOT}.\n\n<issue>\n{statement}\n</issue>"
-        )
+        observation = f"Fix this issue in the repository at {REPO_ROOT}.\n\n<issue>\n{statement}\n</issue>"
+        return self._begin(prepared.task, observation)
 
     def step(self, action: str | Mapping[str, Any]) -> StepResult:
         self._require_running()
@@ -126,7 +142,7 @@ class RepairEnv(TaskEnv):
         """Go on from `state` in a new sandbox. A state can be restored any number of times."""
         if not isinstance(state, EpisodeState):
             raise InputError(f"restore() takes what snapshot() returned, not {type(state).__name__}.")
-        same_task = self._episode and self._episode.task is state.task
+        same_task = self._task is state.task
         prepared = self._prepared if same_task else prepare(state.task, self._grader.backend)
         if prepared.image.id != state._image_id:
             raise InputError(
@@ -139,7 +155,8 @@ class RepairEnv(TaskEnv):
             self._discard_workspace()
             raise SandboxError(f"The state could not be restored: {error}. Check `limits`.") from error
         workspace.memory = copy.deepcopy(state._memory)
-        self._episode, self._steps, self.verdict = prepared, state.steps, state._verdict
+        self._prepared, self._task = prepared, prepared.task
+        self._steps, self.verdict = state.steps, state._verdict
         self._transcript = list(state._transcript)
         self._known_entries = {entry.path: entry for entry in state._entries}
 
@@ -185,6 +202,12 @@ class RepairEnv(TaskEnv):
             pool().discard(workspace.sandbox)
 
     def _grade(self, observation: str, reason: str) -> StepResult:
+        started = time.perf_counter()
+        result = self._grade_workspace(observation, reason)
+        self.grading_seconds = time.perf_counter() - started
+        return result
+
+    def _grade_workspace(self, observation: str, reason: str) -> StepResult:
         try:
             patch = write_diff(workspace_changes(self._workspace.sandbox, self._prepared))
         except SandboxCrashed as error:

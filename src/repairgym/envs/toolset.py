@@ -7,7 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from repairgym.envs.actions import FENCE_FORM, JSON_FORM, MARKUP_FORM, ActionError, ToolCall, parse_action
+from repairgym.envs.actions import (
+    FENCE_FORM,
+    JSON_FORM,
+    MARKUP_FORM,
+    NATIVE_FORM,
+    ActionError,
+    ToolCall,
+    parse_action,
+)
 from repairgym.envs.tools import default, r2e_gym
 from repairgym.envs.tools.tool import Tool, ToolFunction
 from repairgym.envs.workspace import ToolError, Workspace
@@ -50,24 +58,33 @@ class Toolset:
         """OpenAI function schemas, as a fresh copy."""
         return [copy.deepcopy(tool.schema) for tool in self._tools.values()]
 
+    def for_native_calls(self) -> "Toolset":
+        """The same tools for a model that is given their schemas apart from the prompt."""
+        last_tool = "submit" if "submit" in self._tools else "finish"
+        instructions = f"Call a tool in every reply. When the issue is fixed, call {last_tool}."
+        tools = list(self._tools.values())
+        return Toolset(tools, form=NATIVE_FORM, instructions=instructions, translate=self._translate)
+
     def act(self, action: str | Mapping[str, Any], workspace: Workspace) -> str:
         """Run an action's calls in order, up to a submit, and give the reply.
 
         The agent's mistakes become replies. A sandbox's failure, or a bug in a tool, is raised.
         """
+        workspace.replies = []
         try:
             calls = parse_action(action)
         except ActionError as error:
             return _encodable(str(ActionError(error.problem, self._form)))
-        replies = []
+        replies, plain = [], []
         for number, call in enumerate(map(self._translate, calls[:MAX_CALLS]), 1):
-            reply = self._run(call, workspace)
+            plain.append(reply := _encodable(self._run(call, workspace)))
             replies.append(reply if len(calls) == 1 else f"[call {number}: {call.name[:64]}]\n{reply}")
             if workspace.submitted:
                 break
+        workspace.replies = _fit_together(plain)
         if len(calls) > MAX_CALLS and not workspace.submitted:
             replies.append(f"[Only the first {MAX_CALLS} of {len(calls)} calls were run.]")
-        return _encodable(_join(replies))
+        return _encodable("\n\n".join(_fit_together(replies)))
 
     def _run(self, call: ToolCall, workspace: Workspace) -> str:
         tool = self._tools.get(call.name)
@@ -150,14 +167,14 @@ def _instructions(tools: Sequence[Tool], form: str, last_tool: str) -> str:
     return "\n".join(lines)
 
 
-def _join(replies: list[str]) -> str:
-    """Join within the bound. Short replies stay whole, and long ones share the room that is left."""
+def _fit_together(replies: list[str]) -> list[str]:
+    """Cut to one bound for all. Short replies stay whole, and long ones share the room that is left."""
     room = MAX_OBSERVATION_CHARS - 2 * (len(replies) - 1)
     fitted = list(replies)
     for done, index in enumerate(sorted(range(len(replies)), key=lambda index: len(replies[index]))):
         fitted[index] = _cut_middle(replies[index], room // (len(replies) - done))
         room -= len(fitted[index])
-    return "\n\n".join(fitted)
+    return fitted
 
 
 def _cut_middle(text: str, limit: int) -> str:

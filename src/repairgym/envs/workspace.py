@@ -26,3 +26,5 @@ class Workspace:
     """Set it to end the episode."""
     memory: dict[str, Any] = field(default_factory=dict)
     """Plain data that tools keep between calls. Snapshots and forks get a deep copy."""
+    replies: list[str] = field(default_factory=list)
+    """What each call of the latest action has answered."""
