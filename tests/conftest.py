@@ -16,6 +16,7 @@ from repairgym.sandbox.protocol import Limits
 from repairgym.store.home import Store
 from repairgym.store.scratch import remove_tree
 
+from cluster import two_nodes
 from projects import make_toy_task
 
 os.environ["REPAIRGYM_HOME"] = os.environ.get("REPAIRGYM_TEST_HOME") or platformdirs.user_cache_dir(
@@ -37,6 +38,13 @@ def toy_task(tmp_path_factory):
 @pytest.fixture(scope="session")
 def toy_image(toy_task):
     return prepare(toy_task).image
+
+
+@pytest.fixture(scope="module")
+def ray_cluster():
+    """Two nodes on loopback, which `executor="ray"` then uses."""
+    with two_nodes() as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ def episode(instance_id, sample=0, reward=1.0, **fields):
 
 
 def resume(folder, **changes):
-    return resume_rollout(folder, CONFIG | changes, may_change=["workers"])
+    return resume_rollout(folder, CONFIG | changes, (), may_change=["workers"])
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_episodes_come_back_whole_in_task_order(folder):
 def test_a_later_try_replaces_an_error(folder):
     append_episode(folder, episode("a", reward=None))
     append_episode(folder, episode("b"))
-    assert resume(folder) == {("b", 0)}
+    assert resume(folder) == {("b", 0): "resolved"}
     append_episode(folder, episode("a"))
     assert [each.outcome for each in load_run(folder)] == ["resolved", "resolved"]
 

@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from filelock import FileLock, Timeout
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from repairgym.datasets.rows import Row
+from repairgym.datasets.sources import anchored
 from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError, RepairGymError
@@ -82,18 +83,24 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 
 def resume_rollout(
     folder: Path, config: Mapping[str, Any], tasks: Sequence[Task], *, may_change: Sequence[str]
-) -> set[tuple[str, int]]:
-    """Ready a locked folder, and return the task and sample of each episode that needs no further try."""
+) -> dict[tuple[str, int], str]:
+    """Ready a locked folder. Gives, by task and sample, the outcomes that need no further try."""
     is_foreign = (folder / EPISODES).exists() and not (folder / MANIFEST).exists()
     episodes = () if is_foreign else _scan(folder)
-    graded = {(each.instance_id, each.sample) for _, each in episodes if each.reward is not None}
+    graded = {(each.instance_id, each.sample): each.outcome for _, each in episodes if each.outcome != "error"}
     save_config(folder, "rollout", config, has_results=is_foreign or bool(graded), may_change=may_change)
     if not graded:
         # Errors alone do not bind a folder to the settings that may have caused them.
         (folder / EPISODES).unlink(missing_ok=True)
     if not (graded and (folder / TASKS).exists()):
-        write_tasks(tasks, folder / TASKS)
+        write_tasks((anchored(task, Path.cwd()) for task in tasks), folder / TASKS)
     return graded
+
+
+def fill_in_tasks(folder: Path, filled: Task) -> None:
+    """Put a task with its reference fix in place of the row that only pointed to it."""
+    stored = load_tasks(folder / TASKS)
+    write_tasks((filled if x.instance_id == filled.instance_id else x for x in stored), folder / TASKS)
 
 
 def append_episode(folder: Path, trajectory: Trajectory) -> None:
@@ -172,14 +179,26 @@ def _read_manifest(folder: Path) -> dict[str, Any] | None:
     raise InputError(f"{path}: repairgym did not write this file. Give another folder.")
 
 
-def _scan(folder: Path) -> Iterator[tuple[int, Trajectory]]:
+class _Heading(BaseModel):
+    """Enough of an episode to place it. Reading no more makes a scan many times faster."""
+
+    repairgym_format: Literal[1] = 1
+    instance_id: str
+    sample: int = 0
+    outcome: str
+
+
+def _scan(folder: Path) -> Iterator[tuple[int, _Heading | Trajectory]]:
     path, offset = folder / EPISODES, 0
     if not path.exists():
         return
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
             if line.endswith(b"\n") and line.strip():
-                yield offset, _parse_episode(line, f"{path}, line {number}")
+                try:
+                    yield offset, _Heading.model_validate_json(line)
+                except ValidationError:  # Damage, or only a lone surrogate, which this parser refuses.
+                    yield offset, _parse_episode(line, f"{path}, line {number}")
             offset += len(line)
 
 

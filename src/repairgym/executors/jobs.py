@@ -1,6 +1,6 @@
 """Many jobs at once, on this process's threads or on a Ray cluster."""
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 
 from repairgym.errors import InputError, RepairGymError
 from repairgym.executors.local import Item, Result, run_on_threads
@@ -27,6 +27,8 @@ def run_jobs(
     workers: int | None,
     executor: str = "local",
     is_at_home: Callable[[Item], bool] | None = None,
+    kin: Callable[[Item], Hashable] | None = None,
+    is_stopped: Callable[[], bool] = lambda: False,
 ) -> Generator[tuple[Item, Result | RepairGymError], None, None]:
     """Each item with its result or error, as they finish. One item's failure cancels nothing.
 
@@ -35,12 +37,14 @@ def run_jobs(
 
     On Ray, `workers` counts for each node, and a node gets one copy of `job` that its threads share.
     A job may then run twice, and must give all that it found in its result: nodes share no files.
-    A node is asked `is_at_home(item)`, and gets first the items for which it says yes.
+    A node is asked `is_at_home(item)`, and gets first the items for which it says yes. Items of equal
+    `kin` need the same image, so they stay together. `is_stopped` ends a wait for the cluster.
     """
     check_workers(workers)
     check_executor(executor)
     if executor == "local":
         return run_on_threads(job, items, workers)
-    from repairgym.executors.ray import run_on_cluster
+    from repairgym.executors.cluster import run_on_cluster
 
-    return run_on_cluster(job, items, workers, executor.partition(":")[2] or None, is_at_home)
+    address = executor.partition(":")[2] or None
+    return run_on_cluster(job, items, workers, address, is_at_home, kin, is_stopped)

@@ -4,6 +4,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import TypeVar
 
@@ -50,6 +51,13 @@ def run_on_threads(
             yield result
     finally:
         stop.set()
+
+
+def wait_for(future: Future[Result]) -> Result:
+    """Wakes often, for the reason that `_next_from` gives."""
+    while not future.done():
+        wait([future], timeout=0.05)
+    return future.result()
 
 
 def _next_from(finished: queue.SimpleQueue[Item]) -> Item:
