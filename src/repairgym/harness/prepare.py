@@ -63,6 +63,7 @@ _lock = threading.Lock()
 
 def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
     """Builds at first use; `backend` is only touched then."""
+    _require_image(task)
     key = (Store.current(), task)
     if not (prepared := _prepared.get(key)):
         try:
@@ -107,7 +108,16 @@ def _withheld(task: Task, built: BuiltImage) -> dict[str, Blob]:
     return files
 
 
+def _require_image(task: Task) -> None:
+    if task.similarity_only:
+        raise InputError(
+            f"{task.instance_id}: this task is similarity-only: it has no tests and no image. "
+            "Play it in repairgym/Patch-v0."
+        )
+
+
 def require_tests(task: Task) -> None:
+    _require_image(task)
     if not (task.fail_to_pass or task.expected_results or (task.release_fix and task.patch is None)):
         raise InputError(
             f"{task.instance_id}: FAIL_TO_PASS is empty. Run `repairgym validate` to fill it in."

@@ -4,7 +4,7 @@ import os
 import posixpath
 import stat
 import tarfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from repairgym.patches.changes import SYMLINK, Blob
 from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.store.home import Store
 from repairgym.store.image import Image
+from repairgym.store.layers import Extent
 
 TRACKED_LIST = ".git/repairgym-tracked"
 
@@ -27,33 +28,51 @@ def default_ignores(tracked: Collection[str]) -> list[str]:
     return [pattern for pattern in BUILD_PRODUCTS if pattern not in folders]
 
 
+_Member = Blob | tuple[Extent, int]
+"""A symlink, or where a file's bytes lie and its mode."""
+
+
 def baseline_of(image: Image) -> "Baseline":
-    return _open(Store.current().layer_file(image.layers[-1]))
+    return _open(tuple(map(Store.current().layer_file, image.repository_layers)))
 
 
 @lru_cache(maxsize=256)
-def _open(archive: Path) -> "Baseline":
-    return Baseline(archive)
+def _open(archives: tuple[Path, ...]) -> "Baseline":
+    return Baseline(archives)
+
+
+def _members_in(archive: Path) -> dict[str, _Member]:
+    prefix = f"{REPO_ROOT[1:]}/"
+    try:
+        with tarfile.open(archive) as tar:
+            found = {x.name.removeprefix(prefix): x for x in tar if x.name.startswith(prefix)}
+    except (OSError, tarfile.TarError) as error:
+        raise _unreadable(archive, error) from error
+    return {
+        path: Blob(os.fsencode(info.linkname), SYMLINK)
+        if info.issym()
+        else (Extent(archive, info.offset_data, info.size), info.mode)
+        for path, info in found.items()
+        if info.issym() or info.isfile()
+    }
+
+
+_shared_members_in = lru_cache(maxsize=16)(_members_in)
+
+
+def _unreadable(archive: Path, error: Exception) -> SetupError:
+    return SetupError(f"Cannot read the layer {archive}: {error}. Delete it and build the task again.")
 
 
 class Baseline(Mapping[str, Blob]):
     """The tracked files. Contents are read on demand."""
 
-    def __init__(self, archive: Path) -> None:
-        self._archive = archive
-        prefix = f"{REPO_ROOT[1:]}/"
-        try:
-            with tarfile.open(archive) as tar:
-                found = {x.name.removeprefix(prefix): x for x in tar if x.name.startswith(prefix)}
-        except (OSError, tarfile.TarError) as error:
-            raise self._unreadable(error) from error
-        self._members = {
-            path: Blob(os.fsencode(info.linkname), SYMLINK)
-            if info.issym()
-            else (info.offset_data, info.size, info.mode)
-            for path, info in found.items()
-            if info.issym() or info.isfile()
-        }
+    def __init__(self, archives: Sequence[Path]) -> None:
+        """The snapshot layer and any above it."""
+        self._members: dict[str, _Member] = {}
+        for archive in archives[:-1]:
+            self._members |= _shared_members_in(archive)
+        self._members |= _members_in(archives[-1])
         tracked = self[TRACKED_LIST].data.decode(errors="surrogateescape").split("\0")
         self._members = {path: self._members[path] for path in tracked if path in self._members}
         self._rules: dict[str, GitIgnoreSpec | None] = {}
@@ -62,20 +81,13 @@ class Baseline(Mapping[str, Blob]):
         member = self._members[path]
         if isinstance(member, Blob):
             return member
-        offset, size, mode = member
+        extent, mode = member
         try:
-            with self._archive.open("rb") as file:
-                file.seek(offset)
-                blob = blob_of(stat.S_IFREG | mode, file.read(size))
+            blob = blob_of(stat.S_IFREG | mode, extent.read())
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise _unreadable(extent.file, error) from error
         assert blob
         return blob
-
-    def _unreadable(self, error: Exception) -> SetupError:
-        return SetupError(
-            f"Cannot read the layer {self._archive}: {error}. Delete it and build the task again."
-        )
 
     def __contains__(self, path: object) -> bool:
         return path in self._members

@@ -1,10 +1,9 @@
 """From a source and a recipe to an image: system, guest, toolchain, locked dependencies, snapshot.
 
-The project's own code runs only inside sandboxes, and only the top layer ever holds any of it.
+The project's own code runs only inside sandboxes, and no layer below the snapshot holds any of it.
 """
 
 import datetime
-import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,8 +16,9 @@ from repairgym.images import base, git
 from repairgym.images.built import BuiltImage, withhold
 from repairgym.images.history import commit_snapshot, stand_in_history
 from repairgym.images.locking import Locker, lacks_compiler
-from repairgym.images.snapshot import Snapshot, as_entries, blob_of
+from repairgym.images.snapshot import Snapshot, as_entries, blob_of, bytecode_source, hidden_among
 from repairgym.images.steps import TOOLCHAIN, TOOLS, Builder, Step, StepRecord, image_of
+from repairgym.images.variants import variant_of
 from repairgym.languages.python import commands, extensions
 from repairgym.languages.python.extensions import COMPILERS
 from repairgym.languages.python.project import Project
@@ -46,15 +46,30 @@ _UNWANTED_IN_TOOLCHAIN = re.compile(
 )
 
 
+def _given_recipe(task: Task) -> Recipe:
+    return (task.recipe or Recipe()).model_copy(update={"test_args": None, "rebuild": None})
+
+
+def image_key(task: Task, revision: str) -> str:
+    inputs = (revision, _given_recipe(task).model_dump_json(), task.bug_patch, task.hidden_paths)
+    return content_key(_INFERENCE, conda.architecture(), base.configured_base_image(), inputs)
+
+
+def without_edits(task: Task) -> Task:
+    """A task on the build that this one shares with all other bugs in its snapshot."""
+    return task.model_copy(update={"bug_patch": "", "hidden_paths": ()})
+
+
 def build_image(task: Task, backend: str | Backend) -> BuiltImage:
     """The task's image, built unless the store has it. A stored image needs no network and no backend."""
-    given = (task.recipe or Recipe()).model_copy(update={"test_args": None, "rebuild": None})
     from_pypi = task.location.startswith("pypi:")
     revision = task.location if from_pypi else git.commit_id(task.location, task.base_commit)
-    inputs = (revision, given.model_dump_json(), task.bug_patch, task.hidden_paths)
-    key = content_key(_INFERENCE, conda.architecture(), base.configured_base_image(), inputs)
 
     def make() -> BuiltImage:
+        if task.bug_patch or task.hidden_paths:
+            plain = without_edits(task if from_pypi else task.model_copy(update={"base_commit": revision}))
+            if variant := variant_of(build_image(plain, backend), task):
+                return variant
         with builder_on(backend) as builder:
             if from_pypi:
                 snapshot, source = read_release(builder, task.location), task.location.partition("#")[0]
@@ -64,10 +79,11 @@ def build_image(task: Task, backend: str | Backend) -> BuiltImage:
                     f"{task.repo or 'git'}@{revision[:12]}",
                 )
             snapshot, hidden = _as_the_agent_sees_it(snapshot, task)
-            image, recipe = _build(builder, snapshot, given)
+            image, recipe = _build(builder, snapshot, _given_recipe(task))
             withheld = withhold(builder.store, hidden)
             return BuiltImage(image=image, source=source, recipe=recipe, withheld=withheld)
 
+    key = image_key(task, revision)
     return Store.current().once("images", key, BuiltImage, make, lambda built: built.stored_layers)
 
 
@@ -77,15 +93,13 @@ def _as_the_agent_sees_it(snapshot: Snapshot, task: Task) -> tuple[Snapshot, dic
         changes = apply_patch(task.bug_patch, snapshot.files).changes
     except PatchError as error:
         raise InputError(f"`bug_patch` does not apply to the snapshot. {error}") from error
-    changed = {**snapshot.files, **{change.path: change.new for change in changes}}
-    roots = tuple(f"{posixpath.normpath(posixpath.join(REPO_ROOT, path))}/" for path in task.hidden_paths)
-    seen, hidden = {}, {}
-    for path, blob in changed.items():
-        if blob and f"{REPO_ROOT}/{path}/".startswith(roots):
-            hidden[f"{REPO_ROOT}/{path}"] = blob
-        elif blob:
-            seen[path] = blob
-    return replace(snapshot, files=seen), hidden
+    edits = {change.path: change.new for change in changes}
+    files = {path: blob for path, blob in {**snapshot.files, **edits}.items() if blob}
+    hidden = {path: files.pop(path) for path in hidden_among(files, task.hidden_paths)}
+    # Some releases ship bytecode.
+    touched = edits.keys() | hidden.keys()
+    seen = {path: blob for path, blob in files.items() if bytecode_source(path) not in touched}
+    return replace(snapshot, files=seen), {f"{REPO_ROOT}/{path}": blob for path, blob in hidden.items()}
 
 
 @contextmanager

@@ -38,11 +38,15 @@ xargs -r0 -n 200 -P "$(nproc)" python -m compileall -qq --invalidation-mode chec
   < {RUN_DIR}/modules >/dev/null 2>&1 || true"""
 
 
+def import_key(task: Task) -> str:
+    name, workdir = canonical_name(task.published_image or ""), task.workdir or REPO_ROOT
+    removed = (sorted(set(task.hidden_paths)), sorted(set(task.leak_paths)))
+    return content_key("imported", architecture(), name, workdir, task.base_commit, task.bug_patch, removed)
+
+
 def import_image(task: Task, backend: str | Backend) -> BuiltImage:
     """The task's image, imported unless the store has it. A stored image needs no network and no backend."""
     name, workdir = canonical_name(task.published_image or ""), task.workdir or REPO_ROOT
-    removed = (sorted(set(task.hidden_paths)), sorted(set(task.leak_paths)))
-    key = content_key("imported", architecture(), name, workdir, task.base_commit, task.bug_patch, removed)
 
     def make() -> BuiltImage:
         pulled = pull(name)
@@ -52,7 +56,7 @@ def import_image(task: Task, backend: str | Backend) -> BuiltImage:
             except BuildError as error:
                 raise BuildError(f"Cannot use the image {name}. {error}") from error
 
-    built = Store.current().once("images", key, BuiltImage, make, lambda built: built.stored_layers)
+    built = Store.current().once("images", import_key(task), BuiltImage, make, lambda x: x.stored_layers)
     return built.model_copy(update={"recipe": task.recipe or Recipe()})
 
 

@@ -24,6 +24,10 @@ MOST_LAYERS = 20
 """An overlay's options must fit into 4 KB, which at worst is about thirty paths. Any more become one."""
 
 
+def pull_key(name: str) -> str:
+    return content_key("pulled", architecture(), canonical_name(name))
+
+
 def pull(name: str) -> BuiltImage:
     """From the store if it is there. Layers that the store has are not downloaded."""
     store, name = Store.current(), canonical_name(name)
@@ -46,8 +50,7 @@ def pull(name: str) -> BuiltImage:
         image = Image(architecture=architecture(), layers=layers, env=env)
         return BuiltImage(image=image, source=name, recipe=Recipe())
 
-    key = content_key("pulled", architecture(), name)
-    return store.once("images", key, BuiltImage, make, lambda pulled: pulled.stored_layers)
+    return store.once("images", pull_key(name), BuiltImage, make, lambda pulled: pulled.stored_layers)
 
 
 def _stored_layers(store: Store, source: Source, folder: Path) -> tuple[Layer, ...]:

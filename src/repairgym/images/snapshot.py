@@ -2,12 +2,15 @@
 
 import datetime
 import posixpath
+import re
 import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
 from repairgym.sandbox.protocol import REPO_ROOT, Entry
+
+_BYTECODE = re.compile(r"(.*?/)??(?:__pycache__/([^/]+?)\.(?:cpython|pypy)[^/]*|([^/]+))\.py[co]", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,17 @@ def blob_of(mode: int, data: bytes) -> Blob | None:
     if stat.S_ISLNK(mode):
         return Blob(data, SYMLINK)
     return Blob(data, EXECUTABLE if mode & stat.S_IXUSR else REGULAR) if stat.S_ISREG(mode) else None
+
+
+def hidden_among(paths: Iterable[str], hidden_paths: Iterable[str]) -> list[str]:
+    roots = tuple(f"{posixpath.normpath(posixpath.join(REPO_ROOT, path))}/" for path in hidden_paths)
+    return [path for path in paths if f"{REPO_ROOT}/{path}/".startswith(roots)]
+
+
+def bytecode_source(path: str) -> str | None:
+    """The module that `path` was compiled from, if it is bytecode."""
+    found = _BYTECODE.fullmatch(path)
+    return f"{found[1] or ''}{found[2] or found[3]}.py" if found else None
 
 
 def as_entries(files: Iterable[tuple[str, Blob | None]], mtime: int = 0) -> list[Entry]:

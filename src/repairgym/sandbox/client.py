@@ -26,7 +26,7 @@ from repairgym.sandbox.protocol import (
     Limits,
     SandboxCrashed,
 )
-from repairgym.store.image import Image
+from repairgym.store.image import Image, Layer
 
 # Loads the guest's modules from the channel, and hands back their bytecode if it had to compile them.
 _LOADER = """\
@@ -45,8 +45,9 @@ _PATIENCE = 120.0
 _FAULT_EXITS = {128 + number for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGXCPU)}
 _MACHINE_FAULTS = {errno.ENOSPC, errno.EIO}
 
-# By image, so that what one image's guest compiled never runs in another's.
-_bytecode: dict[str, bytes] = {}
+# By image, so that what one image's guest compiled never runs in another's. Variants count as their
+# build, since they differ from it only in the repository.
+_bytecode: dict[tuple[Layer, ...], bytes] = {}
 _open_sandboxes: "weakref.WeakSet[GuestSandbox]" = weakref.WeakSet()
 
 
@@ -94,14 +95,15 @@ class GuestSandbox:
         self._started = False
         self._finalizer = weakref.finalize(self, channel.close)
         _open_sandboxes.add(self)
-        program = _bytecode.get(image.id) or _guest_source()
+        build = tuple(layer for layer in image.layers if layer.role != "variant")
+        program = _bytecode.get(build) or _guest_source()
         extra = channel.settings
         numbers = (limits.memory_mb << 20, limits.processes, limits.disk_mb << 20, extra.oom_fd)
         settings = [b"%d" % number for number in (*numbers, extra.own_user_namespace)]
         settings += [" ".join(map(str, extra.cgroup_fds)).encode(), *_pairs(dict(image.env))]
         hello = len(program).to_bytes(8) + program + wire.encode(settings)
         bytecode, in_cgroup = self._exchange(hello)
-        _bytecode.setdefault(image.id, bytecode)
+        _bytecode.setdefault(build, bytecode)
         self.in_cgroup = in_cgroup == b"1"
         self._started = True
 

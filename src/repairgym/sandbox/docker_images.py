@@ -69,7 +69,7 @@ def _archive(store: Store, image: Image, without: int) -> Iterator[bytes]:
             "Env": [f"{name}={value}" for name, value in image.env],
             "WorkingDir": REPO_ROOT,
             "Cmd": ["/bin/bash"],
-            "Labels": {LABEL: "task" if image.layers[-1].role == "snapshot" else "step"},
+            "Labels": {LABEL: "task" if image.layers[-1].role in ("snapshot", "variant") else "step"},
         },
         "rootfs": {"type": "layers", "diff_ids": _diff_ids(image)},
     }

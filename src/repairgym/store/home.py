@@ -84,6 +84,13 @@ class Store:
         with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
             write_atomically(self.record_file(kind, key), record.model_dump_json())
 
+    def whole(
+        self, kind: str, key: str, model: type[Record], layers: Callable[[Record], Iterable[Layer]]
+    ) -> Record | None:
+        """The stored record, if its `layers` are there too."""
+        record = self.get(kind, key, model)
+        return record if record and all(self.layer_file(x).exists() for x in layers(record)) else None
+
     def once(
         self,
         kind: str,
@@ -92,19 +99,14 @@ class Store:
         make: Callable[[], Record],
         layers: Callable[[Record], Iterable[Layer]] = lambda _: (),
     ) -> Record:
-        """The stored record, if its `layers` are there too. Else one caller makes it while the rest wait."""
-
-        def stored() -> Record | None:
-            record = self.get(kind, key, model)
-            return record if record and all(self.layer_file(x).exists() for x in layers(record)) else None
-
-        if record := stored():
+        """The whole stored record. If there is none, one caller makes it while the rest wait."""
+        if record := self.whole(kind, key, model, layers):
             return record
         with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
             (self.root / "locks").mkdir(parents=True, exist_ok=True)
             self.pruning_lock.touch()
         with locked(self.pruning_lock, shared=True), locked(self.root / "locks" / content_key(kind, key)):
-            if not (record := stored()):
+            if not (record := self.whole(kind, key, model, layers)):
                 record = make()
                 self.put(kind, key, record)
         return record

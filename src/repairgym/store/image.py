@@ -34,6 +34,11 @@ class Image(BaseModel):
         return content_key(self.architecture, [layer.digest for layer in self.layers], self.env)
 
     @property
+    def repository_layers(self) -> tuple[Layer, ...]:
+        """The top layer, and beneath a variant the two that it shares with others."""
+        return self.layers[-3:] if self.layers[-1].role == "variant" else self.layers[-1:]
+
+    @property
     def tag(self) -> str:
         """The image's name, in the store and in Docker."""
         return f"{OUR_IMAGES}:{self.id[:24]}"

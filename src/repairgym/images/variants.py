@@ -1,0 +1,169 @@
+"""A task's `bug_patch` and `hidden_paths` as a thin layer over the build that all such tasks share.
+
+The layer is made on the host, with no sandbox. It hides each changed file's original, bytecode and git
+objects. Where the build may have made anything else out of such a file, there is no thin layer.
+"""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from repairgym.errors import PatchError
+from repairgym.files import content_key
+from repairgym.images.baseline import TRACKED_LIST, baseline_of
+from repairgym.images.built import BuiltImage, withhold
+from repairgym.images.filetree import File, FileTree
+from repairgym.images.git_objects import History, Tracked, framed, loose
+from repairgym.images.snapshot import bytecode_source, hidden_among
+from repairgym.images.steps import StepRecord
+from repairgym.languages.python import conventions
+from repairgym.patches.apply import apply_patch
+from repairgym.patches.changes import REGULAR, SYMLINK, Blob
+from repairgym.sandbox.protocol import REPO_ROOT
+from repairgym.store.home import Store
+from repairgym.store.image import Image
+from repairgym.task import Task
+
+_GIT = f"{REPO_ROOT}/.git"
+_ARCHIVES = (".whl", ".egg", ".zip", ".pyz", ".tar", ".tar.gz", ".tgz")
+_NO_COPY = re.compile(rf"^{_GIT}/|\.(dist|egg)-info/|\.(pth|egg-link)$|/bin/[^./]+$|/__pycache__/")
+"""Metadata, launchers, and bytecode that lies beside a source, which then speaks for it."""
+_READ_BY_THE_BUILD = ("setup.py", "build.py", "hatch_build.py", "pdm_build.py")
+_NO_CONVERSIONS = b"* -text -eol -filter -ident -working-tree-encoding\n"
+_COMPANY = 4
+"""Inode times and missing bytecode show which files a layer holds, so a changed one is one of this many."""
+
+
+def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
+    """`plain` as the task's agent sees it, or None if that takes a build of its own."""
+    store, baseline = Store.current(), baseline_of(plain.image)
+    try:
+        changes = apply_patch(task.bug_patch, baseline).changes
+    except PatchError:
+        return None
+    edits = {change.path: change.new for change in changes}
+    after = {path for path in (*baseline, *edits) if edits.get(path, True)}
+    hidden = {path: edits.get(path) or baseline[path] for path in hidden_among(after, task.hidden_paths)}
+    if not (edits or hidden):
+        return plain
+    shared = _shared(store, plain.image)
+    if not all(map(_is_module, edits)) or not all(map(shared.has_no_product, (*edits, *hidden))):
+        return None
+    if any(blob and blob.mode == SYMLINK for change in changes for blob in (change.old, change.new)):
+        return None
+    history = store.once(
+        "steps",
+        content_key("history", plain.image.layers[-1].digest),
+        StepRecord,
+        lambda: StepRecord(layer=store.add_layer("history", shared.tree.members_above(shared.packed))),
+        lambda record: [record.layer],
+    )
+    company = {other: baseline[other] for path in edits for other in shared.company.get(path, ())}
+    tree = shared.changed(company | edits | dict.fromkeys(hidden))
+    layers = (*plain.image.layers, history.layer, store.add_layer("variant", tree.members_above(shared.tree)))
+    return BuiltImage(
+        image=Image(architecture=plain.image.architecture, layers=layers, env=plain.image.env),
+        source=plain.source,
+        recipe=plain.recipe,
+        withheld=withhold(store, {f"{REPO_ROOT}/{path}": blob for path, blob in hidden.items()}),
+    )
+
+
+def _is_module(path: str) -> bool:
+    return path.endswith(".py") and path not in _READ_BY_THE_BUILD and not conventions.is_generated(path)
+
+
+def _stem(path: str) -> str:
+    return posixpath.basename(path).lstrip(".").partition(".")[0]
+
+
+@lru_cache(maxsize=8)
+def _shared(store: Store, image: Image) -> "_SharedBuild":
+    return _SharedBuild(store, image)
+
+
+class _SharedBuild:
+    """The files of a snapshot layer, with its history written again as loose objects."""
+
+    def __init__(self, store: Store, image: Image) -> None:
+        baseline, self.packed = baseline_of(image), FileTree()
+        self.packed.stack(store.layer_file(image.layers[-1]))
+        self._bytecode = defaultdict[str, list[str]](list)
+        built = []
+        for path, file in self.packed.files().items():
+            inside = path.removeprefix(f"{REPO_ROOT}/")
+            if source := bytecode_source(inside):
+                self._bytecode[source].append(path)
+            if not (source in baseline or inside in baseline or file.is_symlink or _NO_COPY.search(path)):
+                built.append(path)
+        self._built_stems = set(map(_stem, built))
+        self._has_archive = any(path.endswith(_ARCHIVES) for path in built)
+
+        tags = tuple(x.removeprefix(f"{_GIT}/refs/tags/") for x in self.packed.files(f"{_GIT}/refs/tags"))
+        tree, files = self.packed.copy(), {}
+        for name in ("objects", "info/refs"):
+            tree.remove(f"{_GIT}/{name}")
+        for path, blob in baseline.items():
+            files[path] = Tracked.of(blob)
+            _write(tree, [loose(framed(b"blob", blob.data))])
+        self._history = History(files, tags)
+        self._objects, self._head = self._history.object_paths(), self._history.head()
+        _write(tree, [*map(loose, self._history.trees.values()), *self._head.items()])
+        _write(tree, [("info/attributes", _NO_CONVERSIONS)])
+        self.tree, self.company = tree, _company(files)
+
+    def has_no_product(self, path: str) -> bool:
+        """Copies, object files and extension modules bear their source's name; archives may hold anything."""
+        return not self._has_archive and _stem(path) not in self._built_stems
+
+    def changed(self, edits: Mapping[str, Blob | None]) -> FileTree:
+        files = {path: file for path, file in self._history.files.items() if edits.get(path, True)}
+        files |= {path: Tracked.of(blob) for path, blob in edits.items() if blob}
+        history, tree = History(files, self._history.tags), self.tree.copy()
+        for path in (self._objects - history.object_paths()) | self._head.keys():
+            tree.remove(f"{_GIT}/{path}")
+        for path in edits:
+            for gone in (*self._bytecode.get(path, ()), f"{REPO_ROOT}/{path}"):
+                tree.remove(gone)
+        for path, blob in edits.items():
+            if blob:
+                tree.put(f"{REPO_ROOT}/{path}", File(blob.mode, blob.data))
+                _write(tree, [loose(framed(b"blob", blob.data))])
+        folders = {path[:at] for path in edits for at in _slashes(path)}
+        for folder in sorted(folders, key=len, reverse=True):
+            if folder in history.trees:
+                _write(tree, [loose(history.trees[folder])])
+            elif folder not in files and not tree.files(f"{REPO_ROOT}/{folder}"):
+                tree.remove(f"{REPO_ROOT}/{folder}")
+        _write(tree, history.head().items())
+        if files.keys() != self._history.files.keys():
+            listing = "".join(f"{path}\0" for path in sorted(files)).encode(errors="surrogateescape")
+            tree.put(f"{REPO_ROOT}/{TRACKED_LIST}", File(REGULAR, listing))
+        return tree
+
+
+def _slashes(path: str) -> list[int]:
+    """Where each of the folders above `path` ends, the root first."""
+    return [0, *(at for at, character in enumerate(path) if character == "/")]
+
+
+def _write(tree: FileTree, git_files: Iterable[tuple[str, bytes]]) -> None:
+    for path, data in git_files:
+        tree.put(f"{_GIT}/{path}", File(REGULAR, data))
+
+
+def _company(files: Mapping[str, Tracked]) -> dict[str, list[str]]:
+    """Each source module's group: its neighbours in size, under the same top folder."""
+    by_folder = defaultdict[str, list[str]](list)
+    for path, file in sorted(files.items(), key=lambda item: (-item[1].size, item[0])):
+        if _is_module(path) and file.size and file.mode != SYMLINK and not conventions.is_test(path):
+            by_folder[path.partition("/")[0] if "/" in path else ""].append(path)
+    company = {}
+    for paths in by_folder.values():
+        starts = range(0, max(len(paths) - _COMPANY + 1, 1), _COMPANY)
+        for start in starts:
+            group = paths[start : None if start == starts[-1] else start + _COMPANY]
+            company |= dict.fromkeys(group, group)
+    return company
