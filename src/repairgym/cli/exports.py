@@ -11,8 +11,52 @@ from repairgym.cli import display
 
 def export(
     run: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a rollout.")],
-    out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
-    format: Annotated[str, typer.Option(help="messages: a row an episode, with its reward.")] = "messages",
+    out: Annotated[Path, typer.Option(help="The .jsonl or .parquet file to write.")],
+    format: Annotated[
+        str, typer.Option(help="messages, tokens, preference, predictions or atif.")
+    ] = "messages",
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(help="Drop what overlaps this benchmark; may be repeated.", metavar="TASKS"),
+    ] = None,
+    outcomes: Annotated[
+        list[str] | None, typer.Option(help="Only these, such as resolved: separate with commas, or repeat.")
+    ] = None,
+    min_reward: Annotated[float | None, typer.Option(help="Drop lower rewards.")] = None,
+    max_reward: Annotated[float | None, typer.Option(help="Drop higher rewards.")] = None,
+    drop_truncated: Annotated[
+        bool, typer.Option("--drop-truncated", help="Drop episodes that a limit ended.")
+    ] = False,
+    max_turns: Annotated[int | None, typer.Option(help="Drop episodes with more replies.")] = None,
+    max_chars: Annotated[int | None, typer.Option(help="Drop episodes with more characters.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Drop episodes with a longer context.")] = None,
+    keep_duplicates: Annotated[
+        bool, typer.Option("--keep-duplicates", help="Keep episodes that repeat an earlier one.")
+    ] = False,
+    max_per_task: Annotated[int | None, typer.Option(help="Keep only this many of a task's best.")] = None,
+    min_margin: Annotated[float, typer.Option(help="The least gap in reward of a preference pair.")] = 0.5,
+    test_fraction: Annotated[
+        float, typer.Option(help="Split into NAME-train and NAME-test, with this share of repositories.")
+    ] = 0.0,
+    seed: Annotated[int, typer.Option(help="Decides the split.")] = 0,
 ) -> None:
-    """Write a run as a data set."""
-    display.say(f"Wrote {repairgym.export(run, format=format, out=out)} rows to {out}.")
+    """Write a run as a data set, with a card that describes it."""
+    report = repairgym.export(
+        run,
+        format=format,
+        out=out,
+        exclude=exclude,
+        outcomes=[name.strip() for group in outcomes for name in group.split(",")] if outcomes else None,
+        min_reward=min_reward,
+        max_reward=max_reward,
+        drop_truncated=drop_truncated,
+        max_turns=max_turns,
+        max_chars=max_chars,
+        max_tokens=max_tokens,
+        keep_duplicates=keep_duplicates,
+        max_per_task=max_per_task,
+        min_margin=min_margin,
+        test_fraction=test_fraction,
+        seed=seed,
+    )
+    display.say(str(report))

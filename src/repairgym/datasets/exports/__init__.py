@@ -1,0 +1,145 @@
+"""Writing a run as training data."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from repairgym.datasets.exports.card import ExportReport as ExportReport, Summary, card_text
+from repairgym.datasets.exports.formats import FORMATS, Format, Group
+from repairgym.datasets.exports.overlap import repository_name
+from repairgym.datasets.exports.pairs import preference_pairs
+from repairgym.datasets.exports.selection import (
+    Episodes,
+    Filters,
+    check_number,
+    describe_dropped,
+    open_episodes,
+    select_episodes,
+)
+from repairgym.datasets.exports.writers import WRITERS
+from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, Run
+from repairgym.errors import InputError
+from repairgym.files import content_key, replacing
+from repairgym.trajectory import Trajectory
+
+
+def export(
+    run: Episodes,
+    *,
+    format: str = "messages",
+    out: str | os.PathLike[str],
+    test_fraction: float = 0.0,
+    seed: int = 0,
+    min_margin: float = 0.5,
+    **filters: Any,
+) -> ExportReport:
+    """Stream a run's graded episodes to a .jsonl or .parquet file, whole or not at all, with a card.
+
+    `format` is `messages`, `tokens`, `preference`, `predictions` or `atif`. The filters are `exclude`,
+    `outcomes`, `min_reward`, `max_reward`, `drop_truncated`, `max_turns`, `max_chars`, `max_tokens`,
+    `keep_duplicates` and `max_per_task`. With `test_fraction`, that share of the repositories goes to
+    NAME-test and the rest to NAME-train. The rewards of a preference pair differ by `min_margin` or more.
+    """
+    if format not in FORMATS:
+        raise InputError(f"There is no export format {format!r}. Give one of: {', '.join(FORMATS)}.")
+    check_number("test_fraction", test_fraction, "from 0 to below 1", lambda x: 0 <= x < 1)
+    check_number("min_margin", min_margin, "of 0 or more", lambda x: x >= 0)
+    form = FORMATS[format]
+    if format == "predictions":
+        # Equal patches are separate attempts, and pass@k counts each.
+        filters["keep_duplicates"] = True
+    chosen = Filters.load(**filters)
+    episodes = open_episodes(run)
+    files = _files(out, bool(test_fraction), _inputs(episodes, chosen))
+    card = Path(f"{Path(out).expanduser().absolute()}.card.md")
+    settings = chosen.describe() | ({"test_fraction": test_fraction, "seed": seed} if test_fraction else {})
+    if format == "preference":
+        settings["min_margin"] = min_margin
+
+    dropped: Counter[str] = Counter()
+    selected = select_episodes(episodes, chosen, dropped, needs=form.needs, by_task=format == "preference")
+    groups: Iterator[Group] = ((episode,) for episode in selected)
+    if format == "preference":
+        groups = preference_pairs(selected, min_margin, dropped)
+    try:
+        with ExitStack() as finished:
+            partial_card = finished.enter_context(replacing(card))
+            partials = {split: finished.enter_context(replacing(path)) for split, path in files.items()}
+            summary = _write(groups, form, partials, Path(out).suffix.lower(), test_fraction, seed)
+            _require_rows(summary, files, dropped)
+            report = ExportReport(files, card, dict(summary.rows), summary.outcomes.total(), dict(dropped))
+            text = card_text(Path(out).stem, form, report, summary, settings)
+            partial_card.write_text(text, "utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"{out}: the export failed ({error}). Check the path and the free space.") from None
+    return report
+
+
+def _write(
+    groups: Iterator[Group], form: Format, paths: dict[str, Path], suffix: str, fraction: float, seed: int
+) -> Summary:
+    summary = Summary()
+    with ExitStack() as stack:
+        writers = {x: stack.enter_context(closing(WRITERS[suffix](paths[x], form))) for x in paths}
+        for group in groups:
+            split = _split_of(group[0], fraction, seed)
+            for row in form.rows(*group):
+                writers[split].write(row)
+                summary.rows[split] += 1
+            summary.add(split, group)
+    return summary
+
+
+def _split_of(episode: Trajectory, test_fraction: float, seed: int) -> str:
+    """Only the name and the seed decide, so a repository is on the same side in every export."""
+    if not test_fraction:
+        return "train"
+    draw = int(content_key(seed, repository_name(episode.repo) or episode.instance_id)[:13], 16) / 16**13
+    return "test" if draw < test_fraction else "train"
+
+
+def _inputs(episodes: object, filters: Filters) -> dict[str, str]:
+    """The files that an export must not replace, and what each is."""
+    sources = (x for x in filters.benchmarks if isinstance(x, str | os.PathLike))
+    inputs = {os.path.realpath(os.path.expanduser(x)): "the benchmark to exclude" for x in sources}
+    if isinstance(episodes, Run) and episodes.path:
+        folder = episodes.path
+        inputs |= {os.path.realpath(folder / name): "part of the run" for name in (EPISODES, MANIFEST, TASKS)}
+    return inputs
+
+
+def _files(out: str | os.PathLike[str], is_split: bool, inputs: dict[str, str]) -> dict[str, Path]:
+    path = Path(out).expanduser().absolute()
+    if path.suffix.lower() not in WRITERS:
+        raise InputError(f"{out}: give a file whose name ends in .jsonl or .parquet.")
+    paths = (
+        {x: path.with_stem(f"{path.stem}-{x}") for x in ("train", "test")} if is_split else {"train": path}
+    )
+    for each in paths.values():
+        if what := inputs.get(os.path.realpath(each)):
+            raise InputError(f"{each}: this file is {what}. Give another --out.")
+        if os.path.exists(each) and not os.path.isfile(each):
+            raise InputError(f"{each}: this is not a plain file. Give another --out.")
+    return {split: Path(os.path.realpath(each)) for split, each in paths.items()}
+
+
+def _require_rows(summary: Summary, files: dict[str, Path], dropped: Counter[str]) -> None:
+    """No trainer can load an empty file, and it must not replace a good one."""
+    if not summary.rows:
+        if not dropped:
+            raise InputError(
+                "The run has no episodes, so nothing was written. Run `repairgym rollout` first."
+            )
+        raise InputError(
+            f"No episode is left, so nothing was written. Dropped: {describe_dropped(dropped)}. "
+            "Loosen the filters, or choose another format."
+        )
+    for split in files.keys() - summary.rows.keys():
+        count = sum(map(len, summary.repositories.values()))
+        raise InputError(
+            f"No repository of {count} falls in the {split} split, so nothing was written. "
+            "Give another --seed or --test-fraction; a split needs at least two repositories."
+        )

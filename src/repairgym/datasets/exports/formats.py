@@ -1,0 +1,143 @@
+"""The rows of each export format, and the types of their columns."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from repairgym.datasets.exports.atif import atif_document
+from repairgym.datasets.exports.conversation import conversation
+from repairgym.datasets.exports.selection import Needs
+from repairgym.trajectory import Trajectory
+
+VERSION = 1
+_IGNORED_LABEL = -100
+
+Fields: TypeAlias = dict[str, Any]
+Group: TypeAlias = tuple[Trajectory, ...]
+"""The episodes behind a row: one, or a pair."""
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    summary: str
+    rows: Callable[..., Iterator[Fields]]
+    columns: dict[str, str]
+    """Arrow's names of types, or `json` for any value. `[]` after one makes it a list."""
+    needs: Needs = "replies"
+    is_byte_exact: bool = False
+    """Text that is not valid Unicode must be kept, although Arrow cannot read it."""
+
+
+_TASK = {"repairgym_format": "int64", "instance_id": "string", "repo": "string"}
+_EPISODE = {
+    "sample": "int64",
+    "policy": "string",
+    "policy_version": "int64",
+    "is_reference": "bool",
+    "reward": "float64",
+    "resolved": "bool",
+    "outcome": "string",
+    "stop_reason": "string",
+    "truncated": "bool",
+    "log_only": "bool",
+}
+_TOOLS = {"tools": "json[]", "chat_template_kwargs": "json"}
+_SIDES = ("chosen", "rejected")
+
+
+def _task(episode: Trajectory) -> Fields:
+    return {"repairgym_format": VERSION, "instance_id": episode.instance_id, "repo": episode.repo}
+
+
+def _episode(episode: Trajectory) -> Fields:
+    # No null: a reader that infers types from the first rows would find none in it.
+    return {name: getattr(episode, name) for name in _EPISODE} | {"stop_reason": episode.stop_reason or ""}
+
+
+def _tools(*episodes: Trajectory) -> Fields:
+    """Where calls are text, the system prompt lists the tools, and a chat template must not add them again."""
+    is_native = any(message.get("tool_calls") for episode in episodes for message in episode.messages)
+    return {"tools": episodes[0].tools, "chat_template_kwargs": {} if is_native else {"tools": None}}
+
+
+def _messages(episode: Trajectory) -> Iterator[Fields]:
+    yield {**_task(episode), **_episode(episode), "messages": conversation(episode), **_tools(episode)}
+
+
+def _tokens(episode: Trajectory) -> Iterator[Fields]:
+    for part, sequence in enumerate(episode.tokens):
+        pairs = zip(sequence.ids, sequence.loss_mask, strict=True)
+        yield {
+            **_task(episode),
+            **_episode(episode),
+            "part": part,
+            "input_ids": sequence.ids,
+            "loss_mask": sequence.loss_mask,
+            # Trainers built on transformers would ignore the mask, and learn the observations too.
+            "labels": [token if is_sampled else _IGNORED_LABEL for token, is_sampled in pairs],
+            "logprobs": sequence.logprobs,
+        }
+
+
+def _preference(chosen: Trajectory, rejected: Trajectory) -> Iterator[Fields]:
+    better, worse = conversation(chosen), conversation(rejected)
+    start = [message["role"] for message in better].index("assistant")
+    facts = {
+        f"{side}_{name}": value
+        for side, episode in zip(_SIDES, (chosen, rejected), strict=True)
+        for name, value in _episode(episode).items()
+    }
+    texts = {"prompt": better[:start], "chosen": better[start:], "rejected": worse[start:]}
+    yield {**_task(chosen), **facts, **texts, **_tools(chosen, rejected)}
+
+
+def _predictions(episode: Trajectory) -> Iterator[Fields]:
+    patch = {"model_name_or_path": episode.policy, "model_patch": episode.patch}
+    yield {**_task(episode), **_episode(episode), **patch}
+
+
+def _atif(episode: Trajectory) -> Iterator[Fields]:
+    yield atif_document(episode, {**_task(episode), **_episode(episode)})
+
+
+_FORMATS = (
+    Format(
+        "messages",
+        "A row is an episode: its chat messages up to the last reply, the tool schemas and the reward.",
+        _messages,
+        {**_TASK, **_EPISODE, "messages": "json[]", **_TOOLS},
+    ),
+    Format(
+        "tokens",
+        "A row is a sequence of token ids as the policy read and sampled them. `loss_mask` is 1 where it "
+        "sampled. An episode has a further `part` for each time that its history was rewritten.",
+        _tokens,
+        {**_TASK, **_EPISODE, "part": "int64"}
+        | {"input_ids": "int32[]", "loss_mask": "int8[]", "labels": "int32[]", "logprobs": "float64[]"},
+        needs="tokens",
+    ),
+    Format(
+        "preference",
+        "A row is a prompt with the best and the worst episode that followed it.",
+        _preference,
+        {**_TASK, **{f"{side}_{name}": kind for side in _SIDES for name, kind in _EPISODE.items()}}
+        | {"prompt": "json[]", "chosen": "json[]", "rejected": "json[]", **_TOOLS},
+    ),
+    Format(
+        "predictions",
+        "A row is an episode's patch, as SWE-bench's harness and `repairgym eval` read it.",
+        _predictions,
+        {**_TASK, **_EPISODE, "model_name_or_path": "string", "model_patch": "string"},
+        needs=None,
+        is_byte_exact=True,
+    ),
+    Format(
+        "atif",
+        "A row is an episode in the Agent Trajectory Interchange Format, with its reward in `extra`.",
+        _atif,
+        {"schema_version": "string", "session_id": "string", "agent": "json", "steps": "json[]"}
+        | {"final_metrics": "json", "extra": "json"},
+    ),
+)
+FORMATS = {form.name: form for form in _FORMATS}
