@@ -1,0 +1,24 @@
+// The page's blocks, and its state, all of which is in the address so that any view can be linked to.
+
+/** A block's value, or null where the page has none of that name. */
+async function load(name) {
+  const block = document.getElementById(name);
+  if (!block) return null;
+  const packed = atob(block.textContent);
+  const bytes = new Uint8Array(packed.length);
+  for (let at = 0; at < bytes.length; at++) bytes[at] = packed.charCodeAt(at);
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
+}
+
+const state = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+
+function link(changes, from = state()) {
+  const pairs = Object.entries({ ...from, ...changes }).filter(([, value]) => value != null && value !== "");
+  return `#${new URLSearchParams(pairs)}`;
+}
+
+const listLink = (filters) => link({ view: "episodes", ...filters }, {});
+const episodeLink = (row, from) => link({ view: "episode", task: row.task, sample: row.sample, turn: null }, from);
+
+/** An address cannot hold a lone surrogate. */
+const isNamed = (value, name) => String(value).toWellFormed() === name;

@@ -1,0 +1,104 @@
+"""An episode or a graded prediction, as a row of the list and the detail behind it."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from repairgym.harness.batch.plan import Sample
+from repairgym.harness.batch.results import Results
+from repairgym.trajectory import Trajectory
+
+_NOTE_CHARS = 200
+_LOG_CHARS = 20_000
+_TESTS = 200
+
+
+@dataclass(frozen=True)
+class Row:
+    """What the list and the summary need. None is a value that was not recorded, and is never taken as 0."""
+
+    task: str
+    repo: str
+    sample: int
+    outcome: str
+    note: str
+    """The start of the error, or of the reason for the verdict."""
+    similarity: float | None
+    log_only: bool
+    is_reference: bool = False
+    reward: float | None = None
+    stop: str | None = None
+    turns: int | None = None
+    tokens: int | None = None
+    """Sampled."""
+    prompt_tokens: int | None = None
+    seconds: float | None = None
+    timings: dict[str, float] = field(default_factory=dict)
+    calls: dict[str, int] = field(default_factory=dict)
+
+
+Entry = tuple[Row, dict[str, Any]]
+
+
+def from_trajectory(episode: Trajectory) -> Entry:
+    exchanges = list(episode.exchanges())
+    row = Row(
+        task=episode.instance_id,
+        repo=episode.repo,
+        sample=episode.sample,
+        outcome=episode.outcome,
+        note=(episode.error or episode.reason)[:_NOTE_CHARS],
+        similarity=episode.similarity,
+        log_only=episode.log_only,
+        is_reference=episode.is_reference,
+        reward=episode.reward,
+        stop=episode.stop_reason,
+        turns=len(exchanges) if episode.messages else None,
+        tokens=episode.sampled_tokens or None,
+        prompt_tokens=sum(turn.prompt_tokens for turn in episode.turns) or None,
+        seconds=sum(episode.timings.values()) if episode.timings else None,
+        timings=episode.timings,
+        calls=dict(Counter(str(call.get("name")) for turn in episode.turns for call in turn.calls)),
+    )
+    prompt_length = len(episode.messages) - sum(1 + len(each.observations) for each in exchanges)
+    detail = episode.model_dump(exclude={"messages", "turns", "tokens", "tools"})
+    detail["prompt"] = episode.messages[:prompt_length]
+    detail["turns"] = [
+        each.turn.model_dump() | {"reply": each.reply, "observations": each.observations}
+        for each in exchanges
+    ]
+    return row, detail
+
+
+def from_result(task: str, repo: str, sample: Sample, results: Results) -> Entry | None:
+    """None for a prediction that is still to be graded."""
+    if (result := results.get(sample.key)) is None:
+        return None
+    folder = results.folder(sample.key)
+    report = json.loads(_text(folder / "report.json") or "{}").get(task, {}).get("tests_status", {})
+    targets = {name for names in report.get("FAIL_TO_PASS", {}).values() for name in names}
+    tests = json.loads(_text(folder / "tests.json") or "{}").get("tests", {})
+    notable = [
+        {"name": name, "is_target": name in targets, **test}
+        for name, test in tests.items()
+        if name in targets or test["status"] != "passed"
+    ]
+    note = result.reason[:_NOTE_CHARS]
+    row = Row(task, repo, sample.number, result.outcome, note, result.similarity, result.log_only)
+    return row, {
+        "policy": sample.model,
+        "error" if result.outcome == "error" else "reason": result.reason,
+        "patch": _text(folder / "patch.diff"),
+        "tests": sorted(notable, key=lambda test: not test["is_target"])[:_TESTS],
+        "test_counts": Counter(test["status"] for test in tests.values()),
+        "log": _text(folder / "test_output.txt")[-_LOG_CHARS:],
+    }
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_bytes().decode(errors="surrogateescape")
+    except FileNotFoundError:
+        return ""

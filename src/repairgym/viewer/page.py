@@ -1,0 +1,137 @@
+"""Writing the page.
+
+No text of a run stands in the markup. It is all in blocks of JSON, compressed and in base64, which the
+page decodes when it needs them: `index` at once, an episode or a task when it is opened.
+"""
+
+import base64
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from repairgym.datasets.runs import _read_manifest as read_manifest, load_run
+from repairgym.errors import InputError
+from repairgym.files import content_key, replacing
+from repairgym.harness.batch.folder import Folder
+from repairgym.viewer.curves import read_curves
+from repairgym.viewer.entries import Entry, from_result, from_trajectory
+from repairgym.viewer.summary import summarize
+
+_Block = tuple[str, object]
+_SCRIPTS = (
+    "dom",
+    "data",
+    "charts",
+    "summary",
+    "training",
+    "list",
+    "patches",
+    "transcript",
+    "episode",
+    "main",
+)
+
+
+def view(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+    """Write the page for the folder of a `rollout`, `train` or `eval`, finished or not, and return its path.
+
+    By default that is `report.html` in the folder.
+    """
+    folder = Path(run).expanduser().absolute()
+    target = folder / "report.html" if out is None else Path(out).expanduser().absolute()
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{out}: a browser would not open this as a page. End the name of --out with .html.")
+    blocks = _read(folder)
+    try:
+        with replacing(target) as partial, partial.open("w", encoding="utf-8", newline="\n") as page:
+            page.writelines(_markup(blocks))
+    except OSError as error:
+        raise InputError(f"{target}: cannot write the page ({error.strerror}). Give another --out.") from None
+    return target
+
+
+def _read(folder: Path) -> Iterable[_Block]:
+    manifest = read_manifest(folder)
+    name = folder.resolve().name
+    if manifest and manifest["kind"] == "train":
+        config = _settings(manifest["config"])
+        return [("index", {"kind": "train", "name": name, "config": config, **read_curves(folder)})]
+    if manifest:
+        run = load_run(folder)
+        planned = len(run.config.get("tasks", ())) * run.config.get("samples", 1)
+        index = {"kind": "rollout", "name": name, "config": _settings(run.config), "planned": planned}
+        tasks = (
+            (
+                f"task-{content_key(task.instance_id)}",
+                {"statement": task.problem_statement, "patch": task.patch},
+            )
+            for task in run.tasks
+        )
+        return _with_entries(index, map(from_trajectory, run), tasks)
+    evaluation = Folder(folder)
+    if plan := evaluation.plan():
+        samples = [(task, entry.repo, each) for task, entry in plan.tasks.items() for each in entry.samples]
+        config = {
+            "policy": ", ".join(sorted({sample.model for _, _, sample in samples})),
+            "tasks": len(plan.tasks),
+            "rules": plan.settings.rules,
+            "full_suite": plan.settings.full_suite,
+            "limits": vars(plan.settings.limits),
+        }
+        index = {"kind": "eval", "name": name, "config": config, "planned": len(samples)}
+        return _with_entries(index, filter(None, (from_result(*x, evaluation.results) for x in samples)), ())
+    raise InputError(
+        f"{folder}: there is no run here. Give the --out folder of `repairgym rollout`, `train` or `eval`."
+    )
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """The tasks' fingerprints say nothing to a reader."""
+    return {
+        key: len(value) if key.endswith("tasks") and isinstance(value, dict) else value
+        for key, value in config.items()
+    }
+
+
+def _with_entries(
+    index: dict[str, Any], entries: Iterable[Entry], tasks: Iterable[_Block]
+) -> Iterator[_Block]:
+    """One episode is held at a time, so the index comes last."""
+    yield from tasks
+    rows = []
+    for number, (row, detail) in enumerate(entries):
+        rows.append(row)
+        yield f"episode-{number}", detail | {"task": f"task-{content_key(row.task)}"}
+    yield "index", index | {"summary": summarize(rows), "rows": [vars(row) for row in rows]}
+
+
+def _markup(blocks: Iterable[_Block]) -> Iterator[str]:
+    style = _asset("page.css")
+    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    head, tail = map(Template, _asset("page.html").split("$blocks"))
+    yield head.substitute(style=style, style_hash=_digest(style), script_hash=_digest(script))
+    for name, value in blocks:
+        yield f'<script type="application/octet-stream" id="{name}">{_pack(value)}</script>\n'
+    yield tail.substitute(script=script)
+
+
+def _asset(name: str) -> str:
+    return files("repairgym.viewer").joinpath("assets", name).read_text("utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
+
+
+def _pack(value: object) -> str:
+    try:
+        text = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except ValueError:  # A browser's JSON has no NaN, which a model may give as an argument.
+        text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
+    return base64.b64encode(zlib.compress(text.encode())).decode()
