@@ -11,8 +11,9 @@ import gymnasium
 _HOMES = {
     "agents.config": ("RolloutConfig",),
     "agents.policy": ("ContextFull", "Episode", "Policy", "Reply"),
+    "agents.replay": ("Replay", "replay"),
     "agents.rollouts": ("arollout", "rollout"),
-    "datasets.exports": ("export",),
+    "datasets.exports": ("ExportReport", "export"),
     "datasets.runs": ("Run", "load_run"),
     "datasets.tasks": ("load_tasks",),
     "diagnosis": ("doctor",),
@@ -26,6 +27,7 @@ _HOMES = {
     "images.housekeeping": ("list_images", "prune_images"),
     "images.pulling": ("pull_images",),
     "integrations.convert": ("convert_tasks",),
+    "mining.funnel": ("Funnel",),
     "mining.mine": ("mine",),
     "mining.synthesis.synth": ("synth",),
     "rl.config": ("TrainConfig",),
@@ -48,8 +50,9 @@ if TYPE_CHECKING:
         Policy as Policy,
         Reply as Reply,
     )
+    from repairgym.agents.replay import Replay as Replay, replay as replay
     from repairgym.agents.rollouts import arollout as arollout, rollout as rollout
-    from repairgym.datasets.exports import export as export
+    from repairgym.datasets.exports import ExportReport as ExportReport, export as export
     from repairgym.datasets.runs import Run as Run, load_run as load_run
     from repairgym.datasets.tasks import load_tasks as load_tasks
     from repairgym.diagnosis import doctor as doctor
@@ -70,6 +73,7 @@ if TYPE_CHECKING:
     from repairgym.images.housekeeping import list_images as list_images, prune_images as prune_images
     from repairgym.images.pulling import pull_images as pull_images
     from repairgym.integrations.convert import convert_tasks as convert_tasks
+    from repairgym.mining.funnel import Funnel as Funnel
     from repairgym.mining.mine import mine as mine
     from repairgym.mining.synthesis.synth import synth as synth
     from repairgym.rl.config import TrainConfig as TrainConfig

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-Outcome = Literal["resolved", "unresolved", "empty_patch", "patch_failed", "timeout"]
-"""Each is a verdict on the patch. A failure of ours raises an error instead, and has no reward."""
+Outcome = Literal["resolved", "unresolved", "empty_patch", "patch_failed", "timeout", "untested"]
+"""Each is a verdict on the patch; `untested` that on a similarity-only task. A failure of ours is none."""
 Rules = Literal["strict", "swebench"]
 NOT_RUN = ("skipped", "xfailed")
 

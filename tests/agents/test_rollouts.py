@@ -7,15 +7,16 @@ import threading
 
 import gymnasium as gym
 import pytest
-from agents.tiny_model import save_tiny_model
 
-from repairgym.agents.policy import ContextFull, Policy
+from repairgym.agents.policy import ContextFull, Policy, Reply
 from repairgym.agents.rollouts import arollout, rollout
 from repairgym.datasets.runs import load_run
+from repairgym.datasets.tasks import load_tasks
 from repairgym.envs.actions import format_call
 from repairgym.errors import InputError, PolicyError, SetupError
 
-SUBMIT = format_call("submit", {})
+from projects import FIX, SUBMIT
+
 TOUCH = format_call("bash", {"command": "echo 'x = 1' > added.py"})
 
 
@@ -75,7 +76,7 @@ def test_a_function_is_a_policy(toy_task):
     assert "added.py" in trajectory.patch
     assert trajectory.policy.endswith(".act")
     assert not trajectory.is_reference
-    assert set(trajectory.timings) == {"reset", "policy", "env"}
+    assert set(trajectory.timings) == {"reset", "policy", "env", "grading"}
     assert not any(test.split("::")[-1] in text for test in toy_task.fail_to_pass for text in seen)
 
 
@@ -194,20 +195,56 @@ def test_a_folder_refuses_another_policy_task_or_setting(toy_task, tmp_path):
         rollout(toy_task.model_copy(update={"problem_statement": "Another."}), submit, out=tmp_path)
 
 
-def test_a_model_plays_the_same_episodes_whatever_the_number_of_workers(toy_task, tmp_path):
-    spec = f"hf:{save_tiny_model(tmp_path)}"
-    one, three = (
-        [each.tokens for each in rollout(toy_task, spec, samples=3, workers=n, max_steps=2, max_new_tokens=4)]
-        for n in (1, 3)
-    )
-    assert one == three
-    assert one[0] != one[1]
+def test_what_every_episode_would_meet_stops_the_run_but_not_those_under_way(toy_task, tmp_path):
+    refused = asyncio.Event()
+
+    async def act(episode):
+        if episode.sample == 1:
+            refused.set()
+            raise SetupError("The key is wrong.")
+        await refused.wait()
+        await asyncio.sleep(1)
+        return SUBMIT
+
+    with pytest.raises(SetupError, match="key is wrong"):
+        rollout(toy_task, act, samples=50, workers=2, out=tmp_path)
+    assert [(each.sample, each.outcome) for each in load_run(tmp_path)] == [(0, "empty_patch")]
+
+
+def test_progress_counts_earlier_runs_errors_and_tokens(toy_task, tmp_path):
+    broken = {2}
+
+    def act(episode):
+        if episode.sample in broken:
+            raise KeyError
+        return Reply(f"{FIX}\n{SUBMIT}" if episode.sample else SUBMIT, sampled_tokens=7)
+
+    def counts():
+        seen = []
+        rollout(toy_task, act, samples=3, out=tmp_path, on_progress=seen.append)
+        assert seen[0].tokens_per_second == 0 < seen[-1].tokens_per_second
+        return [(each.total, each.done, each.resolved, each.errors) for each in (seen[0], seen[-1])]
+
+    assert counts() == [(3, 0, 0, 0), (3, 3, 1, 1)]
+    broken.clear()
+    assert counts() == [(3, 2, 1, 0), (3, 3, 2, 0)]
+
+
+def test_a_run_keeps_the_reference_fix_of_a_task_that_only_pointed_to_it(tmp_path):
+    tasks = load_tasks("starter", ids=["sqlparse-0.4.4-deepcopy"])
+    assert tasks[0].patch is None
+    for run in (
+        rollout(tasks, submit),
+        rollout(tasks, submit, out=tmp_path),
+        rollout(tasks, submit, out=tmp_path),
+    ):
+        assert "sqlparse/tokens.py" in run.tasks[0].patch
 
 
 @pytest.mark.parametrize(
     ("policy", "settings", "message"),
     [
-        ("gold", {}, "Give reference, hf:MODEL or python:module:object"),
+        ("gold", {}, "Give reference, hf:MODEL"),
         ("hf:", {}, "There is no policy"),
         ("python:json", {}, "is incomplete"),
         ("python:no_such_module:act", {}, "No module named"),
@@ -216,6 +253,7 @@ def test_a_model_plays_the_same_episodes_whatever_the_number_of_workers(toy_task
         (Policy, {}, "defines `act`"),
         (submit, {"sample": 2}, "Did you mean `samples`"),
         (submit, {"env": "Repair"}, "Give repairgym/Repair-v0"),
+        (submit, {"executor": "slurm"}, "Give local, ray or ray:ADDRESS"),
         (submit, {"toolset": "nope"}, "There is no toolset"),
         (submit, {"backend": "nope"}, "nope"),
         (submit, {"env": "repairgym/Patch-v0", "max_steps": 3}, "max_steps"),

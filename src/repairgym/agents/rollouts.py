@@ -1,31 +1,35 @@
-"""Many episodes at once, with retries and resume."""
+"""Many episodes at once, saved as they end, so that a run resumes."""
 
 import asyncio
-import logging
 import os
-import traceback
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
+from repairgym.agents.attempts import NodePlayer, Played, failed, play_with_retries
 from repairgym.agents.config import OPERATIONAL, ConfigSource, RolloutConfig
-from repairgym.agents.loop import make_env, play_episode
+from repairgym.agents.loop import make_env
 from repairgym.agents.policy import Policy
+from repairgym.agents.progress import Progress, Tally
 from repairgym.agents.specs import PolicySource, load_policy
-from repairgym.datasets.runs import Run, append_episode, load_run, lock_folder, resume_rollout
+from repairgym.datasets.runs import Run, append_episode, fill_in_tasks, load_run, lock_folder, resume_rollout
 from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import TaskSource, load_tasks
-from repairgym.errors import RepairGymError
+from repairgym.errors import RepairGymError, SetupError
+from repairgym.executors.jobs import check_executor, run_jobs
+from repairgym.executors.local import wait_for
 from repairgym.files import content_key
-from repairgym.task import Task
-from repairgym.trajectory import Trajectory
+from repairgym.task import DIFFICULTY_COLUMNS, Task
+from repairgym.trajectory import Trajectory, Turn
 
 _T = TypeVar("_T")
-_FIRST_RETRY_SECONDS = 0.5
-_LONGEST_RETRY_SECONDS = 30.0
-
-logger = logging.getLogger(__name__)
+_Episode = tuple[str, int]
+"""A task's id and a sample."""
+_Record = Callable[[Played], Awaitable[None]]
 
 
 def rollout(
@@ -37,6 +41,7 @@ def rollout(
     workers: int | None = None,
     config: ConfigSource = None,
     on_result: Callable[[Trajectory], object] | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
     **settings: Any,
 ) -> Run:
     """Play each task `samples` times (once by default).
@@ -45,8 +50,8 @@ def rollout(
     saved as they end, and the same call plays only those that are missing or ended in `error`.
     `on_result` gets each episode that this call plays, one at a time, once it is saved.
     """
-    plan = _prepare(tasks, policy, RolloutConfig.load(config, samples=samples, workers=workers, **settings))
-    return _run_blocking(_play_all(*plan, out, on_result))
+    plan = _plan(tasks, policy, RolloutConfig.load(config, samples=samples, workers=workers, **settings))
+    return _run_blocking(_play_all(plan, out, on_result, on_progress, closes_policy=True))
 
 
 async def arollout(
@@ -58,103 +63,141 @@ async def arollout(
     workers: int | None = None,
     config: ConfigSource = None,
     on_result: Callable[[Trajectory], object] | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
     **settings: Any,
 ) -> Run:
     """`rollout` on the caller's event loop. Cancelling it closes every env."""
     loaded = RolloutConfig.load(config, samples=samples, workers=workers, **settings)
-    plan = await asyncio.to_thread(_prepare, tasks, policy, loaded)
-    return await _play_all(*plan, out, on_result)
+    plan = await asyncio.to_thread(_plan, tasks, policy, loaded)
+    # The caller's own policy may be serving other rollouts on this loop.
+    return await _play_all(plan, out, on_result, on_progress, closes_policy=plan.policy is not policy)
 
 
 def fingerprint_tasks(tasks: Sequence[Task]) -> dict[str, str]:
     """What a run folder remembers of its tasks."""
-    return {
-        task.instance_id: content_key(task.model_dump(mode="json", exclude_defaults=True, fallback=str))[:16]
-        for task in tasks
-    }
+    rows = (
+        x.model_dump(mode="json", exclude=DIFFICULTY_COLUMNS, exclude_defaults=True, fallback=str)
+        for x in tasks
+    )
+    return {row["instance_id"]: content_key(row)[:16] for row in rows}
 
 
-def _prepare(
-    source: TaskSource, policy: PolicySource, config: RolloutConfig
-) -> tuple[Sequence[Task], Policy, RolloutConfig]:
+@dataclass(frozen=True)
+class _Plan:
+    tasks: TaskList
+    source: PolicySource
+    config: RolloutConfig
+    policy: Policy | None
+    """None for a model that only a cluster's nodes load."""
+    described: dict[str, Any]
+
+
+def _plan(task_source: TaskSource, source: PolicySource, config: RolloutConfig) -> _Plan:
     """Find bad input before any work, the cheapest first."""
+    check_executor(config.executor)
     # A shard may be empty, and that is no mistake.
-    tasks = () if source == () else load_tasks(source)
+    tasks = TaskList() if task_source == () else load_tasks(task_source)
     if tasks:
         make_env(tasks[0], config).close()
-    return tasks, load_policy(policy, tasks, config), config
+    is_for_nodes = config.executor != "local" and isinstance(source, str) and source.startswith("hf:")
+    policy = None if is_for_nodes else load_policy(source, tasks, config)
+    described = {"policy": policy.name if policy else source, **config.describe()}
+    return _Plan(tasks, source, config, policy, described | {"tasks": fingerprint_tasks(tasks)})
 
 
 async def _play_all(
-    tasks: Sequence[Task],
-    policy: Policy,
-    config: RolloutConfig,
+    plan: _Plan,
     out: str | os.PathLike[str] | None,
     on_result: Callable[[Trajectory], object] | None,
+    on_progress: Callable[[Progress], object] | None,
+    closes_policy: bool,
 ) -> Run:
-    described = {"policy": policy.name, **config.describe(), "tasks": fingerprint_tasks(tasks)}
-    wanted = [(task, sample) for task in tasks for sample in range(config.samples)]
-    in_memory: dict[tuple[str, int], Trajectory] = {}
+    wanted = [(name, sample) for name in plan.tasks.ids for sample in range(plan.config.samples)]
+    in_memory: dict[_Episode, Trajectory] = {}
+    filled: dict[str, Task] = {}
     with ExitStack() as stack:
         folder = None if out is None else stack.enter_context(lock_folder(out))
-        graded = resume_rollout(folder, described, tasks, may_change=OPERATIONAL) if folder else set()
-        queue = (job for job in wanted if (job[0].instance_id, job[1]) not in graded)
+        graded = resume_rollout(folder, plan.described, plan.tasks, may_change=OPERATIONAL) if folder else {}
+        tally = Tally(len(wanted), len(graded), sum(x == "resolved" for x in graded.values()), on_progress)
+        # One thread, so that lines are written in turn and no episode waits for the disk.
+        writer = stack.enter_context(ThreadPoolExecutor(1, "repairgym-writer"))
 
-        async def work() -> None:
-            for task, sample in queue:
-                trajectory = await _play_with_retries(task, sample, policy, config)
-                if folder:
-                    append_episode(folder, trajectory)
-                else:
-                    in_memory[task.instance_id, sample] = trajectory
-                if on_result:
-                    on_result(trajectory)
+        async def record(played: Played) -> None:
+            trajectory = played.trajectory
+            task = None if trajectory.instance_id in filled else played.task
+            if task:
+                filled[task.instance_id] = task
+            if folder:
+                await asyncio.shield(asyncio.wrap_future(writer.submit(_save, folder, trajectory, task)))
+            else:
+                in_memory[trajectory.instance_id, trajectory.sample] = trajectory
+            tally.add(trajectory)
+            if on_result:
+                on_result(trajectory)
 
+        play = _play_here if plan.config.executor == "local" else _play_on_cluster
         try:
-            async with asyncio.TaskGroup() as group:
-                for _ in range(min(config.workers, len(wanted))):
-                    group.create_task(work())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from failures.exceptions[0].__cause__
+            await play(plan, [episode for episode in wanted if episode not in graded], record, tally)
+        finally:
+            if closes_policy and plan.policy:
+                await plan.policy.aclose()
         if folder:
-            return load_run(folder)
-    return Run(
-        described, None, [in_memory[task.instance_id, sample] for task, sample in wanted], TaskList(tasks)
+            return await asyncio.to_thread(load_run, folder)
+    tasks = TaskList(filled.get(task.instance_id, task) for task in plan.tasks) if filled else plan.tasks
+    return Run(plan.described, None, [in_memory[episode] for episode in wanted], tasks)
+
+
+def _save(folder: Path, trajectory: Trajectory, filled: Task | None) -> None:
+    if filled:
+        fill_in_tasks(folder, filled)
+    append_episode(folder, trajectory)
+
+
+async def _play_here(plan: _Plan, episodes: Sequence[_Episode], record: _Record, tally: Tally) -> None:
+    policy = plan.policy
+    assert policy
+    queue = iter(episodes)
+    fatal: list[SetupError] = []
+
+    def count(turn: Turn) -> None:
+        tally.add_tokens(turn.sampled_tokens)
+
+    async def work() -> None:
+        while not fatal and (episode := next(queue, None)):
+            task = plan.tasks.by_id(episode[0])
+            try:
+                played = await play_with_retries(task, episode[1], policy, plan.config, count)
+            except SetupError as error:
+                fatal.append(error)  # Episodes under way may still finish.
+            else:
+                await record(played)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(plan.config.workers, len(episodes))):
+                group.create_task(work())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from failures.exceptions[0].__cause__
+    if fatal:
+        raise fatal[0]
+
+
+async def _play_on_cluster(plan: _Plan, episodes: Sequence[_Episode], record: _Record, tally: Tally) -> None:
+    config, player = plan.config, NodePlayer(plan.tasks, plan.source, plan.config)
+    stopped = threading.Event()
+    results = run_jobs(
+        player, episodes, config.workers, config.executor, player.is_at_home, player.kin, stopped.is_set
     )
-
-
-async def _play_with_retries(task: Task, sample: int, policy: Policy, config: RolloutConfig) -> Trajectory:
-    attempts, pause = 0, _FIRST_RETRY_SECONDS
-    while True:
-        attempts += 1
+    with closing(results), ThreadPoolExecutor(1, "repairgym-dispatch") as thread:
         try:
-            trajectory = await play_episode(task, sample, policy, config)
-            return trajectory.model_copy(update={"attempts": attempts})
-        except Exception as error:  # Whatever a user's policy or reward raises, the other episodes go on.
-            logger.debug(
-                "%s, sample %d: attempt %d failed", task.instance_id, sample, attempts, exc_info=True
-            )
-            if attempts > config.retries or not (isinstance(error, RepairGymError) and error.retryable):
-                return Trajectory(
-                    instance_id=task.instance_id,
-                    sample=sample,
-                    policy=policy.name,
-                    policy_version=policy.version,
-                    is_reference=policy.is_reference,
-                    outcome="error",
-                    error=_explain(error),
-                    attempts=attempts,
-                )
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
-
-
-def _explain(error: Exception) -> str:
-    text = f"{type(error).__name__}: {error}"
-    if isinstance(error, RepairGymError):
-        return text
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{text} (at {origin.filename}, line {origin.lineno})"
+            while ended := await asyncio.wrap_future(thread.submit(lambda: next(results, None))):
+                (name, sample), played = ended
+                if isinstance(played, RepairGymError):
+                    played = Played(failed(plan.tasks.by_id(name), sample, plan.described["policy"], played))
+                tally.add_tokens(played.trajectory.sampled_tokens)
+                await record(played)
+        finally:
+            stopped.set()
 
 
 def _run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
@@ -173,10 +216,7 @@ def _run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
     with ThreadPoolExecutor(1, "repairgym-rollout") as thread:
         finished = thread.submit(asyncio.run, main())
         try:
-            # The kernel may give Ctrl-C to another thread, and then this one only notices it on waking.
-            while not finished.done():
-                wait([finished], timeout=0.05)
-            return finished.result()
+            return wait_for(finished)
         finally:
             if not (task := started.result()).done():
                 task.get_loop().call_soon_threadsafe(task.cancel)

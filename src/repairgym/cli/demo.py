@@ -32,7 +32,7 @@ def demo(backend: options.Backend = "auto", workers: options.Workers = None) -> 
     rows = []
     for name, policy in (("reference fix", "reference"), ("does nothing", _looks_and_leaves)):
         display.say(f"Playing with the policy: {name}")
-        for episode in play_with_progress(tasks, policy, len(tasks), backend=backend, workers=workers):
+        for episode in play_with_progress(tasks, policy, backend=backend, workers=workers):
             steps = sum(message["role"] == "assistant" for message in episode.messages)
             reward = "none" if episode.reward is None else f"{episode.reward:.2f}"
             rows.append((episode.instance_id, name, steps, episode.outcome, reward))

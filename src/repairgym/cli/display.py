@@ -61,6 +61,15 @@ def progress(doing: str, total: int | None) -> Iterator[Callable[[str], None]]:
         yield advance
 
 
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        say("Stopped. Finished work is kept: run the same command again to resume.")
+        raise
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     shown = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for header in headers:

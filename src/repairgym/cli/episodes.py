@@ -2,22 +2,30 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import repairgym
 from repairgym.cli import display, options
 
+if TYPE_CHECKING:
+    from repairgym.agents.progress import Progress
+
+_POLICIES = "reference, hf:MODEL, vllm:MODEL, openai:MODEL or python:module:object."
+
 
 def rollout(
     tasks: options.Tasks,
-    policy: Annotated[str, typer.Option(help="reference, hf:MODEL or python:module:object.")],
+    policy: Annotated[str, typer.Option(help=_POLICIES)],
     out: options.OutFolder,
+    base_url: options.BaseUrl = None,
     samples: Annotated[int | None, typer.Option(help="Episodes for each task.")] = None,
     config: options.Config = None,
     backend: options.ConfiguredBackend = None,
     workers: options.Workers = None,
+    executor: options.ConfiguredExecutor = None,
     split: options.Split = None,
     ids: options.Ids = None,
     limit: options.Limit = None,
@@ -27,25 +35,85 @@ def rollout(
 ) -> None:
     """Play episodes with a policy, and store their trajectories."""
     selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
-    settings = {"samples": samples, "config": config, "backend": backend, "workers": workers}
-    # How many are left to play depends on the config and on what the folder holds.
-    run = play_with_progress(selected, policy, None, out=out, **settings)
+    with display.resumable():
+        run = play_with_progress(
+            selected,
+            policy,
+            out=out,
+            base_url=base_url,
+            samples=samples,
+            config=config,
+            backend=backend,
+            workers=workers,
+            executor=executor,
+        )
     outcomes, rewards = Counter[str](), []
     for episode in run:
         outcomes[episode.outcome] += 1
         rewards += [] if episode.reward is None else [episode.reward]
     mean = f"{sum(rewards) / len(rewards):.3f}" if rewards else "none"
     display.table(["episodes", *outcomes, "mean reward"], [[len(run), *outcomes.values(), mean]])
+    if outcomes["error"]:
+        display.say("Errors have no reward, and the same command plays them again.", "yellow")
+    display.say(f"The run is in {out}. `repairgym view` shows it, and `repairgym export` makes a data set.")
     raise typer.Exit(1 if outcomes["error"] else 0)
 
 
-def play_with_progress(
-    tasks: "Sequence[repairgym.Task]", policy: Any, total: int | None, **settings: Any
-) -> "repairgym.Run":
-    with display.progress("Playing", total) as advance:
+def play_with_progress(tasks: "Sequence[repairgym.Task]", policy: Any, **settings: Any) -> "repairgym.Run":
+    with display.progress_bar("Playing") as update:
+        counts = ""
+
+        def show(now: "Progress") -> None:
+            nonlocal counts
+            if now.done and not counts:
+                display.say(f"{now.done} of {now.total} episodes are already in the folder.")
+            rate = f", {now.tokens_per_second:,.0f} tokens/s" if now.tokens_per_second else ""
+            note = f"{now.resolved} resolved, {now.errors} errors{rate}"
+            counts = f"{now.done}/{now.total}: {note}"
+            update(now.done, now.total, note)
 
         def report(episode: "repairgym.Trajectory") -> None:
             detail = episode.error if episode.reward is None else f"reward {episode.reward:.3f}"
-            advance(f"{episode.instance_id}: {episode.outcome}, {detail}")
+            display.say(f"[{counts}] {_name(episode)}: {episode.outcome}, {detail}")
 
-        return repairgym.rollout(tasks, policy, on_result=report, **settings)
+        return repairgym.rollout(tasks, policy, on_result=report, on_progress=show, **settings)
+
+
+def replay(
+    run: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a rollout.")],
+    ids: options.Ids = None,
+    sample: Annotated[int | None, typer.Option(help="Only this sample of each task, from 0.")] = None,
+    backend: options.Backend = "auto",
+    workers: options.Workers = None,
+) -> None:
+    """Run episodes' actions again, and say whether patch and reward match."""
+    with display.progress("Replaying", None) as advance:
+        found = repairgym.replay(
+            run,
+            ids=options.parse_ids(ids),
+            sample=sample,
+            backend=backend,
+            workers=workers,
+            on_result=lambda each: advance(f"{_name(each)}: {_comparison(each)}"),
+        )
+    matching, errors = sum(each.matches for each in found), sum(bool(each.error) for each in found)
+    counts = [len(found), matching, len(found) - matching - errors, errors]
+    display.table(("episodes", "match", "differ", "error"), [counts])
+    raise typer.Exit(0 if matching == len(found) else 1)
+
+
+def _name(episode: "repairgym.Trajectory | repairgym.Replay") -> str:
+    return f"{episode.instance_id}, sample {episode.sample}" if episode.sample else episode.instance_id
+
+
+def _comparison(found: "repairgym.Replay") -> str:
+    if found.error:
+        return f"error. {found.error}"
+    if found.matches:
+        return "patch and reward match."
+    patch = "the patch matches" if found.patch_matches else "the patch differs"
+    reward = (
+        "the reward matches" if found.reward_matches else f"it is now {found.outcome}, {found.reward:.3f}"
+    )
+    turn = f" The replies first differ at turn {found.first_difference}." if found.first_difference else ""
+    return f"{patch}; {reward}.{turn}"

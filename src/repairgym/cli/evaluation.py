@@ -48,6 +48,7 @@ def evaluate(
     workers: Annotated[
         int | None, typer.Option("--workers", "--max_workers", help="How many at once.")
     ] = None,
+    executor: options.Executor = "local",
     split: Annotated[
         str | None, typer.Option("--split", "-s", help="Which split of an hf: data set.")
     ] = None,
@@ -117,6 +118,7 @@ def evaluate(
             shard=part,
             backend=backend,
             workers=workers,
+            executor=executor,
             run_id=run_id,
             report_dir=report_dir,
             on_progress=show,

@@ -36,6 +36,10 @@ def group(summary: str) -> typer.Typer:
     )
 
 
+def parse_ids(ids: list[str] | None) -> list[str] | None:
+    return [name.strip() for group in ids for name in group.split(",") if name.strip()] if ids else None
+
+
 def parse_shard(shard: str | None) -> tuple[int, int] | None:
     part = re.fullmatch(r"(\d+)/(\d+)", shard or "")
     if shard is not None and not part:
@@ -55,7 +59,7 @@ def select_tasks(
     tasks = repairgym.load_tasks(
         source,
         split=split,
-        ids=[name.strip() for group in ids for name in group.split(",") if name.strip()] if ids else None,
+        ids=parse_ids(ids),
         limit=limit,
         shard=parse_shard(shard),
         rebuild=rebuild,

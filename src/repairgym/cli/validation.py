@@ -19,6 +19,7 @@ def validate(
     timeout: Annotated[int | None, typer.Option(help="Seconds for one run, and for any one test.")] = None,
     backend: options.Backend = "auto",
     workers: options.Workers = None,
+    executor: options.Executor = "local",
     split: options.Split = None,
     ids: options.Ids = None,
     limit: options.Limit = None,
@@ -33,20 +34,17 @@ def validate(
     refuse_to_overwrite(tasks, out)
     selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
     limits = None if timeout is None else one_clock(timeout)
-    try:
-        with display.progress("Validating", len(selected)) as advance:
-            results = repairgym.validate(
-                selected,
-                out=out,
-                repeats=repeats,
-                backend=backend,
-                workers=workers,
-                limits=limits,
-                on_result=lambda found: advance(_summary(found)),
-            )
-    except KeyboardInterrupt:
-        display.say("Stopped. Finished work is kept: run the same command again to resume.")
-        raise
+    with display.resumable(), display.progress("Validating", len(selected)) as advance:
+        results = repairgym.validate(
+            selected,
+            out=out,
+            repeats=repeats,
+            backend=backend,
+            workers=workers,
+            executor=executor,
+            limits=limits,
+            on_result=lambda found: advance(_summary(found)),
+        )
     counts = Counter(map(_kind, results))
     kinds = ("valid as given", "lists filled in", "tests dropped", "invalid", "error")
     display.table(("tasks", *kinds), [[len(results), *(counts[kind] for kind in kinds)]])

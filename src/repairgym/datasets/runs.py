@@ -68,7 +68,7 @@ class Run:
 def load_run(path: str | os.PathLike[str]) -> Run:
     """The episodes that `rollout` has recorded in a folder so far."""
     folder = Path(path).expanduser().absolute()
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     if manifest is None:
         raise InputError(f"{path}: there is no run here. Give the --out folder of `repairgym rollout`.")
     if manifest["kind"] != "rollout":
@@ -87,7 +87,9 @@ def resume_rollout(
     """Ready a locked folder. Gives, by task and sample, the outcomes that need no further try."""
     is_foreign = (folder / EPISODES).exists() and not (folder / MANIFEST).exists()
     episodes = () if is_foreign else _scan(folder)
-    graded = {(each.instance_id, each.sample): each.outcome for _, each in episodes if each.outcome != "error"}
+    graded = {
+        (each.instance_id, each.sample): each.outcome for _, each in episodes if each.outcome != "error"
+    }
     save_config(folder, "rollout", config, has_results=is_foreign or bool(graded), may_change=may_change)
     if not graded:
         # Errors alone do not bind a folder to the settings that may have caused them.
@@ -142,7 +144,7 @@ def save_config(
     folder: Path, kind: str, config: Mapping[str, Any], *, has_results: bool, may_change: Sequence[str]
 ) -> None:
     """Record a locked folder's settings, refusing any that its results were not made with."""
-    manifest = _read_manifest(folder)
+    manifest = read_manifest(folder)
     if manifest is None and has_results:
         raise InputError(f"{folder}: there are results here but no {MANIFEST}. Give another --out.")
     if manifest and manifest["kind"] != kind:
@@ -163,7 +165,7 @@ def save_config(
     write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
 
 
-def _read_manifest(folder: Path) -> dict[str, Any] | None:
+def read_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())

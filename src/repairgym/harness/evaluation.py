@@ -11,7 +11,7 @@ from typing import Any
 from repairgym.datasets.predictions import PredictionSource, load_predictions
 from repairgym.datasets.tasks import TaskSource, checked_shard, load_tasks
 from repairgym.errors import InputError
-from repairgym.executors.jobs import check_workers
+from repairgym.executors.jobs import check_executor, check_workers
 from repairgym.harness.batch.folder import Folder
 from repairgym.harness.batch.jobs import Runner
 from repairgym.harness.batch.merging import merge
@@ -52,6 +52,7 @@ def evaluate(
     shard: tuple[int, int] | None = None,
     backend: str | Backend = "auto",
     workers: int | None = None,
+    executor: str = "local",
     run_id: str | None = None,
     report_dir: Place | None = None,
     on_progress: Callable[[Progress], object] | None = None,
@@ -64,6 +65,7 @@ def evaluate(
     """
     index, count = checked_shard(shard)
     check_workers(workers)
+    check_executor(executor)
     limits = limits or (one_clock(OFFICIAL_TIMEOUT) if rules == "swebench" else Limits())
     # The folder is the only cache, so that a new one means a new run of every test.
     grader = Grader(backend, None, limits, False, rules, full_suite)
@@ -80,7 +82,7 @@ def evaluate(
         try:
             folder.report_on(plan)  # From here on, not even SIGKILL leaves an earlier run's report in place.
             tally = _Tally(folder, jobs, on_progress)
-            Runner(selected, folder, grader).run(tally.left, workers, tally.add)
+            Runner(selected, folder, tally.add).run(tally.left, grader, workers, executor)
         finally:
             report = folder.report_on(plan)
     return report

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -10,15 +10,17 @@ from pydantic import BaseModel, ValidationError
 
 from repairgym.datasets.tasks import TaskSource, load_tasks, write_tasks
 from repairgym.errors import InputError, RepairGymError
-from repairgym.executors.jobs import run_jobs
+from repairgym.executors.jobs import check_executor, run_jobs
 from repairgym.files import content_key, write_atomically
 from repairgym.harness.examiner import Examiner
 from repairgym.harness.grading import RULES_VERSION
+from repairgym.harness.kin import kin_of
 from repairgym.harness.prepare import prepare
 from repairgym.harness.vetting import Validation, vet, with_lists
+from repairgym.images.holding import holds_image
 from repairgym.sandbox.backends import check_backend
 from repairgym.sandbox.protocol import Backend, Limits
-from repairgym.task import Task
+from repairgym.task import DIFFICULTY_COLUMNS, Task
 
 
 class _Key(BaseModel):
@@ -32,6 +34,7 @@ def validate(
     repeats: int = 3,
     backend: str | Backend = "auto",
     workers: int | None = None,
+    executor: str = "local",
     limits: Limits | None = None,
     on_result: Callable[[Validation], object] | None = None,
 ) -> list[Validation]:
@@ -43,13 +46,14 @@ def validate(
     if not isinstance(repeats, int) or repeats < 1:
         raise InputError(f"repeats is {repeats!r}. Give a whole number of at least 1.")
     check_backend(backend)
+    check_executor(executor)
     selected, limits, path = load_tasks(tasks), limits or Limits(), Path(out).expanduser()
     refuse_to_overwrite(tasks, path)
     report = report_file(path)
     stored = _read_report(report)
 
     def key_of(task: Task) -> str:
-        row = task.model_dump_json(fallback=str)
+        row = task.model_dump_json(exclude=DIFFICULTY_COLUMNS, fallback=str)
         return content_key(
             RULES_VERSION, row, "pass_to_pass" in task.model_fields_set, repeats, asdict(limits)
         )
@@ -64,17 +68,26 @@ def validate(
             reason = str(error).removeprefix(f"{task.instance_id}: ")
             return Validation(instance_id=task.instance_id, outcome="invalid", reason=reason)
 
+    def job(task: Task) -> tuple[Validation, Task | None]:
+        """Also gives a task that only pointed to its fix, filled in."""
+        found = vet_one(task)
+        return found, prepare(task, backend).task if task.patch is None and found.outcome == "valid" else None
+
     results: dict[str, tuple[str, Validation]] = {}
+    filled: dict[str, Task] = {}
     try:
         report.parent.mkdir(parents=True, exist_ok=True)
         journal = report.open("a", encoding="utf-8", buffering=1)
     except OSError as error:
         raise InputError(f"{report}: cannot write here ({error.strerror}). Give another --out.") from None
-    with journal:
+    with journal, closing(run_jobs(job, selected, workers, executor, holds_image, kin_of)) as finished:
         journal.write("\n")  # Ends a line that a kill cut short.
-        for task, found in run_jobs(vet_one, selected, workers):
-            if isinstance(found, RepairGymError):
-                found = Validation(instance_id=task.instance_id, outcome="error", reason=str(found))
+        for task, ended in finished:
+            if isinstance(ended, RepairGymError):
+                ended = Validation(instance_id=task.instance_id, outcome="error", reason=str(ended)), None
+            found, whole = ended
+            if whole:
+                filled[task.instance_id] = whole
             results[task.instance_id] = (key := key_of(task), found)
             journal.write(_line(key, found))
             if on_result:
@@ -83,7 +96,7 @@ def validate(
     def valid_tasks() -> Iterator[Task]:
         for task in selected:
             if (found := results[task.instance_id][1]).outcome == "valid":
-                yield with_lists(prepare(task, backend).task if task.patch is None else task, found)
+                yield with_lists(filled.get(task.instance_id, task), found)
 
     write_tasks(valid_tasks(), path)
     ordered = [results[task.instance_id] for task in selected]

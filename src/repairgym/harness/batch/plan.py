@@ -18,7 +18,7 @@ from repairgym.files import content_key
 from repairgym.harness.grading import RULES_VERSION
 from repairgym.images.git import FULL_COMMIT_ID, commit_id
 from repairgym.sandbox.protocol import Limits
-from repairgym.task import Task
+from repairgym.task import DIFFICULTY_COLUMNS, Task
 from repairgym.verdict import Rules
 
 Key = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
@@ -122,7 +122,7 @@ def make_plan(
 
 
 def _task_key(task: Task) -> str:
-    row = task.model_dump()
+    row = task.model_dump(exclude=DIFFICULTY_COLUMNS)
     if task.base_commit and os.path.isdir(task.location):
         with suppress(RepairGymError):  # The build says what is wrong.
             row["base_commit"] = commit_id(task.location, task.base_commit)  # A branch moves.

@@ -1,0 +1,110 @@
+"""One episode, tried again after a failure of ours, here or as a job on a cluster's node."""
+
+import asyncio
+import logging
+import threading
+import traceback
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.loop import play_episode
+from repairgym.agents.policy import Policy
+from repairgym.agents.specs import PolicySource, load_policy
+from repairgym.datasets.task_list import TaskList
+from repairgym.errors import RepairGymError, SetupError
+from repairgym.harness.kin import kin_of
+from repairgym.harness.prepare import prepare
+from repairgym.images.holding import holds_image
+from repairgym.task import Task
+from repairgym.trajectory import Trajectory, Turn
+
+_FIRST_RETRY_SECONDS = 0.5
+_LONGEST_RETRY_SECONDS = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+class Played(NamedTuple):
+    trajectory: Trajectory
+    task: Task | None = None
+    """The task with its reference fix, where the row only pointed to it."""
+
+
+async def play_with_retries(
+    task: Task,
+    sample: int,
+    policy: Policy,
+    config: EpisodeConfig,
+    on_turn: Callable[[Turn], object] | None = None,
+) -> Played:
+    """Raises only `SetupError`, which every episode would meet. Any other failure is an `error` episode."""
+    attempts, pause = 0, _FIRST_RETRY_SECONDS
+    while True:
+        attempts += 1
+        try:
+            trajectory = await play_episode(task, sample, policy, config, on_turn)
+            filled = None
+            if task.release_fix and task.patch is None:
+                filled = (await asyncio.to_thread(prepare, task, config.backend or "auto")).task
+            return Played(trajectory.model_copy(update={"attempts": attempts}), filled)
+        except SetupError:
+            raise
+        except Exception as error:  # Whatever a user's policy or reward raises, the other episodes go on.
+            logger.debug(
+                "%s, sample %d: attempt %d failed", task.instance_id, sample, attempts, exc_info=True
+            )
+            if attempts > config.retries or not (isinstance(error, RepairGymError) and error.retryable):
+                known = {"policy_version": policy.version, "is_reference": policy.is_reference}
+                lost = failed(task, sample, policy.name, error)
+                return Played(lost.model_copy(update={"attempts": attempts, **known}))
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+
+
+def failed(task: Task, sample: int, policy: str, error: Exception) -> Trajectory:
+    cause = f"{type(error).__name__}: {error}"
+    if not isinstance(error, RepairGymError):
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        cause += f" (at {origin.filename}, line {origin.lineno})"
+    return Trajectory(
+        instance_id=task.instance_id,
+        repo=task.project,
+        sample=sample,
+        policy=policy,
+        outcome="error",
+        error=cause,
+    )
+
+
+class NodePlayer:
+    """Plays a task's id and sample. A node's episodes share one policy and one event loop."""
+
+    _starting = threading.Lock()
+
+    def __init__(self, tasks: TaskList, policy: PolicySource, config: EpisodeConfig) -> None:
+        self._tasks, self._source, self._config = tasks, policy, config
+        self._started: tuple[Policy, asyncio.AbstractEventLoop] | None = None
+
+    def __call__(self, episode: tuple[str, int]) -> Played:
+        policy, loop = self._start()
+        playing = play_with_retries(self._tasks.by_id(episode[0]), episode[1], policy, self._config)
+        return asyncio.run_coroutine_threadsafe(playing, loop).result()
+
+    def is_at_home(self, episode: tuple[str, int]) -> bool:
+        return holds_image(self._tasks.by_id(episode[0]))
+
+    def kin(self, episode: tuple[str, int]) -> Hashable:
+        return kin_of(self._tasks.by_id(episode[0]))
+
+    def _start(self) -> tuple[Policy, asyncio.AbstractEventLoop]:
+        with self._starting:
+            if not self._started:
+                try:
+                    policy = load_policy(self._source, self._tasks, self._config)
+                except RepairGymError as error:
+                    raise SetupError(f"The policy does not load on the node. {error}") from error
+                loop = asyncio.new_event_loop()
+                threading.Thread(target=loop.run_forever, name="repairgym-rollout", daemon=True).start()
+                self._started = policy, loop
+            return self._started
