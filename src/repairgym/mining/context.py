@@ -1,0 +1,88 @@
+"""The files that a similarity-only task shows: those to edit, hidden among others like them."""
+
+import hashlib
+import posixpath
+import re
+from collections.abc import Sequence
+
+from repairgym.languages.python import conventions
+from repairgym.mining.statements.evidence import Rejected, text_of, words
+from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
+from repairgym.task import ContextFile
+
+MAX_CHARACTERS = 100_000
+"""About 25,000 tokens, which leaves room for a reply in the default context."""
+_MAX_FILES_READ = 200
+_MIN_DECOY_CHARACTERS = 200
+_IMPORT = re.compile(r"^\s*(?:from|import|use|#include)\b.*", re.M)
+
+
+def choose_context(files: Tree, fix: Sequence[FileChange]) -> tuple[ContextFile, ...]:
+    """The files that `fix` edits and two to four related ones, sorted by path. Raises `Rejected`."""
+    for change in fix:
+        sides = [blob for blob in (change.old, change.new) if blob]
+        if not (change.new and all(map(_is_text, sides)) and len({blob.mode for blob in sides}) == 1):
+            raise Rejected("search/replace edits cannot make the fix", change.path)
+    chosen = {change.path: change.old.data.decode() for change in fix if change.old}
+    room = MAX_CHARACTERS - sum(map(len, chosen.values()))
+    if room < 0:
+        raise Rejected("the files to edit are too long to show")
+    related = _related(files, fix)
+    # A fixed number would tell how many files to edit.
+    wanted = 2 + hashlib.sha256(b"".join(x.new.data for x in fix if x.new)).digest()[0] % 3
+    decoys: dict[str, str] = {}
+    for path, text in related:
+        if len(decoys) < wanted and len(text) <= room:
+            decoys[path] = text
+            room -= len(text)
+    if related and not decoys:
+        raise Rejected("the files to edit are too long to show")
+    if not (chosen or decoys):
+        raise Rejected("there are no files to show")
+    return tuple(ContextFile(path=path, text=text) for path, text in sorted((chosen | decoys).items()))
+
+
+def _related(files: Tree, fix: Sequence[FileChange]) -> list[tuple[str, str]]:
+    """Unchanged source files, the likeliest to be taken for the faulty one first."""
+    edited = {change.path: text_of(change.old or change.new) for change in fix}
+    suffixes = {posixpath.splitext(path)[1] for path in edited}
+    vocabulary = words("\n".join(edited.values()))
+    imported = words("\n".join(_IMPORT.findall("\n".join(edited.values()))))
+    modules = set(map(_module, edited))
+
+    def nearness(path: str) -> int:
+        return -min(_steps(path, other) for other in edited)
+
+    paths = [
+        path
+        for path in files
+        if posixpath.splitext(path)[1] in suffixes and path not in edited
+        if not (conventions.is_test(path) or conventions.is_hook(path) or path == "setup.py")
+    ]
+    scored = []
+    for path in sorted(paths, key=lambda x: (_module(x) not in imported, -nearness(x), x))[:_MAX_FILES_READ]:
+        blob = files[path]
+        if _MIN_DECOY_CHARACTERS <= len(blob.data) <= MAX_CHARACTERS and _is_text(blob):
+            text = blob.data.decode()
+            own = words(text)
+            links = (_module(path) in imported) + bool(modules & words("\n".join(_IMPORT.findall(text))))
+            shared = len(own & vocabulary) / (len(own | vocabulary) or 1)
+            scored.append((-(shared + 0.1 * links + 0.05 * nearness(path)), path, text))
+    return [(path, text) for _, path, text in sorted(scored)]
+
+
+def _steps(path: str, other: str) -> int:
+    """How many folders lie between two files."""
+    ours, theirs = path.split("/")[:-1], other.split("/")[:-1]
+    return len(ours) + len(theirs) - 2 * len(posixpath.commonprefix([ours, theirs]))
+
+
+def _module(path: str) -> str:
+    return posixpath.basename(posixpath.splitext(path)[0].removesuffix("/__init__"))
+
+
+def _is_text(blob: Blob) -> bool:
+    try:
+        return blob.mode != SYMLINK and "\0" not in blob.data.decode()
+    except UnicodeDecodeError:
+        return False

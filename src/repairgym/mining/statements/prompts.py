@@ -1,0 +1,88 @@
+"""What a model is asked, and how its answers are read."""
+
+import re
+from collections.abc import Sequence
+
+from repairgym.languages.python import conventions
+from repairgym.mining.statements.evidence import Evidence, text_of, words
+from repairgym.mining.statements.report import fenced
+from repairgym.mining.statements.symptoms import read_symptom
+from repairgym.patches.diff import write_diff
+
+_MAX_FAILURES = 5
+
+_ISSUE = """\
+Below is a change to {project}, a Python project. Write the issue that a user would have filed before that \
+change was made. Someone who has only your issue and the old code must be able to work out what is wanted.
+
+- Begin with a one-line title.
+- Give a short, runnable reproducer that uses the project as a user does.
+- Say what should happen and what happens instead, with the exact error message if there is one.
+- The user does not know the cause. Do not quote or describe the change, and point to no file or line.
+- The user has not seen the tests. Do not mention them or their names.
+{names}
+Put the issue, in Markdown, between <issue> and </issue>."""
+
+_TEST = """\
+Below is a fix to {project}, a Python project, that came without a test. Write one pytest file that fails \
+without the fix and passes with it.
+
+- Test behaviour through the project's interface, so that any other correct fix passes too.
+- Do not read or inspect the source code from the test.
+- Use no network, no clock and no randomness, and no package that the project's tests do not use.
+
+Give the whole file in one ```python block."""
+
+
+def issue_prompt(evidence: Evidence, new_names: Sequence[str]) -> str:
+    listed = ", ".join(f"`{name}`" for name in new_names)
+    names = f"- Ask for these new names, spelled exactly so: {listed}.\n" if new_names else ""
+    parts = [_ISSUE.format(project=evidence.project, names=names), *_the_change(evidence)]
+    if evidence.tests and not evidence.injected:
+        parts.append(_part("The change to the tests", write_diff(evidence.tests), 8000, "diff"))
+    for test_id, output in sorted(evidence.failures.items(), key=lambda x: (len(x[1]), x))[:_MAX_FAILURES]:
+        # An injected bug's tests are old and many, so only their output shows them.
+        shown = output if evidence.injected else read_symptom(output, ()).text or output
+        parts.append(_part(f"What {test_id} gives before the change", shown, 2500))
+    return "\n\n".join(parts)
+
+
+def test_prompt(evidence: Evidence, model_test: str | None) -> str:
+    parts = [_TEST.format(project=evidence.project), *_the_change(evidence)]
+    for change in evidence.fix:
+        if source := text_of(change.new):
+            parts.append(_part(f"{change.path}, with the fix", source, 24000 // len(evidence.fix), "python"))
+    if model_test:
+        parts.append(
+            _part(f"{model_test}, for its style", text_of(evidence.files[model_test]), 3000, "python")
+        )
+    return "\n\n".join(parts)
+
+
+def nearest_test(evidence: Evidence) -> str | None:
+    """The test file whose path has most in common with the fixed files'."""
+    fixed = words(" ".join(change.path for change in evidence.fix).replace("_", " "))
+    tests = filter(conventions.is_named_like_a_test, evidence.files)
+    return min(tests, key=lambda x: (-len(words(x.replace("_", " ")) & fixed), len(x), x), default=None)
+
+
+def issue_in(answer: str) -> str:
+    found = re.findall(r"<issue>((?:(?!<issue>).)*?)</issue>", answer, re.S | re.I)
+    return found[-1].strip() if found else ""
+
+
+def code_in(answer: str) -> str:
+    """The last block that defines a test."""
+    blocks = re.findall(r"^(`{3,})\w*[ \t]*\n(.*?)^\1[ \t]*$", answer.replace("\r\n", "\n"), re.S | re.M)
+    return next((code for _, code in reversed(blocks) if re.search(r"\bdef test", code)), "")
+
+
+def _the_change(evidence: Evidence) -> list[str]:
+    message = [_part("Its message", evidence.message, 3000)] if evidence.message.strip() else []
+    return [*message, _part("The change", write_diff(evidence.fix), 14000, "diff")]
+
+
+def _part(title: str, text: str, most: int, language: str = "") -> str:
+    if len(text) > most:
+        text = f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
+    return f"## {title}\n\n{fenced(text.strip(chr(10)), language)}"

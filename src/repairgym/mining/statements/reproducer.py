@@ -1,0 +1,117 @@
+"""A small program that shows a failure, cut from the test that found it."""
+
+import ast
+import builtins
+import sys
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from repairgym.mining.statements.evidence import Evidence
+from repairgym.mining.statements.layout import as_code
+from repairgym.mining.statements.plain import TEST_CASE, is_assertion
+from repairgym.mining.statements.preamble import Preamble
+from repairgym.mining.statements.scenario import Scenario, find_test, leaves
+from repairgym.mining.statements.slicing import needed_steps
+from repairgym.mining.statements.sources import Function, Sources, bound, dotted, used
+from repairgym.mining.statements.symptoms import failing_line, shown_arguments
+
+_FURTHER_ASSERTIONS = 3
+_MARK = "  # <- fails here"
+_TOOLS = {"pytest", "mock", "hypothesis", "tests", "test", *sys.stdlib_module_names}
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    code: str
+    subject: str = ""
+    """The project's function that the failing step is about."""
+    failing: ast.stmt | None = None
+    needs_pytest: bool = False
+    is_complete: bool = True
+    """Every name in it is defined."""
+
+
+def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reproducer | None:
+    if not (test := find_test(sources, test_id)):
+        return None
+    output, function = evidence.failures[test_id], test.function
+    lines = range(function.body[0].lineno, (function.end_lineno or 0) + 1)
+    line = failing_line(output, test.home.path, test.home.text, lines)
+    at = sum(step.lineno <= line for step in function.body) - 1 if line else 0
+    earlier, rest = test.plain(function.body[:at]), test.plain(function.body[at:])
+    shown = _with_expectations(rest, 0 if evidence.injected else _FURTHER_ASSERTIONS) if line else rest
+    if not shown:
+        return None
+    label = test_id.partition("[")[2].removesuffix("]")
+    earlier = [*test.set_up(label, shown_arguments(output), [*earlier, *shown]), *earlier]
+    steps = [*needed_steps(earlier, shown), *shown]
+
+    free, local = _free_names(steps), set[str]().union(*map(bound, steps))
+    arguments = [x for x in test.arguments if x in free or test.decorators or test.fixtures]
+    is_async = isinstance(function, ast.AsyncFunctionDef)
+    needs_pytest = bool(arguments or test.decorators or is_async or any(map(leaves, steps)))
+    preamble = Preamble(sources, {change.path for change in evidence.tests})
+    outer = set[str]().union(*map(used, [*test.decorators, *test.fixtures]))
+    preamble.provide((free - set(arguments)) | outer, test.modules)
+
+    texts = as_code(steps)
+    if line and len(shown) > 1:
+        first, newline, others = texts[-len(shown)].partition("\n")
+        texts[-len(shown)] = first + _MARK + newline + others
+    body = _joined(steps, texts)
+    if needs_pytest:
+        body = f"{_header(test, arguments)}\n{textwrap.indent(body, '    ')}"
+    code = "\n\n".join([*preamble.code(), *as_code(test.fixtures), body])
+    up_to_failure = steps[: len(steps) - len(shown) + 1] if line else steps
+    subject = next(_subjects(up_to_failure, preamble, local), "")
+    return Reproducer(code, subject, shown[0] if line else None, needs_pytest, not preamble.undefined)
+
+
+def _with_expectations(rest: Sequence[ast.stmt], further: int) -> list[ast.stmt]:
+    """The failing step, and enough of what follows to say what should have come of it."""
+    first = next((at for at, step in enumerate(rest) if is_assertion(step)), 0)
+    end = first + 1
+    while end < min(len(rest), first + 1 + further) and is_assertion(rest[end]):
+        end += 1
+    return list(rest[:end])
+
+
+def _free_names(steps: Sequence[ast.stmt]) -> set[str]:
+    free, local = set[str](), set[str]()
+    everything = set[str]().union(*map(bound, steps))
+    for step in steps:
+        if isinstance(step, Function | ast.ClassDef):
+            free |= used(step) - everything
+        else:
+            free |= used(step) - local - (set() if isinstance(step, ast.Assign) else bound(step))
+        local |= bound(step)
+    return free
+
+
+def _joined(steps: Sequence[ast.stmt], texts: Sequence[str]) -> str:
+    apart = [isinstance(step, Function | ast.ClassDef) for step in steps]
+    gaps = ["\n\n" if apart[at] or apart[at - 1] else "\n" for at in range(len(steps))]
+    return "".join(gap + text for gap, text in zip(gaps, texts, strict=True)).lstrip("\n")
+
+
+def _header(test: Scenario, arguments: Sequence[str]) -> str:
+    keyword = "async def" if isinstance(test.function, ast.AsyncFunctionDef) else "def"
+    decorators = "".join(f"@{ast.unparse(decorator)}\n" for decorator in test.decorators)
+    return f"{decorators}{keyword} test_reproduce({', '.join(arguments)}):"
+
+
+def _subjects(steps: Sequence[ast.stmt], preamble: Preamble, local: set[str]) -> Iterator[str]:
+    """The calls into the project, from the failing step backwards."""
+    for step in reversed(steps):
+        for call in ast.walk(step):
+            if not isinstance(call, ast.Call):
+                continue
+            root = dotted(call).partition(".")[0]
+            if root in preamble.imported:
+                if preamble.imported[root] not in _TOOLS:
+                    yield dotted(call)
+            elif isinstance(call.func, ast.Attribute) and root != TEST_CASE:
+                is_own = root in local or root in preamble.defined or not hasattr(builtins, root)
+                if is_own and not hasattr(str, call.func.attr) and not call.func.attr.startswith("assert"):
+                    yield call.func.attr

@@ -1,0 +1,255 @@
+"""One test as a flat list of steps: its parameters, fixtures and set-up, and then its body."""
+
+import ast
+import builtins
+import copy
+import re
+import unittest
+from collections.abc import Iterator, Sequence
+
+from repairgym.mining.statements.parameters import parameter_names, parameter_values
+from repairgym.mining.statements.plain import TEST_CASE, plain
+from repairgym.mining.statements.sources import (
+    Function,
+    Module,
+    Sources,
+    bound,
+    dotted,
+    last_name,
+    named,
+    parse,
+    used,
+)
+
+_SET_UP = ("setUpClass", "setup_class", "setUp", "setup_method", "setup")
+_STAND_INS = {
+    "tmp_path": "tmp_path = pathlib.Path(tempfile.mkdtemp())",
+    "monkeypatch": "monkeypatch = pytest.MonkeyPatch()",
+    TEST_CASE: f"{TEST_CASE} = unittest.TestCase()",
+}
+_MARKS_THAT_ACT = ("asyncio", "anyio", "trio", "usefixtures", "filterwarnings", "django_db")
+
+Classes = Sequence[tuple[Module, ast.ClassDef]]
+
+
+def find_test(sources: Sources, test_id: str) -> "Scenario | None":
+    path, *inner = test_id.partition("[")[0].split("::")
+    if not (inner and (module := sources.module(path))):
+        return None
+    classes: Classes = []
+    found = sources.definition(module, inner[0])
+    if found and not isinstance(found[1], Function | ast.ClassDef):
+        within = named([found[1]], inner[0])
+        found = (found[0], within) if within else None
+    for name in inner[1:]:
+        if not (found and isinstance(found[1], ast.ClassDef)):
+            return None
+        classes = sources.lineage(found[0], found[1])
+        found = _member(classes, name)
+    if not (found and isinstance(found[1], Function)):
+        return None
+    return Scenario(sources, module, classes, found[0], found[1])
+
+
+def _member(classes: Classes, name: str) -> tuple[Module, ast.stmt] | None:
+    return next(((module, found) for module, owner in classes if (found := named(owner.body, name))), None)
+
+
+class Scenario:
+    def __init__(
+        self, sources: Sources, module: Module, classes: Classes, home: Module, function: Function
+    ) -> None:
+        self.home, self.function = home, function
+        self.modules = [home, module, *(place for place, _ in classes)]
+        """Where its names are looked up."""
+        self.arguments: list[str] = []
+        """What pytest or a decorator still has to supply."""
+        self.decorators: list[ast.expr] = []
+        self.fixtures: list[ast.stmt] = []
+        """Those that could not be turned into steps."""
+        self._sources, self._module, self._classes = sources, module, classes
+        self._steps: list[ast.stmt] = []
+        self._members: dict[str, list[ast.stmt]] = {}
+        self._supplied: set[str] = set()
+        self._shown: dict[str, ast.expr] = {}
+
+    def plain(self, statements: Sequence[ast.stmt], module: Module | None = None) -> list[ast.stmt]:
+        path = (module or self.home).path
+        return [each for statement in statements for each in plain(statement, path, self._variable_for)]
+
+    def set_up(self, label: str, shown: dict[str, str], body: Sequence[ast.stmt]) -> list[ast.stmt]:
+        """What runs before `body`. `label` is the id's part in brackets; `shown`, the printed arguments."""
+        self._shown = {name: value for name, text in shown.items() if (value := _expression(text))}
+        marks = [*reversed(self.function.decorator_list)]
+        marks += [mark for _, owner in self._classes for mark in reversed(owner.decorator_list)]
+        values = parameter_values(marks, label, self._constant) if label else {}
+        for name in parameter_names(marks):
+            if value := values.get(name) or self._shown.get(name):
+                self._steps += self.plain([_assignment(name, value)])
+                self._supplied.add(name)
+        for mark in self.function.decorator_list:
+            is_open = set(parameter_names([mark])) - self._supplied
+            if is_open or last_name(mark) in _MARKS_THAT_ACT or not re.search(r"mark\.|skip", dotted(mark)):
+                self.decorators.append(mark)
+        for name in _SET_UP:
+            self._run_set_up(name)
+        for name in [*self._automatic_fixtures(), *_arguments(self.function)]:
+            self._supply(name)
+        steps = [*(each for group in self._members.values() for each in group), *self._steps]
+        needs_case = any(TEST_CASE in used(step) for step in [*steps, *body])
+        return [*(_stand_in(TEST_CASE) if needs_case and self._classes else []), *steps]
+
+    def _constant(self, name: str) -> ast.expr | None:
+        found = _member(self._classes, name) or self._sources.definition(self.home, name)
+        return found[1].value if found and isinstance(found[1], ast.Assign) else None
+
+    def _variable_for(self, attribute: str) -> str | None:
+        """Empty for what only a real TestCase has; None where `self` is no test."""
+        if not self._classes:
+            return None
+        found = _member(self._classes, attribute)
+        if attribute in ("self", "cls") or (not found and hasattr(unittest.TestCase, attribute)):
+            return ""
+        is_alias = found and isinstance(found[1], ast.Assign) and dotted(found[1].value) == attribute
+        is_taken = hasattr(builtins, attribute) or any(attribute in x.statements for x in self.modules)
+        name = f"my_{attribute.lstrip('_')}" if is_taken and not is_alias else attribute
+        if found and attribute not in self._members:
+            self._members[attribute] = []
+            definition = self._as_global(found[1], found[0], attribute, name)
+            del self._members[attribute]  # It comes after what it uses.
+            self._members[attribute] = definition
+        return name
+
+    def _as_global(self, member: ast.stmt, module: Module, attribute: str, name: str) -> list[ast.stmt]:
+        if isinstance(member, ast.Assign | ast.AnnAssign) and member.value:
+            for other in used(member.value) - {attribute}:
+                if _member(self._classes, other):
+                    self._variable_for(other)
+            is_wrapped = isinstance(member.value, ast.Call) and dotted(member.value) == "staticmethod"
+            value = (
+                member.value.args[0] if is_wrapped and isinstance(member.value, ast.Call) else member.value
+            )
+            return self.plain([_assignment(name, value)], module)
+        member = copy.deepcopy(member)
+        if isinstance(member, Function | ast.ClassDef):
+            member.name = name
+        if not isinstance(member, Function):
+            return self.plain([member], module)
+        kinds = set(map(last_name, member.decorator_list))
+        member.args.args = [x for x in member.args.args if x.arg not in ("self", "cls")]
+        member.decorator_list = [x for x in member.decorator_list if not last_name(x).endswith("method")]
+        stored = {
+            variable
+            for node in ast.walk(member)
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if dotted(node.value) == "self" and (variable := self._variable_for(node.attr))
+        }
+        if stored := stored - set(_arguments(member)):
+            member.body.insert(0, ast.Global(sorted(stored)))
+        if kinds & {"property", "cached_property"}:
+            member.decorator_list = []
+            call = ast.Call(ast.Name(name, ast.Load()), [], [])
+            return self.plain([member, _assignment(name, call)], module)
+        return self.plain([member], module)
+
+    def _run_set_up(self, name: str) -> None:
+        chain = []
+        for module, owner in self._classes:
+            method = named(owner.body, name)
+            if isinstance(method, Function) and not _fixture_mark(method):
+                chain.append((module, method))
+                if "super" not in used(method):
+                    break
+        for module, method in reversed(chain):
+            self._steps += self.plain(method.body, module)
+
+    def _automatic_fixtures(self) -> Iterator[str]:
+        for body in [self._module.tree.body, *(owner.body for _, owner in self._classes)]:
+            for function in body:
+                if isinstance(function, Function) and "autouse=True" in _fixture_mark(function):
+                    yield function.name
+
+    def _find_fixture(self, name: str) -> tuple[Module, Function] | None:
+        places = [self._module, *self._sources.conftests(self._module.path)]
+        for found in [_member(self._classes, name), *(self._sources.definition(x, name) for x in places)]:
+            if found and isinstance(found[1], Function) and _fixture_mark(found[1]):
+                return found[0], found[1]
+        for place in places:
+            for function in place.tree.body:
+                if isinstance(function, Function) and f"name={name!r}" in _fixture_mark(function):
+                    return place, function
+        return None
+
+    def _supply(self, name: str) -> None:
+        if name in self._supplied:
+            return
+        self._supplied.add(name)
+        if not (found := self._find_fixture(name)):
+            if name in _STAND_INS:
+                self._steps += _stand_in(name)
+            else:
+                self.arguments.append(name)
+            return
+        module, fixture = found
+        self.modules.append(module)
+        if (steps := _as_steps(fixture, name)) is not None:
+            for argument in _arguments(fixture):
+                self._supply(argument)
+            self._steps += self.plain(steps, module)
+        elif name in self._shown and not used(self._shown[name]):
+            self._steps.append(_assignment(name, self._shown[name]))
+        else:
+            self.arguments.append(name)
+            self._keep_fixture(name)
+
+    def _keep_fixture(self, name: str) -> None:
+        found = self._find_fixture(name)
+        if found and not any(found[1].name in bound(kept) for kept in self.fixtures):
+            self.modules.append(found[0])
+            self.fixtures += self._as_global(found[1], found[0], found[1].name, found[1].name)
+            for argument in _arguments(found[1]):
+                self._keep_fixture(argument)
+
+
+def _arguments(function: Function) -> list[str]:
+    given = function.args.args[: len(function.args.args) - len(function.args.defaults)]
+    return [x.arg for x in (*given, *function.args.kwonlyargs) if x.arg not in ("self", "cls")]
+
+
+def _fixture_mark(function: Function) -> str:
+    return next((ast.unparse(x) for x in function.decorator_list if last_name(x).endswith("fixture")), "")
+
+
+def _as_steps(fixture: Function, name: str) -> list[ast.stmt] | None:
+    """A fixture's body, if it runs straight to the one value that it gives."""
+    if "request" in _arguments(fixture) or isinstance(fixture, ast.AsyncFunctionDef):
+        return None
+    for at, step in enumerate(fixture.body):
+        match step:
+            case ast.Return(value=value) | ast.Expr(value=ast.Yield(value=value)):
+                return [*fixture.body[:at], *([_assignment(name, value)] if value else [])]
+        if leaves(step):
+            return None
+    return list(fixture.body)
+
+
+def leaves(node: ast.AST) -> bool:
+    """Whether this code only makes sense inside its function."""
+    if isinstance(node, Function | ast.Lambda):
+        return any(isinstance(x, ast.Nonlocal) for x in ast.walk(node))
+    is_exit = isinstance(node, ast.Return | ast.Yield | ast.YieldFrom | ast.Await)
+    return is_exit or any(map(leaves, ast.iter_child_nodes(node)))
+
+
+def _assignment(name: str, value: ast.expr) -> ast.stmt:
+    return ast.Assign([ast.Name(name, ast.Store())], value, lineno=0)
+
+
+def _stand_in(name: str) -> list[ast.stmt]:
+    tree = parse(_STAND_INS[name])
+    return list(tree.body) if tree else []
+
+
+def _expression(text: str) -> ast.expr | None:
+    tree = parse(text)
+    return tree.body[0].value if tree and isinstance(tree.body[0], ast.Expr) else None

@@ -1,0 +1,189 @@
+"""Test files as syntax trees, and where each name in them comes from. Nothing here runs their code."""
+
+import ast
+import posixpath
+import threading
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from repairgym.languages.python import conventions
+from repairgym.mining.statements.evidence import text_of
+from repairgym.patches.changes import Tree
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+_FILENAME = "<mined source>"
+# Python 3.11 keeps the depth of a parse in state that all threads share.
+_parsing = threading.Lock()
+
+
+@lru_cache(maxsize=64)
+def parse(text: str) -> ast.Module | None:
+    """The tree is shared, so change only copies of it."""
+    with _parsing:
+        warnings.filterwarnings("ignore", module=_FILENAME)  # Old code is full of invalid escapes.
+        try:
+            return ast.parse(text, _FILENAME)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            return None
+
+
+def dotted(node: ast.AST) -> str:
+    """`a.b.c` of a name, or of a call to it; empty for anything else."""
+    if isinstance(node, ast.Call):
+        node = node.func
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join([node.id, *reversed(parts)]) if isinstance(node, ast.Name) else ""
+
+
+def last_name(node: ast.AST) -> str:
+    return dotted(node).rpartition(".")[2]
+
+
+def bound_name(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def bound(node: ast.AST) -> set[str]:
+    """The names that a statement binds in its own scope."""
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return {node.name}
+        case ast.alias():
+            return {bound_name(node)}
+        case ast.Name(ctx=ast.Store()):
+            return {node.id}
+        case ast.Lambda() | ast.comprehension():
+            return set()
+    own = {node.name} if isinstance(node, ast.ExceptHandler) and node.name else set()
+    return own.union(*map(bound, ast.iter_child_nodes(node)))
+
+
+def used(node: ast.AST) -> set[str]:
+    """The names that a statement reads from its own scope or beyond."""
+    if isinstance(node, ast.Name):
+        return set() if isinstance(node.ctx, ast.Store) else {node.id}
+    names = set[str]().union(*map(used, ast.iter_child_nodes(node)))
+    match node:
+        case ast.AugAssign(target=ast.Name(id=name)):
+            names.add(name)
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
+            names -= {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
+            if isinstance(node.body, list):
+                names = names.difference(*map(bound, node.body))
+            names |= used(node.args)
+        case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
+            names = names.difference(*(bound(x.target) for x in node.generators))
+            names |= used(node.generators[0].iter)
+    return names
+
+
+def _changed(statement: ast.stmt) -> set[str]:
+    """The names that a statement binds, or whose objects it plainly alters: `a.b = 1`, `a.append(1)`."""
+    names = bound(statement)
+    if isinstance(statement, Function | ast.ClassDef):
+        return names
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            names.add(dotted(node.value).partition(".")[0])
+        if isinstance(node, ast.Expr) and "." in (called := dotted(node.value)):
+            names.add(called.partition(".")[0])
+    return names
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    path: str
+    text: str
+    tree: ast.Module
+
+    @cached_property
+    def statements(self) -> dict[str, list[ast.stmt]]:
+        """For each global name, the statements that make it what it is."""
+        found: dict[str, list[ast.stmt]] = {}
+        for statement in self.tree.body:
+            if not (isinstance(statement, ast.If) and "__name__" in used(statement.test)):
+                for name in _changed(statement):
+                    found.setdefault(name, []).append(statement)
+        return found
+
+
+class Sources:
+    """A repository's test files and their helpers."""
+
+    def __init__(self, files: Tree) -> None:
+        self._files = files
+        self._modules: dict[str, Module | None] = {}
+
+    def module(self, path: str) -> Module | None:
+        if path not in self._modules:
+            text = text_of(self._files.get(path)) if path.endswith(".py") else ""
+            tree = parse(text) if text else None
+            self._modules[path] = Module(path, text, tree) if tree else None
+        return self._modules[path]
+
+    def conftests(self, path: str) -> Iterator[Module]:
+        """The nearest first."""
+        while path:
+            path = posixpath.dirname(path)
+            if module := self.module(posixpath.join(path, "conftest.py")):
+                yield module
+
+    def helper_module(self, importer: Module, statement: ast.ImportFrom) -> Module | None:
+        """The file that `statement` imports from, if it belongs to the tests."""
+        folder = posixpath.dirname(importer.path)
+        for _ in range(statement.level - 1):
+            folder = posixpath.dirname(folder)
+        for root in [folder] if statement.level else ["", folder, "src"]:
+            stem = posixpath.join(root, *(statement.module or "").split(".")).rstrip("/")
+            for path in (f"{stem}.py", f"{stem}/__init__.py"):
+                if conventions.is_test(path) and path != importer.path and (found := self.module(path)):
+                    return found
+        return None
+
+    def absolute_name(self, importer: Module, statement: ast.ImportFrom) -> str:
+        if not statement.level:
+            return statement.module or ""
+        folders = importer.path.split("/")[: -statement.level]
+        start = max(len(folders) - 1, 0)
+        while start and "/".join([*folders[:start], "__init__.py"]) in self._files:
+            start -= 1
+        return ".".join([*folders[start:], *filter(None, [statement.module])])
+
+    def definition(self, module: Module, name: str, depth: int = 0) -> tuple[Module, ast.stmt] | None:
+        """The statement that last binds `name`, followed through imports among the tests."""
+        binders = [x for x in module.statements.get(name, ()) if name in bound(x)]
+        for statement in binders[-1:] or module.statements.get("*", ()):
+            if not isinstance(statement, ast.ImportFrom):
+                return module, statement
+            if depth < 10 and (helper := self.helper_module(module, statement)):
+                original = next((x.name for x in statement.names if bound_name(x) == name), name)
+                if found := self.definition(helper, original, depth + 1):
+                    return found
+        return None
+
+    def lineage(self, module: Module, owner: ast.ClassDef) -> list[tuple[Module, ast.ClassDef]]:
+        """A class, and then those of its bases that the tests define."""
+        found = [(module, owner)]
+        for place, each in found:
+            for base in each.bases:
+                match self.definition(place, dotted(base)):
+                    case (home, ast.ClassDef() as parent) if (home, parent) not in found:
+                        found.append((home, parent))
+        return found
+
+
+def named(body: Iterable[ast.stmt], name: str) -> ast.stmt | None:
+    """The last statement that binds `name`, looking inside conditions."""
+    found = None
+    for statement in body:
+        if name in bound(statement):
+            is_block = isinstance(statement, ast.If | ast.Try | ast.With)
+            inner = (x for x in ast.iter_child_nodes(statement) if isinstance(x, ast.stmt))
+            found = named(inner, name) if is_block else statement
+    return found
