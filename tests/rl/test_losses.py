@@ -3,7 +3,16 @@ import math
 import pytest
 import torch
 
-from repairgym.rl.losses import clipped_loss, group_advantages, is_flat
+from repairgym.rl.engine.settings import LossSettings
+from repairgym.rl.losses import (
+    PolicyLoss,
+    Scored,
+    Totals,
+    clipped_loss,
+    group_advantages,
+    is_flat,
+    kl_divergence,
+)
 
 
 @pytest.mark.parametrize(
@@ -23,20 +32,51 @@ def test_a_flat_group_has_no_advantage(kind, rewards):
 
 
 @pytest.mark.parametrize(
-    ("ratio", "advantage", "loss", "gradient"),
+    ("log_ratio", "advantage", "max_ratio", "loss", "gradient"),
     [
-        (1.0, 1.0, -1.0, -1.0),
-        (1.25, 1.0, -1.25, -1.25),
-        (2.0, 1.0, -1.28, 0.0),
-        (0.5, 1.0, -0.5, -0.5),
-        (0.5, -1.0, 0.8, 0.0),
-        (2.0, -1.0, 2.0, 2.0),
+        (0.0, 1.0, None, -1.0, -1.0),
+        (math.log(1.25), 1.0, None, -1.25, -1.25),
+        (math.log(2), 1.0, None, -1.28, 0.0),
+        (math.log(0.5), 1.0, None, -0.5, -0.5),
+        (math.log(0.5), -1.0, None, 0.8, 0.0),
+        (math.log(10), -1.0, None, 10.0, 10.0),
+        (math.log(2), -1.0, 4, 2.0, 2.0),
+        (math.log(10), -1.0, 4, 4.0, 0.0),
+        (200.0, 1.0, None, -1.28, 0.0),
+        (200.0, -1.0, 4, 4.0, 0.0),
     ],
 )
-def test_the_ratio_is_clipped_only_where_it_has_gone_far_enough(ratio, advantage, loss, gradient):
-    logprobs = torch.tensor([math.log(ratio) - 3], requires_grad=True)
-    value = clipped_loss(
-        logprobs, torch.tensor([-3.0]), torch.tensor([advantage]), clip_low=0.2, clip_high=0.28
-    )
+def test_the_ratio_is_clipped_only_where_it_has_gone_far_enough(
+    log_ratio, advantage, max_ratio, loss, gradient
+):
+    logprobs = torch.tensor([log_ratio - 300], dtype=torch.float64).float().requires_grad_()
+    bounds = {"clip_low": 0.2, "clip_high": 0.28, "max_ratio": max_ratio}
+    value, clipped = clipped_loss(logprobs, torch.tensor([-300.0]), torch.tensor([advantage]), **bounds)
     value.backward()
-    assert (value.item(), logprobs.grad.item()) == pytest.approx((loss, gradient), abs=1e-5)
+    assert (value.item(), logprobs.grad.item()) == pytest.approx((loss, gradient), rel=1e-4)
+    assert clipped.item() == (gradient == 0)
+
+
+def test_the_kl_term_averages_to_the_divergence():
+    policy, reference = torch.tensor([0.7, 0.2, 0.1]), torch.tensor([0.3, 0.3, 0.4])
+    terms = kl_divergence(policy.log(), reference.log())
+    assert terms[2] == pytest.approx(4 - math.log(4) - 1)
+    assert (policy * terms).sum() == pytest.approx((policy * (policy / reference).log()).sum())
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, (-3 + 1) / (2 * 10)),
+        ({"normalization": "token"}, (-3 + 1) / 4),
+        ({"normalization": "episode"}, 0.0),
+        ({"normalization": "episode", "kl_coef": 0.04}, 0.04 * (math.e - 2)),
+    ],
+)
+def test_normalizations_of_a_good_long_episode_and_a_bad_short_one(settings, expected):
+    logprobs = torch.full((4,), -2.0)
+    reference = logprobs + 1 if "kl_coef" in settings else None
+    advantages, sizes = torch.tensor([1.0, 1, 1, -1]), torch.tensor([3.0, 3, 3, 1])
+    scored = Scored(logprobs, logprobs, reference, advantages, sizes, [3, 1], [(0, 0), (0, 1)])
+    loss = PolicyLoss(LossSettings(**settings), temperature=1.0, max_length=10)
+    assert loss(scored, Totals(episodes=2, tokens=4))[0].item() == pytest.approx(expected, abs=1e-7)

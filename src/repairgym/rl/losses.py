@@ -1,12 +1,19 @@
 """Advantages and losses, as pure functions of tensors. G is a group's episodes, N the trained tokens."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from repairgym.rl.config import Advantage
+from repairgym.rl.engine.settings import Advantage, LossSettings
+from repairgym.trajectory import TokenSequence
 
 # Rewards closer than this differ by rounding, which standardizing would blow up.
 _SAME_REWARD = 1e-9
+# Beyond e^30 a ratio is clipped or ruinous anyway, and an infinite one would turn a clipped 0 into NaN.
+_MAX_LOG_RATIO = 30.0
 
 
 def is_flat(rewards_G: Tensor) -> bool:
@@ -24,8 +31,121 @@ def group_advantages(rewards_G: Tensor, kind: Advantage) -> Tensor:
 
 
 def clipped_loss(
-    logprobs_N: Tensor, sampled_logprobs_N: Tensor, advantages_N: Tensor, *, clip_low: float, clip_high: float
-) -> Tensor:
-    """For each token, −min(ρA, clip(ρ, 1 − low, 1 + high)A), where ρ is its probability now over then."""
-    ratio_N = torch.exp(logprobs_N - sampled_logprobs_N)
-    return -torch.minimum(ratio_N * advantages_N, ratio_N.clamp(1 - clip_low, 1 + clip_high) * advantages_N)
+    logprobs_N: Tensor,
+    sampled_logprobs_N: Tensor,
+    advantages_N: Tensor,
+    *,
+    clip_low: float,
+    clip_high: float,
+    max_ratio: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """For each token, −min(min(ρ, max)A, clip(ρ, 1 − low, 1 + high)A), and whether a bound acted.
+
+    ρ is the token's probability now over its probability when sampled.
+    """
+    ratio_N = torch.exp((logprobs_N - sampled_logprobs_N).clamp(max=_MAX_LOG_RATIO))
+    bounded_N = ratio_N if max_ratio is None else ratio_N.clamp(max=max_ratio)
+    clipped_N = ratio_N.clamp(1 - clip_low, 1 + clip_high)
+    gain_N = torch.minimum(bounded_N * advantages_N, clipped_N * advantages_N)
+    return -gain_N, gain_N != ratio_N * advantages_N
+
+
+def kl_divergence(logprobs_N: Tensor, reference_logprobs_N: Tensor) -> Tensor:
+    """For each token, u − ln u − 1 with u = π_ref / π: never negative, and KL(π ‖ π_ref) on average."""
+    log_u_N = (reference_logprobs_N - logprobs_N).clamp(max=_MAX_LOG_RATIO)
+    return torch.expm1(log_u_N) - log_u_N
+
+
+class Example(NamedTuple):
+    """One episode. Without sequences it is masked: it carries no loss, yet counts as an episode."""
+
+    sequences: Sequence[TokenSequence]
+    weight: float = 1.0
+    """Its advantage, or its weight in supervised training."""
+
+
+class Totals(NamedTuple):
+    """The size of a whole update, over every micro-batch and process."""
+
+    episodes: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The trained tokens of one micro-batch, sequence after sequence."""
+
+    logprobs_N: Tensor
+    """Under the present weights. It alone has a gradient."""
+    sampled_logprobs_N: Tensor
+    reference_logprobs_N: Tensor | None
+    weights_N: Tensor
+    episode_tokens_N: Tensor
+    """How many trained tokens the token's whole episode has."""
+    lengths: Sequence[int]
+    """Of each sequence, so that `logprobs_N.split(lengths)` has a tensor for each."""
+    places: Sequence[tuple[int, int]]
+    """Of each sequence: the index of its group in the update, and of its example in that group."""
+
+
+class Loss:
+    """A function of log-probabilities whose values over the micro-batches add up to the update's loss."""
+
+    temperature: float = 1.0
+    needs_reference: bool = False
+    needs_whole_groups: bool = False
+    """It compares the sequences of a group, so no micro-batch may divide one."""
+    is_on_policy: bool = False
+    """The sequences hold a sampler's log-probabilities."""
+
+    def ignores(self, example: Example) -> bool:
+        """The example's gradient is zero, so it need not be computed. It still counts in the totals."""
+        return False
+
+    def __call__(self, scored: Scored, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+        """The micro-batch's part of the loss, and values for each token whose means are reported."""
+        raise NotImplementedError
+
+
+class PolicyLoss(Loss):
+    """GRPO, DeepSWE or INTELLECT-2, by its settings. `max_length` serves the constant normalization."""
+
+    is_on_policy = True
+
+    def __init__(self, settings: LossSettings, *, temperature: float, max_length: int) -> None:
+        self._settings, self._max_length = settings, max_length
+        self.temperature = temperature
+        self.needs_reference = settings.kl_coef > 0
+
+    def ignores(self, example: Example) -> bool:
+        return example.weight == 0 and not self.needs_reference
+
+    def __call__(self, scored: Scored, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+        settings = self._settings
+        losses_N, clipped_N = clipped_loss(
+            scored.logprobs_N,
+            scored.sampled_logprobs_N,
+            scored.weights_N,
+            clip_low=settings.clip_low,
+            clip_high=settings.clip_high,
+            max_ratio=settings.max_ratio,
+        )
+        measures = {"clip_share": clipped_N}
+        if scored.reference_logprobs_N is not None:
+            measures["kl"] = kl_divergence(scored.logprobs_N, scored.reference_logprobs_N)
+            losses_N = losses_N + settings.kl_coef * measures["kl"]
+        if settings.normalization == "episode":
+            return (losses_N / scored.episode_tokens_N).sum() / totals.episodes, measures
+        if settings.normalization == "token":
+            return losses_N.sum() / totals.tokens, measures
+        return losses_N.sum() / (totals.episodes * self._max_length), measures
+
+
+class SupervisedLoss(Loss):
+    """The weighted cross-entropy, as a mean over all trained tokens."""
+
+    def ignores(self, example: Example) -> bool:
+        return example.weight == 0
+
+    def __call__(self, scored: Scored, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
+        return -(scored.weights_N * scored.logprobs_N).sum() / totals.tokens, {}

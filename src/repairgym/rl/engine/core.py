@@ -1,0 +1,209 @@
+"""A model in training. Under several processes, each calls every method, with its own data."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from repairgym.errors import InputError
+from repairgym.rl.engine import sharding, state
+from repairgym.rl.engine.batching import FILLER, Row, rows_of, trained_tokens
+from repairgym.rl.engine.loading import has_adapter, read_model, with_adapter
+from repairgym.rl.engine.parameters import Parameters
+from repairgym.rl.engine.processes import Processes
+from repairgym.rl.engine.scoring import Scorer, by_sequence, check_agreement, sequence_rows
+from repairgym.rl.engine.settings import EngineSettings
+from repairgym.rl.losses import Example, Loss, Scored, Totals
+from repairgym.trajectory import TokenSequence
+
+
+class UpdateStats(NamedTuple):
+    """Over all processes. The means are over trained tokens, before the step."""
+
+    updated: bool = False
+    loss: float = 0.0
+    grad_norm: float = 0.0
+    entropy: float | None = None
+    kl: float | None = None
+    clip_share: float | None = None
+    logprob_gap: float | None = None
+    """The mean distance between the sampler's log-probabilities and the trainer's."""
+    trained_tokens: int = 0
+    computed_tokens: int = 0
+    """That went through the model with gradients. A shared token counts once."""
+
+
+class Engine:
+    def __init__(
+        self, model: Any, tokenizer: Any, settings: EngineSettings, device: str | torch.device | None = None
+    ) -> None:
+        """Takes over a model, which computes in the dtype that it has."""
+        self.tokenizer, self.processes = tokenizer, Processes(device)
+        self.dtype: torch.dtype = model.dtype
+        self._settings, self._model = settings, with_adapter(model, settings)
+        self.is_lora = has_adapter(self._model)
+        self._is_sharded = settings.parallelism == "fsdp" and self.processes.count > 1
+        self._outline = sharding.with_weights(self._model, lambda _, weight: weight.to("meta"))
+        if not self._is_sharded:
+            self._model.to(self.processes.device)
+        self._scorer = Scorer(self._model, settings, self.processes.device)
+        if self._is_sharded:
+            sharding.shard(self._scorer, self.dtype, self.processes)
+        is_replicated = self.processes.count > 1 and not self._is_sharded
+        self._parameters = Parameters(self._model, settings, is_replicated=is_replicated)
+
+    @classmethod
+    def load(cls, name: str, settings: EngineSettings, device: str | torch.device | None = None) -> Self:
+        """From the hub, a model's folder or an adapter's. What is loaded is also the reference policy."""
+        return cls(*read_model(name, settings, Processes(device).device.type), settings, device)
+
+    def update(
+        self,
+        groups: Sequence[Sequence[Example]],
+        loss: Loss,
+        *,
+        learning_rate: float | None = None,
+        fresh: bool = False,
+    ) -> UpdateStats:
+        """One optimizer step on the groups of all processes, unless none has anything to learn from.
+
+        `fresh` says that the present weights sampled them. The sampler's log-probabilities must then agree.
+        """
+        examples = [example for group in groups for example in group]
+        rows = [
+            [row for at, x in enumerate(group) if not loss.ignores(x) for row in rows_of(x, (number, at))]
+            for number, group in enumerate(groups)
+        ]
+        batches = self._scorer.plan(rows, loss.needs_whole_groups)
+        sizes = self.processes.gather((len(examples), sum(map(trained_tokens, examples)), len(batches)))
+        episodes, tokens, batch_count = map(sum, zip(*sizes, strict=True))
+        if not batch_count:
+            return UpdateStats()
+        try:
+            sums = self._accumulate(batches, loss, Totals(episodes, tokens))
+            count, computed, total = int(sums.pop("count")), int(sums.pop("computed")), sums.pop("loss")
+            means = {name: value / count for name, value in sums.items()}
+            if fresh and loss.is_on_policy:
+                check_agreement(means["logprob_gap"], self.dtype)
+            norm = self._parameters.step(
+                self._settings.learning_rate if learning_rate is None else learning_rate
+            )
+        finally:
+            self._parameters.drop_gradients()
+        return UpdateStats(True, total, norm, **means, trained_tokens=count, computed_tokens=computed)
+
+    def _accumulate(self, batches: list[list[Row]], loss: Loss, totals: Totals) -> dict[str, float]:
+        """Add up the gradients here, and the measures over all processes."""
+        references: Sequence[Tensor | None] = [None] * len(batches)
+        if loss.needs_reference:
+            references = self._score(batches, loss.temperature, reference=True)
+        sums: Counter[str] = Counter()
+        sums["computed"] = -self._scorer.computed_tokens
+        # FSDP takes the mean of the processes' gradients.
+        scale = self.processes.count if self._is_sharded else 1
+        with self._passes(len(batches)) as fillers, torch.enable_grad():
+            for rows, reference_N in zip(batches, references, strict=True):
+                logprobs_N, entropy_N = self._scorer(rows, loss.temperature)
+                scored = _scored(rows, logprobs_N, reference_N)
+                part, measures = loss(scored, totals)
+                torch.autograd.backward(part * scale)
+                measures |= {"loss": part, "entropy": entropy_N}
+                if loss.is_on_policy:
+                    measures["logprob_gap"] = (logprobs_N - scored.sampled_logprobs_N).abs()
+                sums.update({name: value.sum().item() for name, value in measures.items()})
+                sums["count"] += len(logprobs_N)
+            sums["computed"] += self._scorer.computed_tokens
+            for _ in range(fillers):
+                torch.autograd.backward(self._scorer([FILLER], 1.0)[0].sum() * 0)
+        total: Counter[str] = Counter()
+        for each in self.processes.gather(sums):
+            total.update(each)
+        return dict(total)
+
+    def logprobs(
+        self, sequences: Sequence[TokenSequence], temperature: float = 1.0, *, reference: bool = False
+    ) -> list[Tensor]:
+        """For each sequence, of the tokens under its loss mask; by the present or the starting weights."""
+        batches = self._scorer.plan([sequence_rows(sequences)])
+        return by_sequence(batches, self._score(batches, temperature, reference), len(sequences))
+
+    @torch.no_grad()
+    def _score(self, batches: list[list[Row]], temperature: float, reference: bool) -> list[Tensor]:
+        weights = self._parameters.as_at_start() if reference else nullcontext()
+        with weights, self._passes(len(batches)) as fillers:
+            scores = [self._scorer(rows, temperature)[0] for rows in batches + [[FILLER]] * fillers]
+        return scores[: len(batches)]
+
+    @contextmanager
+    def _passes(self, count: int) -> Iterator[int]:
+        """Gives how many more passes must follow, since under FSDP every process takes part in each."""
+        try:
+            with self._scorer.scoring():
+                yield max(self.processes.gather(count)) - count if self._is_sharded else 0
+        finally:
+            sharding.reshard(self._scorer)
+
+    def sampling_model(self) -> Any:
+        """An ordinary model with the present weights: the live one, or under FSDP a gathered copy."""
+        if not self._is_sharded:
+            return self._model
+        return self._copy(self.processes.device).to(self.processes.device)
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of what is trained, as `loading.set_weights` takes it."""
+        outline = dict(self._outline.named_parameters())
+        return {
+            name: sharding.whole(weight).to("cpu", outline[name].dtype, copy=True)
+            for name, weight in self._parameters.live.items()
+        }
+
+    def save(self, folder: Path) -> None:
+        """All that `restore` needs to go on exactly, in an engine that was loaded as this one was."""
+        state.save(self._parameters, folder, self.processes)
+
+    def restore(self, folder: Path) -> None:
+        state.restore(self._parameters, folder)
+
+    def export(self, folder: Path) -> None:
+        """A whole model and its tokenizer, for transformers and vLLM. An adapter is merged in."""
+        model = self._copy(torch.device("cpu" if self.processes.is_main else "meta"))
+        if self.is_lora and self.processes.is_main:
+            model = model.merge_and_unload()
+        self._write(model, folder)
+
+    def export_adapter(self, folder: Path) -> None:
+        """The adapter alone and the tokenizer, for peft and vLLM."""
+        if not self.is_lora:
+            raise InputError("Every weight is being trained, so there is no adapter. Set `lora_rank`.")
+        weights = self.weights()
+        model = sharding.with_weights(self._outline, weights.get)  # type: ignore[arg-type]
+        # Left to decide this, peft would ask the hub about the base model.
+        self._write(model, folder, save_embedding_layers=False)
+
+    def _write(self, model: Any, folder: Path, **options: Any) -> None:
+        def write() -> None:
+            model.save_pretrained(folder, **options)
+            self.tokenizer.save_pretrained(folder)
+
+        state.write_once(folder, write, self.processes)
+
+    def _copy(self, device: torch.device) -> Any:
+        live = dict(self._model.named_parameters())
+        return sharding.with_weights(
+            self._outline, lambda name, like: sharding.whole(live[name]).to(device, like.dtype, copy=True)
+        )
+
+
+def _scored(rows: Sequence[Row], logprobs_N: Tensor, reference_N: Tensor | None) -> Scored:
+    lengths = [len(row.targets) for row in rows]
+    sampled = np.concatenate([row.sampled_logprobs for row in rows])
+    by_row = np.array([[row.weight for row in rows], [row.episode_tokens for row in rows]], np.float32)
+    columns = torch.from_numpy(np.vstack([sampled, by_row.repeat(lengths, axis=1)])).to(logprobs_N.device)
+    sampled_N, weights_N, episode_tokens_N = columns
+    places = [row.place for row in rows]
+    return Scored(logprobs_N, sampled_N, reference_N, weights_N, episode_tokens_N, lengths, places)

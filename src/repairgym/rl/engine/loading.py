@@ -1,0 +1,122 @@
+"""Models for training: from the hub, a folder or a LoRA adapter's folder."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from repairgym.errors import InputError
+from repairgym.rl.engine.settings import EngineSettings
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load_model(
+    name: str, settings: EngineSettings, device: str | torch.device | None = None
+) -> tuple[Any, Any]:
+    """A model that the weights of an engine with these settings fit, and its tokenizer."""
+    device = torch.device(device or default_device())
+    model, tokenizer = read_model(name, settings, device.type)
+    return with_adapter(model, settings).to(device), tokenizer
+
+
+def read_model(name: str, settings: EngineSettings, device_type: str) -> tuple[Any, Any]:
+    """In host memory. An adapter stays one if `lora_rank` is set, and is otherwise merged into its base."""
+    with loading(name):
+        base = base_model_name(name)
+        has_tokenizer = Path(name, "tokenizer_config.json").exists()
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else base)
+        # An adapter names its base by this path, and is read from other working directories.
+        source = str(Path(base).resolve()) if Path(base).is_dir() else base
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            source, dtype=settings.dtype_on(device_type)
+        )
+        if base == name:
+            return model, tokenizer
+
+        import peft
+
+        model = peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+    if not settings.lora_rank:
+        return model.merge_and_unload().requires_grad_(True), tokenizer
+    if (rank := model.active_peft_config.r) != settings.lora_rank:
+        raise InputError(
+            f"{name} is an adapter of rank {rank}, but `lora_rank` is {settings.lora_rank}. "
+            f"Set it to {rank} to go on training the adapter, or to 0 to merge it and train every weight."
+        )
+    return model, tokenizer
+
+
+def base_model_name(name: str) -> str:
+    """What an adapter's folder builds on. Any other name is its own base."""
+    file = Path(name, "adapter_config.json")
+    return str(json.loads(file.read_bytes())["base_model_name_or_path"]) if file.exists() else name
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub, the tokenizers, peft and safetensors share no error type.
+        cause = str(error).strip().partition("\n")[0].rstrip(".: ")
+        raise InputError(
+            f"The model {name!r} cannot be loaded: {cause}. Give a causal language model's name on the "
+            "Hugging Face hub, or the folder of such a model or of a LoRA adapter."
+        ) from error
+
+
+def has_adapter(model: Any) -> bool:
+    return hasattr(model, "peft_config")
+
+
+def with_adapter(model: Any, settings: EngineSettings) -> Any:
+    """The model with the adapter that the settings ask for, the same in every process."""
+    if settings.lora_rank and not has_adapter(model):
+        import peft
+
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=settings.lora_rank,
+            lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
+            target_modules=list(settings.lora_targets) or "all-linear",
+        )
+        _check_targets(model, settings.lora_targets)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(settings.seed % 2**63)
+            try:
+                model = peft.get_peft_model(model, config)
+            except ValueError as error:
+                cause = " ".join(str(error).split())[:200].rstrip(". ")
+                raise InputError(f"No adapter fits this model: {cause}. Change `lora_targets`.") from error
+    # Dropout stays off in training too, or the trainer would not score what the sampler drew from.
+    return model.eval()
+
+
+def _check_targets(model: Any, targets: tuple[str, ...]) -> None:
+    """peft passes over a misspelt name as long as another one matches."""
+    layers = [name for name, module in model.named_modules() if not any(module.children())]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            raise InputError(f"`lora_targets` names `{target}`, which this model lacks. Its layers: {known}.")
+
+
+@torch.no_grad()
+def set_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
+    """Copy what `Engine.weights` gave into a model from `load_model`: all of it, or nothing."""
+    parameters = dict(model.named_parameters())
+    for name, weight in weights.items():
+        if name not in parameters or parameters[name].shape != weight.shape:
+            raise InputError(
+                f"The weight `{name}` does not fit this model. Use the model and the LoRA settings "
+                "that it was trained with."
+            )
+    for name, weight in weights.items():
+        parameters[name].copy_(weight)

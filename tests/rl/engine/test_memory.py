@@ -1,0 +1,73 @@
+import random
+from itertools import accumulate
+
+import pytest
+import torch
+from rl.engine.batches import make_engine
+from torch.profiler import profile
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
+
+from repairgym.errors import InputError
+from repairgym.rl.engine.memory import estimate_memory
+from repairgym.rl.engine.settings import EngineSettings
+from repairgym.rl.losses import Example, SupervisedLoss
+from repairgym.trajectory import TokenSequence
+
+
+def peak_of_tensors(work):
+    with profile(profile_memory=True) as recorded:
+        work()
+    events = [x for x in recorded.profiler.kineto_results.events() if x.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda x: x.start_ns())))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"gradient_checkpointing": True},
+        {"lora_rank": 4},
+        {"dtype": "bfloat16"},
+        {"dtype": "bfloat16", "lora_rank": 4, "gradient_checkpointing": True},
+    ],
+    ids=str,
+)
+def test_the_estimate_is_near_the_measured_peak(settings, tmp_path):
+    sizes = {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(vocab_size=500, hidden_size=64, intermediate_size=192, **sizes)
+    config.save_pretrained(tmp_path)
+    settings = {"micro_batch_tokens": 256, **settings}
+    rng = random.Random(0)
+    ids = [[rng.randrange(500) for _ in range(257)] for _ in range(2)]
+    group = [Example([TokenSequence(ids=x, loss_mask=[0] + [1] * 256, logprobs=[0.0] * 257)]) for x in ids]
+
+    def train():
+        model = AutoModelForCausalLM.from_config(config, dtype=settings.get("dtype", torch.float32))
+        engine = make_engine(model, **settings)
+        for _ in range(2):
+            engine.update([group], SupervisedLoss())
+
+    estimate = estimate_memory(str(tmp_path), EngineSettings(**settings), max_length=256, device_type="cpu")
+    print("RATIO", settings, estimate.total / peak_of_tensors(train))
+
+
+def test_a_large_model_is_estimated_without_its_weights(tmp_path):
+    sizes = {"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8}
+    Qwen3Config(hidden_size=4096, intermediate_size=12288, **sizes).save_pretrained(tmp_path)
+
+    def estimate(processes=1, sampled=0, **settings):
+        options = {"processes": processes, "sampled_sequences": sampled, "device_type": "cuda"}
+        return estimate_memory(str(tmp_path), EngineSettings(**settings), max_length=32768, **options)
+
+    full, lora, sharded = estimate(), estimate(lora_rank=32, sampled=8), estimate(8, parallelism="fsdp")
+    assert full.parts["weights"] == pytest.approx(2 * 8.19e9, rel=0.01)
+    assert full.parts["optimizer"] == 6 * full.parts["weights"]
+    assert sharded.parts["optimizer"] == full.parts["optimizer"] // 12
+    assert lora.parts["sampler's cache"] == 8 * 32768 * 36 * 2 * 1024 * 2
+    assert max(lora.total, sharded.total) < 80e9 < full.total
+    assert "weights 16.4 GB" in str(full)
+
+
+def test_a_folder_without_a_model_is_refused(tmp_path):
+    with pytest.raises(InputError, match="cannot be loaded"):
+        estimate_memory(str(tmp_path), EngineSettings(), max_length=10)

@@ -1,0 +1,192 @@
+"""Shared prompts, chunked logits, checkpointing and micro-batches change nothing but the cost."""
+
+import pytest
+import torch
+from agents.tiny_model import tiny_model
+from rl.engine.batches import (
+    TEMPERATURE,
+    assert_same_gradients,
+    make_engine,
+    plain_gradients,
+    plain_logprobs,
+    policy_loss,
+    random_groups,
+    sequences_of,
+    shake,
+    update_with_gradients,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from repairgym.errors import InputError
+from repairgym.rl.engine import head
+from repairgym.rl.engine.packing import PACKABLE
+from repairgym.rl.engine.scoring import logprobs
+from repairgym.rl.losses import Example, SupervisedLoss
+from repairgym.trajectory import TokenSequence
+
+SIZES = {
+    "vocab_size": 203,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.2,
+    "pad_token_id": None,
+    "bos_token_id": 1,
+    "eos_token_id": 0,
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+PACKED = {name: {} for name in sorted(PACKABLE)} | {
+    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.2},
+    "mistral": {"sliding_window": None},
+    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 16},
+    "qwen3_moe": EXPERTS,
+    "smollm3": {"no_rope_layer_interval": 2},
+}
+PADDED = {
+    "gemma2": {"sliding_window": 4, "final_logit_softcapping": 2.0},
+    "mistral": {"sliding_window": 4},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "mamba": {"state_size": 4},
+    "gpt2": {},
+    "phi": {},
+    "llama": {"max_position_embeddings": 20, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+}
+
+
+def model_of(kind, **options):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | options)).eval()
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(head, "chunk_size", lambda _: 1500)
+
+
+def compare(engine, groups):
+    loss, expected = plain_gradients(engine.sampling_model(), groups)
+    stats, gradients = update_with_gradients(engine, groups, policy_loss())
+    assert stats.loss == pytest.approx(loss, rel=1e-4, abs=1e-6)
+    assert_same_gradients(gradients, expected)
+    return stats
+
+
+def length_read(groups):
+    """Up to the last trained token of each sequence."""
+    return sum(len(x.ids) - 1 - x.loss_mask[::-1].index(1) for x in sequences_of(groups))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("kind", PACKED)
+def test_shared_prompts_match_the_plain_computation(kind):
+    model = model_of(kind, **PACKED[kind])
+    groups = random_groups(model)
+    stats = compare(make_engine(model, gradient_checkpointing=True), groups)
+    assert stats.computed_tokens < 0.7 * length_read(groups)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("kind", [kind for kind in PADDED if kind != "llama"])
+def test_windows_and_recurrent_layers_share_nothing_and_match(kind):
+    model = model_of(kind, **PADDED[kind])
+    groups = random_groups(model, size=2)
+    stats = compare(make_engine(model, gradient_checkpointing=True), groups)
+    assert stats.computed_tokens >= length_read(groups)
+
+
+def test_a_long_sequence_does_not_stretch_the_positions_of_a_short_one():
+    model = model_of("llama", **PADDED["llama"])
+    short, long = (
+        TokenSequence(ids=list(range(size)), loss_mask=[0] + [1] * (size - 1), logprobs=[0.0] * size)
+        for size in (10, 60)
+    )
+    expected = plain_logprobs(model, short, 1.0)
+    torch.testing.assert_close(logprobs(model, [long, short])[1], expected)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("targets", [(), ("v_proj", "lm_head")])
+def test_lora_matches_the_plain_computation(checkpointing, targets):
+    engine = make_engine(lora_rank=2, lora_targets=targets, gradient_checkpointing=checkpointing)
+    shake(engine.sampling_model())
+    compare(engine, random_groups(engine.sampling_model()))
+
+
+@pytest.mark.parametrize("budget", [1, 30, 70, 10_000])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_split_into_micro_batches_changes_nothing(kind, budget):
+    model = model_of(kind)
+    groups = random_groups(model, seed=budget, count=3)
+    first = groups[0][0].sequences[0]
+    beginning = TokenSequence(**{name: values[:-5] for name, values in first})
+    groups[0] += [Example([first], 0.5), Example([beginning, first], -0.3), Example([]), Example([first], 0)]
+    compare(make_engine(model, micro_batch_tokens=budget), groups)
+
+
+def test_the_squash_is_measured():
+    assert head.measure_squash(tiny_model()) == (1.0, None)
+    assert head.measure_squash(model_of("cohere", logit_scale=0.25)) == (0.25, None)
+    assert head.measure_squash(model_of("gemma2", **PADDED["gemma2"])) == pytest.approx((1.0, 2.0))
+
+
+def test_a_model_that_does_something_else_to_its_logits_is_respected():
+    def bend(_module, _inputs, output):
+        output.logits = output.logits.relu()
+
+    model = tiny_model()
+    model.register_forward_hook(bend)
+    assert head.measure_squash(model) is None
+    compare(make_engine(model), random_groups(model))
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_logprobs_come_back_in_order_and_entropy_is_of_trained_positions():
+    model = tiny_model()
+    sequences = sequences_of(random_groups(model))
+    sequences.insert(2, TokenSequence(ids=[5, 6], loss_mask=[0, 0], logprobs=[0.0, 0.0]))
+    engine = make_engine(model, micro_batch_tokens=40)
+    expected = [plain_logprobs(model, sequence) for sequence in sequences]
+    torch.testing.assert_close(engine.logprobs(sequences, TEMPERATURE), expected)
+    torch.testing.assert_close(logprobs(model, sequences, TEMPERATURE), expected)
+
+    logits = model(torch.tensor([sequences[0].ids])).logits[0, :-1] / TEMPERATURE
+    trained = torch.tensor(sequences[0].loss_mask[1:]).bool()
+    entropy = torch.distributions.Categorical(logits=logits[trained]).entropy().mean().item()
+    assert engine.update([[Example(sequences[:1])]], policy_loss()).entropy == pytest.approx(
+        entropy, rel=1e-4
+    )
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.size = max(self.size, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("trained", [200, pytest.param(19_999, marks=pytest.mark.thorough)])
+def test_a_long_sequence_with_a_large_vocabulary_never_holds_its_logits(trained):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    engine = make_engine(model_of("qwen3", vocab_size=150_000, **sizes))
+    mask = [0] * (20_000 - trained) + [1] * trained
+    sequence = TokenSequence(ids=list(range(0, 140_000, 7)), loss_mask=mask, logprobs=[0.0] * 20_000)
+    with LargestTensor() as largest:
+        stats = engine.update([[Example([sequence])]], SupervisedLoss())
+    assert (stats.trained_tokens, stats.computed_tokens) == (trained, 19_999)
+    assert stats.grad_norm > 0
+    assert largest.size <= 2**22
+
+
+@pytest.mark.parametrize("token", [259, -1])
+def test_a_token_outside_the_vocabulary_is_refused(token):
+    sequence = TokenSequence(ids=[1, token], loss_mask=[0, 1], logprobs=[0.0, 0.0])
+    with pytest.raises(InputError, match=f"token id {token} is not among the model's 259"):
+        make_engine().logprobs([sequence])
