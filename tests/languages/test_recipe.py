@@ -150,7 +150,8 @@ def test_plugins_that_the_options_need_are_required():
 
 
 def test_the_runners_own_repository_gets_no_other_copy():
-    files = {"setup.cfg": "[metadata]\nname = pytest", "setup.py": "", "test-requirements.txt": "pytest==3"}
+    setup = "[metadata]\nname = pytest\n[options]\ninstall_requires = pluggy"
+    files = {"setup.cfg": setup, "setup.py": "", "test-requirements.txt": "pytest==3"}
     assert inferred(files).recipe.dependencies == (".",)
 
 
@@ -214,3 +215,24 @@ def test_without_tags_the_changelog_gives_the_version():
 )
 def test_the_tag_has_the_prefix_that_versioneer_expects(setting, tag):
     assert versions.tag_for(project({"setup.cfg": f"[versioneer]\n{setting}"}), "1.0") == tag
+
+
+@pytest.mark.parametrize(
+    ("files", "own"),
+    [
+        (
+            {"pyproject.toml": PROJECT + "dependencies = [\"six>=1; os_name != 'nt'\"]"},
+            ["six>=1; os_name != 'nt'"],
+        ),
+        ({"pyproject.toml": PROJECT + 'dynamic = ["version"]'}, []),
+        ({"setup.py": "setup(name='calc', python_requires='>=3.8')"}, []),
+        ({"pyproject.toml": PROJECT + 'dynamic = ["dependencies"]'}, ["."]),
+        ({"pyproject.toml": PROJECT + 'dependencies = ["tox"]'}, ["."]),
+        ({"pyproject.toml": PROJECT, "setup.py": "setup(install_requires=read())"}, ["."]),
+        ({"setup.py": "setup(name='calc', **settings)"}, ["."]),
+        ({"setup.py": "setup(name='calc', extras_require={':python_version<\"4\"': ['six']})"}, ["."]),
+        ({"setup.py": "setup(name='calc', pbr=True)"}, ["."]),
+    ],
+)
+def test_the_build_backend_is_only_asked_for_requirements_that_cannot_be_read(files, own):
+    assert inferred(files).recipe.dependencies == (commands.RUNNER, *own)

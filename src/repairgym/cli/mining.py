@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from repairgym.cli import display
+import repairgym
+from repairgym.cli import display, options
 
 if TYPE_CHECKING:
     from repairgym.mining.funnel import Funnel, Outcome
@@ -17,6 +18,55 @@ app = typer.Typer()
 Out = Annotated[Path, typer.Option(help="The JSON Lines file for the tasks. The same again resumes.")]
 Limit = Annotated[int | None, typer.Option(help="Stop at N valid tasks.", metavar="N")]
 RecipeFile = Annotated[Path | None, typer.Option(help="A TOML file that says how to build.", metavar="FILE")]
+
+_Day = Annotated[
+    str | None, typer.Option(help="Bounds the day of the fix, inclusively.", metavar="YYYY-MM-DD")
+]
+
+
+@app.command()
+def mine(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A git path or URL, OWNER/NAME, or pypi:NAME==OLD..NEW.")
+    ],
+    out: Out,
+    limit: Limit = None,
+    since: _Day = None,
+    until: _Day = None,
+    recipe: RecipeFile = None,
+    issues: Annotated[
+        Path | None, typer.Option(help="Statements from `gh issue list --json`.", metavar="FILE")
+    ] = None,
+    policy: Annotated[
+        str | None, typer.Option(help="A model that writes statements and missing tests.", metavar="SPEC")
+    ] = None,
+    base_url: options.BaseUrl = None,
+    no_tests: Annotated[
+        bool, typer.Option("--no-tests", help="Build nothing: make similarity-only tasks for Patch-v0.")
+    ] = False,
+    backend: options.Backend = "auto",
+    workers: options.Workers = None,
+    executor: options.Executor = "local",
+) -> None:
+    """Make validated tasks from a project's real fixes."""
+    with factory_progress("Mining", limit) as show:
+        funnel = repairgym.mine(
+            source,
+            out=out,
+            limit=limit,
+            since=since,
+            until=until,
+            recipe=recipe,
+            issues=issues,
+            policy=policy,
+            base_url=base_url,
+            tests=not no_tests,
+            backend=backend,
+            workers=workers,
+            executor=executor,
+            on_result=show,
+        )
+    show_funnel(funnel, out)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from repairgym.harness.examiner import Examiner, Runner, runners_for
+from repairgym.harness.hidden_tests import Suite
 from repairgym.harness.judging import failing_tests, listed_tests
 from repairgym.harness.protection import files_to_grade
 from repairgym.harness.test_run import TestRun
@@ -39,13 +40,14 @@ class Validation(BaseModel):
     log_only: bool = False
 
 
-def vet(examiner: Examiner, repeats: int) -> Validation:
+def vet(examiner: Examiner, repeats: int, unfixed: TestRun | None = None) -> Validation:
+    """`unfixed` is from `run_unfixed`, and counts as the first of the runs without the fix."""
     task = examiner.prepared.task
     if not examiner.prepared.reference:
         return _invalid(task, "It has no reference fix: `patch` is empty.")
     # With no tests listed, the reference fix would resolve the task under any runner.
     runner = examiner.runner() if listed_tests(task) else runners_for(task)[0]
-    found = _vet_with(examiner, runner, repeats)
+    found = _vet_with(examiner, runner, repeats, unfixed)
     return found.model_copy(update={"log_only": runner == "log"})
 
 
@@ -53,20 +55,34 @@ def with_lists(task: Task, found: Validation) -> Task:
     return task.model_copy(update={"fail_to_pass": found.fail_to_pass, "pass_to_pass": found.pass_to_pass})
 
 
-def _vet_with(examiner: Examiner, runner: Runner, repeats: int) -> Validation:
-    task = examiner.prepared.task
+def run_unfixed(examiner: Examiner, runner: Runner = "pytest") -> TestRun:
+    return examiner.run(runner, files_to_grade(examiner.prepared, ()), _suite(examiner))
+
+
+def _needs_filling(task: Task) -> bool:
     lacks_list = not task.fail_to_pass or "pass_to_pass" not in task.model_fields_set
-    fill = lacks_list and not task.expected_results
-    suite = replace(examiner.suite(), only=()) if fill and task.fail_to_pass else None
-    if fill and not task.fail_to_pass:
-        hidden, listed = examiner.suite(()), examiner.suite()
-        suite = replace(hidden, files=tuple(dict.fromkeys(hidden.files + listed.files)))
+    return lacks_list and not task.expected_results
+
+
+def _suite(examiner: Examiner) -> Suite | None:
+    """Whole files, where a list has to be found."""
+    if not _needs_filling(examiner.prepared.task):
+        return None
+    if examiner.prepared.task.fail_to_pass:
+        return replace(examiner.suite(), only=())
+    hidden, listed = examiner.suite(()), examiner.suite()
+    return replace(hidden, files=tuple(dict.fromkeys(hidden.files + listed.files)))
+
+
+def _vet_with(examiner: Examiner, runner: Runner, repeats: int, unfixed: TestRun | None = None) -> Validation:
+    task = examiner.prepared.task
+    fill, suite = _needs_filling(task), _suite(examiner)
     after = [examiner.reference(runner, suite, attempt) for attempt in range(repeats)]
     if not any(run.tests for run in after):
         cause = next(iter(after[0].collectors.values()), TestResult("", after[0].ending)).message
         return _invalid(task, f"No test runs with the reference fix:\n{cause[-1500:]}")
-    unfixed = files_to_grade(examiner.prepared, ())
-    before = [examiner.run(runner, unfixed, suite) for _ in range(repeats)]
+    before = [unfixed] if unfixed else []
+    before += [run_unfixed(examiner, runner) for _ in range(len(before), repeats)]
     if task.expected_results:
         return _by_expected_results(task, before, after)
 

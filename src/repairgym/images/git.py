@@ -13,7 +13,7 @@ from repairgym.errors import BuildError, SetupError
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python import versions
 from repairgym.languages.python.project import Project
-from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob
+from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
 from repairgym.store.scratch import Scratch
 
 if TYPE_CHECKING:
@@ -35,17 +35,7 @@ def commit_id(location: str, revision: str) -> str:
 
 def read_commit(location: str, revision: str) -> Snapshot:
     with _commit(location, revision) as (run, commit):
-        files = {}
-        # Not `git archive`, which leaves out and rewrites files as .gitattributes asks.
-        for row in run.ls_tree("-rz", "--full-tree", commit, stdout_as_string=False).split(b"\0")[:-1]:
-            facts, _, name = row.partition(b"\t")
-            (mode, kind, blob_id), path = facts.decode().split(), name.decode(errors="surrogateescape")
-            if kind == "blob":
-                try:
-                    data = run.get_object_data(blob_id)[3]
-                except ValueError:
-                    raise BuildError(f"{location} lacks the contents of {path}. Use a full clone.") from None
-                files[path] = Blob(data, {"120000": SYMLINK, "100755": EXECUTABLE}.get(mode, REGULAR))
+        files = _files(run, commit, location)
         seconds = int(run.rev_list("--timestamp", "--max-count=1", commit).split()[0])
         date = datetime.datetime.fromtimestamp(seconds, datetime.UTC).date()
         project = Project(files)
@@ -54,6 +44,26 @@ def read_commit(location: str, revision: str) -> Snapshot:
         if ":" in location.partition("/")[0]:
             _fetch_tags(run, location, commit)
         return Snapshot(files, date, _tagged_version(run, commit) or versions.version_without_tags(project))
+
+
+def read_files(location: str, revision: str) -> Tree:
+    with _commit(location, revision) as (run, commit):
+        return _files(run, commit, location)
+
+
+def _files(run: "git.Git", commit: str, location: str) -> Tree:
+    files = {}
+    # Not `git archive`, which leaves out and rewrites files as .gitattributes asks.
+    for row in run.ls_tree("-rz", "--full-tree", commit, stdout_as_string=False).split(b"\0")[:-1]:
+        facts, _, name = row.partition(b"\t")
+        (mode, kind, blob_id), path = facts.decode().split(), name.decode(errors="surrogateescape")
+        if kind == "blob":
+            try:
+                data = run.get_object_data(blob_id)[3]
+            except ValueError:
+                raise BuildError(f"{location} lacks the contents of {path}. Use a full clone.") from None
+            files[path] = Blob(data, {"120000": SYMLINK, "100755": EXECUTABLE}.get(mode, REGULAR))
+    return files
 
 
 def _tagged_version(run: "git.Git", commit: str) -> str | None:

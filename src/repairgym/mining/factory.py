@@ -7,7 +7,7 @@ the same for any number of workers, and whether or not the run was resumed.
 import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
@@ -38,7 +38,7 @@ class Factory:
     """Use it in a `with`, which writes the task file at its end, and also when the user stops the run.
 
     `settings` is whatever else decides a job's outcomes, as JSON-like values. `on_result` sees each outcome
-    as it is counted, and may raise to end the run.
+    as it is counted, and may raise to end the run. Tasks with the same `identity` are duplicates.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Factory:
         workers: int | None = None,
         executor: str = "local",
         on_result: Callable[[Outcome], object] | None = None,
+        identity: Callable[[Task], object] = lambda task: task.instance_id,
     ) -> None:
         if limit is not None and not (isinstance(limit, int) and limit > 0):
             raise InputError(f"The limit is {limit!r}. Give 1 or more, or leave it out to make every task.")
@@ -59,7 +60,7 @@ class Factory:
         self.out = _checked(Path(os.path.expanduser(out)))
         self.funnel = Funnel(fell={stage: {} for stage in (*stages, DUPLICATE, ERROR)})
         self._settings, self._limit, self._on_result = content_key(settings), limit, on_result
-        self._workers, self._executor = workers, executor
+        self._workers, self._executor, self._identity = workers, executor, identity
         self._tasks: dict[str, tuple[str, int]] = {}
         """Where the journal has each."""
 
@@ -96,11 +97,16 @@ class Factory:
                 self._journal.add(key, self._settings, outcomes)
             self._count(key)
 
-    def run(self, job: Callable[[AnyItem], Sequence[Outcome]], items: Sequence[AnyItem]) -> None:
+    def run(
+        self,
+        job: Callable[[AnyItem], Sequence[Outcome]],
+        items: Sequence[AnyItem],
+        kin: Callable[[AnyItem], Hashable] | None = None,
+    ) -> None:
         """Count the outcomes of each item until there are `enough` tasks. It may be called again.
 
         `job` and the items must be picklable. A `RepairGymError` that it raises is counted as an error,
-        and the next run tries that item again.
+        and the next run tries that item again. Items of one `kin` need the same image.
         """
         waiting = deque(self._key(item) for item in items)
         pending = {key: x for key, x in zip(waiting, items, strict=True) if not self._journal.is_settled(key)}
@@ -112,7 +118,9 @@ class Factory:
         count_finished()
         if self.enough or not pending:
             return
-        with closing(run_jobs(job, list(pending.values()), self._workers, self._executor)) as results:
+        with closing(
+            run_jobs(job, list(pending.values()), self._workers, self._executor, kin=kin)
+        ) as results:
             try:
                 for item, result in results:
                     if isinstance(result, RepairGymError):
@@ -135,10 +143,10 @@ class Factory:
         for index, outcome in enumerate(self._journal.outcomes(key)):
             if self.enough:
                 return
-            if outcome.task and outcome.task.instance_id in self._tasks:
+            if outcome.task and (name := content_key(self._identity(outcome.task))) in self._tasks:
                 outcome = Outcome.fell(outcome.candidate, DUPLICATE, "the same as an earlier task")
             elif outcome.task:
-                self._tasks[outcome.task.instance_id] = (key, index)
+                self._tasks[name] = (key, index)
             self.funnel.count(outcome)
             if self._on_result:
                 self._on_result(outcome)

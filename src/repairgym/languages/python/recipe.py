@@ -55,7 +55,10 @@ def _required(project: Project, in_place: bool, compiled: bool) -> list[str]:
     needs = requirements.usable(project, needs)
     if undeclared:  # Its setup.py cannot be asked until those are installed.
         return needs + requirements.runtime_requirements(project)
-    return [*needs, "."] if project.installable else needs
+    if not project.installable:
+        return needs
+    declared = requirements.declared_requirements(project)
+    return needs + (["."] if declared is None else declared)
 
 
 def _install(project: Project, python: str, date: datetime.date, in_place: bool) -> tuple[str, ...]:

@@ -41,6 +41,19 @@ def runtime_requirements(project: Project) -> list[str]:
     return usable(project, found or ["-r requirements.txt"])
 
 
+def declared_requirements(project: Project) -> list[str] | None:
+    """The project's own, where its files leave no doubt. Asking its build backend takes seconds."""
+    declared, setup = table(project.pyproject, "project"), project.text("setup.py", "setup.cfg")
+    if not project.name or re.search(r"(?i)install.requires|requires.dist|\bpbr\b|\*\*|[\"']:\w", setup):
+        return None
+    if not declared:
+        return [] if project.backend.startswith("setuptools") and not _has_computed_extras(project) else None
+    if "dependencies" in lines(declared.get("dynamic")) or table(project.pyproject, "tool", "poetry"):
+        return None
+    found = lines(declared.get("dependencies"))
+    return found if usable(project, found) == found else None
+
+
 def requirements_of_tests(project: Project, python: str) -> list[str]:
     """What is named for tests; as a last resort, what is named for development."""
     tox = Tox(project)

@@ -1,0 +1,108 @@
+"""One commit of a git history, from the filters to a task."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from repairgym.images import git as repositories
+from repairgym.mining.commits import Commit, Difference, paths_in
+from repairgym.mining.context import choose_context
+from repairgym.mining.fixes import FILTER, Layout, Unfit, check_file_count, check_size, is_code, is_cosmetic
+from repairgym.mining.funnel import Outcome
+from repairgym.mining.proving import Prover, stating
+from repairgym.mining.source import Repository
+from repairgym.mining.statements import Evidence
+from repairgym.patches.changes import FileChange
+from repairgym.patches.diff import write_diff
+from repairgym.task import Recipe, Task
+
+if TYPE_CHECKING:
+    import git
+
+_MOST_COSMETIC_FILES = 20
+_MOST_TEST_FILES = 200
+
+
+@dataclass(frozen=True)
+class MineCommit:
+    repository: Repository
+    recipe: Recipe | None
+    prover: Prover
+    needs_tests: bool
+    """A fix that came without tests is of no use."""
+    similarity_only: bool
+
+    def __call__(self, commit: Commit) -> list[Outcome]:
+        base = self.base_task(commit)
+        try:
+            fix, tests = self._filtered(commit)
+            if self.similarity_only:
+                task = self._unbuilt(base, fix, commit.message)
+            elif tests:
+                task = self.prover.prove(base, fix, tests, commit.message)
+            else:
+                task = self.prover.prove_with_new_test(base, fix, commit.message)
+        except Unfit as unfit:
+            return [Outcome.fell(commit.id, unfit.stage, unfit.reason, unfit.detail)]
+        columns = {"created_at": f"{commit.created_at:%Y-%m-%dT%H:%M:%SZ}", "fix_commit": commit.id}
+        return [Outcome(candidate=commit.id, task=task.model_copy(update=columns))]
+
+    def base_task(self, commit: Commit) -> Task:
+        """Named after the fix, since two commits may have one parent."""
+        name = self.repository.snapshot_task(commit=commit.id).instance_id
+        return self.repository.snapshot_task(self.recipe, commit.parent).model_copy(
+            update={"instance_id": name}
+        )
+
+    def _filtered(self, commit: Commit) -> tuple[list[FileChange], list[FileChange]]:
+        if commit.by_bot:
+            raise Unfit(FILTER, "by a bot")
+        if commit.brings_nothing:
+            raise Unfit(FILTER, "a merge of commits that are counted elsewhere")
+        with repositories.opened(self.repository.location) as run:
+            split = self._split(run, commit.parent, commit.id)
+            for merge, parent in commit.merges:
+                with suppress(Unfit):
+                    self._split(run, parent, merge)
+                    break
+            else:
+                return split
+        raise Unfit(FILTER, "part of a merge that is tried as a whole", merge)
+
+    def _split(self, run: "git.Git", old: str, new: str) -> tuple[list[FileChange], list[FileChange]]:
+        """The fix and the tests. Documentation, changelogs and packaging are in neither."""
+        difference = Difference(run, old, new)
+        layout = Layout(difference.paths + paths_in(run, new) if any(map(is_code, difference.paths)) else ())
+        sources, data, tests = (
+            [path for path in difference.paths if layout.role(path) == role]
+            for role in ("source", "data", "test")
+        )
+        if not sources:
+            raise Unfit(FILTER, "no source file")
+        if self.needs_tests and not tests:
+            raise Unfit(FILTER, "no tests")
+        check_file_count(len(sources) - _MOST_COSMETIC_FILES, FILTER)
+        if len(tests) + len(data) > _MOST_TEST_FILES:
+            raise Unfit(FILTER, f"more than {_MOST_TEST_FILES} test and data files")
+        fix = []
+        for change in map(difference.change, sources):
+            if not is_cosmetic(change):
+                fix.append(change)
+                check_file_count(len(fix), FILTER)
+        if not fix:
+            raise Unfit(FILTER, "only comments, docstrings or layout")
+        fix += (change for change in map(difference.change, data) if change.old != change.new)
+        check_size(fix, FILTER)
+        changed = [change for change in map(difference.change, tests) if change.old != change.new]
+        if all(not change.new or is_cosmetic(change) for change in changed):
+            if self.needs_tests:
+                raise Unfit(FILTER, "no tests")
+            changed = []
+        return fix, changed
+
+    def _unbuilt(self, base: Task, fix: list[FileChange], message: str) -> Task:
+        files = repositories.read_files(base.location, base.base_commit)
+        evidence = Evidence(project=base.repo, files=files, fix=fix, tests=(), failures={}, message=message)
+        with stating():
+            columns = {"context_files": choose_context(files, fix), **self.prover.writer.write(evidence)}
+        return Task.model_validate(base.model_dump(exclude_unset=True) | columns | {"patch": write_diff(fix)})
