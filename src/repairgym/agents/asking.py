@@ -1,14 +1,13 @@
 """One-off prompts for any policy, from plain threads."""
 
-import asyncio
 import inspect
 import threading
 import time
-from collections.abc import Awaitable, Sequence
-from concurrent.futures import Future
+from collections.abc import Sequence
 from typing import Any, Self
 
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.loop_thread import LoopThread
 from repairgym.agents.policy import ContextFull, Episode, Policy, Reply, as_reply
 from repairgym.agents.specs import PolicySource, load_policy
 from repairgym.errors import InputError, PolicyError
@@ -26,7 +25,7 @@ class Asker:
         self._source, self._config = policy_source, config or EpisodeConfig()
         self._lock = threading.Lock()
         self._policy: Policy | None = None
-        self._loop: _LoopThread | None = None
+        self._loop: LoopThread | None = None
 
     @property
     def policy(self) -> Policy:
@@ -57,7 +56,7 @@ class Asker:
             try:
                 loop.run(self.policy.aclose())
             finally:
-                loop.stop()
+                loop.close()
 
     def __enter__(self) -> Self:
         return self
@@ -71,35 +70,9 @@ class Asker:
     def _reply_once(self, messages: Sequence[Message], seed: int) -> Reply:
         policy = self.policy
         with self._lock:
-            loop = self._loop = self._loop or _LoopThread()
+            loop = self._loop = self._loop or LoopThread()
         try:
             answer = policy.act(Episode("", seed=seed, messages=[dict(message) for message in messages]))
             return as_reply(loop.run(answer) if inspect.isawaitable(answer) else answer, policy)
         except ContextFull:
             raise InputError(f"The prompt is too long for {policy.name}. Use a longer context.") from None
-
-
-class _LoopThread:
-    """An event loop on a daemon thread, so that an asker left open keeps no process alive."""
-
-    def __init__(self) -> None:
-        started: Future[asyncio.AbstractEventLoop] = Future()
-        self._stopped = asyncio.Event()
-
-        async def serve() -> None:
-            started.set_result(asyncio.get_running_loop())
-            await self._stopped.wait()
-
-        self._thread = threading.Thread(target=asyncio.run, args=[serve()], name="repairgym-ask", daemon=True)
-        self._thread.start()
-        self._loop = started.result()
-
-    def run(self, awaitable: Awaitable[object]) -> object:
-        async def wait() -> object:
-            return await awaitable
-
-        return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
-
-    def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._stopped.set)
-        self._thread.join()

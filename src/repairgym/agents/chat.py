@@ -1,17 +1,35 @@
 """Chat messages as token ids, without ever tokenising a sampled reply again."""
 
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 
+from repairgym.agents.policy import Episode
 from repairgym.errors import InputError
 from repairgym.trajectory import Message
 
 # Private-use characters, which no template treats specially.
 _REPLY = "\ue000reply\ue000"
 _BREAK = "\ue000break\ue000"
+
+
+def load_tokenizer(name: str) -> Any:
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name))
+    except Exception as error:  # The hub and the tokenizers share no error type.
+        raise InputError(
+            f"The tokenizer {name!r} cannot be loaded: {first_line(error)}. "
+            "Set `tokenizer` to the model's name on the Hugging Face hub, or to its folder."
+        ) from error
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".: ")
 
 
 class ChatEncoder:
@@ -26,6 +44,17 @@ class ChatEncoder:
         added = tokenizer.added_tokens_decoder.values()
         special = [re.escape(token.content) for token in added if token.special and len(token.content) > 1]
         self._special = re.compile("|".join(special) or "(?!)")
+
+    def prompt(self, episode: Episode, *, rewrite_history: bool) -> list[int]:
+        """What the model reads before its next reply."""
+        if rewrite_history or not episode.tokens:
+            return self.encode(episode.messages)
+        last_reply = max(i for i, message in enumerate(episode.messages) if message["role"] == "assistant")
+        return self.extend(episode.tokens[-1].ids, episode.messages[last_reply + 1 :])
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens stay, since some models write their calls with them."""
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
         """A whole conversation, up to where the model's reply begins."""

@@ -25,6 +25,14 @@ _ENV_SETTINGS = (
     *("backend", "max_steps", "command_timeout", "toolset"),
     *("reward", "system_prompt", "limits", "cache"),
 )
+_REQUEST_FIELDS = {
+    **dict.fromkeys(("model", "messages", "prompt", "tools", "stream"), ""),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
+    "n": "samples",
+    "temperature": "temperature",
+    "seed": "seed",
+}
+"""What the policies put in a request themselves, with the setting behind each."""
 
 
 class EpisodeConfig(BaseModel):
@@ -96,6 +104,14 @@ class EpisodeConfig(BaseModel):
             raise ValueError("give an address such as http://localhost:8000/v1")
         return url
 
+    @field_validator("extra_body")
+    @classmethod
+    def _leaves_our_fields(cls, fields: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        for name, setting in _REQUEST_FIELDS.items():
+            if name in fields:
+                raise ValueError(f"remove `{name}`" + (f" and set `{setting}`" if setting else ""))
+        return fields
+
     @classmethod
     def load(cls, source: ConfigSource = None, **overrides: Any) -> Self:
         """Settings from `source`, with `overrides` on top. An override of None is left out."""
@@ -119,8 +135,8 @@ class EpisodeConfig(BaseModel):
         key = ".".join(str(part) for part in detail["loc"])
         if detail["type"] != "extra_forbidden":
             cause = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            # An address may hold a password.
-            value = "not usable" if key == "base_url" else repr(detail["input"])
+            # These may hold a secret.
+            value = "not usable" if key in ("base_url", "extra_body") else repr(detail["input"])
             return f"`{key}` is {value}: {cause}."
         if close := difflib.get_close_matches(key, cls.model_fields, n=1):
             return f"`{key}` is not a setting. Did you mean `{close[0]}`?"

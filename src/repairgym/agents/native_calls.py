@@ -1,6 +1,7 @@
 """OpenAI-style tool calls: as an action for the env, and as messages that a server accepts back."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,7 @@ from repairgym.envs.actions import format_call
 from repairgym.trajectory import Message
 
 _NOT_RUN = "This call was not run."
+_UNFIT_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 def as_action(calls: Sequence[Mapping[str, Any]]) -> str:
@@ -24,7 +26,7 @@ def as_action(calls: Sequence[Mapping[str, Any]]) -> str:
 
 
 def for_history(calls: Sequence[Mapping[str, Any]], earlier: Sequence[Message]) -> list[dict[str, Any]]:
-    """Servers refuse a history with a missing or repeated id, or with arguments that are no JSON object."""
+    """Servers refuse a history with a missing or repeated id, an odd name, or malformed arguments."""
     taken = {call["id"] for message in earlier for call in message.get("tool_calls", ())}
     kept = []
     for call in calls:
@@ -32,8 +34,7 @@ def for_history(calls: Sequence[Mapping[str, Any]], earlier: Sequence[Message]) 
         if not (call_id and isinstance(call_id, str)) or call_id in taken:
             call_id = f"call{len(taken):05}"  # Mistral's templates want nine letters and digits.
         taken.add(call_id)
-        text = json.dumps(arguments if isinstance(arguments, dict) else {}, ensure_ascii=False)
-        function = {"name": _name(call), "arguments": text}
+        function = {"name": _UNFIT_IN_NAME.sub("_", _name(call))[:64], "arguments": _strict_json(arguments)}
         kept.append({**call, "id": call_id, "type": "function", "function": function})
     return kept
 
@@ -46,6 +47,14 @@ def answers(reply: Message, observation: str, call_replies: Sequence[str]) -> li
         {"role": "tool", "tool_call_id": call["id"], "content": texts[at] if at < len(texts) else _NOT_RUN}
         for at, call in enumerate(calls)
     ]
+
+
+def _strict_json(arguments: object) -> str:
+    with suppress(ValueError):
+        if isinstance(arguments, dict):
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+            return text.encode(errors="backslashreplace").decode()
+    return "{}"
 
 
 def _name(call: Mapping[str, Any]) -> str:

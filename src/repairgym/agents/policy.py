@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from repairgym.agents.native_calls import for_history
 from repairgym.errors import InputError
+from repairgym.files import content_key
 from repairgym.trajectory import Message, TokenSequence
 
 
@@ -55,6 +56,27 @@ class Episode:
     def turn(self) -> int:
         """How many replies have been given."""
         return sum(message["role"] == "assistant" for message in self.messages)
+
+    @property
+    def turn_seed(self) -> int:
+        """For sampling the next reply. It fits a signed 32-bit integer, which some servers need."""
+        return int(content_key(self.seed, self.turn)[:8], 16) >> 1
+
+    def room(self, max_new_tokens: int, max_context: int, prompt_tokens: int) -> int:
+        """How many tokens the next reply may have. Raises where that is none."""
+        if prompt_tokens >= max_context:
+            raise self.no_room(f"a context of {max_context}, with {prompt_tokens} tokens")
+        return min(max_new_tokens, max_context - prompt_tokens, self.tokens_left or max_new_tokens)
+
+    def no_room(self, context: str) -> Exception:
+        """What to raise for a prompt that is too long."""
+        if self.turn:
+            return ContextFull()
+        # The model had no chance, so this must not count as its failure.
+        return InputError(
+            f"The first prompt does not fit {context}. "
+            "Raise `max_context`, or use a model with a longer context."
+        )
 
     def add_reply(self, reply: Reply) -> None:
         message: Message = {"role": "assistant", "content": reply.text}

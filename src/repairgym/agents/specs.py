@@ -28,9 +28,21 @@ def load_policy(source: PolicySource, tasks: Sequence[Task], config: EpisodeConf
             from repairgym.agents.hf import HFPolicy, load_model
 
             return HFPolicy(*load_model(model, config.dtype), config, name=source)
+        case ["vllm", model] if model:
+            require_extra("train", f"The policy {source}")
+            from repairgym.agents.servers.vllm import VLLMPolicy
+
+            return VLLMPolicy(model, config)
+        case ["openai", model] if model:
+            from repairgym.agents.servers.openai import OpenAIPolicy
+
+            return OpenAIPolicy(model, config)
         case ["python", target]:
             return _as_policy(_import_object(target), source)
-    raise InputError(f"There is no policy {source!r}. Give reference, hf:MODEL or python:module:object.")
+    raise InputError(
+        f"There is no policy {source!r}. "
+        "Give reference, hf:MODEL, vllm:MODEL, openai:MODEL or python:module:object."
+    )
 
 
 class _FunctionPolicy(Policy):

@@ -1,0 +1,1 @@
+"""Policies whose model is behind an HTTP server."""
