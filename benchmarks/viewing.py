@@ -66,8 +66,10 @@ def _until_painted(action, page, selector):
 def _visit(browser, address):
     with browser.new_context() as context:
         page = context.new_page()
+        summary = _until_painted(lambda: page.goto(address, wait_until="commit"), page, ".tile")
         return {
-            "open_s": _until_painted(lambda: page.goto(address), page, ".tile"),
+            "summary_s": summary,
+            "open_s": summary + _until_painted(page.wait_for_load_state, page, ".tile"),
             "list_s": _until_painted(lambda: page.goto(f"{address}#view=episodes"), page, "tbody tr"),
             "episode_s": _until_painted(lambda: page.keyboard.type("j\n"), page, ".turn"),
             "search_s": _until_painted(

@@ -28,7 +28,7 @@ def read_curves(folder: Path) -> dict[str, Any]:
             points[path].append((position, value if math.isfinite(value) else None))
 
     charts = defaultdict[str, list[dict[str, Any]]](list)
-    for path, values in points.items():
+    for path, values in sorted(points.items(), key=lambda item: item[0][0] == _HELD_OUT):
         # A held-out figure goes beside the training figure of the same name.
         held_out = path[0] == _HELD_OUT and len(path) > 1
         title, *rest = path[held_out:]

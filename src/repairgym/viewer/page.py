@@ -8,14 +8,16 @@ import base64
 import hashlib
 import json
 import os
+import shutil
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, TextIO
 
-from repairgym.datasets.runs import _read_manifest as read_manifest, load_run
+from repairgym.datasets.runs import load_run, read_manifest
 from repairgym.errors import InputError
 from repairgym.files import content_key, replacing
 from repairgym.harness.batch.folder import Folder
@@ -50,7 +52,7 @@ def view(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = None)
     blocks = _read(folder)
     try:
         with replacing(target) as partial, partial.open("w", encoding="utf-8", newline="\n") as page:
-            page.writelines(_markup(blocks))
+            _write(page, blocks, target.parent)
     except OSError as error:
         raise InputError(f"{target}: cannot write the page ({error.strerror}). Give another --out.") from None
     return target
@@ -111,14 +113,21 @@ def _with_entries(
     yield "index", index | {"summary": summarize(rows), "rows": [vars(row) for row in rows]}
 
 
-def _markup(blocks: Iterable[_Block]) -> Iterator[str]:
+def _write(page: TextIO, blocks: Iterable[_Block], scratch: Path) -> None:
+    """The index and the script go first, so the summary shows while the browser still reads the rest."""
     style = _asset("page.css")
     script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
-    head, tail = map(Template, _asset("page.html").split("$blocks"))
-    yield head.substitute(style=style, style_hash=_digest(style), script_hash=_digest(script))
-    for name, value in blocks:
-        yield f'<script type="application/octet-stream" id="{name}">{_pack(value)}</script>\n'
-    yield tail.substitute(script=script)
+    parts = {"style": style, "style_hash": _digest(style), "script": script, "script_hash": _digest(script)}
+    with tempfile.TemporaryFile("w+", encoding="ascii", dir=scratch) as rest:
+        for name, value in blocks:
+            element = f'<template id="{name}">{_pack(value)}</template>\n'
+            if name == "index":
+                parts["index"] = element
+            else:
+                rest.write(element)
+        page.write(Template(_asset("page.html")).substitute(parts))
+        rest.seek(0)
+        shutil.copyfileobj(rest, page)
 
 
 def _asset(name: str) -> str:

@@ -1,6 +1,6 @@
 // Plots: bars in HTML, the rest in SVG.
 
-const PLOT = { width: 400, height: 180, left: 42, right: 390, top: 14, bottom: 158 };
+const PLOT = { width: 400, height: 180, left: 46, right: 390, top: 14, bottom: 158 };
 
 /** Round values that cover low to high. */
 function ticks(low, high, integers = false) {
@@ -31,7 +31,7 @@ function frame(label, [from, to], xTicks, yTicks, formatX, formatY) {
 }
 
 /** Each item has a label, a value and its text, and may have a tone, an href and an interval. */
-function bars(items, full = largest(items.map((item) => item.value))) {
+function bars(items, full) {
   const share = (value) => `${full ? (100 * value) / full : 0}%`;
   const list = h("div.bars");
   const bar = ({ label, value, text, href, tone = "accent", low, high }) =>
@@ -124,7 +124,10 @@ function lineChart(label, series, { domain, range, marks = [], format = short, x
     const share = (((event.clientX - box.left) / box.width) * PLOT.width - PLOT.left) / (PLOT.right - PLOT.left);
     moveCursor(x(read(domain[0] + share * (domain[1] - domain[0]))));
   });
-  root.addEventListener("pointerleave", () => (moveCursor(-10), read(domain[1])));
+  root.addEventListener("pointerleave", () => {
+    moveCursor(-10);
+    read(domain[1]);
+  });
   read(domain[1]);
   return [root, legend];
 }

@@ -1,13 +1,16 @@
 // The page's blocks, and its state, all of which is in the address so that any view can be linked to.
 
+const fileIsRead = new Promise((resolve) => addEventListener("DOMContentLoaded", resolve));
+
 /** A block's value, or null where the page has none of that name. */
 async function load(name) {
+  if (name !== "index") await fileIsRead;
   const block = document.getElementById(name);
   if (!block) return null;
-  const packed = atob(block.textContent);
+  const packed = atob(block.content.textContent);
   const bytes = new Uint8Array(packed.length);
   for (let at = 0; at < bytes.length; at++) bytes[at] = packed.charCodeAt(at);
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"))).json();
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("deflate"))).json();
 }
 
 const state = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));

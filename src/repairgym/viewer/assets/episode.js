@@ -6,6 +6,7 @@ async function episodeView(run, keys) {
   const row = run.rows.find((each) => isOpen(each, wanted));
   if (!row) return empty("This page has no such episode.");
   const episode = await load(`episode-${row.number}`);
+  if (!episode) return empty("The file ends before this episode. Copy or write the page again.");
   const task = await load(episode.task);
   const selected = await selectRows(run, wanted);
   const rows = selected.includes(row) ? selected : run.rows;

@@ -22,7 +22,7 @@ const PAGE_ROWS = 100;
 
 function mentions(value, needle) {
   if (typeof value === "string") return value.toLowerCase().includes(needle);
-  return typeof value === "object" && value !== null && Object.values(value).some((each) => mentions(each, needle));
+  return typeof value === "object" && value !== null && Object.entries(value).some(([key, each]) => key !== "role" && mentions(each, needle));
 }
 
 let textSearch = { needle: null };
@@ -62,7 +62,10 @@ async function listView(run, keys) {
   const columns = COLUMNS.filter(({ key }) => run.rows.some((row) => row[key] != null && row[key] !== ""));
   const [results, count] = [h("div.card.table"), h("span.count", { role: "status" })];
   let pages;
-  const change = (changes) => (history.replaceState(null, "", link(changes)), refresh());
+  const change = (changes) => {
+    history.replaceState(null, "", link(changes));
+    return refresh();
+  };
 
   async function refresh() {
     const [address, wanted] = [location.hash, state()];

@@ -1,5 +1,7 @@
 // The header, and the view that the address names.
 
+const VIEWS = new Map([["episodes", listView], ["episode", episodeView]]);
+
 function header(run, view) {
   const tab = (name, href, isCurrent) => h("a", { href, "aria-current": isCurrent && "page" }, name);
   const switchTheme = () => {
@@ -16,7 +18,7 @@ function header(run, view) {
   ];
 }
 
-async function start(main) {
+async function start() {
   const run = await load("index");
   run.rows?.forEach((row, number) => (row.number = number));
   document.title = visible(`${run.name} · repairgym`);
@@ -24,7 +26,7 @@ async function start(main) {
 
   async function show() {
     const [address, { view: name }] = [location.hash, state()];
-    const view = run.kind === "train" ? trainingView : name === "episodes" ? listView : name === "episode" ? episodeView : summaryView;
+    const view = run.kind === "train" ? trainingView : (VIEWS.get(name) ?? summaryView);
     const ownKeys = {};
     const content = await view(run, ownKeys);
     if (location.hash !== address) return;
@@ -37,18 +39,19 @@ async function start(main) {
     target?.focus({ preventScroll: true });
   }
 
-  addEventListener("hashchange", show);
+  addEventListener("hashchange", () => show().catch(fail));
   addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
-    if (event.target.matches("input[type=search], select")) {
-      if (event.key === "Enter" && event.target.matches("input")) (event.preventDefault(), keys.j?.());
-    } else if (Object.hasOwn(keys, event.key)) {
-      event.preventDefault();
-      keys[event.key]();
-    }
+    const inSearch = event.target.matches("input[type=search]");
+    // Enter leaves the search box for the first result.
+    const key = inSearch ? event.key === "Enter" && "j" : event.key;
+    if (event.target.matches("select") || !Object.hasOwn(keys, key)) return;
+    event.preventDefault();
+    keys[key]();
   });
   await show();
 }
 
 const main = document.getElementById("main");
-start(main).catch((error) => setChildren(main, empty(`This page is damaged, or the browser is older than 2024: ${error}`)));
+const fail = (error) => setChildren(main, empty(`This cannot be shown (${error}). Write the page again, or use a newer browser.`));
+start().catch(fail);

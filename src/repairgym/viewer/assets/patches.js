@@ -17,9 +17,11 @@ function diffLines(patch) {
         return { kind: "file", text: /^diff --git a\/(.+) b\/\1$/.exec(text)?.[1] ?? text };
       }
       if (text[0] === "\\" || (oldLeft <= 0 && freshLeft <= 0)) return { kind: "meta", text };
-      if (text[0] === "+") return freshLeft--, { kind: "added", text, fresh: fresh++ };
-      if (text[0] === "-") return oldLeft--, { kind: "removed", text, old: old++ };
-      return oldLeft--, freshLeft--, { kind: "same", text, old: old++, fresh: fresh++ };
+      const kind = { "+": "added", "-": "removed" }[text[0]] ?? "same";
+      const [inOld, inFresh] = [kind !== "added", kind !== "removed"];
+      if (inOld) oldLeft--;
+      if (inFresh) freshLeft--;
+      return { kind, text, old: inOld && old++, fresh: inFresh && fresh++ };
     });
 }
 
@@ -27,7 +29,9 @@ const LINE_CHARS = 2000;
 
 function patchCard(title, patch, whenEmpty) {
   if (!patch) return card(title, null, empty(whenEmpty));
-  const lines = diffLines(patch);
+  // Under git's heading, these lines only say the file's name again.
+  const isRepeat = ({ kind, text }) => kind === "meta" && /^(index |--- a\/|\+\+\+ b\/)/.test(text);
+  const lines = diffLines(patch).filter((line) => !(patch.startsWith("diff --git") && isRepeat(line)));
   const count = (kind) => lines.filter((line) => line.kind === kind).length;
   const body = h("div.diff");
   const render = ({ kind, text, old, fresh }) =>

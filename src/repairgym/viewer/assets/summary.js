@@ -18,6 +18,7 @@ function summaryView(run) {
         href: listLink({ [filter ?? "tool"]: name }),
         tone: filter === "outcome" ? tone(name) : undefined,
       })),
+      pairs.reduce((sum, [, value]) => sum + value, 0),
     );
   const spread = (title, key, format) => {
     const known = graded.filter((row) => typeof row[key] === "number");
@@ -26,12 +27,12 @@ function summaryView(run) {
   };
   const plots = () => [
     card("Outcomes", null, counted(summary.outcomes, "outcome")),
-    summary.repos.length > 1 && repositoriesCard(summary),
+    summary.stops.length > 0 && card("Stop reasons", null, counted(summary.stops, "stop")),
     summary.seconds.length > 0 && timeCard(summary.seconds),
     summary.pass_at_k.length > 1 && passCard(summary),
     summary.reward == null ? spread("Similarity to the reference", "similarity", short) : spread("Reward", "reward", short),
     spread("Turns", "turns", short),
-    summary.stops.length > 0 && card("Stop reasons", null, counted(summary.stops, "stop")),
+    summary.repos.length > 1 && repositoriesCard(summary),
     summary.calls.length > 0 && card("Tool calls", null, counted(summary.calls)),
     spread("Sampled tokens", "tokens", short),
     spread("Seconds", "seconds", duration),
@@ -54,7 +55,7 @@ function headline({ summary, rows, kind }) {
     tile("Resolved", percent(rate?.value), rate ? interval(rate) : "nothing was graded"),
     best !== rate && tile(`pass@${summary.pass_at_k.length}`, percent(best.value), `on ${plural(best.tasks, "task")}`),
     kind === "rollout" && tile("Mean reward", fixed(summary.reward), `over ${plural(summary.graded, "graded episode")}`),
-    tile("Episodes", whole(rows.length), `${plural(tasks, "task")}, ${whole(summary.resolved)} episodes resolved`),
+    tile("Episodes", whole(rows.length), `on ${plural(tasks, "task")}; ${whole(summary.resolved)} resolved`),
     tile("Errors", whole(errors), errors ? "no verdict; left out of every rate" : "every episode has a verdict"),
     summary.sampled_tokens > 0 &&
       tile("Sampled tokens", short(summary.sampled_tokens), summary.prompt_tokens > 0 && `${short(summary.prompt_tokens)} in prompts`),

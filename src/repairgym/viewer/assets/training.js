@@ -14,12 +14,12 @@ function trainingView(run) {
     .flatMap(({ title, series }) =>
       series.map(({ name, held_out, points }) => {
         const [position, value] = points.at(-1);
-        const label = [held_out && "Held-out", words(title), name].filter(Boolean).join(" ");
+        const label = [words(title), name, held_out && "held out"].filter(Boolean).join(", ");
         return tile(label, value == null ? "not finite" : formatOf(title)(value), `at step ${whole(run.steps[position])}`);
       }),
     );
   return [
-    h("div.tiles", tile("Steps", whole(run.steps.at(-1)), stage && `last stage: ${stage}`), latest),
+    h("div.tiles", tile("steps", whole(run.steps.at(-1)), stage && `last stage: ${stage}`), latest),
     h("div.controls", h("label", "Smoothing", slider)),
     draw(weight),
     settingsCard(run.config),

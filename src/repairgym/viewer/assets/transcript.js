@@ -61,7 +61,7 @@ function transcriptTab({ prompt = [], turns = [] }, task, wanted) {
       "details.card",
       { open: message.role !== "system" },
       h("summary", message.role === "system" ? "System prompt" : "Task"),
-      textBlock(contentOf(message), "prose"),
+      textBlock(contentOf(message), "prompt"),
     );
   if (!prompt.length && !turns.length) return [empty("No messages were recorded."), task && opening({ content: task.statement })];
   const list = h("div.turns");
