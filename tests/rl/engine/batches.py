@@ -1,6 +1,7 @@
 """Batches of random tokens, and the plain computation that the engine must match."""
 
 import random
+from contextlib import contextmanager
 
 import torch
 from agents.tiny_model import tiny_model, tiny_tokenizer
@@ -74,15 +75,21 @@ def plain_gradients(model, groups):
     return total.item(), torch.autograd.grad(total, weights, materialize_grads=True)
 
 
-def update_with_gradients(engine, groups, loss, **options):
+@contextmanager
+def gradients_at_step():
     gradients = []
 
     def record(optimizer, *_):
-        for weight in optimizer.param_groups[0]["params"]:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
             gradient = weight.grad
             gradients.append(gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient.clone())
 
     with register_optimizer_step_pre_hook(record):
+        yield gradients
+
+
+def update_with_gradients(engine, groups, loss, **options):
+    with gradients_at_step() as gradients:
         return engine.update(groups, loss, **options), gradients
 
 

@@ -25,10 +25,12 @@ def peak_of_tensors(work):
     "settings",
     [
         {},
-        {"gradient_checkpointing": True},
-        {"lora_rank": 4},
+        pytest.param({"gradient_checkpointing": True}, marks=pytest.mark.thorough),
+        pytest.param({"lora_rank": 4}, marks=pytest.mark.thorough),
         {"dtype": "bfloat16"},
-        {"dtype": "bfloat16", "lora_rank": 4, "gradient_checkpointing": True},
+        pytest.param(
+            {"dtype": "bfloat16", "lora_rank": 4, "gradient_checkpointing": True}, marks=pytest.mark.thorough
+        ),
     ],
     ids=str,
 )
@@ -48,7 +50,7 @@ def test_the_estimate_is_near_the_measured_peak(settings, tmp_path):
             engine.update([group], SupervisedLoss())
 
     estimate = estimate_memory(str(tmp_path), EngineSettings(**settings), max_length=256, device_type="cpu")
-    print("RATIO", settings, estimate.total / peak_of_tensors(train))
+    assert 0.9 < estimate.total / peak_of_tensors(train) < 1.3
 
 
 def test_a_large_model_is_estimated_without_its_weights(tmp_path):

@@ -118,7 +118,7 @@ class _Shape:
 
     def saved_by_layer(self, width: int, is_lora: bool) -> int:
         """Bytes that a Llama-like layer keeps for the backward pass, for one token."""
-        # The norms' inputs in float32; queries, keys, values and attention's result; the gated product's parts.
+        # The norms' inputs in float32, attention's inputs and result, and the parts of the gated product.
         saved = 8 * self.hidden + width * (2 * self.queries + 3 * self.keys + 3 * self.inner)
         inputs = 2 * self.hidden + self.queries + self.inner
         if not is_lora:
