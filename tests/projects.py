@@ -5,7 +5,10 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
@@ -143,3 +146,9 @@ def eventually(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "The condition never came true."
         time.sleep(0.02)
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True

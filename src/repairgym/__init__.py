@@ -27,6 +27,7 @@ _HOMES = {
     "images.housekeeping": ("list_images", "prune_images"),
     "images.pulling": ("pull_images",),
     "integrations.convert": ("convert_tasks",),
+    "mining.difficulty": ("rate_tasks",),
     "mining.funnel": ("Funnel",),
     "mining.mine": ("mine",),
     "mining.synthesis.synth": ("synth",),
@@ -73,6 +74,7 @@ if TYPE_CHECKING:
     from repairgym.images.housekeeping import list_images as list_images, prune_images as prune_images
     from repairgym.images.pulling import pull_images as pull_images
     from repairgym.integrations.convert import convert_tasks as convert_tasks
+    from repairgym.mining.difficulty import rate_tasks as rate_tasks
     from repairgym.mining.funnel import Funnel as Funnel
     from repairgym.mining.mine import mine as mine
     from repairgym.mining.synthesis.synth import synth as synth

@@ -14,7 +14,7 @@ from agents.scripted_server import DROP, ScriptedServer, call, error
 
 from repairgym import load_run
 
-from projects import PROGRAM, eventually
+from projects import PROGRAM, eventually, has_ended
 
 
 def guests_of(runner):
@@ -27,12 +27,6 @@ def guests_of(runner):
                 if status.partition("NSpid:")[2].partition("\n")[0].split()[1:][-1:] == ["1"]:
                     found.append(child)
     return found
-
-
-def has_ended(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @pytest.mark.parametrize("episodes", [100, pytest.param(1000, marks=pytest.mark.thorough)])

@@ -11,6 +11,7 @@ from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.loop import make_env, play_episode
+from repairgym.agents.native_calls import _NOT_RUN as NOT_RUN
 from repairgym.agents.policy import ContextFull, Episode, Policy, Reply
 from repairgym.datasets.runs import Run, load_run
 from repairgym.datasets.tasks import load_tasks
@@ -129,7 +130,8 @@ def _same_answer(stored: Exchange, fresh: Exchange) -> bool:
     if not stored.reply.get("tool_calls"):
         return stored.observations == fresh.observations
     # Native calls were answered one by one, and their replay all at once.
-    return all(each["content"] in fresh.observations[0]["content"] for each in stored.observations)
+    answers = {each["content"] for each in stored.observations} - {NOT_RUN}
+    return all(answer in fresh.observations[0]["content"] for answer in answers)
 
 
 def _config_of(run: Run, overrides: Mapping[str, Any]) -> EpisodeConfig:

@@ -16,6 +16,7 @@ from repairgym.datasets.predictions import Prediction
 from repairgym.errors import RepairGymError
 from repairgym.files import content_key
 from repairgym.harness.grading import RULES_VERSION
+from repairgym.harness.prepare import require_tests
 from repairgym.images.git import FULL_COMMIT_ID, commit_id
 from repairgym.sandbox.protocol import Limits
 from repairgym.task import DIFFICULTY_COLUMNS, Task
@@ -103,6 +104,8 @@ def make_plan(
     others: dict[str, Entry] = {}
     by_image: dict[tuple[str, str], list[Job]] = {}
     for index, task in enumerate(tasks):
+        if task.similarity_only:
+            require_tests(task)
         task_key, name = _task_key(task), task.instance_id
         given = [None] if predictions is None else predictions.get(name, ())
         samples = [(_sample(task, task_key, prediction, settings), prediction) for prediction in given]
