@@ -3,7 +3,7 @@ import torch
 from agents.tiny_model import CHATML, converse, dictate, sampled_ids, tiny_model, tiny_policy, tiny_tokenizer
 
 from repairgym.agents.chat import ChatEncoder
-from repairgym.agents.hf import load_model
+from repairgym.agents.models import load_model
 from repairgym.agents.policy import ContextFull
 from repairgym.errors import InputError
 

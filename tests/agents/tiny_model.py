@@ -69,11 +69,12 @@ def converse(policy, observations=("first", "second", "third"), seed=0):
 
 
 def dictate(model, token_ids):
-    """Make the model's next forward passes all but certain of these tokens, one a pass."""
+    """Make the model's next sampling steps all but certain of these tokens, one a step."""
     remaining = list(token_ids)
 
     def boost(_module, _inputs, logits):
-        logits[..., remaining.pop(0)] += 100
+        if logits.numel():
+            logits[..., remaining.pop(0)] += 100
         if not remaining:
             hook.remove()
 

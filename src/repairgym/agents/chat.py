@@ -1,6 +1,5 @@
 """Chat messages as token ids, without ever tokenising a sampled reply again."""
 
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,22 +13,6 @@ from repairgym.trajectory import Message
 # Private-use characters, which no template treats specially.
 _REPLY = "\ue000reply\ue000"
 _BREAK = "\ue000break\ue000"
-
-
-def load_tokenizer(name: str) -> Any:
-    import transformers
-
-    try:
-        return transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name))
-    except Exception as error:  # The hub and the tokenizers share no error type.
-        raise InputError(
-            f"The tokenizer {name!r} cannot be loaded: {first_line(error)}. "
-            "Set `tokenizer` to the model's name on the Hugging Face hub, or to its folder."
-        ) from error
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".: ")
 
 
 class ChatEncoder:

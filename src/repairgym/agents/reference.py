@@ -9,6 +9,7 @@ from repairgym.envs.actions import ActionError, ToolCall, format_call, parse_act
 from repairgym.envs.toolset import MAX_CALLS
 from repairgym.errors import InputError
 from repairgym.harness.prepare import prepare
+from repairgym.harness.unbuilt import unbuilt
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import write_edits
@@ -32,7 +33,8 @@ class ReferencePolicy(Policy):
 
     def act(self, episode: Episode) -> str:
         if episode.turn == 0:
-            changes = prepare(self._tasks[episode.instance_id], backend=self._backend).reference
+            task = self._tasks[episode.instance_id]
+            changes = (unbuilt(task) if task.similarity_only else prepare(task, self._backend)).reference
             tools = {schema["function"]["name"] for schema in episode.tools}
             episode.state["actions"] = replay_actions(changes, tools)
         return str(episode.state["actions"][episode.turn])

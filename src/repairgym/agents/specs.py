@@ -25,7 +25,8 @@ def load_policy(source: PolicySource, tasks: Sequence[Task], config: EpisodeConf
             return ReferencePolicy(tasks, config.backend or "auto")
         case ["hf", model] if model:
             require_extra("train", f"The policy {source}")
-            from repairgym.agents.hf import HFPolicy, load_model
+            from repairgym.agents.hf import HFPolicy
+            from repairgym.agents.models import load_model
 
             return HFPolicy(*load_model(model, config.dtype), config, name=source)
         case ["vllm", model] if model:

@@ -7,8 +7,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from repairgym.agents.chat import ChatEncoder, load_tokenizer
+from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.models import load_tokenizer
 from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.agents.servers.address import Address
 from repairgym.agents.servers.client import Client
@@ -37,7 +38,8 @@ class VLLMPolicy(Policy):
         self._client = Client(self.name, Address(config.base_url, "VLLM_API_KEY"), config)
         card = self._base_model_card()
         self.max_context: int = min(config.max_context, card.get("max_model_len") or config.max_context)
-        self.tokenizer = tokenizer or load_tokenizer(config.tokenizer or card.get("root") or model)
+        source = config.tokenizer or card.get("root") or model
+        self.tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
         self._chat = ChatEncoder(self.tokenizer)
         if config.temperature not in (0, 1):
             self._client.wait_for(self._check_temperature_is_applied())

@@ -1,0 +1,70 @@
+"""Models and tokenizers from the hub, a folder, or the folder of a LoRA adapter."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from repairgym.errors import InputError
+
+_GIVE_A_MODEL = (
+    "Give a causal language model's name on the Hugging Face hub, such as "
+    "HuggingFaceTB/SmolLM2-135M-Instruct, or the folder of such a model or of a LoRA adapter."
+)
+
+
+def load_model(name: str, dtype: str | None) -> tuple[Any, Any]:
+    """A model to sample from and its tokenizer, on CUDA where there is a GPU."""
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, tokenizer = read_model(name, dtype or ("auto" if device == "cuda" else "float32"))
+    # Merging is faster, but in half precision it would round a small adapter away.
+    if hasattr(model, "peft_config") and model.dtype == torch.float32:
+        model = model.merge_and_unload()
+    # Dropout stays off in training too, or the trainer would not score what the sampler drew from.
+    return model.to(device).eval(), tokenizer
+
+
+def read_model(name: str, dtype: Any) -> tuple[Any, Any]:
+    """In host memory. An adapter's folder gives a peft model that can be trained further."""
+    with loading(name):
+        name = os.path.expanduser(name)
+        tokenizer, base = _read_tokenizer(name), base_model_name(name)
+        # An adapter names its base by this path, and is read from other working directories.
+        source = str(Path(base).resolve()) if Path(base).is_dir() else base
+        model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        if base != name:
+            import peft
+
+            model = peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+    return model, tokenizer
+
+
+def load_tokenizer(name: str) -> Any:
+    with loading(name, "Set `tokenizer` to the model's name on the Hugging Face hub, or to its folder."):
+        return _read_tokenizer(os.path.expanduser(name))
+
+
+def base_model_name(name: str) -> str:
+    """What an adapter's folder builds on. Any other name is its own base."""
+    file = Path(name, "adapter_config.json")
+    return str(json.loads(file.read_bytes())["base_model_name_or_path"]) if file.exists() else name
+
+
+@contextmanager
+def loading(name: str, advice: str = _GIVE_A_MODEL) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub, the tokenizers, peft and safetensors share no error type.
+        cause = str(error).strip().partition("\n")[0].rstrip(".: ")
+        raise InputError(f"The model {name!r} cannot be loaded: {cause}. {advice}") from error
+
+
+def _read_tokenizer(name: str) -> Any:
+    has_its_own = Path(name, "tokenizer_config.json").exists()
+    return transformers.AutoTokenizer.from_pretrained(name if has_its_own else base_model_name(name))

@@ -1,0 +1,1 @@
+"""Sampling from a transformers model for many episodes at once."""
