@@ -9,16 +9,22 @@ from repairgym.cli import display, options
 
 
 def train(
-    data: options.Tasks,
+    data: Annotated[str, typer.Argument(help="Tasks; for sft, the folder of a run or an export of it.")],
     model: Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")],
     out: options.OutFolder,
-    method: Annotated[str | None, typer.Option(help="grpo.")] = None,
+    method: Annotated[str | None, typer.Option(help="grpo (the default) or sft.")] = None,
+    preset: Annotated[str | None, typer.Option(help="deepswe, grpo, swe-rl or intellect-2.")] = None,
     steps: Annotated[
         int | None, typer.Option(help="How many steps the folder should hold in the end.")
     ] = None,
+    held_out: Annotated[
+        str | None, typer.Option(help="Tasks to evaluate on during training.", metavar="TASKS")
+    ] = None,
+    base_url: Annotated[str | None, typer.Option(help="A vLLM server to sample from.", metavar="URL")] = None,
     config: options.Config = None,
     backend: options.ConfiguredBackend = None,
     workers: options.Workers = None,
+    executor: options.ConfiguredExecutor = None,
     split: options.Split = None,
     ids: options.Ids = None,
     limit: options.Limit = None,
@@ -26,26 +32,43 @@ def train(
     rebuild: options.Rebuild = False,
     repos: options.Repos = None,
 ) -> None:
-    """Train a model on tasks with reinforcement learning."""
-    selected = options.select_tasks(data, split, ids, limit, shard, rebuild, repos)
-    with display.progress("Training", None) as advance:
-
-        def report(row: Any) -> None:
-            reward = "none" if row.reward is None else f"{row.reward:.3f}"
-            flat = f"{row.flat_groups} of {row.groups} groups flat"
-            loss = f"loss {row.loss:.3g}" if row.updated else "no update"
-            advance(f"step {row.step}: {loss}, reward {reward}, {flat}, {row.errors} errors")
-
-        result = repairgym.train(
-            selected,
-            model=model,
-            out=out,
-            method=method,
-            steps=steps,
-            config=config,
-            on_step=report,
-            backend=backend,
-            workers=workers,
-        )
+    """Train a model with reinforcement learning on tasks, or on recorded episodes."""
+    selected: Any = data
+    if rebuild or any(choice is not None for choice in (split, ids, limit, shard, repos)):
+        if repairgym.TrainConfig.load(config, method=method).method == "sft":
+            raise repairgym.InputError(
+                "--split, --ids, --limit, --shard, --rebuild and --repos choose tasks, but SFT trains on "
+                "episodes. Choose those with `repairgym export`."
+            )
+        selected = options.select_tasks(data, split, ids, limit, shard, rebuild, repos)
+    result = repairgym.train(
+        selected,
+        model=model,
+        out=out,
+        method=method,
+        steps=steps,
+        config=config,
+        on_step=lambda row: display.say(_describe(row)),
+        preset=preset,
+        held_out=held_out,
+        base_url=base_url,
+        backend=backend,
+        workers=workers,
+        executor=executor,
+    )
     display.say(f"The model is in {result.model}.")
-    raise typer.Exit(1 if any(row.errors for row in result.metrics) else 0)
+    raise typer.Exit(1 if any(row.errors or row.held_out.get("errors") for row in result.metrics) else 0)
+
+
+def _describe(row: Any) -> str:
+    parts = []
+    if row.step:
+        parts.append(f"loss {row.loss:.3g}" if row.updated else "no update")
+    if row.reward is not None:
+        parts.append(f"reward {row.reward:.3f}, {row.solve_rate:.0%} solved")
+    if row.groups:
+        parts.append(f"{row.flat_groups} of {row.groups} groups flat, {row.errors} errors")
+    if "solve_rate" in row.held_out:
+        parts.append(f"held out {row.held_out['solve_rate']:.0%} solved")
+    parts.append(f"{sum(row.seconds.values()):.1f} s")
+    return f"{row.stage or ''} step {row.step}: {', '.join(parts)}".lstrip()

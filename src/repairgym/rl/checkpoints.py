@@ -3,97 +3,154 @@
 import json
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-import torch
-from safetensors import SafetensorError
+from pydantic import BaseModel
 
+from repairgym.datasets.runs import append_episode, resume_rollout
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
-from repairgym.rl.metrics import StepMetrics
+from repairgym.rl.metrics import METRICS, MetricsLog, StepMetrics
+from repairgym.task import Task
+from repairgym.trajectory import Trajectory
 
-_OPTIMIZER = "optimizer.pt"
-_HISTORY = "history.json"
+if TYPE_CHECKING:
+    from repairgym.rl.engine.core import Engine
+
+_PROGRESS = "progress.json"
+_STEP = "repairgym-step.txt"
+
+
+class Progress(BaseModel):
+    """What a checkpoint holds beside the engine's files."""
+
+    repairgym_format: Literal[1] = 1
+    history: list[StepMetrics] = []
+    state: Any = None
+    """What the method needs to go on."""
+
+    @property
+    def step(self) -> int:
+        return self.history[-1].step if self.history else 0
 
 
 class TrainingFolder:
     """The checkpoint is the truth: opening a folder rolls the rest back to it. The caller holds the lock."""
 
     def __init__(self, path: Path) -> None:
-        self.model = path / "model"
-        self._metrics = path / "metrics.jsonl"
-        self._rollouts = path / "rollouts"
-        self._incoming = path / ".model.new"
-        self._outgoing = path / ".model.old"
-        # A save that was killed between its two renames.
-        if self._outgoing.exists() and not self.model.exists():
-            self._outgoing.rename(self.model)
+        self.path = path
+        self.checkpoint, self.model, self.adapter = path / "checkpoint", path / "model", path / "adapter"
+        self.log = MetricsLog(path)
+
+    def recover(self) -> None:
+        """Undo a replacement that was killed between its two renames."""
+        for target in (self.checkpoint, self.model, self.adapter):
+            if _beside(target, "old").exists() and not target.exists():
+                _beside(target, "old").rename(target)
+            _remove_leftovers(target)
+
+    def has_weights(self) -> bool:
+        return self.checkpoint.exists() or self.model.exists()
 
     def holds_files(self) -> bool:
-        return any(path.exists() for path in (self.model, self._metrics, self._rollouts))
+        """Any of the names that training would overwrite."""
+        names = ("rollouts", "held-out", "tensorboard", METRICS)
+        paths = (self.checkpoint, self.model, self.adapter, *(self.path / name for name in names))
+        return any(path.exists() for path in paths)
 
-    def rollouts(self, step: int) -> Path:
-        return self._rollouts / f"step-{step:06d}"
-
-    def roll_back(self) -> list[StepMetrics]:
+    def roll_back(self) -> Progress:
         """Forget the steps after the checkpoint, and return those up to it."""
-        history = []
-        if self.model.exists():
+        progress = Progress()
+        if self.checkpoint.exists():
             try:
-                history = [StepMetrics(**row) for row in json.loads((self.model / _HISTORY).read_bytes())]
+                progress = Progress.model_validate_json((self.checkpoint / _PROGRESS).read_bytes())
             except (OSError, ValueError) as error:
-                raise self._cannot_resume(error) from None
-        write_atomically(self._metrics, "".join(row.model_dump_json() + "\n" for row in history))
-        # The next step's episodes came from the checkpoint's weights, so they still count.
-        last_kept = self.rollouts(len(history) + 1 if history else 0)
-        for stale in self._rollouts.glob("step-*"):
-            if stale > last_kept:
-                shutil.rmtree(stale)
-        return history
+                raise InputError(
+                    f"{self.checkpoint}: cannot resume from this checkpoint "
+                    f"({str(error).splitlines()[0]}). Restore it, or give another --out."
+                ) from None
+        elif self.model.exists():
+            raise InputError(
+                f"{self.path}: this run has a model but no checkpoint left, so it cannot go on. "
+                f"Give {self.model} as --model, with another --out."
+            )
+        self.log.rewrite(progress.history)
+        kept = {_step_name(row.step) for row in progress.history}
+        for later in (*self.path.glob("rollouts/step-*"), *self.path.glob("held-out/step-*")):
+            if later.name not in kept:
+                shutil.rmtree(later)
+        return progress
 
-    def restore_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        try:
-            optimizer.load_state_dict(torch.load(self.model / _OPTIMIZER, "cpu", weights_only=True))
-        except (OSError, RuntimeError) as error:
-            raise self._cannot_resume(error) from None
-
-    def log(self, row: StepMetrics) -> None:
-        with open(self._metrics, "a") as file:
-            file.write(row.model_dump_json() + "\n")
-
-    def save(
-        self, model: Any, tokenizer: Any, optimizer: torch.optim.Optimizer, history: Sequence[StepMetrics]
+    def save_episodes(
+        self,
+        kind: str,
+        step: int,
+        episodes: Sequence[Trajectory],
+        tasks: Sequence[Task],
+        settings: Mapping[str, Any],
     ) -> None:
-        """Replace the checkpoint. Wherever this is killed, a whole one is left."""
-        self._remove_leftovers()
-        try:
-            model.save_pretrained(self._incoming)
-            tokenizer.save_pretrained(self._incoming)
-            torch.save(optimizer.state_dict(), self._incoming / _OPTIMIZER)
-            (self._incoming / _HISTORY).write_text(json.dumps([row.model_dump() for row in history]))
-            for path in self._incoming.iterdir():
+        folder = self.path / kind / _step_name(step)
+        folder.mkdir(parents=True)
+        resume_rollout(folder, settings, tasks, may_change=())
+        for episode in episodes:
+            append_episode(folder, episode)
+
+    def save(self, engine: "Engine", progress: Progress) -> None:
+        rows = [row.model_dump(exclude_unset=True) for row in progress.history]
+        text = json.dumps(progress.model_dump(exclude={"history"}) | {"history": rows})
+        _replace(self.checkpoint, engine, engine.save, {_PROGRESS: text})
+
+    def export(self, engine: "Engine", step: int) -> None:
+        if engine.is_lora:
+            _replace(self.adapter, engine, engine.export_adapter, {})
+        _replace(self.model, engine, engine.export, {_STEP: f"{step}\n"})
+
+    def has_exported(self, step: int) -> bool:
+        return (self.model / _STEP).exists() and (self.model / _STEP).read_text().strip() == str(step)
+
+
+def _step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def _replace(
+    target: Path, engine: "Engine", write: Callable[[Path], object], texts: Mapping[str, str]
+) -> None:
+    """Every process calls this. Wherever it is killed, a whole folder is left, the old or the new."""
+    from safetensors import SafetensorError
+
+    incoming, is_main = _beside(target, "new"), engine.processes.is_main
+    try:
+        if is_main:
+            incoming.mkdir()
+        write(incoming)
+        if is_main:
+            for name, text in texts.items():
+                write_atomically(incoming / name, text)
+            for path in (*incoming.rglob("*"), incoming):
                 _flush_to_disk(path)
-        except (OSError, RuntimeError, SafetensorError) as error:
-            self._remove_leftovers()
-            raise RepairGymError(
-                f"{self.model}: saving failed ({error}). Check the free space, and run again to resume."
-            ) from error
-        if self.model.exists():
-            self.model.rename(self._outgoing)
-        self._incoming.rename(self.model)
-        self._remove_leftovers()
+            if target.exists():
+                target.rename(_beside(target, "old"))
+            incoming.rename(target)
+            _flush_to_disk(target.parent)
+            _remove_leftovers(target)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        shutil.rmtree(incoming, ignore_errors=True)
+        raise RepairGymError(
+            f"{target}: saving failed ({error}). Check the free space, and run again to resume."
+        ) from error
+    engine.processes.wait()
 
-    def _remove_leftovers(self) -> None:
-        shutil.rmtree(self._incoming, ignore_errors=True)
-        shutil.rmtree(self._outgoing, ignore_errors=True)
 
-    def _cannot_resume(self, cause: Exception) -> InputError:
-        return InputError(
-            f"{self.model}: cannot resume from this checkpoint ({cause}). "
-            "To go on from its weights, give it as --model with another --out."
-        )
+def _beside(target: Path, age: str) -> Path:
+    return target.with_name(f".{target.name}.{age}")
+
+
+def _remove_leftovers(target: Path) -> None:
+    for age in ("new", "old"):
+        shutil.rmtree(_beside(target, age), ignore_errors=True)
 
 
 def _flush_to_disk(path: Path) -> None:

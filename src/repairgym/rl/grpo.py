@@ -1,152 +1,126 @@
-"""One step of GRPO: sample groups, compare each episode with its group, follow the clipped gradient."""
+"""GRPO: sample groups, compare each episode with its group, follow the clipped gradient."""
 
-import logging
-import random
-import time
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 
-from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.hf import HFPolicy
-from repairgym.agents.rollouts import rollout
-from repairgym.errors import RepairGymError
+from repairgym.datasets.task_list import TaskList
+from repairgym.harness.rewards import DEFAULT_WEIGHTS
 from repairgym.rl.config import TrainConfig
-from repairgym.rl.losses import clipped_loss, group_advantages, is_flat
-from repairgym.rl.metrics import StepMetrics
-from repairgym.rl.scoring import check_agreement, make_batch, trained_logprobs
-from repairgym.task import Task
-from repairgym.trajectory import TokenSequence, Trajectory
+from repairgym.rl.curriculum import Curriculum
+from repairgym.rl.engine.core import Engine
+from repairgym.rl.losses import Example, PolicyLoss, group_advantages, is_flat
+from repairgym.rl.metrics import Step, summarize, summarize_updates, timed
+from repairgym.rl.sampling import Sampler
+from repairgym.rl.screening import count_rejections
+from repairgym.trajectory import Trajectory
 
-Example = tuple[TokenSequence, float]
-"""Tokens to train on, and their episode's advantage."""
-
-logger = logging.getLogger(__name__)
-
-
-class Update(NamedTuple):
-    loss: float = 0.0
-    grad_norm: float = 0.0
-    logprob_gap: float | None = None
+Group = Sequence[Trajectory]
+"""One task's graded episodes."""
 
 
-def grpo_step(
-    step: int,
-    tasks: Sequence[Task],
-    policy: HFPolicy,
-    optimizer: torch.optim.Optimizer,
-    config: TrainConfig,
-    out: Path,
-) -> StepMetrics:
-    """The model that samples is the one trained, so no weights are sent. Episodes are saved in `out`."""
-    started = time.perf_counter()
-    policy.version = step - 1
-    settings = {name: getattr(config, name) for name in EpisodeConfig.model_fields}
-    settings["seed"] = hash((config.seed, step))
-    batch = tasks_for_step(tasks, step, config)
-    episodes = list(
-        rollout(batch, policy, samples=config.group_size, out=out, config=settings, on_result=_log)
-    )
-    sampled = time.perf_counter()
+@dataclass
+class Batch:
+    """What was played for one step."""
 
-    graded = [episode for episode in episodes if episode.reward is not None]
-    if not config.trust_logs and (forgeable := {x.instance_id for x in graded if x.log_only}):
-        logger.warning("Left out, since only a log could grade them: %s.", ", ".join(sorted(forgeable)))
-        graded = [episode for episode in graded if episode.instance_id not in forgeable]
-    groups = [[episode for episode in graded if episode.instance_id == task.instance_id] for task in batch]
-    examples = [example for group in groups for example in group_examples(group, config)]
-    # Dividing by a constant, not by each episode's length, gives every token the same weight (Dr. GRPO).
-    normalizer = len(graded) * policy.max_context
-    result = update(policy.model, optimizer, examples, normalizer, config) if examples else Update()
-
-    terms = defaultdict(list)
-    for episode in graded:
-        for name, value in episode.reward_terms.items():
-            terms[name].append(value)
-    return StepMetrics(
-        step=step,
-        updated=bool(examples),
-        **result._asdict(),
-        reward=fmean(episode.reward or 0.0 for episode in graded) if graded else None,
-        reward_terms={name: fmean(values) for name, values in terms.items()},
-        solve_rate=fmean(episode.resolved for episode in graded) if graded else None,
-        episodes=len(episodes),
-        errors=len(episodes) - len(graded),
-        truncated=sum(episode.truncated for episode in graded),
-        groups=len(groups),
-        flat_groups=sum(is_flat(_rewards(group, config)) for group in groups),
-        sampled_tokens=sum(episode.sampled_tokens for episode in graded),
-        trained_tokens=sum(sum(sequence.loss_mask) for sequence, _ in examples),
-        rollout_seconds=sampled - started,
-        update_seconds=time.perf_counter() - sampled,
-    )
+    episodes: list[Trajectory] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    """Those that teach something."""
+    counts: Counter[str] = field(default_factory=Counter)
+    curriculum: dict[str, Any] = field(default_factory=dict)
+    """Its state after this batch. In asynchronous mode the curriculum itself is further on."""
 
 
-def tasks_for_step(tasks: Sequence[Task], step: int, config: TrainConfig) -> list[Task]:
-    """Each epoch is a new shuffle. It depends only on the seed, so a resumed run has nothing to restore."""
-    size = min(config.tasks_per_step, len(tasks))
-    epoch, index = divmod(step - 1, len(tasks) // size)
-    shuffled = random.Random(f"{config.seed}/{epoch}").sample(range(len(tasks)), len(tasks))
-    return [tasks[at] for at in shuffled[index * size : (index + 1) * size]]
+def grpo_steps(
+    engine: Engine, sampler: Sampler, tasks: TaskList, config: TrainConfig, steps: range, state: Any
+) -> Iterator[Step]:
+    """Step n trains version n − 1 of the weights into version n."""
+    curriculum = Curriculum({x.instance_id: x.solve_rate for x in tasks}, config.seed, config.solve_rates)
+    if state:
+        curriculum.restore(state)
+    loss = PolicyLoss(config, temperature=config.temperature, max_length=sampler.max_context)
+    rank, processes = engine.processes.rank, engine.processes.count
+    ordered: deque[Callable[[], Batch]] = deque()
+
+    for step in steps:
+        seconds: dict[str, float] = {}
+        with timed(seconds, "sync"):
+            sampler.publish(step - 1)
+        # Batches are ordered no further ahead than they may be stale, so none is played in vain.
+        for ahead in range(step + len(ordered), min(step + config.max_staleness + 1, steps.stop)):
+            ordered.append(sampler.start(partial(collect, ahead, sampler, tasks, curriculum, config)))
+        with timed(seconds, "rollout"):
+            batch = ordered.popleft()()
+
+        examples = [group_examples(group, config) for group in batch.groups[rank::processes]]
+        staleness = max((step - 1 - x.policy_version for group in batch.groups for x in group), default=0)
+        rate = config.learning_rate_at(step, steps[-1])
+        with timed(seconds, "update"):
+            passes = [
+                engine.update(examples, loss, learning_rate=rate, fresh=staleness == number == 0)
+                for number in range(config.updates_per_step)
+            ]
+
+        measured = summarize_updates(passes) | summarize(batch.episodes) | batch.counts
+        measured |= {"learning_rate": rate, "staleness": staleness, "seconds": seconds}
+        measured["rejected"] = count_rejections(batch.episodes)
+        yield Step(step, measured, batch.episodes, batch.curriculum)
 
 
-def group_examples(group: Sequence[Trajectory], config: TrainConfig) -> list[Example]:
-    """What there is to learn from one task's graded episodes."""
-    advantages = group_advantages(_rewards(group, config), config.advantage).tolist()
+def collect(
+    step: int, sampler: Sampler, tasks: TaskList, curriculum: Curriculum, config: TrainConfig
+) -> Batch:
+    """Play a group for each of a step's tasks, and further tasks in place of the groups that are flat."""
+    batch, wanted = Batch(), min(config.tasks_per_step, len(tasks))
+    for attempt in range(1 + config.resample_rounds):
+        if not (names := curriculum.draw(wanted - len(batch.groups))):
+            break
+        episodes, checked = sampler.play_checked(
+            tasks.only(names),
+            samples=config.group_size,
+            seed=hash((config.seed, step, attempt)),
+            oldest=step - 1 - config.max_staleness,
+        )
+        # A task may come again in a later round, and a run folder tells its episodes apart by number.
+        offset = attempt * config.group_size
+        batch.episodes += [x.model_copy(update={"sample": offset + x.sample}) for x in episodes]
+        batch.counts.update(groups=len(names), resampled_groups=len(names) if attempt else 0)
+        batch.counts.update(spot_checked=checked)
+        for name in names:
+            group = [x for x in episodes if x.instance_id == name and x.reward is not None]
+            curriculum.record(name, [episode.resolved for episode in group])
+            if teaches(group, config):
+                batch.groups.append(group)
+    batch.counts["flat_groups"] = batch.counts["groups"] - len(batch.groups)
+    batch.counts["tasks_set_aside"] = curriculum.set_aside
+    batch.curriculum = curriculum.state()
+    return batch
+
+
+def teaches(group: Group, config: TrainConfig) -> bool:
+    if is_flat(_penalized(group, [episode.reward for episode in group], config)):
+        return False
+    weights = config.reward or DEFAULT_WEIGHTS
+    if config.advantage != "standardized" or callable(weights) or not weights.get("resolved"):
+        return True
+    # Dividing by the spread would make a slight gain in similarity count as much as a repair.
+    ranks = [x.reward if x.outcome == "untested" else x.resolved + min(x.reward or 0.0, 0.0) for x in group]
+    return not is_flat(_penalized(group, ranks, config))
+
+
+def group_examples(group: Group, config: TrainConfig) -> list[Example]:
+    rewards = _penalized(group, [episode.reward for episode in group], config)
+    advantages = group_advantages(rewards, config.advantage).tolist()
     return [
-        (sequence, advantage)
+        Example([] if config.mask_truncated and episode.truncated else episode.tokens, advantage)
         for episode, advantage in zip(group, advantages, strict=True)
-        if advantage != 0 and not (config.mask_truncated and episode.truncated)
-        for sequence in episode.tokens
     ]
 
 
-def update(
-    model: Any,
-    optimizer: torch.optim.Optimizer,
-    examples: Sequence[Example],
-    normalizer: int,
-    config: TrainConfig,
-) -> Update:
-    """Train on examples that the model's present weights sampled. Loss and norm are means over the passes."""
-    size = config.micro_batch_size
-    batches = [make_batch(examples[at : at + size], model.device) for at in range(0, len(examples), size)]
-    total_loss, total_norm, logprob_gap = 0.0, 0.0, None
-    for _ in range(config.updates_per_step):
-        gaps = []
-        for batch in batches:
-            logprobs_N = trained_logprobs(model, batch, config.temperature)
-            losses_N = clipped_loss(
-                logprobs_N,
-                batch.sampled_logprobs_N,
-                batch.advantages_N,
-                clip_low=config.clip_low,
-                clip_high=config.clip_high,
-            )
-            loss = losses_N.sum() / normalizer
-            torch.autograd.backward(loss)
-            total_loss += loss.item()
-            gaps.append(logprobs_N.detach() - batch.sampled_logprobs_N)
-        if logprob_gap is None:
-            logprob_gap = check_agreement(torch.cat(gaps), model.dtype)
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
-        if not norm.isfinite():
-            raise RepairGymError("The gradient is not finite, so no update was made. Lower `learning_rate`.")
-        total_norm += norm.item()
-        optimizer.step()
-        optimizer.zero_grad()
-    return Update(total_loss / config.updates_per_step, total_norm / config.updates_per_step, logprob_gap)
-
-
-def _log(episode: Trajectory) -> None:
-    detail = episode.error or f"{episode.outcome}, {episode.sampled_tokens} tokens"
-    logger.info("%s, sample %d: %s", episode.instance_id, episode.sample, detail)
-
-
-def _rewards(group: Sequence[Trajectory], config: TrainConfig) -> torch.Tensor:
-    rewards = [(episode.reward or 0.0) - config.length_penalty * episode.sampled_tokens for episode in group]
-    return torch.tensor(rewards, dtype=torch.float64)
+def _penalized(group: Group, rewards: Sequence[float | None], config: TrainConfig) -> torch.Tensor:
+    lengths = torch.tensor([episode.sampled_tokens for episode in group], dtype=torch.float64)
+    return torch.tensor(rewards, dtype=torch.float64) - config.length_penalty * lengths

@@ -1,36 +1,168 @@
 """What a training step reports."""
 
+import json
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
 from pydantic import BaseModel, ConfigDict
+
+from repairgym.files import write_atomically
+from repairgym.trajectory import Trajectory
+
+METRICS = "metrics.jsonl"
 
 
 class StepMetrics(BaseModel):
-    """One row of `metrics.jsonl`."""
+    """One row of `metrics.jsonl`, which leaves out the fields that the method does not have."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
     step: int
-    """From 1."""
-    updated: bool
+    """From 1. Step 0 is the held-out evaluation before training."""
+    stage: str | None = None
+    updated: bool = False
     """False where no episode had anything to teach. The weights then stay as they were."""
-    loss: float
-    grad_norm: float
+    loss: float | None = None
+    grad_norm: float | None = None
     """Before clipping."""
-    logprob_gap: float | None
+    learning_rate: float | None = None
+    entropy: float | None = None
+    kl: float | None = None
+    clip_share: float | None = None
+    logprob_gap: float | None = None
     """The mean difference between sampler and trainer, over the trained tokens."""
+    trained_tokens: int = 0
 
-    reward: float | None
+    reward: float | None = None
     """The mean over graded episodes, before any length penalty."""
-    reward_terms: dict[str, float]
-    solve_rate: float | None
+    reward_terms: dict[str, float] = {}
+    solve_rate: float | None = None
+    episodes: int = 0
+    errors: int = 0
+    truncated: int = 0
+    sampled_tokens: int = 0
 
-    episodes: int
-    errors: int
-    truncated: int
-    groups: int
-    flat_groups: int
-    """Groups whose rewards were all equal, or with fewer than two graded episodes."""
-    sampled_tokens: int
-    trained_tokens: int
+    groups: int = 0
+    flat_groups: int = 0
+    resampled_groups: int = 0
+    tasks_set_aside: int = 0
+    staleness: int = 0
+    spot_checked: int = 0
+    rejected: dict[str, int] = {}
+    """Episodes that were not believed, by what was wrong with them."""
 
-    rollout_seconds: float
-    update_seconds: float
+    held_out: dict[str, float] = {}
+    seconds: dict[str, float] = {}
+    """Where the trainer's time went."""
+    episode_seconds: dict[str, float] = {}
+    """Where an episode's time went, on average."""
+
+    def as_line(self) -> str:
+        return json.dumps(self.model_dump(exclude_unset=True)) + "\n"
+
+    def scalars(self) -> Iterator[tuple[str, float]]:
+        for name, value in self.model_dump(exclude_unset=True).items():
+            parts = value.items() if isinstance(value, dict) else [("", value)]
+            for part, number in parts:
+                if isinstance(number, int | float) and name != "step":
+                    yield f"{name}/{part}".rstrip("/"), float(number)
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    model: Path
+    """The folder to give to `from_pretrained`, to `hf:` or to vLLM."""
+    metrics: list[StepMetrics]
+    """Every step, those before a resume included."""
+
+
+class Step(NamedTuple):
+    """What a method gives after each step."""
+
+    number: int
+    measured: dict[str, Any]
+    episodes: Sequence[Trajectory] = ()
+    state: Any = None
+    """JSON values from which the method can go on after this step."""
+
+
+class MetricsLog:
+    """`metrics.jsonl`, and the same numbers for TensorBoard."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file, self._events = folder / METRICS, folder / "tensorboard"
+        self._writer: Any = None
+
+    def rewrite(self, rows: Sequence[StepMetrics]) -> None:
+        text = "".join(row.as_line() for row in rows)
+        if self._file.exists() and self._file.read_bytes() == text.encode() and self._events.exists():
+            return
+        write_atomically(self._file, text)
+        shutil.rmtree(self._events, ignore_errors=True)
+        self._plot(rows)
+
+    def append(self, row: StepMetrics) -> None:
+        with open(self._file, "a", encoding="ascii") as file:
+            file.write(row.as_line())
+        self._plot([row])
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def _plot(self, rows: Sequence[StepMetrics]) -> None:
+        if not rows:
+            return
+        from torch.utils.tensorboard.writer import SummaryWriter
+
+        self._writer = self._writer or SummaryWriter(self._events)  # type: ignore[no-untyped-call]
+        for row in rows:
+            for name, value in row.scalars():
+                self._writer.add_scalar(name, value, row.step)
+        self._writer.flush()
+
+
+def summarize(episodes: Sequence[Trajectory]) -> dict[str, Any]:
+    graded = [episode for episode in episodes if episode.reward is not None]
+    return {
+        "reward": fmean(episode.reward or 0.0 for episode in graded) if graded else None,
+        "reward_terms": _means(episode.reward_terms for episode in graded),
+        "solve_rate": fmean(episode.resolved for episode in graded) if graded else None,
+        "episodes": len(episodes),
+        "errors": len(episodes) - len(graded),
+        "truncated": sum(episode.truncated for episode in graded),
+        "sampled_tokens": sum(episode.sampled_tokens for episode in graded),
+        "episode_seconds": _means(episode.timings for episode in graded),
+    }
+
+
+def _means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    columns = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            columns[name].append(value)
+    return {name: fmean(values) for name, values in columns.items()}
+
+
+def summarize_updates(passes: Sequence[Any]) -> dict[str, Any]:
+    """Means over a step's `UpdateStats`. Sampler and trainer are compared before the weights move."""
+    first = passes[0]
+    means = {
+        name: None if getattr(first, name) is None else fmean(getattr(each, name) for each in passes)
+        for name in ("loss", "grad_norm", "entropy", "kl", "clip_share")
+    }
+    return means | {name: getattr(first, name) for name in ("updated", "logprob_gap", "trained_tokens")}
+
+
+@contextmanager
+def timed(seconds: dict[str, float], name: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    seconds[name] = seconds.get(name, 0.0) + time.perf_counter() - started

@@ -1,0 +1,195 @@
+"""What every method shares: resuming, held-out evaluation, metrics, checkpoints and the final model."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from repairgym.agents.rollouts import fingerprint_tasks
+from repairgym.datasets.runs import MANIFEST, lock_folder, save_config
+from repairgym.datasets.task_list import TaskList
+from repairgym.errors import RepairGymError
+from repairgym.rl import held_out, offline
+from repairgym.rl.checkpoints import Progress, TrainingFolder
+from repairgym.rl.config import MAY_CHANGE, TrainConfig
+from repairgym.rl.engine.core import Engine
+from repairgym.rl.engine.processes import Processes
+from repairgym.rl.grpo import grpo_steps
+from repairgym.rl.losses import SupervisedLoss
+from repairgym.rl.metrics import Step, StepMetrics, TrainResult, timed
+from repairgym.rl.plan import Plan
+from repairgym.rl.sampling import Sampler
+from repairgym.rl.sizing import context_length, fit_to_device, report_memory
+from repairgym.trajectory import Trajectory
+
+OnStep = Callable[[StepMetrics], object] | None
+
+_WORK_PER_SAVE = 10
+
+logger = logging.getLogger(__name__)
+
+
+def run_plan(plan: Plan, out: Path, on_step: OnStep) -> TrainResult:
+    processes = Processes()
+    config = fit_to_device(plan.config, processes)
+    # This reads the model's config, so a wrong name leaves no folder behind.
+    max_context = context_length(plan.model, config)
+    folder = TrainingFolder(out)
+    with ExitStack() as stack:
+        progress = Progress()
+        if processes.is_main:
+            stack.enter_context(lock_folder(out))
+            stack.callback(folder.log.close)
+            folder.recover()
+            has_results = folder.has_weights() if (out / MANIFEST).exists() else folder.holds_files()
+            save_config(out, "train", plan.describe(config), has_results=has_results, may_change=MAY_CHANGE)
+            progress = folder.roll_back()
+        progress = processes.broadcast(progress)
+        if config.steps and progress.step >= config.steps and folder.has_exported(progress.step):
+            return TrainResult(folder.model, progress.history)
+
+        if processes.is_main:
+            report_memory(plan.model, config, max_context, processes)
+        try:
+            engine = Engine.load(plan.model, config)
+            if progress.step:
+                engine.restore(folder.checkpoint)
+            with closing(Sampler(engine, plan.model, config, out, max_context)) as sampler:
+                _Run(plan, config, engine, sampler, folder, progress, on_step).to_the_end()
+        except torch.OutOfMemoryError as error:
+            raise RepairGymError(
+                "Training ran out of memory. Lower `micro_batch_tokens` or `max_context`, set `lora_rank`, "
+                'or spread the model over more GPUs with `parallelism = "fsdp"`.'
+            ) from error
+    return TrainResult(folder.model, progress.history)
+
+
+class _Run:
+    """Every process takes each step and keeps the same history. Only the main one writes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        config: TrainConfig,
+        engine: Engine,
+        sampler: Sampler,
+        folder: TrainingFolder,
+        progress: Progress,
+        on_step: OnStep,
+    ) -> None:
+        self._plan, self._config, self._engine, self._sampler = plan, config, engine, sampler
+        self._folder, self._progress, self._on_step = folder, progress, on_step
+        self._is_main = engine.processes.is_main
+        self._next_save = 0.0
+        self._seconds: dict[str, float] = {}
+
+    def to_the_end(self) -> None:
+        config, progress = self._config, self._progress
+        steps, last = self._steps()
+        if self._plan.held_out and not progress.history:
+            self._report(self._record(0, {"loss": None, "held_out": self._evaluate(0)}))
+        idle = 0
+        for step in steps:
+            self._keep_episodes("rollouts", step.number, step.episodes, self._plan.data)
+            self._stop_if_all_failed(step)
+            if self._plan.held_out and (step.number % config.eval_every == 0 or step.number == last):
+                step.measured["held_out"] = self._evaluate(step.number)
+            row, progress.state = self._record(step.number, step.measured), step.state
+            idle = 0 if row.updated else idle + 1
+            is_stuck = idle == config.patience and row.step < last
+            if row.step == last or is_stuck or self._is_time_to_save(row.step):
+                self._save()
+            self._report(row)
+            if is_stuck:
+                raise RepairGymError(
+                    f"Stopped after step {row.step}. {_why_nothing_was_learned(progress.history[-idle:])}"
+                )
+        if not self._engine.processes.broadcast(self._folder.has_exported(progress.step)):
+            self._folder.export(self._engine, progress.step)
+        if self._is_main and not any(row.updated for row in progress.history):
+            trained = [row for row in progress.history if row.step]
+            logger.warning("The weights are unchanged. %s", _why_nothing_was_learned(trained))
+
+    def _steps(self) -> tuple[Iterator[Step], int]:
+        """The method's remaining steps, and the number of the last."""
+        data, config, engine, first = self._plan.data, self._config, self._engine, self._progress.step + 1
+        if isinstance(data, TaskList):
+            assert config.steps
+            steps = range(first, config.steps + 1)
+            return grpo_steps(engine, self._sampler, data, config, steps, self._progress.state), config.steps
+        groups = data.as_groups(engine.tokenizer, self._sampler.max_context)
+        last = config.steps or config.epochs * offline.steps_per_epoch(len(groups), config)
+        return offline.offline_steps(engine, groups, SupervisedLoss(), config, range(first, last + 1)), last
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        """The seed is the same at every step, so that scores differ by the weights alone."""
+        sampler, config, tasks = self._sampler, self._config, self._plan.held_out
+        with timed(self._seconds, "held_out"):
+            sampler.publish(step)
+            episodes = sampler.start(
+                lambda: sampler.play(tasks, config.eval_samples, temperature=config.eval_temperature)
+            )()
+        self._keep_episodes("held-out", step, episodes, tasks)
+        return held_out.scores(episodes)
+
+    def _record(self, step: int, measured: dict[str, Any]) -> StepMetrics:
+        seconds, self._seconds = measured.get("seconds", {}) | self._seconds, {}
+        row = StepMetrics(**measured | {"step": step, "seconds": seconds})
+        self._progress.history.append(row)
+        if self._is_main:
+            self._folder.log.append(row)
+        return row
+
+    def _report(self, row: StepMetrics) -> None:
+        if self._is_main and self._on_step:
+            self._on_step(row)
+
+    def _keep_episodes(self, kind: str, step: int, episodes: Sequence[Trajectory], source: object) -> None:
+        if self._is_main and self._config.save_episodes and episodes and isinstance(source, TaskList):
+            tasks = source.only(dict.fromkeys(episode.instance_id for episode in episodes))
+            settings = self._config.for_episodes().describe()
+            if kind == "held-out":
+                settings["temperature"] = self._config.eval_temperature
+            described = {"policy": episodes[0].policy, **settings, "tasks": fingerprint_tasks(tasks)}
+            self._folder.save_episodes(kind, step, episodes, tasks, described)
+
+    def _is_time_to_save(self, step: int) -> bool:
+        # Until there is something to keep, the settings that caused the failures may still be corrected.
+        if not any(row.updated or row.reward is not None for row in self._progress.history):
+            return False
+        if self._config.save_every:
+            return step % self._config.save_every == 0
+        return self._engine.processes.broadcast(time.monotonic() >= self._next_save)
+
+    def _save(self) -> None:
+        with timed(self._seconds, "checkpoint"):
+            self._folder.save(self._engine, self._progress)
+        self._next_save = time.monotonic() + _WORK_PER_SAVE * self._seconds["checkpoint"]
+
+    def _stop_if_all_failed(self, step: Step) -> None:
+        """A few broken tasks must not block the rest, but with no rest there is no point in going on."""
+        tasks = self._plan.data
+        if not isinstance(tasks, TaskList) or any(episode.reward is not None for episode in step.episodes):
+            return
+        message = f"Every episode of step {step.number} failed. The first: {step.episodes[0].error}"
+        if len({episode.instance_id for episode in step.episodes}) == len(tasks):
+            raise RepairGymError(message)
+        logger.warning(message)
+
+
+def _why_nothing_was_learned(steps: Sequence[StepMetrics]) -> str:
+    def total(name: str) -> int:
+        return sum(getattr(row, name) for row in steps)
+
+    resolved = sum(round((row.solve_rate or 0) * (row.episodes - row.errors)) for row in steps)
+    return (
+        f"No update in {len(steps)} step(s): {total('flat_groups')} of {total('groups')} groups were flat; "
+        f"of {total('episodes')} episodes, {resolved} were resolved, {total('truncated')} cut by a limit and "
+        f"{total('errors')} failed. Use tasks that the model solves only some of the time, start it with "
+        "`--method sft`, or raise the limits. To try the trainer out, set `mask_truncated = false` and a "
+        "`length_penalty`."
+    )

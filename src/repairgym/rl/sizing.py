@@ -1,0 +1,55 @@
+"""Fitting a run to its model and device, before any weights are loaded."""
+
+import logging
+
+import transformers
+
+from repairgym.rl.config import CPU_SIZES, TrainConfig
+from repairgym.rl.engine.loading import base_model_name, loading
+from repairgym.rl.engine.memory import estimate_memory
+from repairgym.rl.engine.processes import Processes
+
+logger = logging.getLogger(__name__)
+
+
+def fit_to_device(config: TrainConfig, processes: Processes) -> TrainConfig:
+    sizes = {key: value for key, value in CPU_SIZES.items() if key not in config.model_fields_set}
+    if processes.device.type != "cpu" or config.method != "grpo" or not sizes:
+        return config
+    if config.base_url or config.executor != "local":
+        return config  # The sampling is done elsewhere.
+    if processes.is_main:
+        listed = ", ".join(f"{key} = {value}" for key, value in sizes.items())
+        logger.warning(
+            "There is no GPU, so this run uses trial sizes: %s. Set them to override that.", listed
+        )
+    return TrainConfig.load(config, **sizes)
+
+
+def context_length(model: str, config: TrainConfig) -> int:
+    with loading(model):
+        described = transformers.AutoConfig.from_pretrained(base_model_name(model)).get_text_config()
+    return int(
+        min(config.max_context, getattr(described, "max_position_embeddings", 0) or config.max_context)
+    )
+
+
+def report_memory(model: str, config: TrainConfig, max_length: int, processes: Processes) -> None:
+    plays = config.method == "grpo" or config.held_out is not None
+    samples_here = plays and not config.base_url and config.executor == "local"
+    estimate = estimate_memory(
+        model,
+        config,
+        max_length=max_length,
+        processes=processes.count,
+        device_type=processes.device.type,
+        sampled_sequences=min(config.workers, config.batch_size) if samples_here else 0,
+    )
+    logger.info("Memory for each process, with episodes of %d tokens: %s.", max_length, estimate)
+    if samples_here and not config.samples_live:
+        logger.info("The sampler's own copy of the weights comes on top.")
+    if estimate.available and estimate.total > estimate.available:
+        logger.warning(
+            "That does not fit, unless episodes stay shorter. Lower `max_context` or `batch_size`, "
+            'set `lora_rank`, or spread the model over more GPUs with `parallelism = "fsdp"`.'
+        )

@@ -1,0 +1,75 @@
+"""Between an episode's messages and its token ids."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from repairgym.agents.chat import ChatEncoder
+from repairgym.agents.policy import Episode, Reply
+from repairgym.trajectory import Message, TokenSequence, Trajectory
+
+
+class Transcriber:
+    """Lays an episode out as a sampler with this tokenizer does, turn by turn."""
+
+    def __init__(self, tokenizer: Any, *, rewrite_history: bool) -> None:
+        self._tokenizer, self._rewrites = tokenizer, rewrite_history
+        self._chat = ChatEncoder(tokenizer)
+        self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self._special |= {tokenizer.eos_token_id}
+
+    @property
+    def opening(self) -> list[int]:
+        """The token with which the chat template begins every conversation."""
+        return self._chat.encode([{"role": "system", "content": "."}, {"role": "user", "content": "."}])[:1]
+
+    def encode(self, messages: Sequence[Message]) -> list[TokenSequence]:
+        """For text that another model, or none, wrote. Each reply ends as the chat template ends it."""
+        reply = self._tokenizer.encode(".", add_special_tokens=False)
+        tail = self._chat.extend(reply, [{"role": "user", "content": "."}])[len(reply) :]
+        first = next(token for token in tail if token in self._special or self._chat.decode([token]).strip())
+        end = first if first in self._special else self._tokenizer.eos_token_id
+        replies = [
+            [*self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True), end]
+            for text in _reply_texts(messages)
+        ]
+        return self._lay_out(messages, replies)
+
+    def agrees(self, episode: Trajectory) -> bool:
+        """Its token ids say what its messages say: the same replies, after the same prompts."""
+        replies, texts = list(_sampled_runs(episode.tokens)), _reply_texts(episode.messages)
+        if len(replies) != len(texts) or not all(0 <= x < 2**31 for reply in replies for x in reply):
+            return False
+        for ids, text in zip(replies, texts, strict=True):
+            # A stop token is not part of the text.
+            spoken = (ids, ids[:-1]) if ids[-1] in self._special else (ids,)
+            if text not in map(self._chat.decode, spoken):
+                return False
+        expected = self._lay_out(episode.messages, replies)
+        return [(x.ids, x.loss_mask) for x in expected] == [(x.ids, x.loss_mask) for x in episode.tokens]
+
+    def _lay_out(self, messages: Sequence[Message], replies: Sequence[list[int]]) -> list[TokenSequence]:
+        episode, remaining = Episode(""), iter(replies)
+        for message in messages:
+            if message["role"] == "assistant":
+                prompt, ids = self._chat.prompt(episode, rewrite_history=self._rewrites), next(remaining)
+                episode.add_reply(Reply(message.get("content") or "", prompt, ids, [0.0] * len(ids)))
+            else:
+                episode.messages.append(message)
+        return episode.tokens
+
+
+def _reply_texts(messages: Sequence[Message]) -> list[str]:
+    return [
+        str(message.get("content") or "").encode(errors="replace").decode()
+        for message in messages
+        if message["role"] == "assistant"
+    ]
+
+
+def _sampled_runs(sequences: Sequence[TokenSequence]) -> Iterator[list[int]]:
+    for sequence in sequences:
+        marked = zip(sequence.ids, sequence.loss_mask, strict=True)
+        for is_sampled, run in itertools.groupby(marked, lambda pair: pair[1]):
+            if is_sampled:
+                yield [token for token, _ in run]
