@@ -9,7 +9,7 @@ from typing import Any
 from repairgym.envs.actions import format_call
 from repairgym.trajectory import Message
 
-_NOT_RUN = "This call was not run."
+NOT_RUN = "This call was not run."
 _UNFIT_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -44,7 +44,7 @@ def answers(reply: Message, observation: str, call_replies: Sequence[str]) -> li
     calls = reply["tool_calls"]
     texts = call_replies if len(calls) > 1 and call_replies else [observation]
     return [
-        {"role": "tool", "tool_call_id": call["id"], "content": texts[at] if at < len(texts) else _NOT_RUN}
+        {"role": "tool", "tool_call_id": call["id"], "content": texts[at] if at < len(texts) else NOT_RUN}
         for at, call in enumerate(calls)
     ]
 

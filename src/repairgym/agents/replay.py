@@ -11,7 +11,7 @@ from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.loop import make_env, play_episode
-from repairgym.agents.native_calls import _NOT_RUN as NOT_RUN
+from repairgym.agents.native_calls import NOT_RUN as NOT_RUN
 from repairgym.agents.policy import ContextFull, Episode, Policy, Reply
 from repairgym.datasets.runs import Run, load_run
 from repairgym.datasets.tasks import load_tasks
