@@ -74,7 +74,7 @@ def run_hidden_tests(backend: Backend, image: Image, limits: Limits, files: File
                 return run
             # Setting up runs the patch's build code, which must not have the last word on the tests.
             sandbox.apply(as_entries(x for x in files.items() if _differs(sandbox, *x)))
-        _run_to_the_end(sandbox, suite, limits, deadline, run)
+        run_to_the_end(sandbox, suite, limits, deadline, run)
     return run
 
 
@@ -93,7 +93,7 @@ def _differs(sandbox: Sandbox, path: str, blob: Blob | None) -> bool:
         return True
 
 
-def _run_to_the_end(sandbox: Sandbox, suite: Suite, limits: Limits, deadline: float, run: TestRun) -> None:
+def run_to_the_end(sandbox: Sandbox, suite: Suite, limits: Limits, deadline: float, run: TestRun) -> None:
     """A test that hangs or crashes takes the runner with it, so the runner starts again without it."""
     canary, files = "", list(suite.files)
     if files:

@@ -69,6 +69,13 @@ def has_grammar(path: str) -> bool:
     return _grammar_of(path) is not None
 
 
+def parse(path: str, source: bytes) -> "Node | None":
+    """The tree of a file that has a grammar and no syntax error."""
+    grammar = _grammar_of(path)
+    root = _parse(grammar, source) if grammar else None
+    return None if root is None or root.has_error else root
+
+
 def outline(path: str, source: bytes) -> list[Symbol]:
     """A file's definitions in order, as far as syntax errors allow. Empty without a grammar."""
     grammar = _grammar_of(path)

@@ -1,0 +1,1 @@
+"""Tasks from bugs that are put into working code."""

@@ -1,0 +1,164 @@
+"""One job of `synth`: a few bugs, tried in one sandbox, and the rows for those that make tasks."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+
+from repairgym.agents.asking import Asker
+from repairgym.files import content_key
+from repairgym.harness.prepare import prepare
+from repairgym.languages.python.mutations import Mutation
+from repairgym.mining.funnel import Outcome
+from repairgym.mining.statements import Evidence, Rejected, Writer
+from repairgym.mining.synthesis.hiding import Hider
+from repairgym.mining.synthesis.judging import Bug, Lists, confirm, screen
+from repairgym.mining.synthesis.model_bugs import ask_for_bug
+from repairgym.mining.synthesis.survey import Survey
+from repairgym.mining.synthesis.trials import Trials
+from repairgym.patches.changes import Blob, FileChange, Tree
+from repairgym.patches.diff import write_diff
+from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.protocol import Backend
+from repairgym.task import Task
+
+COMBINED = "combined"
+MODEL, COVERING_TESTS, HIDING, VALIDATION, STATEMENT = STAGES = (
+    "model",
+    "covering tests",
+    "hiding",
+    "validation",
+    "statement",
+)
+_MOST_COMBINED = 2
+
+
+@dataclass(frozen=True)
+class Batch:
+    mutations: tuple[Mutation, ...]
+    slip: str = ""
+    """If given, the mutations are whole functions, into which a model is to put this kind of bug."""
+
+    @cached_property
+    def key(self) -> str:
+        return content_key(self.slip, [(x.path, x.start, x.end, x.text.hex()) for x in self.mutations])[:16]
+
+
+@dataclass(frozen=True)
+class TryBatch:
+    snapshot: Task
+    backend: str | Backend
+    survey: Survey
+    hider: Hider
+    writer: Writer
+    asker: Asker | None
+    seed: int
+    combine: bool
+
+    def __call__(self, batch: Batch) -> list[Outcome]:
+        prepared = prepare(self.snapshot, self.backend)
+        files, outcomes = prepared.baseline, []
+        kept: list[tuple[Bug, int]] = []
+        slowest = max(test.seconds for test in self.survey.tests)
+        with closing(Trials(prepared, get_backend(self.backend), slowest)) as trials:
+            for mutation in batch.mutations:
+                try:
+                    bug = Bug.of(files, self._written(mutation, batch.slip))
+                except Rejected as why:
+                    outcomes.append(Outcome.fell(Bug.of(files, mutation).name, MODEL, why.reason, why.detail))
+                    continue
+                outcome, failed = self._try(trials, files, bug, bug.covering(self.survey)[0])
+                outcomes.append(outcome)
+                kept += [(bug, failed)] * bool(outcome.task)
+            for (first, one), (second, other), shared in self._pairs(kept) if self.combine else ():
+                bug = Bug.of(files, *first.parts, *second.parts)
+                # A test that runs only one of the two does as it did with that one alone.
+                outcomes.append(self._try(trials, files, bug, one | other | shared, one, other)[0])
+        return outcomes
+
+    def _written(self, mutation: Mutation, slip: str) -> Mutation:
+        if not (slip and self.asker):
+            return mutation
+        seed = int(content_key(self.seed, mutation.path, mutation.start, slip)[:7], 16)
+        return ask_for_bug(self.asker, mutation, slip, seed)
+
+    def _pairs(self, kept: list[tuple[Bug, int]]) -> Iterator[tuple[tuple[Bug, int], tuple[Bug, int], int]]:
+        """Bugs in different files that the same tests run, so that one behaviour goes through both."""
+        pairs = []
+        for first, second in combinations(kept, 2):
+            [one], [other] = first[0].covering(self.survey), second[0].covering(self.survey)
+            if one & other and first[0].files.keys() != second[0].files.keys():
+                pairs.append(
+                    ((one & other).bit_count() / (one | other).bit_count(), first, second, one & other)
+                )
+        taken: set[str] = set()
+        for _, first, second, shared in sorted(pairs, key=lambda pair: -pair[0]):
+            if len(taken) < 2 * _MOST_COMBINED and not taken & {first[0].id, second[0].id}:
+                taken |= {first[0].id, second[0].id}
+                yield first, second, shared
+
+    def _try(self, trials: Trials, files: Tree, bug: Bug, tests: int, *alone: int) -> tuple[Outcome, int]:
+        """With the tests that fail. `alone` are those that each part of a combination fails by itself."""
+        stage = COVERING_TESTS
+        try:
+            failed = screen(trials, self.survey, bug, tests)
+            stage = VALIDATION
+            lists = confirm(trials, self.survey, bug, failed)
+            listed = set(lists.fail_to_pass)
+            if any(listed.isdisjoint(test.id for test in self.survey.members(x)) for x in alone):
+                raise Rejected("one bug masks the other")
+            stage = HIDING
+            hiding = self.hider.hide(files, lists.revealing)
+            stage = STATEMENT
+            return Outcome.kept(self._task(files, bug, lists, hiding)), failed
+        except Rejected as why:
+            return Outcome.fell(bug.name, stage, why.reason, why.detail), 0
+
+    def _task(self, files: Tree, bug: Bug, lists: Lists, hiding: list[FileChange]) -> Task:
+        injection = [FileChange(path, files[path], blob) for path, blob in bug.files.items()]
+        trimmed = [change for change in hiding if change.new]
+        hidden_paths = tuple(change.path for change in hiding if not change.new)
+        evidence = Evidence(
+            project=self.snapshot.repo,
+            files=_Changed(files, {change.path: change.new for change in (*injection, *hiding)}),
+            fix=_undone(injection),
+            tests=_undone(hiding),
+            failures=lists.failures,
+            injected=True,
+        )
+        row = self.snapshot.model_dump(exclude_unset=True, exclude_none=True) | {
+            "instance_id": f"{self.snapshot.instance_id}-{bug.id}",
+            "bug_patch": write_diff([*injection, *trimmed]),
+            "patch": write_diff(_undone(injection)),
+            "test_patch": write_diff(_undone(trimmed)),
+            "hidden_paths": hidden_paths,
+            "FAIL_TO_PASS": lists.fail_to_pass,
+            "PASS_TO_PASS": lists.pass_to_pass,
+            "bug_kind": COMBINED if len(bug.parts) > 1 else bug.parts[0].kind,
+        }
+        if any(part.kind == MODEL for part in bug.parts):
+            row["bug_author"] = self.writer.author
+        return Task.model_validate(row | self.writer.write(evidence))
+
+
+class _Changed(Mapping[str, Blob]):
+    """A tree with edits to files that it has. No other file is read until it is asked for."""
+
+    def __init__(self, files: Tree, edits: Mapping[str, Blob | None]) -> None:
+        self._files, self._edits = files, edits
+
+    def __getitem__(self, path: str) -> Blob:
+        if blob := self._edits[path] if path in self._edits else self._files[path]:
+            return blob
+        raise KeyError(path)
+
+    def __iter__(self) -> Iterator[str]:
+        return (path for path in self._files if self._edits.get(path, True))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _undone(changes: list[FileChange]) -> list[FileChange]:
+    return [FileChange(change.path, change.new, change.old) for change in changes]

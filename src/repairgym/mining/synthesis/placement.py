@@ -1,0 +1,81 @@
+"""Where bugs may go, and in which order they are tried."""
+
+import math
+import random
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from repairgym.harness.prepare import PreparedTask
+from repairgym.languages.python import conventions
+from repairgym.languages.python.mutations import Mutation, mutations
+from repairgym.mining.synthesis.survey import Survey
+from repairgym.patches.changes import SYMLINK, Tree
+
+_NOT_THE_PRODUCT = re.compile(
+    r"(docs?|examples?|benchmarks?|scripts|testing|build|\.[^/]+)/|(.*/)?(_?vendor(ed)?|_version\.py)\b"
+    r"|(setup|noxfile|versioneer)\.py"
+)
+_MANY_TESTS = 20
+
+
+def source_files(prepared: PreparedTask) -> list[str]:
+    """The project's own modules. One that has a twin is left out, since the twin would keep the answer."""
+    modules = {
+        path: blob.data
+        for path in sorted(prepared.baseline)
+        if path.endswith(".py") and (blob := prepared.baseline[path]).mode != SYMLINK
+    }
+    copies = Counter(modules.values())
+    return [
+        path
+        for path, data in modules.items()
+        if copies[data] == 1
+        and not (conventions.is_test(path) or conventions.is_hook(path) or _NOT_THE_PRODUCT.match(path))
+    ]
+
+
+def covered_files(survey: Survey) -> list[str]:
+    with_tests = {path for test in survey.tests for path, _ in test.definitions}
+    return [path for path in survey.lines if path not in with_tests]
+
+
+def place_mutations(
+    files: Tree, survey: Survey, kinds: Collection[str], seed: int
+) -> tuple[list[Mutation], int]:
+    """Those that a test runs, in the order to try them; and how many of the others those files have."""
+    found = [
+        x for path in covered_files(survey) for x in mutations(path, files[path].data) if x.kind in kinds
+    ]
+    reached = [x for x in found if survey.covering(x.path, x.line) and survey.covering(x.path, x.needs_line)]
+    return spread(reached, survey, seed), len(found) - len(reached)
+
+
+def spread(candidates: Sequence[Mutation], survey: Survey, seed: int) -> list[Mutation]:
+    """In a seeded order whose every beginning is spread over files, functions and kinds.
+
+    Functions take turns. One in a crowded file gets its turn less often, and so does a line that very
+    many tests run: a bug there is slow to try, and mostly breaks too much.
+    """
+    rng = random.Random(seed)
+    by_function = defaultdict[tuple[str, str], list[Mutation]](list)
+    for candidate in candidates:
+        by_function[candidate.path, candidate.function].append(candidate)
+    crowds = Counter(path for path, _ in by_function)
+    turns = []
+    for (path, _), own in by_function.items():
+        for turn, candidate in enumerate(_kinds_in_turn(own, rng)):
+            breadth = 1 + survey.covering(path, candidate.line).bit_count() / _MANY_TESTS
+            turns.append(((turn + rng.random()) * math.sqrt(crowds[path]) * breadth, candidate))
+    return [candidate for _, candidate in sorted(turns, key=lambda each: each[0])]
+
+
+def _kinds_in_turn(candidates: Iterable[Mutation], rng: random.Random) -> list[Mutation]:
+    shuffled, seen = list(candidates), Counter[str]()
+    rng.shuffle(shuffled)
+
+    def turn(candidate: Mutation) -> float:
+        seen[candidate.kind] += 1
+        return seen[candidate.kind] + rng.random()
+
+    return sorted(shuffled, key=turn)

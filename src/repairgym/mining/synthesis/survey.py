@@ -1,0 +1,171 @@
+"""What a project's tests do on its unchanged code: which pass every time, and which statements each runs."""
+
+import base64
+import json
+import logging
+import time
+import zlib
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, PlainSerializer, ValidationError
+
+from repairgym.errors import BuildError
+from repairgym.executors.local import wait_for
+from repairgym.files import content_key, write_atomically
+from repairgym.harness.hidden_tests import Suite, run_hidden_tests, run_to_the_end
+from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.test_run import TestRun
+from repairgym.languages.python.pytest_runner import in_sandbox_file
+from repairgym.languages.python.test_names import file_of
+from repairgym.sandbox.guest.wire import RUN_DIR
+from repairgym.sandbox.protocol import Backend, Limits, Sandbox, SandboxCrashed
+
+log = logging.getLogger(__name__)
+
+QUICKLY = ("--assert=plain", "--tb=no")
+"""For runs in which only passing or failing matters."""
+_FOLDER = f"{RUN_DIR}/coverage"
+_TESTS_AT_ONCE = 1024
+
+TestSet = Annotated[
+    int, BeforeValidator(lambda x: int(x, 16) if isinstance(x, str) else x), PlainSerializer(hex)
+]
+"""Bit n stands for the survey's test n."""
+
+
+class SurveyedTest(BaseModel):
+    id: str
+    seconds: float
+    definitions: tuple[tuple[str, str], ...]
+    """Each file and qualified name that defines it. A doctest has none."""
+    steady: bool
+    """It passed forwards, backwards and as graded. No other test is ever listed in a task."""
+
+
+class Survey(BaseModel):
+    repairgym_format: Literal[1] = 1
+    key: str
+    tests: tuple[SurveyedTest, ...]
+    """Those that passed the first run, in its order."""
+    lines: dict[str, dict[int, TestSet]]
+    """By file and by a statement's first line: the tests that may depend on it."""
+
+    def covering(self, path: str, line: int) -> int:
+        return self.lines.get(path, {}).get(line, 0)
+
+    def members(self, tests: int) -> list[SurveyedTest]:
+        return [test for test, bit in zip(self.tests, bin(tests)[:1:-1], strict=False) if bit == "1"]
+
+
+def survey_tests(prepared: PreparedTask, sources: Sequence[str], backend: Backend, file: Path) -> Survey:
+    """Kept in `file`, so that a resumed run places the same bugs. Raises BuildError if no test passes."""
+    key = content_key(prepared.image.id, prepared.test_args, sources)
+    with suppress(OSError, ValidationError):
+        if (stored := Survey.model_validate_json(file.read_bytes())).key == key:
+            return stored
+    log.info("Running the tests, to see what each covers")
+    record = partial(_record, prepared, sources, backend)
+    threads = ThreadPoolExecutor(1)
+    try:
+        pending = threads.submit(record, "--repairgym-backwards")
+        forwards = record()
+        passed = [name for name in forwards.tests if forwards.run.result_of(name).passed]
+        graded = _as_graded(prepared, backend, passed) if passed else forwards.run
+        backwards = wait_for(pending)
+    finally:
+        threads.shutdown(wait=False)
+    steady = {x for x in passed if backwards.run.result_of(x).passed and graded.result_of(x).passed}
+    if not (steady and graded.ran):
+        raise BuildError(f"No test passes every time that it runs. The run ended:\n{graded.ending}")
+    tests = tuple(
+        SurveyedTest(id=x, seconds=seconds, definitions=definitions, steady=x in steady)
+        for x in passed
+        for seconds, definitions, _ in [forwards.tests[x]]
+    )
+    found = Survey(key=key, tests=tests, lines=_lines(passed, steady, forwards, backwards))
+    write_atomically(file, found.model_dump_json())
+    return found
+
+
+def add_plugin(sandbox: Sandbox, name: str) -> tuple[str, str]:
+    """Install one of `in_sandbox` for the sandbox's interpreter. Gives pytest's arguments for it."""
+    module = f"_repairgym_{name}"
+    sandbox.write(f"{RUN_DIR}/{module}.py", in_sandbox_file(f"{name}.py"))
+    packages = "$(python -c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))')"
+    _must_run(sandbox, f'cp {RUN_DIR}/{module}.py "{packages}"')
+    return "-p", module
+
+
+def _must_run(sandbox: Sandbox, command: str) -> None:
+    if (result := sandbox.run(command, timeout=Limits().grading_seconds)).exit_code:
+        raise BuildError(f"`{command}` failed:\n{result.output}")
+
+
+def _as_graded(prepared: PreparedTask, backend: Backend, names: Iterable[str]) -> TestRun:
+    names = tuple(names)
+    suite = Suite(tuple(dict.fromkeys(map(file_of, names))), names, (*prepared.test_args, "--tb=no"))
+    return run_hidden_tests(backend, prepared.image, Limits(), {}, suite)
+
+
+@dataclass(frozen=True)
+class _Recording:
+    run: TestRun
+    places: list[tuple[str, int]]
+    tests: dict[str, tuple[float, tuple[tuple[str, str], ...], str]]
+    """Each with its seconds, its definitions, and a packed byte for each of the places."""
+    imports: list[str]
+    """The packed bytes of what ran outside any test."""
+
+    def columns(self, packed: Sequence[str | None]) -> list[int]:
+        """For each place, the set of rows that ran it."""
+        width, digits = len(self.places), bytes.maketrans(b"\0\1", b"01")
+        sets = [0] * width
+        for first in range(0, len(packed), _TESTS_AT_ONCE):
+            rows = packed[first : first + _TESTS_AT_ONCE]
+            table = b"".join(zlib.decompress(base64.b64decode(x)) if x else bytes(width) for x in rows)
+            for place in range(width):
+                sets[place] |= int(table[place::width].translate(digits)[::-1], 2) << first
+        return sets
+
+
+def _record(prepared: PreparedTask, sources: Sequence[str], backend: Backend, *options: str) -> _Recording:
+    limits, run = Limits(), TestRun()
+    try:
+        with closing(backend.start(prepared.image, limits)) as sandbox:
+            plugin = add_plugin(sandbox, "coverage_recorder")
+            sandbox.write(f"{_FOLDER}/sources.json", json.dumps(sources).encode())
+            sandbox.write(f"{_FOLDER}/tests.jsonl", b"")
+            _must_run(sandbox, f"python {RUN_DIR}/{plugin[1]}.py")
+            suite = Suite(args=(*prepared.test_args, *plugin, *options, "--assert=plain"))
+            run_to_the_end(sandbox, suite, limits, time.monotonic() + limits.grading_seconds, run)
+            places = json.loads(sandbox.read(f"{_FOLDER}/places.json"))
+            rows = [json.loads(line) for line in sandbox.read(f"{_FOLDER}/tests.jsonl").split(b"\n")[:-1]]
+    except (OSError, SandboxCrashed, ValueError) as error:
+        raise BuildError(f"The tests could not run to their end: {error}\n{run.ending}") from error
+    tests = {name: (seconds, tuple(map(tuple, found)), hits) for name, seconds, found, hits in rows if name}
+    return _Recording(run, places, tests, [hits for name, *_, hits in rows if not name])
+
+
+def _lines(
+    names: Sequence[str], steady: Collection[str], forwards: _Recording, backwards: _Recording
+) -> dict[str, dict[int, int]]:
+    """What runs on import, or for whichever test comes first, as a cache is filled, counts for every test."""
+    one_way, other_way = (
+        run.columns([run.tests[x][2] if x in run.tests else None for x in names])
+        for run in (forwards, backwards)
+    )
+    comparable = sum(1 << at for at, name in enumerate(names) if name in steady)
+    lines: dict[str, dict[int, int]] = {}
+    columns = zip(forwards.places, one_way, other_way, forwards.columns(forwards.imports), strict=True)
+    for (path, line), first, second, imported in columns:
+        if imported or (first ^ second) & comparable:
+            first = (1 << len(names)) - 1
+        if first & comparable:
+            lines.setdefault(path, {})[line] = first
+    return lines

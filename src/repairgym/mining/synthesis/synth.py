@@ -1,0 +1,150 @@
+"""`synth`: tasks from bugs that are put into a project's working code."""
+
+import logging
+import os
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack, closing
+from itertools import chain, zip_longest
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from repairgym.agents.asking import Asker
+from repairgym.agents.config import EpisodeConfig
+from repairgym.errors import BuildError, InputError
+from repairgym.harness.grading import RULES_VERSION
+from repairgym.harness.prepare import PreparedTask, prepare
+from repairgym.languages.python import mutations
+from repairgym.languages.python.mutations import Mutation
+from repairgym.mining.factory import Factory
+from repairgym.mining.funnel import Funnel, Outcome
+from repairgym.mining.journal import beside
+from repairgym.mining.recipes import RecipeSource, read_recipe, read_snapshot, unbuildable
+from repairgym.mining.source import read_source
+from repairgym.mining.statements import Writer
+from repairgym.mining.synthesis import model_bugs
+from repairgym.mining.synthesis.batches import COMBINED, STAGES, Batch, TryBatch
+from repairgym.mining.synthesis.hiding import Hider
+from repairgym.mining.synthesis.placement import covered_files, place_mutations, source_files, spread
+from repairgym.mining.synthesis.survey import Survey, survey_tests
+from repairgym.patches.changes import Tree
+from repairgym.sandbox.backends import check_backend, get_backend
+from repairgym.sandbox.protocol import Backend
+from repairgym.task import Task
+
+if TYPE_CHECKING:
+    from repairgym.agents.policy import Policy
+
+log = logging.getLogger(__name__)
+
+KINDS = (*mutations.KINDS, model_bugs.KIND, COMBINED)
+_SYNTHESIS_VERSION = 1
+"""Part of the journal's keys. Raise it when the same bug could have another outcome."""
+_BATCH, _MODEL_BATCH = 12, 4
+
+
+def synth(
+    source: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    limit: int | None = None,
+    seed: int = 0,
+    kinds: Iterable[str] | None = None,
+    recipe: RecipeSource = None,
+    policy: "str | Policy | None" = None,
+    base_url: str | None = None,
+    backend: str | Backend = "auto",
+    workers: int | None = None,
+    executor: str = "local",
+    on_result: Callable[[Outcome], object] | None = None,
+) -> Funnel:
+    """Write validated tasks to `out` as JSON Lines, each with a bug put into `source`. The same call resumes.
+
+    `source` is a git repository at its latest commit (a path, a URL or GitHub's `owner/name`) or
+    `pypi:NAME==VERSION`. `seed` decides the order of the bugs, and `kinds` which are made. A `policy` writes
+    bugs too, and the statements.
+    """
+    check_backend(backend)
+    chosen = _checked_kinds(kinds, policy)
+    if not isinstance(seed, int):
+        raise InputError(f"seed is {seed!r}. Give a whole number.")
+    given, writer = read_recipe(recipe), Writer(policy=policy, base_url=base_url)
+    snapshot = read_source(source).snapshot_task(given)
+    inputs = (snapshot.model_dump_json(exclude_unset=True), seed, chosen, writer.describe())
+    factory = Factory(
+        out,
+        settings=("synth", _SYNTHESIS_VERSION, RULES_VERSION, inputs),
+        stages=STAGES,
+        limit=limit,
+        workers=workers,
+        executor=executor,
+        on_result=on_result,
+    )
+    with factory, closing(writer), ExitStack() as stack:
+        asker = None
+        if policy is not None and model_bugs.KIND in chosen:
+            config = EpisodeConfig.load(base_url=base_url, temperature=1.0, max_new_tokens=4096)
+            asker = stack.enter_context(Asker(policy, config))
+        prepared, survey = _surveyed(snapshot, backend, factory.out)
+        batches = plan(prepared.baseline, survey, chosen, seed)
+        if not batches:
+            raise InputError(
+                f"{snapshot.repo}: its tests run no code in which such a bug could go. They must call "
+                "Python functions that lie outside the test folders."
+            )
+        hider = Hider.of(prepared.baseline, survey)
+        factory.run(
+            TryBatch(snapshot, backend, survey, hider, writer, asker, seed, COMBINED in chosen), batches
+        )
+    return factory.funnel
+
+
+def _checked_kinds(kinds: Iterable[str] | None, policy: object) -> list[str]:
+    if kinds is None:
+        return [kind for kind in KINDS if kind != model_bugs.KIND or policy is not None]
+    named = {kinds} if isinstance(kinds, str) else set(kinds)
+    if unknown := named - set(KINDS):
+        raise InputError(f"There is no kind of bug {min(map(str, unknown))!r}. Use {', '.join(KINDS)}.")
+    if not named - {COMBINED}:
+        raise InputError(
+            f"There is no kind of bug to make or to combine. Add some of {', '.join(KINDS[:-1])}."
+        )
+    if model_bugs.KIND in named and policy is None:
+        raise InputError("Only a model writes bugs of the kind `model`. Add --policy, such as openai:MODEL.")
+    return [kind for kind in KINDS if kind in named]
+
+
+def _surveyed(snapshot: Task, backend: str | Backend, out: Path) -> tuple[PreparedTask, Survey]:
+    try:
+        prepared = prepare(snapshot, backend)
+        sources = source_files(prepared)
+        return prepared, survey_tests(prepared, sources, get_backend(backend), beside(out, "survey.json"))
+    except BuildError as error:
+        files = read_snapshot(snapshot, backend).files
+        if not any(path.endswith(".py") and "test" in path.lower() for path in files):
+            raise InputError(
+                f"{snapshot.repo} has no Python tests, so nothing could reveal a bug. Give a project that has "
+                "some. If a release leaves them out, give its git repository."
+            ) from None
+        raise unbuildable(snapshot, str(error), out, backend) from None
+
+
+def plan(files: Tree, survey: Survey, kinds: Collection[str], seed: int) -> list[Batch]:
+    """Every batch in order. A model's take turns with the others."""
+    placed, unreached = place_mutations(files, survey, kinds, seed)
+    log.info("The tests reach %d mutations, and miss %d more in the same files", len(placed), unreached)
+    written = []
+    if model_bugs.KIND in kinds:
+        found = (x for path in covered_files(survey) for x in model_bugs.functions_in(path, files[path].data))
+        functions = spread([x for x in found if survey.covering(x.path, x.line)], survey, seed)
+        slips, groups = model_bugs.SLIPS, _groups(functions, _MODEL_BATCH)
+        written = [
+            Batch(group, slips[(turn + at) % len(slips)])
+            for turn in range(len(slips))
+            for at, group in enumerate(groups)
+        ]
+    both = zip_longest(written, map(Batch, _groups(placed, _BATCH)))
+    return [batch for batch in chain.from_iterable(both) if batch]
+
+
+def _groups(items: Sequence[Mutation], size: int) -> list[tuple[Mutation, ...]]:
+    return [tuple(items[start : start + size]) for start in range(0, len(items), size)]
