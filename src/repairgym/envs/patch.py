@@ -8,7 +8,8 @@ from repairgym.envs.base import StepResult, TaskEnv
 from repairgym.errors import InputError, PatchError
 from repairgym.harness.grading import Grader
 from repairgym.harness.prepare import prepare, require_tests
-from repairgym.harness.rewards import Reward
+from repairgym.harness.rewards import Reward, reward_of
+from repairgym.harness.unbuilt import unbuilt
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import apply_edits
 from repairgym.sandbox.protocol import Backend, Limits
@@ -64,17 +65,22 @@ class PatchEnv(TaskEnv):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
-        require_tests(task := self._choose_task(seed, options))
-        prepared = prepare(task, self._grader.backend)
+        task = self._choose_task(seed, options)
+        reward_of(task, self._grader.reward)  # A reward that cannot be had is refused before any reply.
+        if not task.similarity_only:
+            require_tests(task)
+        prepared = unbuilt(task) if task.similarity_only else prepare(task, self._grader.backend)
         if not prepared.reference:
-            raise InputError(
-                f"{prepared.task.instance_id}: `patch` is empty. Patch-v0 shows the files that it edits."
-            )
+            raise InputError(f"{task.instance_id}: `patch` is empty. Patch-v0 shows the files that it edits.")
         parts = [f"<issue>\n{prepared.task.problem_statement.strip()}\n</issue>"]
-        for change in prepared.reference:
-            if change.old and b"\0" not in change.old.data:
-                text = change.old.data.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n")
-                parts.append(f"### {change.path}\n<file>\n{text}\n</file>")
+        if task.similarity_only:
+            parts.append("Not every file below needs to change.")
+        for path in (
+            sorted(prepared.baseline) if task.similarity_only else (x.path for x in prepared.reference)
+        ):
+            if (blob := prepared.baseline.get(path)) and b"\0" not in blob.data:
+                text = blob.data.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n")
+                parts.append(f"### {path}\n<file>\n{text}\n</file>")
         self._prepared = prepared
         return self._begin(prepared.task, "\n\n".join(parts))
 

@@ -11,8 +11,9 @@ from repairgym.harness.examiner import Examiner, Runner, runners_for
 from repairgym.harness.judging import failing_tests, listed_tests
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.harness.protection import GradedFiles, files_to_grade
-from repairgym.harness.rewards import Reward, check_reward, reward_for
+from repairgym.harness.rewards import Reward, check_reward, reward_for, reward_of
 from repairgym.harness.test_run import TestRun
+from repairgym.harness.unbuilt import UnbuiltTask
 from repairgym.languages.syntax import only_comments_differ
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import FileChange
@@ -78,8 +79,7 @@ class Grader:
                 )
             logs.require_swebench("`--rules swebench`")
 
-    def grade(self, prepared: PreparedTask, patch: str) -> Verdict:
-        examiner = Examiner(prepared, self.backend, self.limits, self.cache)
+    def grade(self, prepared: PreparedTask | UnbuiltTask, patch: str) -> Verdict:
         changes: Sequence[FileChange] = ()
         mended: tuple[str, ...] = ()
         try:
@@ -88,11 +88,15 @@ class Grader:
             verdict = Verdict(prepared.task.instance_id, "empty_patch", "", "The patch changes nothing.")
         except PatchError as error:
             verdict = Verdict(prepared.task.instance_id, "patch_failed", "", str(error))
-        if self.rules == "swebench" and patch.strip():
-            verdict = _by_swebench(examiner, patch)
+        if isinstance(prepared, UnbuiltTask):
+            if changes:
+                verdict = replace(verdict, outcome="untested", reason="The task has no tests.", mended=mended)
+        elif self.rules == "swebench" and patch.strip():
+            verdict = _by_swebench(self._examiner(prepared), patch)
         elif changes:
             files = files_to_grade(prepared, changes)
-            verdict = replace(self._strictly(examiner, files), dropped_edits=files.dropped, mended=mended)
+            verdict = self._strictly(self._examiner(prepared), files)
+            verdict = replace(verdict, dropped_edits=files.dropped, mended=mended)
         if verdict.outcome not in ("empty_patch", "patch_failed"):
             verdict = replace(
                 verdict,
@@ -100,10 +104,14 @@ class Grader:
                 # Where a comment is the fix, as a pragma can be, it earns its reward.
                 cosmetic=_is_cosmetic(changes) and not _is_cosmetic(prepared.reference),
             )
-        return self.rewarded(replace(verdict, patch=patch, rules=self.rules))
+        verdict = replace(verdict, patch=patch, rules=self.rules)
+        return replace(verdict, reward=reward_for(verdict, reward_of(prepared.task, self.reward)))
 
     def rewarded(self, verdict: Verdict) -> Verdict:
         return replace(verdict, reward=reward_for(verdict, self.reward))
+
+    def _examiner(self, prepared: PreparedTask) -> Examiner:
+        return Examiner(prepared, self.backend, self.limits, self.cache)
 
     def _strictly(self, examiner: Examiner, files: GradedFiles) -> Verdict:
         task = examiner.prepared.task

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from numbers import Real
 
 from repairgym.errors import InputError
+from repairgym.task import Task
 from repairgym.verdict import Verdict
 
 Reward = Mapping[str, float] | Callable[[Verdict], float]
@@ -25,6 +26,18 @@ def check_reward(reward: Reward | None) -> None:
         raise InputError(
             f"reward is {reward!r}. Give weights such as {DEFAULT_WEIGHTS}, or a function of the Verdict."
         )
+
+
+def reward_of(task: Task, reward: Reward | None) -> Reward | None:
+    """The reward that applies to `task`, where the user asked for `reward`."""
+    if not task.similarity_only or callable(reward):
+        return reward
+    if reward and reward.get("resolved"):
+        raise InputError(
+            f"{task.instance_id}: the reward weighs `resolved`, but this task is similarity-only and has "
+            'no tests. Leave the reward out, or give {"similarity": 1}.'
+        )
+    return reward or {"similarity": 1.0}
 
 
 def reward_for(verdict: Verdict, reward: Reward | None) -> float:

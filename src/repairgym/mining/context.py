@@ -5,9 +5,11 @@ import posixpath
 import re
 from collections.abc import Sequence
 
+from repairgym.errors import PatchError
 from repairgym.languages.python import conventions
 from repairgym.mining.statements.evidence import Rejected, text_of, words
 from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
+from repairgym.patches.edits import write_edits
 from repairgym.task import ContextFile
 
 MAX_CHARACTERS = 100_000
@@ -19,10 +21,13 @@ _IMPORT = re.compile(r"^\s*(?:from|import|use|#include)\b.*", re.M)
 
 def choose_context(files: Tree, fix: Sequence[FileChange]) -> tuple[ContextFile, ...]:
     """The files that `fix` edits and two to four related ones, sorted by path. Raises `Rejected`."""
+    try:
+        write_edits(fix)
+    except PatchError as error:
+        raise Rejected("search/replace edits cannot make the fix", str(error)) from None
     for change in fix:
-        sides = [blob for blob in (change.old, change.new) if blob]
-        if not (change.new and all(map(_is_text, sides)) and len({blob.mode for blob in sides}) == 1):
-            raise Rejected("search/replace edits cannot make the fix", change.path)
+        if change.old and not _is_text(change.old):
+            raise Rejected("a file to edit is not UTF-8", change.path)
     chosen = {change.path: change.old.data.decode() for change in fix if change.old}
     room = MAX_CHARACTERS - sum(map(len, chosen.values()))
     if room < 0:
