@@ -9,7 +9,7 @@ import typer
 import repairgym
 from repairgym.cli import display, options
 
-app = options.group("Look at tasks, and convert them.")
+app = options.group("Look at tasks, rate their difficulty, and convert them.")
 
 
 @app.command("list")
@@ -39,11 +39,42 @@ def show_task(
     print(json.dumps(task.model_dump(exclude_none=True), indent=2, default=plain_value))
 
 
+@app.command("rate")
+def rate_tasks(
+    tasks: options.Tasks,
+    out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
+    run: Annotated[
+        list[Path] | None, typer.Option(help="A rollout's folder; repeat it to pool several.", metavar="DIR")
+    ] = None,
+    min_rate: Annotated[float | None, typer.Option(help="Drop tasks solved less often, from 0 to 1.")] = None,
+    max_rate: Annotated[float | None, typer.Option(help="Drop tasks solved more often, from 0 to 1.")] = None,
+    min_attempts: Annotated[int | None, typer.Option(help="Drop tasks with fewer episodes.", min=1)] = None,
+    split: options.Split = None,
+    ids: options.Ids = None,
+    limit: options.Limit = None,
+    shard: options.Shard = None,
+) -> None:
+    """Attach each task's solve rate from rollouts, and filter by it."""
+    selected = options.select_tasks(tasks, split, ids, limit, shard)
+    kept = repairgym.rate_tasks(
+        selected, run or (), min_rate=min_rate, max_rate=max_rate, min_attempts=min_attempts, out=out
+    )
+    rates = [task.solve_rate for task in kept if task.solve_rate is not None]
+    never, always = rates.count(0), rates.count(1)
+    display.say(
+        f"Wrote {len(kept)} of {len(selected)} tasks to {out}: "
+        f"{never} never solved, {len(rates) - never - always} sometimes, {always} always."
+    )
+
+
 @app.command("convert")
 def convert_tasks(
     tasks: options.Tasks,
-    format: Annotated[str, typer.Option(help="swebench (5.x rows), harbor (a folder a task) or repairgym.")],
-    out: Annotated[Path, typer.Option(help="The JSON Lines file to write, or for harbor a folder.")],
+    format: Annotated[
+        str,
+        typer.Option(help="swebench (5.x rows), harbor (a folder a task), verl (Parquet rows) or repairgym."),
+    ],
+    out: Annotated[Path, typer.Option(help="The file to write, or for harbor a folder.")],
     backend: options.Backend = "auto",
     workers: options.Workers = None,
     split: options.Split = None,
