@@ -56,7 +56,8 @@ def linked_issues(message: str, project: str, issues: dict[tuple[str, int], Issu
     # A clone's folder and a fork have other names than the export, so one repository's export is trusted.
     by_name = [repo for repo in repos if repo.rpartition("/")[2] == project.rpartition("/")[2]]
     own = project if project in repos else min(by_name or repos) if len(by_name or repos) == 1 else ""
-    closed, mentioned = [], []
+    closed: list[Issue] = []
+    mentioned: list[Issue] = []
     closes_any = False
     for repo, number, closes in _references(message):
         is_ours = repo in ("", own, project) or (not own and repo.rpartition("/")[2] == project)

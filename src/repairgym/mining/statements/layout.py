@@ -2,20 +2,19 @@
 
 import ast
 import copy
+import re
 from collections.abc import Sequence
-
-from repairgym.mining.statements.sources import Function
 
 _WIDTH = 100
 _STEP = "    "
 
 
-def as_code(statements: Sequence[ast.stmt], depth: int = 0) -> list[str]:
-    """The text of each statement, laid out for `depth` levels of indentation but with none of its own."""
-    return [ast.unparse(ast.fix_missing_locations(_laid_out(copy.deepcopy(x), depth))) for x in statements]
+def as_code(statements: Sequence[ast.stmt]) -> list[str]:
+    texts = (ast.unparse(ast.fix_missing_locations(_laid_out(copy.deepcopy(x), 0))) for x in statements)
+    return [re.sub(r"^( *class .*:\n)\n", r"\1", text, flags=re.M) for text in texts]
 
 
-def verbatim(text: str) -> ast.expr:
+def _verbatim(text: str) -> ast.expr:
     """A node that unparses as `text`."""
     return ast.Name(text, ast.Load())
 
@@ -32,18 +31,27 @@ def _laid_out(statement: ast.stmt, depth: int) -> ast.stmt:
                 test.left, test.comparators = _broken(left, depth, half), [_broken(right, depth, half)]
         case ast.Assign() | ast.Expr() | ast.Return() if statement.value:
             statement.value = _broken(statement.value, depth, _WIDTH - 4 * depth - 12)
-    if isinstance(statement, Function):  # They would only call for more imports.
-        statement.returns = None
     return statement
 
 
 def _broken(node: ast.expr, depth: int, room: int) -> ast.expr:
-    return node if len(ast.unparse(node)) <= room else verbatim(_lines(node, depth, room))
+    return node if _fits(node, room) else _verbatim(_lines(node, depth, room))
+
+
+def _fits(node: ast.expr, room: int) -> bool:
+    """Rows of text that their author set one below the other stay so."""
+    for rows in (x.elts for x in ast.walk(node) if isinstance(x, ast.List)):
+        starts = {
+            getattr(x, "lineno", 0) for x in rows if isinstance(x, ast.Constant) and isinstance(x.value, str)
+        }
+        if len(starts) == len(rows) > 2:
+            return False
+    return len(ast.unparse(node)) <= room
 
 
 def _lines(node: ast.expr, depth: int, room: int) -> str:
     flat = ast.unparse(node)
-    if len(flat) <= room:
+    if _fits(node, room):
         return flat
 
     def inner(item: ast.expr) -> str:
@@ -58,6 +66,8 @@ def _lines(node: ast.expr, depth: int, room: int) -> str:
             pairs = zip(keys, values, strict=True)
             items = [(f"{ast.unparse(key)}: " if key else "**") + inner(value) for key, value in pairs]
             opening, closing, comma = "{", "}", ","
+        case ast.Call(func=function, args=[ast.List() | ast.Dict() as only], keywords=[]):
+            return f"{ast.unparse(ast.Call(function, [], []))[:-1]}{_lines(only, depth, 0)})"
         case ast.Call(func=function, args=arguments, keywords=keywords) if arguments or keywords:
             items = [*map(inner, arguments)]
             items += [(f"{x.arg}=" if x.arg else "**") + inner(x.value) for x in keywords]

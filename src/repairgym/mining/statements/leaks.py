@@ -26,8 +26,8 @@ def leaked_lines(statement: str, fix: Sequence[FileChange], tests: Sequence[File
     """
     known = _spelled("\n".join(text_of(change.new) for change in tests))
     new = {key: line for key, line in _only_in(fix, "new").items() if key not in known}
-    said = _spelled(statement)
-    quoted = [key for key in new if key in said]
+    said, old = _spelled(statement), _only_in(fix, "old")
+    quoted = [key for key in new if key in said and key in _without(said, [x for x in old if key in x])]
     gives_away = len(quoted) >= _MANY_LINES or 2 * sum(map(len, quoted)) >= sum(map(len, new))
     return [new[key] for key in quoted] if gives_away else []
 
@@ -48,6 +48,13 @@ def objection(statement: str, evidence: Evidence) -> str | None:
             if re.search(rf"""{re.escape(change.path)}(:|"?,? line )\d""", statement):
                 return f"it points to a line of {change.path}"
     return None
+
+
+def _without(said: str, lines: Sequence[str]) -> str:
+    """A user may quote the faulty line, and a line of the fix may be a piece of it."""
+    for line in lines:
+        said = said.replace(line, " ")
+    return said
 
 
 def _only_in(fix: Sequence[FileChange], side: str) -> dict[str, str]:

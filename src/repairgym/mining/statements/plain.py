@@ -52,10 +52,22 @@ def _expects(manager: ast.expr) -> bool:
     return last_name(manager).lower().startswith(("raises", "warns", "assert", "deprecated_call"))
 
 
-def plain(statement: ast.stmt, path: str, member: Callable[[str], str | None]) -> list[ast.stmt]:
-    """A copy, from the file at `path`. `member` gives the variable that stands for an attribute of `self`."""
+def plain(
+    statement: ast.stmt,
+    path: str,
+    member: Callable[[str], str | None] = lambda _: None,
+    is_equality: Callable[[str], bool] = lambda _: False,
+) -> list[ast.stmt]:
+    """A copy of a statement from the file at `path`.
+
+    `member` gives the variable that stands for an attribute of `self`, and `is_equality` says which
+    functions are just `assertEqual`.
+    """
+    # A test's docstring often tells of the fix. Those of its helpers may be what is tested.
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
+        return []
     holder = ast.Module([copy.deepcopy(statement)], [])
-    _Plain(path, member).visit(holder)
+    _Plain(path, member, is_equality).visit(holder)
     return holder.body
 
 
@@ -68,8 +80,10 @@ class _Fill(ast.NodeTransformer):
 
 
 class _Plain(ast.NodeTransformer):
-    def __init__(self, path: str, member: Callable[[str], str | None]) -> None:
-        self._path, self._member = path, member
+    def __init__(
+        self, path: str, member: Callable[[str], str | None], is_equality: Callable[[str], bool]
+    ) -> None:
+        self._path, self._member, self._is_equality = path, member, is_equality
         self._in_method = False
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
@@ -108,12 +122,12 @@ class _Plain(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> Any:
         call, name = node.value, dotted(node.value)
-        if isinstance(call, ast.Constant):  # A docstring tells of the test, and often of the fix.
-            return None
         if not isinstance(call, ast.Call) or self._in_method:
             return self.generic_visit(node)
         if name in _DROPPED or (isinstance(call.func, ast.Attribute) and dotted(call.func.value) == "super"):
             return None
+        if not call.keywords and self._is_equality(name):
+            name = "self.assertEqual"
         if (form := _FORMS.get(name)) and not any(isinstance(x, ast.Starred) for x in call.args):
             slots = [x for x in ast.walk(form) if isinstance(x, ast.Constant) and x.value is not None]
             if len(call.args) >= len(slots):

@@ -5,7 +5,6 @@ import builtins
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
-from repairgym.mining.statements.layout import as_code
 from repairgym.mining.statements.plain import plain
 from repairgym.mining.statements.sources import Function, Module, Sources, bound, bound_name, used
 
@@ -35,17 +34,22 @@ class Preamble:
             elif not hasattr(builtins, name) and not any(self._by_star(x, name) for x in modules):
                 self.undefined.add(name)
 
-    def code(self) -> list[str]:
-        """Blocks, to stand a blank line apart."""
-        lines = [(name, f"import {name}") for name in sorted(self._imports.get("", ()))]
+    def imports(self, code: str) -> str:
+        """For `code`, which holds the definitions too."""
+        whole = self._imports.get("", set())
+        # A test file imports submodules for its other tests, and their names could point to the fix.
+        spare = {x for x in whole if x.partition(".")[0] in whole - {x} and " " not in x and x not in code}
+        lines = [(name, f"import {name}") for name in sorted(whole - spare)]
         for module, names in sorted(self._imports.items()):
             if module and (listed := sorted(names - {"*"})):
                 lines.append((module, f"from {module} import {', '.join(listed)}"))
             if "*" in names:
                 lines.append((module, f"from {module} import *"))
         lines.sort(key=lambda x: x[0].partition(".")[0].partition(" ")[0] not in sys.stdlib_module_names)
-        definitions = as_code([each for group in self._definitions.values() for each in group])
-        return [*filter(None, ["\n".join(line for _, line in lines)]), *definitions]
+        return "\n".join(line for _, line in sorted(lines, key=lambda x: x[0] != "__future__"))
+
+    def definitions(self) -> list[ast.stmt]:
+        return [each for group in self._definitions.values() for each in group]
 
     def _take(self, module: Module, name: str) -> None:
         if (module, name) in self._seen:
@@ -57,7 +61,7 @@ class Preamble:
                     if bound_name(alias) == name:
                         self._follow(module, statement, alias)
             elif statement not in self._definitions:
-                copies = plain(statement, module.path, lambda _: None)
+                copies = plain(statement, module.path)
                 self.provide(set[str]().union(*map(used, copies)), [module])
                 self._definitions[statement] = copies
                 self.defined |= bound(statement)

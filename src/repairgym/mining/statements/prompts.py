@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from repairgym.languages.python import conventions
-from repairgym.mining.statements.evidence import Evidence, text_of, words
-from repairgym.mining.statements.report import fenced
-from repairgym.mining.statements.symptoms import read_symptom
+from repairgym.mining.statements.evidence import Evidence, Rejected, text_of, words
+from repairgym.mining.statements.report import fenced, write_report
 from repairgym.patches.diff import write_diff
 
 _MAX_FAILURES = 5
@@ -40,10 +40,11 @@ def issue_prompt(evidence: Evidence, new_names: Sequence[str]) -> str:
     parts = [_ISSUE.format(project=evidence.project, names=names), *_the_change(evidence)]
     if evidence.tests and not evidence.injected:
         parts.append(_part("The change to the tests", write_diff(evidence.tests), 8000, "diff"))
+    elif evidence.failures:  # These tests are old and many, so a few reproducers stand for them.
+        with suppress(Rejected):
+            parts.append(_part("How the bug shows", write_report(evidence, new_names), 8000))
     for test_id, output in sorted(evidence.failures.items(), key=lambda x: (len(x[1]), x))[:_MAX_FAILURES]:
-        # An injected bug's tests are old and many, so only their output shows them.
-        shown = output if evidence.injected else read_symptom(output, ()).text or output
-        parts.append(_part(f"What {test_id} gives before the change", shown, 2500))
+        parts.append(_part(f"What {test_id} gives before the change", output, 2000))
     return "\n\n".join(parts)
 
 

@@ -12,7 +12,7 @@ from repairgym.mining.statements.evidence import Evidence, Rejected, text_of, wo
 from repairgym.mining.statements.leaks import objection
 from repairgym.mining.statements.reproducer import Reproducer, cut_reproducer
 from repairgym.mining.statements.scenario import find_test
-from repairgym.mining.statements.sources import Sources, dotted
+from repairgym.mining.statements.sources import Sources, used
 from repairgym.mining.statements.symptoms import Symptom, read_symptom
 
 LEAKS = "the statement leaks the fix"
@@ -59,7 +59,7 @@ def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
     first, *others = candidates
     report, chosen = f"{_title(first, evidence)}\n\n{_section(first, evidence)}", [first]
     for example in others:
-        section = _section(example, evidence, "It also shows here")
+        section = _section(example, evidence, chosen)
         adds_name = (set(new_names) - words(report)) & words(example.reproducer.code)
         fits = len(chosen) < _MAX_EXAMPLES - evidence.injected and len(report + section) < _SHORT_REPORT
         is_telling = example.rank[:4] <= first.rank[:4] and _differs(example, chosen, evidence.injected)
@@ -152,9 +152,15 @@ def _expected_error(example: _Example) -> str:
     return found[1] or found[2] if found else ""
 
 
-def _section(example: _Example, evidence: Evidence, lead: str = "To reproduce") -> str:
-    reproducer = example.reproducer
-    parts = [f"{lead}{' (run with pytest)' * reproducer.needs_pytest}:", fenced(reproducer.code, "python")]
+def _section(example: _Example, evidence: Evidence, earlier: Sequence[_Example] = ()) -> str:
+    reproducer, code = example.reproducer, example.reproducer.code
+    lead = "Another case" if earlier else "To reproduce"
+    for helper in reproducer.helpers:
+        if "\n" in helper and any(helper in other.reproducer.helpers for other in earlier):
+            code, lead = code.replace(f"{helper}\n\n", "", 1), "Another case, with the definitions above"
+    case = f"; the case `{reproducer.case}` fails" if reproducer.case else ""
+    how = f" (run with pytest{case})" if reproducer.needs_pytest else ""
+    parts = [f"{lead}{how}:", fenced(code, "python")]
     for change in evidence.tests:
         stem = posixpath.splitext(posixpath.basename(change.path))[0]
         is_data = not change.path.endswith(".py") and not conventions.is_hook(change.path)
@@ -171,7 +177,7 @@ def _outcome(example: _Example) -> list[str]:
     if expected := _expected_error(example):
         return [f"Expected `{expected}`, but nothing is raised."]
     if not symptom.is_wrong_result:
-        return ["Expected no such error, but got:", fenced(symptom.text)]
+        return ["It should run without an error, but it raises:", fenced(symptom.text)]
     match failing, symptom.compared():
         case ast.Assert(test=ast.Compare(left=left, comparators=[right])), (str(actual), str(wanted)):
             if _looks_expected(left) and not _looks_expected(right):
@@ -182,14 +188,14 @@ def _outcome(example: _Example) -> list[str]:
                 if len(actual + wanted) <= 60:
                     return [f"Expected {what} to be `{wanted}`, but it is `{actual}`."]
                 return [f"Expected {what} to be:", fenced(wanted), "But it is:", fenced(actual)]
-    if symptom.text.startswith("Expected"):
-        return [fenced(symptom.text)]
-    return ["Expected the check to hold, but got:", fenced(symptom.text)]
+    if (text := symptom.text.removeprefix("AssertionError\n")).startswith("Expected"):
+        return [fenced(text)]
+    return ["The assertion should hold, but it fails:", fenced(symptom.text)]
 
 
 def _looks_expected(node: ast.expr) -> bool:
-    is_named = isinstance(node, ast.Name) and re.search(r"expect|want|^exp$", dotted(node), re.I)
-    return bool(is_named) or not any(isinstance(x, ast.Name) for x in ast.walk(node))
+    names = used(node)
+    return not names or any(re.search(r"expect|want|^exp$", name, re.I) for name in names)
 
 
 def _anonymous(text: str, evidence: Evidence) -> str:

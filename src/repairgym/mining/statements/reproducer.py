@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import re
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,12 @@ from repairgym.mining.statements.preamble import Preamble
 from repairgym.mining.statements.scenario import Scenario, find_test, leaves
 from repairgym.mining.statements.slicing import needed_steps
 from repairgym.mining.statements.sources import Function, Sources, bound, dotted, used
-from repairgym.mining.statements.symptoms import failing_line, shown_arguments
+from repairgym.mining.statements.symptoms import failing_line
 
 _FURTHER_ASSERTIONS = 3
 _MARK = "  # <- fails here"
+_RECORDERS = {"capsys", "capsysbinary", "capfd", "capfdbinary", "caplog", "recwarn"}
+"""Fixtures that any step can affect."""
 _TOOLS = {"pytest", "mock", "hypothesis", "tests", "test", *sys.stdlib_module_names}
 
 
@@ -30,6 +33,10 @@ class Reproducer:
     needs_pytest: bool = False
     is_complete: bool = True
     """Every name in it is defined."""
+    case: str = ""
+    """Where it keeps a whole table of cases, the id of the one that fails."""
+    helpers: tuple[str, ...] = ()
+    """The definitions in `code` that stand between its imports and its steps."""
 
 
 def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reproducer | None:
@@ -37,15 +44,16 @@ def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reprod
         return None
     output, function = evidence.failures[test_id], test.function
     lines = range(function.body[0].lineno, (function.end_lineno or 0) + 1)
-    line = failing_line(output, test.home.path, test.home.text, lines)
+    line = failing_line(output, test.home.path, lines)
     at = sum(step.lineno <= line for step in function.body) - 1 if line else 0
     earlier, rest = test.plain(function.body[:at]), test.plain(function.body[at:])
     shown = _with_expectations(rest, 0 if evidence.injected else _FURTHER_ASSERTIONS) if line else rest
     if not shown:
         return None
     label = test_id.partition("[")[2].removesuffix("]")
-    earlier = [*test.set_up(label, shown_arguments(output), [*earlier, *shown]), *earlier]
-    steps = [*needed_steps(earlier, shown), *shown]
+    earlier = [*test.set_up(label, [*earlier, *shown]), *earlier]
+    is_recorded = not _RECORDERS.isdisjoint(test.arguments)
+    steps = [*(earlier if is_recorded else needed_steps(earlier, shown)), *shown]
 
     free, local = _free_names(steps), set[str]().union(*map(bound, steps))
     arguments = [x for x in test.arguments if x in free or test.decorators or test.fixtures]
@@ -62,10 +70,21 @@ def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reprod
     body = _joined(steps, texts)
     if needs_pytest:
         body = f"{_header(test, arguments)}\n{textwrap.indent(body, '    ')}"
-    code = "\n\n".join([*preamble.code(), *as_code(test.fixtures), body])
+    definitions = [*preamble.definitions(), *test.fixtures]
+    if "annotations" in test.home.statements and any(map(_is_annotated, [*definitions, *steps])):
+        preamble.provide(["annotations"], [test.home])
+    helpers = tuple(as_code(definitions))
+    code = "\n\n".join([*helpers, body])
+    code = f"{preamble.imports(code)}\n\n{code}".lstrip("\n")
     up_to_failure = steps[: len(steps) - len(shown) + 1] if line else steps
     subject = next(_subjects(up_to_failure, preamble, local), "")
-    return Reproducer(code, subject, shown[0] if line else None, needs_pytest, not preamble.undefined)
+    case = label if re.search(r"^@.*(parametrize|params=)", code, re.M) else ""
+    failing = shown[0] if line else None
+    return Reproducer(code, subject, failing, needs_pytest, not preamble.undefined, case, helpers)
+
+
+def _is_annotated(statement: ast.stmt) -> bool:
+    return any(getattr(x, "annotation", None) or getattr(x, "returns", None) for x in ast.walk(statement))
 
 
 def _with_expectations(rest: Sequence[ast.stmt], further: int) -> list[ast.stmt]:
@@ -103,15 +122,26 @@ def _header(test: Scenario, arguments: Sequence[str]) -> str:
 
 def _subjects(steps: Sequence[ast.stmt], preamble: Preamble, local: set[str]) -> Iterator[str]:
     """The calls into the project, from the failing step backwards."""
+    aliases = {
+        dotted(step.targets[0]): dotted(step.value)
+        for step in steps
+        if isinstance(step, ast.Assign) and isinstance(step.value, ast.Name | ast.Attribute)
+    }
     for step in reversed(steps):
         for call in ast.walk(step):
-            if not isinstance(call, ast.Call):
+            if not (isinstance(call, ast.Call) and (dotted(call) or isinstance(call.func, ast.Attribute))):
                 continue
-            root = dotted(call).partition(".")[0]
+            name = (dotted(call) and aliases.get(dotted(call))) or dotted(call)
+            root = name.partition(".")[0]
             if root in preamble.imported:
                 if preamble.imported[root] not in _TOOLS:
-                    yield dotted(call)
-            elif isinstance(call.func, ast.Attribute) and root != TEST_CASE:
+                    yield name
+            elif isinstance(call.func, ast.Attribute) and root not in (
+                TEST_CASE,
+                "tmp_path",
+                "monkeypatch",
+                *_RECORDERS,
+            ):
                 is_own = root in local or root in preamble.defined or not hasattr(builtins, root)
                 if is_own and not hasattr(str, call.func.attr) and not call.func.attr.startswith("assert"):
                     yield call.func.attr

@@ -6,6 +6,7 @@ import copy
 import re
 import unittest
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from repairgym.mining.statements.parameters import parameter_names, parameter_values
 from repairgym.mining.statements.plain import TEST_CASE, plain
@@ -71,25 +72,26 @@ class Scenario:
         self._steps: list[ast.stmt] = []
         self._members: dict[str, list[ast.stmt]] = {}
         self._supplied: set[str] = set()
-        self._shown: dict[str, ast.expr] = {}
 
     def plain(self, statements: Sequence[ast.stmt], module: Module | None = None) -> list[ast.stmt]:
-        path = (module or self.home).path
-        return [each for statement in statements for each in plain(statement, path, self._variable_for)]
+        place = module or self.home
+        is_equality = partial(self._is_equality, place)
+        return [x for each in statements for x in plain(each, place.path, self._variable_for, is_equality)]
 
-    def set_up(self, label: str, shown: dict[str, str], body: Sequence[ast.stmt]) -> list[ast.stmt]:
-        """What runs before `body`. `label` is the id's part in brackets; `shown`, the printed arguments."""
-        self._shown = {name: value for name, text in shown.items() if (value := _expression(text))}
+    def set_up(self, label: str, body: Sequence[ast.stmt]) -> list[ast.stmt]:
+        """What runs before `body`, in the case whose id has `label` in its brackets."""
         marks = [*reversed(self.function.decorator_list)]
         marks += [mark for _, owner in self._classes for mark in reversed(owner.decorator_list)]
         values = parameter_values(marks, label, self._constant) if label else {}
-        for name in parameter_names(marks):
-            if value := values.get(name) or self._shown.get(name):
-                self._steps += self.plain([_assignment(name, value)])
-                self._supplied.add(name)
+        for name, value in values.items():
+            self._steps += self.plain([_assignment(name, value)])
+        if not values:
+            self.arguments += parameter_names(marks)
+            self.decorators += [mark for mark in reversed(marks) if parameter_names([mark])]
+        self._supplied |= {*values, *self.arguments}
         for mark in self.function.decorator_list:
-            is_open = set(parameter_names([mark])) - self._supplied
-            if is_open or last_name(mark) in _MARKS_THAT_ACT or not re.search(r"mark\.|skip", dotted(mark)):
+            is_inert = re.search(r"mark\.|skip|parametrize", dotted(mark))
+            if last_name(mark) in _MARKS_THAT_ACT or not is_inert:
                 self.decorators.append(mark)
         for name in _SET_UP:
             self._run_set_up(name)
@@ -98,6 +100,16 @@ class Scenario:
         steps = [*(each for group in self._members.values() for each in group), *self._steps]
         needs_case = any(TEST_CASE in used(step) for step in [*steps, *body])
         return [*(_stand_in(TEST_CASE) if needs_case and self._classes else []), *steps]
+
+    def _is_equality(self, module: Module, name: str) -> bool:
+        """Whether a helper of that name only asserts that its two arguments are equal."""
+        found = self._sources.definition(module, name)
+        if not (found and isinstance(helper := found[1], ast.FunctionDef)):
+            return False
+        match [x for x in helper.body if not (isinstance(x, ast.Expr) and dotted(x.value) in ("print", ""))]:
+            case [ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right]))]:
+                return {ast.unparse(left), ast.unparse(right)} == set(_arguments(helper))
+        return False
 
     def _constant(self, name: str) -> ast.expr | None:
         found = _member(self._classes, name) or self._sources.definition(self.home, name)
@@ -112,6 +124,8 @@ class Scenario:
             return ""
         is_alias = found and isinstance(found[1], ast.Assign) and dotted(found[1].value) == attribute
         is_taken = hasattr(builtins, attribute) or any(attribute in x.statements for x in self.modules)
+        if found and isinstance(found[1], Function):
+            is_taken |= any(attribute in bound(step) for step in self.function.body)
         name = f"my_{attribute.lstrip('_')}" if is_taken and not is_alias else attribute
         if found and attribute not in self._members:
             self._members[attribute] = []
@@ -194,10 +208,9 @@ class Scenario:
         self.modules.append(module)
         if (steps := _as_steps(fixture, name)) is not None:
             for argument in _arguments(fixture):
-                self._supply(argument)
+                if argument != "request":
+                    self._supply(argument)
             self._steps += self.plain(steps, module)
-        elif name in self._shown and not used(self._shown[name]):
-            self._steps.append(_assignment(name, self._shown[name]))
         else:
             self.arguments.append(name)
             self._keep_fixture(name)
@@ -222,7 +235,7 @@ def _fixture_mark(function: Function) -> str:
 
 def _as_steps(fixture: Function, name: str) -> list[ast.stmt] | None:
     """A fixture's body, if it runs straight to the one value that it gives."""
-    if "request" in _arguments(fixture) or isinstance(fixture, ast.AsyncFunctionDef):
+    if any("request" in used(step) for step in fixture.body) or isinstance(fixture, ast.AsyncFunctionDef):
         return None
     for at, step in enumerate(fixture.body):
         match step:
@@ -248,8 +261,3 @@ def _assignment(name: str, value: ast.expr) -> ast.stmt:
 def _stand_in(name: str) -> list[ast.stmt]:
     tree = parse(_STAND_INS[name])
     return list(tree.body) if tree else []
-
-
-def _expression(text: str) -> ast.expr | None:
-    tree = parse(text)
-    return tree.body[0].value if tree and isinstance(tree.body[0], ast.Expr) else None

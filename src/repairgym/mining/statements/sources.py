@@ -158,7 +158,7 @@ class Sources:
     def definition(self, module: Module, name: str, depth: int = 0) -> tuple[Module, ast.stmt] | None:
         """The statement that last binds `name`, followed through imports among the tests."""
         binders = [x for x in module.statements.get(name, ()) if name in bound(x)]
-        for statement in binders[-1:] or module.statements.get("*", ()):
+        for statement in binders[-1:] or module.statements.get("*", []):
             if not isinstance(statement, ast.ImportFrom):
                 return module, statement
             if depth < 10 and (helper := self.helper_module(module, statement)):

@@ -41,17 +41,17 @@ class Symptom:
 
     def compared(self) -> tuple[str, str] | None:
         """The two values that should have been equal, if both are shown whole."""
-        first = self.text.partition("\n")[0].removeprefix("AssertionError: ")
+        first = self.text.partition("\n")[0].removeprefix("AssertionError: ").partition(" : ")[0]
         signs = (" == ", " is ") if first.startswith("assert ") else (" != ",)
         for sign in signs if self.error == "AssertionError" else ():
             sides = first.removeprefix("assert ").split(sign)
-            if len(sides) == 2 and all(map(is_whole_value, sides)):
+            if len(sides) == 2 and all(map(_is_whole_value, sides)):
                 return sides[0], sides[1]
         return None
 
 
-def is_whole_value(text: str) -> bool:
-    """Whether this `repr` can stand in code. pytest and unittest shorten long ones."""
+def _is_whole_value(text: str) -> bool:
+    """Whether this `repr` is all of a value. pytest and unittest shorten long ones."""
     tree = None if re.search(r"\.\.\.|\[\d+ chars\]", text) else parse(text)
     if not (tree and len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr)):
         return False
@@ -64,6 +64,10 @@ def read_symptom(output: str, test_names: Collection[str]) -> Symptom:
     lines = textwrap.dedent("\n".join(lines)).split("\n") if lines else _after_native_traceback(report)
     # A SyntaxError comes after the line that it is about.
     start = next((at for at, line in enumerate(lines) if line[:1].strip()), 0)
+    # The message of an assertion is the test's own word, and often explains the fix.
+    start = next((at for at, line in enumerate(lines) if line.startswith("assert ")), start)
+    if lines == ["AssertionError"]:  # From a helper, which may have printed the values.
+        lines += _printed(output)
     lines = [line.rstrip() for line in lines[start:] if line.strip() and not _NOISE.match(line)]
     text = "\n".join(lines)
     for pattern, replacement in _REWRITES:
@@ -78,23 +82,15 @@ def read_symptom(output: str, test_names: Collection[str]) -> Symptom:
     return Symptom(closing[1], text or closing[1]) if closing else Symptom("", text)
 
 
-def failing_line(output: str, path: str, source: str, lines: range) -> int | None:
+def failing_line(output: str, path: str, lines: range) -> int | None:
     """Which of a test function's `lines` was running."""
-    for found in re.finditer(rf"""(?:^|/|File "){re.escape(path)}(?::|", line )(\d+)""", output, re.M):
-        if int(found[1]) in lines:
-            return int(found[1])
-    # The middle of a long output is cut, but its start shows the function with a mark on that line.
-    rows = source.split("\n")
-    if marked := re.search(r"^>(.*)", output, re.M):
-        return next((at for at in lines if rows[at - 1].strip() == marked[1].strip()), None)
-    return None
+    places = re.finditer(rf"""(?:^|/|File "){re.escape(path)}(?::|", line )(\d+)""", output, re.M)
+    return next((int(place[1]) for place in places if int(place[1]) in lines), None)
 
 
-def shown_arguments(output: str) -> dict[str, str]:
-    """The test's arguments, as pytest prints them above its source."""
-    head = output.lstrip("\n").partition("\n\n")[0]
-    pairs = re.findall(r"(?:^|, )(\w+) = (.*?)(?=, \w+ = |$)", head, re.M) if head[:1].strip() else []
-    return {name: value for name, value in pairs if is_whole_value(value)}
+def _printed(output: str) -> list[str]:
+    found = re.search(r"^--- Captured stdout call ---\n(.*?)(?=^--- Captured |\Z)", output, re.M | re.S)
+    return found[1].split("\n") if found else []
 
 
 def _after_native_traceback(report: str) -> list[str]:
