@@ -102,7 +102,7 @@ def card_text(
         _table(("outcome", "episodes"), summary.outcomes.most_common()),
         _table(("policy", "episodes"), summary.policies.most_common()),
         _table(("repository", "split", "episodes"), sorted(repositories, key=lambda row: -row[2])),
-        f"## Selection\n\n{report.episodes} of {report.episodes + sum(report.dropped.values())} episodes are kept.",
+        f"## Selection\n\n{report.episodes} episodes are kept, and {sum(report.dropped.values())} dropped.",
         _table(
             ("setting", "value"), [(key, json.dumps(value, default=list)) for key, value in settings.items()]
         ),

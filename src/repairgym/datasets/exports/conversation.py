@@ -22,6 +22,8 @@ def prompt_of(episode: Trajectory) -> list[Message]:
 
 def _templated(message: Message) -> Message:
     """A server gives a call's arguments as JSON text, which a chat template would quote once more."""
+    if "tool_calls" not in message and isinstance(message.get("content"), str):
+        return message
     plain = {key: value for key, value in message.items() if key != "tool_calls"}
     plain["content"] = message.get("content") or ""
     if calls := message.get("tool_calls"):

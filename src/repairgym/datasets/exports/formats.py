@@ -56,7 +56,7 @@ def _episode(episode: Trajectory) -> Fields:
 
 
 def _tools(*episodes: Trajectory) -> Fields:
-    """Where calls are text, the system prompt lists the tools, and a chat template must not add them again."""
+    """Where calls are text, the system prompt lists the tools, and a template must not add them again."""
     is_native = any(message.get("tool_calls") for episode in episodes for message in episode.messages)
     return {"tools": episodes[0].tools, "chat_template_kwargs": {} if is_native else {"tools": None}}
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self, TypeAlias
 
-from repairgym.datasets.exports.conversation import conversation, prompt_of, size_in_characters
+from repairgym.datasets.exports.conversation import prompt_of, size_in_characters
 from repairgym.datasets.exports.overlap import Benchmarks
 from repairgym.datasets.runs import Run, load_run
 from repairgym.datasets.tasks import TaskSource
@@ -198,8 +198,8 @@ def _longest_context(episode: Trajectory) -> int:
 def _identity(episode: Trajectory) -> bytes:
     """The task, the prompt and the replies. Observations hold timings, and servers make up ids for calls."""
     replies = [
-        (message["content"], [call["function"] for call in message.get("tool_calls", ())])
-        for message in conversation(episode)
+        (message["content"], [call["function"] for call in message.get("tool_calls") or ()])
+        for message in episode.messages
         if message["role"] == "assistant"
     ]
     tokens = [] if replies else [sequence.ids for sequence in episode.tokens]

@@ -66,8 +66,8 @@ class _Parquet:
                 self._bytes += sum(map(len, value))
             elif kind.endswith("[]"):
                 # Python's numbers take many times the room of Arrow's.
-                value = self._arrow.scalar(value, self._storage.field(name).type)
-                self._bytes += value.values.nbytes
+                value = self._arrow.array([value], self._storage.field(name).type)
+                self._bytes += value.nbytes
             elif kind in ("json", "string"):
                 value = self._encoded(_as_json(value) if kind == "json" else value, row)
                 self._bytes += len(value)
@@ -86,9 +86,13 @@ class _Parquet:
             ) from None
 
     def _flush(self) -> None:
-        arrays = [
-            self._arrow.array(self._columns[field.name][: self._rows], field.type) for field in self._storage
-        ]
+        arrays = []
+        for field in self._storage:
+            values = self._columns[field.name][: self._rows]
+            is_converted = isinstance(values[0], self._arrow.Array)
+            arrays.append(
+                (self._arrow.chunked_array if is_converted else self._arrow.array)(values, field.type)
+            )
         self._columns = {name: [] for name in self._columns}
         self._rows = self._bytes = 0
         self._file.write_table(self._arrow.table(arrays, schema=self._storage).cast(self._schema))
