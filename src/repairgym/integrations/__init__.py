@@ -1,1 +1,1 @@
-"""Tasks in the forms that other harnesses run."""
+"""Tasks and episodes in the forms that other harnesses, agents and trainers take."""

@@ -10,12 +10,12 @@ from repairgym.errors import InputError, RepairGymError, joined
 from repairgym.executors.jobs import check_workers, run_jobs
 from repairgym.harness.examiner import Examiner
 from repairgym.harness.prepare import prepare, require_tests
-from repairgym.integrations import harbor, swebench_rows
+from repairgym.integrations import harbor, swebench_rows, verl_rows
 from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.task import Task
 
-_FORMATS = ("swebench", "harbor", "repairgym")
+_FORMATS = ("swebench", "harbor", "verl", "repairgym")
 
 
 def convert_tasks(
@@ -27,7 +27,7 @@ def convert_tasks(
     workers: int | None = None,
     on_result: Callable[[Task, RepairGymError | None], object] | None = None,
 ) -> int:
-    """Write tasks as `swebench` rows, `harbor` folders or our own `repairgym` rows, and give their number.
+    """Write tasks as `swebench` rows, `harbor` folders, `verl` rows or our own, and give their number.
 
     The images that the first two name are built on `backend` and loaded into Docker. A task that fails
     stops no other: the rest are written, and then `BuildError`, or `InputError` for bad rows, is raised.
@@ -39,6 +39,10 @@ def convert_tasks(
     selected, target = load_tasks(tasks), Path(os.path.expanduser(out))
     if format == "harbor" and os.path.isfile(target):
         raise InputError(f"{os.fspath(out)}: this is a file. Give a folder for the tasks' folders.")
+    if format == "verl":
+        if target.suffix != ".parquet" or os.path.isdir(target):
+            raise InputError(f"{os.fspath(out)}: verl reads Parquet. Give a file named NAME.parquet.")
+        return verl_rows.write_tasks(selected, target)
     # SWE-bench's harness goes by the name.
     if format != "harbor" and (target.suffix != ".jsonl" or os.path.isdir(target)):
         raise InputError(f"{os.fspath(out)}: rows are written as JSON Lines. Give a file named NAME.jsonl.")

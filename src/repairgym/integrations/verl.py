@@ -1,0 +1,148 @@
+"""A multi-turn agent loop for verl: our own loop, with verl's servers as its policy."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from repairgym.agents.attempts import play_with_retries
+from repairgym.agents.chat import ChatEncoder
+from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.policy import ContextFull, Episode, Policy, Reply
+from repairgym.errors import InputError, PolicyError, RepairGymError
+from repairgym.integrations.verl_rows import task_of
+from repairgym.trajectory import Trajectory
+
+
+class RepairAgentLoop:
+    """verl makes one for each episode, from the `_target_` of an entry in its `agent_loop_config_path`.
+
+    That entry's `settings` are those of `rollout`, as a mapping or the path of a TOML file. verl's own
+    decide how tokens are sampled, and how many fit.
+    """
+
+    def __init__(
+        self,
+        trainer_config: Any,
+        server_manager: Any,
+        tokenizer: Any,
+        data_config: Any = None,
+        settings: Mapping[str, Any] | str | None = None,
+        **_: Any,
+    ) -> None:
+        self._servers, self._tokenizer = server_manager, tokenizer
+        self._rollout = trainer_config.config.actor_rollout_ref.rollout
+        self._config = EpisodeConfig.load(_plain(settings))
+        if self._config.rewrite_history:
+            raise InputError("verl trains on one sequence for each episode. Remove `rewrite_history`.")
+        if data_config and (options := data_config.config.get("apply_chat_template_kwargs")):
+            self._tokenizer = _WithTemplateOptions(tokenizer, _plain(options))
+
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
+        """Play the row's task, and give verl's `AgentLoopOutput`. An episode with no verdict raises."""
+        from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
+
+        policy = _ServedPolicy(self._servers, self._tokenizer, sampling_params, self._rollout, self._config)
+        episode = (await play_with_retries(task_of(row), 0, policy, self._config)).trajectory
+        if episode.reward is None:
+            raise RepairGymError(f"{episode.instance_id}: the episode has no reward. {episode.error}")
+        return AgentLoopOutput(**_output(episode, policy, self._rollout.prompt_length))
+
+
+class _ServedPolicy(Policy):
+    name = "verl"
+
+    def __init__(
+        self, servers: Any, tokenizer: Any, sampling: dict[str, Any], rollout: Any, config: EpisodeConfig
+    ) -> None:
+        self._servers, self._tokenizer, self._sampling = servers, tokenizer, sampling
+        self._rollout, self._config, self._chat = rollout, config, ChatEncoder(tokenizer)
+        self.has_logprobs = True
+        self.server_facts: dict[str, Any] = {}
+
+    async def act(self, episode: Episode) -> Reply:
+        if episode.tokens:
+            prompt = self._chat.extend(episode.tokens[-1].ids, episode.messages[-1:])
+        else:
+            prompt, self.server_facts = self._chat.encode(episode.messages), {}
+            # One id keeps the episode on one server, whose cache holds its prefix.
+            episode.state.update(request_id=uuid.uuid4().hex, most_tokens=self._most_tokens(len(prompt)))
+        room = episode.state["most_tokens"] - len(prompt)
+        if room < 1 and not episode.tokens:
+            raise InputError(
+                f"The first prompt has {len(prompt)} tokens, which leaves no room for a reply. "
+                "Raise verl's `max_prompt_length`."
+            )
+        if room < 1:
+            raise ContextFull
+        room = min(room, self._config.max_new_tokens, episode.tokens_left or room)
+        output = await self._servers.generate(
+            request_id=episode.state["request_id"],
+            prompt_ids=list(prompt),
+            sampling_params={**self._sampling, "max_tokens": room},
+        )
+        if output.stop_reason == "aborted" or not output.token_ids:
+            raise PolicyError("verl's server gave up on a reply.")
+        self._note(output)
+        ids = list(output.token_ids[:room])
+        last = self._tokenizer.added_tokens_decoder.get(ids[-1])
+        has_stop_token = bool(last and last.special)
+        text = self._tokenizer.decode(ids[:-1] if has_stop_token else ids, clean_up_tokenization_spaces=False)
+        logprobs = list(output.log_probs or [0.0] * len(ids))[:room]
+        return Reply(text, prompt, ids, logprobs, cut_off=len(ids) == room and not has_stop_token)
+
+    def _most_tokens(self, first_prompt: int) -> int:
+        rollout = self._rollout
+        most: int = min(first_prompt, rollout.prompt_length) + rollout.response_length
+        return min(most, getattr(rollout, "max_model_len", None) or most)
+
+    def _note(self, output: Any) -> None:
+        """verl judges staleness by the oldest and the newest weights that an episode has used."""
+        self.has_logprobs &= bool(output.log_probs)
+        facts = dict(getattr(output, "extra_fields", None) or {})
+        self.server_facts = facts | self.server_facts
+        if facts.get("max_global_steps") is not None:
+            self.server_facts["max_global_steps"] = facts["max_global_steps"]
+
+
+class _WithTemplateOptions:
+    def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
+        self._tokenizer, self._options = tokenizer, options
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._tokenizer(*args, **kwargs)
+
+    def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
+        return self._tokenizer.apply_chat_template(*args, **self._options | kwargs)
+
+
+def _output(episode: Trajectory, policy: _ServedPolicy, prompt_length: int) -> dict[str, Any]:
+    [sequence] = episode.tokens
+    # What does not fit verl's prompt opens the response, masked. verl's own loops would cut it off.
+    start = min(sequence.loss_mask.index(1), prompt_length)
+    scores = {"resolved": float(episode.resolved), "similarity": episode.similarity or 0.0}
+    return {
+        "prompt_ids": sequence.ids[:start],
+        "response_ids": sequence.ids[start:],
+        "response_mask": sequence.loss_mask[start:],
+        "response_logprobs": sequence.logprobs[start:] if policy.has_logprobs else None,
+        "reward_score": episode.reward,
+        "num_turns": 2 * len(episode.turns),
+        "metrics": {
+            "generate_sequences": episode.timings["policy"],
+            "tool_calls": episode.timings["env"],
+            "compute_score": episode.timings["grading"],
+        },
+        "extra_fields": policy.server_facts
+        | {"turn_scores": [], "tool_rewards": [], "reward_extra_info": scores}
+        | {"outcome": episode.outcome, "episode_stop_reason": episode.stop_reason},
+    }
+
+
+def _plain(value: Any) -> Any:
+    """Hydra passes containers of its own."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return list(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value
