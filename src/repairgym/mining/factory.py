@@ -35,7 +35,7 @@ AnyItem = TypeVar("AnyItem", bound=Item)
 
 
 class Factory:
-    """Use it in a `with`, which writes the task file at its end, and also when the user stops the run.
+    """Use it in a `with`, which writes the task file at its end, even where the run is cut short.
 
     `settings` is whatever else decides a job's outcomes, as JSON-like values. `on_result` sees each outcome
     as it is counted, and may raise to end the run. Tasks with the same `identity` are duplicates.
@@ -59,8 +59,8 @@ class Factory:
         check_executor(executor)
         self.out = _checked(Path(os.path.expanduser(out)))
         self.funnel = Funnel(fell={stage: {} for stage in (*stages, DUPLICATE, ERROR)})
-        self._settings, self._limit, self._on_result = content_key(settings), limit, on_result
-        self._workers, self._executor, self._identity = workers, executor, identity
+        self._settings, self.limit, self._on_result = content_key(settings), limit, on_result
+        self.workers, self.executor, self._identity = workers, executor, identity
         self._tasks: dict[str, tuple[str, int]] = {}
         """Where the journal has each."""
 
@@ -77,7 +77,7 @@ class Factory:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with closing(self._journal):
-            if kind is None or (kind is KeyboardInterrupt and self._tasks):
+            if kind is None or self._tasks:
                 write_tasks(self._kept(), self.out)
         self.funnel.fell = {
             stage: dict(sorted(reasons.items(), key=lambda each: (-each[1], each[0])))
@@ -87,7 +87,7 @@ class Factory:
 
     @property
     def enough(self) -> bool:
-        return self.funnel.tasks == self._limit
+        return self.funnel.tasks == self.limit
 
     def add(self, *outcomes: Outcome) -> None:
         """Count outcomes that needed no job."""
@@ -118,9 +118,7 @@ class Factory:
         count_finished()
         if self.enough or not pending:
             return
-        with closing(
-            run_jobs(job, list(pending.values()), self._workers, self._executor, kin=kin)
-        ) as results:
+        with closing(run_jobs(job, list(pending.values()), self.workers, self.executor, kin=kin)) as results:
             try:
                 for item, result in results:
                     if isinstance(result, RepairGymError):
@@ -130,7 +128,8 @@ class Factory:
                     count_finished()
                     if self.enough:
                         return
-            except KeyboardInterrupt:
+            except BaseException:
+                self._on_result = None
                 for key in waiting:  # So that the task file loses nothing that it had.
                     if key not in pending:
                         self._count(key)

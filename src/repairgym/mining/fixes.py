@@ -23,7 +23,7 @@ _CODE = re.compile(r".*\.(py|pyx|pxd|pxi|c|cc|cpp|h|hpp)", re.DOTALL)
 _TEST_FOLDER = re.compile(r"(?<![^/])(?:_*(?:unit_?)?test(?:s|ing|suite|s?_\w+)?|\w+_tests?)/", re.IGNORECASE)
 _TEST_FILE = re.compile(r"(.*/)?(tests?_[^/]*|[^/]*_tests?|tests?)\.py")
 _AROUND_THE_CODE = re.compile(
-    r"(\.|(docs?|examples?|samples?|demos?|bench(marks?)?|news|change(log|s)(\.d)?|releasenotes|requirements)/"
+    r"(\.|(docs?|examples?|samples?|demos?|bench(marks?)?|news|change(log|s)(\.d)?|releasenotes|requirements|ci)/"
     r"|(setup|noxfile|tasks|fabfile|versioneer)\.py$)|.*\.(md|rst|adoc)$|.*/(README|CHANGE|LICENSE)[^/.]*(\.txt)?$"
 )
 _VERSION_LINE = re.compile(
@@ -46,8 +46,11 @@ class Layout:
 
     def __init__(self, paths: Iterable[str]) -> None:
         code = [path for path in paths if is_code(path)]
-        folders = {x[: at.end()] for x in code if _TEST_FILE.fullmatch(x) for at in _TEST_FOLDER.finditer(x)}
-        self._test_folders = ("test/", "tests/", *folders)
+        named = [path for path in code if _TEST_FILE.fullmatch(path)]
+        # Only the innermost, since a package's `testing` may be source that has tests of its own.
+        folders = {x[: at.end()] for x in named for at in list(_TEST_FOLDER.finditer(x))[-1:]}
+        self._test_folders = (*folders, *conventions.test_folders(named, ()))
+        self._keeps_tests_apart = bool(folders)
         sources = [path for path in code if self.role(path) == "source"]
         self._source_folders = tuple({path.partition("/")[0] + "/" for path in sources})
         self.has_source = any(path.endswith(".py") for path in sources)
@@ -60,6 +63,8 @@ class Layout:
             return "test"
         if _AROUND_THE_CODE.match(path):
             return "other"
+        if self._keeps_tests_apart and path.endswith(("/test.py", "/tests.py")):
+            return "source"
         if _TEST_FILE.fullmatch(path) or conventions.is_hook(path):
             return "test"
         if is_code(path):

@@ -1,11 +1,14 @@
-"""One commit of a git history, from the filters to a task."""
+"""The commits of a git history, each from the filters to a task."""
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from typing import TYPE_CHECKING
 
+from repairgym.errors import InputError
 from repairgym.images import git as repositories
-from repairgym.mining.commits import Commit, Difference, paths_in
+from repairgym.mining.commits import Commit, Difference, list_commits, paths_in
 from repairgym.mining.context import choose_context
 from repairgym.mining.fixes import FILTER, Layout, Unfit, check_file_count, check_size, is_code, is_cosmetic
 from repairgym.mining.funnel import Outcome
@@ -19,8 +22,36 @@ from repairgym.task import Recipe, Task
 if TYPE_CHECKING:
     import git
 
+log = logging.getLogger(__name__)
+
 _MOST_COSMETIC_FILES = 20
 _MOST_TEST_FILES = 200
+
+
+def commits_to_mine(found: Repository, first: date, last: date, needs_tests: bool) -> list[Commit]:
+    with repositories.opened(found.location) as run:
+        is_shallow = run.rev_parse("--is-shallow-repository") == "true"
+        commits, layout = list_commits(run, found.head), Layout(paths_in(run, found.head))
+    if is_shallow:
+        said = f"{found.location} is a shallow clone, which lacks older commits. Run `git fetch --unshallow`."
+        if not commits:
+            raise InputError(said)
+        log.warning("%s", said)
+    if not layout.has_source:
+        raise InputError(f"{found.location} holds no Python source. Only Python projects can be mined.")
+    if not commits:
+        raise InputError(f"{found.location} has only one commit, and so no fixes. Try `repairgym synth`.")
+    if needs_tests and not layout.has_tests:
+        raise InputError(
+            f"{found.location} has no tests. Give --policy to have a model write them, "
+            "or --no-tests for tasks that are graded by similarity."
+        )
+    if not (within := [commit for commit in commits if first <= commit.created_at.date() <= last]):
+        days = [commit.created_at.date() for commit in commits]
+        raise InputError(
+            f"{found.location} has no commit in that period. They run from {min(days)} to {max(days)}."
+        )
+    return within
 
 
 @dataclass(frozen=True)

@@ -1,35 +1,26 @@
 """`mine`: tasks from the real fixes in a git history, or between source releases."""
 
 import datetime
-import logging
 import os
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from typing import TYPE_CHECKING
 
-from repairgym.errors import InputError, RepairGymError, SetupError
-from repairgym.executors.jobs import run_jobs
+from repairgym.agents.specs import PolicySource
+from repairgym.errors import InputError, SetupError
 from repairgym.harness.grading import RULES_VERSION
-from repairgym.images import git
-from repairgym.mining.commits import Commit, list_commits, paths_in
 from repairgym.mining.factory import Factory
-from repairgym.mining.fixes import BUILD, FILTER, STAGES, Layout, changed_lines
+from repairgym.mining.fixes import BUILD, FILTER, STAGES, changed_lines
 from repairgym.mining.funnel import ERROR, Funnel, Outcome
-from repairgym.mining.history import MineCommit
+from repairgym.mining.history import MineCommit, commits_to_mine
 from repairgym.mining.proving import Prover
 from repairgym.mining.recipes import RecipeSource, read_recipe, unbuildable
-from repairgym.mining.releases import NO_TESTS, Group, Pair, mine_group, survey
-from repairgym.mining.source import Releases, Repository, read_source
+from repairgym.mining.releases import mine_releases, pairs_to_mine
+from repairgym.mining.source import Repository, read_source
 from repairgym.mining.statements import Writer
 from repairgym.sandbox.backends import check_backend
 from repairgym.sandbox.protocol import Backend
-from repairgym.task import Recipe, Task
-
-if TYPE_CHECKING:
-    from repairgym.agents.policy import Policy
-
-log = logging.getLogger(__name__)
+from repairgym.task import Task
 
 _MINING_VERSION = 1
 """Part of the journal's keys. Raise it when the same candidate could have another outcome."""
@@ -45,7 +36,7 @@ def mine(
     until: datetime.date | str | None = None,
     recipe: RecipeSource = None,
     issues: str | os.PathLike[str] | None = None,
-    policy: "str | Policy | None" = None,
+    policy: PolicySource | None = None,
     base_url: str | None = None,
     tests: bool = True,
     backend: str | Backend = "auto",
@@ -64,10 +55,8 @@ def mine(
     first, last = _day("since", since) or datetime.date.min, _day("until", until) or datetime.date.max
     if first > last:
         raise InputError(f"since ({first}) is after until ({last}). Swap them.")
-    given, prover = (
-        read_recipe(recipe),
-        Prover(backend, Writer(issues=issues, policy=policy, base_url=base_url)),
-    )
+    given = read_recipe(recipe)
+    prover = Prover(backend, Writer(issues=issues, policy=policy, base_url=base_url))
     found = read_source(source)
     place = found.location if isinstance(found, Repository) else "pypi"
     inputs = (place, found.repo, given and given.model_dump_json(), prover.writer.describe(), tests)
@@ -83,36 +72,34 @@ def mine(
         identity=_identity,
     )
     if isinstance(found, Repository):
-        job = MineCommit(
-            found, given, prover, needs_tests=tests and policy is None, similarity_only=not tests
-        )
-        commits = _commits(found, first, last, job.needs_tests)
+        needs_tests = tests and policy is None
+        job = MineCommit(found, given, prover, needs_tests, similarity_only=not tests)
+        commits = commits_to_mine(found, first, last, needs_tests)
         snapshots = {commit.id: partial(job.base_task, commit) for commit in commits}
         work = partial(factory.run, job, commits)
-    else:
-        if not tests:
-            raise InputError("Only tests can tell a release's fixes apart. Give --no-tests a git repository.")
-        pairs = _pairs(found, given)
+    elif tests:
+        pairs = pairs_to_mine(found, given)
         snapshots = {pair.name: partial(pair.base.model_copy) for pair in pairs}
-        batch = len(pairs) if limit is None else workers or os.cpu_count() or 1
-        work = partial(_mine_releases, factory, pairs, prover, (first, last), batch, workers, executor)
+        work = partial(mine_releases, factory, pairs, prover, (first, last))
+    else:
+        raise InputError("Only tests can tell a release's fixes apart. Give --no-tests a git repository.")
     with factory, closing(prover.writer):
         try:
             work()
             builds.check(1)
         except _NothingBuilds as failed:
             outcome = failed.args[0]
-            task = snapshots[outcome.candidate.partition(" ")[0]]()
+            task = snapshots[outcome.candidate]()
             raise unbuildable(task, outcome.detail, factory.out, backend) from None
     return factory.funnel
 
 
 class _NothingBuilds(Exception):
-    pass
+    """Holds the first outcome that failed."""
 
 
 class _Builds:
-    """Ends the run when the first candidates that need a build all fail at it, or when errors are all that come."""
+    """Ends the run when the first candidates that need a build all fail at it, or only errors come."""
 
     def __init__(self, on_result: Callable[[Outcome], object] | None) -> None:
         self._on_result = on_result
@@ -127,7 +114,7 @@ class _Builds:
             self._errors = self._errors + 1 if outcome.stage == ERROR else 0
         if self._errors == _MOST_FAILURES:
             raise SetupError(
-                f"{_MOST_FAILURES} candidates in a row met an error. The same command resumes once it is mended. "
+                f"{_MOST_FAILURES} candidates in a row met an error. Mend it, and run the same command. "
                 f"The last was: {outcome.detail}"
             )
         self._has_built |= outcome.stage not in (FILTER, BUILD, ERROR)
@@ -154,68 +141,3 @@ def _day(name: str, value: datetime.date | str | None) -> datetime.date | None:
         return datetime.date.fromisoformat(value)
     except (ValueError, TypeError):
         raise InputError(f"{name} is {value!r}. Give a day as YYYY-MM-DD, such as 2024-06-30.") from None
-
-
-def _commits(found: Repository, first: datetime.date, last: datetime.date, needs_tests: bool) -> list[Commit]:
-    with git.opened(found.location) as run:
-        is_shallow = run.rev_parse("--is-shallow-repository") == "true"
-        commits, layout = list_commits(run, found.head), Layout(paths_in(run, found.head))
-    if is_shallow:
-        said = f"{found.location} is a shallow clone, which lacks older commits. Run `git fetch --unshallow`."
-        if not commits:
-            raise InputError(said)
-        log.warning("%s", said)
-    if not layout.has_source:
-        raise InputError(f"{found.location} holds no Python source. Only Python projects can be mined.")
-    if not commits:
-        raise InputError(f"{found.location} has only one commit, and so no fixes. Try `repairgym synth`.")
-    if needs_tests and not layout.has_tests:
-        raise InputError(
-            f"{found.location} has no tests. Give --policy to have a model write them, "
-            "or --no-tests for tasks that are graded by similarity."
-        )
-    if not (within := [commit for commit in commits if first <= commit.created_at.date() <= last]):
-        days = [commit.created_at.date() for commit in commits]
-        raise InputError(
-            f"{found.location} has no commit in that period. They run from {min(days)} to {max(days)}."
-        )
-    return within
-
-
-def _pairs(found: Releases, recipe: Recipe | None) -> list[Pair]:
-    if len(found.versions) < 2:
-        raise InputError(
-            f"Fixes lie between releases, and that is only one. Write pypi:{found.repo}==OLD..NEW."
-        )
-    newer = reversed(range(1, len(found.versions)))
-    return [Pair(found.snapshot_task(recipe, n - 1), found.versions[n], found.sources[n]) for n in newer]
-
-
-def _mine_releases(
-    factory: Factory,
-    pairs: list[Pair],
-    prover: Prover,
-    period: tuple[datetime.date, datetime.date],
-    batch: int,
-    workers: int | None,
-    executor: str,
-) -> None:
-    look = partial(survey, prover=prover, since=period[0], until=period[1])
-    for start in range(0, len(pairs), batch):
-        some = pairs[start : start + batch]
-        surveyed = {pair.name: result for pair, result in run_jobs(look, some, workers, executor)}
-        groups: list[Group] = []
-        for pair in some:
-            if isinstance(result := surveyed[pair.name], RepairGymError):
-                result = [
-                    Group(pair, fallen=Outcome.fell(pair.name, ERROR, type(result).__name__, str(result)))
-                ]
-            groups += result
-        factory.run(partial(mine_group, prover=prover), groups, kin=lambda group: group.pair.name)
-        if factory.enough:
-            return
-    name = pairs[0].base.repo
-    if not factory.funnel.candidates:
-        raise InputError(f"None of those releases of {name} is from that period. Change --since or --until.")
-    if factory.funnel.fell[FILTER].get(NO_TESTS) == factory.funnel.candidates:
-        raise InputError(f"Those source releases of {name} ship no tests. Mine its git repository instead.")

@@ -48,7 +48,7 @@ def stating() -> Iterator[None]:
         raise Unfit(STATEMENT, error.reason, str(error)) from error
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Prover:
     backend: str | Backend
     writer: Writer

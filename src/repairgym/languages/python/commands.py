@@ -31,6 +31,8 @@ _VERSION_VARIABLES = (
     *("POETRY_DYNAMIC_VERSIONING_BYPASS", "UV_DYNAMIC_VERSIONING_BYPASS"),
 )
 _SITE_PACKAGES = "$(python -c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))')"
+_NEVER_IMPORTED = r"/site-packages/(.+/tests/|pygments/lexers/(?!(__init__|_mapping|python|diff)\.py))"
+"""Packages' own tests, and the lexers that come with pytest: half of the time that compiling would take."""
 _BUILD_ENV = {
     "UV_SYSTEM_PYTHON": "1",
     "UV_PYTHON_DOWNLOADS": "never",
@@ -124,7 +126,7 @@ def install_locked(
 
 
 def compile_packages() -> str:
-    return compile_bytecode(_SITE_PACKAGES)
+    return compile_bytecode(_SITE_PACKAGES, _NEVER_IMPORTED)
 
 
 def add_to_path(folder: str) -> str:
