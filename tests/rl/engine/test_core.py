@@ -93,6 +93,16 @@ def test_a_refused_update_leaves_no_trace(fault, groups):
     assert_equal(engine.weights(), untouched.weights())
 
 
+def test_running_out_of_memory_names_the_settings(groups):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    engine = make_engine()
+    engine.sampling_model().model.norm.register_forward_hook(fail)
+    with pytest.raises(RepairGymError, match="Lower `micro_batch_tokens`"):
+        engine.update(groups, policy_loss())
+
+
 def test_dropout_stays_off_under_checkpointing():
     model = tiny_model()
     exact = random_groups(model, noise=0)

@@ -40,8 +40,8 @@ def test_the_estimate_is_near_the_measured_peak(settings, tmp_path):
     config.save_pretrained(tmp_path)
     settings = {"micro_batch_tokens": 256, **settings}
     rng = random.Random(0)
-    ids = [[rng.randrange(500) for _ in range(257)] for _ in range(2)]
-    group = [Example([TokenSequence(ids=x, loss_mask=[0] + [1] * 256, logprobs=[0.0] * 257)]) for x in ids]
+    ids = [[rng.randrange(500) for _ in range(129)] for _ in range(4)]
+    group = [Example([TokenSequence(ids=x, loss_mask=[0] + [1] * 128, logprobs=[0.0] * 129)]) for x in ids]
 
     def train():
         model = AutoModelForCausalLM.from_config(config, dtype=settings.get("dtype", torch.float32))
@@ -49,7 +49,7 @@ def test_the_estimate_is_near_the_measured_peak(settings, tmp_path):
         for _ in range(2):
             engine.update([group], SupervisedLoss())
 
-    estimate = estimate_memory(str(tmp_path), EngineSettings(**settings), max_length=256, device_type="cpu")
+    estimate = estimate_memory(str(tmp_path), EngineSettings(**settings), max_length=128, device_type="cpu")
     assert 0.9 < estimate.total / peak_of_tensors(train) < 1.3
 
 

@@ -128,6 +128,34 @@ def test_the_split_into_micro_batches_changes_nothing(kind, budget):
     compare(make_engine(model, micro_batch_tokens=budget), groups)
 
 
+@pytest.mark.parametrize(("budget", "passes"), [(10, 2), (120, 2), (300, 1)])
+def test_each_prompt_is_computed_once_even_if_it_exceeds_the_budget(budget, passes):
+    def example(task, reply):
+        ids = [task] * 100 + [reply] * 3
+        return Example([TokenSequence(ids=ids, loss_mask=[0] * 100 + [1] * 3, logprobs=[0.0] * 103)])
+
+    model, sizes = tiny_model(), []
+    engine = make_engine(model, micro_batch_tokens=budget)
+    model.model.norm.register_forward_hook(lambda _module, _inputs, output: sizes.append(output.shape[1]))
+    engine.update([[example(task, reply) for reply in range(8)] for task in (10, 11)], SupervisedLoss())
+    assert sizes == [2 * (100 + 8 * 2) // passes] * passes
+
+
+@pytest.mark.parametrize(
+    ("kind", "targets"), [("qwen3_moe", ()), ("gpt2", ()), ("gemma", ("lm_head", "q_proj"))], ids=str
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_adapters_on_experts_and_on_tied_layers_train_and_merge(kind, targets, tmp_path):
+    model = model_of(kind, **PACKED.get(kind, {}))
+    engine = make_engine(model, lora_rank=2, lora_targets=targets, gradient_checkpointing=True)
+    shake(engine.sampling_model())
+    groups = random_groups(engine.sampling_model(), count=1)
+    compare(engine, groups)
+    engine.export(tmp_path)
+    merged, sequences = AutoModelForCausalLM.from_pretrained(tmp_path), sequences_of(groups)
+    torch.testing.assert_close(logprobs(merged, sequences), engine.logprobs(sequences), atol=1e-3, rtol=0)
+
+
 def test_the_squash_is_measured():
     assert head.measure_squash(tiny_model()) == (1.0, None)
     assert head.measure_squash(model_of("cohere", logit_scale=0.25)) == (0.25, None)

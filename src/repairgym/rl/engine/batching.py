@@ -12,7 +12,12 @@ from repairgym.rl.losses import Example
 Indices = NDArray[np.int64]
 
 # A shared token is computed once, but every sequence holds a copy of its keys and values.
-MOST_SHARING = 8
+_MOST_SHARING = 8
+
+
+def capacity(budget: int, longest: int) -> int:
+    """The tokens in a packed micro-batch. The room beyond one sequence lets a long prompt be shared."""
+    return max(budget, longest + longest // 4)
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ def shared_lengths(rows: Sequence[Row]) -> list[int]:
 def micro_batches(
     groups: Sequence[Sequence[Row]], budget: int, *, packed: bool, whole_groups: bool = False
 ) -> list[list[Row]]:
-    """Runs of rows that cost at most `budget` tokens. Only a group that is too large alone is divided.
+    """Runs of rows that fit the budget of tokens. Only a group that is too large alone is divided.
 
     Packed rows are sorted by their tokens, so that each follows the row with which it shares the most.
     """
@@ -75,8 +80,8 @@ def micro_batches(
     def fits(start: int, end: int) -> bool:
         if not packed:
             return (end - start) * max(lengths[start:end]) <= budget
-        total = sum(lengths[start:end])
-        return total - sum(shared[start + 1 : end]) <= budget and total <= MOST_SHARING * budget
+        total, most = sum(lengths[start:end]), capacity(budget, max(lengths[start:end]))
+        return total - sum(shared[start + 1 : end]) <= most and total <= _MOST_SHARING * most
 
     starts, at = [0], 0
     for group in ordered:

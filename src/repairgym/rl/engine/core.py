@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repairgym.errors import InputError
+from repairgym.errors import InputError, SetupError
 from repairgym.rl.engine import sharding, state
 from repairgym.rl.engine.batching import FILLER, Row, rows_of, trained_tokens
-from repairgym.rl.engine.loading import has_adapter, read_model, with_adapter
+from repairgym.rl.engine.loading import has_adapter, merged, read_model, with_adapter
 from repairgym.rl.engine.parameters import Parameters
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.engine.scoring import Scorer, by_sequence, check_agreement, sequence_rows
@@ -93,6 +93,11 @@ class Engine:
             norm = self._parameters.step(
                 self._settings.learning_rate if learning_rate is None else learning_rate
             )
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                "The update ran out of memory. Lower `micro_batch_tokens` or `max_context`, set `lora_rank`, "
+                'or use more GPUs with `parallelism = "fsdp"`.'
+            ) from error
         finally:
             self._parameters.drop_gradients()
         return UpdateStats(True, total, norm, **means, trained_tokens=count, computed_tokens=computed)
@@ -173,7 +178,7 @@ class Engine:
         """A whole model and its tokenizer, for transformers and vLLM. An adapter is merged in."""
         model = self._copy(torch.device("cpu" if self.processes.is_main else "meta"))
         if self.is_lora and self.processes.is_main:
-            model = model.merge_and_unload()
+            model = merged(model)
         self._write(model, folder)
 
     def export_adapter(self, folder: Path) -> None:

@@ -81,7 +81,9 @@ class _Chunked(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         size = max(1, chunk_size(hidden_NH.device.type) // len(weight_VH))
         parts = []
-        for hidden_CH, targets_C in zip(hidden_NH.split(size), targets_N.split(size), strict=True):
+        for hidden_CH, targets_C in zip(
+            torch.split(hidden_NH, size), torch.split(targets_N, size), strict=True
+        ):
             logits_CV = squash.logits(linear(hidden_CH, weight_VH, bias_V), temperature)
             largest_C = logits_CV.amax(1)
             chosen_C = logits_CV.sub_(largest_C[:, None]).gather(1, targets_C[:, None])[:, 0]

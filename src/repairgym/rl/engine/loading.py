@@ -1,15 +1,13 @@
 """Models for training: from the hub, a folder or a LoRA adapter's folder."""
 
-import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
+from repairgym.agents import models
+from repairgym.agents.models import base_model_name as base_model_name, loading as loading
 from repairgym.errors import InputError
 from repairgym.rl.engine.settings import EngineSettings
 
@@ -29,24 +27,12 @@ def load_model(
 
 def read_model(name: str, settings: EngineSettings, device_type: str) -> tuple[Any, Any]:
     """In host memory. An adapter stays one if `lora_rank` is set, and is otherwise merged into its base."""
-    with loading(name):
-        base = base_model_name(name)
-        has_tokenizer = Path(name, "tokenizer_config.json").exists()
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name if has_tokenizer else base)
-        # An adapter names its base by this path, and is read from other working directories.
-        source = str(Path(base).resolve()) if Path(base).is_dir() else base
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=settings.dtype_on(device_type)
-        )
-        if base == name:
-            return model, tokenizer
-
-        import peft
-
-        model = peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+    model, tokenizer = models.read_model(name, settings.dtype_on(device_type))
+    if not has_adapter(model):
+        return model, tokenizer
     if not settings.lora_rank:
-        return model.merge_and_unload().requires_grad_(True), tokenizer
-    if (rank := model.active_peft_config.r) != settings.lora_rank:
+        return merged(model).requires_grad_(True), tokenizer
+    if (rank := getattr(model.active_peft_config, "r", 0)) != settings.lora_rank:
         raise InputError(
             f"{name} is an adapter of rank {rank}, but `lora_rank` is {settings.lora_rank}. "
             f"Set it to {rank} to go on training the adapter, or to 0 to merge it and train every weight."
@@ -54,26 +40,18 @@ def read_model(name: str, settings: EngineSettings, device_type: str) -> tuple[A
     return model, tokenizer
 
 
-def base_model_name(name: str) -> str:
-    """What an adapter's folder builds on. Any other name is its own base."""
-    file = Path(name, "adapter_config.json")
-    return str(json.loads(file.read_bytes())["base_model_name_or_path"]) if file.exists() else name
-
-
-@contextmanager
-def loading(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # The hub, the tokenizers, peft and safetensors share no error type.
-        cause = str(error).strip().partition("\n")[0].rstrip(".: ")
-        raise InputError(
-            f"The model {name!r} cannot be loaded: {cause}. Give a causal language model's name on the "
-            "Hugging Face hub, or the folder of such a model or of a LoRA adapter."
-        ) from error
-
-
 def has_adapter(model: Any) -> bool:
     return hasattr(model, "peft_config")
+
+
+def merged(model: Any) -> Any:
+    """The base model with the adapter added to its weights, in place."""
+    ends = head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if head.weight is embeddings.weight and any(hasattr(layer, "base_layer") for layer in ends):
+        # Merging into a tied weight would change the other layer too.
+        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 def with_adapter(model: Any, settings: EngineSettings) -> Any:

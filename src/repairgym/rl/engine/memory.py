@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import transformers
 
+from repairgym.agents.models import base_model_name, loading
+from repairgym.rl.engine.batching import capacity
 from repairgym.rl.engine.head import chunk_size
-from repairgym.rl.engine.loading import base_model_name, default_device, loading, with_adapter
+from repairgym.rl.engine.loading import default_device, with_adapter
 from repairgym.rl.engine.settings import EngineSettings
 
 
@@ -61,7 +63,7 @@ def estimate_memory(
         held["reference"] = trained * (width if has_masters else 4) // shards
 
     max_length = min(max_length, shape.longest or max_length)
-    tokens = max(max_length, settings.micro_batch_tokens_on(device_type))
+    tokens = capacity(settings.micro_batch_tokens_on(device_type), max_length)
     layer = tokens * shape.saved_by_layer(width, bool(settings.lora_rank))
     if settings.checkpoints_on(device_type, tokens):
         activations = shape.layers * tokens * shape.hidden * width + layer

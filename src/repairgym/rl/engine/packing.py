@@ -112,9 +112,10 @@ def _attend(
     def by_sequence(states: Tensor) -> Sequence[Tensor]:
         # One gather and one split, since each slice would fill a whole tensor in the backward pass.
         gathered = states.transpose(1, 2).index_select(1, layout.pasts)
-        return gathered.transpose(1, 2).split(layout.lengths, dim=2)
+        return torch.split(gathered.transpose(1, 2), layout.lengths, dim=2)
 
-    parts = zip(query.split(layout.own_lengths, dim=2), by_sequence(key), by_sequence(value), strict=True)
+    queries = torch.split(query, layout.own_lengths, dim=2)
+    parts = zip(queries, by_sequence(key), by_sequence(value), strict=True)
     return torch.cat([_attend_to_past(*part, scaling).transpose(1, 2) for part in parts], dim=1), None
 
 

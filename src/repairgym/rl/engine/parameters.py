@@ -34,9 +34,8 @@ class Parameters:
         for master in self.masters.values():
             if master.grad is None:  # An idle process, or an expert that no token chose.
                 master.grad = torch.zeros_like(master)
-        if self._is_replicated:
-            for work in [dist.all_reduce(master.grad, async_op=True) for master in self.masters.values()]:
-                work.wait()
+            if self._is_replicated:
+                dist.all_reduce(master.grad)
         norm = torch.nn.utils.clip_grad_norm_(self.masters.values(), self._settings.max_grad_norm)
         if not local(norm).isfinite():
             raise RepairGymError("The gradient is not finite, so no update was made. Lower `learning_rate`.")

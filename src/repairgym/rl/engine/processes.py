@@ -9,6 +9,7 @@ import torch.distributed as dist
 from accelerate import PartialState
 
 from repairgym.errors import InputError
+from repairgym.rl.engine.loading import default_device
 
 T = TypeVar("T")
 
@@ -20,7 +21,7 @@ class Processes:
     """Every process must call each method, in the same order. Alone, they do nothing."""
 
     def __init__(self, device: str | torch.device | None = None) -> None:
-        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self.device = torch.device(device or default_device())
         self.rank, self.count = 0, 1
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             _refuse_plugins()

@@ -103,7 +103,8 @@ def by_sequence(batches: Sequence[Sequence[Row]], values: Sequence[Tensor], coun
     """Each batch's values, back in the order that `sequence_rows` was given."""
     results = [torch.zeros(0)] * count
     for rows, values_N in zip(batches, values, strict=True):
-        for row, part in zip(rows, values_N.cpu().split([len(row.targets) for row in rows]), strict=True):
+        parts = torch.split(values_N.cpu(), [len(row.targets) for row in rows])
+        for row, part in zip(rows, parts, strict=True):
             results[row.place[1]] = part
     return results
 

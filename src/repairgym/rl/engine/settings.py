@@ -40,11 +40,11 @@ class EngineSettings(LossSettings):
     max_grad_norm: float = Field(default=1.0, gt=0)
 
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """Tokens in one forward pass; a longer sequence goes alone. It changes memory and speed, not the
+    """Tokens in one forward pass, unless a sequence needs more. It changes memory and speed, not the
     gradient. By default 16,384 on a GPU and 2,048 on a CPU."""
     gradient_checkpointing: bool | None = None
-    """Compute each layer again in the backward pass. By default on a GPU, and on a CPU for a sequence that is
-    longer than `micro_batch_tokens`."""
+    """Compute each layer again in the backward pass. By default on a GPU, and on a CPU for a pass that
+    exceeds `micro_batch_tokens`."""
     parallelism: Literal["ddp", "fsdp"] = "ddp"
     """Under several processes, whether each holds the whole model or a shard of it."""
 
