@@ -23,6 +23,8 @@ def test_keywords_override_the_file_unless_they_are_none(tmp_path):
         ("temperature = nan", "finite"),
         ("[limits]\nram = 1", "there is no limit `ram`"),
         ("[limits]\nmemory_mb = 1", "Limits.memory_mb is 1"),
+        ('base_url = "localhost:8000"', "give an address such as http://"),
+        ("[extra_body]\nmax_tokens = 5", "remove `max_tokens` and set `max_new_tokens`"),
         ("samples: 3", "not valid TOML"),
         (None, "No such file"),
     ],

@@ -249,6 +249,13 @@ def test_a_full_context_is_known_in_any_wording(refusal):
             converse(server.url)
 
 
+@pytest.mark.parametrize("status", [429, 500])
+def test_a_fault_that_speaks_of_the_context_is_no_full_context(status):
+    with ScriptedServer(in_order(error(status, "Out of memory. Lower the context length."), "Hi.")) as server:
+        converse(server.url)
+    assert server.requests[0].body == server.requests[1].body
+
+
 def test_the_last_of_the_context_is_used():
     def script(request):
         return error(400, "maximum context length is 4096") if "max_tokens" in request.body else "It fits."

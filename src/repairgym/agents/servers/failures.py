@@ -39,8 +39,11 @@ class Failure(Exception):
 
     @property
     def is_context_full(self) -> bool:
-        # A rate limit may speak of tokens too. Some servers answer a long prompt with status 500.
-        return self.status in (400, 413, 422, 500) and bool(_CONTEXT_FULL.search(self.text))
+        """This leads to a verdict, so a rate limit or a crash that speaks of the context must not pass."""
+        if self.status == 500:
+            return "exceeds the available context size" in self.text  # Older llama.cpp.
+        # Further on, a server may quote the conversation.
+        return self.status in (400, 413, 422) and bool(_CONTEXT_FULL.search(self.text[:_QUOTED_CHARS]))
 
     @property
     def may_pass(self) -> bool:
