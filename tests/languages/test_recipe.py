@@ -236,3 +236,8 @@ def test_the_tag_has_the_prefix_that_versioneer_expects(setting, tag):
 )
 def test_the_build_backend_is_only_asked_for_requirements_that_cannot_be_read(files, own):
     assert inferred(files).recipe.dependencies == (commands.RUNNER, *own)
+
+
+def test_developers_tools_are_left_out_unless_the_code_uses_them():
+    files = {"requirements-dev.txt": "Sphinx\nmypy==1.0\nblack\npyyaml", "docs/conf.py": "import sphinx"}
+    assert inferred(files | {"tests/test_a.py": "from mypy import api"}).optional == ("mypy==1.0", "pyyaml")

@@ -25,6 +25,10 @@ _NOT_FOR_TESTS = re.compile(
     r"tox(-.*)?|nox|pre-commit|twine|pypandoc|ruff|pyright|codecov|(python-)?coveralls|pytest-(runner|sugar)"
 )
 """What starts, checks or publishes a test run, but takes no part in it."""
+_DEVELOPERS_TOOLS = re.compile(
+    r"(sphinx|mkdocs|flake8|types|jupyter).*|furo|myst-parser|pallets-sphinx-themes|mypy|pylint|black|isort"
+    r"|yapf|autopep8|bandit|ipython|ipdb|bump2?version|commitizen"
+)
 
 
 def requirement_name(requirement: str) -> str:
@@ -66,7 +70,11 @@ def requirements_of_tests(project: Project, python: str) -> list[str]:
         *(x for name in tox.setting("dependency_groups", python) for x in _group(groups, name, set())),
         *lines(table(project.pyproject, "tool", "hatch", "envs", "hatch-test").get("extra-dependencies")),
     ]
-    needs = usable(project, found) or usable(project, _for_development(project)) or _imported(project)
+    needs = (
+        usable(project, found)
+        or _without_tools(project, usable(project, _for_development(project)))
+        or _imported(project)
+    )
     if project.installable and _has_computed_extras(project):
         needs.append(f".[{','.join(_TEST_NAMES)}]")  # An extra that the project lacks only earns a warning.
     return needs
@@ -135,6 +143,19 @@ def _for_development(project: Project) -> list[str]:
         *_hatch(project, "default"),
         "-r requirements.txt",
     ]
+
+
+def _without_tools(project: Project, found: list[str]) -> list[str]:
+    """Linters and documentation builders are most of a development list's weight. The code may use some."""
+    paths = [x for x in project.files if x.endswith(".py") and not x.startswith(("doc/", "docs/", "noxfile"))]
+    code = "\n".join(project.text(x) for x in paths) if found else ""
+
+    def is_needed(name: str) -> bool:
+        module = re.escape(name.replace("-", "_"))
+        use = rf"""(?im)^\s*(from|import) {module}\b|["']{module}["']"""
+        return not _DEVELOPERS_TOOLS.fullmatch(name) or bool(re.search(use, code))
+
+    return [line for line in found if is_needed(requirement_name(line))]
 
 
 def _extras(project: Project, names: Iterable[str]) -> list[str]:
