@@ -61,8 +61,9 @@ def twin(task, name):
 
 
 def stranger(task, name="other-1"):
-    """A task that counts as another bug: the overlap check tells projects apart by `repo`."""
-    return task.model_copy(update={"instance_id": name, "repo": "example/other"})
+    """The same repair, disguised well enough for the overlap check to take it for another project's."""
+    disguise = {"instance_id": name, "repo": "example/other", "base_commit": task.base_commit[:12]}
+    return task.model_copy(update=disguise)
 
 
 def weights(model):

@@ -57,7 +57,8 @@ def grpo_steps(
             batch = ordered.popleft()()
 
         examples = [group_examples(group, config) for group in batch.groups[rank::processes]]
-        staleness = max((step - 1 - x.policy_version for group in batch.groups for x in group), default=0)
+        versions = [episode.policy_version for episode in batch.episodes if episode.reward is not None]
+        staleness = step - 1 - min(versions, default=step - 1)
         rate = config.learning_rate_at(step, steps[-1])
         with timed(seconds, "update"):
             passes = [
@@ -102,7 +103,8 @@ def collect(
 
 
 def teaches(group: Group, config: TrainConfig) -> bool:
-    if is_flat(_penalized(group, [episode.reward for episode in group], config)):
+    """False for a flat group, in which no episode that carries loss did better or worse than the others."""
+    if not any(example.sequences and example.weight for example in group_examples(group, config)):
         return False
     weights = config.reward or DEFAULT_WEIGHTS
     if config.advantage != "standardized" or callable(weights) or not weights.get("resolved"):

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from repairgym.agents.rollouts import fingerprint_tasks
-from repairgym.datasets.runs import MANIFEST, lock_folder, save_config
+from repairgym.datasets.runs import MANIFEST, lock_folder, read_manifest, save_config
 from repairgym.datasets.task_list import TaskList
-from repairgym.errors import RepairGymError
+from repairgym.errors import InputError, RepairGymError
 from repairgym.rl import held_out, offline
 from repairgym.rl.checkpoints import Progress, TrainingFolder
 from repairgym.rl.config import MAY_CHANGE, TrainConfig
@@ -44,6 +44,8 @@ def run_plan(plan: Plan, out: Path, on_step: OnStep) -> TrainResult:
         if processes.is_main:
             stack.enter_context(lock_folder(out))
             stack.callback(folder.log.close)
+            if (read_manifest(out) or {}).get("config", {}).get("stages"):
+                raise InputError(f"{out}: this folder holds a recipe. Give its --config, or another --out.")
             folder.recover()
             has_results = folder.has_weights() if (out / MANIFEST).exists() else folder.holds_files()
             save_config(out, "train", plan.describe(config), has_results=has_results, may_change=MAY_CHANGE)

@@ -13,6 +13,7 @@ from repairgym.errors import InputError
 from repairgym.executors.jobs import check_executor
 from repairgym.files import content_key
 from repairgym.harness.examiner import runners_for
+from repairgym.harness.rewards import reward_of
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.demonstrations import Demonstrations
 from repairgym.rl.held_out import refuse_overlap
@@ -74,6 +75,8 @@ def _check_env(tasks: TaskList, config: TrainConfig) -> None:
             f"{len(untested)} of the tasks, such as {untested[0].instance_id}, are similarity-only and have "
             'no sandbox. Set `preset = "swe-rl"` or `env = "repairgym/Patch-v0"`.'
         )
+    if untested:
+        reward_of(untested[0], config.reward)
 
 
 def _refuse_log_only(tasks: TaskList) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.loop import make_env
 from repairgym.agents.replay import replay_episode
 from repairgym.datasets.task_list import TaskList
 from repairgym.errors import RepairGymError
@@ -113,8 +114,11 @@ class SpotCheck:
 
     def _fault_in_play(self, episode: Trajectory) -> str | None:
         """Later observations are not compared: clocks and paths in them differ from run to run."""
-        again = replay_episode(episode, self._tasks.by_id(episode.instance_id), self._config)
-        if again.first_difference == 0:
+        task = self._tasks.by_id(episode.instance_id)
+        again = replay_episode(episode, task, self._config)
+        with make_env(task, self._config) as env:
+            system_prompt = env.get_wrapper_attr("system_prompt")
+        if again.first_difference == 0 or episode.messages[0]["content"] != system_prompt:
             return "prompt"
         if not again.patch_matches:
             return "patch"

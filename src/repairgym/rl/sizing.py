@@ -4,8 +4,8 @@ import logging
 
 import transformers
 
+from repairgym.agents.models import base_model_name, loading
 from repairgym.rl.config import CPU_SIZES, TrainConfig
-from repairgym.rl.engine.loading import base_model_name, loading
 from repairgym.rl.engine.memory import estimate_memory
 from repairgym.rl.engine.processes import Processes
 

@@ -4,7 +4,7 @@ import gc
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,8 @@ from typing import Any
 from repairgym.agents.config import RolloutConfig
 from repairgym.agents.loop import make_env
 from repairgym.agents.rollouts import rollout
-from repairgym.datasets.runs import MANIFEST, lock_folder, save_config
+from repairgym.agents.specs import load_policy
+from repairgym.datasets.runs import MANIFEST, lock_folder, read_manifest, save_config
 from repairgym.datasets.tasks import load_tasks
 from repairgym.errors import InputError
 from repairgym.files import write_atomically
@@ -50,7 +51,7 @@ def plan_stages(data: Any, model: str | os.PathLike[str], config: TrainConfig, o
             if not (isinstance(name, str) and _NAME.fullmatch(name)) or name in (x.name for x in stages):
                 raise InputError("its name is its folder's. Give a new one, of letters, digits, - and _.")
             for key in ("data", "model", "policy"):
-                if key != "data" and not isinstance(own.get(key, ""), str | os.PathLike):
+                if not isinstance(own.get(key, ""), str | os.PathLike | (Iterable if key == "data" else str)):
                     raise InputError(f"`{key}` is {own[key]!r}. Give text.")
             if own.get("method") == "rollout":
                 stages.append(_rollout_stage(name, own, shared, own.pop("data", data), latest_model))
@@ -79,6 +80,9 @@ def _rollout_stage(name: str, own: dict[str, Any], shared: Mapping[str, Any], da
     )
     tasks = load_tasks(data)
     make_env(tasks[0], config).close()
+    # A model, or the server that will hold it, may not exist before the earlier stages have run.
+    if not policy.startswith(("hf:", "vllm:", "openai:")):
+        load_policy(policy, tasks, config)
     refuse_overlap(check_settings(recipe.model_copy(update={"base_url": None})), tasks, tasks.ids)
     return Stage(name, config, tasks, policy)
 
@@ -172,12 +176,9 @@ def _open_folder(stages: Sequence[Stage], out: Path) -> int:
         described |= {f"{stage.name}.{key}": value for key, value in own.items()}
         is_open = at >= settled
         may_change += [f"{stage.name}.{key}" for key in own if is_open and (key != "after" or at > settled)]
-    is_foreign = not (out / MANIFEST).exists() and any((out / name).exists() for name in ("model", METRICS))
-    if (
-        is_foreign
-        or ((out / "model").exists() and not (out / "model").is_symlink())
-        or (out / "checkpoint").exists()
-    ):
-        raise InputError(f"{out}: this folder holds results that no recipe made. Give another --out.")
-    save_config(out, "train", described, has_results=(out / MANIFEST).exists(), may_change=may_change)
+    manifest = read_manifest(out)
+    if manifest and manifest["kind"] == "train" and not manifest["config"].get("stages"):
+        raise InputError(f"{out}: this folder holds a run without stages. Give another --out.")
+    has_results = any((out / name).exists() for name in (MANIFEST, METRICS, "model"))
+    save_config(out, "train", described, has_results=has_results, may_change=may_change)
     return settled

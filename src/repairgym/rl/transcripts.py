@@ -37,8 +37,12 @@ class Transcriber:
 
     def agrees(self, episode: Trajectory) -> bool:
         """Its token ids say what its messages say: the same replies, after the same prompts."""
+        if not all(isinstance(x.get(key), str) for x in episode.messages for key in ("role", "content")):
+            return False
         replies, texts = list(_sampled_runs(episode.tokens)), _reply_texts(episode.messages)
         if len(replies) != len(texts) or not all(0 <= x < 2**31 for reply in replies for x in reply):
+            return False
+        if not texts or episode.messages[0]["role"] == "assistant":
             return False
         for ids, text in zip(replies, texts, strict=True):
             # A stop token is not part of the text.

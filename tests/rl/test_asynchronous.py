@@ -1,0 +1,113 @@
+import asyncio
+import dataclasses
+import itertools
+import pickle
+import threading
+
+import pytest
+import torch
+from rl.players import SETTINGS, logged, save_player, weights
+
+import repairgym
+from repairgym import SetupError, TrainConfig, load_run
+from repairgym.rl import sampling
+from repairgym.rl.engine.core import Engine
+from repairgym.rl.weights import ModelCopy, Weights
+from repairgym.rl.workers import NodePolicy
+
+
+def test_workers_play_during_an_update_but_never_too_far_ahead(train, player, tmp_path, monkeypatch):
+    play, update = sampling.Sampler.play_checked, Engine.update
+    is_updating, played = threading.Event(), threading.Semaphore(0)
+    batches, ahead = [], []
+
+    def play_during_the_first_update(sampler, tasks, **options):
+        assert not batches or is_updating.wait(300)
+        batches.append(play(sampler, tasks, **options))
+        played.release()
+        return batches[-1]
+
+    def update_slowly(engine, *arguments, **options):
+        is_updating.set()
+        for _ in range(0 if ahead else 3):
+            assert played.acquire(timeout=300)
+        ahead.append(len(batches))
+        return update(engine, *arguments, **options)
+
+    monkeypatch.setattr(sampling.Sampler, "play_checked", play_during_the_first_update)
+    monkeypatch.setattr(Engine, "update", update_slowly)
+    rewards = itertools.count()
+    settings = {"group_size": 2, "learning_rate": 0.02, "reward": lambda _: next(rewards)}
+    result = train(steps=5, preset="intellect-2", **settings)
+
+    assert ahead[0] == 3
+    assert [row.staleness for row in result.metrics[:3]] == [0, 1, 2]
+    assert all(row.staleness <= 2 and row.errors == 0 for row in result.metrics)
+    assert result.metrics[0].logprob_gap < 1e-5 < 1e-2 < result.metrics[2].logprob_gap
+    first, last = (load_run(tmp_path / f"out/rollouts/step-00000{step}")[0] for step in (1, 5))
+    assert last.policy_version >= 2
+    assert first.policy.startswith(f"{player}@")
+    assert first.policy != last.policy
+
+
+def test_a_copy_of_the_weights_trains_as_the_live_model_does(train):
+    live = train(out="live", steps=2)
+    copied = train(out="copied", steps=2, spot_check=0.5)
+    assert [row.spot_checked for row in copied.metrics] == [row.episodes // 2 for row in live.metrics]
+    assert [row.rejected for row in copied.metrics] == [{}, {}]
+    assert torch.equal(weights(live.model), weights(copied.model))
+
+
+def test_an_interrupt_ends_the_workers_and_the_run_resumes(train, tmp_path, monkeypatch):
+    play, calls, cancelled = sampling.arollout, [], threading.Event()
+    is_hanging = threading.Event()
+
+    async def hang_after_one(*arguments, **options):
+        calls.append(None)
+        if len(calls) == 1:
+            return await play(*arguments, **options)
+        try:
+            is_hanging.set()
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    def interrupt(_):
+        assert is_hanging.wait(300)
+        raise KeyboardInterrupt
+
+    settings = {"steps": 2, "max_staleness": 1, "resample_rounds": 0}
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patched.setattr(sampling, "arollout", hang_after_one)
+        train(on_step=interrupt, **settings)
+    assert cancelled.is_set()
+    taken = []
+    train(on_step=taken.append, **settings)
+    assert [row.step for row in taken] == [2]
+    assert [row["step"] for row in logged(tmp_path / "out")] == [1, 2]
+
+
+def test_a_node_plays_with_the_weights_that_it_was_sent_or_not_at_all(player, toy_task, tmp_path):
+    config = TrainConfig(**SETTINGS, lora_rank=2)
+    engine = Engine.load(player, config)
+    with torch.no_grad():
+        for weight in engine.sampling_model().parameters():
+            weight += weight.requires_grad * 0.1
+    sent = Weights.of(engine, 7, 512)
+
+    def play(model, given):
+        policy = pickle.loads(pickle.dumps(NodePolicy(model, config, given, config.for_episodes())))
+        return repairgym.rollout(toy_task, policy, config=config.for_episodes())[0]
+
+    episode = play(player, sent)
+    assert (episode.policy, episode.policy_version) == (f"{player}@{sent.checksum[:16]}", 7)
+    [sequence] = episode.tokens
+    assert sum(sequence.logprobs) == pytest.approx(engine.logprobs([sequence])[0].sum().item(), abs=1e-5)
+
+    damaged = dataclasses.replace(sent, data=sent.data[:-1] + bytes([sent.data[-1] ^ 1]))
+    with pytest.raises(SetupError, match="does not match its checksum"):
+        play(player, damaged)
+    other = ModelCopy(save_player(tmp_path / "other"), config)
+    other.model.lm_head.weight.data *= 2
+    with pytest.raises(SetupError, match="same model on each node"):
+        other.holding(sent)

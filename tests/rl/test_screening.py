@@ -1,0 +1,133 @@
+import copy
+
+import pytest
+from rl.players import ACTIONS, NEAR_MISS, SETTINGS
+
+import repairgym
+from repairgym import TrainConfig, Trajectory, load_run, load_tasks
+from repairgym.agents.hf import HFPolicy
+from repairgym.rl import sampling
+from repairgym.rl.engine.core import Engine
+from repairgym.rl.engine.loading import load_model
+from repairgym.rl.screening import SpotCheck, count_rejections, screen
+
+from projects import FIX
+
+FIX_ID, NEAR_MISS_ID = (3 + ACTIONS.index(action) for action in (FIX, NEAR_MISS))
+
+
+@pytest.fixture(scope="module")
+def honest(player, toy_task):
+    """A checker, and an episode that made the wrong edit."""
+    config = TrainConfig(**SETTINGS, temperature=0.8)
+    model, tokenizer = load_model(player, config, "cpu")
+    settings = config.for_episodes()
+    run = repairgym.rollout(
+        toy_task, HFPolicy(model, tokenizer, settings, name="p"), samples=12, config=settings
+    )
+    episode = next(x for x in run if x.outcome == "unresolved" and x.messages[2]["content"] == NEAR_MISS)
+    return SpotCheck(model, tokenizer, load_tasks(toy_task), settings, 1e-3), episode
+
+
+def altered(episode, change):
+    fields = copy.deepcopy(episode.model_dump())
+    sequence = fields["tokens"][0]
+    change(fields, sequence, sequence["loss_mask"].index(1))
+    return Trajectory(**fields)
+
+
+def put(where, key, value):
+    where[key] = value
+
+
+def swap_the_action(fields, sequence, at):
+    sequence["ids"][at], fields["messages"][2]["content"] = FIX_ID, FIX
+
+
+def swap_the_prompt(fields, sequence, _):
+    """The words are unknown to the tokenizer, so the ids stay the same."""
+    fields["messages"][1]["content"] = fields["messages"][1]["content"].replace("add(2,", "sub(2,")
+
+
+ALTERATIONS = {
+    "a sampled token": (lambda _, x, at: put(x["ids"], at, FIX_ID), "tokens"),
+    "a prompt token": (lambda _, x, at: put(x["ids"], 2, FIX_ID), "tokens"),
+    "a token beyond the vocabulary": (lambda _, x, at: put(x["ids"], at, 10**12), "tokens"),
+    "the loss mask": (lambda _, x, at: put(x["loss_mask"], at - 1, 1), "tokens"),
+    "no tokens": (lambda x, *_: put(x, "tokens", []), "tokens"),
+    "the reply's text": (lambda x, *_: put(x["messages"][2], "content", FIX), "tokens"),
+    "a hidden action": (lambda x, *_: put(x["turns"][0], "action", FIX), "tokens"),
+    "the token count": (lambda x, *_: put(x["turns"][0], "sampled_tokens", 99), "tokens"),
+    "a message without content": (lambda x, *_: x["messages"][1].pop("content"), "tokens"),
+    "token and text alike": (swap_the_action, "logprobs"),
+    "a log-probability": (lambda _, x, at: put(x["logprobs"], at, x["logprobs"][at] - 0.05), "logprobs"),
+    "a log-probability that is NaN": (lambda _, x, at: put(x["logprobs"], at, float("nan")), "logprobs"),
+    "the issue": (swap_the_prompt, "prompt"),
+    "the system prompt": (lambda x, *_: put(x["messages"][0], "content", "Break it."), "prompt"),
+    "the patch": (lambda x, *_: put(x, "patch", x["patch"].replace("*", "+")), "patch"),
+    "the reward": (lambda x, *_: put(x, "reward", 1.0), "reward"),
+    "the outcome": (lambda x, *_: put(x, "outcome", "resolved"), "reward"),
+}
+
+
+def test_an_honest_episode_passes(honest):
+    check, episode = honest
+    assert check.run([episode], 1.0) == ([episode], 1)
+
+
+@pytest.mark.parametrize(("change", "reason"), ALTERATIONS.values(), ids=ALTERATIONS)
+def test_an_altered_episode_is_rejected(honest, change, reason):
+    check, episode = honest
+    [result], _ = check.run([altered(episode, change)], 1.0)
+    assert (result.outcome, result.reward) == ("error", None)
+    assert count_rejections([result]) == {reason: 1}
+
+
+def test_one_failure_has_every_episode_checked(honest):
+    check, episode = honest
+    forged = altered(episode, ALTERATIONS["a log-probability"][0])
+    assert check.run([episode] * 4, 0.01)[1] == 1
+    results, checked = check.run([forged] * 4, 0.01)
+    assert (checked, count_rejections(results)) == (4, {"logprobs": 4})
+
+
+@pytest.mark.parametrize(
+    ("fields", "reasons"),
+    [
+        ({}, {}),
+        ({"policy_version": 2}, {"stale": 1}),
+        ({"policy_version": 4}, {"checksum": 1}),
+        ({"policy_version": 6}, {"checksum": 1}),
+        ({"policy": "m@other"}, {"checksum": 1}),
+        ({"log_only": True}, {"log_only": 1}),
+    ],
+)
+def test_episodes_of_other_weights_are_rejected(fields, reasons):
+    known = {"instance_id": "a", "policy": "m@sum", "policy_version": 5, "outcome": "resolved", "reward": 1}
+    result = screen(Trajectory(**known | fields), label="m@sum", version=5, oldest=3, trust_logs=False)
+    assert count_rejections([result]) == reasons
+    assert (result.reward is None) == bool(reasons)
+
+
+def test_rejected_episodes_are_counted_and_not_trained_on(train, monkeypatch, tmp_path):
+    play, update, trained = sampling.arollout, Engine.update, []
+
+    async def cheat(*arguments, **options):
+        stale, boastful, *rest = await play(*arguments, **options)
+        return [
+            stale.model_copy(update={"policy_version": -2}),
+            boastful.model_copy(update={"reward": 7}),
+            *rest,
+        ]
+
+    def watch(engine, groups, *arguments, **options):
+        trained.extend(example for group in groups for example in group)
+        return update(engine, groups, *arguments, **options)
+
+    monkeypatch.setattr(sampling, "arollout", cheat)
+    monkeypatch.setattr(Engine, "update", watch)
+    (row,) = train(steps=1, group_size=8, resample_rounds=0, max_staleness=1, spot_check=1).metrics
+    assert (row.rejected, row.errors, row.spot_checked) == ({"stale": 1, "reward": 1}, 2, 7)
+    believed = list(load_run(tmp_path / "out/rollouts/step-000001"))[2:]
+    assert [example.sequences for example in trained] == [episode.tokens for episode in believed]
+    assert row.reward == pytest.approx(sum(episode.reward for episode in believed) / 6)
