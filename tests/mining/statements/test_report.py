@@ -69,6 +69,10 @@ def bumped():
 def seven(request):
     return request.param
 
+@pytest.fixture(scope="class")
+def two(request):
+    request.cls.two = 2
+
 @pytest.fixture
 def load():
     return lambda name: open(os.path.join(os.path.dirname(__file__), "data", name)).read()
@@ -176,6 +180,12 @@ def test_own_class():
     assert add(2, 3) == Number(5)
 
 
+@pytest.mark.usefixtures("two")
+class TestMarked:
+    def test_class_fixture(self):
+        assert add(self.two, 3) == 5
+
+
 class Base(unittest.TestCase):
     def setUp(self):
         self.counter = Counter()
@@ -249,7 +259,7 @@ def reports(failures):
 
 
 def test_every_reproducer_fails_without_the_fix_and_passes_with_it(toy_image, reports):
-    assert len(reports) == 21
+    assert len(reports) == 22
     files = {"tests/data/width.txt": HIDDEN["tests/data/width.txt"]}
     for number, code in enumerate(map(code_of, reports.values())):
         script = f"def test_reproduce():\n    exec({code!r}, {{'__name__': 'script'}})\n"
@@ -279,7 +289,7 @@ def test_only_the_steps_that_matter_are_kept(reports):
         ),
         ("test_computed[2-x-x-]", ["the case `2-x-x-` fails", "def test_reproduce(a, text):"]),
         ("test_numbered[items1]", ["items = [1, 2]\n"]),
-        ("test_fixtures[7]", ["@pytest.fixture(params=[7])", "    made.bump()\n    bumped = made\n"]),
+        ("test_fixtures[7]", ["made.bump()\nbumped = made\nseven = 7\n"]),
         ("test_printed", ["Wrong result from `add()`", "(run with pytest)", "def test_reproduce(capsys):"]),
         ("test_data", ["`tests/data/width.txt` holds:\n\n```\n4\n```"]),
         ("test_crash", ["`shapes.ratio()` raises ZeroDivisionError", "# <- fails here\nassert half == 0.5"]),

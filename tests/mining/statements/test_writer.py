@@ -1,9 +1,11 @@
 import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from agents.scripted_server import ScriptedServer
 
 import repairgym
 from repairgym import InputError, PolicyError, Task
@@ -171,6 +173,14 @@ def test_a_model_that_gives_nothing_fair_gives_way_to_a_report(answer):
     )
 
 
+def test_a_copy_of_the_writer_asks_the_same_server():
+    with ScriptedServer(lambda request: f"<issue>{FAIR}</issue>") as server:
+        writer = Writer(policy="openai:scripted", base_url=server.url)
+        with closing(pickle.loads(pickle.dumps(writer))) as copy:
+            columns = copy.write(evidence())
+    assert (columns["problem_statement"], columns["statement_source"]) == (FAIR + "\n", "openai:scripted")
+
+
 def test_a_model_that_is_down_is_an_error_and_no_rejection(monkeypatch):
     monkeypatch.setattr("repairgym.agents.asking._FIRST_RETRY_SECONDS", 0)
     with pytest.raises(PolicyError):
@@ -243,5 +253,7 @@ def test_a_test_that_reads_the_source_is_rejected():
 def test_what_needs_a_model_says_so():
     with pytest.raises(InputError, match="--policy"):
         Writer().write_test(untested(""))
+    with pytest.raises(InputError, match="There is no policy"):
+        Writer(policy="gpt")
     with pytest.raises(InputError, match="--policy"):
         Writer(base_url="http://127.0.0.1:1/v1")

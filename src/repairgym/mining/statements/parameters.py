@@ -50,14 +50,14 @@ def _marks(decorators: Sequence[ast.expr]) -> Iterator[ast.Call]:
             yield mark
 
 
-def _argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
+def argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
     if position is not None and position < len(call.args):
         return call.args[position]
     return next((x.value for x in call.keywords if x.arg == name), None)
 
 
 def _names(mark: ast.Call) -> list[str]:
-    match _argument(mark, "argnames", 0):
+    match argument(mark, "argnames", 0):
         case ast.Constant(value=str(text)):
             return re.findall(r"\w+", text)
         case ast.Tuple(elts=items) | ast.List(elts=items):
@@ -72,14 +72,14 @@ def _items(node: ast.expr | None, resolve: Resolve) -> list[ast.expr]:
 
 
 def _cases(mark: ast.Call, resolve: Resolve) -> Iterator[_Case]:
-    if _argument(mark, "indirect"):
+    if argument(mark, "indirect"):
         return
-    names, ids = _names(mark), _items(_argument(mark, "ids"), resolve)
-    is_bare = len(names) == 1 and isinstance(_argument(mark, "argnames", 0), ast.Constant)
-    for index, case in enumerate(_items(_argument(mark, "argvalues", 1), resolve)):
+    names, ids = _names(mark), _items(argument(mark, "ids"), resolve)
+    is_bare = len(names) == 1 and isinstance(argument(mark, "argnames", 0), ast.Constant)
+    for index, case in enumerate(_items(argument(mark, "argvalues", 1), resolve)):
         given = ids[index] if index < len(ids) else None
         if isinstance(case, ast.Call) and last_name(case) == "param":
-            values, given = case.args, _argument(case, "id") or given
+            values, given = case.args, argument(case, "id") or given
         else:
             values = [case] if is_bare else _items(case, resolve)
         if len(values) == len(names):

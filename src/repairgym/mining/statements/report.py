@@ -96,7 +96,9 @@ def _examples(evidence: Evidence) -> Iterator[_Example]:
             reproducer = cut_reproducer(evidence, sources, test_id)
         except RecursionError:
             continue
-        if reproducer and len(reproducer.code) <= _MAX_CODE_CHARACTERS:
+        # A real fix is too rare to give up for a name that its reader will have to look up.
+        is_usable = reproducer and (reproducer.is_complete or not evidence.injected)
+        if reproducer and is_usable and len(reproducer.code) <= _MAX_CODE_CHARACTERS:
             yield _Example(test, reproducer, read_symptom(output, evidence.test_names), is_new[test])
         elif not reproducer and (doctest := _from_doctest(output)):
             yield _Example(test, *doctest, is_new=False)

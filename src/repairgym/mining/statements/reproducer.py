@@ -12,15 +12,16 @@ from repairgym.mining.statements.evidence import Evidence
 from repairgym.mining.statements.layout import as_code
 from repairgym.mining.statements.plain import TEST_CASE, is_assertion
 from repairgym.mining.statements.preamble import Preamble
-from repairgym.mining.statements.scenario import Scenario, find_test, leaves
+from repairgym.mining.statements.scenario import Scenario, find_test
 from repairgym.mining.statements.slicing import needed_steps
-from repairgym.mining.statements.sources import Function, Sources, bound, dotted, used
+from repairgym.mining.statements.sources import Function, Sources, bound, dotted, globals_of, leaves, used
 from repairgym.mining.statements.symptoms import failing_line
 
 _FURTHER_ASSERTIONS = 3
 _MARK = "  # <- fails here"
-_RECORDERS = {"capsys", "capsysbinary", "capfd", "capfdbinary", "caplog", "recwarn"}
-"""Fixtures that any step can affect."""
+_RECORDERS = {"capsys", "capsysbinary", "capfd", "capfdbinary", "caplog", "recwarn", "monkeypatch", "mocker"}
+"""With these fixtures, any step can affect any other."""
+_PROPS = {TEST_CASE, "tmp_path", *_RECORDERS}
 _TOOLS = {"pytest", "mock", "hypothesis", "tests", "test", *sys.stdlib_module_names}
 
 
@@ -52,7 +53,7 @@ def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reprod
         return None
     label = test_id.partition("[")[2].removesuffix("]")
     earlier = [*test.set_up(label, [*earlier, *shown]), *earlier]
-    is_recorded = not _RECORDERS.isdisjoint(test.arguments)
+    is_recorded = any(used(step) & _RECORDERS for step in (*earlier, *shown))
     steps = [*(earlier if is_recorded else needed_steps(earlier, shown)), *shown]
 
     free, local = _free_names(steps), set[str]().union(*map(bound, steps))
@@ -97,8 +98,8 @@ def _with_expectations(rest: Sequence[ast.stmt], further: int) -> list[ast.stmt]
 
 
 def _free_names(steps: Sequence[ast.stmt]) -> set[str]:
-    free, local = set[str](), set[str]()
-    everything = set[str]().union(*map(bound, steps))
+    free, local = set[str](), set[str]().union(*map(globals_of, steps))
+    everything = local.union(*map(bound, steps))
     for step in steps:
         if isinstance(step, Function | ast.ClassDef):
             free |= used(step) - everything
@@ -136,12 +137,7 @@ def _subjects(steps: Sequence[ast.stmt], preamble: Preamble, local: set[str]) ->
             if root in preamble.imported:
                 if preamble.imported[root] not in _TOOLS:
                     yield name
-            elif isinstance(call.func, ast.Attribute) and root not in (
-                TEST_CASE,
-                "tmp_path",
-                "monkeypatch",
-                *_RECORDERS,
-            ):
+            elif isinstance(call.func, ast.Attribute) and root not in _PROPS:
                 is_own = root in local or root in preamble.defined or not hasattr(builtins, root)
                 if is_own and not hasattr(str, call.func.attr) and not call.func.attr.startswith("assert"):
                     yield call.func.attr

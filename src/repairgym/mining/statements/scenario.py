@@ -5,15 +5,18 @@ import builtins
 import copy
 import re
 import unittest
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property, partial
 
+from repairgym.mining.statements.fixtures import Fixture, asked_for, fixtures_in
 from repairgym.mining.statements.parameters import parameter_names, parameter_values
 from repairgym.mining.statements.plain import TEST_CASE, plain
 from repairgym.mining.statements.sources import (
     Function,
     Module,
     Sources,
+    arguments_of,
+    assignment,
     bound,
     dotted,
     last_name,
@@ -28,7 +31,7 @@ _STAND_INS = {
     "monkeypatch": "monkeypatch = pytest.MonkeyPatch()",
     TEST_CASE: f"{TEST_CASE} = unittest.TestCase()",
 }
-_MARKS_THAT_ACT = ("asyncio", "anyio", "trio", "usefixtures", "filterwarnings", "django_db")
+_MARKS_THAT_ACT = ("asyncio", "anyio", "trio", "filterwarnings", "django_db")
 
 Classes = Sequence[tuple[Module, ast.ClassDef]]
 
@@ -71,6 +74,7 @@ class Scenario:
         self._sources, self._module, self._classes = sources, module, classes
         self._steps: list[ast.stmt] = []
         self._members: dict[str, list[ast.stmt]] = {}
+        self._variables: dict[str, str] = {}
         self._supplied: set[str] = set()
 
     def plain(self, statements: Sequence[ast.stmt], module: Module | None = None) -> list[ast.stmt]:
@@ -82,21 +86,30 @@ class Scenario:
         """What runs before `body`, in the case whose id has `label` in its brackets."""
         marks = [*reversed(self.function.decorator_list)]
         marks += [mark for _, owner in self._classes for mark in reversed(owner.decorator_list)]
-        values = parameter_values(marks, label, self._constant) if label else {}
-        for name, value in values.items():
-            self._steps += self.plain([_assignment(name, value)])
-        if not values:
-            self.arguments += parameter_names(marks)
+        given = parameter_names(marks)
+        # A conftest's automatic fixtures mostly keep tests apart, which one script has no need of.
+        automatic = [
+            name
+            for name, fixture in self._fixtures.items()
+            if fixture.option("autouse") and not fixture.module.path.endswith("conftest.py")
+        ]
+        names = [x for x in (*automatic, *asked_for(marks), *arguments_of(self.function)) if x not in given]
+        tables = [table for fixture in self._with_needs(names) if (table := fixture.as_parametrize())]
+        values = parameter_values([*tables, *marks], label, self._constant) if label else {}
+        if values:
+            self._steps += self.plain([assignment(name, values[name]) for name in given if name in values])
+        else:
+            self.arguments += given
             self.decorators += [mark for mark in reversed(marks) if parameter_names([mark])]
-        self._supplied |= {*values, *self.arguments}
+        self._supplied |= set(given)
         for mark in self.function.decorator_list:
             is_inert = re.search(r"mark\.|skip|parametrize", dotted(mark))
             if last_name(mark) in _MARKS_THAT_ACT or not is_inert:
                 self.decorators.append(mark)
         for name in _SET_UP:
             self._run_set_up(name)
-        for name in [*self._automatic_fixtures(), *_arguments(self.function)]:
-            self._supply(name)
+        for name in names:
+            self._supply(name, values)
         steps = [*(each for group in self._members.values() for each in group), *self._steps]
         needs_case = any(TEST_CASE in used(step) for step in [*steps, *body])
         return [*(_stand_in(TEST_CASE) if needs_case and self._classes else []), *steps]
@@ -108,7 +121,7 @@ class Scenario:
             return False
         match [x for x in helper.body if not (isinstance(x, ast.Expr) and dotted(x.value) in ("print", ""))]:
             case [ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right]))]:
-                return {ast.unparse(left), ast.unparse(right)} == set(_arguments(helper))
+                return {ast.unparse(left), ast.unparse(right)} == set(arguments_of(helper))
         return False
 
     def _constant(self, name: str) -> ast.expr | None:
@@ -122,11 +135,14 @@ class Scenario:
         found = _member(self._classes, attribute)
         if attribute in ("self", "cls") or (not found and hasattr(unittest.TestCase, attribute)):
             return ""
+        if not found and any(re.search(rf"attr\(self, .{attribute}\b", x.text) for x in self.modules):
+            return ""
         is_alias = found and isinstance(found[1], ast.Assign) and dotted(found[1].value) == attribute
         is_taken = hasattr(builtins, attribute) or any(attribute in x.statements for x in self.modules)
         if found and isinstance(found[1], Function):
             is_taken |= any(attribute in bound(step) for step in self.function.body)
         name = f"my_{attribute.lstrip('_')}" if is_taken and not is_alias else attribute
+        name = self._variables.setdefault(attribute, name)  # More modules come into view as fixtures do.
         if found and attribute not in self._members:
             self._members[attribute] = []
             definition = self._as_global(found[1], found[0], attribute, name)
@@ -143,7 +159,7 @@ class Scenario:
             value = (
                 member.value.args[0] if is_wrapped and isinstance(member.value, ast.Call) else member.value
             )
-            return self.plain([_assignment(name, value)], module)
+            return self.plain([assignment(name, value)], module)
         member = copy.deepcopy(member)
         if isinstance(member, Function | ast.ClassDef):
             member.name = name
@@ -158,104 +174,71 @@ class Scenario:
             if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
             if dotted(node.value) == "self" and (variable := self._variable_for(node.attr))
         }
-        if stored := stored - set(_arguments(member)):
+        if stored := stored - set(arguments_of(member)):
             member.body.insert(0, ast.Global(sorted(stored)))
         if kinds & {"property", "cached_property"}:
             member.decorator_list = []
             call = ast.Call(ast.Name(name, ast.Load()), [], [])
-            return self.plain([member, _assignment(name, call)], module)
+            return self.plain([member, assignment(name, call)], module)
         return self.plain([member], module)
 
     def _run_set_up(self, name: str) -> None:
         chain = []
         for module, owner in self._classes:
             method = named(owner.body, name)
-            if isinstance(method, Function) and not _fixture_mark(method):
+            if isinstance(method, Function) and not any(fixtures_in(module, [method])):
                 chain.append((module, method))
                 if "super" not in used(method):
                     break
         for module, method in reversed(chain):
             self._steps += self.plain(method.body, module)
 
-    def _automatic_fixtures(self) -> Iterator[str]:
-        for body in [self._module.tree.body, *(owner.body for _, owner in self._classes)]:
-            for function in body:
-                if isinstance(function, Function) and "autouse=True" in _fixture_mark(function):
-                    yield function.name
-
-    def _find_fixture(self, name: str) -> tuple[Module, Function] | None:
+    @cached_property
+    def _fixtures(self) -> dict[str, Fixture]:
+        """The nearest of each name."""
         places = [self._module, *self._sources.conftests(self._module.path)]
-        for found in [_member(self._classes, name), *(self._sources.definition(x, name) for x in places)]:
-            if found and isinstance(found[1], Function) and _fixture_mark(found[1]):
-                return found[0], found[1]
+        found = [x for module, owner in self._classes for x in fixtures_in(module, owner.body)]
         for place in places:
-            for function in place.tree.body:
-                if isinstance(function, Function) and f"name={name!r}" in _fixture_mark(function):
-                    return place, function
-        return None
+            found += fixtures_in(place, place.tree.body)
+            for name in place.statements:
+                if (imported := self._sources.definition(place, name)) and imported[0] is not place:
+                    found += fixtures_in(imported[0], imported[1:])
+        return {fixture.name: fixture for fixture in reversed(found)}
 
-    def _supply(self, name: str) -> None:
+    def _with_needs(self, names: Iterable[str]) -> list[Fixture]:
+        found: list[Fixture] = []
+        pending = list(names)
+        for name in pending:
+            if (fixture := self._fixtures.get(name)) and fixture not in found:
+                found.append(fixture)
+                pending += fixture.needs
+        return found
+
+    def _supply(self, name: str, params: Mapping[str, ast.expr]) -> None:
         if name in self._supplied:
             return
         self._supplied.add(name)
-        if not (found := self._find_fixture(name)):
+        if not (fixture := self._fixtures.get(name)):
             if name in _STAND_INS:
                 self._steps += _stand_in(name)
             else:
                 self.arguments.append(name)
             return
-        module, fixture = found
-        self.modules.append(module)
-        if (steps := _as_steps(fixture, name)) is not None:
-            for argument in _arguments(fixture):
-                if argument != "request":
-                    self._supply(argument)
-            self._steps += self.plain(steps, module)
-        else:
-            self.arguments.append(name)
-            self._keep_fixture(name)
-
-    def _keep_fixture(self, name: str) -> None:
-        found = self._find_fixture(name)
-        if found and not any(found[1].name in bound(kept) for kept in self.fixtures):
-            self.modules.append(found[0])
-            self.fixtures += self._as_global(found[1], found[0], found[1].name, found[1].name)
-            for argument in _arguments(found[1]):
-                self._keep_fixture(argument)
-
-
-def _arguments(function: Function) -> list[str]:
-    given = function.args.args[: len(function.args.args) - len(function.args.defaults)]
-    return [x.arg for x in (*given, *function.args.kwonlyargs) if x.arg not in ("self", "cls")]
-
-
-def _fixture_mark(function: Function) -> str:
-    return next((ast.unparse(x) for x in function.decorator_list if last_name(x).endswith("fixture")), "")
-
-
-def _as_steps(fixture: Function, name: str) -> list[ast.stmt] | None:
-    """A fixture's body, if it runs straight to the one value that it gives."""
-    if any("request" in used(step) for step in fixture.body) or isinstance(fixture, ast.AsyncFunctionDef):
-        return None
-    for at, step in enumerate(fixture.body):
-        match step:
-            case ast.Return(value=value) | ast.Expr(value=ast.Yield(value=value)):
-                return [*fixture.body[:at], *([_assignment(name, value)] if value else [])]
-        if leaves(step):
-            return None
-    return list(fixture.body)
-
-
-def leaves(node: ast.AST) -> bool:
-    """Whether this code only makes sense inside its function."""
-    if isinstance(node, Function | ast.Lambda):
-        return any(isinstance(x, ast.Nonlocal) for x in ast.walk(node))
-    is_exit = isinstance(node, ast.Return | ast.Yield | ast.YieldFrom | ast.Await)
-    return is_exit or any(map(leaves, ast.iter_child_nodes(node)))
-
-
-def _assignment(name: str, value: ast.expr) -> ast.stmt:
-    return ast.Assign([ast.Name(name, ast.Store())], value, lineno=0)
+        steps = fixture.as_steps(params.get(name))
+        # Its own variables must not overwrite what the test is given.
+        taken = self._supplied - {name, *fixture.needs}
+        if steps is not None and not any(bound(step) & taken for step in steps):
+            for need in fixture.needs:
+                self._supply(need, params)
+            self.modules.append(fixture.module)
+            self._steps += self.plain(steps, fixture.module)
+            return
+        self.arguments.append(name)
+        for kept in self._with_needs([name]):
+            own = kept.function.name
+            if not any(own in bound(other) for other in self.fixtures):
+                self.modules.append(kept.module)
+                self.fixtures += self._as_global(kept.function, kept.module, own, own)
 
 
 def _stand_in(name: str) -> list[ast.stmt]:

@@ -75,12 +75,33 @@ def used(node: ast.AST) -> set[str]:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Lambda():
             names -= {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
             if isinstance(node.body, list):
-                names = names.difference(*map(bound, node.body))
+                names = names.difference(*map(bound, node.body)) | (names & globals_of(node))
             names |= used(node.args)
         case ast.ListComp() | ast.SetComp() | ast.DictComp() | ast.GeneratorExp():
             names = names.difference(*(bound(x.target) for x in node.generators))
             names |= used(node.generators[0].iter)
     return names
+
+
+def globals_of(node: ast.AST) -> set[str]:
+    return {name for x in ast.walk(node) if isinstance(x, ast.Global) for name in x.names}
+
+
+def arguments_of(function: Function) -> list[str]:
+    given = function.args.args[: len(function.args.args) - len(function.args.defaults)]
+    return [x.arg for x in (*given, *function.args.kwonlyargs) if x.arg not in ("self", "cls")]
+
+
+def leaves(node: ast.AST) -> bool:
+    """Whether this code only makes sense inside its function."""
+    if isinstance(node, Function | ast.Lambda):
+        return any(isinstance(x, ast.Nonlocal) for x in ast.walk(node))
+    is_exit = isinstance(node, ast.Return | ast.Yield | ast.YieldFrom | ast.Await)
+    return is_exit or any(map(leaves, ast.iter_child_nodes(node)))
+
+
+def assignment(name: str, value: ast.expr) -> ast.stmt:
+    return ast.Assign([ast.Name(name, ast.Store())], value, lineno=0)
 
 
 def _changed(statement: ast.stmt) -> set[str]:

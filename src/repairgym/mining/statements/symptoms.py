@@ -15,7 +15,7 @@ _CHAINED = re.compile(r"^(?:During handling of the above|The above exception was
 _ERROR = re.compile(r"(?:[\w<>]+\.)*([A-Z]\w*|\w*error|timeout)(?::\s*|$)")
 _NOISE = re.compile(
     r"""\s*(File ".*", line \d|\^+\s*$|Traceback \(most|(\.\.\.)?Full output truncated"""
-    r"|Use -v+ to|Full diff:|Skipping \d+ identical|Omitting \d+ identical|Diff is \d+ characters"
+    r"|Use -v+ to|Full diff:|\? [ ^+\-\t]*$|Omitting \d+ identical|Diff is \d+ characters"
     r"|\+\s+(where|and) (<(function|bound method|built-in|class|module)|.*<\w+ (testMethod|object)))"
 )
 _REWRITES = [

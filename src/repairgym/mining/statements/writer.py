@@ -42,7 +42,9 @@ class Writer:
         if policy is not None:
             config = EpisodeConfig.load(base_url=base_url, temperature=_TEMPERATURE, max_new_tokens=4096)
             self._asker = Asker(policy, config)
-            self.author = policy if isinstance(policy, str) else self._asker.policy.name
+            # Loading shows a wrong policy before any build. Weights wait for the machine that needs them.
+            is_heavy = isinstance(policy, str) and policy.startswith("hf:")
+            self.author = str(policy) if is_heavy else self._asker.policy.name
 
     def describe(self) -> dict[str, Any]:
         """What decides the statements, as JSON values."""
