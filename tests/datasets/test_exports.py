@@ -182,20 +182,21 @@ def test_a_benchmarks_tasks_are_dropped_under_any_name(tmp_path, exported):
     dropped = [
         task("KNOWN", repo="renamed/project"),
         task("same-commit", repo="Fork/Calc", base_commit=commit[:8]),
+        task("same-hash", repo="", source="/clones/work", base_commit=commit),
         task("same-fix", repo="", source="pypi:calc==1.0", patch=moved),
         task("same-issue", problem_statement="It is wrong. "),
         pointer.model_copy(update={"instance_id": "renamed", "problem_statement": "Reworded."}),
     ]
     kept = [
         task("other-fix", patch=diff({"calc/__init__.py": BUGGY.replace("a - b", "a * b")})),
-        task("other-repository", repo="example/other", patch=fix, base_commit=commit),
+        task("other-repository", repo="example/other", patch=fix, base_commit=commit[:8]),
         task("injected", base_commit=commit, bug_patch=diff({"README.md": "Broken.\n"})),
         sibling,
     ]
     run = write_run(tmp_path / "run", [episode(x.instance_id) for x in dropped + kept], dropped + kept)
     written, report = exported(run, exclude=[tmp_path / "benchmark.jsonl", [pointer]])
     assert [row["instance_id"] for row in written] == [each.instance_id for each in kept]
-    assert report.dropped == {"overlap": 5}
+    assert report.dropped == {"overlap": 6}
     assert "benchmark.jsonl" in report.card.read_text("utf-8")
     assert str(tmp_path) not in report.card.read_text("utf-8")
     with pytest.raises(InputError, match="the benchmark to exclude"):

@@ -9,6 +9,7 @@ class WatchedBackend:
 
     def __init__(self):
         self.open, self.failures = set(), 0
+        self.failure = SandboxError("The sandbox is gone.")
 
     def start(self, *args, **kwargs):
         return _WatchedSandbox(self, get_backend("native").start(*args, **kwargs))
@@ -26,7 +27,7 @@ class _WatchedSandbox:
         if "FAIL" in command and self._backend.failures:
             self._backend.failures -= 1
             self._sandbox.close()
-            raise SandboxError("The sandbox is gone.")
+            raise self._backend.failure
         return self._sandbox.run(command, **options)
 
     def close(self):

@@ -8,6 +8,7 @@ import repairgym
 from repairgym.errors import InputError, SandboxError
 from repairgym.harness.prepare import prepare
 from repairgym.integrations.mini_swe_agent import RepairGymEnvironment
+from repairgym.sandbox.protocol import SandboxCrashed
 
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 FIX = "sed -i 's/a - b/a + b/' calc/__init__.py"
@@ -68,6 +69,16 @@ def test_a_failed_sandbox_gives_no_reward(toy_task, watched):
     with RepairGymEnvironment(toy_task, backend=watched) as env, pytest.raises(SandboxError):
         make_agent(env, [FIX, "echo FAIL", SUBMIT]).run("Fix it.")
     assert env.verdict is None
+
+
+def test_a_crash_that_the_agent_causes_is_a_verdict(toy_task, watched):
+    watched.failures, watched.failure = 1, SandboxCrashed("The sandbox ran out of memory.")
+    result = make_agent(RepairGymEnvironment(toy_task, backend=watched), [FIX, "echo FAIL"]).run("Fix it.")
+    assert (result["exit_status"], result["outcome"], result["reward"]) == (
+        "SandboxCrashed",
+        "empty_patch",
+        0,
+    )
 
 
 def test_commands(toy_task, watched, monkeypatch):

@@ -7,7 +7,7 @@ from typing import Any
 from repairgym.agents.attempts import play_with_retries
 from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.policy import ContextFull, Episode, Policy, Reply
+from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.errors import InputError, PolicyError, RepairGymError
 from repairgym.integrations.verl_rows import task_of
 from repairgym.trajectory import Trajectory
@@ -60,21 +60,17 @@ class _ServedPolicy(Policy):
         self.server_facts: dict[str, Any] = {}
 
     async def act(self, episode: Episode) -> Reply:
-        if episode.tokens:
-            prompt = self._chat.extend(episode.tokens[-1].ids, episode.messages[-1:])
-        else:
-            prompt, self.server_facts = self._chat.encode(episode.messages), {}
+        prompt = self._chat.prompt(episode, rewrite_history=False)
+        if not episode.tokens:
+            self.server_facts = {}
             # One id keeps the episode on one server, whose cache holds its prefix.
             episode.state.update(request_id=uuid.uuid4().hex, most_tokens=self._most_tokens(len(prompt)))
-        room = episode.state["most_tokens"] - len(prompt)
-        if room < 1 and not episode.tokens:
-            raise InputError(
-                f"The first prompt has {len(prompt)} tokens, which leaves no room for a reply. "
-                "Raise verl's `max_prompt_length`."
-            )
-        if room < 1:
-            raise ContextFull
-        room = min(room, self._config.max_new_tokens, episode.tokens_left or room)
+            if len(prompt) >= episode.state["most_tokens"]:
+                raise InputError(
+                    f"The first prompt has {len(prompt)} tokens, which leaves no room for a reply. "
+                    "Raise verl's `max_prompt_length`."
+                )
+        room = episode.room(self._config.max_new_tokens, episode.state["most_tokens"], len(prompt))
         output = await self._servers.generate(
             request_id=episode.state["request_id"],
             prompt_ids=list(prompt),
@@ -86,7 +82,7 @@ class _ServedPolicy(Policy):
         ids = list(output.token_ids[:room])
         last = self._tokenizer.added_tokens_decoder.get(ids[-1])
         has_stop_token = bool(last and last.special)
-        text = self._tokenizer.decode(ids[:-1] if has_stop_token else ids, clean_up_tokenization_spaces=False)
+        text = self._chat.decode(ids[:-1] if has_stop_token else ids)
         logprobs = list(output.log_probs or [0.0] * len(ids))[:room]
         return Reply(text, prompt, ids, logprobs, cut_off=len(ids) == room and not has_stop_token)
 

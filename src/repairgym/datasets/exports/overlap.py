@@ -48,7 +48,11 @@ def _marks(task: Task) -> Iterator[str]:
     if task.base_commit:
         # Many injected bugs share a commit, and each is a task of its own.
         commit = re.sub(rf"^([0-9a-f]{{{_SHORTEST_HASH}}})[0-9a-f]*", r"\1", task.base_commit.lower())
-        yield content_key(repository, "commit", commit, sorted(_changes(task.bug_patch)))
+        bug = sorted(_changes(task.bug_patch))
+        yield content_key(repository, "commit", commit, bug)
+        # A whole hash names its repository, whatever a clone of it is called.
+        if re.fullmatch("[0-9a-f]{40,64}", task.base_commit):
+            yield content_key("commit", task.base_commit, bug)
     if not task.bug_patch and (words := task.problem_statement.split()):
         yield content_key(repository, "statement", words)
 

@@ -35,7 +35,7 @@ def read_export(path: str | os.PathLike[str]) -> Iterator[Trajectory]:
 
 
 def _episode(row: Row) -> Trajectory:
-    if (version := row.get("repairgym_format")) not in (None, VERSION):
+    if (version := row.whole_number("repairgym_format", default=VERSION)) != VERSION:
         raise row.error(f"format {version!r} is unknown to this release. Upgrade repairgym.")
     fields = {name: value for name in (*_SHARED, *_ENDING) if (value := row.get(name)) not in (None, "")}
     if row.get("input_ids") is not None:
