@@ -5,7 +5,7 @@ INSTALL := $(PYTHON) scripts/install.py
 # All but vLLM, whose wheel needs a GPU and pins its own torch.
 EVERYTHING := --extra ray --extra swebench --extra train --extra trl --group dev
 
-.PHONY: demo install install-train test test-all lint bench bench-endurance lock
+.PHONY: demo install install-train test test-all test-gpu lint bench bench-endurance bench-learning lock
 
 demo: install
 	@$(BIN)/repairgym demo
@@ -24,6 +24,12 @@ test-all:
 	@$(INSTALL) $(EVERYTHING)
 	$(BIN)/pytest -n 2 --dist loadfile
 
+test-gpu:
+	@$(INSTALL) $(EVERYTHING)
+	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA GPU.')"
+	$(BIN)/pytest tests/gpu
+	$(BIN)/python -m benchmarks.training
+
 lint:
 	@$(INSTALL) $(EVERYTHING)
 	$(BIN)/ruff check .
@@ -38,6 +44,10 @@ bench-endurance:
 	@$(INSTALL) --extra swebench
 	$(BIN)/python -m benchmarks --out bench-endurance.json \
 		--only native_resets native_chain docker_resets docker_chain loading
+
+bench-learning:
+	@$(INSTALL) --extra train
+	$(BIN)/python -m benchmarks.learning
 
 lock: install
 	$(BIN)/uv pip compile pyproject.toml $(EVERYTHING) --universal \
