@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from repairgym.agents import models
-from repairgym.agents.models import base_model_name as base_model_name, loading as loading
 from repairgym.errors import InputError
 from repairgym.rl.engine.settings import EngineSettings
 
