@@ -76,7 +76,7 @@ _WORD = re.compile(rb"[\w\x80-\xff]{2}")
 
 
 def mutations(path: str, source: bytes) -> list[Mutation]:
-    """All of them, in the file's order, each with a result of its own. None for a file that does not parse."""
+    """All of them, in the file's order, each with a result of its own. A syntax error leaves none."""
     if not (root := parse(path, source)):
         return []
     found: dict[bytes, Mutation] = {}
@@ -192,9 +192,9 @@ def _call(node: "Node", source: bytes) -> Iterator[_Edit]:
         and node.parent.type != "expression_statement"
     ):
         yield _replace("statement", node, text(field(function, "object"), source), source)
-    elif called in _OMITTED_FUNCTIONS and not is_method and len(arguments) == 1:
-        if arguments[0].type in _PLAIN and b"\n" not in text(arguments[0], source):
-            yield _replace("statement", node, text(arguments[0], source), source)
+    is_wrapper = called in _OMITTED_FUNCTIONS and not is_method and len(arguments) == 1
+    if is_wrapper and arguments[0].type in _PLAIN and b"\n" not in text(arguments[0], source):
+        yield _replace("statement", node, text(arguments[0], source), source)
     for first, second in pairwise(arguments):
         if second.type == "keyword_argument" and b"#" not in source[first.end_byte : second.start_byte]:
             yield _Edit("arguments", first.end_byte, second.end_byte, b"")

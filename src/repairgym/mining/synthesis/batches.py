@@ -31,7 +31,7 @@ MODEL, COVERING_TESTS, HIDING, VALIDATION, STATEMENT = STAGES = (
     "validation",
     "statement",
 )
-_MOST_COMBINED = 2
+_MOST_COMBINED = 3
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,7 @@ class TryBatch:
         prepared = prepare(self.snapshot, self.backend)
         files, outcomes = prepared.baseline, []
         kept: list[tuple[Bug, int]] = []
-        slowest = max(test.seconds for test in self.survey.tests)
-        with closing(Trials(prepared, get_backend(self.backend), slowest)) as trials:
+        with closing(Trials(prepared, get_backend(self.backend), self.survey.tests)) as trials:
             for mutation in batch.mutations:
                 try:
                     bug = Bug.of(files, self._written(mutation, batch.slip))

@@ -9,7 +9,8 @@ from repairgym.languages.python import conventions
 from repairgym.languages.python.removal import names_used, without_functions
 from repairgym.languages.python.test_names import file_of
 from repairgym.mining.statements import Rejected
-from repairgym.mining.synthesis.survey import Survey, SurveyedTest
+from repairgym.mining.synthesis.suite import SurveyedTest
+from repairgym.mining.synthesis.survey import Survey
 from repairgym.patches.changes import Blob, FileChange, Tree
 
 CANNOT_HIDE = "a test that reveals it cannot be hidden"

@@ -9,12 +9,14 @@ from operator import or_
 from repairgym.files import content_key
 from repairgym.languages.python.mutations import Mutation
 from repairgym.mining.statements import Rejected
-from repairgym.mining.synthesis.survey import QUICKLY, Survey, SurveyedTest
+from repairgym.mining.synthesis import model_bugs
+from repairgym.mining.synthesis.suite import SurveyedTest
+from repairgym.mining.synthesis.survey import Survey
 from repairgym.mining.synthesis.trials import Trial, Trials
 from repairgym.patches.changes import Blob, Tree, digests
 
-_MOST_PASSING = 40
-_TRACEBACKS = 6
+_MOST_PASSING = 30
+_TRACEBACKS = 3
 _ROUNDS = 3
 
 
@@ -42,6 +44,12 @@ class Bug:
     def covering(self, survey: Survey) -> list[int]:
         return [survey.covering(x.path, x.line) for x in self.parts]
 
+    def can_swap(self, survey: Survey) -> bool:
+        """A model may change a function's defaults, which are worked out on import."""
+        return survey.can_swap and not any(
+            x.kind == model_bugs.KIND or x.line in survey.on_import.get(x.path, ()) for x in self.parts
+        )
+
 
 @dataclass(frozen=True)
 class Lists:
@@ -55,16 +63,20 @@ class Lists:
 
 def most_failures(tests: int) -> int:
     """A bug that fails more is found at a glance, and hiding them all would gut the suite."""
-    return max(2, min(tests // 3, max(50, tests // 20)))
+    return max(2, min(tests // 3, max(30, tests // 20)))
 
 
 def screen(trials: Trials, survey: Survey, bug: Bug, tests: int) -> int:
     """Those of `tests` that fail with the bug. Raises `Rejected` if that is none or too many."""
     most = most_failures(len(survey.tests))
-    trial = _checked(trials.run(bug.files, survey.members(tests), *QUICKLY, f"--maxfail={most + 1}"))
+    trial = _checked(
+        trials.run(bug.files, survey.members(tests), swap=bug.can_swap(survey), stop_at=most + 1)
+    )
     failed = set(trial.failed)
     if len(failed) > most:
         raise Rejected("it breaks too many tests")
+    if not trials.is_the_bugs_doing(trial):
+        return screen(trials, survey, bug, tests)
     if not any(test.steady and test.id in failed for test in survey.tests):
         raise Rejected("only flaky tests notice it" if failed else "no test notices it")
     return sum(1 << at for at, test in enumerate(survey.tests) if test.id in failed)
@@ -77,7 +89,7 @@ def confirm(trials: Trials, survey: Survey, bug: Bug, failed: int) -> Lists:
     passing = _nearest_passing(survey, bug, failed)
     for _ in range(_ROUNDS):
         listed = [*failing, *passing]
-        before = _checked(trials.run(bug.files, listed, f"--repairgym-tracebacks={_TRACEBACKS}"))
+        before = _checked(trials.run(bug.files, listed, swap=bug.can_swap(survey), tracebacks=_TRACEBACKS))
         after = trials.run({}, listed)
         still_failed, fixed, unharmed = set(before.failed), after.passed, before.passed
         revealing |= {test.id: test for test in passing if test.id in still_failed}

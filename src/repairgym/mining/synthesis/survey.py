@@ -5,7 +5,7 @@ import json
 import logging
 import time
 import zlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -21,15 +21,14 @@ from repairgym.files import content_key, write_atomically
 from repairgym.harness.hidden_tests import Suite, run_hidden_tests, run_to_the_end
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.test_run import TestRun
-from repairgym.languages.python.pytest_runner import in_sandbox_file
 from repairgym.languages.python.test_names import file_of
+from repairgym.mining.synthesis.suite import SurveyedTest, add_plugin, must_run
+from repairgym.mining.synthesis.trials import Trials
 from repairgym.sandbox.guest.wire import RUN_DIR
-from repairgym.sandbox.protocol import Backend, Limits, Sandbox, SandboxCrashed
+from repairgym.sandbox.protocol import Backend, Limits, SandboxCrashed
 
 log = logging.getLogger(__name__)
 
-QUICKLY = ("--assert=plain", "--tb=no")
-"""For runs in which only passing or failing matters."""
 _FOLDER = f"{RUN_DIR}/coverage"
 _TESTS_AT_ONCE = 1024
 
@@ -39,15 +38,6 @@ TestSet = Annotated[
 """Bit n stands for the survey's test n."""
 
 
-class SurveyedTest(BaseModel):
-    id: str
-    seconds: float
-    definitions: tuple[tuple[str, str], ...]
-    """Each file and qualified name that defines it. A doctest has none."""
-    steady: bool
-    """It passed forwards, backwards and as graded. No other test is ever listed in a task."""
-
-
 class Survey(BaseModel):
     repairgym_format: Literal[1] = 1
     key: str
@@ -55,6 +45,10 @@ class Survey(BaseModel):
     """Those that passed the first run, in its order."""
     lines: dict[str, dict[int, TestSet]]
     """By file and by a statement's first line: the tests that may depend on it."""
+    on_import: dict[str, list[int]]
+    """The lines that run before any test does."""
+    can_swap: bool
+    """The tests also pass in a fork of a process that has collected them."""
 
     def covering(self, path: str, line: int) -> int:
         return self.lines.get(path, {}).get(line, 0)
@@ -74,42 +68,37 @@ def survey_tests(prepared: PreparedTask, sources: Sequence[str], backend: Backen
     threads = ThreadPoolExecutor(1)
     try:
         pending = threads.submit(record, "--repairgym-backwards")
-        forwards = record()
-        passed = [name for name in forwards.tests if forwards.run.result_of(name).passed]
-        graded = _as_graded(prepared, backend, passed) if passed else forwards.run
-        backwards = wait_for(pending)
+        forwards, backwards = record(), wait_for(pending)
+        tests = [
+            SurveyedTest(id=name, seconds=seconds, definitions=definitions)
+            for name, (seconds, definitions, _) in forwards.tests.items()
+            if forwards.run.result_of(name).passed
+        ]
+        if not (twice := [test for test in tests if backwards.run.result_of(test.id).passed]):
+            raise BuildError(f"No test passes. The run ended:\n{forwards.run.ending}")
+        swapping = threads.submit(_can_swap, prepared, backend, twice)
+        graded, can_swap = _as_graded(prepared, backend, [test.id for test in twice]), wait_for(swapping)
     finally:
         threads.shutdown(wait=False)
-    steady = {x for x in passed if backwards.run.result_of(x).passed and graded.result_of(x).passed}
-    if not (steady and graded.ran):
-        raise BuildError(f"No test passes every time that it runs. The run ended:\n{graded.ending}")
-    tests = tuple(
-        SurveyedTest(id=x, seconds=seconds, definitions=definitions, steady=x in steady)
-        for x in passed
-        for seconds, definitions, _ in [forwards.tests[x]]
-    )
-    found = Survey(key=key, tests=tests, lines=_lines(passed, steady, forwards, backwards))
+    for test in twice:
+        test.steady = graded.result_of(test.id).passed
+    if not (graded.ran and any(test.steady for test in tests)):
+        raise BuildError(f"No test passes when it is run as in grading. The run ended:\n{graded.ending}")
+    lines, on_import = _lines(tests, forwards, backwards)
+    found = Survey(key=key, tests=tuple(tests), lines=lines, on_import=on_import, can_swap=can_swap)
     write_atomically(file, found.model_dump_json())
     return found
 
 
-def add_plugin(sandbox: Sandbox, name: str) -> tuple[str, str]:
-    """Install one of `in_sandbox` for the sandbox's interpreter. Gives pytest's arguments for it."""
-    module = f"_repairgym_{name}"
-    sandbox.write(f"{RUN_DIR}/{module}.py", in_sandbox_file(f"{name}.py"))
-    packages = "$(python -c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))')"
-    _must_run(sandbox, f'cp {RUN_DIR}/{module}.py "{packages}"')
-    return "-p", module
+def _can_swap(prepared: PreparedTask, backend: Backend, tests: Sequence[SurveyedTest]) -> bool:
+    """Whether a fork made after collecting passes them all. It has none of the threads that imports start."""
+    with closing(Trials(prepared, backend, tests)) as trials:
+        trial = trials.run({}, tests, swap=True, stop_at=1)
+    return trial.swapped and len(trial.passed) == len(tests)
 
 
-def _must_run(sandbox: Sandbox, command: str) -> None:
-    if (result := sandbox.run(command, timeout=Limits().grading_seconds)).exit_code:
-        raise BuildError(f"`{command}` failed:\n{result.output}")
-
-
-def _as_graded(prepared: PreparedTask, backend: Backend, names: Iterable[str]) -> TestRun:
-    names = tuple(names)
-    suite = Suite(tuple(dict.fromkeys(map(file_of, names))), names, (*prepared.test_args, "--tb=no"))
+def _as_graded(prepared: PreparedTask, backend: Backend, names: Sequence[str]) -> TestRun:
+    suite = Suite(tuple(dict.fromkeys(map(file_of, names))), tuple(names), (*prepared.test_args, "--tb=no"))
     return run_hidden_tests(backend, prepared.image, Limits(), {}, suite)
 
 
@@ -141,7 +130,7 @@ def _record(prepared: PreparedTask, sources: Sequence[str], backend: Backend, *o
             plugin = add_plugin(sandbox, "coverage_recorder")
             sandbox.write(f"{_FOLDER}/sources.json", json.dumps(sources).encode())
             sandbox.write(f"{_FOLDER}/tests.jsonl", b"")
-            _must_run(sandbox, f"python {RUN_DIR}/{plugin[1]}.py")
+            must_run(sandbox, f"python {RUN_DIR}/{plugin[1]}.py")
             suite = Suite(args=(*prepared.test_args, *plugin, *options, "--assert=plain"))
             run_to_the_end(sandbox, suite, limits, time.monotonic() + limits.grading_seconds, run)
             places = json.loads(sandbox.read(f"{_FOLDER}/places.json"))
@@ -153,19 +142,22 @@ def _record(prepared: PreparedTask, sources: Sequence[str], backend: Backend, *o
 
 
 def _lines(
-    names: Sequence[str], steady: Collection[str], forwards: _Recording, backwards: _Recording
-) -> dict[str, dict[int, int]]:
+    tests: Sequence[SurveyedTest], forwards: _Recording, backwards: _Recording
+) -> tuple[dict[str, dict[int, int]], dict[str, list[int]]]:
     """What runs on import, or for whichever test comes first, as a cache is filled, counts for every test."""
     one_way, other_way = (
-        run.columns([run.tests[x][2] if x in run.tests else None for x in names])
+        run.columns([run.tests[x.id][2] if x.id in run.tests else None for x in tests])
         for run in (forwards, backwards)
     )
-    comparable = sum(1 << at for at, name in enumerate(names) if name in steady)
+    steady = sum(1 << at for at, test in enumerate(tests) if test.steady)
     lines: dict[str, dict[int, int]] = {}
+    on_import: dict[str, list[int]] = {}
     columns = zip(forwards.places, one_way, other_way, forwards.columns(forwards.imports), strict=True)
     for (path, line), first, second, imported in columns:
-        if imported or (first ^ second) & comparable:
-            first = (1 << len(names)) - 1
-        if first & comparable:
+        if imported:
+            on_import.setdefault(path, []).append(line)
+        if imported or (first ^ second) & steady:
+            first = (1 << len(tests)) - 1
+        if first & steady:
             lines.setdefault(path, {})[line] = first
-    return lines
+    return lines, on_import

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 KINDS = (*mutations.KINDS, model_bugs.KIND, COMBINED)
 _SYNTHESIS_VERSION = 1
 """Part of the journal's keys. Raise it when the same bug could have another outcome."""
-_BATCH, _MODEL_BATCH = 12, 4
+_BATCH, _MODEL_BATCH = 20, 4
 
 
 def synth(
@@ -122,8 +122,8 @@ def _surveyed(snapshot: Task, backend: str | Backend, out: Path) -> tuple[Prepar
         files = read_snapshot(snapshot, backend).files
         if not any(path.endswith(".py") and "test" in path.lower() for path in files):
             raise InputError(
-                f"{snapshot.repo} has no Python tests, so nothing could reveal a bug. Give a project that has "
-                "some. If a release leaves them out, give its git repository."
+                f"{snapshot.repo} has no Python tests, so nothing could reveal a bug. Give a project "
+                "that has some. If a release leaves them out, give its git repository."
             ) from None
         raise unbuildable(snapshot, str(error), out, backend) from None
 

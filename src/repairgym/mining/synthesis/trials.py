@@ -1,5 +1,6 @@
 """A warm sandbox in which one bug after another meets some of the tests."""
 
+import json
 import math
 import stat
 from collections.abc import Mapping, Sequence
@@ -11,12 +12,22 @@ from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.workspace_diff import workspace_changes
 from repairgym.images.snapshot import as_entries
 from repairgym.languages.python import pytest_runner
+from repairgym.languages.python.pytest_runner import RESULTS, Recording
 from repairgym.languages.python.test_names import file_of, selector
-from repairgym.mining.synthesis.survey import SurveyedTest, add_plugin
-from repairgym.patches.changes import Blob
-from repairgym.sandbox.protocol import Backend, Entry, Limits, Sandbox, SandboxCrashed
+from repairgym.mining.synthesis.suite import SurveyedTest, add_plugin
+from repairgym.patches.changes import REGULAR, Blob
+from repairgym.sandbox.guest.wire import RUN_DIR
+from repairgym.sandbox.protocol import Backend, CommandResult, Entry, Limits, Sandbox, SandboxCrashed
 from repairgym.verdict import TestResult
 
+_COLLECTED = f"{RUN_DIR}/collected"
+_CANNOT_SWAP = 99
+_ASK = f"""
+read -r server < {_COLLECTED}/server && kill -0 "$server" || exit {_CANNOT_SWAP}
+echo > {_COLLECTED}/requests
+read -r code < {_COLLECTED}/replies || exit {_CANNOT_SWAP}
+exit "$code"
+"""
 _EMPTY_TMP = Entry("/tmp", stat.S_IFDIR | 0o1777, 0, b"")
 _LEAST_CPU_SECONDS, _LEAST_SECONDS = 0.3, 10
 _SLOWDOWN = 5
@@ -29,6 +40,7 @@ class Trial:
     import_error: str = ""
     overran: bool = False
     """A test met a limit, or ended the process."""
+    swapped: bool = False
 
     @property
     def failed(self) -> list[str]:
@@ -40,50 +52,123 @@ class Trial:
 
 
 class Trials:
-    """pytest stays imported, and each run is a fork that loads the project anew. Close it when done."""
+    """Each run is a fork: of a process that has pytest imported, or of one that has collected `suite`."""
 
-    def __init__(self, prepared: PreparedTask, backend: Backend, slowest_test: float) -> None:
-        self._prepared, self._backend, self._slowest_test = prepared, backend, slowest_test
+    def __init__(self, prepared: PreparedTask, backend: Backend, suite: Sequence[SurveyedTest]) -> None:
+        self._prepared, self._backend, self._suite = prepared, backend, suite
+        self._slowest = max(test.seconds for test in suite)
         self._sandbox: Sandbox | None = None
-        self._plugin: tuple[str, ...] = ()
+        self._args: tuple[str, ...] = ()
+        self._has_collected, self._trusts_swaps = False, True
 
-    def run(self, files: Mapping[str, Blob], tests: Sequence[SurveyedTest], *options: str) -> Trial:
-        """With `files` in place of the snapshot's. Tests are chosen and ordered as grading does it."""
+    def run(
+        self,
+        files: Mapping[str, Blob],
+        tests: Sequence[SurveyedTest],
+        *,
+        swap: bool = False,
+        tracebacks: int = 0,
+        stop_at: int = 0,
+    ) -> Trial:
+        """With `files` in place of the snapshot's, until `stop_at` tests have failed.
+
+        With `swap`, the new code replaces that of functions already imported, if it can. That is only right
+        if no changed statement runs on import. Otherwise the project is imported anew, as in grading.
+        """
+        swap = swap and self._trusts_swaps
         # Any test may be the first to pay for a slow import or fixture.
-        expected = self._slowest_test + _SLOWDOWN * max(test.seconds for test in tests)
-        limit = f"--repairgym-cpu-seconds={_LEAST_CPU_SECONDS + expected:.3f}"
+        expected = self._slowest + _SLOWDOWN * max(test.seconds for test in tests)
+        seconds = _LEAST_SECONDS + math.ceil(expected)
+        options = {
+            "repairgym_cpu_seconds": _LEAST_CPU_SECONDS + expected,
+            "repairgym_tracebacks": tracebacks,
+            "maxfail": stop_at,
+        }
         sandbox = self._sandbox or self._start()
-        inputs = pytest_runner.input_files(
-            args=(*self._prepared.test_args, *self._plugin, limit, "-qq", *options),
-            files=list(dict.fromkeys(file_of(test.id) for test in tests)),
-            only=[selector(test.id) for test in tests],
-            test_seconds=_LEAST_SECONDS + math.ceil(expected),
-        )
         try:
+            if swap and not self._has_collected:
+                self._collect(sandbox)
             sandbox.apply(as_entries(files.items()))
-            command = pytest_runner.warm_command(RUNNER_DIR)
-            result, recording = run_driver(sandbox, inputs, command, Limits().grading_seconds)
-            if result.stopped_by:
-                self.close()
-                return Trial({}, overran=True)
-            undone = [(change.path, change.old) for change in workspace_changes(sandbox, self._prepared)]
-            sandbox.apply([*as_entries(undone), _EMPTY_TMP])
+            swapped = self._swapped(sandbox, files, tests, options, seconds) if swap else None
+            result, recording = swapped or self._imported(sandbox, tests, options, seconds)
+            if not result.stopped_by:
+                self._tidy(sandbox)
         except (OSError, PatchError, SandboxCrashed):
             self.close()
             return Trial({}, overran=True)
-        if recording.unfinished or result.exit_code > 128:
+        if result.stopped_by:
+            self.close()
+        if result.stopped_by or recording.unfinished or result.exit_code > 128:
             return Trial(recording.tests, overran=True)
         errors = [x.message or name for name, x in recording.collectors.items() if x.status == "error"]
         if not (errors or recording.tests):
             errors.append(result.output or "No test ran.")
-        return Trial(recording.tests, next(iter(errors), ""))
+        return Trial(recording.tests, next(iter(errors), ""), swapped=bool(swapped))
+
+    def is_the_bugs_doing(self, trial: Trial) -> bool:
+        """Whether what failed after a swap passes without it. If not, nothing is swapped from now on."""
+        failed = set(trial.failed)
+        if trial.swapped and (tests := [test for test in self._suite if test.steady and test.id in failed]):
+            self._trusts_swaps = len(self.run({}, tests, swap=True).passed) == len(tests)
+            return self._trusts_swaps
+        return True
 
     def close(self) -> None:
         if self._sandbox:
             self._sandbox.close()
-        self._sandbox = None
+        self._sandbox, self._has_collected = None, False
 
     def _start(self) -> Sandbox:
         self._sandbox = self._backend.start(self._prepared.image, Limits())
-        self._plugin = add_plugin(self._sandbox, "trial_limits")
+        self._args = (*self._prepared.test_args, *add_plugin(self._sandbox, "trial_runner"), "-qq")
         return self._sandbox
+
+    def _tidy(self, sandbox: Sandbox) -> None:
+        undone = [(change.path, change.old) for change in workspace_changes(sandbox, self._prepared)]
+        sandbox.apply([*as_entries(undone), _EMPTY_TMP])
+
+    def _imported(
+        self, sandbox: Sandbox, tests: Sequence[SurveyedTest], options: Mapping[str, float], seconds: int
+    ) -> tuple[CommandResult, Recording]:
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+        inputs = pytest_runner.input_files(
+            args=(*self._args, *flags),
+            files=_files_of(tests),
+            only=[selector(test.id) for test in tests],
+            test_seconds=seconds,
+        )
+        return run_driver(sandbox, inputs, pytest_runner.warm_command(RUNNER_DIR), Limits().grading_seconds)
+
+    def _collect(self, sandbox: Sandbox) -> None:
+        args = (*self._args, f"--repairgym-serve={_COLLECTED}")
+        inputs = pytest_runner.input_files(args=args, files=_files_of(self._suite))
+        sandbox.apply([Entry(f"{_COLLECTED}/{name}", REGULAR, 0, data) for name, data in inputs.items()])
+        sandbox.run(pytest_runner.cold_command(_COLLECTED), timeout=Limits().grading_seconds)
+        self._has_collected = True
+
+    def _swapped(
+        self,
+        sandbox: Sandbox,
+        files: Mapping[str, Blob],
+        tests: Sequence[SurveyedTest],
+        options: Mapping[str, float],
+        seconds: int,
+    ) -> tuple[CommandResult, Recording] | None:
+        originals = {path: f"{_COLLECTED}/original-{number}" for number, path in enumerate(files)}
+        for path, copy in originals.items():
+            sandbox.write(copy, self._prepared.baseline[path].data)
+        rank = {path: at for at, path in enumerate(_files_of(tests))}
+        position = {test.id: at for at, test in enumerate(self._suite)}
+        names = sorted((test.id for test in tests), key=lambda x: (rank[file_of(x)], position[x]))
+        request = {"originals": originals, "tests": names, "options": options, "test_seconds": seconds}
+        sandbox.write(f"{_COLLECTED}/trial.json", json.dumps(request).encode())
+        sandbox.write(f"{_COLLECTED}/{RESULTS}", b"")
+        result = sandbox.run(_ASK, timeout=Limits().grading_seconds)
+        if result.exit_code == _CANNOT_SWAP:
+            return None
+        return result, pytest_runner.read_recording(sandbox.read(f"{_COLLECTED}/{RESULTS}"))
+
+
+def _files_of(tests: Sequence[SurveyedTest]) -> list[str]:
+    """In the order in which grading runs them."""
+    return list(dict.fromkeys(file_of(test.id) for test in tests))

@@ -1,0 +1,31 @@
+"""One of a project's tests, and adding our plugins to the sandbox that runs them."""
+
+from pydantic import BaseModel
+
+from repairgym.errors import BuildError
+from repairgym.languages.python.pytest_runner import in_sandbox_file
+from repairgym.sandbox.guest.wire import RUN_DIR
+from repairgym.sandbox.protocol import Limits, Sandbox
+
+
+class SurveyedTest(BaseModel):
+    id: str
+    seconds: float
+    definitions: tuple[tuple[str, str], ...]
+    """Each file and qualified name that defines it. A doctest has none."""
+    steady: bool = False
+    """It passed forwards, backwards and as graded. No other test is ever listed in a task."""
+
+
+def add_plugin(sandbox: Sandbox, name: str) -> tuple[str, str]:
+    """Install one of `in_sandbox` for the sandbox's interpreter. Gives pytest's arguments for it."""
+    module = f"_repairgym_{name}"
+    sandbox.write(f"{RUN_DIR}/{module}.py", in_sandbox_file(f"{name}.py"))
+    packages = "$(python -c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))')"
+    must_run(sandbox, f'cp {RUN_DIR}/{module}.py "{packages}"')
+    return "-p", module
+
+
+def must_run(sandbox: Sandbox, command: str) -> None:
+    if (result := sandbox.run(command, timeout=Limits().grading_seconds)).exit_code:
+        raise BuildError(f"`{command}` failed:\n{result.output}")

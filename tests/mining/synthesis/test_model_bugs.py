@@ -1,0 +1,63 @@
+import pytest
+
+from repairgym.mining.statements import Rejected
+from repairgym.mining.synthesis.model_bugs import ask_for_bug, functions_in
+
+SOURCE = b'''class Box:
+    @property
+    def size(self, extra=0):
+        """How much fits."""
+        # In litres.
+        return self.width + extra
+
+    def short(self): ...
+'''
+BARE = 'def size(self, extra=0):\n    """How much fits."""\n    # In litres.\n    return self.width - extra\n'
+
+
+class Answering:
+    def __init__(self, answer):
+        self.answer = answer
+
+    def ask(self, messages, seed):
+        return self.answer
+
+
+def written(answer, source=SOURCE):
+    [function] = functions_in("box.py", source)
+    return ask_for_bug(Answering(answer), function, "a slip", 0).applied_to(source)
+
+
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+@pytest.mark.parametrize(
+    "code",
+    [
+        BARE,
+        f"@property\n{BARE}",
+        BARE.replace("extra\n", "extra  # BUG: was +\n"),
+        BARE.replace("    return", "    # The bug:\n    return"),
+        BARE.replace("How much fits.", "How much fits, wrongly."),
+    ],
+)
+def test_only_the_bug_is_taken_from_an_answer(code, line_end):
+    answer = f"Sure.\n```python\n{code}```\nTry it:\n```\nBox().size\n```"
+    source = SOURCE.replace(b"\n", line_end)
+    assert written(answer, source) == source.replace(b"+", b"-")
+
+
+@pytest.mark.parametrize(
+    ("code", "reason"),
+    [
+        ("", "holds no function"),
+        ("def size(:\n", "holds no function"),
+        (f"{BARE}\0\n", "holds no function"),
+        (f"{BARE}print(1)\n", "holds no function"),
+        (BARE.replace("size", "volume"), "signature"),
+        (BARE.replace("extra=0", "more=0"), "signature"),
+        (BARE.replace("- extra", "+ (extra)  # Bug"), "unchanged"),
+        (BARE + "    x = 1\n" * 50, "too much"),
+    ],
+)
+def test_another_answer_is_rejected(code, reason):
+    with pytest.raises(Rejected, match=reason):
+        written(f"```python\n{code}```")
