@@ -21,6 +21,7 @@ TEXTS = {
     "calc/user.py": f"from .sums import add\n{FILLER}",
     "calc/empty.py": "",
     "tests/test_sums.py": f"from calc.sums import add\n{BUGGY}{FILLER}",
+    "docs/conf.py": BUGGY + FILLER,
     "README.md": BUGGY + FILLER,
     **{f"tools/far/tool{n}.py": FILLER for n in range(6)},
 }

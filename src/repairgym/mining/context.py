@@ -16,6 +16,7 @@ MAX_CHARACTERS = 100_000
 """About 25,000 tokens, which leaves room for a reply in the default context."""
 _MAX_FILES_READ = 200
 _MIN_DECOY_CHARACTERS = 200
+_AROUND_THE_CODE = re.compile(r"(docs?|examples?|benchmarks?)/|(setup|noxfile)\.py$")
 _IMPORT = re.compile(r"^\s*(?:from|import|use|#include)\b.*", re.M)
 
 
@@ -62,7 +63,7 @@ def _related(files: Tree, fix: Sequence[FileChange]) -> list[tuple[str, str]]:
         path
         for path in files
         if posixpath.splitext(path)[1] in suffixes and path not in edited
-        if not (conventions.is_test(path) or conventions.is_hook(path) or path == "setup.py")
+        if not (conventions.is_test(path) or conventions.is_hook(path) or _AROUND_THE_CODE.match(path))
     ]
     scored = []
     for path in sorted(paths, key=lambda x: (_module(x) not in imported, -nearness(x), x))[:_MAX_FILES_READ]:

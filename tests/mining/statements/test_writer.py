@@ -222,7 +222,11 @@ def test_a_fix_without_tests_gets_its_message_less_the_bookkeeping():
     columns = Writer().write(untested(message))
     assert columns["problem_statement"] == "Sums of two numbers came out too small\n"
     assert columns["statement_origin"] == "commit-message"
-    for message, reason in [("Fix bug", "says too little"), ("It has to return a + b here", "leaks the fix")]:
+    for message, reason in [
+        ("Fix #3: mend the add function", "says too little"),
+        ("Address the review comments on the last change", "says too little"),
+        ("It has to return a + b here", "leaks the fix"),
+    ]:
         with pytest.raises(Rejected) as caught:
             Writer().write(untested(message))
         assert reason in pickle.loads(pickle.dumps(caught.value)).reason
