@@ -1,4 +1,5 @@
 import argparse
+import importlib
 import json
 import os
 import platform
@@ -10,6 +11,17 @@ from pathlib import Path
 import repairgym
 from benchmarks import endurance, loading, scale, speed, workload
 from benchmarks.timing import busy_cores
+
+# By name, since their modules need torch, a browser or more that `make bench` does not install.
+OTHERS = {
+    "rollout_rate": "rollouts",
+    "sampling": "sampling",
+    "exporting": "exporting",
+    "view_large_run": "viewing",
+    "synthesis": "synthesis",
+    "reproducers": "statements",
+    "training_update": "training",
+}
 
 
 def rounded(value):
@@ -33,7 +45,8 @@ def run(only):
     if results["machine"]["busy_cores_at_start"] > 0.25:
         print("Other work is using this machine, so these figures are not to be trusted.", file=sys.stderr)
     results["speed"] = speed.run(task, only)
-    for measure in (*scale.MEASURES, *endurance.MEASURES, *loading.MEASURES):
+    modules = [importlib.import_module(f"benchmarks.{OTHERS[name]}") for name in only if name in OTHERS]
+    for measure in (each for module in (scale, endurance, loading, *modules) for each in module.MEASURES):
         if measure.__name__ in only or (not only and measure in scale.MEASURES):
             results[measure.__name__] = measure(task)
             print(measure.__name__, json.dumps(rounded(results[measure.__name__])), flush=True)
@@ -46,7 +59,9 @@ def main():
         for measure in (*speed.MEASURES, *scale.MEASURES, *endurance.MEASURES, *loading.MEASURES)
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("--only", nargs="+", default=[], choices=names, help="default: all but long runs")
+    parser.add_argument(
+        "--only", nargs="+", default=[], choices=[*names, *OTHERS], help="default: all but long runs"
+    )
     parser.add_argument("--out", type=Path, default=Path("bench.json"))
     parser.add_argument("--home", help="a store to reuse; by default an empty one, removed afterwards")
     arguments = parser.parse_args()
