@@ -98,14 +98,13 @@ class _Environment:
         return self._episode.start()
 
     def get_reward(self) -> float | None:
-        return self._running.reward()
+        return self._running().reward()
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
         # TRL starts the calls of all episodes together. Those of one episode must keep their order.
         async with self._one_at_a_time:
-            return await asyncio.to_thread(self._running.call, {"name": name, "arguments": arguments})
+            return await asyncio.to_thread(self._running().call, {"name": name, "arguments": arguments})
 
-    @property
     def _running(self) -> "_Episode":
         if self._episode is None:
             raise gym.error.ResetNeeded("There is no episode yet. Call reset() first.")
