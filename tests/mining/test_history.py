@@ -8,6 +8,8 @@ from histories import START, TESTS, checking, edit, one_fix
 import repairgym
 from repairgym import BuildError, InputError, SetupError, load_tasks
 from repairgym.harness.prepare import prepare
+from repairgym.images.git import opened
+from repairgym.mining.commits import dependency_day
 from repairgym.mining.recipes import read_recipe
 from repairgym.mining.source import read_source
 
@@ -139,7 +141,9 @@ def test_a_project_that_does_not_build_gets_its_log_and_a_recipe_to_edit(tmp_pat
     assert read_recipe(recipe).toolchain == ("python=3.10",)
     recipe.write_text(written.replace("# install = []", 'install = ["touch only_on_my_machine.py"]'))
     assert mine(folder, out, recipe=recipe)[0].tasks == 1
-    assert load_tasks(out)[0].recipe == repairgym.Recipe(install=["touch only_on_my_machine.py"])
+    assert load_tasks(out)[0].recipe == repairgym.Recipe(
+        date="2023-01-01", install=["touch only_on_my_machine.py"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -211,3 +215,10 @@ def test_a_model_writes_the_missing_test_and_is_told_when_it_shows_nothing(tmp_p
     [task] = load_tasks(tmp_path / "tasks.jsonl")
     assert ("add(2, 3) == 5" in task.test_patch, len(task.fail_to_pass)) == (True, 1)
     assert (task.statement_origin, task.test_author) == ("back-translation", task.statement_source)
+
+
+def test_dependencies_date_from_the_start_of_the_year_until_a_bound_changes(tmp_path):
+    texts = ['version = "1.0"', 'version = "1.1"', 'dependencies = ["six>=1.16"]']
+    commits = [commit(tmp_path, {"pyproject.toml": text}) for text in texts] + [commit(tmp_path, START)]
+    with opened(str(tmp_path)) as run:
+        assert [str(dependency_day(run, x)) for x in commits] == ["2023-01-01"] * 2 + ["2023-04-18"] * 2

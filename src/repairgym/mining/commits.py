@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 _BOT = re.compile(
     r"\[bot\]|\b(bot|dependabot|renovate|pre-commit-ci|github-actions|weblate)\b", re.IGNORECASE
 )
+_LOWER_BOUND = """([>=~]=|>) *[0-9]|["'][~^][0-9]"""
+_REQUIREMENT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "tox.ini", "Pipfile", "*requirements*")
 _MOST_MESSAGES = 20
 _MODES = {"120000": SYMLINK, "100755": EXECUTABLE}
 _NO_FILE = ("000000", "160000")
@@ -89,12 +91,31 @@ def _commit(node: _Node) -> Commit:
     return Commit(
         id=node.id,
         parent=node.parents[0],
-        created_at=datetime.datetime.fromtimestamp(min(min(x.seconds for x in parts), 2**37), datetime.UTC),
+        created_at=_moment(min(x.seconds for x in parts)),
         message="\n\n".join(messages),
         by_bot=all(_BOT.search(x.author) for x in parts),
         brings_nothing=len(node.parents) > 1 and not node.brought,
         merges=tuple((merge.id, merge.parents[0]) for merge in node.merges()),
     )
+
+
+def dependency_day(run: "git.Git", commit: str) -> datetime.date:
+    """The start of the commit's year, or the later day on which a requirement's bounds last changed.
+
+    On its own day nearly every commit would lock to other packages, and need a layer of its own.
+    """
+
+    def latest(*options: str) -> datetime.date | None:
+        seconds = run.log("-1", "--no-show-signature", "--format=%ct", *options)
+        return _moment(int(seconds)).date() if seconds else None
+
+    start = (latest(commit, "--") or datetime.date.min).replace(month=1, day=1)
+    search = (f"--since={start}T00:00:00Z", "--no-textconv", f"-G{_LOWER_BOUND}")
+    return max(start, latest(*search, commit, "--", *_REQUIREMENT_FILES) or start)
+
+
+def _moment(seconds: int) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(min(seconds, 2**37), datetime.UTC)
 
 
 def paths_in(run: "git.Git", commit: str) -> list[str]:

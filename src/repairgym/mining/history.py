@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from repairgym.errors import InputError
 from repairgym.images import git as repositories
-from repairgym.mining.commits import Commit, Difference, list_commits, paths_in
+from repairgym.mining.commits import Commit, Difference, dependency_day, list_commits, paths_in
 from repairgym.mining.context import choose_context
 from repairgym.mining.fixes import FILTER, Layout, Unfit, check_file_count, check_size, is_code, is_cosmetic
 from repairgym.mining.funnel import Outcome
@@ -70,9 +70,9 @@ class MineCommit:
             if self.similarity_only:
                 task = self._unbuilt(base, fix, commit.message)
             elif tests:
-                task = self.prover.prove(base, fix, tests, commit.message)
+                task = self.prover.prove(self._dated(base), fix, tests, commit.message)
             else:
-                task = self.prover.prove_with_new_test(base, fix, commit.message)
+                task = self.prover.prove_with_new_test(self._dated(base), fix, commit.message)
         except Unfit as unfit:
             return [Outcome.fell(commit.id, unfit.stage, unfit.reason, unfit.detail)]
         columns = {"created_at": f"{commit.created_at:%Y-%m-%dT%H:%M:%SZ}", "fix_commit": commit.id}
@@ -84,6 +84,12 @@ class MineCommit:
         return self.repository.snapshot_task(self.recipe, commit.parent).model_copy(
             update={"instance_id": name}
         )
+
+    def _dated(self, base: Task) -> Task:
+        recipe = self.recipe or Recipe()
+        with repositories.opened(base.location) as run:
+            day = recipe.date or dependency_day(run, base.base_commit)
+        return base.model_copy(update={"recipe": recipe.model_copy(update={"date": day})})
 
     def _filtered(self, commit: Commit) -> tuple[list[FileChange], list[FileChange]]:
         if commit.by_bot:

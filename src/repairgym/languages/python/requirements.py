@@ -27,7 +27,7 @@ _NOT_FOR_TESTS = re.compile(
 """What starts, checks or publishes a test run, but takes no part in it."""
 _DEVELOPERS_TOOLS = re.compile(
     r"(sphinx|mkdocs|flake8|types|jupyter).*|furo|myst-parser|pallets-sphinx-themes|mypy|pylint|black|isort"
-    r"|yapf|autopep8|bandit|ipython|ipdb|bump2?version|commitizen"
+    r"|yapf|autopep8|bandit|ipython|ipdb|bump2?version|commitizen|hatch|poetry|pdm|flit|build"
 )
 
 
@@ -146,7 +146,7 @@ def _for_development(project: Project) -> list[str]:
 
 
 def _without_tools(project: Project, found: list[str]) -> list[str]:
-    """Linters and documentation builders are most of a development list's weight. The code may use some."""
+    """Linters, packagers and Sphinx are most of a development list's weight. The code may use some."""
     paths = [x for x in project.files if x.endswith(".py") and not x.startswith(("doc/", "docs/", "noxfile"))]
     code = "\n".join(project.text(x) for x in paths) if found else ""
 
