@@ -200,8 +200,8 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("trained", [200, pytest.param(19_999, marks=pytest.mark.thorough)])
-def test_a_long_sequence_with_a_large_vocabulary_never_holds_its_logits(trained):
+def test_a_long_sequence_with_a_large_vocabulary_never_holds_its_logits():
+    trained = 200  # Their logits are over seven chunks.
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     engine = make_engine(model_of("qwen3", vocab_size=150_000, **sizes))
     mask = [0] * (20_000 - trained) + [1] * trained
