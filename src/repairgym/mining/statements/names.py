@@ -5,7 +5,7 @@ import builtins
 import re
 from collections.abc import Iterator
 
-from repairgym.mining.statements.evidence import Evidence, text_of
+from repairgym.mining.statements.evidence import Evidence, text_of, words
 from repairgym.mining.statements.sources import Function, bound, parse
 
 _OPTION = re.compile(r"-{0,2}[A-Za-z_][\w-]{2,}")
@@ -13,13 +13,16 @@ _OPTION = re.compile(r"-{0,2}[A-Za-z_][\w-]{2,}")
 
 def new_names(evidence: Evidence) -> list[str]:
     """Modules, functions, classes, attributes, keywords and option strings that no source file has yet."""
+    # Undoing a mutation seldom brings in even a word, and reading whole files is most of a report's cost.
+    if evidence.injected and all(words(text_of(x.new)) <= words(text_of(x.old)) for x in evidence.fix):
+        return []
     offered, needed = set[str](), set[str]()
     for change in evidence.fix:
         if change.path.endswith(".py"):
             offered |= set(_offered(text_of(change.new))) - set(_offered(text_of(change.old)))
             if change.old is None:
                 offered.add(change.path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2])
-    for change in evidence.tests:
+    for change in evidence.tests if offered else ():
         if change.path.endswith(".py"):
             needed |= set(_needed(text_of(change.new)))
     # Python itself gives special methods their names.

@@ -6,6 +6,7 @@ import re
 import textwrap
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from repairgym.languages.python import conventions
 from repairgym.mining.statements.evidence import Evidence, Rejected, text_of, words
@@ -17,6 +18,8 @@ from repairgym.mining.statements.symptoms import Symptom, read_symptom
 
 LEAKS = "the statement leaks the fix"
 _MAX_TESTS_TRIED = 24
+_INJECTED_CHOICE = 4
+"""Any of an injected bug's tests shows it, and thousands of these reports are written an hour."""
 _MAX_EXAMPLES = 3
 _MAX_CODE_CHARACTERS = 6000
 _SHORT_REPORT = 2500
@@ -46,7 +49,8 @@ class _Example:
 def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
     """Examples are chosen so as to show `new_names`, which the tests need."""
     candidates, problem = [], None
-    for example in sorted(_examples(evidence), key=lambda example: example.rank):
+    most = _INJECTED_CHOICE if evidence.injected else None
+    for example in sorted(islice(_examples(evidence), most), key=lambda example: example.rank):
         if found := objection(_section(example, evidence), evidence):
             problem = problem or found
         else:
