@@ -160,7 +160,7 @@ def _company(files: Mapping[str, Tracked]) -> dict[str, list[str]]:
     for path, file in sorted(files.items(), key=lambda item: (-item[1].size, item[0])):
         if _is_module(path) and file.size and file.mode != SYMLINK and not conventions.is_test(path):
             by_folder[path.partition("/")[0] if "/" in path else ""].append(path)
-    company = {}
+    company: dict[str, list[str]] = {}
     for paths in by_folder.values():
         starts = range(0, max(len(paths) - _COMPANY + 1, 1), _COMPANY)
         for start in starts:

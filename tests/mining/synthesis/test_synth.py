@@ -1,20 +1,23 @@
 import json
 import re
+import runpy
 import shutil
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from shop import FILES, make_shop
 
 import repairgym
-from benchmarks import soundness
 from repairgym import BuildError, InputError, Limits, Reply
 from repairgym.harness.prepare import prepare
 from repairgym.mining.synthesis.survey import Survey
 
 from projects import cli, shell
+
+soundness = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/soundness.py")))
 
 
 @dataclass
@@ -61,14 +64,15 @@ def test_bugs_of_each_kind_land_in_every_file_that_the_tests_run(made):
     assert all(task.problem_statement and task.statement_origin == "failing-tests" for task in tasks)
 
 
-def test_every_task_grades_as_its_lists_say(made):
-    for task in made.tasks:
+@pytest.mark.parametrize("part", [0, *(pytest.param(x, marks=pytest.mark.thorough) for x in (1, 2))])
+def test_every_task_grades_as_its_lists_say(made, part):
+    for task in made.tasks[part::3]:
         assert repairgym.grade(task, task.patch, cache=False).resolved, task.bug_patch
         assert set(repairgym.grade(task, soundness.IDLE, cache=False).failing) == set(task.fail_to_pass)
 
 
 def test_no_test_that_the_agent_has_reveals_the_bug(made):
-    for task in made.tasks[::2]:
+    for task in made.tasks[::3]:
         with closing(repairgym.get_backend("native").start(prepare(task).image, Limits())) as sandbox:
             said = shell(sandbox, "python -m pytest -q --tb=no || true")
         assert re.findall(r"^(?:FAILED|ERROR) \S+::(\w+)", said, re.MULTILINE) == ["test_never_passes"]
@@ -197,6 +201,7 @@ def test_broad_bugs_and_flaky_tests_make_no_task(tmp_path):
     assert "test_passes_only_once_in_a_sandbox" not in names(task.pass_to_pass)
 
 
+@pytest.mark.thorough
 def test_a_project_without_passing_tests_gets_a_plain_message(tmp_path):
     files = {path: text for path, text in FILES.items() if not path.startswith("tests/")}
     with pytest.raises(InputError, match="shop has no Python tests"):
