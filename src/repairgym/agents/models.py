@@ -25,9 +25,21 @@ def load_model(name: str, dtype: str | None) -> tuple[Any, Any]:
     model, tokenizer = read_model(name, dtype or ("auto" if device == "cuda" else "float32"))
     # Merging is faster, but in half precision it would round a small adapter away.
     if hasattr(model, "peft_config") and model.dtype == torch.float32:
-        model = model.merge_and_unload()
+        model = merged(model)
     # Dropout stays off in training too, or the trainer would not score what the sampler drew from.
     return model.to(device).eval(), tokenizer
+
+
+def merged(model: Any) -> Any:
+    """The base model with the adapter added to its weights, in place."""
+    import torch
+
+    ends = head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    if head.weight is embeddings.weight and any(hasattr(layer, "base_layer") for layer in ends):
+        # Merging into a tied weight would change the other layer too.
+        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 def read_model(name: str, dtype: Any) -> tuple[Any, Any]:

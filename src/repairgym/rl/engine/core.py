@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from repairgym.agents.models import merged
 from repairgym.errors import InputError, SetupError
 from repairgym.rl.engine import sharding, state
 from repairgym.rl.engine.batching import FILLER, Row, rows_of, trained_tokens
-from repairgym.rl.engine.loading import has_adapter, merged, read_model, with_adapter
+from repairgym.rl.engine.loading import has_adapter, read_model, with_adapter
 from repairgym.rl.engine.parameters import Parameters
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.engine.scoring import Scorer, by_sequence, check_agreement, sequence_rows

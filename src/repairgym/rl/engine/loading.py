@@ -30,7 +30,7 @@ def read_model(name: str, settings: EngineSettings, device_type: str) -> tuple[A
     if not has_adapter(model):
         return model, tokenizer
     if not settings.lora_rank:
-        return merged(model).requires_grad_(True), tokenizer
+        return models.merged(model).requires_grad_(True), tokenizer
     if (rank := getattr(model.active_peft_config, "r", 0)) != settings.lora_rank:
         raise InputError(
             f"{name} is an adapter of rank {rank}, but `lora_rank` is {settings.lora_rank}. "
@@ -41,16 +41,6 @@ def read_model(name: str, settings: EngineSettings, device_type: str) -> tuple[A
 
 def has_adapter(model: Any) -> bool:
     return hasattr(model, "peft_config")
-
-
-def merged(model: Any) -> Any:
-    """The base model with the adapter added to its weights, in place."""
-    ends = head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if head.weight is embeddings.weight and any(hasattr(layer, "base_layer") for layer in ends):
-        # Merging into a tied weight would change the other layer too.
-        getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    return model.merge_and_unload()
 
 
 def with_adapter(model: Any, settings: EngineSettings) -> Any:
