@@ -1,0 +1,1 @@
+"""Whether the trainer learns: see docs/learning.md."""
