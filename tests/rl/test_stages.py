@@ -4,6 +4,10 @@ from rl.players import ACTIONS, logged, save_player, stranger, weights
 from repairgym import InputError, load_run
 
 
+def replies(episode):
+    return [exchange.action for exchange in episode.exchanges()]
+
+
 @pytest.fixture
 def stages(demonstration, tmp_path):
     # The student numbers its tokens differently, so the teacher's ids would teach it the wrong edit.
@@ -34,7 +38,10 @@ def test_a_recipe_runs_its_stages_in_turn_and_resumes(train, toy_task, player, s
     assert [(row.stage, row.step) for row in result.metrics] == expected
     assert load_run(out / "rl/rollouts/step-000001")[0].policy == f"hf:{out}/cold/model"
     assert {episode.policy for episode in load_run(out / "samples")} == {f"hf:{out}/rl/model"}
-    assert (taken[1].held_out["solve_rate"], taken[-1].held_out["solve_rate"]) == (0, 1)
+    taught = [replies(episode) for episode in load_run(out / "samples") if episode.resolved]
+    before, after = (load_run(out / f"small/held-out/step-{step:06}")[0] for step in (0, 40))
+    assert replies(before) not in taught
+    assert replies(after) in taught
     assert result.model.resolve() == out / "small/model"
     assert len(weights(result.model)) < len(weights(player))
 

@@ -108,6 +108,8 @@ def test_episodes_that_do_not_fit_are_left_out(caplog):
     [
         ({"outcome": "unresolved"}, "resolved_only = false"),
         ({"log_only": True}, "trust_logs"),
+        ({"messages": CHAT[2:]}, "first message is a reply"),
+        ({"messages": [{**CHAT[1], "content": [{"text": "x"}]}, CHAT[2]]}, "is not text"),
         ({"messages": CHAT[:2]}, "without a reply"),
         ({"messages": [{**CHAT[2], "tool_calls": [{"function": {"name": "submit"}}]}]}, "native tool calls"),
     ],

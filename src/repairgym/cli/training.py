@@ -1,5 +1,6 @@
 """`train`."""
 
+import os
 from typing import Annotated, Any
 
 import typer
@@ -56,7 +57,8 @@ def train(
         workers=workers,
         executor=executor,
     )
-    display.say(f"The model is in {result.model}.")
+    if os.environ.get("RANK", "0") == "0":
+        display.say(f"The model is in {result.model}.")
     raise typer.Exit(1 if any(row.errors or row.held_out.get("errors") for row in result.metrics) else 0)
 
 

@@ -51,7 +51,7 @@ MAY_CHANGE = (
 
 _GRPO_STEPS = 100
 _LEARNING_RATES = {"grpo": 1e-6, "sft": 1e-5}
-_LORA_SPEED_UP = 10
+_LORA_LEARNING_RATES = {"grpo": 1e-5, "sft": 1e-4}
 _RESHAPE_SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "logit_bias"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -118,7 +118,7 @@ class TrainConfig(EpisodeConfig, EngineSettings):
 
     @model_validator(mode="after")
     def _fill_in_defaults(self) -> Self:
-        rate = _LEARNING_RATES[self.method] * (_LORA_SPEED_UP if self.lora_rank else 1)
+        rate = (_LORA_LEARNING_RATES if self.lora_rank else _LEARNING_RATES)[self.method]
         defaults = {"learning_rate": rate, **PRESETS.get(self.preset or "", {})}
         if self.method == "grpo":
             defaults["steps"] = _GRPO_STEPS

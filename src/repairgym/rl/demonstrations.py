@@ -69,6 +69,12 @@ class Demonstrations:
                 f"{self._name} ({episode.instance_id}): this episode has native tool calls, but the trained "
                 'model writes its calls as text. Play the episodes with `tool_calls = "text"`.'
             )
+        is_text = all(isinstance(message.get("content"), str) for message in episode.messages)
+        if not is_text or any(message["role"] == "assistant" for message in episode.messages[:1]):
+            raise InputError(
+                f"{self._name} ({episode.instance_id}): a message's `content` is not text, or the first "
+                "message is a reply. Correct or remove this episode."
+            )
         if episode.log_only and self._config.resolved_only and not self._config.trust_logs:
             raise InputError(
                 f"{self._name} ({episode.instance_id}): only a test log says that this episode is resolved, "
