@@ -24,7 +24,7 @@ WORKERS = 2
 SUITE = "python -m pytest -q --tb=no -p no:cacheprovider"
 
 
-def synthesis(task, limit=250, usual_seconds=45):
+def synthesis(task, limit=220, usual_seconds=40):
     """Our time includes the download, the snapshot's build and the survey. The usual way's has no set-up."""
     # A recipe that the store has not seen, so that the project is installed and compiled again.
     install = ("uv pip install --no-deps --editable .", f": {datetime.datetime.now(datetime.UTC)}")
