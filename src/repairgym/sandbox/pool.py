@@ -31,17 +31,19 @@ class Pool:
         self._users: weakref.WeakKeyDictionary[object, Backend] = weakref.WeakKeyDictionary()
 
     def take(self, backend: Backend, image: Image, limits: Limits, user: object = None) -> Sandbox:
-        """A fresh sandbox. For a `user`, who will want more, spares are kept until it leaves."""
+        """A fresh sandbox. Once a `user` or its image comes a second time, spares are kept until it leaves."""
         key = (id(backend), image.id, limits)
         with self._lock:
             spare = self._spares[key].popleft() if self._spares.get(key) else None
             unwanted: list[Future[Sandbox]] = []
             if user is not None:
+                # One episode on each of many images would use none of them.
+                wanted = _SPARES if user in self._users or key in self._spares else 0
                 self._users[user] = backend
                 spares = self._spares.setdefault(key, deque())
                 self._spares.move_to_end(key)
                 spares += [
-                    self._threads.submit(backend.start, image, limits) for _ in range(_SPARES - len(spares))
+                    self._threads.submit(backend.start, image, limits) for _ in range(wanted - len(spares))
                 ]
                 if len(self._spares) > _IMAGES:
                     unwanted += self._spares.popitem(last=False)[1]
