@@ -31,7 +31,7 @@ class Pool:
         self._users: weakref.WeakKeyDictionary[object, Backend] = weakref.WeakKeyDictionary()
 
     def take(self, backend: Backend, image: Image, limits: Limits, user: object = None) -> Sandbox:
-        """A fresh sandbox. Once a `user` or its image comes a second time, spares are kept until it leaves."""
+        """A fresh sandbox. Once a `user` or its image comes again, spares are kept until it leaves."""
         key = (id(backend), image.id, limits)
         with self._lock:
             spare = self._spares[key].popleft() if self._spares.get(key) else None
