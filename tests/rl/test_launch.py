@@ -52,5 +52,5 @@ def test_a_recipe_under_accelerate_launch_ends_as_it_does_in_one_process(
     for one, two in zip(logged(tmp_path / "one"), logged(tmp_path / "two"), strict=True):
         for name in ("stage", "step", "episodes", "reward", "flat_groups", "trained_tokens", "held_out"):
             assert one.get(name) == two.get(name)
-        assert one.get("grad_norm") == pytest.approx(two.get("grad_norm"), rel=1e-3)
+        assert one.get("grad_norm", 0) == pytest.approx(two.get("grad_norm", 0), rel=1e-3)
     torch.testing.assert_close(weights(tmp_path / "two/model"), weights(alone.model), atol=1e-4, rtol=0)

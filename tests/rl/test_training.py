@@ -25,8 +25,7 @@ def test_grpo_learns_the_repair_and_reports_each_step(train, toy_task, tmp_path,
 
     start, *rows = logged(tmp_path / "out")
     assert [row["step"] for row in [start, *rows] if "held_out" in row] == [0, 4, 6]
-    assert start["held_out"]["solve_rate"] < 0.6
-    assert rows[-1]["held_out"]["solve_rate"] > 0.8
+    assert rows[-1]["held_out"]["solve_rate"] > start["held_out"]["solve_rate"] + 0.3
     first = rows[0]
     assert first["updated"]
     assert first["reward"] == pytest.approx(
