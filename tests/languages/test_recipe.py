@@ -11,6 +11,12 @@ from repairgym.patches.changes import Blob
 from repairgym.task import Recipe
 
 PROJECT = '[project]\nname = "My.Calc"\n'
+POETRY_PROJECT = """build-system.build-backend = "poetry.core.masonry.api"
+[tool.poetry]
+name = "calc"
+[tool.poetry.dependencies]
+python = "^3.9"
+"""
 
 
 def project(files):
@@ -232,6 +238,8 @@ def test_the_tag_has_the_prefix_that_versioneer_expects(setting, tag):
         ({"setup.py": "setup(name='calc', **settings)"}, ["."]),
         ({"setup.py": "setup(name='calc', extras_require={':python_version<\"4\"': ['six']})"}, ["."]),
         ({"setup.py": "setup(name='calc', pbr=True)"}, ["."]),
+        ({"pyproject.toml": POETRY_PROJECT}, []),
+        ({"pyproject.toml": POETRY_PROJECT + 'six = "*"'}, ["."]),
     ],
 )
 def test_the_build_backend_is_only_asked_for_requirements_that_cannot_be_read(files, own):

@@ -4,7 +4,7 @@ import pytest
 
 from repairgym.mining.fixes import Layout, is_cosmetic
 from repairgym.mining.hunks import hunks_of, minimize, with_hunks
-from repairgym.mining.trimming import rewritten_tests, with_tolerant_imports, without_tests
+from repairgym.mining.trimming import rewritten_tests, timed_tests, with_tolerant_imports, without_tests
 from repairgym.patches.changes import Blob, FileChange
 
 LINES = [
@@ -87,6 +87,11 @@ def test_a_missing_name_does_not_fail_the_import_of_a_test_file():
     names = {}
     exec(with_tolerant_imports(change("", "from math import pi, absent, e")).new.data, names)
     assert {"pi", "e", "absent"} & names.keys() == {"pi", "e"}
+
+
+def test_tests_that_read_a_stopwatch_through_a_helper_are_found():
+    helper = "\n\ndef half(x):\n    return time.perf_counter()\n"
+    assert timed_tests("t.py", Blob((OLD_TESTS + helper + MINE).encode())) == {"t.py::test_half"}
 
 
 ROLES = {

@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 from repairgym.errors import BuildError, InputError
 from repairgym.harness.examiner import Examiner
 from repairgym.harness.prepare import PreparedTask, prepare
-from repairgym.harness.vetting import run_unfixed, vet, with_lists
+from repairgym.harness.vetting import Validation, run_unfixed, vet, with_lists
+from repairgym.languages.python.test_names import file_of
 from repairgym.mining.fixes import BUILD, STATEMENT, TESTS, Unfit
 from repairgym.mining.statements import Evidence, Rejected, Writer
-from repairgym.patches.changes import FileChange
+from repairgym.mining.trimming import function_of, timed_tests
+from repairgym.patches.changes import FileChange, Tree
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.task import Task
@@ -48,6 +50,19 @@ def stating() -> Iterator[None]:
         raise Unfit(STATEMENT, error.reason, str(error)) from error
 
 
+def _without_timed_tests(found: Validation, files: Tree) -> Validation:
+    """They may pass twice here, and then fail a right patch on a busy machine."""
+    paths = {file_of(name) for name in found.fail_to_pass + found.pass_to_pass}
+    timed = {name for path in paths if path in files for name in timed_tests(path, files[path])}
+    fixed, kept = (
+        tuple(name for name in names if function_of(name) not in timed)
+        for names in (found.fail_to_pass, found.pass_to_pass)
+    )
+    if not fixed:
+        raise Unfit(TESTS, "only tests of speed show the fix")
+    return found.model_copy(update={"fail_to_pass": fixed, "pass_to_pass": kept})
+
+
 @dataclass(frozen=True, eq=False)
 class Prover:
     backend: str | Backend
@@ -78,6 +93,7 @@ class Prover:
             raise Unfit(TESTS, _BREAKS if "fix breaks" in found.reason else _FAILS_FIXED, found.reason)
         if found.passing_without_fix:
             raise Unfit(TESTS, "a test is flaky", f"{found.passing_without_fix[0]} can pass without the fix.")
+        found = _without_timed_tests(found, prepared.files_with_tests)
         failures = {name: before.result_of(name).message for name in found.fail_to_pass}
         evidence = Evidence(
             project=base.repo,

@@ -1,4 +1,4 @@
-"""A later release's test file, fitted to a fix that is only a part of that release."""
+"""Reading a test file's functions, and fitting a release's file to a fix that is only a part of it."""
 
 import ast
 import re
@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from repairgym.mining.fixes import parse_python
 from repairgym.patches.changes import Blob, FileChange
 
+_STOPWATCHES = ("perf_counter", "perf_counter_ns", "process_time", "process_time_ns", "timeit")
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Edit = tuple[ast.stmt, list[str]]
 """A statement, and the lines to put in its place."""
@@ -23,6 +24,21 @@ def rewritten_tests(change: FileChange) -> set[str]:
     old, new = _modules(change)
     before = {name: ast.dump(node) for name, node, _ in _tests(old)}
     return {f"{change.path}::{name}" for name, node, _ in _tests(new) if before.get(name) != ast.dump(node)}
+
+
+def timed_tests(path: str, file: Blob) -> set[str]:
+    """The ids of the test functions that read a stopwatch, themselves or through their file's helpers."""
+    if not any(name.encode() in file.data for name in _STOPWATCHES):
+        return set()
+    module = parse_python(file.data) or ast.Module([], [])
+    functions = [node for node in ast.walk(module) if isinstance(node, _Function)]
+    uses = {node: set(re.findall(r"\w+", ast.dump(node))) for node in functions}
+    timed: set[ast.stmt] = set()
+    names = set(_STOPWATCHES)
+    while more := {node for node in functions if node not in timed and uses[node] & names}:
+        timed |= more
+        names |= {node.name for node in more}
+    return {f"{path}::{name}" for name, node, _ in _tests(module) if node in timed}
 
 
 def with_tolerant_imports(change: FileChange) -> FileChange:

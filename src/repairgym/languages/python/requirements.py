@@ -50,6 +50,8 @@ def declared_requirements(project: Project) -> list[str] | None:
     declared, setup = table(project.pyproject, "project"), project.text("setup.py", "setup.cfg")
     if not project.name or re.search(r"(?i)install.requires|requires.dist|\bpbr\b|\*\*|[\"']:\w", setup):
         return None
+    if not declared and project.backend.startswith("poetry"):
+        return None if table(project.pyproject, "tool", "poetry", "dependencies").keys() - {"python"} else []
     if not declared:
         return [] if project.backend.startswith("setuptools") and not _has_computed_extras(project) else None
     if "dependencies" in lines(declared.get("dynamic")) or table(project.pyproject, "tool", "poetry"):
