@@ -78,7 +78,8 @@ def _write_run(folder, task, count):
 
 def _export(run, format, out):
     started = time.process_time()
-    report = repairgym.export(run, format=format, out=out, test_fraction=0.2, exclude="starter")
+    options = {"drop_duplicates": True, "test_fraction": 0.2, "exclude": "starter"}
+    report = repairgym.export(run, format=format, out=out, **options)
     return {
         "rows": sum(report.rows.values()),
         "peak_mb": kilobytes("/proc/self/status", "VmHWM") * 1024 / 1e6,

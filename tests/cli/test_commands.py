@@ -56,7 +56,7 @@ def test_rollout_stops_on_sigterm_resumes_and_exports(task_file, tmp_path):
     assert first.returncode == 130
     assert len(repairgym.load_run(tmp_path / "run")) < 48
     cli(*arguments)
-    cli("export", tmp_path / "run", "--keep-duplicates", "--out", tmp_path / "rows.jsonl")
+    cli("export", tmp_path / "run", "--out", tmp_path / "rows.jsonl")
     rows = list(map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines()))
     assert len({(row["instance_id"], row["sample"]) for row in rows}) == len(rows) == 48
     assert {(row["reward"], row["is_reference"]) for row in rows} == {(1.0, True)}

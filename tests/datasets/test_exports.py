@@ -6,7 +6,6 @@ import tracemalloc
 
 import pyarrow.parquet
 import pytest
-from recorded import ARGUMENTS, PROMPT, TOOLS, episode, native_episode, task, tokens, write_run
 
 from repairgym.datasets.exports import export
 from repairgym.datasets.exports.reading import read_export
@@ -17,6 +16,7 @@ from repairgym.errors import InputError
 from repairgym.trajectory import Turn
 
 from projects import BUGGY, FIXED, cli, diff
+from recorded import ARGUMENTS, PROMPT, TOOLS, episode, native_episode, task, tokens, write_run
 
 both_files = pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
 
@@ -165,9 +165,36 @@ def test_duplicates_are_told_by_task_and_replies(exported):
         native_episode(ARGUMENTS[::-1], sample=2),
         native_episode(instance_id="b", sample=3),
     ]
-    written, report = exported(episodes)
+    written, report = exported(episodes, drop_duplicates=True)
     assert ([row["sample"] for row in written], report.dropped) == ([0, 2, 3], {"duplicate": 1})
-    assert len(exported(episodes, keep_duplicates=True)[0]) == 4
+    assert "| drop_duplicates | true |" in report.card.read_text("utf-8")
+    assert len(exported(episodes)[0]) == 4
+
+
+def test_untested_episodes_can_be_chosen(exported):
+    written, _ = exported([episode(), episode("b", outcome="untested")], outcomes="untested")
+    assert [row["instance_id"] for row in written] == ["b"]
+
+
+def test_predictions_may_be_one_json_array(tmp_path):
+    export([episode(patch="+caf\udce9\n"), episode("b")], format="predictions", out=tmp_path / "out.json")
+    assert [row["instance_id"] for row in json.loads((tmp_path / "out.json").read_text())] == ["a", "b"]
+    assert load_predictions(tmp_path / "out.json")["a"][0].patch == "+caf\udce9\n"
+
+
+def test_the_repository_that_episodes_name_holds_no_login():
+    cloned = task("a", repo="", source="https://me:sesame@example.org/a/b@c.git")
+    assert cloned.project == "https://example.org/a/b@c.git"
+
+
+def test_the_card_names_no_folder_of_a_repository_or_model(exported):
+    episodes = [
+        episode(repo="/home/ada/calc/", policy="hf:~/ada/tuned"),
+        episode("b", repo="https://example.org/x/y", policy="hf:owner/model"),
+    ]
+    card = exported(episodes)[1].card.read_text("utf-8")
+    assert "ada" not in card
+    assert all(f"| {x} |" in card for x in ("calc", "hf:tuned", "https://example.org/x/y", "hf:owner/model"))
 
 
 def test_a_benchmarks_tasks_are_dropped_under_any_name(tmp_path, exported):
@@ -253,7 +280,7 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch, name):
     ("name", "options", "message"),
     [
         ("out.jsonl", {"format": "csv"}, "Give one of: messages"),
-        ("out.csv", {}, "ends in .jsonl or .parquet"),
+        ("out.csv", {}, "ends in .jsonl, .json or .parquet"),
         ("episodes.jsonl", {}, "part of the run"),
         ("run-tasks.jsonl", {}, "part of the run"),
         ("folder.jsonl", {}, "not a plain file"),
@@ -266,7 +293,8 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch, name):
         ("out.jsonl", {"test_fraction": 1}, "`test_fraction` is 1"),
         ("out.jsonl", {"test_fraction": 0.5}, "No repository of 1 falls in the"),
         ("out.jsonl", {"min_reward": 2}, "No episode is left.*1 outside the bounds on reward"),
-        ("out.jsonl", {"format": "tokens"}, "1 without token ids"),
+        ("out.jsonl", {"format": "tokens"}, "1 without token ids.*Use --format messages"),
+        ("out.jsonl", {"format": "preference"}, "--samples, or lower --min-margin"),
         ("out.jsonl", {"exclude": "missing.jsonl"}, "no such file"),
     ],
 )

@@ -11,7 +11,7 @@ from repairgym.cli import display
 
 def export(
     run: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a rollout.")],
-    out: Annotated[Path, typer.Option(help="The .jsonl or .parquet file to write.")],
+    out: Annotated[Path, typer.Option(help="The .jsonl, .json or .parquet file to write.")],
     format: Annotated[
         str, typer.Option(help="messages, tokens, preference, predictions or atif.")
     ] = "messages",
@@ -30,8 +30,8 @@ def export(
     max_turns: Annotated[int | None, typer.Option(help="Drop episodes with more replies.")] = None,
     max_chars: Annotated[int | None, typer.Option(help="Drop episodes with more characters.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Drop episodes with a longer context.")] = None,
-    keep_duplicates: Annotated[
-        bool, typer.Option("--keep-duplicates", help="Keep episodes that repeat an earlier one.")
+    drop_duplicates: Annotated[
+        bool, typer.Option("--drop-duplicates", help="Drop episodes that repeat an earlier one.")
     ] = False,
     max_per_task: Annotated[int | None, typer.Option(help="Keep only this many of a task's best.")] = None,
     min_margin: Annotated[float, typer.Option(help="The least gap in reward of a preference pair.")] = 0.5,
@@ -53,7 +53,7 @@ def export(
         max_turns=max_turns,
         max_chars=max_chars,
         max_tokens=max_tokens,
-        keep_duplicates=keep_duplicates,
+        drop_duplicates=drop_duplicates,
         max_per_task=max_per_task,
         min_margin=min_margin,
         test_fraction=test_fraction,

@@ -12,6 +12,7 @@ from repairgym.datasets.exports.formats import FORMATS, Format, Group
 from repairgym.datasets.exports.overlap import repository_name
 from repairgym.datasets.exports.pairs import preference_pairs
 from repairgym.datasets.exports.selection import (
+    REASONS,
     Episodes,
     Filters,
     check_number,
@@ -25,44 +26,54 @@ from repairgym.errors import InputError
 from repairgym.files import content_key, replacing
 from repairgym.trajectory import Trajectory
 
+_ADVICE = {
+    "error": "`repairgym view` shows their causes, and the same rollout command plays them again.",
+    "no_replies": "Only --format predictions needs none.",
+    "no_tokens": "Use --format messages.",
+    "unpaired": "A pair is a task's better and worse sample: raise --samples, or lower --min-margin.",
+}
+"""For an export with no rows, by the last rule that dropped an episode."""
+
 
 def export(
     run: Episodes,
     *,
     format: str = "messages",
     out: str | os.PathLike[str],
+    drop_duplicates: bool = False,
     test_fraction: float = 0.0,
     seed: int = 0,
     min_margin: float = 0.5,
     **filters: Any,
 ) -> ExportReport:
-    """Stream a run's graded episodes to a .jsonl or .parquet file, whole or not at all, with a card.
+    """Stream a run's graded episodes to a .jsonl, .json or .parquet file, whole or not at all, with a card.
 
     `format` is `messages`, `tokens`, `preference`, `predictions` or `atif`. The filters are `exclude`,
-    `outcomes`, `min_reward`, `max_reward`, `drop_truncated`, `max_turns`, `max_chars`, `max_tokens`,
-    `keep_duplicates` and `max_per_task`. With `test_fraction`, that share of the repositories goes to
-    NAME-test and the rest to NAME-train. The rewards of a preference pair differ by `min_margin` or more.
+    `outcomes`, `min_reward`, `max_reward`, `drop_truncated`, `max_turns`, `max_chars`, `max_tokens` and
+    `max_per_task`. With `test_fraction`, that share of the repositories goes to NAME-test and the rest to
+    NAME-train. The rewards of a preference pair differ by `min_margin` or more.
     """
     if format not in FORMATS:
         raise InputError(f"There is no export format {format!r}. Give one of: {', '.join(FORMATS)}.")
     check_number("test_fraction", test_fraction, "from 0 to below 1", lambda x: 0 <= x < 1)
     check_number("min_margin", min_margin, "of 0 or more", lambda x: x >= 0)
-    form = FORMATS[format]
-    if format == "predictions":
-        # Equal patches are separate attempts, and pass@k counts each.
-        filters["keep_duplicates"] = True
+    form, is_paired = FORMATS[format], format == "preference"
     chosen = Filters.load(**filters)
     episodes = open_episodes(run)
     files = _files(out, bool(test_fraction), _inputs(episodes, chosen))
     card = Path(f"{Path(out).expanduser().absolute()}.card.md")
     settings = chosen.describe() | ({"test_fraction": test_fraction, "seed": seed} if test_fraction else {})
-    if format == "preference":
+    if drop_duplicates:
+        settings["drop_duplicates"] = True
+    if is_paired:
         settings["min_margin"] = min_margin
 
     dropped: Counter[str] = Counter()
-    selected = select_episodes(episodes, chosen, dropped, needs=form.needs, by_task=format == "preference")
+    selected = select_episodes(
+        episodes, chosen, dropped, needs=form.needs, by_task=is_paired, drop_duplicates=drop_duplicates
+    )
     groups: Iterator[Group] = ((episode,) for episode in selected)
-    if format == "preference":
+    if is_paired:
         groups = preference_pairs(selected, min_margin, dropped)
     try:
         with ExitStack() as finished:
@@ -114,7 +125,7 @@ def _inputs(episodes: object, filters: Filters) -> dict[str, str]:
 def _files(out: str | os.PathLike[str], is_split: bool, inputs: dict[str, str]) -> dict[str, Path]:
     path = Path(out).expanduser().absolute()
     if path.suffix.lower() not in WRITERS:
-        raise InputError(f"{out}: give a file whose name ends in .jsonl or .parquet.")
+        raise InputError(f"{out}: give a file whose name ends in .jsonl, .json or .parquet.")
     paths = (
         {x: path.with_stem(f"{path.stem}-{x}") for x in ("train", "test")} if is_split else {"train": path}
     )
@@ -133,9 +144,10 @@ def _require_rows(summary: Summary, files: dict[str, Path], dropped: Counter[str
             raise InputError(
                 "The run has no episodes, so nothing was written. Run `repairgym rollout` first."
             )
+        last_rule = next(name for name in reversed(REASONS) if dropped[name])
         raise InputError(
             f"No episode is left, so nothing was written. Dropped: {describe_dropped(dropped)}. "
-            "Loosen the filters, or choose another format."
+            + _ADVICE.get(last_rule, "Loosen the filters.")
         )
     for split in files.keys() - summary.rows.keys():
         count = sum(map(len, summary.repositories.values()))

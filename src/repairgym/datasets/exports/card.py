@@ -52,8 +52,8 @@ class Summary:
     def add(self, split: str, group: Group) -> None:
         for episode in group:
             self.outcomes[episode.outcome] += 1
-            self.policies[episode.policy] += 1
-            self.repositories[split][episode.repo] += 1
+            self.policies[_without_folder(episode.policy)] += 1
+            self.repositories[split][_without_folder(episode.repo)] += 1
             self.references += episode.is_reference
             self.log_only += episode.log_only
             self.reward += episode.reward or 0.0
@@ -113,6 +113,11 @@ def card_text(
         _table(("column", "type"), list(form.columns.items())),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _without_folder(name: str) -> str:
+    """A card may be published, and a repository or a model may be named by its path."""
+    return re.sub(r"^(\w+:)?(?:/(?!/)|~/|\.\.?/)(?:.*/)?", r"\1", name.rstrip("/"))
 
 
 def _feature(column: str, kind: str) -> dict[str, str]:

@@ -57,7 +57,8 @@ def _episode(episode: Trajectory) -> Fields:
 
 def _tools(*episodes: Trajectory) -> Fields:
     """Where calls are text, the system prompt lists the tools, and a template must not add them again."""
-    is_native = any(message.get("tool_calls") for episode in episodes for message in episode.messages)
+    # An export that was read back has the calls, but not the mark.
+    is_native = any(x.native_calls or any(each.get("tool_calls") for each in x.messages) for x in episodes)
     return {"tools": episodes[0].tools, "chat_template_kwargs": {} if is_native else {"tools": None}}
 
 

@@ -9,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 from repairgym.datasets.exports.conversation import prompt_of, size_in_characters
 from repairgym.datasets.exports.overlap import Benchmarks
@@ -18,13 +18,14 @@ from repairgym.datasets.tasks import TaskSource
 from repairgym.errors import InputError
 from repairgym.task import Task
 from repairgym.trajectory import Trajectory
+from repairgym.verdict import Outcome
 
 log = logging.getLogger(__name__)
 
 Episodes: TypeAlias = str | os.PathLike[str] | Iterable[Trajectory]
 Needs: TypeAlias = Literal["replies", "tokens"] | None
 
-_OUTCOMES = ("resolved", "unresolved", "empty_patch", "patch_failed", "timeout")
+_OUTCOMES = get_args(Outcome)
 REASONS = {
     "error": "ended in an error, with no reward",
     "overlap": "overlapping an excluded benchmark",
@@ -53,7 +54,6 @@ class Filters:
     max_chars: int | None = None
     max_tokens: int | None = None
     """Of the longest context, with its reply."""
-    keep_duplicates: bool = False
     max_per_task: int | None = None
     """The highest rewards are kept, and among equals the shortest episodes."""
 
@@ -115,6 +115,7 @@ def select_episodes(
     *,
     needs: Needs = "replies",
     by_task: bool = False,
+    drop_duplicates: bool = True,
 ) -> Iterator[Trajectory]:
     """The episodes that pass, as they are read. The others are counted in `dropped`, under `REASONS`.
 
@@ -129,7 +130,7 @@ def select_episodes(
         seen: set[bytes] = set()
         for episode in episodes:
             reason = _reason_to_drop(episode, filters, overlaps, needs)
-            if not (reason or filters.keep_duplicates):
+            if drop_duplicates and not reason:
                 key = _identity(episode)
                 reason = "duplicate" if key in seen else None
                 seen.add(key)

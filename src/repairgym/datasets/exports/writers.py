@@ -1,4 +1,4 @@
-"""Rows to JSON Lines and to Parquet, a few at a time."""
+"""Rows to JSON Lines, JSON and Parquet, a few at a time."""
 
 import json
 from collections.abc import Callable
@@ -27,14 +27,29 @@ class _JsonLines:
         self._encode: Callable[[Any], str] = json.dumps if form.is_byte_exact else _as_json
 
     def write(self, row: Fields) -> None:
+        self._file.write(self._line(row) + "\n")
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _line(self, row: Fields) -> str:
         line = self._encode(row)
         # JSON allows these in a string, but `str.splitlines` would end the row there.
         for character in "\x85\u2028\u2029":
             line = line.replace(character, f"\\u{ord(character):04x}")
-        self._file.write(line + "\n")
+        return line
+
+
+class _JsonArray(_JsonLines):
+    _before_row = "[\n"
+
+    def write(self, row: Fields) -> None:
+        self._file.write(self._before_row + self._line(row))
+        self._before_row = ",\n"
 
     def close(self) -> None:
-        self._file.close()
+        with self._file:
+            self._file.write("\n]\n")
 
 
 class _Parquet:
@@ -105,4 +120,8 @@ class _Parquet:
             self._file.close()
 
 
-WRITERS: dict[str, Callable[[Path, Format], Writer]] = {".jsonl": _JsonLines, ".parquet": _Parquet}
+WRITERS: dict[str, Callable[[Path, Format], Writer]] = {
+    ".jsonl": _JsonLines,
+    ".json": _JsonArray,
+    ".parquet": _Parquet,
+}
