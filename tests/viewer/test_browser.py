@@ -173,6 +173,16 @@ def test_runs_with_nothing_to_plot(write_run, write_training, show):
     expect(tile(page, "Mean reward")).to_have_text("–")
 
 
+def test_tasks_without_tests_enter_no_rate(write_run, show):
+    files = [{"path": "a.py", "text": "x\n"}]
+    patch = "--- a/a.py\n+++ b/a.py\n@@ -1 +1 @@\n-x\n+y\n"
+    task = Task(instance_id="a", problem_statement="?", patch=patch, context_files=files)
+    episodes = [{"outcome": "untested", "reward": 0.8}, {"sample": 1, "outcome": "empty_patch"}]
+    page = show(write_run(episodes, [task]))
+    expect(page.locator(".tile").first).to_have_text("Resolved–these tasks have no tests")
+    expect(tile(page, "Mean reward")).to_have_text("0.400")
+
+
 def test_training_curves(write_training, show):
     rows = [
         {"step": 1, "stage": "sft", "loss": 2.0, "reward": None, "lr": 1e-6},

@@ -21,6 +21,7 @@ from repairgym.datasets.runs import load_run, read_manifest
 from repairgym.errors import InputError
 from repairgym.files import content_key, replacing
 from repairgym.harness.batch.folder import Folder
+from repairgym.task import Task
 from repairgym.viewer.curves import read_curves
 from repairgym.viewer.entries import Entry, from_result, from_trajectory
 from repairgym.viewer.summary import summarize
@@ -68,14 +69,7 @@ def _read(folder: Path) -> Iterable[_Block]:
         run = load_run(folder)
         planned = len(run.config.get("tasks", ())) * run.config.get("samples", 1)
         index = {"kind": "rollout", "name": name, "config": _settings(run.config), "planned": planned}
-        tasks = (
-            (
-                f"task-{content_key(task.instance_id)}",
-                {"statement": task.problem_statement, "patch": task.patch},
-            )
-            for task in run.tasks
-        )
-        return _with_entries(index, map(from_trajectory, run), tasks)
+        return _with_entries(index, map(from_trajectory, run), run.tasks)
     evaluation = Folder(folder)
     if plan := evaluation.plan():
         samples = [(task, entry.repo, each) for task, entry in plan.tasks.items() for each in entry.samples]
@@ -101,16 +95,21 @@ def _settings(config: Any) -> dict[str, Any]:
     }
 
 
-def _with_entries(
-    index: dict[str, Any], entries: Iterable[Entry], tasks: Iterable[_Block]
-) -> Iterator[_Block]:
+def _with_entries(index: dict[str, Any], entries: Iterable[Entry], tasks: Iterable[Task]) -> Iterator[_Block]:
     """One episode is held at a time, so the index comes last."""
-    yield from tasks
-    rows = []
+    rows, without_tests = [], set()
+    for task in tasks:
+        if task.similarity_only:
+            without_tests.add(task.instance_id)
+        yield _task_block(task.instance_id), {"statement": task.problem_statement, "patch": task.patch}
     for number, (row, detail) in enumerate(entries):
         rows.append(row)
-        yield f"episode-{number}", detail | {"task": f"task-{content_key(row.task)}"}
-    yield "index", index | {"summary": summarize(rows), "rows": [vars(row) for row in rows]}
+        yield f"episode-{number}", detail | {"task": _task_block(row.task)}
+    yield "index", index | {"summary": summarize(rows, without_tests), "rows": [vars(row) for row in rows]}
+
+
+def _task_block(instance_id: str) -> str:
+    return f"task-{content_key(instance_id)}"
 
 
 def _write(page: TextIO, blocks: Iterable[_Block], scratch: Path) -> None:

@@ -1,7 +1,7 @@
 """A run's figures. An error has no verdict, so it is counted apart and enters no rate or mean."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -9,12 +9,14 @@ from repairgym.harness.batch.rates import CONFIDENCE, pass_at_k
 from repairgym.viewer.entries import Row
 
 
-def summarize(rows: Sequence[Row]) -> dict[str, Any]:
+def summarize(rows: Sequence[Row], without_tests: Container[str]) -> dict[str, Any]:
+    """Tasks `without_tests` cannot be resolved, so they enter the mean reward but no rate."""
     graded = [row for row in rows if row.outcome != "error"]
     rewards = [row.reward for row in graded if row.reward is not None]
-    tallies = _tallies(graded)
+    tested = [row for row in graded if row.task not in without_tests]
+    tallies = _tallies(tested)
     by_repo = defaultdict[str, list[Row]](list)
-    for row in graded:
+    for row in tested:
         by_repo[row.repo].append(row)
     return {
         "graded": len(graded),

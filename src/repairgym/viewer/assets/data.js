@@ -21,7 +21,8 @@ function link(changes, from = state()) {
 }
 
 const listLink = (filters) => link({ view: "episodes", ...filters }, {});
-const episodeLink = (row, from) => link({ view: "episode", task: row.task, sample: row.sample, turn: null }, from);
+const episodeLink = (row, from) =>
+  link({ view: "episode", task: row.task, sample: row.sample, turn: null }, from);
 
 /** An address cannot hold a lone surrogate. */
 const isNamed = (value, name) => String(value).toWellFormed() === name;

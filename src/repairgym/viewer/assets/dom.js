@@ -1,12 +1,15 @@
 // Elements and formats. Every string reaches the page through `h` or `svg`, as a text node.
 
 // Controls, invisible and direction-changing characters, and (with the u flag) lone surrogates only.
-const HIDDEN = /[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]/gu;
+const HIDDEN =
+  /[\0-\x08\x0b-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ufeff\ud800-\udfff]/gu;
 
 function visible(value) {
   return String(value).replace(HIDDEN, (character) => {
     const code = character.charCodeAt(0);
-    return code < 256 ? `\\x${code.toString(16).padStart(2, "0")}` : `\\u${code.toString(16).padStart(4, "0")}`;
+    return code < 256
+      ? `\\x${code.toString(16).padStart(2, "0")}`
+      : `\\u${code.toString(16).padStart(4, "0")}`;
   });
 }
 
@@ -73,7 +76,8 @@ const TONES = new Map([
 ]);
 const tone = (status) => TONES.get(status) ?? "plain";
 const badge = (status, label = words(status)) => h(`span.badge.${tone(status)}`, label);
-const card = (title, note, ...body) => h("section.card", h("h2", title, note ? h("small", note) : null), body);
+const card = (title, note, ...body) =>
+  h("section.card", h("h2", title, note ? h("small", note) : null), body);
 const tile = (label, value, note) => h("div.tile", h("span", label), h("strong", value), h("small", note));
 const empty = (text) => h("p.empty", text);
 
@@ -82,7 +86,11 @@ function paged(container, items, render, step, first = step) {
   let shown = 0;
   const button = h("button.more", { onclick: () => more() });
   function more(count = step) {
-    fill(container, {}, items.slice(shown, shown + count).map((item, at) => render(item, shown + at)));
+    fill(
+      container,
+      {},
+      items.slice(shown, shown + count).map((item, at) => render(item, shown + at)),
+    );
     shown = Math.min(shown + count, items.length);
     setChildren(button, `Show more (${whole(items.length - shown)} left)`).hidden = shown === items.length;
   }
@@ -99,7 +107,12 @@ function textBlock(text, kind = "code") {
     const left = text.length - head.length - tail.length;
     if (left < 400) return setChildren(block, text);
     const onclick = () => show(text.length, characters + 200_000);
-    return setChildren(block, head, h("button.more", { onclick }, `Show ${whole(left)} more characters`), tail);
+    return setChildren(
+      block,
+      head,
+      h("button.more", { onclick }, `Show ${whole(left)} more characters`),
+      tail,
+    );
   };
   return show(18, 2400);
 }
@@ -107,5 +120,12 @@ function textBlock(text, kind = "code") {
 function settingsCard(config) {
   const pairs = Object.entries(config).filter(([, value]) => value != null);
   const line = (value) => (typeof value === "string" ? value : JSON.stringify(value));
-  return card("Settings", null, h("dl.settings", pairs.map(([key, value]) => h("div", h("dt", key), h("dd", line(value))))));
+  return card(
+    "Settings",
+    null,
+    h(
+      "dl.settings",
+      pairs.map(([key, value]) => h("div", h("dt", key), h("dd", line(value)))),
+    ),
+  );
 }

@@ -40,11 +40,13 @@ async function episodeView(run, keys) {
     episodeFacts(row, episode),
     episode.error && textBlock(episode.error, "notice.error"),
     episode.reason && textBlock(episode.reason, "notice"),
-    row.log_only && h("p.notice", "This verdict rests on console output, which the patch could have printed."),
+    row.log_only &&
+      h("p.notice", "This verdict rests on console output, which the patch could have printed."),
     h(
       "nav.tabs",
       tabs.map(([name]) => h("a", { href: tabLink(name), "aria-current": name === shown && "page" }, name)),
-      shown === "transcript" && h("a.aside", { href: rawLink }, wanted.raw ? "Show calls apart" : "Show exact replies"),
+      shown === "transcript" &&
+        h("a.aside", { href: rawLink }, wanted.raw ? "Show calls apart" : "Show exact replies"),
     ),
     content(),
     hints(["j k", "next, previous"], [tabs.map((_, index) => index + 1).join(" "), "tabs"], ["Esc", "list"]),
@@ -63,7 +65,10 @@ function episodeFacts(row, episode) {
     ["attempts", episode.attempts > 1 ? episode.attempts : null, whole],
     ["policy version", episode.policy_version || null, whole],
   ];
-  return h("dl.facts", facts.map(([name, value, format]) => value != null && h("div", h("dt", name), h("dd", format(value)))));
+  return h(
+    "dl.facts",
+    facts.map(([name, value, format]) => value != null && h("div", h("dt", name), h("dd", format(value)))),
+  );
 }
 
 function testsTab({ tests, test_counts, log }) {
@@ -77,9 +82,21 @@ function testsTab({ tests, test_counts, log }) {
   };
   const total = counts.reduce((sum, [, count]) => sum + count, 0);
   return [
-    h("p.controls", plural(total, "hidden test"), counts.map(([status, count]) => badge(status, `${whole(count)} ${status}`))),
-    group("Targets", "must turn from failing to passing", tests.filter((test) => test.is_target)),
-    group("Other tests", "those that did not pass", tests.filter((test) => !test.is_target)),
+    h(
+      "p.controls",
+      plural(total, "hidden test"),
+      counts.map(([status, count]) => badge(status, `${whole(count)} ${status}`)),
+    ),
+    group(
+      "Targets",
+      "must turn from failing to passing",
+      tests.filter((test) => test.is_target),
+    ),
+    group(
+      "Other tests",
+      "those that did not pass",
+      tests.filter((test) => !test.is_target),
+    ),
     log && card("Test output", "its end", textBlock(log, "observation")),
   ];
 }

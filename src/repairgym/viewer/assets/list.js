@@ -22,7 +22,11 @@ const PAGE_ROWS = 100;
 
 function mentions(value, needle) {
   if (typeof value === "string") return value.toLowerCase().includes(needle);
-  return typeof value === "object" && value !== null && Object.entries(value).some(([key, each]) => key !== "role" && mentions(each, needle));
+  return (
+    typeof value === "object" &&
+    value !== null &&
+    Object.entries(value).some(([key, each]) => key !== "role" && mentions(each, needle))
+  );
 }
 
 let textSearch = { needle: null };
@@ -44,7 +48,9 @@ async function inEpisodeText(rows, needle, onProgress) {
 /** The rows that the address asks for, in its order. Those without the sorted value come last. */
 async function selectRows(run, wanted, onProgress = () => {}) {
   let rows = run.rows.filter((row) =>
-    FILTERS.every(({ key, values }) => !wanted[key] || values(row).some((value) => isNamed(value, wanted[key]))),
+    FILTERS.every(
+      ({ key, values }) => !wanted[key] || values(row).some((value) => isNamed(value, wanted[key])),
+    ),
   );
   const needle = wanted.q?.toLowerCase();
   if (needle) {
@@ -55,7 +61,9 @@ async function selectRows(run, wanted, onProgress = () => {}) {
   if (!key) return rows;
   const sign = wanted.sort.startsWith("-") ? -1 : 1;
   const compare = format ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
-  return rows.sort(({ [key]: a }, { [key]: b }) => (a == null || b == null ? (a == null) - (b == null) : sign * compare(a, b)));
+  return rows.sort(({ [key]: a }, { [key]: b }) =>
+    a == null || b == null ? (a == null) - (b == null) : sign * compare(a, b),
+  );
 }
 
 async function listView(run, keys) {
@@ -74,34 +82,73 @@ async function listView(run, keys) {
     const body = h("tbody");
     // Coming back from an episode, the list reaches as far as that one.
     const last = rows.findIndex((row) => isOpen(row, wanted));
-    pages = paged(body, rows, (row) => listRow(row, columns, wanted), PAGE_ROWS, Math.max(PAGE_ROWS, last + 1));
-    const head = h("thead", h("tr", columns.map((column) => heading(column, wanted.sort, change))));
+    pages = paged(
+      body,
+      rows,
+      (row) => listRow(row, columns, wanted),
+      PAGE_ROWS,
+      Math.max(PAGE_ROWS, last + 1),
+    );
+    const head = h(
+      "thead",
+      h(
+        "tr",
+        columns.map((column) => heading(column, wanted.sort, change)),
+      ),
+    );
     setChildren(count, `${whole(rows.length)} of ${plural(run.rows.length, "episode")}`);
     setChildren(results, rows.length ? [h("table", head, body), pages.button] : empty("No episode matches."));
   }
 
   const wanted = state();
-  const search = h("input", { type: "search", placeholder: "Search", "aria-label": "Search", oninput: () => change({ q: search.value }) });
+  const search = h("input", {
+    type: "search",
+    placeholder: "Search",
+    "aria-label": "Search",
+    oninput: () => change({ q: search.value }),
+  });
   search.value = wanted.q ?? "";
-  const inText = h("input", { type: "checkbox", checked: !!wanted.text, onchange: () => change({ text: inText.checked ? 1 : null }) });
+  const inText = h("input", {
+    type: "checkbox",
+    checked: !!wanted.text,
+    onchange: () => change({ text: inText.checked ? 1 : null }),
+  });
   const move = (by) => {
     const row = document.activeElement.closest("tbody tr");
     if (row && by > 0 && !row.nextElementSibling) pages.more();
-    const next = row ? row[by > 0 ? "nextElementSibling" : "previousElementSibling"] : results.querySelector("tbody tr");
+    const next = row
+      ? row[by > 0 ? "nextElementSibling" : "previousElementSibling"]
+      : results.querySelector("tbody tr");
     next?.querySelector("a").focus();
   };
   Object.assign(keys, { j: () => move(1), k: () => move(-1), "/": () => search.focus() });
   const ready = refresh();
   if (!wanted.text) await ready;
   return [
-    h("div.controls", search, h("label", inText, "in transcripts and patches too"), FILTERS.map((each) => menu(run, each, change)), count),
+    h(
+      "div.controls",
+      search,
+      h("label", inText, "in transcripts and patches too"),
+      FILTERS.map((each) => menu(run, each, change)),
+      count,
+    ),
     results,
     hints(["j k", "move"], ["Enter", "open"], ["/", "search"]),
   ];
 }
 
 const isOpen = (row, { task, sample = "0" }) => isNamed(row.task, task) && isNamed(row.sample, sample);
-const hints = (...pairs) => h("p.hints", pairs.map(([keys, does]) => h("span", keys.split(" ").map((key) => h("kbd", key)), does)));
+const hints = (...pairs) =>
+  h(
+    "p.hints",
+    pairs.map(([keys, does]) =>
+      h(
+        "span",
+        keys.split(" ").map((key) => h("kbd", key)),
+        does,
+      ),
+    ),
+  );
 
 function menu(run, { key, all, values }, change) {
   const names = [...new Set(run.rows.flatMap(values))].sort();
@@ -109,7 +156,9 @@ function menu(run, { key, all, values }, change) {
   if (wanted && !names.some((name) => isNamed(name, wanted))) names.push(wanted);
   const onchange = ({ target }) => change({ [key]: names[target.selectedIndex - 1] });
   const options = names.map((name) => h("option", { selected: isNamed(name, wanted) }, name));
-  return (names.length > 1 || !!wanted) && h("select", { "aria-label": key, onchange }, h("option", all), options);
+  return (
+    (names.length > 1 || !!wanted) && h("select", { "aria-label": key, onchange }, h("option", all), options)
+  );
 }
 
 function heading({ key, title, format }, sort, change) {
@@ -126,7 +175,10 @@ function listRow(row, columns, wanted) {
   const cell = ({ key, format }) => {
     if (format) return h("td.number", format(row[key]));
     if (key === "note") return h("td.note", { title: row.note }, row.note);
-    return h(`td.${key}`, key === "task" ? anchor : key === "outcome" ? badge(row.outcome) : words(row[key] ?? NONE));
+    return h(
+      `td.${key}`,
+      key === "task" ? anchor : key === "outcome" ? badge(row.outcome) : words(row[key] ?? NONE),
+    );
   };
   const onclick = ({ target }) => target !== anchor && getSelection().isCollapsed && anchor.click();
   return h("tr", { onclick }, columns.map(cell));

@@ -1,19 +1,33 @@
 // The header, and the view that the address names.
 
-const VIEWS = new Map([["episodes", listView], ["episode", episodeView]]);
+const VIEWS = new Map([
+  ["episodes", listView],
+  ["episode", episodeView],
+]);
 
 function header(run, view) {
   const tab = (name, href, isCurrent) => h("a", { href, "aria-current": isCurrent && "page" }, name);
   const switchTheme = () => {
     const { style } = document.documentElement;
-    const isDark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+    const isDark = style.colorScheme
+      ? style.colorScheme === "dark"
+      : matchMedia("(prefers-color-scheme: dark)").matches;
     style.colorScheme = isDark ? "light" : "dark";
   };
   const policy = run.config.policy ?? run.config.model;
   return [
-    h("div.title", h("span.brand", "repairgym"), h("b", run.name), h("span", run.kind, policy && ` · ${asText(policy)}`)),
+    h(
+      "div.title",
+      h("span.brand", "repairgym"),
+      h("b", run.name),
+      h("span", run.kind, policy && ` · ${asText(policy)}`),
+    ),
     run.kind !== "train" &&
-      h("nav.tabs", tab("Summary", "#", view === summaryView), tab("Episodes", listLink({}), view !== summaryView)),
+      h(
+        "nav.tabs",
+        tab("Summary", "#", view === summaryView),
+        tab("Episodes", listLink({}), view !== summaryView),
+      ),
     h("button.button", { onclick: switchTheme, "aria-label": "Switch between light and dark" }, "◐"),
   ];
 }
@@ -53,5 +67,6 @@ async function start() {
 }
 
 const main = document.getElementById("main");
-const fail = (error) => setChildren(main, empty(`This cannot be shown (${error}). Write the page again, or use a newer browser.`));
+const fail = (error) =>
+  setChildren(main, empty(`This cannot be shown (${error}). Write the page again, or use a newer browser.`));
 start().catch(fail);

@@ -1,6 +1,6 @@
 // A patch beside the reference.
 
-/** Each line's kind and its numbers in the old and new file. A hunk's counts tell `--- a` from a removed `-- a`. */
+/** Each line's kind, and its old and new number. A hunk's counts tell `--- a` from a removed `-- a`. */
 function diffLines(patch) {
   let [old, fresh, oldLeft, freshLeft] = [0, 0, 0, 0];
   return patch
@@ -35,11 +35,25 @@ function patchCard(title, patch, whenEmpty) {
   const count = (kind) => lines.filter((line) => line.kind === kind).length;
   const body = h("div.diff");
   const render = ({ kind, text, old, fresh }) =>
-    h(`div.${kind}`, h("i", old), h("i", fresh), text.length > LINE_CHARS ? textBlock(text, "line") : h("span", text));
-  return card(title, `+${count("added")} −${count("removed")}`, body, paged(body, lines, render, 1000).button);
+    h(
+      `div.${kind}`,
+      h("i", old),
+      h("i", fresh),
+      text.length > LINE_CHARS ? textBlock(text, "line") : h("span", text),
+    );
+  return card(
+    title,
+    `+${count("added")} −${count("removed")}`,
+    body,
+    paged(body, lines, render, 1000).button,
+  );
 }
 
 function patchesTab(episode, task) {
   const missing = "This folder does not hold the task's reference fix.";
-  return h("div.pair", patchCard("Patch", episode.patch, "No changes."), patchCard("Reference", task?.patch, missing));
+  return h(
+    "div.pair",
+    patchCard("Patch", episode.patch, "No changes."),
+    patchCard("Reference", task?.patch, missing),
+  );
 }

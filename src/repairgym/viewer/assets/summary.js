@@ -5,9 +5,11 @@ function summaryView(run) {
   const graded = rows.filter((row) => row.outcome !== "error");
   const logOnly = rows.filter((row) => row.log_only).length;
   const notices = [
-    rows.length < run.planned && `Unfinished: ${whole(rows.length)} of ${plural(run.planned, "episode")} are recorded.`,
+    rows.length < run.planned &&
+      `Unfinished: ${whole(rows.length)} of ${plural(run.planned, "episode")} are recorded.`,
     rows.some((row) => row.is_reference) && "The known fixes were replayed. This is not a model's work.",
-    logOnly > 0 && `Verdicts that rest on console output, which a patch could have printed: ${whole(logOnly)}.`,
+    logOnly > 0 &&
+      `Verdicts that rest on console output, which a patch could have printed: ${whole(logOnly)}.`,
   ];
   const counted = (pairs, filter) =>
     bars(
@@ -30,7 +32,9 @@ function summaryView(run) {
     summary.stops.length > 0 && card("Stop reasons", null, counted(summary.stops, "stop")),
     summary.seconds.length > 0 && timeCard(summary.seconds),
     summary.pass_at_k.length > 1 && passCard(summary),
-    summary.reward == null ? spread("Similarity to the reference", "similarity", short) : spread("Reward", "reward", short),
+    summary.reward == null
+      ? spread("Similarity to the reference", "similarity", short)
+      : spread("Reward", "reward", short),
     spread("Turns", "turns", short),
     summary.repos.length > 1 && repositoriesCard(summary),
     summary.calls.length > 0 && card("Tool calls", null, counted(summary.calls)),
@@ -47,23 +51,41 @@ function summaryView(run) {
 
 function headline({ summary, rows, kind }) {
   const [rate, best] = [summary.pass_at_k[0], summary.pass_at_k.at(-1)];
-  const interval = ({ low, high }) => `${percent(summary.confidence)} interval: ${percent(low)} to ${percent(high)}`;
+  const interval = ({ low, high }) =>
+    `${percent(summary.confidence)} interval: ${percent(low)} to ${percent(high)}`;
+  const whyNoRate = summary.graded ? "these tasks have no tests" : "nothing was graded";
   const errors = rows.length - summary.graded;
   const tasks = new Set(rows.map((row) => row.task)).size;
   return h(
     "div.tiles",
-    tile("Resolved", percent(rate?.value), rate ? interval(rate) : "nothing was graded"),
-    best !== rate && tile(`pass@${summary.pass_at_k.length}`, percent(best.value), `on ${plural(best.tasks, "task")}`),
-    kind === "rollout" && tile("Mean reward", fixed(summary.reward), `over ${plural(summary.graded, "graded episode")}`),
+    tile("Resolved", percent(rate?.value), rate ? interval(rate) : whyNoRate),
+    best !== rate &&
+      tile(`pass@${summary.pass_at_k.length}`, percent(best.value), `on ${plural(best.tasks, "task")}`),
+    kind === "rollout" &&
+      tile("Mean reward", fixed(summary.reward), `over ${plural(summary.graded, "graded episode")}`),
     tile("Episodes", whole(rows.length), `on ${plural(tasks, "task")}; ${whole(summary.resolved)} resolved`),
-    tile("Errors", whole(errors), errors ? "no verdict; left out of every rate" : "every episode has a verdict"),
+    tile(
+      "Errors",
+      whole(errors),
+      errors ? "no verdict; left out of every rate" : "every episode has a verdict",
+    ),
     summary.sampled_tokens > 0 &&
-      tile("Sampled tokens", short(summary.sampled_tokens), summary.prompt_tokens > 0 && `${short(summary.prompt_tokens)} in prompts`),
+      tile(
+        "Sampled tokens",
+        short(summary.sampled_tokens),
+        summary.prompt_tokens > 0 && `${short(summary.prompt_tokens)} in prompts`,
+      ),
   );
 }
 
 function repositoriesCard({ repos, confidence }) {
-  const bar = ([repo, rate]) => ({ ...rate, label: repo || NONE, text: percent(rate.value), tone: "good", href: listLink({ repo }) });
+  const bar = ([repo, rate]) => ({
+    ...rate,
+    label: repo || NONE,
+    text: percent(rate.value),
+    tone: "good",
+    href: listLink({ repo }),
+  });
   const ranked = repos.toSorted(([, a], [, b]) => b.value - a.value);
   return card("Resolved by repository", `${percent(confidence)} intervals`, bars(ranked.map(bar), 1));
 }
@@ -78,23 +100,43 @@ function passCard({ pass_at_k: rates, confidence }) {
   const points = rates.map((rate, at) => [at + 1, rate.value]);
   const band = rates.map((rate, at) => [at + 1, rate.low, rate.high]);
   const options = { domain: [1, rates.length], range: [0, 1], format: percent, xName: "k =" };
-  return card("pass@k", `${percent(confidence)} interval`, lineChart("pass@k", [{ name: "", colour: 0, points, band }], options));
+  return card(
+    "pass@k",
+    `${percent(confidence)} interval`,
+    lineChart("pass@k", [{ name: "", colour: 0, points, band }], options),
+  );
 }
 
 /** A square for each episode, with a task's samples together, from the easiest task to the hardest. */
 function tasksCard(rows) {
   const share = (samples) =>
-    samples.filter((row) => row.outcome === "resolved").length / (samples.filter((row) => row.outcome !== "error").length || 1);
+    samples.filter((row) => row.outcome === "resolved").length /
+    (samples.filter((row) => row.outcome !== "error").length || 1);
   const tasks = [...Map.groupBy(rows, (row) => row.task).values()].sort((a, b) => share(b) - share(a));
   const square = (row) =>
-    h(`a.${tone(row.outcome)}`, { href: episodeLink(row, {}), tabindex: -1, title: `${row.task} #${row.sample}: ${row.outcome}` });
+    h(`a.${tone(row.outcome)}`, {
+      href: episodeLink(row, {}),
+      tabindex: -1,
+      title: `${row.task} #${row.sample}: ${row.outcome}`,
+    });
   const grid = h("div.squares");
-  const { button } = paged(grid, tasks, (samples) => h("span", samples.map(square)), Math.ceil((1200 * tasks.length) / rows.length));
+  const { button } = paged(
+    grid,
+    tasks,
+    (samples) => h("span", samples.map(square)),
+    Math.ceil((1200 * tasks.length) / rows.length),
+  );
   return card("Tasks", "a square for each episode, easiest task first", grid, button);
 }
 
 function errorsCard(errors) {
   const list = h("div.errors");
-  const line = ([text, count]) => h("a", { href: listLink({ outcome: "error", q: text }) }, h("b", `${whole(count)}×`), text);
-  return card("Errors", "failures of the machine, the server or the policy's code", list, paged(list, errors, line, 10).button);
+  const line = ([text, count]) =>
+    h("a", { href: listLink({ outcome: "error", q: text }) }, h("b", `${whole(count)}×`), text);
+  return card(
+    "Errors",
+    "failures of the machine, the server or the policy's code",
+    list,
+    paged(list, errors, line, 10).button,
+  );
 }

@@ -1,6 +1,7 @@
 // An episode's messages.
 
-const CALL_TEXT = /<tool_call>.*?(?:<\/tool_call>|$)|<function=.*?(?:<\/function>|$)|```(?:bash|sh|shell)\b.*?(?:```|$)/gs;
+const CALL_TEXT =
+  /<tool_call>.*?(?:<\/tool_call>|$)|<function=.*?(?:<\/function>|$)|```(?:bash|sh|shell)\b.*?(?:```|$)/gs;
 const OLD_TEXT = ["old", "old_str"];
 const NEW_TEXT = ["new", "new_str"];
 const PAGE_TURNS = 100;
@@ -18,12 +19,20 @@ function callBox({ name, arguments: given }) {
   const isObject = typeof given === "object" && given !== null;
   const pairs = Object.entries(isObject ? given : given == null ? {} : { arguments: given });
   const texts = pairs.map(([key, value]) => [key, asText(value)]);
-  const isBlock = ([key, text]) => text.length > 100 || text.includes("\n") || [...OLD_TEXT, ...NEW_TEXT].includes(key);
-  const kind = (key) => (OLD_TEXT.includes(key) ? "code.removed" : NEW_TEXT.includes(key) ? "code.added" : "code");
+  const isBlock = ([key, text]) =>
+    text.length > 100 || text.includes("\n") || [...OLD_TEXT, ...NEW_TEXT].includes(key);
+  const kind = (key) =>
+    OLD_TEXT.includes(key) ? "code.removed" : NEW_TEXT.includes(key) ? "code.added" : "code";
   return h(
     "div.call",
-    h("div.signature", h("b", asText(name)), texts.map((pair) => !isBlock(pair) && h("span", h("small", pair[0]), pair[1]))),
-    texts.filter(isBlock).map(([key, text]) => h("div.argument", h("small", key), textBlock(text, kind(key)))),
+    h(
+      "div.signature",
+      h("b", asText(name)),
+      texts.map((pair) => !isBlock(pair) && h("span", h("small", pair[0]), pair[1])),
+    ),
+    texts
+      .filter(isBlock)
+      .map(([key, text]) => h("div.argument", h("small", key), textBlock(text, kind(key)))),
   );
 }
 
@@ -35,7 +44,9 @@ function turnCard(turn, at, wanted) {
     turn.env_seconds > 0 && `tools ${duration(turn.env_seconds)}`,
   ];
   // Native calls whose arguments could not be read are only in the message.
-  const calls = turn.calls.length ? turn.calls : (reply.tool_calls ?? []).map((call) => call.function ?? call);
+  const calls = turn.calls.length
+    ? turn.calls
+    : (reply.tool_calls ?? []).map((call) => call.function ?? call);
   const [thought, text] = [reply.reasoning_content ?? reply.reasoning, prose(turn)];
   const readable = () => [
     thought ? textBlock(asText(thought), "prose.thought") : null,
@@ -46,10 +57,19 @@ function turnCard(turn, at, wanted) {
     const { role, content, ...rest } = reply;
     return [content && textBlock(contentOf(reply)), Object.keys(rest).length > 0 && textBlock(asText(rest))];
   };
-  const anchor = h("a", { href: link({ turn: at + 1 }), "data-focus": wanted.turn === String(at + 1) }, `Turn ${at + 1}`);
+  const anchor = h(
+    "a",
+    { href: link({ turn: at + 1 }), "data-focus": wanted.turn === String(at + 1) },
+    `Turn ${at + 1}`,
+  );
   return h(
     "article.card.turn",
-    h("h2", anchor, turn.cut_off && badge("timeout", "cut off"), h("small", facts.filter(Boolean).join(" · "))),
+    h(
+      "h2",
+      anchor,
+      turn.cut_off && badge("timeout", "cut off"),
+      h("small", facts.filter(Boolean).join(" · ")),
+    ),
     wanted.raw ? exact() : readable(),
     observations.map((message) => textBlock(contentOf(message), "observation")),
   );
@@ -63,8 +83,13 @@ function transcriptTab({ prompt = [], turns = [] }, task, wanted) {
       h("summary", message.role === "system" ? "System prompt" : "Task"),
       textBlock(contentOf(message), "prompt"),
     );
-  if (!prompt.length && !turns.length) return [empty("No messages were recorded."), task && opening({ content: task.statement })];
+  if (!prompt.length && !turns.length)
+    return [empty("No messages were recorded."), task && opening({ content: task.statement })];
   const list = h("div.turns");
   const first = Math.max(PAGE_TURNS, +wanted.turn || 0);
-  return [prompt.map(opening), list, paged(list, turns, (turn, at) => turnCard(turn, at, wanted), PAGE_TURNS, first).button];
+  return [
+    prompt.map(opening),
+    list,
+    paged(list, turns, (turn, at) => turnCard(turn, at, wanted), PAGE_TURNS, first).button,
+  ];
 }
