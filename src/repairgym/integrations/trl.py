@@ -5,7 +5,6 @@ on, and never closes anything. So the episode lives in an object of its own, whi
 """
 
 import asyncio
-import inspect
 import logging
 from collections.abc import Callable
 from typing import Any, Literal, Self, TypeVar
@@ -16,13 +15,13 @@ from repairgym.agents.config import ConfigSource, EpisodeConfig
 from repairgym.agents.loop import make_env
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import BuildError, InputError, RepairGymError, SandboxError
+from repairgym.integrations.tool_methods import tool_method
 from repairgym.task import Task
 
 log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 _ENDED = "The episode has ended. Call no more tools."
-_TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
 
 
 class EnvironmentFactory:
@@ -198,39 +197,7 @@ def _native_env(task: Task, config: EpisodeConfig) -> gym.Env[str, Any]:
 
 
 def _tool_method(function: dict[str, Any]) -> Callable[..., Any]:
-    """A method from whose signature and docstring transformers derives the tool's schema again."""
-    name, schema = function["name"], function["parameters"]
+    name = function["name"]
     if name.startswith("_") or hasattr(_Environment, name):
         raise InputError(f"TRL cannot offer a tool named {name!r}. Rename it.")
-
-    async def method(self: _Environment, /, **arguments: Any) -> str:
-        return await self._call(name, arguments)
-
-    parameters = [
-        inspect.Parameter(
-            argument,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=inspect.Parameter.empty if argument in schema.get("required", ()) else None,
-            annotation=_annotation(details),
-        )
-        for argument, details in schema["properties"].items()
-    ]
-    # transformers refuses an argument that is not described.
-    described = "".join(
-        f"\n    {argument}: {details.get('description') or argument.replace('_', ' ')}"
-        for argument, details in schema["properties"].items()
-    )
-    method.__name__ = method.__qualname__ = name
-    method.__doc__ = (function["description"] or name) + (f"\n\nArgs:{described}" if described else "")
-    method.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    method.__signature__ = inspect.Signature([own, *parameters])  # type: ignore[attr-defined]
-    return method
-
-
-def _annotation(schema: dict[str, Any]) -> Any:
-    if "enum" in schema:
-        return Literal[tuple(schema["enum"])]
-    if schema.get("type") == "array" and schema.get("items"):
-        return list[_annotation(schema["items"])]  # type: ignore[misc]
-    return _TYPES.get(str(schema.get("type")), Any)
+    return tool_method(function, _Environment._call)
