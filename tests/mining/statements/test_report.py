@@ -276,7 +276,7 @@ def test_only_the_steps_that_matter_are_kept(reports):
     assert reports["test_cut"] == (
         "Wrong result from `add()`\n\nTo reproduce:\n\n```python\nfrom calc import Counter, add\n\n"
         "counter = Counter()\nalias = counter\nassert alias.bump() == 1\ntotal = add(counter.count, 2)\n"
-        "assert total == 3\n```\n\nExpected `total` to be `3`, but it is `-1`.\n"
+        "assert total == 3  # <- fails here\n```\n\nExpected `total` to be `3`, but it is `-1`.\n"
     )
 
 

@@ -9,7 +9,7 @@ from agents.scripted_server import ScriptedServer
 
 import repairgym
 from repairgym import InputError, PolicyError, Task
-from repairgym.agents.policy import ContextFull
+from repairgym.agents.policy import ContextFull, Episode
 from repairgym.mining.statements import Evidence, Rejected, Writer
 from repairgym.mining.statements.names import new_names
 from repairgym.patches.changes import Blob, FileChange
@@ -165,12 +165,18 @@ def test_a_model_sees_the_change_and_is_told_what_it_leaked():
         f"<issue>{FAIR}",
         "<issue></issue>",
         ContextFull(),
+        Episode("", seed=0, messages=[]).no_room("a context of 8"),
     ],
 )
 def test_a_model_that_gives_nothing_fair_gives_way_to_a_report(answer):
     assert (
         Writer(policy=Scripted(answer)).write(evidence(injected=True))["statement_origin"] == "failing-tests"
     )
+
+
+def test_a_wrong_setting_is_not_taken_for_a_long_prompt():
+    with pytest.raises(InputError, match="no such model"):
+        Writer(policy=Scripted(InputError("There is no such model."))).write(evidence())
 
 
 def test_a_copy_of_the_writer_asks_the_same_server():

@@ -1,5 +1,6 @@
 import pytest
 
+from repairgym.agents.policy import Episode
 from repairgym.mining.statements import Rejected
 from repairgym.mining.synthesis.model_bugs import ask_for_bug, functions_in
 
@@ -61,3 +62,13 @@ def test_only_the_bug_is_taken_from_an_answer(code, line_end):
 def test_another_answer_is_rejected(code, reason):
     with pytest.raises(Rejected, match=reason):
         written(f"```python\n{code}```")
+
+
+def test_a_function_that_does_not_fit_the_context_falls_and_is_no_error():
+    class Cramped:
+        def ask(self, messages, seed):
+            Episode("", seed=seed, messages=messages).room(10, max_context=8, prompt_tokens=9)
+
+    [function] = functions_in("box.py", SOURCE)
+    with pytest.raises(Rejected, match="too long"):
+        ask_for_bug(Cramped(), function, "a slip", 0)

@@ -116,6 +116,7 @@ def test_a_combination_needs_both_fixes(made):
     task = next(task for task in made.tasks if task.bug_kind == "combined")
     halves = re.split(r"(?=diff --git)", task.patch)[1:]
     assert [repairgym.grade(task, half).outcome for half in halves] == ["unresolved"] * 2
+    assert task.problem_statement.count("```python") == 2
 
 
 def test_a_finished_run_resumes_without_a_sandbox_and_a_lower_limit_is_a_prefix(made, tmp_path):

@@ -5,14 +5,14 @@ import re
 from collections.abc import Callable, Sequence
 
 from repairgym.agents.asking import Asker
-from repairgym.errors import InputError, SetupError
+from repairgym.errors import InputError
 from repairgym.files import content_key
 from repairgym.mining.statements import prompts
 from repairgym.mining.statements.evidence import Evidence, Rejected, text_of
 from repairgym.mining.statements.leaks import objection
 from repairgym.mining.statements.names import mentions
-from repairgym.mining.statements.report import fenced
 from repairgym.mining.statements.sources import parse
+from repairgym.mining.statements.wording import fenced
 from repairgym.patches.changes import Blob, FileChange, digests
 from repairgym.trajectory import Message
 
@@ -20,6 +20,17 @@ _TRIES = 3
 _MIN_WORDS = 8
 _MAX_FEEDBACK_CHARACTERS = 4000
 _READS_SOURCE = re.compile(r"\bgetsource|\bco_code\b|\bco_consts\b|\bdis\.(dis|get_instructions)\b")
+_TOO_LONG = ("The first prompt does not fit", "The prompt is too long")
+
+
+def ask(asker: Asker, messages: Sequence[Message], seed: int) -> str:
+    """Only a prompt's length is the candidate's fault. Any other error must be seen, and tried again."""
+    try:
+        return asker.ask(messages, seed=seed)
+    except InputError as error:
+        if not str(error).startswith(_TOO_LONG):
+            raise
+        raise Rejected("the prompt is too long for the model", str(error)) from None
 
 
 def back_translate(asker: Asker, evidence: Evidence, new_names: Sequence[str]) -> str:
@@ -72,12 +83,7 @@ def _converse(
     """The first answer that draws no complaint."""
     name, problem = asker.policy.name, ""
     for _ in range(_TRIES):
-        try:
-            answer = asker.ask(messages, seed=int(_key(evidence)[:7], 16) + len(messages))
-        except InputError as error:
-            if isinstance(error, SetupError):
-                raise
-            raise Rejected("the change is too long for the model", str(error)) from None
+        answer = ask(asker, messages, int(_key(evidence)[:7], 16) + len(messages))
         if not (problem := complaint(answer) or ""):
             return answer
         again = _user(f"That will not do: {problem}. Write it again.")

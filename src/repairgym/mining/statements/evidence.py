@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -38,6 +38,8 @@ class Evidence:
     """The commit's."""
     injected: bool = False
     """The bug was put in on purpose, so even its place is part of the answer."""
+    faults: Sequence[Collection[str]] = ()
+    """Where the fix mends several faults, the `failures` of each. The statement must show them all."""
 
     @cached_property
     def files_with_tests(self) -> Tree:

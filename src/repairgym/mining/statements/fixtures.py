@@ -85,5 +85,13 @@ class _WithoutRequest(ast.NodeTransformer):
             return ast.Attribute(ast.Name("self", ast.Load()), node.attr, node.ctx)
         return self.generic_visit(node)
 
+    def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:
+        """With `request.param` filled in, `if 'json' == 'json'` is just its first branch."""
+        self.generic_visit(node)
+        match node.test:
+            case ast.Compare(ast.Constant(left), [ast.Eq() | ast.NotEq() as sign], [ast.Constant(right)]):
+                return node.body if (left == right) == isinstance(sign, ast.Eq) else node.orelse
+        return node
+
     def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
         return None if dotted(node.value) == "request.addfinalizer" else self.generic_visit(node)

@@ -29,6 +29,8 @@ def _laid_out(statement: ast.stmt, depth: int) -> ast.stmt:
             if len(ast.unparse(test)) + 4 * depth + 7 > _WIDTH:
                 half = _WIDTH // 2
                 test.left, test.comparators = _broken(left, depth, half), [_broken(right, depth, half)]
+        case ast.Expr(value=ast.Constant()):
+            pass  # A docstring keeps its own lines.
         case ast.Assign() | ast.Expr() | ast.Return() if statement.value:
             statement.value = _broken(statement.value, depth, _WIDTH - 4 * depth - 12)
     return statement

@@ -6,7 +6,8 @@ from contextlib import suppress
 
 from repairgym.languages.python import conventions
 from repairgym.mining.statements.evidence import Evidence, Rejected, text_of, words
-from repairgym.mining.statements.report import fenced, write_report
+from repairgym.mining.statements.report import write_report
+from repairgym.mining.statements.wording import fenced
 from repairgym.patches.diff import write_diff
 
 _MAX_FAILURES = 5
@@ -37,6 +38,8 @@ Give the whole file in one ```python block."""
 def issue_prompt(evidence: Evidence, new_names: Sequence[str]) -> str:
     listed = ", ".join(f"`{name}`" for name in new_names)
     names = f"- Ask for these new names, spelled exactly so: {listed}.\n" if new_names else ""
+    if evidence.faults:
+        names += f"- There are {len(evidence.faults)} separate faults. Give a reproducer for each.\n"
     parts = [_ISSUE.format(project=evidence.project, names=names), *_the_change(evidence)]
     if evidence.tests and not evidence.injected:
         parts.append(_part("The change to the tests", write_diff(evidence.tests), 8000, "diff"))

@@ -15,7 +15,7 @@ from repairgym.mining.statements.preamble import Preamble
 from repairgym.mining.statements.scenario import Scenario, find_test
 from repairgym.mining.statements.slicing import needed_steps
 from repairgym.mining.statements.sources import Function, Sources, bound, dotted, globals_of, leaves, used
-from repairgym.mining.statements.symptoms import failing_line
+from repairgym.mining.statements.symptoms import entered_function, failing_line
 
 _FURTHER_ASSERTIONS = 3
 _MARK = "  # <- fails here"
@@ -32,12 +32,14 @@ class Reproducer:
     """The project's function that the failing step is about."""
     failing: ast.stmt | None = None
     needs_pytest: bool = False
-    is_complete: bool = True
-    """Every name in it is defined."""
+    undefined: tuple[str, ...] = ()
+    """The names that it uses and could not define."""
     case: str = ""
     """Where it keeps a whole table of cases, the id of the one that fails."""
     helpers: tuple[str, ...] = ()
     """The definitions in `code` that stand between its imports and its steps."""
+    is_entered: bool = True
+    """No traceback shows that the error came from another call than that to `subject`."""
 
 
 def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reproducer | None:
@@ -65,7 +67,7 @@ def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reprod
     preamble.provide((free - set(arguments)) | outer, test.modules)
 
     texts = as_code(steps)
-    if line and len(shown) > 1:
+    if line and (len(shown) > 1 or any(map(is_assertion, steps[:-1]))):
         first, newline, others = texts[-len(shown)].partition("\n")
         texts[-len(shown)] = first + _MARK + newline + others
     body = _joined(steps, texts)
@@ -78,10 +80,18 @@ def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reprod
     code = "\n\n".join([*helpers, body])
     code = f"{preamble.imports(code)}\n\n{code}".lstrip("\n")
     up_to_failure = steps[: len(steps) - len(shown) + 1] if line else steps
-    subject = next(_subjects(up_to_failure, preamble, local), "")
+    subjects, entered = list(_subjects(up_to_failure, preamble, local)), entered_function(output)
+    called = [name for name in subjects if _enters(name, entered)]
+    subject = next(iter(called or subjects), "")
     case = label if re.search(r"^@.*(parametrize|params=)", code, re.M) else ""
     failing = shown[0] if line else None
-    return Reproducer(code, subject, failing, needs_pytest, not preamble.undefined, case, helpers)
+    undefined, is_entered = tuple(sorted(preamble.undefined)), bool(called or not entered)
+    return Reproducer(code, subject, failing, needs_pytest, undefined, case, helpers, is_entered)
+
+
+def _enters(call: str, function: str) -> bool:
+    name = call.rpartition(".")[2]
+    return name == function or (function in ("__init__", "__new__") and name[:1].isupper())
 
 
 def _is_annotated(statement: ast.stmt) -> bool:
@@ -128,16 +138,22 @@ def _subjects(steps: Sequence[ast.stmt], preamble: Preamble, local: set[str]) ->
         for step in steps
         if isinstance(step, ast.Assign) and isinstance(step.value, ast.Name | ast.Attribute)
     }
+    # The methods of a plain container, or of a helper's argument, say nothing of the project.
+    literals = (ast.Dict, ast.List, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
+    props = _PROPS.union(
+        *(bound(x) for x in steps if isinstance(x, ast.Assign) and isinstance(x.value, literals))
+    )
     for step in reversed(steps):
+        arguments = {x.arg for x in ast.walk(step) if isinstance(x, ast.arg)}
         for call in ast.walk(step):
             if not (isinstance(call, ast.Call) and (dotted(call) or isinstance(call.func, ast.Attribute))):
                 continue
             name = (dotted(call) and aliases.get(dotted(call))) or dotted(call)
             root = name.partition(".")[0]
             if root in preamble.imported:
-                if preamble.imported[root] not in _TOOLS:
+                if preamble.imported[root] not in _TOOLS and name.rpartition(".")[2] != "raises":
                     yield name
-            elif isinstance(call.func, ast.Attribute) and root not in _PROPS:
+            elif isinstance(call.func, ast.Attribute) and root not in props | arguments:
                 is_own = root in local or root in preamble.defined or not hasattr(builtins, root)
                 if is_own and not hasattr(str, call.func.attr) and not call.func.attr.startswith("assert"):
                     yield call.func.attr

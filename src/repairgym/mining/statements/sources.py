@@ -2,32 +2,22 @@
 
 import ast
 import posixpath
-import threading
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from repairgym.languages.python import conventions
+from repairgym.languages.python.parsing import parse_python
 from repairgym.mining.statements.evidence import text_of
 from repairgym.patches.changes import Tree
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
-_FILENAME = "<mined source>"
-# Python 3.11 keeps the depth of a parse in state that all threads share.
-_parsing = threading.Lock()
-
 
 @lru_cache(maxsize=64)
 def parse(text: str) -> ast.Module | None:
     """The tree is shared, so change only copies of it."""
-    with _parsing:
-        warnings.filterwarnings("ignore", module=_FILENAME)  # Old code is full of invalid escapes.
-        try:
-            return ast.parse(text, _FILENAME)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return None
+    return parse_python(text)
 
 
 def dotted(node: ast.AST) -> str:

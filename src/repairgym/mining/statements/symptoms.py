@@ -6,12 +6,14 @@ import textwrap
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from repairgym.languages.python import conventions
 from repairgym.mining.statements.sources import parse
 
 _MAX_LINES = 14
 _MAX_LINE_CHARACTERS = 300
 _CAPTURED = re.compile(r"^--- Captured .* ---$", re.M)
 _CHAINED = re.compile(r"^(?:During handling of the above|The above exception was).*$", re.M)
+_FRAME = re.compile(r"^(\w\S*\.py):\d+: in (\S+)$", re.M)
 _ERROR = re.compile(r"(?:[\w<>]+\.)*([A-Z]\w*|\w*error|timeout)(?::\s*|$)")
 _NOISE = re.compile(
     r"""\s*(File ".*", line \d|\^+\s*$|Traceback \(most|(\.\.\.)?Full output truncated"""
@@ -86,6 +88,13 @@ def failing_line(output: str, path: str, lines: range) -> int | None:
     """Which of a test function's `lines` was running."""
     places = re.finditer(rf"""(?:^|/|File "){re.escape(path)}(?::|", line )(\d+)""", output, re.M)
     return next((int(place[1]) for place in places if int(place[1]) in lines), None)
+
+
+def entered_function(output: str) -> str:
+    """The first function outside the tests that a traceback goes through. pytest's long style names none."""
+    frames = _FRAME.findall(_CHAINED.split(_CAPTURED.split(output)[0])[-1])
+    own = (name for path, name in frames if not (conventions.is_test(path) or conventions.is_hook(path)))
+    return next(own, "")
 
 
 def _printed(output: str) -> list[str]:

@@ -38,13 +38,15 @@ class Writer:
         if base_url and policy is None:
             raise InputError("A base URL was given, but no policy. Add one, such as --policy openai:MODEL.")
         self._issues = {} if issues is None else read_issues(issues)
-        self._asker, self.author = None, None
+        self.asker: Asker | None = None
+        """For whoever else has questions, so that a local model is loaded once."""
+        self.author: str | None = None
         if policy is not None:
             config = EpisodeConfig.load(base_url=base_url, temperature=_TEMPERATURE, max_new_tokens=4096)
-            self._asker = Asker(policy, config)
+            self.asker = Asker(policy, config)
             # Loading shows a wrong policy before any build. Weights wait for the machine that needs them.
             is_heavy = isinstance(policy, str) and policy.startswith("hf:")
-            self.author = str(policy) if is_heavy else self._asker.policy.name
+            self.author = str(policy) if is_heavy else self.asker.policy.name
 
     def describe(self) -> dict[str, Any]:
         """What decides the statements, as JSON values."""
@@ -64,14 +66,14 @@ class Writer:
         self, evidence: Evidence, earlier: FileChange | None = None, feedback: str = ""
     ) -> FileChange:
         """A new test file for a fix that has none. The caller runs it, and says in `feedback` what failed."""
-        if not self._asker:
+        if not self.asker:
             raise InputError("Only a model writes tests. Give a policy, such as --policy openai:MODEL.")
-        return write_test(self._asker, evidence, earlier, feedback)
+        return write_test(self.asker, evidence, earlier, feedback)
 
     def close(self) -> None:
         """Release the policy's connections."""
-        if self._asker:
-            self._asker.close()
+        if self.asker:
+            self.asker.close()
 
     def _statement(self, evidence: Evidence, names: list[str]) -> tuple[str, StatementOrigin, str | None]:
         if issues := linked_issues(evidence.message, evidence.project, self._issues):
@@ -80,9 +82,9 @@ class Writer:
             if not leaked_lines(text, evidence.fix, evidence.tests):
                 return text, "issue", source
             log.info("%s quotes its fix, so it is not used.", source)
-        if self._asker:
+        if self.asker:
             try:
-                return back_translate(self._asker, evidence, names), "back-translation", self.author
+                return back_translate(self.asker, evidence, names), "back-translation", self.author
             except Rejected as rejection:
                 log.info("No back-translation: %s", rejection)
         if evidence.failures:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
 
-from repairgym.agents.asking import Asker
 from repairgym.files import content_key
 from repairgym.harness.prepare import prepare
 from repairgym.languages.python.mutations import Mutation
@@ -52,7 +51,6 @@ class TryBatch:
     survey: Survey
     hider: Hider
     writer: Writer
-    asker: Asker | None
     seed: int
     combine: bool
 
@@ -73,21 +71,27 @@ class TryBatch:
             for (first, one), (second, other), shared in self._pairs(kept) if self.combine else ():
                 bug = Bug.of(files, *first.parts, *second.parts)
                 # A test that runs only one of the two does as it did with that one alone.
-                outcomes.append(self._try(trials, files, bug, one | other | shared, one, other)[0])
+                outcomes.append(
+                    self._try(trials, files, bug, one | other | shared, one & ~other, other & ~one)[0]
+                )
         return outcomes
 
     def _written(self, mutation: Mutation, slip: str) -> Mutation:
-        if not (slip and self.asker):
+        if not (slip and self.writer.asker):
             return mutation
         seed = int(content_key(self.seed, mutation.path, mutation.start, slip)[:7], 16)
-        return ask_for_bug(self.asker, mutation, slip, seed)
+        return ask_for_bug(self.writer.asker, mutation, slip, seed)
 
     def _pairs(self, kept: list[tuple[Bug, int]]) -> Iterator[tuple[tuple[Bug, int], tuple[Bug, int], int]]:
-        """Bugs in different files that the same tests run, so that one behaviour goes through both."""
+        """Bugs in different files that the same tests run, so that one behaviour goes through both.
+
+        Each must fail a test that the other does not, or the statement could not show both.
+        """
         pairs = []
         for first, second in combinations(kept, 2):
             [one], [other] = first[0].covering(self.survey), second[0].covering(self.survey)
-            if one & other and first[0].files.keys() != second[0].files.keys():
+            is_told_apart = first[1] & ~second[1] and second[1] & ~first[1]
+            if one & other and is_told_apart and first[0].files.keys() != second[0].files.keys():
                 pairs.append(
                     ((one & other).bit_count() / (one | other).bit_count(), first, second, one & other)
                 )
@@ -98,17 +102,17 @@ class TryBatch:
                 yield first, second, shared
 
     def _try(self, trials: Trials, files: Tree, bug: Bug, tests: int, *alone: int) -> tuple[Outcome, int]:
-        """With the tests that fail. `alone` are those that each part of a combination fails by itself."""
+        """With the tests that fail. `alone` are those that only one part of a combination fails."""
         stage = COVERING_TESTS
         try:
             failed = screen(trials, self.survey, bug, tests)
-            stage = VALIDATION
-            lists = confirm(trials, self.survey, bug, failed)
-            listed = set(lists.fail_to_pass)
-            if any(listed.isdisjoint(test.id for test in self.survey.members(x)) for x in alone):
-                raise Rejected("one bug masks the other")
             stage = HIDING
-            hiding = self.hider.hide(files, lists.revealing)
+            revealing = self.survey.members(failed)
+            hiding = self.hider.hide(files, revealing)
+            stage = VALIDATION
+            lists = confirm(trials, self.survey, bug, failed, alone)
+            if len(lists.revealing) > len(revealing):
+                hiding = self.hider.hide(files, lists.revealing)
             stage = STATEMENT
             return Outcome.kept(self._task(files, bug, lists, hiding)), failed
         except Rejected as why:
@@ -125,6 +129,7 @@ class TryBatch:
             tests=_undone(hiding),
             failures=lists.failures,
             injected=True,
+            faults=lists.faults,
         )
         row = self.snapshot.model_dump(exclude_unset=True, exclude_none=True) | {
             "instance_id": f"{self.snapshot.instance_id}-{bug.id}",

@@ -16,7 +16,7 @@ from repairgym.mining.synthesis.trials import Trial, Trials
 from repairgym.patches.changes import Blob, Tree, digests
 
 _MOST_PASSING = 30
-_TRACEBACKS = 3
+_TRACEBACKS, _TRACEBACKS_FOR_A_PART = 3, 2
 _ROUNDS = 3
 
 
@@ -58,7 +58,9 @@ class Lists:
     revealing: tuple[SurveyedTest, ...]
     """Every test that ever failed with the bug."""
     failures: dict[str, str]
-    """What the first few of `fail_to_pass` printed."""
+    """What a few of `fail_to_pass` printed."""
+    faults: tuple[frozenset[str], ...]
+    """For each part of a combination, those of `failures` that are due to it alone."""
 
 
 def most_failures(tests: int) -> int:
@@ -82,14 +84,24 @@ def screen(trials: Trials, survey: Survey, bug: Bug, tests: int) -> int:
     return sum(1 << at for at, test in enumerate(survey.tests) if test.id in failed)
 
 
-def confirm(trials: Trials, survey: Survey, bug: Bug, failed: int) -> Lists:
-    """Lists that hold when just they are run, as in grading. A test that does otherwise is dropped."""
+def confirm(trials: Trials, survey: Survey, bug: Bug, failed: int, alone: Sequence[int] = ()) -> Lists:
+    """Lists that hold when just they are run, as in grading. A test that does otherwise is dropped.
+
+    `alone` has, for each part of a combination, the tests that only that part fails.
+    """
     revealing = {test.id: test for test in survey.members(failed)}
     failing = [test for test in revealing.values() if test.steady]
     passing = _nearest_passing(survey, bug, failed)
     for _ in range(_ROUNDS):
         listed = [*failing, *passing]
-        before = _checked(trials.run(bug.files, listed, swap=bug.can_swap(survey), tracebacks=_TRACEBACKS))
+        faults = tuple(
+            frozenset(_varied([x for x in survey.members(own) if x in failing], _TRACEBACKS_FOR_A_PART))
+            for own in alone
+        )
+        if not all(faults):
+            raise Rejected("one bug masks the other")
+        shown = sorted(frozenset[str]().union(*faults)) or _varied(failing, _TRACEBACKS)
+        before = _checked(trials.run(bug.files, listed, swap=bug.can_swap(survey), tracebacks=shown))
         after = trials.run({}, listed)
         still_failed, fixed, unharmed = set(before.failed), after.passed, before.passed
         revealing |= {test.id: test for test in passing if test.id in still_failed}
@@ -98,10 +110,17 @@ def confirm(trials: Trials, survey: Survey, bug: Bug, failed: int) -> Lists:
         if not failing or after.overran or after.import_error:
             break
         if len(failing) + len(passing) == len(listed):
-            names = tuple(test.id for test in failing)
-            failures = {x: before.tests[x].message for x in before.failed[:_TRACEBACKS] if x in names}
-            return Lists(names, tuple(test.id for test in passing), tuple(revealing.values()), failures)
+            fail_to_pass, pass_to_pass = (tuple(test.id for test in each) for each in (failing, passing))
+            failures = {name: before.tests[name].message for name in shown}
+            return Lists(fail_to_pass, pass_to_pass, tuple(revealing.values()), failures, faults)
+    trials.close()  # A bug may have left something behind, which must not fell the next ones too.
     raise Rejected("the results do not repeat")
+
+
+def _varied(tests: Sequence[SurveyedTest], count: int) -> list[str]:
+    """A case of each function comes before a second of any."""
+    firsts = {test.id.partition("[")[0]: test.id for test in reversed(tests)}
+    return sorted((test.id for test in tests), key=lambda x: firsts[x.partition("[")[0]] != x)[:count]
 
 
 def _checked(trial: Trial) -> Trial:

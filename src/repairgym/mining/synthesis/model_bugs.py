@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from repairgym.agents.asking import Asker
-from repairgym.errors import InputError
 from repairgym.languages.python import trees
 from repairgym.languages.python.mutations import Mutation
+from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.syntax import parse
 from repairgym.mining.statements import Rejected
+from repairgym.mining.statements.author import ask
 
 KIND = "model"
 SLIPS = (
@@ -53,12 +54,7 @@ def ask_for_bug(asker: Asker, function: Mutation, slip: str, seed: int) -> Mutat
     """Raises `Rejected` for an answer that is not this function with a few lines changed."""
     original = function.text.decode().replace("\r\n", "\n")
     prompt = _PROMPT.format(path=function.path, slip=slip, function=original)
-    try:
-        answer = asker.ask([{"role": "user", "content": prompt}], seed=seed)
-    except InputError as error:
-        if "too long" not in str(error):
-            raise
-        raise Rejected("the function is too long for the model") from None
+    answer = ask(asker, [{"role": "user", "content": prompt}], seed)
     indent = original[: len(original) - len(original.lstrip())]
     before = _function(original)
     blocks = (_indented(x, indent) for x in reversed(_FENCED.findall(answer.replace("\r\n", "\n"))))
@@ -87,10 +83,8 @@ def _indented(code: str, indent: str) -> str:
 
 def _function(code: str) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     is_indented = code[:1].isspace()
-    try:
-        body = ast.parse(f"if 1:\n{code}" if is_indented else code).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+    module = parse_python(f"if 1:\n{code}" if is_indented else code)
+    body = module.body if module else []
     match body[0].body if is_indented and len(body) == 1 and isinstance(body[0], ast.If) else body:
         case [ast.FunctionDef() | ast.AsyncFunctionDef() as function]:
             return function

@@ -3,13 +3,11 @@
 import logging
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from itertools import chain, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from repairgym.agents.asking import Asker
-from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.specs import PolicySource
 from repairgym.errors import BuildError, InputError
 from repairgym.harness.grading import RULES_VERSION
 from repairgym.harness.prepare import PreparedTask, prepare
@@ -31,9 +29,6 @@ from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
 
-if TYPE_CHECKING:
-    from repairgym.agents.policy import Policy
-
 log = logging.getLogger(__name__)
 
 KINDS = (*mutations.KINDS, model_bugs.KIND, COMBINED)
@@ -50,7 +45,7 @@ def synth(
     seed: int = 0,
     kinds: Iterable[str] | None = None,
     recipe: RecipeSource = None,
-    policy: "str | Policy | None" = None,
+    policy: PolicySource | None = None,
     base_url: str | None = None,
     backend: str | Backend = "auto",
     workers: int | None = None,
@@ -79,11 +74,7 @@ def synth(
         executor=executor,
         on_result=on_result,
     )
-    with factory, closing(writer), ExitStack() as stack:
-        asker = None
-        if policy is not None and model_bugs.KIND in chosen:
-            config = EpisodeConfig.load(base_url=base_url, temperature=1.0, max_new_tokens=4096)
-            asker = stack.enter_context(Asker(policy, config))
+    with factory, closing(writer):
         prepared, survey = _surveyed(snapshot, backend, factory.out)
         batches = plan(prepared.baseline, survey, chosen, seed)
         if not batches:
@@ -92,9 +83,7 @@ def synth(
                 "Python functions that lie outside the test folders."
             )
         hider = Hider.of(prepared.baseline, survey)
-        factory.run(
-            TryBatch(snapshot, backend, survey, hider, writer, asker, seed, COMBINED in chosen), batches
-        )
+        factory.run(TryBatch(snapshot, backend, survey, hider, writer, seed, COMBINED in chosen), batches)
     return factory.funnel
 
 

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from repairgym.errors import PatchError
+from repairgym.errors import PatchError, SandboxError
 from repairgym.harness.hidden_tests import RUNNER_DIR, run_driver
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.workspace_diff import workspace_changes
@@ -67,10 +67,10 @@ class Trials:
         tests: Sequence[SurveyedTest],
         *,
         swap: bool = False,
-        tracebacks: int = 0,
+        tracebacks: Sequence[str] = (),
         stop_at: int = 0,
     ) -> Trial:
-        """With `files` in place of the snapshot's, until `stop_at` tests have failed.
+        """With `files` in place of the snapshot's, until `stop_at` tests have failed. `tracebacks` are ids.
 
         With `swap`, the new code replaces that of functions already imported, if it can. That is only right
         if no changed statement runs on import. Otherwise the project is imported anew, as in grading.
@@ -79,16 +79,13 @@ class Trials:
         # Any test may be the first to pay for a slow import or fixture.
         expected = self._slowest + _SLOWDOWN * max(test.seconds for test in tests)
         seconds = _LEAST_SECONDS + math.ceil(expected)
-        options = {
+        options: dict[str, object] = {
             "repairgym_cpu_seconds": _LEAST_CPU_SECONDS + expected,
-            "repairgym_tracebacks": tracebacks,
+            "repairgym_tracebacks": json.dumps(list(tracebacks)),
             "maxfail": stop_at,
         }
-        sandbox = self._sandbox or self._start()
+        sandbox = self._ready(files, swap)
         try:
-            if swap and not self._has_collected:
-                self._collect(sandbox)
-            sandbox.apply(as_entries(files.items()))
             swapped = self._swapped(sandbox, files, tests, options, seconds) if swap else None
             result, recording = swapped or self._imported(sandbox, tests, options, seconds)
             if not result.stopped_by:
@@ -118,6 +115,21 @@ class Trials:
             self._sandbox.close()
         self._sandbox, self._has_collected = None, False
 
+    def _ready(self, files: Mapping[str, Blob], swap: bool) -> Sandbox:
+        """None of the new code has run yet, so a failure here is no verdict on it."""
+        is_new = self._sandbox is None
+        try:
+            sandbox = self._sandbox or self._start()
+            if swap and not self._has_collected:
+                self._collect(sandbox)
+            sandbox.apply(as_entries(files.items()))
+        except (OSError, SandboxCrashed) as error:
+            self.close()
+            if is_new:
+                raise SandboxError(f"A sandbox failed before any bug ran in it: {error}") from error
+            return self._ready(files, swap)
+        return sandbox
+
     def _start(self) -> Sandbox:
         self._sandbox = self._backend.start(self._prepared.image, Limits())
         self._args = (*self._prepared.test_args, *add_plugin(self._sandbox, "trial_runner"), "-qq")
@@ -128,7 +140,7 @@ class Trials:
         sandbox.apply([*as_entries(undone), _EMPTY_TMP])
 
     def _imported(
-        self, sandbox: Sandbox, tests: Sequence[SurveyedTest], options: Mapping[str, float], seconds: int
+        self, sandbox: Sandbox, tests: Sequence[SurveyedTest], options: Mapping[str, object], seconds: int
     ) -> tuple[CommandResult, Recording]:
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         inputs = pytest_runner.input_files(
@@ -151,7 +163,7 @@ class Trials:
         sandbox: Sandbox,
         files: Mapping[str, Blob],
         tests: Sequence[SurveyedTest],
-        options: Mapping[str, float],
+        options: Mapping[str, object],
         seconds: int,
     ) -> tuple[CommandResult, Recording] | None:
         originals = {path: f"{_COLLECTED}/original-{number}" for number, path in enumerate(files)}

@@ -4,10 +4,13 @@ It keeps the run of a bad bug short. With `--repairgym-serve FOLDER` it collects
 for each request forks, gives the functions of the changed files their new code, and runs the tests named.
 """
 
+import contextlib
 import gc
+import inspect
 import json
 import os
 import signal
+import sys
 import types
 from typing import Any, Dict, Iterator, List, Tuple
 
@@ -19,7 +22,7 @@ Place = Tuple[Tuple[str, int, int], ...]
 
 def pytest_addoption(parser: Any) -> None:
     parser.addoption("--repairgym-cpu-seconds", type=float, default=0)
-    parser.addoption("--repairgym-tracebacks", type=int, default=0)
+    parser.addoption("--repairgym-tracebacks", default="[]")
     parser.addoption("--repairgym-serve")
 
 
@@ -27,12 +30,27 @@ def pytest_addoption(parser: Any) -> None:
 def pytest_runtest_protocol(item: Any) -> Iterator[None]:
     """Processor time does not depend on the machine's load, so its limit can be tight."""
     option = item.config.option
-    if item.session.testsfailed >= option.repairgym_tracebacks:
+    style = option.tbstyle
+    if item.nodeid not in json.loads(option.repairgym_tracebacks):
         option.tbstyle = "no"  # A traceback takes longer than most tests.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, option.repairgym_cpu_seconds)
     yield
     signal.setitimer(signal.ITIMER_PROF, 0)
+    option.tbstyle = style
+
+
+def _do_not_parse(*arguments: object, **options: object) -> None:
+    raise SyntaxError
+
+
+@pytest.hookimpl(hookwrapper=True, tryfirst=True)
+def pytest_runtest_makereport() -> Iterator[None]:
+    """pytest parses each file of a traceback to see where a statement ends. If it cannot, a line does."""
+    names = vars(sys.modules["_pytest._code.code"])
+    parse, names["getstatementrange_ast"] = names.get("getstatementrange_ast"), _do_not_parse
+    yield
+    names["getstatementrange_ast"] = parse
 
 
 def _code_by_place(code: types.CodeType, place: Place = ()) -> Iterator[Tuple[Place, types.CodeType]]:
@@ -57,6 +75,8 @@ class Server:
         self._session, self._folder, self._root = session, folder, os.getcwd()
         self._items = {item.nodeid: item for item in session.items}
         self._functions: Dict[str, List[types.FunctionType]] = {}
+        with contextlib.suppress(Exception):  # Else each fork's first traceback would index all modules.
+            inspect.getmodule(_compiled.__code__)
         getattr(gc, "unfreeze", int)()
         for each in gc.get_objects():
             if type(each) is types.FunctionType:

@@ -1,0 +1,60 @@
+import errno
+from types import SimpleNamespace
+
+import pytest
+
+from repairgym.errors import SandboxError
+from repairgym.mining.statements import Rejected
+from repairgym.mining.synthesis.judging import Bug, confirm
+from repairgym.mining.synthesis.suite import SurveyedTest
+from repairgym.mining.synthesis.survey import Survey
+from repairgym.mining.synthesis.trials import Trial, Trials
+from repairgym.patches.changes import Blob
+from repairgym.verdict import TestResult as Result
+
+TESTS = tuple(
+    SurveyedTest(id=f"test_a.py::{name}", seconds=0, definitions=(), steady=True)
+    for name in ("test_one[1]", "test_one[2]", "test_one[3]", "test_two")
+)
+SURVEY = Survey(key="", tests=TESTS, lines={"a.py": {1: 0b1111}}, on_import={}, can_swap=False)
+BUG = Bug((SimpleNamespace(path="a.py", line=1),), {"a.py": Blob(b"")})
+
+
+class FullDisk:
+    def start(self, image, limits):
+        return self
+
+    def write(self, path, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def close(self):
+        pass
+
+
+def test_a_sandbox_that_fails_before_the_bug_runs_is_no_verdict_on_it():
+    with pytest.raises(SandboxError, match="No space left"):
+        Trials(SimpleNamespace(image=None, test_args=()), FullDisk(), TESTS).run(BUG.files, TESTS)
+
+
+class Scripted:
+    def __init__(self, without_the_bug):
+        self.without_the_bug, self.closed = without_the_bug, False
+
+    def run(self, files, tests, **options):
+        return Trial({x.id: Result("failed" if files else self.without_the_bug, "") for x in tests})
+
+    def close(self):
+        self.closed = True
+
+
+def test_a_sandbox_in_which_steady_tests_fail_is_not_used_again():
+    with pytest.raises(Rejected, match="do not repeat"):
+        confirm(trials := Scripted("failed"), SURVEY, BUG, 0b1111)
+    assert trials.closed
+
+
+def test_the_failures_for_a_statement_come_from_each_function_and_each_part():
+    assert TESTS[3].id in confirm(Scripted("passed"), SURVEY, BUG, 0b1111).failures
+    lists = confirm(Scripted("passed"), SURVEY, BUG, 0b1111, (0b0100, 0b1000))
+    assert lists.faults == ({TESTS[2].id}, {TESTS[3].id})
+    assert set(lists.failures) == {TESTS[2].id, TESTS[3].id}
