@@ -207,7 +207,8 @@ class Task(BaseModel):
     @property
     def project(self) -> str:
         """The same for every task of one repository, whatever its commit or release."""
-        return self.repo or (self.source or self.image or "").partition("==")[0]
+        # Episodes and exports carry this name, so a login in the address is left out.
+        return self.repo or re.sub(r"(?<=://)[^/]*@", "", self.source or self.image or "").partition("==")[0]
 
     @property
     def location(self) -> str:

@@ -113,6 +113,8 @@ class Trajectory(BaseModel):
     turns: list[Turn] = []
     """One for each `assistant` message."""
     tools: list[dict[str, Any]] = []
+    native_calls: bool = False
+    """The model was given `tools` apart from the prompt."""
     tokens: list[TokenSequence] = []
     """One sequence, and one more for each time that the history was rewritten. Empty for text policies."""
 

@@ -1,3 +1,5 @@
+from dataclasses import make_dataclass
+
 import pytest
 
 from repairgym.agents.config import RolloutConfig
@@ -41,3 +43,12 @@ def test_functions_are_saved_by_name():
     assert described["reward"] == "python:builtins:abs"
     assert described["toolset"] == ["bash", "python:builtins:len"]
     assert described["limits"]["memory_mb"] == Limits().memory_mb
+
+
+def test_no_secret_is_saved():
+    judge = make_dataclass("Judge", ["key"], namespace={"__call__": abs})("sesame")
+    body = {"api_key": "sesame", "sources": [{"auth": {"key": "sesame"}}], "top_k": 5, "stop": ["key"]}
+    described = RolloutConfig(reward=judge, toolset=[judge], extra_body=body).describe()
+    assert "sesame" not in str(described)
+    assert described["extra_body"].items() >= {"api_key": "[hidden]", "top_k": 5}.items()
+    assert described["extra_body"]["stop"] == ["key"]

@@ -3,9 +3,10 @@ import json
 import pytest
 from agents.scripted_server import ScriptedServer, chat
 
-from repairgym import InputError, replay, rollout
+from repairgym import InputError, Task, export, replay, rollout
+from repairgym.datasets.runs import Run
 
-from projects import FIX, SUBMIT, call, cli
+from projects import BUGGY, FIX, FIXED, SUBMIT, call, cli, diff
 
 STAMP = call("bash", command="date +%N > stamp.py; cat stamp.py")
 
@@ -49,6 +50,41 @@ def test_native_calls_replay(toy_task):
         run = rollout(toy_task, "openai:scripted", base_url=server.url)
     [found] = replay(run)
     assert (found.matches, found.first_difference) == (True, None)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"env": "repairgym/Patch-v0"}, {"toolset": "r2e-gym", "limits": {"memory_mb": 777}}],
+    ids=["patch", "r2e-gym"],
+)
+def test_other_settings_come_from_the_folder(toy_task, tmp_path, settings):
+    [found] = replay(rollout(toy_task, "reference", out=tmp_path, **settings).path)
+    assert (found.matches, found.outcome, found.first_difference) == (True, "resolved", None)
+
+
+def test_a_similarity_only_run_replays_and_speaks_of_no_resolving(tmp_path):
+    files = [{"path": "calc/__init__.py", "text": BUGGY}]
+    patch = diff({"calc/__init__.py": FIXED})
+    task = Task(instance_id="a", problem_statement="Sums are wrong.", patch=patch, context_files=files)
+    (tmp_path / "tasks.jsonl").write_text(task.model_dump_json())
+    (tmp_path / "config.toml").write_text('env = "repairgym/Patch-v0"')
+    flags = ("--policy", "reference", "--config", tmp_path / "config.toml", "--out", tmp_path / "run")
+    assert "resolved" not in cli("rollout", tmp_path / "tasks.jsonl", *flags).stderr
+    [found] = replay(tmp_path / "run")
+    assert (found.matches, found.outcome, found.reward) == (True, "untested", 1)
+
+
+def test_no_module_is_imported_on_a_files_word():
+    with pytest.raises(InputError, match=r"replay\(run, env=...\)"):
+        replay(Run({"env": "their_module:Repair-v0"}, None, []))
+
+
+def test_native_episodes_without_a_native_call_are_still_known_as_such(toy_task, tmp_path):
+    with ScriptedServer(lambda request: ["Hm.", SUBMIT][request.turn]) as server:
+        run = rollout(toy_task, "openai:scripted", base_url=server.url)
+    assert replay(run)[0].first_difference is None
+    export(run, out=tmp_path / "out.jsonl")
+    assert json.loads((tmp_path / "out.jsonl").read_text())["chat_template_kwargs"] == {}
 
 
 def test_a_reward_function_must_be_given_again(toy_task):

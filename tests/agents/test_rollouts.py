@@ -8,12 +8,15 @@ import threading
 import gymnasium as gym
 import pytest
 
+from repairgym.agents.attempts import NodePlayer
+from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import ContextFull, Policy, Reply
 from repairgym.agents.rollouts import arollout, rollout
 from repairgym.datasets.runs import load_run
 from repairgym.datasets.tasks import load_tasks
 from repairgym.envs.actions import format_call
 from repairgym.errors import InputError, PolicyError, SetupError
+from repairgym.executors.jobs import run_jobs
 
 from projects import FIX, SUBMIT
 
@@ -95,6 +98,18 @@ def test_async_episodes_run_side_by_side_even_inside_a_running_loop(toy_task):
     assert blocking[0].outcome == "empty_patch"
 
 
+def test_the_threads_of_a_node_share_one_event_loop(toy_task):
+    barrier = asyncio.Barrier(2)
+
+    async def act(episode):
+        await asyncio.wait_for(barrier.wait(), 120)
+        return SUBMIT
+
+    player = NodePlayer(load_tasks(toy_task), act, EpisodeConfig())
+    ended = run_jobs(player, [(toy_task.instance_id, sample) for sample in (0, 1)], workers=2)
+    assert [played.trajectory.outcome for _, played in ended] == ["empty_patch"] * 2
+
+
 def fill_context(episode):
     if episode.turn:
         raise ContextFull
@@ -134,6 +149,23 @@ def test_failures_are_retried_or_recorded_and_never_rewarded(toy_task, open_envs
     run = rollout(toy_task, policy, **settings, on_result=replayed.append)
     assert sorted(each.sample for each in replayed) == [1, 2]
     assert [each.outcome for each in run] == ["empty_patch"] * 4
+
+
+def test_exceptions_that_asyncio_treats_specially_are_errors_too(toy_task, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "open-sesame")
+    failures = [StopIteration(), asyncio.CancelledError(), ValueError("open-sesame is wrong")]
+
+    def fail(sample):
+        if sample < len(failures):
+            raise failures[sample]
+
+    playing = arollout(toy_task, Scripted(fail), samples=4, workers=1)
+    run = asyncio.run(asyncio.wait_for(playing, 300))
+    assert [each.outcome for each in run] == ["error"] * 3 + ["empty_patch"]
+    causes = ("StopIteration", "CancelledError", "[hidden] is wrong")
+    for episode, cause in zip(run, causes, strict=False):
+        assert cause in episode.error
+        assert "test_rollouts.py, line" in episode.error
 
 
 def test_an_interrupt_closes_the_envs_and_the_run_resumes(toy_task, open_envs, tmp_path):

@@ -190,6 +190,31 @@ def test_running_out_of_memory_is_retryable_and_shrinks_the_batch():
     assert (asyncio.run(ask_four()), asyncio.run(ask_four())) == ([True] * 4, [False] * 4)
 
 
+@pytest.mark.parametrize("failure", [IndexError, torch.OutOfMemoryError])
+def test_a_prompt_that_cannot_be_read_costs_no_other_episode(failure):
+    model, all_asked, rows = tiny_model(), threading.Event(), []
+    policy = tiny_policy(model)
+    [unreadable] = policy.tokenizer.encode("~", add_special_tokens=False)
+
+    def read(_, inputs):
+        all_asked.wait(120)
+        rows.append(len(inputs[0]))
+        if unreadable in inputs[0]:
+            raise failure
+
+    model.get_input_embeddings().register_forward_pre_hook(read)
+    # Memory is shared, so only a prompt that exhausts it alone leaves the others out of it.
+    texts = ["a", "~", "b"] if failure is IndexError else ["~", "a", "b"]
+
+    async def ask():
+        replies = asyncio.gather(*(policy.act(opened(0, text)) for text in texts), return_exceptions=True)
+        await asyncio.sleep(0)
+        all_asked.set()
+        return [isinstance(reply, Exception) for reply in await replies]
+
+    assert (asyncio.run(ask()), max(rows)) == ([text == "~" for text in texts], 2)
+
+
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_broken_weights_are_an_error(temperature):
     model = tiny_model()

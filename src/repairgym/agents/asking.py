@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.loop_thread import LoopThread
 from repairgym.agents.policy import ContextFull, Episode, Policy, Reply, as_reply
 from repairgym.agents.specs import PolicySource, load_policy
+from repairgym.agents.threads import LoopThread
 from repairgym.errors import InputError, PolicyError
 from repairgym.trajectory import Message
 

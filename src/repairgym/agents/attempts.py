@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import threading
 import traceback
 from collections.abc import Callable, Hashable
@@ -10,7 +11,9 @@ from typing import NamedTuple
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.loop import play_episode
 from repairgym.agents.policy import Policy
+from repairgym.agents.secrets import hide_secrets, secrets_in
 from repairgym.agents.specs import PolicySource, load_policy
+from repairgym.agents.threads import LoopThread
 from repairgym.datasets.task_list import TaskList
 from repairgym.errors import RepairGymError, SetupError
 from repairgym.harness.kin import kin_of
@@ -50,7 +53,10 @@ async def play_with_retries(
             return Played(trajectory.model_copy(update={"attempts": attempts}), filled)
         except SetupError:
             raise
-        except Exception as error:  # Whatever a user's policy or reward raises, the other episodes go on.
+        # Whatever a user's policy or reward raises, the other episodes go on.
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and _is_cancelled():
+                raise
             logger.debug(
                 "%s, sample %d: attempt %d failed", task.instance_id, sample, attempts, exc_info=True
             )
@@ -62,8 +68,15 @@ async def play_with_retries(
         pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
 
 
-def failed(task: Task, sample: int, policy: str, error: Exception) -> Trajectory:
-    cause = f"{type(error).__name__}: {error}"
+def _is_cancelled() -> bool:
+    """Whether this task was asked to stop. A policy may also await something else that was."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
+
+
+def failed(task: Task, sample: int, policy: str, error: BaseException) -> Trajectory:
+    # A user's own client may quote its key.
+    cause = f"{type(error).__name__}: {hide_secrets(str(error), secrets_in(os.environ))}"
     if not isinstance(error, RepairGymError):
         origin = traceback.extract_tb(error.__traceback__)[-1]
         cause += f" (at {origin.filename}, line {origin.lineno})"
@@ -84,12 +97,11 @@ class NodePlayer:
 
     def __init__(self, tasks: TaskList, policy: PolicySource, config: EpisodeConfig) -> None:
         self._tasks, self._source, self._config = tasks, policy, config
-        self._started: tuple[Policy, asyncio.AbstractEventLoop] | None = None
+        self._started: tuple[Policy, LoopThread] | None = None
 
     def __call__(self, episode: tuple[str, int]) -> Played:
         policy, loop = self._start()
-        playing = play_with_retries(self._tasks.by_id(episode[0]), episode[1], policy, self._config)
-        return asyncio.run_coroutine_threadsafe(playing, loop).result()
+        return loop.run(play_with_retries(self._tasks.by_id(episode[0]), episode[1], policy, self._config))
 
     def is_at_home(self, episode: tuple[str, int]) -> bool:
         return holds_image(self._tasks.by_id(episode[0]))
@@ -97,14 +109,12 @@ class NodePlayer:
     def kin(self, episode: tuple[str, int]) -> Hashable:
         return kin_of(self._tasks.by_id(episode[0]))
 
-    def _start(self) -> tuple[Policy, asyncio.AbstractEventLoop]:
+    def _start(self) -> tuple[Policy, LoopThread]:
         with self._starting:
             if not self._started:
                 try:
                     policy = load_policy(self._source, self._tasks, self._config)
                 except RepairGymError as error:
                     raise SetupError(f"The policy does not load on the node. {error}") from error
-                loop = asyncio.new_event_loop()
-                threading.Thread(target=loop.run_forever, name="repairgym-rollout", daemon=True).start()
-                self._started = policy, loop
+                self._started = policy, LoopThread()
             return self._started

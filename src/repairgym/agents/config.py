@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
 from pydantic_core import to_jsonable_python
 
+from repairgym.agents.secrets import without_secrets
 from repairgym.errors import InputError
 from repairgym.sandbox.protocol import Limits
 
@@ -146,9 +147,12 @@ class EpisodeConfig(BaseModel):
         return {name: value for name in _ENV_SETTINGS if (value := getattr(self, name)) is not None}
 
     def describe(self) -> dict[str, Any]:
-        """The settings as JSON values. Functions and other objects stand under their names."""
+        """The settings as JSON values, without secrets. Functions and other objects stand as their names."""
         described = {name: _describe(value) for name, value in self}
-        return described | {"base_url": self.base_url and public_url(self.base_url)}
+        return described | {
+            "base_url": self.base_url and public_url(self.base_url),
+            "extra_body": without_secrets(self.extra_body),
+        }
 
 
 class RolloutConfig(EpisodeConfig):
@@ -173,7 +177,10 @@ def public_url(url: str) -> str | None:
 
 
 def _describe(value: object) -> Any:
-    return to_jsonable_python(value, fallback=qualified_name)
+    if isinstance(value, list | tuple):
+        return [_describe(item) for item in value]
+    # A reward or a tool may be a dataclass, whose fields may hold a key.
+    return qualified_name(value) if callable(value) else to_jsonable_python(value, fallback=qualified_name)
 
 
 def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -1,19 +1,18 @@
 """The agent loop: one policy plays one task."""
 
-import asyncio
 import inspect
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import gymnasium as gym
 
 from repairgym.agents import native_calls
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import ContextFull, Episode, Policy, Reply, as_reply
+from repairgym.agents.threads import EpisodeThread
 from repairgym.envs.actions import ActionError, parse_action
 from repairgym.envs.base import StepResult
 from repairgym.errors import InputError
@@ -39,7 +38,7 @@ async def play_episode(
     version = policy.version
     env = make_env(task, config)
     episode = Episode(task.instance_id, sample, seed, tokens_left=config.max_episode_tokens)
-    async with _EpisodeThread(on_exit=env.close) as thread:
+    async with EpisodeThread(on_exit=env.close) as thread:
         play = _Play(env, policy, episode, thread)
         await play.reset()
         while not play.ending:
@@ -70,6 +69,7 @@ async def play_episode(
         messages=episode.messages,
         turns=play.turns,
         tools=episode.tools,
+        native_calls=policy.native_calls and bool(episode.tools),
         tokens=episode.tokens,
     )
 
@@ -78,7 +78,7 @@ class _Play:
     """An episode under way."""
 
     def __init__(
-        self, env: gym.Env[str, str], policy: Policy, episode: Episode, thread: "_EpisodeThread"
+        self, env: gym.Env[str, str], policy: Policy, episode: Episode, thread: EpisodeThread
     ) -> None:
         self._env, self._policy, self._episode, self._thread = env, policy, episode, thread
         self.game: Any = env.unwrapped
@@ -191,7 +191,10 @@ def _action(reply: Reply) -> str:
 
 def _calls_in(action: str) -> list[dict[str, Any]]:
     with suppress(ActionError):
-        return [{"name": call.name, "arguments": call.arguments} for call in parse_action(action)]
+        return [
+            {"name": x.name, "arguments": {} if native_calls.is_too_deep(x.arguments) else x.arguments}
+            for x in parse_action(action)
+        ]
     return []
 
 
@@ -213,23 +216,3 @@ def _test_results(game: Any) -> dict[str, Any]:
     ]
     counts = Counter(result.status for result in verdict.tests.values())
     return {"reason": verdict.reason, "tests": tests, "test_counts": dict(counts)}
-
-
-class _EpisodeThread:
-    """Runs an episode's blocking calls in order, so that no episode waits for another."""
-
-    def __init__(self, on_exit: Callable[[], object]) -> None:
-        self._on_exit = on_exit
-        self._thread = ThreadPoolExecutor(1, "repairgym-episode")
-
-    async def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return await asyncio.wrap_future(self._thread.submit(function, *args, **kwargs))
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        # Queued behind any call that a cancelled episode left running, and never cancelled itself.
-        exited = self._thread.submit(self._on_exit)
-        self._thread.shutdown(wait=False)
-        await asyncio.shield(asyncio.wrap_future(exited))

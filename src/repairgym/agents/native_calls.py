@@ -10,6 +10,7 @@ from repairgym.envs.actions import format_call
 from repairgym.trajectory import Message
 
 NOT_RUN = "This call was not run."
+_DEEPEST = 64
 _UNFIT_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
@@ -49,6 +50,14 @@ def answers(reply: Message, observation: str, call_replies: Sequence[str]) -> li
     ]
 
 
+def is_too_deep(value: object, levels: int = _DEEPEST) -> bool:
+    """Arguments that can be parsed here may still overflow the stack of whoever saves or reads them."""
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(is_too_deep(item, levels - 1) for item in items)
+
+
 def _strict_json(arguments: object) -> str:
     with suppress(ValueError):
         if isinstance(arguments, dict):
@@ -68,5 +77,7 @@ def _arguments(call: Mapping[str, Any]) -> object:
         for _ in range(2):
             if isinstance(decoded, str):
                 decoded = json.loads(decoded.strip() or "{}", strict=False)
+        if is_too_deep(decoded):
+            return "(nested too deeply)"
         return {} if decoded is None else decoded if isinstance(decoded, dict) else given
     return given

@@ -1,7 +1,6 @@
 """Running a stored episode's actions again, to see whether they give what was recorded."""
 
 import asyncio
-import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.loop import make_env, play_episode
-from repairgym.agents.native_calls import NOT_RUN as NOT_RUN
+from repairgym.agents.native_calls import NOT_RUN
 from repairgym.agents.policy import ContextFull, Episode, Policy, Reply
 from repairgym.datasets.runs import Run, load_run
 from repairgym.datasets.tasks import load_tasks
@@ -19,6 +18,9 @@ from repairgym.errors import InputError, RepairGymError
 from repairgym.executors.jobs import run_jobs
 from repairgym.task import Task
 from repairgym.trajectory import Exchange, Trajectory
+
+_NAMES_CODE = {"reward": "python:", "toolset": "python:", "env": ":"}
+"""Settings that may name code, and what tells that they do. `gym.make` imports the module of MODULE:ID."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ def replay_episode(stored: Trajectory, task: Task, config: EpisodeConfig) -> Rep
 class _Recording(Policy):
     def __init__(self, stored: Trajectory) -> None:
         self._exchanges = list(stored.exchanges())
+        # The answer to a malformed call shows the form that the model was asked for.
+        self.native_calls = stored.native_calls
 
     async def act(self, episode: Episode) -> Reply:
         if episode.turn == len(self._exchanges):
@@ -137,9 +141,9 @@ def _same_answer(stored: Exchange, fresh: Exchange) -> bool:
 def _config_of(run: Run, overrides: Mapping[str, Any]) -> EpisodeConfig:
     stored = {key: value for key, value in run.config.items() if key in EpisodeConfig.model_fields}
     stored.pop("backend", None)  # That was the other machine's.
-    for key in ("reward", "toolset"):
+    for key, mark in _NAMES_CODE.items():
         # A file is never trusted to say which code to import.
-        if '"python:' in json.dumps(stored.get(key)) and overrides.get(key) is None:
+        if mark in str(stored.get(key)) and overrides.get(key) is None:
             raise InputError(
                 f"The run's `{key}` was {stored[key]}. Give it again: repairgym.replay(run, {key}=...)."
             )

@@ -3,12 +3,12 @@
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from repairgym.agents.attempts import NodePlayer, Played, failed, play_with_retries
 from repairgym.agents.config import OPERATIONAL, ConfigSource, RolloutConfig
@@ -16,17 +16,16 @@ from repairgym.agents.loop import make_env
 from repairgym.agents.policy import Policy
 from repairgym.agents.progress import Progress, Tally
 from repairgym.agents.specs import PolicySource, load_policy
+from repairgym.agents.threads import run_blocking
 from repairgym.datasets.runs import Run, append_episode, fill_in_tasks, load_run, lock_folder, resume_rollout
 from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import RepairGymError, SetupError
 from repairgym.executors.jobs import check_executor, run_jobs
-from repairgym.executors.local import wait_for
 from repairgym.files import content_key
 from repairgym.task import DIFFICULTY_COLUMNS, Task
 from repairgym.trajectory import Trajectory, Turn
 
-_T = TypeVar("_T")
 _Episode = tuple[str, int]
 """A task's id and a sample."""
 _Record = Callable[[Played], Awaitable[None]]
@@ -51,7 +50,7 @@ def rollout(
     `on_result` gets each episode that this call plays, one at a time, once it is saved.
     """
     plan = _plan(tasks, policy, RolloutConfig.load(config, samples=samples, workers=workers, **settings))
-    return _run_blocking(_play_all(plan, out, on_result, on_progress, closes_policy=True))
+    return run_blocking(_play_all(plan, out, on_result, on_progress, closes_policy=True))
 
 
 async def arollout(
@@ -198,25 +197,3 @@ async def _play_on_cluster(plan: _Plan, episodes: Sequence[_Episode], record: _R
                 await record(played)
         finally:
             stopped.set()
-
-
-def _run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
-    """Like `asyncio.run`, but on a thread of its own.
-
-    So it works in a notebook, whose loop is already running, and an interrupt cannot land in the
-    middle of a write: it cancels the work, waits for the clean-up, and is raised again.
-    """
-    started: Future[asyncio.Task[_T]] = Future()
-
-    async def main() -> _T:
-        task = asyncio.create_task(coroutine)
-        started.set_result(task)
-        return await task
-
-    with ThreadPoolExecutor(1, "repairgym-rollout") as thread:
-        finished = thread.submit(asyncio.run, main())
-        try:
-            return wait_for(finished)
-        finally:
-            if not (task := started.result()).done():
-                task.get_loop().call_soon_threadsafe(task.cancel)

@@ -61,14 +61,15 @@ def rollout(
 
 def play_with_progress(tasks: "Sequence[repairgym.Task]", policy: Any, **settings: Any) -> "repairgym.Run":
     with display.progress_bar("Playing") as update:
-        counts = ""
+        counts, has_tests = "", not all(task.similarity_only for task in tasks)
 
         def show(now: "Progress") -> None:
             nonlocal counts
             if now.done and not counts:
                 display.say(f"{now.done} of {now.total} episodes are already in the folder.")
             rate = f", {now.tokens_per_second:,.0f} tokens/s" if now.tokens_per_second else ""
-            note = f"{now.resolved} resolved, {now.errors} errors{rate}"
+            resolved = f"{now.resolved} resolved, " if has_tests else ""
+            note = f"{resolved}{now.errors} errors{rate}"
             counts = f"{now.done}/{now.total}: {note}"
             update(now.done, now.total, note)
 
@@ -115,5 +116,7 @@ def _comparison(found: "repairgym.Replay") -> str:
     reward = (
         "the reward matches" if found.reward_matches else f"it is now {found.outcome}, {found.reward:.3f}"
     )
-    turn = f" The replies first differ at turn {found.first_difference}." if found.first_difference else ""
-    return f"{patch}; {reward}.{turn}"
+    if found.first_difference is None:
+        return f"{patch}; {reward}."
+    place = f"at turn {found.first_difference}" if found.first_difference else "in the prompt"
+    return f"{patch}; {reward}. The transcripts first differ {place}."

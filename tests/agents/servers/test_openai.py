@@ -131,6 +131,16 @@ def test_malformed_calls_are_answered_and_do_not_poison_the_history(toy_task):
     assert trajectory.stop_reason == "submit"
 
 
+def test_deeply_nested_arguments_are_the_models_mistake_and_are_not_stored(toy_task):
+    nested = [f'{{"command": {"[" * depth}{"]" * depth}}}' for depth in (100, *range(900, 1001, 5))]
+    native = [chat(calls=[("bash", each)]) for each in nested]
+    as_text = [f'<tool_call>{{"name": "bash", "arguments": {each}}}</tool_call>' for each in nested]
+    trajectory, _ = play(toy_task, *native, *as_text, SUBMIT, max_idle_replies=99)
+    assert trajectory.stop_reason == "submit"
+    stored = [(each.turn.calls, each.reply.get("tool_calls")) for each in trajectory.exchanges()]
+    assert "[" * 10 not in json.dumps(stored)
+
+
 def test_a_call_that_was_cut_off_does_not_run(toy_task):
     half = chat(calls=[("write", {"path": "half.py", "content": "def f("})], finish_reason="length")
     trajectory, _ = play(toy_task, half, SUBMIT)
@@ -302,6 +312,15 @@ def test_secrets_reach_the_server_and_nothing_else(toy_task, tmp_path, monkeypat
     written = caplog.text + "".join(path.read_text() for path in tmp_path.rglob("*") if path.is_file())
     assert server.url in written
     assert not [secret for secret in (KEY[:9], "hunter22", login, "sesame42") if secret in written]
+
+
+def test_a_key_in_the_request_body_is_hidden_too():
+    with (
+        ScriptedServer(lambda request: error(422, f"Unexpected {request.body['api_key']}")) as server,
+        pytest.raises(SetupError, match=r"Unexpected \[hidden\]"),
+    ):
+        converse(server.url, extra_body={"api_key": KEY})
+    assert server.requests[0].body["api_key"] == KEY
 
 
 def test_an_unusable_key_or_address_is_not_quoted(monkeypatch):

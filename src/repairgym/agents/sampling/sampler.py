@@ -82,7 +82,14 @@ class Sampler:
             self._running.append(request)
             # The prompt's last token is read with the batch, which gives the first logits.
             ids, prefix = request.prompt[:-1], request.prefix
-            self._rows.add(self._prefixes.read(ids, prefix, request.version, is_opening=request.is_opening))
+            try:
+                cache = self._prefixes.read(ids, prefix, request.version, is_opening=request.is_opening)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # noqa: BLE001 - a prompt is read alone, so the batch is unharmed.
+                self._running.pop().end(error)
+            else:
+                self._rows.add(cache)
 
     def _step(self) -> None:
         running = self._running
@@ -107,7 +114,8 @@ class Sampler:
         if isinstance(error, torch.OutOfMemoryError):
             # The episodes are tried again, and then there is more room.
             self._prefixes.clear()
-            self._most_rows = max(1, len(failed) // 2)
+            if len(failed) > 1:  # One prompt that is too long says nothing of how many fit.
+                self._most_rows = len(failed) // 2
             error = PolicyError("The model ran out of memory. Lower `batch_size` or `kv_cache_mb`.")
         self._rows = self._no_rows()
         for request in failed:

@@ -2,19 +2,16 @@
 
 import base64
 import os
-import re
+from collections.abc import Mapping
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from repairgym.agents.config import public_url
+from repairgym.agents.secrets import secrets_in
 from repairgym.errors import SetupError
-
-_HALF_MASKED = re.compile(r"[\w-]{1,40}\*{3,}[\w-]*")
-# Shorter ones are stand-ins, such as `none`, and hiding them would garble messages.
-_SHORTEST_SECRET = 6
 
 
 class Address:
-    def __init__(self, url: str, key_variable: str) -> None:
+    def __init__(self, url: str, key_variable: str, extra_body: Mapping[str, object]) -> None:
         if (public := public_url(url)) is None:
             raise SetupError("The server's address is not usable. Give one such as http://localhost:8000/v1.")
         parts = urlsplit(url.strip())
@@ -30,11 +27,5 @@ class Address:
         user, password = unquote(parts.username or ""), unquote(parts.password or "")
         login = base64.b64encode(f"{user}:{password}".encode()).decode() if user or password else ""
         self.headers = {"Authorization": f"Basic {login}"} if login else {}
-        secrets = (self.key, password or user, login, parts.query, *self.query.values())
-        self._secrets = sorted((each for each in secrets if len(each) >= _SHORTEST_SECRET), key=len)
-
-    def hide_secrets(self, text: str) -> str:
-        """Servers quote the key that they refuse, whole or in part."""
-        for secret in reversed(self._secrets):
-            text = text.replace(secret, "[hidden]")
-        return _HALF_MASKED.sub("[hidden]", text)
+        in_url = (password or user, login, parts.query, *self.query.values())
+        self.secrets = (self.key, *in_url, *secrets_in(extra_body))

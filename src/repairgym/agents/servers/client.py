@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import openai
 
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.loop_thread import LoopThread
 from repairgym.agents.servers.address import Address
 from repairgym.agents.servers.failures import Failure, retry_after
+from repairgym.agents.threads import LoopThread
 from repairgym.errors import RepairGymError
 
 _T = TypeVar("_T")

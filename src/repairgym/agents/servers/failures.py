@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
+from repairgym.agents.secrets import hide_secrets
 from repairgym.agents.servers.address import Address
 from repairgym.errors import PolicyError, RepairGymError, SetupError
 
@@ -55,7 +56,8 @@ class Failure(Exception):
 
     def explain(self, name: str, address: Address, advice: str = "", *, has_answered: bool) -> RepairGymError:
         """A `SetupError` where every episode would meet the same, so that the run stops at the first."""
-        cause = " ".join(address.hide_secrets(_message_in(self.text)).split())[:_QUOTED_CHARS].rstrip(".")
+        message = hide_secrets(_message_in(self.text), address.secrets)
+        cause = " ".join(message.split())[:_QUOTED_CHARS].rstrip(".")
         what = "gave no answer" if self.status is None else f"answered {self.status}"
         said = f"{name}: {address.url} {what} ({cause})."
         if self.is_unreachable and not has_answered:

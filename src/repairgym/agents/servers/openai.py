@@ -28,7 +28,7 @@ class OpenAIPolicy(Policy):
         url = config.base_url or os.environ.get("OPENAI_BASE_URL")
         if not (url or os.environ.get(_KEY)):
             raise SetupError(f"{self.name} has no server. Give --base-url, or set {_KEY} to use OpenAI's.")
-        self._client = Client(self.name, Address(url or _OPENAI, _KEY), config)
+        self._client = Client(self.name, Address(url or _OPENAI, _KEY, config.extra_body), config)
         self._limit_field, self._takes_seed = "max_tokens", True
         self._client.wait_for(self._check_server())
 

@@ -35,7 +35,7 @@ class VLLMPolicy(Policy):
         self.model, self._config = model, config
         if not config.base_url:
             raise InputError(f"{self.name} has no server. Give --base-url, such as http://localhost:8000/v1.")
-        self._client = Client(self.name, Address(config.base_url, "VLLM_API_KEY"), config)
+        self._client = Client(self.name, Address(config.base_url, "VLLM_API_KEY", config.extra_body), config)
         card = self._base_model_card()
         self.max_context: int = min(config.max_context, card.get("max_model_len") or config.max_context)
         source = config.tokenizer or card.get("root") or model

@@ -1,0 +1,86 @@
+"""Where blocking and async code meet."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self, TypeVar
+
+from repairgym.executors.local import wait_for
+
+_T = TypeVar("_T")
+
+
+class EpisodeThread:
+    """Runs an episode's blocking calls in order, so that no episode waits for another."""
+
+    def __init__(self, on_exit: Callable[[], object]) -> None:
+        self._on_exit = on_exit
+        self._thread = ThreadPoolExecutor(1, "repairgym-episode")
+
+    async def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def call() -> Any:
+            try:
+                return function(*args, **kwargs)
+            except StopIteration as error:  # asyncio cannot deliver this one, and would wait for ever.
+                raise RuntimeError("StopIteration was raised").with_traceback(error.__traceback__) from None
+
+        return await asyncio.wrap_future(self._thread.submit(call))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        # Queued behind any call that a cancelled episode left running, and never cancelled itself.
+        exited = self._thread.submit(self._on_exit)
+        self._thread.shutdown(wait=False)
+        await asyncio.shield(asyncio.wrap_future(exited))
+
+
+class LoopThread:
+    """An event loop on a daemon thread, so that one left open keeps no process alive."""
+
+    def __init__(self) -> None:
+        started: Future[asyncio.AbstractEventLoop] = Future()
+        self._closed = asyncio.Event()
+
+        async def serve() -> None:
+            started.set_result(asyncio.get_running_loop())
+            await self._closed.wait()
+
+        self._thread = threading.Thread(target=lambda: asyncio.run(serve()), name="repairgym-io", daemon=True)
+        self._thread.start()
+        self._loop = started.result()
+
+    def run(self, awaitable: Awaitable[_T]) -> _T:
+        async def wait() -> _T:
+            return await awaitable
+
+        return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
+
+    def close(self) -> None:
+        """Cancels whatever is still running."""
+        self._loop.call_soon_threadsafe(self._closed.set)
+        self._thread.join()
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    """Like `asyncio.run`, but on a thread of its own.
+
+    So it works in a notebook, whose loop is already running, and an interrupt cannot land in the
+    middle of a write: it cancels the work, waits for the clean-up, and is raised again.
+    """
+    started: Future[asyncio.Task[_T]] = Future()
+
+    async def main() -> _T:
+        task = asyncio.create_task(coroutine)
+        started.set_result(task)
+        return await task
+
+    with ThreadPoolExecutor(1, "repairgym-rollout") as thread:
+        finished = thread.submit(asyncio.run, main())
+        try:
+            return wait_for(finished)
+        finally:
+            if not (task := started.result()).done():
+                task.get_loop().call_soon_threadsafe(task.cancel)
