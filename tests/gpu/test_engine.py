@@ -84,13 +84,14 @@ def test_a_restored_engine_goes_on_as_the_first(settings, load, tmp_path):
     assert_same_gradients(*steps, tolerance=0.1)
 
 
-def test_a_long_sequence_fits_the_estimate(model, load, device):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_long_sequence_fits_the_estimate(model, load, device, dtype):
     length = 20_000 if device == "cuda" else 200
     ids = [at % 259 for at in range(length)]
     sequence = TokenSequence(ids=ids, loss_mask=[0] + [1] * (length - 1), logprobs=[0.0] * length)
     # The second shares half of the first, and so attends to a past that lies elsewhere.
     fork = sequence.model_copy(update={"ids": ids[: length // 2] + [7] * (length // 2)})
-    settings = {"micro_batch_tokens": length * 3 // 2, "gradient_checkpointing": True}
+    settings = {"micro_batch_tokens": length * 3 // 2, "gradient_checkpointing": True, "dtype": dtype}
     estimate = estimate_memory(model, EngineSettings(**settings), max_length=length, device_type=device)
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()

@@ -6,12 +6,16 @@ import threading
 
 import pytest
 import torch
+from agents.tiny_model import tiny_model, tiny_tokenizer
 from rl.players import SETTINGS, logged, save_player, weights
 
 import repairgym
 from repairgym import SetupError, TrainConfig, load_run
 from repairgym.rl import sampling
 from repairgym.rl.engine.core import Engine
+from repairgym.rl.engine.processes import Processes
+from repairgym.rl.engine.scoring import TOLERANCE, logprobs
+from repairgym.rl.sizing import report_memory
 from repairgym.rl.weights import ModelCopy, Weights
 from repairgym.rl.workers import NodePolicy
 
@@ -111,3 +115,33 @@ def test_a_node_plays_with_the_weights_that_it_was_sent_or_not_at_all(player, to
     other.model.lm_head.weight.data *= 2
     with pytest.raises(SetupError, match="same model on each node"):
         other.holding(sent)
+
+
+def test_bfloat16_rounding_of_large_logits_is_not_taken_for_other_weights(tmp_path):
+    """A real model's logits reach 20 or 30. Two kernels round the same ones differently."""
+    model = tiny_model()
+    model.lm_head.weight.data *= 7
+    for part in (model.bfloat16(), tiny_tokenizer()):
+        part.save_pretrained(tmp_path)
+    sent = Weights.of(Engine.load(str(tmp_path), TrainConfig(dtype="bfloat16")), 0, 512)
+    exact = ModelCopy(str(tmp_path), TrainConfig(dtype="float32"))
+    [scores] = logprobs(exact.holding(sent), [sent.probe])
+    assert TOLERANCE[torch.bfloat16] < sent.gap(scores.tolist()) < sent.tolerance
+
+    exact.model.lm_head.weight.data *= 1.05
+    assert sent.gap(logprobs(exact.model, [sent.probe])[0].tolist()) > sent.tolerance
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_copy"),
+    [
+        ({}, False),
+        ({"max_staleness": 1}, True),
+        ({"max_staleness": 1, "executor": "ray"}, False),
+        ({"spot_check": 0.1, "executor": "ray"}, True),
+    ],
+)
+def test_the_memory_estimate_counts_a_second_copy(player, caplog, settings, has_copy):
+    caplog.set_level("INFO", "repairgym")
+    report_memory(player, TrainConfig(**settings), 64, Processes("cpu"))
+    assert ("sampler's weights" in caplog.text) == has_copy

@@ -61,3 +61,10 @@ def test_a_server_with_another_model_is_noticed_before_any_episode(train, player
         with pytest.raises(SetupError, match="does not answer with version 0"):
             train(base_url=server.url, served_model="base", **LORA)
     assert not any("seed" in (request.body or {}) for request in server.requests)
+
+
+def test_a_run_that_plays_nothing_leaves_the_server_alone(train, player, demonstration):
+    """As a recipe's distillation stage, whose model the recipe's server does not hold."""
+    with StandIn(player, "teacher") as server:
+        assert train(demonstration, method="sft", base_url=server.url).metrics[0].updated
+    assert not server.requests

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 from rl.players import ACTIONS, logged, save_player, stranger, weights
 
@@ -89,3 +91,29 @@ def test_a_recipe_that_cannot_work_is_refused(train, stages, message, tmp_path):
     with pytest.raises(InputError, match=message):
         train(stages=stages)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def two_stages(demonstration):
+    return [{"name": name, "method": "sft", "data": demonstration} for name in ("first", "second")]
+
+
+def test_a_stage_that_was_built_on_needs_no_checkpoint_but_must_not_be_lost(train, two_stages, tmp_path):
+    first, second = two_stages
+    train(stages=two_stages)
+    shutil.rmtree(tmp_path / "out/first/checkpoint")
+    longer = train(stages=[first, second | {"epochs": 2}])
+    assert [(row.stage, row.step) for row in longer.metrics] == [("first", 1), ("second", 1), ("second", 2)]
+    with pytest.raises(InputError, match="`weight_decay` was"):
+        train(stages=[first | {"weight_decay": 0.1}, second])
+    # Trained again, it might give other weights than those that the second stage began with.
+    shutil.rmtree(tmp_path / "out/first")
+    with pytest.raises(InputError, match="first is missing, but second has begun"):
+        train(stages=two_stages)
+
+
+def test_a_folder_with_a_stage_s_name_does_not_make_earlier_stages_count_as_done(train, two_stages, tmp_path):
+    (tmp_path / "out/second").mkdir(parents=True)
+    stages = [{"name": "played", "method": "rollout", "policy": "reference"}, two_stages[1]]
+    train(stages=stages)
+    assert len(load_run(tmp_path / "out/played")) == 1

@@ -200,6 +200,7 @@ def test_a_step_of_errors_stops_with_the_cause_and_the_settings_can_be_corrected
         ({"solve_rates": [0.9, 0.1]}, "lower bound first"),
         ({"base_url": "http://127.0.0.1:9/v1"}, "only as LoRA adapters"),
         ({"extra_body": {"top_p": 0.9}}, "whole distribution"),
+        ({"extra_body": {"min_tokens": 5}}, "whole distribution"),
         ({"tool_calls": "native"}, "native tool calls"),
         ({"executor": "slurm"}, "no executor"),
         ({"held_out": "no-such-file.jsonl"}, "no such file"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -79,7 +80,8 @@ class TrainingFolder:
         self.log.rewrite(progress.history)
         kept = {_step_name(row.step) for row in progress.history}
         for later in (*self.path.glob("rollouts/step-*"), *self.path.glob("held-out/step-*")):
-            if later.name not in kept:
+            # A user's copy or archive of a step may lie beside it.
+            if re.fullmatch(r"step-\d{6,}", later.name) and later.name not in kept:
                 shutil.rmtree(later)
         return progress
 
@@ -119,8 +121,6 @@ def _replace(
     target: Path, engine: "Engine", write: Callable[[Path], object], texts: Mapping[str, str]
 ) -> None:
     """Every process calls this. Wherever it is killed, a whole folder is left, the old or the new."""
-    from safetensors import SafetensorError
-
     incoming, is_main = _beside(target, "new"), engine.processes.is_main
     try:
         if is_main:
@@ -136,11 +136,13 @@ def _replace(
             incoming.rename(target)
             _flush_to_disk(target.parent)
             _remove_leftovers(target)
-    except (OSError, RuntimeError, SafetensorError) as error:
-        shutil.rmtree(incoming, ignore_errors=True)
+    except (OSError, RuntimeError) as error:
         raise RepairGymError(
             f"{target}: saving failed ({error}). Check the free space, and run again to resume."
         ) from error
+    finally:
+        if is_main:  # Half a checkpoint would keep the disk full.
+            shutil.rmtree(incoming, ignore_errors=True)
     engine.processes.wait()
 
 

@@ -53,7 +53,8 @@ _GRPO_STEPS = 100
 _LEARNING_RATES = {"grpo": 1e-6, "sft": 1e-5}
 _LORA_LEARNING_RATES = {"grpo": 1e-5, "sft": 1e-4}
 _RESHAPE_SAMPLING = (
-    *("temperature", "top_p", "top_k", "min_p", "logit_bias"),
+    *("top_p", "top_k", "min_p", "logit_bias", "min_tokens", "allowed_token_ids", "bad_words"),
+    *("structured_outputs", "response_format", "use_beam_search", "logits_processors"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
 
@@ -128,7 +129,7 @@ class TrainConfig(EpisodeConfig, EngineSettings):
 
     def check(self) -> None:
         """Refuse the combinations that are not supported."""
-        if self.base_url and not self.lora_rank:
+        if self.base_url and self.plays and not self.lora_rank:
             raise InputError(
                 "A vLLM server gets new weights only as LoRA adapters, but every weight would be trained. "
                 "Set `lora_rank`, or leave out `base_url` to sample with transformers."
@@ -144,6 +145,11 @@ class TrainConfig(EpisodeConfig, EngineSettings):
             )
         if self.solve_rates and self.solve_rates[0] > self.solve_rates[1]:
             raise InputError(f"`solve_rates` is {list(self.solve_rates)}. Give the lower bound first.")
+
+    @property
+    def plays(self) -> bool:
+        """The run samples episodes, to learn from or to be evaluated."""
+        return self.method == "grpo" or self.held_out is not None
 
     @property
     def samples_live(self) -> bool:

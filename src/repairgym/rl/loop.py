@@ -50,8 +50,9 @@ def run_plan(plan: Plan, out: Path, on_step: OnStep) -> TrainResult:
             has_results = folder.has_weights() if (out / MANIFEST).exists() else folder.holds_files()
             save_config(out, "train", plan.describe(config), has_results=has_results, may_change=MAY_CHANGE)
             progress = folder.roll_back()
-        progress = processes.broadcast(progress)
-        if config.steps and progress.step >= config.steps and folder.has_exported(progress.step):
+        # A network folder may look different to each process, and all must take the same branch.
+        progress, is_exported = processes.broadcast((progress, folder.has_exported(progress.step)))
+        if config.steps and progress.step >= config.steps and is_exported:
             return TrainResult(folder.model, progress.history)
 
         if processes.is_main:
@@ -68,6 +69,12 @@ def run_plan(plan: Plan, out: Path, on_step: OnStep) -> TrainResult:
                 'or spread the model over more GPUs with `parallelism = "fsdp"`.'
             ) from error
     return TrainResult(folder.model, progress.history)
+
+
+def confirm_plan(plan: Plan, out: Path, processes: Processes) -> None:
+    """Refuse other settings than those of the finished run in `out`. This needs none of its weights."""
+    described = plan.describe(fit_to_device(plan.config, processes))
+    save_config(out, "train", described, has_results=True, may_change=MAY_CHANGE)
 
 
 class _Run:

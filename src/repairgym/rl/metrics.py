@@ -104,9 +104,10 @@ class MetricsLog:
         text = "".join(row.as_line() for row in rows)
         if self._file.exists() and self._file.read_bytes() == text.encode() and self._events.exists():
             return
-        write_atomically(self._file, text)
         shutil.rmtree(self._events, ignore_errors=True)
         self._plot(rows)
+        # Last, since the check above takes it to mean that the plots are right too.
+        write_atomically(self._file, text)
 
     def append(self, row: StepMetrics) -> None:
         with open(self._file, "a", encoding="ascii") as file:

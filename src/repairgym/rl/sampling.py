@@ -16,6 +16,7 @@ from repairgym.datasets.task_list import TaskList
 from repairgym.executors.local import wait_for
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
+from repairgym.rl.engine.scoring import TOLERANCE
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.screening import SpotCheck, screen
 from repairgym.rl.weights import ModelCopy, Weights
@@ -53,7 +54,7 @@ class Sampler:
             **{name: getattr(config, name) for name in EngineSettings.model_fields}
             | {"dtype": config.dtype_on(engine.processes.device.type)}
         )
-        if config.base_url and engine.processes.is_main:
+        if config.base_url and config.plays and engine.processes.is_main:
             from repairgym.rl import server
 
             self._server = server.AdapterServer(self._adapters, model, engine.tokenizer, config)
@@ -92,7 +93,7 @@ class Sampler:
         if not (weights and self._config.spot_check):
             return episodes, 0
         copy = self._own_copy()
-        check = SpotCheck(copy.holding(weights), copy.tokenizer, tasks, config, weights.tolerance)
+        check = SpotCheck(copy.holding(weights), copy.tokenizer, tasks, config, TOLERANCE[self._engine.dtype])
         return check.run(episodes, self._config.spot_check)
 
     def close(self) -> None:

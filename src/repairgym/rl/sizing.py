@@ -35,8 +35,8 @@ def context_length(model: str, config: TrainConfig) -> int:
 
 
 def report_memory(model: str, config: TrainConfig, max_length: int, processes: Processes) -> None:
-    plays = config.method == "grpo" or config.held_out is not None
-    samples_here = plays and not config.base_url and config.executor == "local"
+    samples_here = config.plays and not config.base_url and config.executor == "local"
+    checks_here = config.method == "grpo" and config.spot_check > 0
     estimate = estimate_memory(
         model,
         config,
@@ -44,10 +44,9 @@ def report_memory(model: str, config: TrainConfig, max_length: int, processes: P
         processes=processes.count,
         device_type=processes.device.type,
         sampled_sequences=min(config.workers, config.batch_size) if samples_here else 0,
+        second_copy=checks_here or (samples_here and not config.samples_live),
     )
     logger.info("Memory for each process, with episodes of %d tokens: %s.", max_length, estimate)
-    if samples_here and not config.samples_live:
-        logger.info("The sampler's own copy of the weights comes on top.")
     if estimate.available and estimate.total > estimate.available:
         logger.warning(
             "That does not fit, unless episodes stay shorter. Lower `max_context` or `batch_size`, "

@@ -114,7 +114,7 @@ def run_stages(
     stages: Sequence[Stage], out: Path, on_step: Callable[[StepMetrics], object] | None
 ) -> TrainResult:
     from repairgym.rl.engine.processes import Processes
-    from repairgym.rl.loop import run_plan
+    from repairgym.rl.loop import confirm_plan, run_plan
     from repairgym.rl.sizing import context_length
 
     processes = Processes()
@@ -135,6 +135,7 @@ def run_stages(
         if processes.is_main:
             stack.enter_context(lock_folder(out))
             settled = _open_folder(stages, out)
+        settled = processes.broadcast(settled)
         for number, stage in enumerate(stages):
             if processes.is_main:
                 logger.info("Stage %d of %d: %s", number + 1, len(stages), stage.name)
@@ -150,13 +151,17 @@ def run_stages(
                     if on_step:
                         on_step(latest)
 
-                result = run_plan(make_plan(stage.data, stage.model, stage.config), out / stage.name, report)
+                plan, model = make_plan(stage.data, stage.model, stage.config), Path(stage.name, "model")
+                if number >= settled:
+                    run_plan(plan, out / stage.name, report)
+                elif processes.is_main:
+                    confirm_plan(plan, out / stage.name, processes)
                 history = processes.broadcast(publish(stage) if processes.is_main else history)
             processes.wait()
             gc.collect()  # The next stage needs the memory.
         if processes.is_main:
             (out / "model").unlink(missing_ok=True)
-            (out / "model").symlink_to(result.model.relative_to(out), target_is_directory=True)
+            (out / "model").symlink_to(model, target_is_directory=True)
         processes.wait()
     return TrainResult(out / "model", history)
 
@@ -167,7 +172,8 @@ def _in_stage(row: StepMetrics, stage: Stage) -> StepMetrics:
 
 def _open_folder(stages: Sequence[Stage], out: Path) -> int:
     """Gives how many stages a later one has built on. Those may no longer be moved or lengthened."""
-    settled = max((at for at, stage in enumerate(stages) if (out / stage.name).exists()), default=0)
+    has_begun = [(out / stage.name / MANIFEST).exists() for stage in stages]
+    settled = max((at for at in range(len(stages)) if has_begun[at]), default=0)
     described: dict[str, Any] = {"stages": [stage.name for stage in stages]}
     may_change = ["stages"]
     for at, stage in enumerate(stages):
@@ -181,4 +187,9 @@ def _open_folder(stages: Sequence[Stage], out: Path) -> int:
         raise InputError(f"{out}: this folder holds a run without stages. Give another --out.")
     has_results = any((out / name).exists() for name in (MANIFEST, METRICS, "model"))
     save_config(out, "train", described, has_results=has_results, may_change=may_change)
+    if not all(has_begun[:settled]):
+        raise InputError(
+            f"{out}: the stage {stages[has_begun.index(False)].name} is missing, but {stages[settled].name} "
+            "has begun. Restore its folder, move the later stages' away, or give another --out."
+        )
     return settled

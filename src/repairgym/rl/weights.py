@@ -12,7 +12,7 @@ from repairgym.agents.chat import ChatEncoder
 from repairgym.errors import SetupError
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.loading import load_model, set_weights
-from repairgym.rl.engine.scoring import TOLERANCE, logprobs
+from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.trajectory import TokenSequence
 
@@ -20,6 +20,9 @@ _PROBE = (
     "The function add(a, b) returns a - b, so add(2, 3) gives -1. Find the bug, fix it, and run the tests."
 )
 _PROBE_TOKENS = 128
+# bfloat16 rounds a logit above 16 to an eighth. That cancels for the likely tokens that a model samples, but
+# not for the unlikely ones of a given text.
+_PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Weights:
     probe: TokenSequence = field(repr=False)
     """A fixed text with the trainer's log-probabilities, which also vouch for the frozen weights."""
     tolerance: float
+    """The `gap` that rounding can explain."""
 
     @classmethod
     def of(cls, engine: Engine, version: int, max_length: int) -> Self:
@@ -42,7 +46,7 @@ class Weights:
         tensors = engine.weights()
         data = safetensors.torch.save(tensors) if engine.processes.is_main else b""
         probe = blank.model_copy(update={"logprobs": [0.0, *scores.tolist()]})
-        return cls(version, data, hashlib.sha256(data).hexdigest(), probe, TOLERANCE[engine.dtype])
+        return cls(version, data, hashlib.sha256(data).hexdigest(), probe, _PROBE_TOLERANCE[engine.dtype])
 
     def label(self, model: str) -> str:
         """The `policy` of the episodes that these weights play."""

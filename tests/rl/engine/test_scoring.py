@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from repairgym.errors import InputError
-from repairgym.rl.engine import head
+from repairgym.rl.engine import head, packing
 from repairgym.rl.engine.packing import PACKABLE
 from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.losses import Example, SupervisedLoss
@@ -218,3 +218,12 @@ def test_a_token_outside_the_vocabulary_is_refused(token):
     sequence = TokenSequence(ids=[1, token], loss_mask=[0, 1], logprobs=[0.0, 0.0])
     with pytest.raises(InputError, match=f"token id {token} is not among the model's 259"):
         make_engine().logprobs([sequence])
+
+
+def test_keys_are_repeated_for_a_kernel_that_cannot_group_them(monkeypatch):
+    """As on CUDA in float32. torch's check says no to any tensor that is not on a GPU."""
+    query, key = (torch.zeros(1, heads, 4, 8, device="meta") for heads in (4, 2))
+    assert not packing._takes_grouped_keys(query, key, key)
+    monkeypatch.setattr(packing, "_takes_grouped_keys", lambda *_: False)
+    model = model_of("llama")
+    compare(make_engine(model), random_groups(model))

@@ -38,8 +38,12 @@ def estimate_memory(
     processes: int = 1,
     device_type: str | None = None,
     sampled_sequences: int = 0,
+    second_copy: bool = False,
 ) -> MemoryEstimate:
-    """For sequences of up to `max_length` tokens, `sampled_sequences` of which are sampled at once here."""
+    """For sequences of up to `max_length` tokens, `sampled_sequences` of which are sampled at once here.
+
+    A `second_copy` of the model samples or checks episodes on the same device, also during an update.
+    """
     device_type = device_type or default_device().type
     dtype = getattr(torch, settings.dtype_on(device_type))
     with loading(name), torch.device("meta"):
@@ -82,9 +86,10 @@ def estimate_memory(
         updating["gathered weights"] = gathered * (width + (0 if settings.lora_rank else 4))
 
     sampling = sampled_sequences * max_length * shape.layers * 2 * shape.keys * width
-    if sampled_sequences and shards > 1:
+    if second_copy or (sampled_sequences and shards > 1):
         held["sampler's weights"] = every * width
-    total = sum(held.values()) + max(sum(updating.values()), sampling)
+    passing = (sum(updating.values()), sampling)
+    total = sum(held.values()) + (sum(passing) if second_copy else max(passing))
     return MemoryEstimate({**held, **updating, "sampler's cache": sampling}, total, _available(device_type))
 
 

@@ -121,6 +121,8 @@ def _attend(
 
 def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """Causal attention in which the queries are those of the last keys."""
+    if query.shape[1] > key.shape[1] and not _takes_grouped_keys(query, key, value):
+        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
     mask = None
     if query.shape[2] < key.shape[2]:
         # Given the real sizes, the constructor would reserve a tensor of their product.
@@ -128,6 +130,14 @@ def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, scale: float | No
         mask.seq_len_q, mask.seq_len_kv = query.shape[2], key.shape[2]
     return torch.nn.functional.scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=query.shape[1] > key.shape[1]
+    )
+
+
+def _takes_grouped_keys(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Where flash attention refuses, as in float32, older torch holds a score for each pair of tokens."""
+    cuda = torch.backends.cuda
+    return query.is_cpu or cuda.can_use_flash_attention(
+        cuda.SDPAParams(query, key, value, None, 0.0, False, True)
     )
 
 

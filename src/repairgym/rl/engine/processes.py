@@ -13,8 +13,9 @@ from repairgym.rl.engine.loading import default_device
 
 T = TypeVar("T")
 
-# A process waits here while the others still play episodes, far longer than NCCL's ten minutes.
-_LONGEST_WAIT = timedelta(hours=12)
+# The others wait while the main process plays a whole `rollout` stage, which can take days. If a process
+# dies, the launcher ends the rest.
+_LONGEST_WAIT = timedelta(days=14)
 
 
 class Processes:
