@@ -133,9 +133,15 @@ def test_a_skip_does_not_hide_a_failure_under_the_same_name():
     assert read_recording("\n".join(lines).encode()).tests["Shared docstring."].status == "failed"
 
 
-@pytest.mark.parametrize("kind", ["toy_task", "log_task", "unittest_task"])
-def test_a_kill_from_outside_is_not_held_against_the_patch(request, kind):
-    task, native, kills = request.getfixturevalue(kind), repairgym.get_backend("native"), ["kill -9 $$"]
+@pytest.mark.parametrize(
+    ("kind", "signal"), [("toy_task", 9), ("toy_task", 15), ("log_task", 9), ("unittest_task", 9)]
+)
+def test_a_kill_from_outside_is_not_held_against_the_patch(request, kind, signal):
+    task, native, kills = (
+        request.getfixturevalue(kind),
+        repairgym.get_backend("native"),
+        [f"kill -{signal} $$"],
+    )
 
     class KillsOnce:
         def start(self, image, limits):

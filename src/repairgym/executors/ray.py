@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from typing import Any
 from unittest.mock import patch
 from urllib.parse import urlsplit
 
@@ -78,7 +79,7 @@ def _require_listener(address: str) -> None:
         ) from None
 
 
-def _init(address: str, **options: object) -> None:
+def _init(address: str, **options: Any) -> None:
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR, **options)
     except Exception as error:
@@ -93,10 +94,11 @@ def _on_lasting_thread(start: Callable[[str], None], address: str) -> None:
 
     def run() -> None:
         try:
-            started.set_result(start(address))
+            start(address)
         except BaseException as error:  # noqa: BLE001 - handed to the caller's thread.
             started.set_exception(error)
         else:
+            started.set_result(None)
             threading.Event().wait()
 
     threading.Thread(target=run, name="repairgym-ray", daemon=True).start()

@@ -20,7 +20,7 @@ from repairgym.store.image import Image
 from repairgym.verdict import TestResult, severity
 
 RUNNER_DIR = f"{RUN_DIR}/tests"
-_TIMED_OUT, _KILLED = 128 + signal.SIGALRM, 128 + signal.SIGKILL
+_TIMED_OUT, _KILLED = 128 + signal.SIGALRM, (128 + signal.SIGKILL, 128 + signal.SIGTERM)
 _MOST_RESTARTS = 20
 _CONSOLE_BYTES = 100_000
 
@@ -133,7 +133,7 @@ def note_ending(run: TestRun, result: CommandResult, exit_code: int) -> bool:
     timed_out = run.cut_short or exit_code == _TIMED_OUT
     run.timed_out |= timed_out
     run.crashed |= bool(result.stopped_by) or exit_code > 128
-    run.killed |= exit_code == _KILLED and not result.stopped_by
+    run.killed |= exit_code in _KILLED and not result.stopped_by
     return timed_out
 
 

@@ -21,7 +21,7 @@ class TestRun:
     """The whole run."""
     crashed: bool = False
     killed: bool = False
-    """By a SIGKILL that no limit explains, so perhaps from outside."""
+    """By a signal that no limit explains, so perhaps from outside: a scheduler sends one to every process."""
     canary: TestResult | None = None
     """The result of a test that must fail."""
     read_from_log: bool = False
