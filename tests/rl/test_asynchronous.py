@@ -1,8 +1,10 @@
 import asyncio
 import dataclasses
+import gc
 import itertools
 import pickle
 import threading
+import weakref
 
 import pytest
 import torch
@@ -145,3 +147,28 @@ def test_the_memory_estimate_counts_a_second_copy(player, caplog, settings, has_
     caplog.set_level("INFO", "repairgym")
     report_memory(player, TrainConfig(**settings), 64, Processes("cpu"))
     assert ("sampler's weights" in caplog.text) == has_copy
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_gathered_model_is_freed_before_the_update(train, monkeypatch, lora_rank):
+    """Under FSDP each round samples from a whole copy, and a GPU cannot wait for the garbage collector."""
+    update, copies, kept = Engine.update, [], []
+
+    def gather(engine):
+        model = engine._copy(torch.device("cpu"))
+        copies.extend(map(weakref.ref, model.parameters()))
+        return model
+
+    def watch(engine, *arguments, **options):
+        kept.extend(copy for copy in copies if copy() is not None)
+        return update(engine, *arguments, **options)
+
+    monkeypatch.setattr(Engine, "sampling_model", gather)
+    monkeypatch.setattr(Engine, "update", watch)
+    gc.disable()
+    try:
+        train(steps=1, group_size=2, resample_rounds=0, lora_rank=lora_rank)
+    finally:
+        gc.enable()
+    assert copies
+    assert not kept

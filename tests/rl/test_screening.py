@@ -1,6 +1,7 @@
 import copy
 
 import pytest
+from agents.tiny_model import dictate
 from rl.players import ACTIONS, NEAR_MISS, SETTINGS
 
 import repairgym
@@ -9,6 +10,7 @@ from repairgym.agents.hf import HFPolicy
 from repairgym.rl import sampling
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.loading import load_model
+from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.screening import SpotCheck, count_rejections, screen
 
 from projects import FIX
@@ -64,6 +66,11 @@ ALTERATIONS = {
     "a log-probability that is NaN": (lambda _, x, at: put(x["logprobs"], at, float("nan")), "logprobs"),
     "the issue": (swap_the_prompt, "prompt"),
     "the system prompt": (lambda x, *_: put(x["messages"][0], "content", "Break it."), "prompt"),
+    "a cut": (lambda x, *_: put(x["turns"][0], "cut_off", False), "tokens"),
+    "truncated": (lambda x, *_: put(x, "truncated", not x["truncated"]), "ending"),
+    "the reason to stop": (lambda x, *_: put(x, "stop_reason", "max_episode_seconds"), "ending"),
+    "a reward term": (lambda x, *_: put(x["reward_terms"], "resolved", 1.0), "reward"),
+    "log_only": (lambda x, *_: put(x, "log_only", True), "reward"),
     "the patch": (lambda x, *_: put(x, "patch", x["patch"].replace("*", "+")), "patch"),
     "the reward": (lambda x, *_: put(x, "reward", 1.0), "reward"),
     "the outcome": (lambda x, *_: put(x, "outcome", "resolved"), "reward"),
@@ -81,6 +88,54 @@ def test_an_altered_episode_is_rejected(honest, change, reason):
     [result], _ = check.run([altered(episode, change)], 1.0)
     assert (result.outcome, result.reward) == ("error", None)
     assert count_rejections([result]) == {reason: 1}
+
+
+class Hinted(HFPolicy):
+    async def act(self, episode):
+        if not episode.turn:
+            episode.messages.append({"role": "user", "content": FIX})
+        return await super().act(episode)
+
+
+@pytest.fixture(scope="module")
+def check_of(player, toy_task):
+    """Plays with true tokens and log-probabilities under one set of settings, and checks under another."""
+    model, tokenizer = load_model(player, TrainConfig(), "cpu")
+
+    def check(played, given, policy=HFPolicy):
+        played, given = (TrainConfig(**SETTINGS | x).for_episodes() for x in (played, given))
+        dictate(model, [NEAR_MISS_ID, 2, 2][: played.max_steps])
+        [episode] = repairgym.rollout(toy_task, policy(model, tokenizer, played, name="p"), config=played)
+        model.lm_head._forward_hooks.clear()
+        [sequence] = episode.tokens
+        scores = iter(logprobs(model, [sequence])[0].tolist())
+        sequence.logprobs[:] = [next(scores) if is_sampled else 0.0 for is_sampled in sequence.loss_mask]
+        results, _ = SpotCheck(model, tokenizer, load_tasks(toy_task), given, 1e-3).run([episode], 1.0)
+        return episode, count_rejections(results)
+
+    return check
+
+
+def test_a_hint_after_the_issue_is_another_prompt(check_of):
+    assert check_of({}, {}, Hinted)[1] == {"prompt": 1}
+
+
+def test_replies_after_the_end_are_rejected(check_of):
+    episode, rejections = check_of({"max_steps": 2}, {"max_steps": 1})
+    assert (len(episode.turns), rejections) == (2, {"ending": 1})
+
+
+def test_only_a_limit_that_was_reached_may_cut_an_episode_short(check_of):
+    # At the second reply it is both idle and out of tokens.
+    budget = {"max_steps": 3, "max_idle_replies": 1, "max_episode_tokens": 2}
+    episode, rejections = check_of(budget, budget)
+    assert (episode.stop_reason, rejections) == ("max_episode_tokens", {})
+    assert check_of(budget, budget | {"max_episode_tokens": 3})[1] == {"ending": 1}
+
+    context = {"max_context": episode.turns[0].prompt_tokens + 2}
+    episode, rejections = check_of(context, context)
+    assert (episode.stop_reason, rejections) == ("context_full", {})
+    assert check_of(context, {})[1] == {"ending": 1}
 
 
 def test_one_failure_has_every_episode_checked(honest):

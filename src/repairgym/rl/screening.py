@@ -1,24 +1,26 @@
 """Which of the workers' episodes to believe. One that is not believed becomes an `error`, with no reward."""
 
+import asyncio
 import logging
 import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing
+from itertools import takewhile
 from typing import Any
 
 import torch
 
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.loop import make_env
-from repairgym.agents.replay import replay_episode
+from repairgym.agents.loop import play_episode
+from repairgym.agents.replay import _Recording
 from repairgym.datasets.task_list import TaskList
 from repairgym.errors import RepairGymError
 from repairgym.executors.jobs import run_jobs
 from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.transcripts import Transcriber
-from repairgym.trajectory import Trajectory
+from repairgym.trajectory import Message, Trajectory
 
 REASONS = {
     "stale": "its weights are older than `max_staleness` allows",
@@ -27,6 +29,7 @@ REASONS = {
     "tokens": "its token ids do not say what its messages say",
     "logprobs": "the weights give its tokens other log-probabilities",
     "prompt": "the task has another prompt",
+    "ending": "its actions end it at another turn, or for another reason",
     "patch": "its actions give another patch",
     "reward": "its patch earns another reward",
     "unchecked": "it could not be replayed",
@@ -99,6 +102,8 @@ class SpotCheck:
             and counted == episode.sampled_tokens
             and all(turn.action is None for turn in episode.turns)
             and self._transcriber.agrees(episode)
+            # A stop string also ends a reply without a stop token.
+            and ("stop" in self._config.extra_body or self._transcriber.agrees_on_cuts(episode))
         ):
             return "tokens"
         claimed = [
@@ -115,11 +120,43 @@ class SpotCheck:
     def _fault_in_play(self, episode: Trajectory) -> str | None:
         """Later observations are not compared: clocks and paths in them differ from run to run."""
         task = self._tasks.by_id(episode.instance_id)
-        again = replay_episode(episode, task, self._config)
-        with make_env(task, self._config) as env:
-            system_prompt = env.get_wrapper_attr("system_prompt")
-        if again.first_difference == 0 or episode.messages[0]["content"] != system_prompt:
+        unlimited = {"cache": False, "max_episode_tokens": None, "max_episode_seconds": None}
+        config = self._config.model_copy(update=unlimited)
+        again = asyncio.run(play_episode(task, episode.sample, _Recording(episode), config))
+        if _prompt(again) != _prompt(episode):
             return "prompt"
-        if not again.patch_matches:
+        if not self._ends_alike(episode, again):
+            return "ending"
+        if again.patch != episode.patch:
             return "patch"
-        return None if again.reward_matches else "reward"
+        rewards = [{**x.reward_terms, "": x.reward or 0.0} for x in (episode, again)]
+        is_close = rewards[0].keys() == rewards[1].keys() and all(
+            math.isclose(value, rewards[1][name], abs_tol=1e-9) for name, value in rewards[0].items()
+        )
+        is_same = is_close and (again.outcome, again.log_only) == (episode.outcome, episode.log_only)
+        return None if is_same else "reward"
+
+    def _ends_alike(self, episode: Trajectory, again: Trajectory) -> bool:
+        """`truncated` decides whether it carries loss, and replies after its end would share its reward."""
+        if [x["role"] for x in again.messages] != [x["role"] for x in episode.messages]:
+            return False
+        # A replay has no budget and no context, and says `context_full` when it runs out of replies.
+        if episode.truncated and self._has_met_its_limit(episode):
+            return again.stop_reason in ("context_full", "idle")
+        ending = again.stop_reason, again.truncated
+        return again.stop_reason != "context_full" and ending == (episode.stop_reason, episode.truncated)
+
+    def _has_met_its_limit(self, episode: Trajectory) -> bool:
+        config = self._config
+        match episode.stop_reason:
+            case "max_episode_tokens":
+                return episode.sampled_tokens == config.max_episode_tokens
+            case "max_episode_seconds":
+                return config.max_episode_seconds is not None
+            case "context_full":  # A server's context may be shorter than the trainer's.
+                return bool(config.base_url) or len(self._transcriber.prompt(episode)) >= config.max_context
+        return False
+
+
+def _prompt(episode: Trajectory) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] != "assistant", episode.messages))

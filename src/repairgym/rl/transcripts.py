@@ -52,6 +52,16 @@ class Transcriber:
         expected = self._lay_out(episode.messages, replies)
         return [(x.ids, x.loss_mask) for x in expected] == [(x.ids, x.loss_mask) for x in episode.tokens]
 
+    def agrees_on_cuts(self, episode: Trajectory) -> bool:
+        """Of an episode that `agrees`: the turns that were cut off are those with no stop token."""
+        replies = zip(_sampled_runs(episode.tokens), _reply_texts(episode.messages), strict=True)
+        return [x.cut_off for x in episode.turns] == [self._chat.decode(ids) == text for ids, text in replies]
+
+    def prompt(self, episode: Trajectory) -> list[int]:
+        """What the model would read before one more reply."""
+        so_far = Episode("", messages=episode.messages, tokens=episode.tokens)
+        return self._chat.prompt(so_far, rewrite_history=self._rewrites)
+
     def _lay_out(self, messages: Sequence[Message], replies: Sequence[list[int]]) -> list[TokenSequence]:
         episode, remaining = Episode(""), iter(replies)
         for message in messages:
