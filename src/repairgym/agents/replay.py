@@ -73,7 +73,8 @@ def replay(
         raise InputError("The run has no graded episode of that kind. Check --ids and --sample.")
 
     def again(index: int) -> Replay:
-        return replay_episode(run[index], tasks.by_id(chosen[index][0]), config)
+        stored = run[index]
+        return _compare(stored, play_again(stored, tasks.by_id(stored.instance_id), config))
 
     found = {}
     with closing(run_jobs(again, list(chosen), workers)) as finished:
@@ -86,13 +87,16 @@ def replay(
     return [found[index] for index in chosen]
 
 
-def replay_episode(stored: Trajectory, task: Task, config: EpisodeConfig) -> Replay:
+def play_again(stored: Trajectory, task: Task, config: EpisodeConfig) -> Trajectory:
     """A failure of ours raises. Call it where no event loop is running."""
     # The recording ends where a budget did, however long the tools take now.
     changes = {"cache": False, "max_episode_tokens": None, "max_episode_seconds": None}
-    fresh = asyncio.run(
+    return asyncio.run(
         play_episode(task, stored.sample, _Recording(stored), config.model_copy(update=changes))
     )
+
+
+def _compare(stored: Trajectory, fresh: Trajectory) -> Replay:
     assert fresh.reward is not None
     same_reward = stored.reward is not None and math.isclose(fresh.reward, stored.reward, abs_tol=1e-9)
     return Replay(

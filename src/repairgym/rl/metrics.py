@@ -123,7 +123,7 @@ class MetricsLog:
             return
         from torch.utils.tensorboard.writer import SummaryWriter
 
-        self._writer = self._writer or SummaryWriter(self._events)  # type: ignore[no-untyped-call]
+        self._writer = self._writer or SummaryWriter(self._events)
         for row in rows:
             for name, value in row.scalars():
                 self._writer.add_scalar(name, value, row.step)

@@ -1,6 +1,5 @@
 """Which of the workers' episodes to believe. One that is not believed becomes an `error`, with no reward."""
 
-import asyncio
 import logging
 import math
 import random
@@ -13,8 +12,7 @@ from typing import Any
 import torch
 
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.loop import play_episode
-from repairgym.agents.replay import _Recording
+from repairgym.agents.replay import play_again
 from repairgym.datasets.task_list import TaskList
 from repairgym.errors import RepairGymError
 from repairgym.executors.jobs import run_jobs
@@ -119,10 +117,7 @@ class SpotCheck:
 
     def _fault_in_play(self, episode: Trajectory) -> str | None:
         """Later observations are not compared: clocks and paths in them differ from run to run."""
-        task = self._tasks.by_id(episode.instance_id)
-        unlimited = {"cache": False, "max_episode_tokens": None, "max_episode_seconds": None}
-        config = self._config.model_copy(update=unlimited)
-        again = asyncio.run(play_episode(task, episode.sample, _Recording(episode), config))
+        again = play_again(episode, self._tasks.by_id(episode.instance_id), self._config)
         if _prompt(again) != _prompt(episode):
             return "prompt"
         if not self._ends_alike(episode, again):

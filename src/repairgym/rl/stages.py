@@ -144,6 +144,10 @@ def run_stages(
                 if processes.is_main and number >= settled:
                     run = rollout(stage.data, stage.model, out=out / stage.name, config=stage.config)
                     logger.info("%d of %d episodes are resolved.", sum(x.resolved for x in run), len(run))
+                    if errors := sum(x.reward is None for x in run):
+                        logger.warning(
+                            "%d ended in an error. `repairgym view %s` says why.", errors, run.path
+                        )
             else:
 
                 def report(row: StepMetrics, stage: Stage = stage) -> None:

@@ -187,7 +187,7 @@ class Engine:
         if not self.is_lora:
             raise InputError("Every weight is being trained, so there is no adapter. Set `lora_rank`.")
         weights = self.weights()
-        model = sharding.with_weights(self._outline, weights.get)  # type: ignore[arg-type]
+        model = sharding.with_weights(self._outline, weights.get)
         # Left to decide this, peft would ask the hub about the base model.
         self._write(model, folder, save_embedding_layers=False)
 
