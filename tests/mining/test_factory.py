@@ -96,6 +96,15 @@ def test_other_settings_do_the_work_anew_and_lose_nothing(out, caplog):
     assert run(out) == (first, [])
 
 
+def test_a_task_file_that_was_edited_is_kept(out):
+    run(out)
+    run(out, limit=1)
+    out.write_text("edited")
+    run(out)
+    assert [path.read_text() for path in out.parent.glob("*.bak")] == ["edited"]
+    assert len(load_tasks(out)) == 6
+
+
 def test_a_batch_is_cut_at_the_limit_and_duplicates_do_not_count(out):
     def batch(number):
         return [Outcome.kept(task(name)) for name in ("a", "a", "b", "c")]

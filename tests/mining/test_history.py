@@ -175,7 +175,8 @@ def test_plain_messages_for_repositories_with_nothing_to_mine(tmp_path):
 
     refused(tmp_path / "absent", "no such folder")
     refused(tmp_path, "not the top folder of a git repository")
-    refused("https://me:secret@localhost/a.git", "^(?!.*secret).*holds a login")
+    for url in ("FILE://secret@/a.git", "file://me:secret@/a.git", "file:///a.git?token=secret"):
+        refused(url, "^(?!.*secret).*holds a login")
     refused("pypi:calc>=1", "malformed")
     git(tmp_path, "init", "-q", "empty")
     refused(tmp_path / "empty", "no commits")

@@ -7,11 +7,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from pydantic import BaseModel
+
 from repairgym.errors import BuildError
+from repairgym.files import content_key
+from repairgym.images import network
 from repairgym.images.steps import Step
 from repairgym.languages.python import commands
 from repairgym.languages.python.requirements import requirement_name
 from repairgym.sandbox.guest.wire import RUN_DIR
+from repairgym.store.home import Store
 
 log = logging.getLogger(__name__)
 _OUTPUT = f"{RUN_DIR}/lock.txt"
@@ -23,6 +28,11 @@ _NO_COMPILER = re.compile(
 
 def lacks_compiler(error: BuildError) -> bool:
     return bool(_NO_COMPILER.search(str(error)))
+
+
+class _Lock(BaseModel):
+    locked: tuple[str, ...]
+    late: dict[str, datetime.date]
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,24 @@ class Locker:
         return max(self.date, commands.RUNNER_DATE)
 
     def lock(self, requirements: Sequence[str], *, keep_to_date: bool = True) -> tuple[str, ...]:
+        """Stored, unless the snapshot has a say in it: nearby commits ask the same question."""
+        if any(x.startswith((".", "-")) or "file:" in x for x in requirements) or self._configures_uv():
+            return self._lock(requirements, keep_to_date)
+
+        def make() -> _Lock:
+            return _Lock(locked=self._lock(requirements, keep_to_date), late=self.late)
+
+        inputs = (list(requirements), keep_to_date, str(self.date), str(self.late), self.project)
+        key = content_key(self.step.image.id, network.package_index(), inputs)
+        found = Store.current().once("resolutions", key, _Lock, make)
+        self.late.update(found.late)
+        return found.locked
+
+    def _configures_uv(self) -> bool:
+        search = r"test -e uv.toml || grep -qsE '^\[*(tool\.)?uv\b' pyproject.toml"
+        return not self.step.sandbox.run(search, timeout=120).exit_code
+
+    def _lock(self, requirements: Sequence[str], keep_to_date: bool) -> tuple[str, ...]:
         """A project from before our oldest runner keeps its own day's versions of all that it can."""
         self.step.sandbox.write(_OUTPUT, b"")
         if keep_to_date and self.date < self.latest:

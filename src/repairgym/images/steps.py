@@ -50,8 +50,8 @@ def image_of(layers: Iterable[Layer], env: Mapping[str, str] | None = None) -> I
 class Step:
     """A sandbox with the network and the user's package settings."""
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.sandbox = sandbox
+    def __init__(self, sandbox: Sandbox, image: Image) -> None:
+        self.sandbox, self.image = sandbox, image
         sandbox.write(_CA_FILE, Path(network.ca_bundle()).read_bytes())
         self._env = network.sandbox_env(_CA_FILE) | {"PATH": f"{_ENV['PATH']}:{TOOLS}/bin"}
 
@@ -88,7 +88,7 @@ class Builder:
         self.scaffolding.add(image.tag)
         try:
             with closing(self.backend.start(image, _LIMITS, network=network)) as sandbox:
-                yield Step(sandbox)
+                yield Step(sandbox, image)
         except SandboxCrashed as error:
             raise BuildError(f"A build step brought its sandbox down: {error} Check the recipe.") from error
 

@@ -4,6 +4,8 @@ Outcomes count in the order of the items, whichever job ends first. So the task 
 the same for any number of workers, and whether or not the run was resumed.
 """
 
+import hashlib
+import itertools
 import logging
 import os
 from collections import deque
@@ -78,7 +80,7 @@ class Factory:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with closing(self._journal):
             if kind is None or self._tasks:
-                write_tasks(self._kept(), self.out)
+                self._write()
         self.funnel.fell = {
             stage: dict(sorted(reasons.items(), key=lambda each: (-each[1], each[0])))
             for stage, reasons in self.funnel.fell.items()
@@ -135,6 +137,16 @@ class Factory:
                         self._count(key)
                 raise
 
+    def _write(self) -> None:
+        """The journal notes each file written. One that it does not know has been edited, and is kept."""
+        if self.out.is_file() and self.out.stat().st_size and not self._journal.is_settled(_digest(self.out)):
+            names = (self.out.with_name(f"{self.out.name}.{number}.bak") for number in itertools.count(1))
+            backup = self.out.rename(next(name for name in names if not os.path.lexists(name)))
+            log.warning("%s has changed since it was written, and is kept as %s.", self.out, backup)
+        write_tasks(self._kept(), self.out)
+        if not self._journal.is_settled(digest := _digest(self.out)):
+            self._journal.add(digest, self._settings, ())
+
     def _key(self, item: Item) -> str:
         return content_key(self._settings, item.key)
 
@@ -157,6 +169,11 @@ class Factory:
                 latest, outcomes = key, self._journal.outcomes(key)
             if task := outcomes[index].task:
                 yield task
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _checked(out: Path) -> Path:

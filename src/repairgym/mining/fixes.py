@@ -2,13 +2,12 @@
 
 import ast
 import re
-import threading
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from repairgym.errors import RepairGymError
 from repairgym.languages.python import conventions
+from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.syntax import only_comments_differ
 from repairgym.patches.changes import FileChange
 from repairgym.patches.diff import write_diff
@@ -29,8 +28,6 @@ _AROUND_THE_CODE = re.compile(
 _VERSION_LINE = re.compile(
     r"[-+]\s*(\w*version\w*\s*(:[^=]*)?=\s*)+[\"'(][\"'(), ]*\d.*|[-+]\s*", re.IGNORECASE
 )
-# Warning filters, and the parser's count of its depth, are shared by all threads.
-_parsing = threading.Lock()
 
 
 class Unfit(RepairGymError):
@@ -74,15 +71,6 @@ class Layout:
 
 def is_code(path: str) -> bool:
     return bool(_CODE.fullmatch(path))
-
-
-def parse_python(source: bytes) -> ast.Module | None:
-    """None also for syntax that is older or newer than this interpreter's."""
-    try:
-        with _parsing, warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
 
 
 def is_cosmetic(change: FileChange) -> bool:

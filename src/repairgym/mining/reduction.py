@@ -10,8 +10,9 @@ from repairgym.harness.protection import GradedFiles
 from repairgym.harness.test_run import TestRun
 from repairgym.images.build import builder_on, read_release
 from repairgym.images.snapshot import Snapshot
+from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.python.test_names import defining_tests, file_of
-from repairgym.mining.fixes import BUILD, FILTER, REDUCTION, TESTS, Layout, Unfit, check_size, parse_python
+from repairgym.mining.fixes import BUILD, FILTER, REDUCTION, TESTS, Layout, Unfit, check_size
 from repairgym.mining.funnel import Outcome
 from repairgym.mining.hunks import Hunk, hunks_of, minimize, with_hunks
 from repairgym.mining.proving import NO_TEST_RUNS, Prover, building

@@ -3,13 +3,13 @@
 import os
 import re
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from repairgym.errors import BuildError, InputError
 from repairgym.images import git
 from repairgym.task import Recipe, Task
 
 _RELEASES = re.compile(r"pypi:([A-Za-z0-9][\w.-]*)(?:==([\w!+-]+(?:\.[\w!+-]+)*)(?:\.\.([\w.!+-]+))?)?")
+_LOGIN = re.compile(r"(?!ssh://[^/:@]*@)[\w+]+://[^/]*@|.*\?", re.IGNORECASE)
 _FORMS = "a git repository's path or URL, GitHub's OWNER/NAME, or pypi:NAME==VERSION"
 
 
@@ -83,9 +83,9 @@ def _repository(text: str) -> Repository:
             raise InputError(f"{text} is not the top folder of a git repository. Give {_FORMS}.")
     elif re.match(r"[^/\0-][^/\0]*:[^\0]*$", text):
         location = text
-        if re.match(r"https?://[^/]*@", text):
+        if _LOGIN.match(text):
             raise InputError(
-                f"The URL on {urlsplit(text).hostname} holds a login, which every row would repeat. "
+                "The URL holds a login or a query, which every row would repeat. "
                 "Leave it out and use git's credential helper, or give the path of a clone."
             )
     elif re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9-]*/[\w.-]+", text) and not os.path.isdir(os.path.dirname(text)):

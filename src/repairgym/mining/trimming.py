@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Collection, Iterator
 
-from repairgym.mining.fixes import parse_python
+from repairgym.languages.python.parsing import parse_python
 from repairgym.patches.changes import Blob, FileChange
 
 _STOPWATCHES = ("perf_counter", "perf_counter_ns", "process_time", "process_time_ns", "timeit")
