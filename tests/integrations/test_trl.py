@@ -11,7 +11,6 @@ import pytest
 import torch
 import trl
 from agents.tiny_model import tiny_tokenizer
-from recorded import ARGUMENTS, TOOLS, episode, native_episode, tokens
 from transformers import LlamaConfig, LlamaForCausalLM
 from transformers.utils import get_json_schema
 from trl.chat_template_utils import qwen3_chat_template
@@ -22,6 +21,7 @@ from repairgym.errors import InputError, SandboxError
 from repairgym.integrations.trl import EnvironmentFactory
 
 from projects import FIX, SUBMIT
+from recorded import ARGUMENTS, TOOLS, episode, native_episode, tokens
 
 EDIT = {"path": "calc/__init__.py", "old": "a - b", "new": "a + b"}
 
