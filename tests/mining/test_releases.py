@@ -43,7 +43,12 @@ def test_half_again():
 @pytest.fixture
 def published(monkeypatch):
     """Stands in for the index's page and files of `calc` alone: pytest still comes from the real one."""
-    trees = {"0.8": {"calc.py": ""}, "0.9": {"calc.py": "x = 1"}, "1.0": OLD, "1.1": NEW}
+    trees = {
+        "0.8": {"calc.py": ""},
+        "0.9": {"calc.py": "x = 1"},
+        "1.0": OLD,
+        "1.1": NEW | {"calc.py": NEW["calc.py"].replace("\n", "\r\n")},
+    }
 
     def download(source):
         archive = io.BytesIO()
@@ -51,6 +56,7 @@ def published(monkeypatch):
             for path, text in trees[source.partition("==")[2]].items():
                 info = tarfile.TarInfo(f"calc/{path}")
                 info.size, info.mtime = len(text), 1681819200
+                info.mode = 0o755 if source.endswith("1.1") else 0o644
                 tar.addfile(info, io.BytesIO(text.encode()))
         return pypi.Release("calc.tar", archive.getvalue(), None)
 

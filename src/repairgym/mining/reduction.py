@@ -12,12 +12,12 @@ from repairgym.images.build import builder_on, read_release
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.python.test_names import defining_tests, file_of
-from repairgym.mining.fixes import BUILD, FILTER, REDUCTION, TESTS, Layout, Unfit, check_size
+from repairgym.mining.fixes import BUILD, FILTER, REDUCTION, TESTS, Layout, Unfit, check_size, is_code
 from repairgym.mining.funnel import Outcome
 from repairgym.mining.hunks import Hunk, hunks_of, minimize, with_hunks
 from repairgym.mining.proving import NO_TEST_RUNS, Prover, building
 from repairgym.mining.trimming import function_of, rewritten_tests, with_tolerant_imports, without_tests
-from repairgym.patches.changes import FileChange
+from repairgym.patches.changes import SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import Limits
 from repairgym.task import Task
@@ -74,8 +74,8 @@ class Bench:
         self._prepared = prover.prepared(pair.base)
         old = self._prepared.baseline
         layout = Layout([*old, *new])
-        changes = [FileChange(path, old.get(path), new.get(path)) for path in sorted({*old, *new})]
-        changes = [x for x in changes if (x.old and x.old.data) != (x.new and x.new.data)]
+        changes = [_change(path, old.get(path), new.get(path)) for path in sorted({*old, *new})]
+        changes = [change for change in changes if change.old != change.new]
         self._source = [x for x in changes if layout.role(x.path) in ("source", "data")]
         if not self._source:
             raise Unfit(FILTER, "no source file")
@@ -191,6 +191,16 @@ class Bench:
             found = defining_tests({x: files[x] for x in sorted(files) if layout.role(x) == "test"})
             suite = replace(suite, files=tuple(found))
         return examiner.run("pytest", GradedFiles({x.path: x.new for x in changes}, {}, ()), suite)
+
+
+def _change(path: str, old: Blob | None, new: Blob | None) -> FileChange:
+    """Modes and line ends differ with the machine that made a release, and would hide the real change."""
+    if not (old and new) or SYMLINK in (old.mode, new.mode):
+        return FileChange(path, old, new)
+    data = new.data
+    if is_code(path) and (b"\r\n" in old.data) != (b"\r\n" in data):
+        data = data.replace(b"\r\n", b"\n") if b"\r\n" in data else data.replace(b"\n", b"\r\n")
+    return FileChange(path, old, Blob(data, old.mode))
 
 
 @lru_cache(maxsize=256)
