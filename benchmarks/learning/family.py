@@ -6,7 +6,7 @@ import subprocess
 from dataclasses import dataclass
 
 import repairgym
-from benchmarks.learning.programs import KINDS, Program, split_programs
+from benchmarks.learning.programs import OPERATORS, Program, split_programs
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
 
@@ -74,14 +74,20 @@ class Family:
         return repairgym.rollout(tasks, try_a_sign, samples=len(self.signs), out=out, **settings)
 
 
-def make_family(folder, seed=0, kinds=KINDS, repeats=2):
-    """Tasks on one snapshot, whose repository is made in `folder`. Each is a thin layer over one build."""
+def make_family(folder, seed=0):
+    """The benchmark's tasks. Their repository is made in `folder`."""
+    return as_family(folder, f"calc-{seed}", *split_programs(seed))
+
+
+def as_family(folder, prefix, training, held_out):
+    """Tasks for any programs. They share one snapshot, so each is a thin layer over one build."""
     commit, programs, parts = make_repository(folder), {}, []
-    for part, made in zip(("training", "held-out"), split_programs(seed, kinds, repeats), strict=True):
-        named = {f"calc-{seed}-{part}-{number:03}": program for number, program in enumerate(made)}
+    for part, made in (("training", training), ("held-out", held_out)):
+        named = {f"{prefix}-{part}-{number:03}": program for number, program in enumerate(made)}
         parts.append([as_task(name, program, folder, commit) for name, program in named.items()])
         programs |= named
-    return Family(*parts, programs, tuple(sign for kind in kinds for sign in kind))
+    used = {sign for program in programs.values() for sign in (program.right, program.wrong)}
+    return Family(*parts, programs, tuple(sign for sign in OPERATORS if sign in used))
 
 
 def as_task(name, program, folder, commit):

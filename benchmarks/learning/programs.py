@@ -85,11 +85,11 @@ class Program:
         return "\n".join(lines) + "\n"
 
 
-def make_programs(kinds, shapes, repeats, generator):
+def make_programs(shapes, repeats, generator):
     """Every wording with every fault, `repeats` times over. Shapes, bodies and names are drawn at random."""
     cases = [
         (right, wrong, wording)
-        for kind in kinds
+        for kind in KINDS
         for right, wrong in itertools.permutations(kind, 2)
         for wording in OPERATORS[right].wordings
     ]
@@ -109,11 +109,11 @@ def make_programs(kinds, shapes, repeats, generator):
     return programs
 
 
-def split_programs(seed, kinds=KINDS, repeats=2):
+def split_programs(seed):
     """Training and held-out programs, which share no shape: under no renaming is an expression in both."""
     generator = random.Random(seed)
     forms = generator.sample(list(OPERANDS), len(OPERANDS))
     # Each form is held out beside one other, so training still shows every form on both sides.
     held_out = list(zip(forms, forms[1:] + forms[:1], strict=True))
     training = [shape for shape in SHAPES if shape not in held_out]
-    return make_programs(kinds, training, repeats, generator), make_programs(kinds, held_out, 1, generator)
+    return make_programs(training, 2, generator), make_programs(held_out, 1, generator)
