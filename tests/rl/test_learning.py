@@ -35,6 +35,7 @@ def demonstrations(family):
     return list(family.every_edit(family.training))
 
 
+@pytest.mark.thorough
 def test_grpo_on_hidden_tests_beats_its_start_and_every_blind_policy(family, demonstrations, tmp_path):
     blind = experiment.blind_solve_rates(family, family.every_edit(family.held_out))
     assert blind == {"fixed": 1 / 3, "by_fault": 1 / 2}
