@@ -31,7 +31,7 @@ def table(runs, blind):
     ]
     rows.append(("---",) * len(rows[0]))
     for run in sorted(runs, key=lambda run: (list(COLORS).index(run["reward"]), run["seed"])):
-        rates = [f"{run['held_out'][at][1]:.0%}" for at in (0, -1)]
+        rates = [f"{run['held_out'][at][1]:.1%}" for at in (0, -1)]
         rest = [round(run[name]) for name in ("patches", "errors", "cpu_seconds", "wall_seconds", "load")]
         rows.append((LABELS[run["reward"]], run["seed"], *rates, f"{100 * gain(run, blind):+.0f}", *rest))
     lines = ["| " + " | ".join(map(str, row)) + " |" for row in rows]
@@ -71,7 +71,7 @@ def _panel(left, title, runs, series, blind=None):
     yield _text(left + WIDTH / 2, TOP + HEIGHT + 34, "GRPO step", 'text-anchor="middle"')
     if blind is not None:
         yield _line([place(0, blind), place(last, blind)], "#555", 1, 'stroke-dasharray="5 4"')
-        yield _text(left + WIDTH, place(0, blind)[1] - 5, "best blind policy", 'text-anchor="end"')
+        yield _text(left + WIDTH, place(0, blind)[1] + 13, "best blind policy", 'text-anchor="end"')
     for run in reversed(runs):
         yield _line([place(*point) for point in run[series]], COLORS[run["reward"]], 1.8)
 
