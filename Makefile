@@ -5,7 +5,7 @@ INSTALL := $(PYTHON) scripts/install.py
 # All but vLLM, whose wheel needs a GPU and pins its own torch.
 EVERYTHING := --extra ray --extra swebench --extra train --extra trl --group dev
 
-.PHONY: demo install install-train test test-all test-gpu lint bench bench-endurance bench-learning lock
+.PHONY: demo install install-train install-dev test test-all test-gpu lint bench bench-endurance bench-learning lock
 
 demo: install
 	@$(BIN)/repairgym demo
@@ -16,22 +16,21 @@ install:
 install-train:
 	@$(INSTALL) --extra train
 
-test:
+install-dev:
 	@$(INSTALL) $(EVERYTHING)
-	$(BIN)/pytest -n 2 --dist loadfile -m "not thorough"
 
-test-all:
-	@$(INSTALL) $(EVERYTHING)
-	$(BIN)/pytest -n 2 --dist loadfile
+test: install-dev
+	$(BIN)/pytest -n 3 --dist loadfile -m "not thorough"
 
-test-gpu:
-	@$(INSTALL) $(EVERYTHING)
+test-all: install-dev
+	$(BIN)/pytest -n 3 --dist loadfile
+
+test-gpu: install-dev
 	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA GPU.')"
 	$(BIN)/pytest tests/gpu
 	$(BIN)/python -m benchmarks.training
 
-lint:
-	@$(INSTALL) $(EVERYTHING)
+lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -1,8 +1,11 @@
 from histories import one_fix
 
+import pytest
+
 import repairgym
 
 
+@pytest.mark.thorough
 def test_mining_on_a_cluster_gives_the_same_rows(ray_cluster, tmp_path):
     one_fix(folder := tmp_path / "calc")
     for executor in ("ray", "local"):

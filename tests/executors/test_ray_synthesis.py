@@ -1,8 +1,11 @@
 from shop import make_shop
 
+import pytest
+
 import repairgym
 
 
+@pytest.mark.thorough
 def test_synthesis_on_a_cluster_gives_the_same_rows(ray_cluster, tmp_path):
     source = make_shop(tmp_path)
     for executor in ("ray", "local"):

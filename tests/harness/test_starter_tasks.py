@@ -10,7 +10,16 @@ from projects import SUBMIT, call, diff
 STARTER = repairgym.load_tasks("starter")
 
 
-@pytest.mark.parametrize("task", STARTER, ids=lambda task: task.instance_id)
+def cases():
+    """Docker is slow, so in the quick run it gets one task of each project."""
+    for at, task in enumerate(STARTER):
+        is_first = task.repo not in {earlier.repo for earlier in STARTER[:at]}
+        yield pytest.param(task, "native", id=f"native-{task.instance_id}")
+        marks = () if is_first else pytest.mark.thorough
+        yield pytest.param(task, "docker", id=f"docker-{task.instance_id}", marks=marks)
+
+
+@pytest.mark.parametrize(("task", "backend"), list(cases()))
 def test_the_fix_earns_one_and_nothing_earns_zero(task, backend):
     [built] = repairgym.build(task)
     with gym.make("repairgym/Repair-v0", tasks=task, backend=backend, cache=False) as env:
