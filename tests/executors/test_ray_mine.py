@@ -1,6 +1,5 @@
-from histories import one_fix
-
 import pytest
+from histories import one_fix
 
 import repairgym
 

@@ -1,6 +1,5 @@
-from shop import make_shop
-
 import pytest
+from shop import make_shop
 
 import repairgym
 
