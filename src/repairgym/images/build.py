@@ -36,7 +36,7 @@ from repairgym.store.image import Image, Layer
 from repairgym.store.layers import MTIME, Member, members_of
 from repairgym.task import Recipe, Task
 
-_INFERENCE = 2
+_INFERENCE = 3
 """Part of every image's key. Raise it when the same files could get another recipe."""
 _UNWANTED_IN_TOOLCHAIN = re.compile(
     r"conda-meta|CACHEDIR\.TAG|(share/)?(man|doc|info)|(.*/)?__pycache__|lib/python[\d.]+/(test|idlelib)"
