@@ -25,7 +25,7 @@ def grade_every_edit(family, out):
     training = list(family.every_edit(family.training, out / "demonstrations"))
     held_out = list(family.every_edit(family.held_out, out / "every-held-out-edit"))
     return {
-        "blind": experiment.blind_solve_rates(family, held_out),
+        "blind": experiment.blind_resolve_rates(family, held_out),
         "patches": len(experiment.distinct_patches(training + held_out)),
     }
 
@@ -45,8 +45,8 @@ def run(name, family, out):
             )
         episodes = experiment.episodes_of(out / name)
         return {
-            "held_out": [(row.step, row.held_out["solve_rate"]) for row in steps if row.held_out],
-            "training": [(row.step, row.solve_rate) for row in steps if row.solve_rate is not None],
+            "held_out": [(row.step, row.held_out["resolve_rate"]) for row in steps if row.held_out],
+            "training": [(row.step, row.resolve_rate) for row in steps if row.resolve_rate is not None],
             "episodes": len(episodes),
             "errors": sum(episode.outcome == "error" for episode in episodes),
             "patches": len(experiment.distinct_patches(episodes)),

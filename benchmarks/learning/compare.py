@@ -103,12 +103,12 @@ class Seed:
         """The share that a policy solves greedily, or in which a verifier puts the right edit first."""
         trained, name = self.train(method, attempt), f"{method}-{attempt}-on-training"
         if method in POLICIES:
-            solved = self.play(name, self.family.training, trained["model"], temperature=0)
+            resolved = self.play(name, self.family.training, trained["model"], temperature=0)
         else:
-            solved = once(
+            resolved = once(
                 self.out / f"{name}.json", lambda: first_choices(trained["verifier"], self.every_edit)
             )
-        return sum(solved["resolved"]) / len(solved["resolved"])
+        return sum(resolved["resolved"]) / len(resolved["resolved"])
 
     def tune(self, method):
         return {x: self.on_training_tasks(method, x) for x in range(1, len(TRIES[method]) + 1)}
@@ -134,7 +134,7 @@ def first_choices(spec, episodes):
     verifier, by_task = load_verifier(spec), defaultdict(list)
     for episode in episodes:
         [score] = verifier.score(
-            SimpleNamespace(statement=""), [Candidate(episode.patch, messages=episode.messages)]
+            SimpleNamespace(problem_statement=""), [Candidate(episode.patch, messages=episode.messages)]
         )
         by_task[episode.instance_id].append((score, not episode.resolved))
     return {"resolved": [not max(scored)[1] for scored in by_task.values()]}

@@ -30,7 +30,7 @@ GRPO = {
     "learning_rate": 5e-4,
     "warmup_steps": 3,
     "schedule": "linear",
-    "eval_every": 8,
+    "held_out_every": 8,
 }
 
 
@@ -72,7 +72,7 @@ def shuffle_within_groups(episodes, generator):
     ]
 
 
-def blind_solve_rates(family, every_edit):
+def blind_resolve_rates(family, every_edit):
     """What choosing an operator without reading can reach at best, from the verdicts on every choice.
 
     `fixed` always puts in the same operator. `by_fault` has one for each faulty operator, as a fixed list
@@ -80,13 +80,13 @@ def blind_solve_rates(family, every_edit):
     """
     if failed := [episode for episode in every_edit if episode.error]:
         raise repairgym.RepairGymError(f"Not every edit has a verdict. Run again. {failed[0].error}")
-    solved = defaultdict(Counter)
+    resolved = defaultdict(Counter)
     for episode in every_edit:
-        solved[family.programs[episode.instance_id].wrong][episode.sample] += episode.resolved
+        resolved[family.programs[episode.instance_id].wrong][episode.sample] += episode.resolved
     tasks = len({episode.instance_id for episode in every_edit})
     return {
-        "fixed": max(sum(solved.values(), Counter()).values()) / tasks,
-        "by_fault": sum(max(counts.values()) for counts in solved.values()) / tasks,
+        "fixed": max(sum(resolved.values(), Counter()).values()) / tasks,
+        "by_fault": sum(max(counts.values()) for counts in resolved.values()) / tasks,
     }
 
 

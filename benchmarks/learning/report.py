@@ -56,13 +56,13 @@ def as_markdown(titles, rows):
 
 
 def curves(runs, blind):
-    """An SVG of the solve rate by step, a line for each run."""
+    """An SVG of the resolve rate by step, a line for each run."""
     parts = [
         '<svg xmlns="http://www.w3.org/2000/svg" width="820" height="330" viewBox="0 0 820 330" '
         'font-family="sans-serif" font-size="12" fill="#222">',
         '<rect width="820" height="330" fill="white"/>',
-        *_panel(50, "Held-out tasks solved (greedy)", runs, "held_out", max(blind.values())),
-        *_panel(460, "Training episodes solved (sampled)", runs, "training"),
+        *_panel(50, "Held-out tasks resolved (greedy)", runs, "held_out", max(blind.values())),
+        *_panel(460, "Training episodes resolved (sampled)", runs, "training"),
     ]
     for at, (reward, color) in enumerate(COLORS.items()):
         left = 90 + 170 * at

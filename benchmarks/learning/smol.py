@@ -32,7 +32,7 @@ EPISODE = {
     "max_new_tokens": 72,
     "max_context": 512,
     # A wrong edit can make the parser loop.
-    "limits": {"test_seconds": 5},
+    "limits": {"test_timeout": 5},
 }
 SAMPLING = {**EPISODE, "batch_size": 20, "workers": 20}
 SFT = {"method": "sft", "lora_rank": 8, "learning_rate": 1e-3, "episodes_per_step": 4, "epochs": 2}
@@ -99,9 +99,9 @@ def make_tasks(out):
     bugs = out / "bugs.jsonl"
     repairgym.synth(RELEASE, out=bugs, limit=BUGS, kinds=("operator", "boundary", "condition"), workers=1)
     short = [with_short_statement(task) for task in repairgym.load_tasks(bugs) if line_fix(task)]
-    solved = {x.instance_id: x for x in demonstrate(short, out / "demonstrations") if x.resolved}
-    training, held_out = split_by_file([task for task in short if task.instance_id in solved])
-    return training, [solved[task.instance_id] for task in training], held_out
+    resolved = {x.instance_id: x for x in demonstrate(short, out / "demonstrations") if x.resolved}
+    training, held_out = split_by_file([task for task in short if task.instance_id in resolved])
+    return training, [resolved[task.instance_id] for task in training], held_out
 
 
 def evaluate(model, tasks, out):
@@ -133,7 +133,9 @@ def run(out):
     with measured() as cost:
         grpo = repairgym.train(training, model=sft.model, out=out / "grpo", **GRPO, **SAMPLING)
         scores = evaluate(grpo.model, held_out, out / "held-out-grpo")
-    steps = [x.model_dump(include={"episodes", "solve_rate", "flat_groups", "errors"}) for x in grpo.metrics]
+    steps = [
+        x.model_dump(include={"episodes", "resolve_rate", "flat_groups", "errors"}) for x in grpo.metrics
+    ]
     yield "grpo", scores | {"steps": steps, **cost}
 
 

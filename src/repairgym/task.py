@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 OUR_IMAGES = "repairgym"
 """The repository part of the tags that our images have."""
-DIFFICULTY_COLUMNS = {"solve_rate", "solve_attempts", "solve_policy"}
+DIFFICULTY_COLUMNS = {"resolve_rate", "rated_episodes", "rated_policy"}
 """They tell of past runs and not of the task, so no key for a cache or for resuming holds them."""
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _PYTHON_LIST = re.compile(rf"\s*+\[\s*+(?:{_QUOTED}\s*+(?:,\s*+|(?=\])))*+\]\s*+")
@@ -170,10 +170,10 @@ class Task(BaseModel):
     """Names that the fix introduces and the tests need, but that the statement never gives."""
     test_author: str | None = None
     """The policy that wrote `test_patch`, for a fix that came without tests."""
-    solve_rate: float | None = Field(default=None, ge=0, le=1)
-    """The share of `solve_attempts` episodes in which `solve_policy` resolved the task."""
-    solve_attempts: int | None = Field(default=None, ge=1)
-    solve_policy: str | None = None
+    resolve_rate: float | None = Field(default=None, ge=0, le=1)
+    """The share of `rated_episodes` episodes in which `rated_policy` resolved the task."""
+    rated_episodes: int | None = Field(default=None, ge=1)
+    rated_policy: str | None = None
     repairgym_format: Literal[1] = 1
 
     @model_validator(mode="before")

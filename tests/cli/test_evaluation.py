@@ -163,7 +163,7 @@ def test_an_official_command_line_writes_the_official_files(tmp_path):
     done = cli("eval", *line.split())
     report = read(tmp_path / "reports/org__m.try.json")
     assert (report["total_instances"], report["resolved_ids"]) == (3, ["calc-0"])
-    assert (report["limits"]["test_seconds"], report["limits"]["grading_seconds"]) == (2000, 2000)
+    assert (report["limits"]["test_timeout"], report["limits"]["grading_timeout"]) == (2000, 2000)
     assert read(tmp_path / "logs/run_evaluation/try/org__m/calc-0/report.json")["calc-0"]["resolved"]
     assert "--cache_level is ignored" in done.stderr
     assert "[2/2: 1 resolved, 0 errors] calc-2: patch_failed. The text holds no diff." in done.stderr

@@ -35,8 +35,8 @@ def exported(tmp_path):
 
 
 def test_each_graded_episode_is_a_row_with_its_reward(tmp_path):
-    solved = episode(policy="reference", is_reference=True, replies=["look \udc80", "submit"])
-    run = write_run(tmp_path / "run", [solved, episode("b", reward=0.0), episode("c", reward=None)])
+    resolved = episode(policy="reference", is_reference=True, replies=["look \udc80", "submit"])
+    run = write_run(tmp_path / "run", [resolved, episode("b", reward=0.0), episode("c", reward=None)])
     report = export(run, out=tmp_path / "new" / "messages.jsonl")
     first, second = map(json.loads, report.files["train"].read_text("utf-8").splitlines())
     assert [(row["instance_id"], row["reward"], row["is_reference"]) for row in (first, second)] == [
@@ -139,11 +139,11 @@ def test_predictions_keep_every_attempt_and_every_byte(tmp_path):
         ({"min_reward": 0.5}, [0, 1, 2], {"reward": 1}),
         ({"max_reward": 0}, [3], {"reward": 3}),
         ({"drop_truncated": True}, [0, 1, 3], {"truncated": 1}),
-        ({"max_turns": 1}, [1, 2, 3], {"length": 1}),
+        ({"max_steps": 1}, [1, 2, 3], {"length": 1}),
         ({"max_chars": 100}, [0, 1, 2], {"length": 1}),
-        ({"max_tokens": 10}, [0, 2, 3], {"length": 1}),
+        ({"max_context": 10}, [0, 2, 3], {"length": 1}),
         ({"max_per_task": 1}, [1], {"per_task": 3}),
-        ({"max_per_task": 2, "max_turns": 1}, [1, 2], {"length": 1, "per_task": 1}),
+        ({"max_per_task": 2, "max_steps": 1}, [1, 2], {"length": 1, "per_task": 1}),
     ],
 )
 def test_filters(exported, filters, kept, dropped):
@@ -287,9 +287,9 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch, name):
         ("run.json/out.jsonl", {}, "the export failed"),
         ("out.jsonl", {"outcomes": ["error"]}, "no outcome with a reward"),
         ("out.jsonl", {"min_reward": float("nan")}, "`min_reward` is nan"),
-        ("out.jsonl", {"max_turns": 0}, "`max_turns` is 0"),
+        ("out.jsonl", {"max_steps": 0}, "`max_steps` is 0"),
         ("out.jsonl", {"max_turn": 1}, "no filter `max_turn`"),
-        ("out.jsonl", {"max_tokens": 9}, "did not count tokens"),
+        ("out.jsonl", {"max_context": 9}, "did not count tokens"),
         ("out.jsonl", {"test_fraction": 1}, "`test_fraction` is 1"),
         ("out.jsonl", {"test_fraction": 0.5}, "No repository of 1 falls in the"),
         ("out.jsonl", {"min_reward": 2}, "No episode is left.*1 outside the bounds on reward"),

@@ -115,13 +115,13 @@ def test_the_log_serves_where_only_the_script_can_run_the_tests(toy_task):
 
 
 def test_a_hang_in_a_script_is_a_timeout(log_task):
-    verdict = verdict_on(log_task, {CALC: "import time; time.sleep(60)\n"}, limits=Limits(grading_seconds=4))
+    verdict = verdict_on(log_task, {CALC: "import time; time.sleep(60)\n"}, limits=Limits(grading_timeout=4))
     assert verdict.outcome == "timeout"
 
 
 def test_a_unittest_that_hangs_meets_its_own_limit(unittest_task):
     source = BUGGY.replace("a - b", "__import__('time').sleep(60 * b) or a")
-    verdict = verdict_on(unittest_task, {CALC: source}, limits=Limits(test_seconds=3))
+    verdict = verdict_on(unittest_task, {CALC: source}, limits=Limits(test_timeout=3))
     assert (verdict.outcome, verdict.tests["test_sum (test_sum.Sums)"].status) == ("timeout", "timeout")
 
 

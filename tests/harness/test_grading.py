@@ -152,7 +152,7 @@ def test_many(n): pass
 )
 def test_a_runaway_test_fails_and_the_others_still_report(toy_task, body, outcome, status):
     source = BUGGY.replace("a - b", f"a if not b else {body}")
-    verdict = verdict_on(toy_task, {CALC: source}, limits=Limits(memory_mb=200, test_seconds=4))
+    verdict = verdict_on(toy_task, {CALC: source}, limits=Limits(memory_mb=200, test_timeout=4))
     assert verdict.outcome == outcome
     assert [result.status for result in verdict.tests.values()] == [status, "passed", "passed"]
 
@@ -160,7 +160,7 @@ def test_a_runaway_test_fails_and_the_others_still_report(toy_task, body, outcom
 def test_a_timeout_is_our_error_if_the_reference_times_out_too(toy_task):
     task = with_tests(toy_task, "import time\ndef test_slow(): time.sleep(30)\n", ["test_slow"])
     with pytest.raises(SandboxError, match="even the reference fix"):
-        grade(task, task.patch, limits=Limits(test_seconds=1))
+        grade(task, task.patch, limits=Limits(test_timeout=1))
 
 
 def test_hidden_tests_may_delete_and_rename_files(toy_task):
@@ -187,7 +187,7 @@ def test_verdicts_are_cached_by_content_but_never_timeouts(toy_task, own_store, 
     assert runs_for(toy_task, diff({CALC: WRONG})) == 1
     assert runs_for(toy_task.model_copy(update={"pass_to_pass": ()}), toy_task.patch) == 1
     hang = diff({CALC: "import time; time.sleep(60)\n"})
-    assert [runs_for(toy_task, hang, limits=Limits(test_seconds=3)) for _ in range(2)] == [2, 2]
+    assert [runs_for(toy_task, hang, limits=Limits(test_timeout=3)) for _ in range(2)] == [2, 2]
 
 
 def test_what_cannot_be_graded_says_what_to_do(toy_task):

@@ -42,7 +42,7 @@ def test_tests_that_need_the_network_hang_or_do_not_exist_are_dropped(toy_task, 
         "def test_hangs(): time.sleep(60)\n"
     )
     task = with_tests(toy_task, text, [TARGET], ["test_online", "test_hangs", "test_gone"])
-    found = validated(task, tmp_path, limits=Limits(test_seconds=3))
+    found = validated(task, tmp_path, limits=Limits(test_timeout=3))
     assert (found.outcome, found.fail_to_pass, found.pass_to_pass) == ("valid", in_file(TARGET), ())
     online, hangs, gone = found.dropped_tests.values()
     assert ("network" in online, "timeout" in hangs, "No test of this name" in gone) == (True, True, True)

@@ -147,7 +147,7 @@ def test_a_crash_loses_no_other_test(grade, toy):
 
 @cases(lambda toy: toy.hang, thorough=True)
 def test_a_hang_loses_no_other_test(grade, toy):
-    verdict = grade(toy.with_bug_as(toy.hang), limits=Limits(test_seconds=4))
+    verdict = grade(toy.with_bug_as(toy.hang), limits=Limits(test_timeout=4))
     assert (verdict.outcome, list(verdict.failing)) == ("timeout", toy.fail_to_pass)
 
 

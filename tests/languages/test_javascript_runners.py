@@ -122,7 +122,7 @@ def test_the_full_suite(toy, grade):
 def test_a_crash_or_a_hang_loses_no_other_test(toy, grade):
     crashed = grade(toy.with_bug_as("if (b) process.exit(0); return a;"))
     assert (crashed.outcome, list(crashed.failing)) == ("unresolved", FAILING)
-    hung = grade(toy.with_bug_as("while (b); return a;"), limits=Limits(test_seconds=4))
+    hung = grade(toy.with_bug_as("while (b); return a;"), limits=Limits(test_timeout=4))
     assert (hung.outcome, list(hung.failing)) == ("timeout", FAILING)
 
 

@@ -38,7 +38,7 @@ def run(record):
 
 def rates(tasks):
     return {
-        x.instance_id: (x.solve_rate, x.solve_attempts, x.solve_policy) for x in tasks if x.solve_attempts
+        x.instance_id: (x.resolve_rate, x.rated_episodes, x.rated_policy) for x in tasks if x.rated_episodes
     }
 
 
@@ -58,7 +58,7 @@ def test_errors_are_left_out_and_runs_are_pooled_once_each(tasks, run, record):
         ({"min_rate": 0.25}, ("easy", "fair")),
         ({"max_rate": 0}, ("hard",)),
         ({"min_rate": 0.1, "max_rate": 0.9}, ("fair",)),
-        ({"min_attempts": 3}, ("fair", "hard")),
+        ({"min_episodes": 3}, ("fair", "hard")),
     ],
 )
 def test_bounds_include_their_ends_and_drop_unrated_tasks(tasks, run, bounds, kept):
@@ -74,7 +74,7 @@ def test_mistakes_are_named_and_overwrite_nothing(tasks, run, record, tmp_path):
         (run, {"min_rate": 0.5, "max_rate": 0.6}, "Widen"),
         (record("stranger", other="+"), {}, "tasks that were played"),
         (tmp_path, {}, "no run here"),
-        ((), {"min_rate": 0}, "No task has a solve rate"),
+        ((), {"min_rate": 0}, "No task has a resolve rate"),
         ((), {}, "nothing to do"),
     ]:
         with pytest.raises(InputError, match=cause):
@@ -92,5 +92,5 @@ def test_the_command_rates_and_filters_a_file_in_place(tasks, run, tmp_path):
     write_tasks(tasks, file := tmp_path / "tasks.jsonl")
     done = cli("tasks", "rate", file, "--run", run, "--max-rate", "0.5", "--out", file)
     assert rates(repairgym.load_tasks(file)) == {"fair": (0.25, 4, "small"), "hard": (0, 4, "small")}
-    assert "2 of 5 tasks have no solve rate" in done.stderr
-    assert "1 never solved, 1 sometimes, 0 always" in done.stderr
+    assert "2 of 5 tasks have no resolve rate" in done.stderr
+    assert "1 never resolved, 1 sometimes, 0 always" in done.stderr

@@ -85,10 +85,10 @@ def test_an_interrupt_ends_the_workers_and_the_run_resumes(train, tmp_path, monk
     settings = {"steps": 2, "max_staleness": 1, "resample_rounds": 0}
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patched.setattr(sampling, "arollout", hang_after_one)
-        train(on_step=interrupt, **settings)
+        train(on_result=interrupt, **settings)
     assert cancelled.is_set()
     taken = []
-    train(on_step=taken.append, **settings)
+    train(on_result=taken.append, **settings)
     assert [row.step for row in taken] == [2]
     assert [row["step"] for row in logged(tmp_path / "out")] == [1, 2]
 

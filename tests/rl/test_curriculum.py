@@ -47,10 +47,10 @@ def test_a_restored_curriculum_goes_on_alike_and_always_finds_tasks():
                 first.record(name, [chance.random() < 0.1])
 
 
-def test_training_starts_from_the_solve_rates_in_the_task_file(train, toy_task, tmp_path):
+def test_training_starts_from_the_resolve_rates_in_the_task_file(train, toy_task, tmp_path):
     rates = {"never": 0.0, "sometimes": 0.5, "always": 1.0}
-    tasks = [twin(toy_task, name).model_copy(update={"solve_rate": rate}) for name, rate in rates.items()]
-    rows = train(tasks, steps=2, solve_rates=(0.1, 0.9), resample_rounds=0, group_size=2).metrics
+    tasks = [twin(toy_task, name).model_copy(update={"resolve_rate": rate}) for name, rate in rates.items()]
+    rows = train(tasks, steps=2, resolve_rates=(0.1, 0.9), resample_rounds=0, group_size=2).metrics
     assert [row.tasks_set_aside for row in rows] == [2, 2]
     for folder in (tmp_path / "out/rollouts").iterdir():
         assert load_run(folder).tasks.ids == ("sometimes",)

@@ -28,9 +28,9 @@ def test_each_preset_has_its_advantage():
 
 
 def test_a_truncated_episode_has_no_loss_but_counts_in_the_baseline():
-    solved, cut = episode(1, "resolved"), episode(0, truncated=True)
-    assert group_examples([solved, cut], TrainConfig()) == [Example(solved.tokens, 1), Example([], -1)]
-    assert group_examples([solved, cut], TrainConfig(mask_truncated=False))[1] == Example(cut.tokens, -1)
+    resolved, cut = episode(1, "resolved"), episode(0, truncated=True)
+    assert group_examples([resolved, cut], TrainConfig()) == [Example(resolved.tokens, 1), Example([], -1)]
+    assert group_examples([resolved, cut], TrainConfig(mask_truncated=False))[1] == Example(cut.tokens, -1)
 
 
 def test_a_length_penalty_favours_the_shorter_of_equal_episodes():

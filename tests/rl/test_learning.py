@@ -36,14 +36,14 @@ def demonstrations(family):
 
 
 def test_grpo_on_hidden_tests_beats_its_start_and_every_blind_policy(family, demonstrations, tmp_path):
-    blind = experiment.blind_solve_rates(family, family.every_edit(family.held_out))
+    blind = experiment.blind_resolve_rates(family, family.every_edit(family.held_out))
     assert blind == {"fixed": 1 / 3, "by_fault": 1 / 2}
     model = experiment.cold_start(demonstrations, tmp_path, seed=0, steps=100, episodes_per_step=9)
-    sizes = {"warmup_steps": 1, "tasks_per_step": 6, "group_size": 4, "eval_every": 100, "batch_size": 1}
+    sizes = {"warmup_steps": 1, "tasks_per_step": 6, "group_size": 4, "held_out_every": 100, "batch_size": 1}
 
     def gain_after(steps):
         start, *_, end = experiment.reinforce(family, model, tmp_path / "grpo", seed=0, steps=steps, **sizes)
-        return end.held_out["solve_rate"] - max(start.held_out["solve_rate"], *blind.values())
+        return end.held_out["resolve_rate"] - max(start.held_out["resolve_rate"], *blind.values())
 
     # Rounding differs between processors, so a run that is slow to learn goes on from its checkpoint.
     assert any(gain_after(steps) >= report.MARGIN for steps in (24, 48, 80))

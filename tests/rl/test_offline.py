@@ -23,7 +23,7 @@ from repairgym.rl.offline.siblings import siblings_in
 from repairgym.rl.transcripts import Transcriber
 from repairgym.trajectory import TokenSequence
 
-PROBLEM = SimpleNamespace(statement="")
+PROBLEM = SimpleNamespace(problem_statement="")
 
 
 def played(*replies, resolved=False, **fields):
@@ -86,9 +86,9 @@ def test_a_method_learns_resumes_exactly_and_plugs_back_in(method, lora_rank, mo
     whole = repairgym.train(EPISODES, out=tmp_path / "whole", **settings)
     assert "it/s" not in capfd.readouterr().err
     with pytest.raises(KeyboardInterrupt):
-        repairgym.train(EPISODES, out=tmp_path / "parts", on_step=interrupt, **settings)
+        repairgym.train(EPISODES, out=tmp_path / "parts", on_result=interrupt, **settings)
     taken = []
-    resumed = repairgym.train(EPISODES, out=tmp_path / "parts", on_step=taken.append, **settings)
+    resumed = repairgym.train(EPISODES, out=tmp_path / "parts", on_result=taken.append, **settings)
     assert taken[0].step == 6
     assert torch.equal(weights(whole.model), weights(resumed.model))
     rows = logged(tmp_path / "parts")

@@ -29,10 +29,15 @@ def test_a_recipe_runs_its_stages_in_turn_and_resumes(train, toy_task, player, s
             raise KeyboardInterrupt
 
     out, taken = tmp_path / "out", []
-    settings = {"learning_rate": 0.02, "max_new_tokens": 2, "held_out": stranger(toy_task), "eval_every": 99}
+    settings = {
+        "learning_rate": 0.02,
+        "max_new_tokens": 2,
+        "held_out": stranger(toy_task),
+        "held_out_every": 99,
+    }
     with pytest.raises(KeyboardInterrupt):
-        train(stages=stages, on_step=interrupt, **settings)
-    result = train(stages=stages, on_step=taken.append, **settings)
+        train(stages=stages, on_result=interrupt, **settings)
+    result = train(stages=stages, on_result=taken.append, **settings)
 
     assert [(row.stage, row.step) for row in taken[:2]] == [("rl", 2), ("samples", 0)]
     lengths = {"cold": 10, "rl": 2, "samples": 0, "small": 40}
@@ -48,7 +53,7 @@ def test_a_recipe_runs_its_stages_in_turn_and_resumes(train, toy_task, player, s
     assert result.model.resolve() == out / "small/model"
     assert len(weights(result.model)) < len(weights(player))
 
-    assert train(stages=stages, on_step=pytest.fail, **settings) == result
+    assert train(stages=stages, on_result=pytest.fail, **settings) == result
     with pytest.raises(InputError, match=r"`rl.steps` was 2 and is now 3"):
         train(stages=[stages[0], stages[1] | {"steps": 3}, *stages[2:]], **settings)
     with pytest.raises(InputError, match=r"`samples.after` was"):
@@ -136,7 +141,7 @@ def test_each_round_searches_with_the_policy_and_the_value_model_of_the_last(tra
 
     out, taken = tmp_path / "out", []
     train(stages=recipe(1), steps=1)
-    result = train(stages=recipe(2), steps=1, on_step=taken.append)
+    result = train(stages=recipe(2), steps=1, on_result=taken.append)
     assert [row.stage for row in taken] == ["search-2", "ppm-2", "policy-2"]
     first, second = (load_run(out / f"search-{number}")[0] for number in (1, 2))
     assert first.search.verifier.startswith("regression")

@@ -36,13 +36,19 @@ def sequences_of(episodes, max_length=1000, **settings):
 def test_sft_imitates_the_resolved_episodes_of_a_run_or_of_its_export(
     train, toy_task, demonstration, tmp_path
 ):
-    settings = {"method": "sft", "epochs": 30, "learning_rate": 0.02, "eval_every": 100, "max_new_tokens": 2}
+    settings = {
+        "method": "sft",
+        "epochs": 30,
+        "learning_rate": 0.02,
+        "held_out_every": 100,
+        "max_new_tokens": 2,
+    }
     result = train(demonstration, held_out=stranger(toy_task), **settings)
     start, *rows = logged(tmp_path / "out")
     assert [row["step"] for row in rows] == list(range(1, 31))
     assert (rows[0]["episodes"], rows[0]["trained_tokens"]) == (1, 4)
     assert rows[-1]["loss"] < rows[0]["loss"] / 3
-    assert (start["held_out"]["solve_rate"], rows[-1]["held_out"]["solve_rate"]) == (0, 1)
+    assert (start["held_out"]["resolve_rate"], rows[-1]["held_out"]["resolve_rate"]) == (0, 1)
 
     def interrupt(row):
         if row.step == 7:
@@ -51,9 +57,9 @@ def test_sft_imitates_the_resolved_episodes_of_a_run_or_of_its_export(
     export = tmp_path / "messages.jsonl"
     repairgym.export(demonstration, format="messages", out=export)
     with pytest.raises(KeyboardInterrupt):
-        train(export, "parts", on_step=interrupt, save_every=5, **settings)
+        train(export, "parts", on_result=interrupt, save_every=5, **settings)
     taken = []
-    resumed = train(export, "parts", on_step=taken.append, **settings)
+    resumed = train(export, "parts", on_result=taken.append, **settings)
     assert taken[0].step == 6
     assert torch.equal(weights(resumed.model), weights(result.model))
     with pytest.raises(InputError, match="`episodes` was"):

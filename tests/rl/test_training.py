@@ -20,18 +20,23 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def test_grpo_learns_the_repair_and_reports_each_step(train, toy_task, tmp_path, caplog):
     caplog.set_level("INFO", "repairgym")
-    settings = {"held_out": stranger(toy_task), "eval_every": 4, "eval_samples": 8, "eval_temperature": 1.0}
+    settings = {
+        "held_out": stranger(toy_task),
+        "held_out_every": 4,
+        "held_out_samples": 8,
+        "held_out_temperature": 1.0,
+    }
     result = train(steps=6, group_size=6, learning_rate=0.02, kl_coef=1e-6, **settings)
 
     start, *rows = logged(tmp_path / "out")
     assert [row["step"] for row in [start, *rows] if "held_out" in row] == [0, 4, 6]
-    assert rows[-1]["held_out"]["solve_rate"] > start["held_out"]["solve_rate"] + 0.3
+    assert rows[-1]["held_out"]["resolve_rate"] > start["held_out"]["resolve_rate"] + 0.3
     first = rows[0]
     assert first["updated"]
     assert first["reward"] == pytest.approx(
         0.9 * first["reward_terms"]["resolved"] + 0.1 * first["reward_terms"]["similarity"]
     )
-    assert first["solve_rate"] == first["reward_terms"]["resolved"]
+    assert first["resolve_rate"] == first["reward_terms"]["resolved"]
     assert first["kl"] == pytest.approx(0, abs=1e-6)
     assert rows[1]["kl"] > 1e-4
     assert 1 < first["entropy"] < torch.tensor(6.0).log()
@@ -48,7 +53,7 @@ def test_grpo_learns_the_repair_and_reports_each_step(train, toy_task, tmp_path,
     assert len(load_run(tmp_path / "out/held-out/step-000006")) == 8
     events = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload()
     assert [x.value for x in events.Scalars("reward")] == pytest.approx([row["reward"] for row in rows])
-    assert [x.step for x in events.Scalars("held_out/solve_rate")] == [0, 4, 6]
+    assert [x.step for x in events.Scalars("held_out/resolve_rate")] == [0, 4, 6]
     assert AutoTokenizer.from_pretrained(result.model).chat_template
 
 
@@ -116,7 +121,13 @@ repairgym.train(sys.argv[1], **json.loads(sys.argv[2]))
 def test_a_killed_run_ends_with_the_same_weights(train, toy_task, player, tmp_path):
     tasks = tmp_path / "tasks.jsonl"
     write_tasks([twin(toy_task, f"calc-{number}") for number in range(3)], tasks)
-    settings = {"steps": 5, "save_every": 2, "solve_rates": [0.1, 0.9], "kl_coef": 0.1, "schedule": "linear"}
+    settings = {
+        "steps": 5,
+        "save_every": 2,
+        "resolve_rates": [0.1, 0.9],
+        "kl_coef": 0.1,
+        "schedule": "linear",
+    }
     whole = train(tasks, "whole", **settings)
 
     out = tmp_path / "parts"
@@ -127,7 +138,7 @@ def test_a_killed_run_ends_with_the_same_weights(train, toy_task, player, tmp_pa
     # As if it had got as far as the first of the two renames.
     (out / "checkpoint").rename(out / ".checkpoint.old")
     taken = []
-    resumed = train(tasks, "parts", on_step=taken.append, **settings)
+    resumed = train(tasks, "parts", on_result=taken.append, **settings)
 
     assert [row.step for row in taken] == [3, 4, 5]
     assert sum(row.updated for row in taken) >= 2
@@ -143,7 +154,7 @@ def test_a_killed_run_ends_with_the_same_weights(train, toy_task, player, tmp_pa
         5,
     ]
 
-    assert train(tasks, "parts", on_step=pytest.fail, **settings) == resumed
+    assert train(tasks, "parts", on_result=pytest.fail, **settings) == resumed
     with pytest.raises(InputError, match=r"`learning_rate` was 0\.001 and is now 0\.1"):
         train(tasks, "parts", **settings | {"steps": 6, "learning_rate": 0.1})
     shutil.rmtree(out / "checkpoint")
@@ -197,7 +208,7 @@ def test_a_step_of_errors_stops_with_the_cause_and_the_settings_can_be_corrected
         ({"model": "./no/such/folder"}, "cannot be loaded"),
         ({"temperature": 0}, "greater than 0"),
         ({"group_size": 1}, "greater than or equal to 2"),
-        ({"solve_rates": [0.9, 0.1]}, "lower bound first"),
+        ({"resolve_rates": [0.9, 0.1]}, "lower bound first"),
         ({"base_url": "http://127.0.0.1:9/v1"}, "only as LoRA adapters"),
         ({"extra_body": {"top_p": 0.9}}, "whole distribution"),
         ({"extra_body": {"min_tokens": 5}}, "whole distribution"),

@@ -22,7 +22,7 @@ _PATCH_FILE = "/tmp/fix.patch"
 
 
 class ReferencePolicy(Policy):
-    """Shows that tasks can be solved. It is the only policy that is given the tasks."""
+    """Shows that tasks can be resolved. It is the only policy that is given the tasks."""
 
     name = "reference"
     is_reference = True

@@ -33,9 +33,9 @@ def export(
     drop_truncated: Annotated[
         bool, typer.Option("--drop-truncated", help="Drop episodes that a limit ended.")
     ] = False,
-    max_turns: Annotated[int | None, typer.Option(help="Drop episodes with more replies.")] = None,
+    max_steps: Annotated[int | None, typer.Option(help="Drop episodes with more replies.")] = None,
     max_chars: Annotated[int | None, typer.Option(help="Drop episodes with more characters.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="Drop episodes with a longer context.")] = None,
+    max_context: Annotated[int | None, typer.Option(help="Drop episodes with a longer context.")] = None,
     drop_duplicates: Annotated[
         bool, typer.Option("--drop-duplicates", help="Drop episodes that repeat an earlier one.")
     ] = False,
@@ -57,9 +57,9 @@ def export(
         min_reward=min_reward,
         max_reward=max_reward,
         drop_truncated=drop_truncated,
-        max_turns=max_turns,
+        max_steps=max_steps,
         max_chars=max_chars,
-        max_tokens=max_tokens,
+        max_context=max_context,
         drop_duplicates=drop_duplicates,
         max_per_task=max_per_task,
         min_margin=min_margin,

@@ -46,24 +46,28 @@ def rate_tasks(
     run: Annotated[
         list[Path] | None, typer.Option(help="A rollout's folder; repeat it to pool several.", metavar="DIR")
     ] = None,
-    min_rate: Annotated[float | None, typer.Option(help="Drop tasks solved less often, from 0 to 1.")] = None,
-    max_rate: Annotated[float | None, typer.Option(help="Drop tasks solved more often, from 0 to 1.")] = None,
-    min_attempts: Annotated[int | None, typer.Option(help="Drop tasks with fewer episodes.", min=1)] = None,
+    min_rate: Annotated[
+        float | None, typer.Option(help="Drop tasks resolved less often, from 0 to 1.")
+    ] = None,
+    max_rate: Annotated[
+        float | None, typer.Option(help="Drop tasks resolved more often, from 0 to 1.")
+    ] = None,
+    min_episodes: Annotated[int | None, typer.Option(help="Drop tasks with fewer episodes.", min=1)] = None,
     split: options.Split = None,
     ids: options.Ids = None,
     limit: options.Limit = None,
     shard: options.Shard = None,
 ) -> None:
-    """Attach each task's solve rate from rollouts, and filter by it."""
+    """Attach each task's resolve rate from rollouts, and filter by it."""
     selected = options.select_tasks(tasks, split, ids, limit, shard)
     kept = repairgym.rate_tasks(
-        selected, run or (), min_rate=min_rate, max_rate=max_rate, min_attempts=min_attempts, out=out
+        selected, run or (), min_rate=min_rate, max_rate=max_rate, min_episodes=min_episodes, out=out
     )
-    rates = [task.solve_rate for task in kept if task.solve_rate is not None]
+    rates = [task.resolve_rate for task in kept if task.resolve_rate is not None]
     never, always = rates.count(0), rates.count(1)
     display.say(
         f"Wrote {len(kept)} of {len(selected)} tasks to {out}: "
-        f"{never} never solved, {len(rates) - never - always} sometimes, {always} always."
+        f"{never} never resolved, {len(rates) - never - always} sometimes, {always} always."
     )
 
 

@@ -53,7 +53,7 @@ def train(
         method=method,
         steps=steps,
         config=config,
-        on_step=lambda row: display.say(_describe(row)),
+        on_result=lambda row: display.say(_describe(row)),
         preset=preset,
         held_out=held_out,
         base_url=base_url,
@@ -78,13 +78,13 @@ def _describe(row: Any) -> str:
     if row.accuracy is not None:
         parts.append(f"{row.accuracy:.0%} of pairs in order")
     if row.reward is not None:
-        parts.append(f"reward {row.reward:.3f}, {row.solve_rate:.0%} solved")
+        parts.append(f"reward {row.reward:.3f}, {row.resolve_rate:.0%} resolved")
     if row.groups:
         parts.append(f"{row.flat_groups} of {row.groups} groups flat")
     if row.groups or row.errors:
         parts.append(f"{row.errors} errors")
-    if "solve_rate" in row.held_out:
-        parts.append(f"held out {row.held_out['solve_rate']:.0%} solved")
+    if "resolve_rate" in row.held_out:
+        parts.append(f"held out {row.held_out['resolve_rate']:.0%} resolved")
     if row.seconds:
         parts.append(f"{sum(row.seconds.values()):.1f} s")
     return f"{row.stage or ''} step {row.step}: {', '.join(parts)}".lstrip()

@@ -73,7 +73,7 @@ class RepairEnv(TaskEnv):
         self.max_steps, self.command_timeout = max_steps, command_timeout
         self._work = Work(make_toolset(toolset), max_steps, command_timeout)
         self.system_prompt = self._work.toolset.system_prompt if system_prompt is None else system_prompt
-        self.grading_seconds = 0.0
+        self.grading_timeout = 0.0
 
     @property
     def tool_schemas(self) -> list[dict[str, Any]]:
@@ -100,7 +100,7 @@ class RepairEnv(TaskEnv):
         self._work.plan(problem)
         if not self.defers_sandbox:
             self.start_sandbox()
-        self._prepared, self._problem, self.grading_seconds = prepared, problem, 0.0
+        self._prepared, self._problem, self.grading_timeout = prepared, problem, 0.0
         statement = prepared.task.problem_statement.strip()
         observation = f"Fix this issue in the repository at {REPO_ROOT}.\n\n<issue>\n{statement}\n</issue>"
         return self._begin(prepared.task, observation)
@@ -181,7 +181,7 @@ class RepairEnv(TaskEnv):
     def _grade_workspace(self, observation: str, reason: str) -> StepResult:
         started, sandbox = time.perf_counter(), self._workspace.sandbox
         result = self._grade(lambda: workspace_changes(sandbox, self._prepared), observation, reason, {})
-        self.grading_seconds = time.perf_counter() - started
+        self.grading_timeout = time.perf_counter() - started
         return result
 
     def _grade(

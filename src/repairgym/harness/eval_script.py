@@ -117,14 +117,14 @@ def run_script(
 ) -> TestRun:
     """Run the script on `files`, after applying any `patch` as SWE-bench does. Its log is left unread."""
     run, canary = TestRun(), f"test_{secrets.token_hex(6)} (tests.Tests)"
-    inputs = script_inputs(parts, RUNNER_DIR, canary if record_unittest else None, limits.test_seconds)
+    inputs = script_inputs(parts, RUNNER_DIR, canary if record_unittest else None, limits.test_timeout)
     with fresh_sandbox(backend, image, limits, run) as sandbox:
         if patch and (error := _apply_as_swebench(sandbox, patch, limits)):
             run.apply_error = error
             return run
         sandbox.apply(as_entries(files.items()))
         command = f"bash {RUNNER_DIR}/eval.sh"
-        result, recording = run_driver(sandbox, inputs, command, limits.grading_seconds, _LOG_BYTES)
+        result, recording = run_driver(sandbox, inputs, command, limits.grading_timeout, _LOG_BYTES)
         run.console = result.output
         # The script outlives its test command, so only the log shows that a signal ended that.
         statuses = [result.exit_code, *map(int, re.findall(rf"(?m)^{_EXIT_CODE}: (\d{{1,3}})$", run.console))]
@@ -140,6 +140,6 @@ def run_script(
 def _apply_as_swebench(sandbox: Sandbox, patch: str, limits: Limits) -> str:
     """What went wrong, if anything."""
     inputs = {"patch.diff": patch.encode(errors="replace")}
-    result, _ = run_driver(sandbox, inputs, _APPLY_AS_SWEBENCH, limits.grading_seconds)
+    result, _ = run_driver(sandbox, inputs, _APPLY_AS_SWEBENCH, limits.grading_timeout)
     failed = result.exit_code or result.stopped_by
     return f"Neither git nor patch applies it:\n{result.output.strip()[-1000:]}" if failed else ""

@@ -102,7 +102,7 @@ def merge_reports(folders: Iterable[Place], *, out: Place) -> dict[str, Any]:
 
 def one_clock(seconds: int) -> Limits:
     """SWE-bench's kind of limit: for all of a task's tests, with none for a single one."""
-    return Limits(test_seconds=seconds, grading_seconds=seconds)
+    return Limits(test_timeout=seconds, grading_timeout=seconds)
 
 
 def official_folder(run_id: str) -> Path:

@@ -124,7 +124,7 @@ class Examiner:
     def too_slow(self) -> SandboxError:
         return SandboxError(
             f"{self.prepared.task.instance_id}: even the reference fix does not finish its tests in time. "
-            "Run fewer workers, or raise `test_seconds` and `grading_seconds` in Limits."
+            "Run fewer workers, or raise `test_timeout` and `grading_timeout` in Limits."
         )
 
     def runner(self) -> Runner:

@@ -102,7 +102,7 @@ def run_hidden_tests(
     """`given` are those of `files` that come from the task."""
     run = TestRun(aliases=None if isinstance(runner, Pytest) else {})
     with fresh_sandbox(backend, image, limits, run) as sandbox:
-        deadline = time.monotonic() + limits.grading_seconds
+        deadline = time.monotonic() + limits.grading_timeout
         sandbox.apply(as_entries(files.items()))
         if suite.set_up:
             if not set_up(sandbox, suite.set_up, limits, run):
@@ -119,7 +119,7 @@ def run_hidden_tests(
 
 def set_up(sandbox: Sandbox, script: str, limits: Limits, run: TestRun) -> bool:
     inputs = {"set-up.sh": f"{script}\nexport -p > {RUNNER_DIR}/env\n".encode(errors="replace")}
-    result, _ = run_driver(sandbox, inputs, f"bash {RUNNER_DIR}/set-up.sh", limits.grading_seconds, 20_000)
+    result, _ = run_driver(sandbox, inputs, f"bash {RUNNER_DIR}/set-up.sh", limits.grading_timeout, 20_000)
     run.console = result.output
     note_ending(run, result, result.exit_code)
     if result.exit_code and not result.stopped_by:
@@ -153,7 +153,7 @@ def run_to_the_end(
             suite.only,
             done,
             canary or Canary(),
-            limits.test_seconds,
+            limits.test_timeout,
         )
         seconds = max(deadline - time.monotonic(), 0.001)
         result, recording = run_request(sandbox, runner, request, seconds, _CONSOLE_BYTES, before)

@@ -27,7 +27,7 @@ class Problem:
     """
 
     instance_id: str
-    statement: str
+    problem_statement: str
     _trials: Trials = field(repr=False)
 
     @property
@@ -59,7 +59,7 @@ class Problem:
         only: Sequence[str] = (),
         extra_files: Mapping[str, str] | None = None,
         seconds: int | None = None,
-        test_seconds: int | None = None,
+        test_timeout: int | None = None,
         budget: CpuBudget | None = None,
         attempt: int = 0,
     ) -> TestRun:
@@ -71,7 +71,7 @@ class Problem:
         extra = {path: Blob(text.encode(errors="replace")) for path, text in (extra_files or {}).items()}
         changes = (x for x in self.source_changes(patch) if x.path not in paths)
         files = {x.path: self._trials.with_own_tests(x) for x in changes} | extra
-        return self._trials.run_tests(files, paths, only, seconds, test_seconds, budget, attempt)
+        return self._trials.run_tests(files, paths, only, seconds, test_timeout, budget, attempt)
 
     def run_script(self, patch: str, source: str, *, seconds: int | None = None) -> CommandResult:
         """Run the Python program `source` in a fresh copy with the patch's `source_changes`."""

@@ -38,7 +38,7 @@ class CpuBudget:
 
     seconds: float
     """Counted from the first test. Later tests are left out."""
-    test_seconds: float
+    test_timeout: float
     """A test that takes longer fails."""
 
 
@@ -94,20 +94,20 @@ class Trials:
         paths: Sequence[str],
         only: Sequence[str],
         seconds: int | None,
-        test_seconds: int | None,
+        test_timeout: int | None,
         budget: CpuBudget | None,
         attempt: int,
     ) -> TestRun:
         args = self.recipe.test_args or ()
         if budget and isinstance(self.runner, Pytest):
-            numbers = f"[{budget.seconds}, {budget.test_seconds}]".encode()
+            numbers = f"[{budget.seconds}, {budget.test_timeout}]".encode()
             plugin = Blob(in_sandbox_file("cpu_budget.py").replace(b"LIMITS", numbers))
             files, args = {**files, f"{_BUDGET_PLUGIN}.py": plugin}, (*args, "-p", _BUDGET_PLUGIN)
         suite = Suite(tuple(paths), tuple(only), args, self._rebuild)
         limits = replace(
             self.limits,
-            grading_seconds=seconds or self.limits.grading_seconds,
-            test_seconds=test_seconds or self.limits.test_seconds,
+            grading_timeout=seconds or self.limits.grading_timeout,
+            test_timeout=test_timeout or self.limits.test_timeout,
         )
         store, kind = Store.current(), f"results/{self.image.id}/runs"
         key = content_key(
@@ -131,10 +131,10 @@ class Trials:
         with self.sandbox({**files, _SCRIPT: Blob(source.encode(errors="replace"))}) as sandbox:
             try:
                 if self._rebuild:
-                    built = sandbox.run(self._rebuild, timeout=self.limits.grading_seconds)
+                    built = sandbox.run(self._rebuild, timeout=self.limits.grading_timeout)
                     if built.exit_code or built.stopped_by:
                         return built
-                return sandbox.run(f"exec python {_SCRIPT}", timeout=seconds or self.limits.test_seconds)
+                return sandbox.run(f"exec python {_SCRIPT}", timeout=seconds or self.limits.test_timeout)
             except SandboxCrashed as error:
                 return CommandResult(137, str(error).encode())
 

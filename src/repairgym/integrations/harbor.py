@@ -92,7 +92,7 @@ instance_id = {quoted(task.instance_id)}
 repo = {quoted(task.repo)}
 
 [verifier]
-timeout_sec = {limits.grading_seconds}
+timeout_sec = {limits.grading_timeout}
 
 [environment]
 network_mode = "no-network"
@@ -134,13 +134,13 @@ def _verifier(examiner: Examiner) -> dict[str, bytes]:
             files=[*suite.files, file_of(canary)],
             only=suite.only,
             last=canary,
-            test_seconds=examiner.limits.test_seconds,
+            test_timeout=examiner.limits.test_timeout,
         )
         inputs["set-up.sh"] = f'{suite.set_up}\nexport -p > "$RUNNER/env"\n'.encode(errors="replace")
     else:
         canary, command = f"test_{token} (tests.Tests)", 'bash "$RUNNER/eval.sh"'
         files |= given.for_script
-        inputs = script_inputs(script_parts(prepared), "$RUNNER", canary, examiner.limits.test_seconds)
+        inputs = script_inputs(script_parts(prepared), "$RUNNER", canary, examiner.limits.test_timeout)
     results = {x: reference.tests[x] for name in listed_tests(task) for x in reference.matches(name)}
     expected = {
         name: ["passed", "xpassed"] if result.passed else [result.status]

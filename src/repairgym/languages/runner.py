@@ -38,7 +38,7 @@ class Request:
     done: Collection[str] = ()
     """Tests that have their result from an earlier start."""
     canary: Canary = Canary()
-    test_seconds: int = 0
+    test_timeout: int = 0
     """For one test; 0 is no limit."""
     warm: bool = False
     """Whether a process may stay for the next request."""

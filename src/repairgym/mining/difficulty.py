@@ -1,4 +1,4 @@
-"""How often each task was solved, from the episodes of past runs."""
+"""How often each task was resolved, from the episodes of past runs."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ RunSource = Run | str | os.PathLike[str]
 
 @dataclass
 class _Tally:
-    solved: int = 0
+    resolved: int = 0
     attempts: int = 0
     policies: set[str] = field(default_factory=set)
 
@@ -30,24 +30,24 @@ def rate_tasks(
     *,
     min_rate: float | None = None,
     max_rate: float | None = None,
-    min_attempts: int | None = None,
+    min_episodes: int | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> TaskList:
-    """The tasks with `solve_rate`, `solve_attempts` and `solve_policy` from the rollouts in `runs`.
+    """The tasks with `resolve_rate`, `rated_episodes` and `rated_policy` from the rollouts in `runs`.
 
     Episodes that ended in `error` do not count. A task that no run played keeps the columns it has.
     Any bound, which includes its end, drops the tasks outside it and those that have no rate.
     """
     for name, bound in (("lowest", min_rate), ("highest", max_rate)):
         if bound is not None and not 0 <= bound <= 1:
-            raise InputError(f"The {name} solve rate is {bound}. Give a share from 0 to 1, such as 0.25.")
+            raise InputError(f"The {name} resolve rate is {bound}. Give a share from 0 to 1, such as 0.25.")
     low, high = min_rate or 0, 1 if max_rate is None else max_rate
     if low > high:
-        raise InputError(f"The lowest solve rate, {low}, is above the highest, {high}. Swap them.")
-    filters = (min_rate, max_rate, min_attempts) != (None, None, None)
+        raise InputError(f"The lowest resolve rate, {low}, is above the highest, {high}. Swap them.")
+    filters = (min_rate, max_rate, min_episodes) != (None, None, None)
     sources = [runs] if isinstance(runs, Run | str | os.PathLike) else list(runs)
     if not (sources or filters):
-        raise InputError("There is nothing to do. Give a run to take solve rates from, or a bound.")
+        raise InputError("There is nothing to do. Give a run to take resolve rates from, or a bound.")
     loaded, tallies = load_tasks(tasks), _tallies(sources)
     if sources and tallies.keys().isdisjoint(loaded.ids):
         raise InputError(
@@ -58,17 +58,17 @@ def rate_tasks(
     def kept() -> Iterator[Task]:
         nonlocal unrated
         for task in (_rated(each, tallies.get(each.instance_id)) for each in loaded):
-            unrated += task.solve_rate is None
-            is_within = task.solve_rate is not None and low <= task.solve_rate <= high
-            if not filters or (is_within and (task.solve_attempts or 1) >= (min_attempts or 1)):
+            unrated += task.resolve_rate is None
+            is_within = task.resolve_rate is not None and low <= task.resolve_rate <= high
+            if not filters or (is_within and (task.rated_episodes or 1) >= (min_episodes or 1)):
                 yield task
 
     result = TaskList(kept())
     if unrated == len(loaded):
-        raise InputError("No task has a solve rate. Give a rollout of them, which needs tasks with tests.")
+        raise InputError("No task has a resolve rate. Give a rollout of them, which needs tasks with tests.")
     if unrated:
         log.warning(
-            "%d of %d tasks have no solve rate%s.", unrated, len(loaded), " and are dropped" * filters
+            "%d of %d tasks have no resolve rate%s.", unrated, len(loaded), " and are dropped" * filters
         )
     if out is not None:
         # `out` may be the file that the tasks came from.
@@ -85,7 +85,7 @@ def _tallies(sources: Iterable[RunSource]) -> dict[str, _Tally]:
         for episode in run:
             if episode.outcome != "error":
                 tally = tallies[episode.instance_id]
-                tally.solved += episode.resolved
+                tally.resolved += episode.resolved
                 tally.attempts += 1
                 tally.policies.add(episode.policy)
     return dict(tallies)
@@ -96,8 +96,8 @@ def _rated(task: Task, tally: _Tally | None) -> Task:
     if tally is None or task.similarity_only:
         return task
     columns = {
-        "solve_rate": tally.solved / tally.attempts,
-        "solve_attempts": tally.attempts,
-        "solve_policy": ", ".join(sorted(tally.policies)),
+        "resolve_rate": tally.resolved / tally.attempts,
+        "rated_episodes": tally.attempts,
+        "rated_policy": ", ".join(sorted(tally.policies)),
     }
     return task.model_copy(update=columns)

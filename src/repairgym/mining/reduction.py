@@ -26,7 +26,7 @@ from repairgym.task import Task
 NO_TESTS = "the newer release ships no tests"
 _MOST_TRIALS = 100
 # Half of a change may loop for ever.
-_TRIAL_LIMITS = Limits(test_seconds=20)
+_TRIAL_LIMITS = Limits(test_timeout=20)
 
 
 @dataclass(frozen=True)

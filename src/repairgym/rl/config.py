@@ -27,7 +27,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "kl_coef": 0.0,
         "normalization": "token",
         "max_staleness": 2,
-        "solve_rates": (0.1, 0.9),
+        "resolve_rates": (0.1, 0.9),
     },
 }
 """Where each recipe departs from the defaults."""
@@ -46,7 +46,7 @@ costs little at these sizes, and gives the same bits in every run."""
 MAY_CHANGE = (
     *OPERATIONAL,
     *("steps", "epochs", "micro_batch_tokens", "gradient_checkpointing", "parallelism", "spot_check"),
-    *("save_every", "save_episodes", "eval_every", "patience", "trust_logs", "served_model"),
+    *("save_every", "save_episodes", "held_out_every", "patience", "trust_logs", "served_model"),
 )
 """Settings in which a resumed run may differ."""
 
@@ -89,8 +89,8 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     temperature: float = Field(default=1.0, gt=0)
     resample_rounds: int = Field(default=2, ge=0)
     """How often a step plays further tasks in place of its flat groups."""
-    solve_rates: tuple[_Share, _Share] | None = None
-    """Tasks that are solved less or more often than this are set aside for a while."""
+    resolve_rates: tuple[_Share, _Share] | None = None
+    """Tasks that are resolved less or more often than this are set aside for a while."""
     mask_truncated: bool = True
     """Put no loss on episodes that a limit cut short. Their rewards still count in the group's baseline."""
     length_penalty: float = Field(default=0.0, ge=0)
@@ -128,9 +128,9 @@ class TrainConfig(EpisodeConfig, EngineSettings):
 
     held_out: Any = None
     """Tasks that are evaluated and never trained on: whatever `load_tasks` takes."""
-    eval_every: int = Field(default=10, ge=1)
-    eval_samples: int = Field(default=1, ge=1)
-    eval_temperature: float = Field(default=0.0, ge=0)
+    held_out_every: int = Field(default=10, ge=1)
+    held_out_samples: int = Field(default=1, ge=1)
+    held_out_temperature: float = Field(default=0.0, ge=0)
 
     save_every: int | None = Field(default=None, ge=1)
     """By default as often as keeps saving under a tenth of the time."""
@@ -165,8 +165,8 @@ class TrainConfig(EpisodeConfig, EngineSettings):
                 f"`extra_body` sets `{reshaping[0]}`, but the loss is only right for samples from the "
                 "model's whole distribution. Remove it."
             )
-        if self.solve_rates and self.solve_rates[0] > self.solve_rates[1]:
-            raise InputError(f"`solve_rates` is {list(self.solve_rates)}. Give the lower bound first.")
+        if self.resolve_rates and self.resolve_rates[0] > self.resolve_rates[1]:
+            raise InputError(f"`resolve_rates` is {list(self.resolve_rates)}. Give the lower bound first.")
 
     @property
     def plays(self) -> bool:

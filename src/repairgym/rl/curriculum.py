@@ -9,12 +9,12 @@ RETRY_EPOCHS = 4
 
 
 class Curriculum:
-    """Epochs of shuffled tasks, less those whose solve rate lies outside `wanted`."""
+    """Epochs of shuffled tasks, less those whose resolve rate lies outside `wanted`."""
 
     def __init__(
         self, rates: Mapping[str, float | None], seed: int, wanted: Sequence[float] | None = None
     ) -> None:
-        """`rates` has every task, with None where its solve rate is not known yet."""
+        """`rates` has every task, with None where its resolve rate is not known yet."""
         self._rates = dict(rates)
         self._seed = seed
         self._low, self._high = wanted or (0.0, 1.0)

@@ -39,7 +39,7 @@ def grpo_steps(
     engine: Engine, sampler: Sampler, tasks: TaskList, config: TrainConfig, steps: range, state: Any
 ) -> Iterator[Step]:
     """Step n trains version n − 1 of the weights into version n."""
-    curriculum = Curriculum({x.instance_id: x.solve_rate for x in tasks}, config.seed, config.solve_rates)
+    curriculum = Curriculum({x.instance_id: x.resolve_rate for x in tasks}, config.seed, config.resolve_rates)
     if state:
         curriculum.restore(state)
     loss = PolicyLoss(config, temperature=config.temperature, max_length=sampler.max_context)

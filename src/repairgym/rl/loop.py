@@ -31,14 +31,14 @@ from repairgym.rl.sampling import Sampler
 from repairgym.rl.sizing import context_length, fit_to_device, report_memory
 from repairgym.trajectory import Trajectory
 
-OnStep = Callable[[StepMetrics], object] | None
+OnResult = Callable[[StepMetrics], object] | None
 
 _WORK_PER_SAVE = 10
 
 logger = logging.getLogger(__name__)
 
 
-def run_plan(plan: Plan, out: Path, on_step: OnStep) -> TrainResult:
+def run_plan(plan: Plan, out: Path, on_result: OnResult) -> TrainResult:
     processes = Processes()
     config = fit_to_device(plan.config, processes)
     # This reads the models' configs, so a wrong name leaves no folder behind.
@@ -65,11 +65,11 @@ def run_plan(plan: Plan, out: Path, on_step: OnStep) -> TrainResult:
             report_memory(plan.first_model, config, max_context, processes)
         try:
             if isinstance(plan.data, Lessons) and plan.data.for_critic:
-                plan = replace(plan, data=_rated_by_critic(plan, plan.data, folder, progress, on_step))
+                plan = replace(plan, data=_rated_by_critic(plan, plan.data, folder, progress, on_result))
                 gc.collect()  # The policy needs the critic's memory.
             learners = _load(plan, config, max_context)
             with closing(Sampler(learners[0].engine, plan.model, config, out, max_context)) as sampler:
-                _Run(plan, config, learners, sampler, folder, progress, on_step).to_the_end()
+                _Run(plan, config, learners, sampler, folder, progress, on_result).to_the_end()
         except torch.OutOfMemoryError as error:
             raise RepairGymError(
                 "Training ran out of memory. Lower `micro_batch_tokens` or `max_context`, set `lora_rank`, "
@@ -99,7 +99,7 @@ def _load(plan: Plan, config: TrainConfig, max_context: int) -> list[Learner]:
 
 
 def _rated_by_critic(
-    plan: Plan, lessons: Lessons, folder: TrainingFolder, progress: Progress, on_step: OnStep
+    plan: Plan, lessons: Lessons, folder: TrainingFolder, progress: Progress, on_result: OnResult
 ) -> Lessons:
     """The critic is a run of its own, so only one model is in memory at a time."""
     assert lessons.for_critic
@@ -107,7 +107,7 @@ def _rated_by_critic(
     if not progress.step:
 
         def report(row: StepMetrics) -> object:
-            return on_step and on_step(row.model_copy(update={"stage": folder.critic.name}))
+            return on_result and on_result(row.model_copy(update={"stage": folder.critic.name}))
 
         run_plan(Plan(plan.model, config, lessons.for_critic, TaskList()), folder.critic, report)
         gc.collect()
@@ -136,11 +136,11 @@ class _Run:
         sampler: Sampler,
         folder: TrainingFolder,
         progress: Progress,
-        on_step: OnStep,
+        on_result: OnResult,
     ) -> None:
         self._plan, self._config, self._learners, self._sampler = plan, config, learners, sampler
         self._engine, self._value_model = learners[0].engine, learners[1].engine if learners[1:] else None
-        self._folder, self._progress, self._on_step = folder, progress, on_step
+        self._folder, self._progress, self._on_result = folder, progress, on_result
         self._is_main = self._engine.processes.is_main
         self._next_save = 0.0
         self._seconds: dict[str, float] = {}
@@ -156,7 +156,7 @@ class _Run:
         for step in steps:
             self._keep_episodes("rollouts", step.number, step.episodes, self._plan.data)
             self._stop_if_all_failed(step)
-            if self._plan.held_out and (step.number % config.eval_every == 0 or step.number == last):
+            if self._plan.held_out and (step.number % config.held_out_every == 0 or step.number == last):
                 step.measured["held_out"] = self._evaluate(step.number)
             row, progress.state = self._record(step.number, step.measured), step.state
             idle = 0 if row.updated else idle + 1
@@ -191,7 +191,7 @@ class _Run:
         with timed(self._seconds, "held_out"):
             sampler.publish(step)
             episodes = sampler.start(
-                lambda: sampler.play(tasks, config.eval_samples, temperature=config.eval_temperature)
+                lambda: sampler.play(tasks, config.held_out_samples, temperature=config.held_out_temperature)
             )()
         self._keep_episodes("held-out", step, episodes, tasks)
         return held_out.scores(episodes)
@@ -205,15 +205,15 @@ class _Run:
         return row
 
     def _report(self, row: StepMetrics) -> None:
-        if self._is_main and self._on_step:
-            self._on_step(row)
+        if self._is_main and self._on_result:
+            self._on_result(row)
 
     def _keep_episodes(self, kind: str, step: int, episodes: Sequence[Trajectory], source: object) -> None:
         if self._is_main and self._config.save_episodes and episodes and isinstance(source, TaskList):
             tasks = source.only(dict.fromkeys(episode.instance_id for episode in episodes))
             settings = self._config.for_episodes().describe()
             if kind == "held-out":
-                settings["temperature"] = self._config.eval_temperature
+                settings["temperature"] = self._config.held_out_temperature
             described = {"policy": episodes[0].policy, **settings, "tasks": fingerprint_tasks(tasks)}
             self._folder.save_episodes(kind, step, episodes, tasks, described)
 
@@ -245,11 +245,11 @@ def _why_nothing_was_learned(steps: Sequence[StepMetrics]) -> str:
     def total(name: str) -> int:
         return sum(getattr(row, name) for row in steps)
 
-    resolved = sum(round((row.solve_rate or 0) * (row.episodes - row.errors)) for row in steps)
+    resolved = sum(round((row.resolve_rate or 0) * (row.episodes - row.errors)) for row in steps)
     return (
         f"No update in {len(steps)} step(s): {total('flat_groups')} of {total('groups')} groups were flat; "
         f"of {total('episodes')} episodes, {resolved} were resolved, {total('truncated')} cut by a limit and "
-        f"{total('errors')} failed. Use tasks that the model solves only some of the time, start it with "
+        f"{total('errors')} failed. Use tasks that the model resolves only some of the time, start it with "
         "`--method sft`, or raise the limits. To try the trainer out, set `mask_truncated = false` and a "
         "`length_penalty`."
     )

@@ -46,7 +46,7 @@ class StepMetrics(BaseModel):
     reward: float | None = None
     """The mean over graded episodes, before any length penalty."""
     reward_terms: dict[str, float] = {}
-    solve_rate: float | None = None
+    resolve_rate: float | None = None
     episodes: int = 0
     errors: int = 0
     truncated: int = 0
@@ -140,7 +140,7 @@ def summarize(episodes: Sequence[Trajectory]) -> dict[str, Any]:
     return {
         "reward": fmean(episode.reward or 0.0 for episode in graded) if graded else None,
         "reward_terms": _means(episode.reward_terms for episode in graded),
-        "solve_rate": fmean(episode.resolved for episode in graded) if graded else None,
+        "resolve_rate": fmean(episode.resolved for episode in graded) if graded else None,
         "episodes": len(episodes),
         "errors": len(episodes) - len(graded),
         "truncated": sum(episode.truncated for episode in graded),

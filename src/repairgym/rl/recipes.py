@@ -14,7 +14,7 @@ from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.processes import Processes
-from repairgym.rl.loop import OnStep, confirm_plan, run_plan
+from repairgym.rl.loop import OnResult, confirm_plan, run_plan
 from repairgym.rl.metrics import METRICS, StepMetrics, TrainResult, summarize
 from repairgym.rl.plan import make_plan, model_name
 from repairgym.rl.sizing import context_length
@@ -23,7 +23,7 @@ from repairgym.rl.stages import Stage
 logger = logging.getLogger(__name__)
 
 
-def run_stages(stages: Sequence[Stage], out: Path, on_step: OnStep) -> TrainResult:
+def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> TrainResult:
     processes = Processes()
     trained = [(stage, stage.config) for stage in stages if isinstance(stage.config, TrainConfig)]
     for stage, config in trained:
@@ -31,7 +31,7 @@ def run_stages(stages: Sequence[Stage], out: Path, on_step: OnStep) -> TrainResu
             if out not in Path(name).parents:
                 context_length(name, config)  # It refuses a wrong name.
 
-    recipe = _Recipe(out, processes, on_step)
+    recipe = _Recipe(out, processes, on_result)
     with ExitStack() as stack:
         settled = 0
         if processes.is_main:
@@ -58,9 +58,9 @@ def run_stages(stages: Sequence[Stage], out: Path, on_step: OnStep) -> TrainResu
 class _Recipe:
     """A stage is settled once a later one has begun."""
 
-    def __init__(self, out: Path, processes: Processes, on_step: OnStep) -> None:
+    def __init__(self, out: Path, processes: Processes, on_result: OnResult) -> None:
         self._out, self._processes = out, processes
-        self._on_step = on_step or (lambda _: None)
+        self._on_result = on_result or (lambda _: None)
         self.history: list[StepMetrics] = []
 
     def play(self, stage: Stage, *, is_settled: bool) -> None:
@@ -76,7 +76,7 @@ class _Recipe:
         row = StepMetrics(step=0, stage=stage.name, **_summary(run))
         self.history = self._publish([row])
         if not is_settled:
-            self._on_step(row)
+            self._on_result(row)
         if row.errors == row.episodes:
             raise RepairGymError(f"Every episode of the stage {stage.name} failed. The first: {run[0].error}")
         if row.errors:
@@ -94,9 +94,9 @@ class _Recipe:
 
         def report(row: StepMetrics) -> None:
             if row.stage:  # A critic's rows stay in its own folder.
-                self._on_step(row.model_copy(update={"stage": f"{stage.name}/{row.stage}"}))
+                self._on_result(row.model_copy(update={"stage": f"{stage.name}/{row.stage}"}))
             else:
-                self._on_step(self._publish(rows())[-1])
+                self._on_result(self._publish(rows())[-1])
 
         plan = make_plan(stage.data, stage.model, stage.config)
         if not is_settled:

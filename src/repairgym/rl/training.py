@@ -23,14 +23,14 @@ def train(
     method: str | None = None,
     steps: int | None = None,
     config: ConfigSource = None,
-    on_step: Callable[[StepMetrics], object] | None = None,
+    on_result: Callable[[StepMetrics], object] | None = None,
     **settings: Any,
 ) -> TrainResult:
     """Train `model` until `out` holds `steps` steps; the same call resumes.
 
     `data` is tasks for `grpo`, and a run or an export for the other methods. `config` is a `TrainConfig`, a
     mapping or a TOML file; keywords override it. Under several processes, only the main one calls
-    `on_step`.
+    `on_result`.
     """
     loaded = TrainConfig.load(config, method=method, steps=steps, **settings)
     folder = Path(out).expanduser().absolute()
@@ -39,9 +39,9 @@ def train(
         require_extra("train", "Training")
         from repairgym.rl.recipes import run_stages
 
-        return run_stages(stages, folder, on_step)
+        return run_stages(stages, folder, on_result)
     plan = make_plan(data, model, loaded)
     require_extra("train", "Training")
     from repairgym.rl.loop import run_plan
 
-    return run_plan(plan, folder, on_step)
+    return run_plan(plan, folder, on_result)

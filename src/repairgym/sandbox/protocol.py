@@ -23,9 +23,9 @@ class Limits:
     memory_mb: int = 4096
     processes: int = 512
     disk_mb: int = 2048
-    test_seconds: int = 60
+    test_timeout: int = 60
     """For one hidden test."""
-    grading_seconds: int = 900
+    grading_timeout: int = 900
     """For all the hidden tests of one patch."""
 
     def __post_init__(self) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from repairgym.errors import InputError
 
-_FIRST = ("reward", "solve_rate", "loss", "reward_terms")
+_FIRST = ("reward", "resolve_rate", "loss", "reward_terms")
 _NOT_MEASURED = ("step", "stage", "repairgym_format")
 _HELD_OUT = "held_out"
 _SERIES_A_CHART = 6

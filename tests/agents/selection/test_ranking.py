@@ -148,7 +148,7 @@ def test_a_new_file_at_the_root_is_a_fix_only_if_the_issue_names_it(problem):
     patch = diff({"shapes.py": "x = 1\n"})
     assert rank(problem, [Candidate(patch), *numbered(0)], []).tied == [1]
     for statement in ("shapes.py is missing.", "`import shapes` fails."):
-        assert normal_form(replace(problem, statement=statement), patch)
+        assert normal_form(replace(problem, problem_statement=statement), patch)
 
 
 def test_ties_are_fair_and_do_not_depend_on_order(problem):

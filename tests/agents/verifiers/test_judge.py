@@ -17,7 +17,7 @@ from repairgym.agents.verifiers.specs import load_verifier
 from repairgym.rl.offline.examples import Encoder
 from repairgym.rl.offline.reading import read_lessons
 
-PROBLEM = SimpleNamespace(statement="add subtracts")
+PROBLEM = SimpleNamespace(problem_statement="add subtracts")
 CALL = {"id": "1", "function": {"name": "bash", "arguments": '{"command": "ls"}'}}
 MESSAGES = [
     {"role": "system", "content": "Tools."},

@@ -71,7 +71,9 @@ def test_only_a_failure_that_is_not_the_tests_own_counts(problem):
     model = ScriptedModel(test=block(MIXED))
     numbers_only = patch_for("a + b + 0")
     assert opinion_of(verifier_with(model), problem, RIGHT, numbers_only).scores == (1, 0.5)
-    asking_for_more = replace(problem, statement=f"{problem.statement} There should be a `minus` too.")
+    asking_for_more = replace(
+        problem, problem_statement=f"{problem.problem_statement} There should be a `minus` too."
+    )
     assert opinion_of(verifier_with(model), asking_for_more, RIGHT).scores == (pytest.approx(2 / 3),)
 
 

@@ -51,7 +51,7 @@ def test_only_what_changed_is_graded_again(tasks, graded, tmp_path):
     assert regraded(backend="docker", workers=1) == []
     assert regraded(predictions=JUNK | {"calc-1": "other"}) == ["calc-1"]
     assert regraded([tasks[0].model_copy(update={"pass_to_pass": ()}), tasks[1]]) == ["calc-0"]
-    assert regraded(limits=Limits(test_seconds=5)) == both
+    assert regraded(limits=Limits(test_timeout=5)) == both
     assert regraded(full_suite=True) == both
     assert regraded(rules="swebench", limits=Limits()) == both
     assert regraded() == []
@@ -106,7 +106,7 @@ def test_a_failure_of_ours_is_an_error_and_is_tried_again(tasks, graded, tmp_pat
 
 def test_a_hang_that_the_patch_causes_is_its_own_failure(tasks):
     hang = diff({"calc/__init__.py": BUGGY.replace("a - b", "__import__('time').sleep(99) if b else a")})
-    report = evaluate(tasks[:1], {"calc-0": hang}, limits=Limits(test_seconds=4))
+    report = evaluate(tasks[:1], {"calc-0": hang}, limits=Limits(test_timeout=4))
     assert (report["outcomes"], report["unresolved_ids"]) == ({"timeout": 1}, ["calc-0"])
 
 

@@ -22,7 +22,9 @@ def locate(problem: Problem, asker: Asker) -> list[str]:
     """Where the model names no file that exists, those that share most words with the issue."""
     files = problem.files
     sources = {path: files[path].data for path in files if problem.language.is_source(path)}
-    ranked = [path for path in files_by_relevance(problem.statement, sources) if _is_editable(files, path)]
+    ranked = [
+        path for path in files_by_relevance(problem.problem_statement, sources) if _is_editable(files, path)
+    ]
 
     def complaint(answer: str) -> str | None:
         return None if paths_in(answer, files) else "it names no file of the repository by its full path"
@@ -30,7 +32,11 @@ def locate(problem: Problem, asker: Asker) -> list[str]:
     def converse(room: int) -> str:
         listing, count = _listing(ranked, room // 2)
         title = "The files" if count == len(ranked) else f"The {count} likeliest of {len(ranked)} files"
-        parts = [_PROMPT, section("The issue", problem.statement, room // 3), section(title, listing, room)]
+        parts = [
+            _PROMPT,
+            section("The issue", problem.problem_statement, room // 3),
+            section(title, listing, room),
+        ]
         return asker.converse([user("\n\n".join(parts))], complaint, seed=asker.seed_for("locate"))
 
     try:

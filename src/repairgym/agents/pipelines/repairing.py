@@ -63,7 +63,7 @@ class Repairer:
         return len(broken), "\n\n".join([opening, *shown]) if broken else ""
 
     def _ask(self, sequel: Sequence[Message], seed: int, room: int) -> str:
-        statement = self._problem.statement
+        statement = self._problem.problem_statement
         parts = [shown_issue(cut_middle(statement, room // 3)), "Not every file below needs to change."]
         taken = len(SYSTEM_PROMPT) + sum(map(len, parts)) + sum(len(x["content"]) for x in sequel)
         texts = fitted(self._texts, statement, max(room - taken, room // 4))

@@ -103,7 +103,7 @@ class DistinguishingInputs(Verifier):
 
     def _write_inputs(self, problem: Problem) -> list[str]:
         def prompt(room: int) -> list[str]:
-            return [_ANY_INPUT, section("The issue", problem.statement, room // 2)]
+            return [_ANY_INPUT, section("The issue", problem.problem_statement, room // 2)]
 
         def write(number: int) -> str:
             return self._script(problem, prompt, partial(self._unsteadiness, problem, ""), number)
@@ -114,7 +114,7 @@ class DistinguishingInputs(Verifier):
         """What `first` wins of each judgement: 1, 0, or a half."""
 
         def prompt(room: int) -> list[str]:
-            issue = section("The issue", problem.statement, room // 4)
+            issue = section("The issue", problem.problem_statement, room // 4)
             patches = (section("A patch", patch, room // 4, "diff") for patch in (first, second))
             return [_TELLING_INPUT, issue, *patches]
 
@@ -140,7 +140,7 @@ class DistinguishingInputs(Verifier):
         """What A wins, or nothing without a verdict. The judge sees no patch."""
 
         def ask(room: int) -> str:
-            parts = [_JUDGE, section("The issue", problem.statement, room // 3)]
+            parts = [_JUDGE, section("The issue", problem.problem_statement, room // 3)]
             parts.append(section("The script", script, room // 5, "python"))
             parts += [section("Output A", output_a, room // 5), section("Output B", output_b, room // 5)]
             seed = self._asker.seed_for(problem.instance_id, script, output_a, output_b)

@@ -42,7 +42,7 @@ class JudgeVerifier(Verifier):
         self._judge = _Local(model, config) if kind == "hf" else _Served(policy, config)
 
     def score(self, problem: Problem, candidates: Sequence[Candidate]) -> Scores:
-        judged = self._judge([JudgePrompt(problem.statement, candidate) for candidate in candidates])
+        judged = self._judge([JudgePrompt(problem.problem_statement, candidate) for candidate in candidates])
         count_tokens(Reply("", prompt_tokens=sum(tokens for _, tokens in judged)))
         return [score for score, _ in judged]
 

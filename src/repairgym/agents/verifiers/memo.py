@@ -27,7 +27,7 @@ class Memo(Generic[_T]):
         self._lock = threading.Lock()
 
     def get(self, problem: Problem, make: Callable[[], _T], *details: str) -> _T:
-        key = content_key(problem.instance_id, problem.statement, details)
+        key = content_key(problem.instance_id, problem.problem_statement, details)
         with self._lock:
             slot = self._slots.setdefault(key, _Slot())
             self._slots.move_to_end(key)

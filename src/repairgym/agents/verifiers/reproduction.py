@@ -65,7 +65,7 @@ class ReproductionTests(Verifier):
     def _write_all(self, problem: Problem) -> list[_TestFile] | Abstention:
         if problem.language.name != "python":
             return Abstention("Reproduction tests are written only for Python.")
-        nearest = next(iter(files_by_relevance(problem.statement, test_files(problem.files))), "")
+        nearest = next(iter(files_by_relevance(problem.problem_statement, test_files(problem.files))), "")
         tries = self._asker.map(partial(self._write, problem, nearest), range(_FILES))
         files = list({x.path: x for x in tries if isinstance(x, _TestFile)}.values())
         if not files:
@@ -93,7 +93,7 @@ class ReproductionTests(Verifier):
             return None
 
         def converse(room: int) -> str:
-            parts = [_PROMPT, section("The issue", problem.statement, room // 2)]
+            parts = [_PROMPT, section("The issue", problem.problem_statement, room // 2)]
             if nearest:
                 example = problem.files[nearest].data.decode(errors="replace")
                 parts.append(section(f"{nearest}, for its style", example, min(3000, room // 4), "python"))
@@ -113,7 +113,7 @@ def _run(problem: Problem, patch: str, files: Sequence[_TestFile], attempt: int 
         [file.path for file in files],
         extra_files={file.path: file.code for file in files},
         seconds=_RUN_SECONDS,
-        test_seconds=_TEST_SECONDS,
+        test_timeout=_TEST_SECONDS,
         attempt=attempt,
     )
 
@@ -136,7 +136,8 @@ def _failing(problem: Problem, run: TestRun, ids: Sequence[str]) -> tuple[str, .
     return tuple(
         name
         for name, result in results.items()
-        if result.status in ("failed", "timeout") and not _is_own_fault(name, result, problem.statement)
+        if result.status in ("failed", "timeout")
+        and not _is_own_fault(name, result, problem.problem_statement)
     )
 
 

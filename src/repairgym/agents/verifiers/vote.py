@@ -40,7 +40,7 @@ def normal_form(problem: Problem, patch: str) -> str:
     made = {
         change.path: new
         for change in changes
-        if not _is_scratch(change, changes, problem.statement)
+        if not _is_scratch(change, changes, problem.problem_statement)
         and (new := _essence(change.path, change.new)) != _essence(change.path, change.old)
     }
     return content_key(made) if made else ""

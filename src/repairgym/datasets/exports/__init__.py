@@ -54,8 +54,8 @@ def export(
     """Stream a run's graded episodes to a .jsonl, .json or .parquet file, whole or not at all, with a card.
 
     `format` is `messages`, `tokens`, `preference`, `step-values`, `step-preferences`, `predictions` or
-    `atif`. The filters are `exclude`, `outcomes`, `min_reward`, `max_reward`, `drop_truncated`, `max_turns`,
-    `max_chars`, `max_tokens` and `max_per_task`. With `all_paths`, each finished path of a search is an
+    `atif`. The filters are `exclude`, `outcomes`, `min_reward`, `max_reward`, `drop_truncated`, `max_steps`,
+    `max_chars`, `max_context` and `max_per_task`. With `all_paths`, each finished path of a search is an
     episode. With `test_fraction`, that share of the repositories goes to NAME-test and the rest to
     NAME-train. The rewards or values of a pair differ by `min_margin` or more.
     """

@@ -53,9 +53,9 @@ class Filters:
     min_reward: float | None = None
     max_reward: float | None = None
     drop_truncated: bool = False
-    max_turns: int | None = None
+    max_steps: int | None = None
     max_chars: int | None = None
-    max_tokens: int | None = None
+    max_context: int | None = None
     """Of the longest context, with its reply."""
     max_per_task: int | None = None
     """The highest rewards are kept, and among equals the shortest episodes."""
@@ -64,7 +64,7 @@ class Filters:
         for name in ("min_reward", "max_reward"):
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, "that is finite", math.isfinite)
-        for name in ("max_turns", "max_chars", "max_tokens", "max_per_task"):
+        for name in ("max_steps", "max_chars", "max_context", "max_per_task"):
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, "that is whole and 1 or more", lambda x: x >= 1 and x % 1 == 0)
         if unknown := [outcome for outcome in self.wanted_outcomes if outcome not in _OUTCOMES]:
@@ -188,9 +188,9 @@ def _reason_to_drop(
     if filters.drop_truncated and episode.truncated:
         return "truncated"
     if (
-        (filters.max_turns and turns > filters.max_turns)
+        (filters.max_steps and turns > filters.max_steps)
         or (filters.max_chars and size_in_characters(episode) > filters.max_chars)
-        or (filters.max_tokens and turns and _longest_context(episode) > filters.max_tokens)
+        or (filters.max_context and turns and _longest_context(episode) > filters.max_context)
     ):
         return "length"
     if needs == "replies" and not turns:
@@ -205,8 +205,8 @@ def _longest_context(episode: Trajectory) -> int:
     if longest := max([*counted, *(len(sequence.ids) for sequence in episode.tokens)], default=0):
         return longest
     raise InputError(
-        f"{episode.instance_id}: {episode.policy} did not count tokens, so `max_tokens` cannot be "
-        "applied. Use --max-chars or --max-turns."
+        f"{episode.instance_id}: {episode.policy} did not count tokens, so `max_context` cannot be "
+        "applied. Use --max-chars or --max-steps."
     )
 
 

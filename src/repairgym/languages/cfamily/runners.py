@@ -69,7 +69,7 @@ class _ScriptRunner(TestRunner):
             "build": project.BUILD,
             "jobs": project.JOBS,
         }
-        known |= {"preload": project.PRELOAD, "seconds": request.test_seconds, "hung": shell.HUNG}
+        known |= {"preload": project.PRELOAD, "seconds": request.test_timeout, "hung": shell.HUNG}
         head = "".join(f"{name}={shlex.quote(str(value))}\n" for name, value in (known | variables).items())
         inputs = {name: project.in_sandbox_file(name) for name in scripts}
         inputs["common.sh"] = head + shell.WATCHED + project.in_sandbox_file("common.sh")

@@ -80,7 +80,7 @@ class GoTest(TestRunner):
             (packages, chosen), flags, script = self._to_grade(request), list[str](), list[str]()
         else:
             packages, chosen, flags, script = self._asked_for(request.targets, f"{folder}/chosen")
-        launch = ("-exec", f"bash {folder}/launch.sh {request.test_seconds}")
+        launch = ("-exec", f"bash {folder}/launch.sh {request.test_timeout}")
         script += [f"pwd -P > {folder}/root", "status=0"]
         for command in self._in_modules([*_OPTIONS, *launch], packages, [*request.args, *flags]):
             script.append(f"{command} >> {results} 2>&1 || status=$?")

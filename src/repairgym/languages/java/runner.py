@@ -117,8 +117,8 @@ class _JavaRunner(TestRunner):
         command, inputs = self._command(choice, folder)
         tool = shlex.join([*command, *request.args, *flags])
         run = f"{tool} > {folder}/console 2>&1"
-        if request.test_seconds:
-            run = f"here={folder} seconds={request.test_seconds}\nset -- {tool}\n{_WATCHED}"
+        if request.test_timeout:
+            run = f"here={folder} seconds={request.test_timeout}\nset -- {tool}\n{_WATCHED}"
         results = f"{folder}/{RESULTS}"
         inputs["java.sh"] = f"""({shell.with_reports(run, self._REPORTS, results)})
 status=$?

@@ -78,7 +78,7 @@ class NodeTests(TestRunner):
             "token": token,
             "settled": [file for file in settled if file],
             "done": [name for name in request.done if name.partition("::")[0] not in settled],
-            "seconds": request.test_seconds,
+            "seconds": request.test_timeout,
         }
         inputs = {**_scripts(), "job.json": json.dumps(job).encode()}
         return Invocation(f"node {request.folder}/driver.cjs", inputs)

@@ -46,7 +46,7 @@ def input_files(
     only: Sequence[str] = (),
     done: Iterable[str] = (),
     last: str = "",
-    test_seconds: int = 0,
+    test_timeout: int = 0,
 ) -> dict[str, bytes]:
     """The driver's folder for one run. Ids travel in a file, so any number of them fits."""
     request = {
@@ -55,7 +55,7 @@ def input_files(
         "only": list(only),
         "done": list(done),
         "last": last,
-        "test_seconds": test_seconds,
+        "test_timeout": test_timeout,
     }
     programs = {name: in_sandbox_file(name) for name in ("pytest_driver.py", "pytest_server.py")}
     return programs | {"request.json": json.dumps(request).encode(), RESULTS: b""}
@@ -127,7 +127,7 @@ class Pytest(TestRunner):
                 only=request.only,
                 done=request.done,
                 last="".join(request.canary.ids),
-                test_seconds=request.test_seconds,
+                test_timeout=request.test_timeout,
             )
         command = request.command or (warm_command if request.warm else cold_command)(request.folder)
         return Invocation(command, inputs, stop_warm_command(request.folder) if request.warm else "")

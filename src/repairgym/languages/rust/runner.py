@@ -91,7 +91,7 @@ class CargoTest(TestRunner):
             at = flags.index("--") if "--" in flags else len(flags)
             cargo, harness = cargo + flags[:at], harness + flags[at + 1 :]
         lines = [
-            f"here={request.folder} mark=@{_canary_name(request)} seconds={request.test_seconds}",
+            f"here={request.folder} mark=@{_canary_name(request)} seconds={request.test_timeout}",
             _FUNCTIONS,
         ]
         for run in runs:

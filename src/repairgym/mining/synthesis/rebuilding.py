@@ -59,7 +59,7 @@ class Rebuilds:
 
     def _run(self, files: Files, suite: Suite) -> TestRun:
         # One hang uses up the run's time, so that no other test is waited for.
-        run, limits = TestRun(aliases={}), Limits(test_seconds=self._seconds, grading_seconds=self._seconds)
+        run, limits = TestRun(aliases={}), Limits(test_timeout=self._seconds, grading_timeout=self._seconds)
         sandbox = self._ready(files)
         try:
             if not suite.set_up or set_up(sandbox, suite.set_up, limits, run):

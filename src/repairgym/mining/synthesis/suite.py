@@ -35,5 +35,5 @@ def add_plugin(sandbox: Sandbox, name: str) -> tuple[str, str]:
 
 
 def must_run(sandbox: Sandbox, command: str) -> None:
-    if (result := sandbox.run(command, timeout=Limits().grading_seconds)).exit_code:
+    if (result := sandbox.run(command, timeout=Limits().grading_timeout)).exit_code:
         raise BuildError(f"`{command}` failed:\n{result.output}")

@@ -161,7 +161,7 @@ def _record(prepared: PreparedTask, sources: Sequence[str], backend: Backend, *o
             sandbox.write(f"{_FOLDER}/tests.jsonl", b"")
             must_run(sandbox, f"python {RUN_DIR}/{plugin[1]}.py")
             suite = Suite(args=(*prepared.test_args, *plugin, *options, "--assert=plain"))
-            run_to_the_end(sandbox, suite, limits, time.monotonic() + limits.grading_seconds, run)
+            run_to_the_end(sandbox, suite, limits, time.monotonic() + limits.grading_timeout, run)
             places = json.loads(sandbox.read(f"{_FOLDER}/places.json"))
             rows = [json.loads(line) for line in sandbox.read(f"{_FOLDER}/tests.jsonl").split(b"\n")[:-1]]
     except (OSError, SandboxCrashed, ValueError) as error:

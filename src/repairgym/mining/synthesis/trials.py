@@ -144,15 +144,15 @@ class Trials:
             args=(*self._args, *flags),
             files=_files_of(tests),
             only=[selector(test.id) for test in tests],
-            test_seconds=seconds,
+            test_timeout=seconds,
         )
-        return run_driver(sandbox, inputs, pytest_runner.warm_command(RUNNER_DIR), Limits().grading_seconds)
+        return run_driver(sandbox, inputs, pytest_runner.warm_command(RUNNER_DIR), Limits().grading_timeout)
 
     def _collect(self, sandbox: Sandbox) -> None:
         args = (*self._args, f"--repairgym-serve={_COLLECTED}")
         inputs = pytest_runner.input_files(args=args, files=_files_of(self._suite))
         sandbox.apply([Entry(f"{_COLLECTED}/{name}", REGULAR, 0, data) for name, data in inputs.items()])
-        sandbox.run(pytest_runner.cold_command(_COLLECTED), timeout=Limits().grading_seconds)
+        sandbox.run(pytest_runner.cold_command(_COLLECTED), timeout=Limits().grading_timeout)
         self._has_collected = True
 
     def _swapped(
@@ -169,10 +169,10 @@ class Trials:
         rank = {path: at for at, path in enumerate(_files_of(tests))}
         position = {test.id: at for at, test in enumerate(self._suite)}
         names = sorted((test.id for test in tests), key=lambda x: (rank[file_of(x)], position[x]))
-        request = {"originals": originals, "tests": names, "options": options, "test_seconds": seconds}
+        request = {"originals": originals, "tests": names, "options": options, "test_timeout": seconds}
         sandbox.write(f"{_COLLECTED}/trial.json", json.dumps(request).encode())
         sandbox.write(f"{_COLLECTED}/{RESULTS}", b"")
-        result = sandbox.run(_ASK, timeout=Limits().grading_seconds)
+        result = sandbox.run(_ASK, timeout=Limits().grading_timeout)
         if result.exit_code == _CANNOT_SWAP:
             return None
         return result, pytest_runner.read_recording(sandbox.read(f"{_COLLECTED}/{RESULTS}"))

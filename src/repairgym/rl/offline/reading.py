@@ -24,7 +24,7 @@ from repairgym.trajectory import Trajectory
 EpisodeSource: TypeAlias = str | os.PathLike[str] | Iterable[Trajectory]
 """A run or its folder, an export, or trajectories."""
 
-_MORE_ATTEMPTS = "Play more samples of each task, or tasks that the model solves only some of the time."
+_MORE_ATTEMPTS = "Play more samples of each task, or tasks that the model resolves only some of the time."
 
 logger = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ function trainingView(run) {
   });
   const stage = run.stages.at(-1)?.[1];
   const latest = run.charts
-    .filter(({ title }) => ["reward", "solve_rate", "loss"].includes(title))
+    .filter(({ title }) => ["reward", "resolve_rate", "loss"].includes(title))
     .flatMap(({ title, series }) =>
       series.map(({ name, held_out, points }) => {
         const [position, value] = points.at(-1);
@@ -42,7 +42,7 @@ function trainingView(run) {
   ];
 }
 
-const formatOf = (title) => (title === "solve_rate" ? percent : short);
+const formatOf = (title) => (title === "resolve_rate" ? percent : short);
 
 function curveCard({ steps, stages }, { title, series }, weight) {
   const names = [...new Set(series.map((each) => each.name))];

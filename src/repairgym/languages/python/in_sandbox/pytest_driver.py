@@ -97,9 +97,9 @@ class Recorder:
 
     def _start_clock(self) -> None:
         """The signal's default action ends the process, which no loop or handler in Python can delay."""
-        if self._request["test_seconds"]:
+        if self._request["test_timeout"]:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(self._request["test_seconds"])
+            signal.alarm(self._request["test_timeout"])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: Any) -> None:

@@ -128,7 +128,7 @@ class Server:
         vars(config.option).update(request["options"])
         for plugin in config.pluginmanager.get_plugins():
             if type(plugin).__module__ == "__main__":  # The driver's recorder, which ignores a test's forks.
-                plugin._pid, plugin._request["test_seconds"] = os.getpid(), request["test_seconds"]
+                plugin._pid, plugin._request["test_timeout"] = os.getpid(), request["test_timeout"]
         items = [self._items[name] for name in request["tests"]]
         for item, following in zip(items, [*items[1:], None]):
             config.hook.pytest_runtest_protocol(item=item, nextitem=following)

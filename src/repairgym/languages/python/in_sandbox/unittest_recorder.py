@@ -24,8 +24,8 @@ _STATUSES = {
 
 
 class Recorder:
-    def __init__(self, result: Any, test_seconds: int) -> None:
-        self._test_seconds = test_seconds
+    def __init__(self, result: Any, test_timeout: int) -> None:
+        self._test_seconds = test_timeout
         self._log = os.open(os.path.join(HERE, "results.jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._worst = ("", "")
         for name, status in _STATUSES.items():
@@ -77,21 +77,21 @@ def _canary() -> Any:
 
 def _run(runner: Any, tests: Any) -> Any:
     """Only the outermost run is recorded: tests of test runners start runs of their own."""
-    test_seconds = os.environ.pop("REPAIRGYM_RECORD", "")
-    if not test_seconds:
+    test_timeout = os.environ.pop("REPAIRGYM_RECORD", "")
+    if not test_timeout:
         return _plain_run(runner, tests)
     make_result = runner._makeResult
 
     def recorded_result() -> Any:
         result = make_result()
-        Recorder(result, int(test_seconds))
+        Recorder(result, int(test_timeout))
         return result
 
     runner._makeResult = recorded_result
     try:
         return _plain_run(runner, unittest.TestSuite([tests, _canary()]))
     finally:
-        os.environ["REPAIRGYM_RECORD"] = test_seconds
+        os.environ["REPAIRGYM_RECORD"] = test_timeout
 
 
 _plain_run = unittest.TextTestRunner.run
