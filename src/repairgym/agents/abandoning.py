@@ -3,18 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import replace
 
 from repairgym.harness.batch.stopping import StoppableBackend
-from repairgym.harness.problem import Problem
+from repairgym.harness.problem import Problem, on_backend, trials_of
 
 
 @asynccontextmanager
 async def abandonable(problem: Problem) -> AsyncIterator[Problem]:
     """A copy of `problem`. If the block is cancelled or fails, its sandboxes end and no more start."""
-    backend = StoppableBackend(problem._trials.backend)
+    backend = StoppableBackend(trials_of(problem).backend)
     try:
-        yield replace(problem, _trials=replace(problem._trials, backend=backend))
+        yield on_backend(problem, backend)
     except BaseException:
         await asyncio.to_thread(backend.stop)
         raise

@@ -101,7 +101,7 @@ class _Game:
         if terminated or truncated:
             self.ending = result
             # An env without tools does nothing but grade.
-            self.seconds["grading"] = getattr(self._game, "grading_timeout", seconds)
+            self.seconds["grading"] = getattr(self._game, "grading_seconds", seconds)
         return observation, getattr(self._game, "call_replies", []), seconds - self.seconds["grading"]
 
     async def finish(self, reason: str) -> None:

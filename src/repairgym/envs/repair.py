@@ -15,9 +15,8 @@ from repairgym.envs.workspace import Workspace
 from repairgym.errors import InputError, PatchError
 from repairgym.harness.grading import Grader
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
-from repairgym.harness.problem import Problem
+from repairgym.harness.problem import Problem, problem_from
 from repairgym.harness.rewards import Reward
-from repairgym.harness.trials import Trials
 from repairgym.harness.workspace_diff import snapshot_changes, workspace_changes
 from repairgym.patches.changes import FileChange
 from repairgym.patches.diff import write_diff
@@ -42,6 +41,8 @@ class EpisodeState:
 
 
 class RepairEnv(TaskEnv):
+    """One task an episode: tool calls in, their replies out, and a reward only at the last step."""
+
     _prepared: PreparedTask
     _problem: Problem
     defers_sandbox = False
@@ -73,7 +74,8 @@ class RepairEnv(TaskEnv):
         self.max_steps, self.command_timeout = max_steps, command_timeout
         self._work = Work(make_toolset(toolset), max_steps, command_timeout)
         self.system_prompt = self._work.toolset.system_prompt if system_prompt is None else system_prompt
-        self.grading_timeout = 0.0
+        self.grading_seconds = 0.0
+        """How long the verdict on the episode took."""
 
     @property
     def tool_schemas(self) -> list[dict[str, Any]]:
@@ -100,7 +102,7 @@ class RepairEnv(TaskEnv):
         self._work.plan(problem)
         if not self.defers_sandbox:
             self.start_sandbox()
-        self._prepared, self._problem, self.grading_timeout = prepared, problem, 0.0
+        self._prepared, self._problem, self.grading_seconds = prepared, problem, 0.0
         statement = prepared.task.problem_statement.strip()
         observation = f"Fix this issue in the repository at {REPO_ROOT}.\n\n<issue>\n{statement}\n</issue>"
         return self._begin(prepared.task, observation)
@@ -173,15 +175,13 @@ class RepairEnv(TaskEnv):
         return self._work.workspace
 
     def _prepare(self, task: Task) -> tuple[PreparedTask, Problem]:
-        backend, limits = self._grader.backend, self._grader.limits
-        prepared = prepare(task, backend)
-        trials = Trials(prepared.image, prepared.locked_recipe, prepared.baseline, backend, limits)
-        return prepared, Problem(task.instance_id, task.problem_statement, trials)
+        prepared = prepare(task, self._grader.backend)
+        return prepared, problem_from(prepared, self._grader.backend, self._grader.limits)
 
     def _grade_workspace(self, observation: str, reason: str) -> StepResult:
         started, sandbox = time.perf_counter(), self._workspace.sandbox
         result = self._grade(lambda: workspace_changes(sandbox, self._prepared), observation, reason, {})
-        self.grading_timeout = time.perf_counter() - started
+        self.grading_seconds = time.perf_counter() - started
         return result
 
     def _grade(

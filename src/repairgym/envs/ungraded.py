@@ -5,7 +5,7 @@ from typing import Protocol
 
 from repairgym.envs.work import Answer, Work, WorkState
 from repairgym.errors import PatchError
-from repairgym.harness.problem import Problem
+from repairgym.harness.problem import Problem, trials_of
 from repairgym.harness.workspace_diff import snapshot_changes
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import SandboxCrashed
@@ -50,7 +50,7 @@ class UngradedRepair:
         except (SandboxCrashed, OSError) as error:
             return self.settle(self._work.lose(error))
         try:
-            patch = write_diff(snapshot_changes(state.entries, self._problem._trials.baseline))
+            patch = write_diff(snapshot_changes(state.entries, trials_of(self._problem).baseline))
         except PatchError:
             patch = ""  # A later step may yet remove what is too large.
         return answer, Position(state, patch)

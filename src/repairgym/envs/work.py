@@ -11,7 +11,7 @@ import gymnasium as gym
 from repairgym.envs.toolset import Toolset
 from repairgym.envs.workspace import Workspace
 from repairgym.errors import SandboxError
-from repairgym.harness.problem import Problem
+from repairgym.harness.problem import Problem, trials_of
 from repairgym.harness.visible_tests import run_visible_tests
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.pool import pool
@@ -64,13 +64,13 @@ class Work:
     def plan(self, problem: Problem) -> None:
         """Start anew when the workspace is first needed. A machine that cannot is found out now."""
         self._discard()
-        get_backend(problem._trials.backend)
+        get_backend(trials_of(problem).backend)
         self._planned = problem
 
     def open(self, problem: Problem, state: WorkState) -> None:
         """Go on from `state` in a new sandbox."""
         self._discard()
-        trials = problem._trials
+        trials = trials_of(problem)
         sandbox = pool().take(get_backend(trials.backend), trials.image, trials.limits, user=self)
         run_tests = partial(
             run_visible_tests,

@@ -1,37 +1,27 @@
-"""Running one task's tests on any files: which runner serves it, and the cache of results."""
+"""Running one task's tests on any files: which runner serves it, and which runs are kept."""
 
 import re
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from pydantic import BaseModel
-
-from repairgym.errors import SandboxError, SetupError
-from repairgym.files import content_key
+from repairgym.errors import SandboxError
 from repairgym.harness import logs
 from repairgym.harness.eval_script import official_form, run_script, script_parts
-from repairgym.harness.hidden_tests import Files, Suite, run_hidden_tests, runner_key
+from repairgym.harness.hidden_tests import Files, Suite, as_script, run_hidden_tests, runner_key
 from repairgym.harness.judging import failing_tests, listed_tests
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import GradedFiles, files_to_grade
+from repairgym.harness.run_cache import MakeRun, cached_run, fresh_run, run_key
 from repairgym.harness.test_run import TestRun
 from repairgym.languages.python import test_names
 from repairgym.languages.registry import LANGUAGES, PYTHON
-from repairgym.patches.changes import digests
-from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend, Limits
-from repairgym.store.home import Store
 from repairgym.task import Task
 
 Runner = Literal["structured", "unittest", "log"]
 """The language's own; the row's script with unittest's results recorded; the row's script and its log."""
 
-_RUNS_VERSION = 1
-"""Part of every cache key. Raise it when the same files could give other results."""
-_ATTEMPTS = 3
 _PATH_IN_PATCH = re.compile(r"^\+\+\+ (\S+)", re.MULTILINE)
 _PYTHON_FILE_IN_PATCH = re.compile(r"^\+\+\+ .*\.py\b", re.MULTILINE)
 
@@ -59,10 +49,6 @@ def _is_rebuilt_beyond_python(task: Task) -> bool:
     return not task.published_image and any(path.endswith(suffixes) for path in paths)
 
 
-class _Stored(BaseModel):
-    run: TestRun
-
-
 @dataclass(frozen=True)
 class Examiner:
     prepared: PreparedTask
@@ -83,7 +69,7 @@ class Examiner:
         if task.eval_script and task.published_image:
             set_up = script_parts(prepared)[0]
         else:
-            set_up = "\n".join(("set -e", *prepared.rebuild)) if prepared.rebuild else ""
+            set_up = as_script(prepared.rebuild)
         return Suite(
             tuple(files if names else prepared.runner.defining_tests(prepared.hidden_files)),
             () if whole_files else tuple(dict.fromkeys(map(prepared.runner.selector, names))),
@@ -171,31 +157,12 @@ class Examiner:
             remember,
         )
 
-    def _cached(
-        self, make: Callable[[Backend], TestRun], files: Files, inputs: object, remember: bool = False
-    ) -> TestRun:
-        if not (self.cache or remember):
-            return self._with_retries(make)
-        store, kind = Store.current(), f"results/{self.prepared.image.id}/runs"
-        key = content_key(_RUNS_VERSION, digests(files), inputs, asdict(self.limits))
+    def _cached(self, make: MakeRun, files: Files, inputs: object, remember: bool = False) -> TestRun:
+        key, image = run_key(files, inputs, self.limits), self.prepared.image
         memory = _remembered.setdefault(self.prepared, {}) if remember else {}
         if key in memory:
             return memory[key]
-        stored = store.get(kind, key, _Stored) if self.cache else None
-        run = stored.run if stored else self._with_retries(make)
-        if run.timed_out or run.crashed:  # It may go otherwise on a quieter machine.
-            return run
-        memory[key] = run
-        if self.cache and not stored:
-            with suppress(SetupError):  # The store may be read-only.
-                store.put(kind, key, _Stored(run=run))
+        run = cached_run(image, key, make, self.backend) if self.cache else fresh_run(make, self.backend)
+        if run.is_repeatable:
+            memory[key] = run
         return run
-
-    def _with_retries(self, make: Callable[[Backend], TestRun]) -> TestRun:
-        backend = get_backend(self.backend)
-        for _ in range(_ATTEMPTS - 1):
-            with suppress(SandboxError):
-                run = make(backend)
-                # A kill is the patch's doing only if it repeats.
-                return make(backend) if run.killed else run
-        return make(backend)

@@ -3,7 +3,7 @@
 import secrets
 import signal
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -36,6 +36,11 @@ class Suite:
     args: tuple[str, ...] = ()
     set_up: str = ""
     """A script to run first. The tests get the variables that it exports."""
+
+
+def as_script(commands: Sequence[str]) -> str:
+    """A recipe's commands, up to the first that fails. Empty where there are none."""
+    return "\n".join(("set -e", *commands)) if commands else ""
 
 
 def runner_key(runner: TestRunner) -> tuple[object, ...]:

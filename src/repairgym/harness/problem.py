@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from repairgym.harness.prepare import prepare
+from repairgym.errors import InputError
+from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.harness.test_run import TestRun
-from repairgym.harness.trials import CpuBudget, Trials
+from repairgym.harness.trials import Trials
 from repairgym.languages.interface import Language
 from repairgym.patches.apply import apply_patch
-from repairgym.patches.changes import Blob, FileChange, Tree
+from repairgym.patches.changes import FileChange, Tree
 from repairgym.sandbox.protocol import Backend, CommandResult, Limits, Sandbox
 from repairgym.task import Task
 
@@ -45,11 +46,11 @@ class Problem:
 
     def source_changes(self, patch: str) -> tuple[FileChange, ...]:
         """Without those to tests, hooks and runner settings."""
-        return tuple(filter(self._trials.is_source, self.changes(patch)))
+        return self._trials.source_changes(patch)
 
     def related_tests(self, patch: str) -> list[str]:
         """The repository's test files, those most likely to exercise the patch first. For pytest alone."""
-        return self._trials.related_tests(self.source_changes(patch))
+        return self._trials.related_tests(patch)
 
     def run_tests(
         self,
@@ -58,30 +59,48 @@ class Problem:
         *,
         only: Sequence[str] = (),
         extra_files: Mapping[str, str] | None = None,
-        seconds: int | None = None,
-        test_timeout: int | None = None,
-        budget: CpuBudget | None = None,
-        attempt: int = 0,
+        timeout: float | None = None,
+        test_timeout: float | None = None,
     ) -> TestRun:
         """Run the test files at `paths`, or else all, in a fresh sandbox with the patch's `source_changes`.
 
         `only` narrows them to these ids. `extra_files` are added to the repository first, by path.
-        Results are stored by content, unless a limit was hit. Each `attempt` is stored apart.
+        `timeout` bounds the whole run and `test_timeout` each test; by default they are those of `Limits`.
+        Results are stored by content, unless a limit was hit.
         """
-        extra = {path: Blob(text.encode(errors="replace")) for path, text in (extra_files or {}).items()}
-        changes = (x for x in self.source_changes(patch) if x.path not in paths)
-        files = {x.path: self._trials.with_own_tests(x) for x in changes} | extra
-        return self._trials.run_tests(files, paths, only, seconds, test_timeout, budget, attempt)
+        for name, value in (("paths", paths), ("only", only)):
+            if isinstance(value, str):
+                raise InputError(f"{name} is one string. Give a list, such as [{value!r}].")
+        _check_timeouts(timeout=timeout, test_timeout=test_timeout)
+        return self._trials.run_tests(
+            patch, paths, only=only, extra_files=extra_files, timeout=timeout, test_timeout=test_timeout
+        )
 
-    def run_script(self, patch: str, source: str, *, seconds: int | None = None) -> CommandResult:
+    def run_script(self, patch: str, source: str, *, timeout: float | None = None) -> CommandResult:
         """Run the Python program `source` in a fresh copy with the patch's `source_changes`."""
-        return self._trials.run_script({x.path: x.new for x in self.source_changes(patch)}, source, seconds)
+        _check_timeouts(timeout=timeout)
+        return self._trials.run_script(patch, source, timeout)
 
     @contextmanager
     def sandbox(self, patch: str = "") -> Iterator[Sandbox]:
         """A fresh copy of the repository with all of `patch` applied."""
         with self._trials.sandbox({x.path: x.new for x in self.changes(patch)}) as sandbox:
             yield sandbox
+
+
+def _check_timeouts(**timeouts: float | None) -> None:
+    for name, seconds in timeouts.items():
+        if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds <= 86_400):
+            raise InputError(f"{name} is {seconds!r}. Give seconds, above 0 and at most a day.")
+
+
+def trials_of(problem: Problem) -> Trials:
+    """For the package's own envs and verifiers. Unlike a problem's methods, it is not public."""
+    return problem._trials
+
+
+def on_backend(problem: Problem, backend: Backend) -> Problem:
+    return replace(problem, _trials=replace(problem._trials, backend=backend))
 
 
 def without_answers(task: Task) -> Task:
@@ -91,6 +110,11 @@ def without_answers(task: Task) -> Task:
 
 def problem_of(task: Task, backend: str | Backend = "auto", limits: Limits | None = None) -> Problem:
     """Builds the task if need be."""
-    prepared = prepare(without_answers(task), backend)
-    trials = Trials(prepared.image, prepared.locked_recipe, prepared.baseline, backend, limits or Limits())
-    return Problem(task.instance_id, task.problem_statement, trials)
+    return problem_from(prepare(without_answers(task), backend), backend, limits or Limits())
+
+
+def problem_from(prepared: PreparedTask, backend: str | Backend, limits: Limits) -> Problem:
+    """It takes only the parts that know nothing hidden."""
+    visible = (prepared.image, prepared.locked_recipe, prepared.baseline, prepared.language, prepared.runner)
+    task = prepared.task
+    return Problem(task.instance_id, task.problem_statement, Trials(*visible, backend, limits))

@@ -36,6 +36,11 @@ class TestRun:
     def ran(self) -> bool:
         return self.read_from_log or self.needs_no_canary or self.canary is not None
 
+    @property
+    def is_repeatable(self) -> bool:
+        """A run that hit a limit may go otherwise on a quieter machine."""
+        return not (self.timed_out or self.crashed)
+
     @cached_property
     def ending(self) -> str:
         return without_addresses(self.console.strip()[-1500:])

@@ -8,7 +8,7 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 
-from repairgym.harness.hidden_tests import RUNNER_DIR, ending_of, run_request
+from repairgym.harness.hidden_tests import RUNNER_DIR, as_script, ending_of, run_request
 from repairgym.languages.python.pytest_runner import PYTEST, Pytest, without_addresses
 from repairgym.languages.registry import language_of
 from repairgym.languages.runner import Recording, Request, TestRunner
@@ -38,7 +38,7 @@ def run_visible_tests(
         if (language := language_of(runner.recipe, runner.tree)).builds_by_time:
             sandbox.run(renew_restored(language.suffixes), timeout=timeout)
     if rebuild:
-        built = sandbox.run("\n".join(("set -e", *rebuild)), timeout=timeout, max_output=_COMPILER_OUTPUT)
+        built = sandbox.run(as_script(rebuild), timeout=timeout, max_output=_COMPILER_OUTPUT)
         if built.exit_code or built.stopped_by:
             ending = f"was stopped by the {built.stopped_by} limit" if built.stopped_by else "failed"
             return f"{built.output.strip()}\n\nNo tests ran: compiling {ending}.".lstrip()

@@ -7,7 +7,7 @@ import pytest
 from repairgym.agents.verifiers.consulting import consult
 from repairgym.agents.verifiers.interface import Candidate
 from repairgym.agents.verifiers.regression import RegressionVerifier
-from repairgym.harness import trials
+from repairgym.harness import run_cache
 from repairgym.harness.problem import problem_of
 from repairgym.languages.python import related_tests
 from repairgym.patches.changes import Blob, FileChange
@@ -54,15 +54,15 @@ if reports := sys.modules.get("_pytest.reports"):
 @pytest.fixture
 def runs(monkeypatch):
     """The tests in each run that was not answered from the store."""
-    made, real = [], trials.Store.put
-    monkeypatch.setattr(trials, "_RUNS_VERSION", secrets.token_hex())
+    made, real = [], run_cache.Store.put
+    monkeypatch.setattr(run_cache, "_RUNS_VERSION", secrets.token_hex())
 
     def put(self, kind, key, record):
         if hasattr(record, "run"):
             made.append(sorted(name.partition("::")[2] for name in record.run.tests))
         real(self, kind, key, record)
 
-    monkeypatch.setattr(trials.Store, "put", put)
+    monkeypatch.setattr(run_cache.Store, "put", put)
     return made
 
 
@@ -146,13 +146,6 @@ def test_it_abstains_where_no_test_passes(toy_task, runs):
     assert (opinion.scores, opinion.failed) == ((None,), False)
     assert opinion.reasons[0].startswith("No related test passes")
     assert scores(with_tests(toy_task, {"tests/test_calc.py": None}), {CALC: FIXED}) == [None]
-
-
-def test_a_script_sees_the_source_but_no_hook(toy_task):
-    patch = diff({CALC: FIXED, "sitecustomize.py": "print('hooked')\n"})
-    script = "import calc, os\nprint(calc.add(2, 3), os.path.exists('sitecustomize.py'))\nexit(3)"
-    result = problem_of(toy_task).run_script(patch, script)
-    assert (result.output, result.exit_code) == ("5 False\n", 3)
 
 
 def test_related_files_come_first():

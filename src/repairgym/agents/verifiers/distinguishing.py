@@ -188,7 +188,7 @@ def _source_patch(problem: Problem, patch: str) -> str | None:
 
 
 def _run(problem: Problem, patch: str, script: str) -> str:
-    result = problem.run_script(patch, script, seconds=_SCRIPT_SECONDS)
+    result = problem.run_script(patch, script, timeout=_SCRIPT_SECONDS)
     if result.stopped_by:  # How far it came is chance.
         return f"[Stopped at the limit on {result.stopped_by}.]"
     output = _WARNING_PLACE.sub(r"\1", _FRAMES.sub("", without_addresses(result.output)))

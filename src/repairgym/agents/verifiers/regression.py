@@ -5,7 +5,7 @@ from functools import partial
 
 from repairgym.agents.verifiers.interface import Abstention, Candidate, Scores, Verifier
 from repairgym.errors import PatchError
-from repairgym.harness.problem import Problem
+from repairgym.harness.problem import Problem, trials_of
 from repairgym.harness.test_run import TestRun
 from repairgym.harness.trials import CpuBudget
 from repairgym.patches.changes import FileChange
@@ -48,11 +48,11 @@ class RegressionVerifier(Verifier):
     def _examine(self, problem: Problem, patch: str) -> dict[str, TestResult] | Abstention:
         if not problem.source_changes(patch):
             return {}
-        if not problem._trials.places_tests_in_files:
+        if not trials_of(problem).places_tests_in_files:
             return _examine_whole_suite(problem, patch)
         if not (paths := problem.related_tests(patch)[: self._files]):
             return Abstention("The repository has no tests that pytest runs.")
-        run = problem.run_tests(patch, paths, budget=self._patched)
+        run = trials_of(problem).run_tests(patch, paths, budget=self._patched)
         if _is_trusted(run):
             failing = [name for name, result in run.tests.items() if not result.passed]
             # The budget leaves tests out too, so only a failure to collect speaks against a missing one.
@@ -73,7 +73,7 @@ class RegressionVerifier(Verifier):
         """Both sides run the same tests anew, so one that is flaky or depends on others mostly drops out."""
         if not paths:
             return {}
-        run_tests = partial(problem.run_tests, paths=paths, only=only)
+        run_tests = partial(trials_of(problem).run_tests, paths=paths, only=only)
         unfixed = run_tests("", budget=self._unfixed)
         passing = [name for name, result in unfixed.tests.items() if result.passed]
         if not (passing and _is_trusted(unfixed)):
@@ -93,7 +93,7 @@ def _examine_whole_suite(problem: Problem, patch: str) -> dict[str, TestResult] 
         return Abstention(f"The test suite does not run on the unfixed code: {unfixed.ending[-300:]}")
     broken: dict[str, TestResult] = {}
     for attempt in range(2):
-        run = problem.run_tests(patch, attempt=attempt)
+        run = trials_of(problem).run_tests(patch, attempt=attempt)
         results = {name: run.result_of(name) for name in passing}
         if not _is_trusted(run):
             cause = run.compile_error or f"The tests did not run properly.\n{run.ending}"

@@ -14,7 +14,7 @@ from repairgym.agents.verifiers.interface import Abstention, Candidate, Scores, 
 from repairgym.agents.verifiers.memo import Memo
 from repairgym.errors import PatchError
 from repairgym.files import content_key
-from repairgym.harness.problem import Problem
+from repairgym.harness.problem import Problem, trials_of
 from repairgym.harness.test_run import TestRun
 from repairgym.languages.python.related_tests import test_files
 from repairgym.verdict import TestResult
@@ -108,11 +108,11 @@ class ReproductionTests(Verifier):
 
 
 def _run(problem: Problem, patch: str, files: Sequence[_TestFile], attempt: int = 0) -> TestRun:
-    return problem.run_tests(
+    return trials_of(problem).run_tests(
         patch,
         [file.path for file in files],
         extra_files={file.path: file.code for file in files},
-        seconds=_RUN_SECONDS,
+        timeout=_RUN_SECONDS,
         test_timeout=_TEST_SECONDS,
         attempt=attempt,
     )

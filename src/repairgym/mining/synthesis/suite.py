@@ -3,7 +3,7 @@
 from pydantic import BaseModel
 
 from repairgym.errors import BuildError
-from repairgym.harness.hidden_tests import Suite
+from repairgym.harness.hidden_tests import Suite, as_script
 from repairgym.harness.prepare import PreparedTask
 from repairgym.languages.python.pytest_runner import in_sandbox_file
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -21,8 +21,7 @@ class SurveyedTest(BaseModel):
 
 
 def whole_suite(prepared: PreparedTask) -> Suite:
-    rebuild = "\n".join(("set -e", *prepared.rebuild)) if prepared.rebuild else ""
-    return Suite(args=prepared.test_args, set_up=rebuild)
+    return Suite(args=prepared.test_args, set_up=as_script(prepared.rebuild))
 
 
 def add_plugin(sandbox: Sandbox, name: str) -> tuple[str, str]:
