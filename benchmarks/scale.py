@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import resource
 import subprocess
+import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing
@@ -115,4 +117,23 @@ def larger_repository(task):
     return results
 
 
-MEASURES = (another_task, similarity, idle_sandboxes, larger_repository)
+def startup(task):
+    """CPU time of a new process, as the best of ten, with bytecode written by the first."""
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+    def cpu_ms(*command):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        subprocess.run(command, env=env, stdout=subprocess.DEVNULL, check=True)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        return (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime) * 1e3
+
+    commands = {
+        "python_ms": (sys.executable, "-c", "pass"),
+        "import_ms": (sys.executable, "-c", "import repairgym"),
+        "import_with_gymnasium_ms": (sys.executable, "-c", "import gymnasium, repairgym"),
+        "help_ms": (Path(sys.executable).with_name("repairgym"), "--help"),
+    }
+    return {name: min(cpu_ms(*command) for _ in range(10)) for name, command in commands.items()}
+
+
+MEASURES = (another_task, startup, similarity, idle_sandboxes, larger_repository)

@@ -1,44 +1,52 @@
 """The gym where language-model agents learn to repair real software.
 
-The names in `__all__` are the public interface. Each loads on first use, which keeps the import light.
+The names in `__all__` are public, and keep working in every later release. The modules beneath this one
+are not, but for the adapters in `repairgym.integrations`. Each name loads on first use.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
-import gymnasium
+from repairgym.envs.registration import register_environments as _register_environments
+
+__version__ = "0.1.0"
 
 _HOMES = {
-    "agents.config": ("RolloutConfig",),
     "agents.policy": ("ContextFull", "Episode", "Policy", "Reply"),
-    "agents.replay": ("Replay", "replay"),
+    "agents.replay": ("replay",),
     "agents.rollouts": ("arollout", "rollout"),
+    "agents.search.interface": ("Node", "Search"),
     "agents.selection.select": ("select",),
     "agents.verifiers.interface": ("Abstention", "Candidate", "Verifier"),
-    "agents.search.interface": ("Node", "Search"),
-    "datasets.exports": ("ExportReport", "export"),
+    "datasets.exports": ("export",),
     "datasets.runs": ("Run", "load_run"),
     "datasets.tasks": ("load_tasks",),
     "diagnosis": ("doctor",),
     "envs.workspace": ("ToolError", "Workspace"),
-    "errors": ("BuildError", "InputError", "PolicyError", "RepairGymError", "SandboxError", "SetupError"),
+    "errors": (
+        "BuildError",
+        "InputError",
+        "PatchError",
+        "PolicyError",
+        "RepairGymError",
+        "SandboxError",
+        "SetupError",
+    ),
     "harness.building": ("build",),
     "harness.evaluation": ("evaluate", "merge_reports"),
     "harness.grading": ("grade",),
     "harness.problem": ("Problem",),
     "harness.validation": ("validate",),
-    "harness.vetting": ("Validation",),
     "images.housekeeping": ("list_images", "prune_images"),
     "images.pulling": ("pull_images",),
     "integrations.convert": ("convert_tasks",),
     "mining.difficulty": ("rate_tasks",),
-    "mining.funnel": ("Funnel",),
     "mining.mine": ("mine",),
     "mining.synthesis.synth": ("synth",),
-    "rl.config": ("TrainConfig",),
     "rl.training": ("train",),
-    "sandbox.backends": ("get_backend",),
-    "sandbox.protocol": ("Backend", "Limits", "Sandbox"),
+    "sandbox.backends": ("get_backend", "layer_files"),
+    "sandbox.protocol": ("Backend", "CommandResult", "Entry", "Limits", "Sandbox", "SandboxCrashed"),
+    "store.image": ("Image",),
     "task": ("Recipe", "Task"),
     "trajectory": ("Trajectory",),
     "verdict": ("Verdict",),
@@ -48,14 +56,13 @@ _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
 
 if TYPE_CHECKING:
-    from repairgym.agents.config import RolloutConfig as RolloutConfig
     from repairgym.agents.policy import (
         ContextFull as ContextFull,
         Episode as Episode,
         Policy as Policy,
         Reply as Reply,
     )
-    from repairgym.agents.replay import Replay as Replay, replay as replay
+    from repairgym.agents.replay import replay as replay
     from repairgym.agents.rollouts import arollout as arollout, rollout as rollout
     from repairgym.agents.search.interface import Node as Node, Search as Search
     from repairgym.agents.selection.select import select as select
@@ -64,7 +71,7 @@ if TYPE_CHECKING:
         Candidate as Candidate,
         Verifier as Verifier,
     )
-    from repairgym.datasets.exports import ExportReport as ExportReport, export as export
+    from repairgym.datasets.exports import export as export
     from repairgym.datasets.runs import Run as Run, load_run as load_run
     from repairgym.datasets.tasks import load_tasks as load_tasks
     from repairgym.diagnosis import doctor as doctor
@@ -72,6 +79,7 @@ if TYPE_CHECKING:
     from repairgym.errors import (
         BuildError as BuildError,
         InputError as InputError,
+        PatchError as PatchError,
         PolicyError as PolicyError,
         RepairGymError as RepairGymError,
         SandboxError as SandboxError,
@@ -82,18 +90,23 @@ if TYPE_CHECKING:
     from repairgym.harness.grading import grade as grade
     from repairgym.harness.problem import Problem as Problem
     from repairgym.harness.validation import validate as validate
-    from repairgym.harness.vetting import Validation as Validation
     from repairgym.images.housekeeping import list_images as list_images, prune_images as prune_images
     from repairgym.images.pulling import pull_images as pull_images
     from repairgym.integrations.convert import convert_tasks as convert_tasks
     from repairgym.mining.difficulty import rate_tasks as rate_tasks
-    from repairgym.mining.funnel import Funnel as Funnel
     from repairgym.mining.mine import mine as mine
     from repairgym.mining.synthesis.synth import synth as synth
-    from repairgym.rl.config import TrainConfig as TrainConfig
     from repairgym.rl.training import train as train
-    from repairgym.sandbox.backends import get_backend as get_backend
-    from repairgym.sandbox.protocol import Backend as Backend, Limits as Limits, Sandbox as Sandbox
+    from repairgym.sandbox.backends import get_backend as get_backend, layer_files as layer_files
+    from repairgym.sandbox.protocol import (
+        Backend as Backend,
+        CommandResult as CommandResult,
+        Entry as Entry,
+        Limits as Limits,
+        Sandbox as Sandbox,
+        SandboxCrashed as SandboxCrashed,
+    )
+    from repairgym.store.image import Image as Image
     from repairgym.task import Recipe as Recipe, Task as Task
     from repairgym.trajectory import Trajectory as Trajectory
     from repairgym.verdict import Verdict as Verdict
@@ -106,8 +119,7 @@ else:
         return getattr(importlib.import_module(f"repairgym.{_MODULES[name]}"), name)
 
     def __dir__():
-        return [*globals(), *__all__]
+        return [*(name for name in globals() if name.startswith("__")), *__all__]
 
 
-gymnasium.register("repairgym/Repair-v0", "repairgym.envs.repair:RepairEnv")
-gymnasium.register("repairgym/Patch-v0", "repairgym.envs.patch:PatchEnv")
+_register_environments()

@@ -30,6 +30,8 @@ def severity(result: TestResult) -> int:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome and the reward of one patch. A reward function gets it before `reward` is set."""
+
     instance_id: str
     outcome: Outcome
     patch: str

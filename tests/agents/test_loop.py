@@ -55,8 +55,8 @@ def test_the_time_budget_leaves_out_waiting(toy_task, clock):
         clock.now += 110
         return Reply(TOUCH, waited_seconds=100)
 
-    trajectory = play(toy_task, think, max_episode_seconds=25)
-    assert (trajectory.stop_reason, trajectory.truncated) == ("max_episode_seconds", True)
+    trajectory = play(toy_task, think, episode_timeout=25)
+    assert (trajectory.stop_reason, trajectory.truncated) == ("episode_timeout", True)
     assert trajectory.timings == {"reset": 0, "policy": 330, "env": 0, "grading": 1000}
     assert trajectory.outcome == "unresolved"
 
@@ -85,7 +85,7 @@ def test_the_sandbox_starts_while_the_policy_thinks(toy_task, clock, fails):
             asyncio.get_running_loop().call_soon(asked.set)
             return "No call."
 
-    config = EpisodeConfig(backend=Slow(), max_steps=2, max_episode_seconds=10)
+    config = EpisodeConfig(backend=Slow(), max_steps=2, episode_timeout=10)
     with pytest.raises(SandboxError, match="did not start") if fails else nullcontext():
         trajectory = asyncio.run(loop.play_episode(toy_task, 0, Quick(), config))
         assert (trajectory.stop_reason, trajectory.timings["env"]) == ("max_steps", 0)

@@ -103,7 +103,7 @@ def test_a_server_that_dies_is_an_error_and_no_reward(toy_task, dies_at):
         return error(503) if dies_at in str(request.messages) else model.answer(request.messages)
 
     with ScriptedServer(script) as server:
-        settings = {"candidates": 2, "retry_seconds": 0, "retries": 0}
+        settings = {"candidates": 2, "retry_timeout": 0, "retries": 0}
         [episode] = repairgym.rollout([toy_task], "agentless:openai:m", base_url=server.url, **settings)
     assert (episode.outcome, episode.reward) == ("error", None)
     assert episode.error.startswith("PolicyError")

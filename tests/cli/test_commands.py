@@ -1,8 +1,8 @@
+import importlib.metadata
 import json
 import os
 import signal
 import subprocess
-import sys
 
 import pytest
 
@@ -20,15 +20,6 @@ def write_rows(path, rows):
 def task_file(toy_task, toy_image, tmp_path):
     row = toy_task.model_dump(mode="json")
     return write_rows(tmp_path / "tasks.jsonl", [row | {"instance_id": f"calc-{n}"} for n in range(6)])
-
-
-def test_demo_prints_a_table_and_the_next_commands():
-    done = cli("demo")
-    rows = [line.split() for line in done.stdout.splitlines()]
-    assert [row[-2:] for row in rows if row[1:2] == ["reference"]] == [["resolved", "1.00"]] * 3
-    assert [row[-2:] for row in rows if row[1:2] == ["does"]] == [["empty_patch", "0.00"]] * 3
-    assert "repairgym eval starter --predictions gold" in done.stdout
-    assert "[3/3]" in done.stderr
 
 
 def test_build_prints_a_line_of_json_for_each_task(task_file, toy_image):
@@ -52,7 +43,7 @@ def test_rollout_stops_on_sigterm_resumes_and_exports(task_file, tmp_path):
     with subprocess.Popen([PROGRAM, *arguments], stderr=subprocess.PIPE, text=True) as first:
         eventually((tmp_path / "run/episodes.jsonl").exists)
         first.send_signal(signal.SIGTERM)
-        assert "Traceback" not in first.stderr.read()
+        assert first.stderr.read().endswith("run the same command again to resume.\n")
     assert first.returncode == 130
     assert len(repairgym.load_run(tmp_path / "run")) < 48
     cli(*arguments)
@@ -84,6 +75,7 @@ def test_tasks_are_listed_and_shown_as_plain_text(tmp_path):
         ("build starter --backend podman", "Use one of auto, native, docker"),
         ("build starter --shard 3", "I/N"),
         ("build starter --workers 0", "at least 1"),
+        ("validate starter --timeout 0 --out {tmp}/out", "timeout is 0"),
         ("eval starter --predictions {tmp}/broken.jsonl --out {tmp}/out", "model_patch"),
         ("eval starter --predictions gold --out {tmp}/broken.jsonl", "another --out"),
         ("rollout starter --policy gpt --out {tmp}/out", "reference"),
@@ -106,9 +98,40 @@ def test_a_failing_install_gets_its_log_and_status_1_while_other_tasks_are_built
     assert json.loads(done.stdout)["instance_id"] == "calc-1"
 
 
-def test_the_import_is_light_and_every_public_name_loads():
-    heavy = "{'torch', 'transformers', 'docker', 'rattler', 'git', 'pyarrow'} & set(sys.modules)"
-    script = (
-        f"import sys, repairgym; [getattr(repairgym, name) for name in repairgym.__all__]; print({heavy})"
-    )
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+@pytest.mark.parametrize("command", ["validate", "select --predictions {tmp}/predictions.jsonl"])
+def test_part_of_a_task_file_is_never_written_over_the_whole(command, task_file, tmp_path):
+    before = task_file.read_bytes()
+    arguments = [
+        *command.format(tmp=tmp_path).split(),
+        task_file,
+        "--limit",
+        "1",
+        "--rebuild",
+        "--out",
+        task_file,
+    ]
+    assert "would be lost" in cli(*arguments, status=2).stderr
+    assert task_file.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "arguments", ["--help", "tasks list starter", "tasks show starter sqlparse-0.4.4-deepcopy"]
+)
+def test_output_that_cannot_be_written_gives_no_traceback(arguments):
+    def run(stdout):
+        env = os.environ | {"PYTHONUNBUFFERED": ""}
+        done = subprocess.run([PROGRAM, *arguments.split()], stdout=stdout, stderr=subprocess.PIPE, env=env)
+        return done.returncode, done.stderr.decode()
+
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as closed_pipe, open("/dev/full", "wb") as full_disk:
+        assert run(closed_pipe) == (1, "")
+        assert run(full_disk) == (
+            1,
+            "Error: The output could not be written (No space left on device). Make room, and run this again.\n",
+        )
+
+
+def test_the_version_is_that_of_the_installed_package():
+    assert cli("--version").stdout == f"repairgym {importlib.metadata.version('repairgym')}\n"

@@ -193,6 +193,6 @@ def test_a_row_keeps_the_name_of_its_published_image(toy_task, toy_image, regist
     [built] = repairgym.build(
         toy_task.model_copy(update={"image": name, "base_commit": ""}),
         backend="native",
-        on_result=lambda task, error: reported.append(task.image),
+        on_result=lambda result: reported.append(result.image),
     )
     assert (built.image, reported) == (name, [prepare(built).image.tag])

@@ -12,8 +12,9 @@ from agents.tiny_model import tiny_model, tiny_tokenizer
 from rl.players import SETTINGS, logged, save_player, weights
 
 import repairgym
-from repairgym import SetupError, TrainConfig, load_run
+from repairgym import SetupError, load_run
 from repairgym.rl import sampling
+from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.engine.scoring import TOLERANCE, logprobs

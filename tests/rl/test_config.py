@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
-from repairgym import TrainConfig
 from repairgym.agents.config import EpisodeConfig
-from repairgym.rl.config import PRESETS
+from repairgym.rl.config import PRESETS, TrainConfig
 from repairgym.rl.plan import make_plan
 from repairgym.rl.stages import plan_stages
 

@@ -3,7 +3,8 @@ import itertools
 import pytest
 from agents.tiny_model import CHATML, sampled_ids, tiny_model, tiny_tokenizer
 
-from repairgym import TrainConfig, Trajectory, load_run
+from repairgym import Trajectory, load_run
+from repairgym.rl.config import TrainConfig
 from repairgym.rl.grpo import group_examples, teaches
 from repairgym.rl.losses import Example
 from repairgym.trajectory import TokenSequence

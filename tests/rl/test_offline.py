@@ -11,9 +11,10 @@ from rl.players import logged, weights
 from transformers import AutoModelForCausalLM
 
 import repairgym
-from repairgym import InputError, TrainConfig, Trajectory
+from repairgym import InputError, Trajectory
 from repairgym.agents.verifiers.interface import Candidate
 from repairgym.agents.verifiers.specs import load_verifier
+from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.offline.examples import Encoder
 from repairgym.rl.offline.lessons import Lesson

@@ -17,10 +17,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import repairgym
-from repairgym import TrainConfig, Trajectory
+from repairgym import Trajectory
 from repairgym.agents.verifiers.interface import Candidate
 from repairgym.agents.verifiers.specs import load_verifier
 from repairgym.agents.verifiers.value import ValueHead
+from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.losses import Example
 from repairgym.rl.offline import losses

@@ -5,9 +5,10 @@ from agents.tiny_model import dictate
 from rl.players import ACTIONS, NEAR_MISS, SETTINGS
 
 import repairgym
-from repairgym import TrainConfig, Trajectory, load_run, load_tasks
+from repairgym import Trajectory, load_run, load_tasks
 from repairgym.agents.hf import HFPolicy
 from repairgym.rl import sampling
+from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.loading import load_model
 from repairgym.rl.engine.scoring import logprobs
@@ -68,7 +69,7 @@ ALTERATIONS = {
     "the system prompt": (lambda x, *_: put(x["messages"][0], "content", "Break it."), "prompt"),
     "a cut": (lambda x, *_: put(x["turns"][0], "cut_off", False), "tokens"),
     "truncated": (lambda x, *_: put(x, "truncated", not x["truncated"]), "ending"),
-    "the reason to stop": (lambda x, *_: put(x, "stop_reason", "max_episode_seconds"), "ending"),
+    "the reason to stop": (lambda x, *_: put(x, "stop_reason", "episode_timeout"), "ending"),
     "a reward term": (lambda x, *_: put(x["reward_terms"], "resolved", 1.0), "reward"),
     "log_only": (lambda x, *_: put(x, "log_only", True), "reward"),
     "the patch": (lambda x, *_: put(x, "patch", x["patch"].replace("*", "+")), "patch"),

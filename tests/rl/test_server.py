@@ -8,7 +8,7 @@ from rl.vllm_stand_in import StandIn
 from repairgym import SetupError, load_run
 from repairgym.rl import sampling
 
-LORA = {"lora_rank": 2, "learning_rate": 0.02, "group_size": 6, "retry_seconds": 0}
+LORA = {"lora_rank": 2, "learning_rate": 0.02, "group_size": 6, "retry_timeout": 0}
 
 
 @pytest.mark.parametrize("max_staleness", [0, 1])

@@ -3,7 +3,8 @@ import shutil
 import pytest
 from rl.players import ACTIONS, logged, save_player, stranger, twin, weights
 
-from repairgym import InputError, PolicyError, RepairGymError, TrainConfig, load_run
+from repairgym import InputError, PolicyError, RepairGymError, load_run
+from repairgym.rl.config import TrainConfig
 from repairgym.rl.stages import plan_stages
 
 

@@ -7,7 +7,8 @@ from rl.engine.batches import make_engine
 from rl.players import logged, stranger, weights
 
 import repairgym
-from repairgym import InputError, TrainConfig, Trajectory
+from repairgym import InputError, Trajectory
+from repairgym.rl.config import TrainConfig
 from repairgym.rl.offline.methods import Learner, prepare
 from repairgym.rl.offline.reading import read_lessons
 from repairgym.rl.transcripts import Transcriber

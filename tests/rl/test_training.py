@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import repairgym
 from repairgym import InputError, RepairGymError, load_run
 from repairgym.datasets.tasks import write_tasks
+from repairgym.rl.config import TrainConfig
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -184,9 +185,9 @@ def test_resampling_ends_once_a_group_teaches(train):
 
 
 def test_a_sampler_that_disagrees_with_the_trainer_stops_the_run(train, monkeypatch, tmp_path):
-    for_episodes = repairgym.TrainConfig.for_episodes
+    for_episodes = TrainConfig.for_episodes
     monkeypatch.setattr(
-        repairgym.TrainConfig, "for_episodes", lambda config, **x: for_episodes(config, **x, temperature=0.5)
+        TrainConfig, "for_episodes", lambda config, **x: for_episodes(config, **x, temperature=0.5)
     )
     with pytest.raises(RepairGymError, match="sampler and the trainer disagree"):
         train(steps=1, group_size=8)

@@ -23,9 +23,9 @@ def test_bad_input_is_named_and_loses_nothing(write_run, tmp_path):
     episodes, page = folder / "episodes.jsonl", repairgym.view(folder)
     recorded, written = episodes.read_bytes(), page.read_bytes()
     with pytest.raises(InputError, match=r"with \.html"):
-        repairgym.view(folder, episodes)
+        repairgym.view(folder, out=episodes)
     with pytest.raises(InputError, match="cannot write the page"):
-        repairgym.view(folder, episodes / "page.html")
+        repairgym.view(folder, out=episodes / "page.html")
     episodes.write_bytes(recorded + b"{oops\n")
     with pytest.raises(InputError, match="line 2"):
         repairgym.view(folder)

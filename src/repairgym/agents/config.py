@@ -19,7 +19,7 @@ ConfigSource: TypeAlias = "EpisodeConfig | Mapping[str, Any] | str | os.PathLike
 
 OPERATIONAL = (
     *("backend", "executor", "workers", "retries", "cache"),
-    *("base_url", "request_timeout", "retry_seconds", "batch_size", "kv_cache_mb"),
+    *("base_url", "request_timeout", "retry_timeout", "batch_size", "kv_cache_mb"),
 )
 """Settings that decide how episodes are run but not what they are, so a resumed run may change them."""
 _ENV_SETTINGS = (
@@ -55,7 +55,7 @@ class EpisodeConfig(BaseModel):
 
     max_episode_tokens: int | None = Field(default=None, ge=1)
     """Sampled over all of an episode's replies."""
-    max_episode_seconds: float | None = Field(default=None, gt=0)
+    episode_timeout: float | None = Field(default=None, gt=0)
     """In the policy and the tools. Queueing, reset, grading and waits for a failing server do not count."""
     max_idle_replies: int = Field(default=5, ge=1)
     """This many replies in a row without a tool call end an episode."""
@@ -83,7 +83,7 @@ class EpisodeConfig(BaseModel):
     tokenizer: str | None = None
     """For `vllm:`, where the server's own name for its model leads to none."""
     request_timeout: float = Field(default=600, gt=0)
-    retry_seconds: float = Field(default=300, ge=0)
+    retry_timeout: float = Field(default=300, ge=0)
     """How long one request is repeated while the server is busy or failing."""
     batch_size: int = Field(default=32, ge=1)
     """Replies that `hf:` samples at once."""
@@ -93,6 +93,10 @@ class EpisodeConfig(BaseModel):
     executor: str = "local"
     workers: int = Field(default=4, ge=1)
     retries: int = Field(default=2, ge=0)
+
+    @property
+    def retry_seconds(self) -> float:
+        return self.retry_timeout
 
     @field_validator("limits", mode="wrap")
     @classmethod

@@ -46,7 +46,9 @@ class HFPolicy(Policy):
         ids = request.token_ids
         cut_off = ids[-1] not in self._stop_ids
         text = self._chat.decode(ids if cut_off else ids[:-1])
-        return Reply(text, prompt, ids, request.logprobs, cut_off, waited_seconds=request.queued_seconds)
+        return Reply(
+            text, prompt, ids, request.logprobs, cut_off=cut_off, waited_seconds=request.queued_seconds
+        )
 
     async def aclose(self) -> None:
         await asyncio.wrap_future(self._sampler.drop_caches())

@@ -57,9 +57,9 @@ class Play:
         """Why the episode must stop, if it must. The env counts the steps."""
         if self.episode.tokens_left == 0:
             return "max_episode_tokens"
-        most = config.max_episode_seconds
+        most = config.episode_timeout
         if most and sum(self.seconds.values()) - self.waited >= most:
-            return "max_episode_seconds"
+            return "episode_timeout"
         acted = [bool(turn.calls) for turn in self.turns[-config.max_idle_replies :]]
         return "idle" if self.episode.tools and acted == [False] * config.max_idle_replies else None
 

@@ -22,9 +22,9 @@ class Reply:
     token_ids: Sequence[int] = ()
     logprobs: Sequence[float] = ()
     """One for each of `token_ids`."""
+    _: KW_ONLY
     cut_off: bool = False
     """A token limit ended the reply."""
-    _: KW_ONLY
     tool_calls: Sequence[Mapping[str, Any]] = ()
     """Native calls in OpenAI's form. Where there are any, they are the action and `text` is not."""
     reasoning: str = ""
@@ -46,6 +46,7 @@ class Episode:
     sample: int = 0
     seed: int = 0
     """Differs from episode to episode, and is the same in every run with the same settings."""
+    _: KW_ONLY
     messages: list[Message] = field(default_factory=list)
     """The system prompt, then observations (as `user` or `tool`) and replies (as `assistant`) in turn."""
     tools: list[dict[str, Any]] = field(default_factory=list)

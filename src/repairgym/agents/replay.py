@@ -25,6 +25,8 @@ _NAMES_CODE = {"reward": "python:", "toolset": "python:", "env": ":"}
 
 @dataclass(frozen=True)
 class Replay:
+    """How an episode that was played again compares with its trajectory."""
+
     instance_id: str
     sample: int
     patch_matches: bool = False
@@ -34,7 +36,7 @@ class Replay:
     """The first turn, from 1, that was answered differently; 0 for the prompt. Clocks and paths do differ."""
     outcome: str = "error"
     reward: float | None = None
-    error: str = ""
+    error: str | None = None
     """Why there is nothing to compare."""
 
     @property
@@ -90,7 +92,7 @@ def replay(
 def play_again(stored: Trajectory, task: Task, config: EpisodeConfig) -> Trajectory:
     """A failure of ours raises. Call it where no event loop is running."""
     # The recording ends where a budget did, however long the tools take now.
-    changes = {"cache": False, "max_episode_tokens": None, "max_episode_seconds": None}
+    changes = {"cache": False, "max_episode_tokens": None, "episode_timeout": None}
     return asyncio.run(
         play_episode(task, stored.sample, _Recording(stored), config.model_copy(update=changes))
     )

@@ -1,13 +1,16 @@
-"""`build`."""
+"""`repairgym build`."""
 
 import json
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import repairgym
 from repairgym.cli import display, options
+
+if TYPE_CHECKING:
+    from repairgym.images.results import ImageResult
 
 
 def build(
@@ -15,16 +18,11 @@ def build(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each task.")] = False,
     backend: options.Backend = "auto",
     workers: options.Workers = None,
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
-    rebuild: options.Rebuild = False,
-    repos: options.Repos = None,
+    *,
+    choice: options.BuildChoice,
 ) -> None:
     """Build the tasks' images."""
-    selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
-    build_with_progress(selected, backend, workers, as_json)
+    build_with_progress(choice.load(tasks), backend, workers, as_json)
 
 
 def build_with_progress(
@@ -32,9 +30,9 @@ def build_with_progress(
 ) -> None:
     with display.progress("Building", len(tasks)) as advance:
 
-        def report(task: "repairgym.Task", error: Exception | None) -> None:
-            advance(f"{task.instance_id}: {'failed' if error else task.image}")
-            if as_json and not error:
-                print(json.dumps({"instance_id": task.instance_id, "image": task.image}), flush=True)
+        def report(result: "ImageResult") -> None:
+            advance(f"{result.instance_id}: {result.image or 'failed'}")
+            if as_json and result.image:
+                print(json.dumps({"instance_id": result.instance_id, "image": result.image}), flush=True)
 
         repairgym.build(tasks, backend=backend, workers=workers, on_result=report)

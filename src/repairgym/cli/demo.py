@@ -1,7 +1,9 @@
 """`repairgym demo`: the whole flow on a few starter tasks, with no model."""
 
+import os
+import shlex
+import shutil
 import sys
-from pathlib import Path
 
 import typer
 
@@ -9,6 +11,7 @@ import repairgym
 from repairgym.cli import display, options
 from repairgym.cli.building import build_with_progress
 from repairgym.cli.episodes import play_with_progress
+from repairgym.extras import install_command
 
 _TASKS = ("sqlparse-0.4.4-deepcopy", "sqlparse-0.4.4-nested-order", "tabulate-0.9.0-tuple-widths")
 _NEXT = """\
@@ -17,7 +20,8 @@ Next:
   {command} eval starter --predictions gold --out runs/gold
   {command} rollout starter --policy reference --out runs/reference
   {command} export runs/reference --format messages --out runs/messages.jsonl
-With a model, after `make install-train` or `pip install 'repairgym[train]'`:
+With a model:
+  {install}
   {command} train starter --model HuggingFaceTB/SmolLM2-135M-Instruct --steps 1 --out runs/train"""
 
 
@@ -25,18 +29,27 @@ def _looks_and_leaves(episode: "repairgym.Episode") -> str:
     return '{"name": "submit"}' if episode.turn else "```bash\ngit log --oneline && ls\n```"
 
 
+def _own_command() -> str:
+    """An environment that is not activated has no `repairgym` on the PATH, or has another one's there."""
+    found = shutil.which("repairgym")
+    return (
+        "repairgym"
+        if found and os.path.realpath(found) == os.path.realpath(sys.argv[0])
+        else shlex.quote(sys.argv[0])
+    )
+
+
 def demo(backend: options.Backend = "auto", workers: options.Workers = None) -> None:
     """Build a few starter tasks, then play and grade episodes on them."""
     tasks = repairgym.load_tasks("starter", ids=_TASKS)
     build_with_progress(tasks, backend, workers, as_json=False)
     rows = []
-    for name, policy in (("reference fix", "reference"), ("does nothing", _looks_and_leaves)):
+    for name, policy in (("reference", "reference"), ("does nothing", _looks_and_leaves)):
         display.say(f"Playing with the policy: {name}")
         for episode in play_with_progress(tasks, policy, backend=backend, workers=workers):
-            steps = sum(message["role"] == "assistant" for message in episode.messages)
+            steps = len(episode.turns)
             reward = "none" if episode.reward is None else f"{episode.reward:.2f}"
             rows.append((episode.instance_id, name, steps, episode.outcome, reward))
     display.table(("task", "policy", "steps", "outcome", "reward"), rows)
-    program = Path(sys.argv[0])
-    print(_NEXT.format(command="repairgym" if program.is_absolute() else program))
+    print(_NEXT.format(command=_own_command(), install=install_command("train")))
     raise typer.Exit(1 if any("error" in row for row in rows) else 0)

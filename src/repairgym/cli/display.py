@@ -1,18 +1,24 @@
 """Progress on stderr and tables on stdout. Text from tasks and models is never read as markup."""
 
+import functools
 import itertools
 import logging
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
+if TYPE_CHECKING:
+    from rich.console import Console
 
-out = Console(markup=False, highlight=False, emoji=False)
-err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+    from repairgym.harness.progress import Progress
+
+
+@functools.cache
+def _console(*, stderr: bool, width: int | None = None) -> "Console":
+    from rich.console import Console  # Here and below, so that `--help` need not wait for rich.
+
+    return Console(markup=False, highlight=False, emoji=False, stderr=stderr, width=width)
 
 
 def _tamed(text: str) -> str:
@@ -21,7 +27,7 @@ def _tamed(text: str) -> str:
 
 
 def say(text: str, style: str | None = None) -> None:
-    err.print(_tamed(text), style=style, soft_wrap=True)
+    _console(stderr=True).print(_tamed(text), style=style, soft_wrap=True)
 
 
 class _LogLines(logging.Handler):
@@ -38,7 +44,9 @@ def show_log() -> None:
 @contextmanager
 def progress_bar(doing: str) -> Iterator[Callable[[int, int | None, str], None]]:
     """Gives a function that sets how many are done, of how many, and a note. Only a terminal shows it."""
-    note = TextColumn("{task.fields[note]}")
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    err, note = _console(stderr=True), TextColumn("{task.fields[note]}")
     columns = (TextColumn(doing), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), note)
     with Progress(
         *columns, console=err, transient=True, disable=not err.is_terminal, redirect_stdout=False
@@ -62,6 +70,27 @@ def progress(doing: str, total: int | None) -> Iterator[Callable[[str], None]]:
 
 
 @contextmanager
+def outcomes(
+    doing: str, things: str, has_tests: bool = True
+) -> Iterator[tuple[Callable[["Progress"], None], Callable[[str], None]]]:
+    """Gives an `on_progress`, and a function that prints a line after the counts that it last got."""
+    with progress_bar(doing) as update:
+        counts = ""
+
+        def show(now: "Progress") -> None:
+            nonlocal counts
+            if now.done and not counts:
+                say(f"{now.done} of {now.total} {things} already have a verdict in the folder.")
+            speed = f", {now.tokens_per_second:,.0f} tokens/s" if now.tokens_per_second else ""
+            resolved = f"{now.resolved} resolved, " if has_tests else ""
+            note = f"{resolved}{now.errors} errors{speed}"
+            counts = f"{now.done}/{now.total}: {note}"
+            update(now.done, now.total, note)
+
+        yield show, lambda line: say(f"[{counts}] {line}")
+
+
+@contextmanager
 def resumable() -> Iterator[None]:
     try:
         yield
@@ -71,15 +100,24 @@ def resumable() -> Iterator[None]:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.table import Table
+
     shown = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for header in headers:
         shown.add_column(header, overflow="fold")
     for row in rows:
         shown.add_row(*(_tamed(str(cell)) for cell in row))
     # In a pipe nothing is folded, so that grep and cut see whole values.
-    (out if out.is_terminal else Console(markup=False, highlight=False, emoji=False, width=10_000)).print(
-        shown
-    )
+    _console(stderr=False, width=None if _console(stderr=False).is_terminal else 10_000).print(shown)
+
+
+def sample_name(instance_id: str, sample: int) -> str:
+    return f"{instance_id}, sample {sample}" if sample else instance_id
+
+
+def rate(found: Mapping[str, float] | None) -> str:
+    return f"{found['value']:.1%} ({found['low']:.1%} to {found['high']:.1%})" if found else "none"
 
 
 def megabytes(size: int) -> str:

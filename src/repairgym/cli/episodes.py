@@ -1,8 +1,7 @@
-"""The commands that play episodes."""
+"""`repairgym rollout` and `repairgym replay`."""
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,7 +10,7 @@ import repairgym
 from repairgym.cli import display, options
 
 if TYPE_CHECKING:
-    from repairgym.agents.progress import Progress
+    from repairgym.agents.replay import Replay
     from repairgym.datasets.trees import SearchTotals
 
 _POLICIES = (
@@ -22,7 +21,7 @@ _POLICIES = (
 
 def rollout(
     tasks: options.Tasks,
-    policy: Annotated[str, typer.Option(help=_POLICIES)],
+    policy: Annotated[str, typer.Option(help=_POLICIES, metavar="SPEC")],
     out: options.OutFolder,
     base_url: options.BaseUrl = None,
     samples: Annotated[int | None, typer.Option(help="Episodes for each task.")] = None,
@@ -42,17 +41,13 @@ def rollout(
     backend: options.ConfiguredBackend = None,
     workers: options.Workers = None,
     executor: options.ConfiguredExecutor = None,
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
-    rebuild: options.Rebuild = False,
-    repos: options.Repos = None,
+    *,
+    choice: options.BuildChoice,
 ) -> None:
     """Play episodes with a policy, and store their trajectories."""
     from repairgym.datasets.trees import SearchTotals
 
-    selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
+    selected = choice.load(tasks)
     with display.resumable():
         run = play_with_progress(
             selected,
@@ -79,10 +74,14 @@ def rollout(
     display.table(["episodes", *outcomes, "mean reward"], [[len(run), *outcomes.values(), mean]])
     if searches.searches:
         _show_searches(searches)
+    if searches.verifier_failed:
+        display.say(
+            "Those episodes are graded and kept. Mend the verifier, and give another --out.", "yellow"
+        )
     if outcomes["error"]:
         display.say("Errors have no reward, and the same command plays them again.", "yellow")
     display.say(f"The run is in {out}. `repairgym view` shows it, and `repairgym export` makes a data set.")
-    raise typer.Exit(1 if outcomes["error"] else 0)
+    raise typer.Exit(1 if outcomes["error"] or searches.verifier_failed else 0)
 
 
 def _show_searches(totals: "SearchTotals") -> None:
@@ -101,28 +100,18 @@ def _show_searches(totals: "SearchTotals") -> None:
 
 
 def play_with_progress(tasks: "Sequence[repairgym.Task]", policy: Any, **settings: Any) -> "repairgym.Run":
-    with display.progress_bar("Playing") as update:
-        counts, has_tests = "", not all(task.similarity_only for task in tasks)
-
-        def show(now: "Progress") -> None:
-            nonlocal counts
-            if now.done and not counts:
-                display.say(f"{now.done} of {now.total} episodes are already in the folder.")
-            rate = f", {now.tokens_per_second:,.0f} tokens/s" if now.tokens_per_second else ""
-            resolved = f"{now.resolved} resolved, " if has_tests else ""
-            note = f"{resolved}{now.errors} errors{rate}"
-            counts = f"{now.done}/{now.total}: {note}"
-            update(now.done, now.total, note)
+    has_tests = not all(task.similarity_only for task in tasks)
+    with display.outcomes("Playing", "episodes", has_tests) as (show, say):
 
         def report(episode: "repairgym.Trajectory") -> None:
             detail = episode.error if episode.reward is None else f"reward {episode.reward:.3f}"
-            display.say(f"[{counts}] {_name(episode)}: {episode.outcome}, {detail}")
+            say(f"{_name(episode)}: {episode.outcome}, {detail}")
 
         return repairgym.rollout(tasks, policy, on_result=report, on_progress=show, **settings)
 
 
 def replay(
-    run: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a rollout.")],
+    run: options.Run,
     ids: options.Ids = None,
     sample: Annotated[int | None, typer.Option(help="Only this sample of each task, from 0.")] = None,
     backend: options.Backend = "auto",
@@ -132,7 +121,7 @@ def replay(
     with display.progress("Replaying", None) as advance:
         found = repairgym.replay(
             run,
-            ids=options.parse_ids(ids),
+            ids=options.names(ids),
             sample=sample,
             backend=backend,
             workers=workers,
@@ -144,11 +133,11 @@ def replay(
     raise typer.Exit(0 if matching == len(found) else 1)
 
 
-def _name(episode: "repairgym.Trajectory | repairgym.Replay") -> str:
-    return f"{episode.instance_id}, sample {episode.sample}" if episode.sample else episode.instance_id
+def _name(episode: "repairgym.Trajectory | Replay") -> str:
+    return display.sample_name(episode.instance_id, episode.sample)
 
 
-def _comparison(found: "repairgym.Replay") -> str:
+def _comparison(found: "Replay") -> str:
     if found.error:
         return f"error. {found.error}"
     if found.matches:

@@ -1,4 +1,4 @@
-"""`export`."""
+"""`repairgym export`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 import repairgym
-from repairgym.cli import display
+from repairgym.cli import display, options
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a rollout.")],
+    run: options.Run,
     out: Annotated[Path, typer.Option(help="The .jsonl, .json or .parquet file to write.")],
     format: Annotated[
         str,
@@ -23,17 +23,17 @@ def export(
     ] = False,
     exclude: Annotated[
         list[str] | None,
-        typer.Option(help="Drop what overlaps this benchmark; may be repeated.", metavar="TASKS"),
+        typer.Option(help="Drop what overlaps this benchmark. May be repeated.", metavar="TASKS"),
     ] = None,
     outcomes: Annotated[
-        list[str] | None, typer.Option(help="Only these, such as resolved: separate with commas, or repeat.")
+        list[str] | None, typer.Option(help=f"Only these, such as resolved. {options.COMMAS}")
     ] = None,
     min_reward: Annotated[float | None, typer.Option(help="Drop lower rewards.")] = None,
     max_reward: Annotated[float | None, typer.Option(help="Drop higher rewards.")] = None,
     drop_truncated: Annotated[
         bool, typer.Option("--drop-truncated", help="Drop episodes that a limit ended.")
     ] = False,
-    max_steps: Annotated[int | None, typer.Option(help="Drop episodes with more replies.")] = None,
+    max_steps: Annotated[int | None, typer.Option(help="Drop episodes with more steps.")] = None,
     max_chars: Annotated[int | None, typer.Option(help="Drop episodes with more characters.")] = None,
     max_context: Annotated[int | None, typer.Option(help="Drop episodes with a longer context.")] = None,
     drop_duplicates: Annotated[
@@ -53,7 +53,7 @@ def export(
         out=out,
         all_paths=all_paths,
         exclude=exclude,
-        outcomes=[name.strip() for group in outcomes for name in group.split(",")] if outcomes else None,
+        outcomes=options.names(outcomes),
         min_reward=min_reward,
         max_reward=max_reward,
         drop_truncated=drop_truncated,

@@ -9,10 +9,7 @@ import typer
 import repairgym
 from repairgym.cli import display, options
 
-app = options.group("Look after the image store.")
 
-
-@app.command("list")
 def list_images(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with each locked recipe.")] = False,
 ) -> None:
@@ -27,37 +24,34 @@ def list_images(
     print(f"{size(listing.total_bytes)} on disk, {size(listing.unused_bytes)} of it in unused layers.")
 
 
-@app.command("pull")
-def pull_images(
+def pull(
     source: Annotated[
         str, typer.Argument(metavar="TASKS|IMAGE", help="A task file, hf:NAME, or the name of one image.")
     ],
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
     backend: options.Backend = "auto",
     workers: options.Workers = None,
+    *,
+    choice: options.TaskChoice,
 ) -> None:
     """Bring the tasks' published images into the store, with their leaks removed. Needs no Docker."""
-    from repairgym.images import pulling
+    from repairgym.images.pulling import names_an_image
 
-    tasks = None if pulling.names_an_image(source) else options.select_tasks(source, split, ids, limit, shard)
+    tasks = None if names_an_image(source) else choice.load(source)
     total = sum(1 for task in tasks if task.published_image) if tasks else 1
     with display.progress("Pulling", total) as advance:
-
-        def report(name: str, result: str | repairgym.RepairGymError) -> None:
-            advance(f"{name}: {result if isinstance(result, str) else 'failed'}")
-
-        tags = pulling.pull_images(tasks or source, backend=backend, workers=workers, on_result=report)
+        tags = repairgym.pull_images(
+            tasks or source,
+            backend=backend,
+            workers=workers,
+            on_result=lambda result: advance(f"{result.instance_id}: {result.image or 'failed'}"),
+        )
     display.table(("name", "image"), tags.items())
 
 
-@app.command("prune")
-def prune_images(
-    tags: Annotated[
+def prune(
+    images: Annotated[
         list[str] | None, typer.Argument(metavar="[IMAGE]...", help="Remove these first: tags, or sources.")
     ] = None,
 ) -> None:
     """Remove the layers that no image uses."""
-    print(f"Freed {display.megabytes(repairgym.prune_images(tags or ()))}.")
+    print(f"Freed {display.megabytes(repairgym.prune_images(images or ()))}.")

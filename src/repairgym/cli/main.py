@@ -1,9 +1,18 @@
-"""The `repairgym` command. Exit status: 0 done, 1 some work ended in an error, 2 bad input."""
+"""The `repairgym` command. Exit status: 0 done, 1 some work ended in an error, 2 bad input, 130 stopped."""
 
+import errno
+import math
 import os
 import signal
 import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Annotated, NoReturn
 
+import typer
+
+import repairgym
 from repairgym.cli import (
     building,
     demo,
@@ -16,39 +25,127 @@ from repairgym.cli import (
     mining,
     options,
     selection,
-    synthesis,
     tasks,
     training,
     validation,
     viewing,
 )
+from repairgym.cli.official import OfficialCommand
 from repairgym.errors import InputError, RepairGymError
 
-app = options.group("The gym where language-model agents learn to repair real software.")
-app.command()(doctor.doctor)
-app.command()(demo.demo)
-app.command()(building.build)
-app.command()(validation.validate)
-app.add_typer(evaluation.app)
-app.add_typer(mining.app)
-app.add_typer(synthesis.app)
-app.command()(episodes.rollout)
-app.command()(episodes.replay)
-app.command()(exports.export)
-app.command()(selection.select)
-app.command()(training.train)
-app.add_typer(viewing.app)
-app.add_typer(tasks.app, name="tasks")
-app.add_typer(images.app, name="images")
+_ECHO_SECONDS = 2
+
+
+def _group(summary: str, commands: Mapping[str, Callable[..., None]]) -> typer.Typer:
+    group = typer.Typer(
+        help=summary,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+    for name, command in commands.items():
+        group.command(name, cls=OfficialCommand if name == "eval" else None)(options.spread(command))
+    return group
+
+
+app = _group(
+    "The gym where language-model agents learn to repair real software.",
+    {
+        "doctor": doctor.doctor,
+        "demo": demo.demo,
+        "build": building.build,
+        "validate": validation.validate,
+        "eval": evaluation.evaluate,
+        "merge": evaluation.merge,
+        "mine": mining.mine,
+        "synth": mining.synth,
+        "rollout": episodes.rollout,
+        "replay": episodes.replay,
+        "export": exports.export,
+        "select": selection.select,
+        "train": training.train,
+        "view": viewing.view,
+    },
+)
+app.add_typer(
+    _group(
+        "Look at tasks, rate their difficulty, and convert them.",
+        {"list": tasks.list_tasks, "show": tasks.show_task, "rate": tasks.rate, "convert": tasks.convert},
+    ),
+    name="tasks",
+)
+app.add_typer(
+    _group(
+        "Look after the image store.",
+        {"list": images.list_images, "pull": images.pull, "prune": images.prune},
+    ),
+    name="images",
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"repairgym {repairgym.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Those that come before a command's name."""
 
 
 def main() -> None:
     display.show_log()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would print over ours.
-    # A scheduler's SIGTERM stops a run as cleanly as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _stop_on_signals()
     try:
-        app()
+        try:
+            app()
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()  # At exit, a failure could no longer be explained.
     except RepairGymError as error:
-        display.say(f"Error: {error}", "red")
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        _fail(f"Error: {error}", 2 if isinstance(error, InputError) else 1)
+    except BrokenPipeError:  # The reader has seen enough, as `head` does.
+        _fail("", 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = error.filename or "The output"
+        _fail(f"Error: {place} could not be written ({error.strerror}). Make room, and run this again.", 1)
+
+
+def _stop_on_signals() -> None:
+    """A scheduler's SIGTERM stops a run as cleanly as Ctrl-C does.
+
+    Wrappers such as `timeout` deliver one signal twice, and the echo must not cut the clean-up short.
+    """
+    last = -math.inf
+
+    def interrupt(*_: object) -> None:
+        nonlocal last
+        if time.monotonic() - last > _ECHO_SECONDS:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # As a shell has it for a background job.
+        signal.signal(signal.SIGINT, interrupt)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    if message:
+        with suppress(OSError):
+            display.say(message, "red")
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would try once more at exit, and print that it could not.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)

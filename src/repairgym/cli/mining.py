@@ -1,4 +1,4 @@
-"""`mine`, and what it shares with `synth`."""
+"""`repairgym mine` and `repairgym synth`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,32 +13,31 @@ from repairgym.cli import display, options
 if TYPE_CHECKING:
     from repairgym.mining.funnel import Funnel, Outcome
 
-app = typer.Typer()
+_KINDS = "operator, boundary, condition, guard, statement, arguments, model, combined"
 
-Out = Annotated[Path, typer.Option(help="The JSON Lines file for the tasks. The same again resumes.")]
-Limit = Annotated[int | None, typer.Option(help="Stop at N valid tasks.", metavar="N")]
-RecipeFile = Annotated[Path | None, typer.Option(help="A TOML file that says how to build.", metavar="FILE")]
-
+_Out = Annotated[Path, typer.Option(help=f"The JSON Lines file for the tasks. {options.RESUMES}")]
+_Limit = Annotated[int | None, typer.Option(help="Stop at N valid tasks.", metavar="N")]
+_RecipeFile = Annotated[Path | None, typer.Option(help="A TOML file that says how to build.", metavar="FILE")]
 _Day = Annotated[
     str | None, typer.Option(help="Bounds the day of the fix, inclusively.", metavar="YYYY-MM-DD")
 ]
 
 
-@app.command()
 def mine(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A git path or URL, OWNER/NAME, or pypi:NAME==OLD..NEW.")
     ],
-    out: Out,
-    limit: Limit = None,
+    out: _Out,
+    limit: _Limit = None,
     since: _Day = None,
     until: _Day = None,
-    recipe: RecipeFile = None,
+    recipe: _RecipeFile = None,
     issues: Annotated[
-        Path | None, typer.Option(help="Statements from `gh issue list --json`.", metavar="FILE")
+        Path | None, typer.Option(help="Problem statements from `gh issue list --json`.", metavar="FILE")
     ] = None,
     policy: Annotated[
-        str | None, typer.Option(help="A model that writes statements and missing tests.", metavar="SPEC")
+        str | None,
+        typer.Option(help="A policy that writes problem statements and missing tests.", metavar="SPEC"),
     ] = None,
     base_url: options.BaseUrl = None,
     no_tests: Annotated[
@@ -49,7 +48,7 @@ def mine(
     executor: options.Executor = "local",
 ) -> None:
     """Make validated tasks from a project's real fixes."""
-    with factory_progress("Mining", limit) as show:
+    with _factory_progress("Mining", limit) as show:
         funnel = repairgym.mine(
             source,
             out=out,
@@ -66,34 +65,66 @@ def mine(
             executor=executor,
             on_result=show,
         )
-    show_funnel(funnel, out)
+    _show_funnel(funnel, out)
+
+
+def synth(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A git path or URL, OWNER/NAME, or pypi:NAME==VERSION.")
+    ],
+    out: _Out,
+    limit: _Limit = None,
+    seed: Annotated[int, typer.Option(help="Decides the order in which bugs are tried.")] = 0,
+    kinds: Annotated[list[str] | None, typer.Option(help=f"Only these: {_KINDS}. {options.COMMAS}")] = None,
+    recipe: _RecipeFile = None,
+    policy: Annotated[
+        str | None, typer.Option(help="A policy that writes bugs and problem statements.", metavar="SPEC")
+    ] = None,
+    base_url: options.BaseUrl = None,
+    backend: options.Backend = "auto",
+    workers: options.Workers = None,
+    executor: options.Executor = "local",
+) -> None:
+    """Make validated tasks by putting bugs into a project's working code."""
+    with _factory_progress("Injecting", limit) as show:
+        funnel = repairgym.synth(
+            source,
+            out=out,
+            limit=limit,
+            seed=seed,
+            kinds=options.names(kinds),
+            recipe=recipe,
+            policy=policy,
+            base_url=base_url,
+            backend=backend,
+            workers=workers,
+            executor=executor,
+            on_result=show,
+        )
+    _show_funnel(funnel, out)
 
 
 @contextmanager
-def factory_progress(doing: str, limit: int | None) -> Iterator[Callable[["Outcome"], None]]:
+def _factory_progress(doing: str, limit: int | None) -> Iterator[Callable[["Outcome"], None]]:
     """Gives an `on_result`, which prints a line for each task and each error."""
     candidates = tasks = 0
-    try:
-        with display.progress_bar(doing) as update:
+    with display.resumable(), display.progress_bar(doing) as update:
 
-            def show(outcome: "Outcome") -> None:
-                nonlocal candidates, tasks
-                candidates, tasks = candidates + 1, tasks + bool(outcome.task)
-                update(tasks, limit, f"from {candidates:,} candidates")
-                if outcome.task:
-                    display.say(f"[{tasks}{f'/{limit}' if limit else ''}] {outcome.task.instance_id}")
-                elif outcome.stage == "error":
-                    display.say(f"{outcome.candidate}: {outcome.detail}", "yellow")
+        def show(outcome: "Outcome") -> None:
+            nonlocal candidates, tasks
+            candidates, tasks = candidates + 1, tasks + bool(outcome.task)
+            update(tasks, limit, f"from {candidates:,} candidates")
+            if outcome.task:
+                display.say(f"[{tasks}{f'/{limit}' if limit else ''}] {outcome.task.instance_id}")
+            elif outcome.stage == "error":
+                display.say(f"{outcome.candidate}: {outcome.detail}", "yellow")
 
-            yield show
-    except KeyboardInterrupt:
-        display.say("Stopped. Finished work is kept: run the same command again to resume.")
-        raise
+        yield show
 
 
-def show_funnel(funnel: "Funnel", out: Path) -> None:
+def _show_funnel(funnel: "Funnel", out: Path) -> None:
     """Ends the command, with status 1 if any candidate met an error."""
-    from repairgym.mining.journal import journal_file
+    from repairgym.store.journal import journal_file
 
     left = funnel.candidates
     rows: list[tuple[object, ...]] = [("candidates", "", "", left)]

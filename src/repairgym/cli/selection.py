@@ -19,31 +19,30 @@ def select(
     predictions: Annotated[
         list[str],
         typer.Option(
-            "--predictions", "-p", help="A predictions file, or a rollout or eval folder. Repeat it."
+            "--predictions", "-p", help="A predictions file, or a rollout or eval folder. May be repeated."
         ),
     ],
-    out: Annotated[Path, typer.Option(help="The file for the chosen patches. The same again resumes.")],
+    out: Annotated[Path, typer.Option(help=f"The file for the chosen patches. {options.RESUMES}")],
     method: Annotated[str | None, typer.Option(help="hybrid (the default), agentless or s-star.")] = None,
-    policy: Annotated[str | None, typer.Option(help="The model that writes tests and inputs.")] = None,
-    judge: Annotated[str | None, typer.Option(help="hybrid's judge, if not judge:POLICY.")] = None,
-    verifier: Annotated[list[str] | None, typer.Option(help=_VERIFIERS)] = None,
+    policy: Annotated[
+        str | None, typer.Option(help="The policy that writes tests and inputs.", metavar="SPEC")
+    ] = None,
+    judge: Annotated[
+        str | None, typer.Option(help="hybrid's judge, if not judge:POLICY.", metavar="SPEC")
+    ] = None,
+    verifiers: Annotated[list[str] | None, typer.Option(help=_VERIFIERS, metavar="SPEC")] = None,
     seed: Annotated[int | None, typer.Option(help="For ties, and for the model's answers.")] = None,
     base_url: options.BaseUrl = None,
     config: options.Config = None,
     backend: options.ConfiguredBackend = None,
     workers: options.Workers = None,
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
-    rebuild: options.Rebuild = False,
-    repos: options.Repos = None,
+    *,
+    choice: options.BuildChoice,
 ) -> None:
     """Choose one patch a task out of many, without the hidden tests."""
-    from repairgym.agents.selection.select import refuse_to_overwrite, report_file
+    from repairgym.agents.selection.select import report_file
 
-    refuse_to_overwrite(tasks, predictions, out)
-    selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
+    selected = choice.load(tasks)
     with display.resumable(), display.progress("Selecting", len(selected)) as advance:
         report = repairgym.select(
             selected,
@@ -52,9 +51,9 @@ def select(
             method=method,
             policy=policy,
             judge=judge,
-            verifiers=verifier or None,
+            verifiers=verifiers or None,
             config=config,
-            on_result=lambda name, entry: advance(f"{name}: {_summary(entry)}"),
+            on_result=lambda chosen: advance(f"{chosen.instance_id}: {_summary(chosen.details)}"),
             seed=seed,
             base_url=base_url,
             backend=backend,
@@ -92,4 +91,4 @@ def _summary(entry: dict[str, Any]) -> str:
 
 
 def _shown(rate: dict[str, float]) -> str:
-    return f"{rate['value']:.1%} ({rate['low']:.1%} to {rate['high']:.1%}) of {rate['tasks']}"
+    return f"{display.rate(rate)} of {rate['tasks']}"

@@ -9,24 +9,18 @@ import typer
 import repairgym
 from repairgym.cli import display, options
 
-app = options.group("Look at tasks, rate their difficulty, and convert them.")
 
-
-@app.command("list")
 def list_tasks(
     tasks: options.Tasks,
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
+    *,
+    choice: options.TaskChoice,
 ) -> None:
-    """List tasks, each with the first line of its issue."""
-    selected = options.select_tasks(tasks, split, ids, limit, shard)
+    """List tasks, each with the first line of its problem statement."""
+    selected = choice.load(tasks)
     titles = [(x.instance_id, x.problem_statement.strip().partition("\n")[0].strip()[:100]) for x in selected]
-    display.table(("task", "issue"), titles)
+    display.table(("task", "problem statement"), titles)
 
 
-@app.command("show")
 def show_task(
     tasks: options.Tasks,
     instance_id: Annotated[str, typer.Argument(metavar="ID")],
@@ -35,16 +29,16 @@ def show_task(
     """Print one task's row as JSON."""
     from repairgym.datasets.tasks import plain_value  # Other commands start faster without it.
 
-    [task] = options.select_tasks(tasks, split, [instance_id], None, None)
+    [task] = repairgym.load_tasks(tasks, split=split, ids=[instance_id])
     print(json.dumps(task.model_dump(exclude_none=True), indent=2, default=plain_value))
 
 
-@app.command("rate")
-def rate_tasks(
+def rate(
     tasks: options.Tasks,
     out: Annotated[Path, typer.Option(help="The JSON Lines file to write.")],
-    run: Annotated[
-        list[Path] | None, typer.Option(help="A rollout's folder; repeat it to pool several.", metavar="DIR")
+    runs: Annotated[
+        list[Path] | None,
+        typer.Option(help="The --out folder of a rollout. Repeat it to pool several.", metavar="DIR"),
     ] = None,
     min_rate: Annotated[
         float | None, typer.Option(help="Drop tasks resolved less often, from 0 to 1.")
@@ -53,15 +47,13 @@ def rate_tasks(
         float | None, typer.Option(help="Drop tasks resolved more often, from 0 to 1.")
     ] = None,
     min_episodes: Annotated[int | None, typer.Option(help="Drop tasks with fewer episodes.", min=1)] = None,
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
+    *,
+    choice: options.TaskChoice,
 ) -> None:
     """Attach each task's resolve rate from rollouts, and filter by it."""
-    selected = options.select_tasks(tasks, split, ids, limit, shard)
+    selected = choice.load(tasks)
     kept = repairgym.rate_tasks(
-        selected, run or (), min_rate=min_rate, max_rate=max_rate, min_episodes=min_episodes, out=out
+        selected, runs or (), min_rate=min_rate, max_rate=max_rate, min_episodes=min_episodes, out=out
     )
     rates = [task.resolve_rate for task in kept if task.resolve_rate is not None]
     never, always = rates.count(0), rates.count(1)
@@ -71,8 +63,7 @@ def rate_tasks(
     )
 
 
-@app.command("convert")
-def convert_tasks(
+def convert(
     tasks: options.Tasks,
     format: Annotated[
         str,
@@ -81,21 +72,20 @@ def convert_tasks(
     out: Annotated[Path, typer.Option(help="The file to write, or for harbor a folder.")],
     backend: options.Backend = "auto",
     workers: options.Workers = None,
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
-    rebuild: options.Rebuild = False,
-    repos: options.Repos = None,
+    *,
+    choice: options.BuildChoice,
 ) -> None:
     """Write tasks for another harness, with the images that they need loaded into Docker."""
-    selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
+    selected = choice.load(tasks)
     with display.progress("Converting", len(selected)) as advance:
-
-        def report(task: "repairgym.Task", error: Exception | None) -> None:
-            advance(f"{task.instance_id}: {'failed' if error else 'converted'}")
-
         count = repairgym.convert_tasks(
-            selected, format=format, out=out, backend=backend, workers=workers, on_result=report
+            selected,
+            format=format,
+            out=out,
+            backend=backend,
+            workers=workers,
+            on_result=lambda result: advance(
+                f"{result.instance_id}: {'failed' if result.error else 'converted'}"
+            ),
         )
     display.say(f"Wrote {count} tasks to {out}.")

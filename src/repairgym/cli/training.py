@@ -1,17 +1,23 @@
-"""`train`."""
+"""`repairgym train`."""
 
 import os
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import repairgym
 from repairgym.cli import display, options
 
+if TYPE_CHECKING:
+    from repairgym.rl.metrics import StepMetrics
+
 
 def train(
     data: Annotated[
-        str, typer.Argument(help="Tasks for grpo; otherwise the folder of a run, or an export of it.")
+        str,
+        typer.Argument(
+            metavar="DATA", help="Tasks for grpo; otherwise the folder of a run, or an export of it."
+        ),
     ],
     model: Annotated[str, typer.Option(help="A model's name on the hub, or its folder.")],
     out: options.OutFolder,
@@ -30,37 +36,36 @@ def train(
     backend: options.ConfiguredBackend = None,
     workers: options.Workers = None,
     executor: options.ConfiguredExecutor = None,
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
-    rebuild: options.Rebuild = False,
-    repos: options.Repos = None,
+    *,
+    choice: options.BuildChoice,
 ) -> None:
     """Train a model with reinforcement learning on tasks, or on recorded episodes."""
+    from repairgym.rl.config import TrainConfig
+
     selected: Any = data
-    if rebuild or any(choice is not None for choice in (split, ids, limit, shard, repos)):
-        if (chosen := repairgym.TrainConfig.load(config, method=method).method) != "grpo":
+    if choice != options.BuildChoice():
+        if (chosen := TrainConfig.load(config, method=method).method) != "grpo":
             raise repairgym.InputError(
                 f"--split, --ids, --limit, --shard, --rebuild and --repos choose tasks, but `{chosen}` "
                 "trains on episodes. Choose those with `repairgym export`."
             )
-        selected = options.select_tasks(data, split, ids, limit, shard, rebuild, repos)
-    result = repairgym.train(
-        selected,
-        model=model,
-        out=out,
-        method=method,
-        steps=steps,
-        config=config,
-        on_result=lambda row: display.say(_describe(row)),
-        preset=preset,
-        held_out=held_out,
-        base_url=base_url,
-        backend=backend,
-        workers=workers,
-        executor=executor,
-    )
+        selected = choice.load(data)
+    with display.resumable():
+        result = repairgym.train(
+            selected,
+            model=model,
+            out=out,
+            method=method,
+            steps=steps,
+            config=config,
+            on_result=lambda row: display.say(_describe(row)),
+            preset=preset,
+            held_out=held_out,
+            base_url=base_url,
+            backend=backend,
+            workers=workers,
+            executor=executor,
+        )
     if os.environ.get("RANK", "0") == "0":
         if result.model != result.value:
             display.say(f"The model is in {result.model}.")
@@ -69,7 +74,7 @@ def train(
     raise typer.Exit(1 if any(row.errors or row.held_out.get("errors") for row in result.metrics) else 0)
 
 
-def _describe(row: Any) -> str:
+def _describe(row: "StepMetrics") -> str:
     parts = []
     if row.step:
         parts.append(f"loss {row.loss:.3g}" if row.updated else "no update")

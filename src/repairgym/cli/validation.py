@@ -2,38 +2,32 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import repairgym
 from repairgym.cli import display, options
 
+if TYPE_CHECKING:
+    from repairgym.harness.vetting import Validation
+
 
 def validate(
     tasks: options.Tasks,
-    out: Annotated[
-        Path, typer.Option(help="The JSON Lines file for the valid tasks. The same again resumes.")
-    ],
-    repeats: Annotated[int, typer.Option(help="Runs with the reference fix, and as many without.")] = 3,
+    out: Annotated[Path, typer.Option(help=f"The JSON Lines file for the valid tasks. {options.RESUMES}")],
+    repeats: Annotated[int, typer.Option(help="Runs with the reference patch, and as many without.")] = 3,
     timeout: Annotated[int | None, typer.Option(help="Seconds for one run, and for any one test.")] = None,
     backend: options.Backend = "auto",
     workers: options.Workers = None,
     executor: options.Executor = "local",
-    split: options.Split = None,
-    ids: options.Ids = None,
-    limit: options.Limit = None,
-    shard: options.Shard = None,
-    rebuild: options.Rebuild = False,
-    repos: options.Repos = None,
+    *,
+    choice: options.BuildChoice,
 ) -> None:
-    """Keep the tasks whose reference fix passes and whose empty patch fails."""
-    from repairgym.harness.evaluation import one_clock
-    from repairgym.harness.validation import refuse_to_overwrite, report_file
+    """Keep the tasks whose reference patch passes and whose empty patch fails."""
+    from repairgym.harness.validation import report_file
 
-    refuse_to_overwrite(tasks, out)
-    selected = options.select_tasks(tasks, split, ids, limit, shard, rebuild, repos)
-    limits = None if timeout is None else one_clock(timeout)
+    selected = choice.load(tasks)
     with display.resumable(), display.progress("Validating", len(selected)) as advance:
         results = repairgym.validate(
             selected,
@@ -42,7 +36,7 @@ def validate(
             backend=backend,
             workers=workers,
             executor=executor,
-            limits=limits,
+            timeout=timeout,
             on_result=lambda found: advance(_summary(found)),
         )
     counts = Counter(map(_kind, results))
@@ -52,13 +46,13 @@ def validate(
     raise typer.Exit(1 if counts["error"] else 0)
 
 
-def _kind(found: "repairgym.Validation") -> str:
+def _kind(found: "Validation") -> str:
     if found.outcome != "valid":
         return found.outcome
     return "lists filled in" if found.filled else "tests dropped" if found.dropped_tests else "valid as given"
 
 
-def _summary(found: "repairgym.Validation") -> str:
+def _summary(found: "Validation") -> str:
     lines = [f"{found.instance_id}: {_kind(found)}. {found.reason}".strip()]
     dropped = list(found.dropped_tests.items())
     lines += [f"  dropped {name}: {reason}" for name, reason in dropped[:5]]

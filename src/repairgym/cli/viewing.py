@@ -1,4 +1,4 @@
-"""`view`."""
+"""`repairgym view`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,15 +8,12 @@ import typer
 import repairgym
 from repairgym.cli import display
 
-app = typer.Typer()
 
-
-@app.command()
 def view(
     run: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of rollout, train or eval.")],
     out: Annotated[Path | None, typer.Option(help="The page to write; by default DIR/report.html.")] = None,
 ) -> None:
     """Write a run as one HTML page, which needs no server or network."""
-    page = repairgym.view(run, out)
+    page = repairgym.view(run, out=out)
     display.say(f"Wrote {display.megabytes(page.stat().st_size)}. Open it in a browser:")
-    typer.echo(page.as_uri())
+    print(page.as_uri())

@@ -8,6 +8,7 @@ import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO, Any, Self, overload
 
 from repairgym.errors import InputError, SetupError
@@ -61,6 +62,9 @@ def _discard(file: IO[bytes]) -> None:
 class TaskList(Sequence[Task]):
     """Tasks with distinct ids, stored compressed and decoded at each access. It never changes."""
 
+    origin: Path | None = None
+    """The file that they were read from."""
+
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         self._fill((task.instance_id, _pack(task)) for task in tasks)
 
@@ -77,7 +81,7 @@ class TaskList(Sequence[Task]):
         """Some of these tasks, with nothing decoded or copied."""
         part = TaskList()
         part._spool, part._extents = self._spool, {name: self._extents[name] for name in ids}
-        part.ids = tuple(part._extents)
+        part.ids, part.origin = tuple(part._extents), self.origin
         return part
 
     @overload

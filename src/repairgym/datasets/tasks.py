@@ -58,6 +58,10 @@ def load_tasks(
         tasks = _from_clones(tasks, clones)
     loaded = tasks if isinstance(tasks, TaskList) else TaskList(tasks)
     selection.check(name)
+    if isinstance(source, TaskList):
+        loaded.origin = source.origin
+    elif isinstance(source, str | os.PathLike):
+        loaded.origin = Path(os.path.expanduser(name)).absolute()
     return loaded
 
 

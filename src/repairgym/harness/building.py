@@ -6,6 +6,7 @@ from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import RepairGymError, joined
 from repairgym.executors.jobs import run_jobs
 from repairgym.harness.prepare import prepare
+from repairgym.images.results import ImageResult
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
@@ -16,7 +17,7 @@ def build(
     *,
     backend: str | Backend = "auto",
     workers: int | None = None,
-    on_result: Callable[[Task, RepairGymError | None], object] | None = None,
+    on_result: Callable[[ImageResult], object] | None = None,
 ) -> list[Task]:
     """The tasks with `image` set, and with the patches and test lists of any that only pointed to them.
 
@@ -41,7 +42,7 @@ def build(
                 update={"image": task.published_image or result.image}
             )
         if on_result:
-            on_result(*((task, result) if isinstance(result, RepairGymError) else (result, None)))
+            on_result(ImageResult.of(task.instance_id, result.image if isinstance(result, Task) else result))
     if errors:
         raise joined(f"{len(errors)} of {len(selected)} tasks could not be built.", errors)
     return [built[instance_id] for instance_id in selected.ids]

@@ -18,27 +18,24 @@ from repairgym.harness.batch.merging import merge
 from repairgym.harness.batch.names import safe_name
 from repairgym.harness.batch.plan import Job, Settings, make_plan
 from repairgym.harness.grading import Grader
-from repairgym.sandbox.protocol import Backend, Limits
+from repairgym.harness.progress import Progress, Tally
+from repairgym.sandbox.protocol import Backend, Limits, with_timeout
 from repairgym.verdict import Rules
 
 Place = str | os.PathLike[str]
 
-OFFICIAL_TIMEOUT = 1800
+_OFFICIAL_TIMEOUT = 1800
 
 
 @dataclass(frozen=True)
-class Progress:
-    """Counts of this shard's predictions, those of earlier runs included, and the one that has just ended."""
+class Graded:
+    """What `on_result` gets for each prediction that this call grades."""
 
-    total: int
-    done: int
-    resolved: int
-    errors: int
-    instance_id: str | None = None
-    """None in the first call, which comes before any grading."""
-    sample: int = 0
-    outcome: str = ""
-    reason: str = ""
+    instance_id: str
+    sample: int
+    outcome: str
+    reason: str
+    """Why the patch did not resolve the task, or what the error was."""
 
 
 def evaluate(
@@ -49,24 +46,30 @@ def evaluate(
     rules: Rules = "strict",
     full_suite: bool = False,
     limits: Limits | None = None,
+    timeout: int | None = None,
     shard: tuple[int, int] | None = None,
     backend: str | Backend = "auto",
     workers: int | None = None,
     executor: str = "local",
     run_id: str | None = None,
     report_dir: Place | None = None,
+    on_result: Callable[[Graded], object] | None = None,
     on_progress: Callable[[Progress], object] | None = None,
 ) -> dict[str, Any]:
     """Grade each task's predictions, and give the report; the predictions `"gold"` are the reference fixes.
 
     Files go to `out`, where the same call resumes. `shard` is (index, count), as in `load_tasks`; given here,
     it lets shards share one `out`. `run_id` and `report_dir` put files where SWE-bench's harness has them.
+    `timeout` sets both timeouts of `limits`; with a `run_id` or a leaderboard's `rules`, and neither of
+    those two, it is that harness's 1,800 seconds.
     One task's failure is an `error` in the report, and stops no other.
     """
     index, count = checked_shard(shard)
     check_workers(workers)
     check_executor(executor)
-    limits = limits or (Limits() if rules == "strict" else one_clock(OFFICIAL_TIMEOUT))
+    if limits is None and timeout is None and (run_id or rules != "strict"):
+        timeout = _OFFICIAL_TIMEOUT
+    limits = with_timeout(limits, timeout)
     # The folder is the only cache, so that a new one means a new run of every test.
     grader = Grader(backend, None, limits, False, rules, full_suite)
     selected = load_tasks(tasks)
@@ -81,8 +84,15 @@ def evaluate(
         folder.create()
         try:
             folder.report_on(plan)  # From here on, not even SIGKILL leaves an earlier run's report in place.
-            tally = _Tally(folder, jobs, on_progress)
-            Runner(selected, folder, tally.add).run(tally.left, grader, workers, executor)
+            left, tally = _resume(folder, jobs, on_progress)
+
+            def count(job: Job) -> None:
+                for graded in _graded(folder, job):
+                    tally.add(graded)
+                    if on_result:
+                        on_result(graded)
+
+            Runner(selected, folder, count).run(left, grader, workers, executor)
         finally:
             report = folder.report_on(plan)
     return report
@@ -98,11 +108,6 @@ def merge_reports(folders: Iterable[Place], *, out: Place) -> dict[str, Any]:
         raise InputError("There are no folders to merge. Give the `out` folder of each shard.")
     target = Folder(Path(out).expanduser())
     return target.report_on(merge([Folder(Path(place).expanduser()) for place in places], target))
-
-
-def one_clock(seconds: int) -> Limits:
-    """SWE-bench's kind of limit: for all of a task's tests, with none for a single one."""
-    return Limits(test_timeout=seconds, grading_timeout=seconds)
 
 
 def official_folder(run_id: str) -> Path:
@@ -123,27 +128,24 @@ def _folder(out: Place | None, run_id: str | None, report_dir: Place | None) -> 
             yield Folder(Path(temporary))
 
 
-class _Tally:
-    def __init__(self, folder: Folder, jobs: list[Job], tell: Callable[[Progress], object] | None) -> None:
-        self._folder, self._tell = folder, tell or (lambda _: None)
-        self.left: list[Job] = []
-        done = resolved = 0
-        for job in jobs:
-            results = [folder.results.get(key) for key in job.samples[0].keys]
-            if results[0] and all(result and result.outcome != "error" for result in results):
-                done += len(job.samples)
-                resolved += len(job.samples) * (results[0].outcome == "resolved")
-            else:
-                self.left.append(job)
-        self._now = Progress(sum(len(job.samples) for job in jobs), done, resolved, 0)
-        self._tell(self._now)
+def _resume(
+    folder: Folder, jobs: list[Job], tell: Callable[[Progress], object] | None
+) -> tuple[list[Job], Tally]:
+    """The jobs that still lack a verdict, and the count of the others."""
+    left = []
+    done = resolved = 0
+    for job in jobs:
+        results = [folder.results.get(key) for key in job.samples[0].keys]
+        if results[0] and all(result and result.outcome != "error" for result in results):
+            done += len(job.samples)
+            resolved += len(job.samples) * (results[0].outcome == "resolved")
+        else:
+            left.append(job)
+    return left, Tally(sum(len(job.samples) for job in jobs), done, resolved, tell)
 
-    def add(self, job: Job) -> None:
-        # Absent only while another process replaces an error.
-        result = self._folder.results.get(job.samples[0].key)
-        outcome, reason = (result.outcome, result.reason) if result else ("pending", "")
-        for sample in job.samples:
-            now = self._now
-            counts = (now.done + 1, now.resolved + (outcome == "resolved"), now.errors + (outcome == "error"))
-            self._now = Progress(now.total, *counts, job.instance_id, sample.number, outcome, reason)
-            self._tell(self._now)
+
+def _graded(folder: Folder, job: Job) -> list[Graded]:
+    # Absent only while another process replaces an error.
+    result = folder.results.get(job.samples[0].key)
+    outcome, reason = (result.outcome, result.reason) if result else ("pending", "")
+    return [Graded(job.instance_id, sample.number, outcome, reason) for sample in job.samples]

@@ -1,30 +1,28 @@
-"""`validate`: keep the tasks whose reference fix passes and whose empty patch fails."""
+"""`validate`: keep the tasks whose reference patch passes and whose empty patch fails."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
-
-from repairgym.datasets.tasks import TaskSource, load_tasks, write_tasks
+from repairgym.datasets.task_list import TaskList
+from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows, write_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.executors.jobs import check_executor, run_jobs
-from repairgym.files import content_key, write_atomically
+from repairgym.files import content_key
 from repairgym.harness.examiner import Examiner
 from repairgym.harness.grading import RULES_VERSION
+from repairgym.harness.identity import task_key
 from repairgym.harness.kin import kin_of
 from repairgym.harness.prepare import prepare
 from repairgym.harness.vetting import Validation, vet, with_lists
 from repairgym.images.holding import holds_image
 from repairgym.sandbox.backends import check_backend
-from repairgym.sandbox.protocol import Backend, Limits
-from repairgym.task import DIFFICULTY_COLUMNS, Task
-
-
-class _Key(BaseModel):
-    key: str
+from repairgym.sandbox.protocol import Backend, Limits, with_timeout
+from repairgym.store.journal import Journal, beside
+from repairgym.task import Task
+from repairgym.versions import without_defaults
 
 
 def validate(
@@ -36,33 +34,34 @@ def validate(
     workers: int | None = None,
     executor: str = "local",
     limits: Limits | None = None,
+    timeout: int | None = None,
     on_result: Callable[[Validation], object] | None = None,
 ) -> list[Validation]:
     """Write the valid tasks to `out` as JSON Lines, with their test lists filled in and cleaned.
 
-    The tests run `repeats` times with the reference fix and without, past the cache. What was found on
+    The tests run `repeats` times with the reference patch and without, past the cache. What was found on
     every task is returned, and kept beside `out` in a report from which the same call resumes.
+    `timeout` sets both timeouts of `limits`.
     """
     if not isinstance(repeats, int) or repeats < 1:
         raise InputError(f"repeats is {repeats!r}. Give a whole number of at least 1.")
     check_backend(backend)
     check_executor(executor)
-    selected, limits, path = load_tasks(tasks), limits or Limits(), Path(out).expanduser()
-    refuse_to_overwrite(tasks, path)
-    report = report_file(path)
-    stored = _read_report(report)
+    selected, limits, path = load_tasks(tasks), with_timeout(limits, timeout), Path(out).expanduser()
+    _refuse_to_overwrite(selected, path)
+    stored: dict[str, Validation] = {}
 
     def key_of(task: Task) -> str:
-        row = task.model_dump_json(exclude=DIFFICULTY_COLUMNS, fallback=str)
+        has_list = "pass_to_pass" in task.model_fields_set
         return content_key(
-            RULES_VERSION, row, "pass_to_pass" in task.model_fields_set, repeats, asdict(limits)
+            RULES_VERSION, task_key(task), task.location, has_list, repeats, without_defaults(limits)
         )
 
     def vet_one(task: Task) -> Validation:
         if (earlier := stored.get(key_of(task))) and earlier.outcome != "error":
             return earlier
         try:
-            # A copy, for which no earlier run of the reference fix is remembered.
+            # A copy, for which no earlier run of the reference patch is remembered.
             return vet(Examiner(replace(prepare(task, backend)), backend, limits, cache=False), repeats)
         except InputError as error:  # Such as a patch that does not apply.
             reason = str(error).removeprefix(f"{task.instance_id}: ")
@@ -75,55 +74,44 @@ def validate(
 
     results: dict[str, tuple[str, Validation]] = {}
     filled: dict[str, Task] = {}
-    try:
-        report.parent.mkdir(parents=True, exist_ok=True)
-        journal = report.open("a", encoding="utf-8", buffering=1)
-    except OSError as error:
-        raise InputError(f"{report}: cannot write here ({error.strerror}). Give another --out.") from None
-    with journal, closing(run_jobs(job, selected, workers, executor, holds_image, kin_of)) as finished:
-        journal.write("\n")  # Ends a line that a kill cut short.
-        for task, ended in finished:
-            if isinstance(ended, RepairGymError):
-                ended = Validation(instance_id=task.instance_id, outcome="error", reason=str(ended)), None
-            found, whole = ended
-            if whole:
-                filled[task.instance_id] = whole
-            results[task.instance_id] = (key := key_of(task), found)
-            journal.write(_line(key, found))
-            if on_result:
-                on_result(found)
 
     def valid_tasks() -> Iterator[Task]:
         for task in selected:
             if (found := results[task.instance_id][1]).outcome == "valid":
                 yield with_lists(filled.get(task.instance_id, task), found)
 
-    write_tasks(valid_tasks(), path)
-    ordered = [results[task.instance_id] for task in selected]
-    write_atomically(report, "".join(_line(*each) for each in ordered))
+    with closing(Journal(report_file(path))) as journal:
+        for _, entry in journal.entries():
+            with suppress(ValueError, KeyError, TypeError):
+                stored[entry["key"]] = Validation.model_validate(entry)
+        with closing(run_jobs(job, selected, workers, executor, holds_image, kin_of)) as finished:
+            for task, ended in finished:
+                if isinstance(ended, RepairGymError):
+                    ended = Validation(instance_id=task.instance_id, outcome="error", reason=str(ended)), None
+                found, whole = ended
+                if whole:
+                    filled[task.instance_id] = whole
+                results[task.instance_id] = (key := key_of(task), found)
+                journal.add(_entry(key, found))
+                if on_result:
+                    on_result(found)
+        write_tasks(valid_tasks(), path)
+        ordered = [results[name] for name in selected.ids]
+        write_rows((_entry(*each) for each in ordered), journal.path)
     return [found for _, found in ordered]
 
 
 def report_file(out: Path) -> Path:
-    return out.with_name(f"{out.name.removesuffix('.jsonl')}.report.jsonl")
+    return beside(out, "report.jsonl")
 
 
-def refuse_to_overwrite(tasks: TaskSource, out: Path) -> None:
+def _refuse_to_overwrite(tasks: TaskList, out: Path) -> None:
     if out.is_dir() or not out.name:
         raise InputError(f"{out}: this is a folder. Give --out the name of a file, such as valid.jsonl.")
     with suppress(OSError):
-        if isinstance(tasks, str | os.PathLike) and Path(tasks).expanduser().samefile(out.expanduser()):
+        if tasks.origin and tasks.origin.samefile(out):
             raise InputError(f"{out}: the tasks that are dropped would be lost. Give --out another file.")
 
 
-def _line(key: str, found: Validation) -> str:
-    return f'{found.model_dump_json()[:-1]},"key":"{key}"}}\n'
-
-
-def _read_report(report: Path) -> dict[str, Validation]:
-    stored = {}
-    with suppress(OSError), report.open("rb") as file:
-        for line in file:
-            with suppress(ValidationError):
-                stored[_Key.model_validate_json(line).key] = Validation.model_validate_json(line)
-    return stored
+def _entry(key: str, found: Validation) -> dict[str, object]:
+    return found.model_dump(mode="json") | {"key": key}

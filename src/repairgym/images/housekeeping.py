@@ -40,6 +40,7 @@ class StoreListing:
 
 
 def list_images() -> StoreListing:
+    """The store's images, by source, and the disk space that they take."""
     store = Store.current()
     built: dict[str, BuiltImage] = {}
     layers = defaultdict[str, set[str]](set)  # Tasks may share an image and withhold different files.
@@ -65,13 +66,13 @@ def list_images() -> StoreListing:
     )
 
 
-def prune_images(tags: Iterable[str] = ()) -> int:
+def prune_images(images: Iterable[str] = ()) -> int:
     """Remove the images named, then every layer that no image uses. Returns the bytes freed.
 
     A name is a tag, or the source of any number of images. Only files that repairgym made are touched,
     and a layer that a running process has used stays.
     """
-    store, named = Store.current(), {tags} if isinstance(tags, str) else set(tags)
+    store, named = Store.current(), {images} if isinstance(images, str) else set(images)
     with explaining_disk_errors(store.root, "REPAIRGYM_HOME"), ExitStack() as stack:
         try:
             stack.enter_context(locked(store.pruning_lock, wait=False))

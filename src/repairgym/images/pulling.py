@@ -8,6 +8,7 @@ from repairgym.errors import InputError, RepairGymError, joined
 from repairgym.executors.jobs import run_jobs
 from repairgym.images.published import import_image
 from repairgym.images.pulled import pull
+from repairgym.images.results import ImageResult
 from repairgym.images.sources import is_image_name
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend
@@ -27,16 +28,16 @@ def pull_images(
     *,
     backend: str | Backend = "auto",
     workers: int | None = None,
-    on_result: Callable[[str, str | RepairGymError], object] | None = None,
+    on_result: Callable[[ImageResult], object] | None = None,
 ) -> dict[str, str]:
     """Import each task's published image, and return the tags by instance id. Other tasks are passed over.
 
     Given an image's name, only pulls it. A task that fails stops no other; `BuildError`, or `InputError`
-    for bad rows, is raised at the end. `on_result` gets each name with its tag or error.
+    for bad rows, is raised at the end.
     """
-    report = on_result or (lambda *_: None)
+    report = on_result or (lambda _: None)
     if isinstance(source, str) and names_an_image(source):
-        report(source, tag := pull(source).image.tag)
+        report(ImageResult(source, tag := pull(source).image.tag))
         return {source: tag}
     tasks = load_tasks(source)
     wanted = {number: task.instance_id for number, task in enumerate(tasks) if task.published_image}
@@ -56,7 +57,7 @@ def pull_images(
             errors[wanted[number]] = result
         else:
             tags[wanted[number]] = result
-        report(wanted[number], result)
+        report(ImageResult.of(wanted[number], result))
     if errors:
         causes = [type(error)(f"{name}: {error}") for name, error in errors.items()]
         raise joined(f"{len(errors)} of {len(wanted)} images could not be imported.", causes)

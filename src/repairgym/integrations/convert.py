@@ -10,6 +10,7 @@ from repairgym.errors import InputError, RepairGymError, joined
 from repairgym.executors.jobs import check_workers, run_jobs
 from repairgym.harness.examiner import Examiner
 from repairgym.harness.prepare import prepare, require_tests
+from repairgym.images.results import ImageResult
 from repairgym.integrations import harbor, swebench_rows, verl_rows
 from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import Backend, Limits
@@ -25,7 +26,7 @@ def convert_tasks(
     out: str | os.PathLike[str],
     backend: str | Backend = "auto",
     workers: int | None = None,
-    on_result: Callable[[Task, RepairGymError | None], object] | None = None,
+    on_result: Callable[[ImageResult], object] | None = None,
 ) -> int:
     """Write tasks as `swebench` rows, `harbor` folders, `verl` rows or our own, and give their number.
 
@@ -72,7 +73,9 @@ def convert_tasks(
             else:
                 yield result
             if on_result:
-                on_result(task, errors.get(task.instance_id))
+                on_result(
+                    ImageResult.of(task.instance_id, result.image if isinstance(result, Task) else result)
+                )
 
     converted = TaskList(succeeding()).only(name for name in selected.ids if name not in errors)
     if format == "swebench" and converted:

@@ -147,8 +147,8 @@ class SpotCheck:
         match episode.stop_reason:
             case "max_episode_tokens":
                 return episode.sampled_tokens == config.max_episode_tokens
-            case "max_episode_seconds":
-                return config.max_episode_seconds is not None
+            case "episode_timeout":
+                return config.episode_timeout is not None
             case "context_full":  # A server's context may be shorter than the trainer's.
                 return bool(config.base_url) or len(self._transcriber.prompt(episode)) >= config.max_context
         return False

@@ -28,9 +28,8 @@ def train(
 ) -> TrainResult:
     """Train `model` until `out` holds `steps` steps; the same call resumes.
 
-    `data` is tasks for `grpo`, and a run or an export for the other methods. `config` is a `TrainConfig`, a
-    mapping or a TOML file; keywords override it. Under several processes, only the main one calls
-    `on_result`.
+    `data` is tasks for `grpo`, and a run or an export for the other methods. `config` is a mapping or a TOML
+    file; keywords override it. `on_result` gets each step's metrics, in the main process alone.
     """
     loaded = TrainConfig.load(config, method=method, steps=steps, **settings)
     folder = Path(out).expanduser().absolute()

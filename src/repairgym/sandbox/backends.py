@@ -9,7 +9,8 @@ from pathlib import Path
 from repairgym.errors import InputError, SetupError
 from repairgym.sandbox.client import close_all
 from repairgym.sandbox.protocol import Backend
-from repairgym.store.home import home_folder
+from repairgym.store.home import Store, home_folder
+from repairgym.store.image import Image
 from repairgym.store.scratch import scratch_folder
 
 NAMES = ("auto", "native", "docker")
@@ -21,7 +22,16 @@ def check_backend(backend: str | Backend) -> None:
         raise InputError(f"Unknown backend {backend!r}. Use one of {', '.join(NAMES)}, or a Backend object.")
 
 
+def layer_files(image: Image) -> list[Path]:
+    """The image's layers as OCI tar files, lowest first, for a backend of your own. Only read them."""
+    return list(map(Store.current().layer_file, image.layers))
+
+
 def get_backend(backend: str | Backend) -> Backend:
+    """The backend named `auto`, `native` or `docker`, ready to start sandboxes; any other is given back.
+
+    Raises `SetupError` where it cannot work on this machine.
+    """
     check_backend(backend)
     if not isinstance(backend, str):
         return backend

@@ -1,7 +1,7 @@
 """What the rest of repairgym asks of a sandbox, and of the backend that starts one."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 from repairgym.errors import InputError, RepairGymError
@@ -12,11 +12,12 @@ REPO_ROOT = wire.REPO_ROOT
 HOSTNAME = "sandbox"
 SHARED_MEMORY_BYTES = 64 << 20
 MAX_FILE_BYTES = 64 << 20
+_MOST = 4_000_000  # The kernel's own ceiling for processes, and more than enough of the other limits.
 
 Limit = Literal["time", "memory", "processes", "disk"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     """What one sandbox may use in all."""
 
@@ -31,9 +32,20 @@ class Limits:
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             least = {"memory_mb": 128, "processes": 8}.get(name, 1)
-            most = 4_000_000  # The kernel's own ceiling for processes, and more than enough of the rest.
-            if not isinstance(value, int) or not least <= value <= most:
-                raise InputError(f"Limits.{name} is {value!r}. Give a whole number from {least} to {most:,}.")
+            if not isinstance(value, int) or not least <= value <= _MOST:
+                raise InputError(
+                    f"Limits.{name} is {value!r}. Give a whole number from {least} to {_MOST:,}."
+                )
+
+
+def with_timeout(limits: Limits | None, timeout: int | None) -> Limits:
+    """`timeout` is SWE-bench's kind of limit: for all of a task's tests, with no lower one for each."""
+    limits = limits or Limits()
+    if timeout is None:
+        return limits
+    if not isinstance(timeout, int) or not 1 <= timeout <= _MOST:
+        raise InputError(f"timeout is {timeout!r}. Give whole seconds, from 1 to {_MOST:,}.")
+    return replace(limits, test_timeout=timeout, grading_timeout=timeout)
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,7 @@ class CommandResult:
 
     exit_code: int
     head: bytes
+    """All of the output, or its start."""
     omitted: int = 0
     """How many bytes were dropped between `head` and `tail`."""
     tail: bytes = b""
@@ -105,7 +118,7 @@ class Sandbox(Protocol):
 
 
 class Backend(Protocol):
-    """Starts sandboxes. Pass your own as `backend=`."""
+    """Starts sandboxes, for several threads at once. Pass your own as `backend=`."""
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> Sandbox:
-        """A new sandbox. Only builds ask for `network`."""
+        """A new sandbox of the image's `layer_files`, with its `env`. Only builds ask for `network`."""

@@ -43,7 +43,7 @@ _SCRIPTS = (
 )
 
 
-def view(run: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+def view(run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None) -> Path:
     """Write the page for the folder of a `rollout`, `train` or `eval`, finished or not, and return its path.
 
     By default that is `report.html` in the folder.

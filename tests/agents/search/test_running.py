@@ -33,7 +33,17 @@ def test_the_command_searches_reports_and_resumes(toy_task, tmp_path):
     tasks.write_text(json.dumps(toy_task.model_dump(mode="json", by_alias=True)))
     config.write_text('search = "beam"\nmax_steps = 3\nsearch_budget = 9\nverifier = "python:json:loads"\n')
     said = cli(
-        "rollout", tasks, "--policy", "reference", "--search", "mcts", "--config", config, "--out", out
+        "rollout",
+        tasks,
+        "--policy",
+        "reference",
+        "--search",
+        "mcts",
+        "--config",
+        config,
+        "--out",
+        out,
+        status=1,
     )
     said = " ".join((said.stdout + said.stderr).split())
     assert "any path resolved" in said

@@ -177,7 +177,7 @@ def test_retry_after_is_honoured_and_costs_the_episode_no_time(toy_task, monkeyp
         moved = type("Clock", (), {name: staticmethod(lambda name=name: clocks[name]() + sum(skipped))})
         monkeypatch.setattr(module, "time", moved)
     answers = error(429, retry_after=250), call("bash", command="true"), SUBMIT
-    trajectory, _ = play(toy_task, *answers, max_episode_seconds=200)
+    trajectory, _ = play(toy_task, *answers, episode_timeout=200)
     assert 250 <= max(skipped) < 251
     assert (trajectory.stop_reason, trajectory.timings["policy"] > 250) == ("submit", True)
 
@@ -192,7 +192,7 @@ def test_each_form_of_retry_after_is_read():
 def test_a_server_that_keeps_failing_gives_no_reward(toy_task, fault):
     with ScriptedServer(in_order(call("bash", command="true"), fault)) as server:
         (trajectory,) = rollout(
-            toy_task, "openai:scripted", base_url=server.url, retry_seconds=0.02, retries=0
+            toy_task, "openai:scripted", base_url=server.url, retry_timeout=0.02, retries=0
         )
     assert (trajectory.outcome, trajectory.reward) == ("error", None)
     assert trajectory.error.startswith("PolicyError: openai:scripted")
@@ -203,7 +203,7 @@ def test_a_request_that_hangs_is_given_up():
         await asyncio.Event().wait()
 
     with ScriptedServer(hang) as server, pytest.raises(PolicyError, match="Timeout"):
-        converse(server.url, request_timeout=0.05, retry_seconds=0)
+        converse(server.url, request_timeout=0.05, retry_timeout=0)
 
 
 @pytest.mark.parametrize(
@@ -299,7 +299,7 @@ def test_secrets_reach_the_server_and_nothing_else(toy_task, tmp_path, monkeypat
             ("login", server.url.replace("//", "//me:hunter22@") + "?code=sesame42"),
         ):
             run = rollout(
-                toy_task, "openai:scripted", base_url=url, out=tmp_path / name, retry_seconds=0.02, retries=0
+                toy_task, "openai:scripted", base_url=url, out=tmp_path / name, retry_timeout=0.02, retries=0
             )
             assert "Refused" in run[0].error
     login = base64.b64encode(b"me:hunter22").decode()

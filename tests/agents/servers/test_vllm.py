@@ -99,7 +99,7 @@ def test_an_adapter_that_is_replaced_during_a_request_only_costs_a_retry():
 )
 def test_tokens_that_cannot_be_trusted_are_never_recorded(answer, kind, message):
     with ScriptedServer(lambda _: answer, models=MODELS) as server, pytest.raises(kind, match=message):
-        converse(connect(server, retry_seconds=0))
+        converse(connect(server, retry_timeout=0))
 
 
 def test_wrong_settings_are_found_on_loading(tmp_path):

@@ -7,13 +7,14 @@ from agents.scripted_server import Response, ScriptedServer, chat, error
 from agents.tiny_model import save_tiny_model, tiny_model, tiny_tokenizer
 from rl.players import save_player
 
-from repairgym import InputError, TrainConfig, Trajectory
+from repairgym import InputError, Trajectory
 from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.verifiers.consulting import consult
 from repairgym.agents.verifiers.interface import Candidate
 from repairgym.agents.verifiers.judge_prompt import QUESTION, JudgePrompt
 from repairgym.agents.verifiers.specs import load_verifier
+from repairgym.rl.config import TrainConfig
 from repairgym.rl.offline.examples import Encoder
 from repairgym.rl.offline.reading import read_lessons
 
@@ -123,7 +124,7 @@ def test_a_server_s_log_probabilities_give_the_score(chances, expected):
     ],
 )
 def test_a_judge_without_an_answer_abstains_and_says_why(answer, reason, failed):
-    opinion, _ = ask_server(lambda _: answer, retry_seconds=0)
+    opinion, _ = ask_server(lambda _: answer, retry_timeout=0)
     assert (opinion.scores, opinion.failed) == ((None,), failed)
     assert reason in opinion.reasons[0]
 
@@ -137,7 +138,7 @@ def test_the_request_is_fitted_to_the_server_and_one_failure_spares_the_other_ca
             return error(400, "maximum context length exceeded")
         return error(503) if "+broken" in text else listing(Yes=0.75, No=0.25)
 
-    opinion, _ = ask_server(script, [CANDIDATE, Candidate("+broken")], retry_seconds=0)
+    opinion, _ = ask_server(script, [CANDIDATE, Candidate("+broken")], retry_timeout=0)
     assert (opinion.scores, opinion.failed) == ((pytest.approx(0.75), None), True)
 
 

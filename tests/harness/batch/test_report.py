@@ -179,8 +179,8 @@ def test_a_bug_of_ours_on_one_task_stops_no_other(tasks, tmp_path, monkeypatch):
 def test_tasks_that_share_an_image_are_graded_together(tasks):
     mixed = [task.model_copy(update={"image": f"example/image-{n % 2}"}) for n, task in enumerate(tasks[:4])]
     seen = []
-    evaluate(mixed, {task.instance_id: "" for task in mixed}, workers=1, on_progress=seen.append)
-    assert [now.instance_id for now in seen] == [None, "calc-0", "calc-2", "calc-1", "calc-3"]
+    evaluate(mixed, {task.instance_id: "" for task in mixed}, workers=1, on_result=seen.append)
+    assert [graded.instance_id for graded in seen] == ["calc-0", "calc-2", "calc-1", "calc-3"]
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,7 @@ def test_stale_results_leave_the_folder_before_any_grading(tasks, tmp_path):
     predictions = {"calc-0": "junk", "calc-1": "junk"}
 
     def look(now):
-        if now.instance_id is None:
+        if now.done < now.total:
             report = json.loads((tmp_path / "out/report.json").read_text())
             assert (report["partial"], report["pending_ids"], report["resolved_ids"]) == (
                 True,
@@ -134,15 +134,14 @@ def test_an_interruption_in_python_ends_only_its_own_sandboxes(tasks, tmp_path, 
             started.append(get_backend("native").start(*given, **options))
             return started[-1]
 
-    def interrupt(now):
-        if now.instance_id:
-            eventually(lambda: started)
-            raise KeyboardInterrupt
+    def interrupt(_):
+        eventually(lambda: started)
+        raise KeyboardInterrupt
 
     predictions = {"calc-0": diff({"calc/__init__.py": "import time; time.sleep(999)\n"}), "calc-1": ""}
     threads = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt):
-        evaluate(tasks, predictions, out=tmp_path, backend=Watched(), workers=2, on_progress=interrupt)
+        evaluate(tasks, predictions, out=tmp_path, backend=Watched(), workers=2, on_result=interrupt)
     eventually(lambda: not any(thread.daemon for thread in set(threading.enumerate()) - threads))
     with pytest.raises(SandboxError, match="closed"):
         started[0].run("true", timeout=10)

@@ -80,7 +80,7 @@ class _Recorded(Policy):
         self.name, self._model, self._episode = model.name, model, episode
         self.max_context: int = getattr(model, "max_context", config.max_context)
         self._loop = asyncio.get_running_loop()
-        self._deadline = time.monotonic() + (config.max_episode_seconds or math.inf)
+        self._deadline = time.monotonic() + (config.episode_timeout or math.inf)
         self._lock = threading.Lock()
         self._asked: list[tuple[list[Message], int, Reply]] = []
         self._pending: list[Future[str | Reply]] = []

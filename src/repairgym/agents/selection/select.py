@@ -5,26 +5,40 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from repairgym.agents.config import ConfigSource, EpisodeConfig
 from repairgym.agents.selection.candidates import CandidateSource, paths_in, read_offers
 from repairgym.agents.selection.choosing import rank_tasks
-from repairgym.agents.selection.journal import Journal
 from repairgym.agents.selection.report import describe_task, describe_verifiers, measure
 from repairgym.agents.specs import PolicySource
 from repairgym.agents.verifiers.methods import stages_of
 from repairgym.agents.verifiers.ranking import Ranking, Stage
 from repairgym.agents.verifiers.specs import VerifierSource, load_verifier, loaded_asker
 from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, Run
+from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
 from repairgym.harness.prepare import require_tests
 from repairgym.sandbox.backends import check_backend
+from repairgym.store.journal import Journal, beside, journal_file
+from repairgym.versions import FORMAT_VERSION
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What `on_result` gets for each task that has candidates."""
+
+    instance_id: str
+    details: dict[str, Any]
+    """The task's entry in the report."""
+    patch: str | None = None
+    error: str | None = None
 
 
 def select(
@@ -37,7 +51,7 @@ def select(
     judge: VerifierSource | None = None,
     verifiers: Sequence[VerifierSource] | None = None,
     config: ConfigSource = None,
-    on_result: Callable[[str, dict[str, Any]], object] | None = None,
+    on_result: Callable[[Choice], object] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Write one prediction a task to `out`, and give the report, which is also kept beside it.
@@ -50,8 +64,8 @@ def select(
     check_backend(loaded.backend or "auto")
     if loaded.executor != "local":
         raise InputError(f"`executor` is {loaded.executor!r}, but select runs on one machine. Use --shard.")
-    refuse_to_overwrite(tasks, predictions, path)
     selected = load_tasks(tasks)
+    _refuse_to_overwrite(selected, predictions, path)
     offers, labels = read_offers(predictions)
     ids = []
     for task in selected:
@@ -68,15 +82,17 @@ def select(
     entries: dict[str, dict[str, Any]] = {}
     with ExitStack() as stack:
         stages = _stages(method, policy, judge, verifiers, loaded, stack)
-        journal = stack.enter_context(closing(Journal(_beside(path, "journal.jsonl"))))
+        journal = stack.enter_context(closing(Journal(journal_file(path))))
         ranked = rank_tasks(selected.only(offered), offers, stages, loaded, journal)
         for name, ended in stack.enter_context(closing(ranked)):
             if isinstance(ended, RepairGymError):
-                entries[name] = {"error": str(ended)}
+                choice = Choice(name, {"error": str(ended)}, error=str(ended))
             else:
-                rankings[name], entries[name] = ended, describe_task(offers[name], ended, labels[name])
+                rankings[name], own = ended, offers[name]
+                choice = Choice(name, describe_task(own, ended, labels[name]), own[ended.best].patch)
+            entries[name] = choice.details
             if on_result:
-                on_result(name, entries[name])
+                on_result(choice)
 
         chosen = {name: offers[name][rankings[name].best] for name in offered if name in rankings}
         models = {offer.model for name in offered for offer in offers[name]}
@@ -86,7 +102,7 @@ def select(
         )
         write_rows(rows, path)
         report = {
-            "repairgym_format": 1,
+            "repairgym_format": FORMAT_VERSION,
             "stages": [stage.verifier.name for stage in stages],
             "seed": loaded.seed,
             "verifiers": describe_verifiers((stage.verifier.name for stage in stages), rankings.values()),
@@ -101,25 +117,20 @@ def select(
 
 
 def report_file(out: Path) -> Path:
-    return _beside(out, "report.json")
+    return beside(out, "report.json")
 
 
-def refuse_to_overwrite(tasks: TaskSource, predictions: CandidateSource, out: Path) -> None:
-    out = out.expanduser()
+def _refuse_to_overwrite(tasks: TaskList, predictions: CandidateSource, out: Path) -> None:
     if os.path.isdir(out) or not out.name:
         raise InputError(f"{out}: this is a folder. Give --out the name of a file, such as chosen.jsonl.")
     if out.suffix.lower() in (".parquet", ".gz"):
         raise InputError(f"{out}: select writes JSON Lines. Give --out a name such as chosen.jsonl.")
     places = paths_in(predictions.path or () if isinstance(predictions, Run) else predictions)
     in_runs = [os.path.join(place, name) for place in places for name in (EPISODES, MANIFEST, TASKS)]
-    for given in (*places, *in_runs, *([tasks] if isinstance(tasks, str | os.PathLike) else [])):
+    for given in (*places, *in_runs, *([tasks.origin] if tasks.origin else [])):
         with suppress(OSError):
             if Path(given).expanduser().samefile(out):
                 raise InputError(f"{out}: this is an input, and would be lost. Give --out another file.")
-
-
-def _beside(out: Path, ending: str) -> Path:
-    return out.with_name(f"{out.name.removesuffix('.jsonl')}.{ending}")
 
 
 def _stages(
@@ -133,7 +144,7 @@ def _stages(
     if verifiers is not None:
         if method or policy or judge:
             raise InputError(
-                "--verifier takes the place of --method, --policy and --judge. Give one or the other."
+                "--verifiers takes the place of --method, --policy and --judge. Give one or the other."
             )
         sources = verifiers if isinstance(verifiers, list | tuple) else [verifiers]
         stages = [Stage(stack.enter_context(closing(load_verifier(x, config)))) for x in sources]  # type: ignore[arg-type]

@@ -175,4 +175,4 @@ class VLLMPolicy(Policy):
         ends_turn = not cut_off and not isinstance(choice.get("stop_reason"), str)
         if self._config.temperature == 0:
             logprobs = [0.0] * len(ids)
-        return Reply(self.chat.decode(ids[:-1] if ends_turn else ids), prompt, ids, logprobs, cut_off)
+        return Reply(self.chat.decode(ids[:-1] if ends_turn else ids), prompt, ids, logprobs, cut_off=cut_off)
