@@ -82,6 +82,7 @@ class DockerBackend:
             self.client.remove_image(tag)
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> GuestSandbox:
+        self._scratch.hold(image.layers)
         try:
             with self._starting, ExitStack() as cleanup:
                 link = None

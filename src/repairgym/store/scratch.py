@@ -7,7 +7,7 @@ import secrets
 import stat
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -71,6 +71,7 @@ class Scratch:
         self.root = root
         self.owned = root / "processes" / secrets.token_hex(6)
         self._pid = os.getpid()
+        self._held: set[str] = set()
         self._unpacked: dict[str, Path] = {}
         with explaining_disk_errors(root, "REPAIRGYM_SCRATCH"), locked(root / "locks" / "processes"):
             self._sweep()
@@ -100,9 +101,22 @@ class Scratch:
         finally:
             remove_tree(folder)
 
+    def hold(self, layers: Iterable[Layer]) -> None:
+        """Keep `layers`, packed and unpacked, from pruning for as long as this process lives."""
+        if new := {layer.digest for layer in layers} - self._held:
+            with (
+                explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"),
+                locked(self.root / "locks" / "layers"),
+                (self.owned / "layers").open("a") as in_use,
+            ):
+                # The first newline ends whatever a full disk cut short.
+                print("", *new, sep="\n", file=in_use)
+            self._held |= new
+
     def unpacked(self, store: Store, layer: Layer) -> Path:
         """The layer as a folder. It is safe from pruning for as long as this process lives."""
         if layer.digest not in self._unpacked:
+            self.hold([layer])
             target = self.root / "layers" / layer.digest
             with (
                 explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"),
@@ -110,8 +124,6 @@ class Scratch:
             ):
                 if not target.exists():
                     self._unpack(store.layer_file(layer), layer, target)
-                with (self.owned / "layers").open("a") as in_use:
-                    print(layer.digest, file=in_use)
             self._unpacked[layer.digest] = target
         return self._unpacked[layer.digest]
 
