@@ -2,9 +2,9 @@
 
 import re
 
+from repairgym.languages.runner import without_colours
 from repairgym.verdict import TestResult, severity
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*+m")
 _LINE = re.compile(
     r"^(?:\[[A-Z]++\] )?Running (?P<started>\S++)[ \r]*+$"
     r"|Tests run: (?P<run>\d++), Failures: (?P<failures>\d++), Errors: (?P<errors>\d++), "
@@ -17,7 +17,7 @@ def class_results(log: str) -> dict[str, TestResult]:
     """A class passes if none of its tests fails and not all are skipped."""
     results: dict[str, TestResult] = {}
     running = ""
-    for line in _LINE.finditer(_COLOUR.sub("", log)):
+    for line in _LINE.finditer(without_colours(log)):
         if line["started"]:
             running = line["started"]
             continue

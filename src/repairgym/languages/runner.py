@@ -1,5 +1,6 @@
 """A test runner, as the host sees it: the command for a request, and the results in what that wrote."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ RESULTS = "results.jsonl"
 """The one file that is read back from the request's folder, whatever its format. It starts empty."""
 TIMED_OUT = TestResult("timeout", "The test did not finish within the time limit.")
 _MESSAGE_CHARACTERS = 3000
+_COLOUR = re.compile(r"\x1b\[[\d;]*+m")
 
 
 @dataclass(frozen=True)
@@ -84,12 +86,18 @@ class Recording:
         """Of several results for one name the worst counts, so a forged pass cannot hide a failure."""
         self.tests[name] = max(self.tests.get(name, result), result, key=severity)
 
+    def add_all(self, results: Mapping[str, TestResult]) -> None:
+        for name, result in results.items():
+            self.add(name, result)
+
     def add_broken_off(self, results: Mapping[str, TestResult]) -> None:
         """From a process that did not end as it should. Its passes may be forged, so they run again."""
         self.resume = True
-        for name, result in results.items():
-            if not result.passed:
-                self.add(name, result)
+        self.add_all({name: result for name, result in results.items() if not result.passed})
+
+
+def without_colours(text: str) -> str:
+    return _COLOUR.sub("", text)
 
 
 def shortened(message: str) -> str:

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from repairgym.errors import PatchError
 from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
 
+REPO_ROOT = "/testbed"
+"""Where a sandbox has the repository. The guest imports nothing of ours, so it says this again."""
+
 # Linux's limits: a longer name is the patch's fault, and must not surface as a sandbox failure.
 MAX_NAME_BYTES = 255
 MAX_PATH_BYTES = 4000
@@ -55,6 +58,11 @@ def checked_path(name: str) -> str:
     else:
         return "/".join(parts)
     raise PatchError(f"The path {name[:200]!r} {problem}. Name a working file, relative to the repository.")
+
+
+def from_root(path: str) -> str:
+    """A path in a sandbox as the repository names it, behind `./`. Any other text stays as it is."""
+    return re.sub(f"^{REPO_ROOT}(/|$)", "./", path)
 
 
 def look_up(path: str, tree: Tree) -> Blob | None:

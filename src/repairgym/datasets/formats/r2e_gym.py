@@ -7,6 +7,7 @@ from typing import Any
 from repairgym.datasets.row import Row
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
+from repairgym.patches.paths import REPO_ROOT
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _TEST_FILE = re.compile(r"(^|/)([Tt]ests?/|test_[^/]*$)|_test\.py$")
@@ -42,7 +43,7 @@ def columns(row: Row) -> dict[str, Any]:
         "expected_results": list(expected.items()),
         "image": row.text("docker_image"),
         "hidden_paths": ["/r2e_tests", "run_tests.sh"],
-        "leak_paths": [f"/testbed/{file}.json" for file in _METADATA],
+        "leak_paths": [f"{REPO_ROOT}/{file}.json" for file in _METADATA],
     }
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from repairgym.datasets.formats.scripts import applying, eval_script
 from repairgym.datasets.row import Row
+from repairgym.patches.paths import REPO_ROOT
 
 _CONDA = "if [ -f /opt/miniconda3/bin/activate ]; then source /opt/miniconda3/bin/activate testbed; fi"
 _PYTHON_FILE = re.compile(r"^\+\+\+ b/(.+\.py)\t?$", re.MULTILINE)
@@ -28,9 +29,9 @@ def columns(row: Row) -> dict[str, Any]:
     if config.get("python") is not None:
         # V1 is laid out like SWE-bench, and its command takes the test files.
         commands[-1] = f"{commands[-1].rstrip()} {shlex.join(_PYTHON_FILE.findall(test_patch))}"
-        return found | {"eval_script": eval_script(commands, folder="/testbed", setup=[_CONDA, *setup])}
+        return found | {"eval_script": eval_script(commands, folder=REPO_ROOT, setup=[_CONDA, *setup])}
     for column in ("FAIL_TO_PASS", "PASS_TO_PASS"):
         # Some names were recorded with how long the test took.
         found[column] = [_DURATION.sub("", name).strip() for name in row.texts(column)]
     workdir = f"/{row.text('repo').rpartition('/')[2]}" if found["image"] else None
-    return found | {"workdir": workdir, "eval_script": eval_script(commands, folder="/testbed", setup=setup)}
+    return found | {"workdir": workdir, "eval_script": eval_script(commands, folder=REPO_ROOT, setup=setup)}

@@ -13,6 +13,7 @@ from repairgym.languages.grammar import text_of
 from repairgym.languages.interface import Language
 from repairgym.languages.syntax import has_grammar, parse_leniently
 from repairgym.patches.changes import Tree
+from repairgym.patches.paths import REPO_ROOT
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -111,7 +112,7 @@ class TestIndex:
     def places(self, output: str) -> Iterator[tuple[str, int]]:
         """The lines of test files that `output` points to, in its order."""
         for name, line in _PLACE.findall(re.sub(r"(?m)^.*:PASS\s*$", "", output)):
-            tail = "/" + re.sub(r"^(.*?/testbed/|(\.\.?/)+)", "", name)
+            tail = "/" + re.sub(rf"^(.*?{REPO_ROOT}/|(\.\.?/)+)", "", name)
             yield from ((path, int(line)) for path in self.paths if f"/{path}".endswith(tail))
 
     def at(self, path: str, line: int) -> TestCode | None:

@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping
 from repairgym.languages.cfamily import project
 from repairgym.languages.python.pytest_runner import without_addresses
 from repairgym.languages.reports.junit import read_junit
-from repairgym.languages.runner import TIMED_OUT, Recording, shortened
+from repairgym.languages.runner import TIMED_OUT, Recording, room_for_names, shortened
 from repairgym.patches.changes import Tree
+from repairgym.patches.paths import REPO_ROOT
 from repairgym.verdict import TestResult, severity
 
 _AUTOMAKE = {"PASS": "passed", "SKIP": "skipped", "XFAIL": "xfailed", "ERROR": "error"}
@@ -32,11 +33,15 @@ def read_records(recorded: bytes, tree: Tree, canaries: Collection[str]) -> Reco
     found.collectors = dict.fromkeys(texts("unbuilt"), TestResult("error", found.compile_error))
 
     printed, by_case, hung = texts("printed"), texts("by-case"), texts("hung")
-    wholes = {name: _by_trs(data, printed.get(name, "")) for name, data in records.get("trs", ())}
+    wholes = Recording()
+    for name, data in records.get("trs", ()):
+        wholes.add(name, _by_trs(data, printed.get(name, "")))
     for _, data in records.get("ctest", ()):
-        wholes |= (read_junit(data, lambda case, _: case.get("name", "")) or Recording()).tests
-    left = {name for name, place in texts("left").items() if _must_return(place, tree)}
-    for name, result in wholes.items():
+        wholes.add_all((read_junit(data, lambda case, _: case.get("name", "")) or Recording()).tests)
+    mains = {name: _file_of(place) for name, place in texts("left").items()}
+    must_return = {path for path in set(mains.values()) if _must_return(path, tree)}
+    left = {name for name, path in mains.items() if path in must_return}
+    for name, result in wholes.tests.items():
         if name not in by_case and name not in hung:
             found.add(name, _LEFT if result.passed and name in left else _tidied(result))
 
@@ -78,9 +83,13 @@ def _by_trs(data: bytes, printed: str) -> TestResult:
     return TestResult("passed") if "PASS" in words and severity(worst) < 2 else worst
 
 
-def _must_return(place: str, tree: Tree) -> bool:
-    """Whether the program whose main is at `FILE:LINE` is a test that never exits with 0 by itself."""
-    path = posixpath.normpath(place.rpartition(":")[0]).removeprefix("/testbed/")
+def _file_of(place: str) -> str:
+    """Of `FILE:LINE`."""
+    return posixpath.normpath(place.rpartition(":")[0]).removeprefix(f"{REPO_ROOT}/")
+
+
+def _must_return(path: str, tree: Tree) -> bool:
+    """Whether the program whose main is in this file is a test that never exits with 0 by itself."""
     if path not in tree:  # It is a framework's.
         return True
     included = set(
@@ -100,6 +109,8 @@ def _add_cases(found: Recording, program: str, data: bytes, canaries: Collection
     # GoogleTest 1.10 marks a skipped case in no other way.
     report = read_junit(data.replace(b'status="run" result="skipped"', b'status="skipped"'), _case_name)
     cases = {name: result for name, result in (report or Recording()).tests.items() if name}
+    if len(program) * len(cases) > room_for_names(data):
+        return
     own = [cases[name].status for name in canaries if name in cases]
     is_trusted = set(own) == {"failed"} or not guarded
     for name, result in cases.items():

@@ -23,6 +23,7 @@ from repairgym.languages.runner import (
     split_at_flags,
 )
 from repairgym.patches.changes import Tree
+from repairgym.patches.paths import from_root
 from repairgym.verdict import TestResult
 
 _DEFINITION = re.compile(r"(?m)^[ \t]*(?:TYPED_|GTEST_)?TEST(?:_F|_P)?\s*\(\s*(\w+)\s*,\s*(\w+)")
@@ -37,7 +38,7 @@ def _words(request: Request) -> tuple[list[str], list[str]]:
     if request.targets is None:
         return list(request.only), list(request.args)
     words, flags = split_at_flags(request.targets)
-    asked = (re.sub(r"^(/testbed(/|$)|\./|\.$)", "", word).rstrip("/") for word in words)
+    asked = (re.sub(r"^(\./|\.$)", "", from_root(word)).rstrip("/") for word in words)
     return list(filter(None, asked)), [*request.args, *flags]
 
 

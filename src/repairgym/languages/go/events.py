@@ -7,14 +7,16 @@ So a package's passes count only if its program also failed its canary, summed u
 import json
 import posixpath
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
 from repairgym.languages.runner import TIMED_OUT, Recording, shortened
 from repairgym.languages.shell import HUNG
 from repairgym.verdict import TestResult
 
 _STATUSES = {"pass": "passed", "fail": "failed", "skip": "skipped"}
+_DEEPEST_SUBTEST = 100
 _ENDED = re.compile(r"ended (\d{1,3}) (.+)")
 _UNBUILT = re.compile(r"FAIL\s+(\S+) \[(build|setup) failed\]\s*")
 _FRAMING = re.compile(r"\s*(=== [A-Z]+ |--- [A-Z]+: |(PASS|FAIL|exit status \d+)$|(FAIL|ok  |\?   )\t)")
@@ -43,8 +45,8 @@ class _Package:
             elif action in _STATUSES:
                 self.ended.add(test, TestResult(_STATUSES[action]))
 
-    def said(self, *tests: str) -> str:
-        lines = "".join(text for test in tests for text in self.printed.get(test, ())).split("\n")
+    def said(self, test: str) -> str:
+        lines = "".join(self.printed.get(test, ())).split("\n")
         return _steady("\n".join(line for line in lines if not _FRAMING.match(line)))
 
     def results(self) -> dict[str, TestResult]:
@@ -59,9 +61,10 @@ class _Package:
         how = "was stopped" if status is None else f"ended with status {status}"
         tests = [last] if action == "fail" else list(self.running or filter(None, [last]))
         parents = [test.partition("/")[0] for test in tests]
+        ending = f"{self.said('')}\nThe test program {how}.".strip()
         return {
-            test: TestResult("failed", f"{self.said(test, '')}\nThe test program {how}.".strip())
-            for test in (*tests, *parents)
+            test: TestResult("failed", shortened(f"{self.said(test)}\n{ending}"))
+            for test in dict.fromkeys((*tests, *parents))
         }
 
 
@@ -107,20 +110,22 @@ def _settle(
     failed = {name for name, result in results.items() if result.status == "failed"}
     whole = package.summed_up and not package.running and status == (1 if failed else 0)
     if whole and (not canaries or not failed.isdisjoint(canaries)):
-        recording.tests |= results
+        recording.add_all(results)
         return
     blamed = {f"{folder}::{name}": result for name, result in package.to_blame(status).items()}
     blamed = {name: result for name, result in blamed.items() if name not in canaries}
     if canaries:  # Every other test runs again.
-        inside = tuple(f"{name}/" for name in blamed)
-        recording.add_broken_off(
-            {x: result for x, result in results.items() if x.startswith(inside)} | blamed
-        )
+        inside = {x: result for x, result in results.items() if not blamed.keys().isdisjoint(_parents(x))}
+        recording.add_broken_off(inside | blamed)
     else:
-        recording.tests |= results | blamed
+        recording.add_all(results | blamed)
     if not blamed:
         said = f"{package.said('')}\nThe test program ended with status {status} outside any test."
         recording.collectors[folder] = TIMED_OUT if status == HUNG else TestResult("error", said.strip())
+
+
+def _parents(test: str) -> Iterator[str]:
+    return islice((test[: slash.start()] for slash in re.finditer("/", test)), _DEEPEST_SUBTEST)
 
 
 def _event(line: str) -> tuple[str, str, str, str]:

@@ -51,7 +51,8 @@ _STEERING = ("module", "replace", "exclude", "godebug", "ignore")
 
 
 def _name(node: "Node", source: bytes) -> str:
-    receiver = re.search(r"(\w+)(\[.*\])?[\s,]*\)$", text_of(node.child_by_field_name("receiver"), source))
+    declared = text_of(node.child_by_field_name("receiver"), source)[-200:]
+    receiver = re.search(r"(\w+)(\[.*\])?[\s,]*\)$", declared)
     return f"{receiver[1]}.{name_field(node, source)}" if receiver else name_field(node, source)
 
 

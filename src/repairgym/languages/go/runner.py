@@ -21,6 +21,7 @@ from repairgym.languages.runner import (
     split_at_flags,
 )
 from repairgym.patches.changes import Tree
+from repairgym.patches.paths import from_root
 
 _TEST = r"(?:Test|Example|Fuzz)\w*"
 _DEFINITION = re.compile(rf"^func\s+(?!TestMain\b)({_TEST})\s*\(", re.MULTILINE)
@@ -172,7 +173,7 @@ class GoTest(TestRunner):
             place, test = (
                 _split(target) if "::" in target or re.fullmatch(rf"{_TEST}(/.*)?", target) else (target, "")
             )
-            path = posixpath.normpath(re.sub(r"^/testbed(/|$)", "", place))
+            path = posixpath.normpath(from_root(place))
             folder = modules.folder_of(path) if path.endswith(".go") else path
             if test:
                 chosen.append((folder if place else _EVERY_PACKAGE, test))

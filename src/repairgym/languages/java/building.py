@@ -7,6 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from repairgym.errors import SetupError
+from repairgym.languages.documents import read_xml
 from repairgym.languages.java import projects
 from repairgym.patches.changes import Tree
 
@@ -124,7 +125,7 @@ def network_env() -> dict[str, str]:
     file, kept, data = Path.home() / ".m2/settings.xml", ElementTree.Element("settings"), b"<settings/>"
     with suppress(OSError):
         data = file.read_bytes()
-    if (settings := projects.parsed(data)) is None:
+    if (settings := read_xml(data)) is None:
         raise SetupError(
             f"{file} is not XML that Maven's mirrors can be read from. Correct it, or move it away."
         )

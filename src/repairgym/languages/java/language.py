@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable
 from xml.etree import ElementTree
 
+from repairgym.languages.documents import read_xml
 from repairgym.languages.grammar import Grammar
 from repairgym.languages.interface import BuildPlan, Language
 from repairgym.languages.java import building, projects
@@ -136,7 +137,7 @@ class Java(Language):
         if path.endswith(".java") and not _GRADLE_SETTINGS.search(path):
             package = projects.package_of(data)
             return package if _TEST_LIBRARY.match(f"{package}.") else ""
-        if posixpath.basename(path) != POM or (pom := projects.parsed(data)) is None:
+        if posixpath.basename(path) != POM or (pom := read_xml(data)) is None:
             return data
         for_tests = (
             x for x in pom.iter("dependency") if (x.findtext("scope") or "").strip() in ("test", "system")

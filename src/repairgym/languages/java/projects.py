@@ -3,7 +3,6 @@
 import posixpath
 import re
 from dataclasses import dataclass
-from xml.etree import ElementTree
 
 from repairgym.patches.changes import Tree
 
@@ -102,16 +101,3 @@ def gradle_major(files: Tree) -> int | None:
     wrapper = files.get("gradle/wrapper/gradle-wrapper.properties")
     found = wrapper and re.search(rb"gradle-(\d\d?)\.", wrapper.data)
     return int(found[1]) if found else None
-
-
-def parsed(data: bytes) -> ElementTree.Element | None:
-    """Without namespaces. None also for a document type, whose entities could grow without bound."""
-    if b"<!DOCTYPE" in data.replace(b"\0", b""):
-        return None
-    try:
-        root = ElementTree.fromstring(data)
-    except (ElementTree.ParseError, ValueError, LookupError):
-        return None
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2]
-    return root

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 
 from repairgym.languages.reports.junit import read_junit
-from repairgym.languages.runner import TIMED_OUT, Recording, shortened
+from repairgym.languages.runner import TIMED_OUT, Recording, shortened, without_colours
 from repairgym.languages.shell import HUNG, REPORT_END
 from repairgym.verdict import TestResult, severity
 
@@ -19,14 +19,13 @@ _CRASHED = re.compile(
     r"forked VM terminated without|There was an error in the forked process"
     r"|Test Executor \d+' finished with non-zero|Could not complete execution for Gradle Test"
 )
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _FRAMEWORK_FRAME = re.compile(
     r"(?m)^[ \t]++at (?:app//)?(java\.base[@/]|(sun|jdk|java|junit|worker|com\.sun"
     r"|org\.(junit|gradle|testng|apache\.maven))\.).*\n?"
 )
 _ADDRESS = re.compile(r"(?<=\w@)[0-9a-f]{5,8}\b")
 _MAVENS_ADVICE = re.compile(
-    r"-> \[Help 1\].*|\[ERROR\] (Failed to execute goal[^\n]*Compilation failure).*", re.DOTALL
+    r"-> \[Help 1\].*|^\[ERROR\] Failed to execute goal[^\n]*Compilation failure.*", re.DOTALL | re.MULTILINE
 )
 
 
@@ -49,7 +48,7 @@ def read_results(
 ) -> Recording:
     """`recorded` is the reports and then the console. `canary_for` gives the one in a class's module."""
     *reports, printed = recorded.split(REPORT_END)
-    console = _COLOUR.sub("", printed.decode(errors="replace"))
+    console = without_colours(printed.decode(errors="replace"))
     found, recording = Recording(), Recording(log=console.strip()[-100_000:])
     for report in filter(None, (read_junit(data, _id) for data in reports)):
         for name, result in report.tests.items():

@@ -23,6 +23,7 @@ from repairgym.languages.runner import (
     split_at_flags,
 )
 from repairgym.patches.changes import Tree
+from repairgym.patches.paths import from_root
 
 # Unlike `shell.watched`, it counts only while a test runs, since the command also compiles, and ends forks.
 _WATCHED = f"""
@@ -185,7 +186,7 @@ exit $status"""
         """A class that the snapshot lacks is looked for in every module."""
         tests: list[tuple[str, str]] = []
         for target in targets:
-            path = posixpath.normpath(re.sub(r"^/testbed(/|$)", "./", target))
+            path = posixpath.normpath(from_root(target))
             inside = [x for x in self._tests.values() if f"{x.path}/".startswith(f"{path}/")]
             if path == ".":
                 return _Choice((), ())

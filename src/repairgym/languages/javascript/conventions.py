@@ -23,7 +23,7 @@ _USUAL_FILES = {
     "tape": rf"{_NAMED}|tests?/[^/]*{_SUFFIX}",
 }
 _RUNNER_CONFIG = re.compile(
-    r"(jest|vitest)([.-][\w-]+)*[.-](config|setup|workspace|projects)\b.*|\.mocharc\b.*|mocha\.opts"
+    r"(jest|vitest)([.-][\w.-]+)?[.-](config|setup|workspace|projects)\b.*|\.mocharc\b.*|mocha\.opts"
     r"|vite\.config\..*"
 )
 _OTHER_HOOK = re.compile(

@@ -7,15 +7,16 @@ import json
 import re
 from collections.abc import Callable
 
-from repairgym.languages.runner import TIMED_OUT, Recording, shortened
+from repairgym.languages.runner import TIMED_OUT, Recording, shortened, without_colours
 from repairgym.verdict import TestResult
 
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "timeout")
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _FOREIGN_FRAME = re.compile(
     r"\s+at (.*(node:|/node_modules/|/nodejs/|/tests/\w+\.cjs:|<anonymous>\)|\(index \d+\))|\(?internal/).*"
 )
-_NOT_COMPILED = re.compile(r"^\s*SyntaxError\b(?!.*JSON)|error:? TS\d+|Transform failed|Parse failure", re.M)
+_NOT_COMPILED = re.compile(
+    r"^[ \t]*+SyntaxError\b(?!.*JSON)|error:? TS\d+|Transform failed|Parse failure", re.M
+)
 _OUT_OF_TIME = re.compile(r"(?i)^.{0,20}(timeout of \d+ ?ms|exceeded timeout of|test timed out (after|in))")
 
 
@@ -76,7 +77,7 @@ def _settle(recording: Recording, files: dict[str, Recording], token: str) -> No
 
 
 def _steady(message: str) -> str:
-    lines = _COLOUR.sub("", message[:100_000]).split("\n")
+    lines = without_colours(message[:100_000]).split("\n")
     return shortened("\n".join(line for line in lines if not _FOREIGN_FRAME.fullmatch(line[:1000])))
 
 

@@ -11,12 +11,13 @@ from repairgym.languages.javascript import conventions, grammars, manifest, pack
 from repairgym.languages.javascript.runner import NodeTests, find_script
 from repairgym.languages.runner import TestRunner
 from repairgym.patches.changes import Tree
+from repairgym.patches.paths import REPO_ROOT
 from repairgym.task import Recipe
 
 _FOR_OWN_RUNNER = 22
 """The first Node whose runner can leave out a test, as it must after a crash."""
 _ENV = {
-    "PATH": f"/testbed/node_modules/.bin:{TOOLCHAIN}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+    "PATH": f"{REPO_ROOT}/node_modules/.bin:{TOOLCHAIN}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
     "YARN_NODE_LINKER": "node-modules",
     "npm_config_audit": "false",
     "npm_config_cache": "/tmp/npm",

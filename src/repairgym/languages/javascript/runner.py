@@ -20,6 +20,7 @@ from repairgym.languages.runner import (
     split_at_flags,
 )
 from repairgym.patches.changes import Tree
+from repairgym.patches.paths import from_root
 from repairgym.verdict import TestResult
 
 _NO_RUNNER = (
@@ -146,6 +147,6 @@ def _asked_for(targets: Sequence[str]) -> tuple[list[str], list[str], list[str]]
         if names and not marked and not word.endswith(conventions.CODE):
             names[-1] += f" {word}"
             continue
-        places.append(posixpath.normpath(re.sub(r"^/testbed(/|$)", "", place)))
+        places.append(posixpath.normpath(from_root(place)))
         names += [name] if name else []
     return places, names, flags

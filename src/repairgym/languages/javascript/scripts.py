@@ -6,9 +6,11 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice, takewhile
 from typing import Any
 
 from repairgym.languages.javascript import manifest
+from repairgym.patches.budget import Budget
 
 RUNNERS = ("vitest", "jest", "mocha", "tape")
 """Those that are packages. The fifth is `node`."""
@@ -20,6 +22,8 @@ _BUILDERS = ("babel", "rollup", "esbuild", "tsup", "swc", "microbundle", "unbuil
 _BUILD_SCRIPT = re.compile(r"(pre|post)?(build|compile|bundle)\b")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _MOST_COMMANDS = 200
+_MOST_STEPS, _STEPS_A_SCRIPT = 200_000, 20
+"""Characters read and compared. Scripts that only call each other could otherwise take for ever."""
 
 _WITH_VALUE = {
     "node": r"-r|-C|--(require|import|(experimental-)?loader|conditions|env-file|test-(reporter.*|timeout"
@@ -61,13 +65,13 @@ class TestScript:
 
 def script_of(package: dict[str, Any]) -> TestScript:
     """The first runner that `test` reaches; or that a script with a like name does; or a declared one."""
-    scripts = manifest.table(package, "scripts")
+    scripts, budget = manifest.table(package, "scripts"), Budget(_MOST_STEPS)
     others = sorted(
         (x for x in scripts if re.search(r"test|unit|spec", x)), key=lambda x: ("unit" not in x, x)
     )
     for name in dict.fromkeys(("test", *others)):
         found, builds = None, []
-        for _, (owners, words) in zip(range(_MOST_COMMANDS), _commands(scripts, name), strict=False):
+        for owners, words in islice(_commands(scripts, budget, name), _MOST_COMMANDS):
             program = next((_program(x) for x in words if not _is_prefix(x)), "")
             if runner := _runner_in(words):
                 found = found or runner
@@ -93,30 +97,40 @@ def split_arguments(runner: str, words: Sequence[str]) -> tuple[tuple[str, ...],
 
 
 def _commands(
-    scripts: Mapping[str, str], name: str, extra: Sequence[str] = (), owners: tuple[str, ...] = ()
+    scripts: Mapping[str, str],
+    budget: Budget,
+    name: str,
+    extra: Sequence[str] = (),
+    owners: tuple[str, ...] = (),
 ) -> Iterator[tuple[tuple[str, ...], list[str]]]:
     """Each simple command, after the scripts that led to it."""
     if name in owners or name not in scripts or len(owners) > 8:
         return
     for part in (f"pre{name}", name, f"post{name}"):
-        commands, path = _split(scripts.get(part, "")), (*owners, name, part)
+        if not budget.spend(_STEPS_A_SCRIPT + len(script := scripts.get(part, ""))):
+            return
+        commands, path = _split(script), (*owners, name, part)
         for words in commands:
             whole = [*words, *extra] if part == name and words is commands[-1] else words
             variables = [x for x in whole[: _first_program(whole)] if _ASSIGNMENT.match(x)]
-            called = list(_called(scripts, whole[_first_program(whole) :]))
+            called = list(_called(scripts, budget, whole[_first_program(whole) :]))
             for other, arguments in called:
-                for inner_path, inner in _commands(scripts, other, arguments, path):
+                for inner_path, inner in _commands(scripts, budget, other, arguments, path):
                     yield inner_path, [*variables, *inner]
             if not called:
                 yield path, whole
 
 
-def _called(scripts: Mapping[str, str], words: Sequence[str]) -> Iterator[tuple[str, Sequence[str]]]:
+def _called(
+    scripts: Mapping[str, str], budget: Budget, words: Sequence[str]
+) -> Iterator[tuple[str, Sequence[str]]]:
     while words and words[0] in ("nyc", "c8") and (at := [i for i, x in enumerate(words) if x in _MANAGERS]):
         words = words[at[0] :]
     plain = [x for x in words[1:] if not x.startswith("-") and x not in ("run", "run-script")]
     if words and words[0] in _IN_TURN:
-        yield from ((name, ()) for pattern in plain for name in scripts if fnmatch.fnmatchcase(name, pattern))
+        for pattern in plain:
+            names = takewhile(lambda name: budget.spend(1 + len(name)), scripts)
+            yield from ((name, ()) for name in names if fnmatch.fnmatchcase(name, pattern))
     elif plain and (words[0] in _MANAGERS or list(words[:2]) == ["node", "--run"]) and plain[0] in scripts:
         rest = list(words[words.index(plain[0], 1) + 1 :])
         if "--" in rest:

@@ -1,10 +1,10 @@
 """Which files of a Python project are tests, runner settings or build products."""
 
-import configparser
 import re
-import tomllib
 from collections.abc import Iterable
 from pathlib import PurePosixPath
+
+from repairgym.languages.documents import read_ini, read_toml
 
 BUILD_PRODUCTS = (
     *(
@@ -75,17 +75,18 @@ def runner_settings(path: str, data: bytes) -> object:
     """The part of a shared settings file that pytest reads. An unreadable file equals only itself."""
     section = _SHARED_SETTINGS[PurePosixPath(path).name]
     try:
-        if path.endswith(".toml"):
-            return tomllib.loads(data.decode()).get(section, {}).get("pytest")
-        parser = configparser.ConfigParser(interpolation=None)
-        parser.read_string(data.decode())
-    except (ValueError, AttributeError, RecursionError, configparser.Error):
+        text = data.decode()
+    except UnicodeDecodeError:
         return data
+    is_toml = path.endswith(".toml")
+    if (settings := read_toml(text) if is_toml else read_ini(text, strict=True)) is None:
+        return data
+    found = settings.get(section, {})
+    if is_toml:
+        return found.get("pytest") if isinstance(found, dict) else data
     # pytest's own parser differs in corners, so any other mention of it counts too.
-    headers = [
-        line for line in data.decode().splitlines() if line.lstrip().startswith("[") and "pytest" in line
-    ]
-    return (dict(parser[section]), headers) if parser.has_section(section) else headers or None
+    headers = [line for line in text.splitlines() if line.lstrip().startswith("[") and "pytest" in line]
+    return (found, headers) if section in settings else headers or None
 
 
 def is_generated(path: str) -> bool:

@@ -1,14 +1,13 @@
 """What a project's files say about it. None of them is run, and a malformed one says nothing."""
 
 import ast
-import configparser
 import re
-import tomllib
 import warnings
 from functools import cached_property
 
 from packaging.utils import canonicalize_name
 
+from repairgym.languages.documents import read_ini, read_toml
 from repairgym.patches.changes import Tree
 
 _LONGEST_LIST = 10_000
@@ -37,10 +36,7 @@ class Project:
         return "\n".join(data.decode("utf-8-sig", "replace") for data in found).replace("\r\n", "\n")
 
     def toml(self, path: str) -> dict[str, object]:
-        try:
-            return tomllib.loads(self.text(path))
-        except (tomllib.TOMLDecodeError, RecursionError):
-            return {}
+        return read_toml(self.text(path)) or {}
 
     @cached_property
     def pyproject(self) -> dict[str, object]:
@@ -102,12 +98,7 @@ class Project:
 
 
 def parse_ini(text: str) -> dict[str, dict[str, str]]:
-    parser = configparser.ConfigParser(interpolation=None, strict=False)
-    try:
-        parser.read_string(text)
-    except configparser.Error:
-        return {}
-    return {name: dict(parser[name]) for name in parser.sections()}
+    return read_ini(text, strict=False) or {}
 
 
 def _setup_arguments(module: ast.Module) -> dict[str, object]:

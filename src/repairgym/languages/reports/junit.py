@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from xml.etree import ElementTree
 
+from repairgym.languages.documents import read_xml
 from repairgym.languages.runner import Recording, room_for_names, shortened
 from repairgym.verdict import TestResult
 
@@ -16,9 +17,6 @@ _STATUSES |= dict.fromkeys(("notrun", "disabled", "skipped"), "skipped")
 # XML forbids these, but runners copy them from what tests print.
 _FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#(x0*1?[0-9a-fA-F]|0*[12]?\d|0*3[01]);")
 _WHITESPACE = re.compile(r"&#(x0*[9aAdD]|0*(9|10|13));")
-_DOCUMENT_TYPE = re.compile(r"(?s)(?:<\?.*?\?>|<!--.*?-->|[^<])*+<!DOCTYPE")
-"""Only that can define entities, which could name files or grow without bound."""
-_DEEPEST = 100
 
 
 def class_and_name(case: Mapping[str, str], suites: tuple[str, ...]) -> str:
@@ -30,24 +28,19 @@ def class_and_name(case: Mapping[str, str], suites: tuple[str, ...]) -> str:
 def read_junit(data: bytes, naming: Naming = class_and_name) -> Recording | None:
     """None unless `data` is one whole report."""
     text = _FORBIDDEN.sub(lambda x: x[0] if _WHITESPACE.fullmatch(x[0]) else "", _decoded(data)).strip()
-    if _DOCUMENT_TYPE.match(text):
-        return None
-    try:
-        root = ElementTree.fromstring(text)
-    except (ElementTree.ParseError, ValueError):
-        return None
-    if _tag(root) not in ("testsuite", "testsuites"):
+    root = read_xml(text)
+    if root is None or root.tag not in ("testsuite", "testsuites"):
         return None
     recording, room = Recording(), room_for_names(data)
     waiting: list[tuple[ElementTree.Element, tuple[str, ...]]] = [(root, ())]
     while waiting:
         element, suites = waiting.pop()
-        if _tag(element) == "testcase":
+        if element.tag == "testcase":
             recording.add(test := naming(element.attrib, suites), _result(element))
             if (room := room - len(test)) < 0:
                 return None
-        elif _tag(element) in ("testsuite", "testsuites") and len(suites) < _DEEPEST:
-            name = element.get("name") if _tag(element) == "testsuite" else None
+        elif element.tag in ("testsuite", "testsuites"):
+            name = element.get("name") if element.tag == "testsuite" else None
             waiting += [(child, (*suites, name) if name else suites) for child in reversed(element)]
     return recording
 
@@ -59,12 +52,8 @@ def _decoded(data: bytes) -> str:
     return data.decode("cp1252" if is_latin else "utf-8-sig", "replace")
 
 
-def _tag(element: ElementTree.Element) -> str:
-    return element.tag.rpartition("}")[2]
-
-
 def _result(case: ElementTree.Element) -> TestResult:
-    children = {_tag(child): child for child in reversed(case)}
+    children = {child.tag: child for child in reversed(case)}
     for tag, status in _ELEMENTS.items():
         if (found := children.get(tag)) is not None:
             summary, detail = found.get("message", ""), (found.text or "").strip()

@@ -37,20 +37,20 @@ class _Level:
 
 def read_tap(data: bytes) -> Recording:
     """`resume` is set, and no pass is kept, unless the tests are exactly those that the plan announces."""
-    levels, last, yaml_end, bailed_out = {0: _Level()}, None, None, False
+    levels, last, margin, bailed_out = {0: _Level()}, None, "", False
     room = room_for_names(data)
     for line in data.decode("utf-8-sig", "replace").split("\n"):
         line = line.rstrip()
         text = line.lstrip(" ")
         indent = len(line) - len(text)
         depth = indent // _INDENT if indent % _INDENT == 0 and indent < _DEEPEST * _INDENT else None
-        if yaml_end is not None:
-            if line == yaml_end:
-                yaml_end = None
+        if margin:  # In a block of YAML.
+            if text == "..." and indent == len(margin):
+                margin = ""
             elif last and not _TIMING.match(line):
-                last.notes.append(line.removeprefix(yaml_end[:-3]))
+                last.notes.append(line.removeprefix(margin))
         elif text == "---" and indent and last:
-            yaml_end = f"{' ' * indent}..."
+            margin = line[:indent]
         elif text.lower().startswith("bail out!"):
             bailed_out = True
             break
@@ -90,8 +90,9 @@ def _add_point(levels: dict[int, _Level], depth: int, match: re.Match[str]) -> _
     children = levels.pop(depth + 1, _Level())
     for deeper in [x for x in levels if x > depth]:
         del levels[deeper]
+    is_whole = children.is_whole
     for child in children.points:
-        if children.is_whole or child.status not in ("passed", "xpassed"):
+        if is_whole or child.status not in ("passed", "xpassed"):
             child.name = f"{point.name} > {child.name}"
             level.points.append(child)
     level.points.append(point)

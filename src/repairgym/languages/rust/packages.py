@@ -2,12 +2,12 @@
 
 import posixpath
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
+from repairgym.languages.documents import read_toml
 from repairgym.patches.changes import Tree
 
 MANIFEST = "Cargo.toml"
@@ -21,8 +21,8 @@ Table = Mapping[str, Any]
 
 def parsed(data: bytes) -> Table:
     try:
-        return tomllib.loads(data.decode("utf-8-sig"))
-    except (ValueError, RecursionError):
+        return read_toml(data.decode("utf-8-sig")) or {}
+    except UnicodeDecodeError:
         return {}
 
 

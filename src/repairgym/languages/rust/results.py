@@ -7,6 +7,7 @@ blame for an early end. A program's passes count only if it also failed its cana
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from repairgym.languages.runner import TIMED_OUT, Recording, shortened
 from repairgym.languages.shell import HUNG
@@ -14,8 +15,10 @@ from repairgym.verdict import TestResult
 
 _STATUSES = {"ok": "passed", "failed": "failed", "ignored": "skipped"}
 _FAILED = 101
+_LONGEST_PLACE = 1000
+"""Each id repeats it, so a longer one could fill the memory."""
 _ENTRY = re.compile(r"^(?=(?:ok|failed|ignored)[ :])", re.MULTILINE)
-_DOC_NAME = re.compile(r"\S+ - (?:(\S.*?) )?\(line \d+\)")
+_DOC_NAME = re.compile(r"(?<!\S)\S++ - (?:(\S.*?) )?\(line \d+\)")
 _STARTED = re.compile(r"^test (\S+(?: - .*?\(line \d+\))?)(?: - [a-z _]+)? \.\.\. ", re.MULTILINE)
 _PRINTED = re.compile(r"^---- (.+) stdout ----$", re.MULTILINE)
 _NOISE = re.compile(
@@ -48,20 +51,25 @@ def _steady(text: str) -> str:
 class _Program:
     place: str
     is_for_docs: bool
-    output: str = ""
+    pieces: list[str] = field(default_factory=list)
     log: list[str] = field(default_factory=list)
     status: int | None = None
+
+    @cached_property
+    def output(self) -> str:
+        return "".join(self.pieces)
 
     def results(self) -> dict[str, TestResult]:
         parts, found = _PRINTED.split(self.output), Recording()
         printed = {
-            x: text.partition("\nfailures:\n")[0] for x, text in zip(parts[1::2], parts[2::2], strict=True)
+            x: _steady(text.partition("\nfailures:\n")[0])
+            for x, text in zip(parts[1::2], parts[2::2], strict=True)
         }
         for entry in _ENTRY.split("\n".join(self.log))[1:]:
             word, last = re.split("[ :]", entry, maxsplit=1)[0], entry.strip().rpartition("\n")[2]
             doc = _DOC_NAME.search(last[-1000:]) if self.is_for_docs else None
             name = doc[0] if doc else last.rpartition(" ")[2]
-            message = _steady(printed.get(name, "")) if word == "failed" else ""
+            message = printed.get(name, "") if word == "failed" else ""
             found.add(f"{self.place}::{_name(name)}", TestResult(_STATUSES[word], message))
         return found.tests
 
@@ -83,10 +91,12 @@ def read_results(data: bytes, mark: str, canaries: Collection[str]) -> Recording
     """`data` is console output, with lines `MARK EVENT NUMBER TEXT` from the script among it."""
     parts = re.split(rf"\n{re.escape(mark)} (\w+) (\d+) (.*)\n", data.decode(errors="replace"))
     programs: dict[str, _Program] = {}
+    started: list[_Program] = []  # Test code can print a number again, which must erase no failure.
     recording, current, log = Recording(), None, []
     for event, number, text, output in zip(*(parts[at::4] for at in range(1, 5)), strict=True):
         if event in ("tests", "docs"):
-            current = programs[number] = _Program(text, event == "docs")
+            current = programs[number] = _Program(text[:_LONGEST_PLACE], event == "docs")
+            started.append(current)
         elif event == "log" and number in programs:
             programs[number].log.append(text)
         elif event == "ended" and number in programs and re.fullmatch("[0-9]{1,3}", text):
@@ -96,9 +106,9 @@ def read_results(data: bytes, mark: str, canaries: Collection[str]) -> Recording
             recording.compile_error = recording.compile_error or complaint
             recording.collectors[text] = TestResult("error", complaint)
         if current:
-            current.output += output
+            current.pieces.append(output)
         log.append(output)
-    for program in programs.values():
+    for program in started:
         _settle(recording, program, canaries)
     recording.log = "".join(log).strip()[-100_000:]
     return recording
@@ -114,13 +124,13 @@ def _settle(recording: Recording, program: _Program, canaries: Collection[str]) 
     failed = {name for name, result in results.items() if result.status == "failed"}
     whole = program.has_summed_up and program.status == (_FAILED if failed else 0)
     if whole and not (canaries and results and failed.isdisjoint(canaries)):
-        recording.tests |= results
+        recording.add_all(results)
         return
     blamed = {name: result for name, result in program.to_blame().items() if name not in canaries}
     if canaries:  # Every other test runs again.
         recording.add_broken_off(blamed)
     else:
-        recording.tests |= results | blamed
+        recording.add_all(results | blamed)
     if not blamed:
         said = f"{_steady(program.output)}\nThe test program did not end as it should.".strip()
         recording.collectors[program.place] = (

@@ -22,6 +22,7 @@ from repairgym.languages.rust.inline_tests import has_doc_tests
 from repairgym.languages.rust.packages import Target, Workspace, holds, joined
 from repairgym.languages.rust.results import doc_item, doc_name, read_results
 from repairgym.patches.changes import SYMLINK, Tree
+from repairgym.patches.paths import from_root
 
 # The log goes through a pipe, since rustdoc may open it twice, and would empty a file.
 _FUNCTIONS = rf"""{shell.WATCHED}
@@ -217,7 +218,7 @@ class CargoTest(TestRunner):
     def _asked_for(self, words: Sequence[str]) -> list[_Run]:
         runs: list[_Run] = []
         for word in words or ["."]:
-            place, test = _split(word := re.sub(r"^/testbed(/|$)", "./", word))
+            place, test = _split(word := from_root(word))
             path = posixpath.normpath(place or word)
             targets, files = self._targets_at(path)
             if not (place or targets or "/" in word or word.endswith(".rs")):
