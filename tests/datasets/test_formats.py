@@ -177,3 +177,17 @@ def test_git_undoes_any_patch_with_its_reverse(tmp_path, seed):
 
 def test_a_binary_change_has_no_reverse():
     assert reverse_patch(write_diff([FileChange("x", Blob(b"\0"), None)])) is None
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("swe-bench", {"source": "a\ud800"}),
+        ("swe-bench", {"hidden_paths": ["a\ud800"]}),
+        ("swe-bench", {"recipe": {"install": ["a\ud800"]}}),
+        ("r2e-gym", {"execution_result_content": {"test_file_names": ["a\ud800"], "test_file_codes": [""]}}),
+    ],
+)
+def test_a_path_or_command_with_half_a_surrogate_pair_is_refused(name, changes):
+    with pytest.raises(InputError, match=r"tasks\[0\].*a\\ud800' ends in half a surrogate pair"):
+        read(name, **changes)

@@ -103,3 +103,8 @@ def test_in_memory():
 def test_bad_predictions(load, content, message):
     with pytest.raises(InputError, match=rf"predictions\.json.*{message}"):
         load(content)
+
+
+def test_an_id_with_half_a_surrogate_pair_is_refused(load):
+    with pytest.raises(InputError, match=r"line 1: the id 'a\\ud800' holds half a surrogate pair"):
+        load({"instance_id": "a\ud800", "model_patch": ""})

@@ -111,6 +111,10 @@ def _parse(row: Row) -> Prediction:
         column, instance_id = "model_patch", row.text("instance_id", default="")
     if not instance_id:
         raise row.error("`instance_id` is missing. Give the id of the task that the patch is for.")
+    if instance_id.encode(errors="replace").decode() != instance_id:
+        raise Row(row.place, {}).error(
+            f"the id {instance_id!a} holds half a surrogate pair. Remove that character."
+        )
     # A misnamed column must not pass for a model that gave no patches.
     if column not in row.fields:
         raise row.error("`model_patch` is missing. Give the diff under that name, or null for no patch.")
