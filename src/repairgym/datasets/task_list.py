@@ -62,6 +62,7 @@ def _discard(file: IO[bytes]) -> None:
 class TaskList(Sequence[Task]):
     """Tasks with distinct ids, stored compressed and decoded at each access. It never changes."""
 
+    ids: tuple[str, ...]
     origin: Path | None = None
     """The file that they were read from."""
 

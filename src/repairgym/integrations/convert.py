@@ -16,7 +16,7 @@ from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.task import Task
 
-_FORMATS = ("swebench", "harbor", "verl", "repairgym")
+FORMATS = ("swebench", "harbor", "verl", "repairgym")
 
 
 def convert_tasks(
@@ -33,8 +33,8 @@ def convert_tasks(
     The images that the first two name are built on `backend` and loaded into Docker. A task that fails
     stops no other: the rest are written, and then `BuildError`, or `InputError` for bad rows, is raised.
     """
-    if format not in _FORMATS:
-        raise InputError(f"There is no task format {format!r}. Give one of {', '.join(_FORMATS)}.")
+    if format not in FORMATS:
+        raise InputError(f"There is no task format {format!r}. Give one of {', '.join(FORMATS)}.")
     check_backend(backend)
     check_workers(workers)
     selected, target = load_tasks(tasks), Path(os.path.expanduser(out))
