@@ -16,8 +16,8 @@ EXAMPLES = ROOT / "examples"
 @pytest.mark.parametrize(
     ("preset", "expected"),
     [
-        (None, ("leave_one_out", 0.2, 0.28, None, 0, True, None)),
-        ("deepswe", ("leave_one_out", 0.2, 0.28, None, 0, True, {"resolved": 1})),
+        (None, ("leave-one-out", 0.2, 0.28, None, 0, True, None)),
+        ("deepswe", ("leave-one-out", 0.2, 0.28, None, 0, True, {"resolved": 1})),
         ("grpo", ("standardized", 0.2, 0.2, None, 0.04, False, {"resolved": 1})),
         ("swe-rl", ("standardized", 0.2, 0.2, None, 0.04, False, {"similarity": 1})),
         ("intellect-2", ("standardized", 0.2, 0.2, 4, 0, False, {"resolved": 1})),
@@ -42,7 +42,7 @@ def test_what_is_given_wins_over_a_preset_and_a_preset_leaves_nothing_behind():
     config = TrainConfig(preset="grpo", kl_coef=0.5)
     assert config.kl_coef == 0.5
     changed = TrainConfig.load(config, preset="deepswe", method="sft", lora_rank=4)
-    assert (changed.kl_coef, changed.advantage, changed.steps) == (0.5, "leave_one_out", None)
+    assert (changed.kl_coef, changed.advantage, changed.steps) == (0.5, "leave-one-out", None)
     assert (config.learning_rate, changed.learning_rate) == pytest.approx((1e-6, 1e-4))
 
 

@@ -134,7 +134,9 @@ def test_a_step_s_advantage_is_the_critic_s_value_less_its_siblings_and_only_its
     assert result.metrics[0].loss == pytest.approx(sum((x / 0.01) ** 2 / 2 for x in expected) / 7, rel=1e-3)
 
     config = TrainConfig(**settings)
-    critic = Learner(Engine.load_value_model(str(result.value), config.for_value_model(), "logit"), 1000)
+    critic = Learner(
+        Engine.load_value_model(str(result.value_model), config.for_value_model(), "logit"), 1000
+    )
     groups, _ = prepare(with_advantages(read_lessons(EPISODES, config), critic, config), [critic], config)
     assert [x.weight for [x] in groups] == pytest.approx(expected, abs=1e-5)
     trained = [tiny_tokenizer().decode(sampled_ids(*x.sequences)[:-1]) for [x] in groups]

@@ -219,10 +219,13 @@ def test_oreo_without_kl_reaches_the_soft_optimal_policy_and_values(tmp_path):
 
     waiting = {"role": "user", "content": "b"}
     halfway = [Candidate("", messages=[*conversation(x), waiting], finished=False) for x in range(3)]
-    values = load_verifier(f"value:{result.value}").score(
+    values = load_verifier(f"value:{result.value_model}").score(
         None, halfway + [Candidate("", messages=x.messages) for x in episodes]
     )
     assert values == pytest.approx([*middle.tolist(), *rewards.flatten().tolist()], abs=0.01)
-    head, hidden = ValueHead.read(result.value), AutoModelForCausalLM.from_pretrained(result.value).model
+    head, hidden = (
+        ValueHead.read(result.value_model),
+        AutoModelForCausalLM.from_pretrained(result.value_model).model,
+    )
     at_root = head.score(hidden(torch.tensor([[0]])).last_hidden_state[0, 0].detach())
     assert at_root == pytest.approx(root.item(), abs=0.01)

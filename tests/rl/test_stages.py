@@ -152,7 +152,7 @@ def test_each_round_searches_with_the_policy_and_the_value_model_of_the_last(tra
     # A new head gives every step 0, and so a loss of ln 2.
     losses = [row.loss for row in result.metrics if row.stage.startswith("ppm")]
     assert losses[0] == pytest.approx(0.693147, abs=1e-6) != losses[1]
-    assert (result.model.resolve(), result.value) == (out / "policy-2/model", out / "ppm-2/value")
+    assert (result.model.resolve(), result.value_model) == (out / "policy-2/model", out / "ppm-2/value")
 
 
 def test_a_judge_guides_later_searches_but_is_no_policy(toy_task, tmp_path):

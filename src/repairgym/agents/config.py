@@ -94,10 +94,6 @@ class EpisodeConfig(BaseModel):
     workers: int = Field(default=4, ge=1)
     retries: int = Field(default=2, ge=0)
 
-    @property
-    def retry_seconds(self) -> float:
-        return self.retry_timeout
-
     @field_validator("limits", mode="wrap")
     @classmethod
     def _name_unknown_limits(cls, value: Any, validate: Any) -> Any:
@@ -211,5 +207,5 @@ def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Give the path of a TOML file.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: this is not valid TOML ({error}). Correct the file.") from None

@@ -67,10 +67,10 @@ def train(
             executor=executor,
         )
     if os.environ.get("RANK", "0") == "0":
-        if result.model != result.value:
+        if result.model != result.value_model:
             display.say(f"The model is in {result.model}.")
-        if result.value:
-            display.say(f"The value model is in {result.value}.")
+        if result.value_model:
+            display.say(f"The value model is in {result.value_model}.")
     raise typer.Exit(1 if any(row.errors or row.held_out.get("errors") for row in result.metrics) else 0)
 
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 from repairgym.errors import InputError, RepairGymError
-from repairgym.sandbox.guest import wire
+from repairgym.patches.paths import REPO_ROOT as REPO_ROOT
 from repairgym.store.image import Image
 
-REPO_ROOT = wire.REPO_ROOT
 HOSTNAME = "sandbox"
 SHARED_MEMORY_BYTES = 64 << 20
 MAX_FILE_BYTES = 64 << 20

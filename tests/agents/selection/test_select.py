@@ -108,8 +108,11 @@ def test_an_interrupt_keeps_finished_tasks(toy_task, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         repairgym.select(tasks, patches, on_result=stop, **arguments)
     assert not (tmp_path / "out").exists()
-    repairgym.select(tasks, patches, **arguments)
+    choices = []
+    repairgym.select(tasks, patches, on_result=choices.append, **arguments)
     assert asked.count("a") == 1
+    rows = map(json.loads, (tmp_path / "out").read_text().splitlines())
+    assert [(x.instance_id, x.patch) for x in choices] == [(x["instance_id"], x["model_patch"]) for x in rows]
     assert chosen(tmp_path / "out") == [RIGHT, RIGHT]
 
 

@@ -211,5 +211,5 @@ def test_in_a_merge_a_verdict_beats_an_error_and_two_verdicts_must_agree(tasks, 
     with pytest.raises(InputError, match="no evaluation here"):
         merge_reports([good, tmp_path], out=tmp_path / "c")
     (flaky / "repairgym-state/plan.json").write_text('{"repairgym_format": 2}')
-    with pytest.raises(InputError, match="newer repairgym"):
+    with pytest.raises(InputError, match="Upgrade repairgym"):
         merge_reports([flaky], out=tmp_path / "c")

@@ -1,1 +1,0 @@
-from repairgym.harness.progress import Progress as Progress, Tally as Tally
