@@ -1,6 +1,5 @@
 """What works on this machine, and the fix for what does not. Each part is tried, not assumed."""
 
-import importlib.util
 import os
 import shutil
 import sys
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from repairgym.errors import RepairGymError, SetupError
+from repairgym.extras import require_extra
 from repairgym.images.base import configured_base_image
 from repairgym.images.skopeo import find_skopeo
 from repairgym.sandbox.bubblewrap import find_bubblewrap
@@ -107,6 +107,5 @@ def _git() -> str:
 
 
 def _training() -> str:
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise SetupError("`hf:` policies and `train` need an extra. Run: pip install 'repairgym[train]'")
+    require_extra("train", "Training, like any `hf:` or `vllm:` policy,")
     return "torch and transformers are installed."

@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import jinja2
-
 from repairgym.agents.policy import Episode
 from repairgym.errors import InputError
 from repairgym.trajectory import Message
@@ -60,6 +58,8 @@ class ChatEncoder:
         return [*history, *self._tokenize(tail)]
 
     def _render(self, messages: Sequence[Message]) -> str:
+        import jinja2
+
         plain = [{**message, "content": self._as_plain_text(message["content"])} for message in messages]
         try:
             return str(self._tokenizer.apply_chat_template(plain, tokenize=False, add_generation_prompt=True))

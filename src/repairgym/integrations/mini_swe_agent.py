@@ -14,6 +14,7 @@ from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.envs.tools.text import checked_text
 from repairgym.envs.workspace import Workspace
 from repairgym.errors import InputError
+from repairgym.extras import require_extra
 from repairgym.sandbox.protocol import REPO_ROOT, CommandResult
 from repairgym.verdict import Verdict
 
@@ -43,6 +44,7 @@ class RepairGymEnvironment:
     """
 
     def __init__(self, task: TaskSource, *, instance_id: str | None = None, **settings: Any) -> None:
+        require_extra("mini-swe-agent", "The adapter for mini-swe-agent")
         tasks = load_tasks(task, ids=None if instance_id is None else [instance_id])
         if len(tasks) != 1:
             raise InputError(f"There are {len(tasks)} tasks. Choose one with `instance_id`.")

@@ -15,6 +15,7 @@ from repairgym.agents.config import ConfigSource, EpisodeConfig
 from repairgym.agents.loop import make_env
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import BuildError, InputError, RepairGymError, SandboxError
+from repairgym.extras import require_extra
 from repairgym.integrations.tool_methods import tool_method
 from repairgym.task import Task
 
@@ -40,6 +41,7 @@ class EnvironmentFactory:
         config: ConfigSource = None,
         **settings: Any,
     ) -> None:
+        require_extra("trl", "The adapter for TRL")
         if on_error not in ("raise", "skip"):
             raise InputError(f"`on_error` is {on_error!r}. Give 'raise' or 'skip'.")
         self._tasks, self._config = load_tasks(tasks), EpisodeConfig.load(config, **settings)
