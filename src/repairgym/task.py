@@ -11,6 +11,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from repairgym.versions import FORMAT_VERSION, FormatVersion
+
 OUR_IMAGES = "repairgym"
 """The repository part of the tags that our images have."""
 DIFFICULTY_COLUMNS = {"resolve_rate", "rated_episodes", "rated_policy"}
@@ -174,7 +176,7 @@ class Task(BaseModel):
     """The share of `rated_episodes` episodes in which `rated_policy` resolved the task."""
     rated_episodes: int | None = Field(default=None, ge=1)
     rated_policy: str | None = None
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
 
     @model_validator(mode="before")
     @classmethod

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import groupby
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, NonNegativeInt, model_validator
+
+from repairgym.versions import FORMAT_VERSION, FormatVersion
 
 Message = dict[str, Any]
 """An OpenAI-style chat message: a `role`, a `content` that is text, and the keys of native tool calls."""
@@ -148,7 +150,7 @@ class SearchTree(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
     strategy: str
     verifier: str
     budget: int
@@ -192,7 +194,7 @@ class Trajectory(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
     instance_id: str
     repo: str = ""
     """The task's `repo`, or else its source without a version."""

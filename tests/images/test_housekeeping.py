@@ -73,6 +73,6 @@ def test_pruning_refuses_when_it_cannot_know_what_is_needed(own_store):
         pytest.raises(repairgym.SetupError, match="under way"),
     ):
         repairgym.prune_images()
-    (own_store / "images/later.json").write_text('{"format": 2}')
-    with pytest.raises(repairgym.SetupError, match="later release"):
+    (own_store / "images/damaged.json").write_text('{"image": 2}')
+    with pytest.raises(repairgym.SetupError, match="is damaged"):
         repairgym.prune_images()

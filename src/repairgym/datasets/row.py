@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from repairgym.errors import InputError
 from repairgym.task import as_list
+from repairgym.versions import refuse_newer
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,10 @@ class Row:
     """For an object within a row, the field that holds it."""
     label: str = ""
     """For an object within a row, the row's instance."""
+
+    def __post_init__(self) -> None:
+        if not self.path:
+            refuse_newer(self.fields, self.place)
 
     def get(self, field: str) -> Any:
         """None where there is no value, which data frames write as NaN."""

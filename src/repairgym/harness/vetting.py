@@ -15,6 +15,7 @@ from repairgym.harness.security import flaw_in_marks, without_stray_marks
 from repairgym.harness.test_run import TestRun
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN, TestResult
+from repairgym.versions import FORMAT_VERSION, FormatVersion
 
 _NETWORK_ERROR = re.compile(
     r"Network is unreachable|Temporary failure in name resolution|Name or service not known|gaierror"
@@ -24,7 +25,7 @@ _NETWORK_ERROR = re.compile(
 class Validation(BaseModel):
     """What `validate` found out about one task."""
 
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
     instance_id: str
     outcome: Literal["valid", "invalid", "error"]
     reason: str = ""

@@ -38,7 +38,9 @@ def _given_recipe(task: Task) -> Recipe:
 
 
 def image_key(task: Task, revision: str) -> str:
-    inputs = (revision, _given_recipe(task).model_dump_json(), task.bug_patch, task.hidden_paths)
+    # Without defaults, so that a field that a release adds leaves the stored images in use.
+    recipe = _given_recipe(task).model_dump(mode="json", exclude_defaults=True)
+    inputs = (revision, recipe, task.bug_patch, task.hidden_paths)
     return content_key(_INFERENCE, conda.architecture(), base.configured_base_image(), inputs)
 
 

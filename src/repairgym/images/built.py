@@ -4,7 +4,6 @@ import os
 import stat
 import tarfile
 from collections.abc import Mapping
-from typing import Literal
 
 from pydantic import BaseModel
 
@@ -17,7 +16,6 @@ from repairgym.task import Recipe
 
 
 class BuiltImage(BaseModel):
-    format: Literal[1] = 1
     image: Image
     source: str
     recipe: Recipe

@@ -24,8 +24,9 @@ from repairgym.languages.python.test_names import file_of
 from repairgym.patches.changes import SYMLINK, Blob
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import REPO_ROOT
+from repairgym.versions import FORMAT_VERSION, versioned
 
-_MARK = "repairgym_format = 1"
+_MARK = "repairgym_format = "
 _SOLVE = f"""#!/bin/bash
 set -e
 here=$(dirname "$(realpath "$0")")
@@ -87,7 +88,7 @@ def _settings(examiner: Examiner, name: str) -> str:
 name = "repairgym/{name}"
 
 [metadata]
-{_MARK}
+{_MARK}{FORMAT_VERSION}
 instance_id = {quoted(task.instance_id)}
 repo = {quoted(task.repo)}
 
@@ -150,7 +151,7 @@ def _verifier(examiner: Examiner) -> dict[str, bytes]:
     return {
         "tests/test.sh": script.encode(errors="surrogateescape"),
         "tests/files.tar": _archive(files),
-        "tests/expected.json": json.dumps({"format": 1, "tests": expected}, indent=1).encode(),
+        "tests/expected.json": json.dumps(versioned({"tests": expected}), indent=1).encode(),
         "tests/judge.py": (resources.files(__package__) / "harbor_judge.py").read_bytes(),
         **{f"tests/runner/{name}": data for name, data in inputs.items()},
     }

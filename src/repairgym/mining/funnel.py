@@ -1,10 +1,11 @@
 """What became of each candidate for a task, and the counts of that."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
 from repairgym.task import Task
+from repairgym.versions import FORMAT_VERSION, FormatVersion
 
 ERROR, DUPLICATE = "error", "duplicate"
 """The two stages that every factory has after its own."""
@@ -32,11 +33,15 @@ class Outcome(BaseModel):
         text = detail.encode(errors="backslashreplace").decode()
         return cls(candidate=candidate, stage=stage, reason=reason, detail=text)
 
+    @classmethod
+    def of_error(cls, candidate: str, error: Exception) -> Self:
+        return cls.fell(candidate, ERROR, type(error).__name__, str(error))
+
 
 class Funnel(BaseModel):
     """How many candidates were looked at, how many fell at each stage and why, and how many became tasks."""
 
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
     candidates: int = 0
     fell: dict[str, dict[str, int]] = {}
     """By stage, in the order of the stages, and then by reason."""

@@ -13,15 +13,16 @@ from repairgym.images import git
 from repairgym.images.build import builder_on, read_release
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.registry import PYTHON, language_of
-from repairgym.mining.journal import beside
 from repairgym.sandbox.protocol import Backend
+from repairgym.store.journal import beside
 from repairgym.task import Recipe, Task
+from repairgym.versions import FORMAT_VERSION, refuse_newer
 
 RecipeSource = Recipe | str | os.PathLike[str] | None
 _HEADING = """\
 # How to build {name}. A field that is commented out is inferred for each snapshot; it shows what was tried.
 # Take the # off those that you change, and pass this file with --recipe.
-repairgym_format = 1
+repairgym_format = {version}
 """
 _MEANINGS = {
     "toolchain": "conda-forge packages: the interpreter, compilers and system libraries.",
@@ -53,8 +54,8 @@ def read_recipe(recipe: RecipeSource) -> Recipe | None:
         raise InputError(f"{name}: {error.strerror}. Give --recipe the path of a TOML file.") from None
     except ValueError as error:
         raise InputError(f"{name}: this is not TOML in UTF-8 ({error}). Correct it.") from None
-    if fields.pop("repairgym_format", 1) != 1:
-        raise InputError(f"{name}: it is for another version of repairgym. Set repairgym_format to 1.")
+    refuse_newer(fields, name)
+    fields.pop("repairgym_format", None)
     try:
         return Recipe.model_validate(fields) if fields else None
     except ValidationError as error:
@@ -89,7 +90,7 @@ def unbuildable(task: Task, said: str, out: Path, backend: str | Backend) -> Bui
 
 
 def _as_toml(name: str, tried: Recipe, given: Recipe) -> str:
-    parts = [_HEADING.format(name=name)]
+    parts = [_HEADING.format(version=FORMAT_VERSION, name=name)]
     in_python = tried.language in (None, PYTHON.name)
     for field, meaning in (_MEANINGS if in_python else _MEANINGS_BEYOND_PYTHON).items():
         value = getattr(tried, field) or ("" if field in ("test_command", "test_report") else ())

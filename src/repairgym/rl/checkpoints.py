@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
@@ -16,6 +16,7 @@ from repairgym.files import write_atomically
 from repairgym.rl.metrics import METRICS, MetricsLog, StepMetrics
 from repairgym.task import Task
 from repairgym.trajectory import Trajectory
+from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored
 
 if TYPE_CHECKING:
     from repairgym.rl.engine.core import Engine
@@ -27,7 +28,7 @@ _STEP = "repairgym-step.txt"
 class Progress(BaseModel):
     """What a checkpoint holds beside the engine's files."""
 
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
     history: list[StepMetrics] = []
     state: Any = None
     """What the method needs to go on."""
@@ -68,7 +69,8 @@ class TrainingFolder:
         progress = Progress()
         if self.checkpoint.exists():
             try:
-                progress = Progress.model_validate_json((self.checkpoint / _PROGRESS).read_bytes())
+                file = self.checkpoint / _PROGRESS
+                progress = Progress.model_validate(parse_stored(file.read_bytes(), file))
             except (OSError, ValueError) as error:
                 raise InputError(
                     f"{self.checkpoint}: cannot resume from this checkpoint "

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict
 
 from repairgym.files import write_atomically
 from repairgym.trajectory import Trajectory
+from repairgym.versions import parse_stored, versioned
 
 METRICS = "metrics.jsonl"
 
@@ -68,7 +69,7 @@ class StepMetrics(BaseModel):
     """Where an episode's time went, on average."""
 
     def as_line(self) -> str:
-        return json.dumps(self.model_dump(exclude_unset=True)) + "\n"
+        return json.dumps(versioned(self.model_dump(exclude_unset=True))) + "\n"
 
     def scalars(self) -> Iterator[tuple[str, float]]:
         for name, value in self.model_dump(exclude_unset=True).items():
@@ -81,10 +82,10 @@ class StepMetrics(BaseModel):
 @dataclass(frozen=True)
 class TrainResult:
     model: Path
-    """The folder to give to `from_pretrained`, to `hf:` or to vLLM. For `ppm` it is `value`."""
+    """The folder to give to `from_pretrained`, to `hf:` or to vLLM. For `ppm` it is `value_model`."""
     metrics: list[StepMetrics]
     """Every step, those before a resume included."""
-    value: Path | None = None
+    value_model: Path | None = None
     """The folder to give to `value:`, where a value model was trained."""
 
 
@@ -133,6 +134,13 @@ class MetricsLog:
             for name, value in row.scalars():
                 self._writer.add_scalar(name, value, row.step)
         self._writer.flush()
+
+
+def read_metrics(folder: Path) -> Iterator[StepMetrics]:
+    for line in (folder / METRICS).read_bytes().splitlines():
+        fields = parse_stored(line, folder / METRICS)
+        fields.pop("repairgym_format", None)
+        yield StepMetrics.model_validate(fields)
 
 
 def summarize(episodes: Sequence[Trajectory]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ Everything is written under a temporary name and then renamed, so an entry is wh
 """
 
 import hashlib
+import json
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
@@ -13,13 +14,14 @@ from pathlib import Path
 from typing import TypeVar
 
 import platformdirs
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from repairgym.errors import SetupError
 from repairgym.files import content_key, write_atomically
 from repairgym.store.image import Layer
 from repairgym.store.layers import Member, write_tar
 from repairgym.store.locks import locked
+from repairgym.versions import parse_stored, versioned
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -74,15 +76,18 @@ class Store:
     def get(self, kind: str, key: str, model: type[Record]) -> Record | None:
         """A record, or None. Every record can be made again, so a damaged one counts as absent."""
         try:
-            return model.model_validate_json(self.record_file(kind, key).read_bytes())
-        except (FileNotFoundError, NotADirectoryError, ValidationError):
+            data = (file := self.record_file(kind, key)).read_bytes()
+            parse_stored(data, file, SetupError)
+            return model.model_validate_json(data)
+        except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
             return None
         except OSError as error:
             raise SetupError(f"Cannot read the store: {error}. Check REPAIRGYM_HOME.") from error
 
     def put(self, kind: str, key: str, record: BaseModel) -> None:
+        text = json.dumps(versioned(record.model_dump(mode="json")))
         with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
-            write_atomically(self.record_file(kind, key), record.model_dump_json())
+            write_atomically(self.record_file(kind, key), text)
 
     def whole(
         self, kind: str, key: str, model: type[Record], layers: Callable[[Record], Iterable[Layer]]

@@ -1,7 +1,6 @@
 """An image: content-addressed layers and the environment to run them in."""
 
 from functools import cached_property
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -23,7 +22,6 @@ class Image(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    format: Literal[1] = 1
     architecture: str
     layers: tuple[Layer, ...]
     """Lowest first."""

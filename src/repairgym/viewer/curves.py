@@ -1,6 +1,5 @@
 """A training run's `metrics.jsonl` as charts. Every number in it is plotted, whatever its name."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.errors import InputError
+from repairgym.versions import parse_stored
 
 _FIRST = ("reward", "resolve_rate", "loss", "reward_terms")
 _NOT_MEASURED = ("step", "stage", "repairgym_format")
@@ -58,7 +58,7 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
         with open(path, "rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    row = json.loads(line)
+                    row = parse_stored(line, f"{path}, line {number}")
                 except ValueError:
                     if not line.strip() or not line.endswith(b"\n"):  # The trainer may be writing it now.
                         continue

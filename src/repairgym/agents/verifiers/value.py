@@ -24,11 +24,10 @@ from repairgym.agents.verifiers.judge_prompt import as_text
 from repairgym.errors import InputError
 from repairgym.harness.problem import Problem
 from repairgym.trajectory import Message
+from repairgym.versions import FORMAT_VERSION, refuse_newer
 
 Output: TypeAlias = Literal["logit", "reward"]
 """What a value model's number is: the log-odds of success, or the reward to expect."""
-
-_FORMAT = "1"
 
 
 class ValueHead(NamedTuple):
@@ -42,12 +41,9 @@ class ValueHead(NamedTuple):
         try:
             with safe_open(path, "pt") as file:
                 metadata = file.metadata() or {}
-                if metadata.get("repairgym_format") != _FORMAT or metadata.get("output") not in get_args(
-                    Output
-                ):
-                    raise InputError(
-                        f"{path} is in another format than this release writes. Upgrade repairgym."
-                    )
+                refuse_newer(metadata, path)
+                if metadata.get("output") not in get_args(Output):
+                    raise InputError(f"{path}: repairgym did not write this. Train the value model again.")
                 return cls(
                     file.get_tensor("weight"), file.get_tensor("bias"), cast(Output, metadata["output"])
                 )
@@ -59,7 +55,7 @@ class ValueHead(NamedTuple):
     def write(self, folder: Path) -> None:
         tensors = {"weight": self.weight_1H, "bias": self.bias_1}
         safetensors.torch.save_file(
-            tensors, folder / VALUE_HEAD, {"repairgym_format": _FORMAT, "output": self.output}
+            tensors, folder / VALUE_HEAD, {"repairgym_format": str(FORMAT_VERSION), "output": self.output}
         )
 
     def score(self, hidden_H: Tensor) -> float:

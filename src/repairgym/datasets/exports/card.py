@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.datasets.exports.atif import own_version
-from repairgym.datasets.exports.formats import VERSION, Format, Group
+from repairgym.datasets.exports.formats import Format, Group
 from repairgym.datasets.exports.selection import REASONS, describe_dropped
+from repairgym.versions import FORMAT_VERSION
 
 _MOST_LISTED = 50
 
@@ -74,7 +75,7 @@ def card_text(
     }
     origin = [
         f"Episodes of software repair, exported by repairgym {own_version()} as `{form.name}` "
-        f"(format version {VERSION}). {form.summary}"
+        f"(format version {FORMAT_VERSION}). {form.summary}"
     ]
     if summary.references:
         origin.append(

@@ -9,8 +9,8 @@ from repairgym.datasets.exports.conversation import conversation, templated
 from repairgym.datasets.exports.selection import Needs
 from repairgym.datasets.trees import Step, sibling_steps, step_pairs
 from repairgym.trajectory import Trajectory
+from repairgym.versions import FORMAT_VERSION
 
-VERSION = 1
 _IGNORED_LABEL = -100
 
 Fields: TypeAlias = dict[str, Any]
@@ -66,7 +66,7 @@ SIDES = ("chosen", "rejected")
 
 
 def _task(episode: Trajectory) -> Fields:
-    return {"repairgym_format": VERSION, "instance_id": episode.instance_id, "repo": episode.repo}
+    return {"repairgym_format": FORMAT_VERSION, "instance_id": episode.instance_id, "repo": episode.repo}
 
 
 def _episode(episode: Trajectory) -> Fields:

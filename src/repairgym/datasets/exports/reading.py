@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from repairgym.datasets.exports.formats import SIDES, STEP_COLUMNS, VERSION
+from repairgym.datasets.exports.formats import SIDES, STEP_COLUMNS
 from repairgym.datasets.exports.selection import Episodes, open_episodes
 from repairgym.datasets.rows import Row, read_rows
 from repairgym.datasets.trees import Step, is_ahead, sibling_steps, step_pairs
@@ -28,7 +28,7 @@ def read_export(path: str | os.PathLike[str]) -> Iterator[Trajectory]:
     The parts of an episode are joined. A preference gives its chosen episode, and then its rejected one.
     """
     last: Trajectory | None = None
-    for row in _rows(path):
+    for row in read_rows(path):
         for side in SIDES if row.get("chosen_outcome") is not None else ("",):
             episode = _episode(row, side)
             if (
@@ -48,7 +48,7 @@ def read_export(path: str | os.PathLike[str]) -> Iterator[Trajectory]:
 def read_siblings(source: Episodes) -> Iterator[list[Step]]:
     """From a run's searches, or from a `step-values` export."""
     if file := _file(source):
-        steps = (_step(row, "completion", "") for row in _rows(file))
+        steps = (_step(row, "completion", "") for row in read_rows(file))
         points = Counter[tuple[str, int, int]]()
         for point, siblings in itertools.groupby(steps, lambda x: (x.instance_id, x.sample, x.parent)):
             points[point] += 1
@@ -69,9 +69,9 @@ def read_siblings(source: Episodes) -> Iterator[list[Step]]:
 def read_step_pairs(source: Episodes, min_margin: float = 0.5) -> Iterator[tuple[Step, Step]]:
     """A better and a worse sibling, from what `read_siblings` takes or from a `step-preferences` export."""
     if (file := _file(source)) and any(
-        x.get("chosen_value") is not None for x in itertools.islice(_rows(file), 1)
+        x.get("chosen_value") is not None for x in itertools.islice(read_rows(file), 1)
     ):
-        for row in _rows(file):
+        for row in read_rows(file):
             better, worse = (_step(row, side, f"{side}_") for side in SIDES)
             if is_ahead(better.value, worse.value, min_margin):
                 yield better, worse
@@ -83,13 +83,6 @@ def read_step_pairs(source: Episodes, min_margin: float = 0.5) -> Iterator[tuple
 def _file(source: Episodes) -> str | os.PathLike[str] | None:
     is_file = isinstance(source, str | os.PathLike) and not os.path.isdir(os.path.expanduser(source))
     return source if is_file else None  # type: ignore[return-value]
-
-
-def _rows(path: str | os.PathLike[str]) -> Iterator[Row]:
-    for row in read_rows(path):
-        if (version := row.whole_number("repairgym_format", default=VERSION)) != VERSION:
-            raise row.error(f"format {version!r} is unknown to this release. Upgrade repairgym.")
-        yield row
 
 
 def _episode(row: Row, side: str) -> Trajectory:

@@ -20,6 +20,7 @@ from repairgym.harness.batch.plan import Plan, Sample
 from repairgym.harness.batch.report import Row, make_report, read_rows
 from repairgym.harness.batch.results import VERDICT, Results, copy_result, read_result, remove_result
 from repairgym.store.locks import locked
+from repairgym.versions import parse_stored, versioned
 
 _PLAN = TypeAdapter(Plan)
 
@@ -33,7 +34,7 @@ class Folder:
 
     def plan(self) -> Plan | None:
         try:
-            return _PLAN.validate_python(json.loads(self._plan_file.read_bytes()))
+            return _PLAN.validate_python(parse_stored(self._plan_file.read_bytes(), self._plan_file))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
@@ -42,12 +43,14 @@ class Folder:
             ) from None
         except ValueError:
             raise InputError(
-                f"{self._plan_file}: it is damaged, or from a newer repairgym. Upgrade, or delete it and "
-                "run `repairgym eval` again, which keeps the verdicts."
+                f"{self._plan_file}: it is damaged. Delete it and run `repairgym eval` again, "
+                "which keeps the verdicts."
             ) from None
 
     def create(self) -> None:
         """Refuses a folder that cannot be used, before any work."""
+        with suppress(OSError, ValueError):  # A damaged plan is replaced, but not a later release's.
+            parse_stored(self._plan_file.read_bytes(), self._plan_file)
         if any(self.root.glob("*/*/report.json")) and not (self.root / STATE).exists():
             raise InputError(
                 f"{self.root}: it holds reports of another run, perhaps the official harness's, which would "
@@ -108,7 +111,7 @@ class Folder:
         return f"{place}/sample-{sample.number}" if sample.number else place
 
     def _line(self, row: Row) -> str:
-        fields = asdict(row.result) if row.result else {"outcome": row.outcome, "repairgym_format": 1}
+        fields = asdict(row.result) if row.result else versioned({"outcome": row.outcome})
         fields.pop("key", None)
         folder = self._place(row.instance_id, row.sample)
         return json.dumps({**row.label, "model_name_or_path": row.sample.model, **fields, "folder": folder})

@@ -3,24 +3,21 @@
 A report only ever reads results through a plan's keys, so a stale one cannot enter it.
 """
 
-import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import StringConstraints
 
 from repairgym.datasets.predictions import Prediction
-from repairgym.errors import RepairGymError
 from repairgym.files import content_key
 from repairgym.harness.grading import RULES_VERSION
+from repairgym.harness.identity import task_key
 from repairgym.harness.prepare import require_tests
-from repairgym.images.git import FULL_COMMIT_ID, commit_id
 from repairgym.sandbox.protocol import Limits
-from repairgym.task import DIFFICULTY_COLUMNS, Task
+from repairgym.task import Task
 from repairgym.verdict import Rules
+from repairgym.versions import FORMAT_VERSION, FormatVersion, without_defaults
 
 Key = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
 Predictions = Mapping[str, Sequence[Prediction]] | None
@@ -64,7 +61,7 @@ class Plan:
     """Tasks of the same selection that no shard in this plan has taken."""
     unmatched_ids: tuple[str, ...] = ()
     """Of predictions for tasks outside the selection."""
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
 
     def with_shards_of(self, earlier: "Plan | None") -> "Plan":
         """Takes in the tasks of other shards from a folder's plan, unless this one knows them to be stale."""
@@ -106,10 +103,10 @@ def make_plan(
     for index, task in enumerate(tasks):
         if task.similarity_only:
             require_tests(task)
-        task_key, name = _task_key(task), task.instance_id
+        row_key, name = task_key(task), task.instance_id
         given = [None] if predictions is None else predictions.get(name, ())
-        samples = [(_sample(task, task_key, prediction, settings), prediction) for prediction in given]
-        entry = Entry(task.repo or task.source or task.image or "", task_key, tuple(x for x, _ in samples))
+        samples = [(_sample(task, row_key, prediction, settings), prediction) for prediction in given]
+        entry = Entry(task.repo or task.source or task.image or "", row_key, tuple(x for x, _ in samples))
         if index % shard[1] != shard[0]:
             others[name] = entry
             continue
@@ -124,25 +121,14 @@ def make_plan(
     return plan, [job for image in sorted(by_image) for job in by_image[image]]
 
 
-def _task_key(task: Task) -> str:
-    row = task.model_dump(exclude=DIFFICULTY_COLUMNS)
-    if task.base_commit and os.path.isdir(task.location):
-        with suppress(RepairGymError):  # The build says what is wrong.
-            row["base_commit"] = commit_id(task.location, task.base_commit)  # A branch moves.
-    # A commit's id names the same files in every clone, wherever a machine keeps it.
-    if FULL_COMMIT_ID.fullmatch(row["base_commit"]) and not task.location.startswith("pypi:"):
-        del row["source"]
-    return content_key(json.loads(json.dumps(row, default=str)))
-
-
-def _sample(task: Task, task_key: str, prediction: Prediction | None, settings: Settings) -> Sample:
+def _sample(task: Task, row_key: str, prediction: Prediction | None, settings: Settings) -> Sample:
     if prediction is None:
         number, model, patch = 0, "gold", [task.patch, "" if task.patch else "gold"]
     else:
         number, model, patch = prediction.sample, prediction.model, [prediction.patch, prediction.refused]
 
     def key(rules: Rules) -> str:
-        limits = vars(settings.limits)
-        return content_key(task_key, patch, rules, settings.full_suite, limits, settings.rules_version)
+        limits = without_defaults(settings.limits)
+        return content_key(row_key, patch, rules, settings.full_suite, limits, settings.rules_version)
 
     return Sample(number, model, key(settings.rules), None if settings.rules == "strict" else key("strict"))

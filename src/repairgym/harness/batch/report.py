@@ -11,6 +11,7 @@ from typing import Any
 from repairgym.harness.batch.plan import Plan, Sample
 from repairgym.harness.batch.rates import CONFIDENCE, Rate, pass_at_k
 from repairgym.harness.batch.results import Result, Results
+from repairgym.versions import FORMAT_VERSION
 
 # SWE-bench counts a patch that does not apply, or hangs, as an error. Here errors are ours alone.
 _UNRESOLVED = ("unresolved", "patch_failed", "timeout")
@@ -54,7 +55,7 @@ def make_report(plan: Plan, rows: Sequence[Row]) -> dict[str, Any]:
     graded = [(row, row.result) for row in rows if row.result]
     return {
         **_official(outcomes, reasons),
-        "repairgym_format": 1,
+        "repairgym_format": FORMAT_VERSION,
         **asdict(plan.settings),
         "partial": unfinished or bool(plan.other_shards),
         "other_shard_instances": len(plan.other_shards),

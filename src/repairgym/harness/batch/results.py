@@ -15,6 +15,7 @@ from repairgym.harness.batch.plan import Key
 from repairgym.store.locks import locked
 from repairgym.task import Task
 from repairgym.verdict import Outcome, Verdict
+from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored, versioned
 
 VERDICT = "verdict.json"
 """Written last and removed first, so the files beside it are whole and are its own."""
@@ -35,7 +36,7 @@ class Result:
     log_only: bool = False
     functional: bool | None = None
     security: bool | None = None
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
 
 
 _RESULT = TypeAdapter(Result)
@@ -44,7 +45,7 @@ _RESULT = TypeAdapter(Result)
 def read_result(folder: Path) -> Result | None:
     """A damaged result counts as absent, and is graded again."""
     try:
-        return _RESULT.validate_python(json.loads((folder / VERDICT).read_bytes()))
+        return _RESULT.validate_python(parse_stored((folder / VERDICT).read_bytes(), folder / VERDICT))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
         return None
 
@@ -90,7 +91,7 @@ class Results:
         files = {
             "patch.diff": patch or "",
             "report.json": json.dumps({task.instance_id: _official_report(task, patch, verdict)}, indent=4),
-            "tests.json": json.dumps({"repairgym_format": 1, "tests": tests}, indent=1),
+            "tests.json": json.dumps(versioned({"tests": tests}), indent=1),
             _LOG: verdict.log,
         }
         details = (verdict.similarity, verdict.dropped_edits, verdict.mended, verdict.log_only)

@@ -11,9 +11,9 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, PlainSerializer, ValidationError
+from pydantic import BaseModel, BeforeValidator, PlainSerializer
 
 from repairgym.errors import BuildError
 from repairgym.executors.local import wait_for
@@ -23,11 +23,12 @@ from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.test_run import TestRun
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.test_names import file_of
+from repairgym.mining.synthesis.forking import Forks
 from repairgym.mining.synthesis.suite import SurveyedTest, add_plugin, must_run, whole_suite
-from repairgym.mining.synthesis.trials import Trials
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import Backend, Limits, SandboxCrashed
+from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ TestSet = Annotated[
 
 
 class Survey(BaseModel):
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
     key: str
     tests: tuple[SurveyedTest, ...]
     """Those that passed the first run, in its order."""
@@ -64,8 +65,8 @@ class Survey(BaseModel):
 def survey_tests(prepared: PreparedTask, sources: Sequence[str], backend: Backend, file: Path) -> Survey:
     """Kept in `file`, so that a resumed run places the same bugs. Raises BuildError if no test passes."""
     key = content_key(prepared.image.id, prepared.test_args, sources)
-    with suppress(OSError, ValidationError):
-        if (stored := Survey.model_validate_json(file.read_bytes())).key == key:
+    with suppress(OSError, ValueError):
+        if (stored := Survey.model_validate(parse_stored(file.read_bytes(), file))).key == key:
             return stored
     survey = _with_coverage if isinstance(prepared.runner, Pytest) else _without_coverage
     found = survey(prepared, sources, backend, key)
@@ -121,7 +122,7 @@ def _with_coverage(prepared: PreparedTask, sources: Sequence[str], backend: Back
 
 def _can_swap(prepared: PreparedTask, backend: Backend, tests: Sequence[SurveyedTest]) -> bool:
     """Whether a fork made after collecting passes them all. It has none of the threads that imports start."""
-    with closing(Trials(prepared, backend, tests)) as trials:
+    with closing(Forks(prepared, backend, tests)) as trials:
         trial = trials.run({}, tests, swap=True, stop_at=1)
     return trial.swapped and len(trial.passed) == len(tests)
 

@@ -12,8 +12,8 @@ from repairgym.errors import InputError, RepairGymError
 from repairgym.rl.engine.parameters import Parameters
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.engine.sharding import laid_out_like, whole
+from repairgym.versions import FORMAT_VERSION, refuse_newer
 
-_FORMAT = "1"
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -33,7 +33,7 @@ def write_once(folder: Path, write: Callable[[], object], processes: Processes) 
 def save(parameters: Parameters, folder: Path, processes: Processes) -> None:
     states = {name: parameters.optimizer.state.get(master) for name, master in parameters.masters.items()}
     steps = max(int(state["step"]) if state else 0 for state in states.values())
-    metadata = {"repairgym_format": _FORMAT, "steps": str(steps)}
+    metadata = {"repairgym_format": str(FORMAT_VERSION), "steps": str(steps)}
 
     def write(kind: str, tensors: Mapping[str, Tensor]) -> None:
         gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
@@ -74,8 +74,9 @@ def _check(parameters: Parameters, folder: Path) -> int:
                 shapes = {name: file.get_slice(name).get_shape() for name in names}
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} cannot be read ({error}). Start again with another --out.") from None
-        if metadata.get("repairgym_format") != _FORMAT:
-            raise InputError(f"{path} is in another format than this release writes. Upgrade repairgym.")
+        refuse_newer(metadata, path)
+        if not metadata.get("steps", "").isdecimal():
+            raise InputError(f"{path}: repairgym did not write this file. Start again with another --out.")
         steps = int(metadata["steps"])
         if shapes != expected and (steps or kind == "weights"):
             raise InputError(

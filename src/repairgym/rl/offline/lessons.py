@@ -81,9 +81,10 @@ class Lessons:
         self.groups.append(list(group))
         for lesson in group:
             self.ids.add(lesson.instance_id)
-            self._digest.update(
-                json.dumps([*lesson._replace(tokens=[]), [x.ids for x in lesson.tokens]]).encode()
-            )
+            # By name and without defaults, so that a field that a release adds lets stored runs resume.
+            fields = lesson._asdict() | {"tokens": [x.ids for x in lesson.tokens]}
+            stated = {name: x for name, x in fields.items() if x != Lesson._field_defaults.get(name)}
+            self._digest.update(json.dumps(stated, sort_keys=True).encode())
 
     @property
     def fingerprint(self) -> str:
