@@ -17,13 +17,13 @@ from repairgym.rl.losses import (
 
 @pytest.mark.parametrize(
     ("kind", "expected"),
-    [("leave_one_out", [1, -1 / 3, -1 / 3, -1 / 3]), ("standardized", [1.5, -0.5, -0.5, -0.5])],
+    [("leave-one-out", [1, -1 / 3, -1 / 3, -1 / 3]), ("standardized", [1.5, -0.5, -0.5, -0.5])],
 )
 def test_advantages_have_the_published_values(kind, expected):
     assert group_advantages(torch.tensor([1.0, 0, 0, 0]), kind).tolist() == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("kind", ["leave_one_out", "standardized"])
+@pytest.mark.parametrize("kind", ["leave-one-out", "standardized"])
 @pytest.mark.parametrize("rewards", [[], [1.0], [0.1] * 3, [0.3, 0.1 + 0.2]])
 def test_a_flat_group_has_no_advantage(kind, rewards):
     group = torch.tensor(rewards, dtype=torch.float64)

@@ -10,12 +10,13 @@ from typing import Any
 from repairgym.agents.config import RolloutConfig
 from repairgym.agents.rollouts import rollout
 from repairgym.datasets.runs import MANIFEST, Run, load_run, lock_folder, read_manifest, save_config
+from repairgym.datasets.trees import SearchTotals
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.loop import OnResult, confirm_plan, run_plan
-from repairgym.rl.metrics import METRICS, StepMetrics, TrainResult, summarize
+from repairgym.rl.metrics import METRICS, StepMetrics, TrainResult, read_metrics, summarize
 from repairgym.rl.plan import make_plan, model_name
 from repairgym.rl.sizing import context_length
 from repairgym.rl.stages import Stage
@@ -73,24 +74,29 @@ class _Recipe:
             if is_settled
             else rollout(stage.data, stage.model, out=folder, config=stage.config)
         )
-        row = StepMetrics(step=0, stage=stage.name, **_summary(run))
+        searches = SearchTotals()
+        row = StepMetrics(step=0, stage=stage.name, **_summary(run, searches))
         self.history = self._publish([row])
         if not is_settled:
             self._on_result(row)
         if row.errors == row.episodes:
             raise RepairGymError(f"Every episode of the stage {stage.name} failed. The first: {run[0].error}")
         if row.errors:
-            logger.warning("%d episodes ended in an error. `repairgym view %s` says why.", row.errors, folder)
+            logger.warning(
+                "%d episodes ended in an error; `repairgym view %s` says why. Later stages go on without "
+                "them. To play them again, move those stages' folders away and run the same command.",
+                row.errors,
+                folder,
+            )
+        for warning in searches.warnings():
+            logger.warning("%s: %s", stage.name, warning)
 
     def train(self, stage: Stage, *, is_settled: bool) -> None:
         assert isinstance(stage.config, TrainConfig)
         folder = self._out / stage.name
 
         def rows() -> list[StepMetrics]:
-            lines = (folder / METRICS).read_text().splitlines()
-            return [
-                StepMetrics.model_validate_json(x).model_copy(update={"stage": stage.name}) for x in lines
-            ]
+            return [row.model_copy(update={"stage": stage.name}) for row in read_metrics(folder)]
 
         def report(row: StepMetrics) -> None:
             if row.stage:  # A critic's rows stay in its own folder.
@@ -113,10 +119,11 @@ class _Recipe:
         return rows
 
 
-def _summary(run: Run) -> dict[str, Any]:
+def _summary(run: Run, searches: SearchTotals) -> dict[str, Any]:
     """A run may not fit in memory with its conversations."""
     light, tokens = [], 0
     for episode in run:
+        searches.add(episode)
         tokens += (episode.search or episode).sampled_tokens
         light.append(episode.model_copy(update={"messages": [], "turns": [], "tokens": [], "search": None}))
     return summarize(light) | {"sampled_tokens": tokens}

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-Advantage = Literal["leave_one_out", "standardized"]
+Advantage = Literal["leave-one-out", "standardized"]
 
 
 class LossSettings(BaseModel):
@@ -12,7 +12,7 @@ class LossSettings(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    advantage: Advantage = "leave_one_out"
+    advantage: Advantage = "leave-one-out"
     clip_low: float = Field(default=0.2, gt=0, lt=1)
     clip_high: float = Field(default=0.28, gt=0)
     max_ratio: float | None = Field(default=None, gt=1)
