@@ -26,6 +26,8 @@ _SUBMITTED = "Submitted."
 
 
 class PatchEnv(TaskEnv):
+    """One task an episode, and one step: the reply is its whole answer."""
+
     def __init__(
         self,
         tasks: TaskSource = "starter",

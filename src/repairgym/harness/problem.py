@@ -8,7 +8,6 @@ from repairgym.errors import InputError
 from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.harness.test_run import TestRun
 from repairgym.harness.trials import Trials
-from repairgym.languages.interface import Language
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import FileChange, Tree
 from repairgym.sandbox.protocol import Backend, CommandResult, Limits, Sandbox
@@ -37,8 +36,9 @@ class Problem:
         return self._trials.baseline
 
     @property
-    def language(self) -> Language:
-        return self._trials.language
+    def language(self) -> str:
+        """The repository's, as a recipe names it."""
+        return self._trials.language.name
 
     def changes(self, patch: str) -> tuple[FileChange, ...]:
         """Each file that `patch` changes, as `path`, `old` and `new`."""

@@ -9,6 +9,7 @@ from repairgym.agents.prompting import section, user
 from repairgym.agents.relevance import files_by_relevance
 from repairgym.envs.patch_prompt import text_of
 from repairgym.harness.problem import Problem
+from repairgym.languages.registry import language_named
 from repairgym.patches.changes import SYMLINK, Tree
 from repairgym.sandbox.protocol import REPO_ROOT
 
@@ -21,7 +22,8 @@ most {_MOST_FILES} full paths, the likeliest first, one a line, in one ``` block
 def locate(problem: Problem, asker: Asker) -> list[str]:
     """Where the model names no file that exists, those that share most words with the issue."""
     files = problem.files
-    sources = {path: files[path].data for path in files if problem.language.is_source(path)}
+    is_source = language_named(problem.language).is_source
+    sources = {path: files[path].data for path in files if is_source(path)}
     ranked = [
         path for path in files_by_relevance(problem.problem_statement, sources) if _is_editable(files, path)
     ]

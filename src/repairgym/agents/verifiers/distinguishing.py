@@ -72,7 +72,7 @@ class DistinguishingInputs(Verifier):
 
         if len(weights) < 2:
             return abstaining("There is no other patch to compare it with.")
-        if problem.language.name != "python":
+        if problem.language != "python":
             return abstaining("Inputs are written only for Python.")
         if not (inputs := self._inputs.get(problem, partial(self._write_inputs, problem))):
             return abstaining("The model wrote no usable input.")

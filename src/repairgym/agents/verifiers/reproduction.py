@@ -63,7 +63,7 @@ class ReproductionTests(Verifier):
         self._asker.close()
 
     def _write_all(self, problem: Problem) -> list[_TestFile] | Abstention:
-        if problem.language.name != "python":
+        if problem.language != "python":
             return Abstention("Reproduction tests are written only for Python.")
         nearest = next(iter(files_by_relevance(problem.problem_statement, test_files(problem.files))), "")
         tries = self._asker.map(partial(self._write, problem, nearest), range(_FILES))
