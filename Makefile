@@ -1,13 +1,16 @@
 # Every target installs what it needs into .venv. None needs root.
-PYTHON ?= python3
 BIN := .venv/bin
+PYTHON ?= $(if $(realpath $(BIN)/python),$(BIN)/python,python3)
 INSTALL := $(PYTHON) scripts/install.py
 # All but vLLM, whose wheel needs a GPU and pins its own torch.
-EVERYTHING := --extra embedding --extra ray --extra swebench --extra train --extra trl --group dev
-# Tests start many interpreters, which should not each compile the package; and torch's threads spin on a busy core.
-PYTEST := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile
+EXTRAS := embedding mini-swe-agent ray swebench train trl
+# torch's threads spin on a busy core.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile
+# Tests and benchmarks start many interpreters, which should not each compile what they import.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo install install-train install-dev test test-all test-gpu lint bench bench-endurance bench-learning lock
+.PHONY: demo install install-train install-dev test test-all test-gpu lint soak fuzz
+.PHONY: bench bench-endurance bench-learning lock
 
 demo: install
 	@$(BIN)/repairgym demo
@@ -16,10 +19,10 @@ install:
 	@$(INSTALL)
 
 install-train:
-	@$(INSTALL) --extra train
+	@$(INSTALL) train
 
 install-dev:
-	@$(INSTALL) $(EVERYTHING)
+	@$(INSTALL) $(EXTRAS) dev
 
 test: install-dev
 	$(PYTEST) -m "not thorough"
@@ -32,24 +35,32 @@ test-gpu: install-dev
 	$(BIN)/pytest tests/gpu
 	$(BIN)/python -m benchmarks.training
 
+# Beside the tests, mypy should use the time in which they wait for a build.
 lint: install-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	nice $(BIN)/mypy
+
+soak: install-dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz:
+	@$(INSTALL) dev fuzz
+	PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
 
 bench:
-	@$(INSTALL) --extra swebench
+	@$(INSTALL) swebench
 	$(BIN)/python -m benchmarks --out bench.json
 
 bench-endurance:
-	@$(INSTALL) --extra swebench
+	@$(INSTALL) swebench
 	$(BIN)/python -m benchmarks --out bench-endurance.json \
 		--only native_resets native_chain docker_resets docker_chain loading
 
 bench-learning:
-	@$(INSTALL) --extra train
+	@$(INSTALL) train
 	$(BIN)/python -m benchmarks.learning
 
 lock: install
-	$(BIN)/uv pip compile pyproject.toml $(EVERYTHING) --universal \
+	$(BIN)/uv pip compile pyproject.toml $(EXTRAS:%=--extra %) --group dev --group fuzz --universal \
 		--python-version 3.11 --no-header --no-annotate --quiet -o constraints.txt
