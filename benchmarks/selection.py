@@ -16,11 +16,11 @@ import repairgym
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.selection.candidates import read_offers
 from repairgym.agents.selection.choosing import rank_tasks
-from repairgym.agents.selection.journal import Journal
 from repairgym.agents.selection.report import describe_verifiers, measure
 from repairgym.agents.verifiers.ranking import Entrant, Ranking, Stage
 from repairgym.agents.verifiers.specs import load_verifier
 from repairgym.harness.batch.rates import mean_difference, mean_rate
+from repairgym.store.journal import Journal
 
 
 def choose(tasks, offers, verifiers, out, workers):

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from repairgym import InputError, SandboxError, Task, load_tasks
+from repairgym import InputError, Limits, SandboxError, Task, load_tasks
+from repairgym.harness.prepare import prepare
 from repairgym.mining.factory import Factory
 from repairgym.mining.funnel import Outcome
-from repairgym.mining.journal import journal_file
+from repairgym.store.journal import journal_file
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,28 @@ def test_the_limit_takes_the_first_items_whichever_job_ends_first(out):
     funnel, _ = run(out, first_is_slowest, limit=2, workers=3)
     assert list(load_tasks(out)) == [task("n0"), task("n2")]
     assert (funnel.candidates, funnel.fell, funnel.tasks) == (3, {"parity": {"odd": 1}}, 2)
+
+
+def test_no_job_and_no_sandbox_outlives_the_limit(out, toy_task):
+    image, has_started, ended = prepare(toy_task).image, threading.Event(), []
+
+    def second_never_ends(number):
+        if number.value == 0:
+            assert has_started.wait(60)
+        elif number.value == 1:
+            sandbox = factory.backend.start(image, Limits())
+            has_started.set()
+            try:
+                sandbox.run("sleep 60", timeout=60)
+            except SandboxError:
+                ended.append(number)
+        return evens(number)
+
+    before = set(threading.enumerate())
+    with Factory(out, settings=1, stages=(), limit=1, workers=2) as factory:
+        factory.run(second_never_ends, NUMBERS[:2])
+    assert (ended, load_tasks(out).ids) == ([NUMBERS[1]], ("n0",))
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_journal_cut_anywhere_resumes_to_the_same_result(out):
@@ -130,7 +153,7 @@ def test_files_that_are_not_this_runs_are_left_alone(out):
     with Factory(out, settings=1, stages=()), pytest.raises(InputError, match="another run is writing"):
         run(out)
     journal_file(out).write_text(json.dumps({"repairgym_format": 2}))
-    with pytest.raises(InputError, match="another version"):
+    with pytest.raises(InputError, match="Upgrade repairgym"):
         run(out)
     (mine := out.with_name("mine.jsonl")).write_text("precious")
     with pytest.raises(InputError, match="would be lost"):

@@ -8,9 +8,11 @@ import hashlib
 import itertools
 import logging
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Protocol, Self, TypeVar
 
@@ -18,8 +20,11 @@ from repairgym.datasets.tasks import write_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.executors.jobs import check_executor, check_workers, run_jobs
 from repairgym.files import content_key
+from repairgym.harness.batch.stopping import StoppableBackend
 from repairgym.mining.funnel import DUPLICATE, ERROR, Funnel, Outcome
-from repairgym.mining.journal import Journal, journal_file
+from repairgym.mining.journal import Outcomes
+from repairgym.sandbox.protocol import Backend
+from repairgym.store.journal import Journal, journal_file
 from repairgym.task import Task
 
 log = logging.getLogger(__name__)
@@ -41,6 +46,7 @@ class Factory:
 
     `settings` is whatever else decides a job's outcomes, as JSON-like values. `on_result` sees each outcome
     as it is counted, and may raise to end the run. Tasks with the same `identity` are duplicates.
+    Jobs start their sandboxes on the factory's `backend`, so that none is left after the `with`.
     """
 
     def __init__(
@@ -50,6 +56,7 @@ class Factory:
         settings: object,
         stages: Sequence[str],
         limit: int | None = None,
+        backend: str | Backend = "auto",
         workers: int | None = None,
         executor: str = "local",
         on_result: Callable[[Outcome], object] | None = None,
@@ -65,12 +72,20 @@ class Factory:
         self.workers, self.executor, self._identity = workers, executor, identity
         self._tasks: dict[str, tuple[str, int]] = {}
         """Where the journal has each."""
+        self._stoppable = StoppableBackend(backend)
+        self.backend = self._stoppable if executor == "local" else backend  # Ray's workers are killed.
+        self._threads: set[threading.Thread] = set()
 
     def __enter__(self) -> Self:
         self._journal = Journal(journal_file(self.out))
-        if self._settings in self._journal.settings:
-            log.info("Resuming from %s", journal_file(self.out))
-        elif self._journal.settings:
+        try:
+            self._known = Outcomes(self._journal)
+        except BaseException:
+            self._journal.close()
+            raise
+        if self._settings in self._known.settings:
+            log.info("Resuming from %s", self._journal.path)
+        elif self._known.settings:
             log.warning(
                 "%s was made with other settings, and will be replaced. Those settings bring it back.",
                 self.out,
@@ -79,8 +94,14 @@ class Factory:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with closing(self._journal):
-            if kind is None or self._tasks:
-                self._write()
+            try:
+                if kind is None or self._tasks:
+                    self._write()
+            finally:
+                self._stoppable.stop()
+        if kind is None:  # Someone who interrupts will not wait for a model's answer.
+            for thread in list(self._threads):
+                thread.join()
         self.funnel.fell = {
             stage: dict(sorted(reasons.items(), key=lambda each: (-each[1], each[0])))
             for stage, reasons in self.funnel.fell.items()
@@ -90,14 +111,6 @@ class Factory:
     @property
     def enough(self) -> bool:
         return self.funnel.tasks == self.limit
-
-    def add(self, *outcomes: Outcome) -> None:
-        """Count outcomes that needed no job."""
-        if outcomes and not self.enough:
-            key = content_key(self._settings, [outcome.model_dump_json() for outcome in outcomes])
-            if not self._journal.is_settled(key):
-                self._journal.add(key, self._settings, outcomes)
-            self._count(key)
 
     def run(
         self,
@@ -111,7 +124,7 @@ class Factory:
         and the next run tries that item again. Items of one `kin` need the same image.
         """
         waiting = deque(self._key(item) for item in items)
-        pending = {key: x for key, x in zip(waiting, items, strict=True) if not self._journal.is_settled(key)}
+        pending = {key: x for key, x in zip(waiting, items, strict=True) if not self._known.is_settled(key)}
 
         def count_finished() -> None:
             while waiting and waiting[0] not in pending and not self.enough:
@@ -120,12 +133,13 @@ class Factory:
         count_finished()
         if self.enough or not pending:
             return
-        with closing(run_jobs(job, list(pending.values()), self.workers, self.executor, kin=kin)) as results:
+        work = partial(self._here, job) if self.executor == "local" else job
+        with closing(run_jobs(work, list(pending.values()), self.workers, self.executor, kin=kin)) as results:
             try:
                 for item, result in results:
                     if isinstance(result, RepairGymError):
-                        result = [Outcome.fell(item.key, ERROR, type(result).__name__, str(result))]
-                    self._journal.add(self._key(item), self._settings, result)
+                        result = [Outcome.of_error(item.key, result)]
+                    self._known.add(self._key(item), self._settings, result)
                     pending.pop(self._key(item), None)
                     count_finished()
                     if self.enough:
@@ -137,21 +151,26 @@ class Factory:
                         self._count(key)
                 raise
 
+    def _here(self, job: Callable[[AnyItem], Sequence[Outcome]], item: AnyItem) -> Sequence[Outcome]:
+        self._threads.add(threading.current_thread())
+        self._stoppable.check()
+        return job(item)
+
     def _write(self) -> None:
         """The journal notes each file written. One that it does not know has been edited, and is kept."""
-        if self.out.is_file() and self.out.stat().st_size and not self._journal.is_settled(_digest(self.out)):
+        if self.out.is_file() and self.out.stat().st_size and not self._known.is_settled(_digest(self.out)):
             names = (self.out.with_name(f"{self.out.name}.{number}.bak") for number in itertools.count(1))
             backup = self.out.rename(next(name for name in names if not os.path.lexists(name)))
             log.warning("%s has changed since it was written, and is kept as %s.", self.out, backup)
         write_tasks(self._kept(), self.out)
-        if not self._journal.is_settled(digest := _digest(self.out)):
-            self._journal.add(digest, self._settings, ())
+        if not self._known.is_settled(digest := _digest(self.out)):
+            self._known.add(digest, self._settings, ())
 
     def _key(self, item: Item) -> str:
         return content_key(self._settings, item.key)
 
     def _count(self, key: str) -> None:
-        for index, outcome in enumerate(self._journal.outcomes(key)):
+        for index, outcome in enumerate(self._known.of(key)):
             if self.enough:
                 return
             if outcome.task and (name := content_key(self._identity(outcome.task))) in self._tasks:
@@ -166,7 +185,7 @@ class Factory:
         latest, outcomes = "", []
         for key, index in self._tasks.values():
             if key != latest:
-                latest, outcomes = key, self._journal.outcomes(key)
+                latest, outcomes = key, self._known.of(key)
             if task := outcomes[index].task:
                 yield task
 

@@ -9,6 +9,7 @@ from repairgym.languages.interface import Language
 from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.registry import PYTHON
 from repairgym.languages.syntax import only_comments_differ
+from repairgym.mining.funnel import Outcome
 from repairgym.mining.layout import is_code
 from repairgym.patches.changes import FileChange
 from repairgym.patches.diff import write_diff
@@ -24,11 +25,14 @@ _VERSION_LINE = re.compile(
 
 
 class Unfit(RepairGymError):
-    """A candidate falls. Jobs turn this into an `Outcome`."""
+    """A candidate falls."""
 
     def __init__(self, stage: str, reason: str, detail: str = "") -> None:
         super().__init__(stage, reason, detail)
         self.stage, self.reason, self.detail = stage, reason, detail
+
+    def outcome(self, candidate: str) -> Outcome:
+        return Outcome.fell(candidate, self.stage, self.reason, self.detail)
 
 
 def is_cosmetic(change: FileChange) -> bool:

@@ -90,7 +90,7 @@ class MineCommit:
             else:
                 task = self.prover.prove_with_new_test(self._dated(base), fix, commit.message)
         except Unfit as unfit:
-            return [Outcome.fell(commit.id, unfit.stage, unfit.reason, unfit.detail)]
+            return [unfit.outcome(commit.id)]
         columns = {"created_at": f"{commit.created_at:%Y-%m-%dT%H:%M:%SZ}", "fix_commit": commit.id}
         return [Outcome(candidate=commit.id, task=task.model_copy(update=columns))]
 

@@ -56,21 +56,24 @@ def mine(
     if first > last:
         raise InputError(f"since ({first}) is after until ({last}). Swap them.")
     given = read_recipe(recipe)
-    prover = Prover(backend, Writer(issues=issues, policy=policy, base_url=base_url))
+    writer = Writer(issues=issues, policy=policy, base_url=base_url)
     found = read_source(source)
     place = found.location if isinstance(found, Repository) else "pypi"
-    inputs = (place, found.repo, given and given.model_dump_json(), prover.writer.describe(), tests)
+    building = given and given.model_dump(mode="json", exclude_defaults=True)
+    inputs = (place, found.repo, building, writer.describe(), tests)
     builds = _Builds(on_result)
     factory = Factory(
         out,
         settings=("mine", _MINING_VERSION, RULES_VERSION, inputs),
         stages=STAGES,
         limit=limit,
+        backend=backend,
         workers=workers,
         executor=executor,
         on_result=builds.watch,
         identity=_identity,
     )
+    prover = Prover(factory.backend, writer)
     if isinstance(found, Repository):
         needs_tests = tests and policy is None
         language = language_at_head(found, given)
@@ -84,7 +87,7 @@ def mine(
         work = partial(mine_releases, factory, pairs, prover, (first, last))
     else:
         raise InputError("Only tests can tell a release's fixes apart. Give --no-tests a git repository.")
-    with factory, closing(prover.writer):
+    with closing(writer), factory:
         try:
             work()
             builds.check(1)

@@ -8,7 +8,7 @@ from repairgym.errors import InputError, RepairGymError
 from repairgym.executors.jobs import run_jobs
 from repairgym.mining.factory import Factory
 from repairgym.mining.fixes import FILTER, Unfit
-from repairgym.mining.funnel import ERROR, Outcome
+from repairgym.mining.funnel import Outcome
 from repairgym.mining.proving import Prover
 from repairgym.mining.reduction import NO_TESTS, Bench, Group, Pair, release_of
 from repairgym.mining.source import Releases
@@ -41,9 +41,7 @@ def mine_releases(
         groups: list[Group] = []
         for pair in some:
             if isinstance(result := surveyed[pair.name], RepairGymError):
-                result = [
-                    Group(pair, fallen=Outcome.fell(pair.name, ERROR, type(result).__name__, str(result)))
-                ]
+                result = [Group(pair, fallen=Outcome.of_error(pair.name, result))]
             groups += result
         factory.run(partial(_mine_group, prover=prover), groups, kin=lambda group: group.pair.name)
         if factory.enough:
@@ -66,7 +64,7 @@ def _survey(pair: Pair, prover: Prover, since: datetime.date, until: datetime.da
             return []
         return _bench(pair, prover).groups()
     except Unfit as unfit:
-        return [Group(pair, fallen=Outcome.fell(pair.name, unfit.stage, unfit.reason, unfit.detail))]
+        return [Group(pair, fallen=unfit.outcome(pair.name))]
 
 
 def _mine_group(group: Group, prover: Prover) -> list[Outcome]:
@@ -75,4 +73,4 @@ def _mine_group(group: Group, prover: Prover) -> list[Outcome]:
     try:
         return [Outcome(candidate=group.key, task=_bench(group.pair, prover).task_for(group))]
     except Unfit as unfit:
-        return [Outcome.fell(group.key, unfit.stage, unfit.reason, unfit.detail)]
+        return [unfit.outcome(group.key)]

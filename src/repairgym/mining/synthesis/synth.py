@@ -17,7 +17,6 @@ from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.registry import language_of
 from repairgym.mining.factory import Factory
 from repairgym.mining.funnel import Funnel, Outcome
-from repairgym.mining.journal import beside
 from repairgym.mining.layout import has_tests_inside, is_code
 from repairgym.mining.recipes import RecipeSource, read_recipe, read_snapshot, unbuildable
 from repairgym.mining.source import read_source
@@ -30,6 +29,7 @@ from repairgym.mining.synthesis.survey import Survey, survey_tests
 from repairgym.patches.changes import Tree
 from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import Backend
+from repairgym.store.journal import beside
 from repairgym.task import Recipe, Task
 
 log = logging.getLogger(__name__)
@@ -73,12 +73,13 @@ def synth(
         settings=("synth", _SYNTHESIS_VERSION, RULES_VERSION, inputs),
         stages=STAGES,
         limit=limit,
+        backend=backend,
         workers=workers,
         executor=executor,
         on_result=on_result,
     )
-    with factory, closing(writer):
-        prepared, survey = _surveyed(snapshot, backend, factory.out)
+    with closing(writer), factory:
+        prepared, survey = _surveyed(snapshot, factory.backend, factory.out)
         by_pytest = isinstance(prepared.runner, Pytest)
         batches = plan(prepared.baseline, survey, chosen, seed, _BATCH if by_pytest else _REBUILT_BATCH)
         if not batches:
@@ -87,7 +88,8 @@ def synth(
                 "functions that lie outside the test folders, in a language that has a grammar here."
             )
         hider = Hider.of(prepared.baseline, survey) if by_pytest else None
-        factory.run(TryBatch(snapshot, backend, survey, hider, writer, seed, COMBINED in chosen), batches)
+        job = TryBatch(snapshot, factory.backend, survey, hider, writer, seed, COMBINED in chosen)
+        factory.run(job, batches)
     return factory.funnel
 
 
