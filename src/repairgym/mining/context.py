@@ -9,7 +9,7 @@ from repairgym.errors import PatchError
 from repairgym.languages.interface import Language
 from repairgym.languages.python import conventions
 from repairgym.languages.registry import PYTHON
-from repairgym.mining.layout import is_product
+from repairgym.mining.layout import is_around_the_code, is_product
 from repairgym.mining.statements.evidence import Rejected, text_of, words
 from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
 from repairgym.patches.edits import write_edits
@@ -19,7 +19,6 @@ MAX_CHARACTERS = 100_000
 """About 25,000 tokens, which leaves room for a reply in the default context."""
 _MAX_FILES_READ = 200
 _MIN_DECOY_CHARACTERS = 200
-_AROUND_THE_CODE = re.compile(r"(docs?|examples?|benchmarks?)/|(setup|noxfile)\.py$")
 _IMPORT = re.compile(r"^\s*(?:from|import|use|#include)\b.*", re.M)
 
 
@@ -85,7 +84,7 @@ def _related(files: Tree, fix: Sequence[FileChange], language: Language) -> list
 def _is_like_source(path: str, language: Language) -> bool:
     if language is not PYTHON:
         return is_product(path, language)
-    return not (conventions.is_test(path) or conventions.is_hook(path) or _AROUND_THE_CODE.match(path))
+    return not (conventions.is_test(path) or conventions.is_hook(path) or is_around_the_code(path))
 
 
 def _steps(path: str, other: str) -> int:

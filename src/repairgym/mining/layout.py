@@ -43,6 +43,11 @@ def is_build_file(path: str) -> bool:
     return bool(_BUILD_FILE.fullmatch(posixpath.basename(path)))
 
 
+def is_around_the_code(path: str) -> bool:
+    """Documentation, examples, packaging and the like."""
+    return bool(_AROUND_THE_CODE.match(path))
+
+
 def is_product(path: str, language: Language) -> bool:
     """Source that the project's own people write, and ship."""
     return language.is_source(path) and not (_AROUND_THE_CODE.match(path) or _NOT_WRITTEN_HERE.match(path))

@@ -2,13 +2,14 @@
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 
 from repairgym.languages.python.parsing import parse_python
+from repairgym.mining.statements.sources import Function, bound_name
 from repairgym.patches.changes import Blob, FileChange
 
 _STOPWATCHES = ("perf_counter", "perf_counter_ns", "process_time", "process_time_ns", "timeit")
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 _Edit = tuple[ast.stmt, list[str]]
 """A statement, and the lines to put in its place."""
 
@@ -31,7 +32,7 @@ def timed_tests(path: str, file: Blob) -> set[str]:
     if not any(name.encode() in file.data for name in _STOPWATCHES):
         return set()
     module = parse_python(file.data) or ast.Module([], [])
-    functions = [node for node in ast.walk(module) if isinstance(node, _Function)]
+    functions = [node for node in ast.walk(module) if isinstance(node, Function)]
     uses = {node: set(re.findall(r"\w+", ast.dump(node))) for node in functions}
     timed: set[ast.stmt] = set()
     names = set(_STOPWATCHES)
@@ -78,9 +79,9 @@ def _without_names(node: ast.stmt, unused: set[str], emptied: set[str]) -> _Edit
     if not unused & set(_defined(node)):
         return None
     if isinstance(node, ast.Import | ast.ImportFrom):
-        node.names = [x for x in node.names if (x.asname or x.name.partition(".")[0]) not in unused]
+        node.names = [x for x in node.names if bound_name(x) not in unused]
         return node, [ast.unparse(node)] if node.names else []
-    is_test = isinstance(node, ast.ClassDef | _Function) and "test" in node.name.lower()
+    is_test = isinstance(node, ast.ClassDef | Function) and "test" in node.name.lower()
     return None if is_test and not emptied & set(_defined(node)) else (node, [])
 
 
@@ -96,17 +97,17 @@ def _tests(module: ast.Module) -> Iterator[tuple[str, ast.stmt, ast.ClassDef | N
     for top in module.body:
         owner = top if isinstance(top, ast.ClassDef) else None
         for node in owner.body if owner else [top]:
-            if isinstance(node, _Function) and node.name.startswith("test"):
+            if isinstance(node, Function) and node.name.startswith("test"):
                 yield f"{owner.name}::{node.name}" if owner else node.name, node, owner
 
 
 def _imports(node: ast.stmt) -> list[tuple[str, str]]:
     """Each name that the statement imports, with a statement for that name alone."""
     if isinstance(node, ast.Import):
-        return [(x.asname or x.name.partition(".")[0], ast.unparse(ast.Import([x]))) for x in node.names]
+        return [(bound_name(x), ast.unparse(ast.Import([x]))) for x in node.names]
     if isinstance(node, ast.ImportFrom) and node.module != "__future__":
         alone = [ast.unparse(ast.ImportFrom(node.module, [x], node.level)) for x in node.names]
-        return [(x.asname or x.name, text) for x, text in zip(node.names, alone, strict=True)]
+        return [(bound_name(x), text) for x, text in zip(node.names, alone, strict=True)]
     return []
 
 
@@ -121,10 +122,7 @@ def _defined(node: ast.stmt) -> list[str]:
 
 def _words(change: FileChange) -> dict[str, int]:
     """Counted in the text, since a fixture may be named in a string or an argument."""
-    counts: dict[str, int] = {}
-    for word in re.findall(r"\w+", change.new.data.decode(errors="replace") if change.new else ""):
-        counts[word] = counts.get(word, 0) + 1
-    return counts
+    return Counter(re.findall(r"\w+", change.new.data.decode(errors="replace") if change.new else ""))
 
 
 def _edited(change: FileChange, edits: list[_Edit]) -> FileChange:

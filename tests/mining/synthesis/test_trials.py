@@ -5,10 +5,11 @@ import pytest
 
 from repairgym.errors import SandboxError
 from repairgym.mining.statements import Rejected
+from repairgym.mining.synthesis.forking import Forks
 from repairgym.mining.synthesis.judging import Bug, confirm
 from repairgym.mining.synthesis.suite import SurveyedTest
 from repairgym.mining.synthesis.survey import Survey
-from repairgym.mining.synthesis.trials import Trial, Trials
+from repairgym.mining.synthesis.trials import Trial
 from repairgym.patches.changes import Blob
 from repairgym.verdict import TestResult as Result
 
@@ -33,7 +34,7 @@ class FullDisk:
 
 def test_a_sandbox_that_fails_before_the_bug_runs_is_no_verdict_on_it():
     with pytest.raises(SandboxError, match="No space left"):
-        Trials(SimpleNamespace(image=None, test_args=()), FullDisk(), TESTS).run(BUG.files, TESTS)
+        Forks(SimpleNamespace(image=None, test_args=()), FullDisk(), TESTS).run(BUG.files, TESTS)
 
 
 class Scripted:

@@ -11,7 +11,7 @@ from repairgym.languages.braces.test_code import TestCode, TestIndex
 from repairgym.languages.syntax import has_grammar
 from repairgym.mining.hunks import new_lines
 from repairgym.mining.layout import is_build_file
-from repairgym.mining.statements.evidence import Evidence, text_of, words
+from repairgym.mining.statements.evidence import Evidence, parent_tests, text_of, words
 from repairgym.mining.statements.excerpts import CHECK, Excerpt, fence_of
 from repairgym.mining.statements.outputs import read_complaints, read_output
 from repairgym.mining.statements.reproducer import Reproducer
@@ -31,9 +31,8 @@ class Cases:
     def examples(self) -> Iterator[Example]:
         """Where a package did not compile, all its tests failed. Those that the fix touched come first."""
         failures = self._evidence.failures
-        # A test fails with its subtest, which says more.
-        parents = {name[: at.start()] for name in failures for at in re.finditer(r"/| > ", name)}
-        found = [(name, test) for name in sorted(failures.keys() - parents) for test in self._tests_of(name)]
+        innermost = sorted(failures.keys() - parent_tests(failures))
+        found = [(name, test) for name in innermost for test in self._tests_of(name)]
         found.sort(key=lambda each: not self._is_new(each[1]))
         for name, test in found[:_MOST_TESTS]:
             yield self._example(name, test)

@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -76,3 +76,8 @@ def text_of(blob: Blob | None) -> str:
 
 def words(text: str) -> set[str]:
     return set(re.findall(r"\w+", text))
+
+
+def parent_tests(test_ids: Iterable[str]) -> set[str]:
+    """The ids of the tests that these are subtests of. A test fails with its subtest, which says more."""
+    return {name[: at.start()] for name in test_ids for at in re.finditer(r"/| > ", name)}

@@ -14,6 +14,7 @@ from repairgym.languages.runner import Edited
 from repairgym.mining.funnel import Outcome
 from repairgym.mining.statements import Evidence, Rejected, Writer
 from repairgym.mining.synthesis.cutting import Cutter
+from repairgym.mining.synthesis.forking import Forks
 from repairgym.mining.synthesis.hiding import Hider
 from repairgym.mining.synthesis.judging import Bug, Lists, confirm, screen
 from repairgym.mining.synthesis.model_bugs import ask_for_bug
@@ -63,7 +64,7 @@ class TryBatch:
         prepared = prepare(self.snapshot, self.backend)
         files, outcomes = prepared.baseline, []
         kept: list[tuple[Bug, int]] = []
-        kind = Trials if self.hider else Rebuilds
+        kind = Forks if self.hider else Rebuilds
         trials = kind(prepared, get_backend(self.backend), self.survey.tests)
         with closing(trials):
             for mutation in batch.mutations:
@@ -109,7 +110,7 @@ class TryBatch:
                 yield first, second, shared
 
     def _try(
-        self, trials: Trials | Rebuilds, prepared: PreparedTask, bug: Bug, tests: int, *alone: int
+        self, trials: Trials, prepared: PreparedTask, bug: Bug, tests: int, *alone: int
     ) -> tuple[Outcome, int]:
         """With the tests that fail. `alone` are those that only one part of a combination fails."""
         stage, files = COVERING_TESTS, prepared.baseline

@@ -1,7 +1,6 @@
 """From a bug to a validated task: the tests that cover it first, then the task's own lists both ways."""
 
 import random
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -10,8 +9,8 @@ from operator import or_
 from repairgym.files import content_key
 from repairgym.languages.mutation import Mutation
 from repairgym.mining.statements import Rejected
+from repairgym.mining.statements.evidence import parent_tests
 from repairgym.mining.synthesis import model_bugs
-from repairgym.mining.synthesis.rebuilding import Rebuilds
 from repairgym.mining.synthesis.suite import SurveyedTest
 from repairgym.mining.synthesis.survey import Survey
 from repairgym.mining.synthesis.trials import Trial, Trials
@@ -72,7 +71,7 @@ def most_failures(tests: int) -> int:
     return max(2, min(tests // 3, max(30, tests // 20)))
 
 
-def screen(trials: Trials | Rebuilds, survey: Survey, bug: Bug, tests: int) -> int:
+def screen(trials: Trials, survey: Survey, bug: Bug, tests: int) -> int:
     """Those of `tests` that fail with the bug. Raises `Rejected` if that is none or too many."""
     most = most_failures(len(survey.tests))
     trial = _checked(
@@ -88,9 +87,7 @@ def screen(trials: Trials | Rebuilds, survey: Survey, bug: Bug, tests: int) -> i
     return sum(1 << at for at, test in enumerate(survey.tests) if test.id in failed)
 
 
-def confirm(
-    trials: Trials | Rebuilds, survey: Survey, bug: Bug, failed: int, alone: Sequence[int] = ()
-) -> Lists:
+def confirm(trials: Trials, survey: Survey, bug: Bug, failed: int, alone: Sequence[int] = ()) -> Lists:
     """Lists that hold when just they are run, as in grading. A test that does otherwise is dropped.
 
     `alone` has, for each part of a combination, the tests that only that part fails.
@@ -126,8 +123,7 @@ def confirm(
 
 def _varied(tests: Sequence[SurveyedTest], count: int) -> list[str]:
     """A case of each function comes before a second of any. A subtest says more than its test."""
-    names = [test.id for test in tests if ".py::" not in test.id]
-    parents = {name[: at.start()] for name in names for at in re.finditer(r"/| > ", name)}
+    parents = parent_tests(test.id for test in tests if ".py::" not in test.id)
     tests = [test for test in tests if test.id not in parents]
     firsts = {test.id.partition("[")[0]: test.id for test in reversed(tests)}
     return sorted((test.id for test in tests), key=lambda x: firsts[x.partition("[")[0]] != x)[:count]
