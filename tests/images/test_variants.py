@@ -10,6 +10,8 @@ from repairgym.harness.prepare import prepare
 from repairgym.images.git_objects import History, Tracked, framed, loose
 from repairgym.images.holding import holds_image
 from repairgym.images.snapshot import bytecode_source
+from repairgym.images.variants import company_among
+from repairgym.languages.registry import PYTHON
 from repairgym.patches.changes import EXECUTABLE, REGULAR, Blob
 from repairgym.store.home import Store
 
@@ -22,6 +24,7 @@ FILES = TOY_FILES | {
     "windows.txt": "a\r\n",
     "calc/__init__.py": ORIGINAL,
     "calc/other.py": "OTHER = 1\n",
+    **{f"calc/part{number}.py": f"PART = {number}\n" for number in range(6)},
     "tests/test_calc.py": VISIBLE_TESTS + REVEALING,
     "tests/more/test_sum.py": HIDDEN_TESTS,
 }
@@ -81,10 +84,18 @@ def test_no_id_of_the_original_history_is_left_to_check_a_guess_against(plain):
     assert run(plain, "git rev-parse HEAD:calc/other.py").strip()[2:] in seen
 
 
-def test_the_changed_file_is_not_the_only_one_that_stands_out(plain):
+def test_no_module_of_a_small_package_stands_out(plain):
     assert run(with_bug(plain), "ls calc/__pycache__") == ""
     with tarfile.open(Store.current().layer_file(prepare(with_bug(plain)).image.layers[-1])) as layer:
-        assert {"testbed/calc/__init__.py", "testbed/calc/other.py"} <= set(layer.getnames())
+        assert {f"testbed/{path}" for path in FILES if path.startswith("calc/")} <= set(layer.getnames())
+
+
+@pytest.mark.parametrize(("size", "groups"), [(4 << 10, [32, 38]), (200 << 10, [4] * 16 + [6])])
+def test_the_modules_of_a_large_package_stand_out_in_groups(size, groups):
+    paths = [f"big/module{number}.py" for number in range(70)]
+    company = company_among(dict.fromkeys(paths, Tracked.of(Blob(b"#" * size))), PYTHON)
+    assert all(path in company[path] for path in paths)
+    assert sorted(map(len, set(map(tuple, company.values())))) == groups
 
 
 def test_an_agents_diff_starts_from_the_bug(plain, make_env):
@@ -105,7 +116,7 @@ def test_a_further_bug_takes_kilobytes_and_no_sandbox(plain):
     assert holds_image(task)
     image = prepare(task, NoSandboxes()).image
     assert image.layers[:-1] == first.layers[:-1]
-    assert Store.current().layer_file(image.layers[-1]).stat().st_size <= 40 << 10
+    assert Store.current().layer_file(image.layers[-1]).stat().st_size <= 80 << 10
 
 
 def test_a_build_that_copies_the_file_is_made_anew_for_the_bug(plain):

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from itertools import chain
 
 from repairgym.errors import PatchError
 from repairgym.files import content_key
@@ -32,8 +33,11 @@ _ARCHIVES = (".whl", ".egg", ".zip", ".pyz", ".tar", ".tar.gz", ".tgz")
 _NO_COPY = re.compile(rf"^{_GIT}/|\.(dist|egg)-info/|\.(pth|egg-link)$|/bin/[^./]+$|/__pycache__/")
 """Metadata, launchers, and bytecode that lies beside a source, which then speaks for it."""
 _NO_CONVERSIONS = b"* -text -eol -filter -ident -working-tree-encoding\n"
-_COMPANY = 4
-"""Inode times and missing bytecode show which files a layer holds, so a changed one is one of this many."""
+_COMPANY_FILES, _COMPANY_BYTES = 4, 128 << 10
+"""Inode times and missing bytecode show which files a layer holds, so a changed one comes with this much.
+
+All of it is compiled again at each import, which is why a large package does not come whole.
+"""
 
 
 def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
@@ -114,7 +118,7 @@ class _SharedBuild:
         self._objects, self._head = self._history.object_paths(), self._history.head()
         _write(tree, [*map(loose, self._history.trees.values()), *self._head.items()])
         _write(tree, [("info/attributes", _NO_CONVERSIONS)])
-        self.tree, self.company = tree, _company(files, language)
+        self.tree, self.company = tree, company_among(files, language)
 
     def has_no_product(self, path: str) -> bool:
         """Copies, object files and extension modules bear their source's name; archives may hold anything."""
@@ -156,7 +160,7 @@ def _write(tree: FileTree, git_files: Iterable[tuple[str, bytes]]) -> None:
         tree.put(f"{_GIT}/{path}", File(REGULAR, data))
 
 
-def _company(files: Mapping[str, Tracked], language: Language) -> dict[str, list[str]]:
+def company_among(files: Mapping[str, Tracked], language: Language) -> dict[str, list[str]]:
     """Each source module's group: its neighbours in size, under the same top folder."""
     by_folder = defaultdict[str, list[str]](list)
     for path, file in sorted(files.items(), key=lambda item: (-item[1].size, item[0])):
@@ -169,8 +173,13 @@ def _company(files: Mapping[str, Tracked], language: Language) -> dict[str, list
             by_folder[path.partition("/")[0] if "/" in path else ""].append(path)
     company: dict[str, list[str]] = {}
     for paths in by_folder.values():
-        starts = range(0, max(len(paths) - _COMPANY + 1, 1), _COMPANY)
-        for start in starts:
-            group = paths[start : None if start == starts[-1] else start + _COMPANY]
-            company |= dict.fromkeys(group, group)
+        groups: list[list[str]] = [[]]
+        size = 0
+        for path in paths:
+            groups[-1].append(path)
+            size += files[path].size
+            if len(groups[-1]) >= _COMPANY_FILES and size >= _COMPANY_BYTES:
+                groups, size = [*groups, []], 0
+        groups[-2:] = [list(chain(*groups[-2:]))]  # The rest is too little to stand alone.
+        company |= {path: group for group in groups for path in group}
     return company
