@@ -1,9 +1,9 @@
-import io
 import os
 import stat
 import tarfile
 
 import pytest
+from publishing import entry, tar_of
 
 from repairgym.errors import BuildError, SetupError
 from repairgym.store.home import Store
@@ -28,30 +28,45 @@ def test_equal_contents_give_one_layer_that_unpacks_exactly(tmp_path):
     assert (folder / members[0].path).stat().st_mode == stat.S_IFREG | 0o755
     assert os.readlink(folder / "a/link") == "/etc"
     assert (folder / "gone").is_char_device()
+    assert folder.stat().st_mode & 0o777 == 0o700
 
 
-@pytest.mark.parametrize("name", ["../escaped", "{outside}/escaped", "link/escaped", "link", ".wh..."])
-def test_a_layer_cannot_write_outside_its_folder(tmp_path, name):
-    outside = tmp_path / "outside"
-    outside.mkdir()
-    with tarfile.open(tmp_path / "layer.tar", "w") as tar:
-        link = tarfile.TarInfo("link")
-        link.type, link.linkname = tarfile.SYMTYPE, str(outside / "escaped" if name == "link" else outside)
-        tar.addfile(link)
-        tar.addfile(tarfile.TarInfo(name.format(outside=outside)), io.BytesIO())
-    with pytest.raises((BuildError, FileExistsError)):
+@pytest.mark.parametrize(
+    ("name", "kind", "to"),
+    [
+        ("../outside/new", tarfile.REGTYPE, ""),
+        ("{}/new", tarfile.REGTYPE, ""),
+        ("folder/new", tarfile.REGTYPE, ""),
+        ("file", tarfile.REGTYPE, ""),
+        ("folder", tarfile.DIRTYPE, ""),
+        ("folder/.wh.canary", tarfile.REGTYPE, ""),
+        (".wh...", tarfile.REGTYPE, ""),
+        ("twin", tarfile.LNKTYPE, "{}/canary"),
+        ("twin", tarfile.LNKTYPE, "folder/canary"),
+        ("twin", tarfile.LNKTYPE, "file"),
+        ("device", tarfile.BLKTYPE, ""),
+    ],
+)
+def test_a_layer_cannot_write_outside_its_folder(tmp_path, name, kind, to):
+    (outside := tmp_path / "outside").mkdir()
+    (canary := outside / "canary").write_text("the host's")
+    before = outside.stat().st_ctime_ns, canary.stat().st_ctime_ns
+    links = (
+        entry(x, kind=tarfile.SYMTYPE, to=str(path)) for x, path in (("folder", outside), ("file", canary))
+    )
+    hostile = entry(name.format(outside), kind=kind, mode=0o777, to=to.format(outside))
+    (tmp_path / "layer.tar").write_bytes(tar_of(*links, hostile))
+    with pytest.raises(BuildError, match="unsafe path"):
         unpack(tmp_path / "layer.tar", tmp_path / "target")
-    assert not list(tmp_path.glob("**/escaped"))
+    assert (outside.stat().st_ctime_ns, canary.stat().st_ctime_ns) == before
 
 
-def test_a_write_that_fails_leaves_no_half_layer(tmp_path):
-    def members():
-        yield Member("first", FILE, b"data")
-        raise OSError(28, "No space left on device")
-
-    with pytest.raises(SetupError, match=r"No space left on device\. Free some space"):
-        Store(tmp_path).add_layer("snapshot", members())
-    assert not list(tmp_path.glob("layers/*"))
+@pytest.mark.parametrize("path", ["../a", "/a", "/a/b", "a//b", "a/./b", "link/a", "link", "a\0b", "n" * 256])
+def test_what_would_not_unpack_is_not_stored(tmp_path, path):
+    """Docker unpacks stored layers by rules of its own, and a build's sandbox may report any path."""
+    with pytest.raises(BuildError, match="unsafe path"):
+        Store(tmp_path).add_layer("snapshot", [Member("link", LINK, b"elsewhere"), Member(path, FILE)])
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
 def test_a_damaged_layer_is_noticed(tmp_path):

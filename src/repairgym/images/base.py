@@ -17,6 +17,8 @@ from repairgym.images.steps import Builder, StepRecord
 from repairgym.sandbox.guest.wire import PRIVATE_DIR, RUN_DIR, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME
 from repairgym.store import conda
+from repairgym.store.disk import blame_full_disk
+from repairgym.store.home import explaining_disk_errors
 from repairgym.store.image import Layer
 from repairgym.store.layers import Member, members_of
 from repairgym.store.scratch import Scratch
@@ -112,7 +114,7 @@ def _unwanted(path: str) -> bool:
 def _export(name: str, target: Path) -> None:
     from docker.errors import DockerException, ImageNotFound
 
-    from repairgym.sandbox.docker import connect
+    from repairgym.sandbox.docker import LABEL, connect
 
     client = connect()
     log.info("Getting the base image %s", name)
@@ -121,9 +123,12 @@ def _export(name: str, target: Path) -> None:
             client.inspect_image(name)
         except ImageNotFound:
             client.pull(name)
-        container = client.create_container(name, ["true"])["Id"]
+        # Labelled like a sandbox, so that the next docker backend removes it if we are killed.
+        container = client.create_container(name, ["true"], labels={LABEL: str(Scratch.current().owned)})[
+            "Id"
+        ]
         try:
-            with target.open("wb") as file:
+            with explaining_disk_errors(target.parent, "REPAIRGYM_SCRATCH"), target.open("wb") as file:
                 file.writelines(client.export(container))
         finally:
             client.remove_container(container, v=True)
@@ -146,8 +151,9 @@ def _exported_members(archive: Path) -> Iterator[Member]:
 
 
 def _bootstrap(folder: Path, packages: Sequence[str]) -> None:
-    # Not in the scratch space, whose path may hold spaces: apt cannot name a keyring there.
-    with tempfile.TemporaryDirectory() as tools:
+    # The scratch space is swept after a kill, but apt cannot name a keyring in a path with spaces.
+    is_plain = re.fullmatch(r"[\w./-]+", str(folder), re.ASCII)
+    with tempfile.TemporaryDirectory(dir=folder if is_plain else None) as tools:
         _extract(folder, Path(tools), packages)
 
 
@@ -202,6 +208,7 @@ def _on_host(command: list[str], folder: Path) -> None:
     )
     if done.returncode:
         said = "\n".join(done.stdout.decode(errors="replace").splitlines()[-15:])
+        blame_full_disk(said, folder)
         raise BuildError(
             f"Bootstrapping Debian failed in {Path(command[0]).name}:\n{said}\n"
             "Check the names and the network, or set REPAIRGYM_DEBIAN_MIRROR or REPAIRGYM_BASE_IMAGE."

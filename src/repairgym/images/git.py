@@ -14,6 +14,7 @@ from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python import versions
 from repairgym.languages.python.project import Project
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
+from repairgym.store.disk import blame_full_disk
 from repairgym.store.scratch import Scratch
 
 if TYPE_CHECKING:
@@ -23,6 +24,11 @@ log = logging.getLogger(__name__)
 FULL_COMMIT_ID = re.compile(r"[0-9a-f]{40}")
 _clones: dict[str, Path] = {}
 _cloning = threading.Lock()
+
+
+def is_remote(location: str) -> bool:
+    """By git's own rule: a colon before the first slash."""
+    return ":" in location.partition("/")[0]
 
 
 def commit_id(location: str, revision: str) -> str:
@@ -41,7 +47,7 @@ def read_commit(location: str, revision: str) -> Snapshot:
         project = Project(files)
         if not versions.reads_tags(project):
             return Snapshot(files, date, None)
-        if ":" in location.partition("/")[0]:
+        if is_remote(location):
             _fetch_tags(run, location, commit)
         return Snapshot(files, date, _tagged_version(run, commit) or versions.version_without_tags(project))
 
@@ -103,7 +109,7 @@ def _fetch_tags(run: "git.Git", url: str, commit: str) -> None:
 
 
 def _local_folder(location: str) -> Path | None:
-    if ":" in location.partition("/")[0]:
+    if is_remote(location):
         return _clones.get(location)
     return Path(location).expanduser()
 
@@ -155,10 +161,15 @@ def _git_in(folder: Path | None, location: str) -> Iterator["git.Git"]:
     if location.startswith("-"):
         raise BuildError(f"{location!r} is no repository and commit. Correct the task's row.")
     run = git.Git(folder)
+    # A repository's own settings can name commands: to watch its files, and to fetch what it lacks.
+    run.set_persistent_git_options(c="core.fsmonitor=")
+    run.update_environment(GIT_ALLOW_PROTOCOL="none", GIT_NO_LAZY_FETCH="1")
     try:
         yield run
     except git.GitCommandError as error:
         said = str(error.stderr).strip().removeprefix("stderr: ")
+        if folder and folder.is_relative_to(Scratch.current().owned):
+            blame_full_disk(said, folder)
         raise BuildError(f"git could not read {location}: {said}. Check `source` or `repo`.") from None
     finally:
         run.clear_cache()
@@ -168,7 +179,9 @@ def _fetch(run: "git.Git", url: str, revision: str) -> None:
     import git
 
     log.info("Fetching %s", url)
-    run.update_environment(GIT_TERMINAL_PROMPT="0", GIT_ALLOW_PROTOCOL="file:git:http:https:ssh")
+    run.update_environment(
+        GIT_TERMINAL_PROMPT="0", GIT_ALLOW_PROTOCOL="file:git:http:https:ssh", GIT_NO_LAZY_FETCH="0"
+    )
     run.init("--bare")
     if FULL_COMMIT_ID.fullmatch(revision):
         with suppress(git.GitCommandError):  # Not every server hands out single commits.

@@ -24,7 +24,7 @@ _COMPILED = re.compile(r".*\.(o|lo|obj|class|c|cpp|html)")
 """What compilers make of one source file, under its name. Cython's C and HTML quote the source."""
 _BUNDLE = re.compile(rb"# v\d git bundle")
 _LARGEST_ARCHIVE = 256 << 20
-_UNREADABLE = (zipfile.BadZipFile, tarfile.TarError, EOFError, OSError, zlib.error, ValueError)
+_UNREADABLE = (zipfile.BadZipFile, tarfile.TarError, EOFError, OSError, zlib.error, ValueError, RuntimeError)
 
 
 def is_residue(path: str) -> bool:

@@ -13,13 +13,14 @@ from typing import IO, NamedTuple, cast
 
 from repairgym.errors import BuildError
 from repairgym.images.filetree import File, FileTree, Folder, symlink
-from repairgym.patches.paths import MAX_NAME_BYTES
 from repairgym.sandbox.guest.wire import PRIVATE_DIR
 from repairgym.store.layers import WHITEOUT, Extent
 
 _OPAQUE = f"{WHITEOUT}{WHITEOUT}.opq"
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
 _MOST_DEPTH = 200
+_END_OF_TIME = 1 << 32
+"""git's index holds no later time."""
 _MOUNTED = ("/dev/", "/proc/", "/sys/", f"{PRIVATE_DIR}/")
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, OSError)
 
@@ -45,7 +46,7 @@ def apply_layer(tree: FileTree, blob: IO[bytes], spool: Path) -> None:
     for item in items:
         parent, name = posixpath.split(item.path)
         if name.startswith(WHITEOUT) and not _is_replaced(tree, parent, own):
-            parent = tree.real_path(parent)
+            parent = _checked(tree.real_path(parent))
             if name == _OPAQUE:
                 tree.make_folder(parent).children.clear()
             elif name.removeprefix(WHITEOUT) not in ("", ".", ".."):
@@ -66,7 +67,7 @@ def _is_replaced(tree: FileTree, folder: str, own: set[str]) -> bool:
 
 def _add(tree: FileTree, item: _Item) -> None:
     known_parent = isinstance(tree.get(posixpath.dirname(item.path)), Folder)
-    path, node = item.path if known_parent else tree.place_of(item.path), item.node
+    path, node = item.path if known_parent else _checked(tree.place_of(item.path)), item.node
     if path.startswith(_MOUNTED):
         return
     if item.same_as and not (node := tree.file(tree.place_of(item.same_as))):
@@ -84,7 +85,8 @@ def _add(tree: FileTree, item: _Item) -> None:
 def _read(blob: IO[bytes], file: IO[bytes], spool: Path) -> Iterator[_Item]:
     with tarfile.open(fileobj=_decompressed(blob), mode="r|", bufsize=1 << 16) as tar:
         for info in tar:
-            path, mtime = _checked(info.name), max(int(info.mtime), 0)
+            path = _checked(info.name)
+            mtime = int(info.mtime) if 0 <= info.mtime < _END_OF_TIME else 0
             if path == "/":
                 continue
             if info.isdir():
@@ -117,7 +119,6 @@ def _decompressed(blob: IO[bytes]) -> IO[bytes]:
 
 def _checked(name: str) -> str:
     parts = [part for part in name.split("/") if part not in ("", ".")]
-    too_long = any(len(part.encode(errors="surrogateescape")) > MAX_NAME_BYTES for part in parts)
-    if ".." in parts or "\0" in name or too_long or len(parts) > _MOST_DEPTH:
+    if ".." in parts or len(parts) > _MOST_DEPTH:
         raise BuildError(f"A layer holds the unsafe path {name[:200]!r}.")
     return "/" + "/".join(parts)

@@ -78,11 +78,12 @@ class _Build:
             def add(locked: tuple[str, ...]) -> tuple[str, ...]:
                 script = locker.install_command(locked) + commands.compile_packages()
                 advice = "Correct `toolchain` or `dependencies` in the task's `recipe`."
-                self._add(
-                    "dependencies",
-                    locked,
-                    lambda step: step.run("Installing dependencies", script, commands.build_env(), advice),
-                )
+
+                def work(step: Step) -> None:
+                    step.run("Installing dependencies", script, commands.build_env(), advice)
+                    step.mask_logins({})
+
+                self._add("dependencies", locked, work)
                 return locked
 
             try:
@@ -102,6 +103,7 @@ class _Build:
             for command in install:
                 advice = "Set `install` or `dependencies` in the task's `recipe`."
                 step.run(f"Running `{command}`", command, env, advice)
+            step.mask_logins({})
             commit_snapshot(step, files, self._tag)
 
         # Keyed by the files, not by their source's name, so that every way of naming them shares the layer.

@@ -11,6 +11,7 @@ from time import sleep
 from repairgym.errors import BuildError, SetupError
 from repairgym.images import network
 from repairgym.store.conda import architecture
+from repairgym.store.disk import blame_full_disk
 from repairgym.store.programs import fetch_program, version_of
 
 log = logging.getLogger(__name__)
@@ -73,8 +74,7 @@ def run_skopeo(arguments: list[str], folder: Path) -> bytes:
     pauses = list(PAUSES)
     while (done := _run(command, folder)).returncode:
         said = _last_words(done.stderr)
-        if "no space left" in said.lower() or "quota exceeded" in said.lower():
-            raise SetupError(f"The disk of {folder} is full. Free some space, or set REPAIRGYM_SCRATCH.")
+        blame_full_disk(said, folder)
         words = re.sub(r"[\w.:-]{2,}/\S+", "", said)  # An image's name may hold any word.
         if not re.search(_PASSING, words, re.IGNORECASE):
             causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, words, re.IGNORECASE))

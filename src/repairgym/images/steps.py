@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 TOOLS = "/opt/build-tools"
 _LIMITS = Limits(memory_mb=8192, processes=1024, disk_mb=8192)
-_STEP_SECONDS = 3600
+_STEP_TIMEOUT = 3600
 CA_FILE = f"{RUN_DIR}/ca.pem"
 _ENV = {
     "PATH": f"{TOOLCHAIN}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
@@ -66,7 +66,7 @@ class Step:
         self.sandbox.write(f"{RUN_DIR}/step.sh", script.encode(errors="surrogateescape"))
         result = self.sandbox.run(
             f"bash -e -o pipefail {RUN_DIR}/step.sh",
-            timeout=_STEP_SECONDS,
+            timeout=_STEP_TIMEOUT,
             max_output=6000,
             env=self._env | dict(env or {}),
         )
@@ -140,7 +140,7 @@ class Builder:
             untouched.sandbox.write(f"{listing}.in", "\0".join(folders).encode(errors="surrogateescape"))
             find = 'find "$@" -mindepth 1 -maxdepth 1 -print0 2>/dev/null'
             untouched.sandbox.run(
-                f"xargs -r0 sh -c '{find}' - < {listing}.in > {listing}", timeout=_STEP_SECONDS
+                f"xargs -r0 sh -c '{find}' - < {listing}.in > {listing}", timeout=_STEP_TIMEOUT
             )
             before = untouched.sandbox.read(listing).split(b"\0")[:-1]
         return [

@@ -13,7 +13,7 @@ def read_submodules(location: str, revision: str) -> dict[str, Blob]:
     """A local clone gives them from its own git folder, and a remote one from their URLs."""
     files: dict[str, Blob] = {}
     for module in git.submodules(location, revision):
-        source = _url(location, module) if ":" in location.partition("/")[0] else _folder(location, module)
+        source = _url(location, module) if git.is_remote(location) else _folder(location, module)
         try:
             inner = {**git.read_files(source, module.commit), **read_submodules(source, module.commit)}
         except BuildError as error:

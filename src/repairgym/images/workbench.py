@@ -164,6 +164,7 @@ def _add_pytest(
             step.run(
                 "Adding pytest", f"{_NAME_PYTHON}\n{_ADD_PYTEST}\n{_compile_missing()} || true", settings
             )
+            step.mask_logins(settings)
             _take_changes(tree, step)
     except BuildError as error:
         log.warning("The image has no pytest, so tests run only through a row's eval_script. %s", error)

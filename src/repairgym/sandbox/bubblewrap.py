@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from repairgym.errors import BuildError, SetupError
+from repairgym.store.home import explaining_disk_errors
 from repairgym.store.programs import fetch_program, version_of
 from repairgym.store.scratch import Scratch
 
@@ -56,7 +57,7 @@ def _try_out(program: str) -> None:
         return (done.stderr.strip() or f"exit status {done.returncode}") if done.returncode else ""
 
     scratch = Scratch.current()
-    with scratch.temporary_folder() as folder:
+    with explaining_disk_errors(scratch.root, "REPAIRGYM_SCRATCH"), scratch.temporary_folder() as folder:
         lower, upper, work = (str(folder / name) for name in ("lower", "upper", "work"))
         for path in (lower, upper, work):
             os.mkdir(path)

@@ -4,15 +4,19 @@ import asyncio
 import logging
 import os
 import platform
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from repairgym.errors import BuildError, SetupError
+from repairgym.errors import BuildError, InputError, SetupError
+from repairgym.store.disk import blame_full_disk
 from repairgym.store.scratch import Scratch
 
 log = logging.getLogger(__name__)
+# A spec can also name a channel, a URL or a file, and so any archive for the host to unpack.
+_NAME_AND_VERSION = re.compile(r"\w[\w .*+!<>=~,|()-]*(?<!\.conda)(?<!\.tar\.bz2)", re.ASCII)
 
 
 def architecture() -> str:
@@ -27,6 +31,10 @@ def architecture() -> str:
 @contextmanager
 def installed(specs: Sequence[str], prefix: str) -> Iterator[tuple[Path, tuple[str, ...]]]:
     """A temporary folder with `specs` set up to run from `prefix` on Linux, and the versions chosen."""
+    if odd := [spec for spec in specs if not _NAME_AND_VERSION.fullmatch(spec.strip())]:
+        raise InputError(
+            f"`toolchain` has {odd[0]!r}. Give a conda-forge package's name and version, such as python=3.11."
+        )
     log.info("Fetching %s from conda-forge", ", ".join(specs))
     scratch = Scratch.current()
     # A thread of its own, since the caller may already be inside an event loop.
@@ -63,6 +71,7 @@ async def _install(specs: Sequence[str], prefix: str, folder: Path, cache: Path)
             show_progress=False,
         )
     except Exception as error:  # py-rattler's errors have no common base.
+        blame_full_disk(str(error), folder)
         raise BuildError(
             f"Could not get {', '.join(specs)} from conda-forge: {str(error).strip()}\n"
             "Check the name and the network, or set REPAIRGYM_CONDA_CHANNEL to a mirror."

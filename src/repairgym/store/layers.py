@@ -15,6 +15,11 @@ from repairgym.errors import BuildError
 MTIME = 946_684_800
 """Our files are dated 2000-01-01, so any later edit is newer than all that was built from them."""
 WHITEOUT = ".wh."
+MOUNT_POINTS = {".repairgym", ".repairgym/changes", "dev", "etc", "etc/hosts", "etc/resolv.conf", "proc"}
+"""bubblewrap makes these while it can still see the host's files, so a symlink there is not unpacked."""
+_MOST_NAME_BYTES = 255
+_MOST_PATH_BYTES = 3000
+"""Linux allows 4,096, which must also hold the path of the scratch space."""
 
 
 class Extent(NamedTuple):
@@ -63,58 +68,108 @@ def members_of(folder: Path, prefix: str, skip: Callable[[str], bool]) -> Iterat
     return walk("")
 
 
+class _Layout:
+    """The rule that keeps a layer in its folder, applied when it is written and again when it is unpacked.
+
+    A member takes a new name in a folder that the layer itself has made, and a hard link names one of
+    its own files. So no `..`, absolute path or symlink is ever followed, and nothing is written twice.
+    """
+
+    def __init__(self) -> None:
+        self.folders, self._files, self._taken = {""}, set[str](), set[str]()
+
+    def admit(self, info: tarfile.TarInfo) -> str:
+        """The path that `info` takes or hides."""
+        parent, slash, name = info.name.rpartition("/")
+        path = parent + slash + (name := name.removeprefix(WHITEOUT))
+        if parent not in self.folders or (slash and not parent) or name in ("", ".", "..") or "\0" in name:
+            problem = "is not a name in one of the layer's own folders"
+        elif path in self._taken:
+            problem = "is there twice, or has a file or symlink for a folder"
+        elif len(os.fsencode(name)) > _MOST_NAME_BYTES or len(os.fsencode(path)) > _MOST_PATH_BYTES:
+            problem = "is too long"
+        elif info.islnk() and info.linkname not in self._files:
+            problem = "is a hard link to no file of the layer"
+        elif info.issym() and not _is_target(os.fsencode(info.linkname)):
+            problem = "is a symlink with an impossible target"
+        elif not (info.isdir() or info.issym() or info.islnk() or info.isfile()):
+            problem = "is a device or a pipe"
+        else:
+            self._taken.add(path)
+            if path == info.name and (info.isdir() or info.isfile()):
+                (self.folders if info.isdir() else self._files).add(path)
+            return path
+        raise BuildError(f"A layer cannot hold the unsafe path {info.name[:200]!r}, which {problem}.")
+
+
+def _is_target(target: bytes) -> bool:
+    return 0 < len(target) < 4096 and b"\0" not in target
+
+
+def _folder_mode(mode: int) -> int:
+    return 0o1777 if mode & stat.S_ISVTX else 0o755
+
+
+def _header(member: Member) -> tarfile.TarInfo:
+    parent, slash, name = member.path.rpartition("/")
+    if name.startswith(WHITEOUT):
+        raise BuildError(f"A layer cannot hold a file named {member.path!r}. Rename or remove it.")
+    info = tarfile.TarInfo(member.path if member.mode else parent + slash + WHITEOUT + name)
+    info.mtime, info.mode = member.mtime, member.mode & 0o755
+    if stat.S_ISDIR(member.mode):
+        info.type, info.mode = tarfile.DIRTYPE, _folder_mode(member.mode)
+    elif member.same_as:
+        info.type, info.linkname = tarfile.LNKTYPE, member.same_as
+    elif isinstance(member.data, Extent):
+        info.size = member.data.size
+    elif stat.S_ISLNK(member.mode):
+        info.type, info.mode, info.linkname = tarfile.SYMTYPE, 0o777, os.fsdecode(member.data)
+    else:
+        info.size = len(member.data)
+    return info
+
+
 def write_tar(members: Iterable[Member], file: BinaryIO) -> None:
     """Write `members`, parents first, adding any parent that is not among them."""
-    folders = {""}
+    layout = _Layout()
 
-    def add(tar: tarfile.TarFile, member: Member) -> None:
-        parent, name = posixpath.split(member.path)
-        if name in ("", ".", "..") or name.startswith(WHITEOUT):
-            raise BuildError(f"A layer cannot hold a file named {member.path!r}. Rename or remove it.")
-        if parent not in folders:
-            add(tar, Member(parent, stat.S_IFDIR | 0o755))
-        info = tarfile.TarInfo(member.path if member.mode else posixpath.join(parent, WHITEOUT + name))
-        info.mtime, info.mode = member.mtime, member.mode & 0o755
-        if stat.S_ISDIR(member.mode):
-            info.type, info.mode = tarfile.DIRTYPE, 0o1777 if member.mode & stat.S_ISVTX else 0o755
-            folders.add(member.path)
-        elif member.same_as:
-            info.type, info.linkname = tarfile.LNKTYPE, member.same_as
-        elif isinstance(member.data, Extent):
-            info.size = member.data.size
+    def add(member: Member) -> None:
+        layout.admit(info := _header(member))
+        if isinstance(member.data, Extent):
             with member.data.file.open("rb") as source:
                 source.seek(member.data.offset)
-                return tar.addfile(info, source)
-        elif stat.S_ISLNK(member.mode):
-            info.type, info.mode, info.linkname = tarfile.SYMTYPE, 0o777, os.fsdecode(member.data)
+                tar.addfile(info, source)
         else:
-            info.size = len(member.data)
-            return tar.addfile(info, io.BytesIO(member.data))
-        return tar.addfile(info)
+            tar.addfile(info, io.BytesIO(member.data))
 
     with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as tar:
         for member in members:
-            add(tar, member)
+            missing, folder = [], member.path
+            while (folder := folder.rpartition("/")[0]) not in layout.folders:
+                missing.append(folder)
+            for folder in reversed(missing):
+                add(Member(folder, stat.S_IFDIR))
+            add(member)
 
 
 def unpack(archive: Path, target: Path) -> None:
-    """Unpack a layer for overlayfs, as the invoking user. Nothing is written outside `target`."""
-    target.mkdir(mode=0o755)
-    # A member may only go into a folder made here, which rules out `..`, absolute paths and symlinks.
-    folders, files = {"": MTIME}, set[str]()
+    """Unpack a layer for overlayfs, as the invoking user. Nothing is written outside `target`.
+
+    tarfile only reads here, so its extraction filters, which differ between Pythons, play no part.
+    """
+    # Closed to other users, since a layer may have a /tmp. An overlay's root has the upper folder's mode.
+    target.mkdir(mode=0o700)
+    layout, times = _Layout(), {target: MTIME}
     with tarfile.open(archive) as tar:
         for info in tar:
-            parent, name = posixpath.split(info.name)
-            links_out = info.islnk() and info.linkname not in files
-            if parent not in folders or name.removeprefix(WHITEOUT) in ("", ".", "..") or links_out:
-                raise BuildError(f"Layer {archive} holds the unsafe path {info.name!r}. Delete the layer.")
-            path = target / info.name
-            if name.startswith(WHITEOUT):
-                os.mknod(target / parent / name.removeprefix(WHITEOUT), stat.S_IFCHR, 0)
+            name = layout.admit(info)
+            path = target / name
+            if name != info.name or (info.issym() and name in MOUNT_POINTS):
+                os.mknod(path, stat.S_IFCHR, 0)
             elif info.isdir():
                 path.mkdir()
-                path.chmod(info.mode)
-                folders[info.name] = int(info.mtime)
+                path.chmod(_folder_mode(info.mode))
+                times[path] = int(info.mtime)
             elif info.issym():
                 path.symlink_to(info.linkname)
                 os.utime(path, (info.mtime, info.mtime), follow_symlinks=False)
@@ -123,8 +178,7 @@ def unpack(archive: Path, target: Path) -> None:
             elif source := tar.extractfile(info):
                 with path.open("xb") as file:
                     shutil.copyfileobj(source, file)
-                path.chmod(info.mode & 0o777)
+                path.chmod(info.mode & 0o755)
                 os.utime(path, (info.mtime, info.mtime))
-                files.add(info.name)
-    for folder, mtime in folders.items():
-        os.utime(target / folder, (mtime, mtime))
+    for folder, mtime in times.items():
+        os.utime(folder, (mtime, mtime))

@@ -1,0 +1,42 @@
+"""Surviving a full disk and a killed writer."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from repairgym.errors import SetupError
+from repairgym.store.locks import acquire, locked
+
+_FULL = re.compile(r"no space left|quota exceeded|enough free space", re.IGNORECASE)
+_LEAST_FREE_BYTES = 1 << 20
+
+
+def blame_full_disk(said: str, folder: Path) -> None:
+    """Raise if a tool that worked in scratch `folder` failed for want of room, which is no task's fault."""
+    if _FULL.search(said) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+        raise SetupError(f"The disk of {folder} is full. Free some space, or set REPAIRGYM_SCRATCH.")
+
+
+@contextmanager
+def partial_file(folder: Path) -> Iterator[Path]:
+    """An empty file to fill and rename. If its writer is killed, the next one in `folder` removes it."""
+    remove_abandoned(folder)
+    while True:
+        fd = acquire(partial := folder / f".{secrets.token_hex(8)}.partial")
+        try:
+            if partial.exists():  # Until it was locked, it looked abandoned.
+                yield partial
+                return
+        finally:
+            partial.unlink(missing_ok=True)
+            os.close(fd)
+
+
+def remove_abandoned(folder: Path) -> None:
+    for partial in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
+        with suppress(OSError), locked(partial, wait=False):
+            partial.unlink()
