@@ -1,6 +1,6 @@
 """The host's side of the guest: the one implementation of `Sandbox`, over any backend's channel.
 
-The guest shares a machine with untrusted code, so every reply is bounded in size and time.
+The guest shares a machine with untrusted code, so every reply is checked, and bounded in size and time.
 """
 
 import errno
@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
-from typing import NoReturn, Protocol, cast
+from typing import NoReturn, Protocol, TypeVar, get_args
 
 from repairgym.errors import SandboxError
 from repairgym.sandbox.guest import wire
@@ -40,6 +40,8 @@ for n,s in c:
 x.main(marshal.dumps(c) if type(m[0][1]) is str else b'')"""
 GUEST_COMMAND = (f"{wire.PRIVATE_DIR}/bin/guest", "-ISB", "-Xutf8", "-c", _LOADER)
 
+_Reply = TypeVar("_Reply")
+_LIMITS: dict[bytes, Limit | None] = {b"": None} | {name.encode(): name for name in get_args(Limit)}
 _PATIENCE = 120.0
 """Seconds that a reply may take, beyond any command's own timeout, before the sandbox counts as hung."""
 _FAULT_EXITS = {128 + number for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGXCPU)}
@@ -102,28 +104,24 @@ class GuestSandbox:
         settings = [b"%d" % number for number in (*numbers, extra.own_user_namespace)]
         settings += [" ".join(map(str, extra.cgroup_fds)).encode(), *_pairs(dict(image.env))]
         hello = len(program).to_bytes(8) + program + wire.encode(settings)
-        bytecode, in_cgroup = self._exchange(hello)
-        _bytecode.setdefault(build, bytecode)
-        self.in_cgroup = in_cgroup == b"1"
+        _bytecode.setdefault(build, self._exchange(hello, _data))
         self._started = True
 
     def run(
         self, command: str, *, timeout: float, max_output: int = 16_000, env: Mapping[str, str] | None = None
     ) -> CommandResult:
         request = [b"run", _encode(command), b"%f" % timeout, b"%d" % max_output, *_pairs(env or {})]
-        code, limit, head, omitted, tail = self._exchange(wire.encode(request), max_output, timeout)
-        if limit == b"memory":
+        result = self._exchange(wire.encode(request), _result, max_output, timeout)
+        if result.stopped_by == "memory":
             self._channel.out_of_memory()  # Accounted for: not the cause of a later death.
-        return CommandResult(
-            int(code), head, int(omitted), tail, cast("Limit | None", limit.decode() or None)
-        )
+        return result
 
     def read(self, path: str) -> bytes:
         request = [b"read", _encode(path), b"%d" % MAX_FILE_BYTES]
-        return self._exchange(wire.encode(request), MAX_FILE_BYTES)[0]
+        return self._exchange(wire.encode(request), _data, MAX_FILE_BYTES)
 
     def write(self, path: str, data: bytes) -> None:
-        self._exchange(wire.encode([b"write", _encode(path), data]))
+        self._exchange(wire.encode([b"write", _encode(path), data]), _nothing)
 
     def changes(self, root: str = "/", *, contents: bool = True) -> list[Entry]:
         entries = []
@@ -132,21 +130,26 @@ class GuestSandbox:
             entries.append(Entry(path.decode(errors="surrogateescape"), int(mode), int(mtime_ns), data))
 
         request = [b"changes", _encode(root), b"1" if contents else b""]
-        self._exchange(wire.encode(request), self._largest_state, on_entry=collect)
+        self._exchange(wire.encode(request), _nothing, self._largest_state, on_entry=collect)
         return entries
 
     def apply(self, entries: Sequence[Entry]) -> None:
         request = [b"apply"]
         for entry in entries:
             request += [_encode(entry.path), b"%d" % entry.mode, b"%d" % entry.mtime_ns, entry.data]
-        self._exchange(wire.encode(request))
+        self._exchange(wire.encode(request), _nothing)
 
     def close(self) -> None:
         self._finalizer()
 
     def _exchange(
-        self, request: bytes, size: int = 0, seconds: float = 0, on_entry: Callable[..., None] | None = None
-    ) -> list[bytes]:
+        self,
+        request: bytes,
+        parse: Callable[..., _Reply],
+        size: int = 0,
+        seconds: float = 0,
+        on_entry: Callable[..., None] | None = None,
+    ) -> _Reply:
         if not self._finalizer.alive:
             raise SandboxError("The sandbox is closed. Call reset() for a new one.")
         self._allowance = size + (1 << 20)
@@ -157,19 +160,17 @@ class GuestSandbox:
             while status == b"entry" and on_entry:
                 on_entry(*fields)
                 status, *fields = wire.decode(self._read_exactly)
-        except (OSError, EOFError, ValueError, TypeError) as error:
+            if status == b"ok":
+                return parse(*fields)
+            number, cause = int(fields[0]), fields[1].decode(errors="replace")
+        except (OSError, EOFError, ValueError, TypeError, LookupError) as error:
             self._fail(error)
         except BaseException:
             self.close()  # Interrupted half way: the next reply would answer the wrong request.
             raise
-        if status != b"ok":
-            if int(fields[0]) in _MACHINE_FAULTS:
-                cause = fields[1].decode(errors="replace")
-                raise SandboxError(
-                    f"The sandbox's file system failed: {cause}. Free some space and try again."
-                )
-            raise OSError(int(fields[0]), fields[1].decode(errors="replace"))
-        return fields
+        if number in _MACHINE_FAULTS:
+            raise SandboxError(f"The sandbox's file system failed: {cause}. Free some space and try again.")
+        raise OSError(number, cause)
 
     def _read_exactly(self, size: int) -> bytes:
         self._allowance -= size
@@ -195,6 +196,18 @@ class GuestSandbox:
         stage = "was lost" if self._started else "did not start"
         cause = said.strip()[-2000:] or f"{error}; exit status {exit_code}"
         raise SandboxError(f"The sandbox {stage}: {cause}. Try again, or run `repairgym doctor`.") from error
+
+
+def _nothing() -> None:
+    pass
+
+
+def _data(data: bytes) -> bytes:
+    return data
+
+
+def _result(code: bytes, limit: bytes, head: bytes, omitted: bytes, tail: bytes) -> CommandResult:
+    return CommandResult(int(code), head, omitted=int(omitted), tail=tail, stopped_by=_LIMITS[limit])
 
 
 def _encode(text: str) -> bytes:

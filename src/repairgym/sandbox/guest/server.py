@@ -34,15 +34,13 @@ def _environment(pairs: list[bytes]) -> dict[bytes, bytes]:
     return {name: value for name, _, value in (pair.partition(b"=") for pair in pairs)}
 
 
-def _join_cgroups(fds: bytes) -> bool:
-    joined = bool(fds)
+def _join_cgroups(fds: bytes) -> None:
     for fd in map(int, fds.split()):
-        try:
+        try:  # noqa: SIM105
             posix.write(fd, b"0")
-        except OSError:
-            joined = False
+        except OSError:  # The watchdog still holds the limits.
+            pass
         posix.close(fd)
-    return joined
 
 
 def _identity(status: "stat_result") -> tuple[int, int]:
@@ -52,7 +50,7 @@ def _identity(status: "stat_result") -> tuple[int, int]:
 class Server:
     def __init__(self, settings: list[bytes]) -> None:
         memory, processes, disk, oom_fd, own_user_namespace = map(int, settings[:5])
-        self.in_cgroup = _join_cgroups(settings[5])
+        _join_cgroups(settings[5])
         if oom_fd >= 0:
             posix.set_inheritable(oom_fd, False)
         self._changes = files.Changes()
@@ -64,9 +62,9 @@ class Server:
         self.shell = Shell(_environment(settings[6:]), self._watchdog)
 
     def run(self, command: bytes, timeout: bytes, most: bytes, *env: bytes) -> list[bytes]:
+        self._watchdog.note_free_space()
         code, stopped_by, output = self.shell.run(command, float(timeout), int(most), _environment(list(env)))
-        if self._watchdog.machine_is_full():  # The command may have failed for that alone.
-            raise OSError(errno.ENOSPC, "No space left on the machine")
+        self._blame_full_machine()
         return [b"%d" % code, stopped_by, output.head, b"%d" % output.omitted, output.tail]
 
     def read(self, path: bytes, most: bytes) -> list[bytes]:
@@ -78,12 +76,18 @@ class Server:
         try:
             files.write(path, data, self._refuse_own)
         except OSError as error:
-            if error.errno != errno.ENOSPC or self._watchdog.machine_is_full():
+            self._blame_full_machine()
+            if error.errno != errno.ENOSPC:
                 raise
             raise OSError(errno.EDQUOT, "That folder is full") from None  # Such as /dev/shm.
         if self._watchdog.disk_grew_past_limit():
             raise OSError(errno.EDQUOT, "The sandbox is over its disk limit")
         return []
+
+    def _blame_full_machine(self) -> None:
+        """Whatever failed may have failed for that alone."""
+        if self._watchdog.machine_was_full():
+            raise OSError(errno.ENOSPC, "No space left on the machine")
 
     def _refuse_own(self, status: "stat_result") -> None:
         """Here /proc/self is the guest, and its descriptors lead out of the sandbox."""
@@ -108,7 +112,11 @@ class Server:
 
     def apply(self, *fields: bytes) -> list[bytes]:
         rows = zip(fields[::4], map(int, fields[1::4]), map(int, fields[2::4]), fields[3::4], strict=True)
-        files.apply(list(rows))
+        try:
+            files.apply(list(rows))
+        except OSError:
+            self._blame_full_machine()
+            raise
         return []
 
 
@@ -117,7 +125,7 @@ def main(bytecode: bytes) -> None:
     sys.setrecursionlimit(10_000)
     posix.umask(0o022)
     server = Server(wire.decode(_read_exactly))
-    _send(b"ok", bytecode, b"%d" % server.in_cgroup)
+    _send(b"ok", bytecode)
     while True:
         server.shell.wait_for_host()
         name, *arguments = wire.decode(_read_exactly)

@@ -8,6 +8,7 @@ from . import files
 from .wire import DISK_OVERRUN_EXIT, PROCESS_SLACK
 
 _OOM_COUNTERS = (b"/sys/fs/cgroup/memory.events", b"/sys/fs/cgroup/memory/memory.oom_control")
+_LEAST_FREE_BYTES = 1 << 20
 _PAGE = resource.getpagesize()
 
 
@@ -28,8 +29,10 @@ def _proc(pid: int, name: bytes) -> bytes:
 
 
 def _free_bytes() -> int:
+    """An overlay that had no room for its work folder is mounted read-only."""
     status = posix.statvfs(b"/")
-    return status.f_bavail * status.f_frsize
+    is_stuck = status.f_flag & posix.ST_RDONLY or (status.f_files and not status.f_favail)
+    return 0 if is_stuck else status.f_bavail * status.f_frsize
 
 
 class Watchdog:
@@ -40,6 +43,7 @@ class Watchdog:
             if self.oom_fd < 0 and posix.access(path, posix.R_OK):
                 self.oom_fd = posix.open(path, posix.O_RDONLY)
         self._oom_kills = 0
+        self._saw_full_machine = False
         self.out_of_memory()
         self._used, self._free, self._next_measure = 0, _free_bytes(), time.monotonic() + 1
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -54,8 +58,16 @@ class Watchdog:
         if hard < 0 or most < hard:
             resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
-    def machine_is_full(self) -> bool:
-        return _free_bytes() < 1 << 20
+    def note_free_space(self) -> int:
+        free = _free_bytes()
+        self._saw_full_machine |= free < _LEAST_FREE_BYTES
+        return free
+
+    def machine_was_full(self) -> bool:
+        """At any check since the last call: a command that fails to write often removes what it wrote."""
+        self.note_free_space()
+        saw, self._saw_full_machine = self._saw_full_machine, False
+        return saw
 
     def out_of_memory(self) -> bool:
         """Whether the kernel has killed a process for memory since the last call."""
@@ -84,7 +96,7 @@ class Watchdog:
         return sum(_number_after(b"Pss_Anon:", _proc(pid, b"smaps_rollup")) for pid in pids) << 10
 
     def disk_grew_past_limit(self) -> bool:
-        free, now = _free_bytes(), time.monotonic()
+        free, now = self.note_free_space(), time.monotonic()
         # Free space is shared with others, so it only tells when measuring is worth its cost.
         within = self._used + self._free - free <= self._disk and self._used <= self._disk
         if within and (now < self._next_measure or free == self._free):
