@@ -55,6 +55,15 @@ def test_a_published_name_needs_each_test_that_the_reference_passes(tmp_path, mo
         assert (verdict.failing, verdict.tests["Sums"].status) == (("Sums",), status)
 
 
+@pytest.mark.parametrize(("addition", "resolved"), [("two=2\n", True), ("check_two=true\n", False)])
+def test_a_test_may_change_its_title_but_not_vanish_from_its_file(tmp_path, monkeypatch, addition, resolved):
+    monkeypatch.setattr(CommandRunner, "aliases", lambda _, name: {"Sums"} if "::" in name else set())
+    tests = 'check a::one "$(add 2 3)" 5\n${check_two:-check} "a::${two:-two}" 1 1\n'
+    toy = replace(TOY, hidden={"tests/sum.sh": tests}, fail_to_pass=["Sums"])
+    verdict = graded(toy, toy.task(tmp_path), {"calc.sh": FIXED["calc.sh"] + addition})
+    assert (verdict.resolved, verdict.tests["Sums"].message.startswith("a::two")) == (resolved, not resolved)
+
+
 def test_logins_that_a_build_writes_down_are_in_no_layer(tmp_path, monkeypatch):
     token = secrets.token_hex(12)
     env = {"MIRROR": f"https://me:{token[:6]}@mirror.invalid/", "MIRROR_TOKEN": token}

@@ -1,5 +1,7 @@
 """The strict rules: which of a run's results count against a patch."""
 
+from collections import Counter
+
 from repairgym.harness.test_run import TestRun
 from repairgym.languages.python import test_names
 from repairgym.task import Task
@@ -28,19 +30,30 @@ def failing_tests(task: Task, run: TestRun, reference: TestRun | None) -> list[s
 
 
 def stands_for_others(name: str, run: TestRun) -> bool:
-    """A published name may mean a class, a file, or several tests of one title."""
-    return run.aliases is not None and name not in run.tests
+    """A published name may mean a class, a file, or several tests of one title or one beginning."""
+    if name in run.tests:
+        return False
+    if run.aliases is not None:
+        return True
+    # In Python, a namesake can only go missing with its file.
+    return bool(run.matches(name)) and (test_names.is_cut(name) or bool(run.collectors))
 
 
 def lost_test(name: str, run: TestRun, reference: TestRun) -> str | None:
     """A test behind such a name that passes only with the reference fix, though others may pass without.
 
-    One that is missing from a place which did report may only have a title that varies.
+    Titles can vary, so a missing test is excused if one of a new title passes in its file instead.
     """
-    behind = reference.matches(name) if stands_for_others(name, run) else ()
-    passing = (test for test in behind if reference.tests[test].passed)
-    known = (test for test in passing if test in run.tests or test_names.file_of(test) not in run.files)
-    return next((test for test in known if not run.result_of(test).passed), None)
+    if not stands_for_others(name, run):
+        return None
+    new = (test for test in run.matches(name) if test not in reference.tests and run.tests[test].passed)
+    stand_ins = Counter(map(test_names.file_of, new))
+    for test in reference.matches(name):
+        if reference.tests[test].passed and not run.result_of(test).passed:
+            if test in run.tests or not stand_ins[test_names.file_of(test)]:
+                return test
+            stand_ins[test_names.file_of(test)] -= 1
+    return None
 
 
 def _is_excused(task: Task, name: str, run: TestRun, reference: TestRun) -> bool:

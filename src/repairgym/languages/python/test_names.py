@@ -5,13 +5,14 @@ from collections.abc import Iterable
 
 from repairgym.languages.python import conventions
 from repairgym.patches.changes import Tree
+from repairgym.patches.paths import MAX_PATH_DEPTH
 
 _NODE_ID = re.compile(r"[^:]+\.\w+::.+", re.DOTALL)
 _BARE = re.compile(r"\w+(\.\w+)*(\[.*)?", re.DOTALL)
 _UNITTEST = re.compile(r"(?P<method>\w+) \((?P<owner>[\w.]+?)(\.(?P=method))?\)")
 _PATH_PARAMETER = re.compile(r"\[/.*/")
 """One parser keeps only the last part of a parameter that starts like a path."""
-_DEFINES_TESTS = re.compile(rb"^\s*(async )?def test|TestCase\)", re.MULTILINE)
+_DEFINES_TESTS = re.compile(rb"^[ \t]*+(async )?def test|TestCase\)", re.MULTILINE)
 
 
 def is_node_id(name: str) -> bool:
@@ -22,6 +23,11 @@ def is_node_id(name: str) -> bool:
 def is_bare(name: str) -> bool:
     """With no file: `test_b` as sympy has it, or `Class.test_b[x]` as R2E-Gym does."""
     return bool(_BARE.fullmatch(name))
+
+
+def is_cut(name: str) -> bool:
+    """Log parsers end an id at its first space: `test_b[x` for `test_b[x y]`."""
+    return "[" in name and not name.endswith("]")
 
 
 def is_unittest(name: str) -> bool:
@@ -60,7 +66,7 @@ def aliases(name: str) -> set[str]:
     names = {name.partition(" ")[0], dotted, dotted.partition(" ")[0], dotted.partition(" - ")[0]}
     names.add(_PATH_PARAMETER.sub("[/", name.partition(" ")[0]))
     if len(inner) == 2:
-        module = path.removesuffix(".py").split("/")
+        module = path.removesuffix(".py").split("/")[-MAX_PATH_DEPTH:]
         for start in range(len(module)):
             names |= aliases(f"{inner[1]} ({'.'.join([*module[start:], inner[0]])})")
     return names
