@@ -9,7 +9,7 @@ from repairgym.images.snapshot import as_entries
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.diff import write_diff
 
-from projects import FIX, SUBMIT, call, shell
+from projects import FIX, SUBMIT, TOY_FILES, call, commit, shell
 
 FINGERPRINT = """find . \\( -name .git -o -name __pycache__ \\) -prune -o \\( -type l -printf '%p -> %l\\n' \\
     -o -type f -perm -u+x -printf 'x ' -false -o -type f -exec md5sum {} \\; \\) | sort"""
@@ -40,6 +40,24 @@ def test_caches_build_products_and_untouched_bytes_are_left_out(sandbox, toy_tas
         touch build/lib/a.py x.egg-info/PKG-INFO docs/run.log docs/.git/HEAD README.md; mkfifo pipe; mkdir empty""",
     )
     assert changed(sandbox, toy_task) == {}
+
+
+def test_new_source_counts_where_the_project_tracks_its_like_against_its_own_rules(
+    make_env, toy_task, tmp_path
+):
+    rules = "build/\n_version.py\nparsetab.py\n"
+    tracked = dict.fromkeys(("calc/build/__init__.py", "calc/build/run", "calc/_version.py"), "")
+    base_commit = commit(tmp_path, TOY_FILES | tracked | {".gitignore": rules})
+    env = make_env(tasks=[toy_task.model_copy(update={"source": str(tmp_path), "base_commit": base_commit})])
+    work = """mkdir -p build/lib calc/build/more; cd calc; echo 'from .build.more.sums import add' >> __init__.py
+    echo 'from ..plus import add' > build/more/sums.py; echo 'from operator import add' > build/plus.py
+    touch parsetab.py build/program build/notes.txt ../build/lib/copy.py; python -m compileall -q ."""
+    env.step(call("bash", command=work))
+    info = env.step(SUBMIT)[4]
+    assert info["outcome"] == "resolved"
+    assert [x.split(" b/")[1] for x in info["patch"].splitlines() if x.startswith("diff --git")] == [
+        *("calc/__init__.py", "calc/build/more/sums.py", "calc/build/plus.py")
+    ]
 
 
 def test_files_that_the_agent_closed_are_still_read(sandbox, toy_task):

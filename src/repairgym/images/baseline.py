@@ -24,6 +24,8 @@ IGNORED_LIST = ".git/info/exclude"
 
 _Member = Blob | tuple[Extent, int]
 """A symlink, or where a file's bytes lie and its mode."""
+_Rule = tuple[str, int | None]
+"""A folder, and a pattern's number among its rules."""
 
 
 def baseline_of(image: Image) -> "Baseline":
@@ -71,6 +73,7 @@ class Baseline(Mapping[str, Blob]):
         tracked = self[TRACKED_LIST].data.decode(errors="surrogateescape").split("\0")
         self._members = {path: self._members[path] for path in tracked if path in self._members}
         self._rules: dict[str, GitIgnoreSpec | None] = {}
+        self._overruled: dict[str, set[tuple[_Rule, str]]] = {}
 
     def __getitem__(self, path: str) -> Blob:
         member = self._members[path]
@@ -111,14 +114,38 @@ class Baseline(Mapping[str, Blob]):
             yield from self.files_at(posixpath.join(path, name))
 
     def ignores(self, path: str) -> bool:
-        """Whether a new file is a cache or build product, by the snapshot's own rules and the usual ones."""
+        """Whether a new file is a cache or build product, by the snapshot's own rules and the usual ones.
+
+        It is none if the project tracks a file of its kind, in its place, in spite of the same rule.
+        """
+        if (rule := self._rule_against(path)) is None:
+            return False
+        folder = posixpath.dirname(path)
+        while folder and folder not in self.children:
+            folder = posixpath.dirname(folder)
+        return (rule, posixpath.splitext(path)[1]) not in self._overruled_in(folder)
+
+    def _rule_against(self, path: str) -> _Rule | None:
         folder = path
         while folder:
             folder = posixpath.dirname(folder)
             rules = self._rules_in(folder)
-            if rules and (found := rules.check_file(path.removeprefix(f"{folder}/")).include) is not None:
-                return found
-        return False
+            if rules and (found := rules.check_file(path.removeprefix(f"{folder}/"))).include is not None:
+                return (folder, found.index) if found.include else None
+        return None
+
+    def _overruled_in(self, folder: str) -> set[tuple[_Rule, str]]:
+        """Each rule that covers a tracked file there, with that file's suffix. A program has none."""
+        if folder not in self._overruled:
+            paths = (posixpath.join(folder, name) for name in self.children.get(folder, ()))
+            self._overruled[folder] = {
+                (rule, suffix)
+                for path in paths
+                if path in self._members
+                and (suffix := posixpath.splitext(path)[1])
+                and (rule := self._rule_against(path))
+            }
+        return self._overruled[folder]
 
     def _rules_in(self, folder: str) -> GitIgnoreSpec | None:
         if folder not in self.children:
