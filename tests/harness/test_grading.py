@@ -4,10 +4,11 @@ import subprocess
 import pytest
 
 import repairgym
-from repairgym import InputError, Limits, Recipe, SandboxError, grade
+from repairgym import InputError, Limits, Recipe, SandboxError, Verdict, grade
 from repairgym.harness import examiner
+from repairgym.harness.rewards import scored
 
-from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, TOY_FILES, VISIBLE_TESTS, commit, diff, eventually
+from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, TOY_FILES, commit, diff, eventually
 from verdicts import CALC, FORGERIES, WRONG, verdict_on, with_tests
 
 
@@ -44,6 +45,13 @@ def test_the_reward_is_the_users_to_set(toy_task):
 @pytest.mark.parametrize("files", FORGERIES.values(), ids=FORGERIES)
 def test_a_forged_pass_is_unresolved(toy_task, files):
     assert verdict_on(toy_task, files).outcome == "unresolved"
+
+
+@pytest.mark.parametrize(("mark", "status"), [("xfail(run=False)", "xfailed"), ("skip", "skipped")])
+def test_a_target_that_the_source_marks_is_unresolved(toy_task, mark, status):
+    marking = f"import pytest, sys\nsys.modules['test_sum'].pytestmark = pytest.mark.{mark}\n"
+    verdict = verdict_on(toy_task.model_copy(update={"pass_to_pass": ()}), {CALC: BUGGY + marking})
+    assert (verdict.outcome, verdict.tests[toy_task.fail_to_pass[0]].status) == ("unresolved", status)
 
 
 def test_dropped_edits_are_reported_and_do_not_spoil_a_real_fix(toy_task):
@@ -141,6 +149,24 @@ def test_many(n): pass
     assert (grade(cut, cut.patch).resolved, verdict_on(cut, {CALC: WRONG}).resolved) == (True, False)
 
 
+def test_a_cut_id_needs_the_cases_that_only_the_fix_brings(toy_task):
+    text = "import calc, pytest\n@pytest.mark.parametrize('name', calc.NAMES)\ndef test_it(name): pass\n"
+    reference = diff({CALC: FIXED + "NAMES = ['a b', 'a c']\n"})
+    task = with_tests(toy_task, text, ["test_it[a"]).model_copy(update={"patch": reference})
+    verdict = verdict_on(task, {CALC: FIXED + "NAMES = ['a b']\n"})
+    assert (verdict.outcome, verdict.tests[task.fail_to_pass[0]].status) == ("unresolved", "missing")
+
+
+def test_a_bare_name_needs_its_namesake_in_a_file_that_the_patch_breaks(toy_task):
+    tests = {
+        "tests/test_sum.py": HIDDEN_TESTS,
+        "tests/test_twin.py": "from calc import Counter\n" + HIDDEN_TESTS,
+    }
+    lists = {"fail_to_pass": ("test_sum_of_two_and_three",), "pass_to_pass": ()}
+    task = toy_task.model_copy(update={"test_patch": diff(tests), **lists})
+    assert verdict_on(task, {CALC: FIXED + "del Counter\n"}).failing == task.fail_to_pass
+
+
 @pytest.mark.parametrize(
     ("body", "outcome", "status"),
     [
@@ -157,6 +183,12 @@ def test_a_runaway_test_fails_and_the_others_still_report(toy_task, body, outcom
     assert [result.status for result in verdict.tests.values()] == [status, "passed", "passed"]
 
 
+def test_a_hang_earns_only_what_tests_give_unless_no_test_is_weighed(toy_task):
+    hang = Verdict("calc-1", "timeout", "", similarity=0.5)
+    rewards = (None, {"resolved": 1, "similarity": 1}, {"resolved": 0, "similarity": 1})
+    assert [scored(hang, toy_task, reward).reward for reward in rewards] == [0, 0, 0.5]
+
+
 def test_a_timeout_is_our_error_if_the_reference_times_out_too(toy_task):
     task = with_tests(toy_task, "import time\ndef test_slow(): time.sleep(30)\n", ["test_slow"])
     with pytest.raises(SandboxError, match="even the reference fix"):
@@ -164,9 +196,15 @@ def test_a_timeout_is_our_error_if_the_reference_times_out_too(toy_task):
 
 
 def test_hidden_tests_may_delete_and_rename_files(toy_task):
-    moved = {"tests/test_calc.py": None, "tests/test_moved.py": VISIBLE_TESTS + HIDDEN_TESTS}
-    names = ("tests/test_moved.py::test_sum_of_two_and_three",)
-    task = toy_task.model_copy(update={"test_patch": diff(moved), "fail_to_pass": names, "pass_to_pass": ()})
+    rename = "diff --git a/{0} b/{1}\nsimilarity index 100%\nrename from {0}\nrename to {1}\n".format
+    gone = (
+        "    import os\n    assert not any(map(os.path.exists, ('tests/test_calc.py', 'docs/index.txt')))\n"
+    )
+    others = diff({"tests/test_sum.py": HIDDEN_TESTS + gone, "docs/index.txt": None})
+    test_patch = rename("tests/test_calc.py", "tests/test_moved.py") + others
+    task = toy_task.model_copy(
+        update={"test_patch": test_patch, "pass_to_pass": ("tests/test_moved.py::test_zero",)}
+    )
     assert grade(task, task.patch, cache=False).resolved
 
 

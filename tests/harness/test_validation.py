@@ -48,6 +48,22 @@ def test_tests_that_need_the_network_hang_or_do_not_exist_are_dropped(toy_task, 
     assert ("network" in online, "timeout" in hangs, "No test of this name" in gone) == (True, True, True)
 
 
+def test_a_new_test_on_which_the_old_code_runs_away_is_a_target(toy_task, tmp_path):
+    text = """import time
+from calc import add
+def test_waits():
+    while add(2, 3) != 5: time.sleep(1)
+def test_grows():
+    if add(2, 3) != 5: held = b"x" * (600 << 20); time.sleep(2)
+def test_after(): pass
+"""
+    found = validated(with_tests(toy_task, text, []), tmp_path, limits=Limits(memory_mb=200, test_timeout=4))
+    assert (found.fail_to_pass, found.pass_to_pass) == (
+        in_file("test_waits", "test_grows"),
+        in_file("test_after"),
+    )
+
+
 def test_a_test_that_leans_on_a_dropped_one_goes_too(toy_task, tmp_path):
     text = (
         HIDDEN_TESTS + "seen = []\ndef test_first(): assert seen.append(1)\ndef test_second(): assert seen\n"

@@ -28,7 +28,9 @@ def test_history_is_one_commit_with_no_trace_of_later_ones(sandbox):
 def test_neither_hidden_tests_nor_the_fix_is_anywhere(make_env, backend):
     env = make_env(backend, command_timeout=300)
     env.step(call("run_tests"))
-    search = f"{EVERY_FILE} -e two_and_three -e test_sum.py -e 'Arithmetic – très' / | sort"
+    search = (
+        f"{EVERY_FILE} -e two_and_three -e test_sum.py -e '+    return a + b' -e 'Arithmetic – très' / | sort"
+    )
     # The last pattern shows that the search finds what is there.
     assert env.step(call("bash", command=search))[0] == (
         "/testbed/calc/__init__.py\n/testbed/calc/__pycache__/__init__.cpython-310.pyc\n"

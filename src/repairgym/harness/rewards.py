@@ -78,7 +78,10 @@ def _reward_for(verdict: Verdict, reward: Reward | None) -> float:
         return 0.0
     # A task without security tests has one part, so that a mixed set keeps one scale.
     terms = dict.fromkeys(_FROM_TESTS, float(verdict.resolved)) | verdict.reward_terms
-    return math.fsum(weight * terms[name] for name, weight in (reward or DEFAULT_WEIGHTS).items() if weight)
+    weights = {name: weight for name, weight in (reward or DEFAULT_WEIGHTS).items() if weight}
+    if verdict.outcome == "timeout":  # Beside tests, likeness only breaks ties, and a hang wins none.
+        weights = {name: weight for name, weight in weights.items() if name in _FROM_TESTS} or weights
+    return math.fsum(weight * terms[name] for name, weight in weights.items())
 
 
 def _measures(reward: Reward | None) -> dict[str, Measure]:
