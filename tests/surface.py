@@ -62,6 +62,7 @@ INTERNAL = {
     "PatchEnv": {"conclude", "ungraded"},
     "Policy": {"is_reference", "needs_problem"},
     "RepairEnv": {"conclude", "defers_sandbox", "grading_seconds", "start_sandbox", "ungraded"},
+    "Replay": {"observations_match"},
     "Reply": {"questions"},
     "StepMetrics": {"as_line", "scalars"},
     "Task": {"location", "project", "published_image", "stray_marks"},
@@ -72,7 +73,6 @@ INTERNAL = {
 """Members that other modules of ours use, and that therefore have no underscore."""
 PARTLY_PUBLIC = {
     "EpisodeState": {"steps"},
-    "Language": {"name"},
     "TestRun": {"compile_error", "console", "crashed", "tests", "timed_out"},
 }
 INTERNAL_VARIABLES = {"REPAIRGYM_RECORD"}

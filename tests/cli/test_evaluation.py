@@ -6,12 +6,11 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import leftovers
 import psutil
 import pytest
 
-from repairgym import get_backend
 from repairgym.cli.official import task_source
-from repairgym.sandbox.docker import LABEL
 
 from projects import BUGGY, FIXED, cli, diff, eventually
 
@@ -79,23 +78,12 @@ def finish(process, status=0):
     return said
 
 
-def processes_with(text):
-    found = []
-    for file in Path("/proc").glob("[0-9]*/cmdline"):
-        with suppress(OSError):
-            found += [file] * (text.encode() in file.read_bytes())
-    return found
-
-
 def sleepers():
-    return processes_with(f"sleep\0{SLEEP}")
+    return leftovers.processes_with(f"sleep\0{SLEEP}")
 
 
 def left_by(process):
-    containers = get_backend("docker").client.containers(
-        all=True, filters={"label": f"{LABEL}={process.owned}"}
-    )
-    return sleepers() + processes_with(process.owned) + containers
+    return sleepers() + leftovers.left_by(process.owned)
 
 
 def notes():

@@ -73,7 +73,8 @@ class BuildChoice(TaskChoice):
 
 def spread(command: Callable[..., None]) -> Callable[..., None]:
     """Gives typer a flag for each field of a parameter that is a dataclass, and the command that object."""
-    parameters, groups = [], {}
+    parameters: list[inspect.Parameter] = []
+    groups = {}
     for name, parameter in inspect.signature(command).parameters.items():
         if isinstance(kind := parameter.annotation, type) and is_dataclass(kind):
             fields = inspect.signature(kind).parameters

@@ -86,13 +86,13 @@ def evaluate(
             folder.report_on(plan)  # From here on, not even SIGKILL leaves an earlier run's report in place.
             left, tally = _resume(folder, jobs, on_progress)
 
-            def count(job: Job) -> None:
+            def record(job: Job) -> None:
                 for graded in _graded(folder, job):
                     tally.add(graded)
                     if on_result:
                         on_result(graded)
 
-            Runner(selected, folder, count).run(left, grader, workers, executor)
+            Runner(selected, folder, record).run(left, grader, workers, executor)
         finally:
             report = folder.report_on(plan)
     return report

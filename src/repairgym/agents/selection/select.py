@@ -127,7 +127,7 @@ def _refuse_to_overwrite(tasks: TaskList, predictions: CandidateSource, out: Pat
         raise InputError(f"{out}: select writes JSON Lines. Give --out a name such as chosen.jsonl.")
     places = paths_in(predictions.path or () if isinstance(predictions, Run) else predictions)
     in_runs = [os.path.join(place, name) for place in places for name in (EPISODES, MANIFEST, TASKS)]
-    for given in (*places, *in_runs, *([tasks.origin] if tasks.origin else [])):
+    for given in map(str, (*places, *in_runs, *([tasks.origin] if tasks.origin else []))):
         with suppress(OSError):
             if Path(given).expanduser().samefile(out):
                 raise InputError(f"{out}: this is an input, and would be lost. Give --out another file.")
