@@ -141,6 +141,15 @@ def cli(*arguments, status=0, env=None, prefix=()):
     return done
 
 
+def path_without(folder, *programs):
+    """A value for PATH, with all the system's other programs."""
+    (folder / "bin").mkdir()
+    for directory in ("/usr/bin", "/bin", "/usr/sbin", "/sbin"):
+        for name in set(os.listdir(directory)) - set(programs) - set(os.listdir(folder / "bin")):
+            (folder / "bin" / name).symlink_to(f"{directory}/{name}")
+    return str(folder / "bin")
+
+
 def eventually(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not condition():

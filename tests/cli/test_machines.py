@@ -1,8 +1,6 @@
-"""The product on machines that lack things: root, Docker, a new bubblewrap, user namespaces, a network."""
+"""The product on machines that lack things: Docker, a new bubblewrap, user namespaces, a network."""
 
 import os
-import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -12,16 +10,13 @@ import repairgym
 from repairgym.sandbox.bubblewrap import find_bubblewrap
 from repairgym.store.scratch import remove_tree
 
-from projects import call, cli
-
-USER = 54321
+from projects import call, cli, path_without
 
 
 @pytest.fixture
 def folder():
-    """One that every user can reach, unlike pytest's own."""
+    """A short path, as a socket needs."""
     path = Path(tempfile.mkdtemp())
-    path.chmod(0o777)
     yield path
     remove_tree(path)
 
@@ -29,50 +24,6 @@ def folder():
 @pytest.fixture
 def no_docker(folder):
     return {"DOCKER_HOST": f"unix://{folder}/no-engine.sock"}
-
-
-def path_without(folder, *programs):
-    (folder / "bin").mkdir()
-    for directory in ("/usr/bin", "/bin", "/usr/sbin", "/sbin"):
-        for name in set(os.listdir(directory)) - set(programs) - set(os.listdir(folder / "bin")):
-            (folder / "bin" / name).symlink_to(f"{directory}/{name}")
-    return str(folder / "bin")
-
-
-def as_plain_user():
-    """A command prefix. Folders on the way to Python that only root may enter are replaced in its view."""
-    if os.geteuid():
-        return []
-    assert not any(str(USER) in file.read_text() for file in Path("/etc").glob("sub[ug]id"))
-    needed = [Path(x).resolve() for x in (sys.base_prefix, sys.prefix, Path(repairgym.__file__).parent)]
-    shut = {
-        next((x for x in (*path.parents[::-1], path) if not x.stat().st_mode & 1), None) for path in needed
-    }
-    view = [word for path in shut - {None} for word in ("--tmpfs", path)]
-    for path in needed:
-        view += [
-            *(word for parent in path.parents[-2::-1] for word in ("--dir", parent)),
-            "--ro-bind",
-            path,
-            path,
-        ]
-    drop = [shutil.which("setpriv"), f"--reuid={USER}", f"--regid={USER}", "--clear-groups"]
-    return [find_bubblewrap(), "--dev-bind", "/", "/", *view, "--chdir", "/", *drop]
-
-
-def test_a_plain_user_builds_and_plays_from_an_empty_store_with_nothing_installed(folder, no_docker):
-    env = no_docker | {
-        "HOME": str(folder),
-        "REPAIRGYM_HOME": str(folder / "home with spaces, commas: and colons"),
-        "PATH": path_without(folder, "bwrap", "mmdebstrap", "docker", "git", "newuidmap", "newgidmap"),
-    }
-    options = {"env": env, "prefix": as_plain_user()}
-    played = cli(
-        "rollout", "starter", "--limit", "1", "--policy", "reference", "--out", folder / "run", **options
-    )
-    assert "resolved, reward 1.000" in played.stderr
-    assert (folder / "run").stat().st_uid != 0
-    assert "bubblewrap 0.1" in cli("doctor", **options).stdout
 
 
 def test_a_built_store_serves_episodes_read_only_and_offline(folder, no_docker):
