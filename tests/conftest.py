@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections import Counter
 from contextlib import ExitStack, closing, suppress
 
 import gymnasium as gym
@@ -23,6 +24,27 @@ os.environ["REPAIRGYM_HOME"] = os.environ.get("REPAIRGYM_TEST_HOME") or platform
     "repairgym-tests"
 )
 os.environ.pop("REPAIRGYM_SCRATCH", None)
+
+STARTED_FIRST = (
+    "tests/test_install.py",
+    "tests/images/test_inferred_builds.py",
+    "tests/executors/test_cluster.py",
+    "tests/rl/test_learning.py",
+    "tests/images/test_housekeeping.py",
+    "tests/mining/test_releases.py",
+    "tests/agents/servers/test_transformers_serve.py",
+    "tests/rl/engine/test_processes.py",
+)
+"""Files of a few slow tests. Started last, one would keep a worker busy long after the others end."""
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """xdist's workers take those files, and then the ones with the most tests."""
+    if hasattr(config, "workerinput"):
+        sizes = Counter(item.path for item in items)
+        places = {config.rootpath / name: place for place, name in enumerate(STARTED_FIRST)}
+        items.sort(key=lambda item: (places.get(item.path, len(places)), -sizes[item.path]))
 
 
 @pytest.fixture(params=["native", "docker"])
