@@ -6,12 +6,12 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import leftovers
 import psutil
 import pytest
 
 from repairgym.cli.official import task_source
 
+import leftovers
 from projects import BUGGY, FIXED, cli, diff, eventually
 
 CALC = "calc/__init__.py"
