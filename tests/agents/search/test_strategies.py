@@ -14,7 +14,11 @@ from repairgym.agents.verifiers.specs import load_verifier
 def grow(strategy, reply, score, *, depth, width, budget):
     """Gives the search, and the paths at which replies were asked for, round by round. `!` fails to run."""
     verifier = load_verifier(lambda _, candidates: [score(x.patch) for x in candidates])
-    search, rounds, children = Search(None, Node(None, 0, []), width, depth, budget, verifier, 0), [], None
+    search, rounds, children = (
+        Search(None, Node(None, 0, []), width, depth, budget, verifier, 0, []),
+        [],
+        None,
+    )
     steps = strategy(search)
     while True:
         try:
@@ -80,7 +84,7 @@ def test_mcts_prunes_steps_that_fail_however_they_score():
 
 
 def test_an_episode_that_ended_with_no_patch_is_worth_nothing():
-    search = Search(None, Node(None, 0, []), 3, 2, 6, load_verifier(lambda _, some: [1] * len(some)), 0)
+    search = Search(None, Node(None, 0, []), 3, 2, 6, load_verifier(lambda _, some: [1] * len(some)), 0, [])
     steps = beam(search)
     next(steps)
     nodes = [Node(search.root, 1, [], finished=finished) for finished in (True, False, False)]

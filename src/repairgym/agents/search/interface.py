@@ -46,6 +46,10 @@ class Node:
         )
 
 
+Opinions: TypeAlias = list[tuple[Sequence[Node], Opinion]]
+"""All that the verifier has said in one search, each with the nodes that it is about."""
+
+
 @dataclass(eq=False)
 class Search:
     """One search under way."""
@@ -58,9 +62,10 @@ class Search:
     """How many more replies may be sampled."""
     _verifier: Verifier = field(repr=False)
     _seed: int = field(repr=False)
+    _opinions: Opinions = field(repr=False)
+    """Its maker's list, to which it adds."""
     finished: list[Node] = field(default_factory=list, repr=False)
     """The nodes at which an episode has ended so far."""
-    _opinions: list[tuple[Sequence[Node], Opinion]] = field(default_factory=list, repr=False)
 
     def score(self, nodes: Sequence[Node]) -> list[float | None]:
         """The verifier's scores from 0 to 1, with None where it abstains or fails."""

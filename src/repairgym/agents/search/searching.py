@@ -13,7 +13,7 @@ from repairgym.agents.config import EpisodeConfig, RolloutConfig, qualified_name
 from repairgym.agents.loop import make_env, start_play
 from repairgym.agents.play import ending_of, trajectory_of
 from repairgym.agents.policy import Policy
-from repairgym.agents.search.interface import Node, Search, Steps, Strategy
+from repairgym.agents.search.interface import Node, Opinions, Search, Steps, Strategy
 from repairgym.agents.search.strategies import STRATEGIES
 from repairgym.agents.search.tables import Table
 from repairgym.agents.search.tree import Branch, Tree
@@ -100,7 +100,8 @@ class Searcher:
                     await stack.enter_async_context(table.thread)
                 tree = Tree(start, policy, config, tables, budget, on_turn)
                 shown = await stack.enter_async_context(abandonable(problem))
-                search = Search(shown, tree.root, width, max_steps, budget, self.verifier, start.episode.seed)
+                seed, said = start.episode.seed, Opinions()
+                search = Search(shown, tree.root, width, max_steps, budget, self.verifier, seed, said)
                 chosen = await self._choose(search, tree, thread)
             decided = time.perf_counter()
 
@@ -110,10 +111,10 @@ class Searcher:
             timings = {"reset": ready - started, "grading": time.perf_counter() - decided}
             play = tree.play_at(chosen, chosen.seed)
             episode = trajectory_of(play, task, policy, version, game, result, timings)
-            nodes = _scored_records(search, tree)
+            nodes = _scored_records(said, tree)
             for leaf in (branch for branch in tree.branches.values() if branch.stop_reason):
                 nodes[leaf.index] = await thread.run(_graded, nodes, leaf, game, verdicts)
-        stored = self._stored(search, tree, budget, chosen, nodes)
+        stored = self._stored(said, tree, budget, chosen, nodes)
         timings = episode.timings | {"search": decided - ready - sum(play.seconds.values())}
         return episode.model_copy(update={"search": stored, "timings": timings})
 
@@ -156,9 +157,9 @@ class Searcher:
         return list(given)
 
     def _stored(
-        self, search: Search, tree: Tree, budget: int, chosen: Branch, nodes: list[TreeNode]
+        self, said: Opinions, tree: Tree, budget: int, chosen: Branch, nodes: list[TreeNode]
     ) -> SearchTree:
-        opinions = [opinion for _, opinion in search._opinions]
+        opinions = [opinion for _, opinion in said]
         failures = (reason for x in opinions if x.failed for reason in x.reasons if reason)
         return SearchTree(
             strategy=self._name,
@@ -196,11 +197,9 @@ def _advance(steps: Steps, children: Any) -> tuple[bool, Any]:
         return True, stop.value
 
 
-def _scored_records(search: Search, tree: Tree) -> list[TreeNode]:
+def _scored_records(said: Opinions, tree: Tree) -> list[TreeNode]:
     scores = {
-        node: score
-        for nodes, opinion in search._opinions
-        for node, score in zip(nodes, opinion.scores, strict=True)
+        node: score for nodes, opinion in said for node, score in zip(nodes, opinion.scores, strict=True)
     }
     return [
         tree.records[branch.index].model_copy(update={"count": branch.count, "score": scores.get(node)})

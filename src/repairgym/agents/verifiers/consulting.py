@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from repairgym.agents.play import token_counts
 from repairgym.agents.policy import Reply
 from repairgym.agents.secrets import hide_own_secrets
 from repairgym.agents.verifiers.interface import Abstention, Candidate, Verifier
@@ -47,9 +48,10 @@ _meter: ContextVar[_Meter | None] = ContextVar("meter", default=None)
 def count_tokens(reply: Reply) -> None:
     """Charge a model's reply to the `consult` under way. Another thread needs a copy of its context."""
     if meter := _meter.get():
+        read, sampled = token_counts(reply)
         with meter.lock:
-            meter.prompt += reply.prompt_tokens or len(reply.prompt_ids)
-            meter.sampled += reply.sampled_tokens or len(reply.token_ids)
+            meter.prompt += read
+            meter.sampled += sampled
 
 
 def consult(verifier: Verifier, problem: Problem, candidates: Sequence[Candidate]) -> Opinion:
