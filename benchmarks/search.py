@@ -6,11 +6,11 @@ the node, and takes no snapshot: it reads only the repository's changes, which t
 
 import random
 import time
-from pathlib import Path
 from unittest import mock
 
 import repairgym
 from benchmarks import workload
+from benchmarks.timing import cpu_seconds
 from repairgym.envs.actions import format_call
 from repairgym.envs.repair import RepairEnv
 from repairgym.envs.ungraded import UngradedRepair
@@ -67,12 +67,6 @@ def policy(episode):
 def verifier(problem, candidates):
     """Arbitrary and free, so that only the search is measured."""
     return [int(content_key(x.messages)[:4], 16) / 16**4 for x in candidates]
-
-
-def cpu_seconds():
-    """Of the whole machine, since a sandbox's processes are not this one's children."""
-    user, nice, system, *_ = map(int, Path("/proc/stat").read_text().split()[1:9])
-    return (user + nice + system) / 100
 
 
 def shape(tree, *, verdicts=True):

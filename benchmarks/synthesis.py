@@ -43,7 +43,6 @@ def synthesis(task, limit=220, usual_seconds=40):
         survey = Survey.model_validate_json(Path(folder, "tasks.survey.json").read_bytes())
         tasks = list(repairgym.load_tasks(f"{folder}/tasks.jsonl"))
         row_kb = Path(folder, "tasks.jsonl").stat().st_size / len(tasks) / 1e3
-    time.sleep(usual_seconds / 5)  # Jobs that were under way when the limit was met come to their end.
     ours = funnel.tasks / seconds * 3600
     snapshot = read_source(SOURCE).snapshot_task(recipe)
     usual = _usual(snapshot, survey, len(singles), usual_seconds)

@@ -34,13 +34,14 @@ def speedup(usual, ours):
     return min(usual[key] / ours[key] for key in ("median_ms", "mean_ms"))
 
 
+def cpu_seconds():
+    """Of the whole machine, since a sandbox's processes are not this one's children."""
+    user, nice, system, *_ = map(int, Path("/proc/stat").read_text().split()[1:9])
+    return (user + nice + system) / 100
+
+
 def busy_cores(seconds=1.0):
     """How many cores' worth of other work the machine is doing."""
-
-    def ticks():
-        user, nice, system, *_ = map(int, Path("/proc/stat").read_text().split()[1:9])
-        return user + nice + system
-
-    before = ticks()
+    before = cpu_seconds()
     time.sleep(seconds)
-    return (ticks() - before) / 100 / seconds
+    return (cpu_seconds() - before) / seconds

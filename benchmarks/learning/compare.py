@@ -100,7 +100,7 @@ class Seed:
         return experiment.reinforce(self.family, start, out, self.seed, **settings)
 
     def on_training_tasks(self, method, attempt):
-        """The share that a policy solves greedily, or in which a verifier puts the right edit first."""
+        """The share that a policy resolves greedily, or in which a verifier puts the right edit first."""
         trained, name = self.train(method, attempt), f"{method}-{attempt}-on-training"
         if method in POLICIES:
             resolved = self.play(name, self.family.training, trained["model"], temperature=0)

@@ -64,9 +64,9 @@ def test_bugs_of_each_kind_land_in_every_file_that_the_tests_run(made):
     assert all(task.problem_statement and task.statement_origin == "failing-tests" for task in tasks)
 
 
-@pytest.mark.parametrize("part", [0, *(pytest.param(x, marks=pytest.mark.thorough) for x in (1, 2))])
+@pytest.mark.parametrize("part", [0, *(pytest.param(x, marks=pytest.mark.thorough) for x in range(1, 6))])
 def test_every_task_grades_as_its_lists_say(made, part):
-    for task in made.tasks[part::3]:
+    for task in made.tasks[part::6]:
         assert repairgym.grade(task, task.patch, cache=False).resolved, task.bug_patch
         assert set(repairgym.grade(task, soundness.IDLE, cache=False).failing) == set(task.fail_to_pass)
 
