@@ -168,7 +168,15 @@ def test_exceptions_that_asyncio_treats_specially_are_errors_too(toy_task, monke
         assert "test_rollouts.py, line" in episode.error
 
 
-def test_an_interrupt_closes_the_envs_and_the_run_resumes(toy_task, open_envs, tmp_path):
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+def test_an_interrupt_closes_the_envs_and_the_run_resumes(toy_task, open_envs, interruptible, tmp_path):
     interrupted = threading.Event()
 
     async def act(episode):
@@ -225,6 +233,15 @@ def test_a_folder_refuses_another_policy_task_or_setting(toy_task, tmp_path):
         rollout(toy_task, submit, out=tmp_path, max_steps=3)
     with pytest.raises(InputError, match="the tasks differ"):
         rollout(toy_task.model_copy(update={"problem_statement": "Another."}), submit, out=tmp_path)
+
+
+def test_a_folder_takes_more_samples_but_not_fewer(toy_task, tmp_path):
+    policy = Scripted()
+    rollout(toy_task, policy, samples=2, workers=1, out=tmp_path)
+    run = rollout(toy_task, policy, samples=3, out=tmp_path)
+    assert policy.played == [each.sample for each in run] == [0, 1, 2]
+    with pytest.raises(InputError, match="`samples` was 3 and is now 2"):
+        rollout(toy_task, policy, samples=2, out=tmp_path)
 
 
 def test_what_every_episode_would_meet_stops_the_run_but_not_those_under_way(toy_task, tmp_path):

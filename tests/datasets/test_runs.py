@@ -5,8 +5,9 @@ import sys
 import pytest
 from pydantic import ValidationError
 
-from repairgym.datasets.runs import append_episode, load_run, lock_folder, resume_rollout
+from repairgym.datasets.runs import append_episode, fill_in_tasks, load_run, lock_folder, resume_rollout
 from repairgym.errors import InputError
+from repairgym.task import Task
 from repairgym.trajectory import TokenSequence, Trajectory
 
 CONFIG = {"policy": "p", "seed": 0, "workers": 1, "tasks": {"b": "1", "a": "2"}}
@@ -83,6 +84,24 @@ def test_errors_alone_do_not(folder):
     append_episode(folder, episode("a", reward=None))
     resume(folder, seed=1)
     assert len(load_run(folder)) == 0
+
+
+@pytest.mark.parametrize(
+    ("source", "stored"),
+    [
+        ("https://me:hunter@22@example.org/a@b.git", "https://example.org/a@b.git"),
+        ("https://token@example.org/a.git", "https://example.org/a.git"),
+        ("ssh://me:hunter22@example.org/a.git", "ssh://example.org/a.git"),
+        ("ssh://git@example.org/a.git", "ssh://git@example.org/a.git"),
+        ("git@example.org:a.git", "git@example.org:a.git"),
+    ],
+)
+def test_the_stored_tasks_hold_no_login(tmp_path, source, stored):
+    task = Task(instance_id="a", source=source, base_commit="0" * 40, problem_statement="It fails.")
+    resume_rollout(tmp_path, CONFIG, [task], may_change=())
+    assert load_run(tmp_path).tasks[0].source == stored
+    fill_in_tasks(tmp_path, task)
+    assert load_run(tmp_path).tasks[0].source == stored
 
 
 def test_files_of_others_are_left_alone(tmp_path):

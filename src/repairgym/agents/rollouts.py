@@ -14,7 +14,6 @@ from repairgym.agents.attempts import NodePlayer, Played, failed, play_with_retr
 from repairgym.agents.config import OPERATIONAL, ConfigSource, RolloutConfig
 from repairgym.agents.loop import make_env
 from repairgym.agents.policy import Policy
-from repairgym.agents.progress import Progress, Tally
 from repairgym.agents.search.searching import Searcher, check_search
 from repairgym.agents.specs import PolicySource, load_policy
 from repairgym.agents.threads import run_blocking
@@ -23,8 +22,9 @@ from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import RepairGymError, SetupError
 from repairgym.executors.jobs import check_executor, run_jobs
-from repairgym.files import content_key
-from repairgym.task import DIFFICULTY_COLUMNS, Task
+from repairgym.harness.identity import task_key
+from repairgym.harness.progress import Progress, Tally
+from repairgym.task import Task
 from repairgym.trajectory import Trajectory, Turn
 
 _Episode = tuple[str, int]
@@ -46,8 +46,8 @@ def rollout(
 ) -> Run:
     """Play each task `samples` times (once by default).
 
-    `config` is a `RolloutConfig`, a mapping or a TOML file; keywords override it. With `out`, episodes are
-    saved as they end, and the same call plays only those that are missing or ended in `error`.
+    `config` is a mapping or a TOML file; keywords override it. With `out`, episodes are saved as they end,
+    and the same call, or one with more `samples`, plays only those that are missing or ended in `error`.
     `on_result` gets each episode that this call plays, one at a time, once it is saved.
     With `search`, each episode is the path that one search chose, and holds its tree.
     """
@@ -76,11 +76,7 @@ async def arollout(
 
 def fingerprint_tasks(tasks: Sequence[Task]) -> dict[str, str]:
     """What a run folder remembers of its tasks."""
-    rows = (
-        x.model_dump(mode="json", exclude=DIFFICULTY_COLUMNS, exclude_defaults=True, fallback=str)
-        for x in tasks
-    )
-    return {row["instance_id"]: content_key(row)[:16] for row in rows}
+    return {task.instance_id: task_key(task)[:16] for task in tasks}
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ only grows: a line counts once its newline is written, and replaces earlier line
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
@@ -24,12 +25,14 @@ from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
 from repairgym.task import Task
 from repairgym.trajectory import Trajectory
+from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored, versioned
 
 MANIFEST = "run.json"
 EPISODES = "episodes.jsonl"
 TASKS = "run-tasks.jsonl"
 """Not `tasks.jsonl`, which is what a user's own file in that folder would be called."""
-_FORMAT = 1
+_LOGIN = re.compile(r"(?i)(?<=://)(?<!ssh://)[^/]*@|(?<=ssh://)[^/]*:[^/]*@")
+"""In an address. A user's name for SSH is no secret, and the address needs it."""
 
 
 @dataclass(frozen=True)
@@ -90,34 +93,47 @@ def resume_rollout(
     graded = {
         (each.instance_id, each.sample): each.outcome for _, each in episodes if each.outcome != "error"
     }
+    saved = (read_manifest(folder) or {}).get("config", {})
+    if config.get("samples", 0) > saved.get("samples", 0):  # No sample depends on how many follow it.
+        may_change = [*may_change, "samples"]
     save_config(folder, "rollout", config, has_results=is_foreign or bool(graded), may_change=may_change)
     if not graded:
         # Errors alone do not bind a folder to the settings that may have caused them.
         (folder / EPISODES).unlink(missing_ok=True)
     if not (graded and (folder / TASKS).exists()):
-        write_tasks((anchored(task, Path.cwd()) for task in tasks), folder / TASKS)
+        write_tasks(map(_as_stored, tasks), folder / TASKS)
     return graded
 
 
 def fill_in_tasks(folder: Path, filled: Task) -> None:
     """Put a task with its reference fix in place of the row that only pointed to it."""
-    stored = load_tasks(folder / TASKS)
+    stored, filled = load_tasks(folder / TASKS), _as_stored(filled)
     write_tasks((filled if x.instance_id == filled.instance_id else x for x in stored), folder / TASKS)
+
+
+def _as_stored(task: Task) -> Task:
+    """A run folder is moved and handed on, so a path in it is absolute and an address has no login."""
+    if task.source and _LOGIN.search(task.source):
+        return task.model_copy(update={"source": _LOGIN.sub("", task.source)})
+    return anchored(task, Path.cwd())
 
 
 def append_episode(folder: Path, trajectory: Trajectory) -> None:
     """Record an episode durably. The caller has locked the folder."""
     line = json.dumps(trajectory.model_dump(), separators=(",", ":")).encode() + b"\n"
+    with _explaining_disk_errors(folder / EPISODES), open(folder / EPISODES, "a+b") as file:
+        _drop_torn_line(file)
+        file.write(line)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def _explaining_disk_errors(path: Path) -> Iterator[None]:
     try:
-        with open(folder / EPISODES, "a+b") as file:
-            _drop_torn_line(file)
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
+        yield
     except OSError as error:
-        raise RepairGymError(
-            f"{folder / EPISODES}: {error.strerror}. Put that right and run again to resume."
-        ) from error
+        raise RepairGymError(f"{path}: {error.strerror}. Put that right and run again to resume.") from error
 
 
 @contextmanager
@@ -144,6 +160,7 @@ def save_config(
     folder: Path, kind: str, config: Mapping[str, Any], *, has_results: bool, may_change: Sequence[str]
 ) -> None:
     """Record a locked folder's settings, refusing any that its results were not made with."""
+    config = _portable(config, folder)
     manifest = read_manifest(folder)
     if manifest is None and has_results:
         raise InputError(f"{folder}: there are results here but no {MANIFEST}. Give another --out.")
@@ -153,7 +170,7 @@ def save_config(
         saved = manifest["config"]
         changes = [
             "the tasks differ" if key == "tasks" else f"`{key}` was {saved[key]!r} and is now {value!r}"
-            for key, value in json.loads(json.dumps(config)).items()
+            for key, value in config.items()
             if key in saved and key not in may_change and saved[key] != value
         ]
         if changes:
@@ -161,21 +178,29 @@ def save_config(
                 f"{folder}: this run was started with other settings: {'; '.join(changes)}. "
                 f"Resume with the settings in {MANIFEST}, or give another --out."
             )
-    manifest = {"repairgym_format": _FORMAT, "kind": kind, "config": config}
-    write_atomically(folder / MANIFEST, json.dumps(manifest, indent=2) + "\n")
+    if (current := versioned({"kind": kind, "config": config})) != manifest:
+        with _explaining_disk_errors(folder / MANIFEST):
+            write_atomically(folder / MANIFEST, json.dumps(current, indent=2) + "\n")
+
+
+def _portable(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """A recipe's stages name each other's models. Relative to its folder, those names survive a move."""
+    text = json.dumps(config)
+    for recipe in reversed(folder.parents[:2]):
+        if (recipe / MANIFEST).exists():
+            text = text.replace(json.dumps(f"{recipe}/")[1:-1], "")
+    return dict(json.loads(text))
 
 
 def read_manifest(folder: Path) -> dict[str, Any] | None:
     path = folder / MANIFEST
     try:
-        manifest = json.loads(path.read_bytes())
+        manifest = parse_stored(path.read_bytes(), path)
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (OSError, ValueError) as error:
         raise InputError(f"{path}: cannot be read ({error}). Restore it, or give another folder.") from None
     match manifest:
-        case {"repairgym_format": version} if version != _FORMAT:
-            raise InputError(f"{path}: format {version!r} is unknown to this release. Upgrade repairgym.")
         case {"repairgym_format": _, "kind": str(), "config": dict()}:
             return dict(manifest)
     raise InputError(f"{path}: repairgym did not write this file. Give another folder.")
@@ -184,7 +209,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 class _Heading(BaseModel):
     """Enough of an episode to place it. Reading no more makes a scan many times faster."""
 
-    repairgym_format: Literal[1] = 1
+    repairgym_format: FormatVersion = FORMAT_VERSION
     instance_id: str
     sample: int = 0
     outcome: str
@@ -206,7 +231,7 @@ def _scan(folder: Path) -> Iterator[tuple[int, _Heading | Trajectory]]:
 
 def _parse_episode(line: bytes, place: str) -> Trajectory:
     try:
-        fields = json.loads(line)
+        fields = parse_stored(line, place)
     except ValueError:
         fields = None
     if not isinstance(fields, dict):

@@ -20,6 +20,8 @@ _T = TypeVar("_T")
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
 _CONNECT_TRIES = 3
+_NO_SERVER = (None, 502, 503, 504)
+"""No answer, or that of a gateway with nothing behind it."""
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,11 @@ class Client:
             self._has_answered = True
             return result
 
-        return await self._repeat(attempt)
+        try:
+            return await self._repeat(attempt)
+        except Failure as failure:
+            failure.is_server_down = failure.may_pass and await self._is_down()
+            raise
 
     async def request(self, path: str, body: Mapping[str, Any] | None = None) -> str:
         """The text of the answer. Without a body this is a GET."""
@@ -73,6 +79,14 @@ class Client:
     async def aclose(self) -> None:
         await self._connections.aclose()
 
+    async def _is_down(self) -> bool:
+        """If so, every later episode would wait as long in vain."""
+        try:
+            await self._connections.send("models", None)
+        except Failure as failure:
+            return failure.status in _NO_SERVER
+        return False
+
     async def _repeat(
         self, attempt: Callable[[], Awaitable[_T]], *, only_to_connect: bool = False
     ) -> tuple[_T, float]:
@@ -82,7 +96,7 @@ class Client:
             try:
                 return await attempt(), lost
             except Failure as failure:
-                deadline = deadline or time.monotonic() + self._config.retry_seconds
+                deadline = deadline or time.monotonic() + self._config.retry_timeout
                 left = deadline - time.monotonic()
                 if only_to_connect and not (failure.is_unreachable and tries < _CONNECT_TRIES):
                     raise

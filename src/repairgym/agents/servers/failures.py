@@ -37,6 +37,8 @@ class Failure(Exception):
     text: str
     retry_after: float | None = None
     is_unreachable: bool = False
+    is_server_down: bool = False
+    """The wait is over, and the server does not answer a request that has nothing of the episode in it."""
 
     @property
     def is_context_full(self) -> bool:
@@ -62,8 +64,10 @@ class Failure(Exception):
         said = f"{name}: {address.url} {what} ({cause})."
         if self.is_unreachable and not has_answered:
             return SetupError(f"{said} Start the server, or correct --base-url.")
+        if self.is_server_down:
+            return SetupError(f"{said} It stayed down. Start it, then run the same command again to resume.")
         if self.may_pass:
-            return PolicyError(f"{said} Check the server, lower `workers` or raise `retry_seconds`.")
+            return PolicyError(f"{said} Check the server, lower `workers` or raise `retry_timeout`.")
         if self.status == 402 or _NO_CREDIT.search(self.text):
             return SetupError(f"{said} Add credit to the account, then run the same command again.")
         if _FILTERED.search(self.text):
