@@ -14,6 +14,7 @@ import pytest
 
 from repairgym import BuildError, InputError, SandboxError, SetupError, evaluate, rollout, validate
 from repairgym.executors.jobs import run_jobs
+from repairgym.store.scratch import Scratch
 
 from cluster import add_node
 from projects import BUGGY, FIX, FIXED, SUBMIT, call, cli, diff, eventually, has_ended
@@ -26,6 +27,14 @@ def test_items_go_to_the_node_that_holds_them(ray_cluster):
     items = ["second", "first", "first", "second"]
     found = run_jobs(node, items, 2, "ray", lambda item: item == node(item))
     assert sorted(found) == sorted(zip(items, items, strict=True))
+
+
+def test_workers_remove_their_scratch_when_the_work_is_done(ray_cluster):
+    def scratch(_):
+        return Scratch.current().new_folder()
+
+    folders = [folder for _, folder in run_jobs(scratch, range(2), 1, "ray")]
+    assert [folder.parent.exists() for folder in folders] == [False, False]
 
 
 def test_a_failure_stays_with_its_item_or_its_node(ray_cluster):

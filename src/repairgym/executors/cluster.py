@@ -20,11 +20,13 @@ from repairgym.errors import InputError, RepairGymError, SandboxError, SetupErro
 from repairgym.executors.local import Item, Result
 from repairgym.executors.placement import Placement
 from repairgym.executors.ray import connect
+from repairgym.store.exiting import tidy_up
 
 _QUESTIONS_AT_ONCE = 128
 _MOST_LOSSES = 3
 """An item that was running each time a process died may be the cause."""
 _SURVEY_SECONDS = 1.0
+_LEAVING_TIMEOUT = 10.0
 _PATIENCE_SECONDS = 300.0
 """For a cluster that has no node left to get one."""
 
@@ -79,6 +81,9 @@ class _Worker:
         except RepairGymError as error:
             return error
 
+    def leave(self) -> None:
+        tidy_up()
+
 
 @dataclass
 class _Node:
@@ -89,6 +94,16 @@ class _Node:
     question: Any
     """The call, to start or about items, whose answer is awaited."""
     running: dict[Any, int] = field(default_factory=dict)
+
+
+def _dismiss(nodes: Sequence[_Node]) -> None:
+    """A killed worker runs no exit handler. One that is still busy leaves its scratch to the node's next."""
+    with suppress(RayError):
+        if leaving := [node.actor.leave.remote() for node in nodes if not node.running]:
+            ray.wait(leaving, num_returns=len(leaving), timeout=_LEAVING_TIMEOUT)
+    for node in nodes:
+        with suppress(RayError):
+            ray.kill(node.actor)
 
 
 class _Dispatcher(Generic[Item, Result]):
@@ -123,9 +138,7 @@ class _Dispatcher(Generic[Item, Result]):
                     yield self._items[index], result
 
     def stop(self) -> None:
-        for node in self._nodes.values():
-            with suppress(RayError):
-                ray.kill(node.actor)
+        _dismiss(list(self._nodes.values()))
 
     def _survey(self) -> None:
         """Put a worker on each node that has CPUs, also on one that joins later."""
@@ -176,7 +189,7 @@ class _Dispatcher(Generic[Item, Result]):
         elif node.id not in self._unfit:
             self._ask(node, answer)
         if node.id in self._unfit and not node.running:
-            ray.kill(self._nodes.pop(node.id).actor)
+            _dismiss([self._nodes.pop(node.id)])
         return ended
 
     def _ask(self, node: _Node, answers: list[bool]) -> None:

@@ -1,6 +1,5 @@
 """Kernel-enforced memory and process limits for native sandboxes, where a cgroup is ours to write."""
 
-import atexit
 import os
 import secrets
 from contextlib import suppress
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from repairgym.sandbox.guest.wire import PROCESS_SLACK
 from repairgym.sandbox.protocol import Limits
+from repairgym.store.exiting import on_exit
 
 _MOUNT = Path("/sys/fs/cgroup")
 _PREFIX = "repairgym-"
@@ -67,7 +67,7 @@ class Cgroups:
         self._pid = os.getpid()
         self._idle: dict[Limits, list[Cgroup]] = {}
         self._sweep()
-        atexit.register(self._sweep, leaving=True)
+        on_exit(lambda: self._sweep(leaving=True))
 
     def take(self, limits: Limits) -> Cgroup | None:
         if not self._parents:

@@ -1,6 +1,5 @@
 """This machine's own space, REPAIRGYM_SCRATCH: unpacked layers, and each process's writable ones."""
 
-import atexit
 import hashlib
 import os
 import secrets
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from repairgym.errors import SetupError
+from repairgym.store.exiting import on_exit
 from repairgym.store.home import Store, explaining_disk_errors, home_folder
 from repairgym.store.image import Layer
 from repairgym.store.layers import unpack
@@ -77,7 +77,7 @@ class Scratch:
             self._sweep()
             acquire(self.owned / "alive")
             self.owned.chmod(0o700)
-        atexit.register(self._leave)
+        on_exit(self._leave)
 
     def _sweep(self) -> None:
         for folder in self.root.glob("processes/*"):
