@@ -14,9 +14,10 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import gymnasium as gym
 import pyarrow
 import pytest
-from publishing import TIME, entry, layer_of, running_registry, tar_of
+from publishing import TIME, digest_of, entry, layer_of, running_registry, tar_of
 
 import repairgym
 from repairgym.images import skopeo
@@ -254,6 +255,47 @@ def test_a_busy_registry_is_asked_again(registry, monkeypatch, status, cause, pa
         recovers = True
         assert files_of(f"{address}/busy") == {"/a": "1"}
         assert len(pauses) == 1
+
+
+def test_a_reset_says_why_its_image_cannot_be_had(registry, programs, toy_task, backend, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", ENGINE)
+    monkeypatch.setenv("PATH", f"{Path(programs['bwrap']).parent}:{os.environ['PATH']}")
+    monkeypatch.setattr(skopeo, "sleep", (pauses := []).append)
+
+    def refusal(image, cause):
+        task = toy_task.model_copy(update={"image": image})
+        with (
+            gym.make("repairgym/Repair-v0", tasks=task, backend=backend) as env,
+            pytest.raises(repairgym.BuildError, match=f"calc-1: .*{cause}") as raised,
+        ):
+            env.reset()
+        return raised.value.retryable, len(pauses)
+
+    foreign = registry.push("foreign", [layer_of(entry("foreign"))], processor="s390x")
+    assert refusal(foreign, "another processor") == (False, 0)
+    with in_front_of(registry, lambda _: 429) as address:
+        assert refusal(f"{address}/busy", r"limits our requests \(429\)") == (True, len(skopeo.PAUSES))
+
+
+def test_an_image_for_another_processor_in_the_engine_is_refused_too(registry, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", ENGINE)
+    client, layer = connect(), tar_of(entry(secrets.token_hex()))
+    name = f"{registry.address}/foreign-in-the-engine:latest"
+    config = {
+        "architecture": "s390x",
+        "os": "linux",
+        "rootfs": {"type": "layers", "diff_ids": [digest_of(layer)]},
+    }
+    manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": ["layer.tar"]}]
+    documents = [
+        entry(f"{x}.json", json.dumps(y).encode()) for x, y in (("config", config), ("manifest", manifest))
+    ]
+    list(client.load_image(tar_of(*documents, entry("layer.tar", layer))))
+    try:
+        with pytest.raises(repairgym.BuildError, match=r"another processor.*linux/s390x"):
+            pull(name)
+    finally:
+        client.remove_image(name)
 
 
 def test_a_killed_pull_leaves_no_download_running(registry):

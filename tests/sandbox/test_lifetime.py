@@ -1,17 +1,16 @@
 """Nothing outlives its owner, and a failure of ours is never a reward."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import pytest
+from leftovers import containers_of, kill_from_outside, processes_with
 
 from repairgym.errors import SandboxError
 from repairgym.sandbox.backends import get_backend
-from repairgym.sandbox.docker import LABEL
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.scratch import Scratch
 
@@ -26,21 +25,6 @@ env.reset()
 print(Scratch.current().owned, flush=True)
 env.step({"name": "bash", "arguments": {"command": sys.argv[3]}})
 """
-
-
-def processes_with(text):
-    found = []
-    for folder in Path("/proc").glob("[0-9]*"):
-        try:
-            if text.encode() in (folder / "cmdline").read_bytes():
-                found.append(int(folder.name))
-        except OSError:
-            continue
-    return found
-
-
-def containers_of(owner):
-    return get_backend("docker").client.containers(all=True, filters={"label": f"{LABEL}={owner}"})
 
 
 @pytest.mark.parametrize("ending", ["killed", "exits without closing"])
@@ -83,11 +67,7 @@ def test_a_sandbox_outlives_the_thread_that_started_it(toy_image):
 
 def test_a_sandbox_killed_from_outside_is_a_retryable_error(make_env, backend):
     env = make_env(backend)
-    channel = env.unwrapped._workspace.sandbox._channel
-    if backend == "docker":
-        get_backend("docker").client.kill(channel._id)
-    else:
-        os.killpg(channel._process.pid, signal.SIGKILL)
+    kill_from_outside(env.unwrapped._workspace.sandbox)
     with pytest.raises(SandboxError, match="was lost") as caught:
         env.step(SUBMIT)
     assert caught.value.retryable
