@@ -306,7 +306,8 @@ def test_make_refuses_to_test_another_python_than_the_one_named(checkout):
     venv.create(checkout / ".venv", symlinks=True)
     settings = checkout / ".venv/pyvenv.cfg"
     settings.write_text(re.sub(r"version = .*", "version = 3.10.4", settings.read_text()))
-    done = subprocess.run(["make", "test", f"PYTHON={sys.executable}"], cwd=checkout, capture_output=True)
+    command = ["make", "--no-print-directory", "test", f"PYTHON={sys.executable}"]
+    done = subprocess.run(command, cwd=checkout, capture_output=True)
     assert done.returncode
     assert f".venv has Python 3.10, not 3.{sys.version_info.minor}. Remove .venv".encode() in done.stderr
     assert b"pytest" not in done.stdout
