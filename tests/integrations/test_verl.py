@@ -62,7 +62,7 @@ def play(row, sampler, prompt_length=4000, response_length=4000, logprobs=True, 
         server_manager=sampler,
         tokenizer=TOKENIZER,
         processor=None,
-        settings={"backend": "native", **settings},
+        config={"backend": "native", **settings},
     )
     return asyncio.run(loop.run({"temperature": 0.7, "logprobs": logprobs}, **row))
 

@@ -58,8 +58,8 @@ def test_the_examples_are_valid(name, toy_task):
     assert make_plan(toy_task, "model", TrainConfig.load(EXAMPLES / f"{name}.toml")).config.steps
 
 
-def test_the_example_recipe_chains_its_stages(toy_task, tmp_path):
-    stages = plan_stages(toy_task, "first", TrainConfig.load(EXAMPLES / "recipe.toml"), tmp_path)
+def test_the_example_chains_its_stages(toy_task, tmp_path):
+    stages = plan_stages(toy_task, "first", TrainConfig.load(EXAMPLES / "stages.toml"), tmp_path)
     cold, trained = tmp_path / "cold-start/model", tmp_path / "grpo/model"
     assert [x.model for x in stages] == ["reference", "first", str(cold), f"hf:{trained}", "Qwen/Qwen3-1.7B"]
     assert (stages[1].data, stages[4].data) == (tmp_path / "demonstrations", tmp_path / "samples")

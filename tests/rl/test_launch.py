@@ -27,7 +27,7 @@ def launch(*arguments):
     return done.stderr
 
 
-def write_recipe(path, shared, stages):
+def write_stages(path, shared, stages):
     lines = [f"{key} = {json.dumps(value)}" for key, value in shared.items()]
     for stage in stages:
         lines += ["[[stages]]", *(f"{key} = {json.dumps(value)}" for key, value in stage.items())]
@@ -35,7 +35,7 @@ def write_recipe(path, shared, stages):
 
 
 @pytest.mark.thorough
-def test_a_recipe_under_accelerate_launch_ends_as_it_does_in_one_process(
+def test_a_staged_run_under_accelerate_launch_ends_as_it_does_in_one_process(
     train, toy_task, player, demonstration, tmp_path
 ):
     tasks, held_out = tmp_path / "tasks.jsonl", tmp_path / "held-out.jsonl"
@@ -50,9 +50,9 @@ def test_a_recipe_under_accelerate_launch_ends_as_it_does_in_one_process(
         {"name": "samples", "method": "rollout"},
         {"name": "last", "method": "sft", "steps": 1},
     ]
-    write_recipe(tmp_path / "recipe.toml", shared, stages)
+    write_stages(tmp_path / "stages.toml", shared, stages)
 
-    said = launch(tasks, "--model", player, "--config", tmp_path / "recipe.toml", "--out", tmp_path / "two")
+    said = launch(tasks, "--model", player, "--config", tmp_path / "stages.toml", "--out", tmp_path / "two")
     alone = train(tasks, "one", stages=stages, **shared)
 
     assert said.count("ddp step 2:") == said.count("The model is in") == 1
@@ -82,17 +82,17 @@ def test_the_offline_methods_in_two_processes_match_one(toy_task, tmp_path):
         for method in ("judge", "dpo", "direct-advantage", "oreo", "ppm")
     ]
     shared = {"steps": 3, "critic_steps": 2, "learning_rate": 1e-3, "value_learning_rate": 1e-3}
-    write_recipe(tmp_path / "recipe.toml", shared, stages)
+    write_stages(tmp_path / "stages.toml", shared, stages)
     launch(
         tmp_path / "tasks.jsonl",
         "--model",
         model,
         "--config",
-        tmp_path / "recipe.toml",
+        tmp_path / "stages.toml",
         "--out",
         tmp_path / "two",
     )
-    repairgym.train(toy_task, model=model, out=tmp_path / "one", config=tmp_path / "recipe.toml")
+    repairgym.train(toy_task, model=model, out=tmp_path / "one", config=tmp_path / "stages.toml")
     for one, two in zip(logged(tmp_path / "one"), logged(tmp_path / "two"), strict=True):
         for name in ("loss", "value_loss", "grad_norm", "trained_tokens"):
             assert one.get(name, 0) == pytest.approx(two.get(name, 0), rel=0.01), (one["stage"], name)

@@ -64,7 +64,7 @@ def test_a_server_with_another_model_is_noticed_before_any_episode(train, player
 
 
 def test_a_run_that_plays_nothing_leaves_the_server_alone(train, player, demonstration):
-    """As a recipe's distillation stage, whose model the recipe's server does not hold."""
+    """As a distillation stage, whose model the shared server does not hold."""
     with StandIn(player, "teacher") as server:
         assert train(demonstration, method="sft", base_url=server.url).metrics[0].updated
     assert not server.requests

@@ -24,7 +24,7 @@ def stages(demonstration, tmp_path):
     ]
 
 
-def test_a_recipe_runs_its_stages_in_turn_and_resumes(train, toy_task, player, stages, tmp_path):
+def test_stages_run_in_turn_and_resume(train, toy_task, player, stages, tmp_path):
     def interrupt(row):
         if (row.stage, row.step) == ("rl", 1):
             raise KeyboardInterrupt
@@ -59,7 +59,7 @@ def test_a_recipe_runs_its_stages_in_turn_and_resumes(train, toy_task, player, s
         train(stages=[stages[0], stages[1] | {"steps": 3}, *stages[2:]], **settings)
     with pytest.raises(InputError, match=r"`samples.after` was"):
         train(stages=[stages[0], *stages[2:]], **settings)
-    with pytest.raises(InputError, match="holds a recipe"):
+    with pytest.raises(InputError, match="holds a staged run"):
         train(steps=1)
     longer = train(stages=[*stages[:3], stages[3] | {"steps": 41}], **settings)
     assert len(longer.metrics) == len(result.metrics) + 1
@@ -102,7 +102,7 @@ def test_a_mistake_in_the_last_stage_is_found_before_the_first(train, stages, tm
         ),
     ],
 )
-def test_a_recipe_that_cannot_work_is_refused(train, stages, message, tmp_path):
+def test_stages_that_cannot_work_are_refused(train, stages, message, tmp_path):
     with pytest.raises(InputError, match=message):
         train(stages=stages)
     assert not (tmp_path / "out").exists()
@@ -135,14 +135,14 @@ def test_a_folder_with_a_stage_s_name_does_not_make_earlier_stages_count_as_done
 
 
 def test_each_round_searches_with_the_policy_and_the_value_model_of_the_last(train, tmp_path):
-    def recipe(rounds):
+    def repeated(rounds):
         search = {"name": "search", "method": "rollout", "search": "mcts", "search_budget": 24, "samples": 2}
         stages = [search, {"name": "ppm", "method": "ppm"}, {"name": "policy", "method": "sft"}]
         return [stage | {"rounds": rounds} for stage in stages]
 
     out, taken = tmp_path / "out", []
-    train(stages=recipe(1), steps=1)
-    result = train(stages=recipe(2), steps=1, on_result=taken.append)
+    train(stages=repeated(1), steps=1)
+    result = train(stages=repeated(2), steps=1, on_result=taken.append)
     assert [row.stage for row in taken] == ["search-2", "ppm-2", "policy-2"]
     first, second = (load_run(out / f"search-{number}")[0] for number in (1, 2))
     assert first.search.verifier.startswith("regression")
@@ -170,7 +170,7 @@ def fails_but_once(episode):
     return ACTIONS[-1 if episode.turn else 0]
 
 
-def test_errors_in_a_rollout_stage_count_and_nothing_but_errors_stops_the_recipe(train, toy_task, tmp_path):
+def test_errors_in_a_rollout_stage_count_and_nothing_but_errors_stops_the_run(train, toy_task, tmp_path):
     played = {"name": "played", "method": "rollout", "policy": f"python:{__name__}:fails_but_once"}
     stages = [played | {"samples": 2, "retries": 0}, {"name": "sft", "method": "sft"}]
     for _ in range(2):

@@ -49,12 +49,12 @@ def test_grpo_takes_one_more_step(original, sample, restored, moved_task):
     assert_went_on_from(original / "grpo/checkpoint", restored, sample / "grpo/checkpoint", files=3)
 
 
-def test_a_recipe_takes_one_more_step_with_its_value_model(original, sample, restored):
-    stored, taken = rows("recipe/metrics.jsonl"), []
-    result = write.train_recipe(2, on_result=taken.append)
+def test_a_staged_run_takes_one_more_step_with_its_value_model(original, sample, restored):
+    stored, taken = rows("stages/metrics.jsonl"), []
+    result = write.train_stages(2, on_result=taken.append)
     assert [(row.stage, row.step) for row in taken] == [("oreo", 2)]
     assert_holds(result.metrics[:-1], stored)
-    checkpoint = "recipe/oreo/checkpoint"
+    checkpoint = "stages/oreo/checkpoint"
     assert_went_on_from(original / checkpoint, restored, sample / checkpoint, files=6)
 
 
@@ -68,7 +68,7 @@ def test_the_models_load_and_give_the_same_numbers():
         ("grpo/run.json", write.train_grpo),
         ("grpo/checkpoint/progress.json", write.train_grpo),
         ("grpo/checkpoint/*.safetensors", write.train_grpo),
-        ("recipe/oreo/value/repairgym-value.*", lambda: load_verifier("value:recipe/oreo/value")),
+        ("stages/oreo/value/repairgym-value.*", lambda: load_verifier("value:stages/oreo/value")),
     ],
 )
 def test_a_later_release_s_file_is_refused_and_left_alone(sample, pattern, job):

@@ -146,7 +146,7 @@ def train_grpo(steps=1, task=None, **more):
     return repairgym.train([task or toy()], model="base", out="grpo", **EPISODES, **sizes, **own, **more)
 
 
-def train_recipe(steps=1, **more):
+def train_stages(steps=1, **more):
     """The last stage starts from the one before it, and has a value model."""
     stages = [
         {"name": "played", "method": "rollout", "policy": "reference"},
@@ -154,7 +154,7 @@ def train_recipe(steps=1, **more):
         {"name": "oreo", "method": "oreo", "data": "exports/messages.jsonl", "steps": steps},
     ]
     own = {"stages": stages, "learning_rate": 0.01}
-    return repairgym.train([toy()], model="base", out="recipe", **EPISODES, **own, **more)
+    return repairgym.train([toy()], model="base", out="stages", **EPISODES, **own, **more)
 
 
 def model_outputs():
@@ -162,9 +162,9 @@ def model_outputs():
     problem = SimpleNamespace(instance_id="calc-1", problem_statement="Fix it.")
     messages = repairgym.load_run("run")[0].messages
     numbers = list(
-        load_verifier("value:recipe/oreo/value").score(problem, [Candidate("", messages=messages)])
+        load_verifier("value:stages/oreo/value").score(problem, [Candidate("", messages=messages)])
     )
-    for model in ("grpo/model", "grpo/adapter", "recipe/model"):
+    for model in ("grpo/model", "grpo/adapter", "stages/model"):
         policy = load_policy(f"hf:{model}", [], EpisodeConfig(max_new_tokens=1))
         numbers += asyncio.run(policy.act(Episode("calc-1", messages=messages[:2]))).logprobs
     return numbers
@@ -261,7 +261,7 @@ def _write_all(clone):
     evaluate()
     save_player("base", width=4)
     assert train_grpo().metrics[0].updated
-    train_recipe()
+    train_stages()
     Path("outputs.txt").write_text(json.dumps(model_outputs()))
 
 

@@ -184,11 +184,11 @@ def save_config(
 
 
 def _portable(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """A recipe's stages name each other's models. Relative to its folder, those names survive a move."""
+    """Stages name each other's models. Relative to the staged run's folder, those names survive a move."""
     text = json.dumps(config)
-    for recipe in reversed(folder.parents[:2]):
-        if (recipe / MANIFEST).exists():
-            text = text.replace(json.dumps(f"{recipe}/")[1:-1], "")
+    for parent in reversed(folder.parents[:2]):
+        if (parent / MANIFEST).exists():
+            text = text.replace(json.dumps(f"{parent}/")[1:-1], "")
     return dict(json.loads(text))
 
 

@@ -16,7 +16,7 @@ from repairgym.trajectory import Trajectory
 class RepairAgentLoop:
     """verl makes one for each episode, from the `_target_` of an entry in its `agent_loop_config_path`.
 
-    That entry's `settings` are those of `rollout`, as a mapping or the path of a TOML file. verl's own
+    That entry's `config` holds settings of `rollout`, as a mapping or the path of a TOML file. verl's own
     decide how tokens are sampled, and how many fit.
     """
 
@@ -26,12 +26,12 @@ class RepairAgentLoop:
         server_manager: Any,
         tokenizer: Any,
         data_config: Any = None,
-        settings: Mapping[str, Any] | str | None = None,
+        config: Mapping[str, Any] | str | None = None,
         **_: Any,
     ) -> None:
         self._servers, self._tokenizer = server_manager, tokenizer
         self._rollout = trainer_config.config.actor_rollout_ref.rollout
-        self._config = EpisodeConfig.load(_plain(settings))
+        self._config = EpisodeConfig.load(_plain(config))
         if self._config.rewrite_history:
             raise InputError("verl trains on one sequence for each episode. Remove `rewrite_history`.")
         if data_config and (options := data_config.config.get("apply_chat_template_kwargs")):

@@ -30,7 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "resolve_rates": (0.1, 0.9),
     },
 }
-"""Where each recipe departs from the defaults."""
+"""Where each preset departs from the defaults."""
 
 CPU_SIZES = {
     "tasks_per_step": 1,
@@ -137,7 +137,7 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     save_episodes: bool = True
 
     stages: tuple[dict[str, Any], ...] = ()
-    """A recipe: each stage's own settings, over the others here."""
+    """Each stage's own settings, over the others here."""
 
     @model_validator(mode="after")
     def _fill_in_defaults(self) -> Self:

@@ -51,7 +51,9 @@ def run_plan(plan: Plan, out: Path, on_result: OnResult) -> TrainResult:
             stack.enter_context(lock_folder(out))
             stack.callback(folder.log.close)
             if (read_manifest(out) or {}).get("config", {}).get("stages"):
-                raise InputError(f"{out}: this folder holds a recipe. Give its --config, or another --out.")
+                raise InputError(
+                    f"{out}: this folder holds a staged run. Give its --config, or another --out."
+                )
             folder.recover()
             has_results = folder.has_weights() if (out / MANIFEST).exists() else folder.holds_files()
             save_config(out, "train", plan.describe(config), has_results=has_results, may_change=MAY_CHANGE)

@@ -1,4 +1,4 @@
-"""A recipe's stages: each starts from what those before it gave. Importing this loads no torch."""
+"""Planning stages: each starts from what those before it gave. Importing this loads no torch."""
 
 import os
 import re
@@ -36,21 +36,21 @@ class Stage:
 
 def plan_stages(data: Any, model: str | os.PathLike[str], config: TrainConfig, out: Path) -> list[Stage]:
     """Check every stage now, so that a mistake in the last is not found after days."""
-    recipe = _Recipe(data, model_name(model), config, out)
+    planner = _Planner(data, model_name(model), config, out)
     for number, round_number, given in _in_order(config.stages):
         own = {key: value for key, value in given.items() if key != "rounds"}
         name = own.pop("name", f"stage-{number}")
         try:
             if not (isinstance(name, str) and _NAME.fullmatch(name)):
                 raise InputError("its name is its folder's. Give a new one, of letters, digits, - and _.")
-            recipe.add(f"{name}-{round_number}" if round_number else name, own, round_number)
+            planner.add(f"{name}-{round_number}" if round_number else name, own, round_number)
         except InputError as error:
             raise InputError(f"Stage {number} ({name}): {error}") from None
-    if not any(isinstance(stage.config, TrainConfig) for stage in recipe.stages):
+    if not any(isinstance(stage.config, TrainConfig) for stage in planner.stages):
         raise InputError(
             "No stage trains. Add one whose `method` is not rollout, or use `repairgym rollout`."
         )
-    return recipe.stages
+    return planner.stages
 
 
 def _in_order(stages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, int, Mapping[str, Any]]]:
@@ -66,7 +66,7 @@ def _in_order(stages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, int, M
             yield from ((number, round_number, stage) for number, stage in block)
 
 
-class _Recipe:
+class _Planner:
     """The stages so far, and the latest of each thing that they hand on."""
 
     def __init__(self, data: Any, model: str, config: TrainConfig, out: Path) -> None:
@@ -94,12 +94,12 @@ class _Recipe:
     def _rollout(self, name: str, own: dict[str, Any], round_number: int) -> Stage:
         del own["method"]
         policy, tasks = str(own.pop("policy", f"hf:{self._policy}")), load_tasks(own.pop("data", self._tasks))
-        recipe = TrainConfig.load(self._shared)
-        defaults: dict[str, Any] = {"samples": 1 if policy == "reference" else recipe.group_size}
+        shared = TrainConfig.load(self._shared)
+        defaults: dict[str, Any] = {"samples": 1 if policy == "reference" else shared.group_size}
         if own.get("search"):
             defaults = {"verifier": self._verifier}
-        # The recipe's server is for training: it holds no merged model, and is no other policy's address.
-        config = RolloutConfig.load(recipe.for_episodes(base_url=None), **defaults | own)
+        # The shared server is for training: it holds no merged model, and is no other policy's address.
+        config = RolloutConfig.load(shared.for_episodes(base_url=None), **defaults | own)
         if round_number:  # A policy that has not changed would play the same episodes again.
             config = RolloutConfig.load(config, seed=config.seed + round_number - 1)
         check_search(config, tasks)
@@ -108,7 +108,7 @@ class _Recipe:
             load_policy(policy, tasks, config)
         if isinstance(config.verifier, str) and not _NEEDS_A_MODEL.match(config.verifier):
             load_verifier(config.verifier, config).close()
-        refuse_overlap(check_settings(recipe.model_copy(update={"base_url": None})), tasks, tasks.ids)
+        refuse_overlap(check_settings(shared.model_copy(update={"base_url": None})), tasks, tasks.ids)
         self._played = Stage(name, config, tasks, policy)
         return self._played
 

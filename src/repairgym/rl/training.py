@@ -36,7 +36,7 @@ def train(
     if loaded.stages:
         stages = plan_stages(data, model, loaded, folder)
         require_extra("train", "Training")
-        from repairgym.rl.recipes import run_stages
+        from repairgym.rl.staged_run import run_stages
 
         return run_stages(stages, folder, on_result)
     plan = make_plan(data, model, loaded)

@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 
 from repairgym.rl.losses import Example
 
-RECIPES = {
+PRESETS = {
     "deepswe": ({}, {"loss_type": "dr_grpo", "epsilon_high": 0.28}),
     "grpo": (
         {"normalization": "episode", "clip_high": 0.2, "kl_coef": 0.04},
@@ -45,9 +45,9 @@ def trl_trainer(monkeypatch, pytestconfig):
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_loss_gradients_and_step_match_trl(recipe, trl_trainer, tmp_path):
-    settings, arguments = RECIPES[recipe]
+@pytest.mark.parametrize("preset", PRESETS)
+def test_loss_gradients_and_step_match_trl(preset, trl_trainer, tmp_path):
+    settings, arguments = PRESETS[preset]
     folder = save_tiny_model(tmp_path / "model")
     ours, theirs = (AutoModelForCausalLM.from_pretrained(folder) for _ in range(2))
     engine = make_engine(ours, micro_batch_tokens=50, **settings)
@@ -80,7 +80,7 @@ def test_loss_gradients_and_step_match_trl(recipe, trl_trainer, tmp_path):
     assert_same_gradients(gradients, [expected[weight] for weight in theirs.parameters()])
     for name in ("loss", "grad_norm", "entropy", *(["kl"] if "kl_coef" in settings else [])):
         assert getattr(stats, name) == pytest.approx(logged[name], rel=1e-4), name
-    if recipe == "intellect-2":
+    if preset == "intellect-2":
         # TRL does not count the tokens that `delta` bounds.
         assert stats.clip_share > logged["clip_ratio/region_mean"] + 0.01
     else:

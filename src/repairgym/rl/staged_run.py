@@ -1,4 +1,4 @@
-"""Running a recipe: its stages in order, each in a folder of its own."""
+"""A staged run: its stages in order, each in a folder of its own."""
 
 import gc
 import logging
@@ -32,7 +32,7 @@ def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> Train
             if out not in Path(name).parents:
                 context_length(name, config)  # It refuses a wrong name.
 
-    recipe = _Recipe(out, processes, on_result)
+    staged = _StagedRun(out, processes, on_result)
     with ExitStack() as stack:
         settled = 0
         if processes.is_main:
@@ -42,9 +42,9 @@ def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> Train
         for number, stage in enumerate(stages):
             if processes.is_main:
                 logger.info("Stage %d of %d: %s", number + 1, len(stages), stage.name)
-            run = recipe.play if isinstance(stage.config, RolloutConfig) else recipe.train
+            run = staged.play if isinstance(stage.config, RolloutConfig) else staged.train
             run(stage, is_settled=number < settled)
-            recipe.history = processes.broadcast(recipe.history)
+            staged.history = processes.broadcast(staged.history)
             gc.collect()  # The next stage needs the memory.
         last, config = ([pair for pair in trained if pair[1].trains_policy] or trained)[-1]
         if processes.is_main:
@@ -53,10 +53,10 @@ def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> Train
             (out / "model").symlink_to(result, target_is_directory=True)
         processes.wait()
     values = [out / stage.name / "value" for stage, config in trained if config.trains_value_model]
-    return TrainResult(out / "model", recipe.history, values[-1] if values else None)
+    return TrainResult(out / "model", staged.history, values[-1] if values else None)
 
 
-class _Recipe:
+class _StagedRun:
     """A stage is settled once a later one has begun."""
 
     def __init__(self, out: Path, processes: Processes, on_result: OnResult) -> None:
@@ -113,7 +113,7 @@ class _Recipe:
             self.history = self._publish(rows())
 
     def _publish(self, latest: Sequence[StepMetrics]) -> list[StepMetrics]:
-        """The recipe's own file has the rows of all stages so far."""
+        """The staged run's own file has the rows of all stages so far."""
         rows = [*self.history, *latest]
         write_atomically(self._out / METRICS, "".join(row.as_line() for row in rows))
         return rows
