@@ -1,1 +1,1 @@
-"""Whether the trainer learns: see docs/learning.md."""
+"""Whether the trainer learns: see docs/reference/evidence.md."""

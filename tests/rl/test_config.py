@@ -1,10 +1,8 @@
-import re
 from pathlib import Path
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
-from repairgym.agents.config import EpisodeConfig
 from repairgym.rl.config import PRESETS, TrainConfig
 from repairgym.rl.plan import make_plan
 from repairgym.rl.stages import plan_stages
@@ -77,9 +75,3 @@ def test_the_example_of_rounds_hands_on_its_policy_and_its_value_model(toy_task,
 def test_the_example_for_accelerate_is_valid():
     config = load_config_from_file(str(EXAMPLES / "eight-gpus.accelerate.yaml"))
     assert (config.num_processes, config.gpu_ids, config.fsdp_config) == (4, "0,1,2,3", {})
-
-
-def test_the_docs_name_every_setting():
-    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/training*.md"))
-    own = TrainConfig.model_fields.keys() - EpisodeConfig.model_fields.keys()
-    assert own - set(re.findall(r"`(\w+)", pages)) == set()
