@@ -245,6 +245,13 @@ class Trajectory(BaseModel):
         _check_reward(self.outcome, self.reward)
         return self
 
+    @model_validator(mode="after")
+    def _messages_have_roles(self) -> Self:
+        for number, message in enumerate(self.messages):
+            if "role" not in message:
+                raise ValueError(f"message {number} has no `role`")
+        return self
+
     @property
     def resolved(self) -> bool:
         return self.outcome == "resolved"

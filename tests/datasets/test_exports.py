@@ -86,6 +86,7 @@ def test_messages_and_tokens_read_back(tmp_path, name):
         ({"messages": "hello"}, "not a list of objects"),
         ({"messages": [{}]}, "no `role`"),
         ({"messages": PROMPT}, "instance_id"),
+        ({"messages": [{"role": "Assistant"}]}, "has the `role` 'Assistant'"),
     ],
 )
 def test_other_rows_are_not_read_back(tmp_path, row, message):

@@ -65,6 +65,28 @@ def test_a_torn_last_line_is_ignored_and_then_dropped(folder, torn, whole_lines)
     assert len(load_run(folder)) == whole_lines + 1
 
 
+@pytest.mark.parametrize("size", [1, 10_000])
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_last_episode_that_an_editor_left_without_its_newline_is_kept(folder, size, earlier):
+    written = [episode("b", number, patch="x" * size) for number in range(earlier + 1)]
+    for each in written:
+        append_episode(folder, each)
+    file = folder / "episodes.jsonl"
+    file.write_bytes(file.read_bytes().rstrip())
+    assert list(load_run(folder)) == written
+    assert len(resume(folder)) == len(written)
+    append_episode(folder, episode("a"))
+    assert list(load_run(folder)) == [*written, episode("a")]
+
+
+def test_a_message_without_a_role_is_named(folder):
+    append_episode(folder, episode("a", messages=[{"role": "user", "content": "Hi"}]))
+    file = folder / "episodes.jsonl"
+    file.write_text(file.read_text().replace('"role"', '"from"'))
+    with pytest.raises(InputError, match=r"episodes.jsonl \(a\): message 0 has no `role`"):
+        list(load_run(folder))
+
+
 def test_a_damaged_line_is_named(folder):
     (folder / "episodes.jsonl").write_text("{oops\n")
     with pytest.raises(InputError, match="line 1: this line is damaged"):

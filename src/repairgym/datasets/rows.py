@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from repairgym.datasets import limits
 from repairgym.datasets.json_stream import FORMATS, JsonStream, too_large
-from repairgym.datasets.row import Row as Row, shorten
+from repairgym.datasets.row import Row, shorten
 from repairgym.errors import InputError
 
 _GZIP_MAGIC = b"\x1f\x8b"

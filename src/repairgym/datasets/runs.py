@@ -1,7 +1,7 @@
 """Run folders.
 
 `run.json` says what the folder holds and with which settings. In a rollout's folder `episodes.jsonl`
-only grows: a line counts once its newline is written, and replaces earlier lines of the same episode.
+only grows: a line counts once it is whole, and replaces earlier lines of the same episode.
 """
 
 import json
@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from repairgym.datasets.rows import Row
+from repairgym.datasets.row import Row
 from repairgym.datasets.sources import anchored
 from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import load_tasks, write_tasks
@@ -122,7 +122,7 @@ def append_episode(folder: Path, trajectory: Trajectory) -> None:
     """Record an episode durably. The caller has locked the folder."""
     line = json.dumps(trajectory.model_dump(), separators=(",", ":")).encode() + b"\n"
     with _explaining_disk_errors(folder / EPISODES), open(folder / EPISODES, "a+b") as file:
-        _drop_torn_line(file)
+        _end_last_line(file)
         file.write(line)
         file.flush()
         os.fsync(file.fileno())
@@ -221,7 +221,7 @@ def _scan(folder: Path) -> Iterator[tuple[int, _Heading | Trajectory]]:
         return
     with open(path, "rb") as file:
         for number, line in enumerate(file, 1):
-            if line.endswith(b"\n") and line.strip():
+            if line.strip() and not _is_torn(line):
                 try:
                     yield offset, _Heading.model_validate_json(line)
                 except ValidationError:  # Damage, or only a lone surrogate, which this parser refuses.
@@ -242,8 +242,19 @@ def _parse_episode(line: bytes, place: str) -> Trajectory:
         raise Row(place, fields).invalid(error) from None
 
 
-def _drop_torn_line(file: BinaryIO) -> None:
-    """Cut off what a writer that was killed left after the last newline."""
+def _is_torn(line: bytes) -> bool:
+    """A writer is still at it, or was killed. An editor that drops the last newline leaves whole JSON."""
+    if line.endswith(b"\n"):
+        return False
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _end_last_line(file: BinaryIO) -> None:
+    """Cut it off if it is torn, and otherwise give it the newline that it lacks."""
     size = end = file.seek(0, os.SEEK_END)
     while end:
         start = file.seek(max(0, end - 4096))
@@ -252,4 +263,8 @@ def _drop_torn_line(file: BinaryIO) -> None:
         if kept:
             break
     if end < size:
-        file.truncate(end)
+        file.seek(end)
+        if _is_torn(file.read()):
+            file.truncate(end)
+        else:
+            file.write(b"\n")

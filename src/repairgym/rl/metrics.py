@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from repairgym.errors import InputError
 from repairgym.files import write_atomically
 from repairgym.trajectory import Trajectory
 from repairgym.versions import parse_stored, versioned
@@ -136,11 +137,18 @@ class MetricsLog:
         self._writer.flush()
 
 
-def read_metrics(folder: Path) -> Iterator[StepMetrics]:
-    for line in (folder / METRICS).read_bytes().splitlines():
-        fields = parse_stored(line, folder / METRICS)
-        fields.pop("repairgym_format", None)
-        yield StepMetrics.model_validate(fields)
+def read_metrics(folder: Path) -> list[StepMetrics]:
+    path, rows = folder / METRICS, []
+    try:
+        for line in filter(bytes.strip, path.read_bytes().splitlines()):
+            if isinstance(fields := parse_stored(line, path), dict):
+                fields.pop("repairgym_format", None)
+            rows.append(StepMetrics.model_validate(fields))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Restore it, or put an empty file there.") from None
+    except (ValueError, RecursionError):
+        raise InputError(f"{path}: row {len(rows) + 1} is damaged. Correct or remove it.") from None
+    return rows
 
 
 def summarize(episodes: Sequence[Trajectory]) -> dict[str, Any]:

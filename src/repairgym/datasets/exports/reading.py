@@ -12,12 +12,14 @@ from pydantic import ValidationError
 
 from repairgym.datasets.exports.formats import SIDES, STEP_COLUMNS
 from repairgym.datasets.exports.selection import Episodes, open_episodes
-from repairgym.datasets.rows import Row, read_rows
+from repairgym.datasets.row import Row, shorten
+from repairgym.datasets.rows import read_rows
 from repairgym.datasets.trees import Step, is_ahead, sibling_steps, step_pairs
 from repairgym.trajectory import Message, Trajectory
 
 _SHARED = ("sample", "policy", "policy_version", "is_reference", "outcome", "reward", "patch")
 _ENDING = ("stop_reason", "truncated", "log_only")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 logger = logging.getLogger(__name__)
 
@@ -121,6 +123,9 @@ def _messages(row: Row, column: str) -> list[Message]:
     messages = _objects(row, column)
     if not all("role" in message for message in messages):
         raise row.error("a message has no `role`. Export the run again.")
+    # A reply under another name would pass for an observation, and never be trained on.
+    if others := [message["role"] for message in messages if message["role"] not in _ROLES]:
+        raise row.error(f"a message has the `role` {shorten(others[0])}. Give one of {', '.join(_ROLES)}.")
     return messages
 
 
