@@ -1,12 +1,26 @@
-"""File writes that a crash cannot leave half done, and hashes of plain values."""
+"""Reading TOML, file writes that a crash cannot leave half done, and hashes of plain values."""
 
 import hashlib
 import json
 import os
 import secrets
+import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from repairgym.errors import InputError
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    name = os.fspath(path)
+    try:
+        return tomllib.loads(Path(os.path.expanduser(name)).read_text("utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}. Give the path of a TOML file.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name}: this is not valid TOML in UTF-8 ({error}). Correct the file.") from None
 
 
 @contextmanager

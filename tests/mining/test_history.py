@@ -148,7 +148,12 @@ def test_a_project_that_does_not_build_gets_its_log_and_a_recipe_to_edit(tmp_pat
 
 @pytest.mark.parametrize(
     ("text", "said"),
-    [("instal = []", "`instal`"), ('install = "make"', "list of strings"), ("= 1", "not TOML")],
+    [
+        ("instal = []", "`instal`"),
+        ('install = "make"', "list of strings"),
+        ("= 1", "not valid TOML"),
+        pytest.param("install = " + "[" * 5000, "not valid TOML", id="nested"),
+    ],
 )
 def test_a_bad_recipe_file(tmp_path, text, said):
     (tmp_path / "recipe.toml").write_text(text)

@@ -2,9 +2,7 @@
 
 import difflib
 import os
-import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
@@ -13,6 +11,7 @@ from pydantic_core import to_jsonable_python
 
 from repairgym.agents.secrets import without_secrets
 from repairgym.errors import InputError
+from repairgym.files import read_toml
 from repairgym.sandbox.protocol import Limits
 
 ConfigSource: TypeAlias = "EpisodeConfig | Mapping[str, Any] | str | os.PathLike[str] | None"
@@ -122,7 +121,7 @@ class EpisodeConfig(BaseModel):
         """Settings from `source`, with `overrides` on top. An override of None is left out."""
         place = ""
         if isinstance(source, str | os.PathLike):
-            place, source = f"{os.fspath(source)}: ", _read_toml(source)
+            place, source = f"{os.fspath(source)}: ", read_toml(source)
         elif isinstance(source, EpisodeConfig):
             source = {name: getattr(source, name) for name in source.model_fields_set}
         given = {key: value for key, value in overrides.items() if value is not None}
@@ -200,12 +199,3 @@ def _describe(value: object) -> Any:
         return [_describe(item) for item in value]
     # A reward or a tool may be a dataclass, whose fields may hold a key.
     return qualified_name(value) if callable(value) else to_jsonable_python(value, fallback=qualified_name)
-
-
-def _read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        return tomllib.loads(Path(path).expanduser().read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. Give the path of a TOML file.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: this is not valid TOML ({error}). Correct the file.") from None

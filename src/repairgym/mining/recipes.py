@@ -2,13 +2,12 @@
 
 import json
 import os
-import tomllib
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from repairgym.errors import BuildError, InputError
-from repairgym.files import write_atomically
+from repairgym.files import read_toml, write_atomically
 from repairgym.images import git
 from repairgym.images.build import builder_on, read_release
 from repairgym.images.snapshot import Snapshot
@@ -47,13 +46,7 @@ _MEANINGS_BEYOND_PYTHON = {
 def read_recipe(recipe: RecipeSource) -> Recipe | None:
     if recipe is None or isinstance(recipe, Recipe):
         return recipe
-    name = os.fspath(recipe)
-    try:
-        fields = tomllib.loads(Path(os.path.expanduser(name)).read_text("utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{name}: {error.strerror}. Give --recipe the path of a TOML file.") from None
-    except ValueError as error:
-        raise InputError(f"{name}: this is not TOML in UTF-8 ({error}). Correct it.") from None
+    name, fields = os.fspath(recipe), read_toml(recipe)
     refuse_newer(fields, name)
     fields.pop("repairgym_format", None)
     try:
