@@ -41,7 +41,13 @@ def test_the_listing_agrees_with_du(toy_task, own_store):
 def test_pruning_removes_unused_layers_and_nothing_else(toy_task, own_store):
     unused = Store.current().add_layer("snapshot", [Member("big", 0o100644, os.urandom(100_000))])
     (own_store / "layers/notes.tar").write_text("Someone else's file.")
+    abandoned = own_store / f"partial/.{'0' * 16}.partial"
+    abandoned.touch()
+    kept, orphaned = (own_store / "results" / name for name in (prepare(toy_task).image.id, "0" * 64))
+    for folder in (kept, orphaned):
+        (folder / "runs").mkdir(parents=True)
     assert repairgym.prune_images() > 100_000
+    assert (kept.exists(), orphaned.exists(), abandoned.exists()) == (True, False, False)
     assert not Store.current().layer_file(unused).exists()
     assert (own_store / "layers/notes.tar").exists()
     assert repairgym.grade(toy_task, toy_task.patch, cache=False).resolved

@@ -1,5 +1,7 @@
 """The store and the scratch space on a full disk, under SIGKILL, and beside a prune."""
 
+import errno
+import fcntl
 import os
 import signal
 import stat
@@ -105,6 +107,15 @@ def test_a_writer_removes_abandoned_files_but_not_a_living_writers(tmp_path):
     with partial_file(tmp_path) as first, partial_file(tmp_path) as second:
         assert set(tmp_path.iterdir()) == {first, second}
     assert not list(tmp_path.iterdir())
+
+
+def test_a_lock_that_cannot_be_had_is_the_machines_fault(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    with pytest.raises(repairgym.SetupError, match=r"No locks available.*REPAIRGYM_HOME"):
+        Store(tmp_path).once("images", "key", BuiltImage, pytest.fail)
 
 
 def fill_disks(small, task):

@@ -6,9 +6,14 @@ import pytest
 from publishing import entry, tar_of
 
 from repairgym.errors import BuildError, SetupError
+from repairgym.images.built import BuiltImage, withheld_files
+from repairgym.sandbox.docker import connect
+from repairgym.sandbox.docker_images import load_image
 from repairgym.store.home import Store
+from repairgym.store.image import Image
 from repairgym.store.layers import Member, unpack
 from repairgym.store.scratch import Scratch, remove_tree
+from repairgym.task import Recipe
 
 FILE, LINK = stat.S_IFREG | 0o644, stat.S_IFLNK
 
@@ -69,12 +74,23 @@ def test_what_would_not_unpack_is_not_stored(tmp_path, path):
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
 
 
-def test_a_damaged_layer_is_noticed(tmp_path):
+@pytest.mark.parametrize("reader", ["native", "docker", "grading"])
+def test_a_damaged_or_missing_layer_is_noticed(tmp_path, reader):
     store = Store(tmp_path / "store")
     layer = store.add_layer("snapshot", [Member("file", FILE, b"right")])
+    image = Image(architecture="amd64", layers=(layer,), env=())
+    built = BuiltImage(image=image, source="", recipe=Recipe(), withheld=layer)
+    read = {
+        "native": lambda: Scratch(tmp_path / "scratch").unpacked(store, layer),
+        "docker": lambda: load_image(connect(), store, image),
+        "grading": lambda: withheld_files(store, built),
+    }[reader]
     store.layer_file(layer).write_bytes(store.layer_file(layer).read_bytes().replace(b"right", b"wrong"))
-    with pytest.raises(SetupError, match="is damaged"):
-        Scratch(tmp_path / "scratch").unpacked(store, layer)
+    with pytest.raises(SetupError, match=r"is damaged.*repairgym build"):
+        read()
+    store.layer_file(layer).unlink()
+    with pytest.raises(SetupError, match=r"No such file.*repairgym build"):
+        read()
 
 
 def test_a_tree_of_any_depth_and_mode_is_removed_without_following_links(tmp_path, monkeypatch):

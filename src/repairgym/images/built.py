@@ -37,7 +37,7 @@ def withhold(store: Store, files: Mapping[str, Blob]) -> Layer | None:
 def withheld_files(store: Store, built: BuiltImage) -> dict[str, Blob]:
     files: dict[str, Blob] = {}
     if built.withheld:
-        with tarfile.open(store.layer_file(built.withheld)) as tar:
+        with tarfile.open(store.checked_file(built.withheld)) as tar:
             for info in tar:
                 if info.issym():
                     files[f"/{info.name}"] = Blob(os.fsencode(info.linkname), SYMLINK)

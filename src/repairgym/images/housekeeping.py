@@ -1,7 +1,6 @@
 """What the store holds, and removing what no image needs."""
 
 import os
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -11,12 +10,13 @@ from pathlib import Path
 from repairgym.errors import InputError, SetupError
 from repairgym.images.built import BuiltImage
 from repairgym.images.steps import StepRecord
+from repairgym.store.disk import remove_abandoned
 from repairgym.store.home import Store, explaining_disk_errors
 from repairgym.store.locks import locked
 from repairgym.store.scratch import Scratch, remove_tree, scratch_folder
 from repairgym.task import Recipe
 
-_OUR_FILE = re.compile(r"(?P<digest>[0-9a-f]{64})\.tar|\.[0-9a-f]{16}\.partial")
+_DIGEST = "[0-9a-f]" * 64
 
 
 @dataclass(frozen=True)
@@ -90,15 +90,22 @@ def prune_images(images: Iterable[str] = ()) -> int:
         before = _total(store)
         for key in [key for key, record in records.items() if record.image.tag in unwanted]:
             store.record_file("images", key).unlink()
-            remove_tree(store.root / "results" / records.pop(key).image.id)
+            del records[key]
+        # An episode may have stored results after its image went, and may be storing more now.
+        ids = {record.image.id for record in records.values()}
+        for folder in store.root.glob(f"results/{_DIGEST}"):
+            if folder.name not in ids:
+                with suppress(OSError):
+                    remove_tree(folder)
         keep = {digest for record in records.values() for digest in _digests(record)}
         keep |= Scratch.current().prune(keep)
         for key in store.keys("steps"):
             if (step := store.get("steps", key, StepRecord)) and step.layer.digest not in keep:
                 store.record_file("steps", key).unlink()
-        for path in store.root.glob("layers/*"):
-            if (ours := _OUR_FILE.fullmatch(path.name)) and ours["digest"] not in keep:
+        for path in store.root.glob(f"layers/{_DIGEST}.tar"):
+            if path.stem not in keep:
                 path.unlink()
+        remove_abandoned(store.partial_folder)
         _prune_engine(unwanted)
         return max(0, before - _total(store))
 

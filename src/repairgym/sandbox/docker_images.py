@@ -5,6 +5,7 @@ import logging
 import tarfile
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import docker
 from docker.errors import DockerException, ImageNotFound
@@ -26,8 +27,12 @@ def load_image(client: docker.APIClient, store: Store, image: Image) -> None:
     # The classic image store never opens a layer that it has, so first try without the likely ones.
     if known := _layers_in_engine(client, image):
         with suppress(DockerException):
-            return _load(client, _archive(store, image, known))
-    return _load(client, _archive(store, image, 0))
+            return _load(client, _archive(image, _files(store, image, known)))
+    return _load(client, _archive(image, _files(store, image, 0)))
+
+
+def _files(store: Store, image: Image, without: int) -> list[Path]:
+    return [store.checked_file(layer) for layer in image.layers[without:]]
 
 
 def leftover_steps(client: docker.APIClient) -> list[str]:
@@ -55,7 +60,7 @@ def _load(client: docker.APIClient, archive: Iterator[bytes]) -> None:
             raise DockerException(message["error"])
 
 
-def _archive(store: Store, image: Image, without: int) -> Iterator[bytes]:
+def _archive(image: Image, files: list[Path]) -> Iterator[bytes]:
     def header(name: str, size: int) -> bytes:
         info = tarfile.TarInfo(name)
         info.size = size
@@ -78,9 +83,8 @@ def _archive(store: Store, image: Image, without: int) -> Iterator[bytes]:
     for name, document in (("manifest.json", manifest), ("config.json", config)):
         data = json.dumps(document).encode()
         yield header(name, len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE)
-    for name, layer in zip(names[without:], image.layers[without:], strict=True):
-        path = store.layer_file(layer)
-        yield header(name, path.stat().st_size)
+    for path in files:
+        yield header(path.name, path.stat().st_size)
         with path.open("rb") as file:
             yield from iter(lambda: file.read(1 << 20), b"")
     yield bytes(2 * tarfile.BLOCKSIZE)

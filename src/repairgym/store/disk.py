@@ -28,7 +28,7 @@ def partial_file(folder: Path) -> Iterator[Path]:
     while True:
         fd = acquire(partial := folder / f".{secrets.token_hex(8)}.partial")
         try:
-            if partial.exists():  # Until it was locked, it looked abandoned.
+            if os.fstat(fd).st_nlink:  # Until it was locked, it looked abandoned.
                 yield partial
                 return
         finally:

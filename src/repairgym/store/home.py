@@ -6,9 +6,8 @@ Everything is written under a temporary name and then renamed, so an entry is wh
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -17,7 +16,8 @@ import platformdirs
 from pydantic import BaseModel
 
 from repairgym.errors import SetupError
-from repairgym.files import content_key, write_atomically
+from repairgym.files import content_key
+from repairgym.store.disk import partial_file
 from repairgym.store.image import Layer
 from repairgym.store.layers import Member, write_tar
 from repairgym.store.locks import locked
@@ -41,6 +41,11 @@ def explaining_disk_errors(folder: Path, variable: str) -> Iterator[None]:
         ) from error
 
 
+def _move(partial: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial.replace(target)
+
+
 @dataclass(frozen=True)
 class Store:
     root: Path
@@ -52,19 +57,36 @@ class Store:
     def layer_file(self, layer: Layer) -> Path:
         return self.root / "layers" / f"{layer.digest}.tar"
 
+    def checked_file(self, layer: Layer) -> Path:
+        """The layer's file, for a caller that is about to read all of it anyway."""
+        archive, advice = self.layer_file(layer), "Run `repairgym build` on the task to make it again."
+        try:
+            with archive.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        except OSError as error:
+            raise SetupError(
+                f"Cannot read the {layer.role} layer {archive}: {error.strerror}. {advice}"
+            ) from error
+        if digest != layer.digest:
+            raise SetupError(f"The {layer.role} layer {archive} is damaged; delete it. {advice}")
+        return archive
+
+    @property
+    def partial_folder(self) -> Path:
+        """Where every entry is written first, so that any writer finds what a killed one left."""
+        return self.root / "partial"
+
     def add_layer(self, role: str, members: Iterable[Member]) -> Layer:
-        partial = self.root / "layers" / f".{secrets.token_hex(8)}.partial"
-        with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                with partial.open("w+b") as file:
-                    write_tar(members, file)
-                    file.seek(0)
-                    layer = Layer(role=role, digest=hashlib.file_digest(file, "sha256").hexdigest())
-                    os.fsync(file.fileno())
-                partial.replace(self.layer_file(layer))
-            finally:
-                partial.unlink(missing_ok=True)
+        with (
+            explaining_disk_errors(self.root, "REPAIRGYM_HOME"),
+            partial_file(self.partial_folder) as partial,
+        ):
+            with partial.open("w+b") as file:
+                write_tar(members, file)
+                file.seek(0)
+                layer = Layer(role=role, digest=hashlib.file_digest(file, "sha256").hexdigest())
+                os.fsync(file.fileno())
+            _move(partial, self.layer_file(layer))
         return layer
 
     def record_file(self, kind: str, key: str) -> Path:
@@ -86,8 +108,12 @@ class Store:
 
     def put(self, kind: str, key: str, record: BaseModel) -> None:
         text = json.dumps(versioned(record.model_dump(mode="json")))
-        with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
-            write_atomically(self.record_file(kind, key), text)
+        with (
+            explaining_disk_errors(self.root, "REPAIRGYM_HOME"),
+            partial_file(self.partial_folder) as partial,
+        ):
+            partial.write_bytes(text.encode())
+            _move(partial, self.record_file(kind, key))
 
     def whole(
         self, kind: str, key: str, model: type[Record], layers: Callable[[Record], Iterable[Layer]]
@@ -107,10 +133,10 @@ class Store:
         """The whole stored record. If there is none, one caller makes it while the rest wait."""
         if record := self.whole(kind, key, model, layers):
             return record
-        with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
-            (self.root / "locks").mkdir(parents=True, exist_ok=True)
-            self.pruning_lock.touch()
-        with locked(self.pruning_lock, shared=True), locked(self.root / "locks" / content_key(kind, key)):
+        with ExitStack() as locks:
+            with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
+                locks.enter_context(locked(self.pruning_lock, shared=True))
+                locks.enter_context(locked(self.root / "locks" / content_key(kind, key)))
             if not (record := self.whole(kind, key, model, layers)):
                 record = make()
                 self.put(kind, key, record)

@@ -1,6 +1,5 @@
 """This machine's own space, REPAIRGYM_SCRATCH: unpacked layers, and each process's writable ones."""
 
-import hashlib
 import os
 import secrets
 import stat
@@ -10,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from repairgym.errors import SetupError
 from repairgym.store.exiting import on_exit
 from repairgym.store.home import Store, explaining_disk_errors, home_folder
 from repairgym.store.image import Layer
@@ -123,17 +121,11 @@ class Scratch:
                 locked(self.root / "locks" / "layers"),
             ):
                 if not target.exists():
-                    self._unpack(store.layer_file(layer), layer, target)
+                    self._unpack(store.checked_file(layer), target)
             self._unpacked[layer.digest] = target
         return self._unpacked[layer.digest]
 
-    def _unpack(self, archive: Path, layer: Layer, target: Path) -> None:
-        advice = "Run `repairgym build` on the task to make it again."
-        if not archive.exists():
-            raise SetupError(f"The {layer.role} layer {archive} is missing. {advice}")
-        with archive.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").hexdigest() != layer.digest:
-                raise SetupError(f"The {layer.role} layer {archive} is damaged; delete it. {advice}")
+    def _unpack(self, archive: Path, target: Path) -> None:
         with self.temporary_folder() as folder:
             unpack(archive, folder / "layer")
             target.parent.mkdir(exist_ok=True)
