@@ -22,6 +22,7 @@ from repairgym.store.home import explaining_disk_errors
 from repairgym.store.image import Layer
 from repairgym.store.layers import Member, members_of
 from repairgym.store.scratch import Scratch
+from repairgym.store.tether import run_tethered
 
 log = logging.getLogger(__name__)
 
@@ -189,7 +190,7 @@ def download_debian_packages(folder: Path, *names: str) -> Path:
     (folder / "lists/partial").mkdir(parents=True)
     apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
     # A source that does not answer matters only if the download then fails.
-    subprocess.run([*apt, "update"], capture_output=True, check=False)
+    run_tethered([*apt, "update"], folder)
     _on_host([*apt, "download", *names], folder)
     for package in folder.glob("*.deb"):
         _on_host(["dpkg-deb", "--extract", str(package), "unpacked"], folder)
@@ -197,17 +198,9 @@ def download_debian_packages(folder: Path, *names: str) -> Path:
 
 
 def _on_host(command: list[str], folder: Path) -> None:
-    done = subprocess.run(
-        command,
-        cwd=folder,
-        umask=0o022,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        check=False,
-    )
+    done = run_tethered(command, folder, umask=0o022)
     if done.returncode:
-        said = "\n".join(done.stdout.decode(errors="replace").splitlines()[-15:])
+        said = "\n".join((done.stdout + done.stderr).decode(errors="replace").splitlines()[-15:])
         blame_full_disk(said, folder)
         raise BuildError(
             f"Bootstrapping Debian failed in {Path(command[0]).name}:\n{said}\n"

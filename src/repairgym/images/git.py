@@ -16,6 +16,7 @@ from repairgym.languages.python.project import Project
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
 from repairgym.store.disk import blame_full_disk
 from repairgym.store.scratch import Scratch
+from repairgym.store.tether import run_tethered
 
 if TYPE_CHECKING:
     import git
@@ -105,7 +106,7 @@ def _fetch_tags(run: "git.Git", url: str, commit: str) -> None:
     """The tags and the commits between them, without their files where the server allows."""
     if run.rev_parse("--is-shallow-repository") == "true":
         run.remote("add", "origin", url)
-        run.fetch("--unshallow", "--tags", "--filter=tree:0", "origin", commit)
+        _ask_remote(run, "fetch", "--unshallow", "--tags", "--filter=tree:0", "origin", commit)
 
 
 def _local_folder(location: str) -> Path | None:
@@ -175,6 +176,17 @@ def _git_in(folder: Path | None, location: str) -> Iterator["git.Git"]:
         run.clear_cache()
 
 
+def _ask_remote(run: "git.Git", *arguments: str) -> bytes:
+    """Run git in a clone of ours. Unlike a local command, one that waits for a server may never end."""
+    import git
+
+    command = [str(run.GIT_PYTHON_GIT_EXECUTABLE), *arguments]
+    done = run_tethered(command, str(run.working_dir), {"LC_ALL": "C", **run.environment()})
+    if done.returncode:
+        raise git.GitCommandError(command, done.returncode, done.stderr.decode(errors="replace").strip())
+    return done.stdout
+
+
 def _fetch(run: "git.Git", url: str, revision: str) -> None:
     import git
 
@@ -185,9 +197,9 @@ def _fetch(run: "git.Git", url: str, revision: str) -> None:
     run.init("--bare")
     if FULL_COMMIT_ID.fullmatch(revision):
         with suppress(git.GitCommandError):  # Not every server hands out single commits.
-            run.fetch("--depth=1", url, revision)
+            _ask_remote(run, "fetch", "--depth=1", url, revision)
             return
-    if revision == "HEAD" and not run.ls_remote(url, "HEAD"):  # An empty repository.
+    if revision == "HEAD" and not _ask_remote(run, "ls-remote", url, "HEAD"):  # An empty repository.
         return
-    run.fetch("--tags", url, "+refs/heads/*:refs/heads/*", "+HEAD:refs/heads/default-branch")
+    _ask_remote(run, "fetch", "--tags", url, "+refs/heads/*:refs/heads/*", "+HEAD:refs/heads/default-branch")
     run.symbolic_ref("HEAD", "refs/heads/default-branch")

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 from time import sleep
 
@@ -13,6 +12,7 @@ from repairgym.images import network
 from repairgym.store.conda import architecture
 from repairgym.store.disk import blame_full_disk
 from repairgym.store.programs import fetch_program, version_of
+from repairgym.store.tether import run_tethered
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +21,6 @@ PAUSES: tuple[float, ...] = (2, 10, 45)
 """Seconds before each further try. After a 429, skopeo has already waited and asked again itself."""
 REBUILD = "or build the task from source with --rebuild"
 _POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
-# Ends the program when our end of its stdin closes, so that a killed run leaves no download going.
-_TETHER = """exec 3<&0
-"$@" & program=$!
-{ read -r _ <&3; kill $program; } >/dev/null 2>&1 &
-wait $program"""
 _PASSING = (
     r"toomanyrequests|too many requests|(status( code)?|StatusCode|from registry):? (429|5\d\d)\b"
     r"|connection reset|unexpected EOF"
@@ -72,7 +67,7 @@ def run_skopeo(arguments: list[str], folder: Path) -> bytes:
         *("--override-os=linux", f"--override-arch={architecture()}", *arguments),
     ]
     pauses = list(PAUSES)
-    while (done := _run(command, folder)).returncode:
+    while (done := run_tethered(command, folder, _env(folder))).returncode:
         said = _last_words(done.stderr)
         blame_full_disk(said, folder)
         words = re.sub(r"[\w.:-]{2,}/\S+", "", said)  # An image's name may hold any word.
@@ -88,18 +83,12 @@ def run_skopeo(arguments: list[str], folder: Path) -> bytes:
     return done.stdout
 
 
-def _run(command: list[str], folder: Path) -> "subprocess.CompletedProcess[bytes]":
+def _env(folder: Path) -> dict[str, str]:
     env = {"SSL_CERT_FILE": network.ca_bundle(), **os.environ}
     # Without this variable skopeo looks for logins there, and fails where only root may look.
     if not os.access(f"/run/containers/{os.getuid()}", os.R_OK):
         env.setdefault("XDG_RUNTIME_DIR", str(folder))
-    theirs, ours = os.pipe()
-    try:
-        tethered = ["/bin/sh", "-c", _TETHER, "skopeo", *command]
-        return subprocess.run(tethered, cwd=folder, env=env, stdin=theirs, capture_output=True, check=False)
-    finally:
-        os.close(theirs)
-        os.close(ours)
+    return env
 
 
 def _last_words(stderr: bytes) -> str:
