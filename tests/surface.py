@@ -4,9 +4,11 @@ Whatever a caller must give, or a subclass must define, is part of one line, so 
 Each optional keyword, flag and member has a line of its own, so that to add one is an addition.
 """
 
+import ast
 import dataclasses
 import functools
 import inspect
+import json
 import re
 import sys
 import tomllib
@@ -21,10 +23,14 @@ import typer
 import repairgym
 from repairgym.agents.config import EpisodeConfig, RolloutConfig
 from repairgym.agents.search.strategies import STRATEGIES
+from repairgym.agents.specs import load_policy
 from repairgym.agents.verifiers.methods import METHODS
+from repairgym.agents.verifiers.specs import _named_by
 from repairgym.cli.main import app
 from repairgym.datasets.exports.formats import FORMATS
 from repairgym.datasets.exports.selection import Filters
+from repairgym.envs.toolset import _named_toolset
+from repairgym.harness.rewards import _TERMS
 from repairgym.integrations import convert
 from repairgym.integrations.mini_swe_agent import RepairGymEnvironment
 from repairgym.integrations.trl import EnvironmentFactory
@@ -32,6 +38,7 @@ from repairgym.integrations.verl import RepairAgentLoop
 from repairgym.mining.synthesis.synth import KINDS
 from repairgym.rl.config import TrainConfig
 from repairgym.sandbox.backends import NAMES
+from repairgym.versions import FORMAT_VERSION
 
 ROOT = Path(__file__).parent.parent
 RECORD = ROOT / "tests/interface.txt"
@@ -62,12 +69,12 @@ INTERNAL = {
     "PatchEnv": {"conclude", "ungraded"},
     "Policy": {"is_reference", "needs_problem"},
     "RepairEnv": {"conclude", "defers_sandbox", "grading_seconds", "start_sandbox", "ungraded"},
-    "Replay": {"observations_match"},
     "Reply": {"questions"},
     "StepMetrics": {"as_line", "scalars"},
     "Task": {"location", "project", "published_image", "stray_marks"},
     "TaskList": {"only", "origin"},
     "TreeNode": {"exchange"},
+    "Verdict": {"closeness"},
     "Workspace": {"failed", "replies"},
 }
 """Members that other modules of ours use, and that therefore have no underscore."""
@@ -76,6 +83,12 @@ PARTLY_PUBLIC = {
     "TestRun": {"compile_error", "console", "crashed", "tests", "timed_out"},
 }
 INTERNAL_VARIABLES = {"REPAIRGYM_RECORD"}
+REPORTS = {"eval report": "eval/report.json", "select report": "chosen.report.json"}
+"""Their keys are read from the stored samples, and tests/stored holds new reports to them."""
+_KEYED_BY_DATA = {
+    *("abstentions", "best_at_k", "by_repository", "failure_reasons", "outcomes"),
+    *("pass_at_k", "scores", "tasks", "verifiers"),
+}
 _PROTOCOL_METHODS = {"__call__", "__enter__", "__getitem__", "__iter__", "__len__"}
 _NOTHING = inspect.Parameter.empty
 
@@ -97,6 +110,8 @@ def sections():
             _settings()
         ),
         "Named choices": list(_choices()),
+        "Tools, with their required parameters and then each of the others": list(_tools()),
+        "Reports. A * stands for any name, and [] for any item": list(_reports()),
         "Commands": list(_commands(typer.main.get_command(app), "$ repairgym")),
         "Installation": list(_installation()),
     }
@@ -288,12 +303,59 @@ def _choices():
     choices = {
         "backend": NAMES,
         "export format": FORMATS,
+        "policy prefix": _spelled_in(load_policy),
+        "reward term": _TERMS,
         "search": STRATEGIES,
         "select method": METHODS,
         "synth kind": KINDS,
         "task format": convert.FORMATS,
+        "toolset": _spelled_in(_named_toolset),
+        "verifier prefix": _spelled_in(_named_by),
     }
     return (f"{what} {name!r}" for what, names in choices.items() for name in sorted(names))
+
+
+def _spelled_in(function):
+    """The names that it tells apart, with `case` or with `==`."""
+    for node in ast.walk(ast.parse(inspect.getsource(function))):
+        match node:
+            case ast.MatchValue(ast.Constant(str(name))) | ast.Compare(
+                _, [ast.Eq()], [ast.Constant(str(name))]
+            ):
+                yield name
+
+
+def _tools():
+    """A trained model relies on these as a program does."""
+    for toolset in sorted(_spelled_in(_named_toolset)):
+        with gym.make("repairgym/Repair-v0", tasks=[_SIMILARITY_ONLY], toolset=toolset).unwrapped as env:
+            for tool in (x["function"] for x in env.tool_schemas):
+                name, needed = (
+                    f"toolset {toolset!r} has {tool['name']}",
+                    tool["parameters"].get("required", []),
+                )
+                yield f"{name}({', '.join(needed)})"
+                yield from (
+                    f"{name}(..., {x})" for x in sorted(tool["parameters"]["properties"]) if x not in needed
+                )
+
+
+def _reports():
+    samples = ROOT / f"tests/stored/v{FORMAT_VERSION}"
+    for label, name in REPORTS.items():
+        yield from sorted(report_lines(label, json.loads((samples / name).read_bytes())))
+
+
+def report_lines(label, report):
+    def paths(value, above):
+        if isinstance(value, list):
+            for item in value:
+                yield from paths(item, f"{above}[]")
+        for key, inner in value.items() if isinstance(value, dict) else ():
+            yield (path := f"{above}.{'*' if above.rpartition('.')[2] in _KEYED_BY_DATA else key}")
+            yield from paths(inner, path)
+
+    return {f"{label} {path[1:]}" for path in paths(report, "")}
 
 
 def _commands(command, name):

@@ -52,7 +52,7 @@ def test_agentless_outvotes_a_majority_and_its_run_is_counted_replayed_and_expor
 
     [replayed] = repairgym.replay(run)
     assert replayed.matches
-    assert replayed.observations_match
+    assert (replayed.error, replayed.first_difference) == (None, None)
     repairgym.export(run, format="predictions", out=tmp_path / "patches.jsonl")
     assert json.loads((tmp_path / "patches.jsonl").read_text())["model_patch"] == toy_task.patch
     repairgym.export(run, format="messages", out=tmp_path / "messages.jsonl")

@@ -10,6 +10,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import surface
 from stored import write
 from stored.reading import VERSIONS, assert_holds, assert_refused_untouched, page_index, rows
 
@@ -125,6 +126,13 @@ def test_a_selection_resumes(original, moved_task):
     assert_holds(write.select(NoSandboxes(), moved_task), *rows(original / "chosen.report.json"), ["source"])
     for name in ("chosen.jsonl", "chosen.journal.jsonl"):
         assert_holds(rows(name), rows(original / name))
+
+
+@pytest.mark.parametrize(("label", "job"), [("eval report", write.evaluate), ("select report", write.select)])
+def test_a_report_has_every_recorded_key_even_where_it_is_empty(moved_task, label, job):
+    promised = {line for line in surface.recorded() if line.startswith(label)}
+    assert promised
+    assert promised - surface.report_lines(label, job(NoSandboxes(), moved_task)) == set()
 
 
 @pytest.mark.parametrize("name", write.EXPORTS)

@@ -43,10 +43,6 @@ class Replay:
     def matches(self) -> bool:
         return self.patch_matches and self.reward_matches
 
-    @property
-    def observations_match(self) -> bool:
-        return not self.error and self.first_difference is None
-
 
 def replay(
     run: Run | str | os.PathLike[str],

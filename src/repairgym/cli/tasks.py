@@ -23,7 +23,7 @@ def list_tasks(
 
 def show_task(
     tasks: options.Tasks,
-    instance_id: Annotated[str, typer.Argument(metavar="ID")],
+    instance_id: Annotated[str, typer.Argument(metavar="ID", help="The task's instance_id.")],
     split: options.Split = None,
 ) -> None:
     """Print one task's row as JSON."""

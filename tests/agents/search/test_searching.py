@@ -49,7 +49,7 @@ def test_a_search_finds_the_fix_within_its_budget_and_repeats(toy_task, strategy
     assert shape(searched(toy_task, strategy).search) == shape(tree)
     [again] = repairgym.replay(run)
     assert again.matches
-    assert again.observations_match
+    assert (again.error, again.first_difference) == (None, None)
 
 
 def test_forking_gives_the_tree_that_replaying_each_prefix_gives(toy_task):

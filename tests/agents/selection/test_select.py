@@ -80,7 +80,7 @@ def test_resuming_asks_only_where_a_verifier_failed_or_a_patch_changed(toy_task,
         return repairgym.select(tasks, patches, out=tmp_path / "out.jsonl", verifiers=[score, "vote"])
 
     report = select()
-    name = report["stages"][0]
+    name = report["verifier_order"][0]
     assert report["tasks"]["b"]["candidates"][0]["abstentions"] == {name: "The server is down \udc80."}
     assert [report["verifiers"][name][x] for x in ("scores", "abstentions", "failed_tasks")] == [2, 4, 1]
     assert len(chosen(tmp_path / "out.jsonl")) == 3
@@ -163,8 +163,8 @@ def test_a_method_asks_its_model_and_counts_the_tokens(toy_task, tmp_path, metho
 
     patches = {"calc-1": [RIGHT, diff({CALC: FIXED.replace("a + b", "b + a")})]}
     report = repairgym.select([toy_task], patches, out=tmp_path / "out", method=method, policy=model)
-    assert [name.partition(":")[0] for name in report["stages"]] == ["regression", kind, "vote"]
-    total = report["verifiers"][report["stages"][1]]
+    assert [name.partition(":")[0] for name in report["verifier_order"]] == ["regression", kind, "vote"]
+    total = report["verifiers"][report["verifier_order"][1]]
     assert (total["abstentions"], total["failed_tasks"]) == (2, 0)
     assert total["prompt_tokens"] == 7 * total["sampled_tokens"] > 0
 
@@ -175,9 +175,9 @@ def test_hybrid_is_the_default_and_regressions_outrank_its_judge(toy_task, tmp_p
 
     patches = {"calc-1": [BREAKING, RIGHT]}
     report = repairgym.select([toy_task], patches, out=tmp_path / "out", policy=lambda _: "", judge=judge)
-    kinds = [name.partition(":")[0] for name in report["stages"]]
+    kinds = [name.partition(":")[0] for name in report["verifier_order"]]
     assert kinds == ["python", "regression", "reproduction", "python", "vote"]
-    assert report["verifiers"][report["stages"][0]]["scores"] == 2
+    assert report["verifiers"][report["verifier_order"][0]]["scores"] == 2
     assert chosen(tmp_path / "out") == [RIGHT]
 
 

@@ -103,7 +103,7 @@ def select(
         write_rows(rows, path)
         report = {
             "repairgym_format": FORMAT_VERSION,
-            "stages": [stage.verifier.name for stage in stages],
+            "verifier_order": [stage.verifier.name for stage in stages],
             "seed": loaded.seed,
             "verifiers": describe_verifiers((stage.verifier.name for stage in stages), rankings.values()),
             "rates": measure(rankings, labels),
