@@ -17,8 +17,9 @@ from projects import PROGRAM
 
 
 def repair_the_toy(request):
-    """Fixes the toy task through tools, whichever way they are offered."""
-    moves = [("bash", {"command": "sed -i 's/a - b/a + b/' calc/__init__.py"}), ("submit", {})]
+    """Fixes the toy task with every other seed, whichever way tools are offered."""
+    operator = "+*"[request.body.get("seed", 0) % 2]
+    moves = [("bash", {"command": f"sed -i 's/a - b/a {operator} b/' calc/__init__.py"}), ("submit", {})]
     name, arguments = moves[min(request.turn, 1)]
     if request.body.get("tools"):
         return call(name, **arguments)
@@ -40,7 +41,8 @@ def readers_files(tmp_path_factory, toy_task, server):
     prediction = {"instance_id": toy_task.instance_id, "model_name_or_path": "mine"}
     (folder / "predictions.jsonl").write_text(json.dumps(prediction | {"model_patch": toy_task.patch}) + "\n")
     repairgym.convert_tasks([toy_task], format="repairgym", out=folder / "tasks.jsonl")
-    repairgym.rollout([toy_task], "openai:tiny", base_url=server.url, samples=2, out=folder / "runs/first")
+    settings = {"base_url": server.url, "tool_calls": "text", "samples": 4}
+    repairgym.rollout([toy_task], "openai:tiny", out=folder / "runs/first", **settings)
     save_tiny_model(folder / "tiny")
     return folder
 
