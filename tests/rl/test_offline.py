@@ -95,14 +95,16 @@ def test_a_method_learns_resumes_exactly_and_plugs_back_in(method, lora_rank, mo
     rows = logged(tmp_path / "parts")
     assert [row["loss"] for row in rows] == [row.loss for row in whole.metrics]
     assert rows[-1]["loss"] < rows[0]["loss"]
-    assert (whole.value is None) == (method in ("judge", "dpo"))
+    assert (whole.value_model is None) == (method in ("judge", "dpo"))
 
     if method not in ("judge", "ppm"):
         assert preference(whole.model) > preference(model) + 1
     if method in ("dpo", "ppm"):
         assert (rows[0]["accuracy"], rows[-1]["accuracy"]) == (0, 1)
     if method != "dpo":
-        specs = [f"value:{x.value}" if x.value else f"judge:hf:{x.model}" for x in (whole, resumed)]
+        specs = [
+            f"value:{x.value_model}" if x.value_model else f"judge:hf:{x.model}" for x in (whole, resumed)
+        ]
         candidates = [Candidate(x.patch, messages=x.messages) for x in (GOOD, BAD)]
         (good, bad), again = (load_verifier(spec).score(PROBLEM, candidates) for spec in specs)
         assert again == [good, bad]

@@ -174,7 +174,7 @@ def test_a_restored_engine_goes_on_exactly(settings, steps, folder, groups, tmp_
     assert_equal(second.weights(), first.weights())
 
 
-@pytest.mark.parametrize("fault", ["cannot be read", "other weights", "another format"])
+@pytest.mark.parametrize("fault", ["cannot be read", "other weights", "later release"])
 def test_a_wrong_state_is_refused_and_changes_nothing(fault, groups, tmp_path):
     saved, engine = make_engine(**LORA if fault == "other weights" else {}), make_engine()
     saved.update(groups, policy_loss())
@@ -182,7 +182,7 @@ def test_a_wrong_state_is_refused_and_changes_nothing(fault, groups, tmp_path):
     last = tmp_path / "state-exp_avg_sq.safetensors"
     if fault == "cannot be read":
         last.write_bytes(last.read_bytes()[:-9])
-    elif fault == "another format":
+    elif fault == "later release":
         save_file({name: x.clone() for name, x in load_file(last).items()}, last, {"repairgym_format": "2"})
     before = engine.weights()
     with pytest.raises(InputError, match=fault):
