@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -12,13 +13,13 @@ from contextlib import ExitStack
 import gymnasium as gym
 import pytest
 from agents.scripted_server import DROP, ScriptedServer
-from leftovers import kill_from_outside, left_by, processes_with
 
 import repairgym
 from repairgym import Limits, SetupError, evaluate, get_backend, load_run, rollout
 from repairgym.harness.prepare import prepare
 from repairgym.sandbox.bubblewrap import find_bubblewrap
 
+from leftovers import kill_from_outside, left_by, processes_with
 from projects import BUGGY, FIX, FIXED, PROGRAM, SUBMIT, call, cli, diff, eventually
 from verdicts import CALC, WRONG
 
@@ -138,21 +139,21 @@ def test_a_model_server_that_dies_costs_no_reward_and_the_run_resumes(
         return [(episode.reward, episode.attempts) for episode in run]
 
     # One episode is answered, the next is dropped at each try, and then the server is gone.
-    answers, serving = iter([FIX + SUBMIT]), ExitStack()
-    with serving, pytest.raises(SetupError, match="openai:scripted"):
+    answers = iter([FIX + SUBMIT])
+    with ExitStack() as serving:
         server = serving.enter_context(ScriptedServer(lambda _: next(answers, DROP)))
-        play(server, on_result=lambda episode: episode.error and serving.close())
-    assert [(x.outcome, x.reward, x.attempts) for x in load_run(tmp_path)] == [
-        *(("resolved", 1.0, 1), ("error", None, 2))
-    ]
+        with pytest.raises(SetupError, match="openai:scripted"):
+            play(server, on_result=lambda episode: episode.error and serving.close())
+    kept = [(x.outcome, x.reward, x.attempts) for x in load_run(tmp_path)]
+    assert kept == [("resolved", 1.0, 1), ("error", None, 2)]
     with ScriptedServer(lambda _: FIX + SUBMIT) as server:
         assert (play(server), server.served) == ([(1.0, 1)] * 3, 2)
 
 
-def test_a_hang_that_the_patch_causes_scores_0(toy_task, backend):
+def test_a_hang_that_the_patch_causes_is_its_own_failure(toy_task, backend):
     hang = diff({CALC: BUGGY.replace("a - b", "__import__('time').sleep(99) if b else a + b")})
-    verdict = repairgym.grade(toy_task, hang, backend=backend, limits=Limits(test_timeout=4))
-    assert (verdict.outcome, verdict.reward, verdict.similarity > 0) == ("timeout", 0.0, True)
+    report = evaluate(toy_task, {"calc-1": hang}, backend=backend, limits=Limits(test_timeout=4))
+    assert (report["outcomes"], report["unresolved_ids"]) == ({"timeout": 1}, ["calc-1"])
 
 
 def test_many_resets_at_once_each_get_a_sandbox_of_their_own(toy_task, toy_image, backend, monkeypatch):
@@ -217,27 +218,22 @@ def on_a_small_disk(folder, size, then, keeping=()):
 
 @pytest.mark.parametrize("backend", DOCKER_IS_SLOW)
 def test_a_disk_that_fills_in_a_build_keeps_no_half_layer(unbuilt, own_store, backend):
-    layers, images = sorted(own_store.glob("layers/*")), sorted(own_store.glob("images/*"))
-    prefix = on_a_small_disk(own_store / "layers", 8192, "ls -A", keeping=layers)
+    entries = sorted(path for kind in ("images", "layers", "steps") for path in own_store.glob(f"{kind}/*"))
+    listing = "find $PWD -type f -size +0 ! -path '*/programs/*' ! -path '*/resolutions/*'"
+    prefix = on_a_small_disk(own_store, 16 << 10, listing, keeping=[*entries, *own_store.glob("programs")])
     done = cli("build", unbuilt, "--backend", backend, prefix=prefix, status=1)
+    assert "Committing the snapshot" in done.stderr
     assert "No space left on device. Free some space, or set REPAIRGYM_HOME" in " ".join(done.stderr.split())
-    assert sorted(done.stdout.split()) == [layer.name for layer in layers]
-    assert sorted(own_store.glob("images/*")) == images
+    assert sorted(done.stdout.splitlines()) == list(map(str, entries))
 
 
 def test_a_disk_that_fills_in_an_evaluation_keeps_no_half_verdict(toy_task, toy_image, backend, tmp_path):
     (tmp_path / "tasks.json").write_text(toy_task.model_dump_json())
     large = unseen(FIXED + "# More than the disk holds.\n" * 10_000)
     (tmp_path / "predictions.jsonl").write_text(json.dumps({"instance_id": "calc-1", "model_patch": large}))
-    arguments = [
-        tmp_path / "tasks.json",
-        "--predictions",
-        tmp_path / "predictions.jsonl",
-        "--backend",
-        backend,
-    ]
+    arguments = [tmp_path / "tasks.json", "-p", tmp_path / "predictions.jsonl", "--backend", backend]
     prefix = on_a_small_disk(tmp_path / "small", 128 << 10, "cp -a out ../moved")
     done = cli("eval", *arguments, "--out", tmp_path / "small/out", prefix=prefix, status=1)
-    assert "No space left" in " ".join(done.stderr.split())
+    assert re.search("No space left.*resume", " ".join(done.stderr.split()))
     assert json.loads((tmp_path / "moved/report.json").read_text())["pending_ids"] == ["calc-1"]
     assert evaluate(toy_task, {"calc-1": large}, out=tmp_path / "moved")["resolved_ids"] == ["calc-1"]

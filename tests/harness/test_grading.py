@@ -132,17 +132,19 @@ def test_new_source_may_be_named_like_a_test(toy_task):
     assert verdict_on(toy_task, files).resolved
 
 
-def test_odd_and_numerous_ids_stay_whole(toy_task):
+@pytest.mark.parametrize("width", [70, pytest.param(1100, marks=pytest.mark.thorough)])
+def test_odd_and_numerous_ids_stay_whole(toy_task, width):
+    """The ids are longer than one argument may be, and at the second width, than all may be."""
     text = """import os, pytest
 from calc import add
 @pytest.mark.parametrize("b", [0, 3], ids=["x ok", "x [é]::y"])
 def test_ü(b):
     os.write(1, b"\\xc3")
     assert add(1, b) == 1 + b
-@pytest.mark.parametrize("n", range(1200), ids=lambda n: f"{n:0120}")
+@pytest.mark.parametrize("n", range(2000), ids=lambda n: f"{n:0WIDTH}")
 def test_many(n): pass
-"""
-    many = [f"test_many[{n:0120}]" for n in range(1200)]
+""".replace("WIDTH", str(width))
+    many = [f"test_many[{n:0{width}}]" for n in range(2000)]
     whole = with_tests(toy_task, text, ["test_ü[x [\\xe9]::y]"], ["test_ü[x ok]", *many])
     assert grade(whole, whole.patch, cache=False).resolved
     cut = with_tests(toy_task, text, ["test_ü[x"])
@@ -179,7 +181,8 @@ def test_a_bare_name_needs_its_namesake_in_a_file_that_the_patch_breaks(toy_task
 def test_a_runaway_test_fails_and_the_others_still_report(toy_task, body, outcome, status):
     source = BUGGY.replace("a - b", f"a if not b else {body}")
     verdict = verdict_on(toy_task, {CALC: source}, limits=Limits(memory_mb=200, test_timeout=4))
-    assert verdict.outcome == outcome
+    assert (verdict.outcome, verdict.similarity > 0) == (outcome, True)
+    assert (verdict.reward == 0) == (outcome == "timeout")
     assert [result.status for result in verdict.tests.values()] == [status, "passed", "passed"]
 
 

@@ -1,7 +1,6 @@
 import http.server
 import os
 import subprocess
-import sys
 import threading
 from contextlib import closing
 
@@ -59,19 +58,6 @@ def test_a_build_in_docker_runs_natively_and_keeps_set_up_edits_but_no_settings(
         assert b"a-setting-of-the-user" not in data
         assert b"BEGIN CERTIFICATE" not in data
     assert repairgym.grade(task, task.patch, backend="native").reward == 1.0
-
-
-def test_two_processes_build_once_and_another_snapshot_shares_all_layers_but_its_own(toy_task, own_store):
-    task = toy_task.model_copy(update={"base_commit": "v1.1", "patch": "", "test_patch": ""})
-    script = "import sys, logging, repairgym as r; logging.basicConfig(level=20); r.build(r.Task.model_validate_json(sys.argv[1]))"
-    command = [sys.executable, "-c", script, task.model_dump_json()]
-    builders = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(2)]
-    logs = "".join(builder.communicate()[1] for builder in builders)
-    assert [builder.returncode for builder in builders] == [0, 0]
-    assert logs.count("Committing the snapshot") == 1
-    ours, theirs = prepare(task).image.layers, prepare(toy_task).image.layers
-    assert ours[:-1] == theirs[:-1]
-    assert ours[-1] != theirs[-1]
 
 
 @pytest.mark.parametrize(

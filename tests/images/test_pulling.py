@@ -184,18 +184,25 @@ def test_the_local_engine_is_asked_before_any_registry(registry, monkeypatch):
         client.remove_image(name)
 
 
-def test_a_login_is_used(registry, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def private(registry, tmp_path_factory):
+    """The same images behind a login. It starts before `home`, where its program would be fetched again."""
+    folder = tmp_path_factory.mktemp("private")
+    (folder / "data").symlink_to(registry.folder / "data")
+    (folder / "htpasswd").write_text("user:$2b$04$495Lv7MEjlI4jHKczOwN1e5QVw9H7UUrdmDKVV7ap9cX1Awr4jfjm")
+    auth = {"htpasswd": {"realm": "test", "path": str(folder / "htpasswd")}}
+    with running_registry(folder, auth=auth) as running:
+        yield running
+
+
+def test_a_login_is_used(registry, private, tmp_path, monkeypatch):
     registry.push("private", [layer_of(entry("a", b"1"))])
-    (tmp_path / "data").symlink_to(registry.folder / "data")
-    (tmp_path / "htpasswd").write_text("user:$2b$04$495Lv7MEjlI4jHKczOwN1e5QVw9H7UUrdmDKVV7ap9cX1Awr4jfjm")
-    auth = {"htpasswd": {"realm": "test", "path": str(tmp_path / "htpasswd")}}
-    with running_registry(tmp_path, auth=auth) as private:
-        with pytest.raises(repairgym.BuildError, match=r"Access is refused.*skopeo login"):
-            pull(f"{private.address}/private")
-        login = {private.address: {"auth": base64.b64encode(b"user:password").decode()}}
-        (tmp_path / "auth.json").write_text(json.dumps({"auths": login}))
-        monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "auth.json"))
-        assert files_of(f"{private.address}/private") == {"/a": "1"}
+    with pytest.raises(repairgym.BuildError, match=r"Access is refused.*skopeo login"):
+        pull(f"{private.address}/private")
+    login = {private.address: {"auth": base64.b64encode(b"user:password").decode()}}
+    (tmp_path / "auth.json").write_text(json.dumps({"auths": login}))
+    monkeypatch.setenv("REGISTRY_AUTH_FILE", str(tmp_path / "auth.json"))
+    assert files_of(f"{private.address}/private") == {"/a": "1"}
 
 
 @pytest.mark.parametrize("in_list", [False, True])

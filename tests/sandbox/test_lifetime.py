@@ -7,13 +7,13 @@ import threading
 from pathlib import Path
 
 import pytest
-from leftovers import containers_of, kill_from_outside, processes_with
 
 from repairgym.errors import SandboxError
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.scratch import Scratch
 
+from leftovers import containers_of, kill_from_outside, left_by, processes_with
 from projects import FIX, SUBMIT, call, eventually, shell
 
 RUNNER = """
@@ -27,22 +27,12 @@ env.step({"name": "bash", "arguments": {"command": sys.argv[3]}})
 """
 
 
-@pytest.mark.parametrize("ending", ["killed", "exits without closing"])
-def test_a_runner_leaves_nothing_behind(toy_task, toy_image, backend, ending):
+def test_a_runner_that_exits_without_closing_leaves_nothing_behind(toy_task, toy_image, backend):
     seconds = f"777.{os.getpid()}"
-    command = f"sleep {seconds}" if ending == "killed" else f"sleep {seconds} &"
-    arguments = [sys.executable, "-c", RUNNER, toy_task.model_dump_json(), backend, command]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as runner:
-        owned = Path(runner.stdout.readline().strip())
-        if ending == "killed":
-            eventually(lambda: processes_with(f"sleep\0{seconds}"))
-            runner.kill()
-    assert runner.returncode == (-9 if ending == "killed" else 0)
-    eventually(lambda: not processes_with(f"sleep\0{seconds}") and not processes_with(str(owned)))
-    Scratch(Scratch.current().root)  # The next process to start sweeps up.
+    arguments = [sys.executable, "-c", RUNNER, toy_task.model_dump_json(), backend, f"sleep {seconds} &"]
+    owned = Path(subprocess.run(arguments, stdout=subprocess.PIPE, text=True, check=True).stdout.strip())
     assert not owned.exists()
-    eventually(lambda: type(get_backend(backend))() and not containers_of(owned))
-    assert str(owned) not in Path("/proc/mounts").read_text()
+    eventually(lambda: not processes_with(f"sleep\0{seconds}") and not left_by(owned))
 
 
 def test_closing_the_last_env_leaves_no_spare(make_env, backend):

@@ -1,6 +1,5 @@
 """Resuming by content, and shards."""
 
-import errno
 import json
 import shutil
 import threading
@@ -8,10 +7,9 @@ import threading
 import pytest
 
 from repairgym import InputError, Limits, SandboxError, SetupError, evaluate, get_backend
-from repairgym.harness.batch import results
 from repairgym.harness.evaluation import merge_reports
 
-from projects import BUGGY, FIXED, TOY_FILES, commit, diff, eventually, shell
+from projects import FIXED, TOY_FILES, commit, diff, eventually, shell
 
 RIGHT = diff({"calc/__init__.py": FIXED})
 JUNK = {f"calc-{n}": f"junk {n}" for n in range(8)}
@@ -102,28 +100,6 @@ def test_a_failure_of_ours_is_an_error_and_is_tried_again(tasks, graded, tmp_pat
     report = evaluate(tasks[:2], predictions, out=tmp_path)
     assert (report["resolved_ids"], report["errors"], graded) == (["calc-0"], [], ["calc-0"])
     assert not (tmp_path / "None/calc-0/run_instance.log").exists()
-
-
-def test_a_hang_that_the_patch_causes_is_its_own_failure(tasks):
-    hang = diff({"calc/__init__.py": BUGGY.replace("a - b", "__import__('time').sleep(99) if b else a")})
-    report = evaluate(tasks[:1], {"calc-0": hang}, limits=Limits(test_timeout=4))
-    assert (report["outcomes"], report["unresolved_ids"]) == ({"timeout": 1}, ["calc-0"])
-
-
-def test_a_full_disk_stops_the_run_and_leaves_no_half_result(tasks, tmp_path, monkeypatch):
-    real = results.write_atomically
-
-    def write(path, data):
-        if path.name == "test_output.txt":
-            raise OSError(errno.ENOSPC, "No space left on device")
-        real(path, data)
-
-    with monkeypatch.context() as patched:
-        patched.setattr(results, "write_atomically", write)
-        with pytest.raises(SetupError, match=r"No space left.*resume"):
-            evaluate(tasks[:1], JUNK, out=tmp_path)
-    assert json.loads((tmp_path / "report.json").read_text())["pending_ids"] == ["calc-0"]
-    assert evaluate(tasks[:1], JUNK, out=tmp_path)["unresolved_ids"] == ["calc-0"]
 
 
 def test_an_interruption_in_python_ends_only_its_own_sandboxes(tasks, tmp_path, native_sandbox):
