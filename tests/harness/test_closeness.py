@@ -209,7 +209,9 @@ def test_a_model_that_fails_gives_no_reward(task, monkeypatch):
 def test_a_missing_extra_names_its_command(toy_task, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "onnxruntime" and find(name))
-    with pytest.raises(SetupError, match=r"needs onnxruntime. Run `.* -m pip install 'repairgym\[embedding\]'`"):
+    with pytest.raises(
+        SetupError, match=r"needs onnxruntime. Run `.* -m pip install 'repairgym\[embedding\]'`"
+    ):
         grade(toy_task, "", reward={"embedding:not/loaded": 1})
 
 
