@@ -54,7 +54,9 @@ class _Build:
         )
 
     def fetch(self, manifests: Tree) -> None:
-        advice = "Check that the package registry can be reached, or set a mirror; see docs/languages.md."
+        advice = (
+            "Check that the package registry can be reached, or set a mirror (docs/reference/languages.md)."
+        )
 
         def work(step: Step) -> None:
             copy_in(step, manifests)

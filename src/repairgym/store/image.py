@@ -12,7 +12,7 @@ class Layer(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     role: str
-    """Such as `system`, `published`, `guest`, `dependencies` or `snapshot`; see docs/images.md."""
+    """Such as `system`, `published`, `guest`, `dependencies` or `snapshot`; see docs/reference/images.md."""
     digest: str
     """SHA-256 of the layer's tar file, which is also its id in Docker."""
 
