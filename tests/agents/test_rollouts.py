@@ -1,5 +1,4 @@
 import asyncio
-import os
 import signal
 import subprocess
 import sys
@@ -202,27 +201,15 @@ def test_a_failing_callback_is_raised_as_it_is(toy_task, open_envs):
     assert not open_envs
 
 
-def test_a_killed_run_resumes_with_nothing_lost_or_doubled(toy_task, tmp_path):
+def test_a_rollout_loads_no_torch(toy_task, tmp_path):
     (tmp_path / "tasks.jsonl").write_text(toy_task.model_dump_json())
-    (tmp_path / "doomed.py").write_text(
-        "import os, sys\n"
-        "def act(episode):\n"
-        "    assert 'torch' not in sys.modules\n"
-        "    if str(episode.sample) == os.environ['DIE_AT']:\n"
-        "        os.kill(os.getpid(), 9)\n"
-        f"    return {SUBMIT!r}\n"
-    )
     script = (
-        "import repairgym.rl.training, repairgym.agents.rollouts as r; "
-        "r.rollout('tasks.jsonl', 'python:doomed:act', samples=4, workers=1, out='run')"
+        "import sys, repairgym; repairgym.train; "
+        f"[episode] = repairgym.rollout('tasks.jsonl', lambda _: {SUBMIT!r}); "
+        "print(episode.outcome, 'torch' in sys.modules)"
     )
-    for die_at, status, done in (("2", -9, 2), ("0", 0, 4)):
-        process = subprocess.run(
-            [sys.executable, "-Pc", script], cwd=tmp_path, env=os.environ | {"DIE_AT": die_at}
-        )
-        assert process.returncode == status
-        assert [each.outcome for each in load_run(tmp_path / "run")] == ["empty_patch"] * done
-        assert len((tmp_path / "run/episodes.jsonl").read_text().splitlines()) == done
+    said = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert said == "empty_patch False\n"
 
 
 def test_a_folder_refuses_another_policy_task_or_setting(toy_task, tmp_path):

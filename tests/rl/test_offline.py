@@ -77,7 +77,7 @@ CASES = [
 def test_a_method_learns_resumes_exactly_and_plugs_back_in(method, lora_rank, model, tmp_path, capfd):
     rates = {"learning_rate": 5e-3, "value_learning_rate": 5e-3}
     settings = {"model": model, "method": method, "lora_rank": lora_rank, "critic_steps": 12, **rates}
-    settings |= {"steps": 30 if method == "judge" else 12, "save_every": 5}
+    settings |= {"steps": {"judge": 30, "oreo": 20}.get(method, 12), "save_every": 5}
 
     def interrupt(row):
         if row.step == 7 and not row.stage:

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from rl.players import ANSWERS, SETTINGS, logged, save_player, stranger, twin, weights
+from rl.players import ANSWERS, NEAR_MISS, SETTINGS, logged, save_player, stranger, twin, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -15,6 +15,8 @@ import repairgym
 from repairgym import InputError, RepairGymError, load_run
 from repairgym.datasets.tasks import write_tasks
 from repairgym.rl.config import TrainConfig
+
+from projects import SUBMIT
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -174,6 +176,19 @@ def test_flat_groups_are_resampled_within_the_budget_and_then_stop_the_run(train
     assert "The weights are unchanged" in caplog.text
     with pytest.raises(RepairGymError, match=r"Stopped after step 3.*6 of 6 groups were flat"):
         train(steps=10, patience=2, **flat)
+
+
+def test_standardized_advantages_do_not_blow_up_a_difference_in_similarity_alone(train, tmp_path):
+    model = save_player(tmp_path / "misses", (NEAR_MISS, SUBMIT))
+    (row,) = train(model=model, advantage="standardized", steps=1, group_size=8, resample_rounds=0).metrics
+    assert len({episode.reward for episode in load_run(tmp_path / "out/rollouts/step-000001")}) > 1
+    assert (row.updated, row.flat_groups) == (False, 1)
+
+
+def test_the_rounding_of_bfloat16_passes_for_agreement(train):
+    (row,) = train(dtype="bfloat16", steps=1, group_size=8).metrics
+    assert row.updated
+    assert row.logprob_gap < 0.05
 
 
 def test_resampling_ends_once_a_group_teaches(train):
