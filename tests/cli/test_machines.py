@@ -54,6 +54,16 @@ def test_doctor_explains_a_missing_engine(no_docker):
     assert f"No Docker engine answers at {no_docker['DOCKER_HOST']}. Start one" in said
 
 
+def test_a_trial_sandbox_that_is_killed_is_not_taken_for_a_machine_that_cannot(folder, monkeypatch):
+    real, mark = find_bubblewrap(), folder / "killed"
+    once = f'if [ "$1" != --version ] && mkdir {mark} 2>/dev/null; then kill -9 $$; fi'
+    monkeypatch.setenv("PATH", path_without(folder, "bwrap"))
+    (folder / "bin/bwrap").write_text(f'#!/bin/sh\n{once}\nexec {real} "$@"\n')
+    (folder / "bin/bwrap").chmod(0o755)
+    assert find_bubblewrap() == str(folder / "bin/bwrap")
+    assert mark.exists()
+
+
 def test_doctor_explains_an_old_bubblewrap(folder, no_docker):
     env = no_docker | {
         "PATH": path_without(folder, "bwrap"),

@@ -2,16 +2,20 @@
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from repairgym.errors import BuildError, SetupError
+from repairgym.errors import BuildError, SandboxError, SetupError
 from repairgym.store.home import explaining_disk_errors
 from repairgym.store.programs import fetch_program, version_of
 from repairgym.store.scratch import Scratch
 
 OLDEST = (0, 11)
+_TRIES = 5
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+"""bubblewrap, or what it started. That says nothing of what the machine can do."""
 _SWITCHES = {
     "user.max_user_namespaces": ("0", "15000"),
     "kernel.unprivileged_userns_clone": ("0", "1"),
@@ -41,30 +45,27 @@ def find_bubblewrap() -> str:
     return program
 
 
-def _try_out(program: str) -> None:
-    def complaint(*options: str) -> str:
-        command = [
-            program,
-            "--unshare-user",
-            "--unshare-pid",
-            "--unshare-net",
-            "--ro-bind",
-            "/",
-            "/",
-            *options,
-        ]
-        done = subprocess.run([*command, "/bin/sh", "-c", ":"], capture_output=True, text=True, check=False)
-        return (done.stderr.strip() or f"exit status {done.returncode}") if done.returncode else ""
+def _complaint(program: str, *options: str) -> str:
+    """Why a sandbox with these options does not start, if it does not."""
+    namespaces = ["--unshare-user", "--unshare-pid", "--unshare-net"]
+    command = [program, *namespaces, "--ro-bind", "/", "/", *options, "--proc", "/proc", "/bin/sh", "-c", ":"]
+    for _ in range(_TRIES):
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode not in _KILLED:
+            return (done.stderr.strip() or f"exit status {done.returncode}") if done.returncode else ""
+    raise SandboxError("Each trial sandbox was killed from outside. Check the machine's free memory.")
 
+
+def _try_out(program: str) -> None:
     scratch = Scratch.current()
     with explaining_disk_errors(scratch.root, "REPAIRGYM_SCRATCH"), scratch.temporary_folder() as folder:
         lower, upper, work = (str(folder / name) for name in ("lower", "upper", "work"))
         for path in (lower, upper, work):
             os.mkdir(path)
-        overlay_failed = complaint("--overlay-src", lower, "--overlay", upper, work, lower, "--proc", "/proc")
+        overlay_failed = _complaint(program, "--overlay-src", lower, "--overlay", upper, work, lower)
     if not overlay_failed:
         return
-    if said := complaint("--proc", "/proc"):
+    if said := _complaint(program):
         raise SetupError(
             f"User namespaces are blocked ({said}). {_how_to_unblock()}, or use the docker backend."
         )
