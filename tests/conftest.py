@@ -27,11 +27,11 @@ os.environ.pop("REPAIRGYM_SCRATCH", None)
 
 STARTED_FIRST = (
     "tests/test_install.py",
+    "tests/docs/test_examples.py",
     "tests/images/test_inferred_builds.py",
     "tests/executors/test_cluster.py",
     "tests/rl/test_learning.py",
     "tests/images/test_housekeeping.py",
-    "tests/mining/test_releases.py",
     "tests/agents/servers/test_transformers_serve.py",
     "tests/rl/engine/test_processes.py",
 )

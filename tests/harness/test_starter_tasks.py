@@ -11,16 +11,12 @@ STARTER = repairgym.load_tasks("starter")
 
 
 def cases():
-    """Docker is slow, so in the quick run it gets one task of each project.
-
-    Security tasks have a test of their own there.
-    """
+    """The quick run has one task of each project, and one on Docker. Security tasks have their own test."""
     for at, task in enumerate(STARTER):
         is_first = task.repo not in {earlier.repo for earlier in STARTER[:at]}
-        marks = pytest.mark.thorough if task.security_tests else ()
-        yield pytest.param(task, "native", id=f"native-{task.instance_id}", marks=marks)
-        marks = marks if is_first else pytest.mark.thorough
-        yield pytest.param(task, "docker", id=f"docker-{task.instance_id}", marks=marks)
+        for backend, is_quick in ("native", is_first and not task.security_tests), ("docker", at == 0):
+            marks = () if is_quick else pytest.mark.thorough
+            yield pytest.param(task, backend, id=f"{backend}-{task.instance_id}", marks=marks)
 
 
 @pytest.mark.parametrize(("task", "backend"), list(cases()))

@@ -157,6 +157,7 @@ def test_pips_index_is_used_and_its_password_is_not_shown(server, monkeypatch):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.thorough
 def test_a_configured_base_image_is_used(toy_task, own_store, monkeypatch):
     [built] = repairgym.build(toy_task, backend="docker")
     monkeypatch.setenv("REPAIRGYM_BASE_IMAGE", built.image)

@@ -84,6 +84,7 @@ def test_an_edit_to_c_takes_effect_and_a_compile_error_is_shown(toy_task, tmp_pa
     assert repairgym.grade(task, fix.replace("a + b", "a + c"), cache=False).outcome == "unresolved"
 
 
+@pytest.mark.thorough
 def test_an_extension_compiles_for_the_oldest_interpreter(toy_task, tmp_path):
     task = task_on(toy_task, tmp_path, COMPILED, patch="", recipe=Recipe(date="2015-06-01"))
     assert in_image(task, "python -c 'import calc; print(calc.add(3, 1))'; ar --version").startswith(

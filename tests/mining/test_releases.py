@@ -94,6 +94,7 @@ def test_releases_without_tests_get_a_plain_message(published, tmp_path):
         repairgym.mine("pypi:calc==1.0", out=tmp_path / "tasks.jsonl")
 
 
+@pytest.mark.thorough
 def test_a_real_pair_gives_the_starter_tasks_fix(tmp_path):
     repairgym.mine("pypi:cachetools==7.0.2..7.0.3", out=tmp_path / "tasks.jsonl", backend="native")
     [task] = load_tasks(tmp_path / "tasks.jsonl")

@@ -166,6 +166,7 @@ def test_a_value_model_s_loss_and_gradient_through_the_engine(method):
     assert_same_gradients(found[:-2] + sorted(found[-2:], key=torch.numel), expected_gradients, 1e-3)
 
 
+@pytest.mark.thorough
 def test_oreo_without_kl_reaches_the_soft_optimal_policy_and_values(tmp_path):
     """Two steps of one token each, and the data has all nine episodes that the model can play."""
     beta, words = 0.4, "abc"
