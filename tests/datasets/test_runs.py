@@ -79,6 +79,17 @@ def test_a_last_episode_that_an_editor_left_without_its_newline_is_kept(folder, 
     assert list(load_run(folder)) == [*written, episode("a")]
 
 
+def test_episodes_that_end_in_carriage_returns_are_refused_and_kept(folder):
+    for number in range(2):
+        append_episode(folder, episode("b", number))
+    file = folder / "episodes.jsonl"
+    file.write_bytes(edited := file.read_bytes().replace(b"\n", b"\r"))
+    for use in (load_run, resume):
+        with pytest.raises(InputError, match="line 1: its lines end in carriage returns"):
+            use(folder)
+    assert file.read_bytes() == edited
+
+
 def test_a_message_without_a_role_is_named(folder):
     append_episode(folder, episode("a", messages=[{"role": "user", "content": "Hi"}]))
     file = folder / "episodes.jsonl"

@@ -235,6 +235,8 @@ def _parse_episode(line: bytes, place: str) -> Trajectory:
     except ValueError:
         fields = None
     if not isinstance(fields, dict):
+        if b"}\r{" in line:
+            raise InputError(f"{place}: its lines end in carriage returns. Save it with Unix line ends.")
         raise InputError(f"{place}: this line is damaged. Remove it; resuming the run plays it again.")
     try:
         return Trajectory.model_validate(fields)
@@ -244,7 +246,7 @@ def _parse_episode(line: bytes, place: str) -> Trajectory:
 
 def _is_torn(line: bytes) -> bool:
     """A writer is still at it, or was killed. An editor that drops the last newline leaves whole JSON."""
-    if line.endswith(b"\n"):
+    if line.endswith(b"\n") or b"\r" in line:  # No writer of ours puts out a carriage return.
         return False
     try:
         json.loads(line)
