@@ -155,6 +155,9 @@ def test_an_official_command_line_writes_the_official_files(tmp_path):
     assert read(tmp_path / "logs/run_evaluation/try/org__m/calc-0/report.json")["calc-0"]["resolved"]
     assert "--cache_level is ignored" in done.stderr
     assert "[2/2: 1 resolved, 0 errors] calc-2: patch_failed. The text holds no diff." in done.stderr
+    assert "strict rules: 1 of all 3 tasks, or 33.3%." in done.stderr
+    assert "no prediction, which count as failed there: 1." in done.stderr
+    assert "count as unresolved: 1 patch_failed." in done.stderr
     assert "example/calc 3 2 1 1 0 0 50.0% (9.5% to 90.5%)" in " ".join(done.stdout.split())
 
 

@@ -52,6 +52,18 @@ def test_each_graded_episode_is_a_row_with_its_reward(tmp_path):
     assert "| ended in an error, with no reward | 1 |" in card
 
 
+@pytest.mark.parametrize(
+    ("make", "format", "is_told"),
+    [(native_episode, "messages", True), (native_episode, "atif", False), (episode, "messages", False)],
+)
+def test_native_calls_that_a_chat_template_could_drop_are_pointed_out(
+    make, format, is_told, exported, caplog
+):
+    _, report = exported([make()], format=format)
+    for text in (caplog.text, report.card.read_text("utf-8")):
+        assert ("1 of the 1 episodes have native tool calls" in text) == is_told
+
+
 @both_files
 @pytest.mark.parametrize("format", ["messages", "tokens", "preference", "predictions", "atif"])
 def test_an_error_is_in_no_format(exported, format, name):

@@ -26,6 +26,9 @@ def rollout(
     base_url: options.BaseUrl = None,
     samples: Annotated[int | None, typer.Option(help="Episodes for each task.")] = None,
     toolset: Annotated[str | None, typer.Option(help="default, default+trace, bash or r2e-gym.")] = None,
+    tool_calls: Annotated[
+        str | None, typer.Option(help="How openai: calls tools: native, or text, which `train` needs.")
+    ] = None,
     search: Annotated[
         str | None,
         typer.Option(help="best-of-n, beam, mcts or python:module:object."),
@@ -56,6 +59,7 @@ def rollout(
             base_url=base_url,
             samples=samples,
             toolset=toolset,
+            tool_calls=tool_calls,
             search=search,
             verifier=verifier,
             search_budget=search_budget,

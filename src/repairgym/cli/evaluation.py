@@ -152,9 +152,15 @@ def _finish(report: dict[str, Any], folder: Path, every_task_selected: bool) -> 
             if len(set(bounds.values())) > 1
             else ""
         )
+        resolved, total = report["resolved_instances"], report["total_instances"]
         display.say(
-            f"Resolved under the {report['rules']} rules: {bounds['at_least']:.1%} of all tasks{rest}."
+            f"Resolved under the {report['rules']} rules: {resolved} of all {total} tasks, "
+            f"or {bounds['at_least']:.1%}{rest}."
         )
+        if missing := total - report["submitted_instances"]:
+            display.say(f"Tasks with no prediction, which count as failed there: {missing}.")
+    if parts := [f"{n} {x}" for x in ("patch_failed", "timeout") if (n := report["outcomes"].get(x))]:
+        display.say(f"Predictions that count as unresolved: {', '.join(parts)}.")
     notes = {
         "errors": "Errors, which are not the model's failures, and which the same command tries again",
         "rule_differences": "Verdicts that differ under the strict rules",

@@ -115,7 +115,7 @@ def _factory_progress(doing: str, limit: int | None) -> Iterator[Callable[["Outc
             candidates, tasks = candidates + 1, tasks + bool(outcome.task)
             update(tasks, limit, f"from {candidates:,} candidates")
             if outcome.task:
-                display.say(f"[{tasks}{f'/{limit}' if limit else ''}] {outcome.task.instance_id}")
+                display.say(f"[{tasks}{f' of at most {limit}' if limit else ''}] {outcome.task.instance_id}")
             elif outcome.stage == "error":
                 display.say(f"{outcome.candidate}: {outcome.detail}", "yellow")
 
@@ -127,7 +127,7 @@ def _show_funnel(funnel: "Funnel", out: Path) -> None:
     from repairgym.store.journal import journal_file
 
     left = funnel.candidates
-    rows: list[tuple[object, ...]] = [("candidates", "", "", left)]
+    rows: list[tuple[object, ...]] = [("candidates", "tried", "", left)]
     for stage, reasons in funnel.fell.items():
         for reason, count in reasons.items():
             left -= count

@@ -1,5 +1,6 @@
 """Writing a run as training data."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, Run
 from repairgym.errors import InputError
 from repairgym.files import content_key, replacing
 from repairgym.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
 
 _ADVICE = {
     "error": "`repairgym view` shows their causes, and the same rollout command plays them again.",
@@ -106,6 +109,8 @@ def export(
             partial_card.write_text(text, "utf-8", errors="replace")
     except OSError as error:
         raise InputError(f"{out}: the export failed ({error}). Check the path and the free space.") from None
+    if note := summary.native_calls_note(form):
+        log.warning(note)
     return report
 
 

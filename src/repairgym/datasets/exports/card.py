@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.datasets.exports.atif import own_version
-from repairgym.datasets.exports.formats import Format, Group
+from repairgym.datasets.exports.formats import Format, Group, has_native_calls
 from repairgym.datasets.exports.selection import REASONS, describe_dropped
 from repairgym.versions import FORMAT_VERSION
 
@@ -49,6 +49,7 @@ class Summary:
         self.rowless = 0
         self.references = 0
         self.log_only = 0
+        self.native = 0
         self.reward = 0.0
 
     def add(self, split: str, group: Group) -> None:
@@ -58,7 +59,18 @@ class Summary:
             self.repositories[split][_without_folder(episode.repo)] += 1
             self.references += episode.is_reference
             self.log_only += episode.log_only
+            self.native += has_native_calls(episode)
             self.reward += episode.reward or 0.0
+
+    def native_calls_note(self, form: Format) -> str:
+        """A template that ignores calls raises nothing, and the set then teaches empty replies."""
+        if not (self.native and "chat_template_kwargs" in form.columns):
+            return ""
+        return (
+            f"{self.native} of the {self.outcomes.total()} episodes have native tool calls. A chat template "
+            "with no place for tools drops them silently. For such a model, and to train a policy with "
+            "`repairgym train`, play with `--tool-calls text`."
+        )
 
 
 def card_text(
@@ -87,6 +99,7 @@ def card_text(
             f"{summary.log_only} verdicts rest on console output, which a patch could have forged. "
             "They are marked `log_only`."
         )
+    origin.append(summary.native_calls_note(form))
     origin.append("Episodes quote their repositories' code, which stays under its own licences.")
     repositories = [
         (repository, split, count)

@@ -74,10 +74,14 @@ def _episode(episode: Trajectory) -> Fields:
     return {name: getattr(episode, name) for name in _EPISODE} | {"stop_reason": episode.stop_reason or ""}
 
 
+def has_native_calls(episode: Trajectory) -> bool:
+    # An export that was read back has the calls, but not the mark.
+    return episode.native_calls or any(message.get("tool_calls") for message in episode.messages)
+
+
 def _tools(*episodes: Trajectory) -> Fields:
     """Where calls are text, the system prompt lists the tools, and a template must not add them again."""
-    # An export that was read back has the calls, but not the mark.
-    is_native = any(x.native_calls or any(each.get("tool_calls") for each in x.messages) for x in episodes)
+    is_native = any(map(has_native_calls, episodes))
     return {"tools": episodes[0].tools, "chat_template_kwargs": {} if is_native else {"tools": None}}
 
 

@@ -217,7 +217,7 @@ class _Reader:
             if self._config.trains_policy and any(message.get("tool_calls") for message in lesson.messages):
                 raise self._error(
                     "this episode has native tool calls, but the trained model writes its calls as text. "
-                    'Play the episodes with `tool_calls = "text"`.',
+                    "Play the episodes with `--tool-calls text`.",
                     lesson.instance_id,
                 )
             if any(message["role"] == "assistant" for message in lesson.messages[:1]):
