@@ -4,12 +4,15 @@ import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from repairgym.errors import SandboxError
 from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.native import NativeBackend
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.scratch import Scratch
 
@@ -53,6 +56,29 @@ def test_a_sandbox_outlives_the_thread_that_started_it(toy_image):
     thread.join()
     assert shell(started[0], "sleep 0.1; echo alive") == "alive\n"
     started[0].close()
+
+
+def test_a_bubblewrap_that_is_killed_as_it_forks_leaves_no_child(toy_image, tmp_path, monkeypatch):
+    """It lets its child go on only after writing to --info-fd, which a full pipe holds up."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    full = os.open(pipe, os.O_RDWR | os.O_NONBLOCK)
+    os.write(full, bytes(1 << 20))
+    backend, held = NativeBackend(), tmp_path / "bwrap"
+    held.write_text(f'#!/bin/bash\nexec {backend._bwrap} --setenv HELD {pipe} --info-fd 99 "$@" 99>{pipe}\n')
+    held.chmod(0o755)
+    monkeypatch.setattr(backend, "_bwrap", str(held))
+
+    def forked():
+        return [x for x in psutil.Process().children() if str(pipe) in x.cmdline() and x.children()]
+
+    with ThreadPoolExecutor(1) as threads:
+        starting = threads.submit(backend.start, toy_image, Limits())
+        eventually(forked)
+        forked()[0].kill()
+        with pytest.raises(SandboxError, match=r"did not start: (?!timed out)"):
+            starting.result()
+    os.close(full)
+    eventually(lambda: not processes_with(str(pipe)))
 
 
 def test_a_sandbox_killed_from_outside_is_a_retryable_error(make_env, backend):

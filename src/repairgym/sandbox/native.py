@@ -2,12 +2,16 @@
 
 import io
 import os
+import select
 import signal
 import socket
 import stat
 import subprocess
+import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from repairgym.errors import SandboxError
 from repairgym.sandbox.bubblewrap import find_bubblewrap
@@ -80,6 +84,18 @@ def _stand_in_devices(scratch: Scratch) -> list[str]:
     return mounts
 
 
+class _Output(socket.SocketIO):
+    def __init__(self, channel: socket.socket, before_first_read: Callable[[], None]) -> None:
+        super().__init__(channel, "rb")
+        self._before_first_read: Callable[[], None] | None = before_first_read
+
+    def readinto(self, buffer: Any) -> int | None:
+        if call := self._before_first_read:
+            self._before_first_read = None
+            call()
+        return super().readinto(buffer)
+
+
 class _Process:
     """A running bubblewrap. The guest leaves when its stdin closes, so it cannot outlive us."""
 
@@ -110,15 +126,35 @@ class _Process:
             )
 
     def output(self) -> io.RawIOBase:
-        return socket.SocketIO(self.socket, "rb")
+        return _Output(self.socket, self._await_guest)
+
+    def _await_guest(self) -> None:
+        """Until the guest runs, bubblewrap's death need not close the socket."""
+        readable, deadline = select.poll(), time.monotonic() + (self.socket.gettimeout() or 0)
+        readable.register(self.socket, select.POLLIN)
+        while not readable.poll(20):
+            self._has_ended(within=0)
+            if time.monotonic() > deadline:
+                raise TimeoutError("timed out")
+
+    def _has_ended(self, within: float) -> bool:
+        if self._process.returncode is None:
+            try:
+                was_killed = self._process.wait(within) < 0
+            except subprocess.TimeoutExpired:
+                return False
+            if was_killed:
+                # A child that it had only just forked would wait for its word for ever.
+                with suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+        return True
 
     def out_of_memory(self) -> bool:
         before, self._oom_kills = self._oom_kills, self._cgroup.oom_kills() if self._cgroup else 0
         return self._oom_kills > before
 
     def post_mortem(self) -> tuple[int | None, str]:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(2)
+        self._has_ended(within=2)
         return self._process.returncode, self._log.read_text(errors="replace")
 
     def close(self) -> None:
@@ -126,9 +162,7 @@ class _Process:
             self.socket.shutdown(socket.SHUT_RDWR)
         self.socket.close()
         # The death of PID 1 takes every other process with it, and only then does bubblewrap return.
-        try:
-            self._process.wait(5)
-        except subprocess.TimeoutExpired:
+        if not self._has_ended(within=5):
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         with suppress(FileNotFoundError):
