@@ -21,6 +21,10 @@ def test_keywords_override_the_file_unless_they_are_none(tmp_path):
     [
         ("temprature = 1", "config.toml: `temprature` is not a setting. Did you mean `temperature`"),
         ("[zzz]", "The settings are: env, "),
+        (
+            "steps = 1\nlora_rank = 8",
+            r"toml: `steps`, `lora_rank` are not settings of this command\. [^.]+\.$",
+        ),
         ("samples = 0", "`samples` is 0: it should be greater than or equal to 1"),
         ("temperature = nan", "finite"),
         ("[limits]\nram = 1", "there is no limit `ram`"),

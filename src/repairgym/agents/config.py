@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
@@ -128,23 +128,25 @@ class EpisodeConfig(BaseModel):
         try:
             return cls.model_validate({**(source or {}), **given})
         except ValidationError as error:
-            problems = [
-                ("" if detail["loc"][0] in given else place) + cls._explain(detail)
-                for detail in error.errors()
-            ]
+            problems, unknown = [], []
+            for detail in error.errors():
+                key = ".".join(str(part) for part in detail["loc"])
+                where = "" if detail["loc"][0] in given else place
+                if detail["type"] == "extra_forbidden":
+                    unknown.append((where, key))
+                else:
+                    problems.append(where + _explain_value(key, detail))
+            if unknown:
+                problems.append(unknown[0][0] + cls._explain_unknown([key for _, key in unknown]))
             raise InputError(" ".join(problems)) from None
 
     @classmethod
-    def _explain(cls, detail: Mapping[str, Any]) -> str:
-        key = ".".join(str(part) for part in detail["loc"])
-        if detail["type"] != "extra_forbidden":
-            cause = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            # These may hold a secret.
-            value = "not usable" if key in ("base_url", "extra_body") else repr(detail["input"])
-            return f"`{key}` is {value}: {cause}."
-        if close := difflib.get_close_matches(key, cls.model_fields, n=1):
-            return f"`{key}` is not a setting. Did you mean `{close[0]}`?"
-        return f"`{key}` is not a setting. The settings are: {', '.join(cls.model_fields)}."
+    def _explain_unknown(cls, keys: Sequence[str]) -> str:
+        known = f"The settings are: {', '.join(cls.model_fields)}."
+        if len(keys) > 1:  # More likely another command's file than several slips.
+            return f"{', '.join(f'`{key}`' for key in keys)} are not settings of this command. {known}"
+        close = difflib.get_close_matches(keys[0], cls.model_fields, n=1)
+        return f"`{keys[0]}` is not a setting. " + (f"Did you mean `{close[0]}`?" if close else known)
 
     def env_arguments(self) -> dict[str, Any]:
         return {name: value for name in _ENV_SETTINGS if (value := getattr(self, name)) is not None}
@@ -192,6 +194,13 @@ def public_url(url: str) -> str | None:
     except ValueError:
         return None
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}" if is_http else None
+
+
+def _explain_value(key: str, detail: Mapping[str, Any]) -> str:
+    cause = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    # These may hold a secret.
+    value = "not usable" if key in ("base_url", "extra_body") else repr(detail["input"])
+    return f"`{key}` is {value}: {cause}."
 
 
 def _describe(value: object) -> Any:

@@ -14,6 +14,7 @@ from repairgym.cli.episodes import play_with_progress
 from repairgym.extras import install_command
 
 _TASKS = ("sqlparse-0.4.4-deepcopy", "sqlparse-0.4.4-nested-order", "tabulate-0.9.0-tuple-widths")
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEXT = """\
 Next:
   {command} tasks list starter
@@ -22,7 +23,7 @@ Next:
   {command} export runs/reference --format messages --out runs/messages.jsonl
 With a model:
   {install}
-  {command} train starter --model HuggingFaceTB/SmolLM2-135M-Instruct --steps 1 --out runs/train"""
+  {command} train runs/reference --method sft --model {model} --steps 1 --out runs/sft"""
 
 
 def _looks_and_leaves(episode: "repairgym.Episode") -> str:
@@ -51,5 +52,5 @@ def demo(backend: options.Backend = "auto", workers: options.Workers = None) -> 
             reward = "none" if episode.reward is None else f"{episode.reward:.2f}"
             rows.append((episode.instance_id, name, steps, episode.outcome, reward))
     display.table(("task", "policy", "steps", "outcome", "reward"), rows)
-    print(_NEXT.format(command=_own_command(), install=install_command("train")))
+    print(_NEXT.format(command=_own_command(), install=install_command("train"), model=_MODEL))
     raise typer.Exit(1 if any("error" in row for row in rows) else 0)

@@ -69,6 +69,8 @@ def train(
     if os.environ.get("RANK", "0") == "0":
         if result.model != result.value_model:
             display.say(f"The model is in {result.model}.")
+            if (adapter := result.model.resolve().with_name("adapter")).is_dir():
+                display.say(f"That has the adapter merged in. The adapter alone is in {adapter}.")
         if result.value_model:
             display.say(f"The value model is in {result.value_model}.")
     raise typer.Exit(1 if any(row.errors or row.held_out.get("errors") for row in result.metrics) else 0)
