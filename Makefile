@@ -24,8 +24,9 @@ install-train:
 install-dev:
 	@$(INSTALL) $(EXTRAS) dev
 
+# A test that hangs fails, and shows its threads.
 test: install-dev
-	$(PYTEST) -m "not thorough"
+	$(PYTEST) -m "not thorough" --max-worker-restart 0 -o faulthandler_timeout=600 -o faulthandler_exit_on_timeout=true
 
 test-all: install-dev
 	$(PYTEST)

@@ -106,7 +106,7 @@ def test_a_rollout_gives_the_in_process_results_though_a_node_is_killed(ray_clus
         if os.environ.get("NODE_NAME") == "doomed" and episode.turn:
             stuck.write_text(str(os.getpid()))
             time.sleep(600)
-        while os.environ.get("NODE_NAME") and episode.sample > 7 and not stuck.exists():
+        while os.environ.get("NODE_NAME") == "first" and episode.sample > 7 and not stuck.exists():
             time.sleep(0.1)
         return scripts[episode.sample % 3][episode.turn]
 

@@ -107,7 +107,7 @@ def test_the_command_resumes_and_splits_by_date(mined):
     whole, (merge, fix) = mined.out.read_bytes(), load_tasks(mined.out)
     done = cli("mine", mined.folder, "--out", mined.out, "--issues", mined.issues, "--until", "2023-01-10")
     assert (list(load_tasks(mined.out)), "Resuming" in done.stderr) == ([fix], True)
-    assert re.search(r"candidates +1\s+tasks +1", done.stdout)
+    assert re.search(r"candidates +tried +1\s+tasks +1", done.stdout)
     mine(mined.folder, mined.out, issues=mined.issues, since="2023-01-11")
     assert list(load_tasks(mined.out)) == [merge]
     assert mine(mined.folder, mined.out, issues=mined.issues)[0] == mined.funnel

@@ -8,7 +8,7 @@ import sys
 import time
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from repairgym.agents.asking import Asker
 from repairgym.agents.config import EpisodeConfig
@@ -25,10 +25,12 @@ SAMPLED = {"tool_calls": "text", "extra_body": {"generation_config": '{"do_sampl
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     """The policy and the address."""
-    files = ["*.json", "merges.txt", "model.safetensors"]
-    model = snapshot_download(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=files, ignore_patterns="*/*"
-    )
+    # By name, since a mirror of the hub need not list a model's files.
+    files = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    [model] = {
+        os.path.dirname(hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", name))
+        for name in (*files, "model.safetensors")
+    }
     log = tmp_path_factory.mktemp("serve") / "log"
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", model, "--host", "127.0.0.1"]
     command += ["--port", "0", "--device", "cpu", "--dtype", "float32", "--max-model-len", str(CONTEXT)]
