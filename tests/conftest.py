@@ -25,7 +25,15 @@ os.environ["REPAIRGYM_HOME"] = os.environ.get("REPAIRGYM_TEST_HOME") or platform
 )
 os.environ.pop("REPAIRGYM_SCRATCH", None)
 
+FORKING = (
+    "tests/envs/test_repair.py",
+    "tests/envs/test_spaces.py",
+    "tests/datasets/test_task_list.py",
+    "tests/store/test_faults.py",
+)
+"""Before any worker has used Ray, whose native code can then crash a forked child."""
 STARTED_FIRST = (
+    *FORKING,
     "tests/test_install.py",
     "tests/docs/test_examples.py",
     "tests/images/test_inferred_builds.py",
@@ -35,7 +43,7 @@ STARTED_FIRST = (
     "tests/agents/servers/test_transformers_serve.py",
     "tests/rl/engine/test_processes.py",
 )
-"""Files of a few slow tests. Started last, one would keep a worker busy long after the others end."""
+"""Then files of a few slow tests. Started last, one would keep a worker busy long after the others end."""
 
 
 @pytest.hookimpl(trylast=True)

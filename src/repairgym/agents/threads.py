@@ -35,9 +35,13 @@ class EpisodeThread:
 
     async def __aexit__(self, *_: object) -> None:
         # Queued behind any call that a cancelled episode left running, and never cancelled itself.
-        exited = self._thread.submit(self._on_exit)
+        exited = asyncio.wrap_future(self._thread.submit(self._on_exit))
         self._thread.shutdown(wait=False)
-        await asyncio.shield(asyncio.wrap_future(exited))
+        try:
+            await asyncio.shield(exited)
+        except asyncio.CancelledError:
+            await asyncio.wait([exited])  # Whoever cancels expects the env to be closed on return.
+            raise
 
 
 class LoopThread:
