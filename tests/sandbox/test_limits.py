@@ -8,6 +8,7 @@ from repairgym.errors import InputError
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.cgroups import Cgroups
 from repairgym.sandbox.protocol import Limits, SandboxCrashed
+from repairgym.store.scratch import Scratch
 
 from projects import shell
 
@@ -41,6 +42,14 @@ def test_a_runaway_is_stopped_and_harms_no_other_sandbox(limited, native_sandbox
     assert shell(limited, "rm -f /tmp/big*; pgrep -c 'sleep|python'; true") == "0\n"
     assert shell(limited, "echo fine > file; cat file") == "fine\n"
     assert shell(native_sandbox, "pgrep -c sleep") == "1\n"
+
+
+def test_a_file_past_the_limit_is_named_though_others_free_space_meanwhile(toy_image):
+    with Scratch.current().temporary_folder() as folder:
+        (folder / "other").write_bytes(bytes(64 << 20))
+        with closing(get_backend("native").start(toy_image, LIMITS)) as sandbox:
+            (folder / "other").unlink()
+            assert sandbox.run("head -c 200M /dev/zero > /tmp/big", timeout=60).stopped_by == "disk"
 
 
 def test_nothing_more_is_written_while_over_the_disk_limit(limited):

@@ -88,6 +88,8 @@ class Shell:
             if pid not in self._exit_codes and (now := time.monotonic()) >= min(deadline, next_check):
                 stopped_by = b"time" if now >= deadline else self._watchdog.exceeded()
                 next_check = time.monotonic() + _TICK
+        if self._exit_codes.get(pid) in (-_signal.SIGXFSZ, 128 + _signal.SIGXFSZ):
+            self._watchdog.measure_disk_next_time()
         stopped_by = stopped_by or self._watchdog.exceeded()
         if stopped_by:
             self._kill(spare=earlier if stopped_by == b"time" else set())

@@ -95,6 +95,10 @@ class Watchdog:
         """Resident sizes count shared pages many times; this slower measure does not."""
         return sum(_number_after(b"Pss_Anon:", _proc(pid, b"smaps_rollup")) for pid in pids) << 10
 
+    def measure_disk_next_time(self) -> None:
+        """Space that others have freed can hide what was written here."""
+        self._next_measure, self._free = 0.0, -1
+
     def disk_grew_past_limit(self) -> bool:
         free, now = self.note_free_space(), time.monotonic()
         # Free space is shared with others, so it only tells when measuring is worth its cost.
