@@ -86,6 +86,8 @@ class Recipe(_Strict):
     """A shell command in place of the language's own runner."""
     test_report: str | None = Field(default=None, exclude_if=lambda pattern: pattern is None)
     """The JUnit or TAP file that this command writes, or a glob for several."""
+    services: tuple[str, ...] | None = Field(default=None, exclude_if=lambda commands: commands is None)
+    """Shell commands that start the servers that tests need, or `export` variables for the tests."""
 
     @model_validator(mode="after")
     def _reports_what_it_runs(self) -> Self:

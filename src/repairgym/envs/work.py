@@ -12,10 +12,11 @@ from repairgym.envs.toolset import Toolset
 from repairgym.envs.workspace import Workspace
 from repairgym.errors import SandboxError
 from repairgym.harness.problem import Problem, trials_of
+from repairgym.harness.services import service_failure, with_services
 from repairgym.harness.visible_tests import run_visible_tests
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.pool import pool
-from repairgym.sandbox.protocol import Entry, SandboxCrashed
+from repairgym.sandbox.protocol import Entry, Sandbox, SandboxCrashed
 
 
 class Answer(NamedTuple):
@@ -33,6 +34,12 @@ class WorkState:
     steps: int = 0
     entries: tuple[Entry, ...] = field(default=(), repr=False)
     memory: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+def _run_tests(sandbox: Sandbox, *arguments: Any, **options: Any) -> str:
+    if failure := service_failure(sandbox):
+        return f"{failure.output.strip()}\n\nNo tests ran: a service did not start.".lstrip()
+    return run_visible_tests(sandbox, *arguments, **options)
 
 
 class Work:
@@ -72,8 +79,9 @@ class Work:
         self._discard()
         trials = trials_of(problem)
         sandbox = pool().take(get_backend(trials.backend), trials.image, trials.limits, user=self)
+        sandbox = with_services(sandbox, trials.recipe)
         run_tests = partial(
-            run_visible_tests,
+            _run_tests,
             sandbox,
             args=trials.recipe.test_args or (),
             timeout=self.command_timeout,

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from repairgym.errors import BuildError, InputError, PatchError
 from repairgym.harness.release_fix import resolve_release_fix
+from repairgym.harness.services import commands_before_tests
 from repairgym.images.baseline import Baseline, baseline_of
 from repairgym.images.build import build_image
 from repairgym.images.built import BuiltImage, withheld_files
@@ -45,7 +46,8 @@ class PreparedTask:
 
     @property
     def rebuild(self) -> tuple[str, ...]:
-        return self.locked_recipe.rebuild or ()
+        """The commands that run before any tests: the recipe's `rebuild`, and then its `services`."""
+        return commands_before_tests(self.locked_recipe)
 
     @cached_property
     def language(self) -> Language:
@@ -92,8 +94,10 @@ def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
 def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
     built = (import_image if task.published_image else build_image)(task, backend)
     baseline, withheld = baseline_of(built.image), _withheld(task, built)
-    # These two play no part in the image, which other tasks may share.
-    own = (task.recipe or Recipe()).model_dump(include={"test_args", "rebuild"}, exclude_none=True)
+    # These play no part in the image, which other tasks may share.
+    own = (task.recipe or Recipe()).model_dump(
+        include={"test_args", "rebuild", "services"}, exclude_none=True
+    )
     # Named, so that no episode has to find it again. The files that tell it may be hidden.
     language = language_of(built.recipe, Edited(baseline, {x: y for x, y in withheld.items() if x[0] != "/"}))
     recipe = built.recipe.model_copy(update={**own, "language": language.name})

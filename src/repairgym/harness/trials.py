@@ -8,6 +8,7 @@ from functools import cached_property
 
 from repairgym.harness.hidden_tests import Files, Suite, as_script, run_hidden_tests, runner_key
 from repairgym.harness.run_cache import cached_run, run_key
+from repairgym.harness.services import commands_before_tests, service_failure, with_services
 from repairgym.harness.test_run import TestRun
 from repairgym.images.baseline import Baseline
 from repairgym.images.snapshot import as_entries
@@ -64,7 +65,7 @@ class Trials:
         sandbox = pool().take(get_backend(self.backend), self.image, self.limits)
         try:
             sandbox.apply(as_entries(files.items()))
-            yield sandbox
+            yield with_services(sandbox, self.recipe)
         finally:
             pool().discard(sandbox)
 
@@ -88,7 +89,7 @@ class Trials:
             numbers = f"[{budget.seconds}, {budget.test_timeout}]".encode()
             plugin = Blob(in_sandbox_file("cpu_budget.py").replace(b"LIMITS", numbers))
             files, args = {**files, f"{_BUDGET_PLUGIN}.py": plugin}, (*args, "-p", _BUDGET_PLUGIN)
-        suite = Suite(tuple(paths), tuple(only), args, as_script(self.recipe.rebuild or ()))
+        suite = Suite(tuple(paths), tuple(only), args, as_script(commands_before_tests(self.recipe)))
         limits = replace(
             self.limits,
             grading_timeout=math.ceil(timeout or self.limits.grading_timeout),
@@ -109,6 +110,8 @@ class Trials:
                     built = sandbox.run(as_script(self.recipe.rebuild), timeout=self.limits.grading_timeout)
                     if built.exit_code or built.stopped_by:
                         return built
+                if failure := service_failure(sandbox):
+                    return failure
                 return sandbox.run(f"exec python {_SCRIPT}", timeout=timeout or self.limits.test_timeout)
             except SandboxCrashed as error:
                 return CommandResult(137, str(error).encode())

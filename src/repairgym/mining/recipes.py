@@ -30,6 +30,7 @@ _MEANINGS = {
     "install": "Shell commands that install the project, with uv and the network.",
     "rebuild": "Shell commands that run offline before any tests.",
     "test_args": "Extra arguments for pytest.",
+    "services": "Shell commands that start servers for the tests, or `export NAME=VALUE`.",
 }
 _MEANINGS_BEYOND_PYTHON = {
     "language": "The project's language.",
@@ -40,6 +41,7 @@ _MEANINGS_BEYOND_PYTHON = {
     "test_args": "Extra arguments for the test runner.",
     "test_command": "A shell command in place of the language's runner. It needs `test_report`.",
     "test_report": "The JUnit or TAP file that this command writes.",
+    "services": _MEANINGS["services"],
 }
 
 

@@ -1,13 +1,16 @@
 """One of a project's tests, and adding our plugins to the sandbox that runs them."""
 
+from contextlib import ExitStack
+
 from pydantic import BaseModel
 
 from repairgym.errors import BuildError
 from repairgym.harness.hidden_tests import Suite, as_script
 from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.services import service_failure, with_services
 from repairgym.languages.python.pytest_runner import in_sandbox_file
 from repairgym.sandbox.guest.wire import RUN_DIR
-from repairgym.sandbox.protocol import Limits, Sandbox
+from repairgym.sandbox.protocol import Backend, Limits, Sandbox
 
 
 class SurveyedTest(BaseModel):
@@ -22,6 +25,17 @@ class SurveyedTest(BaseModel):
 
 def whole_suite(prepared: PreparedTask) -> Suite:
     return Suite(args=prepared.test_args, set_up=as_script(prepared.rebuild))
+
+
+def start_sandbox(prepared: PreparedTask, backend: Backend, limits: Limits) -> Sandbox:
+    """Starts one with the services running. Raises BuildError if they fail, which is then no bug's doing."""
+    with ExitStack() as on_failure:
+        sandbox = with_services(backend.start(prepared.image, limits), prepared.locked_recipe)
+        on_failure.callback(sandbox.close)
+        if failure := service_failure(sandbox):
+            raise BuildError(failure.output.strip())
+        on_failure.pop_all()
+    return sandbox
 
 
 def add_plugin(sandbox: Sandbox, name: str) -> tuple[str, str]:

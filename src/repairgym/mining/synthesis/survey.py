@@ -18,13 +18,14 @@ from pydantic import BaseModel, BeforeValidator, PlainSerializer
 from repairgym.errors import BuildError
 from repairgym.executors.local import wait_for
 from repairgym.files import content_key, write_atomically
-from repairgym.harness.hidden_tests import Suite, run_hidden_tests, run_to_the_end
+from repairgym.harness.hidden_tests import Suite, as_script, run_hidden_tests, run_to_the_end
 from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.services import service_commands
 from repairgym.harness.test_run import TestRun
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.test_names import file_of
 from repairgym.mining.synthesis.forking import Forks
-from repairgym.mining.synthesis.suite import SurveyedTest, add_plugin, must_run, whole_suite
+from repairgym.mining.synthesis.suite import SurveyedTest, add_plugin, must_run, start_sandbox, whole_suite
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import Backend, Limits, SandboxCrashed
@@ -64,7 +65,9 @@ class Survey(BaseModel):
 
 def survey_tests(prepared: PreparedTask, sources: Sequence[str], backend: Backend, file: Path) -> Survey:
     """Kept in `file`, so that a resumed run places the same bugs. Raises BuildError if no test passes."""
-    key = content_key(prepared.image.id, prepared.test_args, sources)
+    key = content_key(
+        prepared.image.id, prepared.test_args, sources, *(prepared.locked_recipe.services or ())
+    )
     with suppress(OSError, ValueError):
         if (stored := Survey.model_validate(parse_stored(file.read_bytes(), file))).key == key:
             return stored
@@ -128,7 +131,8 @@ def _can_swap(prepared: PreparedTask, backend: Backend, tests: Sequence[Surveyed
 
 
 def _as_graded(prepared: PreparedTask, backend: Backend, names: Sequence[str]) -> TestRun:
-    suite = Suite(tuple(dict.fromkeys(map(file_of, names))), tuple(names), (*prepared.test_args, "--tb=no"))
+    files, set_up = tuple(dict.fromkeys(map(file_of, names))), service_commands(prepared.locked_recipe)
+    suite = Suite(files, tuple(names), (*prepared.test_args, "--tb=no"), as_script(set_up))
     return run_hidden_tests(backend, prepared.image, Limits(), {}, suite)
 
 
@@ -156,7 +160,7 @@ class _Recording:
 def _record(prepared: PreparedTask, sources: Sequence[str], backend: Backend, *options: str) -> _Recording:
     limits, run = Limits(), TestRun()
     try:
-        with closing(backend.start(prepared.image, limits)) as sandbox:
+        with closing(start_sandbox(prepared, backend, limits)) as sandbox:
             plugin = add_plugin(sandbox, "coverage_recorder")
             sandbox.write(f"{_FOLDER}/sources.json", json.dumps(sources).encode())
             sandbox.write(f"{_FOLDER}/tests.jsonl", b"")

@@ -10,7 +10,7 @@ from repairgym.harness.hidden_tests import Files
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.workspace_diff import workspace_changes
 from repairgym.images.snapshot import as_entries
-from repairgym.mining.synthesis.suite import SurveyedTest
+from repairgym.mining.synthesis.suite import SurveyedTest, start_sandbox
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.protocol import Backend, Entry, Limits, Sandbox, SandboxCrashed
 from repairgym.verdict import TestResult
@@ -74,7 +74,7 @@ class Trials(ABC):
         """None of the new code has run yet, so a failure here is no verdict on it."""
         is_new = self._sandbox is None
         try:
-            self._sandbox = self._sandbox or self._backend.start(self._prepared.image, Limits())
+            self._sandbox = self._sandbox or start_sandbox(self._prepared, self._backend, Limits())
             self._set_up(self._sandbox, is_new, swap)
             self._sandbox.apply(as_entries(files.items()))
         except (OSError, SandboxCrashed) as error:
