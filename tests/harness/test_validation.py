@@ -1,9 +1,12 @@
 import json
+import re
 
 import pytest
 
 import repairgym
 from repairgym import InputError, Limits
+from repairgym.cli.validation import _summary
+from repairgym.datasets.formats.scripts import applying, eval_script
 from repairgym.harness import examiner, vetting
 from repairgym.harness.test_run import TestRun
 from repairgym.verdict import TestResult
@@ -44,6 +47,7 @@ def test_tests_that_need_the_network_hang_or_do_not_exist_are_dropped(toy_task, 
     task = with_tests(toy_task, text, [TARGET], ["test_online", "test_hangs", "test_gone"])
     found = validated(task, tmp_path, limits=Limits(test_timeout=3))
     assert (found.outcome, found.fail_to_pass, found.pass_to_pass) == ("valid", in_file(TARGET), ())
+    assert found.internet_tests == in_file("test_online")
     online, hangs, gone = found.dropped_tests.values()
     assert ("network" in online, "timeout" in hangs, "No test of this name" in gone) == (True, True, True)
 
@@ -64,12 +68,50 @@ def test_after(): pass
     )
 
 
-def test_a_test_that_leans_on_a_dropped_one_goes_too(toy_task, tmp_path):
+def test_a_test_that_leans_on_a_dropped_one_is_kept(toy_task, tmp_path):
     text = (
         HIDDEN_TESTS + "seen = []\ndef test_first(): assert seen.append(1)\ndef test_second(): assert seen\n"
     )
     found = validated(with_tests(toy_task, text, [TARGET], ["test_first", "test_second"]), tmp_path)
-    assert (found.outcome, tuple(found.dropped_tests)) == ("valid", in_file("test_first", "test_second"))
+    assert (found.outcome, tuple(found.dropped_tests)) == ("valid", in_file("test_first"))
+
+
+@pytest.mark.parametrize(
+    ("body", "cause", "field"),
+    [
+        ("pytest.importorskip('absent')", "could not import 'absent'", "dependencies"),
+        ("pytest.skip('requires dask')", "skipped: requires dask", "dependencies"),
+        ("import absent", "No module named 'absent'", "dependencies"),
+        ("import ctypes; ctypes.CDLL('libabsent.so')", "libabsent.so", "toolchain"),
+        ("raise ConnectionRefusedError(111, 'Connection refused')", "Connection refused", "services"),
+    ],
+)
+def test_a_task_that_loses_tests_to_its_environment_is_invalid(toy_task, tmp_path, body, cause, field):
+    text = f"{HIDDEN_TESTS}import pytest\ndef test_lost(): {body}\n"
+    found = validated(with_tests(toy_task, text, [TARGET], ["test_lost"]), tmp_path)
+    assert (found.outcome, tuple(found.lost_tests)) == ("invalid", in_file("test_lost"))
+    assert re.search(f"(?s)loses 1 of 2 listed tests.*{cause}.*`{field}`", found.reason)
+
+
+def test_skips_that_no_recipe_could_mend_and_stray_text_are_counted_and_kept(toy_task, tmp_path):
+    reasons = {"test_a": "requires Windows", "test_b": "too slow", "test_c": "needs the internet"}
+    text = "".join(f"def {name}(): pytest.skip({why!r})\n" for name, why in reasons.items())
+    task = with_tests(toy_task, f"{HIDDEN_TESTS}import pytest\n{text}", [TARGET], reasons)
+    task = task.model_copy(update={"pass_to_pass": (*task.pass_to_pass, "[100%]")})
+    found = validated(task, tmp_path)
+    assert (found.outcome, found.pass_to_pass, found.lost_tests) == ("valid", task.pass_to_pass, {})
+    assert found.skipped_tests == dict(zip(in_file(*reasons), reasons.values(), strict=True))
+    assert (found.internet_tests, found.stray_names) == (in_file("test_c"), ("[100%]",))
+    assert "3 skipped; 1 in need of the internet; 1 listed, but no test" in _summary(found)
+
+
+def test_a_rebuilt_row_may_lose_no_test_that_its_authors_saw_pass(toy_task, tmp_path):
+    task = with_tests(toy_task, f"{HIDDEN_TESTS}def test_odd(): assert 1 == 2\n", [TARGET], ["test_odd"])
+    script = eval_script(["pytest -rA"], folder="/testbed", setup=[applying(task.test_patch)])
+    found = validated(
+        task.model_copy(update={"eval_script": script, "log_parser": "parse_log_pytest"}), tmp_path
+    )
+    assert (found.outcome, found.lost_tests) == ("invalid", {in_file("test_odd")[0]: "failed: assert 1 == 2"})
 
 
 def test_flaky_tests_are_named(toy_task, tmp_path):

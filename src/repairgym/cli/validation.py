@@ -54,6 +54,14 @@ def _kind(found: "Validation") -> str:
 
 def _summary(found: "Validation") -> str:
     lines = [f"{found.instance_id}: {_kind(found)}. {found.reason}".strip()]
-    dropped = list(found.dropped_tests.items())
+    counted = {
+        "skipped": found.skipped_tests,
+        "lost to the environment": found.lost_tests,
+        "in need of the internet": found.internet_tests,
+        "listed, but no test": found.stray_names,
+    }
+    if counts := [f"{len(names)} {what}" for what, names in counted.items() if names]:
+        lines.append(f"  tests: {'; '.join(counts)}")
+    dropped = [(name, why) for name, why in found.dropped_tests.items() if name not in found.lost_tests]
     lines += [f"  dropped {name}: {reason}" for name, reason in dropped[:5]]
     return "\n".join(lines + ([f"  and {len(dropped) - 5} more"] if dropped[5:] else []))

@@ -3,12 +3,17 @@
 import re
 import secrets
 import shlex
+import time
+from collections.abc import Sequence
 
 from repairgym.datasets.formats.scripts import END, START, applying, eval_script
 from repairgym.errors import InputError
 from repairgym.harness.hidden_tests import (
+    MOST_RESTARTS,
     RUNNER_DIR,
     Files,
+    UnlistedTests,
+    add_recording,
     ending_of,
     fresh_sandbox,
     note_ending,
@@ -17,14 +22,15 @@ from repairgym.harness.hidden_tests import (
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.test_run import TestRun
 from repairgym.images.snapshot import as_entries
-from repairgym.languages.python import pytest_runner
+from repairgym.languages.python import pytest_runner, test_names, unittest_runner
 from repairgym.patches.diff import write_diff
-from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits, Sandbox
+from repairgym.sandbox.protocol import REPO_ROOT, Backend, CommandResult, Limits, Sandbox
 from repairgym.store.image import Image
 from repairgym.task import Task
 
 _EXIT_CODE = ">>>>> Test Exit Code"
 _LOG_BYTES = 32 << 20
+_RUN_SCRIPT = f"bash {RUNNER_DIR}/eval.sh"
 # With no network, an install in a script should fail at once rather than retry.
 _OFFLINE = "export PIP_NO_INDEX=1 PIP_RETRIES=0 PIP_DISABLE_PIP_VERSION_CHECK=1 UV_OFFLINE=1"
 _APPLY_AS_SWEBENCH = f"""
@@ -92,17 +98,24 @@ def script_parts(prepared: PreparedTask) -> tuple[str, str]:
     )
 
 
-def script_inputs(parts: tuple[str, str], folder: str, canary: str | None, seconds: int) -> dict[str, bytes]:
+def narrowed(prepared: PreparedTask, parts: tuple[str, str], names: Sequence[str]) -> tuple[str, str]:
+    """A script that would run the project's whole suite, made to run the modules that hold `names`."""
+    runner = prepared.runner
+    if not (names and isinstance(runner, unittest_runner.Unittest)):
+        return parts
+    lines = parts[1].split("\n")
+    lines[1] = runner.narrowed(lines[1], lambda: runner.files_of(names, prepared.hidden_files))
+    return parts[0], "\n".join(lines)
+
+
+def script_inputs(
+    parts: tuple[str, str], folder: str, canary: str | None, seconds: int, **selection: object
+) -> dict[str, bytes]:
     """The files of `folder`, whose `eval.sh` is to be run. With a `canary`, it records unittest."""
     inputs, hook = {pytest_runner.RESULTS: b""}, ""
     if canary:
-        recorder = pytest_runner.in_sandbox_file("unittest_recorder.py")
-        inputs |= {
-            "sitecustomize.py": recorder,
-            "must_fail.py": pytest_runner.in_sandbox_file("must_fail.py"),
-            "canary": canary.encode(),
-        }
-        hook = f"export REPAIRGYM_RECORD={seconds} PYTHONPATH={folder}${{PYTHONPATH:+:$PYTHONPATH}}\n"
+        inputs = unittest_runner.recorder_inputs(canary=canary, test_timeout=seconds, **selection)
+        hook = unittest_runner.recording(folder)
     return inputs | {"eval.sh": hook.join(parts).encode(errors="replace")}
 
 
@@ -112,29 +125,56 @@ def run_script(
     limits: Limits,
     files: Files,
     parts: tuple[str, str],
-    record_unittest: bool = False,
     patch: str = "",
 ) -> TestRun:
     """Run the script on `files`, after applying any `patch` as SWE-bench does. Its log is left unread."""
-    run, canary = TestRun(), f"test_{secrets.token_hex(6)} (tests.Tests)"
-    inputs = script_inputs(parts, RUNNER_DIR, canary if record_unittest else None, limits.test_timeout)
+    run, inputs = TestRun(), script_inputs(parts, RUNNER_DIR, None, limits.test_timeout)
     with fresh_sandbox(backend, image, limits, run) as sandbox:
         if patch and (error := _apply_as_swebench(sandbox, patch, limits)):
             run.apply_error = error
             return run
         sandbox.apply(as_entries(files.items()))
-        command = f"bash {RUNNER_DIR}/eval.sh"
-        result, recording = run_driver(sandbox, inputs, command, limits.grading_timeout, _LOG_BYTES)
+        result, _ = run_driver(sandbox, inputs, _RUN_SCRIPT, limits.grading_timeout, _LOG_BYTES)
         run.console = result.output
-        # The script outlives its test command, so only the log shows that a signal ended that.
-        statuses = [result.exit_code, *map(int, re.findall(rf"(?m)^{_EXIT_CODE}: (\d{{1,3}})$", run.console))]
-        note_ending(run, result, max(statuses))
-        if record_unittest:
-            run.tests = recording.tests
-            if recording.unfinished:
-                run.tests[recording.unfinished] = ending_of(result, run.timed_out)
-            run.canary = run.tests.pop(canary, None)
+        note_ending(run, result, _exit_code(result))
     return run
+
+
+def record_script(
+    backend: Backend,
+    image: Image,
+    limits: Limits,
+    files: Files,
+    parts: tuple[str, str],
+    listed: Sequence[str],
+) -> TestRun:
+    """Run the script with unittest's results recorded, and again without an unlisted test that ends it."""
+    run, token = TestRun(), secrets.token_hex(6)
+    canary, unlisted = f"test_{token} (tests.Tests)", UnlistedTests(listed, limits)
+    deadline, only = time.monotonic() + limits.grading_timeout, list(map(test_names.selector, listed))
+    for _ in range(MOST_RESTARTS):
+        selection = {"only": only, "done": unlisted.passed_over(run), "unlisted_seconds": unlisted.seconds}
+        inputs = script_inputs(parts, RUNNER_DIR, canary, limits.test_timeout, **selection)
+        # The script applies the hidden tests, which it can only do once.
+        with fresh_sandbox(backend, image, limits, run) as sandbox:
+            sandbox.apply(as_entries(files.items()))
+            seconds = max(deadline - time.monotonic(), 0.001)
+            result, recording = run_driver(sandbox, inputs, _RUN_SCRIPT, seconds, _LOG_BYTES)
+            run.console += result.output
+            add_recording(run, recording)
+            if unlisted.ended_it(run, recording, result, token):
+                continue
+            timed_out = note_ending(run, result, _exit_code(result))
+            if recording.unfinished:
+                run.tests[recording.unfinished] = ending_of(result, timed_out)
+        break
+    run.canary = run.tests.pop(canary, None)
+    return run
+
+
+def _exit_code(result: CommandResult) -> int:
+    """The script outlives its test command, so only the log shows that a signal ended that."""
+    return max([result.exit_code, *map(int, re.findall(rf"(?m)^{_EXIT_CODE}: (\d{{1,3}})$", result.output))])
 
 
 def _apply_as_swebench(sandbox: Sandbox, patch: str, limits: Limits) -> str:

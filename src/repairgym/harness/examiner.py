@@ -2,20 +2,25 @@
 
 import re
 import weakref
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
+from repairgym.datasets.formats.scripts import START
 from repairgym.errors import SandboxError
 from repairgym.harness import logs
-from repairgym.harness.eval_script import official_form, run_script, script_parts
+from repairgym.harness.eval_script import narrowed, official_form, record_script, run_script, script_parts
 from repairgym.harness.hidden_tests import Files, Suite, as_script, run_hidden_tests, runner_key
-from repairgym.harness.judging import failing_tests, listed_tests
+from repairgym.harness.judging import failing_tests, lacks_lists, listed_tests
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.run_cache import MakeRun, cached_run, fresh_run, run_key
 from repairgym.harness.test_run import TestRun
 from repairgym.languages.python import test_names
+from repairgym.languages.python.pytest_runner import Pytest
+from repairgym.languages.python.unittest_runner import Unittest
 from repairgym.languages.registry import LANGUAGES, PYTHON
+from repairgym.languages.runner import TestRunner
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.task import Task
 
@@ -71,11 +76,19 @@ class Examiner:
         else:
             set_up = as_script(prepared.rebuild)
         return Suite(
-            tuple(files if names else prepared.runner.defining_tests(prepared.hidden_files)),
+            self.in_order(files if names else prepared.runner.defining_tests(prepared.hidden_files)),
             () if whole_files else tuple(dict.fromkeys(map(prepared.runner.selector, names))),
             prepared.test_args,
             set_up,
+            names,
         )
+
+    def in_order(self, files: Iterable[str]) -> tuple[str, ...]:
+        """The project's order, unless the row's script names the files: the lists came from its run."""
+        prepared, script = self.prepared, self.prepared.task.eval_script or ""
+        ordered, words = prepared.runner.in_order(files), script.rpartition(START)[2].split()
+        is_named = isinstance(prepared.runner, Pytest) and set(ordered) <= set(words)
+        return tuple(sorted(ordered, key=words.index) if is_named else ordered)
 
     def run(
         self, runner: Runner, files: GradedFiles, suite: Suite | None = None, attempt: int = 0
@@ -88,7 +101,7 @@ class Examiner:
         run = self._raw_run(runner, self.reference_files, suite, attempt, remember=True)
         if run.cut_short:
             raise self.too_slow()
-        return self._read(run) if runner == "log" else run
+        return self._read(run) if runner == "log" else self._with_stray_text(run)
 
     def official_run(self, patch: str) -> TestRun:
         """As SWE-bench runs a patch: applied by git in the sandbox, with nothing protected."""
@@ -124,6 +137,41 @@ class Examiner:
                 return runner
         return next((runner for runner in runners if self.reference(runner).ran), runners[0])
 
+    def _with_stray_text(self, run: TestRun) -> TestRun:
+        prepared, task = self.prepared, self.prepared.task
+        missing = [name for name in task.pass_to_pass if not run.matches(name)]
+        if run.aliases is not None or not missing:
+            return run
+        stray = test_names.stray_text(missing, prepared.hidden_files, prepared.baseline)
+        if task.eval_script:  # Its log also shows the tests that other tests wrote and ran.
+            files = prepared.files_with_tests
+            stray += [x for x in missing if test_names.is_node_id(x) and test_names.file_of(x) not in files]
+        return replace(run, stray_text=tuple(stray))
+
+    def _own_runner(self) -> TestRunner:
+        """The project's, unless the reference fix passes a list of pytest's ids only under pytest."""
+        own, task = self.prepared.runner, self.prepared.task
+        if not (isinstance(own, Unittest) and self.prepared.reference):
+            return own
+        if not any(map(test_names.is_node_id, listed_tests(task))):
+            return own
+        for runner in (own, Pytest(own.recipe, own.tree)):
+            run = self._structured_run(runner, self.reference_files, self.suite(), 0, remember=True)
+            if run.ran and not failing_tests(task, run, self._with_stray_text(run)):
+                return runner
+        return own
+
+    def _structured_run(
+        self, runner: TestRunner, files: GradedFiles, suite: Suite, attempt: int, remember: bool
+    ) -> TestRun:
+        image, limits = self.prepared.image, self.limits
+        return self._cached(
+            lambda x: run_hidden_tests(x, image, limits, files.with_tests, suite, runner, files.given),
+            files.with_tests,
+            (asdict(suite), attempt, *runner_key(runner)),
+            remember,
+        )
+
     def _read(self, run: TestRun) -> TestRun:
         task = official_form(self.prepared)
         parsers = logs.parser_names(task)
@@ -142,16 +190,19 @@ class Examiner:
     ) -> TestRun:
         image, limits = self.prepared.image, self.limits
         if runner == "structured":
-            chosen, own = suite or self.suite(), self.prepared.runner
+            return self._structured_run(self._own_runner(), files, suite or self.suite(), attempt, remember)
+        parts = script_parts(self.prepared)
+        if runner == "unittest":
+            listed = () if lacks_lists(self.prepared.task) else listed_tests(self.prepared.task)
+            parts = narrowed(self.prepared, parts, listed)
             return self._cached(
-                lambda x: run_hidden_tests(x, image, limits, files.with_tests, chosen, own, files.given),
-                files.with_tests,
-                (asdict(chosen), attempt, *runner_key(own)),
+                lambda backend: record_script(backend, image, limits, files.for_script, parts, listed),
+                files.for_script,
+                (parts, runner, attempt, listed),
                 remember,
             )
-        parts = script_parts(self.prepared)
         return self._cached(
-            lambda backend: run_script(backend, image, limits, files.for_script, parts, runner == "unittest"),
+            lambda backend: run_script(backend, image, limits, files.for_script, parts),
             files.for_script,
             (parts, runner, attempt),
             remember,

@@ -20,7 +20,8 @@ from repairgym.verdict import TestResult, severity
 
 RUNNER_DIR = f"{RUN_DIR}/tests"
 _TIMED_OUT, _KILLED = 128 + signal.SIGALRM, (128 + signal.SIGKILL, 128 + signal.SIGTERM)
-_MOST_RESTARTS = 20
+MOST_RESTARTS = 20
+_MOST_UNLISTED_LOST = 3
 _CONSOLE_BYTES = 100_000
 
 Files = Mapping[str, Blob | None]
@@ -36,6 +37,8 @@ class Suite:
     args: tuple[str, ...] = ()
     set_up: str = ""
     """A script to run first. The tests get the variables that it exports."""
+    listed: tuple[str, ...] = ()
+    """The names that `only` was made from. With them, Python's runners run earlier tests too."""
 
 
 def as_script(commands: Sequence[str]) -> str:
@@ -45,10 +48,7 @@ def as_script(commands: Sequence[str]) -> str:
 
 def runner_key(runner: TestRunner) -> tuple[object, ...]:
     """What a cache of results must know of the runner, beyond the image and the suite."""
-    recipe = runner.recipe
-    return (
-        () if isinstance(runner, Pytest) else (type(runner).__name__, recipe.test_command, recipe.test_report)
-    )
+    return (type(runner).__name__, runner.recipe.test_command, runner.recipe.test_report)
 
 
 @contextmanager
@@ -139,6 +139,46 @@ def _differs(sandbox: Sandbox, path: str, blob: Blob | None) -> bool:
         return True
 
 
+class UnlistedTests:
+    """Runs of whole files: an unlisted test may prepare for a listed one, but cannot decide a verdict.
+
+    Unlisted tests share a third of the run's time. If one ends the process, the files run again from the top
+    without it. Once that time is up, or after a few such ends, only the listed tests are left to run.
+    """
+
+    def __init__(self, listed: Collection[str], limits: Limits) -> None:
+        self._listed, self._until = listed, time.monotonic() + limits.grading_timeout / 3
+        self._lost: list[str] = []
+
+    @property
+    def seconds(self) -> int:
+        if not self._listed or len(self._lost) >= _MOST_UNLISTED_LOST:
+            return 0
+        return max(0, int(self._until - time.monotonic()))
+
+    def passed_over(self, run: TestRun) -> tuple[str, ...]:
+        return (*run.tests, *self._lost)
+
+    def ended_it(self, run: TestRun, recording: Recording, result: CommandResult, token: str) -> bool:
+        """Whether an unlisted test ended the process. If so, what has passed in `run` is to run again."""
+        test = recording.unfinished
+        if not (self._listed and test) or token in test or result.stopped_by == "time":
+            return False
+        if test in self._lost or run.is_listed(test, self._listed):
+            return False
+        self._lost.append(test)
+        run.restarted = True
+        if self.seconds:
+            run.tests = {name: x for name, x in run.tests.items() if severity(x) == 2}
+        return True
+
+
+def add_recording(run: TestRun, recording: Recording) -> None:
+    run.tests |= recording.tests
+    run.collectors |= recording.collectors
+    run.other_names |= recording.other_names
+
+
 def run_to_the_end(
     sandbox: Sandbox, suite: Suite, limits: Limits, deadline: float, run: TestRun, runner: TestRunner = PYTEST
 ) -> None:
@@ -148,8 +188,9 @@ def run_to_the_end(
     if canary and canary.files:
         sandbox.apply(as_entries((path, Blob(source)) for path, source in canary.files.items()))
     before = f". {RUNNER_DIR}/env 2>/dev/null; " if suite.set_up else ""
-    for _ in range(_MOST_RESTARTS):
-        done = tuple(run.tests)
+    unlisted = UnlistedTests(suite.listed if suite.only and isinstance(runner, Pytest) else (), limits)
+    for _ in range(MOST_RESTARTS):
+        done = unlisted.passed_over(run)
         request = Request(
             RUNNER_DIR,
             suite.args,
@@ -159,13 +200,15 @@ def run_to_the_end(
             done,
             canary or Canary(),
             limits.test_timeout,
+            unlisted_seconds=unlisted.seconds,
         )
         seconds = max(deadline - time.monotonic(), 0.001)
         result, recording = run_request(sandbox, runner, request, seconds, _CONSOLE_BYTES, before)
-        run.tests |= recording.tests
-        run.collectors |= recording.collectors
+        add_recording(run, recording)
         run.console += result.output + recording.log
         run.compile_error = run.compile_error or recording.compile_error
+        if unlisted.ended_it(run, recording, result, token):
+            continue
         timed_out = note_ending(run, result, result.exit_code)
         run.timed_out |= TIMED_OUT in (*recording.tests.values(), *recording.collectors.values())
         if recording.unfinished is not None:

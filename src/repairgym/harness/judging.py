@@ -1,6 +1,7 @@
 """The strict rules: which of a run's results count against a patch."""
 
 from collections import Counter
+from itertools import count
 
 from repairgym.harness.test_run import TestRun
 from repairgym.languages.python import test_names
@@ -14,6 +15,12 @@ def listed_tests(task: Task) -> tuple[str, ...]:
     if task.expected_results:
         return tuple(name for name, _ in task.expected_results if name)
     return task.fail_to_pass + task.pass_to_pass
+
+
+def lacks_lists(task: Task) -> bool:
+    """Whether a list has yet to be found by running the tests."""
+    lacks_list = not task.fail_to_pass or "pass_to_pass" not in task.model_fields_set
+    return lacks_list and not task.expected_results
 
 
 def failing_tests(task: Task, run: TestRun, reference: TestRun | None) -> list[str]:
@@ -30,7 +37,9 @@ def failing_tests(task: Task, run: TestRun, reference: TestRun | None) -> list[s
 
 
 def stands_for_others(name: str, run: TestRun) -> bool:
-    """A published name may mean a class, a file, or several tests of one title or one beginning."""
+    """A published name may mean a class, a file, subtests, or several tests of one title or one beginning."""
+    if any(test_names.skipped_subtest(test, 1) in run.tests for test in run.matches(name)):
+        return True
     if name in run.tests:
         return False
     if run.aliases is not None:
@@ -46,6 +55,11 @@ def lost_test(name: str, run: TestRun, reference: TestRun) -> str | None:
     """
     if not stands_for_others(name, run):
         return None
+    for test in run.matches(name):
+        # A patch may not skip more of a test's subtests than the reference fix does.
+        parts = (test_names.skipped_subtest(test, number) for number in count(1))
+        if (part := next(x for x in parts if x not in reference.tests)) in run.tests:
+            return part
     new = (test for test in run.matches(name) if test not in reference.tests and run.tests[test].passed)
     stand_ins = Counter(map(test_names.file_of, new))
     for test in reference.matches(name):
@@ -64,17 +78,20 @@ def _is_excused(task: Task, name: str, run: TestRun, reference: TestRun) -> bool
         return status in NOT_RUN
     if run.read_from_log:
         return task.eval_type == "fail_only"
-    in_python = reference.aliases is None
-    return in_python and name not in task.fail_to_pass and _is_a_parsers_slip(task, name, reference)
+    return is_no_test(task, name, reference) or has_altered_parameters(task, name, reference)
 
 
-def _is_a_parsers_slip(task: Task, name: str, reference: TestRun) -> bool:
-    """Lists that were read from a log hold stray text, altered parameters, and tests that other tests ran."""
-    if not test_names.is_test_name(name):
-        return True
-    if not (task.eval_script and test_names.is_node_id(name)):
+def is_no_test(task: Task, name: str, reference: TestRun) -> bool:
+    """Lists that were read from a log hold stray text, and tests that other tests wrote and ran."""
+    return name in reference.stray_text and name not in task.fail_to_pass
+
+
+def has_altered_parameters(task: Task, name: str, reference: TestRun) -> bool:
+    """Whether the test's function ran, and a log parser may have changed the parameters in its id."""
+    function, bracket, _ = name.partition("[")
+    if not (task.eval_script and bracket and reference.aliases is None) or name in task.fail_to_pass:
         return False
-    return "[" in name or test_names.file_of(name) not in reference.files
+    return any(test.startswith(f"{function}[") for test in reference.tests)
 
 
 def _unexpected(task: Task, run: TestRun) -> list[str]:

@@ -16,7 +16,7 @@ from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.store.home import Store
 from repairgym.store.image import Image
 
-_RUNS_VERSION = 1
+_RUNS_VERSION = 2
 """Part of every key. Raise it when the same files could give other results."""
 _ATTEMPTS = 3
 

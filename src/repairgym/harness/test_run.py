@@ -1,5 +1,6 @@
 """What one run of a task's tests found, under whichever names the task's lists use."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -31,6 +32,12 @@ class TestRun:
     """The runner cannot be given one, and reported results that its exit status agrees with."""
     aliases: dict[str, list[str]] | None = None
     """The tests behind each published name. None for Python's runners, whose names `test_names` knows."""
+    other_names: dict[str, list[str]] = field(default_factory=dict)
+    """For each test, the names that only the running test could tell, such as its docstring."""
+    restarted: bool = False
+    """An unlisted test hung or crashed, and the tests ran again without it."""
+    stray_text: tuple[str, ...] = ()
+    """In the reference fix's run, the listed names that can be no test."""
 
     @property
     def ran(self) -> bool:
@@ -39,7 +46,7 @@ class TestRun:
     @property
     def is_repeatable(self) -> bool:
         """A run that hit a limit may go otherwise on a quieter machine."""
-        return not (self.timed_out or self.crashed)
+        return not (self.timed_out or self.crashed or self.restarted)
 
     @cached_property
     def ending(self) -> str:
@@ -58,9 +65,19 @@ class TestRun:
             return own or TestResult("missing", self.ending)
         for place, result in self.collectors.items():
             inside = name.startswith((f"{place}::", f"{place}/")) or place in ("", ".")
-            if inside or not test_names.is_node_id(name):
+            if module := test_names.module_of(name):
+                dotted = place.partition("::")[0].removesuffix(".py").replace("/", ".")
+                inside |= f".{dotted}".endswith(f".{module}") or f".{dotted}." in f".{module}."
+            elif not test_names.is_node_id(name):
+                # It may lie anywhere, but another file's skip does not explain why a docstring is absent.
+                inside |= test_names.is_bare(name) or result.status == "error"
+            if inside:
                 return result
         return TestResult("missing", self.ending)
+
+    def is_listed(self, test: str, names: Iterable[str]) -> bool:
+        """Whether one of `names` stands for the test, which need not have a result yet."""
+        return not self._names_of(test).isdisjoint(names)
 
     def passes_in_part(self, name: str) -> bool:
         """A published name for a class or a file also covers the tests that it skips."""
@@ -79,6 +96,10 @@ class TestRun:
             return self.aliases
         found: dict[str, list[str]] = {}
         for name in self.tests:
-            for alias in test_names.aliases(name):
+            for alias in self._names_of(name):
                 found.setdefault(alias, []).append(name)
         return found
+
+    def _names_of(self, test: str) -> set[str]:
+        names = {test, *self.other_names.get(test, ())}
+        return names.union(*map(test_names.aliases, names))

@@ -1,6 +1,5 @@
 """Whether one task can be trusted: its tests, run again and again with the reference fix and without."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
@@ -9,17 +8,21 @@ from pydantic import BaseModel
 
 from repairgym.harness.examiner import Examiner, Runner, runners_for
 from repairgym.harness.hidden_tests import Suite
-from repairgym.harness.judging import failing_tests, listed_tests
+from repairgym.harness.judging import (
+    failing_tests,
+    has_altered_parameters,
+    is_no_test,
+    lacks_lists,
+    listed_tests,
+)
+from repairgym.harness.lost_tests import explain, last_words, loss_of, needs_internet
 from repairgym.harness.protection import files_to_grade
 from repairgym.harness.security import flaw_in_marks, without_stray_marks
 from repairgym.harness.test_run import TestRun
+from repairgym.languages.python import test_names
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN, TestResult
 from repairgym.versions import FORMAT_VERSION, FormatVersion
-
-_NETWORK_ERROR = re.compile(
-    r"Network is unreachable|Temporary failure in name resolution|Name or service not known|gaierror"
-)
 
 
 class Validation(BaseModel):
@@ -40,6 +43,14 @@ class Validation(BaseModel):
     passing_without_fix: tuple[str, ...] = ()
     """Listed in FAIL_TO_PASS, and kept there, though they pass on the snapshot."""
     log_only: bool = False
+    skipped_tests: dict[str, str] = {}
+    """The tests that are skipped with the reference fix, each with the reason that it gives."""
+    lost_tests: dict[str, str] = {}
+    """The listed tests that this environment cannot run, each with the cause. Any makes the task invalid."""
+    internet_tests: tuple[str, ...] = ()
+    """The tests that fail or are skipped for want of the public internet, which no sandbox has."""
+    stray_names: tuple[str, ...] = ()
+    """Listed names that can be no test. They stay in the list, and grading sets them aside."""
 
 
 def vet(examiner: Examiner, repeats: int, unfixed: TestRun | None = None) -> Validation:
@@ -66,53 +77,99 @@ def run_unfixed(examiner: Examiner, runner: Runner = "structured") -> TestRun:
     return examiner.run(runner, files_to_grade(examiner.prepared, ()), _suite(examiner))
 
 
-def _needs_filling(task: Task) -> bool:
-    lacks_list = not task.fail_to_pass or "pass_to_pass" not in task.model_fields_set
-    return lacks_list and not task.expected_results
-
-
 def _suite(examiner: Examiner) -> Suite | None:
     """Whole files, where a list has to be found."""
-    if not _needs_filling(examiner.prepared.task):
+    if not lacks_lists(examiner.prepared.task):
         return None
     if examiner.prepared.task.fail_to_pass:
         return replace(examiner.suite(), only=())
     hidden, listed = examiner.suite(()), examiner.suite()
-    return replace(hidden, files=tuple(dict.fromkeys(hidden.files + listed.files)))
+    return replace(hidden, files=examiner.in_order(dict.fromkeys(hidden.files + listed.files)))
 
 
 def _vet_with(examiner: Examiner, runner: Runner, repeats: int, unfixed: TestRun | None = None) -> Validation:
     task = examiner.prepared.task
-    fill, suite = _needs_filling(task), _suite(examiner)
+    fill, suite = lacks_lists(task), _suite(examiner)
     after = [examiner.reference(runner, suite, attempt) for attempt in range(repeats)]
     if not any(run.tests for run in after):
         cause = next(iter(after[0].collectors.values()), TestResult("", after[0].ending)).message
-        return _invalid(task, f"No test runs with the reference fix:\n{cause[-1500:]}")
+        found = _invalid(task, f"No test runs with the reference fix:\n{cause[-1500:]}")
+        return found.model_copy(update=_unavailable(task, after, fill)[0])
     before = [unfixed] if unfixed else []
     before += [run_unfixed(examiner, runner) for _ in range(len(before), repeats)]
     if task.expected_results:
         return _by_expected_results(task, before, after)
 
-    found = _by_lists(task, before, after, fill)
+    counts, losses = _unavailable(task, after, fill)
+    found = _by_lists(task, before, after, fill).model_copy(update=counts)
+    if losses:
+        return found.model_copy(update={"outcome": "invalid", "reason": losses})
     changed = with_lists(task, found)
     if found.outcome != "valid" or (listed_tests(changed) == listed_tests(task) and not fill):
         return found
-    # Grading runs only the listed tests, and one of them may have leaned on another that is now left out.
+    # Grading runs only the files that still hold a listed test, and one may have leaned on another.
     again = _vet_with(replace(examiner, prepared=replace(examiner.prepared, task=changed)), runner, 1)
     return again.model_copy(
         update={
             "filled": fill,
             "dropped_tests": found.dropped_tests | again.dropped_tests,
             "flaky_tests": found.flaky_tests,
+            "skipped_tests": found.skipped_tests | again.skipped_tests,
+            "internet_tests": found.internet_tests,
         }
     )
 
 
+def _unavailable(task: Task, after: Sequence[TestRun], fill: bool) -> tuple[dict[str, object], str]:
+    """The report's fields on tests that never pass with the reference fix, and why any of them are lost."""
+    run, listed = after[0], listed_tests(task)
+    stray = tuple(name for name in listed if _is_stray(task, name, run))
+    known = {match for name in listed for match in run.matches(name)}
+    others = [x for x in run.tests if x not in known and not test_names.is_skipped_subtest(x)] if fill else []
+    results = {
+        name: run.result_of(name)
+        for name in (*listed, *others)
+        if name not in stray and not any(_passes_or_shares_a_name(task, each, name) for each in after)
+    }
+    # Such lists come from a run in the authors' environment, and this one was rebuilt.
+    passed_elsewhere = bool(task.eval_script) and not task.published_image and not run.read_from_log
+    losses = {
+        name: loss
+        for name in listed
+        if name in results
+        and not (results[name].status == "missing" and has_altered_parameters(task, name, run))
+        if (loss := loss_of(results[name], passed_elsewhere))
+    }
+    fields: dict[str, object] = {
+        "skipped_tests": {name: x.message for name, x in results.items() if x.status == "skipped"},
+        "lost_tests": {name: loss.cause for name, loss in losses.items()},
+        "internet_tests": tuple(name for name, result in results.items() if needs_internet(result)),
+        "stray_names": stray,
+    }
+    return fields, explain(losses, len(listed)) if losses else ""
+
+
+def _is_stray(task: Task, name: str, run: TestRun) -> bool:
+    is_cut_off = test_names.is_cut(name) and has_altered_parameters(task, name, run)
+    return run.result_of(name).status == "missing" and (is_no_test(task, name, run) or is_cut_off)
+
+
+def _passes(task: Task, run: TestRun, name: str) -> bool:
+    unmentioned = (
+        run.result_of(name).status == "missing" and run.read_from_log and task.eval_type == "fail_only"
+    )
+    return run.passes_in_part(name) or unmentioned
+
+
+def _passes_or_shares_a_name(task: Task, run: TestRun, name: str) -> bool:
+    """A name is listed if one test passed under it, though a namesake may be skipped everywhere."""
+    has_passing_namesake = any(run.tests[test].passed for test in run.matches(name))
+    return _passes(task, run, name) or (has_passing_namesake and run.result_of(name).status in NOT_RUN)
+
+
 def _by_lists(task: Task, before: Sequence[TestRun], after: Sequence[TestRun], fill: bool) -> Validation:
     def passes(runs: Sequence[TestRun], name: str) -> bool:
-        result = runs[0].result_of(name)
-        unmentioned = result.status == "missing" and runs[0].read_from_log and task.eval_type == "fail_only"
-        return runs[0].passes_in_part(name) or unmentioned
+        return _passes(task, runs[0], name)
 
     listed = listed_tests(task)
     known = {match for name in listed for match in after[0].matches(name)}
@@ -122,6 +179,8 @@ def _by_lists(task: Task, before: Sequence[TestRun], after: Sequence[TestRun], f
     for name in (*listed, *others):
         result = after[0].result_of(name)
         if name in flaky or passes(after, name) or (result.status in NOT_RUN and name not in others):
+            continue
+        if _is_stray(task, name, after[0]):
             continue
         if passes(before, name) and result.status not in (*NOT_RUN, "missing"):
             return _invalid(task, f"The reference fix breaks {name}:\n{result.message}")
@@ -176,11 +235,9 @@ def _flaky(names: Sequence[str], *repeated: Sequence[TestRun]) -> tuple[str, ...
 def _why_it_fails(result: TestResult) -> str:
     if result.status == "missing":
         return "No test of this name runs with the reference fix."
-    if _NETWORK_ERROR.search(result.message):
+    if needs_internet(result):
         return "It needs the network."
-    said = [line[1:].strip() for line in result.message.splitlines() if line.startswith("E ")]
-    detail = (said or result.message.strip().splitlines()[-1:] or [""])[0][:300]
-    return f"With the reference fix its status is {result.status}. {detail}".strip()
+    return f"With the reference fix its status is {result.status}. {last_words(result)}".strip()
 
 
 def _invalid(task: Task, reason: str) -> Validation:

@@ -46,6 +46,8 @@ class Request:
     """Whether a process may stay for the next request."""
     command: str = ""
     """For pytest alone: what starts its driver, in place of the usual command."""
+    unlisted_seconds: int = 0
+    """For how long the tests that `only` leaves out may run, since a listed test can depend on them."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class Recording:
     compile_error: str = ""
     log: str = ""
     """What the tests printed, if the command's own output does not show it."""
+    other_names: dict[str, list[str]] = field(default_factory=dict)
+    """For each test, the names that only the running test can tell, such as its docstring."""
 
     def add(self, name: str, result: TestResult) -> None:
         """Of several results for one name the worst counts, so a forged pass cannot hide a failure."""
@@ -149,6 +153,10 @@ class TestRunner(ABC):
         """The files to run for listed `names`, ours or published ones. `tree` does not hold `hidden`."""
         places = dict.fromkeys(name.partition("::")[0] for name in names)
         return [place for place in places if place in hidden or place in self.tree]
+
+    def in_order(self, files: Iterable[str]) -> list[str]:
+        """The files as a run of the whole suite would come to them."""
+        return list(files)
 
     def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
         """What a patch may not edit because of `names`. A source file with tests inside is not among them."""

@@ -4,11 +4,14 @@ import json
 import posixpath
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import resources
 
 from repairgym.languages.python import conventions, test_names
+from repairgym.languages.python.project import Project, lines, parse_ini, table
+from repairgym.languages.python.test_command import TestCommand
 from repairgym.languages.runner import (
     RESULTS as RESULTS,
     Canary,
@@ -47,8 +50,14 @@ def input_files(
     done: Iterable[str] = (),
     last: str = "",
     test_timeout: int = 0,
+    unlisted_seconds: int = 0,
+    options: Sequence[str] = (),
+    env: Mapping[str, str] | None = None,
 ) -> dict[str, bytes]:
-    """The driver's folder for one run. Ids travel in a file, so any number of them fits."""
+    """The driver's folder for one run. Ids travel in a file, so any number of them fits.
+
+    The driver leaves out those of `options` that no installed plugin knows.
+    """
     request = {
         "args": [*_OPTIONS, *args],
         "files": list(files),
@@ -56,13 +65,16 @@ def input_files(
         "done": list(done),
         "last": last,
         "test_timeout": test_timeout,
+        "unlisted_seconds": unlisted_seconds,
+        "options": list(options),
+        "env": dict(env or {}),
     }
     programs = {name: in_sandbox_file(name) for name in ("pytest_driver.py", "pytest_server.py")}
     return programs | {"request.json": json.dumps(request).encode(), RESULTS: b""}
 
 
-def cold_command(folder: str) -> str:
-    return f"exec python {folder}/pytest_driver.py"
+def cold_command(folder: str, launcher: Sequence[str] = ("python",)) -> str:
+    return f"exec {shlex.join(launcher)} {folder}/pytest_driver.py"
 
 
 def warm_command(folder: str) -> str:
@@ -92,10 +104,14 @@ def read_recording(data: bytes) -> Recording:
             continue
         if event == "started":
             recording.unfinished = test_id
+        elif event == "alias":
+            recording.other_names.setdefault(test_id, []).append(message)
         elif status in _STATUSES:
             result = TestResult(status, without_addresses(message))
             if event == "collected":
                 recording.collectors[test_id] = result
+            elif event == "subtest":
+                recording.add(test_id, result)
             elif event == "finished":
                 recording.unfinished = None
                 recording.add(test_id, result)
@@ -116,10 +132,20 @@ def canary(folder: str, token: str) -> tuple[str, bytes]:
     return f"{path}::test_{token}", in_sandbox_file("must_fail.py").replace(b"TOKEN", token.encode())
 
 
+@dataclass(frozen=True, eq=False)
 class Pytest(TestRunner):
+    command: TestCommand = field(default_factory=TestCommand)
+    """The project's own, as the snapshot has it."""
+    options: tuple[str, ...] = ()
+    """Those of its options that are for plugins and settings."""
+
     def invocation(self, request: Request) -> Invocation:
+        # With no target this option would import every script of the repository.
+        is_whole = not (request.files or request.targets)
+        options = [x for x in self.options if not (is_whole and x == "--doctest-modules")]
+        env = self.command.env if self.command.kind == "pytest" else {}
         if request.targets is not None:
-            inputs = input_files(args=["-q", *request.args, *request.targets])
+            inputs = input_files(args=["-q", *request.args, *request.targets], options=options, env=env)
         else:
             inputs = input_files(
                 args=request.args,
@@ -128,8 +154,16 @@ class Pytest(TestRunner):
                 done=request.done,
                 last="".join(request.canary.ids),
                 test_timeout=request.test_timeout,
+                unlisted_seconds=request.unlisted_seconds,
+                options=options,
+                env=env,
             )
-        command = request.command or (warm_command if request.warm else cold_command)(request.folder)
+        usual = (
+            warm_command(request.folder)
+            if request.warm
+            else cold_command(request.folder, self.command.launcher)
+        )
+        command = request.command or usual
         return Invocation(command, inputs, stop_warm_command(request.folder) if request.warm else "")
 
     def read(self, request: Request, recorded: bytes, exit_code: int, output: str) -> Recording:
@@ -146,10 +180,28 @@ class Pytest(TestRunner):
         return test_names.defining_tests(files)
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        return test_names.files_of(names, hidden, self.tree)
+        return self.in_order(test_names.files_of(names, hidden, self.tree))
+
+    def in_order(self, files: Iterable[str]) -> list[str]:
+        """Sorts by `testpaths`, then by name. Before version 8, pytest takes files before folders."""
+        files = list(files)
+        if len(files) < 2:
+            return files
+        places = _test_paths(Project(self.tree))
+        files_first = any(re.match(r"pytest==[3-7]\.", x) for x in self.recipe.dependencies or ())
+
+        def position(path: str) -> tuple[int, list[tuple[bool, str]]]:
+            *folders, name = path.split("/")
+            rank = next((at for at, x in enumerate(places) if f"{path}/".startswith(f"{x}/")), len(places))
+            return rank, [*((files_first, folder) for folder in folders), (False, name)]
+
+        return sorted(files, key=position)
 
     def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        return self.files_of((x for x in names if not conventions.is_doctest_in_source(x)), hidden)
+        tests = (name for name in names if not conventions.is_doctest_in_source(name))
+        settings = [option[2:] for option in self.options if option.startswith("-c")]
+        own = [path for path in settings if not conventions.holds_runner_settings(path)]
+        return [*test_names.files_of(tests, hidden, self.tree), *own]
 
     def selector(self, name: str) -> str:
         return test_names.selector(name)
@@ -162,6 +214,18 @@ class Pytest(TestRunner):
             "parse_log_pytest",
             lambda name: test_names.node_id(name, files, tree).partition(" ")[0],
         )
+
+
+def _test_paths(project: Project) -> list[str]:
+    pytest = table(project.pyproject, "tool", "pytest")
+    sections = (
+        table(parse_ini(project.text("pytest.ini")), "pytest"),
+        table(pytest, "ini_options") or pytest,
+        table(parse_ini(project.text("tox.ini")), "pytest"),
+        table(project.setup_cfg, "tool:pytest"),
+    )
+    listed = next(filter(None, (lines(section.get("testpaths")) for section in sections)), [])
+    return [posixpath.normpath(path) for line in listed for path in line.split()]
 
 
 PYTEST = Pytest(Recipe(), {})

@@ -12,6 +12,9 @@ _BARE = re.compile(r"\w+(\.\w+)*(\[.*)?", re.DOTALL)
 _UNITTEST = re.compile(r"(?P<method>\w+) \((?P<owner>[\w.]+?)(\.(?P=method))?\)")
 _PATH_PARAMETER = re.compile(r"\[/.*/")
 """One parser keeps only the last part of a parameter that starts like a path."""
+_SKIPPED_SUBTEST = re.compile(r".* \(skipped subtest \d+\)", re.DOTALL)
+_PROGRESS = re.compile(r"\[ *\d*%?\]?")
+_DOCSTRING = re.compile(rb""":[ \t]*+(?:#.*)?\s*+[rRuU]?(\"{3}|'{3}|\"|')\s*+(.*)""")
 _DEFINES_TESTS = re.compile(rb"^[ \t]*+(async )?def test|TestCase\)", re.MULTILINE)
 
 
@@ -40,6 +43,21 @@ def is_test_name(name: str) -> bool:
     return is_node_id(name) or is_bare(name) or is_unittest(name)
 
 
+def skipped_subtest(test: str, number: int) -> str:
+    """The name under which the recorders report a subtest that was skipped. They count from 1."""
+    return f"{test} (skipped subtest {number})"
+
+
+def is_skipped_subtest(name: str) -> bool:
+    return bool(_SKIPPED_SUBTEST.fullmatch(name))
+
+
+def module_of(name: str) -> str:
+    """The dotted module of a name in unittest's form. It is empty for any other name."""
+    found = _UNITTEST.fullmatch(name)
+    return found["owner"].rpartition(".")[0] if found else ""
+
+
 def file_of(node_id: str) -> str:
     return node_id.partition("::")[0]
 
@@ -58,7 +76,7 @@ def aliases(name: str) -> set[str]:
     if found := _UNITTEST.fullmatch(name):
         method, owner = found["method"], found["owner"]
         return {f"{method} ({owner})", f"{method} ({owner}.{method})"}
-    if not is_node_id(name):
+    if not is_node_id(name) or is_skipped_subtest(name):
         return set()
     path, *inner = name.split("::")
     dotted = ".".join(inner)
@@ -81,20 +99,66 @@ def defining_tests(files: Tree) -> list[str]:
     ]
 
 
-def files_of(names: Iterable[str], hidden: Tree, paths: Iterable[str]) -> list[str]:
-    """The files to run for `names`. A bare name is taken to lie in one of the `hidden` test files."""
+def described_in(
+    names: Iterable[str], paths: Iterable[str], hidden: Tree, tree: Tree
+) -> dict[str, list[str]]:
+    """For each of `names` that begins a docstring in some of the files, those files."""
+    wanted, found = {x for x in names if not _PROGRESS.fullmatch(x)}, dict[str, list[str]]()
+    for path in dict.fromkeys(paths) if wanted else ():
+        if path.endswith(".py") and (blob := hidden.get(path) or tree.get(path)):
+            lines = {text.partition(quotes)[0].strip() for quotes, text in _DOCSTRING.findall(blob.data)}
+            for name in wanted.intersection(line.decode(errors="replace") for line in lines):
+                found.setdefault(name, []).append(path)
+    return found
+
+
+def stray_text(names: Iterable[str], hidden: Tree, tree: Tree) -> list[str]:
+    """Those of `names` that can be no test: they have no test's form, and begin no test's docstring."""
+    texts = [name for name in names if not is_test_name(name)]
+    described = (
+        described_in(texts, (*hidden, *filter(conventions.is_test, tree)), hidden, tree) if texts else {}
+    )
+    return [name for name in texts if name not in described]
+
+
+def files_of(names: Iterable[str], hidden: Tree, tree: Tree) -> list[str]:
+    """The files to run for `names`.
+
+    A bare name is taken to lie in one of the `hidden` test files. A docstring is looked for there and in the
+    other names' files, and only then in all test files.
+    """
     files: dict[str, None] = {}
-    modules, any_bare = set(), False
+    modules, any_bare, texts = set(), False, set()
     for name in names:
         if is_node_id(name):
             files[file_of(name)] = None
         elif found := _UNITTEST.fullmatch(name):
             modules.add(f"/{found['owner'].rpartition('.')[0].replace('.', '/')}.py")
-        else:
-            any_bare |= is_bare(name)
+        elif not _PROGRESS.fullmatch(name):
+            any_bare = True
+            texts |= set() if is_bare(name) else {name}
     if modules:
-        files |= dict.fromkeys(path for path in (*hidden, *paths) if f"/{path}".endswith(tuple(modules)))
-    return list(files | dict.fromkeys(defining_tests(hidden) if any_bare else ()))
+        files |= dict.fromkeys(_files_of_modules(modules, (*hidden, *tree)))
+    files |= dict.fromkeys(defining_tests(hidden) if any_bare else ())
+    if elsewhere := texts - described_in(texts, files, hidden, tree).keys():
+        found = described_in(elsewhere, filter(conventions.is_test, tree), hidden, tree)
+        files |= dict.fromkeys(path for paths in found.values() for path in paths)
+    return list(files)
+
+
+def _files_of_modules(endings: set[str], paths: Iterable[str]) -> list[str]:
+    """Of several files whose paths end alike, those nearest to the root are taken to be the module."""
+    candidates, ending_in = dict[str, list[str]](), tuple(endings)
+    for path in dict.fromkeys(paths):
+        if (whole := f"/{path.replace('/__init__.py', '.py')}").endswith(ending_in):
+            for ending in filter(whole.endswith, endings):
+                candidates.setdefault(ending, []).append(path)
+    nearest = []
+    for found in candidates.values():
+        found = list(filter(conventions.is_test, found)) or found
+        depth = min(path.count("/") for path in found)
+        nearest += [path for path in found if path.count("/") == depth]
+    return nearest
 
 
 def node_id(name: str, files: Iterable[str], tree: Tree) -> str:

@@ -1,11 +1,13 @@
 """The interpreters and requirements that a project's tox settings name."""
 
 import re
+import shlex
 from itertools import islice, product
 
 from repairgym.languages.python.project import Project, lines, parse_ini, table
 
 _MOST_EXPANSIONS = 1000
+_DEEPEST_DEFAULT = 3
 _CONDITION = re.compile(r"([\w{}.!, -]+):\s+(.*)")
 _REFERENCE = re.compile(r"\{\[([^\]]+)\](\w+)\}")
 
@@ -30,6 +32,18 @@ class Tox:
         """The lines of `name` that hold in the plain environment of this interpreter."""
         if found := lines(table(self._toml, "env_run_base").get(name)):
             return found
+        return [line for line in self._ini_lines(name, python) if "{" not in line]
+
+    def commands(self, python: str) -> list[str]:
+        """The shell lines of that environment, without the words that only tox could fill in."""
+        listed = table(self._toml, "env_run_base").get("commands")
+        if isinstance(listed, list):
+            found = [shlex.join(lines(command)) for command in listed]
+        else:
+            found = "\n".join(self._ini_lines("commands", python)).replace("\\\n", " ").split("\n")
+        return [_filled_in(line).removeprefix("- ").strip() for line in found]
+
+    def _ini_lines(self, name: str, python: str) -> list[str]:
         factors = {
             "py",
             "py3",
@@ -56,9 +70,18 @@ class Tox:
                 line = conditional[2]
             if reference := _REFERENCE.fullmatch(line):
                 found += self._lines(reference[1], reference[2], factors, seen)
-            elif "{" not in (line := re.sub(r"\{tox(inidir|_root)\}", ".", line.replace("{/}", "/"))):
-                found.append(line)
+            else:
+                found.append(re.sub(r"\{tox(inidir|_root)\}", ".", line.replace("{/}", "/")))
         return found
+
+
+def _filled_in(line: str) -> str:
+    """Substitutions take their defaults. What stays unknown gets a `$`, as a shell's variable has."""
+    line = re.sub(r"\{env_?python\}", "python", line)
+    line = re.sub(r"\{env_?bin_?dir\}/|(?<!\S)\[\](?!\S)", "", line)
+    for _ in range(_DEEPEST_DEFAULT):
+        line = re.sub(r"\{(?:posargs|env:\w+(?=:))(?::([^{}]*))?\}", r"\1", line)
+    return re.sub(r"\{[^{}]*\}", "$UNKNOWN", line)
 
 
 def _holds(condition: str, factors: set[str]) -> bool:

@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import tempfile
+import time
 import traceback
 from typing import Any, Dict, Iterator, List, NoReturn, Set, Tuple
 
@@ -62,6 +63,8 @@ _load_runner()
 
 
 def _message(report: Any) -> str:
+    if report.skipped and isinstance(report.longrepr, tuple):
+        return str(report.longrepr[2]).replace("Skipped: ", "", 1)[:_MESSAGE_CHARACTERS]
     if not report.failed:
         return ""
     sections = ["--- {} ---\n{}".format(*section) for section in report.sections]
@@ -78,9 +81,25 @@ def _status(report: Any) -> str:
     return str(report.outcome)
 
 
+def _description(item: Any) -> str:
+    """The first line of a unittest test's docstring, which is its name in unittest's log."""
+    method = getattr(getattr(item, "cls", None), item.name, None)
+    text = method.__doc__ if method and hasattr(item.cls, "shortDescription") else None
+    return text.strip().split("\n")[0].strip() if isinstance(text, str) else ""
+
+
 def _selectors(item: Any) -> Set[str]:
     """Published lists cut some ids at their first space, and give others with no file."""
-    return {item.nodeid, item.nodeid.split(" ")[0], item.nodeid.split("[")[0], item.name.split("[")[0]}
+    cut = {item.nodeid.split(" ")[0], item.nodeid.split("[")[0], item.name.split("[")[0]}
+    return {item.nodeid, _description(item), *cut}
+
+
+def _can_load(option: str) -> bool:
+    """Whether pytest would find the plugin, if the option names one."""
+    if not option.startswith("-p") or option.startswith("-pno:"):
+        return True
+    name = option[2:].split(".")[0]
+    return any(map(importlib.util.find_spec, (name, "_pytest." + name)))
 
 
 class Recorder:
@@ -89,17 +108,38 @@ class Recorder:
         self._pid = os.getpid()
         self._log = os.open(os.path.join(HERE, "results.jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._results: Dict[str, Tuple[str, str]] = {}
+        self._skipped_parts = 0
+        self._descriptions: Dict[str, str] = {}
+        self._unlisted: Set[str] = set()
+        self._now = time.monotonic  # Tests may mock it.
+        self._unlisted_until = self._now() + request["unlisted_seconds"]
         self._start_clock()
 
     def _record(self, event: str, test_id: str = "", status: str = "", message: str = "") -> None:
         if os.getpid() == self._pid:  # A test may fork.
             os.write(self._log, (json.dumps([event, test_id, status, message]) + "\n").encode())
 
-    def _start_clock(self) -> None:
+    def _start_clock(self, test_id: str = "") -> None:
         """The signal's default action ends the process, which no loop or handler in Python can delay."""
-        if self._request["test_timeout"]:
+        seconds = self._request["test_timeout"]
+        if test_id in self._unlisted:
+            seconds = min(seconds, max(1, int(self._unlisted_until - self._now())))
+        if seconds:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(self._request["test_timeout"])
+            signal.alarm(seconds)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_load_initial_conftests(self, parser: Any, args: List[str]) -> Iterator[None]:
+        """The project's command may have options for plugins that are not installed here."""
+        yield
+        for option in self._request["options"]:
+            if option.startswith("--") and option in args:
+                try:
+                    is_known = not parser.parse_known_and_unknown_args([option])[1]
+                except (pytest.UsageError, SystemExit):
+                    is_known = False
+                if not is_known:
+                    args.remove(option)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_cmdline_main(self, config: Any) -> None:
@@ -129,16 +169,29 @@ class Recorder:
         items[:] = [item for item in items if item not in last] + last
         only, done = set(self._request["only"]), set(self._request["done"])
         items[:] = [item for item in items if item.nodeid not in done]
+        self._descriptions = {item.nodeid: _description(item) for item in items}
         if only:
-            items[:] = [item for item in items if item in last or _selectors(item) & only]
+            self._unlisted = {x.nodeid for x in items if x not in last and not _selectors(x) & only}
+            listed = [at for at, x in enumerate(items) if x not in last and x.nodeid not in self._unlisted]
+            # Unlisted tests run for what they leave behind, so none is needed after the last listed one.
+            end = listed[-1] if listed and self._request["unlisted_seconds"] else 0
+            items[:] = [x for at, x in enumerate(items) if at < end or x.nodeid not in self._unlisted]
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
+        if self._descriptions.get(nodeid):
+            self._record("alias", nodeid, "", self._descriptions[nodeid])
         self._record("started", nodeid)
-        self._start_clock()
+        self._skipped_parts = 0
+        self._start_clock(nodeid)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         """A test has a report for each phase and subtest; the worst counts."""
         status = _status(report)
+        if status in ("skipped", "xfailed") and type(report).__name__.lower() == "subtestreport":
+            self._skipped_parts += 1
+            name = f"{report.nodeid} (skipped subtest {self._skipped_parts})"
+            self._record("subtest", name, "skipped", _message(report))
+            return
         earlier = self._results.get(report.nodeid)
         if not earlier or _SEVERITY.index(status) > _SEVERITY.index(earlier[0]):
             self._results[report.nodeid] = (status, _message(report))
@@ -165,7 +218,14 @@ def run(*plugins: object) -> NoReturn:
         files = [path for path in request["files"] if os.path.exists(path)]
         program = os.path.join(os.path.dirname(pytest.__file__), "__main__.py")
         root = ["--rootdir=."] if _PYTEST_VERSION >= (3, 5) else []
-        sys.argv = [program, "-o", f"cache_dir={HERE}/cache", *root, *request["args"], *files]
+        os.environ.update(request["env"])
+        # pytest reads these options early, and only as two words.
+        options = [
+            word
+            for option in filter(_can_load, request["options"])
+            for word in ([option] if option.startswith("--") else [option[:2], option[2:]])
+        ]
+        sys.argv = [program, "-o", f"cache_dir={HERE}/cache", *root, *options, *request["args"], *files]
         code = int(pytest.main(sys.argv[1:], plugins=[Recorder(request), *plugins]))
     except BaseException:  # noqa: BLE001 - a forked child must never return into the server's loop.
         traceback.print_exc()
