@@ -82,7 +82,7 @@ def parse_command(line: str, project: Project, folder: str = ".") -> TestCommand
     except ValueError:
         return None
     words = words[: next((at for at, x in enumerate(words) if re.match(r"\d?[|&;<>]", x)), len(words))]
-    env = {}
+    env: dict[str, str] = {}
     while words and ((assigned := _ASSIGNMENT.fullmatch(words[0])) or words[0] in _STARTS_OTHERS):
         env |= {assigned[1]: assigned[2]} if assigned and "$" not in assigned[2] else {}
         del words[0]

@@ -141,8 +141,8 @@ def files_of(names: Iterable[str], hidden: Tree, tree: Tree) -> list[str]:
         files |= dict.fromkeys(_files_of_modules(modules, (*hidden, *tree)))
     files |= dict.fromkeys(defining_tests(hidden) if any_bare else ())
     if elsewhere := texts - described_in(texts, files, hidden, tree).keys():
-        found = described_in(elsewhere, filter(conventions.is_test, tree), hidden, tree)
-        files |= dict.fromkeys(path for paths in found.values() for path in paths)
+        described = described_in(elsewhere, filter(conventions.is_test, tree), hidden, tree)
+        files |= dict.fromkeys(path for paths in described.values() for path in paths)
     return list(files)
 
 
