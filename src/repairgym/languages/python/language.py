@@ -8,8 +8,8 @@ from repairgym.languages.grammar import Grammar
 from repairgym.languages.interface import Language
 from repairgym.languages.python import conventions
 from repairgym.languages.python.project import Project
+from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.recipe import infer_recipe
-from repairgym.languages.python.unittest_runner import python_runner
 from repairgym.languages.runner import TestRunner
 from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
@@ -44,7 +44,7 @@ class Python(Language):
         return infer_recipe(given, Project(files), date).recipe
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
-        return python_runner(recipe, files)
+        return Pytest(recipe, files)
 
     def is_named_like_a_test(self, path: str) -> bool:
         return conventions.is_named_like_a_test(path)
