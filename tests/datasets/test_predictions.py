@@ -91,7 +91,7 @@ def test_in_memory():
     [
         ([], "there are no predictions"),
         ([{"model_patch": "x"}], "row 1: `instance_id` is missing"),
-        ([{"instance_id": "a", "patch": "x"}], r"row 1 \(a\): `model_patch` is missing"),
+        ([{"instance_id": "a", "diff": "x"}], r"row 1 \(a\): `model_patch` is missing"),
         ([{"instance_id": "a", "model_patch": ["x"]}], "`model_patch` is of type list"),
         ([{**ROWS[0], "sample": -1}], "`sample` is -1. Give a whole number"),
         ([{"org": "o", "repo": "r", "fix_patch": "x"}], "`number` is missing"),

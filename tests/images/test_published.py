@@ -10,6 +10,7 @@ import pytest
 from publishing import PATH, entry, layer_from, layer_of
 
 import repairgym
+from repairgym.datasets.formats import swe_bench as classic
 from repairgym.harness.prepare import prepare
 from repairgym.images.built import BuiltImage
 from repairgym.images.published import import_image
@@ -310,3 +311,18 @@ def test_pulled_with_no_docker_then_graded_read_only_and_offline(task_of, tmp_pa
     arguments = ("rollout", tmp_path / "tasks.json", "--policy", "reference", "--out", tmp_path / "run")
     played = cli(*arguments, env=env | {"REPAIRGYM_SCRATCH": str(tmp_path / "scratch")}, prefix=offline)
     assert "resolved, reward 1.000" in played.stderr
+
+
+def test_an_implied_image_is_used_and_one_that_is_not_published_is_built(
+    publish, toy_task, monkeypatch, caplog
+):
+    script = f"{MINICONDA}\necho /testbed > $site/calc.pth; git reset -q --hard HEAD^"
+    image, base, _ = publish("sweb.eval.x86_64.example_s_calc-1:latest", script)
+    monkeypatch.setattr(classic, "SWE_GYM_IMAGES", image.rpartition("/")[0])
+    [task] = repairgym.load_tasks([classic_row(base) | {"version": "1.0", "created_at": "2024"}])
+    assert task.image == image
+    assert repairgym.grade(task, FIX).resolved
+    assert "building from source" not in caplog.text
+    missing = toy_task.model_copy(update={"image": image.replace("calc-1", "calc-2"), "implied_image": True})
+    assert import_image(missing, "native").image == prepare(toy_task).image
+    assert "building from source, since its image cannot be had" in caplog.text

@@ -18,8 +18,9 @@ from repairgym.agents.search.searching import Searcher, check_search
 from repairgym.agents.specs import PolicySource, load_policy
 from repairgym.agents.threads import run_blocking
 from repairgym.datasets.runs import Run, append_episode, fill_in_tasks, load_run, lock_folder, resume_rollout
+from repairgym.datasets.sources import without_implied_image
 from repairgym.datasets.task_list import TaskList
-from repairgym.datasets.tasks import TaskSource, load_tasks
+from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements
 from repairgym.errors import RepairGymError, SetupError
 from repairgym.executors.jobs import check_executor, run_jobs
 from repairgym.harness.identity import task_key
@@ -49,6 +50,7 @@ def rollout(
     `config` is a mapping or a TOML file; keywords override it. With `out`, episodes are saved as they end,
     and the same call, or one with more `samples`, plays only those that are missing or ended in `error`.
     `on_result` gets each episode that this call plays, one at a time, once it is saved.
+    Tasks with an empty statement are left out, and a warning gives their number.
     With `search`, each episode is the path that one search chose, and holds its tree.
     """
     plan = _plan(tasks, policy, RolloutConfig.load(config, samples=samples, workers=workers, **settings))
@@ -75,12 +77,14 @@ async def arollout(
 
 
 def fingerprint_tasks(tasks: Sequence[Task]) -> dict[str, str]:
-    """What a run folder remembers of its tasks."""
-    return {task.instance_id: task_key(task)[:16] for task in tasks}
+    """Gives what a run folder remembers of its tasks. An implied image follows from the rest of a row."""
+    return {task.instance_id: task_key(without_implied_image(task))[:16] for task in tasks}
 
 
 @dataclass(frozen=True)
 class _Plan:
+    given: TaskList
+    """All the tasks that the run is identified by, those without a statement included."""
     tasks: TaskList
     source: PolicySource
     config: RolloutConfig
@@ -95,14 +99,17 @@ def _plan(task_source: TaskSource, source: PolicySource, config: RolloutConfig) 
     """Find bad input before any work, the cheapest first."""
     check_executor(config.executor)
     # A shard may be empty, and that is no mistake.
-    tasks = TaskList() if task_source == () else load_tasks(task_source)
+    given = TaskList() if task_source == () else load_tasks(task_source)
+    tasks = with_statements(given)
     check_search(config, tasks)
     if tasks:
         make_env(tasks[0], config).close()
     searcher = None if _is_for_nodes(config.verifier, config) else Searcher.load(config)
     policy = None if _is_for_nodes(source, config) else load_policy(source, tasks, config)
     described = {"policy": policy.name if policy else source, **config.describe()}
-    return _Plan(tasks, source, config, policy, searcher, described | {"tasks": fingerprint_tasks(tasks)})
+    return _Plan(
+        given, tasks, source, config, policy, searcher, described | {"tasks": fingerprint_tasks(given)}
+    )
 
 
 def _is_for_nodes(spec: object, config: RolloutConfig) -> bool:
@@ -123,7 +130,8 @@ async def _play_all(
     filled: dict[str, Task] = {}
     with ExitStack() as stack:
         folder = None if out is None else stack.enter_context(lock_folder(out))
-        graded = resume_rollout(folder, plan.described, plan.tasks, may_change=OPERATIONAL) if folder else {}
+        graded = resume_rollout(folder, plan.described, plan.given, may_change=OPERATIONAL) if folder else {}
+        graded = {key: x for key, x in graded.items() if key[0] not in plan.given.without_statement}
         tally = Tally(len(wanted), len(graded), sum(x == "resolved" for x in graded.values()), on_progress)
         # One thread, so that lines are written in turn and no episode waits for the disk.
         writer = stack.enter_context(ThreadPoolExecutor(1, "repairgym-writer"))

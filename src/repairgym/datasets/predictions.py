@@ -11,6 +11,9 @@ from repairgym.datasets.row import Row
 from repairgym.datasets.rows import read_rows
 from repairgym.errors import InputError
 
+_OF_TASKS = {"problem_statement", "base_commit", "test_patch", "FAIL_TO_PASS", "fail_to_pass"}
+"""Beside any of these columns, `patch` is a task's and no prediction."""
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -89,7 +92,9 @@ def _in_memory(patches: Mapping[str, object]) -> Iterator[Prediction]:
 
 def _entries(row: Row) -> Iterator[Row]:
     """The row itself, or each entry where it is a mapping by id."""
-    is_prediction = not row.fields.keys().isdisjoint(("instance_id", "model_patch", "fix_patch"))
+    is_prediction = not row.fields.keys().isdisjoint(
+        ("instance_id", "model_patch", "fix_patch", "test_result")
+    )
     if is_prediction or not any(isinstance(value, dict) for value in row.fields.values()):
         yield row
         return
@@ -102,13 +107,36 @@ def _entries(row: Row) -> Iterator[Row]:
         yield entry
 
 
+def _patch_column(row: Row) -> tuple[Row, str]:
+    """Finds the object and the column in which the tool that wrote the row keeps its patch."""
+    if "model_patch" in row.fields:
+        return row, "model_patch"
+    if "git_patch" in row.fields:
+        return row, "git_patch"
+    if "test_result" in row.fields:
+        result = row.nested("test_result", default={})
+        # OpenHands leaves this empty for an attempt that ended in an error.
+        return replace(result, fields=result.fields or {"git_patch": None}), "git_patch"
+    column = next((name for name in ("fix_patch", "patch") if name in row.fields), "model_patch")
+    is_task = multi_swe_bench.matches(row) or (column == "patch" and not _OF_TASKS.isdisjoint(row.fields))
+    if is_task:
+        raise row.error("this is a task, and its patch is the reference fix. Give `gold` to grade those.")
+    return row, column
+
+
+def _model(row: Row) -> str:
+    """SWE-bench Pro calls it `prefix`, and OpenHands has it among the run's settings."""
+    if name := row.text("model_name_or_path", default="") or row.text("prefix", default=""):
+        return name
+    settings = row.nested("metadata", default={}) if "test_result" in row.fields else Row(row.place, {})
+    models = (settings.nested(llm, default={}).text("model", default="") for llm in ("llm_config", "llm"))
+    return next(filter(None, models), "")
+
+
 def _parse(row: Row) -> Prediction:
-    if "fix_patch" in row.fields and "model_patch" not in row.fields:
-        if multi_swe_bench.matches(row):
-            raise row.error("this is a task, and its patch is the reference fix. Give `gold` to grade those.")
-        column, instance_id = "fix_patch", multi_swe_bench.instance_id(row)
-    else:
-        column, instance_id = "model_patch", row.text("instance_id", default="")
+    holder, column = _patch_column(row)
+    is_pull_request = column == "fix_patch"
+    instance_id = multi_swe_bench.instance_id(row) if is_pull_request else row.text("instance_id", default="")
     if not instance_id:
         raise row.error("`instance_id` is missing. Give the id of the task that the patch is for.")
     if instance_id.encode(errors="replace").decode() != instance_id:
@@ -116,10 +144,10 @@ def _parse(row: Row) -> Prediction:
             f"the id {instance_id!a} holds half a surrogate pair. Remove that character."
         )
     # A misnamed column must not pass for a model that gave no patches.
-    if column not in row.fields:
+    if column not in holder.fields:
         raise row.error("`model_patch` is missing. Give the diff under that name, or null for no patch.")
-    patch = None if row.get(column) is None else row.text(column)
-    model, sample = row.text("model_name_or_path", default=""), row.whole_number("sample", default=0)
+    patch = None if holder.get(column) is None else holder.text(column)
+    model, sample = _model(row), row.whole_number("sample", default=0)
     if problem := oversized(patch):
         return Prediction(
             instance_id, model, "", sample, refused=f"The patch {problem}. Leave generated files out of it."

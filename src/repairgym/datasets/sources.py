@@ -10,6 +10,8 @@ from repairgym.task import Task
 
 # As in git, a colon before the first slash marks a URL or `host:path`; `pypi:` fits the same rule.
 _REMOTE_SOURCE = re.compile(r"[^/]+:")
+IMPLIED_IMAGE = "implied_image"
+"""This column is true where the row did not name its image. Such a task can also be built from source."""
 
 
 def anchored(task: Task, folder: Path) -> Task:
@@ -19,8 +21,18 @@ def anchored(task: Task, folder: Path) -> Task:
     return task.model_copy(update={"source": os.path.realpath(folder / os.path.expanduser(task.source))})
 
 
+def without_implied_image(task: Task) -> Task:
+    """Gives the task as its row was published, if its image was only implied. Others stay as they are."""
+    if not getattr(task, IMPLIED_IMAGE, None):
+        return task
+    return Task.model_validate(
+        task.model_dump(exclude_unset=True, exclude={IMPLIED_IMAGE, "image", "workdir"})
+    )
+
+
 def without_image(task: Task, *, has_clones: bool) -> Task:
     """The task as built from source, with nothing that only its published image has."""
+    task = without_implied_image(task)
     if not task.published_image:
         return task
     if not (task.source or task.repo) or not (task.base_commit or task.location.startswith("pypi:")):
@@ -56,6 +68,7 @@ class Clones:
 
     def redirect(self, task: Task) -> Task:
         """Images, releases and paths need no clone, and stay as they are."""
+        task = without_implied_image(task)
         is_remote = _REMOTE_SOURCE.match(task.location) and not task.location.startswith("pypi:")
         if task.published_image or not is_remote:
             return task

@@ -65,9 +65,19 @@ class TaskList(Sequence[Task]):
     ids: tuple[str, ...]
     origin: Path | None = None
     """The file that they were read from."""
+    without_statement: frozenset[str]
+    """Holds the id of each task whose statement is blank. A part of a list shares the whole list's."""
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
-        self._fill((task.instance_id, _pack(task)) for task in tasks)
+        blank: set[str] = set()
+
+        def record(task: Task) -> tuple[str, bytes]:
+            if not task.problem_statement.strip():
+                blank.add(task.instance_id)
+            return task.instance_id, _pack(task)
+
+        self._fill(map(record, tasks))
+        self.without_statement = frozenset(blank)
 
     def _fill(self, records: Iterable[tuple[str, bytes]]) -> None:
         self._spool = _Spool()
@@ -83,6 +93,7 @@ class TaskList(Sequence[Task]):
         part = TaskList()
         part._spool, part._extents = self._spool, {name: self._extents[name] for name in ids}
         part.ids, part.origin = tuple(part._extents), self.origin
+        part.without_statement = self.without_statement
         return part
 
     @overload
@@ -114,10 +125,12 @@ class TaskList(Sequence[Task]):
 
     def __getstate__(self) -> dict[str, Any]:
         """By value, since the process that reads it may be on another machine."""
-        return {"records": [(name, self._spool.read(*extent)) for name, extent in self._extents.items()]}
+        records = [(name, self._spool.read(*extent)) for name, extent in self._extents.items()]
+        return {"records": records, "without_statement": self.without_statement.intersection(self.ids)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._fill(state["records"])
+        self.without_statement = state["without_statement"]
 
 
 def _pack(task: Task) -> bytes:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from repairgym.datasets.formats import parse_task
+from repairgym.datasets.formats import parse_task, swe_bench_pro
 from repairgym.datasets.hub import split_files
 from repairgym.datasets.row import Row
 from repairgym.datasets.rows import read_rows
@@ -63,6 +63,25 @@ def load_tasks(
     elif isinstance(source, str | os.PathLike):
         loaded.origin = Path(os.path.expanduser(name)).absolute()
     return loaded
+
+
+def with_statements(tasks: TaskList) -> TaskList:
+    """Leaves out the tasks whose statement is empty, and says how many they are. No agent can solve them."""
+    empty = [name for name in tasks.ids if name in tasks.without_statement]
+    if empty and len(empty) == len(tasks):
+        raise empty_statement(empty[0], others=len(empty) - 1)
+    if empty:
+        message = "Leaving out %d of %d tasks, such as %s, because their `problem_statement` is empty."
+        log.warning(message, len(empty), len(tasks), empty[0])
+    return tasks.only(name for name in tasks.ids if name not in tasks.without_statement) if empty else tasks
+
+
+def empty_statement(instance_id: str, others: int = 0) -> InputError:
+    also = f", as are those of the other {others} tasks" if others else ""
+    return InputError(
+        f"{instance_id}: `problem_statement` is empty{also}, so an agent would not know what to fix. "
+        "Write one, or choose other tasks."
+    )
 
 
 def checked_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
@@ -152,7 +171,8 @@ def _read(source: TaskSource, split: str | None) -> Iterator[tuple[str, Task]]:
         yield from (("starter", task) for task in starter_tasks())
     elif isinstance(source, str | os.PathLike):
         folder = Path(os.path.expanduser(source)).absolute().parent
-        yield from ((row.place, anchored(parse_task(row), folder)) for row in read_rows(source))
+        for row in read_rows(source):
+            yield row.place, anchored(parse_task(swe_bench_pro.with_scripts(row, folder)), folder)
     elif isinstance(source, Task | Mapping):
         yield from _in_memory([source])
     elif isinstance(source, Iterable):
@@ -187,8 +207,9 @@ def _distinct(placed: Iterable[tuple[str, Task]]) -> Iterator[Task]:
 def _from_clones(tasks: Iterable[Task], clones: Clones) -> Iterator[Task]:
     with_images = 0
     for task in tasks:
+        task = clones.redirect(task)
         with_images += bool(task.published_image)
-        yield clones.redirect(task)
+        yield task
     if with_images:
         log.warning("%d tasks run on published images and use no clone. Add --rebuild for that.", with_images)
 

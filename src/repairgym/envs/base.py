@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import gymnasium as gym
 
-from repairgym.datasets.tasks import TaskSource, load_tasks
+from repairgym.datasets.tasks import TaskSource, empty_statement, load_tasks, with_statements
 from repairgym.envs.spaces import UnicodeText
 from repairgym.envs.ungraded import Position, UngradedEnv
 from repairgym.errors import InputError
@@ -28,7 +28,7 @@ class TaskEnv(gym.Env[str, Any]):
     def __init__(
         self, tasks: TaskSource, grader: Grader, longest_observation: int, render_mode: str | None
     ) -> None:
-        self.tasks = load_tasks(tasks)
+        self.tasks = with_statements(load_tasks(tasks))
         if render_mode not in (None, *self.metadata["render_modes"]):
             raise InputError(f"Unknown render_mode {render_mode!r}. Use 'ansi' or 'human'.")
         self.render_mode = render_mode
@@ -63,6 +63,8 @@ class TaskEnv(gym.Env[str, Any]):
             try:
                 task = self.tasks.by_id(str(instance_id))
             except KeyError:
+                if str(instance_id) in self.tasks.without_statement:
+                    raise empty_statement(str(instance_id)) from None
                 # The loader's error suggests the nearest id.
                 [task] = load_tasks(self.tasks, ids=[str(instance_id)])
         return task

@@ -208,7 +208,7 @@ def _by_multi_swe_bench(examiner: Examiner, patch: str) -> Verdict:
     failing = multi_swe_bench.failing_tests(task, run)
     if run.timed_out:
         _require_speed(examiner, lambda anew: multi_swe_bench.run_patch(anew, task.patch or ""))
-    elif failing:  # The log is not read by the authors' parser, so the fault may be ours.
+    elif failing:  # Offline and under our limits, the fault may be the machine's.
         reference = _sound(task, examiner.reference("log"))
         _require_own_failure(task, failing, reference, multi_swe_bench.failing_tests(task, reference))
     return replace(_verdict(task, run, listed_tests(task), failing), log_only=True)

@@ -1,6 +1,7 @@
 """From a published image to a task's image: the same layers, with a snapshot on top that hides every leak."""
 
 import hashlib
+import logging
 import os
 import posixpath
 import stat
@@ -8,11 +9,12 @@ import struct
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from repairgym.errors import BuildError, InputError, PatchError
+from repairgym.datasets.sources import without_implied_image
+from repairgym.errors import BuildError, InputError, PatchError, SetupError
 from repairgym.files import content_key
 from repairgym.images import leaks
 from repairgym.images.baseline import TRACKED_LIST
-from repairgym.images.build import builder_on
+from repairgym.images.build import build_image, builder_on
 from repairgym.images.built import BuiltImage, withhold
 from repairgym.images.checkout import GIT_ENV, check_out, read_paths
 from repairgym.images.filetree import File, FileTree, tree_of
@@ -31,6 +33,8 @@ from repairgym.store.image import Image
 from repairgym.store.layers import MTIME
 from repairgym.task import Recipe, Task
 
+log = logging.getLogger(__name__)
+
 # Python 3.6 and older refuse the option, and so get no bytecode, which could be stale.
 _COMPILE = f"""
 git ls-files -z | {{ grep -z '\\.py$' || true; }} > {RUN_DIR}/modules
@@ -45,6 +49,17 @@ def import_key(task: Task) -> str:
 
 
 def import_image(task: Task, backend: str | Backend) -> BuiltImage:
+    """Imports the task's image. Where the row only implied it and it cannot be had, builds from source."""
+    try:
+        return import_published(task, backend)
+    except (BuildError, SetupError) as error:
+        if (from_source := without_implied_image(task)) is task:
+            raise
+        log.warning("%s: building from source, since its image cannot be had. %s", task.instance_id, error)
+    return build_image(from_source, backend)
+
+
+def import_published(task: Task, backend: str | Backend) -> BuiltImage:
     """The task's image, imported unless the store has it. A stored image needs no network and no backend."""
     name, workdir = canonical_name(task.published_image or ""), task.workdir or REPO_ROOT
 

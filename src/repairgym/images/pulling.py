@@ -6,7 +6,7 @@ from collections.abc import Callable
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import InputError, RepairGymError, joined
 from repairgym.executors.jobs import run_jobs
-from repairgym.images.published import import_image
+from repairgym.images.published import import_published
 from repairgym.images.pulled import pull
 from repairgym.images.results import ImageResult
 from repairgym.images.sources import is_image_name
@@ -46,7 +46,7 @@ def pull_images(
     chosen = get_backend(backend)
 
     def import_one(number: int) -> str:
-        image = import_image(tasks[number], chosen).image
+        image = import_published(tasks[number], chosen).image
         if load := getattr(chosen, "load", None):
             load(image)
         return image.tag

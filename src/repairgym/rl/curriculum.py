@@ -58,8 +58,10 @@ class Curriculum:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._epoch, self._position = state["epoch"], state["position"]
-        self._rates, self._last_epoch = dict(state["rates"]), dict(state["last_epoch"])
-        self._order = self._shuffled()
+        # Tasks that this run leaves out are not brought back.
+        self._rates = {name: rate for name, rate in state["rates"].items() if name in self._rates}
+        self._last_epoch, self._order = dict(state["last_epoch"]), self._shuffled()
+        self._position = min(self._position, len(self._order))
 
     def _is_wanted(self, name: str) -> bool:
         rate = self._rates[name]

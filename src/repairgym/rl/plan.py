@@ -1,14 +1,14 @@
 """One run's model, data and settings, checked before any work. Importing this loads no torch."""
 
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from repairgym.agents.loop import make_env
 from repairgym.agents.rollouts import fingerprint_tasks
 from repairgym.datasets.task_list import TaskList
-from repairgym.datasets.tasks import load_tasks
+from repairgym.datasets.tasks import load_tasks, with_statements
 from repairgym.errors import InputError
 from repairgym.executors.jobs import check_executor
 from repairgym.files import content_key
@@ -18,6 +18,7 @@ from repairgym.rl.config import TrainConfig
 from repairgym.rl.held_out import refuse_overlap
 from repairgym.rl.offline.lessons import Lessons
 from repairgym.rl.offline.reading import read_lessons
+from repairgym.task import Task
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Plan:
     config: TrainConfig
     data: TaskList | Lessons
     held_out: TaskList
+    given: Mapping[str, TaskList] = field(default_factory=dict)
+    """The `tasks` and `held_out` that identify the run, with those that have no statement."""
 
     @property
     def value_model(self) -> str:
@@ -40,25 +43,30 @@ class Plan:
     def describe(self, config: TrainConfig) -> dict[str, Any]:
         """For `run.json`. `config` is the plan's, as fitted to the device."""
         described = {"model": self.model, **config.model_copy(update={"held_out": None}).describe()}
-        described["held_out"] = _fingerprint(self.held_out) if self.held_out else None
+        held_out = self.given.get("held_out", self.held_out)
+        described["held_out"] = _fingerprint(held_out) if self.held_out else None
         if isinstance(self.data, Lessons):
             return described | {"method": self.data.method, "episodes": self.data.fingerprint}
-        return described | {"tasks": fingerprint_tasks(self.data)}
+        return described | {"tasks": fingerprint_tasks(self.given.get("tasks", self.data))}
 
 
 def make_plan(data: Any, model: str | os.PathLike[str], config: TrainConfig) -> Plan:
     held_out = check_settings(config)
+    given = {"held_out": held_out}
     loaded: TaskList | Lessons
     if config.method != "grpo":
         loaded = read_lessons(data, config)
         refuse_overlap(held_out, loaded.tasks, loaded.ids)
     else:
-        loaded = load_tasks(data)
+        given["tasks"] = load_tasks(data)
+        loaded = with_statements(given["tasks"])
         refuse_overlap(held_out, loaded, loaded.ids)
         _check_env(loaded, config)
         if not config.trust_logs:
             _refuse_log_only(loaded)
-    return Plan(model_name(model), config, loaded, held_out if config.plays else TaskList())
+    return Plan(
+        model_name(model), config, loaded, with_statements(held_out) if config.plays else TaskList(), given
+    )
 
 
 def check_settings(config: TrainConfig) -> TaskList:
@@ -78,8 +86,13 @@ def model_name(model: str | os.PathLike[str]) -> str:
     return os.path.expanduser(os.fspath(model).removeprefix("hf:").removeprefix("value:"))
 
 
+def first_playable(tasks: TaskList) -> Task:
+    """Gives a task to try an env with. Where none has a statement, the env will say so."""
+    return tasks.by_id(next((x for x in tasks.ids if x not in tasks.without_statement), tasks.ids[0]))
+
+
 def _check_env(tasks: TaskList, config: TrainConfig) -> None:
-    make_env(tasks[0], config).close()
+    make_env(first_playable(tasks), config).close()
     untested = [task for task in tasks if task.similarity_only]
     if untested and config.env == "repairgym/Repair-v0":
         raise InputError(

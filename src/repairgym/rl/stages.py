@@ -17,7 +17,7 @@ from repairgym.datasets.tasks import load_tasks
 from repairgym.errors import InputError
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.held_out import refuse_overlap
-from repairgym.rl.plan import check_settings, make_plan, model_name
+from repairgym.rl.plan import check_settings, first_playable, make_plan, model_name
 
 _NAME = re.compile(r"(?!model$)[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
 _MOST_ROUNDS = 1000
@@ -103,7 +103,7 @@ class _Planner:
         if round_number:  # A policy that has not changed would play the same episodes again.
             config = RolloutConfig.load(config, seed=config.seed + round_number - 1)
         check_search(config, tasks)
-        make_env(tasks[0], config).close()
+        make_env(first_playable(tasks), config).close()
         if not _NEEDS_A_MODEL.match(policy):
             load_policy(policy, tasks, config)
         if isinstance(config.verifier, str) and not _NEEDS_A_MODEL.match(config.verifier):

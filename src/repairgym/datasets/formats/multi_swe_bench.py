@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from repairgym.datasets.formats.scripts import eval_script
+from repairgym.datasets.formats.scripts import CONDA, applying, eval_script
 from repairgym.datasets.row import Row
+from repairgym.patches.paths import REPO_ROOT
 
 FIX_PATCH, FIX_SCRIPT = "/home/fix.patch", "/home/fix-run.sh"
 
@@ -36,13 +37,28 @@ def columns(row: Row) -> dict[str, Any]:
         # A test that was skipped, or did not compile, counts as fixed once it passes.
         "FAIL_TO_PASS": [name for kind in "fsn" for name in _names(row, f"{kind}2p_tests")],
         "PASS_TO_PASS": _names(row, "p2p_tests"),
-        "image": f"mswebench/{org}_m_{repo}:pr-{row.whole_number('number')}".lower(),
-        "workdir": f"/home/{repo}",
+        "image": row.get("image") or _image(row),
         "hidden_paths": [f"/home/{name}" for name in ("test.patch", "run.sh", "test-run.sh")] + [FIX_SCRIPT],
         "leak_paths": [FIX_PATCH],
-        # That script applies the test patch itself.
-        "eval_script": eval_script(["bash /home/test-run.sh"], folder=f"/home/{repo}"),
+        **_layout(row),
     }
+
+
+def _image(row: Row) -> str:
+    """The set's harness has another prefix for images that serve a range of pull requests, or a release."""
+    prefix = "envagent" if row.get("number_interval") or row.get("tag") else "mswebench"
+    return f"{prefix}/{row.text('org')}_m_{row.text('repo')}:pr-{row.whole_number('number')}".lower()
+
+
+def _layout(row: Row) -> dict[str, Any]:
+    """Rows on SWE-bench's images hold their test command in `base.ref`. No git ref has a space."""
+    command = row.nested("base").text("ref", default="").strip()
+    if " " in command:
+        setup = [CONDA, applying(row.text("test_patch"))]
+        return {"eval_script": eval_script([command], folder=REPO_ROOT, setup=setup)}
+    workdir = f"/home/{row.text('repo')}"
+    # That script applies the test patch itself.
+    return {"workdir": workdir, "eval_script": eval_script(["bash /home/test-run.sh"], folder=workdir)}
 
 
 def must_not_fail(row: Row) -> list[str]:

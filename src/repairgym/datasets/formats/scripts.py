@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from repairgym.files import content_key
 
 START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
+CONDA = "if [ -f /opt/miniconda3/bin/activate ]; then source /opt/miniconda3/bin/activate testbed; fi"
+"""Enters the environment of an image that is laid out like SWE-bench's."""
 
 
 def eval_script(commands: Sequence[str], *, folder: str, setup: Sequence[str] = ()) -> str:

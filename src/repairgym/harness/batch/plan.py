@@ -10,6 +10,7 @@ from typing import Annotated
 from pydantic import StringConstraints
 
 from repairgym.datasets.predictions import Prediction
+from repairgym.datasets.sources import without_implied_image
 from repairgym.files import content_key
 from repairgym.harness.grading import RULES_VERSION
 from repairgym.harness.identity import task_key
@@ -103,7 +104,7 @@ def make_plan(
     for index, task in enumerate(tasks):
         if task.similarity_only:
             require_tests(task)
-        row_key, name = task_key(task), task.instance_id
+        row_key, name = task_key(without_implied_image(task)), task.instance_id
         given = [None] if predictions is None else predictions.get(name, ())
         samples = [(_sample(task, row_key, prediction, settings), prediction) for prediction in given]
         entry = Entry(task.repo or task.source or task.image or "", row_key, tuple(x for x, _ in samples))
