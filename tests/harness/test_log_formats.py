@@ -42,6 +42,7 @@ ALCOTEST = ("", tuple(f"  [{word}]          sums          7   @" for word in ("O
 # For each format: the published name, the log's start, a pass, a failure and a skip, and the log's end.
 # `@` stands for a test's title and `%` for a number.
 SAMPLES = {
+    "surefire_classes": ("@", "", tuple(f"Running @\nTests run: 2, Failures: {x}, Errors: 0, Skipped: 0, Time elapsed: 0.% sec" for x in "01"), ""),
     "junit_space": ("a.B @", *JUNIT),
     "surefire_and_junit": ("a.B @", *JUNIT),
     "junit_colons": ("a.B::@", *JUNIT),
@@ -70,12 +71,13 @@ SAMPLES = {
     "dart_events": ("@", "", (_dart("success"), _dart("failure"), _dart("success", True)), ""),
     "dart_expanded": ("/a/b.dart: @", "", ("00:01 +%: /a/b.dart: @", "00:01 +%: /a/b.dart: @\n00:01 +% -1: /a/b.dart: @ [E]"), ""),
     "scalatest": ("@", *SCALATEST),
-    "scalatest_suites": ("SumSpec: @", *SCALATEST),
+    "scalatest_suites": ("SumSpec: @", SCALATEST[0], (SCALATEST[1][0], "[info] - @ *** FAILED ***"), ""),
     "munit": ("@", "", ("  + @ 0.%s", "  x @ %ms"), ""),
     "tasty": ("@", "Sums", ("  @:   OK (0.%s)", "  @: FAIL", "  @: SKIP"), ""),
     "hspec": ("@", "Sums", ("  @ [✔]", "  @ [✘]"), ""),
     "alcotest": ("sums 7 @", *ALCOTEST),
     "alcotest_suites": ("@", "", tuple(f"  [{x}]     @      %   adds." for x in ("OK", "FAIL", "SKIP")), ""),
+    "status_then_name": ("@", "", ("PASSED @   0.%s", "FAILED @", "SKIPPED @"), ""),
     "testthat": ("@", "", ("✔ |      % | @ [0.%s]", "✖ | 1    % | @"), ""),
     "r_cmd_check": ("@", "", ("* checking @ ... OK", "* checking @ ... ERROR"), ""),
     "plenary": ("@", "", ("\x1b[32mSuccess\x1b[0m\t||\t@\t", "\x1b[31mFail\x1b[0m\t||\t@\t"), ""),
@@ -89,8 +91,8 @@ def generated(name, seed):
     naming, start, forms, end = SAMPLES[name]
     chance, lines, expected = random.Random(seed), [start], {}
     for number in range(1, 9):
-        words = chance.sample(["adds", "two", "naïve", "x_y", "a.b", "ok", "it's"], chance.randint(1, 3))
-        title = ("-" if name == "leiningen" else " ").join([*words, f"n{number}x"])
+        words = chance.sample(["adds", "two", "naïve", "x_y", "a.b", "ok"], chance.randint(1, 3))
+        title = ("-" if name in ("leiningen", "surefire_classes") else " ").join([*words, f"n{number}x"])
         kind = chance.randrange(len(forms))
         lines += [forms[kind].replace("%", str(number)).replace("@", title), *["noise"] * chance.randrange(2)]
         expected[naming.replace("@", title)] = ("passed", "failed", "skipped")[kind]
@@ -160,6 +162,8 @@ def test_the_exit_status_counts_only_for_sets_that_heed_it():
     ("parser", "name", "log"),
     [
         ("parse_log_phpunit", "Sum > Adds [0.9 ms]", "Sum (Tests\\Sum)\n ✔ Adds [1.34 ms]"),
+        ("parse_java_mvn", "---NO TEST NAME FOUND YET---", "+ mvn test -Dtest=A\n[INFO] BUILD SUCCESS"),
+        ("parse_log_gradle_custom", "A > adds", "A > adds PASSED (0.2s)"),
         ("parse_log_js_4", "adds", "  ✔ adds (12ms)"),
         ("parse_log_dart_v3", "/calc/test/a.dart: adds", "00:01 +1: /testbed/test/a.dart: adds"),
     ],

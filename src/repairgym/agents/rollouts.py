@@ -19,7 +19,7 @@ from repairgym.agents.specs import PolicySource, load_policy
 from repairgym.agents.threads import run_blocking
 from repairgym.datasets.runs import Run, append_episode, fill_in_tasks, load_run, lock_folder, resume_rollout
 from repairgym.datasets.sources import without_implied_image
-from repairgym.datasets.task_list import TaskList
+from repairgym.datasets.task_list import TaskList, blank_statements
 from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements
 from repairgym.errors import RepairGymError, SetupError
 from repairgym.executors.jobs import check_executor, run_jobs
@@ -131,7 +131,7 @@ async def _play_all(
     with ExitStack() as stack:
         folder = None if out is None else stack.enter_context(lock_folder(out))
         graded = resume_rollout(folder, plan.described, plan.given, may_change=OPERATIONAL) if folder else {}
-        graded = {key: x for key, x in graded.items() if key[0] not in plan.given.without_statement}
+        graded = {key: x for key, x in graded.items() if key[0] not in blank_statements(plan.given)}
         tally = Tally(len(wanted), len(graded), sum(x == "resolved" for x in graded.values()), on_progress)
         # One thread, so that lines are written in turn and no episode waits for the disk.
         writer = stack.enter_context(ThreadPoolExecutor(1, "repairgym-writer"))

@@ -65,8 +65,7 @@ class TaskList(Sequence[Task]):
     ids: tuple[str, ...]
     origin: Path | None = None
     """The file that they were read from."""
-    without_statement: frozenset[str]
-    """Holds the id of each task whose statement is blank. A part of a list shares the whole list's."""
+    _blank: frozenset[str]
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         blank: set[str] = set()
@@ -77,7 +76,7 @@ class TaskList(Sequence[Task]):
             return task.instance_id, _pack(task)
 
         self._fill(map(record, tasks))
-        self.without_statement = frozenset(blank)
+        self._blank = frozenset(blank)
 
     def _fill(self, records: Iterable[tuple[str, bytes]]) -> None:
         self._spool = _Spool()
@@ -93,7 +92,7 @@ class TaskList(Sequence[Task]):
         part = TaskList()
         part._spool, part._extents = self._spool, {name: self._extents[name] for name in ids}
         part.ids, part.origin = tuple(part._extents), self.origin
-        part.without_statement = self.without_statement
+        part._blank = self._blank
         return part
 
     @overload
@@ -126,11 +125,16 @@ class TaskList(Sequence[Task]):
     def __getstate__(self) -> dict[str, Any]:
         """By value, since the process that reads it may be on another machine."""
         records = [(name, self._spool.read(*extent)) for name, extent in self._extents.items()]
-        return {"records": records, "without_statement": self.without_statement.intersection(self.ids)}
+        return {"records": records, "blank": self._blank.intersection(self.ids)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._fill(state["records"])
-        self.without_statement = state["without_statement"]
+        self._blank = state["blank"]
+
+
+def blank_statements(tasks: TaskList) -> frozenset[str]:
+    """Gives the ids of tasks with a blank statement. For a part of a list, it covers the whole list."""
+    return tasks._blank
 
 
 def _pack(task: Task) -> bytes:

@@ -16,7 +16,7 @@ from repairgym.datasets.row import Row
 from repairgym.datasets.rows import read_rows
 from repairgym.datasets.sources import Clones, anchored, without_image
 from repairgym.datasets.starter import starter_tasks
-from repairgym.datasets.task_list import TaskList
+from repairgym.datasets.task_list import TaskList, blank_statements
 from repairgym.errors import InputError
 from repairgym.files import replacing
 from repairgym.task import Task
@@ -67,13 +67,13 @@ def load_tasks(
 
 def with_statements(tasks: TaskList) -> TaskList:
     """Leaves out the tasks whose statement is empty, and says how many they are. No agent can solve them."""
-    empty = [name for name in tasks.ids if name in tasks.without_statement]
+    empty = [name for name in tasks.ids if name in blank_statements(tasks)]
     if empty and len(empty) == len(tasks):
         raise empty_statement(empty[0], others=len(empty) - 1)
     if empty:
         message = "Leaving out %d of %d tasks, such as %s, because their `problem_statement` is empty."
         log.warning(message, len(empty), len(tasks), empty[0])
-    return tasks.only(name for name in tasks.ids if name not in tasks.without_statement) if empty else tasks
+    return tasks.only(name for name in tasks.ids if name not in blank_statements(tasks)) if empty else tasks
 
 
 def empty_statement(instance_id: str, others: int = 0) -> InputError:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import gymnasium as gym
 
+from repairgym.datasets.task_list import blank_statements
 from repairgym.datasets.tasks import TaskSource, empty_statement, load_tasks, with_statements
 from repairgym.envs.spaces import UnicodeText
 from repairgym.envs.ungraded import Position, UngradedEnv
@@ -63,7 +64,7 @@ class TaskEnv(gym.Env[str, Any]):
             try:
                 task = self.tasks.by_id(str(instance_id))
             except KeyError:
-                if str(instance_id) in self.tasks.without_statement:
+                if str(instance_id) in blank_statements(self.tasks):
                     raise empty_statement(str(instance_id)) from None
                 # The loader's error suggests the nearest id.
                 [task] = load_tasks(self.tasks, ids=[str(instance_id)])

@@ -24,6 +24,8 @@ _LONGEST_LINE = 1000
 _NAME = r"(?P<name>\S.*?)"
 _TESTCASE = re.compile(r"""<testcase\b((?:[^<>"]|"[^"]*+")*+)>""")
 _ATTRIBUTE = re.compile(r'\b(\w++)="([^"]*+)"')
+_WHOLE_BUILD = "---NO TEST NAME FOUND YET---"
+"""SWE-rebench V2 lists a Maven build's own result under this name."""
 _TAP = re.compile(r"(not )?ok \d+ - (.*?)(?: # (.*?))?( \{)?")
 
 
@@ -93,8 +95,14 @@ def _maven_classes(log: str) -> Results:
 
 
 def _maven_all(log: str) -> Results:
-    """Classes from Surefire's console output, and single tests from any reports that follow it."""
-    return [*_maven_classes(log), *_junit("{owner} {name}")(log)]
+    """Reads Surefire's classes, the tests of any reports that follow, and the build as one more test."""
+    yield from _maven_classes(log)
+    yield from _junit("{owner} {name}")(log)
+    selected = [_WHOLE_BUILD]
+    for line in _lines(log):
+        selected[1:] = re.findall(r"-Dtest=(\S+)", line)[-1:] or selected[1:]
+        if line.endswith(("BUILD SUCCESS", "BUILD FAILURE")):
+            yield from ((name, "passed" if line.endswith("SUCCESS") else "failed") for name in selected)
 
 
 def _maven_modules(log: str) -> Results:
@@ -168,7 +176,7 @@ _EXUNIT = r"\* test NAME"
 _SCALATEST = r"\[info\] +- NAME"
 _SCALA_TIME = r"(?: \(\d+ \w+(?:, \d+ \w+)*\))?"
 _SCALA_ENDINGS = (_SCALA_TIME, r" \*\*\* [A-Z]+ \*\*\*.*", r" (?:!!! [A-Z]+ !!!|\(pending\)).*")
-_DART = r"\d+:\d+ \+\d+(?: ~\d+)?(?: -\d+)?: "
+_DART = r"(?:\[\w+\]: )?\d+:\d+ \+\d+(?: ~\d+)?(?: -\d+)?: "
 _TESTTHAT = r" \|[^|]*\| NAME(?: \[[\d.]+ ?\w+\])?"
 _OK, _NOT_OK = "(?:OK|PASS|PASSED)", "(?:FAIL|FAILED|ERROR)"
 
@@ -182,7 +190,7 @@ FORMATS: dict[str, Callable[[str], Results]] = {
     "surefire_classes": _maven_classes,
     "surefire_and_junit": _maven_all,
     "maven_modules": _maven_modules,
-    "gradle": _Lines(r"NAME PASSED", r"NAME FAILED", r"NAME SKIPPED"),
+    "gradle": _Lines(*(f"NAME {word}{_IN_BRACKETS}" for word in ("PASSED", "FAILED", "SKIPPED"))),
     "junit_space": _junit("{owner} {name}"),
     "junit_colons": _junit("{owner}::{name}"),
     "junit_brackets": _junit("{name} ({owner})"),
@@ -218,14 +226,19 @@ FORMATS: dict[str, Callable[[str], Results]] = {
     "dart_events": _dart_events,
     "dart_expanded": _Lines(rf"{_DART}(/.+?\.dart: .+)", rf"{_DART}NAME \[E\]"),
     "scalatest": _Lines(*(_SCALATEST + ending for ending in _SCALA_ENDINGS)),
+    # In this form any other remark of ScalaTest's is part of the name, and that name counts as passed.
     "scalatest_suites": _Lines(
-        *(_SCALATEST + ending for ending in _SCALA_ENDINGS), suite=r"\[info\] +NAME", joined_by=": "
+        _SCALATEST + _SCALA_TIME,
+        rf"{_SCALATEST} \*\*\* [A-Z]+ \*\*\*",
+        suite=r"\[info\] +NAME",
+        joined_by=": ",
     ),
     "munit": _Lines(r"\+ NAME [\d.]+[mμn]?s", r"(?:x|==> X) NAME [\d.]+[mμn]?s.*"),
     "tasty": _Lines(*(rf"NAME: +{word}\b.*" for word in (_OK, _NOT_OK, "(?:SKIP|PENDING)"))),
     "hspec": _Lines(r"NAME \[[✔✓]\]", r"NAME \[[✘✗]\]", r"NAME \[‐\]"),
     "alcotest": _bracketed(r"(\S.*?) +(\d+) +NAME"),
     "alcotest_suites": _bracketed(r"NAME(?:  .*)?"),
+    "status_then_name": _Lines(*(f"{word} +NAME(?:  .*)?" for word in ("PASSED", _NOT_OK, "SKIPPED"))),
     "testthat": _Lines(f"✔{_TESTTHAT}", f"✖{_TESTTHAT}"),
     "r_cmd_check": _Lines(
         *(rf"\* checking NAME \.\.\. {word}" for word in ("(?:OK|NOTE)", "(?:WARNING|ERROR)", "SKIPPED"))

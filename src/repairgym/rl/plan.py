@@ -7,7 +7,7 @@ from typing import Any
 
 from repairgym.agents.loop import make_env
 from repairgym.agents.rollouts import fingerprint_tasks
-from repairgym.datasets.task_list import TaskList
+from repairgym.datasets.task_list import TaskList, blank_statements
 from repairgym.datasets.tasks import load_tasks, with_statements
 from repairgym.errors import InputError
 from repairgym.executors.jobs import check_executor
@@ -88,7 +88,7 @@ def model_name(model: str | os.PathLike[str]) -> str:
 
 def first_playable(tasks: TaskList) -> Task:
     """Gives a task to try an env with. Where none has a statement, the env will say so."""
-    return tasks.by_id(next((x for x in tasks.ids if x not in tasks.without_statement), tasks.ids[0]))
+    return tasks.by_id(next((x for x in tasks.ids if x not in blank_statements(tasks)), tasks.ids[0]))
 
 
 def _check_env(tasks: TaskList, config: TrainConfig) -> None:
