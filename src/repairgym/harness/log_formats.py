@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from repairgym.datasets.formats import swe_bench_pro
 from repairgym.harness import surefire
@@ -54,6 +54,7 @@ class _Lines:
     passed: str
     failed: str
     skipped: str = ""
+    _: KW_ONLY
     suite: str = ""
     """Matches a line that opens a suite, with the suite as its `NAME`."""
     joined_by: str = ""
