@@ -104,7 +104,7 @@ def test_whatever_needs_tests_refuses_it(task):
 
 
 def test_the_agents_env_and_eval_refuse_it(toy_task, tmp_path):
-    row = {"instance_id": "sums", "problem_statement": "", "patch": write_diff(FIX)}
+    row = {"instance_id": "sums", "problem_statement": "Sums are wrong.", "patch": write_diff(FIX)}
     task = Task(**row, context_files=choose_context(FILES, FIX))
     with pytest.raises(InputError, match="Patch-v0"), gym.make("repairgym/Repair-v0", tasks=task) as env:
         env.reset()
