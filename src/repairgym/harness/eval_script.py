@@ -150,7 +150,7 @@ def record_script(
 ) -> TestRun:
     """Run the script with unittest's results recorded, and again without an unlisted test that ends it."""
     run, token = TestRun(), secrets.token_hex(6)
-    canary, unlisted = f"test_{token} (tests.Tests)", UnlistedTests(listed, limits)
+    canary, unlisted = unittest_runner.canary_name(token), UnlistedTests(listed, limits)
     deadline, only = time.monotonic() + limits.grading_timeout, list(map(test_names.selector, listed))
     for _ in range(MOST_RESTARTS):
         selection = {"only": only, "done": unlisted.passed_over(run), "unlisted_seconds": unlisted.seconds}

@@ -18,6 +18,7 @@ from repairgym.harness.run_cache import MakeRun, cached_run, fresh_run, run_key
 from repairgym.harness.test_run import TestRun
 from repairgym.languages.python import test_names
 from repairgym.languages.python.pytest_runner import Pytest
+from repairgym.languages.python.r2e_gym_runner import SCRIPT, runner_of_script
 from repairgym.languages.python.unittest_runner import Unittest
 from repairgym.languages.registry import LANGUAGES, PYTHON
 from repairgym.languages.runner import TestRunner
@@ -70,7 +71,7 @@ class Examiner:
         prepared, task = self.prepared, self.prepared.task
         whole_files = names is None and bool(task.expected_results)
         names = listed_tests(task) if names is None else names
-        files = prepared.runner.files_of(names, prepared.hidden_files)
+        files = (self._scripted_runner() or prepared.runner).files_of(names, prepared.hidden_files)
         if task.eval_script and task.published_image:
             set_up = script_parts(prepared)[0]
         else:
@@ -148,12 +149,22 @@ class Examiner:
             stray += [x for x in missing if test_names.is_node_id(x) and test_names.file_of(x) not in files]
         return replace(run, stray_text=tuple(stray))
 
+    def _scripted_runner(self) -> TestRunner | None:
+        """The runner of an R2E-Gym task's own script, unless the recipe names a command."""
+        prepared = self.prepared
+        if not (prepared.task.expected_results and SCRIPT in prepared.hidden_files):
+            return None
+        if not isinstance(prepared.runner, Pytest):
+            return None
+        found = runner_of_script(prepared.locked_recipe, prepared.files_with_tests)
+        return found and replace(found, tree=prepared.baseline)
+
     def _own_runner(self) -> TestRunner:
         """The project's, unless the reference fix passes a list of pytest's ids only under pytest."""
-        own, task = self.prepared.runner, self.prepared.task
+        own, task = self._scripted_runner() or self.prepared.runner, self.prepared.task
         if not (isinstance(own, Unittest) and self.prepared.reference):
             return own
-        if not any(map(test_names.is_node_id, listed_tests(task))):
+        if not (task.expected_results or any(map(test_names.is_node_id, listed_tests(task)))):
             return own
         for runner in (own, Pytest(own.recipe, own.tree)):
             run = self._structured_run(runner, self.reference_files, self.suite(), 0, remember=True)

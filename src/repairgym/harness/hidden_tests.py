@@ -5,11 +5,12 @@ import signal
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from repairgym.harness.test_run import TestRun
 from repairgym.images.snapshot import as_entries
 from repairgym.languages.python.pytest_runner import PYTEST, Pytest, read_recording
+from repairgym.languages.python.r2e_gym_runner import R2EGymUnittest
 from repairgym.languages.runner import RESULTS, TIMED_OUT, Canary, Recording, Request, TestRunner, shortened
 from repairgym.patches.changes import REGULAR, Blob
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -48,7 +49,8 @@ def as_script(commands: Sequence[str]) -> str:
 
 def runner_key(runner: TestRunner) -> tuple[object, ...]:
     """What a cache of results must know of the runner, beyond the image and the suite."""
-    return (type(runner).__name__, runner.recipe.test_command, runner.recipe.test_report)
+    command = asdict(runner.command) if isinstance(runner, Pytest) else runner.recipe.test_command
+    return (type(runner).__name__, command, runner.recipe.test_report)
 
 
 @contextmanager
@@ -105,7 +107,9 @@ def run_hidden_tests(
     given: Collection[str] = (),
 ) -> TestRun:
     """`given` are those of `files` that come from the task."""
-    run = TestRun(aliases=None if isinstance(runner, Pytest) else {})
+    run = TestRun(
+        aliases=None if isinstance(runner, Pytest) else {}, last_counts=isinstance(runner, R2EGymUnittest)
+    )
     with fresh_sandbox(backend, image, limits, run) as sandbox:
         deadline = time.monotonic() + limits.grading_timeout
         sandbox.apply(as_entries(files.items()))

@@ -8,7 +8,8 @@ from repairgym.languages.python import test_names
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN
 
-_AS_R2E_GYM = {"passed": "PASSED", "failed": "FAILED", "error": "ERROR"}
+_AS_R2E_GYM = {"passed": "PASSED", "error": "ERROR", "failed": "FAILED"}
+"""In the order of pytest's summary."""
 
 
 def listed_tests(task: Task) -> tuple[str, ...]:
@@ -94,9 +95,16 @@ def has_altered_parameters(task: Task, name: str, reference: TestRun) -> bool:
     return any(test.startswith(f"{function}[") for test in reference.tests)
 
 
+def _r2e_gym_status(name: str, run: TestRun) -> str | None:
+    """Its parser passes over other statuses, and keeps the last line for each name."""
+    statuses = [run.tests[test].status for test in run.matches(name)]
+    in_log = statuses if run.last_counts else [status for status in _AS_R2E_GYM if status in statuses]
+    return next((_AS_R2E_GYM[status] for status in reversed(in_log) if status in _AS_R2E_GYM), None)
+
+
 def _unexpected(task: Task, run: TestRun) -> list[str]:
     expected = {name: status for name, status in task.expected_results if name}
-    differing = [x for x, status in expected.items() if _AS_R2E_GYM.get(run.result_of(x).status) != status]
+    differing = [x for x, status in expected.items() if _r2e_gym_status(x, run) != status]
     accounted_for = {match for name in expected for match in run.matches(name)}
     extra = [
         name

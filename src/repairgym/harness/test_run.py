@@ -36,6 +36,8 @@ class TestRun:
     """For each test, the names that only the running test could tell, such as its docstring."""
     restarted: bool = False
     """An unlisted test hung or crashed, and the tests ran again without it."""
+    last_counts: bool = False
+    """Of tests that share a name, R2E-Gym takes the last. Its unittest runners list them as they ran."""
     stray_text: tuple[str, ...] = ()
     """In the reference fix's run, the listed names that can be no test."""
 

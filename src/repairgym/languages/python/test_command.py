@@ -105,7 +105,9 @@ def parse_command(line: str, project: Project, folder: str = ".") -> TestCommand
         start = (*program, "test") if script else ("-m", "django", "test")
         return replace(found, kind="django", program=start, arguments=tuple(arguments), script=script)
     script = _file_of(program, folder, project)
-    kind = _kind_of_script(project.text(script)) if "test" in script and script != "setup.py" else None
+    kind = (
+        _kind_of_script(script_source(project, script)) if "test" in script and script != "setup.py" else None
+    )
     return kind and replace(
         found, kind=kind, script=script, arguments=() if kind == "pytest" else found.arguments
     )
@@ -133,6 +135,13 @@ def pytest_options(command: TestCommand, project: Project) -> list[str]:
         ):
             options.append(word)
     return options
+
+
+def script_source(project: Project, script: str) -> str:
+    """A package's `__main__.py` may only hand over to the test script beside it."""
+    folder, name = posixpath.split(script)
+    beside = [f"{folder}/{x}" for x in ("runtests.py", "run_tests.py")] if name == "__main__.py" else []
+    return project.text(script, *beside)
 
 
 def _is_target(word: str, command: TestCommand, project: Project) -> bool:

@@ -13,7 +13,7 @@ from functools import cached_property
 
 from repairgym.languages.python.project import Project
 from repairgym.languages.python.pytest_runner import Pytest, in_sandbox_file
-from repairgym.languages.python.test_command import find_test_command, pytest_options
+from repairgym.languages.python.test_command import find_test_command, pytest_options, script_source
 from repairgym.languages.runner import RESULTS, Canary, Invocation, Request, split_at_flags
 from repairgym.patches.changes import Tree
 from repairgym.patches.paths import REPO_ROOT
@@ -48,6 +48,11 @@ def recorder_inputs(**request: object) -> dict[str, bytes]:
         "request.json": json.dumps(request).encode(),
         RESULTS: b"",
     }
+
+
+def canary_name(token: str) -> str:
+    """The name of the test that must fail, which the recorder adds to the run."""
+    return f"test_{token} (tests.Tests)"
 
 
 def recording(folder: str) -> str:
@@ -86,7 +91,7 @@ class Unittest(Pytest):
     def canary(self, files: Sequence[str], token: str) -> Canary:
         if self._needs_pytest(files):
             return super().canary(files, token)
-        return Canary((f"test_{token} (tests.Tests)",))
+        return Canary((canary_name(token),))
 
     def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
         """Also the test script, and Django's settings if they are made for the tests."""
@@ -136,7 +141,7 @@ class Unittest(Pytest):
     @cached_property
     def _takes_labels(self) -> bool:
         script = self.command.script
-        return not script or bool(_READS_ARGUMENTS.search(Project(self.tree).text(script)))
+        return not script or bool(_READS_ARGUMENTS.search(script_source(Project(self.tree), script)))
 
     def _words(self, labels: Sequence[str]) -> list[str]:
         command = self.command

@@ -4,7 +4,8 @@ It writes the lines that the pytest driver does. Published images go back to Pyt
 `request.json` has the driver's `only`, `done`, `test_timeout` and `unlisted_seconds`, and the name of the
 `canary`. With `root`, tests get pytest's ids, by their path from there. `places` gives the path behind each
 label on the command line; `filter` is for a command that ignores labels, and `walk_packages` for one that
-finds no tests in a package.
+finds no tests in a package. With `last_call`, results are those of a runner that only notes the last call of
+`addSuccess`, `addFailure` or `addError` for each test, and takes unittest's stand-ins for tests of their own.
 """
 
 import json
@@ -33,6 +34,7 @@ _MESSAGE_CHARACTERS = 4000
 with open(os.path.join(HERE, "request.json")) as _file:
     REQUEST = json.load(_file)
 _ONLY = set(REQUEST.get("only", ()))
+_BY_LAST_CALL = REQUEST.get("last_call", False)
 
 
 def _record(event: str, test_id: str, status: str = "", message: str = "") -> None:
@@ -59,7 +61,7 @@ def _keep(suite: Any, wanted: Callable[[Any], bool]) -> None:
 
 def _stands_for_a_module(test: Any) -> bool:
     """The loader makes such a test of a module that fails to import or skips itself."""
-    return type(test).__module__ == "unittest.loader"
+    return type(test).__module__ == "unittest.loader" and not _BY_LAST_CALL
 
 
 def _id(test: Any) -> str:
@@ -67,6 +69,8 @@ def _id(test: Any) -> str:
     file = getattr(test, "_loaded_from", None) or getattr(sys.modules.get(kind.__module__), "__file__", None)
     path = os.path.relpath(file, REQUEST["root"]) if file and REQUEST.get("root") else ".."
     method = getattr(test, "_testMethodName", "")
+    if _BY_LAST_CALL and kind.__module__.startswith("unittest."):
+        return "::".join(filter(None, ["unittest.py", kind.__name__, method]))
     # Doctests and generated tests share one method, and only their own names tell them apart.
     if path.startswith("..") or not method or not test.id().endswith("." + method):
         return str(test)
@@ -149,13 +153,15 @@ class Recorder:
 
     def _note(self, test: Any, status: str, detail: Any) -> None:
         message = self._message(test, status, detail)
-        if self._running is None:
+        if self._running is None and _BY_LAST_CALL:
+            _record("finished", _id(test), status, message)
+        elif self._running is None:
             self._note_set_up(str(test), status, message)
         elif status == "skipped" and type(test).__name__ == "_SubTest":
             self._skipped_parts += 1
             name = _id(self._running) + " (skipped subtest " + str(self._skipped_parts) + ")"
             _record("subtest", name, status, message)
-        elif not self._worst[0] or _SEVERITY.index(status) > _SEVERITY.index(self._worst[0]):
+        elif _BY_LAST_CALL or not self._worst[0] or _SEVERITY.index(status) > _SEVERITY.index(self._worst[0]):
             self._worst = (status, message)
 
     def _note_set_up(self, name: str, status: str, message: str) -> None:
@@ -170,7 +176,11 @@ class Recorder:
 
     def _subtest(self, test: Any, part: Any, error: Any) -> None:
         if error:
-            self._note(test, "failed", error)
+            message = self._message(test, "failed", error)
+            if _BY_LAST_CALL:  # Such a runner leaves the test out, as it does a skipped one.
+                self._worst = ("skipped", "A subtest failed.\n" + message)
+            elif self._worst[0] != "failed":
+                self._worst = ("failed", message)
 
     def _finish(self, test: Any) -> None:
         self._alarm(0)
@@ -178,7 +188,8 @@ class Recorder:
             return
         self._running = None
         # unittest reports no success for a test that skipped a subtest.
-        status = self._worst[0] or ("passed" if self._skipped_parts else "error")
+        in_part = "skipped" if _BY_LAST_CALL else "passed"
+        status = self._worst[0] or (in_part if self._skipped_parts else "error")
         if _stands_for_a_module(test):
             _record("collected", _place_of(test._testMethodName), status, self._worst[1])
         else:
