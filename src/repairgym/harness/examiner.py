@@ -159,7 +159,7 @@ class Examiner:
         found = runner_of_script(prepared.locked_recipe, prepared.files_with_tests)
         return found and replace(found, tree=prepared.baseline)
 
-    def _own_runner(self) -> TestRunner:
+    def own_runner(self) -> TestRunner:
         """The project's, unless the reference fix passes a list of pytest's ids only under pytest."""
         own, task = self._scripted_runner() or self.prepared.runner, self.prepared.task
         if not (isinstance(own, Unittest) and self.prepared.reference):
@@ -201,7 +201,7 @@ class Examiner:
     ) -> TestRun:
         image, limits = self.prepared.image, self.limits
         if runner == "structured":
-            return self._structured_run(self._own_runner(), files, suite or self.suite(), attempt, remember)
+            return self._structured_run(self.own_runner(), files, suite or self.suite(), attempt, remember)
         parts = script_parts(self.prepared)
         if runner == "unittest":
             listed = () if lacks_lists(self.prepared.task) else listed_tests(self.prepared.task)
