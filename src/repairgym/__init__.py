@@ -32,7 +32,7 @@ _HOMES = {
         "SandboxError",
         "SetupError",
     ),
-    "harness.building": ("build",),
+    "agents.building": ("build",),
     "harness.evaluation": ("evaluate", "merge_reports"),
     "harness.grading": ("grade",),
     "harness.problem": ("Problem",),
@@ -56,6 +56,7 @@ _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
 
 if TYPE_CHECKING:
+    from repairgym.agents.building import build as build
     from repairgym.agents.policy import (
         ContextFull as ContextFull,
         Episode as Episode,
@@ -85,7 +86,6 @@ if TYPE_CHECKING:
         SandboxError as SandboxError,
         SetupError as SetupError,
     )
-    from repairgym.harness.building import build as build
     from repairgym.harness.evaluation import evaluate as evaluate, merge_reports as merge_reports
     from repairgym.harness.grading import grade as grade
     from repairgym.harness.problem import Problem as Problem

@@ -1,5 +1,6 @@
 """Small projects of each kind, built for real with nothing but what their files say."""
 
+import json
 from contextlib import closing
 
 import pytest
@@ -43,6 +44,44 @@ OLD = {
     "calc/__init__.py": BUGGY,
     "tests.py": "import unittest\nfrom calc import add\n\n\nclass Sums(unittest.TestCase):\n"
     "    def test_sum(self):\n        self.assertEqual(add(2, 3), 5)\n",
+}
+CRATE = """[package]
+name = "calc"
+version = "1.0.0"
+edition = "2021"
+[lib]
+crate-type = ["cdylib"]
+[dependencies]
+pyo3 = { version = "0.22", features = ["extension-module"] }
+"""
+IN_RUST = """use pyo3::prelude::*;
+#[pyfunction]
+fn add(a: i64, b: i64) -> i64 { a - b }
+#[pymodule]
+fn calc(m: &Bound<'_, PyModule>) -> PyResult<()> { m.add_function(wrap_pyfunction!(add, m)?) }
+"""
+MESON = "project('calc', 'c')\nimport('python').find_installation(pure: false).extension_module('calc', 'calc.c', install: true)\n"
+CMAKE = """cmake_minimum_required(VERSION 3.18)
+project(calc C)
+find_package(Python COMPONENTS Interpreter Development.Module REQUIRED)
+Python_add_library(calc MODULE calc.c WITH_SOABI)
+install(TARGETS calc DESTINATION .)
+"""
+
+
+def built_by(package, backend, files):
+    settings = f'[build-system]\nrequires = ["{package}"]\nbuild-backend = "{backend}"\n'
+    settings += '[project]\nname = "calc"\nversion = "1.0"\n'
+    return {"pyproject.toml": settings, "tests/test_calc.py": COMPILED["tests/test_calc.py"], **files}
+
+
+OTHER_BACKENDS = {
+    "meson": (built_by("meson-python", "mesonpy", {"meson.build": MESON, "calc.c": MODULE}), "calc.c"),
+    "cmake": (
+        built_by("scikit-build-core", "scikit_build_core.build", {"CMakeLists.txt": CMAKE, "calc.c": MODULE}),
+        "calc.c",
+    ),
+    "rust": (built_by("maturin", "maturin", {"Cargo.toml": CRATE, "src/lib.rs": IN_RUST}), "src/lib.rs"),
 }
 
 
@@ -135,3 +174,61 @@ def test_neither_an_injected_bugs_original_nor_a_hidden_file_is_in_the_image(toy
     assert repairgym.grade(task, task.patch, cache=False).outcome == "resolved"
     with pytest.raises(InputError, match="calc-1: `bug_patch` does not apply"):
         prepare(task.model_copy(update={"bug_patch": task.patch}))
+
+
+def test_an_image_has_what_a_developer_expects(toy_task):
+    script = """pip list --format=freeze 2>/dev/null | grep ^calc
+python -m venv /tmp/own && /tmp/own/bin/pip list --format=freeze 2>/dev/null | cut -d= -f1
+ldconfig -p | grep -c -e libstdc++.so.6 -e libgomp.so.1
+TZ=Asia/Tokyo date +%Z"""
+    assert in_image(toy_task, script).split() == ["calc==1.0", "pip", "2", "JST"]
+
+
+UNDECLARED = {
+    "lib/setup.py": "import toml, setuptools\nsetuptools.setup(name='idna', packages=['idna'])\n",
+    "lib/idna/__init__.py": f"import six\n{BUGGY}",
+    "lib/uv.lock": '[[package]]\nname = "six"\nversion = "1.15.0"\n',
+    "lib/tests/test_a.py": "import pytest\nname = 'mock'\npytest.importorskip(name)\n\n\ndef test_a():\n    pass\n",
+}
+
+
+def test_the_check_mends_a_package_in_a_subfolder_that_declares_nothing(toy_task, tmp_path):
+    """It also bears the name of a package that the index has, and that pip holds a copy of."""
+    task = task_on(toy_task, tmp_path, UNDECLARED, patch="", test_patch="")
+    locked = dict(line.split("==") for line in prepare(task).locked_recipe.dependencies)
+    assert ({"toml", "mock", "idna"} & locked.keys(), locked["six"]) == ({"toml", "mock"}, "1.15.0")
+    seen = in_image(task, "pytest -q | tail -1; find / -xdev -name idna -type d")
+    assert seen.startswith("1 passed")
+    assert seen.splitlines()[1:] == ["/testbed/lib/idna"]
+
+
+def test_a_policy_mends_what_no_rule_can_and_the_check_judges_it(toy_task, tmp_path, own_store):
+    files = TOY_FILES | {"calc/__init__.py": f"open('/etc/calc.conf')\n{BUGGY}"}
+    task = task_on(toy_task, tmp_path, files, patch="")
+    install = "uv pip install --no-deps --editable ."
+    proposals = [
+        {"date": "2030-01-01"},
+        {"install": [install]},
+        {"install": [install, "touch /etc/calc.conf"]},
+    ]
+    answers, prompts = map(json.dumps, proposals), []
+
+    def model(episode):
+        prompts.append(episode.messages[-1]["content"])
+        return f"```json\n{next(answers)}\n```"
+
+    [built] = repairgym.build(task, policy=model)
+    assert "`import calc` fails" in prompts[0]
+    assert "some of the keys" in prompts[1]
+    assert built.recipe == Recipe(**proposals[-1])
+    assert in_image(task, "python -c 'import calc; print(calc.add(3, 1))'") == "2\n"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("backend_name", ["meson", "cmake", "rust"])
+def test_an_edit_takes_effect_under_other_build_backends(toy_task, tmp_path, backend_name):
+    files, source = OTHER_BACKENDS[backend_name]
+    fix = diff({source: files[source].replace("a - b", "a + b")}, files)
+    task = task_on(toy_task, tmp_path, files, patch=fix, recipe=Recipe(date="2024-12-01"))
+    assert repairgym.grade(task, fix, cache=False).outcome == "resolved"
+    assert repairgym.grade(task, fix.replace("a + b", "a * b"), cache=False).outcome == "unresolved"

@@ -1,9 +1,10 @@
 import pytest
 
-from repairgym import BuildError
+import repairgym
+from repairgym.harness.prepare import prepare
 from repairgym.images.submodules import read_submodules
 
-from projects import commit, git
+from projects import HIDDEN_TESTS, TOY_FILES, commit, diff, git
 
 
 @pytest.fixture
@@ -22,13 +23,13 @@ def project(tmp_path):
 
 
 def texts(location):
-    return {path: blob.data for path, blob in read_submodules(str(location), "HEAD").items()}
+    files, absent = read_submodules(str(location), "HEAD")
+    return "\n".join(absent) or {path: blob.data for path, blob in files.items()}
 
 
 def test_a_clone_gives_the_linked_commit_once_it_has_the_submodule(project, tmp_path):
     outer = project()
-    with pytest.raises(BuildError, match=r"lacks its submodule deps/a b\. Run `git submodule update"):
-        texts(outer)
+    assert texts(outer).startswith(f"The submodule deps/a b cannot be read. {outer} lacks it. Run `git sub")
     commit(tmp_path / "inner", {"a.c": "int later;\n"})
     git(outer, "clone", "--bare", "../inner", ".git/modules/dep")
     assert texts(outer) == {"deps/a b/a.c": b"int a;\n"}
@@ -41,7 +42,19 @@ def test_a_remote_gives_it_by_its_relative_url(project):
 def test_a_repository_cannot_name_a_folder_of_this_machine(project, tmp_path):
     outer = project(url=tmp_path / "inner", name="../../../inner")
     (outer / ".git/modules").mkdir()
-    with pytest.raises(BuildError, match="no https address"):
-        texts(outer.as_uri())
-    with pytest.raises(BuildError, match="lacks its submodule"):
-        texts(outer)
+    assert "no https address" in texts(outer.as_uri())
+    assert "lacks it" in texts(outer)
+
+
+def test_a_python_project_gets_a_submodule_once_its_clone_has_it(toy_task, tmp_path, own_store, caplog):
+    linked, outer = commit(tmp_path / "inner", {"five.txt": "5"}), tmp_path / "outer"
+    commit(outer, TOY_FILES | {".gitmodules": '[submodule "data"]\npath = data\nurl = ../inner\n'})
+    git(outer, "update-index", "--add", "--cacheinfo", f"160000,{linked},data")
+    git(outer, "commit", "-m", "Link")
+    tests = diff({"tests/test_sum.py": HIDDEN_TESTS.replace("5", "int(open('data/five.txt').read())")})
+    place = {"source": str(outer), "base_commit": git(outer, "rev-parse", "HEAD"), "test_patch": tests}
+    task = toy_task.model_copy(update=place)
+    assert "data/five.txt" not in prepare(task).baseline
+    assert "The submodule data cannot be read" in caplog.text
+    git(outer, "clone", "--bare", "../inner", ".git/modules/data")
+    assert repairgym.grade(task.model_copy(update={"instance_id": "again"}), task.patch).resolved

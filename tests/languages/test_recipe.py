@@ -24,7 +24,7 @@ def project(files):
 
 
 def inferred(files, day="2024-06-01", **given):
-    return infer_recipe(Recipe(**given), project(files), datetime.date.fromisoformat(day))
+    return infer_recipe(Recipe(**given), project(files).files, datetime.date.fromisoformat(day))
 
 
 def classifiers(*versions):

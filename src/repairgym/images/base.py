@@ -42,6 +42,8 @@ PACKAGES = (
     ),
     *("gzip", "hostname", "libc-bin", "mawk", "ncurses-base", "netbase", "patch", "procps", "sed", "tar"),
     *("unzip", "util-linux", "xz-utils"),
+    # Wheels take these libraries for granted, and the C library reads time zones from the system.
+    *("libatomic1", "libgomp1", "libstdc++6", "tzdata"),
 )
 GUEST_PYTHON = "3.12"
 _IMAGE_WITHOUT_APT = f"buildpack-deps:{SUITE}-scm"

@@ -4,8 +4,9 @@ The project's own code runs only inside sandboxes, and no layer below the snapsh
 """
 
 import datetime
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from repairgym.errors import BuildError, InputError, PatchError
@@ -29,12 +30,13 @@ from repairgym.store import conda
 from repairgym.store.home import Store
 from repairgym.task import Recipe, Task
 
+log = logging.getLogger(__name__)
 _INFERENCE = 3
-"""Part of every image's key. Raise it when the same files could get another recipe."""
+"""Part of every image's key. Raising it rebuilds all stored images, so do that only if they grade wrongly."""
 
 
 def _given_recipe(task: Task) -> Recipe:
-    return (task.recipe or Recipe()).model_copy(update={"test_args": None, "rebuild": None})
+    return (task.recipe or Recipe()).model_copy(update={"test_args": None, "rebuild": None, "services": None})
 
 
 def image_key(task: Task, revision: str) -> str:
@@ -51,8 +53,7 @@ def without_edits(task: Task) -> Task:
 
 def build_image(task: Task, backend: str | Backend) -> BuiltImage:
     """The task's image, built unless the store has it. A stored image needs no network and no backend."""
-    from_pypi = task.location.startswith("pypi:")
-    revision = task.location if from_pypi else git.commit_id(task.location, task.base_commit)
+    from_pypi, revision = task.location.startswith("pypi:"), _revision(task)
 
     def make() -> BuiltImage:
         if task.bug_patch or task.hidden_paths:
@@ -69,19 +70,65 @@ def build_image(task: Task, backend: str | Backend) -> BuiltImage:
                 )
             given = _given_recipe(task)
             language = language_of(given, snapshot.files)  # The files that tell it may be hidden next.
+            has_submodules = ".gitmodules" in snapshot.files and not from_pypi
+            inner, absent = read_submodules(task.location, revision) if has_submodules else ({}, [])
+            snapshot = replace(snapshot, files={**inner, **snapshot.files})
             snapshot, hidden = _as_the_agent_sees_it(snapshot, task)
-            if language is PYTHON:
-                image, recipe = build_python(builder, snapshot, given)
-            else:
-                if language.needs_submodules and ".gitmodules" in snapshot.files and not from_pypi:
-                    inner = read_submodules(task.location, revision)
-                    snapshot = replace(snapshot, files={**inner, **snapshot.files})
-                image, recipe = build_by_plan(builder, snapshot, given, language)
-            withheld = withhold(builder.store, hidden)
-            return BuiltImage(image=image, source=source, recipe=recipe, withheld=withheld)
+            if absent and language.needs_submodules:
+                raise BuildError("\n".join(absent))
+            try:
+                if language is PYTHON:
+                    image, recipe, problem = build_python(builder, snapshot, given)
+                else:
+                    (image, recipe), problem = build_by_plan(builder, snapshot, given, language), ""
+            except BuildError as error:
+                error.args = ("\n".join([str(error), *absent]),)
+                raise
+            return BuiltImage(
+                image=image,
+                source=source,
+                recipe=recipe,
+                withheld=withhold(builder.store, hidden),
+                problem=problem,
+                absent_submodules=tuple(absent),
+            )
 
-    key = image_key(task, revision)
-    return Store.current().once("images", key, BuiltImage, make, lambda built: built.stored_layers)
+    key, store = image_key(task, revision), Store.current()
+    if _has_more_submodules(store.get("images", key, BuiltImage), task.location, revision):
+        with suppress(OSError):  # The store may be read-only.
+            store.record_file("images", key).unlink()
+    built = store.once("images", key, BuiltImage, make, lambda built: built.stored_layers)
+    for warning in filter(None, (*built.absent_submodules, built.problem)):
+        log.warning("%s: %s", task.instance_id, warning)
+    return built
+
+
+def keep_as_image_of(task: Task, built: BuiltImage) -> None:
+    """Store an image that another recipe built as the task's own."""
+    Store.current().put("images", image_key(task, _revision(task)), built)
+
+
+def read_snapshot(task: Task, backend: str | Backend) -> Snapshot:
+    """Read the task's files, with nothing built."""
+    if not task.location.startswith("pypi:"):
+        return git.read_commit(task.location, task.base_commit)
+    with builder_on(backend) as builder:
+        return read_release(builder, task.location)
+
+
+def _revision(task: Task) -> str:
+    return (
+        task.location if task.location.startswith("pypi:") else git.commit_id(task.location, task.base_commit)
+    )
+
+
+def _has_more_submodules(built: BuiltImage | None, location: str, revision: str) -> bool:
+    """Whether the user has since fetched a submodule that the stored image lacks."""
+    if not (built and built.absent_submodules) or git.is_remote(location):
+        return False
+    with suppress(BuildError):  # A stored image does not need its clone.
+        return len(read_submodules(location, revision)[1]) < len(built.absent_submodules)
+    return False
 
 
 def _as_the_agent_sees_it(snapshot: Snapshot, task: Task) -> tuple[Snapshot, dict[str, Blob]]:

@@ -22,6 +22,10 @@ class BuiltImage(BaseModel):
     """Complete and locked: given as a task's recipe, it installs the same versions again."""
     withheld: Layer | None = None
     """The task's `hidden_paths`. It is in no image."""
+    problem: str = ""
+    """Why the check after the build expects no test to run, if it does."""
+    absent_submodules: tuple[str, ...] = ()
+    """For each submodule that the image lacks, why it could not be read."""
 
     @property
     def stored_layers(self) -> tuple[Layer, ...]:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from repairgym.errors import BuildError, SetupError
+from repairgym.images.attributes import Attributes
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python import versions
-from repairgym.languages.python.project import Project
+from repairgym.languages.python.layout import projects_of
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
 from repairgym.store.disk import blame_full_disk
 from repairgym.store.scratch import Scratch
@@ -45,8 +46,7 @@ def read_commit(location: str, revision: str) -> Snapshot:
         files = _files(run, commit, location)
         seconds = int(run.rev_list("--timestamp", "--max-count=1", commit).split()[0])
         date = datetime.datetime.fromtimestamp(seconds, datetime.UTC).date()
-        project = Project(files)
-        if not versions.reads_tags(project):
+        if not (project := next(filter(versions.reads_tags, projects_of(files)), None)):
             return Snapshot(files, date, None)
         if is_remote(location):
             _fetch_tags(run, location, commit)
@@ -83,7 +83,7 @@ def submodules(location: str, revision: str) -> list[Submodule]:
 
 def _files(run: "git.Git", commit: str, location: str) -> Tree:
     files = {}
-    # Not `git archive`, which leaves out and rewrites files as .gitattributes asks.
+    # Not `git archive`, which leaves out and rewrites files that a checkout has as they are.
     for row in run.ls_tree("-rz", "--full-tree", commit, stdout_as_string=False).split(b"\0")[:-1]:
         facts, _, name = row.partition(b"\t")
         (mode, kind, blob_id), path = facts.decode().split(), name.decode(errors="surrogateescape")
@@ -93,7 +93,8 @@ def _files(run: "git.Git", commit: str, location: str) -> Tree:
             except ValueError:
                 raise BuildError(f"{location} lacks the contents of {path}. Use a full clone.") from None
             files[path] = Blob(data, {"120000": SYMLINK, "100755": EXECUTABLE}.get(mode, REGULAR))
-    return files
+    attributes = Attributes(files)
+    return {path: attributes.checked_out(path, blob) for path, blob in files.items()}
 
 
 def _tagged_version(run: "git.Git", commit: str) -> str | None:

@@ -3,16 +3,15 @@
 import datetime
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel
 
-from repairgym.errors import BuildError
 from repairgym.files import content_key
 from repairgym.images import network
-from repairgym.images.steps import Step
+from repairgym.images.steps import Step, StepFailed
 from repairgym.languages.python import commands
 from repairgym.languages.python.requirements import requirement_name
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -21,18 +20,29 @@ from repairgym.store.home import Store
 log = logging.getLogger(__name__)
 _OUTPUT = f"{RUN_DIR}/lock.txt"
 _ADVICE = "Set `dependencies`, `date` or `toolchain` in the task's `recipe`."
-_NO_COMPILER = re.compile(
-    r"(unable to execute|command|No such file or directory:) '[\w-]*(gcc|g\+\+|cc|c\+\+)'|Unknown compiler"
-)
+_DOES_NOT_BUILD = re.compile(r"Failed\s+to\s+(?:download\s+and\s+)?(?:build|install:?)\s+`?([\w.-]+)")
+_NETWORK_FAULT = re.compile(r"Request failed after|error sending request|HTTP status server error")
+_RUNNER = re.compile(r"(?i)pytest|pip\b(?!-)")
 
 
-def lacks_compiler(error: BuildError) -> bool:
-    return bool(_NO_COMPILER.search(str(error)))
-
-
-class _Lock(BaseModel):
-    locked: tuple[str, ...]
+class Lock(BaseModel):
+    needed_by: dict[str, tuple[str, ...]]
+    """Each exact version, with the names of the packages that need it."""
     late: dict[str, datetime.date]
+    has_sources: bool
+    """Whether any of them has no wheel, and so may need a compiler."""
+
+    @property
+    def pins(self) -> tuple[str, ...]:
+        return tuple(self.needed_by)
+
+    def leading_to(self, name: str) -> set[str]:
+        """Give `name`, and the name of each package that needs it directly or through others."""
+        parents = {requirement_name(pin): names for pin, names in self.needed_by.items()}
+        found = [name]
+        for each in found:
+            found += [x for x in parents.get(each, ()) if x not in found]
+        return set(found)
 
 
 @dataclass(frozen=True)
@@ -40,9 +50,13 @@ class Locker:
     """Works in a sandbox that holds the snapshot, and that is thrown away afterwards."""
 
     step: Step
-    project: str
-    """Its name."""
+    own_names: Collection[str]
+    """The repository's packages. An installed copy, old or new, must not stand beside them."""
     date: datetime.date
+    preferred: Sequence[str]
+    """Exact versions that are kept where they fit."""
+    guessed: Sequence[str]
+    """Names that may be wrong. Only a wheel from before the date will do, so none of them is built."""
     late: dict[str, datetime.date] = field(default_factory=dict)
     """Packages that the index only has from a later day, as when their old files were uploaded again."""
 
@@ -50,79 +64,113 @@ class Locker:
     def latest(self) -> datetime.date:
         return max(self.date, commands.RUNNER_DATE)
 
-    def lock(self, requirements: Sequence[str], *, keep_to_date: bool = True) -> tuple[str, ...]:
-        """Stored, unless the snapshot has a say in it: nearby commits ask the same question."""
-        if any(x.startswith((".", "-")) or "file:" in x for x in requirements) or self._configures_uv():
-            return self._lock(requirements, keep_to_date)
+    def lock_what_installs(
+        self, required: Sequence[str], optional: Sequence[str], install: Callable[[Lock], None]
+    ) -> tuple[Lock, dict[str, str]]:
+        """Lock and `install`, leaving out each optional requirement that fails. Returns those with why."""
+        left_out: dict[str, str] = {}
+        keep_to_date = self.date < self.latest
+        while True:
+            lock, kept = None, [x for x in optional if x not in left_out]
+            try:
+                install(lock := self._lock(required, kept, keep_to_date))
+                return lock, left_out
+            except StepFailed as error:
+                if _NETWORK_FAULT.search(error.output):  # The image would lack it for good.
+                    raise
+                blamed = _culprits(error.output, kept, lock)
+                if not blamed and lock and keep_to_date:
+                    keep_to_date = False  # Releases from before our oldest interpreter may not build for it.
+                    continue
+                if not (blamed := blamed or ([] if lock else self._first_to_fail(required, kept))):
+                    raise
+                log.info("Leaving out %s. %s", ", ".join(blamed), error)
+                left_out |= dict.fromkeys(blamed, error.output)
 
-        def make() -> _Lock:
-            return _Lock(locked=self._lock(requirements, keep_to_date), late=self.late)
+    def install_command(self, pins: Sequence[str]) -> str:
+        return commands.install_locked(pins, self.latest, self.late)
 
-        inputs = (list(requirements), keep_to_date, str(self.date), str(self.late), self.project)
-        key = content_key(self.step.image.id, network.package_index(), inputs)
-        found = Store.current().once("resolutions", key, _Lock, make)
+    def _first_to_fail(self, required: Sequence[str], optional: Sequence[str]) -> list[str]:
+        """Bisect, where uv's refusal names none of them. Raises if the required ones fail alone."""
+        self._lock(required, (), False)
+        good, bad = 0, len(optional)
+        while bad - good > 1:
+            try:
+                self._lock(required, optional[: (middle := (good + bad) // 2)], False)
+                good = middle
+            except StepFailed:
+                bad = middle
+        return list(optional[good:bad])
+
+    def _lock(self, required: Sequence[str], optional: Sequence[str], keep_to_date: bool) -> Lock:
+        """The result is stored unless the snapshot has a say in it: nearby commits ask the same question."""
+        wanted = [*required, *optional]
+
+        def make() -> Lock:
+            self.step.sandbox.write(_OUTPUT, "\n".join(self.preferred).encode())
+            if keep_to_date:
+                self._prefer_own_day(required, optional)
+            self._resolve(wanted, self.latest)
+            found = commands.locked_dependencies(self.step.sandbox.read(_OUTPUT).decode(errors="replace"))
+            others = {x: via for x, via in found.items() if requirement_name(x) not in self.own_names}
+            trial = f"{self.install_command(list(others))} --dry-run --only-binary :all:"
+            try:
+                self.step.run("Looking for wheels", trial, commands.build_env())
+            except StepFailed:
+                return Lock(needed_by=others, late=self.late, has_sources=True)
+            return Lock(needed_by=others, late=self.late, has_sources=False)
+
+        if any(x.startswith((".", "-")) or "file:" in x for x in wanted) or self._configures_uv():
+            return make()
+        inputs = (wanted, keep_to_date, str(self.date), str(self.late), sorted(self.own_names))
+        key = content_key(self.step.image.id, network.package_index(), inputs, self.preferred, self.guessed)
+        found = Store.current().once("resolutions", key, Lock, make)
         self.late.update(found.late)
-        return found.locked
+        return found
 
     def _configures_uv(self) -> bool:
         search = r"test -e uv.toml || grep -qsE '^\[*(tool\.)?uv\b' pyproject.toml"
         return not self.step.sandbox.run(search, timeout=120).exit_code
 
-    def _lock(self, requirements: Sequence[str], keep_to_date: bool) -> tuple[str, ...]:
+    def _prefer_own_day(self, required: Sequence[str], optional: Sequence[str]) -> None:
         """A project from before our oldest runner keeps its own day's versions of all that it can."""
-        self.step.sandbox.write(_OUTPUT, b"")
-        if keep_to_date and self.date < self.latest:
-            with suppress(BuildError):
-                self._resolve([x for x in requirements if not x.lower().startswith("pytest")], self.date)
-        self._resolve(requirements, self.latest)
-        locked = commands.locked_dependencies(self.step.sandbox.read(_OUTPUT).decode(errors="replace"))
-        return tuple(line for line in locked if requirement_name(line) != self.project)
-
-    def lock_what_installs(
-        self, requirements: Sequence[str], optional: Sequence[str], *, can_add_compiler: bool
-    ) -> tuple[str, ...]:
-        """The slow way, for when the whole list has failed: each optional requirement is tried in turn."""
-        kept = [x for x in requirements if x not in optional]
-        locked, pending = self._tried(kept), [list(optional)] if optional else []
-        while pending:
-            group = pending.pop()
-            try:
-                locked = self._tried(kept + group)
-                kept += group
-            except BuildError as error:
-                if can_add_compiler and lacks_compiler(error):
-                    raise
-                if len(group) > 1:
-                    pending += [group[len(group) // 2 :], group[: len(group) // 2]]
-                else:
-                    log.warning("The test requirement %s cannot be installed, and is left out.", group[0])
-                    log.info("%s", error)
-        return locked
-
-    def install_command(self, locked: Sequence[str]) -> str:
-        return commands.install_locked(locked, self.latest, self.late)
+        own_day = [x for x in required if not _RUNNER.match(x)]
+        others = [x for x in optional if not _RUNNER.match(x)]
+        for requirements in filter(None, dict.fromkeys((tuple(own_day), (*own_day, *others)))):
+            with suppress(StepFailed):
+                self._resolve(requirements, self.date)
 
     def _resolve(self, requirements: Sequence[str], date: datetime.date) -> None:
-        script = commands.lock(requirements, date, self.late, _OUTPUT)
+        guesses = _names(self.guessed)
+        script = commands.lock(requirements, date, self.late, _OUTPUT, sorted(guesses))
         try:
             self.step.run("Locking dependencies", script, commands.build_env(), _ADVICE)
-        except BuildError as error:
-            later = commands.only_published_later(str(error))
+        except StepFailed as error:
+            later = {
+                x: day for x, day in commands.only_published_later(error.output).items() if x not in guesses
+            }
             if date < self.latest or later.keys() <= self.late.keys():
                 raise
             log.info("Allowing later releases of %s, since there are no earlier ones", ", ".join(later))
             self.late.update(later)
             self._resolve(requirements, date)
 
-    def _tried(self, requirements: Sequence[str]) -> tuple[str, ...]:
-        try:
-            return self._installed(self.lock(requirements))
-        except BuildError:
-            if self.date == self.latest:
-                raise
-        # Releases from before our oldest interpreter may not build for it.
-        return self._installed(self.lock(requirements, keep_to_date=False))
 
-    def _installed(self, locked: tuple[str, ...]) -> tuple[str, ...]:
-        self.step.run("Trying dependencies", self.install_command(locked), commands.build_env(), _ADVICE)
-        return locked
+def _names(requirements: Iterable[str]) -> set[str]:
+    return set(map(requirement_name, requirements))
+
+
+def _culprits(output: str, optional: Sequence[str], lock: Lock | None) -> list[str]:
+    """Find the optional requirements that uv blames: for a failed install, or else for a failed lock."""
+    unbuilt = _DOES_NOT_BUILD.search(output)
+    if unbuilt and lock:
+        names = lock.leading_to(requirement_name(re.sub(r"-\d.*", "", unbuilt[1])))
+        return [x for x in optional if requirement_name(x) in names]
+    if unbuilt:
+        chain = "".join(re.findall(r"(?s)`[^`]+`\s+\(v[^)]*\)\s+was\s+included\s+because.*", output))
+        names = _names([unbuilt[1], *re.findall(r"`([\w.-]+)", chain)])
+        return [x for x in optional if requirement_name(x) in names]
+    # Of those in a conflict the last goes, since the surest requirements come first.
+    asked = " ".join(re.findall(r"you\s+require\s+(.*?)\s+we\s+can", output, re.DOTALL))
+    names = _names(re.findall(r"(?<![\w.-])[A-Za-z][\w.-]*\w", asked))
+    return [x for x in optional if requirement_name(x) in names][-1:]

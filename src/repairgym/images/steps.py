@@ -43,6 +43,13 @@ _FAR_AHEAD = 4_102_444_800
 """2100-01-01."""
 
 
+class StepFailed(BuildError):
+    """A build step's script failed. The message has the ends of its output."""
+
+    output = ""
+    """More of that output, for the rules that look for the cause."""
+
+
 class StepRecord(BaseModel):
     layer: Layer
     packages: tuple[str, ...] = ()
@@ -67,14 +74,18 @@ class Step:
         result = self.sandbox.run(
             f"bash -e -o pipefail {RUN_DIR}/step.sh",
             timeout=_STEP_TIMEOUT,
-            max_output=6000,
+            max_output=200_000,
             env=self._env | dict(env or {}),
         )
         if result.exit_code or result.stopped_by:
             cause = (
                 f"the {result.stopped_by} limit" if result.stopped_by else f"exit status {result.exit_code}"
             )
-            raise BuildError(f"{doing} failed with {cause}:\n{result.output.strip()}\n{advice}".strip())
+            output = result.output.strip()
+            shown = output if len(output) < 6000 else f"{output[:1500]}\n[...]\n{output[-4500:]}"
+            error = StepFailed(f"{doing} failed with {cause}:\n{shown}\n{advice}".strip())
+            error.output = output
+            raise error
 
     def mask_logins(self, env: Mapping[str, str]) -> None:
         """A tool may write down the variables that it ran with, as node-gyp does."""

@@ -9,17 +9,26 @@ from repairgym.images import git
 from repairgym.patches.changes import Blob
 
 
-def read_submodules(location: str, revision: str) -> dict[str, Blob]:
-    """A local clone gives them from its own git folder, and a remote one from their URLs."""
+def read_submodules(location: str, revision: str) -> tuple[dict[str, Blob], list[str]]:
+    """Read the files of all that can be had, and say for each other one why it cannot.
+
+    A local clone gives them from its own git folder, and a remote one from their URLs.
+    """
     files: dict[str, Blob] = {}
+    absent: list[str] = []
     for module in git.submodules(location, revision):
-        source = _url(location, module) if git.is_remote(location) else _folder(location, module)
         try:
-            inner = {**git.read_files(source, module.commit), **read_submodules(source, module.commit)}
+            source = _url(location, module) if git.is_remote(location) else _folder(location, module)
+            own, (inner, lacking) = (
+                git.read_files(source, module.commit),
+                read_submodules(source, module.commit),
+            )
         except BuildError as error:
-            raise BuildError(f"The submodule {module.path} cannot be read. {error}") from error
-        files |= {f"{module.path}/{path}": blob for path, blob in inner.items()}
-    return files
+            absent.append(f"The submodule {module.path} cannot be read. {error}")
+        else:
+            files |= {f"{module.path}/{path}": blob for path, blob in {**own, **inner}.items()}
+            absent += lacking
+    return files, absent
 
 
 def _folder(location: str, module: git.Submodule) -> str:
@@ -27,8 +36,8 @@ def _folder(location: str, module: git.Submodule) -> str:
         folder = Path(run.rev_parse("--absolute-git-dir"), "modules", module.name.lstrip("/"))
     if ".." in module.name.split("/") or not folder.is_dir():
         raise BuildError(
-            f"{location} lacks its submodule {module.path}. "
-            "Run `git submodule update --init --recursive` there, at a commit that has it."
+            f"{location} lacks it. Run `git submodule update --init --recursive` there, "
+            "at a commit that has it."
         )
     return str(folder)
 
@@ -40,7 +49,7 @@ def _url(location: str, module: git.Submodule) -> str:
     url = re.sub(r"^git://|^git@([\w.-]+):", lambda x: f"https://{x[1]}/" if x[1] else "https://", module.url)
     if not url.startswith("https://"):
         raise BuildError(
-            f"The submodule {module.path} lies at {module.url!r}, which is no https address. "
+            f"It lies at {module.url!r}, which is no https address. "
             "Clone the repository with its submodules, and build from that clone."
         )
     return url

@@ -73,12 +73,9 @@ def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
     company = {other: baseline[other] for path in edits for other in shared.company.get(path, ())}
     tree = shared.changed(company | edits | dict.fromkeys(hidden))
     layers = (*plain.image.layers, history.layer, store.add_layer("variant", tree.members_above(shared.tree)))
-    return BuiltImage(
-        image=Image(architecture=plain.image.architecture, layers=layers, env=plain.image.env),
-        source=plain.source,
-        recipe=plain.recipe,
-        withheld=withhold(store, {f"{REPO_ROOT}/{path}": blob for path, blob in hidden.items()}),
-    )
+    image = Image(architecture=plain.image.architecture, layers=layers, env=plain.image.env)
+    withheld = withhold(store, {f"{REPO_ROOT}/{path}": blob for path, blob in hidden.items()})
+    return plain.model_copy(update={"image": image, "withheld": withheld})
 
 
 def _stem(path: str) -> str:

@@ -20,7 +20,9 @@ from repairgym.task import Task
 def runs_as_it_is(task: Task) -> bool:
     """That harness knows nothing of our other columns, so a row that uses any needs an image of ours."""
     is_plain = not (task.bug_patch or task.hidden_paths or task.leak_paths or task.workdir)
-    return bool(is_plain and task.published_image and task.eval_script and len(logs.parser_names(task)) == 1)
+    return bool(
+        is_plain and task.published_image and task.eval_script and len(logs.swebench_parser_names(task)) == 1
+    )
 
 
 def on_our_image(examiner: Examiner) -> Task:
@@ -58,7 +60,7 @@ def _writing(path: str, blob: Blob) -> Iterator[str]:
 
 def _parser(examiner: Examiner, task: Task) -> str:
     """The row's own, or else the one that reads the reference fix's log as a pass."""
-    names = logs.parser_names(task)
+    names = logs.swebench_parser_names(task)
     if len(names) == 1:
         return names[0]
     reference = examiner.reference("log")

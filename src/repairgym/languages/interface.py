@@ -53,7 +53,7 @@ class Language(ABC):
     builds_by_time: bool = False
     """Its tools compare file times, as make does, and not contents."""
     needs_submodules: bool = False
-    """Its projects keep their dependencies in git submodules, so a snapshot holds those files too."""
+    """Its projects keep their dependencies in git submodules, so none builds without all of them."""
 
     @abstractmethod
     def recognises(self, files: Tree) -> bool:

@@ -3,7 +3,7 @@
 import datetime
 import re
 import shlex
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from repairgym.languages.python.pytest_runner import in_sandbox_file
 
@@ -19,20 +19,25 @@ RUNNER_DATE = datetime.date(2018, 11, 12)
 EDITABLE_INSTALLS = datetime.date(2023, 1, 1)
 """By this day every common build backend could make editable installs."""
 DEVELOP = (
-    """python -c 'import runpy, setuptools, sys; sys.argv[0] = "setup.py"; """
+    """PIP_NO_INDEX=1 python -c 'import runpy, setuptools, sys; sys.argv[0] = "setup.py"; """
     """runpy.run_path("setup.py", run_name="__main__")' -q develop --no-deps"""
 )
-"""Importing setuptools first gives `develop` to a project that only uses distutils."""
+"""Importing setuptools first gives `develop` to a project that only uses distutils.
+
+With an index, setuptools would fetch today's release of any build requirement that is missing.
+"""
 
 _SETUPTOOLS_DATE = datetime.date(2020, 12, 1)
 """Late enough for uv to drive it, and early enough to accept what old projects pass to it."""
+_EARLIEST = {"setuptools": _SETUPTOOLS_DATE, "wheel": _SETUPTOOLS_DATE, "pandas": datetime.date(2019, 7, 19)}
+"""uv cannot read the metadata of pandas before 0.25, and would go back to a release of 2013."""
 _VERSION_VARIABLES = (
     *("SETUPTOOLS_SCM_PRETEND_VERSION", "PBR_VERSION", "PDM_BUILD_SCM_VERSION", "PDM_PEP517_SCM_VERSION"),
     *("POETRY_DYNAMIC_VERSIONING_BYPASS", "UV_DYNAMIC_VERSIONING_BYPASS"),
 )
 _SITE_PACKAGES = "$(python -c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))')"
-_NEVER_IMPORTED = r"/site-packages/(.+/tests/|pygments/lexers/(?!(__init__|_mapping|python|diff)\.py))"
-"""Packages' own tests, and the lexers that come with pytest: half of the time that compiling would take."""
+_NEVER_IMPORTED = r"/site-packages/(pip/|.+/tests/|pygments/lexers/(?!(__init__|_mapping|python|diff)\.py))"
+"""Tests do not import pip, packages' own tests or most lexers, which are half the time of compiling."""
 _BUILD_ENV = {
     "UV_SYSTEM_PYTHON": "1",
     "UV_PYTHON_DOWNLOADS": "never",
@@ -46,7 +51,7 @@ def _end_of(date: datetime.date) -> str:
 
 
 def _as_of(date: datetime.date, late: Mapping[str, datetime.date]) -> str:
-    dates = dict.fromkeys(("setuptools", "wheel"), max(date, _SETUPTOOLS_DATE)) | dict(late)
+    dates = {name: max(date, earliest) for name, earliest in _EARLIEST.items()} | dict(late)
     exceptions = (f"--exclude-newer-package {name}={_end_of(day)}" for name, day in dates.items())
     return f"--exclude-newer {_end_of(date)} {' '.join(exceptions)}"
 
@@ -60,7 +65,8 @@ def only_published_later(output: str) -> dict[str, datetime.date]:
 
 
 def build_env() -> dict[str, str]:
-    return dict(_BUILD_ENV)
+    """A dependency that has no wheel is optimised only lightly, which halves the time to compile it."""
+    return _BUILD_ENV | {"CPPFLAGS": "-O1 -g0"}
 
 
 def install_env(date: datetime.date, version: str | None) -> dict[str, str]:
@@ -74,10 +80,12 @@ def compile_bytecode(folder: str, leave_out: str = "") -> str:
     return _compile(folder, f"python -m compileall -qq -j 0 {exception}", f'"{folder}"')
 
 
-def _compile_new_packages() -> str:
+def _compile_new_packages(leave_out: str = "") -> str:
     """Given the folder, compileall would do all of it again, and the layer would hold the copies."""
     listing = f"""\nfind "{_SITE_PACKAGES}" -name '*.py' -newermt 2000-01-03 -print0 > /tmp/modules"""
-    return listing + _compile(_SITE_PACKAGES, "xargs -r0 python -m compileall -qq", "< /tmp/modules")
+    exception = f"-x {shlex.quote(leave_out)}" if leave_out else ""
+    command = f'xargs -r0 -n 300 -P "$(nproc)" python -m compileall -qq {exception}'
+    return listing + _compile(_SITE_PACKAGES, command, "< /tmp/modules")
 
 
 def _compile(folder: str, command: str, sources: str) -> str:
@@ -96,27 +104,36 @@ fi >/dev/null 2>&1 || true"""
 
 def prepare_toolchain() -> str:
     guard = shlex.quote(in_sandbox_file("fresh_bytecode.py").decode())
+    ensurepip = shlex.quote(in_sandbox_file("ensure_pip.py").decode())
     return f"""
 site={_SITE_PACKAGES}
+[ ! -d "$site/../ensurepip" ] || printf %s {ensurepip} > "$site/../ensurepip/__main__.py"
 printf %s {guard} > "$site/_fresh_bytecode.py"
 echo 'import _fresh_bytecode' > "$site/_fresh_bytecode.pth"
 {compile_bytecode("${site%/*}")}"""
 
 
 def lock(
-    requirements: Iterable[str], date: datetime.date, late: Mapping[str, datetime.date], output: str
+    requirements: Iterable[str],
+    date: datetime.date,
+    late: Mapping[str, datetime.date],
+    output: str,
+    wheels_only: Iterable[str],
 ) -> str:
     """Versions that `output` already holds are kept where they fit."""
-    options = f"--no-header --no-annotate --no-sources --quiet {_as_of(date, late)}"
+    options = f"--no-header --annotation-style line --no-sources --quiet {_as_of(date, late)}"
+    options += "".join(f" --only-binary {shlex.quote(name)}" for name in wheels_only)
     return f"printf '%s\\n' {shlex.join(requirements)} | uv pip compile {options} - -o {output} >/dev/null"
 
 
-def locked_dependencies(output: str) -> tuple[str, ...]:
-    """Without the project itself: an installed copy, old or new, must not stand beside the repository."""
-    lines = (line.strip() for line in output.splitlines())
-    return tuple(
-        line for line in lines if line and not line.startswith(("#", "-e", ".")) and "file://" not in line
-    )
+def locked_dependencies(output: str) -> dict[str, tuple[str, ...]]:
+    """Read each pin from uv's output, with the names of the packages that need it. Paths are left out."""
+    rows = (line.partition("# via") for line in output.splitlines())
+    return {
+        pin.strip(): tuple(re.findall(r"(?:^|,) ([\w.-]+)", via))
+        for pin, _, via in rows
+        if pin.strip() and not pin.strip().startswith(("#", "-e", ".")) and "file://" not in pin
+    }
 
 
 def install_locked(
@@ -125,21 +142,41 @@ def install_locked(
     return f"printf '%s\\n' {shlex.join(dependencies)} | uv pip install --no-deps {_as_of(date, late)} -r -"
 
 
+def installed_nothing(output: str) -> bool:
+    """Whether uv failed while it built a package, which it does for all before it installs any."""
+    return bool(re.search(r"Failed to (download and )?build", output))
+
+
 def compile_packages() -> str:
-    return compile_bytecode(_SITE_PACKAGES, _NEVER_IMPORTED)
+    """Compile the modules that are new in this step. Those of a lower layer would be stored twice."""
+    return _compile_new_packages(_NEVER_IMPORTED)
+
+
+def unbundle_from_pip(sources: Iterable[str]) -> str:
+    """Replace pip's own copy of a module with a link to the repository's, since it may hold the fix."""
+    return "".join(
+        f"""
+copy="{_SITE_PACKAGES}/pip/_vendor/"{shlex.quote(path.rpartition("/")[2])}
+if [ -e "$copy" ] && [ ! -L "$copy" ]; then rm -r "$copy"; ln -s {shlex.quote(path)} "$copy"; fi"""
+        for path in sources
+    )
 
 
 def add_to_path(folder: str) -> str:
-    return f'echo "$PWD/{folder}" > "{_SITE_PACKAGES}/_repository.pth"'
+    return f'echo "$PWD"/{shlex.quote(folder)} >> "{_SITE_PACKAGES}/_repository.pth"'
 
 
-def install_by_path(paths: Collection[str]) -> str:
+def install_by_path(source_folder: str) -> str:
     """For a backend that has no editable install: its metadata and scripts, but the repository's modules."""
     return f"""\
 uv pip install --no-deps --prefix /tmp/installed .
 cp -r /tmp/installed/lib/*/site-packages/*.dist-info "{_SITE_PACKAGES}"
 [ ! -d /tmp/installed/bin ] || cp -r /tmp/installed/bin/. "$(dirname "$(command -v python)")"
-{add_to_path("src" if any(path.startswith("src/") for path in paths) else ".")}"""
+{add_to_path(source_folder)}"""
+
+
+def in_folder(folder: str, command: str) -> str:
+    return f"(\ncd ./{shlex.quote(folder)}\n{command}\n)" if folder else command
 
 
 def finish_snapshot(*, large: bool = False) -> str:

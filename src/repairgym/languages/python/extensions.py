@@ -1,60 +1,152 @@
 """Projects with compiled extensions: what building them needs, and compiling again after an edit."""
 
+import datetime
+import posixpath
 import re
+import shlex
 
-from repairgym.languages.python.project import Project, table
+from repairgym.languages.interface import COMPILERS
+from repairgym.languages.python.imports import imported_by
+from repairgym.languages.python.project import Project, is_auxiliary, table
+from repairgym.languages.python.requirements import requirement_name
+from repairgym.languages.rust import building
+from repairgym.languages.rust.language import Rust
+from repairgym.languages.rust.packages import MANIFEST, Workspace, joined
+from repairgym.task import Recipe
 
-_SOURCES = ("c", "cc", "cpp", "cxx", "pyx")
-_INCLUDED = ("h", "hh", "hpp", "hxx", "pxd", "pxi")
+_SOURCES = ("c", "cc", "cpp", "cxx", "pyx", "rs", "f", "f90")
+_INCLUDED = ("h", "hh", "hpp", "hxx", "pxd", "pxi", "tp")
+_BUILD_FILES = ("setup.py", "meson.build", "CMakeLists.txt", "Cargo.toml")
 _DECLARES_EXTENSION = re.compile(
-    r"Extension\s*\(|cythonize\s*\(|cffi_modules|ext_modules\s*=\s*(?!\[\s*\]|\s)"
+    r"Extension\s*\(|cythonize\s*\(|add_extension\s*\(|cffi_modules|ext_modules\s*=\s*(?!\[\s*\]|\s)"
 )
-_COMPILING_BACKENDS = ("mesonpy", "scikit_build_core")
-_BUILD_IMPORTS = {"Cython": "Cython", "numpy": "numpy", "pybind11": "pybind11", "cffi": "cffi"}
+_COMPILING_BACKENDS = ("mesonpy", "scikit_build_core", "maturin")
+_BUILD_IMPORTS = ("Cython", "numpy", "scipy", "pybind11", "cffi", "setuptools_rust")
+_SYSTEM_SWITCH = re.compile(r"(?m)^#? ?(system_(\w+)) *= *False$")
+_QUICKLY = "export CPPFLAGS='-O0 -g0 -fno-lto'"
+"""Unoptimised code compiles several times faster, and an agent waits for the compiler after each edit."""
+_CARGO = "export " + " ".join(f"{name}={value}" for name, value in building.ENV.items())
+_BUILD_FOLDER = "/var/cache/extensions"
 
 
 def has_extensions(project: Project) -> bool:
+    sources = {x.rpartition(".")[2] for x in project.files if not is_auxiliary(x)}
     declared = (
-        _DECLARES_EXTENSION.search(project.text("setup.py"))
-        or "ext-modules" in table(project.pyproject, "tool", "setuptools")
+        _DECLARES_EXTENSION.search(project.build_scripts)
+        or {"ext-modules", "cmdclass"} & table(project.pyproject, "tool", "setuptools").keys()
         or "build" in table(project.pyproject, "tool", "poetry")
         or project.backend.startswith(_COMPILING_BACKENDS)
+        or {"cython", "setuptools-rust", "pybind11"} & set(map(requirement_name, project.build_requirements))
+        or ("pyx" in sources and "setup.py" in project.files)
     )
-    return bool(declared) and any(path.rpartition(".")[2] in _SOURCES for path in project.files)
+    return bool(declared) and not sources.isdisjoint(_SOURCES)
 
 
-def undeclared_build_requirements(project: Project) -> list[str]:
-    """What setup.py expects to find installed, where no `[build-system]` says so."""
-    if "build-system" in project.pyproject:
-        return []
-    imported = re.findall(r"^\s*(?:from|import)\s+(\w+)", project.text("setup.py"), re.MULTILINE)
-    if any(path.endswith(".pyx") for path in project.files):
-        imported.append("Cython")
-    needs = [package for module, package in _BUILD_IMPORTS.items() if module in imported]
-    # How optional extensions were once declared.
-    return [*needs, "setuptools<46"] if re.search(r"\bFeature\(", project.text("setup.py")) else needs
+def toolchain(project: Project, date: datetime.date) -> list[str]:
+    """List the conda-forge packages that compile the project."""
+    specs = list(COMPILERS)
+    if _uses_rust(project):
+        specs += Rust().infer_recipe(Recipe(), project.files, date).toolchain or ()
+    if project.backend == "mesonpy" or re.search("pkg.config", project.build_scripts):
+        specs.append("pkg-config")
+    switches = (name for _, text in _templates(project) for _, name in _SYSTEM_SWITCH.findall(text))
+    return specs + [library(project, name) for name in switches]
+
+
+def library(project: Project, name: str) -> str:
+    """Give a conda-forge package, at the version that the build scripts name for it, if they do."""
+    pattern = rf"""(?im)^(?=\w*version)\w*{re.escape(name)}\w* *= *["'](\d+\.[\d.]+)["']"""
+    found = re.search(pattern, project.build_scripts)
+    return f"{name}={found[1]}" if found else name
+
+
+def build_requirements(project: Project) -> list[str]:
+    """List what must be installed beside the project, since it is compiled in its own environment."""
+    needs = list(project.build_requirements)
+    if "build-system" not in project.pyproject:
+        cython = [x for x in project.files if x.endswith(".pyx") and not is_auxiliary(x)]
+        used = imported_by(f"{project.build_scripts}\n{project.text(*cython).replace('cimport', 'import')}")
+        needs += [x for x in _BUILD_IMPORTS if x in used or (x == "Cython" and cython)]
+        if re.search(r"\bFeature\(", project.text("setup.py")):  # How optional extensions were declared.
+            needs.append("setuptools<46")
+    needs += {"mesonpy": ["ninja"], "scikit_build_core.build": ["cmake", "ninja"]}.get(project.backend, [])
+    # Wheels are built against the oldest NumPy, to run on any. This build runs on the one beside it.
+    return [re.sub(r"(?i)^(?:oldest-supported-)?(numpy|scipy)(?: *==.*|$|;.*)", r"\1", x) for x in needs]
+
+
+def preparation(project: Project, date: datetime.date) -> str:
+    """Give the commands that come before the project's first compilation, which have the network."""
+    steps = [
+        # Otherwise the build would download those libraries from their makers' sites.
+        f"sed -E 's/^#? ?(system_\\w+) *= *False$/\\1 = True/' {shlex.quote(path)} "
+        f"> {shlex.quote(path.removesuffix('.template'))}"
+        for path, text in _templates(project)
+        if _SYSTEM_SWITCH.search(text)
+    ]
+    if _uses_rust(project):
+        workspace = Workspace(project.files)
+        is_locked = joined(workspace.root, "Cargo.lock") in project.files
+        vendoring = building.vendor_script(workspace, date, is_locked)
+        steps += [building.PREPARE, f"(\ncd ./{shlex.quote(workspace.root)}\n{vendoring}\n)"]
+    return "\n".join([*steps, _settings(project), ""])
+
+
+def backend_options(project: Project) -> str:
+    """Give an installer's options that keep a build folder for the next compilation, and do not optimise."""
+    folder = posixpath.join(_BUILD_FOLDER, project.name)
+    settings = {
+        "mesonpy": (f"build-dir={folder}", "setup-args=-Doptimization=0"),
+        "scikit_build_core.build": (f"build-dir={folder}",),
+    }.get(project.backend, ())
+    return "".join(f"--config-settings {shlex.quote(x)} " for x in settings)
 
 
 def rebuild_command(project: Project) -> str:
     """Only edited files are dated after 2000, so a search by date tells whether there is work to do.
 
-    Many projects carry on without an extension that does not compile. The old one would then be tested
-    in its place, so each is dated 1970 first, and one that keeps that date is a failure.
+    Many setuptools projects carry on without an extension that does not compile. The old one would then be
+    tested in its place, so each is dated 1970 first, and one that keeps that date is a failure.
     """
-    names = " -o ".join(f"-name '*.{suffix}'" for suffix in (*_SOURCES, *_INCLUDED))
-    setup = "setup.py" if "setup.py" in project.files else "-c 'import setuptools; setuptools.setup()'"
+    patterns = (*(f"*.{suffix}" for suffix in (*_SOURCES, *_INCLUDED)), *_BUILD_FILES[1:])
+    names = " -o ".join(f"-name '{pattern}'" for pattern in patterns)
+    if project.backend.startswith("setuptools"):
+        setup = "setup.py" if "setup.py" in project.files else "-c 'import setuptools; setuptools.setup()'"
+        compiling = f"""modules -exec touch -d @0 {{}} + &&
+    python {setup} -q build_ext --inplace --force -b $work/lib -t $work/temp &&
+    [ -z "$(modules ! -newermt 1971-01-01 -print)" ]"""
+    elif project.backend == "mesonpy":
+        compiling = f"ninja -C {shlex.quote(posixpath.join(_BUILD_FOLDER, project.name))}"
+    else:
+        options = f"--no-deps --no-index --no-build-isolation {backend_options(project)}"
+        compiling = f"python -m pip install -q {options}--editable ."
     return f"""(
 search() {{ find . -path ./.git -prune -o -path ./build -prune -o -type f "$@"; }}
 edits() {{ search \\( {names} -o -path ./setup.py \\) -newermt 2000-01-03 -printf '%p %s %T@\\n' | sort; }}
 modules() {{ search \\( -name '*.cpython-*.so' -o -name '*.abi3.so' \\) "$@"; }}
-work=/var/tmp/rebuild
+work=/var/tmp/rebuild$PWD
 if [ "$(edits)" != "$(cat $work/edits 2>/dev/null)" ]; then
   mkdir -p $work && echo unfinished > $work/edits
-  modules -exec touch -d @0 {{}} +
-  if python {setup} -q build_ext --inplace --force -b $work/lib -t $work/temp > $work/log 2>&1 &&
-    [ -z "$(modules ! -newermt 1971-01-01 -print)" ]
+  {_settings(project)}
+  if {{ {compiling}; }} > $work/log 2>&1
   then edits > $work/edits
   else cat $work/log; exit 1
   fi
 fi
 )"""
+
+
+def _settings(project: Project) -> str:
+    if not _uses_rust(project):
+        return _QUICKLY
+    return f"{_QUICKLY}; {_CARGO} MATURIN_PEP517_ARGS=--profile=dev SETUPTOOLS_RUST_CARGO_PROFILE=dev"
+
+
+def _uses_rust(project: Project) -> bool:
+    packaging = project.text("pyproject.toml", "setup.py")
+    has_crate = any(posixpath.basename(path) == MANIFEST for path in project.files)
+    return has_crate and (project.backend == "maturin" or bool(re.search("setuptools.rust", packaging)))
+
+
+def _templates(project: Project) -> list[tuple[str, str]]:
+    """List the templates of build settings, which a developer copies and edits."""
+    return [(x, project.text(x)) for x in project.files if re.fullmatch(r"\w*setup\.cfg\.template", x)]

@@ -5,6 +5,7 @@ import re
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from repairgym.languages.python.pins import conda_interpreter
 from repairgym.languages.python.project import Project, lines, table
 from repairgym.languages.python.requirements import poetry_specifier
 from repairgym.languages.python.tox import Tox
@@ -31,7 +32,9 @@ _METADATA = ("PKG-INFO", "pyproject.toml", "setup.cfg", "setup.py")
 
 def choose_interpreter(project: Project, date: datetime.date) -> str:
     """The newest that the project names, or else that was in common use; failing that, the oldest allowed."""
-    allowed = _allowed(project)
+    allowed = allowed_interpreters(project)
+    if (pinned := conda_interpreter(project)) in allowed:
+        return pinned
     # A list that stops at a version long out of support has only been forgotten.
     current = [x for x in allowed if RELEASED[x] + _TIME_FOR_WHEELS <= date < RELEASED[x] + _LIFETIME]
     named = Tox(project).interpreters()
@@ -44,7 +47,7 @@ def choose_interpreter(project: Project, date: datetime.date) -> str:
     return adopted[-1] if adopted else allowed[0]
 
 
-def _allowed(project: Project) -> list[str]:
+def allowed_interpreters(project: Project) -> list[str]:
     found = _REQUIRES_PYTHON.search(project.text(*_METADATA))
     poetry = lines(table(project.pyproject, "tool", "poetry", "dependencies").get("python"))
     choices = [found[1]] if found else [poetry_specifier(x) for line in poetry for x in line.split("||")]

@@ -41,7 +41,7 @@ class Python(Language):
         return is_package and any(map(conventions.is_named_like_a_test, files))
 
     def infer_recipe(self, given: Recipe, files: Tree, date: datetime.date) -> Recipe:
-        return infer_recipe(given, Project(files), date).recipe
+        return infer_recipe(given, files, date).recipe
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
         return Pytest(recipe, files)

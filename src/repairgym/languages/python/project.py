@@ -3,6 +3,7 @@
 import ast
 import re
 import warnings
+from collections.abc import Mapping
 from functools import cached_property
 
 from packaging.utils import canonicalize_name
@@ -11,6 +12,16 @@ from repairgym.languages.documents import read_ini, read_toml
 from repairgym.patches.changes import Tree
 
 _LONGEST_LIST = 10_000
+_BUILD_SCRIPT = re.compile(r"(.*/)?setup(_package)?\.py|\w*(setup|build)\w*\.py|(.*/)?_\w*build\w*/\w+\.py")
+_AUXILIARY = re.compile(
+    r"(?i)(^|/)(\..*|docs?(_\w+)?|(\w+[-_])?(examples?|samples?|bench(marks?)?|tests?)|test(ing|data|[-_].*)"
+    r"|demos?|tutorials?|templates?|fixtures|scripts|tools|ci|node_modules|third_?party|_?vendor(ed)?)/"
+)
+
+
+def is_auxiliary(path: str) -> bool:
+    """Whether the file lies among documents, examples, tests or tools, and so is no part of a package."""
+    return bool(_AUXILIARY.search(path))
 
 
 def table(value: object, *keys: str) -> dict[str, object]:
@@ -28,8 +39,19 @@ def lines(value: object) -> list[str]:
 
 
 class Project:
-    def __init__(self, files: Tree) -> None:
-        self.files = files
+    """One folder of a repository, which may hold a package. Its paths start at that folder."""
+
+    def __init__(self, files: Tree, folder: str = "") -> None:
+        start = f"{folder}/"
+        self.files = {x[len(start) :]: files[x] for x in files if x.startswith(start)} if folder else files
+        self.folder = folder
+        self.siblings: Mapping[str, Project] = {}
+        """The repository's other packages, by name. None of them may come from an index."""
+
+    @property
+    def path(self) -> str:
+        """The project as a requirement, from the repository's root."""
+        return f"./{self.folder}" if self.folder else "."
 
     def text(self, *paths: str) -> str:
         found = (self.files[path].data for path in paths if path in self.files)
@@ -66,8 +88,14 @@ class Project:
             table(self.pyproject, "tool", "poetry"),
             table(self.setup_cfg, "metadata"),
             self.setup_py,
+            {"name": table(self.pyproject, "tool", "flit", "metadata").get("module")},
         )
         return next((canonicalize_name(x) for place in places for x in lines(place.get("name"))), "")
+
+    @cached_property
+    def build_scripts(self) -> str:
+        """The text of setup.py and of the scripts that it may load, wherever they lie."""
+        return self.text(*(x for x in self.files if _BUILD_SCRIPT.fullmatch(x) and not is_auxiliary(x)))
 
     @property
     def installable(self) -> bool:
@@ -83,7 +111,12 @@ class Project:
 
     @property
     def build_requirements(self) -> list[str]:
-        return lines(table(self.pyproject, "build-system").get("requires")) + self.option("setup_requires")
+        added = re.findall(r"setup_requires(?:\.extend\(|\.append\(| \+= )(.*)", self.text("setup.py"))
+        return [
+            *lines(table(self.pyproject, "build-system").get("requires")),
+            *self.option("setup_requires"),
+            *re.findall(r"""["']([A-Za-z][\w.<>=!~, -]*)["']""", " ".join(added)),
+        ]
 
     @cached_property
     def extras(self) -> dict[str, object]:
@@ -140,4 +173,18 @@ def _value(node: ast.expr | None, names: dict[str, object]) -> object:
             first, second = _value(left, names), _value(right, names)
             if isinstance(first, list) and isinstance(second, list):
                 return (first + second)[:_LONGEST_LIST]
+            # What is added to a list is mostly for other platforms.
+            return first if isinstance(first, list) else _name_before_version(first)
+        case (
+            ast.Call(ast.Attribute(ast.Constant(start), "format"))
+            | ast.BinOp(ast.Constant(start), ast.Mod())
+            | ast.JoinedStr([ast.Constant(start), *_])
+        ):
+            return _name_before_version(start)
     return None
+
+
+def _name_before_version(text: object) -> str | None:
+    """Give `numpy` for a requirement such as `numpy>={}`, whose least version is computed."""
+    found = re.fullmatch(r"([\w.-]+) ?>= ?(\{\w*\}|%s)?", text) if isinstance(text, str) else None
+    return found[1] if found else None

@@ -3,85 +3,226 @@
 import datetime
 import posixpath
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
 
-from repairgym.languages.interface import COMPILERS
-from repairgym.languages.python import commands, extensions, requirements
+from repairgym.languages.python import commands, extensions, pins, requirements
+from repairgym.languages.python.imports import Imports
 from repairgym.languages.python.interpreter import choose_interpreter
-from repairgym.languages.python.project import Project
+from repairgym.languages.python.layout import own_modules, projects_of, source_folder
+from repairgym.languages.python.project import Project, table
+from repairgym.languages.python.requirements import requirement_name
+from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
 
 _PYTEST_FILES = ("test_*.py", "*_test.py")
 _TEST_CASE = re.compile(rb"^class \w+\([^)]*Test\w*[^)]*\):", re.MULTILINE)
+
+Install = Literal["editable", "develop", "path"]
+"""By the build backend; by `setup.py develop`; or a plain install's metadata with the sources on the path."""
+
+
+@dataclass(frozen=True)
+class Mends:
+    """What failed builds have shown that the project's files did not say."""
+
+    required: tuple[str, ...] = ()
+    optional: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """The names of optional requirements that install, but then do not work."""
+    toolchain: tuple[str, ...] = ()
+    python: str = ""
+    compiled: bool = False
+    install: Install | None = None
+    asks_backend: bool = True
+    """Whether locking may ask the build backend for the project's requirements."""
 
 
 @dataclass(frozen=True)
 class Inferred:
     recipe: Recipe
     """Complete, but not locked."""
+    python: str
     optional: tuple[str, ...]
     """The dependencies that are only guesses: the build goes on without any that cannot be had."""
+    against_skips: tuple[str, ...]
+    """Those of `optional` that the project does not list for its tests, but that some tests use."""
+    guessed: tuple[str, ...]
+    """Those of `optional` that the project names nowhere."""
 
 
-def infer_recipe(given: Recipe, project: Project, date: datetime.date) -> Inferred:
-    """`given`, with every field that it leaves out filled in."""
-    date = given.date or date
-    named = re.search(r"\bpython[ =]+(3\.\d+)", " ".join(given.toolchain or ()))
-    python = named[1] if named else choose_interpreter(project, date)
-    compiled = project.installable and extensions.has_extensions(project)
-    setuptools = project.backend.startswith("setuptools")
-    # The tools that compile an edit must be in the image, and be those that built the rest.
-    in_place = setuptools and (compiled or (python == "3.6" and "setup.py" in project.files))
-    required = _required(project, in_place, compiled)
-    optional = [x for x in requirements.requirements_of_tests(project, python) if x not in required]
-    if not project.installable:
-        optional = requirements.runtime_requirements(project) + optional
-    inferred = Recipe(
-        toolchain=(f"python={python}", *(COMPILERS if compiled else ())),
-        date=date,
-        dependencies=tuple(dict.fromkeys(required + optional)),
-        install=_install(project, python, date, in_place),
-        rebuild=(extensions.rebuild_command(project),) if compiled and setuptools else (),
-        test_args=_test_args(project),
-    )
-    recipe = inferred.model_copy(update=given.model_dump(exclude_none=True))
-    return Inferred(recipe, tuple(dict.fromkeys(optional)) if given.dependencies is None else ())
+class Repository:
+    """A snapshot's Python packages, from which recipes are inferred."""
+
+    def __init__(self, files: Tree) -> None:
+        self.projects = projects_of(files)
+        self.root = self.projects[0]
+        self.packages = [project for project in self.projects if project.installable]
+        self.main = next(iter(self.packages), self.root)
+        self.imports = Imports(self.projects)
+
+    @cached_property
+    def modules(self) -> dict[str, str]:
+        """The top-level modules that must be imported from the repository, with their paths."""
+        return {name: path for project in self.packages for name, path in own_modules(project).items()}
+
+    @cached_property
+    def preferred_versions(self) -> tuple[str, ...]:
+        return tuple(pin for project in self.projects for pin in pins.preferred_versions(project))
+
+    def infer(self, given: Recipe, date: datetime.date, mends: Mends | None = None) -> Inferred:
+        """Fill in every field that `given` leaves out."""
+        mends, date = mends or Mends(), given.date or date
+        named = re.search(r"(?<!\S)python(?![\w.-])[ =]*(3\.\d+)?", " ".join(given.toolchain or ()))
+        python = (named and named[1]) or mends.python or choose_interpreter(self.main, date)
+        plans = [_Plan(project, python, date, mends) for project in self.projects]
+        required = [line for plan in plans for line in plan.required]
+        optional = [line for plan in plans for line in plan.optional]
+        if all(plan.may_ask_backend for plan in plans) and any(
+            x.startswith(".") for x in required + optional
+        ):
+            # A package that is asked may need its siblings, which the index must not supply.
+            required += [project.path for project in self.packages if project.siblings]
+        else:
+            required, optional = (requirements.without_paths(self.root, x) for x in (required, optional))
+        required = _unique(required + requirements.usable(self.root, mends.required))
+        listed = set(map(requirement_name, required + optional))
+        used = requirements.usable(self.root, [*self.imports.plugins, *self.imports.wanted.values()])
+        against_skips = [x for x in used if requirement_name(x) not in listed]
+        optional += [*against_skips, *requirements.usable(self.root, mends.optional)]
+        optional = [
+            x for x in _unique(optional) if x not in required and requirement_name(x) not in mends.left_out
+        ]
+        toolchain = [f"python={python}", *(x for plan in plans for x in plan.toolchain), *mends.toolchain]
+        inferred = Recipe(
+            toolchain=_each_package_once([*toolchain, *(given.toolchain or ())]),
+            date=date,
+            dependencies=(*required, *optional),
+            install=tuple(command for plan in plans for command in plan.install),
+            rebuild=tuple(command for plan in plans for command in plan.rebuild),
+            test_args=self._test_args,
+        )
+        overriding = given.model_dump(exclude_none=True, exclude=set() if named else {"toolchain"})
+        recipe = inferred.model_copy(update=overriding)
+        if given.dependencies is not None:
+            return Inferred(recipe, python, (), (), ())
+        guessed = [x for x in (*against_skips, *mends.optional) if not self.imports.is_declared(x)]
+        subsets = (tuple(x for x in optional if x in subset) for subset in (against_skips, guessed))
+        return Inferred(recipe, python, tuple(optional), *subsets)
+
+    @cached_property
+    def _test_args(self) -> tuple[str, ...]:
+        """pytest runs unittest's tests too, but must be told of files that are not named in its way."""
+        if "python_files" in self.main.text("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg"):
+            return ()
+        unusual = {
+            posixpath.basename(path)
+            for path, blob in self.root.files.items()
+            if re.fullmatch(r"(.*/)?(?!test_)[\w-]+(?<!_test)\.py", path)
+            and re.search(r"(?i:(\b|_)(unit)?test)|Test", path)
+            and _TEST_CASE.search(blob.data)
+            and re.search(rb"^\s+def test", blob.data, re.MULTILINE)
+        }
+        return ("-o", f"python_files={' '.join([*_PYTEST_FILES, *sorted(unusual)])}") if unusual else ()
 
 
-def _required(project: Project, in_place: bool, compiled: bool) -> list[str]:
-    needs = [commands.RUNNER, *requirements.plugins_for_options(project)]
-    undeclared = extensions.undeclared_build_requirements(project) if compiled else []
-    if in_place:
-        needs += ["setuptools", "wheel", *project.build_requirements, *undeclared]
-    needs = requirements.usable(project, needs)
-    if undeclared:  # Its setup.py cannot be asked until those are installed.
-        return needs + requirements.runtime_requirements(project)
-    if not project.installable:
-        return needs
-    declared = requirements.declared_requirements(project)
-    return needs + (["."] if declared is None else declared)
+def infer_recipe(given: Recipe, files: Tree, date: datetime.date) -> Inferred:
+    """Infer the first recipe to try, before any build has shown what it lacks."""
+    return Repository(files).infer(given, date)
 
 
-def _install(project: Project, python: str, date: datetime.date, in_place: bool) -> tuple[str, ...]:
-    if not project.installable:
-        return (commands.add_to_path("src"),) if any(x.startswith("src/") for x in project.files) else ()
-    if in_place and "setup.py" in project.files and (python == "3.6" or date < commands.EDITABLE_INSTALLS):
-        return (commands.DEVELOP,)
-    if python == "3.6" or project.backend in ("poetry.masonry.api", "flit.buildapi"):
-        return (commands.install_by_path(project.files),)
-    return (f"uv pip install --no-deps {'--no-build-isolation ' * in_place}--editable .",)
+class _Plan:
+    """One project's share of a recipe."""
+
+    def __init__(self, project: Project, python: str, date: datetime.date, mends: Mends) -> None:
+        self._project, self._python, self._date, self._mends = project, python, date, mends
+        self._compiled = project.installable and (mends.compiled or extensions.has_extensions(project))
+        self._setuptools = project.backend.startswith("setuptools")
+        self._method = self._install_method()
+        # The tools that compile an edit must be in the image, and be those that built the rest.
+        self._in_place = self._compiled or self._method == "develop"
+        # Some backends compile all extensions before they give any metadata.
+        self.may_ask_backend = mends.asks_backend and not self._compiled
+
+    def _install_method(self) -> Install:
+        project = self._project
+        can_develop = self._setuptools and "setup.py" in project.files
+        if self._mends.install and (can_develop or self._mends.install != "develop"):
+            return self._mends.install
+        if can_develop and (
+            self._python == "3.6" or (self._compiled and self._date < commands.EDITABLE_INSTALLS)
+        ):
+            return "develop"
+        has_no_editable_mode = project.backend in ("poetry.masonry.api", "flit.buildapi")
+        return "path" if self._python == "3.6" or has_no_editable_mode else "editable"
+
+    @property
+    def toolchain(self) -> list[str]:
+        return extensions.toolchain(self._project, self._date) if self._compiled else []
+
+    @property
+    def required(self) -> list[str]:
+        project = self._project
+        needs = [commands.RUNNER, *requirements.plugins_for_options(project)]
+        if self._in_place:
+            needs += ["setuptools", "wheel"] if self._setuptools else []
+            needs += extensions.build_requirements(project) if self._compiled else project.build_requirements
+        needs = requirements.usable(project, needs)
+        if not project.installable:
+            return needs
+        if (declared := requirements.declared_requirements(project)) is not None:
+            return needs + declared
+        return needs + (
+            [project.path] if self.may_ask_backend else requirements.runtime_requirements(project)
+        )
+
+    @property
+    def optional(self) -> list[str]:
+        project = self._project
+        for_tests = requirements.requirements_of_tests(project, self._python)
+        if project.installable:
+            return for_tests
+        from_conda = requirements.usable(project, pins.conda_requirements(project))
+        return requirements.runtime_requirements(project) + from_conda + for_tests
+
+    @property
+    def install(self) -> list[str]:
+        project = self._project
+        if not project.installable:
+            return [commands.add_to_path("src")] if any(x.startswith("src/") for x in project.files) else []
+        if self._method == "develop":
+            command = commands.DEVELOP
+        elif self._method == "path":
+            command = commands.install_by_path(source_folder(project))
+        else:
+            options = "--no-build-isolation " * self._in_place + extensions.backend_options(project)
+            # setuptools' import hook hides a package from tools that search the path, such as linters.
+            if self._setuptools and not _maps_packages(project):
+                options += "--config-settings editable_mode=compat "
+            command = f"uv pip install --no-deps {options}--editable ."
+        before = extensions.preparation(project, self._date) if self._compiled else ""
+        return [commands.in_folder(project.folder, before + command)]
+
+    @property
+    def rebuild(self) -> list[str]:
+        command = extensions.rebuild_command(self._project)
+        return [commands.in_folder(self._project.folder, command)] if self._compiled else []
 
 
-def _test_args(project: Project) -> tuple[str, ...]:
-    """pytest runs unittest's tests too, but must be told of files that are not named in its way."""
-    if "python_files" in project.text("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg"):
-        return ()
-    unusual = {
-        posixpath.basename(path)
-        for path, blob in project.files.items()
-        if re.fullmatch(r"(.*/)?(?!test_)[\w-]+(?<!_test)\.py", path)
-        and re.search(r"(?i:(\b|_)(unit)?test)|Test", path)
-        and _TEST_CASE.search(blob.data)
-        and re.search(rb"^\s+def test", blob.data, re.MULTILINE)
-    }
-    return ("-o", f"python_files={' '.join([*_PYTEST_FILES, *sorted(unusual)])}") if unusual else ()
+def _maps_packages(project: Project) -> bool:
+    """Whether some package lies in a folder of another name, so that no entry on the path can serve it."""
+    in_toml = table(project.pyproject, "tool", "setuptools", "package-dir")
+    in_cfg = dict(re.findall(r"([\w.]*) *= *(\S+)", " ".join(project.option("package_dir"))))
+    folders = table(project.setup_py, "package_dir") | in_toml | in_cfg
+    return any(name and name != folder for name, folder in folders.items())
+
+
+def _unique(items: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(items))
+
+
+def _each_package_once(specs: Iterable[str]) -> tuple[str, ...]:
+    """Of several specs for one package the last counts."""
+    return tuple({re.split(r"[^\w.:+-]", spec)[0]: spec for spec in specs}.values())

@@ -11,18 +11,24 @@ from repairgym.languages.python.conventions import is_test
 from repairgym.languages.python.project import Project, lines, table
 from repairgym.languages.python.tox import Tox
 
-_TEST_NAMES = ("test", "tests", "testing")
+TEST_NAMES = ("test", "tests", "testing")
 _DEVELOPMENT_NAMES = ("dev", "develop", "development")
+_REQUIREMENTS_FILE = re.compile(r"(?i)([^/]+/){0,2}([^/]*requirements[^/]*|requirements/[^/]+)\.(txt|in|pip)")
 _PLUGIN_OPTIONS = {
     r"--cov\b": "pytest-cov",
     r"--timeout\b": "pytest-timeout",
     r"--benchmark-": "pytest-benchmark",
     r"--numprocesses|--dist\b|\s-n\s*(auto|logical|\d)": "pytest-xdist",
     r"--asyncio-mode": "pytest-asyncio",
+    r"--doctest-(rst|plus)": "pytest-doctestplus",
+    r"--reruns\b": "pytest-rerunfailures",
+    r"--(ds|reuse-db|no-?migrations)\b": "pytest-django",
+    r"--(disable-socket|allow-hosts|allow-unix-socket)": "pytest-socket",
 }
 _ONCE_TAKEN_FOR_GRANTED = ("mock", "nose", "unittest2")
 _NOT_FOR_TESTS = re.compile(
-    r"tox(-.*)?|nox|pre-commit|twine|pypandoc|ruff|pyright|codecov|(python-)?coveralls|pytest-(runner|sugar)"
+    r"tox(-.*)?|nox|pre-commit|twine|pypandoc|ruff|pyright|codecov|(python-)?coveralls"
+    r"|pytest-(runner|sugar|xvfb)"
 )
 """What starts, checks or publishes a test run, but takes no part in it."""
 _DEVELOPERS_TOOLS = re.compile(
@@ -56,7 +62,7 @@ def declared_requirements(project: Project) -> list[str] | None:
         return [] if project.backend.startswith("setuptools") and not _has_computed_extras(project) else None
     if "dependencies" in lines(declared.get("dynamic")) or table(project.pyproject, "tool", "poetry"):
         return None
-    found = lines(declared.get("dependencies"))
+    found = [x for x in lines(declared.get("dependencies")) if requirement_name(x) not in project.siblings]
     return found if usable(project, found) == found else None
 
 
@@ -65,7 +71,7 @@ def requirements_of_tests(project: Project, python: str) -> list[str]:
     tox = Tox(project)
     groups = table(project.pyproject, "dependency-groups")
     found = [
-        *_named(project, _TEST_NAMES),
+        *_named(project, TEST_NAMES),
         *project.option("tests_require"),
         *tox.setting("deps", python),
         *_extras(project, re.findall(r"[\w.-]+", " ".join(tox.setting("extras", python)))),
@@ -73,19 +79,55 @@ def requirements_of_tests(project: Project, python: str) -> list[str]:
         *lines(table(project.pyproject, "tool", "hatch", "envs", "hatch-test").get("extra-dependencies")),
     ]
     needs = (
-        usable(project, found)
+        _without_tools(project, usable(project, found))
         or _without_tools(project, usable(project, _for_development(project)))
         or _imported(project)
     )
     if project.installable and _has_computed_extras(project):
-        needs.append(f".[{','.join(_TEST_NAMES)}]")  # An extra that the project lacks only earns a warning.
+        # An extra that the project lacks only earns a warning.
+        needs.append(f"{project.path}[{','.join(TEST_NAMES)}]")
     return needs
+
+
+def named_anywhere(project: Project) -> list[str]:
+    """List the requirements of every extra, group and requirements file, whatever they are for."""
+    tool, groups = table(project.pyproject, "tool"), table(project.pyproject, "dependency-groups")
+    names = {*project.extras, *groups, *table(tool, "poetry", "group"), *table(tool, "hatch", "envs")}
+    names |= table(tool, "pdm", "dev-dependencies").keys()
+    files = [x for x in sorted(project.files) if _REQUIREMENTS_FILE.fullmatch(x)]
+    return usable(
+        project,
+        [
+            *(line for name in sorted(names) for line in _listed_as(project, name)),
+            *_for_development(project),
+            *table(tool, "poetry", "dependencies").keys() - {"python"},
+            # Such files pin versions for one job of a CI matrix, such as the oldest that are supported.
+            *map(requirement_name, usable(project, (f"-r {x}" for x in files))),
+        ],
+    )
+
+
+def without_paths(project: Project, items: Iterable[str]) -> list[str]:
+    """Spell out the extras of the repository's own packages, where no build backend is to be asked."""
+    by_path = {x.path: x for x in (project, *project.siblings.values())}
+    found, pending, seen = [], list(items), set()
+    for line in pending:
+        path, _, extras = line.partition("[")
+        if path not in by_path:
+            found.append(line)
+        elif line not in seen:
+            seen.add(line)
+            pending += usable(by_path[path], _extras(by_path[path], re.findall(r"[\w.-]+", extras)))
+    return found
 
 
 def plugins_for_options(project: Project) -> list[str]:
     settings = project.text("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg")
     options = " ".join(re.findall(r"^addopts\s*=(.*(?:\n[ \t]+.*)*)", settings, re.MULTILINE))
-    options = re.sub(r"""["',]""", " ", options)
+    return plugins_for(re.sub(r"""["',]""", " ", options))
+
+
+def plugins_for(options: str) -> list[str]:
     return [plugin for option, plugin in _PLUGIN_OPTIONS.items() if re.search(option, options)]
 
 
@@ -99,9 +141,9 @@ def usable(project: Project, items: Iterable[str]) -> list[str]:
         except InvalidRequirement:
             continue
         name = canonicalize_name(requirement.name)
-        if local or name == project.name:
-            if requirement.extras and project.installable:
-                found.append(f".[{','.join(sorted(requirement.extras))}]")
+        if own := project if local or name == project.name else project.siblings.get(name):
+            if requirement.extras and own.installable:
+                found.append(f"{own.path}[{','.join(sorted(requirement.extras))}]")
         elif not (requirement.url or _NOT_FOR_TESTS.fullmatch(name) or name.endswith((".whl", "-whl"))):
             found.append(line)
     return list(dict.fromkeys(found))
@@ -121,18 +163,24 @@ def _with_files(project: Project, items: Iterable[str], folder: str, seen: set[s
 
 def _named(project: Project, names: tuple[str, ...]) -> list[str]:
     """From the extras, groups, environments and files that have one of `names`."""
-    tool = table(project.pyproject, "tool")
-    found = _extras(project, [name for name in names if name in project.extras])
-    for name in names:
-        found += _group(table(project.pyproject, "dependency-groups"), name, set())
-        found += _poetry(table(tool, "poetry", "group", name, "dependencies"))
-        found += lines(table(tool, "pdm", "dev-dependencies").get(name))
-        found += _hatch(project, name)
+    found = [line for name in names for line in _listed_as(project, name)]
     word = f"({'|'.join(names)})"
     pattern = (
-        rf"(requirements[-_./]{word}|requirements/requirements[-_]{word}|{word}[-_/]requirements)\.(txt|pip)"
+        rf"(requirements[-_./]{word}(/all)?|requirements/requirements[-_]{word}|{word}[-_/]requirements)"
+        r"\.(txt|pip)"
     )
     return found + [f"-r {x}" for x in sorted(project.files) if re.fullmatch(pattern, x, re.IGNORECASE)]
+
+
+def _listed_as(project: Project, name: str) -> list[str]:
+    tool = table(project.pyproject, "tool")
+    return [
+        *_extras(project, [name] if name in project.extras else []),
+        *_group(table(project.pyproject, "dependency-groups"), name, set()),
+        *_poetry(table(tool, "poetry", "group", name, "dependencies")),
+        *lines(table(tool, "pdm", "dev-dependencies").get(name)),
+        *_hatch(project, name),
+    ]
 
 
 def _for_development(project: Project) -> list[str]:
@@ -150,7 +198,8 @@ def _for_development(project: Project) -> list[str]:
 def _without_tools(project: Project, found: list[str]) -> list[str]:
     """Linters, packagers and Sphinx are most of a development list's weight. The code may use some."""
     paths = [x for x in project.files if x.endswith(".py") and not x.startswith(("doc/", "docs/", "noxfile"))]
-    code = "\n".join(project.text(x) for x in paths) if found else ""
+    has_tools = any(_DEVELOPERS_TOOLS.fullmatch(requirement_name(line)) for line in found)
+    code = "\n".join(project.text(x) for x in paths) if has_tools else ""
 
     def is_needed(name: str) -> bool:
         module = re.escape(name.replace("-", "_"))

@@ -11,7 +11,9 @@ _READS_TAGS = re.compile(
     r"|dynamic[-_]versioning|git[-_]versioning|vcversioner|source\s*=\s*.scm.|use_scm\b|git\W+describe"
 )
 _PACKAGING = ("pyproject.toml", "setup.cfg", "setup.py")
-_CHANGELOG = re.compile(r"(docs?/(\w+/)?)?(change(s|log)|history|news|releases?)(\.\w+)?", re.IGNORECASE)
+_NEWS = r"change(s|log)|history|news|releases?([-_]?notes)?|whats[-_]?new"
+_CHANGELOG = re.compile(rf"(docs?/(\w+/)?)?({_NEWS})(\.\w+)?", re.IGNORECASE)
+_RELEASE_NOTES = re.compile(rf"(?i)docs?/.*({_NEWS})[-_/]v?(?P<version>\d{{1,3}}(\.\d{{1,3}}){{1,2}})\.\w+")
 _HEADING = re.compile(r"^[#\[ ]*(?:[A-Za-z][\w-]* )?v?(\d{1,9}(?:\.\d{1,9}){1,3})\b", re.MULTILINE)
 
 
@@ -37,6 +39,7 @@ def version_without_tags(project: Project) -> str:
     """The changelog's latest. A made-up low one would fail the project's and its plugins' own checks."""
     logs = [project.text(path) for path in project.files if _CHANGELOG.fullmatch(path)]
     found = [heading[1] for log in logs if (heading := _HEADING.search(log))]
+    found += [notes["version"] for path in project.files if (notes := _RELEASE_NOTES.fullmatch(path))]
     return max(found, key=Version, default="0.0.0")
 
 

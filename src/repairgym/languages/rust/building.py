@@ -69,8 +69,16 @@ for file in {shlex.join(_needed_sources(workspace))}; do
   echo 'compile_error!("Only dependencies are built here.");' > "./$file"
 done
 cd ./{shlex.quote(workspace.root)}
+{vendor_script(workspace, date, is_locked)}
+cd /tmp/manifests
+{_compiling(workspace)}"""
+
+
+def vendor_script(workspace: Workspace, date: datetime.date | None, is_locked: bool) -> str:
+    """Copy the dependencies of the workspace in the current folder to where cargo finds them offline."""
+    return f"""\
 export CARGO_HOME=/tmp/cargo CARGO_RESOLVER_INCOMPATIBLE_RUST_VERSIONS=fallback
-mkdir $CARGO_HOME
+mkdir -p $CARGO_HOME
 printf '%s\\n' "${_USER_CONFIG}" > $CARGO_HOME/config.toml
 unset {_USER_CONFIG}
 {"" if is_locked else _locking(workspace, date)}
@@ -78,9 +86,7 @@ cargo vendor --respect-source-config --versioned-dirs {HOME}/vendor > /tmp/sourc
 cp /tmp/sources.toml {HOME}/config.toml
 cp Cargo.lock {HOME}
 rm -rf {HOME}/vendor/{{winapi-,windows_}}*/lib
-export CARGO_HOME={HOME} CARGO_NET_OFFLINE=true
-cd /tmp/manifests
-{_compiling(workspace)}"""
+export CARGO_HOME={HOME} CARGO_NET_OFFLINE=true"""
 
 
 def warm_script(workspace: Workspace) -> str:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _OLDER, _NEWER = 79, 95
 _NEWER_FROM = datetime.date(2024, 7, 25)
 """The day of Rust 1.80, which no longer compiles the versions of `time` that older lock files hold."""
-_LEFT_OUT = (
+LEFT_OUT = (
     # conda-forge's Rust brings a GCC of its own.
     r"[^/]+-conda(_cos\d)?-linux-gnu|lib(exec)?/gcc|include|share|bin/(?!(cargo|rustc|rustdoc|rustfmt|cargo-fmt)$).*"
     r"|lib/rustlib/.*/(librustc-\w+_rt\..*|wasm-component-ld)"
@@ -92,7 +92,7 @@ class Rust(Language):
         manifests = re.compile(r"(.*/)?(Cargo\.toml|\.cargo/config(\.toml)?)", re.DOTALL)
         return BuildPlan(
             env=building.ENV | ({"RUSTC_BOOTSTRAP": "1"} if "nightly" in _pinned(files) else {}),
-            left_out=_LEFT_OUT,
+            left_out=LEFT_OUT,
             prepare=building.PREPARE,
             manifests=tuple(path for path in files if path == lock or manifests.fullmatch(path)),
             fetch=building.fetch_script(workspace, recipe.date, lock in files),

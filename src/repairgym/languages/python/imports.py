@@ -1,0 +1,192 @@
+"""Which packages a project's code and tests import, or skip without, beyond those that it requires."""
+
+import re
+import sys
+from collections.abc import Collection, Sequence
+from functools import cached_property
+
+from packaging.utils import canonicalize_name
+
+from repairgym.languages.python import conventions, pins, requirements
+from repairgym.languages.python.layout import own_modules
+from repairgym.languages.python.project import Project
+from repairgym.languages.python.requirements import requirement_name
+
+_DISTRIBUTIONS = {
+    "attr": "attrs",
+    "bs4": "beautifulsoup4",
+    "Crypto": "pycryptodome",
+    "cv2": "opencv-python-headless",
+    "dateutil": "python-dateutil",
+    "dns": "dnspython",
+    "dotenv": "python-dotenv",
+    "git": "gitpython",
+    "iris": "scitools-iris",
+    "jwt": "pyjwt",
+    "multipart": "python-multipart",
+    "OpenSSL": "pyopenssl",
+    "PIL": "pillow",
+    "pkg_resources": "setuptools",
+    "distutils": "setuptools",
+    "serial": "pyserial",
+    "skimage": "scikit-image",
+    "sklearn": "scikit-learn",
+    "socks": "pysocks",
+    "yaml": "pyyaml",
+    "zmq": "pyzmq",
+    "psycopg2": "psycopg2-binary",
+    "mesonpy": "meson-python",
+    "_pytest": "pytest",
+    "xdist": "pytest-xdist",
+    "mpl_toolkits": "matplotlib",
+    "pylab": "matplotlib",
+}
+"""The well-known modules whose distribution has another name."""
+_HEAVY = re.compile(
+    r"(torch|tensorflow|jax|cupy|cudf|nvidia|mxnet|paddle|pyqt|pyside|wxpython|pygobject|jupyter).*"
+    r"|keras|ray|pyspark|vtk|mayavi|transformers|xgboost|catboost|playwright|vllm|modin|mpi4py|notebook"
+)
+"""These take gigabytes, a display or a cluster, so tests that only skip without them stay skipped."""
+_GONE_FROM_PYTHON = {
+    *("StringIO", "cStringIO", "cPickle", "urllib2", "urlparse", "httplib", "Queue", "ConfigParser", "imp"),
+    *("asyncore", "asynchat", "smtpd", "parser", "formatter", "cgi", "thread", "exceptions", "commands"),
+}
+_IMPORT = re.compile(r"(?m)^([ \t]*)(?:from ([A-Za-z_]\w*)[\w.]* import\b|import ([A-Za-z_]\w*))")
+_IMPORT_OR_SKIP = re.compile(r"""\bimportorskip\(\s*(?:modname=)?["'](\w+)""")
+_SKIP_HELPER = re.compile(
+    r"""(?i)(?:import|skip|find_spec|require|installed)\w{0,30}\(\s*["'](\w+)|\b(?:ha(?:s|ve)|requires)_(\w+)"""
+)
+_PLUGIN_USES = {
+    "pytest-mock": r"[(,]\s*mocker\s*[,:)]",
+    "pytest-asyncio": r"mark\.asyncio\b",
+    "pytest-django": r"mark\.django_db\b",
+    "pytest-httpbin": r"def \w+\([^)]*\bhttpbin\s*[,)]",
+    "pytest-timeout": r"mark\.timeout\b",
+}
+
+
+def distribution_of(module: str) -> str:
+    """Guess the name under which the index has a module."""
+    return canonicalize_name(_DISTRIBUTIONS.get(module, module))
+
+
+def imported_by(source: str, *, always: bool = False) -> set[str]:
+    """Find the top-level modules that `source` imports. With `always`, only those on unindented lines."""
+    return {x or y for indent, x, y in _IMPORT.findall(source) if not (always and indent)}
+
+
+class Imports:
+    """Reads the imports of a repository's Python files, and finds the requirements that serve them."""
+
+    def __init__(self, projects: Sequence[Project]) -> None:
+        self._projects, self._root = projects, projects[0]
+
+    @cached_property
+    def tests(self) -> dict[str, str]:
+        """The text of each test module and of each helper beside them."""
+        paths = (x for x in self._root.files if x.endswith(".py") and not x.startswith(("doc/", "docs/")))
+        return {
+            x: self._root.text(x)
+            for x in paths
+            if conventions.is_test(x) or conventions.is_hook(x) or x.startswith("testing/")
+        }
+
+    def is_foreign(self, module: str) -> bool:
+        """Whether the module could only come from another distribution."""
+        is_standard = module in sys.stdlib_module_names or module in _GONE_FROM_PYTHON
+        return not is_standard and module not in self._local_names
+
+    def requirement_for(self, module: str) -> str:
+        """Give the project's own requirement for the module, or else a guess."""
+        return self._declared_for(module) or distribution_of(module)
+
+    def is_declared(self, requirement: str) -> bool:
+        """Whether the project names this package anywhere."""
+        return requirement_name(requirement) in self._declared
+
+    @cached_property
+    def wanted(self) -> dict[str, str]:
+        """The requirement for each module that tests would be lost without.
+
+        Only `importorskip` is taken at its word. Any other name must be one that the project declares
+        somewhere, since an index may hold anything under a name that a test makes up.
+        """
+        sources = tuple(path for project in self._projects for path in own_modules(project).values())
+        code = (x for x in self._root.files if x.endswith(".py") and x.startswith(sources))
+        used = {x for path in code for x in imported_by(self._root.text(path), always=True)}
+        skipping: set[str] = set()
+        for text in self.tests.values():
+            used |= imported_by(text) | {x or y.lower() for x, y in _SKIP_HELPER.findall(text)}
+            skipping.update(_IMPORT_OR_SKIP.findall(text))
+        found = {
+            module: self.requirement_for(module)
+            for module in sorted(used | skipping)
+            if self.is_foreign(module) and (module in skipping or self._declared_for(module))
+        }
+        return {x: line for x, line in found.items() if not is_heavy(line) and not x.startswith("_")}
+
+    @cached_property
+    def plugins(self) -> list[str]:
+        """The pytest plugins whose fixtures or marks the tests use."""
+        return [
+            self._declared.get(plugin, plugin)
+            for plugin, use in _PLUGIN_USES.items()
+            if any(re.search(use, text) for text in self.tests.values())
+        ]
+
+    def sample_of_tests(self, files: Collection[str], size: int) -> list[str]:
+        """Choose a few of the test `files` that between them import most of what they all do.
+
+        Files with other names than a test's may be data, which imports made-up modules on purpose.
+        """
+        files = list(filter(conventions.is_named_like_a_test, files)) or files
+        needs = {
+            path: {
+                path.rpartition("/")[0],
+                *filter(self.is_foreign, imported_by(self.tests[path], always=True)),
+            }
+            for path in sorted(files, key=lambda path: (len(self.tests.get(path, "")), path))
+            if path in self.tests
+        }
+        chosen: list[str] = []
+        covered: set[str] = set()
+        while needs and len(chosen) < size:
+            best = max(needs, key=lambda path: len(needs[path] - covered))
+            if needs[best] <= covered:
+                break
+            chosen.append(best)
+            covered |= needs.pop(best)
+        return sorted(chosen)
+
+    def _declared_for(self, module: str) -> str:
+        name = canonicalize_name(module)
+        forms = (distribution_of(module), name, f"py{name}", f"python-{name}", f"{name}-py", f"{name}-cffi")
+        return next((self._declared[form] for form in forms if form in self._declared), "")
+
+    @cached_property
+    def _declared(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for project in self._projects:
+            from_conda = [*pins.conda_requirements(project), *pins.names_in_any_environment(project)]
+            named = requirements.usable(project, from_conda)
+            for line in (*requirements.named_anywhere(project), *named):
+                if ";" not in line or requirement_name(line) not in found:
+                    found.setdefault(requirement_name(line), line)
+        return found
+
+    @cached_property
+    def _local_names(self) -> set[str]:
+        """The names that lie at the top of a folder which may be on the path: one that is no package."""
+        files = self._root.files
+        names = {x.name.replace("-", "_") for x in self._projects}
+        for path in (x for x in files if x.endswith((".py", ".pyx"))):
+            parts = path.rpartition(".")[0].split("/")
+            folders = ("/".join([*parts[:at], "__init__.py"]) for at in range(1, len(parts)))
+            top = next((at for at, marker in enumerate(folders) if marker in files), len(parts) - 1)
+            # Test data holds stand-ins for real packages, so only shallow names count.
+            names |= {parts[0], *parts[top : top + 1] * (top < 3)}
+        return names
+
+
+def is_heavy(requirement: str) -> bool:
+    return bool(_HEAVY.fullmatch(requirement_name(requirement)))

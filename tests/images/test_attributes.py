@@ -1,0 +1,56 @@
+"""git's own checkout is the oracle for what .gitattributes does to a file."""
+
+import random
+
+import pytest
+
+from repairgym.images.git import read_files
+
+from projects import commit, git
+
+PATTERNS = ("*", "*.bat", "a.txt", "/a.txt", "sub", "sub/*", "sub/**", "**/deep/*.txt", '"b c.txt"', "[ab].*")
+SETTINGS = (
+    "text eol=crlf",
+    "eol=crlf",
+    "text=auto eol=crlf",
+    "-text",
+    "binary",
+    "eol=lf",
+    "ident",
+    "!eol",
+    "-ident",
+)
+PATHS = ("a.txt", "b c.txt", "run.bat", "sub/a.txt", "sub/run.bat", "sub/deep/b.txt", "other/sub/a.txt")
+CONTENTS = (b"one\ntwo\n", b"mixed\r\nends\n", b"nul\0\n", b"$Id$\n", b"", b"no end")
+
+
+def assert_as_git_checks_out(folder, files, attributes):
+    commit(folder / "origin", files)
+    for path, text in attributes.items():  # Added alone, so that git converts nothing on the way in.
+        (folder / "origin" / path).write_text(text)
+        git(folder / "origin", "add", path)
+    git(folder / "origin", "commit", "-m", "Attributes")
+    git(folder, "clone", "origin", "clone")
+    found = read_files(str(folder / "origin"), "HEAD")
+    assert {x: found[x].data for x in files} == {x: (folder / "clone" / x).read_bytes() for x in files}, (
+        attributes
+    )
+    return found
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_files_are_read_as_git_checks_them_out(tmp_path, seed):
+    draw = random.Random(seed)
+    attributes = {
+        path: "".join(f"{draw.choice(PATTERNS)} {draw.choice(SETTINGS)}\n" for _ in range(4))
+        for path in (".gitattributes", "sub/.gitattributes")
+    }
+    assert_as_git_checks_out(tmp_path, {path: draw.choice(CONTENTS) for path in PATHS}, attributes)
+
+
+def test_a_working_tree_encoding_is_applied(tmp_path):
+    attributes = {
+        ".gitattributes": "a working-tree-encoding=UTF-16LE-BOM eol=crlf\nb working-tree-encoding=latin1\n"
+    }
+    found = assert_as_git_checks_out(tmp_path, dict.fromkeys("ab", "é\n"), attributes)
+    assert (found["a"].data, found["b"].data) == (b"\xff\xfe\xe9\0\r\0\n\0", b"\xe9\n")
