@@ -29,6 +29,7 @@ from repairgym.store.image import Image
 from repairgym.task import Task
 
 _EXIT_CODE = ">>>>> Test Exit Code"
+_INSTALLS = re.compile(r"(python3? -m )?pip3? install [^;&|\\]*$|python3? setup\.py (develop|install)$")
 _LOG_BYTES = 32 << 20
 _RUN_SCRIPT = f"bash {RUNNER_DIR}/eval.sh"
 # With no network, an install in a script should fail at once rather than retry.
@@ -69,11 +70,16 @@ def official_form(prepared: PreparedTask) -> Task:
 
 
 def _fitted(prepared: PreparedTask) -> str:
-    """Our history is one commit: it stands for `base_commit`, and showing it would print every file."""
+    """Our history is one commit: it stands for `base_commit`, and showing it would print every file.
+
+    Our images have the project installed in place. Installing it again offline could only undo that.
+    """
     task, lines = prepared.task, []
     for line in (task.eval_script or "").split("\n"):
         if line == "git show":
             line = "git show --no-patch"
+        elif _INSTALLS.match(line) and not task.published_image:
+            continue
         elif line.startswith("git ") and task.base_commit:
             line = re.sub(rf"(?<= ){re.escape(task.base_commit)}(?= |$)", "HEAD", line)
         elif START in line and line.startswith(": "):

@@ -25,7 +25,7 @@ from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.task import Task
 from repairgym.verdict import Outcome, Rules, Verdict, severity
 
-RULES_VERSION = 1
+RULES_VERSION = 2
 """Raise it when the same patch could get another verdict."""
 
 

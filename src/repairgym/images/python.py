@@ -15,7 +15,6 @@ from repairgym.images.toolchains import base_layers, conda_layer, locked_toolcha
 from repairgym.languages.interface import COMPILERS
 from repairgym.languages.python import check, commands, related_tests
 from repairgym.languages.python.mending import Mender, Stage
-from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.recipe import Inferred, Mends, Repository
 from repairgym.languages.python.requirements import requirement_name
 from repairgym.languages.python.versions import tag_for
@@ -23,6 +22,7 @@ from repairgym.languages.registry import runner_for
 from repairgym.languages.rust import building as rust
 from repairgym.languages.rust.language import LEFT_OUT as RUST_LEFT_OUT
 from repairgym.patches.changes import digests
+from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.store.image import Image, Layer
 from repairgym.task import Recipe
@@ -240,9 +240,8 @@ class _Build:
         repository, recipe, files = self._repository, inferred.recipe, self._snapshot.files
         installed = set(map(requirement_name, lock.pins)) & set(map(requirement_name, inferred.against_skips))
         optional = [x for x, line in repository.imports.wanted.items() if requirement_name(line) in installed]
-        # Another runner has settings of its own to make first, without which its tests may not load.
-        tests = related_tests.test_files(files) if type(runner_for(recipe, files)) is Pytest else {}
-        sample = repository.imports.sample_of_tests(tests, _SAMPLED_TEST_FILES)
+        sample = repository.imports.sample_of_tests(related_tests.test_files(files), _SAMPLED_TEST_FILES)
+        collecting = check.collecting(runner_for(recipe, files), RUN_DIR, sample)
         with self._builder.step(image, network=False) as step:
 
             def run(command: str) -> tuple[int, str]:
@@ -252,9 +251,9 @@ class _Build:
             modules = repository.modules if recipe.install else {}
             errors = check.import_errors(run(check.import_command(modules))[1], REPO_ROOT) if modules else {}
             broken = check.import_errors(run(check.import_command(optional))[1], "/") if optional else {}
-            status, collection = (
-                run(check.collect_command(sample, recipe.test_args or ())) if sample else (0, "")
-            )
+            for name, data in collecting.inputs.items() if collecting else ():
+                step.sandbox.write(f"{RUN_DIR}/{name}", data)
+            status, collection = run(collecting.command) if collecting else (0, "")
             metadata = run(check.METADATA_COMMAND)[1]
         unmet = check.unmet_requirements(metadata, lock.pins, inferred.python)
         return check.Findings(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from repairgym.datasets.task_list import TaskList
-from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows, write_tasks
+from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements, write_rows, write_tasks
 from repairgym.errors import InputError, RepairGymError, joined
 from repairgym.executors.jobs import check_workers, run_jobs
 from repairgym.harness.examiner import Examiner
@@ -38,6 +38,8 @@ def convert_tasks(
     check_backend(backend)
     check_workers(workers)
     selected, target = load_tasks(tasks), Path(os.path.expanduser(out))
+    if format in ("harbor", "verl"):  # Agents play these.
+        selected = with_statements(selected)
     if format == "harbor" and os.path.isfile(target):
         raise InputError(f"{os.fspath(out)}: this is a file. Give a folder for the tasks' folders.")
     if format == "verl":

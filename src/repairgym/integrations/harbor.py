@@ -20,7 +20,7 @@ from repairgym.harness.judging import failing_tests, listed_tests
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import files_to_grade
 from repairgym.languages.python import conventions, pytest_runner
-from repairgym.languages.python.test_names import file_of
+from repairgym.languages.runner import Canary, Request
 from repairgym.patches.changes import SYMLINK, Blob
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import REPO_ROOT
@@ -52,9 +52,9 @@ python=$(command -v python || command -v python3)
   && echo 1 > /logs/verifier/reward.txt
 exit 0
 """
-_RUN_PYTEST = """bash "$RUNNER/set-up.sh" || exit 0
+_RUN_TESTS = """bash "$RUNNER/set-up.sh" || exit 0
 restore
-(. "$RUNNER/env" 2>/dev/null; python "$RUNNER/pytest_driver.py")"""
+(. "$RUNNER/env" 2>/dev/null; {})"""
 
 
 def write_task(examiner: Examiner, parent: Path) -> None:
@@ -127,16 +127,25 @@ def _verifier(examiner: Examiner) -> dict[str, bytes]:
     token, suite = content_key(task.instance_id, prepared.image.id)[:12], examiner.suite()
     files, given = _restored(prepared, suite.files), files_to_grade(prepared, ())
     if runner == "structured":
-        canary, source = pytest_runner.canary(posixpath.dirname(suite.files[0]), token)
-        files |= {**given.with_tests, file_of(canary): Blob(source)}
-        command = _RUN_PYTEST
-        inputs = pytest_runner.input_files(
-            args=suite.args,
-            files=[*suite.files, file_of(canary)],
-            only=suite.only,
-            last=canary,
-            test_timeout=examiner.limits.test_timeout,
+        own = examiner.own_runner()
+        must_fail = own.canary(suite.files, token) or Canary()
+        [canary] = must_fail.ids
+        files |= {**given.with_tests, **{path: Blob(data) for path, data in must_fail.files.items()}}
+        limits = examiner.limits
+        # The verifier starts the runner once, so it leaves out unlisted tests if one of them ends the run.
+        request = Request(
+            "$RUNNER",
+            suite.args,
+            None,
+            suite.files,
+            suite.only,
+            (),
+            must_fail,
+            limits.test_timeout,
+            unlisted_seconds=0 if reference.restarted else limits.grading_timeout // 3,
         )
+        invocation = own.with_files(given.with_tests).invocation(request)
+        command, inputs = _RUN_TESTS.format(invocation.command), dict(invocation.inputs)
         inputs["set-up.sh"] = f'{suite.set_up}\nexport -p > "$RUNNER/env"\n'.encode(errors="replace")
     else:
         canary, command = f"test_{token} (tests.Tests)", 'bash "$RUNNER/eval.sh"'

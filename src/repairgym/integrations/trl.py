@@ -13,7 +13,7 @@ import gymnasium as gym
 
 from repairgym.agents.config import ConfigSource, EpisodeConfig
 from repairgym.agents.loop import make_env
-from repairgym.datasets.tasks import TaskSource, load_tasks
+from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements
 from repairgym.errors import BuildError, InputError, RepairGymError, SandboxError
 from repairgym.extras import require_extra
 from repairgym.integrations.tool_methods import tool_method
@@ -44,7 +44,7 @@ class EnvironmentFactory:
         require_extra("trl", "The adapter for TRL")
         if on_error not in ("raise", "skip"):
             raise InputError(f"`on_error` is {on_error!r}. Give 'raise' or 'skip'.")
-        self._tasks, self._config = load_tasks(tasks), EpisodeConfig.load(config, **settings)
+        self._tasks, self._config = with_statements(load_tasks(tasks)), EpisodeConfig.load(config, **settings)
         self._skips = on_error == "skip"
         if not self._tasks:
             raise InputError("There are no tasks. Give at least one.")

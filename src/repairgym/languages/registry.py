@@ -9,7 +9,6 @@ from repairgym.languages.java.language import Java
 from repairgym.languages.javascript.language import JavaScript, TypeScript
 from repairgym.languages.other import Other
 from repairgym.languages.python.language import Python
-from repairgym.languages.python.unittest_runner import python_runner
 from repairgym.languages.runner import TestRunner
 from repairgym.languages.rust.language import Rust
 from repairgym.patches.changes import Tree
@@ -52,5 +51,4 @@ def language_of(recipe: Recipe, files: Tree) -> Language:
 def runner_for(recipe: Recipe, files: Tree) -> TestRunner:
     if recipe.test_command:
         return CommandRunner(recipe, files)
-    language = language_of(recipe, files)
-    return python_runner(recipe, files) if language is PYTHON else language.runner(recipe, files)
+    return language_of(recipe, files).runner(recipe, files)

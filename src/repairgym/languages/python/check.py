@@ -11,7 +11,9 @@ from typing import Any
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.requirements import TEST_NAMES
+from repairgym.languages.runner import Invocation, Request, TestRunner
 
 _IMPORT = """
 import importlib, os, sys, traceback
@@ -76,9 +78,12 @@ def import_errors(output: str, root: str) -> dict[str, str]:
     return errors
 
 
-def collect_command(files: Iterable[str], args: Iterable[str]) -> str:
-    options = ("--collect-only", "-q", "-rs", "--continue-on-collection-errors", "--tb=short", "--color=no")
-    return shlex.join(["python", "-m", "pytest", *options, "--maxfail=0", *args, *files])
+def collecting(runner: TestRunner, folder: str, files: Sequence[str]) -> Invocation | None:
+    """Give the way to collect `files` under the project's own options, or None if pytest cannot load them."""
+    if not (files and isinstance(runner, Pytest)) or runner.command.kind == "django":
+        return None
+    request = Request(folder, runner.recipe.test_args or (), ["--collect-only", "-rs", *files])
+    return Pytest.invocation(runner, request)
 
 
 def collects(exit_code: int, output: str) -> bool:

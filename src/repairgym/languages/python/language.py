@@ -8,8 +8,8 @@ from repairgym.languages.grammar import Grammar
 from repairgym.languages.interface import Language
 from repairgym.languages.python import conventions
 from repairgym.languages.python.project import Project
-from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.recipe import infer_recipe
+from repairgym.languages.python.unittest_runner import python_runner
 from repairgym.languages.runner import TestRunner
 from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
@@ -36,15 +36,19 @@ class Python(Language):
         return any(path.endswith(".py") and conventions.is_test(path) for path in files)
 
     def is_certain(self, files: Tree) -> bool:
-        """A package with tests in Python is Python's, however much C or JavaScript it carries."""
-        is_package = "setup.py" in files or ("Cargo.toml" not in files and Project(files).installable)
+        """A package with tests in Python is Python's, however much C, Rust or JavaScript it carries.
+
+        A Rust program that is only shipped as a wheel has no Python tests in `tests`.
+        """
+        is_rusts = "Cargo.toml" in files and not any(re.match(r"tests/.*test_\w+\.py$", x) for x in files)
+        is_package = "setup.py" in files or (not is_rusts and Project(files).installable)
         return is_package and any(map(conventions.is_named_like_a_test, files))
 
     def infer_recipe(self, given: Recipe, files: Tree, date: datetime.date) -> Recipe:
         return infer_recipe(given, files, date).recipe
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
-        return Pytest(recipe, files)
+        return python_runner(recipe, files)
 
     def is_named_like_a_test(self, path: str) -> bool:
         return conventions.is_named_like_a_test(path)
