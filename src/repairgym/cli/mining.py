@@ -1,6 +1,6 @@
 """`repairgym mine` and `repairgym synth`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -29,6 +29,9 @@ def mine(
     ],
     out: _Out,
     limit: _Limit = None,
+    timeout: Annotated[
+        float, typer.Option(help="The most that one candidate may take, with its build.", metavar="SECONDS")
+    ] = 1800,
     since: _Day = None,
     until: _Day = None,
     recipe: _RecipeFile = None,
@@ -48,11 +51,12 @@ def mine(
     executor: options.Executor = "local",
 ) -> None:
     """Make validated tasks from a project's real fixes."""
-    with _factory_progress("Mining", limit) as show:
+    with _factory_progress("Mining", limit, ("build", "tests", "reduction", "statement", "timeout")) as show:
         funnel = repairgym.mine(
             source,
             out=out,
             limit=limit,
+            timeout=timeout,
             since=since,
             until=until,
             recipe=recipe,
@@ -105,8 +109,15 @@ def synth(
 
 
 @contextmanager
-def _factory_progress(doing: str, limit: int | None) -> Iterator[Callable[["Outcome"], None]]:
-    """Gives an `on_result`, which prints a line for each task and each error."""
+def _factory_progress(
+    doing: str, limit: int | None, told: Container[str] = ()
+) -> Iterator[Callable[["Outcome"], None]]:
+    """Gives an `on_result`, which prints a line for each task, each error and each fall at a stage in `told`.
+
+    A run that is stopped prints its funnel.
+    """
+    from repairgym.mining.funnel import Interrupted
+
     candidates = tasks = 0
     with display.resumable(), display.progress_bar(doing) as update:
 
@@ -118,14 +129,18 @@ def _factory_progress(doing: str, limit: int | None) -> Iterator[Callable[["Outc
                 display.say(f"[{tasks}{f' of at most {limit}' if limit else ''}] {outcome.task.instance_id}")
             elif outcome.stage == "error":
                 display.say(f"{outcome.candidate}: {outcome.detail}", "yellow")
+            elif outcome.stage in told:
+                name = outcome.candidate[:12] if outcome.candidate.isalnum() else outcome.candidate
+                display.say(f"{name}: {outcome.reason}")
 
-        yield show
+        try:
+            yield show
+        except Interrupted as stop:
+            _print_funnel(stop.funnel)
+            raise
 
 
-def _show_funnel(funnel: "Funnel", out: Path) -> None:
-    """Ends the command, with status 1 if any candidate met an error."""
-    from repairgym.store.journal import journal_file
-
+def _print_funnel(funnel: "Funnel") -> None:
     left = funnel.candidates
     rows: list[tuple[object, ...]] = [("candidates", "tried", "", left)]
     for stage, reasons in funnel.fell.items():
@@ -133,8 +148,17 @@ def _show_funnel(funnel: "Funnel", out: Path) -> None:
             left -= count
             rows.append((stage, reason, count, left))
     display.table(("stage", "reason", "fell", "left"), [*rows, ("tasks", "", "", funnel.tasks)])
+
+
+def _show_funnel(funnel: "Funnel", out: Path) -> None:
+    """Ends the command, with status 1 if any candidate met an error."""
+    from repairgym.store.journal import journal_file
+
+    _print_funnel(funnel)
     made = f"The tasks are in {out}" if funnel.tasks else "No candidate became a task"
     display.say(f"{made}. What became of each candidate is in {journal_file(out)}.")
+    if "timeout" in funnel.fell:
+        display.say("Run it with a higher --timeout to retry those that were out of time.", "yellow")
     if funnel.errors:
         display.say("Run the same command again to retry the errors.", "yellow")
     raise typer.Exit(1 if funnel.errors else 0)

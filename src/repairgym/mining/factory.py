@@ -21,7 +21,7 @@ from repairgym.errors import InputError, RepairGymError
 from repairgym.executors.jobs import check_executor, check_workers, run_jobs
 from repairgym.files import content_key
 from repairgym.harness.batch.stopping import StoppableBackend
-from repairgym.mining.funnel import DUPLICATE, ERROR, Funnel, Outcome
+from repairgym.mining.funnel import DUPLICATE, ERROR, TIMEOUT, Funnel, Interrupted, Outcome
 from repairgym.mining.journal import Outcomes
 from repairgym.sandbox.protocol import Backend
 from repairgym.store.journal import Journal, journal_file
@@ -47,6 +47,7 @@ class Factory:
     `settings` is whatever else decides a job's outcomes, as JSON-like values. `on_result` sees each outcome
     as it is counted, and may raise to end the run. Tasks with the same `identity` are duplicates.
     Jobs start their sandboxes on the factory's `backend`, so that none is left after the `with`.
+    `timeout` is the time limit that the jobs keep to: one that ran out of a shorter time is tried again.
     """
 
     def __init__(
@@ -56,6 +57,7 @@ class Factory:
         settings: object,
         stages: Sequence[str],
         limit: int | None = None,
+        timeout: float = 0,
         backend: str | Backend = "auto",
         workers: int | None = None,
         executor: str = "local",
@@ -67,19 +69,22 @@ class Factory:
         check_workers(workers)
         check_executor(executor)
         self.out = _checked(Path(os.path.expanduser(out)))
-        self.funnel = Funnel(fell={stage: {} for stage in (*stages, DUPLICATE, ERROR)})
+        self.funnel = Funnel(fell={stage: {} for stage in (*stages, TIMEOUT, DUPLICATE, ERROR)})
         self._settings, self.limit, self._on_result = content_key(settings), limit, on_result
         self.workers, self.executor, self._identity = workers, executor, identity
+        self._timeout = timeout
         self._tasks: dict[str, tuple[str, int]] = {}
         """Where the journal has each."""
         self._stoppable = StoppableBackend(backend)
         self.backend = self._stoppable if executor == "local" else backend  # Ray's workers are killed.
+        self._may_start = threading.Event()
+        self._closed = False
         self._threads: set[threading.Thread] = set()
 
     def __enter__(self) -> Self:
         self._journal = Journal(journal_file(self.out))
         try:
-            self._known = Outcomes(self._journal)
+            self._known = Outcomes(self._journal, self._timeout)
         except BaseException:
             self._journal.close()
             raise
@@ -99,6 +104,7 @@ class Factory:
                     self._write()
             finally:
                 self._stoppable.stop()
+                self._closed = True
         if kind is None:  # Someone who interrupts will not wait for a model's answer.
             for thread in list(self._threads):
                 thread.join()
@@ -107,6 +113,8 @@ class Factory:
             for stage, reasons in self.funnel.fell.items()
             if reasons
         }
+        if kind is KeyboardInterrupt:
+            raise Interrupted(self.funnel) from None
 
     @property
     def enough(self) -> bool:
@@ -133,6 +141,7 @@ class Factory:
         count_finished()
         if self.enough or not pending:
             return
+        self._may_start.set()
         work = partial(self._here, job) if self.executor == "local" else job
         with closing(run_jobs(work, list(pending.values()), self.workers, self.executor, kin=kin)) as results:
             try:
@@ -144,6 +153,7 @@ class Factory:
                     count_finished()
                     if self.enough:
                         return
+                    self._may_start.set()
             except BaseException:
                 self._on_result = None
                 for key in waiting:  # So that the task file loses nothing that it had.
@@ -153,8 +163,13 @@ class Factory:
 
     def _here(self, job: Callable[[AnyItem], Sequence[Outcome]], item: AnyItem) -> Sequence[Outcome]:
         self._threads.add(threading.current_thread())
+        while not (self._closed or self._may_start.wait(0.05)):
+            pass
         self._stoppable.check()
-        return job(item)
+        outcomes = job(item)
+        if self.limit and any(outcome.task for outcome in outcomes):
+            self._may_start.clear()  # It may reach the limit, so nothing starts until it is counted.
+        return outcomes
 
     def _write(self) -> None:
         """The journal notes each file written. One that it does not know has been edited, and is kept."""

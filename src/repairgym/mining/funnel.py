@@ -9,6 +9,8 @@ from repairgym.versions import FORMAT_VERSION, FormatVersion
 
 ERROR, DUPLICATE = "error", "duplicate"
 """The two stages that every factory has after its own."""
+TIMEOUT = "timeout"
+"""The stage of a candidate that was stopped at its time limit. A higher limit tries it again."""
 
 
 class Outcome(BaseModel):
@@ -59,3 +61,11 @@ class Funnel(BaseModel):
         else:
             reasons = self.fell.setdefault(outcome.stage, {})
             reasons[outcome.reason] = reasons.get(outcome.reason, 0) + 1
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the funnel of the candidates that had finished by then."""
+
+    def __init__(self, funnel: Funnel) -> None:
+        super().__init__()
+        self.funnel = funnel

@@ -82,13 +82,16 @@ class MineCommit:
     def __call__(self, commit: Commit) -> list[Outcome]:
         base = self.base_task(commit)
         try:
-            fix, tests = self._filtered(commit)
+            fix, tests = self.filtered(commit)
             if self.similarity_only:
                 task = self._unbuilt(base, fix, commit.message)
-            elif tests:
-                task = self.prover.prove(self._dated(base), fix, tests, commit.message)
             else:
-                task = self.prover.prove_with_new_test(self._dated(base), fix, commit.message)
+                with self.prover.working_on(commit.id[:12]):
+                    dated = self._dated(base)
+                    if tests:
+                        task = self.prover.prove(dated, fix, tests, commit.message)
+                    else:
+                        task = self.prover.prove_with_new_test(dated, fix, commit.message)
         except Unfit as unfit:
             return [unfit.outcome(commit.id)]
         columns = {"created_at": f"{commit.created_at:%Y-%m-%dT%H:%M:%SZ}", "fix_commit": commit.id}
@@ -108,7 +111,7 @@ class MineCommit:
         known = {"date": day} if in_python else {"date": day, "language": self.language}
         return base.model_copy(update={"recipe": recipe.model_copy(update=known)})
 
-    def _filtered(self, commit: Commit) -> tuple[list[FileChange], list[FileChange]]:
+    def filtered(self, commit: Commit) -> tuple[list[FileChange], list[FileChange]]:
         if commit.by_bot:
             raise Unfit(FILTER, "by a bot")
         if commit.brings_nothing:

@@ -1,19 +1,23 @@
 """`mine`: tasks from the real fixes in a git history, or between source releases."""
 
 import datetime
+import logging
 import os
+import re
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
 from repairgym.agents.specs import PolicySource
-from repairgym.errors import InputError, SetupError
+from repairgym.errors import BuildError, InputError, SetupError
 from repairgym.harness.grading import RULES_VERSION
+from repairgym.mining.candidate import BUILDING, out_of_time
 from repairgym.mining.factory import Factory
 from repairgym.mining.fixes import BUILD, FILTER, STAGES, changed_lines
-from repairgym.mining.funnel import ERROR, Funnel, Outcome
+from repairgym.mining.funnel import ERROR, TIMEOUT, Funnel, Outcome
 from repairgym.mining.history import MineCommit, commits_to_mine, language_at_head
-from repairgym.mining.proving import Prover
+from repairgym.mining.proving import NEEDS_SERVER, NO_TEST_RUNS, SERVER_ADVICE, Prover
+from repairgym.mining.ranking import likeliest_first
 from repairgym.mining.recipes import RecipeSource, read_recipe, unbuildable
 from repairgym.mining.releases import mine_releases, pairs_to_mine
 from repairgym.mining.source import Repository, read_source
@@ -22,9 +26,12 @@ from repairgym.sandbox.backends import check_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
 
+log = logging.getLogger(__name__)
+
 _MINING_VERSION = 1
 """Part of the journal's keys. Raise it when the same candidate could have another outcome."""
-_MOST_FAILURES = 10
+_MOST_FAILURES, _MOST_ALIKE, _MOST_UNSERVED = 10, 3, 5
+_LONGEST_TIMEOUT = 1_000_000
 
 
 def mine(
@@ -32,6 +39,7 @@ def mine(
     *,
     out: str | os.PathLike[str],
     limit: int | None = None,
+    timeout: float = 1800,
     since: datetime.date | str | None = None,
     until: datetime.date | str | None = None,
     recipe: RecipeSource = None,
@@ -44,7 +52,10 @@ def mine(
     executor: str = "local",
     on_result: Callable[[Outcome], object] | None = None,
 ) -> Funnel:
-    """Write validated tasks to `out` as JSON Lines, the latest fix first. The same call resumes.
+    """Write validated tasks to `out` as JSON Lines. The same call resumes.
+
+    Fixes are tried from the latest backwards; with a `limit`, the likeliest of the latest come first.
+    `timeout` is the seconds that one candidate may take, its build included.
 
     `source` is a git repository (a path, a URL or GitHub's `owner/name`) or `pypi:NAME==OLD..NEW`.
     `since` and `until` bound `created_at`, both days included. `issues` is a GitHub export to take
@@ -52,6 +63,8 @@ def mine(
     `tests=False` nothing is built, and the tasks are similarity-only.
     """
     check_backend(backend)
+    if not (isinstance(timeout, int | float) and 0 < timeout <= _LONGEST_TIMEOUT):
+        raise InputError(f"timeout is {timeout!r}. Give seconds, above 0 and at most {_LONGEST_TIMEOUT:,}.")
     first, last = _day("since", since) or datetime.date.min, _day("until", until) or datetime.date.max
     if first > last:
         raise InputError(f"since ({first}) is after until ({last}). Swap them.")
@@ -61,24 +74,30 @@ def mine(
     place = found.location if isinstance(found, Repository) else "pypi"
     building = given and given.model_dump(mode="json", exclude_defaults=True)
     inputs = (place, found.repo, building, writer.describe(), tests)
-    builds = _Builds(on_result)
+    failures = _Failures(on_result, has_services=bool(given and given.services))
     factory = Factory(
         out,
         settings=("mine", _MINING_VERSION, RULES_VERSION, inputs),
         stages=STAGES,
         limit=limit,
+        timeout=timeout,
         backend=backend,
         workers=workers,
         executor=executor,
-        on_result=builds.watch,
+        on_result=failures.watch,
         identity=_identity,
     )
-    prover = Prover(factory.backend, writer)
+    prover = Prover(factory.backend, writer, timeout)
     if isinstance(found, Repository):
         needs_tests = tests and policy is None
         language = language_at_head(found, given)
         job = MineCommit(found, given, language, prover, needs_tests, similarity_only=not tests)
         commits = commits_to_mine(found, language, first, last, needs_tests)
+        if limit and tests:
+            log.info("Looking for the likeliest fixes")
+            commits = likeliest_first(commits, job.filtered)
+            if workers is None and executor == "local":  # Any further build would probably be thrown away.
+                factory.workers = min(limit, os.cpu_count() or 1)
         snapshots = {commit.id: partial(job.base_task, commit) for commit in commits}
         work = partial(factory.run, job, commits)
     elif tests:
@@ -90,26 +109,30 @@ def mine(
     with closing(writer), factory:
         try:
             work()
-            builds.check(1)
-        except _NothingBuilds as failed:
+            failures.finish()
+        except _Hopeless as failed:
             outcome = failed.args[0]
+            if outcome.stage == TIMEOUT:
+                raise BuildError(
+                    f"{found.repo} does not build in {timeout:g} seconds. Raise --timeout."
+                ) from None
             task = snapshots[outcome.candidate]()
             raise unbuildable(task, outcome.detail, factory.out, backend) from None
     return factory.funnel
 
 
-class _NothingBuilds(Exception):
-    """Holds the first outcome that failed."""
+class _Hopeless(Exception):
+    """Holds an outcome that shows why no candidate will become a task."""
 
 
-class _Builds:
-    """Ends the run when the first candidates that need a build all fail at it, or only errors come."""
+class _Failures:
+    """Ends the run when the first candidates all fail to build or need a server, or only errors come."""
 
-    def __init__(self, on_result: Callable[[Outcome], object] | None) -> None:
-        self._on_result = on_result
-        self._failed: list[Outcome] = []
-        self._has_built = False
-        self._errors = 0
+    def __init__(self, on_result: Callable[[Outcome], object] | None, has_services: bool) -> None:
+        self._on_result, self._has_services = on_result, has_services
+        self._unbuilt: list[Outcome] = []
+        self._has_built = self._has_task = False
+        self._errors = self._unserved = 0
 
     def watch(self, outcome: Outcome) -> None:
         if self._on_result:
@@ -121,14 +144,36 @@ class _Builds:
                 f"{_MOST_FAILURES} candidates in a row met an error. Mend it, and run the same command. "
                 f"The last was: {outcome.detail}"
             )
-        self._has_built |= outcome.stage not in (FILTER, BUILD, ERROR)
-        if outcome.stage == BUILD and not self._has_built:
-            self._failed.append(outcome)
-            self.check(_MOST_FAILURES)
+        self._has_task |= outcome.task is not None
+        if outcome.reason == NEEDS_SERVER:
+            self._note_missing_server(outcome)
+        if outcome.stage != BUILD and outcome.reason != out_of_time(BUILDING):
+            self._has_built |= outcome.stage not in (FILTER, ERROR)
+        elif not self._has_built:
+            self._unbuilt.append(outcome)
+            if sum(_cause(x) == _cause(outcome) for x in self._unbuilt) == _MOST_ALIKE:
+                raise _Hopeless(outcome)
+            if len(self._unbuilt) == _MOST_FAILURES:
+                raise _Hopeless(self._unbuilt[0])
 
-    def check(self, most: int) -> None:
-        if len(self._failed) >= most and not self._has_built:
-            raise _NothingBuilds(self._failed[0])
+    def finish(self) -> None:
+        failed = [outcome for outcome in self._unbuilt if outcome.stage == BUILD]
+        if failed and not self._has_built:
+            raise _Hopeless(failed[0])
+
+    def _note_missing_server(self, outcome: Outcome) -> None:
+        self._unserved += 1
+        said = f"Its tests need a server that is not running: {outcome.detail}\n{SERVER_ADVICE}"
+        if self._unserved == _MOST_UNSERVED and not (self._has_task or self._has_services):
+            raise _Hopeless(outcome.model_copy(update={"detail": said}))
+        if self._unserved == 1:
+            log.warning("%s", said)
+
+
+def _cause(outcome: Outcome) -> tuple[str, str]:
+    """Tests that do not start may each lack something else, while a step that fails does so for all."""
+    said = re.findall(r"\w+Error: .*", outcome.detail) if outcome.reason == NO_TEST_RUNS else [""]
+    return outcome.reason, said[-1] if said else outcome.candidate
 
 
 def _identity(task: Task) -> object:

@@ -1,17 +1,25 @@
 """From a fix and its tests to a task that has been seen to hold, with its statement."""
 
+import logging
+import math
 import re
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 from repairgym.errors import BuildError, InputError
-from repairgym.harness.examiner import Examiner
+from repairgym.harness.examiner import Examiner, Runner
+from repairgym.harness.hidden_tests import Suite
+from repairgym.harness.judging import listed_tests
 from repairgym.harness.prepare import PreparedTask, prepare
+from repairgym.harness.protection import GradedFiles, files_to_grade
+from repairgym.harness.test_run import TestRun
 from repairgym.harness.vetting import Validation, run_unfixed, vet, with_lists
 from repairgym.languages.braces.test_code import TestIndex
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.test_names import file_of
+from repairgym.mining.candidate import BUILDING, current_backend, enter_phase, working_on
 from repairgym.mining.fixes import BUILD, STATEMENT, TESTS, Unfit
 from repairgym.mining.statements import Evidence, Rejected, Writer
 from repairgym.mining.trimming import function_of, timed_tests
@@ -21,7 +29,19 @@ from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN
 
+log = logging.getLogger(__name__)
+
 NO_TEST_RUNS = "no test runs"
+NEEDS_SERVER = "the tests need a server"
+SERVER_ADVICE = (
+    "Start it with `services` in a --recipe file, as in "
+    'toolchain = ["redis-server"] and services = ["redis-server"].'
+)
+_ONLY_SPEED = "only tests of speed show the fix"
+_FEW, _SLOW_REFUSAL, _LEAST_SECONDS = 4, 2, 3
+_REFUSED = re.compile(
+    r"(?m)^.*(?:[Cc]onnection refused|ECONNREFUSED|Connect call failed|Cannot assign requested address).*$"
+)
 PASSES_UNFIXED = "the tests pass without the fix"
 _DOES_NOT_COMPILE = "the tests do not compile, even with the fix"
 _FAILS_FIXED = "the tests fail with the fix too"
@@ -77,7 +97,7 @@ def _without_timed_tests(found: Validation, prepared: PreparedTask) -> Validatio
         for names in (found.fail_to_pass, found.pass_to_pass)
     )
     if not fixed:
-        raise Unfit(TESTS, "only tests of speed show the fix")
+        raise Unfit(TESTS, _ONLY_SPEED)
     return found.model_copy(update={"fail_to_pass": fixed, "pass_to_pass": kept})
 
 
@@ -88,12 +108,91 @@ def _evidence(prepared: PreparedTask, fix: Sequence[FileChange], message: str) -
     )
 
 
+@dataclass(frozen=True, kw_only=True)
+class _ImpatientExaminer(Examiner):
+    """Has run the tests with the fix once, and without the fix waits only a little longer than that took."""
+
+    first_suite: Suite
+    first_run: TestRun
+    seconds: float
+    hanging: frozenset[str] = frozenset()
+    """These have hung without the fix once, and are not waited for again."""
+
+    def reference(self, runner: Runner, suite: Suite | None = None, attempt: int = 0) -> TestRun:
+        is_first = (runner, suite, attempt) == ("structured", self.first_suite, 0)
+        return self.first_run if is_first else super().reference(runner, suite, attempt)
+
+    def run(
+        self, runner: Runner, files: GradedFiles, suite: Suite | None = None, attempt: int = 0
+    ) -> TestRun:
+        seconds = min(self.limits.test_timeout, _LEAST_SECONDS + math.ceil(2 * self.seconds))
+        hurried = Examiner(
+            self.prepared, self.backend, replace(self.limits, test_timeout=seconds), self.cache
+        )
+        if suite is None and self.hanging:
+            others = tuple(name for name in listed_tests(self.prepared.task) if name not in self.hanging)
+            suite = self.suite(others or (min(self.hanging),))
+        return hurried.run(runner, files, suite, attempt)
+
+
+def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientExaminer:
+    """Raises `Unfit` early if the tests wait for a server, since clients retry for seconds in every test."""
+    examiner = Examiner(prepared, backend, Limits(), cache=False)
+    suite = examiner.suite(())
+
+    def timed(suite: Suite) -> tuple[TestRun, float]:
+        start = time.monotonic()
+        return examiner.reference("structured", suite), time.monotonic() - start
+
+    can_stop = isinstance(prepared.runner, Pytest) and bool(suite.files)
+    run, seconds = timed(replace(suite, args=(*suite.args, f"--maxfail={_FEW}")) if can_stop else suite)
+    if run.killed and run.compile_error and prepared.locked_recipe.services:
+        raise Unfit(BUILD, "a service does not start", run.compile_error)
+    if can_stop and run.tests and not run.ran:
+        if len(refusals := _refusals(run)) >= _FEW and seconds > _FEW * _SLOW_REFUSAL:
+            raise Unfit(TESTS, NEEDS_SERVER, refusals[0])
+        run, seconds = timed(suite)
+    return _ImpatientExaminer(
+        prepared, backend, examiner.limits, cache=False, first_suite=suite, first_run=run, seconds=seconds
+    )
+
+
+def _refusals(run: TestRun) -> list[str]:
+    """For each test that found nothing listening at an address, its name and the line that says so."""
+    said = {name: x.message for name, x in (run.collectors | run.tests).items() if not x.passed}
+    lines = {
+        name: _REFUSED.findall(text) for name, text in (said if run.tests else {"": run.console}).items()
+    }
+    return [
+        f"{name}: {x[-1].removeprefix('E ').strip()}".removeprefix(": ") for name, x in lines.items() if x
+    ]
+
+
+def _require_hang(impatient: Examiner, name: str) -> None:
+    """Grading waits longer, and a test that was only slow would let any patch resolve the task."""
+    enter_phase("waiting out a test that hangs without the fix")
+    patient = Examiner(impatient.prepared, impatient.backend, Limits(), cache=False)
+    run = patient.run("structured", files_to_grade(patient.prepared, ()), patient.suite((name,)))
+    if run.result_of(name).passed:
+        raise Unfit(TESTS, _ONLY_SPEED, f"{name} passes without the fix, but slowly.")
+
+
 @dataclass(frozen=True, eq=False)
 class Prover:
-    backend: str | Backend
+    _backend: str | Backend
     writer: Writer
+    timeout: float
+    """The seconds that one candidate may take."""
+
+    @property
+    def backend(self) -> str | Backend:
+        return current_backend() or self._backend
+
+    def working_on(self, candidate: str) -> AbstractContextManager[None]:
+        return working_on(candidate, self._backend, self.timeout)
 
     def prepared(self, task: Task) -> PreparedTask:
+        enter_phase(BUILDING)
         with building():
             return prepare(task, self.backend)
 
@@ -105,13 +204,20 @@ class Prover:
             prepared = replace(prepare(task, self.backend))
         except InputError as error:  # Installing has rewritten a file that the change edits.
             raise Unfit(TESTS, "it does not apply to the built snapshot", str(error)) from error
-        examiner = Examiner(prepared, self.backend, Limits(), cache=False)
+        enter_phase("running the tests with the fix")
+        examiner = _run_with_fix(prepared, self.backend)
+        enter_phase("running the tests without the fix")
         before = run_unfixed(examiner)
         results = [*before.tests.values(), *before.collectors.values()]
         if before.tests and all(result.passed or result.status in NOT_RUN for result in results):
             raise Unfit(TESTS, PASSES_UNFIXED)
+        enter_phase("validating")
         # Once with every test of the hidden files, and once more with those that are then listed.
-        found = vet(examiner, 1, before)
+        hanging = frozenset(name for name, result in before.tests.items() if result.status == "timeout")
+        found = vet(replace(examiner, hanging=hanging), 1, before)
+        refusals = _refusals(examiner.first_run)
+        if refusals and found.outcome != "valid" and "fix breaks" not in found.reason:
+            raise Unfit(TESTS, NEEDS_SERVER, refusals[0])
         if found.reason.startswith("No test runs"):
             reason = _DOES_NOT_COMPILE if before.compile_error else NO_TEST_RUNS
             raise Unfit(TESTS if before.tests else BUILD, reason, found.reason)
@@ -120,6 +226,11 @@ class Prover:
         if found.passing_without_fix:
             raise Unfit(TESTS, "a test is flaky", f"{found.passing_without_fix[0]} can pass without the fix.")
         found = _without_timed_tests(found, prepared)
+        if hanging.issuperset(found.fail_to_pass):
+            _require_hang(examiner, found.fail_to_pass[0])
+        if refusals:
+            log.warning("%s leaves out tests that need a server. %s", task.instance_id, SERVER_ADVICE)
+        enter_phase("writing the statement")
         failures = {
             name: (name not in before.tests and before.compile_error) or before.result_of(name).message
             for name in found.fail_to_pass

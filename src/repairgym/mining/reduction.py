@@ -12,6 +12,7 @@ from repairgym.images.build import builder_on, read_release
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.python.test_names import defining_tests, file_of
+from repairgym.mining.candidate import enter_phase
 from repairgym.mining.fixes import BUILD, FILTER, REDUCTION, TESTS, Unfit, check_size
 from repairgym.mining.funnel import Outcome
 from repairgym.mining.hunks import Hunk, hunks_of, minimize, with_hunks
@@ -84,6 +85,7 @@ class Bench:
         self._tolerant = [with_tolerant_imports(x) for x in self._tests]
         self._rewritten = {name for change in self._tests for name in rewritten_tests(change)}
         self._hunks = [hunk for change in self._source for hunk in hunks_of(change)]
+        enter_phase("running the newer release's tests")
         self._before, self._after = self._run(self._tolerant), self._run(self._tolerant + self._source)
         self._tasks: dict[str, Task | Unfit] = {}
 
@@ -110,6 +112,7 @@ class Bench:
         return groups
 
     def task_for(self, group: Group) -> Task:
+        enter_phase("finding the least fix")
         fix, run = self._reduced(group)
         # The task depends on the fix alone, so groups that need the same fix give the same task.
         name = f"{self._pair.base.instance_id}-{content_key(write_diff(fix))[:8]}"

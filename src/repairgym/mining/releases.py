@@ -60,9 +60,10 @@ def _bench(pair: Pair, prover: Prover) -> Bench:
 
 def _survey(pair: Pair, prover: Prover, since: datetime.date, until: datetime.date) -> list[Group]:
     try:
-        if not since <= release_of(pair.source, prover).date <= until:
-            return []
-        return _bench(pair, prover).groups()
+        with prover.working_on(pair.name):
+            if not since <= release_of(pair.source, prover).date <= until:
+                return []
+            return _bench(pair, prover).groups()
     except Unfit as unfit:
         return [Group(pair, fallen=unfit.outcome(pair.name))]
 
@@ -71,6 +72,7 @@ def _mine_group(group: Group, prover: Prover) -> list[Outcome]:
     if group.fallen:
         return [group.fallen]
     try:
-        return [Outcome(candidate=group.key, task=_bench(group.pair, prover).task_for(group))]
+        with prover.working_on(group.key):
+            return [Outcome(candidate=group.key, task=_bench(group.pair, prover).task_for(group))]
     except Unfit as unfit:
         return [unfit.outcome(group.key)]

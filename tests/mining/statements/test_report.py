@@ -169,9 +169,9 @@ def test_a_syntax_error_does_not_show_its_line():
     assert read_symptom(output, ()).text == "SyntaxError: invalid syntax"
 
 
-def test_a_test_that_cannot_be_found_is_rejected():
+def test_a_test_that_cannot_be_found_is_rejected_for_an_injected_bug():
     with pytest.raises(Rejected, match="no reproducer"):
-        write({"tests/cases.yaml::one": "E   boom"})
+        write({"tests/cases.yaml::one": "E   boom"}, injected=True)
 
 
 def test_damaged_output_gives_a_report_or_a_rejection(failures):
@@ -184,7 +184,7 @@ def test_damaged_output_gives_a_report_or_a_rejection(failures):
             except Rejected:
                 assert "::calc." in name
             else:
-                assert "To reproduce" in report
+                assert "To reproduce" in report or "no standalone reproducer" in report
 
 
 def test_layout_never_changes_what_code_means():

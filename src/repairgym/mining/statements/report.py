@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 
 from repairgym.agents.prompting import fenced
+from repairgym.mining.statements.additions import report_of_additions
 from repairgym.mining.statements.cases import Cases
 from repairgym.mining.statements.evidence import Evidence, Rejected, words
 from repairgym.mining.statements.leaks import objection
@@ -38,6 +39,12 @@ def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
             problem = problem or found
         else:
             candidates.append(example)
+    if (
+        not (candidates or evidence.injected)
+        and evidence.by_pytest
+        and (text := report_of_additions(evidence))
+    ):
+        return text
     if not candidates and problem:
         raise Rejected(LEAKS, problem)
     if not candidates:

@@ -63,7 +63,7 @@ def title_of(example: Example, evidence: Evidence) -> str:
         title = f"{subject} does not raise {expected}"
     else:
         title = f"Wrong result from {subject}"
-    return _anonymous(title, evidence)
+    return anonymous(title, evidence)
 
 
 def _expected_error(example: Example) -> str:
@@ -96,11 +96,11 @@ def section_of(example: Example, evidence: Evidence, earlier: Sequence[Example] 
         ):
             parts += [f"`{change.path}` holds:", fenced(text.rstrip("\n"))]
     is_repeated = not evidence.by_pytest and any(example.symptom == other.symptom for other in earlier)
-    outcome = ["It fails in the same way."] if is_repeated else _outcome(example)
-    return _anonymous("\n\n".join([*parts, *outcome]), evidence)
+    outcome = ["It fails in the same way."] if is_repeated else outcome_of(example)
+    return anonymous("\n\n".join([*parts, *outcome]), evidence)
 
 
-def _outcome(example: Example) -> list[str]:
+def outcome_of(example: Example) -> list[str]:
     symptom, failing = example.symptom, example.reproducer.failing
     if not symptom.error:
         crash = " or takes the interpreter down" * (example.reproducer.fence == "python")
@@ -132,7 +132,7 @@ def _looks_expected(node: ast.expr) -> bool:
     return not names or any(re.search(r"expect|want|^exp$", name, re.I) for name in names)
 
 
-def _anonymous(text: str, evidence: Evidence) -> str:
+def anonymous(text: str, evidence: Evidence) -> str:
     """Without the hidden tests' names, which classes and messages carry along."""
     for name in sorted(evidence.test_names & words(text)):
         text = re.sub(rf"(?<=['<])(?:\w+\.)*{re.escape(name)}\.(?=[A-Z_])", "", text)
