@@ -131,7 +131,7 @@ class _ImpatientExaminer(Examiner):
         )
         if suite is None and self.hanging:
             others = tuple(name for name in listed_tests(self.prepared.task) if name not in self.hanging)
-            suite = self.suite(others or (min(self.hanging),))
+            suite = replace(self.suite(others or (min(self.hanging),)), listed=())
         return hurried.run(runner, files, suite, attempt)
 
 
@@ -144,7 +144,7 @@ def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientE
         start = time.monotonic()
         return examiner.reference("structured", suite), time.monotonic() - start
 
-    can_stop = isinstance(prepared.runner, Pytest) and bool(suite.files)
+    can_stop = type(prepared.runner) is Pytest and bool(suite.files)
     run, seconds = timed(replace(suite, args=(*suite.args, f"--maxfail={_FEW}")) if can_stop else suite)
     if run.killed and run.compile_error and prepared.locked_recipe.services:
         raise Unfit(BUILD, "a service does not start", run.compile_error)
@@ -172,7 +172,8 @@ def _require_hang(impatient: Examiner, name: str) -> None:
     """Grading waits longer, and a test that was only slow would let any patch resolve the task."""
     enter_phase("waiting out a test that hangs without the fix")
     patient = Examiner(impatient.prepared, impatient.backend, Limits(), cache=False)
-    run = patient.run("structured", files_to_grade(patient.prepared, ()), patient.suite((name,)))
+    alone = replace(patient.suite((name,)), listed=())
+    run = patient.run("structured", files_to_grade(patient.prepared, ()), alone)
     if run.result_of(name).passed:
         raise Unfit(TESTS, _ONLY_SPEED, f"{name} passes without the fix, but slowly.")
 
