@@ -115,3 +115,14 @@ def test_with_a_limit_the_likeliest_fix_is_the_only_one_built(tmp_path, caplog):
     caplog.set_level("INFO", "repairgym")
     assert mine(tmp_path, limit=1, workers=None).tasks == 1
     assert re.findall(r"(\w+): building", caplog.text) == [fix[:12]]
+
+
+@pytest.mark.thorough
+def test_tests_that_keep_retrying_a_server_are_not_waited_out(tmp_path):
+    commit(folder := tmp_path / "calc", START)
+    tests = (
+        "import socket, time, pytest\n@pytest.mark.parametrize('n', range(500))\ndef test_it(n):\n"
+        "    time.sleep(10 * (n > 5))\n    socket.create_connection(('127.0.0.1', 6379))\n"
+    )
+    edit(folder, "a - b", "a + b", {"tests/test_add.py": tests})
+    assert mine(tmp_path, timeout=300).fell == {"tests": {"the tests need a server": 1}}

@@ -38,7 +38,8 @@ SERVER_ADVICE = (
     'toolchain = ["redis-server"] and services = ["redis-server"].'
 )
 _ONLY_SPEED = "only tests of speed show the fix"
-_FEW, _SLOW_REFUSAL, _LEAST_SECONDS = 4, 2, 3
+_FEW_FAILURES = 4
+_SECONDS_WITHOUT_SERVER, _LEAST_SECONDS = 20, 3
 _REFUSED = re.compile(
     r"(?m)^.*(?:[Cc]onnection refused|ECONNREFUSED|Connect call failed|Cannot assign requested address).*$"
 )
@@ -140,18 +141,21 @@ def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientE
     examiner = Examiner(prepared, backend, Limits(), cache=False)
     suite = examiner.suite(())
 
-    def timed(suite: Suite) -> tuple[TestRun, float]:
-        start = time.monotonic()
-        return examiner.reference("structured", suite), time.monotonic() - start
-
-    can_stop = type(prepared.runner) is Pytest and bool(suite.files)
-    run, seconds = timed(replace(suite, args=(*suite.args, f"--maxfail={_FEW}")) if can_stop else suite)
+    can_stop, start = type(prepared.runner) is Pytest and bool(suite.files), time.monotonic()
+    probe = replace(suite, args=(*suite.args, f"--maxfail={_FEW_FAILURES}")) if can_stop else suite
+    run = examiner.reference("structured", probe)
     if run.killed and run.compile_error and prepared.locked_recipe.services:
         raise Unfit(BUILD, "a service does not start", run.compile_error)
     if can_stop and run.tests and not run.ran:
-        if len(refusals := _refusals(run)) >= _FEW and seconds > _FEW * _SLOW_REFUSAL:
-            raise Unfit(TESTS, NEEDS_SERVER, refusals[0])
-        run, seconds = timed(suite)
+        spent, start = math.ceil(time.monotonic() - start), time.monotonic()
+        if refusals := _refusals(run):
+            brief = replace(examiner, limits=Limits(grading_timeout=2 * spent + _SECONDS_WITHOUT_SERVER))
+            run = brief.run("structured", brief.reference_files, suite)
+            if run.cut_short:
+                raise Unfit(TESTS, NEEDS_SERVER, refusals[0])
+        else:
+            run = examiner.reference("structured", suite)
+    seconds = time.monotonic() - start
     return _ImpatientExaminer(
         prepared, backend, examiner.limits, cache=False, first_suite=suite, first_run=run, seconds=seconds
     )
