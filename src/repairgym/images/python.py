@@ -1,7 +1,8 @@
 """Building a Python project: infer a recipe, build its layers, check the image, mend the recipe, repeat."""
 
+import datetime
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -108,6 +109,7 @@ class _Build:
         self._tools = conda_layer(builder, "tools", commands.BUILD_TOOLS, TOOLS).layer
         self._earlier: _Installed | None = None
         self._uninstallable: dict[str, str] = {}
+        self._late: dict[str, datetime.date] = {}
         self.stage: Stage = "toolchain"
 
     def run(self, inferred: Inferred) -> tuple[Built, check.Findings]:
@@ -173,7 +175,9 @@ class _Build:
         with self._builder.step(self._workbench(toolchain)) as bench, ExitStack() as stack:
             self._set_out(bench, whole=whole)
             preferred = sorted(earlier.pins) if earlier else repository.preferred_versions
-            locker = Locker(bench, own_names, self._date, preferred, inferred.guessed)
+            # Earlier pins hold the versions of the project's own day already.
+            date = max(self._date, commands.RUNNER_DATE) if earlier else self._date
+            locker = Locker(bench, own_names, date, preferred, inferred.guessed, self._late)
             failed: dict[str, Step] = {}
 
             def add_layer(lower: list[Layer], script: str, has_sources: bool) -> StepRecord:
@@ -193,15 +197,17 @@ class _Build:
                 return StepRecord(layer=self._builder.capture("dependencies", step, image))
 
             def install(lock: Lock) -> None:
-                kept = earlier if earlier and earlier.pins <= set(lock.pins) else None
-                layers[:] = kept.dependencies if kept else ()
-                if pins := [x for x in lock.pins if not kept or x not in kept.pins]:
-                    script = locker.install_command(pins) + unbundling + commands.compile_packages()
-                    lower = [*toolchain, *layers]
-                    key = ([x.digest for x in lower], pins, unbundling)
-                    layers.append(
-                        self._builder.once(key, lambda: add_layer(lower, script, lock.has_sources)).layer
-                    )
+                """After an earlier try, a further layer holds just the difference."""
+                layers[:], present = (earlier.dependencies, earlier.pins) if earlier else ((), frozenset())
+                new, gone = [x for x in lock.pins if x not in present], sorted(present - set(lock.pins))
+                if not (new or gone):
+                    return
+                names = sorted(set(map(requirement_name, gone)) - set(map(requirement_name, new)))
+                script = locker.install_command(new) + commands.uninstall(names) + unbundling
+                script, lower = script + commands.compile_packages(), [*toolchain, *layers]
+                key = ([x.digest for x in lower], new, gone, unbundling)
+                record = self._builder.once(key, lambda: add_layer(lower, script, lock.has_sources))
+                layers.append(record.layer)
 
             lock, left_out = locker.lock_what_installs(required, optional, install)
         self._uninstallable |= left_out
@@ -248,13 +254,23 @@ class _Build:
                 result = step.sandbox.run(command, timeout=_CHECK_SECONDS, max_output=2_000_000)
                 return 0 if result.stopped_by == "time" else result.exit_code, result.output
 
-            modules = repository.modules if recipe.install else {}
-            errors = check.import_errors(run(check.import_command(modules))[1], REPO_ROOT) if modules else {}
-            broken = check.import_errors(run(check.import_command(optional))[1], "/") if optional else {}
+            def import_errors(modules: Collection[str], root: str) -> dict[str, str]:
+                """One module's failure can spoil the next one's import, so each is confirmed alone."""
+                found = check.import_errors(run(check.import_command(modules))[1], root) if modules else {}
+                if len(modules) < 2:
+                    return found
+                return {x: error for module in found for x, error in import_errors([module], root).items()}
+
+            errors = import_errors(repository.modules if recipe.install else (), REPO_ROOT)
+            broken = import_errors(optional, "/")
             for name, data in collecting.inputs.items() if collecting else ():
                 step.sandbox.write(f"{RUN_DIR}/{name}", data)
             status, collection = run(collecting.command) if collecting else (0, "")
             metadata = run(check.METADATA_COMMAND)[1]
+        if status:
+            log.info("Collecting tests ended with status %d: %s", status, collection[-1000:])
+        for module, error in broken.items():
+            log.info("%s cannot be imported: %s", module, error[-300:])
         unmet = check.unmet_requirements(metadata, lock.pins, inferred.python)
         return check.Findings(
             errors, broken, collection, check.collects(status, collection), *unmet, self._uninstallable

@@ -8,9 +8,7 @@ from pydantic import ValidationError
 
 from repairgym.errors import BuildError, InputError
 from repairgym.files import read_toml, write_atomically
-from repairgym.images import git
-from repairgym.images.build import builder_on, read_release
-from repairgym.images.snapshot import Snapshot
+from repairgym.images.build import read_snapshot
 from repairgym.languages.registry import PYTHON, language_of
 from repairgym.sandbox.protocol import Backend
 from repairgym.store.journal import beside
@@ -60,14 +58,6 @@ def read_recipe(recipe: RecipeSource) -> Recipe | None:
         raise InputError(
             f"{name}: {field}{said}. A recipe's fields are {', '.join(Recipe.model_fields)}."
         ) from None
-
-
-def read_snapshot(task: Task, backend: str | Backend) -> Snapshot:
-    """The task's files, with nothing built."""
-    if not task.location.startswith("pypi:"):
-        return git.read_commit(task.location, task.base_commit)
-    with builder_on(backend) as builder:
-        return read_release(builder, task.location)
 
 
 def unbuildable(task: Task, said: str, out: Path, backend: str | Backend) -> BuildError:

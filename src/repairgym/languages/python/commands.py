@@ -3,7 +3,7 @@
 import datetime
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from repairgym.languages.python.pytest_runner import in_sandbox_file
 
@@ -140,6 +140,10 @@ def install_locked(
     dependencies: Iterable[str], date: datetime.date, late: Mapping[str, datetime.date]
 ) -> str:
     return f"printf '%s\\n' {shlex.join(dependencies)} | uv pip install --no-deps {_as_of(date, late)} -r -"
+
+
+def uninstall(names: Sequence[str]) -> str:
+    return f"\nuv pip uninstall {shlex.join(names)}" if names else ""
 
 
 def installed_nothing(output: str) -> bool:

@@ -118,6 +118,8 @@ class Imports:
         for text in self.tests.values():
             used |= imported_by(text) | {x or y.lower() for x, y in _SKIP_HELPER.findall(text)}
             skipping.update(_IMPORT_OR_SKIP.findall(text))
+        if not self.is_foreign("pytest"):  # The tests of `importorskip` itself make names up.
+            skipping.clear()
         found = {
             module: self.requirement_for(module)
             for module in sorted(used | skipping)

@@ -11,6 +11,7 @@ from repairgym.agents.specs import PolicySource
 from repairgym.errors import BuildError, InputError
 from repairgym.harness.grading import RULES_VERSION
 from repairgym.harness.prepare import PreparedTask, prepare
+from repairgym.images.build import read_snapshot
 from repairgym.languages import mutation
 from repairgym.languages.mutation import Mutation
 from repairgym.languages.python.pytest_runner import Pytest
@@ -18,7 +19,7 @@ from repairgym.languages.registry import language_of
 from repairgym.mining.factory import Factory
 from repairgym.mining.funnel import Funnel, Outcome
 from repairgym.mining.layout import has_tests_inside, is_code
-from repairgym.mining.recipes import RecipeSource, read_recipe, read_snapshot, unbuildable
+from repairgym.mining.recipes import RecipeSource, read_recipe, unbuildable
 from repairgym.mining.source import read_source
 from repairgym.mining.statements import Writer
 from repairgym.mining.synthesis import model_bugs

@@ -225,6 +225,7 @@ def run(*plugins: object) -> NoReturn:
             for option in filter(_can_load, request["options"])
             for word in ([option] if option.startswith("--") else [option[:2], option[2:]])
         ]
+        os.makedirs(f"{HERE}/cache", exist_ok=True)  # Some plugins expect the folder to be there.
         sys.argv = [program, "-o", f"cache_dir={HERE}/cache", *root, *options, *request["args"], *files]
         code = int(pytest.main(sys.argv[1:], plugins=[Recorder(request), *plugins]))
     except BaseException:  # noqa: BLE001 - a forked child must never return into the server's loop.
