@@ -204,7 +204,7 @@ def test_the_check_mends_a_package_in_a_subfolder_that_declares_nothing(toy_task
 
 def test_a_policy_mends_what_no_rule_can_and_the_check_judges_it(toy_task, tmp_path, own_store):
     files = TOY_FILES | {"calc/__init__.py": f"open('/etc/calc.conf')\n{BUGGY}"}
-    task = task_on(toy_task, tmp_path, files, patch="")
+    task = task_on(toy_task, tmp_path / "repo", files, patch="")
     install = "uv pip install --no-deps --editable ."
     proposals = [
         {"date": "2030-01-01"},

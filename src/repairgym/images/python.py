@@ -174,7 +174,9 @@ class _Build:
         whole = any(x.startswith((".", "-")) or "file:" in x for x in required + optional)
         with self._builder.step(self._workbench(toolchain)) as bench, ExitStack() as stack:
             self._set_out(bench, whole=whole)
-            preferred = sorted(earlier.pins) if earlier else repository.preferred_versions
+            preferred = sorted(earlier.pins) if earlier else []
+            pinned = set(map(requirement_name, preferred))
+            preferred += [x for x in repository.preferred_versions if requirement_name(x) not in pinned]
             # Earlier pins hold the versions of the project's own day already.
             date = max(self._date, commands.RUNNER_DATE) if earlier else self._date
             locker = Locker(bench, own_names, date, preferred, inferred.guessed, self._late)

@@ -102,6 +102,12 @@ class Mender:
         unbuilt = "\n".join(
             x for line, x in findings.uninstallable.items() if requirement_name(line) in missed
         )
+
+        def is_broken(module: str) -> bool:
+            """A name such as `HAS_SCIPY` gives the package, but may spell its module another way."""
+            is_absent = f"No module named '{module}'" in findings.broken_optionals[module]
+            return not is_absent or self._name_of(module) in map(requirement_name, self._tried.guessed)
+
         yield self._adding(
             required=(
                 *findings.unmet,
@@ -113,7 +119,9 @@ class Mender:
             ),
             toolchain=_libraries(said) + self._build_needs(unbuilt),
             # An optional package may fail only because the project does.
-            left_out=() if errors else tuple(self._name_of(x) for x in findings.broken_optionals),
+            left_out=()
+            if errors
+            else tuple(map(self._name_of, filter(is_broken, findings.broken_optionals))),
         )
         if not findings.problem:
             return
