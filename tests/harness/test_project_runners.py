@@ -148,6 +148,19 @@ def test_toxs_options_hold_unless_their_plugin_is_absent(toy_task, tmp_path):
     assert grade(task, task.patch, cache=False).resolved
 
 
+def test_only_the_last_attempt_counts_where_a_plugin_runs_a_test_again(toy_task, tmp_path):
+    text = "import calc, pytest\nruns = []\n@pytest.mark.flaky(reruns=1)\ndef test_it():\n"
+    text += "    runs.append(1)\n    assert (len(runs), calc.add(2, 3)) == (2, 5)\n"
+    task = with_tests(
+        project(toy_task, tmp_path, {"test-requirements.txt": "pytest-rerunfailures"}), text, ["test_it"]
+    )
+    assert grade(task, task.patch, cache=False).resolved
+    [result] = (
+        x for name, x in grade(task, diff({CALC: WRONG}), cache=False).tests.items() if "test_it" in name
+    )
+    assert (result.status, "assert (2, " in result.message) == ("failed", True)
+
+
 def test_a_django_application_is_validated_played_and_graded(toy_task, tmp_path, make_env):
     task = project(toy_task, tmp_path / "app", DJANGO_FILES, recipe=Recipe(dependencies=("django", "pytest")))
     text = "from django.test import TestCase\nfrom calc import add, models\nclass Sums(TestCase):\n"

@@ -105,13 +105,17 @@ def test_skips_that_no_recipe_could_mend_and_stray_text_are_counted_and_kept(toy
     assert "3 skipped; 1 in need of the internet; 1 listed, but no test" in _summary(found)
 
 
-def test_a_rebuilt_row_may_lose_no_test_that_its_authors_saw_pass(toy_task, tmp_path):
-    task = with_tests(toy_task, f"{HIDDEN_TESTS}def test_odd(): assert 1 == 2\n", [TARGET], ["test_odd"])
+@pytest.mark.parametrize(
+    ("body", "cause"), [("assert 1 == 2", "failed: assert 1 == 2"), ("pytest.skip('odd')", "skipped: odd")]
+)
+def test_a_rebuilt_row_may_lose_no_test_that_its_authors_saw_pass(toy_task, tmp_path, body, cause):
+    text = f"{HIDDEN_TESTS}import pytest\ndef test_odd(): {body}\n"
+    task = with_tests(toy_task, text, [TARGET], ["test_odd"])
     script = eval_script(["pytest -rA"], folder="/testbed", setup=[applying(task.test_patch)])
     found = validated(
         task.model_copy(update={"eval_script": script, "log_parser": "parse_log_pytest"}), tmp_path
     )
-    assert (found.outcome, found.lost_tests) == ("invalid", {in_file("test_odd")[0]: "failed: assert 1 == 2"})
+    assert (found.outcome, found.lost_tests) == ("invalid", {in_file("test_odd")[0]: cause})
 
 
 def test_flaky_tests_are_named(toy_task, tmp_path):

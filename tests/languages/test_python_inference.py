@@ -148,6 +148,18 @@ def test_other_backends_compile_in_the_image(backend, source, tool, rebuild):
     assert rebuild in recipe.rebuild[0]
 
 
+def test_cython_translates_what_setup_py_only_knows_as_c():
+    files = {"setup.py": "Extension('a', ['a/fast.c'])", "a/fast.pyx": "", "pyproject.toml": "[build-system]"}
+    recipe = inferred(files).recipe
+    assert "Cython" in recipe.dependencies
+    assert all("cython ./a/fast.pyx" in command for command in (*recipe.install, *recipe.rebuild))
+    assert "cython" not in inferred(files | {"a/fast.c": ""}).recipe.install[0]
+
+
+def test_a_program_that_tests_look_for_is_in_the_toolchain():
+    assert inferred({"tests/test_a.py": "shutil.which('gs')"}).recipe.toolchain[-1] == "ghostscript"
+
+
 def test_a_library_that_the_build_would_download_comes_from_conda_forge():
     files = {
         "setup.py": "LOCAL_ZOO_VERSION = '2.1'\nExtension()",

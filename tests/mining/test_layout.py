@@ -71,3 +71,10 @@ def test_a_build_files_lines_go_with_the_files_that_they_list():
         [change("CMakeLists.txt", old, lines.format(1, "", test))],
     )
     assert registrations([build], [change("b.c", "", " ")], []) == ([], [])
+
+
+def test_a_package_that_is_all_compiled_code_has_sources():
+    for source in ("src/lib.rs", "lib/fast.c"):
+        layout = Layout([source, "tests/test_a.py"])
+        assert (layout.has_source, layout.sources) == (True, [source])
+        assert not Layout([source]).has_source

@@ -54,13 +54,14 @@ def needs_internet(result: TestResult) -> bool:
 def loss_of(result: TestResult, passed_elsewhere: bool) -> Loss | None:
     """Says what the environment lacks, for a listed test with this result under the reference fix.
 
-    If the test is known to have passed elsewhere, any failure is a loss. A skip is one only if its reason
-    names something that is wanting, and not a platform.
+    If the test is known to have passed elsewhere, any failure or skip is a loss. Otherwise its message must
+    name something that is wanting, and not a platform.
     """
     if result.passed or result.status == "xfailed" or needs_internet(result):
         return None
     if result.status == "skipped":
-        return _loss_by_skip(" ".join(result.message.split())[:300])
+        reason = " ".join(result.message.split())[:300]
+        return _loss_by_skip(reason) or (Loss(f"skipped: {reason}", _UNKNOWN) if passed_elsewhere else None)
     for pattern, next_step in _FAILS_FOR_WANT:
         if lines := [line for line in result.message.splitlines() if re.search(pattern, line)]:
             return Loss(f"{result.status}: {lines[-1].removeprefix('E ').strip()[:300]}", next_step)

@@ -21,6 +21,9 @@ log = logging.getLogger(__name__)
 _OUTPUT = f"{RUN_DIR}/lock.txt"
 _ADVICE = "Set `dependencies`, `date` or `toolchain` in the task's `recipe`."
 _DOES_NOT_BUILD = re.compile(r"Failed\s+to\s+(?:download\s+and\s+)?(?:build|install:?)\s+`?([\w.-]+)")
+_OUTDATED_SCRIPT = re.compile(r"\b(Attribute|Import|Syntax|Type)Error: ")
+"""A setup.py that fails in this way was written for older build tools than uv can drive."""
+_TIME_TO_MEND = datetime.timedelta(days=365)
 _NETWORK_FAULT = re.compile(r"Request failed after|error sending request|HTTP status server error")
 _RUNNER = re.compile(r"(?i)pytest|pip\b(?!-)")
 
@@ -146,12 +149,13 @@ class Locker:
         try:
             self.step.run("Locking dependencies", script, commands.build_env(), _ADVICE)
         except StepFailed as error:
-            later = {
-                x: day for x, day in commands.only_published_later(error.output).items() if x not in guesses
-            }
-            if date < self.latest or later.keys() <= self.late.keys():
+            later = commands.only_published_later(error.output)
+            if (unbuilt := _DOES_NOT_BUILD.search(error.output)) and _OUTDATED_SCRIPT.search(error.output):
+                later[requirement_name(unbuilt[1])] = date + _TIME_TO_MEND
+            later = {x: day for x, day in later.items() if x not in {*guesses, *self.own_names, *self.late}}
+            if date < self.latest or not later or "file://" in error.output:
                 raise
-            log.info("Allowing later releases of %s, since there are no earlier ones", ", ".join(later))
+            log.info("Allowing later releases of %s, since no earlier one will do", ", ".join(later))
             self.late.update(later)
             self._resolve(requirements, date)
 

@@ -15,7 +15,7 @@ from repairgym.patches.changes import SYMLINK, Blob, FileChange
 Role = Literal["source", "data", "test", "build", "other"]
 """A fix is made of `source`, and of the `data` that lies beside it. A `build` file may list either."""
 
-_IN_PYTHON_PROJECTS = (".py", ".pyx", ".pxd", ".pxi", ".c", ".cc", ".cpp", ".h", ".hpp")
+_IN_PYTHON_PROJECTS = (".py", ".pyx", ".pxd", ".pxi", ".c", ".cc", ".cpp", ".h", ".hpp", ".rs")
 _TEST_FOLDER = re.compile(r"(?<![^/])(?:_*(?:unit_?)?test(?:s|ing|suite|s?_\w+)?|\w+_tests?)/", re.IGNORECASE)
 _TEST_FILE = re.compile(r"(.*/)?(tests?_[^/]*|[^/]*_tests?|tests?)\.py")
 _AROUND_THE_CODE = re.compile(
@@ -65,8 +65,11 @@ class Layout:
         self._source_folders: tuple[str, ...] = ()
         self.sources = [path for path in code if self.role(path) == "source"]
         self._source_folders = tuple({path.partition("/")[0] + "/" for path in self.sources})
-        self.has_source = any(language is not PYTHON or path.endswith(".py") for path in self.sources)
-        self.has_tests = any(self.role(path) == "test" for path in code)
+        tests = [path for path in code if self.role(path) == "test"]
+        self.has_tests = bool(tests)
+        # A package that is all compiled code has Python only in its tests.
+        is_known = language is not PYTHON or any(path.endswith(".py") for path in (*self.sources, *tests))
+        self.has_source = bool(self.sources) and is_known
 
     def role(self, path: str) -> Role:
         known = self._role_in_python(path) if self.language is PYTHON else self._role_elsewhere(path)

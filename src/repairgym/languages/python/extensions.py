@@ -62,7 +62,7 @@ def library(project: Project, name: str) -> str:
 
 def build_requirements(project: Project) -> list[str]:
     """List what must be installed beside the project, since it is compiled in its own environment."""
-    needs = list(project.build_requirements)
+    needs = project.build_requirements + ["Cython"] * bool(_translations(project))
     if "build-system" not in project.pyproject:
         cython = [x for x in project.files if x.endswith(".pyx") and not is_auxiliary(x)]
         used = imported_by(f"{project.build_scripts}\n{project.text(*cython).replace('cimport', 'import')}")
@@ -88,7 +88,7 @@ def preparation(project: Project, date: datetime.date) -> str:
         is_locked = joined(workspace.root, "Cargo.lock") in project.files
         vendoring = building.vendor_script(workspace, date, is_locked)
         steps += [building.PREPARE, f"(\ncd ./{shlex.quote(workspace.root)}\n{vendoring}\n)"]
-    return "\n".join([*steps, _settings(project), ""])
+    return "\n".join([*steps, _settings(project), *_translations(project), ""])
 
 
 def backend_options(project: Project) -> str:
@@ -111,7 +111,8 @@ def rebuild_command(project: Project) -> str:
     names = " -o ".join(f"-name '{pattern}'" for pattern in patterns)
     if project.backend.startswith("setuptools"):
         setup = "setup.py" if "setup.py" in project.files else "-c 'import setuptools; setuptools.setup()'"
-        compiling = f"""modules -exec touch -d @0 {{}} + &&
+        translating = "".join(f"{command} && " for command in _translations(project))
+        compiling = f"""{translating}modules -exec touch -d @0 {{}} + &&
     python {setup} -q build_ext --inplace --force -b $work/lib -t $work/temp &&
     [ -z "$(modules ! -newermt 1971-01-01 -print)" ]"""
     elif project.backend == "mesonpy":
@@ -133,6 +134,19 @@ if [ "$(edits)" != "$(cat $work/edits 2>/dev/null)" ]; then
   fi
 fi
 )"""
+
+
+def _translations(project: Project) -> list[str]:
+    """Give a Cython command for each source that setup.py expects a developer to have translated."""
+    commands = []
+    for path in () if re.search(r"\bcythonize\b|\.pyx", project.build_scripts) else project.files:
+        for suffix, option in ((".c", ""), (".cpp", "--cplus ")) if path.endswith(".pyx") else ():
+            made = path.removesuffix(".pyx") + suffix
+            if made not in project.files and re.search(
+                rf"""["']{re.escape(made)}["']""", project.build_scripts
+            ):
+                commands.append(f"cython {option}{shlex.quote(f'./{path}')}")
+    return commands
 
 
 def _settings(project: Project) -> str:

@@ -56,6 +56,8 @@ _IMPORT_OR_SKIP = re.compile(r"""\bimportorskip\(\s*(?:modname=)?["'](\w+)""")
 _SKIP_HELPER = re.compile(
     r"""(?i)(?:import|skip|find_spec|require|installed)\w{0,30}\(\s*["'](\w+)|\b(?:ha(?:s|ve)|requires)_(\w+)"""
 )
+_PROGRAMS = {"gs": "ghostscript"}
+"""The conda-forge package of each program that tests commonly look for, and skip without."""
 _PLUGIN_USES = {
     "pytest-mock": r"[(,]\s*mocker\s*[,:)]",
     "pytest-asyncio": r"mark\.asyncio\b",
@@ -134,6 +136,19 @@ class Imports:
             self._declared.get(plugin, plugin)
             for plugin, use in _PLUGIN_USES.items()
             if any(re.search(use, text) for text in self.tests.values())
+        ]
+
+    @cached_property
+    def programs(self) -> list[str]:
+        """The conda-forge packages of the programs that the tests or their helpers look for."""
+        helpers = self._root.text(*(x for x in self._root.files if re.search(r"/testing/\w+\.py$", x)))
+        return [
+            package
+            for program, package in _PROGRAMS.items()
+            if any(
+                re.search(rf"""(which|executable\w*)\(["']{program}["']""", text)
+                for text in (helpers, *self.tests.values())
+            )
         ]
 
     def sample_of_tests(self, files: Collection[str], size: int) -> list[str]:

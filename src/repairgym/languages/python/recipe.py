@@ -91,11 +91,17 @@ class Repository:
         listed = set(map(requirement_name, required + optional))
         used = requirements.usable(self.root, [*self.imports.plugins, *self.imports.wanted.values()])
         against_skips = [x for x in used if requirement_name(x) not in listed]
-        optional += [*against_skips, *requirements.usable(self.root, mends.optional)]
+        optional += against_skips
+        optional += requirements.without_tools(self.root, requirements.usable(self.root, mends.optional))
         optional = [
             x for x in _unique(optional) if x not in required and requirement_name(x) not in mends.left_out
         ]
-        toolchain = [f"python={python}", *(x for plan in plans for x in plan.toolchain), *mends.toolchain]
+        toolchain = [
+            f"python={python}",
+            *(x for plan in plans for x in plan.toolchain),
+            *self.imports.programs,
+            *mends.toolchain,
+        ]
         inferred = Recipe(
             toolchain=_each_package_once([*toolchain, *(given.toolchain or ())]),
             date=date,

@@ -79,8 +79,8 @@ def requirements_of_tests(project: Project, python: str) -> list[str]:
         *lines(table(project.pyproject, "tool", "hatch", "envs", "hatch-test").get("extra-dependencies")),
     ]
     needs = (
-        _without_tools(project, usable(project, found))
-        or _without_tools(project, usable(project, _for_development(project)))
+        without_tools(project, usable(project, found))
+        or without_tools(project, usable(project, _for_development(project)))
         or _imported(project)
     )
     if project.installable and _has_computed_extras(project):
@@ -195,7 +195,7 @@ def _for_development(project: Project) -> list[str]:
     ]
 
 
-def _without_tools(project: Project, found: list[str]) -> list[str]:
+def without_tools(project: Project, found: list[str]) -> list[str]:
     """Linters, packagers and Sphinx are most of a development list's weight. The code may use some."""
     paths = [x for x in project.files if x.endswith(".py") and not x.startswith(("doc/", "docs/", "noxfile"))]
     has_tools = any(_DEVELOPERS_TOOLS.fullmatch(requirement_name(line)) for line in found)

@@ -181,12 +181,18 @@ class Recorder:
         if self._descriptions.get(nodeid):
             self._record("alias", nodeid, "", self._descriptions[nodeid])
         self._record("started", nodeid)
+        self._results.pop(nodeid, None)
         self._skipped_parts = 0
         self._start_clock(nodeid)
 
     def pytest_runtest_logreport(self, report: Any) -> None:
         """A test has a report for each phase and subtest; the worst counts."""
         status = _status(report)
+        if status == "rerun":  # The project has marked the test as flaky, so only its last attempt counts.
+            self._results[report.nodeid] = (status, "")
+            return
+        if status not in _SEVERITY or self._results.get(report.nodeid, ("",))[0] == "rerun":
+            return
         if status in ("skipped", "xfailed") and type(report).__name__.lower() == "subtestreport":
             self._skipped_parts += 1
             name = f"{report.nodeid} (skipped subtest {self._skipped_parts})"
@@ -201,7 +207,9 @@ class Recorder:
     @pytest.hookimpl(optionalhook=True)
     def pytest_runtest_logfinish(self, nodeid: str) -> None:
         signal.alarm(0)
-        self._record("finished", nodeid, *self._results.pop(nodeid, ("error", "No result was reported.")))
+        status, message = self._results.pop(nodeid, ("error", "No result was reported."))
+        if status != "rerun":
+            self._record("finished", nodeid, status, message)
 
 
 def run(*plugins: object) -> NoReturn:
