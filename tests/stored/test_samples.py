@@ -7,6 +7,7 @@ Only a deliberate rise of a rule's own version, such as RULES_VERSION, may have 
 import json
 import re
 import tomllib
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ import repairgym
 from repairgym import InputError
 from repairgym.datasets.exports.reading import read_export, read_siblings, read_step_pairs
 from repairgym.datasets.trees import sibling_steps
+from repairgym.harness.batch.plan import Settings
 from repairgym.harness.prepare import prepare
 from repairgym.images.holding import holds_image
 from repairgym.images.published import import_key
@@ -35,6 +37,16 @@ OTHERS_FORMATS = r"base/.*|.*/(model|adapter|value)/[^/]*|eval/.*/report\.json|c
 class NoSandboxes:
     def start(self, *_, **__):
         raise AssertionError("Finished work was done again.")
+
+
+@pytest.fixture
+def under_its_rules(original, monkeypatch):
+    """Sets RULES_VERSION to the sample's, so that any other change to a key still shows."""
+    [plan] = rows(original / "eval/repairgym-state/plan.json")
+    version = plan["settings"]["rules_version"]
+    for module in ("harness.validation", "mining.mine"):
+        monkeypatch.setattr(import_module(f"repairgym.{module}"), "RULES_VERSION", version)
+    monkeypatch.setattr(Settings.__init__, "__defaults__", (version,))
 
 
 @pytest.fixture
@@ -75,6 +87,7 @@ def test_tasks_for_verl_load_whole():
     assert list(repairgym.load_tasks([json.loads(row["extra_info"]["task"])])) == [write.toy()]
 
 
+@pytest.mark.usefixtures("under_its_rules")
 def test_validation_resumes(original):
     found = write.validate(NoSandboxes())
     assert [x.outcome for x in found] == ["valid"]
@@ -82,6 +95,7 @@ def test_validation_resumes(original):
     assert_holds(rows("valid.jsonl"), rows(original / "valid.jsonl"))
 
 
+@pytest.mark.usefixtures("under_its_rules")
 def test_mining_resumes_from_its_journal_alone(original):
     Path("mined.jsonl").unlink()
     funnel = write.mine(NoSandboxes())
@@ -97,6 +111,7 @@ def test_the_survey_and_the_recipe_file_load_whole():
     assert given["test_args"] == ["-x"]
 
 
+@pytest.mark.usefixtures("under_its_rules")
 def test_an_evaluation_resumes_merges_and_shows(original, moved_task):
     # The report also holds the default limits. Keys leave those out, so they must not change either.
     [report] = rows(original / "eval/report.json")
@@ -108,6 +123,15 @@ def test_an_evaluation_resumes_merges_and_shows(original, moved_task):
         for file in original.glob("eval/scripted/**/*.*"):
             assert Path(folder, file.relative_to(original / "eval")).read_bytes() == file.read_bytes()
     assert [row["outcome"] for row in page_index("eval")["rows"]] == ["resolved", "unresolved"]
+
+
+def test_an_evaluation_under_earlier_rules_opens_whole_and_is_graded_again_only_if_run(original, moved_task):
+    [report] = rows(original / "eval/report.json")
+    assert_holds(repairgym.merge_reports(["eval"], out="merged"), report)
+    assert [row["outcome"] for row in page_index("eval")["rows"]] == ["resolved", "unresolved"]
+    assert write.evaluate(NoSandboxes(), moved_task)["outcomes"] == {"error": 2}
+    for file in original.glob("eval/repairgym-state/results/**/*.*"):
+        assert file.relative_to(original).read_bytes() == file.read_bytes()
 
 
 @pytest.mark.parametrize(("name", "play"), [("run", write.roll_out), ("search", write.search)])
@@ -129,6 +153,7 @@ def test_a_selection_resumes(original, moved_task):
 
 
 @pytest.mark.parametrize(("label", "job"), [("eval report", write.evaluate), ("select report", write.select)])
+@pytest.mark.usefixtures("under_its_rules")
 def test_a_report_has_every_recorded_key_even_where_it_is_empty(moved_task, label, job):
     promised = {line for line in surface.recorded() if line.startswith(label)}
     assert promised
@@ -205,6 +230,7 @@ def test_the_same_step_and_the_same_files_give_the_stored_layer(stored_images):
         ("grpo/metrics.jsonl", lambda: repairgym.view("grpo")),
     ],
 )
+@pytest.mark.usefixtures("under_its_rules")
 def test_a_later_release_s_file_is_refused_and_left_alone(pattern, job):
     assert_refused_untouched(pattern, job)
 

@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from repairgym import Recipe
 from repairgym.errors import SandboxError
 from repairgym.mining.statements import Rejected
 from repairgym.mining.synthesis.forking import Forks
@@ -34,7 +35,9 @@ class FullDisk:
 
 def test_a_sandbox_that_fails_before_the_bug_runs_is_no_verdict_on_it():
     with pytest.raises(SandboxError, match="No space left"):
-        Forks(SimpleNamespace(image=None, test_args=()), FullDisk(), TESTS).run(BUG.files, TESTS)
+        Forks(SimpleNamespace(image=None, test_args=(), locked_recipe=Recipe()), FullDisk(), TESTS).run(
+            BUG.files, TESTS
+        )
 
 
 class Scripted:
