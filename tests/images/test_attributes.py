@@ -4,9 +4,10 @@ import random
 
 import pytest
 
+from repairgym import grade
 from repairgym.images.git import read_files
 
-from projects import commit, git
+from projects import FIXED, HIDDEN_TESTS, TOY_FILES, commit, diff, git
 
 PATTERNS = ("*", "*.bat", "a.txt", "/a.txt", "sub", "sub/*", "sub/**", "**/deep/*.txt", '"b c.txt"', "[ab].*")
 SETTINGS = (
@@ -54,3 +55,16 @@ def test_a_working_tree_encoding_is_applied(tmp_path):
     }
     found = assert_as_git_checks_out(tmp_path, dict.fromkeys("ab", "é\n"), attributes)
     assert (found["a"].data, found["b"].data) == (b"\xff\xfe\xe9\0\r\0\n\0", b"\xe9\n")
+
+
+def test_tests_see_old_and_new_files_as_a_checkout_has_them(toy_task, tmp_path):
+    files = TOY_FILES | {".gitattributes": "*.csv eol=crlf\ncalc/* eol=crlf\n", "tests/old.csv": "a\n"}
+    text = (
+        HIDDEN_TESTS
+        + "    assert [open(f'tests/{x}.csv', 'rb').read() for x in ('old', 'new')] == [b'a\\r\\n'] * 2\n"
+    )
+    place = {"source": str(tmp_path), "base_commit": commit(tmp_path, files)}
+    task = toy_task.model_copy(
+        update=place | {"test_patch": diff({"tests/test_sum.py": text, "tests/new.csv": "a\n"})}
+    )
+    assert grade(task, diff({"calc/__init__.py": FIXED})).resolved

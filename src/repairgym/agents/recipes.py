@@ -50,7 +50,8 @@ def with_working_recipe(task: Task, asker: Asker, backend: str | Backend) -> Tas
 
     The accepted image is also stored as that of the task as given, so later commands need no model.
     """
-    if not (failure := _build(task, backend)[1]):
+    by_rules, failure = _build(task, backend)
+    if not failure:
         return task
     snapshot, given = read_snapshot(task, backend), task.recipe or Recipe()
     inferred = language_of(given, snapshot.files).infer_recipe(given, snapshot.files, snapshot.date)
@@ -67,6 +68,8 @@ def with_working_recipe(task: Task, asker: Asker, backend: str | Backend) -> Tas
             keep_as_image_of(task, built.model_copy(update={"recipe": _with_rebuild(built.recipe, proposal)}))
             return changed
         tries.append(_Try(inferred.model_copy(update=proposal), failure))
+    if by_rules:  # What the check found may be the task's very bug.
+        return task
     raise BuildError(
         f"{task.instance_id}: {tries[0].failure}\n"
         f"None of the model's {len(tries) - 1} recipes did better. Set the task's `recipe` yourself."

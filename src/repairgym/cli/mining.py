@@ -40,7 +40,7 @@ def mine(
     ] = None,
     policy: Annotated[
         str | None,
-        typer.Option(help="A policy that writes problem statements and missing tests.", metavar="SPEC"),
+        typer.Option(help="A policy that writes statements, missing tests and recipes.", metavar="SPEC"),
     ] = None,
     base_url: options.BaseUrl = None,
     no_tests: Annotated[

@@ -220,7 +220,8 @@ def _verdict(task: Task, run: TestRun, names: Sequence[str], failing: Sequence[s
     if run.timed_out:
         outcome, reason = "timeout", "The tests did not finish in time."
     elif failing and run.compile_error and tests[failing[0]].status in ("error", "missing"):
-        reason = f"The code does not compile:\n{run.compile_error}"
+        services = ", or a service does not start" if task.recipe and task.recipe.services else ""
+        reason = f"The code does not compile{services}:\n{run.compile_error}"
     elif failing:
         first, fault = failing[0], "differ from what is expected" if task.expected_results else "do not pass"
         reason = f"{len(failing)} of {len(tests)} tests {fault}, first {first} ({tests[first].status})."

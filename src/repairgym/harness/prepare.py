@@ -3,12 +3,13 @@
 import threading
 from collections import ChainMap, OrderedDict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from repairgym.errors import BuildError, InputError, PatchError
 from repairgym.harness.release_fix import resolve_release_fix
 from repairgym.harness.services import commands_before_tests
+from repairgym.images.attributes import Attributes
 from repairgym.images.baseline import Baseline, baseline_of
 from repairgym.images.build import build_image
 from repairgym.images.built import BuiltImage, withheld_files
@@ -109,11 +110,17 @@ def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
                 f"`security_tests` has {stray[0]}, which `release_fix` does not give. Correct it."
             )
 
+    attributes = Attributes(baseline)
+
     def changes(column: str, patch: str | None) -> tuple[FileChange, ...]:
         try:
-            return apply_patch(patch or "", baseline).changes
+            found = apply_patch(patch or "", baseline).changes
         except PatchError as error:
             raise InputError(f"`{column}` does not apply to the snapshot. {error}") from error
+        # A patch holds a new file as git stores it, and tests expect it as git checks it out.
+        return tuple(
+            replace(x, new=attributes.checked_out(x.path, x.new)) if x.new and not x.old else x for x in found
+        )
 
     hidden = {x: FileChange(x, baseline.get(x), blob) for x, blob in withheld.items() if x[0] != "/"}
     hidden |= {change.path: change for change in changes("test_patch", task.test_patch)}

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
 
 from repairgym.errors import BuildError, InputError, PatchError
 from repairgym.files import content_key
@@ -99,8 +100,14 @@ def build_image(task: Task, backend: str | Backend) -> BuiltImage:
             store.record_file("images", key).unlink()
     built = store.once("images", key, BuiltImage, make, lambda built: built.stored_layers)
     for warning in filter(None, (*built.absent_submodules, built.problem)):
-        log.warning("%s: %s", task.instance_id, warning)
+        _warn_once(f"{built.source}: {warning}")
     return built
+
+
+@lru_cache(maxsize=1024)
+def _warn_once(message: str) -> None:
+    """Thousands of injected bugs may share one build."""
+    log.warning("%s", message)
 
 
 def keep_as_image_of(task: Task, built: BuiltImage) -> None:

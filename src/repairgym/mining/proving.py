@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
+from repairgym.agents.recipes import with_working_recipe
 from repairgym.errors import BuildError, InputError
 from repairgym.harness.examiner import Examiner, Runner
 from repairgym.harness.hidden_tests import Suite
@@ -199,11 +200,13 @@ class Prover:
     def prepared(self, task: Task) -> PreparedTask:
         enter_phase(BUILDING)
         with building():
+            if self.writer.asker:
+                task = with_working_recipe(task, self.writer.asker, self.backend)
             return prepare(task, self.backend)
 
     def prove(self, base: Task, fix: Sequence[FileChange], tests: Sequence[FileChange], message: str) -> Task:
         """`base` names the snapshot. Raises `Unfit` unless `tests` fail without `fix` and pass with it."""
-        self.prepared(base)
+        base = self.prepared(base).task
         task = base.model_copy(update={"patch": write_diff(fix), "test_patch": write_diff(tests)})
         try:
             prepared = replace(prepare(task, self.backend))
