@@ -28,6 +28,16 @@ _NETWORK_FAULT = re.compile(r"Request failed after|error sending request|HTTP st
 _RUNNER = re.compile(r"(?i)pytest|pip\b(?!-)")
 
 
+def is_network_fault(output: str) -> bool:
+    """Whether uv failed because the index did not answer."""
+    return bool(_NETWORK_FAULT.search(output))
+
+
+def names_paths(requirements: Iterable[str]) -> bool:
+    """Whether any of them is a folder or a file of the repository."""
+    return any(x.startswith((".", "-")) or "file:" in x for x in requirements)
+
+
 class Lock(BaseModel):
     needed_by: dict[str, tuple[str, ...]]
     """Each exact version, with the names of the packages that need it."""
@@ -79,7 +89,7 @@ class Locker:
                 install(lock := self._lock(required, kept, keep_to_date))
                 return lock, left_out
             except StepFailed as error:
-                if _NETWORK_FAULT.search(error.output):  # The image would lack it for good.
+                if is_network_fault(error.output):  # The image would lack it for good.
                     raise
                 blamed = _culprits(error.output, kept, lock)
                 if not blamed and lock and keep_to_date:
@@ -123,7 +133,7 @@ class Locker:
                 return Lock(needed_by=others, late=self.late, has_sources=True)
             return Lock(needed_by=others, late=self.late, has_sources=False)
 
-        if any(x.startswith((".", "-")) or "file:" in x for x in wanted) or self._configures_uv():
+        if names_paths(wanted) or self._configures_uv():
             return make()
         inputs = (wanted, keep_to_date, str(self.date), str(self.late), sorted(self.own_names))
         key = content_key(self.step.image.id, network.package_index(), inputs, self.preferred, self.guessed)

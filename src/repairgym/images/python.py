@@ -1,19 +1,16 @@
 """Building a Python project: infer a recipe, build its layers, check the image, mend the recipe, repeat."""
 
-import datetime
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, get_args
 
 from repairgym.errors import BuildError
+from repairgym.images.dependencies import Dependencies
 from repairgym.images.history import commit_snapshot, stand_in_history
-from repairgym.images.locking import Lock, Locker
+from repairgym.images.locking import Lock, is_network_fault, names_paths
 from repairgym.images.snapshot import Snapshot
 from repairgym.images.steps import CA_FILE, TOOLS, Builder, Step, StepFailed, StepRecord, copy_in, image_of
 from repairgym.images.toolchains import base_layers, conda_layer, locked_toolchain, toolchain_layers
-from repairgym.languages.interface import COMPILERS
 from repairgym.languages.python import check, commands, related_tests
 from repairgym.languages.python.mending import Mender, Stage
 from repairgym.languages.python.recipe import Inferred, Mends, Repository
@@ -45,24 +42,28 @@ class Built(NamedTuple):
 def build_python(builder: Builder, snapshot: Snapshot, given: Recipe) -> Built:
     """Build with mended recipes until the check finds nothing that a rule can mend, or the budget is spent.
 
-    Of the images that were built, the last without a problem is kept. One with a problem is better than
-    none, since a project that cannot be imported may be the very bug.
+    The last image without a problem is kept. Failing that the fullest one is, since a project that cannot
+    be imported may be the very bug.
     """
     repository = Repository(snapshot.files)
     build, mends = _Build(builder, snapshot, repository, given), Mends()
     inferred, tried = repository.infer(given, snapshot.date), []
-    best: Built | None = None
+    images: list[Built] = []
+    failures: list[tuple[Stage, Recipe, BuildError]] = []
     while True:
         tried.append(inferred.recipe)
         mender = Mender(repository, inferred, mends)
         try:
             built, findings = build.run(inferred)
         except BuildError as error:
-            failure = error
-            output = error.output if isinstance(error, StepFailed) else str(error)
+            output = error.output if isinstance(error, StepFailed) else ""
+            # What is no fault of the recipe must not leave a poorer image in the store.
+            if is_network_fault(output) or not (isinstance(error, StepFailed) or build.stage == "toolchain"):
+                raise
+            failures.append((build.stage, inferred.recipe, error))
             proposals = mender.after_failure(build.stage, output)
         else:
-            best = built if not best or best.problem or not built.problem else best
+            images.append(built)
             proposals = mender.after_check(findings)
         candidates = ((x, repository.infer(given, snapshot.date, x)) for x in proposals if x != mends)
         following = next((pair for pair in candidates if pair[1].recipe not in tried), None)
@@ -70,12 +71,15 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe) -> Built:
             break
         mends, inferred = following
         log.info("Trying again with %s", _difference(tried[-1], inferred.recipe))
-    if best:
-        return best
-    recipe = inferred.recipe.model_dump_json(include={"toolchain", "dependencies", "install"})
+    if sound := [x for x in images if not x.problem]:
+        return sound[-1]
+    if images:
+        return max(images, key=lambda x: len(x.recipe.dependencies or ()))
+    _, recipe, failure = max(reversed(failures), key=lambda x: get_args(Stage).index(x[0]))
+    fields = recipe.model_dump_json(include={"toolchain", "dependencies", "install"})
     raise BuildError(
-        f"{failure}\nStart from this recipe, the last of {len(tried)} tried, or let a model mend it with "
-        f"`repairgym build --policy`:\n{recipe}"
+        f"{failure}\nStart from this recipe, which got furthest of {len(tried)}, or let a model mend it with "
+        f"`repairgym build --policy`:\n{fields}"
     ) from failure
 
 
@@ -85,17 +89,13 @@ def _difference(old: Recipe, new: Recipe) -> str:
     return ", ".join(changes + ["another way to install"] * (old.install != new.install))
 
 
-@dataclass(frozen=True)
-class _Installed:
-    """The layers of a finished try, which the next one keeps as far as it can."""
+class _Installed(NamedTuple):
+    """A snapshot layer, which later tries keep unless what it was made from changes."""
 
-    toolchain: Sequence[Layer]
-    dependencies: Sequence[Layer]
-    pins: frozenset[str]
+    layer: Layer
     install: tuple[str, ...]
     built_with: frozenset[str]
     """The pins of the required packages, against which extensions may have been compiled."""
-    snapshot: Layer
 
 
 class _Build:
@@ -107,30 +107,28 @@ class _Build:
         self._tag = tag_for(repository.main, snapshot.version) if snapshot.version else None
         self._base = base_layers(builder)
         self._tools = conda_layer(builder, "tools", commands.BUILD_TOOLS, TOOLS).layer
-        self._earlier: _Installed | None = None
-        self._uninstallable: dict[str, str] = {}
-        self._late: dict[str, datetime.date] = {}
+        self._dependencies: Dependencies | None = None
+        self._installed: _Installed | None = None
         self.stage: Stage = "toolchain"
 
     def run(self, inferred: Inferred) -> tuple[Built, check.Findings]:
         recipe, install = inferred.recipe, inferred.recipe.install or ()
         self.stage = "toolchain"
         toolchain, versions = self._toolchain(recipe.toolchain or ())
-        if self._earlier and self._earlier.toolchain != toolchain:
-            self._earlier, self._uninstallable = None, {}
-        self.stage = "dependencies"
-        dependencies, lock = self._dependencies(toolchain, inferred)
-        self.stage = "install"
-        earlier, pins = self._earlier, frozenset(lock.pins)
-        if earlier and earlier.install == install and earlier.built_with <= pins:
-            self._earlier = replace(earlier, dependencies=dependencies, pins=pins)
-        else:
-            required = {requirement_name(x) for x in recipe.dependencies or () if x not in inferred.optional}
-            built_with = frozenset(x for x in pins if lock.leading_to(requirement_name(x)) & required)
-            snapshot = self._installed_snapshot([*toolchain, *dependencies], install)
-            self._earlier = _Installed(toolchain, dependencies, pins, install, built_with, snapshot)
-        image = image_of([*toolchain, *dependencies, self._earlier.snapshot], commands.ENV)
-        findings = self._check(image, inferred, lock)
+        if not self._dependencies or self._dependencies.toolchain != toolchain:
+            self._dependencies = Dependencies(self._builder, self._repository, toolchain, self._workbench)
+            self._installed = None
+        self.stage, dependencies = "dependencies", self._dependencies
+        with self._builder.step(self._workbench(toolchain)) as bench:
+            self._set_out(bench, whole=names_paths(recipe.dependencies or ()))
+            lock = dependencies.install(inferred, self._date, bench)
+        self.stage, lower, kept = "install", [*toolchain, *dependencies.layers], self._installed
+        if not (kept and kept.install == install and kept.built_with <= set(lock.pins)):
+            required = set(map(requirement_name, inferred.required))
+            built_with = frozenset(x for x in lock.pins if lock.leading_to(requirement_name(x)) & required)
+            self._installed = kept = _Installed(self._snapshot_layer(lower, recipe), install, built_with)
+        image = image_of([*lower, kept.layer], commands.ENV)
+        findings = self._check(image, inferred, lock, dependencies.uninstallable)
         locked = recipe.model_copy(update={"toolchain": versions, "dependencies": lock.pins})
         return Built(image, locked, findings.problem), findings
 
@@ -163,65 +161,10 @@ class _Build:
         )
         return layers + [record.layer for record in compilers], locked_toolchain(specs, (*own, *compilers))
 
-    def _dependencies(self, toolchain: list[Layer], inferred: Inferred) -> tuple[list[Layer], Lock]:
-        repository, earlier, layers = self._repository, self._earlier, list[Layer]()
-        own_names = {project.name for project in repository.projects if project.name}
-        required = [x for x in inferred.recipe.dependencies or () if x not in inferred.optional]
-        required += [] if "pip" in own_names else ["pip"]
-        optional = [x for x in inferred.optional if x not in self._uninstallable]
-        unbundling = commands.unbundle_from_pip(f"{REPO_ROOT}/{x}" for x in repository.modules.values())
-
-        whole = any(x.startswith((".", "-")) or "file:" in x for x in required + optional)
-        with self._builder.step(self._workbench(toolchain)) as bench, ExitStack() as stack:
-            self._set_out(bench, whole=whole)
-            preferred = sorted(earlier.pins) if earlier else []
-            pinned = set(map(requirement_name, preferred))
-            preferred += [x for x in repository.preferred_versions if requirement_name(x) not in pinned]
-            # Earlier pins hold the versions of the project's own day already.
-            date = max(self._date, commands.RUNNER_DATE) if earlier else self._date
-            locker = Locker(bench, own_names, date, preferred, inferred.guessed, self._late)
-            failed: dict[str, Step] = {}
-
-            def add_layer(lower: list[Layer], script: str, has_sources: bool) -> StepRecord:
-                """A sandbox whose install failed serves again, so that nothing is fetched or built twice."""
-                lacks_compilers = has_sources and all(x.role != "compilers" for x in lower)
-                borrowed = toolchain_layers(self._builder, COMPILERS)[1] if lacks_compilers else []
-                image = self._workbench([*lower, *(record.layer for record in borrowed)])
-                step = failed.pop(image.id, None) or stack.enter_context(self._builder.step(image))
-                advice = "Correct `toolchain` or `dependencies` in the task's `recipe`."
-                try:
-                    step.run("Installing dependencies", script, commands.build_env(), advice)
-                except StepFailed as error:
-                    if commands.installed_nothing(error.output):
-                        failed[image.id] = step
-                    raise
-                step.mask_logins({})
-                return StepRecord(layer=self._builder.capture("dependencies", step, image))
-
-            def install(lock: Lock) -> None:
-                """After an earlier try, a further layer holds just the difference."""
-                layers[:], present = (earlier.dependencies, earlier.pins) if earlier else ((), frozenset())
-                new, gone = [x for x in lock.pins if x not in present], sorted(present - set(lock.pins))
-                if not (new or gone):
-                    return
-                names = sorted(set(map(requirement_name, gone)) - set(map(requirement_name, new)))
-                script = locker.install_command(new) + commands.uninstall(names) + unbundling
-                script, lower = script + commands.compile_packages(), [*toolchain, *layers]
-                key = ([x.digest for x in lower], new, gone, unbundling)
-                record = self._builder.once(key, lambda: add_layer(lower, script, lock.has_sources))
-                layers.append(record.layer)
-
-            lock, left_out = locker.lock_what_installs(required, optional, install)
-        self._uninstallable |= left_out
-        if listed := [x for x in left_out if x not in (*inferred.against_skips, *inferred.guessed)]:
-            log.warning(
-                "These test requirements cannot be installed, and are left out: %s.", ", ".join(listed)
-            )
-        return layers, lock
-
-    def _installed_snapshot(self, lower: Sequence[Layer], install: tuple[str, ...]) -> Layer:
-        files, env = self._snapshot.files, commands.install_env(self._date, self._snapshot.version)
-        online = rust.network_env(CA_FILE)
+    def _snapshot_layer(self, lower: Sequence[Layer], recipe: Recipe) -> Layer:
+        files, install = self._snapshot.files, recipe.install or ()
+        env = commands.install_env(self._date, self._snapshot.version)
+        online = rust.network_env(CA_FILE) if "rust" in map(requirement_name, recipe.toolchain or ()) else {}
 
         def work(step: Step) -> None:
             self._set_out(step, whole=True)
@@ -242,7 +185,9 @@ class _Build:
         if whole and self._tag:
             stand_in_history(step, self._tag)
 
-    def _check(self, image: Image, inferred: Inferred, lock: Lock) -> check.Findings:
+    def _check(
+        self, image: Image, inferred: Inferred, lock: Lock, uninstallable: Mapping[str, str]
+    ) -> check.Findings:
         """Look at the image as an episode will: offline, and without the build's tools."""
         log.info("Checking the image")
         repository, recipe, files = self._repository, inferred.recipe, self._snapshot.files
@@ -275,5 +220,5 @@ class _Build:
             log.info("%s cannot be imported: %s", module, error[-300:])
         unmet = check.unmet_requirements(metadata, lock.pins, inferred.python)
         return check.Findings(
-            errors, broken, collection, check.collects(status, collection), *unmet, self._uninstallable
+            errors, broken, collection, check.collects(status, collection), *unmet, uninstallable
         )

@@ -52,6 +52,10 @@ class Inferred:
     guessed: tuple[str, ...]
     """Those of `optional` that the project names nowhere."""
 
+    @property
+    def required(self) -> list[str]:
+        return [x for x in self.recipe.dependencies or () if x not in self.optional]
+
 
 class Repository:
     """A snapshot's Python packages, from which recipes are inferred."""
