@@ -148,6 +148,12 @@ def test_toxs_options_hold_unless_their_plugin_is_absent(toy_task, tmp_path):
     assert grade(task, task.patch, cache=False).resolved
 
 
+def test_cases_of_one_id_are_found_as_another_pytest_numbers_them(toy_task):
+    text = "import calc, pytest\n@pytest.mark.parametrize('n', [2, 2])\ndef test_it(n): assert calc.add(n, 3) == 5\n"
+    task = with_tests(toy_task, text, ["test_it[2_0]", "test_it[2_1]"])
+    assert grade(task, task.patch, cache=False).resolved
+
+
 def test_only_the_last_attempt_counts_where_a_plugin_runs_a_test_again(toy_task, tmp_path):
     text = "import calc, pytest\nruns = []\n@pytest.mark.flaky(reruns=1)\ndef test_it():\n"
     text += "    runs.append(1)\n    assert (len(runs), calc.add(2, 3)) == (2, 5)\n"

@@ -23,7 +23,10 @@ _SKIPPED_FOR_WANT = re.compile(
 _SKIPPED_FOR_SERVICE = re.compile(r"(?i)\b(server|service|daemon|connect|running)")
 _SKIPPED_FOR_INTERPRETER = re.compile(r"(?i)\bpy(thon)? ?[<>=]* ?3")
 
-_PACKAGE = "Add the package, or the version that the tests expect, to the recipe's `dependencies`."
+_PACKAGE = (
+    "Add the package, or the version that the tests expect, to the recipe's `dependencies`. "
+    "A program belongs in its `toolchain`."
+)
 _LIBRARY = "Add the conda-forge package that has it to the recipe's `toolchain`."
 _SERVICE = "Start the server that they use with the recipe's `services`."
 _INTERPRETER = "Name the Python that they need in the recipe's `toolchain`."

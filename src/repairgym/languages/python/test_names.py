@@ -15,6 +15,7 @@ _PATH_PARAMETER = re.compile(r"\[/.*/")
 _SKIPPED_SUBTEST = re.compile(r".* \(skipped subtest \d+\)", re.DOTALL)
 _PROGRESS = re.compile(r"\[ *\d*%?\]?")
 _DOCSTRING = re.compile(rb""":[ \t]*+(?:#.*)?\s*+[rRuU]?(\"{3}|'{3}|\"|')\s*+(.*)""")
+_NUMBERED_CASE = re.compile(r"(?<=\d)_?(?=\d\]$)")
 _DEFINES_TESTS = re.compile(rb"^[ \t]*+(async )?def test|TestCase\)", re.MULTILINE)
 
 
@@ -68,7 +69,7 @@ def selector(name: str) -> str:
         return found["method"]
     if is_bare(name):
         return name.partition("[")[0].rpartition(".")[2]
-    return name.partition("[")[0] if "[/" in name else name
+    return name.partition("[")[0] if "[/" in name or _NUMBERED_CASE.search(name) else name
 
 
 def aliases(name: str) -> set[str]:
@@ -83,6 +84,8 @@ def aliases(name: str) -> set[str]:
     # Parsers cut an id at its first space, or where a failure's message would begin.
     names = {name.partition(" ")[0], dotted, dotted.partition(" ")[0], dotted.partition(" - ")[0]}
     names.add(_PATH_PARAMETER.sub("[/", name.partition(" ")[0]))
+    # Where two cases have one id that ends in a digit, pytest 8 numbers them `1_0` and earlier ones `10`.
+    names.add(_NUMBERED_CASE.sub(lambda found: "" if found[0] else "_", name))
     if len(inner) == 2:
         module = path.removesuffix(".py").split("/")[-MAX_PATH_DEPTH:]
         for start in range(len(module)):
