@@ -24,6 +24,10 @@ class BuildError(RepairGymError):
     """A task's image could not be built."""
 
 
+class UnknownPackage(BuildError):
+    """A recipe's toolchain names a package that cannot be had, however often the build is tried."""
+
+
 class PatchError(RepairGymError):
     """A patch does not apply. Grading turns this into the verdict `patch_failed`."""
 

@@ -135,3 +135,9 @@ def test_the_other_recipes_of_the_manual(toy_task, backend, recipe, command, sai
     started = get_backend(backend).start(prepared.image, Limits())
     with closing(with_services(started, prepared.locked_recipe)) as sandbox:
         assert shell(sandbox, command).strip() == said
+
+
+@pytest.mark.parametrize("text", ["export A=1; export B=2", "# Both.\nexport A=1\nexport B=2  # note"])
+def test_several_exports_in_one_entry_all_reach_the_tests(native_sandbox, text):
+    sandbox = with_services(native_sandbox, Recipe(services=(text,)))
+    assert sandbox.run("echo $A$B", timeout=60).output == "12\n"

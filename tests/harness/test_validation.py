@@ -8,6 +8,7 @@ from repairgym import InputError, Limits
 from repairgym.cli.validation import _summary
 from repairgym.datasets.formats.scripts import applying, eval_script
 from repairgym.harness import examiner, vetting
+from repairgym.harness.lost_tests import loss_of
 from repairgym.harness.test_run import TestRun
 from repairgym.verdict import TestResult
 
@@ -186,3 +187,24 @@ def test_the_command_goes_on_past_a_task_that_cannot_be_built(toy_task, tmp_path
     assert [row["outcome"] for row in report] == ["valid", "error"]
     with pytest.raises(InputError, match="would be lost"):
         repairgym.validate(tmp_path / "tasks.jsonl", out=tmp_path / "tasks.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("status", "message", "is_lost"),
+    [
+        ("skipped", "No longer supported", False),
+        ("skipped", "FIXME: needs rewrite", False),
+        ("skipped", "need --runslow option to run", False),
+        ("skipped", "needs requests", True),
+        ("skipped", "no scipy", True),
+        ("failed", "    except ImportError: pass\nE   assert 1 == 2", False),
+        ("failed", "    except socket.gaierror:\nE   ModuleNotFoundError: No module named 'dns'", True),
+    ],
+)
+def test_a_loss_is_read_from_what_a_test_says_and_not_from_its_source(status, message, is_lost):
+    assert bool(loss_of(TestResult(status, message), passed_elsewhere=False)) == is_lost
+
+
+def test_another_files_skip_does_not_excuse_a_bare_name_that_is_no_test():
+    run = TestRun({"a.py::test_a": TestResult("passed")}, {"b.py": TestResult("skipped")})
+    assert run.result_of("test_gone").status == "missing"

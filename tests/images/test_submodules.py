@@ -46,6 +46,10 @@ def test_a_repository_cannot_name_a_folder_of_this_machine(project, tmp_path):
     assert "lacks it" in texts(outer)
 
 
+def test_a_local_remote_gives_only_its_siblings(project):
+    assert "not beside its parent" in texts(project(url="../../elsewhere/private").as_uri())
+
+
 def test_a_python_project_gets_a_submodule_once_its_clone_has_it(toy_task, tmp_path, own_store, caplog):
     linked, outer = commit(tmp_path / "inner", {"five.txt": "5"}), tmp_path / "outer"
     commit(outer, TOY_FILES | {".gitmodules": '[submodule "data"]\npath = data\nurl = ../inner\n'})

@@ -241,3 +241,37 @@ def test_installed_metadata_is_compared_with_the_lock():
     egg = 'e\n\n[:python_version < "3.8"]\nold\n\n[docs]\nsphinx\n\n[testing]\nf\n'
     found = check.unmet_requirements(f"\0METADATA\n{wheel}\0requires.txt\n{egg}", ["a==1", "b-c==1"], "3.10")
     assert found == (["a>=2", "e"], ["d", "f"])
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [
+        ("setup.py", 'setup(install_requires=[\n    "core"\n])'),
+        ("setup.py", "setup(install_requires=['core<2'])"),
+        ("setup.py", """setup(install_requires=["core; python_version>'3'"])"""),
+        ("setup.cfg", "[options]\ninstall_requires =\n    core\n"),
+        ("pyproject.toml", '[project]\nname = "a"\n[tool.poetry.dependencies]\ncore = "^1"\n'),
+        ("requirements-test.txt", "core==1.0\n"),
+    ],
+)
+def test_a_sibling_is_the_repositorys_however_it_is_required(path, text):
+    assert repository(package("a") | package("core", "core/") | {path: text}).own_names == {"a", "core"}
+
+
+def test_a_sibling_that_only_the_lock_shows_is_installed_from_the_repository():
+    files = package("a") | package("core", "core/") | package("six", "vendor/six/")
+    first = repository(files)
+    assert first.locked_from_index(["core==2.0", "six==1.0", "pytest==8.0"]) == {"core"}
+    again = Repository(first.root.files, {"core"})
+    assert (again.modules["core"], again.locked_from_index(["core==2.0"])) == ("core/src/core", set())
+
+
+def test_a_computed_name_is_kept_from_the_index_by_its_module():
+    assert repository({"setup.py": "setup(name=about['title'])", "my_lib/__init__.py": ""}).own_names == {
+        "my-lib"
+    }
+
+
+def test_an_exported_environment_gives_only_versions_that_python_knows():
+    text = "dependencies:\n  - openssl=1.1.1w=h7f8727e_0\n  - _openmp_mutex=5.1=1_gnu\n  - six=1.16.0=pyh_1\n"
+    assert repository(package("a") | {"environment.yml": text}).preferred_versions == ("six==1.16.0",)

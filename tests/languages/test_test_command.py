@@ -3,6 +3,8 @@
 import pytest
 
 from repairgym.languages.python import test_names
+from repairgym.languages.python.project import Project
+from repairgym.languages.python.test_command import find_test_command
 from repairgym.languages.python.unittest_runner import Unittest, python_runner
 from repairgym.languages.runner import Request
 from repairgym.patches.changes import Blob
@@ -114,3 +116,10 @@ def test_a_docstring_leads_to_its_file_and_other_text_is_stray():
     files = tree({"tests/test_a.py": 'def test_a(self):\n    """\n    It adds.\n    More.\n    """\n'})
     assert test_names.files_of(["It adds."], {}, files) == ["tests/test_a.py"]
     assert test_names.stray_text(["It adds.", "[100%]", "Not here."], {}, files) == ["[100%]", "Not here."]
+
+
+@pytest.mark.parametrize("path", ["vendor/x/conftest.py", "libs/x/conftest.py"])
+def test_another_projects_conftest_does_not_choose_the_runner(path):
+    files = {"tests/runtests.py": "import django\n", ".gitmodules": "\tpath = libs/x\n", path: ""}
+    project = Project({name: Blob(text.encode()) for name, text in files.items()})
+    assert find_test_command(project, "3.11").kind == "django"

@@ -111,6 +111,8 @@ def _read(answer: str) -> dict[str, object]:
     fields = json.loads(code_in(answer, holding=r"\{") or answer)
     if not isinstance(fields, dict) or not fields or fields.keys() - _FIELDS:
         raise ValueError(f"it must be a JSON object with some of the keys {', '.join(sorted(_FIELDS))}")
+    if fields.get("install") == []:
+        raise ValueError('"install" must install the repository; leave the field out to have it inferred')
     return Recipe.model_validate(fields).model_dump(exclude_none=True)
 
 

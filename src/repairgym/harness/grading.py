@@ -16,8 +16,8 @@ from repairgym.harness.rewards import Reward, check_reward, scored
 from repairgym.harness.security import with_parts
 from repairgym.harness.test_run import TestRun
 from repairgym.harness.unbuilt import UnbuiltTask
+from repairgym.images.attributes import apply_to_checkout
 from repairgym.languages.syntax import only_comments_differ
-from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import FileChange
 from repairgym.patches.similarity import similarity
 from repairgym.sandbox.backends import check_backend
@@ -86,7 +86,7 @@ class Grader:
         changes: Sequence[FileChange] = ()
         mended: tuple[str, ...] = ()
         try:
-            applied = apply_patch(patch, prepared.baseline)
+            applied = apply_to_checkout(patch, prepared.baseline)
             changes, mended = applied.changes, applied.mended
             verdict = Verdict(prepared.task.instance_id, "empty_patch", "", "The patch changes nothing.")
         except PatchError as error:

@@ -16,9 +16,10 @@ _OTHER_PLATFORM = re.compile(
     r"|cpython|32.?bit|python ?2|py2\w*)\b"
 )
 _SKIPPED_FOR_WANT = re.compile(
-    r"(?i)\b(requir|need|install|import|missing|unavailable|dependenc|cannot (find|load|connect)"
+    r"(?i)\b(requir|need(?!s? (--|to |an? |\w+ing\b|rew|refactor|fix|work|more))"
+    r"|install|import|missing|unavailable|dependenc|cannot (find|load|connect)"
     r"|could ?n.t (find|load|connect)|not (be )?(available|found|present|running|built|compiled)"
-    r"|too old|no \w)"
+    r"|too old|no (?!longer|need|way|point|reason)\w)"
 )
 _SKIPPED_FOR_SERVICE = re.compile(r"(?i)\b(server|service|daemon|connect|running)")
 _SKIPPED_FOR_INTERPRETER = re.compile(r"(?i)\bpy(thon)? ?[<>=]* ?3")
@@ -50,8 +51,14 @@ class Loss:
 
 def needs_internet(result: TestResult) -> bool:
     """No recipe can mend this, since sandboxes are offline."""
-    pattern = _SKIPPED_OFFLINE if result.status == "skipped" else _NO_INTERNET
-    return not result.passed and bool(pattern.search(result.message))
+    if result.status == "skipped":
+        return bool(_SKIPPED_OFFLINE.search(result.message))
+    return not result.passed and any(map(_NO_INTERNET.search, _said(result)))
+
+
+def _said(result: TestResult) -> list[str]:
+    """List the lines of a failure's message, without the source code that its traceback quotes."""
+    return [line for line in result.message.splitlines() if not line.startswith((" ", "\t", ">"))]
 
 
 def loss_of(result: TestResult, passed_elsewhere: bool) -> Loss | None:
@@ -66,7 +73,7 @@ def loss_of(result: TestResult, passed_elsewhere: bool) -> Loss | None:
         reason = " ".join(result.message.split())[:300]
         return _loss_by_skip(reason) or (Loss(f"skipped: {reason}", _UNKNOWN) if passed_elsewhere else None)
     for pattern, next_step in _FAILS_FOR_WANT:
-        if lines := [line for line in result.message.splitlines() if re.search(pattern, line)]:
+        if lines := [line for line in _said(result) if re.search(pattern, line)]:
             return Loss(f"{result.status}: {lines[-1].removeprefix('E ').strip()[:300]}", next_step)
     if not passed_elsewhere:
         return None

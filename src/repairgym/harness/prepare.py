@@ -9,7 +9,7 @@ from functools import cached_property
 from repairgym.errors import BuildError, InputError, PatchError
 from repairgym.harness.release_fix import resolve_release_fix
 from repairgym.harness.services import commands_before_tests
-from repairgym.images.attributes import Attributes
+from repairgym.images.attributes import Attributes, apply_to_checkout
 from repairgym.images.baseline import Baseline, baseline_of
 from repairgym.images.build import build_image
 from repairgym.images.built import BuiltImage, withheld_files
@@ -114,7 +114,7 @@ def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
 
     def changes(column: str, patch: str | None) -> tuple[FileChange, ...]:
         try:
-            found = apply_patch(patch or "", baseline).changes
+            found = apply_to_checkout(patch or "", baseline).changes
         except PatchError as error:
             raise InputError(f"`{column}` does not apply to the snapshot. {error}") from error
         # A patch holds a new file as git stores it, and tests expect it as git checks it out.

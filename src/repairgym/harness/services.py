@@ -19,9 +19,8 @@ _FOLDER = f"{RUN_DIR}/services"
 _SECONDS_TO_START = 120
 _FAILED = 128 + signal.SIGTERM
 """A run that ends with this status is tried again and never stored, since the machine may be at fault."""
-_ONLY_EXPORTS = re.compile(
-    r"""\s*export(?:[ \t]+\w+=(?:'[^']*'|"(?:[^"\\]|\\.)*+"|\$\([^()]*\)|[^\s;&|'"])*+)+\s*"""
-)
+_EXPORT = r"""export(?:[ \t]+\w+=(?:'[^']*'|"(?:[^"\\]|\\.)*+"|\$\([^()]*\)|[^\s;&|'"])*+)++"""
+_ONLY_EXPORTS = re.compile(rf"(?:\s|#.*)*+(?:{_EXPORT}(?:[\s;]|&&|#.*)*+)++")
 
 
 @cache

@@ -71,8 +71,8 @@ class TestRun:
                 dotted = place.partition("::")[0].removesuffix(".py").replace("/", ".")
                 inside |= f".{dotted}".endswith(f".{module}") or f".{dotted}." in f".{module}."
             elif not test_names.is_node_id(name):
-                # It may lie anywhere, but another file's skip does not explain why a docstring is absent.
-                inside |= test_names.is_bare(name) or result.status == "error"
+                # It may lie anywhere, but another file's skip does not explain why it is absent.
+                inside |= result.status == "error" or (test_names.is_bare(name) and not self.tests)
             if inside:
                 return result
         return TestResult("missing", self.ending)

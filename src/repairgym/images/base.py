@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from repairgym.errors import BuildError, InputError, SetupError
+from repairgym.errors import BuildError, InputError, SetupError, UnknownPackage
 from repairgym.images.steps import Builder, StepRecord
 from repairgym.sandbox.guest.wire import PRIVATE_DIR, RUN_DIR, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME
@@ -104,7 +104,9 @@ def debian_members(names: Sequence[str]) -> Iterator[Member]:
     if odd := [name for name in names if not re.fullmatch(r"[a-z0-9][a-z0-9+.-]+", name)]:
         raise InputError(f"`toolchain` has debian:{odd[0]}. Give one package's name, such as debian:jq.")
     if not shutil.which("apt-get"):
-        raise BuildError(f"Debian's {names[0]} needs a machine with apt. Name a conda-forge package instead.")
+        raise UnknownPackage(
+            f"Debian's {names[0]} needs a machine with apt. Name a conda-forge package instead."
+        )
     with Scratch.current().temporary_folder() as folder:
         _bootstrap(folder, names)
         yield from members_of(folder / "root", "", _unwanted)
@@ -204,7 +206,8 @@ def _on_host(command: list[str], folder: Path) -> None:
     if done.returncode:
         said = "\n".join((done.stdout + done.stderr).decode(errors="replace").splitlines()[-15:])
         blame_full_disk(said, folder)
-        raise BuildError(
+        is_unknown = re.search("Unable to locate package|has no installation candidate", said)
+        raise (UnknownPackage if is_unknown else BuildError)(
             f"Bootstrapping Debian failed in {Path(command[0]).name}:\n{said}\n"
             "Check the names and the network, or set REPAIRGYM_DEBIAN_MIRROR or REPAIRGYM_BASE_IMAGE."
         )

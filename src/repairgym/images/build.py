@@ -13,6 +13,7 @@ from functools import lru_cache
 from repairgym.errors import BuildError, InputError, PatchError
 from repairgym.files import content_key
 from repairgym.images import base, git
+from repairgym.images.attributes import apply_to_checkout
 from repairgym.images.built import BuiltImage, withhold
 from repairgym.images.planned import build_by_plan
 from repairgym.images.python import build_python
@@ -22,7 +23,6 @@ from repairgym.images.submodules import read_submodules
 from repairgym.images.toolchains import base_layers
 from repairgym.images.variants import variant_of
 from repairgym.languages.registry import PYTHON, language_of
-from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -141,7 +141,7 @@ def _has_more_submodules(built: BuiltImage | None, location: str, revision: str)
 def _as_the_agent_sees_it(snapshot: Snapshot, task: Task) -> tuple[Snapshot, dict[str, Blob]]:
     """With the bug put in and the hidden files taken out, before anything can keep a copy."""
     try:
-        changes = apply_patch(task.bug_patch, snapshot.files).changes
+        changes = apply_to_checkout(task.bug_patch, snapshot.files).changes
     except PatchError as error:
         raise InputError(f"`bug_patch` does not apply to the snapshot. {error}") from error
     edits = {change.path: change.new for change in changes}

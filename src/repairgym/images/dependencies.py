@@ -39,7 +39,7 @@ class Dependencies:
 
     def install(self, inferred: Inferred, date: datetime.date, bench: Step) -> Lock:
         """Lock in `bench`, which holds the snapshot, and add the layer that makes the image match."""
-        own_names = {project.name for project in self._repository.projects if project.name}
+        own_names = self._repository.own_names
         required = [*inferred.required, *([] if "pip" in own_names else ["pip"])]
         optional = [x for x in inferred.optional if x not in self.uninstallable]
         pinned = set(map(requirement_name, self._pins))

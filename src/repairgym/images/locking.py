@@ -4,7 +4,6 @@ import datetime
 import logging
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pydantic import BaseModel
@@ -31,6 +30,12 @@ _RUNNER = re.compile(r"(?i)pytest|pip\b(?!-)")
 def is_network_fault(output: str) -> bool:
     """Whether uv failed because the index did not answer."""
     return bool(_NETWORK_FAULT.search(output))
+
+
+def _raise_network_fault(error: StepFailed) -> None:
+    """Working around a passing fault would leave a poorer image in the store for good."""
+    if is_network_fault(error.output):
+        raise error
 
 
 def names_paths(requirements: Iterable[str]) -> bool:
@@ -89,8 +94,7 @@ class Locker:
                 install(lock := self._lock(required, kept, keep_to_date))
                 return lock, left_out
             except StepFailed as error:
-                if is_network_fault(error.output):  # The image would lack it for good.
-                    raise
+                _raise_network_fault(error)
                 blamed = _culprits(error.output, kept, lock)
                 if not blamed and lock and keep_to_date:
                     keep_to_date = False  # Releases from before our oldest interpreter may not build for it.
@@ -111,7 +115,8 @@ class Locker:
             try:
                 self._lock(required, optional[: (middle := (good + bad) // 2)], False)
                 good = middle
-            except StepFailed:
+            except StepFailed as error:
+                _raise_network_fault(error)
                 bad = middle
         return list(optional[good:bad])
 
@@ -150,8 +155,10 @@ class Locker:
         own_day = [x for x in required if not _RUNNER.match(x)]
         others = [x for x in optional if not _RUNNER.match(x)]
         for requirements in filter(None, dict.fromkeys((tuple(own_day), (*own_day, *others)))):
-            with suppress(StepFailed):
+            try:
                 self._resolve(requirements, self.date)
+            except StepFailed as error:
+                _raise_network_fault(error)
 
     def _resolve(self, requirements: Sequence[str], date: datetime.date) -> None:
         guesses = _names(self.guessed)

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, get_args
 
-from repairgym.errors import BuildError
+from repairgym.errors import BuildError, UnknownPackage
 from repairgym.images.dependencies import Dependencies
 from repairgym.images.history import commit_snapshot, stand_in_history
 from repairgym.images.locking import Lock, is_network_fault, names_paths
@@ -39,13 +39,13 @@ class Built(NamedTuple):
     """Why the check expects no test to run, or an empty string."""
 
 
-def build_python(builder: Builder, snapshot: Snapshot, given: Recipe) -> Built:
+def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Collection[str] = ()) -> Built:
     """Build with mended recipes until the check finds nothing that a rule can mend, or the budget is spent.
 
     The last image without a problem is kept. Failing that the fullest one is, since a project that cannot
-    be imported may be the very bug.
+    be imported may be the very bug. `needed` names further packages of the repository to install.
     """
-    repository = Repository(snapshot.files)
+    repository = Repository(snapshot.files, needed)
     build, mends = _Build(builder, snapshot, repository, given), Mends()
     inferred, tried = repository.infer(given, snapshot.date), []
     images: list[Built] = []
@@ -58,11 +58,15 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe) -> Built:
         except BuildError as error:
             output = error.output if isinstance(error, StepFailed) else ""
             # What is no fault of the recipe must not leave a poorer image in the store.
-            if is_network_fault(output) or not (isinstance(error, StepFailed) or build.stage == "toolchain"):
+            if is_network_fault(output) or not isinstance(error, StepFailed | UnknownPackage):
                 raise
             failures.append((build.stage, inferred.recipe, error))
             proposals = mender.after_failure(build.stage, output)
         else:
+            copies = repository.locked_from_index(built.recipe.dependencies or ())
+            if copies and given.install is None:
+                log.info("Trying again with the repository's own %s", ", ".join(sorted(copies)))
+                return build_python(builder, snapshot, given, {*needed, *copies})
             images.append(built)
             proposals = mender.after_check(findings)
         candidates = ((x, repository.infer(given, snapshot.date, x)) for x in proposals if x != mends)
@@ -214,11 +218,20 @@ class _Build:
                 step.sandbox.write(f"{RUN_DIR}/{name}", data)
             status, collection = run(collecting.command) if collecting else (0, "")
             metadata = run(check.METADATA_COMMAND)[1]
+            copies = (
+                set(map(requirement_name, run(check.FROM_INDEX_COMMAND)[1].split())) & repository.own_names
+            )
         if status:
             log.info("Collecting tests ended with status %d: %s", status, collection[-1000:])
         for module, error in broken.items():
             log.info("%s cannot be imported: %s", module, error[-300:])
         unmet = check.unmet_requirements(metadata, lock.pins, inferred.python)
         return check.Findings(
-            errors, broken, collection, check.collects(status, collection), *unmet, uninstallable
+            errors,
+            broken,
+            collection,
+            check.collects(status, collection),
+            *unmet,
+            uninstallable,
+            sorted(copies),
         )

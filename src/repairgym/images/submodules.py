@@ -43,8 +43,10 @@ def _folder(location: str, module: git.Submodule) -> str:
 
 
 def _url(location: str, module: git.Submodule) -> str:
-    """The repository chooses this address, so it may name no path of this machine and no other protocol."""
+    """The repository chooses this address, so it may name no other protocol, and no folder but a sibling."""
     if module.url.startswith(("./", "../")) and (base := re.fullmatch(r"(\w+://[^/]*|[^/]*:)(.*)", location)):
+        if location.startswith("file:") and not re.fullmatch(r"\.\./(?!\.\./?$)[^/]+/?", module.url):
+            raise BuildError(f"It lies at {module.url!r}, and not beside its parent. Use a clone.")
         return base[1] + posixpath.normpath(f"{base[2]}/{module.url}")
     url = re.sub(r"^git://|^git@([\w.-]+):", lambda x: f"https://{x[1]}/" if x[1] else "https://", module.url)
     if not url.startswith("https://"):

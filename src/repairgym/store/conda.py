@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from repairgym.errors import BuildError, InputError, SetupError
+from repairgym.errors import BuildError, InputError, SetupError, UnknownPackage
 from repairgym.store.disk import blame_full_disk
 from repairgym.store.scratch import Scratch
 
@@ -72,7 +72,7 @@ async def _install(specs: Sequence[str], prefix: str, folder: Path, cache: Path)
         )
     except Exception as error:  # py-rattler's errors have no common base.
         blame_full_disk(str(error), folder)
-        raise BuildError(
+        raise (UnknownPackage if isinstance(error, rattler.exceptions.SolverError) else BuildError)(
             f"Could not get {', '.join(specs)} from conda-forge: {str(error).strip()}\n"
             "Check the name and the network, or set REPAIRGYM_CONDA_CHANNEL to a mirror."
         ) from error

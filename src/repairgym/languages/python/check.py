@@ -32,6 +32,10 @@ site=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     while read -r folder; do ls "$folder"/*.egg-info/requires.txt; done
 } 2>/dev/null | while read -r file; do printf '\0%s\n' "${file##*/}"; head -c 100000 "$file"; done"""
 """Prints the metadata of each package that was installed from the repository."""
+FROM_INDEX_COMMAND = r"""
+cd "$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" &&
+for folder in *.dist-info; do grep -qs 'file://' "$folder/direct_url.json" || echo "${folder%%-*}"; done"""
+"""Prints the name of each package that was installed from anywhere else."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +55,14 @@ class Findings:
     unmet_for_tests: Sequence[str]
     uninstallable: Mapping[str, str]
     """The installer's output for each optional requirement that the build went on without."""
+    copies: Sequence[str] = ()
+    """The repository's own packages that were installed from an index."""
 
     @property
     def problem(self) -> str:
         """Say why no test could run in this image, or give an empty string."""
+        if self.copies:
+            return f"{self.copies[0]} is installed from an index, and not from the repository."
         for module, error in self.import_errors.items():
             return f"`import {module}` fails:\n{error[-2000:]}"
         return "" if self.collects else f"No test can be collected:\n{self.collection[-3000:].strip()}"

@@ -2,6 +2,7 @@
 
 import posixpath
 import re
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from repairgym.languages.python import conventions
@@ -14,21 +15,29 @@ _MOST_GUESSED = 30
 _SOURCE_FOLDERS = ("src", "lib", "src/python", "python", "Lib")
 
 
-def projects_of(files: Tree) -> list[Project]:
-    """List the repository's root, and then each package in a subfolder that is to be installed with it."""
-    root = Project(files)
+def packages_below(root: Project) -> list[Project]:
+    """List the packages that lie in subfolders, whether or not they are to be installed."""
+    files = root.files
     folders = sorted({found[1][:-1] for path in files if (found := _PACKAGING.fullmatch(path))})
     # A setup.py inside a module configures that module alone.
     below = (Project(files, x) for x in folders if f"{x}/__init__.py" not in files)
-    candidates = [
-        x for x in below if x.installable and not (x.name and x.name == root.name and root.installable)
-    ]
+    return [x for x in below if x.installable and not (x.name and x.name == root.name and root.installable)]
+
+
+def projects_of(files: Tree, needed: Collection[str] = ()) -> list[Project]:
+    """List the repository's root, and then each package in a subfolder that is to be installed with it.
+
+    `needed` names the packages that a lock has shown to be required through other packages.
+    """
+    root = Project(files)
+    candidates = packages_below(root)
     members = [x for x in candidates if _is_listed(root, x)]
     if not (root.installable or members):
         members = [x for x in candidates if not is_auxiliary(f"{x.folder}/")][:_MOST_GUESSED]
-    projects = [root, *members]
+    projects = [root, *members, *(x for x in candidates if x.name in needed and x not in members)]
     for project in projects:  # It grows, since a member may need another.
-        packaging = project.text("pyproject.toml", "setup.py", "setup.cfg")
+        lists = (x for x in project.files if re.fullmatch(r"[\w-]*requirements[\w/-]*\.txt", x))
+        packaging = project.text("pyproject.toml", "setup.py", "setup.cfg", *lists)
         projects += [x for x in candidates if x not in projects and _is_required_in(packaging, x)]
     for project in projects:
         project.siblings = {x.name: x for x in projects if x is not project and x.name and x.installable}
@@ -54,7 +63,7 @@ def _is_required_in(packaging: str, other: Project) -> bool:
     if not other.name or is_auxiliary(f"{other.folder}/"):
         return False
     name = "[-_.]".join(map(re.escape, other.name.split("-")))
-    return bool(re.search(rf"""(?im)(["']|^\s+){name} ?(\[[\w, -]*\])? ?([<>=~]=|["'],|["']\])""", packaging))
+    return bool(re.search(rf"""(?im)(["']|^[ \t]*){name} ?(\[[\w, -]*\])? ?([<>=~!;"']|$)""", packaging))
 
 
 def source_folder(project: Project) -> str:

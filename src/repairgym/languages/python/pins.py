@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 
 import yaml
+from packaging.version import VERSION_PATTERN
 
 from repairgym.languages.python.project import Project, lines, table
 
@@ -14,7 +15,8 @@ _ENVIRONMENT = re.compile(
 )
 _OTHER_ENVIRONMENT = re.compile(r"([^/]+/){0,2}[^/]*(environment|env|requirements)[^/]*\.ya?ml")
 _CONDA_SPEC = re.compile(r"(?:[\w-]+::)?([A-Za-z][\w.-]*)\s*(?:([<>=!~]*)\s*(\d[\w.*,<>=!]*?))?(?:=[^=,]+)?")
-_PIN = re.compile(r"[\w.-]+==[\w.!+]+")
+_PIN = re.compile(rf"[A-Za-z0-9](?:[\w.-]*[A-Za-z0-9])?==(?:{VERSION_PATTERN})", re.VERBOSE | re.IGNORECASE)
+"""conda has versions that Python's installers refuse, such as OpenSSL's 1.1.1w."""
 _NAMES_ON_PYPI = {
     "iris": "scitools-iris",
     "msgpack-python": "msgpack",
@@ -58,7 +60,7 @@ def names_in_any_environment(project: Project) -> list[str]:
 def _requirements(project: Project, pattern: re.Pattern[str]) -> list[str]:
     found: list[str] = []
     for path in sorted(filter(pattern.fullmatch, project.files)):
-        with suppress(yaml.YAMLError, RecursionError):
+        with suppress(yaml.YAMLError, RecursionError, OverflowError, ValueError):
             listed = table(yaml.load(project.text(path), yaml.BaseLoader)).get("dependencies")
             found += filter(None, map(_as_requirement, lines(listed)))
             for entry in listed if isinstance(listed, list) else ():

@@ -3,7 +3,7 @@
 import datetime
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
@@ -11,8 +11,8 @@ from typing import Literal
 from repairgym.languages.python import commands, extensions, pins, requirements
 from repairgym.languages.python.imports import Imports
 from repairgym.languages.python.interpreter import choose_interpreter
-from repairgym.languages.python.layout import own_modules, projects_of, source_folder
-from repairgym.languages.python.project import Project, table
+from repairgym.languages.python.layout import own_modules, packages_below, projects_of, source_folder
+from repairgym.languages.python.project import Project, is_auxiliary, table
 from repairgym.languages.python.requirements import requirement_name
 from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
@@ -60,8 +60,8 @@ class Inferred:
 class Repository:
     """A snapshot's Python packages, from which recipes are inferred."""
 
-    def __init__(self, files: Tree) -> None:
-        self.projects = projects_of(files)
+    def __init__(self, files: Tree, needed: Collection[str] = ()) -> None:
+        self.projects = projects_of(files, needed)
         self.root = self.projects[0]
         self.packages = [project for project in self.projects if project.installable]
         self.main = next(iter(self.packages), self.root)
@@ -71,6 +71,19 @@ class Repository:
     def modules(self) -> dict[str, str]:
         """The top-level modules that must be imported from the repository, with their paths."""
         return {name: path for project in self.packages for name, path in own_modules(project).items()}
+
+    @cached_property
+    def own_names(self) -> set[str]:
+        """The names that no index may supply. A package whose name is computed goes by its modules'."""
+        unnamed = (name for project in self.packages if not project.name for name in own_modules(project))
+        return {project.name for project in self.projects if project.name} | set(
+            map(requirement_name, unnamed)
+        )
+
+    def locked_from_index(self, pins: Iterable[str]) -> set[str]:
+        """Name the packages in subfolders that `pins` would take from the index instead."""
+        below = {x.name for x in packages_below(self.root) if not is_auxiliary(f"{x.folder}/")}
+        return (below - self.own_names).intersection(map(requirement_name, pins))
 
     @cached_property
     def preferred_versions(self) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ Kind = Literal["pytest", "unittest", "django", "script"]
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*) ?= ?(.*)")
 _PYTHON = re.compile(r"(.*/)?(python|coverage)[\d.]*|\$[({]?PYTHON\w*[)}]?")
 _STARTS_OTHERS = {"run", "uv", "poetry", "pdm", "pipenv", "hatch", "env", "exec", "time"}
+_OTHERS_FOLDER = re.compile(r"(^|/)(_?vendor(ed)?|third_?party|node_modules|examples?|demos?)/")
 _CI_FILE = re.compile(r"Makefile|\.travis\.yml|\.gitlab-ci\.yml|\.github/workflows/[^/]+\.ya?ml")
 _SCRIPT = re.compile(r"(tests?/|scripts/)?run_?tests?\.py")
 _TEST_SETTINGS = re.compile(r"([\w/]+/)?(tests?/(\w+/)?(test_)?settings|test_?settings|settings/test)\.py")
@@ -202,7 +203,9 @@ def _preferred(commands: Iterable[TestCommand | None]) -> TestCommand | None:
 
 def _is_set_up_for_pytest(project: Project) -> bool:
     names = {"conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"}
-    return any(posixpath.basename(path) in names for path in project.files) or any(
+    modules = tuple(f"{x}/" for x in re.findall(r"(?m)^\s*path\s*=\s*(.*\S)", project.text(".gitmodules")))
+    own = (x for x in project.files if not (x.startswith(modules) or _OTHERS_FOLDER.search(x)))
+    return any(posixpath.basename(path) in names for path in own) or any(
         conventions.runner_settings(path, project.files[path].data)
         for path in ("pyproject.toml", "setup.cfg", "tox.ini")
         if path in project.files
