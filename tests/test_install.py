@@ -146,6 +146,7 @@ def test_the_sdist_holds_only_the_project(dist):
     folders = {"benchmarks", "docs", "examples", "scripts", "src", "tests"}
     files = {
         ".gitignore",
+        "CHANGELOG.md",
         "LICENSE",
         "Makefile",
         "PKG-INFO",

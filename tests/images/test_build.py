@@ -3,6 +3,7 @@ import os
 import subprocess
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from publishing import PATH
@@ -10,7 +11,7 @@ from publishing import PATH
 import repairgym
 from repairgym import BuildError, InputError, Limits, Recipe, get_backend
 from repairgym.harness.prepare import prepare
-from repairgym.images import base, pypi
+from repairgym.images import base, network, pypi
 from repairgym.images.build import build_image
 from repairgym.images.git import read_commit
 from repairgym.images.steps import image_of
@@ -43,6 +44,9 @@ def test_a_build_in_docker_runs_natively_and_keeps_set_up_edits_but_no_settings(
     toy_task, own_store, monkeypatch
 ):
     monkeypatch.setenv("NO_PROXY", "a-setting-of-the-user.invalid")
+    bundle = own_store.parent / "ca.pem"
+    bundle.write_bytes(Path(network.ca_bundle()).read_bytes() + b"\n# a-setting-of-the-user\n")
+    monkeypatch.setattr(network, "ca_bundle", lambda: str(bundle))
     install = (INSTALL, "echo edited >> README.md; rm -r docs/guide /usr/bin/yes", 'test -n "$NO_PROXY"')
     task = with_recipe(toy_task, dependencies=("pytest", "six"), install=install)
     before = set(leftover_steps(get_backend("docker").client))
@@ -56,7 +60,6 @@ def test_a_build_in_docker_runs_natively_and_keeps_set_up_edits_but_no_settings(
     for layer in prepared.image.layers[-2:]:
         data = Store.current().layer_file(layer).read_bytes()
         assert b"a-setting-of-the-user" not in data
-        assert b"BEGIN CERTIFICATE" not in data
     assert repairgym.grade(task, task.patch, backend="native").reward == 1.0
 
 
