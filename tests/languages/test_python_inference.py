@@ -258,6 +258,12 @@ def test_a_sibling_is_the_repositorys_however_it_is_required(path, text):
     assert repository(package("a") | package("core", "core/") | {path: text}).own_names == {"a", "core"}
 
 
+def test_a_script_of_a_siblings_name_does_not_require_it():
+    scripts = {"setup.cfg": "[options.entry_points]\nconsole_scripts =\n    core=a:main\n"}
+    files = package("a", more='[project.scripts]\ncore = "a:main"\n') | package("core", "core/") | scripts
+    assert repository(files).own_names == {"a"}
+
+
 def test_a_sibling_that_only_the_lock_shows_is_installed_from_the_repository():
     files = package("a") | package("core", "core/") | package("six", "vendor/six/")
     first = repository(files)

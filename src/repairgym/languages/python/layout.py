@@ -7,9 +7,13 @@ from fnmatch import fnmatchcase
 
 from repairgym.languages.python import conventions
 from repairgym.languages.python.project import Project, is_auxiliary, lines, table
+from repairgym.languages.python.requirements import named_anywhere, requirement_name, runtime_requirements
 from repairgym.patches.changes import Tree
 
 _PACKAGING = re.compile(r"((?:[\w.@+-]+/){1,4})(pyproject\.toml|setup\.py)")
+_LIKE_A_REQUIREMENT = re.compile(
+    r"""(?m)(?:["']|^[ \t]+)([\w.-]+) ?(?:\[[\w, -]*\])? ?(?:[<>=~]=|["'][,\]])"""
+)
 _MOST_GUESSED = 30
 """A repository with more packages than this, and no list of them, is not meant to be installed whole."""
 _SOURCE_FOLDERS = ("src", "lib", "src/python", "python", "Lib")
@@ -36,9 +40,9 @@ def projects_of(files: Tree, needed: Collection[str] = ()) -> list[Project]:
         members = [x for x in candidates if not is_auxiliary(f"{x.folder}/")][:_MOST_GUESSED]
     projects = [root, *members, *(x for x in candidates if x.name in needed and x not in members)]
     for project in projects:  # It grows, since a member may need another.
-        lists = (x for x in project.files if re.fullmatch(r"[\w-]*requirements[\w/-]*\.txt", x))
-        packaging = project.text("pyproject.toml", "setup.py", "setup.cfg", *lists)
-        projects += [x for x in candidates if x not in projects and _is_required_in(packaging, x)]
+        if others := [x for x in candidates if x not in projects and not is_auxiliary(f"{x.folder}/")]:
+            required = _required_by(project)
+            projects += [x for x in others if x.name and x.name in required]
     for project in projects:
         project.siblings = {x.name: x for x in projects if x is not project and x.name and x.installable}
     return projects
@@ -59,11 +63,11 @@ def _is_listed(root: Project, other: Project) -> bool:
     return (matches("members") and not matches("exclude")) or bool(re.search(by_path, lists))
 
 
-def _is_required_in(packaging: str, other: Project) -> bool:
-    if not other.name or is_auxiliary(f"{other.folder}/"):
-        return False
-    name = "[-_.]".join(map(re.escape, other.name.split("-")))
-    return bool(re.search(rf"""(?im)(["']|^[ \t]*){name} ?(\[[\w, -]*\])? ?([<>=~!;"']|$)""", packaging))
+def _required_by(project: Project) -> set[str]:
+    """Name its requirements. Those that setup.py computes are guessed from what looks like one there."""
+    listed = [*runtime_requirements(project), *project.option("tests_require"), *named_anywhere(project)]
+    guessed = _LIKE_A_REQUIREMENT.findall(project.text("pyproject.toml", "setup.py", "setup.cfg"))
+    return set(map(requirement_name, listed + guessed))
 
 
 def source_folder(project: Project) -> str:
