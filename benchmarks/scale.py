@@ -16,8 +16,8 @@ import repairgym
 from benchmarks import speed, workload
 from benchmarks.contenders import Ours
 from benchmarks.timing import sample, summary
+from repairgym.harness.grading.workspace_diff import workspace_changes
 from repairgym.harness.prepare import prepare
-from repairgym.harness.workspace_diff import workspace_changes
 from repairgym.patches.diff import write_diff
 from repairgym.patches.similarity import ratio
 from repairgym.store.scratch import Scratch

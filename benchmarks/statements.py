@@ -9,10 +9,10 @@ import sys
 from collections import Counter
 
 import repairgym
-from repairgym.harness.examiner import Examiner
-from repairgym.harness.hidden_tests import Suite, run_hidden_tests
 from repairgym.harness.prepare import prepare
 from repairgym.harness.protection import files_to_grade
+from repairgym.harness.testing.running import Suite, run_hidden_tests
+from repairgym.harness.testing.session import TestSession
 from repairgym.mining.statements import Evidence, Rejected, Writer
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.backends import get_backend
@@ -21,7 +21,7 @@ from repairgym.sandbox.protocol import Limits
 
 def evidence_of(prepared):
     task = prepared.task
-    run = Examiner(prepared, "auto", Limits(), cache=True).run("structured", files_to_grade(prepared, ()))
+    run = TestSession(prepared, "auto", Limits(), cache=True).run("structured", files_to_grade(prepared, ()))
     failures = {name: run.result_of(name).message for name in task.fail_to_pass}
     fix, tests = prepared.reference, prepared.hidden_tests
     return Evidence(task.project, prepared.baseline, fix, tests, failures, injected=bool(task.bug_patch))

@@ -30,7 +30,7 @@ from repairgym.cli.main import app
 from repairgym.datasets.exports.formats import FORMATS
 from repairgym.datasets.exports.selection import Filters
 from repairgym.envs.toolset import _named_toolset
-from repairgym.harness.rewards import _TERMS
+from repairgym.harness.grading.rewards import _TERMS
 from repairgym.integrations import convert
 from repairgym.integrations.mini_swe_agent import RepairGymEnvironment
 from repairgym.integrations.trl import EnvironmentFactory

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.learning import experiment, report
 from benchmarks.learning.costs import once
 from benchmarks.learning.family import make_family
-from repairgym.harness.rewards import DEFAULT_WEIGHTS
+from repairgym.harness.grading.rewards import DEFAULT_WEIGHTS
 
 REWARDS = {
     "tests": {"resolved": 1.0},

@@ -34,7 +34,7 @@ _HOMES = {
     ),
     "agents.building": ("build",),
     "harness.evaluation": ("evaluate", "merge_reports"),
-    "harness.grading": ("grade",),
+    "harness.grading.grader": ("grade",),
     "harness.problem": ("Problem",),
     "harness.validation": ("validate",),
     "images.housekeeping": ("list_images", "prune_images"),
@@ -87,7 +87,7 @@ if TYPE_CHECKING:
         SetupError as SetupError,
     )
     from repairgym.harness.evaluation import evaluate as evaluate, merge_reports as merge_reports
-    from repairgym.harness.grading import grade as grade
+    from repairgym.harness.grading.grader import grade as grade
     from repairgym.harness.problem import Problem as Problem
     from repairgym.harness.validation import validate as validate
     from repairgym.images.housekeeping import list_images as list_images, prune_images as prune_images

@@ -12,7 +12,7 @@ from repairgym.agents.specs import load_policy
 from repairgym.envs import repair
 from repairgym.envs.actions import format_call
 from repairgym.errors import SandboxError
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 from repairgym.sandbox.backends import get_backend
 
 TOUCH = format_call("bash", {"command": "echo 'x = 1' > added.py"})

@@ -23,7 +23,7 @@ HANG = diff({CALC: f"import os; os.system('sleep {SLEEP}')\n"})
 WATCHED = """
 import sys
 from repairgym.cli.main import main
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 from repairgym.store.scratch import Scratch
 notes, held, hang = (sys.argv.pop(1) for _ in range(3))
 real = Grader.grade

@@ -21,8 +21,8 @@ from repairgym.envs.tools import default, r2e_gym
 from repairgym.envs.tools.tool import Tool
 from repairgym.envs.toolset import MAX_OBSERVATION_CHARS, Toolset
 from repairgym.errors import InputError, PatchError
-from repairgym.harness import logs, surefire
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing import logs, surefire
+from repairgym.harness.testing.results import TestRun
 from repairgym.languages import command_runner
 from repairgym.languages.cfamily import records as cfamily
 from repairgym.languages.go import events as go

@@ -7,11 +7,11 @@ import gymnasium as gym
 import pytest
 
 from repairgym import InputError, SetupError, Task, grade, load_run
-from repairgym.harness import rewards
-from repairgym.harness.closeness import embedding, files
-from repairgym.harness.closeness.embedding import DEFAULT_MODEL, MAX_CHARACTERS, encoder_of
-from repairgym.harness.closeness.files import closeness
-from repairgym.harness.closeness.subtrees import subtree_match
+from repairgym.harness.grading import rewards
+from repairgym.harness.grading.closeness import embedding, files
+from repairgym.harness.grading.closeness.embedding import DEFAULT_MODEL, MAX_CHARACTERS, encoder_of
+from repairgym.harness.grading.closeness.files import closeness
+from repairgym.harness.grading.closeness.subtrees import subtree_match
 from repairgym.languages.syntax import has_grammar
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.similarity import similarity

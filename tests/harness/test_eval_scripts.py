@@ -10,9 +10,9 @@ import pytest
 import repairgym
 from repairgym import InputError, Limits, grade
 from repairgym.datasets.formats.scripts import applying, eval_script
-from repairgym.harness import logs
-from repairgym.harness.examiner import runners_for
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing import logs
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.session import runners_for
 from repairgym.languages.python.pytest_runner import read_recording
 
 from projects import BUGGY, FIXED, diff

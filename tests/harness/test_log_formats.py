@@ -10,8 +10,8 @@ from set_rows import CLASSIC, ROWS
 
 from repairgym import load_tasks
 from repairgym.datasets.formats.scripts import END, START
-from repairgym.harness import log_formats, logs
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing import log_formats, logs
+from repairgym.harness.testing.results import TestRun
 
 
 def _case(status):

@@ -7,11 +7,11 @@ import pytest
 
 from repairgym import InputError, Limits, grade, load_tasks
 from repairgym.datasets.formats.scripts import eval_script
-from repairgym.harness.grading import Grader
-from repairgym.harness.multi_swe_bench import failing_tests
+from repairgym.harness.grading.grader import Grader
+from repairgym.harness.grading.multi_swe_bench import failing_tests
 from repairgym.harness.prepare import prepare
-from repairgym.harness.surefire import class_results
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.surefire import class_results
 from repairgym.patches.changes import Blob
 from repairgym.verdict import TestResult
 

@@ -8,8 +8,8 @@ import typer
 import repairgym
 from repairgym import InputError, grade
 from repairgym.cli.evaluation import _finish
+from repairgym.harness.grading.security import flaw_in_marks, without_stray_marks
 from repairgym.harness.prepare import prepare
-from repairgym.harness.security import flaw_in_marks, without_stray_marks
 
 from projects import BUGGY, HIDDEN_TESTS, SUBMIT, diff
 from verdicts import CALC, WRONG, verdict_on, with_tests

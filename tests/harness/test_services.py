@@ -10,10 +10,10 @@ import pytest
 
 import repairgym
 from repairgym import InputError, Limits, Recipe
-from repairgym.harness.eval_script import official_form
 from repairgym.harness.prepare import prepare
 from repairgym.harness.problem import problem_of
-from repairgym.harness.services import service_failure, with_services
+from repairgym.harness.testing.eval_script import official_form
+from repairgym.harness.testing.services import service_failure, with_services
 from repairgym.sandbox.backends import get_backend
 
 from projects import BUGGY, FIX, FIXED, HIDDEN_TESTS, SUBMIT, TOY_FILES, call, commit, diff, shell

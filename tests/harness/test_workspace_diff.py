@@ -3,8 +3,8 @@ import shlex
 
 import pytest
 
+from repairgym.harness.grading.workspace_diff import workspace_changes
 from repairgym.harness.prepare import prepare
-from repairgym.harness.workspace_diff import workspace_changes
 from repairgym.images.snapshot import as_entries
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.diff import write_diff

@@ -17,8 +17,8 @@ import pytest
 
 import repairgym
 from repairgym import BuildError, Recipe
-from repairgym.harness.examiner import Examiner
 from repairgym.harness.prepare import prepare
+from repairgym.harness.testing.session import TestSession
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.home import Store
 
@@ -332,5 +332,5 @@ fs.writeFileSync(process.argv.find((x) => x.startsWith('--outputFile=')).slice(1
     toy = replace(javascript.TOY, files=files, hidden={"a.test.js": "it('')\n"}, bug=BUG, fix=FIX)
     task = replace(toy, fail_to_pass=[first], pass_to_pass=others).task(tmp_path)
     prepared = prepare(task.model_copy(update={"recipe": Recipe(toolchain=("nodejs=22",))}))
-    run = Examiner(prepared, "auto", Limits(), cache=False).reference("structured")
+    run = TestSession(prepared, "auto", Limits(), cache=False).reference("structured")
     assert {name: astuple(run.result_of(name)) for name in expected} == expected

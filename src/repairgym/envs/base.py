@@ -9,7 +9,7 @@ from repairgym.datasets.tasks import TaskSource, empty_statement, load_tasks, wi
 from repairgym.envs.spaces import UnicodeText
 from repairgym.envs.ungraded import Position, UngradedEnv
 from repairgym.errors import InputError
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 from repairgym.harness.problem import Problem
 from repairgym.task import Task
 from repairgym.verdict import Verdict

@@ -9,10 +9,10 @@ from repairgym.envs.patch_prompt import SYSTEM_PROMPT, shown_file, shown_issue, 
 from repairgym.envs.ungraded import Position, UngradedEnv
 from repairgym.envs.work import Answer
 from repairgym.errors import InputError, PatchError
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
+from repairgym.harness.grading.rewards import Reward, reward_of
 from repairgym.harness.prepare import prepare, require_tests
 from repairgym.harness.problem import Problem
-from repairgym.harness.rewards import Reward, reward_of
 from repairgym.harness.unbuilt import unbuilt
 from repairgym.patches.changes import Tree
 from repairgym.patches.diff import write_diff

@@ -13,11 +13,11 @@ from repairgym.envs.ungraded import Position, UngradedEnv, UngradedRepair
 from repairgym.envs.work import Work, WorkState
 from repairgym.envs.workspace import Workspace
 from repairgym.errors import InputError, PatchError
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
+from repairgym.harness.grading.rewards import Reward
+from repairgym.harness.grading.workspace_diff import snapshot_changes, workspace_changes
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.harness.problem import Problem, problem_from
-from repairgym.harness.rewards import Reward
-from repairgym.harness.workspace_diff import snapshot_changes, workspace_changes
 from repairgym.patches.changes import FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits, SandboxCrashed

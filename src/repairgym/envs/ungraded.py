@@ -5,8 +5,8 @@ from typing import Protocol
 
 from repairgym.envs.work import Answer, Work, WorkState
 from repairgym.errors import PatchError
+from repairgym.harness.grading.workspace_diff import snapshot_changes
 from repairgym.harness.problem import Problem, trials_of
-from repairgym.harness.workspace_diff import snapshot_changes
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import SandboxCrashed
 

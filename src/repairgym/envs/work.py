@@ -12,8 +12,8 @@ from repairgym.envs.toolset import Toolset
 from repairgym.envs.workspace import Workspace
 from repairgym.errors import SandboxError
 from repairgym.harness.problem import Problem, trials_of
-from repairgym.harness.services import service_failure, with_services
-from repairgym.harness.visible_tests import run_visible_tests
+from repairgym.harness.testing.services import service_failure, with_services
+from repairgym.harness.testing.visible_tests import run_visible_tests
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.pool import pool
 from repairgym.sandbox.protocol import Entry, Sandbox, SandboxCrashed

@@ -17,7 +17,7 @@ from repairgym.harness.batch.jobs import Runner
 from repairgym.harness.batch.merging import merge
 from repairgym.harness.batch.names import safe_name
 from repairgym.harness.batch.plan import Job, Settings, make_plan
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 from repairgym.harness.progress import Progress, Tally
 from repairgym.sandbox.protocol import Backend, Limits, with_timeout
 from repairgym.verdict import Rules

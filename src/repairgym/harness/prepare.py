@@ -8,7 +8,7 @@ from functools import cached_property
 
 from repairgym.errors import BuildError, InputError, PatchError
 from repairgym.harness.release_fix import resolve_release_fix
-from repairgym.harness.services import commands_before_tests
+from repairgym.harness.testing.services import commands_before_tests
 from repairgym.images.attributes import Attributes, apply_to_checkout
 from repairgym.images.baseline import Baseline, baseline_of
 from repairgym.images.build import build_image

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from repairgym.errors import InputError
 from repairgym.harness.prepare import PreparedTask, prepare
-from repairgym.harness.test_run import TestRun
-from repairgym.harness.trials import Trials
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.trials import Trials
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import FileChange, Tree
 from repairgym.sandbox.protocol import Backend, CommandResult, Limits, Sandbox

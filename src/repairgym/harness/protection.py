@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from repairgym.errors import PatchError
-from repairgym.harness.hidden_tests import Files
 from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.testing.running import Files
 from repairgym.languages.interface import Language
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, Blob, FileChange

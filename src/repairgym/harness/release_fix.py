@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from repairgym.errors import BuildError
 from repairgym.files import content_key
-from repairgym.harness.hidden_tests import Suite, run_hidden_tests
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import Suite, run_hidden_tests
 from repairgym.images.baseline import baseline_of
 from repairgym.images.build import builder_on, read_release
 from repairgym.patches.changes import Blob, FileChange, Tree

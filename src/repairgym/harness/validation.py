@@ -11,11 +11,11 @@ from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows, write_t
 from repairgym.errors import InputError, RepairGymError
 from repairgym.executors.jobs import check_executor, run_jobs
 from repairgym.files import content_key
-from repairgym.harness.examiner import Examiner
-from repairgym.harness.grading import RULES_VERSION
+from repairgym.harness.grading.grader import RULES_VERSION
 from repairgym.harness.identity import task_key
 from repairgym.harness.kin import kin_of
 from repairgym.harness.prepare import prepare
+from repairgym.harness.testing.session import TestSession
 from repairgym.harness.vetting import Validation, vet, with_lists
 from repairgym.images.holding import holds_image
 from repairgym.sandbox.backends import check_backend
@@ -62,7 +62,7 @@ def validate(
             return earlier
         try:
             # A copy, for which no earlier run of the reference patch is remembered.
-            return vet(Examiner(replace(prepare(task, backend)), backend, limits, cache=False), repeats)
+            return vet(TestSession(replace(prepare(task, backend)), backend, limits, cache=False), repeats)
         except InputError as error:  # Such as a patch that does not apply.
             reason = str(error).removeprefix(f"{task.instance_id}: ")
             return Validation(instance_id=task.instance_id, outcome="invalid", reason=reason)

@@ -6,19 +6,19 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from repairgym.harness.examiner import Examiner, Runner, runners_for
-from repairgym.harness.hidden_tests import Suite
-from repairgym.harness.judging import (
+from repairgym.harness.grading.security import flaw_in_marks, without_stray_marks
+from repairgym.harness.lost_tests import explain, last_words, loss_of, needs_internet
+from repairgym.harness.protection import files_to_grade
+from repairgym.harness.testing.comparison import (
     failing_tests,
     has_altered_parameters,
     is_no_test,
     lacks_lists,
     listed_tests,
 )
-from repairgym.harness.lost_tests import explain, last_words, loss_of, needs_internet
-from repairgym.harness.protection import files_to_grade
-from repairgym.harness.security import flaw_in_marks, without_stray_marks
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import Suite
+from repairgym.harness.testing.session import Runner, TestSession, runners_for
 from repairgym.languages.python import test_names
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN, TestResult
@@ -53,14 +53,14 @@ class Validation(BaseModel):
     """Listed names that can be no test. They stay in the list, and grading sets them aside."""
 
 
-def vet(examiner: Examiner, repeats: int, unfixed: TestRun | None = None) -> Validation:
+def vet(session: TestSession, repeats: int, unfixed: TestRun | None = None) -> Validation:
     """`unfixed` is from `run_unfixed`, and counts as the first of the runs without the fix."""
-    task = examiner.prepared.task
-    if not examiner.prepared.reference:
+    task = session.prepared.task
+    if not session.prepared.reference:
         return _invalid(task, "It has no reference fix: `patch` is empty.")
     # With no tests listed, the reference fix would resolve the task under any runner.
-    runner = examiner.runner() if listed_tests(task) else runners_for(task)[0]
-    found = _vet_with(examiner, runner, repeats, unfixed)
+    runner = session.runner() if listed_tests(task) else runners_for(task)[0]
+    found = _vet_with(session, runner, repeats, unfixed)
     if found.outcome == "valid" and (
         flaw := flaw_in_marks(task, with_lists(task, found), found.dropped_tests, found.passing_without_fix)
     ):
@@ -73,30 +73,32 @@ def with_lists(task: Task, found: Validation) -> Task:
     return without_stray_marks(task.model_copy(update=lists))
 
 
-def run_unfixed(examiner: Examiner, runner: Runner = "structured") -> TestRun:
-    return examiner.run(runner, files_to_grade(examiner.prepared, ()), _suite(examiner))
+def run_unfixed(session: TestSession, runner: Runner = "structured") -> TestRun:
+    return session.run(runner, files_to_grade(session.prepared, ()), _suite(session))
 
 
-def _suite(examiner: Examiner) -> Suite | None:
+def _suite(session: TestSession) -> Suite | None:
     """Whole files, where a list has to be found."""
-    if not lacks_lists(examiner.prepared.task):
+    if not lacks_lists(session.prepared.task):
         return None
-    if examiner.prepared.task.fail_to_pass:
-        return replace(examiner.suite(), only=())
-    hidden, listed = examiner.suite(()), examiner.suite()
-    return replace(hidden, files=examiner.in_order(dict.fromkeys(hidden.files + listed.files)))
+    if session.prepared.task.fail_to_pass:
+        return replace(session.suite(), only=())
+    hidden, listed = session.suite(()), session.suite()
+    return replace(hidden, files=session.in_order(dict.fromkeys(hidden.files + listed.files)))
 
 
-def _vet_with(examiner: Examiner, runner: Runner, repeats: int, unfixed: TestRun | None = None) -> Validation:
-    task = examiner.prepared.task
-    fill, suite = lacks_lists(task), _suite(examiner)
-    after = [examiner.reference(runner, suite, attempt) for attempt in range(repeats)]
+def _vet_with(
+    session: TestSession, runner: Runner, repeats: int, unfixed: TestRun | None = None
+) -> Validation:
+    task = session.prepared.task
+    fill, suite = lacks_lists(task), _suite(session)
+    after = [session.reference(runner, suite, attempt) for attempt in range(repeats)]
     if not any(run.tests for run in after):
         cause = next(iter(after[0].collectors.values()), TestResult("", after[0].ending)).message
         found = _invalid(task, f"No test runs with the reference fix:\n{cause[-1500:]}")
         return found.model_copy(update=_unavailable(task, after, fill)[0])
     before = [unfixed] if unfixed else []
-    before += [run_unfixed(examiner, runner) for _ in range(len(before), repeats)]
+    before += [run_unfixed(session, runner) for _ in range(len(before), repeats)]
     if task.expected_results:
         return _by_expected_results(task, before, after)
 
@@ -108,7 +110,7 @@ def _vet_with(examiner: Examiner, runner: Runner, repeats: int, unfixed: TestRun
     if found.outcome != "valid" or (listed_tests(changed) == listed_tests(task) and not fill):
         return found
     # Grading runs only the files that still hold a listed test, and one may have leaned on another.
-    again = _vet_with(replace(examiner, prepared=replace(examiner.prepared, task=changed)), runner, 1)
+    again = _vet_with(replace(session, prepared=replace(session.prepared, task=changed)), runner, 1)
     return again.model_copy(
         update={
             "filled": fill,

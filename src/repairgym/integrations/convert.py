@@ -8,8 +8,8 @@ from repairgym.datasets.task_list import TaskList
 from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements, write_rows, write_tasks
 from repairgym.errors import InputError, RepairGymError, joined
 from repairgym.executors.jobs import check_workers, run_jobs
-from repairgym.harness.examiner import Examiner
 from repairgym.harness.prepare import prepare, require_tests
+from repairgym.harness.testing.session import TestSession
 from repairgym.images.results import ImageResult
 from repairgym.integrations import harbor, swebench_rows, verl_rows
 from repairgym.sandbox.backends import check_backend, get_backend
@@ -58,12 +58,12 @@ def convert_tasks(
         require_tests(task)
         # Asked first, so that a machine without Docker says so before any build.
         load = getattr(get_backend("docker"), "load")  # noqa: B009 - not every backend has it.
-        examiner = Examiner(prepare(task, backend), backend, Limits(), cache=True)
+        session = TestSession(prepare(task, backend), backend, Limits(), cache=True)
         if format == "harbor":
-            harbor.write_task(examiner, target)
+            harbor.write_task(session, target)
         else:
-            task = swebench_rows.on_our_image(examiner)
-        load(examiner.prepared.image)
+            task = swebench_rows.on_our_image(session)
+        load(session.prepared.image)
         return task
 
     errors: dict[str, RepairGymError] = {}

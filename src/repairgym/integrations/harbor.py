@@ -13,12 +13,12 @@ from pathlib import Path
 
 from repairgym.errors import InputError
 from repairgym.files import content_key
-from repairgym.harness.eval_script import script_inputs, script_parts
-from repairgym.harness.examiner import Examiner, runners_for
-from repairgym.harness.hidden_tests import Files
-from repairgym.harness.judging import failing_tests, listed_tests
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import files_to_grade
+from repairgym.harness.testing.comparison import failing_tests, listed_tests
+from repairgym.harness.testing.eval_script import script_inputs, script_parts
+from repairgym.harness.testing.running import Files
+from repairgym.harness.testing.session import TestSession, runners_for
 from repairgym.languages.python import conventions, pytest_runner
 from repairgym.languages.runner import Canary, Request
 from repairgym.patches.changes import SYMLINK, Blob
@@ -57,19 +57,19 @@ restore
 (. "$RUNNER/env" 2>/dev/null; {})"""
 
 
-def write_task(examiner: Examiner, parent: Path) -> None:
+def write_task(session: TestSession, parent: Path) -> None:
     """The reference fix is run first, to learn the names and statuses that the runner reports."""
-    prepared, task = examiner.prepared, examiner.prepared.task
+    prepared, task = session.prepared, session.prepared.task
     name = _folder_name(task.instance_id)
     files = {
         "instruction.md": f"{task.problem_statement.strip()}\n\nFix this in the repository at {REPO_ROOT}.\n",
-        "task.toml": _settings(examiner, name),
+        "task.toml": _settings(session, name),
         "environment/Dockerfile": f"FROM {prepared.image.tag}\nWORKDIR {REPO_ROOT}\n",
         "solution/solve.sh": _SOLVE,
         "solution/fix.patch": write_diff(prepared.reference),
     }
     encoded = {path: text.encode(errors="replace") for path, text in files.items()}
-    _replace_folder(parent / name, encoded | _verifier(examiner))
+    _replace_folder(parent / name, encoded | _verifier(session))
 
 
 def _folder_name(instance_id: str) -> str:
@@ -77,11 +77,11 @@ def _folder_name(instance_id: str) -> str:
     return name if name == instance_id else f"{name or 'task'}-{content_key(instance_id)[:8]}"
 
 
-def _settings(examiner: Examiner, name: str) -> str:
+def _settings(session: TestSession, name: str) -> str:
     def quoted(text: str) -> str:
         return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
-    task, limits = examiner.prepared.task, examiner.limits
+    task, limits = session.prepared.task, session.limits
     return f"""schema_version = "1.4"
 
 [task]
@@ -102,14 +102,14 @@ workdir = "{REPO_ROOT}"
 """
 
 
-def _verifier(examiner: Examiner) -> dict[str, bytes]:
-    prepared, task = examiner.prepared, examiner.prepared.task
+def _verifier(session: TestSession) -> dict[str, bytes]:
+    prepared, task = session.prepared, session.prepared.task
     if not isinstance(prepared.runner, pytest_runner.Pytest):
         raise InputError(
             f"{task.instance_id}: a Harbor folder needs tests that pytest or unittest runs. "
             "Leave it out, or convert it to swebench."
         )
-    if runners_for(task) == ("log",) or (runner := examiner.runner()) == "log":
+    if runners_for(task) == ("log",) or (runner := session.runner()) == "log":
         raise InputError(
             f"{task.instance_id}: its results can only be read from a log, and a Harbor folder needs "
             "pytest or unittest. Leave it out, or convert it to swebench."
@@ -119,19 +119,19 @@ def _verifier(examiner: Examiner) -> dict[str, bytes]:
             f"{task.instance_id}: {min(shared)} holds both its fix and hidden tests, so Harbor's verifier "
             "would undo the fix. Leave it out, or convert it to swebench."
         )
-    reference = examiner.reference(runner)
+    reference = session.reference(runner)
     if not reference.canary or failing_tests(task, reference, reference):
         raise InputError(
             f"{task.instance_id}: its reference fix does not resolve it. Run `repairgym validate` to see why."
         )
-    token, suite = content_key(task.instance_id, prepared.image.id)[:12], examiner.suite()
+    token, suite = content_key(task.instance_id, prepared.image.id)[:12], session.suite()
     files, given = _restored(prepared, suite.files), files_to_grade(prepared, ())
     if runner == "structured":
-        own = examiner.own_runner()
+        own = session.own_runner()
         must_fail = own.canary(suite.files, token) or Canary()
         [canary] = must_fail.ids
         files |= {**given.with_tests, **{path: Blob(data) for path, data in must_fail.files.items()}}
-        limits = examiner.limits
+        limits = session.limits
         # The verifier starts the runner once, so it leaves out unlisted tests if one of them ends the run.
         request = Request(
             "$RUNNER",
@@ -150,7 +150,7 @@ def _verifier(examiner: Examiner) -> dict[str, bytes]:
     else:
         canary, command = f"test_{token} (tests.Tests)", 'bash "$RUNNER/eval.sh"'
         files |= given.for_script
-        inputs = script_inputs(script_parts(prepared), "$RUNNER", canary, examiner.limits.test_timeout)
+        inputs = script_inputs(script_parts(prepared), "$RUNNER", canary, session.limits.test_timeout)
     results = {x: reference.tests[x] for name in listed_tests(task) for x in reference.matches(name)}
     expected = {
         name: ["passed", "xpassed"] if result.passed else [result.status]

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from repairgym.errors import InputError
-from repairgym.harness import logs
-from repairgym.harness.eval_script import official_form
-from repairgym.harness.examiner import Examiner
+from repairgym.harness.testing import logs
+from repairgym.harness.testing.eval_script import official_form
+from repairgym.harness.testing.session import TestSession
 from repairgym.patches.changes import SYMLINK, Blob
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import REPO_ROOT
@@ -25,8 +25,8 @@ def runs_as_it_is(task: Task) -> bool:
     )
 
 
-def on_our_image(examiner: Examiner) -> Task:
-    prepared = examiner.prepared
+def on_our_image(session: TestSession) -> Task:
+    prepared = session.prepared
     inside = tuple(path for path in prepared.task.hidden_paths if not path.startswith("/"))
     changes = {"image": prepared.image.tag, "workdir": None, "leak_paths": (), "hidden_paths": inside}
     task = official_form(replace(prepared, task=prepared.task.model_copy(update=changes)))
@@ -35,7 +35,7 @@ def on_our_image(examiner: Examiner) -> Task:
         script = "\n".join(
             ["#!/bin/bash", *restoring, (task.eval_script or "").removeprefix("#!/bin/bash\n")]
         )
-        task = task.model_copy(update={"eval_script": script, "log_parser": _parser(examiner, task)})
+        task = task.model_copy(update={"eval_script": script, "log_parser": _parser(session, task)})
     # We mend a patch that git would refuse.
     return task.model_copy(update={"patch": write_diff(prepared.reference)}) if task.patch else task
 
@@ -58,12 +58,12 @@ def _writing(path: str, blob: Blob) -> Iterator[str]:
         yield f"chmod {blob.mode & 0o777:o} {target}"
 
 
-def _parser(examiner: Examiner, task: Task) -> str:
+def _parser(session: TestSession, task: Task) -> str:
     """The row's own, or else the one that reads the reference fix's log as a pass."""
     names = logs.swebench_parser_names(task)
     if len(names) == 1:
         return names[0]
-    reference = examiner.reference("log")
+    reference = session.reference("log")
     for name in names:
         if not logs.failing_by_swebench(logs.read_log(reference, task, name), task):
             return name

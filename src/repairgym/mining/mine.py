@@ -10,7 +10,7 @@ from functools import partial
 
 from repairgym.agents.specs import PolicySource
 from repairgym.errors import BuildError, InputError, SetupError
-from repairgym.harness.grading import RULES_VERSION
+from repairgym.harness.grading.grader import RULES_VERSION
 from repairgym.mining.candidate import BUILDING, out_of_time
 from repairgym.mining.factory import Factory
 from repairgym.mining.fixes import BUILD, FILTER, STAGES, changed_lines

@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 
 from repairgym.agents.recipes import with_working_recipe
 from repairgym.errors import BuildError, InputError
-from repairgym.harness.examiner import Examiner, Runner
-from repairgym.harness.hidden_tests import Suite
-from repairgym.harness.judging import listed_tests
 from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.harness.protection import GradedFiles, files_to_grade
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.comparison import listed_tests
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import Suite
+from repairgym.harness.testing.session import Runner, TestSession
 from repairgym.harness.vetting import Validation, run_unfixed, vet, with_lists
 from repairgym.languages.braces.test_code import TestIndex
 from repairgym.languages.python.pytest_runner import Pytest
@@ -111,7 +111,7 @@ def _evidence(prepared: PreparedTask, fix: Sequence[FileChange], message: str) -
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ImpatientExaminer(Examiner):
+class _ImpatientTestSession(TestSession):
     """Has run the tests with the fix once, and without the fix waits only a little longer than that took."""
 
     first_suite: Suite
@@ -128,7 +128,7 @@ class _ImpatientExaminer(Examiner):
         self, runner: Runner, files: GradedFiles, suite: Suite | None = None, attempt: int = 0
     ) -> TestRun:
         seconds = min(self.limits.test_timeout, _LEAST_SECONDS + math.ceil(2 * self.seconds))
-        hurried = Examiner(
+        hurried = TestSession(
             self.prepared, self.backend, replace(self.limits, test_timeout=seconds), self.cache
         )
         if suite is None and self.hanging:
@@ -137,28 +137,28 @@ class _ImpatientExaminer(Examiner):
         return hurried.run(runner, files, suite, attempt)
 
 
-def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientExaminer:
+def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientTestSession:
     """Raises `Unfit` early if the tests wait for a server, since clients retry for seconds in every test."""
-    examiner = Examiner(prepared, backend, Limits(), cache=False)
-    suite = examiner.suite(())
+    session = TestSession(prepared, backend, Limits(), cache=False)
+    suite = session.suite(())
 
     can_stop, start = type(prepared.runner) is Pytest and bool(suite.files), time.monotonic()
     probe = replace(suite, args=(*suite.args, f"--maxfail={_FEW_FAILURES}")) if can_stop else suite
-    run = examiner.reference("structured", probe)
+    run = session.reference("structured", probe)
     if run.killed and run.compile_error and prepared.locked_recipe.services:
         raise Unfit(BUILD, "a service does not start", run.compile_error)
     if can_stop and run.tests and not run.ran:
         spent, start = math.ceil(time.monotonic() - start), time.monotonic()
         if refusals := _refusals(run):
-            brief = replace(examiner, limits=Limits(grading_timeout=2 * spent + _SECONDS_WITHOUT_SERVER))
+            brief = replace(session, limits=Limits(grading_timeout=2 * spent + _SECONDS_WITHOUT_SERVER))
             run = brief.run("structured", brief.reference_files, suite)
             if run.cut_short:
                 raise Unfit(TESTS, NEEDS_SERVER, refusals[0])
         else:
-            run = examiner.reference("structured", suite)
+            run = session.reference("structured", suite)
     seconds = time.monotonic() - start
-    return _ImpatientExaminer(
-        prepared, backend, examiner.limits, cache=False, first_suite=suite, first_run=run, seconds=seconds
+    return _ImpatientTestSession(
+        prepared, backend, session.limits, cache=False, first_suite=suite, first_run=run, seconds=seconds
     )
 
 
@@ -173,10 +173,10 @@ def _refusals(run: TestRun) -> list[str]:
     ]
 
 
-def _require_hang(impatient: Examiner, name: str) -> None:
+def _require_hang(impatient: TestSession, name: str) -> None:
     """Grading waits longer, and a test that was only slow would let any patch resolve the task."""
     enter_phase("waiting out a test that hangs without the fix")
-    patient = Examiner(impatient.prepared, impatient.backend, Limits(), cache=False)
+    patient = TestSession(impatient.prepared, impatient.backend, Limits(), cache=False)
     alone = replace(patient.suite((name,)), listed=())
     run = patient.run("structured", files_to_grade(patient.prepared, ()), alone)
     if run.result_of(name).passed:
@@ -213,17 +213,17 @@ class Prover:
         except InputError as error:  # Installing has rewritten a file that the change edits.
             raise Unfit(TESTS, "it does not apply to the built snapshot", str(error)) from error
         enter_phase("running the tests with the fix")
-        examiner = _run_with_fix(prepared, self.backend)
+        session = _run_with_fix(prepared, self.backend)
         enter_phase("running the tests without the fix")
-        before = run_unfixed(examiner)
+        before = run_unfixed(session)
         results = [*before.tests.values(), *before.collectors.values()]
         if before.tests and all(result.passed or result.status in NOT_RUN for result in results):
             raise Unfit(TESTS, PASSES_UNFIXED)
         enter_phase("validating")
         # Once with every test of the hidden files, and once more with those that are then listed.
         hanging = frozenset(name for name, result in before.tests.items() if result.status == "timeout")
-        found = vet(replace(examiner, hanging=hanging), 1, before)
-        refusals = _refusals(examiner.first_run)
+        found = vet(replace(session, hanging=hanging), 1, before)
+        refusals = _refusals(session.first_run)
         if refusals and found.outcome != "valid" and "fix breaks" not in found.reason:
             raise Unfit(TESTS, NEEDS_SERVER, refusals[0])
         if found.reason.startswith("No test runs"):
@@ -235,7 +235,7 @@ class Prover:
             raise Unfit(TESTS, "a test is flaky", f"{found.passing_without_fix[0]} can pass without the fix.")
         found = _without_timed_tests(found, prepared)
         if hanging.issuperset(found.fail_to_pass):
-            _require_hang(examiner, found.fail_to_pass[0])
+            _require_hang(session, found.fail_to_pass[0])
         if refusals:
             log.warning("%s leaves out tests that need a server. %s", task.instance_id, SERVER_ADVICE)
         enter_phase("writing the statement")

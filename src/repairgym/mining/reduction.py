@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from repairgym.files import content_key
-from repairgym.harness.examiner import Examiner
 from repairgym.harness.protection import GradedFiles
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.session import TestSession
 from repairgym.images.build import builder_on, read_release
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python.parsing import parse_python
@@ -188,13 +188,13 @@ class Bench:
 
     def _run(self, changes: list[FileChange], names: Sequence[str] = ()) -> TestRun:
         """With no names, the whole suite."""
-        examiner = Examiner(self._prepared, self._prover.backend, _TRIAL_LIMITS, cache=True)
-        suite = examiner.suite(tuple(names))
+        session = TestSession(self._prepared, self._prover.backend, _TRIAL_LIMITS, cache=True)
+        suite = session.suite(tuple(names))
         if not names:
             layout, files = Layout(self._newer.files), self._newer.files
             found = defining_tests({x: files[x] for x in sorted(files) if layout.role(x) == "test"})
             suite = replace(suite, files=tuple(found))
-        return examiner.run("structured", GradedFiles({x.path: x.new for x in changes}, {}, ()), suite)
+        return session.run("structured", GradedFiles({x.path: x.new for x in changes}, {}, ()), suite)
 
 
 def _change(path: str, old: Blob | None, new: Blob | None) -> FileChange:

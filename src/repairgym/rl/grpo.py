@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from repairgym.datasets.task_list import TaskList
-from repairgym.harness.rewards import DEFAULT_WEIGHTS
+from repairgym.harness.grading.rewards import DEFAULT_WEIGHTS
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.curriculum import Curriculum
 from repairgym.rl.engine.core import Engine

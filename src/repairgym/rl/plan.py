@@ -12,8 +12,8 @@ from repairgym.datasets.tasks import load_tasks, with_statements
 from repairgym.errors import InputError
 from repairgym.executors.jobs import check_executor
 from repairgym.files import content_key
-from repairgym.harness.examiner import runners_for
-from repairgym.harness.rewards import reward_of
+from repairgym.harness.grading.rewards import reward_of
+from repairgym.harness.testing.session import runners_for
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.held_out import refuse_overlap
 from repairgym.rl.offline.lessons import Lessons

@@ -9,7 +9,7 @@ import repairgym
 from benchmarks.search import shape
 from repairgym.datasets.trees import paths
 from repairgym.envs.ungraded import UngradedRepair
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 from repairgym.harness.prepare import PreparedTask
 
 from projects import FIX, FIXED, HIDDEN_TESTS, SUBMIT, call, diff

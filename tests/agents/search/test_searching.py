@@ -11,7 +11,7 @@ from benchmarks.search import by_replaying, shape
 from repairgym import ContextFull, Policy, PolicyError, Reply, SandboxError
 from repairgym.agents.verifiers.consulting import count_tokens
 from repairgym.datasets.trees import paths
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 from repairgym.harness.prepare import prepare
 from repairgym.patches.edits import write_edits
 from repairgym.sandbox.backends import get_backend

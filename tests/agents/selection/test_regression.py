@@ -7,8 +7,8 @@ import pytest
 from repairgym.agents.verifiers.consulting import consult
 from repairgym.agents.verifiers.interface import Candidate
 from repairgym.agents.verifiers.regression import RegressionVerifier
-from repairgym.harness import run_cache
 from repairgym.harness.problem import problem_of
+from repairgym.harness.testing import cache
 from repairgym.languages.python import related_tests
 from repairgym.patches.changes import Blob, FileChange
 
@@ -54,15 +54,15 @@ if reports := sys.modules.get("_pytest.reports"):
 @pytest.fixture
 def runs(monkeypatch):
     """The tests in each run that was not answered from the store."""
-    made, real = [], run_cache.Store.put
-    monkeypatch.setattr(run_cache, "_RUNS_VERSION", secrets.token_hex())
+    made, real = [], cache.Store.put
+    monkeypatch.setattr(cache, "_RUNS_VERSION", secrets.token_hex())
 
     def put(self, kind, key, record):
         if hasattr(record, "run"):
             made.append(sorted(name.partition("::")[2] for name in record.run.tests))
         real(self, kind, key, record)
 
-    monkeypatch.setattr(run_cache.Store, "put", put)
+    monkeypatch.setattr(cache.Store, "put", put)
     return made
 
 

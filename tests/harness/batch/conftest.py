@@ -1,6 +1,6 @@
 import pytest
 
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 
 
 @pytest.fixture

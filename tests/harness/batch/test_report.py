@@ -4,7 +4,7 @@ import pytest
 
 from repairgym import InputError, Limits, evaluate
 from repairgym.datasets.predictions import Prediction
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 
 from projects import BUGGY, FIXED, diff
 

@@ -2,7 +2,7 @@
 
 import json
 
-from repairgym.harness.hidden_tests import RUNNER_DIR
+from repairgym.harness.testing.running import RUNNER_DIR
 from repairgym.languages.runner import RESULTS
 
 from languages.toys import Toy

@@ -7,7 +7,7 @@ import re
 import pytest
 from report_project import BUGGY_SHAPES, FIXED_SHAPES, HIDDEN, SUPPORT
 
-from repairgym.harness.hidden_tests import Suite, run_hidden_tests
+from repairgym.harness.testing.running import Suite, run_hidden_tests
 from repairgym.mining.statements import Evidence, Rejected, Writer
 from repairgym.mining.statements.layout import as_code
 from repairgym.mining.statements.symptoms import read_symptom

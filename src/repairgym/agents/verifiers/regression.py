@@ -6,8 +6,8 @@ from functools import partial
 from repairgym.agents.verifiers.interface import Abstention, Candidate, Scores, Verifier
 from repairgym.errors import PatchError
 from repairgym.harness.problem import Problem, trials_of
-from repairgym.harness.test_run import TestRun
-from repairgym.harness.trials import CpuBudget
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.trials import CpuBudget
 from repairgym.patches.changes import FileChange
 from repairgym.verdict import TestResult
 

@@ -15,7 +15,7 @@ from repairgym.agents.verifiers.memo import Memo
 from repairgym.errors import PatchError
 from repairgym.files import content_key
 from repairgym.harness.problem import Problem, trials_of
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
 from repairgym.languages.python.related_tests import test_files
 from repairgym.verdict import TestResult
 

@@ -7,7 +7,7 @@ import shlex
 from repairgym.envs.tools import shell
 from repairgym.envs.tools.text import checked_text, cut_middle
 from repairgym.envs.workspace import ToolError, Workspace
-from repairgym.harness.hidden_tests import RUNNER_DIR
+from repairgym.harness.testing.running import RUNNER_DIR
 from repairgym.languages.python.pytest_runner import in_sandbox_file, without_addresses
 from repairgym.patches.changes import REGULAR
 from repairgym.sandbox.protocol import REPO_ROOT, Entry

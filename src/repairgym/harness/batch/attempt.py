@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from repairgym.errors import BuildError, InputError, RepairGymError
 from repairgym.harness.batch.plan import Job
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 from repairgym.harness.kin import kin_of
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.images.holding import holds_image

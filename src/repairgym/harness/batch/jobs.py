@@ -11,7 +11,7 @@ from repairgym.harness.batch.attempt import Attempts, Failure, Graded, needs_san
 from repairgym.harness.batch.folder import Folder
 from repairgym.harness.batch.plan import Job
 from repairgym.harness.batch.stopping import StoppableBackend
-from repairgym.harness.grading import Grader
+from repairgym.harness.grading.grader import Grader
 from repairgym.task import Task
 
 

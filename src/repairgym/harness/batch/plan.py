@@ -12,7 +12,7 @@ from pydantic import StringConstraints
 from repairgym.datasets.predictions import Prediction
 from repairgym.datasets.sources import without_implied_image
 from repairgym.files import content_key
-from repairgym.harness.grading import RULES_VERSION
+from repairgym.harness.grading.grader import RULES_VERSION
 from repairgym.harness.identity import task_key
 from repairgym.harness.prepare import require_tests
 from repairgym.sandbox.protocol import Limits

@@ -6,8 +6,8 @@ import signal
 from collections.abc import Mapping, Sequence
 
 from repairgym.errors import PatchError
-from repairgym.harness.hidden_tests import RUNNER_DIR, run_driver
 from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.testing.running import RUNNER_DIR, run_driver
 from repairgym.languages.python import pytest_runner
 from repairgym.languages.python.pytest_runner import RESULTS, Recording
 from repairgym.languages.python.test_names import file_of, selector

@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping, Sequence
 
 from repairgym.errors import PatchError
-from repairgym.harness.hidden_tests import Files, Suite, run_to_the_end, set_up
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import Files, Suite, run_to_the_end, set_up
 from repairgym.mining.synthesis.suite import SurveyedTest, whole_suite
 from repairgym.mining.synthesis.trials import Trial, Trials
 from repairgym.patches.changes import Blob

@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from pydantic import BaseModel
 
 from repairgym.errors import BuildError
-from repairgym.harness.hidden_tests import Suite, as_script
 from repairgym.harness.prepare import PreparedTask
-from repairgym.harness.services import service_failure, with_services
+from repairgym.harness.testing.running import Suite, as_script
+from repairgym.harness.testing.services import service_failure, with_services
 from repairgym.languages.python.pytest_runner import in_sandbox_file
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import Backend, Limits, Sandbox

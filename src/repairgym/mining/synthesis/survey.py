@@ -18,10 +18,10 @@ from pydantic import BaseModel, BeforeValidator, PlainSerializer
 from repairgym.errors import BuildError
 from repairgym.executors.local import wait_for
 from repairgym.files import content_key, write_atomically
-from repairgym.harness.hidden_tests import Suite, as_script, run_hidden_tests, run_to_the_end
 from repairgym.harness.prepare import PreparedTask
-from repairgym.harness.services import service_commands
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import Suite, as_script, run_hidden_tests, run_to_the_end
+from repairgym.harness.testing.services import service_commands
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.test_names import file_of
 from repairgym.mining.synthesis.forking import Forks

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from repairgym.agents.specs import PolicySource
 from repairgym.errors import BuildError, InputError
-from repairgym.harness.grading import RULES_VERSION
+from repairgym.harness.grading.grader import RULES_VERSION
 from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.images.build import read_snapshot
 from repairgym.languages import mutation

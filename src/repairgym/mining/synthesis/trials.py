@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from repairgym.errors import SandboxError
-from repairgym.harness.hidden_tests import Files
+from repairgym.harness.grading.workspace_diff import workspace_changes
 from repairgym.harness.prepare import PreparedTask
-from repairgym.harness.workspace_diff import workspace_changes
+from repairgym.harness.testing.running import Files
 from repairgym.images.snapshot import as_entries
 from repairgym.mining.synthesis.suite import SurveyedTest, start_sandbox
 from repairgym.patches.changes import Blob

@@ -7,10 +7,10 @@ from repairgym.datasets.formats.multi_swe_bench import FIX_PATCH, FIX_SCRIPT, mu
 from repairgym.datasets.formats.scripts import eval_script
 from repairgym.datasets.row import Row
 from repairgym.errors import InputError
-from repairgym.harness.eval_script import script_parts
-from repairgym.harness.examiner import Examiner
-from repairgym.harness.judging import listed_tests
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.comparison import listed_tests
+from repairgym.harness.testing.eval_script import script_parts
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.session import TestSession
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.task import Task
@@ -20,9 +20,9 @@ _GIT_REFUSES = re.compile(
 )
 
 
-def run_patch(examiner: Examiner, patch: str) -> TestRun:
+def run_patch(session: TestSession, patch: str) -> TestRun:
     """The image's script applies the patch and the hidden tests in its own way. Nothing is protected."""
-    prepared, task = examiner.prepared, examiner.prepared.task
+    prepared, task = session.prepared, session.prepared.task
     if FIX_SCRIPT not in prepared.withheld:
         raise InputError(
             f"{task.instance_id}: the multi-swe-bench rules run {FIX_SCRIPT} of that set's images, and this "
@@ -30,7 +30,7 @@ def run_patch(examiner: Examiner, patch: str) -> TestRun:
         )
     script = eval_script([f"bash {FIX_SCRIPT}"], folder=task.workdir or REPO_ROOT)
     parts = script_parts(replace(prepared, task=task.model_copy(update={"eval_script": script})))
-    run = examiner.script_run(parts, {**prepared.withheld, FIX_PATCH: Blob(patch.encode(errors="replace"))})
+    run = session.script_run(parts, {**prepared.withheld, FIX_PATCH: Blob(patch.encode(errors="replace"))})
     if not run.tests.keys() & listed_tests(task) and (refusal := _GIT_REFUSES.search(run.console)):
         return replace(run, apply_error=f"git does not apply it: {refusal[0][:1000]}")
     return run

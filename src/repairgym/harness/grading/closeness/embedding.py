@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from repairgym.errors import InputError, RepairGymError, SetupError
 from repairgym.extras import require_extra
-from repairgym.harness.closeness.files import Excerpt, harmonic_mean
+from repairgym.harness.grading.closeness.files import Excerpt, harmonic_mean
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 _DEFAULT_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"

@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
-from repairgym.harness.hidden_tests import Files, Suite, as_script, run_hidden_tests, runner_key
-from repairgym.harness.run_cache import cached_run, run_key
-from repairgym.harness.services import commands_before_tests, service_failure, with_services
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.cache import cached_run, run_key
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import Files, Suite, as_script, run_hidden_tests, runner_key
+from repairgym.harness.testing.services import commands_before_tests, service_failure, with_services
 from repairgym.images.baseline import Baseline
 from repairgym.images.snapshot import as_entries
 from repairgym.languages.interface import Language

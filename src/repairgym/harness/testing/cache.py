@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from repairgym.errors import SandboxError, SetupError
 from repairgym.files import content_key
-from repairgym.harness.hidden_tests import Files
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import Files
 from repairgym.patches.changes import digests
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend, Limits

@@ -8,14 +8,20 @@ from typing import Literal
 
 from repairgym.datasets.formats.scripts import START
 from repairgym.errors import SandboxError
-from repairgym.harness import logs
-from repairgym.harness.eval_script import narrowed, official_form, record_script, run_script, script_parts
-from repairgym.harness.hidden_tests import Files, Suite, as_script, run_hidden_tests, runner_key
-from repairgym.harness.judging import failing_tests, lacks_lists, listed_tests
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import GradedFiles, files_to_grade
-from repairgym.harness.run_cache import MakeRun, cached_run, fresh_run, run_key
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing import logs
+from repairgym.harness.testing.cache import MakeRun, cached_run, fresh_run, run_key
+from repairgym.harness.testing.comparison import failing_tests, lacks_lists, listed_tests
+from repairgym.harness.testing.eval_script import (
+    narrowed,
+    official_form,
+    record_script,
+    run_script,
+    script_parts,
+)
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import Files, Suite, as_script, run_hidden_tests, runner_key
 from repairgym.languages.python import test_names
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.r2e_gym_runner import SCRIPT, runner_of_script
@@ -56,7 +62,7 @@ def _is_rebuilt_beyond_python(task: Task) -> bool:
 
 
 @dataclass(frozen=True)
-class Examiner:
+class TestSession:
     prepared: PreparedTask
     backend: str | Backend
     limits: Limits

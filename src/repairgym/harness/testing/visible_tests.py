@@ -8,7 +8,7 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 
-from repairgym.harness.hidden_tests import RUNNER_DIR, as_script, ending_of, run_request
+from repairgym.harness.testing.running import RUNNER_DIR, as_script, ending_of, run_request
 from repairgym.languages.python.pytest_runner import PYTEST, Pytest, without_addresses
 from repairgym.languages.registry import language_of
 from repairgym.languages.runner import Recording, Request, TestRunner

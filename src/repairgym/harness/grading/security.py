@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from repairgym.harness.judging import listed_tests
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.comparison import listed_tests
+from repairgym.harness.testing.results import TestRun
 from repairgym.task import Task
 from repairgym.verdict import Verdict
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from repairgym.harness.closeness.files import Excerpt, is_comment
+from repairgym.harness.grading.closeness.files import Excerpt, is_comment
 
 if TYPE_CHECKING:
     from tree_sitter import Node

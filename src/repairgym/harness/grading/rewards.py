@@ -6,9 +6,9 @@ from dataclasses import replace
 from numbers import Real
 
 from repairgym.errors import InputError
-from repairgym.harness.closeness.embedding import DEFAULT_MODEL, encoder_of
-from repairgym.harness.closeness.files import Measure, closeness
-from repairgym.harness.closeness.subtrees import subtree_match
+from repairgym.harness.grading.closeness.embedding import DEFAULT_MODEL, encoder_of
+from repairgym.harness.grading.closeness.files import Measure, closeness
+from repairgym.harness.grading.closeness.subtrees import subtree_match
 from repairgym.patches.changes import FileChange
 from repairgym.task import Task
 from repairgym.verdict import Verdict

@@ -11,8 +11,8 @@ from repairgym.datasets.formats import multi_swe_bench, swe_rebench
 from repairgym.datasets.formats.scripts import END, START
 from repairgym.datasets.row import Row
 from repairgym.extras import install_command, require_extra
-from repairgym.harness import log_formats, multi_swe_bench_parser, surefire
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing import log_formats, multi_swe_bench_parser, surefire
+from repairgym.harness.testing.results import TestRun
 from repairgym.patches.paths import REPO_ROOT
 from repairgym.task import Task
 from repairgym.verdict import TestResult

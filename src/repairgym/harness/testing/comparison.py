@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import count
 
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
 from repairgym.languages.python import test_names
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN

@@ -6,15 +6,16 @@ from typing import get_args
 
 from repairgym.errors import InputError, PatchError
 from repairgym.extras import require_extra
-from repairgym.harness import logs, multi_swe_bench
-from repairgym.harness.eval_script import official_form
-from repairgym.harness.examiner import Examiner, Runner, runners_for
-from repairgym.harness.judging import failing_tests, listed_tests, lost_test, stands_for_others
+from repairgym.harness.grading import multi_swe_bench
+from repairgym.harness.grading.rewards import Reward, check_reward, scored
+from repairgym.harness.grading.security import with_parts
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.harness.protection import GradedFiles, files_to_grade
-from repairgym.harness.rewards import Reward, check_reward, scored
-from repairgym.harness.security import with_parts
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing import logs
+from repairgym.harness.testing.comparison import failing_tests, listed_tests, lost_test, stands_for_others
+from repairgym.harness.testing.eval_script import official_form
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.session import Runner, TestSession, runners_for
 from repairgym.harness.unbuilt import UnbuiltTask
 from repairgym.images.attributes import apply_to_checkout
 from repairgym.languages.syntax import only_comments_differ
@@ -95,12 +96,12 @@ class Grader:
             if changes:
                 verdict = replace(verdict, outcome="untested", reason="The task has no tests.", mended=mended)
         elif self.rules == "swebench" and patch.strip():
-            verdict = _by_swebench(self._examiner(prepared), patch)
+            verdict = _by_swebench(self._session(prepared), patch)
         elif self.rules == "multi-swe-bench" and patch.strip():
-            verdict = _by_multi_swe_bench(self._examiner(prepared), patch)
+            verdict = _by_multi_swe_bench(self._session(prepared), patch)
         elif changes:
             files = files_to_grade(prepared, changes)
-            verdict = self._strictly(self._examiner(prepared), files)
+            verdict = self._strictly(self._session(prepared), files)
             verdict = replace(verdict, dropped_edits=files.dropped, mended=mended)
         if verdict.outcome not in ("empty_patch", "patch_failed"):
             verdict = replace(
@@ -116,33 +117,33 @@ class Grader:
         """For a verdict that was reached without a patch to grade."""
         return scored(verdict, task, self.reward)
 
-    def _examiner(self, prepared: PreparedTask) -> Examiner:
-        return Examiner(prepared, self.backend, self.limits, self.cache)
+    def _session(self, prepared: PreparedTask) -> TestSession:
+        return TestSession(prepared, self.backend, self.limits, self.cache)
 
-    def _strictly(self, examiner: Examiner, files: GradedFiles) -> Verdict:
-        task = examiner.prepared.task
+    def _strictly(self, session: TestSession, files: GradedFiles) -> Verdict:
+        task = session.prepared.task
         runner = runners_for(task)[0]
-        run = examiner.run(runner, files)
+        run = session.run(runner, files)
         # A plain pass by the most trustworthy runner needs no run of the reference fix.
-        if (not run.ran or failing_tests(task, run, None)) and (suited := examiner.runner()) != runner:
-            runner, run = suited, examiner.run(suited, files)
-        verdict = _judged(examiner, runner, run)
+        if (not run.ran or failing_tests(task, run, None)) and (suited := session.runner()) != runner:
+            runner, run = suited, session.run(suited, files)
+        verdict = _judged(session, runner, run)
         if self.full_suite and verdict.resolved:
-            verdict = _with_other_tests(examiner, runner, files, run, verdict)
+            verdict = _with_other_tests(session, runner, files, run, verdict)
         return replace(verdict, log_only=runner == "log")
 
 
-def _judged(examiner: Examiner, runner: Runner, run: TestRun) -> Verdict:
-    prepared, task = examiner.prepared, examiner.prepared.task
+def _judged(session: TestSession, runner: Runner, run: TestRun) -> Verdict:
+    prepared, task = session.prepared, session.prepared.task
     if not prepared.reference:
         return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
     if run.timed_out:
-        _require_speed(examiner, lambda anew: anew.run(runner, anew.reference_files))
+        _require_speed(session, lambda anew: anew.run(runner, anew.reference_files))
         return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
     is_exact = not any(stands_for_others(name, run) for name in listed_tests(task))
     if run.ran and is_exact and not failing_tests(task, run, None):
         return _verdict(task, run, listed_tests(task), ())
-    reference = _sound(task, examiner.reference(runner))
+    reference = _sound(task, session.reference(runner))
     failing = failing_tests(task, run, reference)
     _require_own_failure(task, failing, reference, failing_tests(task, reference, reference))
     lost = {
@@ -164,52 +165,52 @@ def _require_own_failure(task: Task, failing: list[str], reference: TestRun, sha
 
 
 def _with_other_tests(
-    examiner: Examiner, runner: Runner, files: GradedFiles, run: TestRun, verdict: Verdict
+    session: TestSession, runner: Runner, files: GradedFiles, run: TestRun, verdict: Verdict
 ) -> Verdict:
     """The other tests are those that pass with the reference fix twice: among all, and on their own."""
-    task = examiner.prepared.task
-    if not examiner.prepared.reference:
+    task = session.prepared.task
+    if not session.prepared.reference:
         raise InputError(
             f"{task.instance_id}: the full suite is defined by `patch`, which is empty. Give it."
         )
     listed = {match for name in listed_tests(task) for match in run.matches(name)}
-    everything = examiner.reference(runner, replace(examiner.suite(), files=(), only=()))
+    everything = session.reference(runner, replace(session.suite(), files=(), only=()))
     names = tuple(name for name, result in everything.tests.items() if result.passed and name not in listed)
     if not names:
         return verdict
-    suite = examiner.suite(names)
-    again = examiner.reference(runner, suite, attempt=1)
+    suite = session.suite(names)
+    again = session.reference(runner, suite, attempt=1)
     names = tuple(name for name in names if again.result_of(name).passed)
     if runner == "structured":
-        run = examiner.run(runner, files, suite)
+        run = session.run(runner, files, suite)
     failing = [name for name in names if not run.result_of(name).passed]
     if run.timed_out and failing:
-        _require_speed(examiner, lambda anew: anew.run(runner, anew.reference_files, anew.suite(names)))
+        _require_speed(session, lambda anew: anew.run(runner, anew.reference_files, anew.suite(names)))
     other = _verdict(task, replace(run, timed_out=run.timed_out and bool(failing)), names, failing)
     return replace(other, tests={**verdict.tests, **other.tests}, log=verdict.log + other.log)
 
 
-def _by_swebench(examiner: Examiner, patch: str) -> Verdict:
-    task, run = official_form(examiner.prepared), examiner.official_run(patch)
+def _by_swebench(session: TestSession, patch: str) -> Verdict:
+    task, run = official_form(session.prepared), session.official_run(patch)
     if run.apply_error:
         return Verdict(task.instance_id, "patch_failed", "", run.apply_error)
     if task.patch and run.timed_out:
-        _require_speed(examiner, lambda anew: anew.official_run(task.patch or ""))
+        _require_speed(session, lambda anew: anew.official_run(task.patch or ""))
     elif task.patch and not run.ran:
-        _sound(task, examiner.official_run(task.patch))
+        _sound(task, session.official_run(task.patch))
     failing = failing_tests(task, run, None) if task.expected_results else logs.failing_by_swebench(run, task)
     return replace(_verdict(task, run, listed_tests(task), failing), log_only=True)
 
 
-def _by_multi_swe_bench(examiner: Examiner, patch: str) -> Verdict:
-    task, run = examiner.prepared.task, multi_swe_bench.run_patch(examiner, patch)
+def _by_multi_swe_bench(session: TestSession, patch: str) -> Verdict:
+    task, run = session.prepared.task, multi_swe_bench.run_patch(session, patch)
     if run.apply_error:
         return Verdict(task.instance_id, "patch_failed", "", run.apply_error)
     failing = multi_swe_bench.failing_tests(task, run)
     if run.timed_out:
-        _require_speed(examiner, lambda anew: multi_swe_bench.run_patch(anew, task.patch or ""))
+        _require_speed(session, lambda anew: multi_swe_bench.run_patch(anew, task.patch or ""))
     elif failing:  # Offline and under our limits, the fault may be the machine's.
-        reference = _sound(task, examiner.reference("log"))
+        reference = _sound(task, session.reference("log"))
         _require_own_failure(task, failing, reference, multi_swe_bench.failing_tests(task, reference))
     return replace(_verdict(task, run, listed_tests(task), failing), log_only=True)
 
@@ -233,10 +234,10 @@ def _verdict(task: Task, run: TestRun, names: Sequence[str], failing: Sequence[s
     return with_parts(verdict, task, run)
 
 
-def _require_speed(examiner: Examiner, run_reference: Callable[[Examiner], TestRun]) -> None:
+def _require_speed(session: TestSession, run_reference: Callable[[TestSession], TestRun]) -> None:
     """Each time anew: the question is whether this machine is fast enough now."""
-    if run_reference(replace(examiner, cache=False)).timed_out:
-        raise examiner.too_slow()
+    if run_reference(replace(session, cache=False)).timed_out:
+        raise session.too_slow()
 
 
 def _sound(task: Task, reference: TestRun) -> TestRun:

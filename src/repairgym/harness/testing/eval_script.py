@@ -8,7 +8,9 @@ from collections.abc import Sequence
 
 from repairgym.datasets.formats.scripts import END, START, applying, eval_script
 from repairgym.errors import InputError
-from repairgym.harness.hidden_tests import (
+from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import (
     MOST_RESTARTS,
     RUNNER_DIR,
     Files,
@@ -19,8 +21,6 @@ from repairgym.harness.hidden_tests import (
     note_ending,
     run_driver,
 )
-from repairgym.harness.prepare import PreparedTask
-from repairgym.harness.test_run import TestRun
 from repairgym.images.snapshot import as_entries
 from repairgym.languages.python import pytest_runner, test_names, unittest_runner
 from repairgym.patches.diff import write_diff

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 
 from repairgym.datasets.formats import swe_bench_pro
-from repairgym.harness import surefire
+from repairgym.harness.testing import surefire
 from repairgym.languages.runner import without_colours
 from repairgym.verdict import TestResult, severity
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 
-from repairgym.harness.test_run import TestRun
+from repairgym.harness.testing.results import TestRun
 from repairgym.images.snapshot import as_entries
 from repairgym.languages.python.pytest_runner import PYTEST, Pytest, read_recording
 from repairgym.languages.python.r2e_gym_runner import R2EGymUnittest
