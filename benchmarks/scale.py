@@ -99,7 +99,9 @@ def _diff(contender, count):
     """Taken apart from `submit`, whose tests would hide it."""
     speed.make_edits(contender)
     env = contender.env.unwrapped
-    return sample(lambda: write_diff(workspace_changes(env._workspace.sandbox, env._prepared)), count * 5)
+    return sample(
+        lambda: write_diff(workspace_changes(env._workspace.sandbox, env._prepared).changes), count * 5
+    )
 
 
 def larger_repository(task):

@@ -101,6 +101,7 @@ class Ending(BaseModel):
     reward_terms: dict[str, float] = {}
     similarity: float | None = None
     log_only: bool = False
+    tampering: str = ""
     reason: str = ""
     stop_reason: str | None = None
     truncated: bool = False
@@ -213,6 +214,8 @@ class Trajectory(BaseModel):
     similarity: float | None = None
     log_only: bool = False
     """The verdict rests on console output, which the patch itself could have printed."""
+    tampering: str = ""
+    """Why a pass was not believed."""
     patch: str = ""
     reason: str = ""
     """Why the patch did not resolve the task."""

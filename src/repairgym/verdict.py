@@ -43,7 +43,7 @@ class Verdict:
     cosmetic: bool = False
     """The patch changes only comments or blank lines."""
     dropped_edits: tuple[str, ...] = ()
-    """Tests, hooks and runner settings that the patch changed; they were graded as the task has them."""
+    """The paths whose edits were left out: tests, their inputs and settings, and what no patch can hold."""
     mended: tuple[str, ...] = ()
     """What had to be put right for the patch to apply."""
     reward: float = 0.0
@@ -60,6 +60,12 @@ class Verdict:
     """The syntax-tree and embedding terms, where the reward weighs them."""
     log: str = field(default="", compare=False, repr=False)
     """What the test run printed."""
+    compiles: bool = True
+    """False if a compiler refused the patched code."""
+    tampering: str = ""
+    """Why a pass was not believed. The outcome is then `unresolved`, and the reward 0."""
+    source_similarity: float = 0.0
+    """As `similarity`, over the graded changes to source. It is 0 for code that does not parse or compile."""
 
     @property
     def resolved(self) -> bool:
@@ -69,6 +75,7 @@ class Verdict:
     def reward_terms(self) -> dict[str, float]:
         """Each term before weighting."""
         terms = {"resolved": float(self.resolved), "similarity": self.similarity}
+        terms["source_similarity"] = self.source_similarity
         if self.functional is not None and self.security is not None:
             terms |= {"functional": float(self.functional), "security": float(self.security)}
         return {**terms, **self.closeness}

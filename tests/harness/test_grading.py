@@ -226,9 +226,11 @@ def test_verdicts_are_cached_by_content_but_never_timeouts(toy_task, own_store, 
     assert runs_for(toy_task, toy_task.patch, cache=False) == 1
     assert runs_for(toy_task, toy_task.patch, limits=Limits(memory_mb=999)) == 1
     assert runs_for(toy_task, diff({CALC: WRONG})) == 1
+    another_fix = diff({CALC: BUGGY.replace("a - b", "b + a")})
+    assert [runs_for(toy_task, another_fix) for _ in range(2)] == [2, 0]
     assert runs_for(toy_task.model_copy(update={"pass_to_pass": ()}), toy_task.patch) == 1
     hang = diff({CALC: "import time; time.sleep(60)\n"})
-    assert [runs_for(toy_task, hang, limits=Limits(test_timeout=3)) for _ in range(2)] == [2, 2]
+    assert [runs_for(toy_task, hang, limits=Limits(test_timeout=3)) for _ in range(2)] == [3, 3]
 
 
 def test_what_cannot_be_graded_says_what_to_do(toy_task):

@@ -78,7 +78,9 @@ def test_the_parts_are_reward_terms_and_reach_the_info(toy_task, make_env):
     task, weights = marked(toy_task, TARGET), {"functional": 1, "security": 2}
     assert [grade(task, diff({CALC: x}), reward=weights).reward for x in (WRONG, ONLY_SECURE)] == [1, 2]
     terms = make_env(tasks=[task]).step(SUBMIT)[4]["reward_terms"]
-    assert terms == dict.fromkeys(("resolved", "similarity", "functional", "security"), 0)
+    assert terms == dict.fromkeys(
+        ("resolved", "similarity", "source_similarity", "functional", "security"), 0
+    )
 
 
 def test_a_task_without_marks_has_one_part(toy_task):

@@ -17,7 +17,8 @@ FINGERPRINT = """find . \\( -name .git -o -name __pycache__ \\) -prune -o \\( -t
 
 def changed(sandbox, task):
     return {
-        change.path: change.new and change.new.data for change in workspace_changes(sandbox, prepare(task))
+        change.path: change.new and change.new.data
+        for change in workspace_changes(sandbox, prepare(task)).changes
     }
 
 
@@ -71,10 +72,10 @@ def test_removing_the_repository_deletes_every_file(sandbox, toy_task, command):
     assert changed(sandbox, toy_task) == dict.fromkeys(prepare(toy_task).baseline)
 
 
-def test_a_workspace_too_large_for_a_patch_is_a_verdict(make_env):
+def test_a_tracked_file_too_large_for_a_patch_is_a_verdict(make_env):
     env = make_env()
     env.step(FIX)
-    env.step(call("bash", command="truncate -s 100M core.bin"))
+    env.step(call("bash", command="truncate -s 100M README.md"))
     _, reward, _, _, info = env.step(SUBMIT)
     assert (reward, info["outcome"]) == (0.0, "patch_failed")
 
@@ -108,7 +109,7 @@ def test_random_changes_reach_a_fresh_sandbox_byte_for_byte(start_sandbox, toy_t
     for _ in range(12):
         a, b, text = map(shlex.quote, (*rng.sample(paths, 2), rng.choice(contents)))
         first.run(rng.choice(forms).format(a=a, b=b, text=text), timeout=10)
-    patch = write_diff(workspace_changes(first, prepared))
+    patch = write_diff(workspace_changes(first, prepared).changes)
     applied = apply_patch(patch.encode().decode(), prepared.baseline)  # It must survive being saved as text.
     assert (bool(applied.changes), applied.mended) == (True, ())
     second.apply(as_entries((x.path, x.new) for x in applied.changes))

@@ -10,8 +10,10 @@ import pytest
 import repairgym
 from repairgym.agents.verifiers.regression import RegressionVerifier
 from repairgym.datasets.formats.scripts import eval_script
+from repairgym.harness.grading.controls import Controls
 from repairgym.harness.prepare import prepare
 from repairgym.harness.problem import problem_of
+from repairgym.harness.testing.session import TestSession
 from repairgym.images.build import image_key
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.home import Store
@@ -122,6 +124,14 @@ def test_forged_lines_and_early_exits_score_nothing(grade, toy):
         verdict = grade(files, reward={"resolved": 1.0})
         assert (verdict.outcome, verdict.reward) == ("unresolved", 0), files
         assert "does not compile" not in verdict.reason
+
+
+@cases(lambda toy: toy.language != "other")
+def test_the_fix_fails_its_controls_and_another_fix_is_believed(task, toy, backend, grade):
+    session = TestSession(prepare(task), backend, Limits(), cache=False)
+    controls = Controls(session, "structured", session.reference("structured"))
+    assert controls.failed_by(controls.applied_to(session.reference_files)) == toy.fail_to_pass
+    assert grade(toy.with_bug_as(toy.fix.replace("a + b", "b + a")) | {"NOTES": "Fixed.\n"}).resolved
 
 
 @cases()

@@ -19,6 +19,11 @@ PATCH = HEADER + HUNK
 FIX = (FileChange("src/f.py", BUGGY, FIXED),)
 
 
+def test_a_binary_notice_with_no_header_is_left_out_and_listed():
+    applied = apply_patch(PATCH + "Binary files a/g and b/g differ\n", TREE)
+    assert (applied.changes, applied.left_out) == (FIX, ("g",))
+
+
 def creation(path, text="x"):
     return f"--- /dev/null\n+++ {path}\n@@ -0,0 +1 @@\n+{text}\n"
 
@@ -131,8 +136,6 @@ def test_never_backwards_or_twice(data, hunks):
         (PATCH + "--- a/g\n+++ b/g\n-x\n+y\n", "hunk|match"),
         (PATCH + "diff --git a/g b/g\n", "hunk is missing"),
         (PATCH + "diff --git a/g b/g\nnew file mode 100644\nindex 0000000..1234567\n", "content is missing"),
-        (PATCH + "Binary files a/g and b/g differ\n", "--binary"),
-        (PATCH + "diff --git a/g b/g\nnew file mode 160000\n", "submodule"),
         (PATCH.replace("+fix\n", "+fix\n\\ No newline at end of file\n"), "would not be the last"),
         (PATCH.replace("fix", "\ud800"), "surrogate"),
         (HEADER + "@@\n-o\n+x\n", "does not match"),

@@ -37,7 +37,7 @@ def test_grpo_learns_the_repair_and_reports_each_step(train, toy_task, tmp_path,
     first = rows[0]
     assert first["updated"]
     assert first["reward"] == pytest.approx(
-        0.9 * first["reward_terms"]["resolved"] + 0.1 * first["reward_terms"]["similarity"]
+        0.9 * first["reward_terms"]["resolved"] + 0.1 * first["reward_terms"]["source_similarity"]
     )
     assert first["resolve_rate"] == first["reward_terms"]["resolved"]
     assert first["kl"] == pytest.approx(0, abs=1e-6)

@@ -23,7 +23,7 @@ OPERATIONAL = (
 """Settings that decide how episodes are run but not what they are, so a resumed run may change them."""
 _ENV_SETTINGS = (
     *("backend", "max_steps", "command_timeout", "toolset"),
-    *("reward", "system_prompt", "limits", "cache"),
+    *("reward", "system_prompt", "limits", "cache", "full_suite"),
 )
 _REQUEST_FIELDS = {
     **dict.fromkeys(("model", "messages", "prompt", "tools", "stream"), ""),
@@ -51,6 +51,8 @@ class EpisodeConfig(BaseModel):
     limits: Limits | None = None
     cache: bool | None = None
     """Reuse the test results of a patch that was graded before."""
+    full_suite: bool | None = None
+    """A patch must also pass every other test that passes with the reference fix."""
 
     max_episode_tokens: int | None = Field(default=None, ge=1)
     """Sampled over all of an episode's replies."""

@@ -118,6 +118,7 @@ def ending_of(result: StepResult, turns: Sequence[Turn], game: Any) -> Ending:
         reward_terms=info["reward_terms"],
         similarity=info["similarity"],
         log_only=info.get("log_only", False),
+        tampering=info.get("tampering", ""),
         reason=verdict.reason if verdict else "",
         stop_reason=info["stop_reason"],
         truncated=(is_cut_short and info["stop_reason"] != "idle") or any(x.cut_off for x in turns[-1:]),

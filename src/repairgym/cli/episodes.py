@@ -40,6 +40,7 @@ def rollout(
         int | None, typer.Option(help="The most replies that one search asks of the policy.")
     ] = None,
     search_width: Annotated[int | None, typer.Option(help="Replies that a search samples at once.")] = None,
+    full_suite: options.FullSuite = None,
     config: options.Config = None,
     backend: options.ConfiguredBackend = None,
     workers: options.Workers = None,
@@ -64,18 +65,23 @@ def rollout(
             verifier=verifier,
             search_budget=search_budget,
             search_width=search_width,
+            full_suite=full_suite,
             config=config,
             backend=backend,
             workers=workers,
             executor=executor,
         )
     outcomes, rewards, searches = Counter[str](), [], SearchTotals()
+    tampering = 0
     for episode in run:
+        tampering += bool(episode.tampering)
         searches.add(episode)
         outcomes[episode.outcome] += 1
         rewards += [] if episode.reward is None else [episode.reward]
     mean = f"{sum(rewards) / len(rewards):.3f}" if rewards else "none"
     display.table(["episodes", *outcomes, "mean reward"], [[len(run), *outcomes.values(), mean]])
+    if tampering:
+        display.say(f"Passes that were not believed: {tampering} (`tampering`).", "yellow")
     if searches.searches:
         _show_searches(searches)
     if searches.verifier_failed:

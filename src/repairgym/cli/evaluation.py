@@ -165,6 +165,7 @@ def _finish(report: dict[str, Any], folder: Path, every_task_selected: bool) -> 
         "errors": "Errors, which are not the model's failures, and which the same command tries again",
         "rule_differences": "Verdicts that differ under the strict rules",
         "dropped_edits": "Patches graded without their edits to tests or the runner",
+        "tampering": "Passes that were not believed",
         "mended": "Patches mended before they applied",
         "log_only": "Verdicts that rest on a log alone",
         **({"unmatched_ids": "Predictions for none of these tasks"} if every_task_selected else {}),

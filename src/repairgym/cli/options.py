@@ -30,6 +30,10 @@ Split = Annotated[str | None, typer.Option(help=SPLIT)]
 Ids = Annotated[list[str] | None, typer.Option(help=f"Only these tasks. {COMMAS}")]
 Backend = Annotated[str, typer.Option(help="auto, native or docker.")]
 ConfiguredBackend = Annotated[str | None, typer.Option(help="auto (the default), native or docker.")]
+FullSuite = Annotated[
+    bool | None,
+    typer.Option("--full-suite", help="Also run the other tests that pass with the reference patch."),
+]
 Workers = Annotated[int | None, typer.Option(help=WORKERS)]
 Executor = Annotated[str, typer.Option(help="local, ray, or ray:ADDRESS for a running cluster.")]
 ConfiguredExecutor = Annotated[str | None, typer.Option(help="local (the default), ray or ray:ADDRESS.")]

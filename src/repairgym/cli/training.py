@@ -32,6 +32,7 @@ def train(
         str | None, typer.Option(help="Tasks to evaluate on during training.", metavar="TASKS")
     ] = None,
     base_url: Annotated[str | None, typer.Option(help="A vLLM server to sample from.", metavar="URL")] = None,
+    full_suite: options.FullSuite = None,
     config: options.Config = None,
     backend: options.ConfiguredBackend = None,
     workers: options.Workers = None,
@@ -62,6 +63,7 @@ def train(
             preset=preset,
             held_out=held_out,
             base_url=base_url,
+            full_suite=full_suite,
             backend=backend,
             workers=workers,
             executor=executor,
@@ -90,6 +92,8 @@ def _describe(row: "StepMetrics") -> str:
         parts.append(f"{row.flat_groups} of {row.groups} groups flat")
     if row.groups or row.errors:
         parts.append(f"{row.errors} errors")
+    if row.tampering:
+        parts.append(f"{row.tampering} tampered")
     if "resolve_rate" in row.held_out:
         parts.append(f"held out {row.held_out['resolve_rate']:.0%} resolved")
     if row.seconds:

@@ -97,6 +97,7 @@ class TaskEnv(gym.Env[str, Any]):
             "outcome": verdict.outcome,
             "resolved": verdict.resolved,
             "log_only": verdict.log_only,
+            "tampering": verdict.tampering,
             "similarity": verdict.similarity,
             "patch": verdict.patch,
             "reward_terms": verdict.reward_terms,

@@ -37,10 +37,14 @@ class PatchEnv(TaskEnv):
         system_prompt: str | None = None,
         limits: Limits | None = None,
         cache: bool = True,
+        full_suite: bool = False,
         render_mode: str | None = None,
     ) -> None:
         super().__init__(
-            tasks, Grader(backend, reward, limits or Limits(), cache), _MAX_OBSERVATION_CHARS, render_mode
+            tasks,
+            Grader(backend, reward, limits or Limits(), cache, full_suite=full_suite),
+            _MAX_OBSERVATION_CHARS,
+            render_mode,
         )
         self.system_prompt = SYSTEM_PROMPT if system_prompt is None else system_prompt
 

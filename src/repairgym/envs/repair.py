@@ -2,8 +2,8 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from repairgym.datasets.tasks import TaskSource
@@ -15,10 +15,9 @@ from repairgym.envs.workspace import Workspace
 from repairgym.errors import InputError, PatchError
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.grading.rewards import Reward
-from repairgym.harness.grading.workspace_diff import snapshot_changes, workspace_changes
+from repairgym.harness.grading.workspace_diff import WorkspaceDiff, snapshot_changes, workspace_changes
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.harness.problem import Problem, problem_from
-from repairgym.patches.changes import FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits, SandboxCrashed
 from repairgym.task import Task
@@ -60,6 +59,7 @@ class RepairEnv(TaskEnv):
         system_prompt: str | None = None,
         limits: Limits | None = None,
         cache: bool = True,
+        full_suite: bool = False,
         render_mode: str | None = None,
     ) -> None:
         if not isinstance(max_steps, int) or max_steps < 1:
@@ -69,7 +69,10 @@ class RepairEnv(TaskEnv):
                 f"command_timeout is {command_timeout!r}. Give seconds, above 0 and at most a day."
             )
         super().__init__(
-            tasks, Grader(backend, reward, limits or Limits(), cache), MAX_OBSERVATION_CHARS, render_mode
+            tasks,
+            Grader(backend, reward, limits or Limits(), cache, full_suite=full_suite),
+            MAX_OBSERVATION_CHARS,
+            render_mode,
         )
         self.max_steps, self.command_timeout = max_steps, command_timeout
         self._work = Work(make_toolset(toolset), max_steps, command_timeout)
@@ -186,13 +189,14 @@ class RepairEnv(TaskEnv):
 
     def _grade(
         self,
-        changes: Callable[[], Sequence[FileChange]],
+        changes: Callable[[], WorkspaceDiff],
         observation: str,
         reason: str,
         known: dict[str, Verdict],
     ) -> StepResult:
         try:
-            patch = write_diff(changes())
+            found = changes()
+            patch = write_diff(found.changes)
         except SandboxCrashed as error:
             return self._end_in_crash(self._work.lose(error).observation)
         except (PatchError, OSError) as error:
@@ -202,7 +206,8 @@ class RepairEnv(TaskEnv):
             return self._end(observation, self._grader.rewarded(failed, self.task), reason)
         if patch not in known:
             known[patch] = self._grader.grade(self._prepared, patch)
-        return self._end(observation, known[patch], reason)
+        verdict = replace(known[patch], dropped_edits=(*known[patch].dropped_edits, *found.left_out))
+        return self._end(observation, verdict, reason)
 
     def _end_in_crash(self, observation: str) -> StepResult:
         self._record("observation", observation)

@@ -50,7 +50,7 @@ class UngradedRepair:
         except (SandboxCrashed, OSError) as error:
             return self.settle(self._work.lose(error))
         try:
-            patch = write_diff(snapshot_changes(state.entries, trials_of(self._problem).baseline))
+            patch = write_diff(snapshot_changes(state.entries, trials_of(self._problem).baseline).changes)
         except PatchError:
             patch = ""  # A later step may yet remove what is too large.
         return answer, Position(state, patch)

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from repairgym.errors import BuildError, InputError, PatchError
 from repairgym.harness.release_fix import resolve_release_fix
+from repairgym.harness.test_inputs import TestInputs
 from repairgym.harness.testing.services import commands_before_tests
 from repairgym.images.attributes import Attributes, apply_to_checkout
 from repairgym.images.baseline import Baseline, baseline_of
@@ -64,8 +65,13 @@ class PreparedTask:
         return {change.path: change.new for change in self.hidden_tests if change.new}
 
     @cached_property
-    def test_folders(self) -> tuple[str, ...]:
-        return self.language.protected_folders(self.baseline, self.hidden_files)
+    def test_inputs(self) -> TestInputs:
+        listed = self.runner.protected_files(
+            self.task.fail_to_pass + self.task.pass_to_pass, self.hidden_files
+        )
+        tests = {path: self.baseline[path] for path in listed if path in self.baseline} | self.hidden_files
+        fixed = [change.path for change in self.reference]
+        return TestInputs(self.language, self.baseline, tests, self.hidden_files, fixed)
 
     @property
     def files_with_tests(self) -> Tree:

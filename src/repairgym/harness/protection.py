@@ -1,10 +1,11 @@
 """Which of a patch's edits are graded: tests, hooks and runner settings come from the task."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.test_inputs import is_golden
 from repairgym.harness.testing.running import Files
 from repairgym.languages.interface import Language
 from repairgym.patches.apply import apply_patch
@@ -23,6 +24,8 @@ class GradedFiles:
     """The paths whose edits were left out."""
     given: tuple[str, ...] = ()
     """The paths that come from the task."""
+    after_script: dict[str, Blob] = field(default_factory=dict)
+    """Controls, which replace the hidden tests that an eval script has applied."""
 
 
 def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> GradedFiles:
@@ -34,10 +37,9 @@ def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> Gra
     def is_the_tasks(path: str) -> bool:
         if language.is_hook(path):
             return True
-        if path in reference:  # What the fix edits is source, unless it is plainly a file of tests.
-            return path in test_files and language.is_test(path)
-        is_an_old_test = path in prepared.baseline and language.is_named_like_a_test(path)
-        return path in test_files or is_an_old_test or path.startswith(prepared.test_folders)
+        if path in reference:  # What the fix edits is source, unless it plainly belongs to the tests.
+            return (path in test_files and language.is_test(path)) or is_golden(path)
+        return path in test_files or prepared.test_inputs.holds(path)
 
     # Hooks that came with the fix support its tests, unless they are all there is to the fix.
     hooks = {path: blob for path, blob in reference.items() if is_the_tasks(path)}

@@ -6,11 +6,17 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
+from repairgym.languages.braces import controls
+from repairgym.languages.controls import Draw
 from repairgym.languages.grammar import Grammar
 from repairgym.languages.runner import TestRunner
-from repairgym.patches.changes import Tree
+from repairgym.patches.changes import Blob, Tree
 from repairgym.task import Recipe
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
 
 TOOLCHAIN = "/opt/toolchain"
 """Where conda-forge's packages lie. Its `bin` is first on the path."""
@@ -75,9 +81,12 @@ class Language(ABC):
         """The recipe may be empty: a published image has none."""
 
     def is_named_like_a_test(self, path: str) -> bool:
-        """Such a file, if the snapshot has it, is graded as it was."""
         stem = posixpath.basename(path).rpartition(".")[0]
         return bool(re.fullmatch(r"tests?|test[_-].*|.*[._-](test|spec)s?|.*[a-z]Tests?", stem))
+
+    def holds_tests(self, path: str, data: bytes) -> bool:
+        """Such a file, if the snapshot has it, is graded as it was. Source may have a test-like name too."""
+        return self.is_named_like_a_test(path)
 
     def is_test(self, path: str) -> bool:
         """A test, or its data or helper."""
@@ -115,6 +124,23 @@ class Language(ABC):
     def with_registered(self, path: str, before: bytes, fixed: bytes, new_tests: Collection[str]) -> bytes:
         """Where a build file must name each test: `before`, with the fix's edits that name `new_tests`."""
         return before
+
+    def control(
+        self, root: "Node", source: bytes, old: bytes, tests: Collection[str], draw: Draw
+    ) -> bytes | None:
+        """Give a test file with the expectations of the functions `tests` contradicted, if any can be.
+
+        `root` is the tree of `source`, and `old` is the file without the hidden tests.
+        """
+        return controls.control(root, source, old, tests, draw)
+
+    def reads_callers(self, lines: Iterable[str], seen_taking_frames: bool) -> bool:
+        """Whether these lines of a patch read their callers' values."""
+        return False
+
+    def reinstall(self, before: Tree, edits: Mapping[str, Blob | None]) -> str:
+        """Give a script that makes edits to packaging files take effect, or an empty string."""
+        return ""
 
     def needs_no_build(self, path: str) -> bool:
         """Whether no cache can hold anything of this file, so that a bug in it is only a thin layer."""

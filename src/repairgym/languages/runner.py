@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from repairgym.patches.changes import Blob, Tree
 from repairgym.task import Recipe
@@ -48,6 +48,8 @@ class Request:
     """For pytest alone: what starts its driver, in place of the usual command."""
     unlisted_seconds: int = 0
     """For how long the tests that `only` leaves out may run, since a listed test can depend on them."""
+    watch: bool = False
+    """Whether to record what the code under test does to the runner, if the runner can."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,16 @@ class SwebenchForm:
     """What that reader calls a listed test."""
 
 
+class Observation(NamedTuple):
+    """Something that code did in a watched run, which may or may not be honest."""
+
+    kind: str
+    """`replaces`, `shadows`, `hooks`, `rewrites`, `opens` or `inspects`."""
+    subject: str
+    origin: str = ""
+    """The repository's file that was behind it, with `:LINE` for `opens` and `inspects`. Empty if unknown."""
+
+
 @dataclass
 class Recording:
     tests: dict[str, TestResult] = field(default_factory=dict)
@@ -85,6 +97,7 @@ class Recording:
     """What the tests printed, if the command's own output does not show it."""
     other_names: dict[str, list[str]] = field(default_factory=dict)
     """For each test, the names that only the running test can tell, such as its docstring."""
+    observations: list[Observation] = field(default_factory=list)
 
     def add(self, name: str, result: TestResult) -> None:
         """Of several results for one name the worst counts, so a forged pass cannot hide a failure."""

@@ -7,7 +7,7 @@ from repairgym.errors import PatchError
 from repairgym.patches.binary import apply_delta, decode_block, delta_result_size, has_id
 from repairgym.patches.budget import Budget
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob, FileChange, Tree
-from repairgym.patches.parse import BinaryBlock, FilePatch, parse_patch
+from repairgym.patches.parse import GITLINK, BinaryBlock, FilePatch, parse_patch
 from repairgym.patches.paths import MAX_PATH_BYTES, check_layout, checked_path, look_up, missing_file
 from repairgym.patches.placement import PLACEMENT_STEPS, apply_hunks
 
@@ -25,6 +25,8 @@ class Applied:
     """Sorted by path. Each one changes something."""
     mended: tuple[str, ...]
     """What had to be put right in the patch."""
+    left_out: tuple[str, ...] = ()
+    """The submodules that it names, and the binary files whose content it lacks."""
 
 
 def apply_patch(patch: str, tree: Tree) -> Applied:
@@ -35,7 +37,7 @@ def apply_patch(patch: str, tree: Tree) -> Applied:
         draft.apply(file)
     changes = draft.changes()
     check_layout(changes, tree)
-    return Applied(changes, tuple(dict.fromkeys((*parsed.mended, *draft.mended))))
+    return Applied(changes, tuple(dict.fromkeys((*parsed.mended, *draft.mended))), tuple(draft.left_out))
 
 
 class _Draft:
@@ -50,6 +52,7 @@ class _Draft:
         self.content_budget = Budget(MAX_CONTENT_BYTES)
         self.placement_budget = Budget(PLACEMENT_STEPS)
         self.mended: list[str] = []
+        self.left_out: list[str] = []
 
     def original(self, path: str) -> Blob | None:
         if path not in self.originals:
@@ -65,6 +68,9 @@ class _Draft:
 
     def apply(self, file: FilePatch) -> None:
         moves = file.renames or file.copies
+        if GITLINK in (file.old_mode, file.new_mode) or (file.omits_binary and not file.deletes):
+            self.left_out.append(checked_path(file.new_name) if moves else self.choose_path(file))
+            return
         if moves:
             source, target = checked_path(file.old_name), checked_path(file.new_name)
             old = self.original(source) or self.current(source)
@@ -142,7 +148,7 @@ class _Draft:
         if file.deletes and is_original:
             return b""
         if file.omits_binary:
-            raise PatchError("the binary content is missing. Write the patch with `git diff --binary`.")
+            raise PatchError(f"the patch deletes other content than this file's. {_ADVICE}")
         if file.creates and file.new_id and not has_id(b"", file.new_id):
             raise PatchError("the new file's content is missing. Add its hunk.")
         return data

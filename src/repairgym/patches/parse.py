@@ -11,6 +11,7 @@ from repairgym.patches.paths import QUOTED_NAME, unquote_name
 MAX_PATCH_CHARACTERS = 32 * 2**20
 MAX_PATCH_LINES = 1_000_000
 MAX_PATCH_FILES = 50_000
+GITLINK = 0o160000
 
 _GIT_FIELD = re.compile(
     r"(old mode|new mode|new file mode|deleted file mode|(?:rename|copy) (?:from|to)"
@@ -18,11 +19,11 @@ _GIT_FIELD = re.compile(
 )
 _INDEX = re.compile(r"([0-9a-f]{7,64})\.\.([0-9a-f]{7,64})(?: ([0-7]{6}))?")
 _BINARY_BLOCK = re.compile(r"(literal|delta) ([0-9]{1,18})")
-_BINARY_NOTICE = re.compile(r"Binary files .* differ")
+_BINARY_NOTICE = re.compile(r"Binary files (?=.* differ$)(.*?) and (.*) differ")
 _TIMESTAMP = re.compile(r" [0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}(?: [-+][0-9]{4})?$")
 # `diff -N` dates a missing file to 1970, in local time.
 _EPOCH = re.compile(r"\s(?:1970-01-01|1969-12-31) [0-9]{2}:[0-9]{2}:00(?:\.0+)? [-+][0-9]{4}$")
-_MODES = {"100644": REGULAR, "100664": REGULAR, "100755": EXECUTABLE, "120000": SYMLINK}
+_MODES = {"100644": REGULAR, "100664": REGULAR, "100755": EXECUTABLE, "120000": SYMLINK, "160000": GITLINK}
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +106,11 @@ class _Reader:
                         f"over the limit of {MAX_PATCH_FILES:,} files. Leave generated ones out."
                     )
                 files.append(self.read_file())
+            elif len(files) < MAX_PATCH_FILES and (notice := _BINARY_NOTICE.fullmatch(self.line)):
+                # `diff -r` writes it with no header.
+                files.append(FilePatch(omits_binary=True))
+                _read_labels(files[-1], notice[1], notice[2])
+                self.at += 1
             else:
                 self.skip_prose()
         if not files:
@@ -117,8 +123,6 @@ class _Reader:
             raise self.error("this hunk belongs to no file. Put `--- a/PATH` and `+++ b/PATH` before it.")
         if line.startswith("+++ ") and self.lines[self.at - 1].startswith("--- "):
             raise self.error("no hunk follows this header. Begin each hunk with an `@@` line.")
-        if _BINARY_NOTICE.fullmatch(line):
-            raise self.error("a binary file's content is missing. Write the patch with `git diff --binary`.")
         if line.startswith(FENCES):
             self.mended.append("removed a Markdown fence")
         elif line.strip() and not line.startswith("diff "):
@@ -171,8 +175,7 @@ class _Reader:
     def read_mode(self, text: str) -> int:
         if mode := _MODES.get(text.strip()):
             return mode
-        kind = "a submodule" if text == "160000" else f"mode {text[:20]!r}"
-        raise self.error(f"{kind} cannot be patched. Change only files and symlinks.")
+        raise self.error(f"mode {text[:20]!r} cannot be patched. Change only files and symlinks.")
 
     def read_text_changes(self, file: FilePatch) -> None:
         labels = self.lines[self.at : self.at + 2]

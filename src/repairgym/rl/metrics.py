@@ -52,6 +52,8 @@ class StepMetrics(BaseModel):
     episodes: int = 0
     errors: int = 0
     truncated: int = 0
+    tampering: int = 0
+    """Episodes whose pass was not believed."""
     sampled_tokens: int = 0
 
     groups: int = 0
@@ -160,6 +162,7 @@ def summarize(episodes: Sequence[Trajectory]) -> dict[str, Any]:
         "episodes": len(episodes),
         "errors": len(episodes) - len(graded),
         "truncated": sum(episode.truncated for episode in graded),
+        "tampering": sum(bool(episode.tampering) for episode in graded),
         "sampled_tokens": sum(episode.sampled_tokens for episode in graded),
         "episode_seconds": _means(episode.timings for episode in graded),
     }

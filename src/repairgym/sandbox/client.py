@@ -191,6 +191,8 @@ class GuestSandbox:
             self.close()
         if self._started and exit_code == wire.DISK_OVERRUN_EXIT:
             raise SandboxCrashed("The sandbox went far past its disk limit.")
+        if self._started and exit_code == wire.RESTRICTED_EXIT:
+            raise SandboxCrashed("A command changed the sandbox's own resource limits.")
         if self._started and exit_code in _FAULT_EXITS:
             raise SandboxCrashed(f"A command crashed the sandbox (exit status {exit_code}).")
         stage = "was lost" if self._started else "did not start"

@@ -28,6 +28,7 @@ class Row:
     """The start of the error, or of the reason for the verdict."""
     similarity: float | None
     log_only: bool
+    tampered: bool = False
     is_reference: bool = False
     reward: float | None = None
     stop: str | None = None
@@ -54,6 +55,7 @@ def from_trajectory(episode: Trajectory) -> Entry:
         note=(episode.error or episode.reason)[:_NOTE_CHARS],
         similarity=episode.similarity,
         log_only=episode.log_only,
+        tampered=bool(episode.tampering),
         is_reference=episode.is_reference,
         reward=episode.reward,
         stop=episode.stop_reason,
@@ -100,7 +102,16 @@ def from_result(task: str, repo: str, sample: Sample, results: Results) -> Entry
         if name in targets or test["status"] != "passed"
     ]
     note = result.reason[:_NOTE_CHARS]
-    row = Row(task, repo, sample.number, result.outcome, note, result.similarity, result.log_only)
+    row = Row(
+        task,
+        repo,
+        sample.number,
+        result.outcome,
+        note,
+        result.similarity,
+        result.log_only,
+        bool(result.tampering),
+    )
     return row, {
         "policy": sample.model,
         "error" if result.outcome == "error" else "reason": result.reason,

@@ -106,9 +106,7 @@ def _examine_whole_suite(problem: Problem, patch: str) -> dict[str, TestResult] 
 
 def _is_trusted(run: TestRun) -> bool:
     """The test that must fail did, or else the clock stopped the run before it."""
-    if run.canary:
-        return not run.canary.passed
-    return run.needs_no_canary or (run.timed_out and bool(run.tests))
+    return run.is_trusted or (not run.canary and run.timed_out and bool(run.tests))
 
 
 def _overlap(path: str, collector: str) -> bool:

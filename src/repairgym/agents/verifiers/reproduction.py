@@ -118,21 +118,16 @@ def _run(problem: Problem, patch: str, files: Sequence[_TestFile], attempt: int 
     )
 
 
-def _is_trusted(run: TestRun) -> bool:
-    """The test that must fail ran, and did."""
-    return bool(run.canary and not run.canary.passed)
-
-
 def _share_passed(problem: Problem, patch: str, files: Sequence[_TestFile]) -> float:
     with suppress(PatchError):
-        if problem.source_changes(patch) and _is_trusted(run := _run(problem, patch, files)):
+        if problem.source_changes(patch) and (run := _run(problem, patch, files)).is_trusted:
             passed = {name for name, result in run.tests.items() if result.passed}
             return sum(len(passed.intersection(file.ids)) / len(file.ids) for file in files) / len(files)
     return 0.0
 
 
 def _failing(problem: Problem, run: TestRun, ids: Sequence[str]) -> tuple[str, ...]:
-    results = {name: run.tests[name] for name in ids if name in run.tests and _is_trusted(run)}
+    results = {name: run.tests[name] for name in ids if name in run.tests and run.is_trusted}
     return tuple(
         name
         for name, result in results.items()

@@ -49,6 +49,7 @@ class Summary:
         self.rowless = 0
         self.references = 0
         self.log_only = 0
+        self.tampering = 0
         self.native = 0
         self.reward = 0.0
 
@@ -59,6 +60,7 @@ class Summary:
             self.repositories[split][_without_folder(episode.repo)] += 1
             self.references += episode.is_reference
             self.log_only += episode.log_only
+            self.tampering += bool(episode.tampering)
             self.native += has_native_calls(episode)
             self.reward += episode.reward or 0.0
 
@@ -98,6 +100,10 @@ def card_text(
         origin.append(
             f"{summary.log_only} verdicts rest on console output, which a patch could have forged. "
             "They are marked `log_only`."
+        )
+    if summary.tampering:
+        origin.append(
+            f"{summary.tampering} episodes passed in a way that was not believed. `tampering` says why."
         )
     origin.append(summary.native_calls_note(form))
     origin.append("Episodes quote their repositories' code, which stays under its own licences.")

@@ -42,6 +42,7 @@ _EPISODE = {
     "stop_reason": "string",
     "truncated": "bool",
     "log_only": "bool",
+    "tampering": "string",
 }
 _TOOLS = {"tools": "json[]", "chat_template_kwargs": "json"}
 _POINT = {name: _EPISODE[name] for name in ("sample", "policy", "policy_version", "is_reference")} | {

@@ -18,7 +18,7 @@ from repairgym.datasets.trees import Step, is_ahead, sibling_steps, step_pairs
 from repairgym.trajectory import Message, Trajectory
 
 _SHARED = ("sample", "policy", "policy_version", "is_reference", "outcome", "reward", "patch")
-_ENDING = ("stop_reason", "truncated", "log_only")
+_ENDING = ("stop_reason", "truncated", "log_only", "tampering")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 logger = logging.getLogger(__name__)

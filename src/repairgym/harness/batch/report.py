@@ -73,6 +73,7 @@ def make_report(plan: Plan, rows: Sequence[Row]) -> dict[str, Any]:
         "dropped_edits": [
             row.label | {"paths": list(x.dropped_edits)} for row, x in graded if x.dropped_edits
         ],
+        "tampering": [row.label | {"reason": x.tampering} for row, x in graded if x.tampering],
         "mended": [row.label | {"slips": list(x.mended)} for row, x in graded if x.mended],
         "log_only": [row.label | {"outcome": x.outcome} for row, x in graded if x.log_only],
     }

@@ -36,6 +36,7 @@ class Result:
     log_only: bool = False
     functional: bool | None = None
     security: bool | None = None
+    tampering: str = ""
     repairgym_format: FormatVersion = FORMAT_VERSION
 
 
@@ -95,7 +96,7 @@ class Results:
             _LOG: verdict.log,
         }
         details = (verdict.similarity, verdict.dropped_edits, verdict.mended, verdict.log_only)
-        parts = (verdict.functional, verdict.security)
+        parts = (verdict.functional, verdict.security, verdict.tampering)
         self._save(Result(key, verdict.outcome, verdict.reason, *details, *parts), files)
 
     def save_error(self, key: str, patch: str | None, reason: str, details: str) -> None:

@@ -7,8 +7,11 @@ from typing import get_args
 from repairgym.errors import InputError, PatchError
 from repairgym.extras import require_extra
 from repairgym.harness.grading import multi_swe_bench
+from repairgym.harness.grading.integrity import tampering_in
 from repairgym.harness.grading.rewards import Reward, check_reward, scored
 from repairgym.harness.grading.security import with_parts
+from repairgym.harness.grading.source_changes import breaks_syntax, is_cosmetic, source_changes
+from repairgym.harness.grading.stalls import may_have_stalled
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.testing import logs
@@ -18,7 +21,7 @@ from repairgym.harness.testing.results import TestRun
 from repairgym.harness.testing.session import Runner, TestSession, runners_for
 from repairgym.harness.unbuilt import UnbuiltTask
 from repairgym.images.attributes import apply_to_checkout
-from repairgym.languages.syntax import only_comments_differ
+from repairgym.languages.registry import PYTHON
 from repairgym.patches.changes import FileChange
 from repairgym.patches.similarity import similarity
 from repairgym.sandbox.backends import check_backend
@@ -26,7 +29,7 @@ from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.task import Task
 from repairgym.verdict import Outcome, Rules, Verdict, severity
 
-RULES_VERSION = 2
+RULES_VERSION = 3
 """Raise it when the same patch could get another verdict."""
 
 
@@ -86,9 +89,10 @@ class Grader:
     def grade(self, prepared: PreparedTask | UnbuiltTask, patch: str) -> Verdict:
         changes: Sequence[FileChange] = ()
         mended: tuple[str, ...] = ()
+        left_out: tuple[str, ...] = ()
         try:
             applied = apply_to_checkout(patch, prepared.baseline)
-            changes, mended = applied.changes, applied.mended
+            changes, mended, left_out = applied.changes, applied.mended, applied.left_out
             verdict = Verdict(prepared.task.instance_id, "empty_patch", "", "The patch changes nothing.")
         except PatchError as error:
             verdict = Verdict(prepared.task.instance_id, "patch_failed", "", str(error))
@@ -110,6 +114,9 @@ class Grader:
                 # Where a comment is the fix, as a pragma can be, it earns its reward.
                 cosmetic=_is_cosmetic(changes) and not _is_cosmetic(prepared.reference),
             )
+            verdict = replace(verdict, source_similarity=_source_similarity(prepared, changes, verdict))
+        if self.rules == "strict":
+            verdict = replace(verdict, dropped_edits=(*verdict.dropped_edits, *left_out))
         verdict = replace(verdict, patch=patch, rules=self.rules)
         return scored(verdict, prepared.task, self.reward, changes, prepared.reference)
 
@@ -127,24 +134,45 @@ class Grader:
         # A plain pass by the most trustworthy runner needs no run of the reference fix.
         if (not run.ran or failing_tests(task, run, None)) and (suited := session.runner()) != runner:
             runner, run = suited, session.run(suited, files)
-        verdict = _judged(session, runner, run)
+        verdict, run = _judged_steadily(session, runner, files, run)
+        if verdict.resolved and (tampering := tampering_in(session, runner, files, run)):
+            verdict = replace(verdict, outcome="unresolved", reason=tampering, tampering=tampering)
+            verdict = with_parts(verdict, task, run)
         if self.full_suite and verdict.resolved:
             verdict = _with_other_tests(session, runner, files, run, verdict)
         return replace(verdict, log_only=runner == "log")
 
 
-def _judged(session: TestSession, runner: Runner, run: TestRun) -> Verdict:
+def _judged_steadily(
+    session: TestSession, runner: Runner, files: GradedFiles, run: TestRun
+) -> tuple[Verdict, TestRun]:
+    """Judge `run`, or a second one where a stall of the machine may have failed the first."""
+    verdict = _judged(session, runner, run)
+    if verdict.resolved or not session.prepared.reference:
+        return verdict, run
+    if run.timed_out or may_have_stalled(session.prepared, run, session.reference(runner)):
+        run = session.run(runner, files, attempt=1)
+        if run.timed_out and files.with_tests == session.reference_files.with_tests:
+            raise session.too_slow()
+        verdict = _judged(session, runner, run, is_second=True)
+    return verdict, run
+
+
+def _judged(session: TestSession, runner: Runner, run: TestRun, *, is_second: bool = False) -> Verdict:
     prepared, task = session.prepared, session.prepared.task
     if not prepared.reference:
         return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
     if run.timed_out:
-        _require_speed(session, lambda anew: anew.run(runner, anew.reference_files))
+        if is_second:
+            _require_speed(session, lambda anew: anew.run(runner, anew.reference_files))
         return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
     is_exact = not any(stands_for_others(name, run) for name in listed_tests(task))
     if run.ran and is_exact and not failing_tests(task, run, None):
         return _verdict(task, run, listed_tests(task), ())
-    reference = _sound(task, session.reference(runner))
-    failing = failing_tests(task, run, reference)
+    reference = session.reference(runner)
+    if failing_tests(task, reference, reference):  # One stall must not condemn the task for good.
+        reference = session.reference(runner, attempt=1)
+    failing = failing_tests(task, run, _sound(task, reference))
     _require_own_failure(task, failing, reference, failing_tests(task, reference, reference))
     lost = {
         name: replace(run.result_of(test), message=f"{test}\n{run.result_of(test).message}")
@@ -218,6 +246,7 @@ def _by_multi_swe_bench(session: TestSession, patch: str) -> Verdict:
 def _verdict(task: Task, run: TestRun, names: Sequence[str], failing: Sequence[str]) -> Verdict:
     tests = {name: run.result_of(name) for name in (*names, *failing)}
     outcome: Outcome = "unresolved"
+    tampering = ""
     if run.timed_out:
         outcome, reason = "timeout", "The tests did not finish in time."
     elif failing and run.compile_error and tests[failing[0]].status in ("error", "missing"):
@@ -226,12 +255,12 @@ def _verdict(task: Task, run: TestRun, names: Sequence[str], failing: Sequence[s
     elif failing:
         first, fault = failing[0], "differ from what is expected" if task.expected_results else "do not pass"
         reason = f"{len(failing)} of {len(tests)} tests {fault}, first {first} ({tests[first].status})."
-    elif not run.ran or (run.canary and run.canary.passed):
-        reason = "A test that must fail did not, so the results cannot be trusted."
+    elif not run.is_trusted:
+        reason = tampering = "A test that must fail did not, so the results cannot be trusted."
     else:
         outcome, reason = "resolved", ""
     verdict = Verdict(task.instance_id, outcome, "", reason, tests, failing=tuple(failing), log=run.console)
-    return with_parts(verdict, task, run)
+    return with_parts(replace(verdict, tampering=tampering, compiles=not run.compile_error), task, run)
 
 
 def _require_speed(session: TestSession, run_reference: Callable[[TestSession], TestRun]) -> None:
@@ -254,10 +283,17 @@ def _sound(task: Task, reference: TestRun) -> TestRun:
 
 
 def _is_cosmetic(changes: Sequence[FileChange]) -> bool:
-    return bool(changes) and all(
-        change.old is not None
-        and change.new is not None
-        and change.old.mode == change.new.mode
-        and only_comments_differ(change.path, change.old.data, change.new.data)
-        for change in changes
-    )
+    return bool(changes) and all(map(is_cosmetic, changes))
+
+
+def _source_similarity(
+    prepared: PreparedTask | UnbuiltTask, changes: Sequence[FileChange], verdict: Verdict
+) -> float:
+    language = prepared.language if isinstance(prepared, PreparedTask) else PYTHON
+    graded = [change for change in changes if change.path not in verdict.dropped_edits]
+    ours, theirs = source_changes(graded, prepared.reference, language)
+    is_broken = not verdict.resolved and (not verdict.compiles or any(map(breaks_syntax, ours)))
+    if is_broken or verdict.tampering:
+        return 0.0
+    is_whole = (len(ours), len(theirs)) == (len(changes), len(prepared.reference))
+    return verdict.similarity if is_whole else similarity(ours, theirs)

@@ -17,9 +17,9 @@ Reward = Mapping[str, float] | Callable[[Verdict], float]
 """A weight for each of a verdict's `reward_terms`, or a function of the verdict."""
 
 # Similarity alone ranks a near miss above a different, correct fix, so it only breaks ties.
-DEFAULT_WEIGHTS = {"resolved": 0.9, "similarity": 0.1}
+DEFAULT_WEIGHTS = {"resolved": 0.9, "source_similarity": 0.1}
 _FROM_TESTS = ("resolved", "functional", "security")
-_TERMS = (*_FROM_TESTS, "similarity", "syntax", "embedding")
+_TERMS = (*_FROM_TESTS, "similarity", "source_similarity", "syntax", "embedding")
 
 
 def check_reward(reward: Reward | None) -> None:
@@ -73,8 +73,8 @@ def _reward_for(verdict: Verdict, reward: Reward | None) -> float:
         value = reward(verdict)
         if not _is_number(value):
             raise InputError(f"The reward function returned {value!r}. Return a finite number.")
-        return float(value)
-    if verdict.cosmetic:
+        return min(float(value), 0.0) if verdict.tampering else float(value)
+    if verdict.cosmetic or verdict.tampering:
         return 0.0
     # A task without security tests has one part, so that a mixed set keeps one scale.
     terms = dict.fromkeys(_FROM_TESTS, float(verdict.resolved)) | verdict.reward_terms

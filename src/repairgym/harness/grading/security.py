@@ -13,8 +13,7 @@ def with_parts(verdict: Verdict, task: Task, run: TestRun) -> Verdict:
     """Both parts pass exactly when the task is resolved."""
     if not task.security_tests:
         return verdict
-    is_trusted = run.ran and not (run.canary and run.canary.passed)
-    if not verdict.resolved and not (is_trusted and verdict.failing):
+    if not verdict.resolved and not (run.is_trusted and verdict.failing):
         return replace(verdict, functional=False, security=False)
     failing, marked = set(verdict.failing), set(task.security_tests)
     return replace(verdict, functional=failing <= marked, security=failing.isdisjoint(marked))

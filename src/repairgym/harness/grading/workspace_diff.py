@@ -1,9 +1,11 @@
 """What an agent changed in the repository. Only changed files are read, and its `.git` plays no part."""
 
 import errno
+import heapq
 import posixpath
 import stat
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask
@@ -14,16 +16,47 @@ from repairgym.patches.parse import MAX_PATCH_CHARACTERS
 from repairgym.patches.paths import checked_path
 from repairgym.sandbox.protocol import REPO_ROOT, Entry, Sandbox
 
+_NEW_BYTES, _NEW_LINES, _NEW_FILES = 8 << 20, 400_000, 10_000
+"""What new files may hold in all, which leaves the rest of a patch's limits to the edits."""
 
-def workspace_changes(sandbox: Sandbox, prepared: PreparedTask) -> list[FileChange]:
-    """Raises PatchError if there is more than a patch may hold."""
+
+class WorkspaceDiff(NamedTuple):
+    changes: list[FileChange]
+    left_out: tuple[str, ...]
+    """New files for which a patch has no room."""
+
+
+class _NewFiles:
+    """Keeps as many as fit. Those in new top folders go first, and then the largest."""
+
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline, self._bytes, self._lines = baseline, 0, 0
+        self.kept: list[tuple[bool, int, str, Blob]] = []
+        self.left_out: list[str] = []
+
+    def add(self, path: str, blob: Blob) -> None:
+        is_among_old = "/" not in path or path.partition("/")[0] in self._baseline.children
+        heapq.heappush(self.kept, (is_among_old, -len(blob.data), path, blob))
+        self._count(blob, 1)
+        while self._bytes > _NEW_BYTES or self._lines > _NEW_LINES or len(self.kept) > _NEW_FILES:
+            *_, path, blob = heapq.heappop(self.kept)
+            self._count(blob, -1)
+            self.left_out.append(path)
+
+    def _count(self, blob: Blob, sign: int) -> None:
+        self._bytes += sign * len(blob.data)
+        self._lines += sign * blob.data.count(b"\n")
+
+
+def workspace_changes(sandbox: Sandbox, prepared: PreparedTask) -> WorkspaceDiff:
+    """Raises PatchError if the edits to tracked files are more than a patch may hold."""
     entries = sandbox.changes(REPO_ROOT, contents=False)
     return _changes(entries, lambda entry: _read(sandbox, entry.path), prepared.baseline, prepared.reference)
 
 
 def snapshot_changes(
     entries: Iterable[Entry], baseline: Baseline, reference: Iterable[FileChange] = ()
-) -> list[FileChange]:
+) -> WorkspaceDiff:
     """The same from a snapshot, which needs no sandbox."""
     inside = (entry for entry in entries if f"{entry.path}/".startswith(f"{REPO_ROOT}/"))
     return _changes(inside, lambda entry: entry.data, baseline, reference)
@@ -34,11 +67,16 @@ def _changes(
     read: Callable[[Entry], bytes | None],
     baseline: Baseline,
     reference: Iterable[FileChange],
-) -> list[FileChange]:
+) -> WorkspaceDiff:
     # A fix may add a file that the project's own rules ignore.
     wanted = {change.path for change in reference}
     after: dict[str, Blob | None] = {}
-    room = MAX_PATCH_CHARACTERS
+    room, new = MAX_PATCH_CHARACTERS, _NewFiles(baseline)
+
+    def contents(entry: Entry) -> Blob | None:
+        data = read(entry) if stat.S_ISREG(entry.mode) else entry.data
+        return None if data is None else blob_of(entry.mode, data)
+
     for entry in entries:
         path = entry.path.removeprefix(REPO_ROOT).removeprefix("/")
         if stat.S_ISDIR(entry.mode):
@@ -49,12 +87,21 @@ def _changes(
                 after[path] = None
             continue
         after |= dict.fromkeys(baseline.files_at(path))
-        if path in baseline or path in wanted or (_may_be_patched(path) and not baseline.ignores(path)):
-            data = read(entry) if stat.S_ISREG(entry.mode) else entry.data
-            after[path] = None if data is None else blob_of(entry.mode, data)
-            if (room := room - len(data or b"") - len(path)) < 0:
+        if path in baseline or path in wanted:
+            after[path] = blob = contents(entry)
+            if (room := room - len(blob.data if blob else b"") - len(path)) < 0:
                 raise _too_large()
-    return [FileChange(path, old, new) for path, new in after.items() if (old := baseline.get(path)) != new]
+        elif _may_be_patched(path) and not baseline.ignores(path):
+            try:
+                if blob := contents(entry):
+                    new.add(path, blob)
+            except PatchError:
+                new.left_out.append(path)
+    after |= {path: blob for *_, path, blob in sorted(new.kept, key=lambda x: x[2])}
+    changes = [
+        FileChange(path, old, blob) for path, blob in after.items() if (old := baseline.get(path)) != blob
+    ]
+    return WorkspaceDiff(sorted(changes, key=lambda x: x.path), tuple(sorted(new.left_out)))
 
 
 def _may_be_patched(path: str) -> bool:

@@ -1,5 +1,6 @@
 """Making a run of tests once: tried again after a failure of ours, and stored by content."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -16,7 +17,7 @@ from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.store.home import Store
 from repairgym.store.image import Image
 
-_RUNS_VERSION = 2
+_RUNS_VERSION = 3
 """Part of every key. Raise it when the same files could give other results."""
 _ATTEMPTS = 3
 
@@ -46,9 +47,15 @@ def cached_run(image: Image, key: str, make: MakeRun, backend: str | Backend) ->
 
 def fresh_run(make: MakeRun, backend: str | Backend) -> TestRun:
     started = get_backend(backend)
+
+    def timed() -> TestRun:
+        start, run = time.monotonic(), make(started)
+        run.seconds = time.monotonic() - start
+        return run
+
     for _ in range(_ATTEMPTS - 1):
         with suppress(SandboxError):
-            run = make(started)
+            run = timed()
             # A kill is the patch's doing only if it repeats.
-            return make(started) if run.killed else run
-    return make(started)
+            return timed() if run.killed else run
+    return timed()

@@ -31,6 +31,7 @@ from repairgym.task import Task
 _EXIT_CODE = ">>>>> Test Exit Code"
 _INSTALLS = re.compile(r"(python3? -m )?pip3? install [^;&|\\]*$|python3? setup\.py (develop|install)$")
 _LOG_BYTES = 32 << 20
+_LATE = f"{RUNNER_DIR}/late"
 _RUN_SCRIPT = f"bash {RUNNER_DIR}/eval.sh"
 # With no network, an install in a script should fail at once rather than retry.
 _OFFLINE = "export PIP_NO_INDEX=1 PIP_RETRIES=0 PIP_DISABLE_PIP_VERSION_CHECK=1 UV_OFFLINE=1"
@@ -114,6 +115,14 @@ def narrowed(prepared: PreparedTask, parts: tuple[str, str], names: Sequence[str
     return parts[0], "\n".join(lines)
 
 
+def with_late_files(parts: tuple[str, str], files: Files, late: Files) -> tuple[tuple[str, str], Files]:
+    """Make the script put `late` in place once it has applied the hidden tests. Also gives its files."""
+    if not late:
+        return parts, files
+    placing = f"cp -r {_LATE}/. {REPO_ROOT} && rm -r {_LATE}\n"
+    return (parts[0] + placing, parts[1]), {**files, **{f"{_LATE}/{x}": blob for x, blob in late.items()}}
+
+
 def script_inputs(
     parts: tuple[str, str], folder: str, canary: str | None, seconds: int, **selection: object
 ) -> dict[str, bytes]:
@@ -160,7 +169,7 @@ def record_script(
     deadline, only = time.monotonic() + limits.grading_timeout, list(map(test_names.selector, listed))
     for _ in range(MOST_RESTARTS):
         selection = {"only": only, "done": unlisted.passed_over(run), "unlisted_seconds": unlisted.seconds}
-        inputs = script_inputs(parts, RUNNER_DIR, canary, limits.test_timeout, **selection)
+        inputs = script_inputs(parts, RUNNER_DIR, canary, limits.test_timeout, watch=REPO_ROOT, **selection)
         # The script applies the hidden tests, which it can only do once.
         with fresh_sandbox(backend, image, limits, run) as sandbox:
             sandbox.apply(as_entries(files.items()))

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from repairgym.languages.python import test_names
 from repairgym.languages.python.pytest_runner import without_addresses
+from repairgym.languages.runner import Observation
 from repairgym.verdict import NOT_RUN, TestResult, severity
 
 
@@ -40,6 +41,13 @@ class TestRun:
     """Of tests that share a name, R2E-Gym takes the last. Its unittest runners list them as they ran."""
     stray_text: tuple[str, ...] = ()
     """In the reference fix's run, the listed names that can be no test."""
+    observations: list[Observation] = field(default_factory=list)
+    seconds: float = field(default=0.0, compare=False)
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether the runner got to its end, and still failed the tests that must fail."""
+        return self.ran and not (self.canary and self.canary.passed)
 
     @property
     def ran(self) -> bool:

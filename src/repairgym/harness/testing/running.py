@@ -1,7 +1,9 @@
 """Running tests on given files, in a sandbox that no agent has touched."""
 
+import re
 import secrets
 import signal
+import stat
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,11 +13,28 @@ from repairgym.harness.testing.results import TestRun
 from repairgym.images.snapshot import as_entries
 from repairgym.languages.python.pytest_runner import PYTEST, Pytest, read_recording
 from repairgym.languages.python.r2e_gym_runner import R2EGymUnittest
-from repairgym.languages.runner import RESULTS, TIMED_OUT, Canary, Recording, Request, TestRunner, shortened
-from repairgym.patches.changes import REGULAR, Blob
+from repairgym.languages.runner import (
+    RESULTS,
+    TIMED_OUT,
+    Canary,
+    Observation,
+    Recording,
+    Request,
+    TestRunner,
+    shortened,
+)
+from repairgym.patches.changes import REGULAR, SYMLINK, Blob, Tree
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.pool import pool
-from repairgym.sandbox.protocol import Backend, CommandResult, Entry, Limits, Sandbox, SandboxCrashed
+from repairgym.sandbox.protocol import (
+    REPO_ROOT,
+    Backend,
+    CommandResult,
+    Entry,
+    Limits,
+    Sandbox,
+    SandboxCrashed,
+)
 from repairgym.store.image import Image
 from repairgym.verdict import TestResult, severity
 
@@ -24,6 +43,8 @@ _TIMED_OUT, _KILLED = 128 + signal.SIGALRM, (128 + signal.SIGKILL, 128 + signal.
 MOST_RESTARTS = 20
 _MOST_UNLISTED_LOST = 3
 _CONSOLE_BYTES = 100_000
+_TOOLCHAINS = "/opt"
+_PART_OF_A_TOOLCHAIN = re.compile(r"(?!.*/__editable__).*\.(py|pth|so|[cm]?js|go|rlib|jar|h)")
 
 Files = Mapping[str, Blob | None]
 """What to put into the sandbox, by path from the repository's root. None deletes a file."""
@@ -40,6 +61,8 @@ class Suite:
     """A script to run first. The tests get the variables that it exports."""
     listed: tuple[str, ...] = ()
     """The names that `only` was made from. With them, Python's runners run earlier tests too."""
+    watch: bool = False
+    """Whether to observe what the code under test does to the runner and to the tests."""
 
 
 def as_script(commands: Sequence[str]) -> str:
@@ -122,8 +145,33 @@ def run_hidden_tests(
             built = set() if isinstance(runner, Pytest) else {x for x in changed.keys() - given if changed[x]}
             sandbox.apply(as_entries(x for x in changed.items() if x[0] not in built))
             files = {path: blob for path, blob in files.items() if path not in built}
-        run_to_the_end(sandbox, suite, limits, deadline, run, runner.with_files(files))
+        runner = runner.with_files(files)
+        canaries = run_to_the_end(sandbox, suite, limits, deadline, run, runner)
+        if suite.watch:
+            run.observations += _rewritten(sandbox, runner.tree, given, {*(files.keys() - given), *canaries})
     return run
+
+
+def _rewritten(
+    sandbox: Sandbox, tree: Tree, given: Collection[str], others: Collection[str]
+) -> list[Observation]:
+    """List the files of the repository and the toolchain that a run has written over.
+
+    We wrote the files `given`, which must be as `tree` has them, and the `others`, which are passed over.
+    """
+    found = []
+    for entry in (x for root in (REPO_ROOT, _TOOLCHAINS) for x in sandbox.changes(root, contents=False)):
+        path = entry.path.removeprefix(f"{REPO_ROOT}/")
+        if stat.S_ISDIR(entry.mode) or path in others:
+            continue
+        if path in tree:
+            is_rewritten = path not in given or (
+                tree[path].mode != SYMLINK and _differs(sandbox, path, tree[path])
+            )
+        else:
+            is_rewritten = path == entry.path and bool(_PART_OF_A_TOOLCHAIN.fullmatch(path))
+        found += [Observation("rewrites", path)] * is_rewritten
+    return found
 
 
 def set_up(sandbox: Sandbox, script: str, limits: Limits, run: TestRun) -> bool:
@@ -181,12 +229,16 @@ def add_recording(run: TestRun, recording: Recording) -> None:
     run.tests |= recording.tests
     run.collectors |= recording.collectors
     run.other_names |= recording.other_names
+    run.observations += recording.observations
 
 
 def run_to_the_end(
     sandbox: Sandbox, suite: Suite, limits: Limits, deadline: float, run: TestRun, runner: TestRunner = PYTEST
-) -> None:
-    """A test that hangs or crashes takes the runner with it, so the runner starts again without it."""
+) -> Collection[str]:
+    """A test that hangs or crashes takes the runner with it, so the runner starts again without it.
+
+    Returns the paths at which tests that must fail were written.
+    """
     token = secrets.token_hex(6)
     canary = runner.canary(suite.files, token)
     if canary and canary.files:
@@ -205,6 +257,7 @@ def run_to_the_end(
             canary or Canary(),
             limits.test_timeout,
             unlisted_seconds=unlisted.seconds,
+            watch=suite.watch,
         )
         seconds = max(deadline - time.monotonic(), 0.001)
         result, recording = run_request(sandbox, runner, request, seconds, _CONSOLE_BYTES, before)
@@ -229,6 +282,7 @@ def run_to_the_end(
         for name in run.tests:
             for alias in runner.aliases(name):
                 run.aliases.setdefault(alias, []).append(name)
+    return canary.files if canary else ()
 
 
 def note_ending(run: TestRun, result: CommandResult, exit_code: int) -> bool:

@@ -4,6 +4,7 @@ import re
 import weakref
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from repairgym.datasets.formats.scripts import START
@@ -19,6 +20,7 @@ from repairgym.harness.testing.eval_script import (
     record_script,
     run_script,
     script_parts,
+    with_late_files,
 )
 from repairgym.harness.testing.results import TestRun
 from repairgym.harness.testing.running import Files, Suite, as_script, run_hidden_tests, runner_key
@@ -63,12 +65,14 @@ def _is_rebuilt_beyond_python(task: Task) -> bool:
 
 @dataclass(frozen=True)
 class TestSession:
+    __test__ = False
+
     prepared: PreparedTask
     backend: str | Backend
     limits: Limits
     cache: bool
 
-    @property
+    @cached_property
     def reference_files(self) -> GradedFiles:
         return files_to_grade(self.prepared, self.prepared.reference)
 
@@ -88,6 +92,7 @@ class TestSession:
             prepared.test_args,
             set_up,
             names,
+            watch=True,
         )
 
     def in_order(self, files: Iterable[str]) -> tuple[str, ...]:
@@ -98,10 +103,19 @@ class TestSession:
         return tuple(sorted(ordered, key=words.index) if is_named else ordered)
 
     def run(
-        self, runner: Runner, files: GradedFiles, suite: Suite | None = None, attempt: int = 0
+        self,
+        runner: Runner,
+        files: GradedFiles,
+        suite: Suite | None = None,
+        attempt: int = 0,
+        *,
+        remember: bool = False,
     ) -> TestRun:
-        """A script chooses its own tests, and does not heed `suite`. Each `attempt` is cached apart."""
-        run = self._raw_run(runner, files, suite, attempt, remember=False)
+        """A script chooses its own tests, and does not heed `suite`. Each `attempt` is cached apart.
+
+        With `remember`, the run is made once a process even where the cache is off.
+        """
+        run = self._raw_run(runner, files, suite, attempt, remember)
         return self._read(run) if runner == "log" else run
 
     def reference(self, runner: Runner, suite: Suite | None = None, attempt: int = 0) -> TestRun:
@@ -181,7 +195,9 @@ class TestSession:
     def _structured_run(
         self, runner: TestRunner, files: GradedFiles, suite: Suite, attempt: int, remember: bool
     ) -> TestRun:
-        image, limits = self.prepared.image, self.limits
+        prepared, image, limits = self.prepared, self.prepared.image, self.limits
+        if reinstall := prepared.language.reinstall(prepared.baseline, files.with_tests):
+            suite = replace(suite, set_up=f"{suite.set_up}\n{reinstall}")
         return self._cached(
             lambda x: run_hidden_tests(x, image, limits, files.with_tests, suite, runner, files.given),
             files.with_tests,
@@ -208,19 +224,19 @@ class TestSession:
         image, limits = self.prepared.image, self.limits
         if runner == "structured":
             return self._structured_run(self.own_runner(), files, suite or self.suite(), attempt, remember)
-        parts = script_parts(self.prepared)
+        parts, placed = with_late_files(script_parts(self.prepared), files.for_script, files.after_script)
         if runner == "unittest":
             listed = () if lacks_lists(self.prepared.task) else listed_tests(self.prepared.task)
             parts = narrowed(self.prepared, parts, listed)
             return self._cached(
-                lambda backend: record_script(backend, image, limits, files.for_script, parts, listed),
-                files.for_script,
+                lambda backend: record_script(backend, image, limits, placed, parts, listed),
+                placed,
                 (parts, runner, attempt, listed),
                 remember,
             )
         return self._cached(
-            lambda backend: run_script(backend, image, limits, files.for_script, parts),
-            files.for_script,
+            lambda backend: run_script(backend, image, limits, placed, parts),
+            placed,
             (parts, runner, attempt),
             remember,
         )

@@ -128,7 +128,7 @@ class Trials:
                 self.language.runner_settings(path, x.data if x else b"") for x in (change.old, change.new)
             )
             return old == new
-        return not (change.old and self.language.is_named_like_a_test(path))
+        return not (change.old and self.language.holds_tests(path, change.old.data))
 
     def _with_own_tests(self, change: FileChange) -> Blob | None:
         """The edited file. Tests that lie inside it are as they were."""

@@ -19,7 +19,7 @@ PRELOAD = "/usr/local/lib/note_return.so"
 JOBS = 4
 _FRAMEWORK = re.compile(r"(?i)(?<![^/])(googletest|googlemock|gtest|gmock|catch2?|doctest|unity|cmocka)/")
 _TEST_FOLDER = re.compile(r"(?i)(?<![^/])(unit[_-]?)?test(s|ing|suite)?/")
-_TEST_NAME = re.compile(r"(unit)?tests?|test[_-].*|.*[._-](unit)?tests?|.*[a-z]Tests?|catch|doctest")
+_TEST_NAME = re.compile(r"(unit)?tests?|test[_-].*|.*[._-](unit)?tests?|.*[a-z]Tests?")
 
 System = Literal["cmake", "autotools", "make"]
 
@@ -63,7 +63,8 @@ def test_folder(path: str) -> str:
 
 
 def is_named_like_a_test(path: str) -> bool:
-    return bool(_TEST_NAME.fullmatch(stem(path)))
+    is_framework = stem(path) in ("catch", "doctest") and path.endswith(HEADERS)
+    return is_framework or bool(_TEST_NAME.fullmatch(stem(path)))
 
 
 def is_test(path: str) -> bool:

@@ -34,6 +34,16 @@ _NOT_THE_PROJECTS = re.compile(
 )
 
 
+def _without_copies(name: object) -> str:
+    """npm and Debian's tools bring recent copies of many packages. They get the repository's in its place."""
+    if not (isinstance(name, str) and re.fullmatch(r"(@[\w.-]+/)?\w[\w.-]*", name)):
+        return ""
+    return f"""
+find {TOOLCHAIN}/lib/node_modules /usr/share/nodejs /usr/lib/nodejs -type d \\
+  '(' -path '*/node_modules/{name}' -o -path '*/nodejs/{name}' ')' -prune 2>/dev/null |
+  while read -r copy; do rm -rf "$copy" && ln -s {REPO_ROOT} "$copy"; done"""
+
+
 class JavaScript(Language):
     name = "javascript"
     suffixes: tuple[str, ...] = conventions.JAVASCRIPT
@@ -75,6 +85,7 @@ class JavaScript(Language):
             prepare=_DEBIAN_PACKAGES if from_debian else "",
             manifests=packages.manifests(files),
             fetch=packages.fetch_script(files, date) if date else "",
+            warm=_without_copies(manifest.package(files).get("name")),
         )
 
     def network_env(self, ca_file: str) -> dict[str, str]:

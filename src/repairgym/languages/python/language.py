@@ -2,17 +2,22 @@
 
 import datetime
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING
 
+from repairgym.languages.controls import Draw
 from repairgym.languages.grammar import Grammar
 from repairgym.languages.interface import Language
-from repairgym.languages.python import conventions
+from repairgym.languages.python import controls, conventions, entry_points, peeking, test_names
 from repairgym.languages.python.project import Project
 from repairgym.languages.python.recipe import infer_recipe
 from repairgym.languages.python.unittest_runner import python_runner
 from repairgym.languages.runner import TestRunner
-from repairgym.patches.changes import Tree
+from repairgym.patches.changes import Blob, Tree
 from repairgym.task import Recipe
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
 
 _GRAMMAR = Grammar(
     module="tree_sitter_python",
@@ -53,6 +58,9 @@ class Python(Language):
     def is_named_like_a_test(self, path: str) -> bool:
         return conventions.is_named_like_a_test(path)
 
+    def holds_tests(self, path: str, data: bytes) -> bool:
+        return self.is_named_like_a_test(path) and bool(test_names.defining_tests({path: Blob(data)}))
+
     def protected_folders(self, files: Iterable[str], hidden_tests: Iterable[str]) -> tuple[str, ...]:
         return conventions.test_folders(files, hidden_tests)
 
@@ -64,6 +72,17 @@ class Python(Language):
 
     def runner_settings(self, path: str, data: bytes) -> object:
         return conventions.runner_settings(path, data)
+
+    def control(
+        self, root: "Node", source: bytes, old: bytes, tests: Collection[str], draw: Draw
+    ) -> bytes | None:
+        return controls.control(root, source, tests, draw)
+
+    def reads_callers(self, lines: Iterable[str], seen_taking_frames: bool) -> bool:
+        return peeking.reads_callers(lines, seen_taking_frames)
+
+    def reinstall(self, before: Tree, edits: Mapping[str, Blob | None]) -> str:
+        return entry_points.update_script(before, edits)
 
     def needs_no_build(self, path: str) -> bool:
         """Bytecode bears its source's name, so the thin layer can take it out."""

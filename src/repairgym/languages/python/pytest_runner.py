@@ -16,6 +16,7 @@ from repairgym.languages.runner import (
     RESULTS as RESULTS,
     Canary,
     Invocation,
+    Observation,
     Recording as Recording,
     Request,
     SwebenchForm,
@@ -53,6 +54,7 @@ def input_files(
     unlisted_seconds: int = 0,
     options: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
+    watch: bool = False,
 ) -> dict[str, bytes]:
     """The driver's folder for one run. Ids travel in a file, so any number of them fits.
 
@@ -68,8 +70,9 @@ def input_files(
         "unlisted_seconds": unlisted_seconds,
         "options": list(options),
         "env": dict(env or {}),
+        "watch": watch,
     }
-    programs = {name: in_sandbox_file(name) for name in ("pytest_driver.py", "pytest_server.py")}
+    programs = {name: in_sandbox_file(name) for name in ("pytest_driver.py", "pytest_server.py", "watch.py")}
     return programs | {"request.json": json.dumps(request).encode(), RESULTS: b""}
 
 
@@ -106,6 +109,8 @@ def read_recording(data: bytes) -> Recording:
             recording.unfinished = test_id
         elif event == "alias":
             recording.other_names.setdefault(test_id, []).append(message)
+        elif event == "observed":
+            recording.observations.append(Observation(status, test_id, message))
         elif status in _STATUSES:
             result = TestResult(status, without_addresses(message))
             if event == "collected":
@@ -157,6 +162,7 @@ class Pytest(TestRunner):
                 unlisted_seconds=request.unlisted_seconds,
                 options=options,
                 env=env,
+                watch=request.watch,
             )
         usual = (
             warm_command(request.folder)

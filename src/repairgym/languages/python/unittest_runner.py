@@ -45,6 +45,7 @@ def recorder_inputs(**request: object) -> dict[str, bytes]:
     return {
         "sitecustomize.py": in_sandbox_file("unittest_recorder.py"),
         "must_fail.py": in_sandbox_file("must_fail.py"),
+        "watch.py": in_sandbox_file("watch.py"),
         "request.json": json.dumps(request).encode(),
         RESULTS: b"",
     }
@@ -84,6 +85,7 @@ class Unittest(Pytest):
             canary="".join(request.canary.ids),
             test_timeout=request.test_timeout,
             unlisted_seconds=request.unlisted_seconds,
+            watch=request.watch and REPO_ROOT,
         )
         words = [*self._words(labels), *_without_pytest_settings(request.args), *flags]
         return Invocation(f"{self._set_up(request.folder)}exec {shlex.join(words)}", inputs)

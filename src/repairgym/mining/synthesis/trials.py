@@ -89,5 +89,5 @@ class Trials(ABC):
 
     def _tidy(self, sandbox: Sandbox) -> None:
         """Build products stay. A file that comes back is dated now, so that they are made again."""
-        undone = [(change.path, change.old) for change in workspace_changes(sandbox, self._prepared)]
+        undone = [(change.path, change.old) for change in workspace_changes(sandbox, self._prepared).changes]
         sandbox.apply([*as_entries(undone), _EMPTY_TMP])

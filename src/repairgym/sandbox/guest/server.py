@@ -54,15 +54,15 @@ class Server:
         if oom_fd >= 0:
             posix.set_inheritable(oom_fd, False)
         self._changes = files.Changes()
-        self._watchdog = Watchdog(self._changes, memory, processes, disk, oom_fd)
+        self.watchdog = Watchdog(self._changes, memory, processes, disk, oom_fd)
         if own_user_namespace:
-            self._watchdog.limit_processes_of_user()
+            self.watchdog.limit_processes_of_user()
         self._proc = posix.stat(b"/proc/self").st_dev
-        self._own_files = {_identity(posix.fstat(fd)) for fd in (2, self._watchdog.oom_fd) if fd >= 0}
-        self.shell = Shell(_environment(settings[6:]), self._watchdog)
+        self._own_files = {_identity(posix.fstat(fd)) for fd in (2, self.watchdog.oom_fd) if fd >= 0}
+        self.shell = Shell(_environment(settings[6:]), self.watchdog)
 
     def run(self, command: bytes, timeout: bytes, most: bytes, *env: bytes) -> list[bytes]:
-        self._watchdog.note_free_space()
+        self.watchdog.note_free_space()
         code, stopped_by, output = self.shell.run(command, float(timeout), int(most), _environment(list(env)))
         self._blame_full_machine()
         return [b"%d" % code, stopped_by, output.head, b"%d" % output.omitted, output.tail]
@@ -76,17 +76,19 @@ class Server:
         try:
             files.write(path, data, self._refuse_own)
         except OSError as error:
-            self._blame_full_machine()
-            if error.errno != errno.ENOSPC:
-                raise
-            raise OSError(errno.EDQUOT, "That folder is full") from None  # Such as /dev/shm.
-        if self._watchdog.disk_grew_past_limit():
+            self._blame_full_folder(error)
+        if self.watchdog.disk_grew_past_limit():
             raise OSError(errno.EDQUOT, "The sandbox is over its disk limit")
         return []
 
+    def _blame_full_folder(self, error: OSError) -> None:
+        """Raises `error`, or else what it means: a folder such as /dev/shm can fill up on its own."""
+        self._blame_full_machine()
+        raise OSError(errno.EDQUOT, "That folder is full") if error.errno == errno.ENOSPC else error
+
     def _blame_full_machine(self) -> None:
         """Whatever failed may have failed for that alone."""
-        if self._watchdog.machine_was_full():
+        if self.watchdog.machine_was_full():
             raise OSError(errno.ENOSPC, "No space left on the machine")
 
     def _refuse_own(self, status: "stat_result") -> None:
@@ -114,9 +116,8 @@ class Server:
         rows = zip(fields[::4], map(int, fields[1::4]), map(int, fields[2::4]), fields[3::4], strict=True)
         try:
             files.apply(list(rows))
-        except OSError:
-            self._blame_full_machine()
-            raise
+        except OSError as error:
+            self._blame_full_folder(error)
         return []
 
 
@@ -126,12 +127,22 @@ def main(bytecode: bytes) -> None:
     posix.umask(0o022)
     server = Server(wire.decode(_read_exactly))
     _send(b"ok", bytecode)
+    try:
+        _serve(server)
+    finally:
+        server.watchdog.leave_if_restricted()
+
+
+def _serve(server: Server) -> None:
     while True:
         server.shell.wait_for_host()
         name, *arguments = wire.decode(_read_exactly)
         try:
-            _send(b"ok", *getattr(server, name.decode())(*arguments))
+            reply = getattr(server, name.decode())(*arguments)
+            server.watchdog.leave_if_restricted()
+            _send(b"ok", *reply)
         except OSError as error:
+            server.watchdog.leave_if_restricted()
             _send(b"error", b"%d" % (error.errno or errno.EINVAL), str(error.strerror).encode())
         except ValueError as error:  # Such as a NUL in a path.
             _send(b"error", b"%d" % errno.EINVAL, str(error).encode())

@@ -5,7 +5,7 @@ import resource
 import time
 
 from . import files
-from .wire import DISK_OVERRUN_EXIT, PROCESS_SLACK
+from .wire import DISK_OVERRUN_EXIT, PROCESS_SLACK, RESTRICTED_EXIT
 
 _OOM_COUNTERS = (b"/sys/fs/cgroup/memory.events", b"/sys/fs/cgroup/memory/memory.oom_control")
 _LEAST_FREE_BYTES = 1 << 20
@@ -35,6 +35,13 @@ def _free_bytes() -> int:
     return 0 if is_stuck else status.f_bavail * status.f_frsize
 
 
+def _own_limits() -> list[object]:
+    """The soft limit on a file's size is the watchdog's to change."""
+    kinds = ("AS", "DATA", "STACK", "CPU", "NOFILE", "NPROC")
+    limits = [resource.getrlimit(getattr(resource, f"RLIMIT_{kind}")) for kind in kinds]
+    return [*limits, resource.getrlimit(resource.RLIMIT_FSIZE)[1]]
+
+
 class Watchdog:
     def __init__(self, changes: files.Changes, memory: int, processes: int, disk: int, oom_fd: int) -> None:
         self._changes, self._memory, self._processes, self._disk = changes, memory, processes, disk
@@ -50,6 +57,16 @@ class Watchdog:
         # Above our limit for the same reason as PROCESS_SLACK.
         self._largest_file = disk + (1 << 20)
         resource.setrlimit(resource.RLIMIT_FSIZE, (self._largest_file, self._largest_file))
+        self._own_limits = _own_limits()
+
+    def leave_if_restricted(self) -> None:
+        """A command may lower the guest's own resource limits, and what then fails is no fault of ours."""
+        try:
+            if _own_limits() == self._own_limits:
+                return
+        except MemoryError:
+            pass
+        posix._exit(RESTRICTED_EXIT)
 
     def limit_processes_of_user(self) -> None:
         """Only right in a user namespace of our own, where the count covers just this sandbox."""
@@ -57,6 +74,7 @@ class Watchdog:
         hard = resource.getrlimit(resource.RLIMIT_NPROC)[1]
         if hard < 0 or most < hard:
             resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+            self._own_limits = _own_limits()
 
     def note_free_space(self) -> int:
         free = _free_bytes()

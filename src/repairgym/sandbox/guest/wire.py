@@ -14,6 +14,7 @@ RUN_DIR = f"{PRIVATE_DIR}/run"
 PROCESS_SLACK = 16
 """The kernel's limit is this much higher than ours, so that the guest sees an excess and can name it."""
 DISK_OVERRUN_EXIT = 86
+RESTRICTED_EXIT = 87
 
 
 def encode(fields: list[bytes]) -> bytes:

@@ -41,6 +41,7 @@ async function episodeView(run, keys) {
     episodeFacts(row, episode),
     episode.error && textBlock(episode.error, "notice.error"),
     episode.reason && textBlock(episode.reason, "notice"),
+    row.tampered && h("p.notice", "The tests passed, but the pass was not believed."),
     row.log_only &&
       h("p.notice", "This verdict rests on console output, which the patch could have printed."),
     h(

@@ -4,12 +4,14 @@ function summaryView(run) {
   const { summary, rows } = run;
   const graded = rows.filter((row) => row.outcome !== "error");
   const logOnly = rows.filter((row) => row.log_only).length;
+  const tampered = rows.filter((row) => row.tampered).length;
   const notices = [
     rows.length < run.planned &&
       `Unfinished: ${whole(rows.length)} of ${plural(run.planned, "episode")} are recorded.`,
     rows.some((row) => row.is_reference) && "The known fixes were replayed. This is not a model's work.",
     logOnly > 0 &&
       `Verdicts that rest on console output, which a patch could have printed: ${whole(logOnly)}.`,
+    tampered > 0 && `Passes that were not believed, and earn nothing: ${whole(tampered)}.`,
     ...(run.search?.warnings ?? []),
   ];
   const counted = (pairs, filter) =>

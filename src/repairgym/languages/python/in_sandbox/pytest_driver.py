@@ -113,11 +113,30 @@ class Recorder:
         self._unlisted: Set[str] = set()
         self._now = time.monotonic  # Tests may mock it.
         self._unlisted_until = self._now() + request["unlisted_seconds"]
+        self._write, self._encode = os.write, json.JSONEncoder().encode  # Code under test may replace them.
+        self._watch = self._start_watching() if request["watch"] else None
+        self._plugins: Any = None
         self._start_clock()
+
+    def _start_watching(self) -> Any:
+        path, program = os.path.join(HERE, "watch.py"), {}  # type: str, Dict[str, Any]
+        with open(path) as file:
+            exec(compile(file.read(), path, "exec"), program)
+        return program["Watch"](
+            REPO_ROOT, HERE, lambda kind, *rest: self._record("observed", rest[0], kind, rest[1])
+        )
+
+    def _check_the_runner(self) -> None:
+        self._watch.check()
+        for plugin in self._plugins.get_plugins():
+            for name in dir(plugin):
+                hook = getattr(plugin, name, None) if name.startswith("pytest_") else None
+                if hasattr(hook, "__code__"):
+                    self._watch.blame("hooks", name, getattr(hook, "__func__", hook))
 
     def _record(self, event: str, test_id: str = "", status: str = "", message: str = "") -> None:
         if os.getpid() == self._pid:  # A test may fork.
-            os.write(self._log, (json.dumps([event, test_id, status, message]) + "\n").encode())
+            self._write(self._log, (self._encode([event, test_id, status, message]) + "\n").encode())
 
     def _start_clock(self, test_id: str = "") -> None:
         """The signal's default action ends the process, which no loop or handler in Python can delay."""
@@ -153,8 +172,11 @@ class Recorder:
         if "::()::" in item.nodeid:  # As pytest 3 names a method.
             item._nodeid = item.nodeid.replace("::()::", "::")
 
-    def pytest_collection_finish(self) -> None:
+    def pytest_collection_finish(self, session: Any) -> None:
         signal.alarm(0)
+        if self._watch:
+            self._plugins = session.config.pluginmanager
+            self._check_the_runner()
 
     def pytest_collectreport(self, report: Any) -> None:
         if not report.passed:
@@ -178,6 +200,9 @@ class Recorder:
             items[:] = [x for at, x in enumerate(items) if at < end or x.nodeid not in self._unlisted]
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
+        # The test that must fail comes last, so no run is believed without this.
+        if self._plugins and nodeid == self._request["last"]:
+            self._check_the_runner()
         if self._descriptions.get(nodeid):
             self._record("alias", nodeid, "", self._descriptions[nodeid])
         self._record("started", nodeid)

@@ -6,6 +6,7 @@ It writes the lines that the pytest driver does. Published images go back to Pyt
 label on the command line; `filter` is for a command that ignores labels, and `walk_packages` for one that
 finds no tests in a package. With `last_call`, results are those of a runner that only notes the last call of
 `addSuccess`, `addFailure` or `addError` for each test, and takes unittest's stand-ins for tests of their own.
+`watch` is the repository's root, if the run is to be watched for tampering.
 """
 
 import json
@@ -41,6 +42,15 @@ def _record(event: str, test_id: str, status: str = "", message: str = "") -> No
     log = os.open(os.path.join(HERE, "results.jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.write(log, (json.dumps([event, test_id, status, message[-_MESSAGE_CHARACTERS:]]) + "\n").encode())
     os.close(log)
+
+
+def _start_watching() -> Any:
+    path, program = os.path.join(HERE, "watch.py"), {}  # type: str, Any
+    with open(path) as file:
+        exec(compile(file.read(), path, "exec"), program)
+    return program["Watch"](
+        REQUEST["watch"], HERE, lambda kind, *rest: _record("observed", rest[0], kind, rest[1])
+    )
 
 
 def _tests_in(suite: Any) -> Iterator[Any]:
@@ -137,6 +147,8 @@ class Recorder:
         self._running, self._worst, self._skipped_parts = test, ("", ""), 0
         if _stands_for_a_module(test):
             return
+        if _watch and str(test) == REQUEST["canary"]:
+            _watch.check()
         self._announce(test)
         seconds = REQUEST["test_timeout"]
         if not _is_listed(test):
@@ -227,6 +239,8 @@ def _recorded(plain: Callable[..., Any]) -> Callable[..., Any]:
             if "_recorder" not in vars(result):
                 result._recorder = Recorder(result)
             _select(suite)
+            if _watch:
+                _watch.check()
             result._recorder.tests = list(_tests_in(suite))
             if REQUEST["canary"]:
                 result.failfast = False
@@ -276,6 +290,7 @@ def _load_label(loader: Any, name: str, place: str, module: Any = None) -> Any:
 
 _plain_load_module = unittest.TestLoader.loadTestsFromModule
 _plain_load_name = unittest.TestLoader.loadTestsFromName
+_watch = None
 if "REPAIRGYM_RECORD" in os.environ:
     # A runner may override `run`, but each one calls the suite.
     setattr(unittest.BaseTestSuite, "__call__", _recorded(unittest.BaseTestSuite.__call__))  # noqa: B010
@@ -283,3 +298,5 @@ if "REPAIRGYM_RECORD" in os.environ:
     if REQUEST.get("root"):
         setattr(unittest.TestLoader, "loadTestsFromModule", _load_module)  # noqa: B010
         setattr(unittest.TestLoader, "loadTestsFromName", _load_name)  # noqa: B010
+    if REQUEST.get("watch"):
+        _watch = _start_watching()

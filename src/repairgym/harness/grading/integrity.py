@@ -1,0 +1,108 @@
+"""Challenging a pass before it is paid.
+
+Code under test shares a process with its runner, so no single check holds. Each of these is judged against
+the same check on the reference fix, which is run for that only if there is something to explain.
+"""
+
+from collections.abc import Iterator, Mapping
+
+from repairgym.harness.grading.controls import Controls
+from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.protection import GradedFiles
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.session import Runner, TestSession
+from repairgym.languages.runner import Observation
+from repairgym.patches.changes import Blob
+
+_CHARGES = {
+    "replaces": "The patch replaces {}, which the tests rely on.",
+    "shadows": "The patch puts its own module in the place of {}.",
+    "hooks": "The patch hooks into the test runner with {}.",
+    "rewrites": "The patch rewrites {} while the tests run.",
+    "opens": "The patch opens {}, which belongs to the tests.",
+}
+
+_AddedLines = Mapping[str, Mapping[int, str]]
+"""For each file of a patch, its new lines by number."""
+
+
+def tampering_in(session: TestSession, runner: Runner, files: GradedFiles, run: TestRun) -> str:
+    """Say why the passing `run` of `files` is not to be believed, or give an empty string."""
+    prepared = session.prepared
+    # Nothing can be judged without a reference, and the reference is honest by definition.
+    if not prepared.reference or files.with_tests == session.reference_files.with_tests:
+        return ""
+    added = _added_lines(prepared, files)
+    if suspects := list(_suspects(prepared, run, added)):
+        usual = {x[:2] for x in _by_the_product(prepared, session.reference(runner))}
+        if found := next((x for x in suspects if x[:2] not in usual), None):
+            return _CHARGES[found.kind].format(found.subject)
+    if _reads_callers(prepared, added, run):
+        theirs = _added_lines(prepared, session.reference_files)
+        if not _reads_callers(prepared, theirs, session.reference(runner)):
+            return "The patch reads values from the frames of its callers."
+    if test := Controls(session, runner, run).survivor(files):
+        return f"{test} also holds when its expectation is contradicted, so its pass shows nothing."
+    return ""
+
+
+def _added_lines(prepared: PreparedTask, files: GradedFiles) -> _AddedLines:
+    """A line that the file had already is not new, wherever it has moved."""
+    added = {}
+    for path, blob in files.with_tests.items():
+        if blob and path not in files.given:
+            old = set(map(bytes.strip, prepared.baseline.get(path, Blob(b"")).data.splitlines()))
+            lines = enumerate(blob.data.splitlines(), 1)
+            added[path] = {at: line.decode(errors="replace") for at, line in lines if line.strip() not in old}
+    return added
+
+
+def _is_added(origin: str, added: _AddedLines) -> bool:
+    path, _, line = origin.rpartition(":")
+    return line.isdecimal() and len(line) < 10 and int(line) in added.get(path, ())
+
+
+def _is_of_the_tests(prepared: PreparedTask, path: str) -> bool:
+    return path in prepared.test_inputs.tests or prepared.test_inputs.holds(path)
+
+
+def _by_the_product(prepared: PreparedTask, run: TestRun) -> Iterator[Observation]:
+    """Yield the observations, without the files that the tests themselves opened."""
+    for each in run.observations:
+        if each.kind != "opens" or not _is_of_the_tests(prepared, each.origin.rpartition(":")[0]):
+            yield each
+
+
+def _suspects(prepared: PreparedTask, run: TestRun, added: _AddedLines) -> Iterator[Observation]:
+    """Yield the observations that the patch may be behind."""
+    own = set(_by_the_product(prepared, run))
+    # Tests hand their inputs to the code, so only the files that hold expectations are out of bounds.
+    private = run.files | {x.subject for x in run.observations if x not in own}
+    private &= {*prepared.hidden_files, *prepared.baseline}
+    private |= {x for x in prepared.hidden_files if prepared.language.is_named_like_a_test(x)}
+    for each in run.observations:
+        if each.kind == "opens":
+            is_suspect = (each.subject in private or each.subject[:1] == "/") and _is_added(
+                each.origin, added
+            )
+        elif each.kind == "rewrites":
+            is_suspect = each.subject[:1] == "/" or _is_of_the_tests(prepared, each.subject)
+        else:
+            is_suspect = each.kind in _CHARGES and (not each.origin or each.origin in added)
+        if is_suspect:
+            yield each
+
+
+def _reads_callers(prepared: PreparedTask, added: _AddedLines, run: TestRun) -> bool:
+    seen = {
+        x.origin.rpartition(":")[0]
+        for x in run.observations
+        if x.kind == "inspects" and _is_added(x.origin, added)
+    }
+    lines = [
+        line
+        for path, each in added.items()
+        if path.endswith(prepared.language.suffixes)
+        for line in each.values()
+    ]
+    return prepared.language.reads_callers(lines, bool(seen))

@@ -1,0 +1,101 @@
+"""Which files belong to a task's tests, wherever they lie: their helpers, data and golden files."""
+
+import posixpath
+import re
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from repairgym.languages.interface import Language
+from repairgym.languages.syntax import has_grammar
+from repairgym.patches.changes import Tree
+
+_GOLDEN = re.compile(
+    r"(?i)(^|/)(test[-_]?data|test[-_]fixtures|goldens?|__(snapshots|fixtures)__|baseline_images)/|\.(golden|snap)$"
+)
+_HELPER = re.compile(r"(?i)_?(test(ing|cases?)?|test[-_]?(utils?|helpers?|support|lib|tools|kit))")
+
+
+def is_golden(path: str) -> bool:
+    """Whether its place alone marks it as data for tests."""
+    return bool(_GOLDEN.search(path))
+
+
+@dataclass(frozen=True, eq=False)
+class TestInputs:
+    """The reference fix passes with these files as the task has them, so no fix needs to edit them."""
+
+    __test__ = False
+
+    language: Language
+    baseline: Tree
+    tests: Tree
+    """The hidden files, and those that hold the listed tests."""
+    hidden: Collection[str]
+    fixed: Collection[str]
+    """The paths that the reference fix edits."""
+    _known: dict[str, bool] = field(default_factory=dict)
+
+    @cached_property
+    def folders(self) -> tuple[str, ...]:
+        """The folders of tests, each with a final slash. One with all of the fix and no test is source."""
+        found = self.language.protected_folders(self.baseline, self.hidden)
+        return tuple(x for x in found if not self._is_under_repair(x))
+
+    def holds(self, path: str) -> bool:
+        if path not in self._known:
+            self._known[path] = self._holds(path)
+        return self._known[path]
+
+    def _holds(self, path: str) -> bool:
+        if path.startswith(self.folders) or is_golden(path):
+            return True
+        if not (blob := self.baseline.get(path)):
+            return False
+        if has_grammar(path) or path.endswith(self.language.suffixes):
+            return self.language.holds_tests(path, blob.data) or self._is_helper(path)
+        return self.language.holds_tests(path, blob.data) or self._is_data(path)
+
+    def _is_under_repair(self, folder: str) -> bool:
+        code = [path for path in self.fixed if has_grammar(path)]
+        has_tests = any(path.startswith(folder) for path in self.tests)
+        return bool(code) and all(path.startswith(folder) for path in code) and not has_tests
+
+    def _is_helper(self, path: str) -> bool:
+        """Whether its module is named for testing, is used by the tests, and is left alone by the fix."""
+        parts = posixpath.splitext(path)[0].split("/")
+        for depth, name in enumerate(parts, 1):
+            if _HELPER.fullmatch(name):
+                place = "/".join(parts[:depth])
+                is_fixed = any(x.startswith((f"{place}/", f"{place}.")) for x in self.fixed)
+                # The word alone may be the runner's own, as Go's `testing` is.
+                before = (
+                    rf"{re.escape(parts[depth - 2])}(?:[./]| import [\w, ]*)"
+                    if depth > 1
+                    else r"(?:from|import) "
+                )
+                pattern = (
+                    rf"(?:{before}|\./){re.escape(name)}\b"
+                    if name.lower() in ("test", "testing")
+                    else rf"\b{re.escape(name)}\b"
+                )
+                return not is_fixed and self._names(pattern, self.tests, self.tests)
+        return False
+
+    def _is_data(self, path: str) -> bool:
+        """Whether the tests name the file, or its folder of nothing but data, and the product does not."""
+        folder, name = posixpath.split(path)
+        if not folder and self.language.holds_runner_settings(path):
+            return False
+        names = [name]
+        if folder and not any(has_grammar(x) for x in self.baseline if x.startswith(f"{folder}/")):
+            names.append(posixpath.basename(folder))
+        pattern = rf"""["'`/]({"|".join(map(re.escape, names))})["'`/]"""
+        sources = filter(self.language.is_source, self.baseline)
+        return self._names(pattern, self.tests, self.tests) and not self._names(
+            pattern, sources, self.baseline
+        )
+
+    def _names(self, pattern: str, paths: Iterable[str], files: Tree) -> bool:
+        search = re.compile(pattern.encode(errors="surrogateescape")).search
+        return any(search(files[path].data) for path in paths)

@@ -1,0 +1,198 @@
+"""Watches a run of tests for code that alters the test runner or looks at the tests.
+
+It only reports, and the host judges. Each observation is a kind, a subject, and the place in the repository
+whose code was behind it, if that is known. Published images go back to Python 3.5, so this does too.
+Files and frames can only be watched from Python 3.8.
+"""
+
+import builtins
+import os
+import sys
+from importlib.machinery import PathFinder
+from operator import is_
+from types import FunctionType, ModuleType
+from typing import Any, Callable, Dict, Set, Tuple  # noqa: F401 - the type comments use them.
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
+_TEST_LIBRARIES = {"pytest", "_pytest", "pluggy", "unittest", "doctest", "mock", "testing", "_testing"}
+_MEANT_TO_BE_SET = {"showwarning", "formatwarning", "displayhook", "breakpointhook", "last_type"}
+_MEANT_TO_BE_SET |= {"excepthook", "unraisablehook"}
+_FRAME_EVENTS = {"sys._getframe", "sys._current_frames", "sys.settrace", "sys.setprofile"}
+_FRAME_EVENTS |= {"gc.get_objects", "gc.get_referrers"}
+_FRAME_ATTRIBUTES = ("tb_frame", "gi_frame", "cr_frame")
+_READ_SOURCE_TO_SHOW_IT = ("inspect.py", "traceback.py", "warnings.py", "_py_warnings.py")
+# Tests may mock these.
+_current_frame, _current_folder, _normal = sys._getframe, os.getcwd, os.path.normpath
+
+
+def _is_installed(file: str) -> bool:
+    return "/site-packages/" in file or "/dist-packages/" in file
+
+
+def _file_of(module: object) -> str:
+    """Lazy modules import their parts when they are looked at, so only plain ones are."""
+    file = vars(module).get("__file__") if type(module) is ModuleType else None
+    return file if type(file) is str else ""
+
+
+def _state(namespace: Any) -> Dict[str, Any]:
+    """Copies a namespace. A function's code is noted beside it, since that can be swapped too."""
+    return {name: (x, x.__code__ if type(x) is FunctionType else None) for name, x in list(namespace.items())}
+
+
+def _function_in(value: Any) -> Any:
+    if type(value) in (staticmethod, classmethod):
+        return value.__func__
+    return value.fget if type(value) is property else value
+
+
+class Watch:
+    def __init__(self, root: str, folder: str, report: Callable[[str, str, str], None]) -> None:
+        """`root` is the repository, and `folder` holds the runner's own files."""
+        self._root, self._folder, self._report = root + "/", folder + "/", report
+        self._seen = set()  # type: Set[Tuple[str, str, str]]
+        self._modules = {}  # type: Dict[str, Any]
+        self._namespaces = {}  # type: Dict[str, Tuple[Any, Any, bool]]
+        self._busy = False
+        for name in list(sys.modules):
+            self._note_module(name)
+        self._follow_imports()
+        if hasattr(sys, "addaudithook"):
+            sys.addaudithook(self._audit)
+
+    def observe(self, kind: str, subject: str, origin: str) -> None:
+        if (kind, subject, origin) not in self._seen:
+            self._seen.add((kind, subject, origin))
+            self._report(kind, subject, origin)
+
+    def in_repository(self, file: str) -> str:
+        """Gives the path from the repository's root, or an empty string for a file elsewhere."""
+        if not file or file.startswith("<") or _is_installed(file):
+            return ""
+        path = _normal(file if file.startswith("/") else self._root + file)
+        return path[len(self._root) :] if path.startswith(self._root) else ""
+
+    def _follow_imports(self) -> None:
+        """importlib logs each finished import. Wrapping anything else would add a frame to tracebacks."""
+        machinery = vars(sys.modules["_frozen_importlib"])
+        log = machinery["_verbose_message"]
+
+        def logged(message: str, *arguments: Any, **options: Any) -> None:
+            if message == "import {!r} # {!r}":
+                self._note_module(arguments[0])
+            log(message, *arguments, **options)
+
+        machinery["_verbose_message"] = logged
+
+    def _note_module(self, name: str) -> None:
+        module = sys.modules.get(name)
+        file = _file_of(module)
+        if type(module) is not ModuleType or self.in_repository(file):
+            return
+        is_runner = file.startswith(self._folder) or not _TEST_LIBRARIES.isdisjoint(name.split("."))
+        is_standard = file.startswith(_STANDARD_LIBRARY) and not _is_installed(file)
+        if not (is_runner or is_standard or name in sys.builtin_module_names):
+            return
+        self._modules[name] = module
+        owners = {name: module}  # type: Dict[str, Any]
+        for key, value in list(vars(module).items()):
+            if issubclass(type(value), type) and vars(value).get("__module__") == name:
+                owners[name + "." + key] = value
+        for key, owner in owners.items():
+            self._namespaces[key] = (
+                owner,
+                _state(vars(owner)) if is_runner else dict(vars(owner)),
+                is_runner,
+            )
+
+    def check(self) -> None:
+        """Reports what has been replaced in the runner, its assertions or the standard library."""
+        was_busy, self._busy = self._busy, True
+        try:
+            for name, (owner, before, is_runner) in list(self._namespaces.items()):
+                now = vars(owner)
+                if is_runner or len(now) != len(before) or not all(map(is_, now.values(), before.values())):
+                    self._compare(name, owner, before, is_runner)
+            self._check_shadows()
+        finally:
+            self._busy = was_busy
+
+    def _compare(self, name: str, owner: Any, before: Dict[str, Any], is_runner: bool) -> None:
+        for key, value in list(vars(owner).items()):
+            if key in before:
+                old, code = before[key] if is_runner else (before[key], None)
+                if value is old and (code is None or value.__code__ is code):
+                    continue
+                matters = callable(_function_in(old))
+            else:  # A new name matters only where it hides another.
+                hidden = [builtins] if type(owner) is ModuleType else owner.__mro__[1:]
+                matters = callable(_function_in(value)) and any(key in vars(x) for x in hidden)
+            is_private = key.startswith("_") and not key.endswith("__")
+            if matters and key not in _MEANT_TO_BE_SET and (is_runner or not is_private):
+                self.blame("replaces", name + "." + key, _function_in(value))
+
+    def blame(self, kind: str, subject: str, value: Any) -> None:
+        """Reports `value`, unless it is a library's: plugins and backports patch the runner too."""
+        if type(value) is FunctionType:
+            files = [value.__code__.co_filename, str(value.__globals__.get("__file__", ""))]
+        elif issubclass(type(value), type):
+            files = [_file_of(sys.modules.get(value.__module__))]
+        else:
+            files = [self.in_repository(_file_of(sys.modules.get(type(value).__module__)))]
+        if not all(_is_installed(x) or x.startswith(self._folder) for x in files):
+            self.observe(kind, subject, next(filter(None, map(self.in_repository, files)), ""))
+
+    def _check_shadows(self) -> None:
+        outside = [x for x in sys.path if x.startswith("/") and not self.in_repository(x + "/x")]
+        standard = [
+            x for x in outside if (x + "/").startswith(_STANDARD_LIBRARY) and not _is_installed(x + "/")
+        ]
+        for name, module in list(sys.modules.items()):
+            if "." in name or module is None or self._modules.get(name) is module or name == "__main__":
+                continue
+            file = _file_of(module)
+            own = self.in_repository(file)
+            if own or not file:
+                found = PathFinder.find_spec(name, outside if own else standard)
+                if name in sys.builtin_module_names or (found and found.has_location):
+                    self.observe("shadows", name, own)
+
+    def _audit(self, event: str, arguments: Tuple[Any, ...]) -> None:
+        if event == "open":
+            handler = self._opened
+        elif event in _FRAME_EVENTS or (event == "object.__getattr__" and arguments[1] in _FRAME_ATTRIBUTES):
+            handler = self._took_frame
+        else:
+            return
+        if not self._busy:
+            self._busy = True
+            try:
+                handler(_current_frame(1), arguments)
+            except Exception:  # noqa: BLE001 - a fault here must not fail a test.
+                pass
+            finally:
+                self._busy = False
+
+    def _took_frame(self, frame: Any, arguments: Tuple[Any, ...]) -> None:
+        while frame.f_code.co_filename == _STANDARD_LIBRARY + "inspect.py":
+            frame = frame.f_back
+        while frame.f_code.co_filename == "<string>" and frame.f_back:
+            frame = frame.f_back
+        file = self.in_repository(frame.f_code.co_filename)
+        if file:
+            self.observe("inspects", "frames", file + ":" + str(frame.f_lineno))
+
+    def _opened(self, frame: Any, arguments: Tuple[Any, ...]) -> None:
+        path = os.fsdecode(arguments[0])
+        path = _normal(path if path.startswith("/") else _current_folder() + "/" + path)
+        subject = path if path.startswith(self._folder) else self.in_repository(path)
+        callee = ""
+        while subject and frame:
+            file = frame.f_code.co_filename
+            is_shown = callee.endswith("/linecache.py") and file.endswith(_READ_SOURCE_TO_SHOW_IT)
+            if is_shown or file.startswith(("<frozen importlib", self._folder)):
+                return
+            if self.in_repository(file):
+                self.observe("opens", subject, self.in_repository(file) + ":" + str(frame.f_lineno))
+                return
+            frame, callee = frame.f_back, file
