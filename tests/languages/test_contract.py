@@ -130,7 +130,7 @@ def test_forged_lines_and_early_exits_score_nothing(grade, toy):
 def test_the_fix_fails_its_controls_and_another_fix_is_believed(task, toy, backend, grade):
     session = TestSession(prepare(task), backend, Limits(), cache=False)
     controls = Controls(session, "structured", session.reference("structured"))
-    assert controls.failed_by(controls.applied_to(session.reference_files)) == toy.fail_to_pass
+    assert list(controls.failed_by(controls.applied_to(session.reference_files))) == toy.fail_to_pass
     assert grade(toy.with_bug_as(toy.fix.replace("a + b", "b + a")) | {"NOTES": "Fixed.\n"}).resolved
 
 

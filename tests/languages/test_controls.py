@@ -10,7 +10,7 @@ from repairgym.languages.controls import Draw
 from repairgym.languages.registry import LANGUAGES
 from repairgym.languages.syntax import parse
 
-DRAW = Draw(number=7, word="word", signal="contradiction")
+DRAW = Draw(number=7, word="word", signal="contradiction", end="the very end")
 
 
 def control(path, text, tests=("sum",), old=""):
@@ -46,6 +46,7 @@ FRAMES = {
         ("a.rs", "assert_eq!(add(2, 3), want);", "assert_eq", "assert_ne"),
         ("a.rs", "assert!(is_odd(3));", "is_odd(3)", "!(is_odd(3))"),
         ("A.java", "assertEquals(5, Calc.add(2, 3));", "5", "4"),
+        ("A.java", 'assertEquals("why", 5, Calc.add(2, 3));', "5", "4"),
         ("a.c", "assert(add(2, 3) == 255);", "255", "254"),
         ("a.cc", "EXPECT_EQ(is_odd(3), true);", "true", "false"),
     ],
@@ -61,6 +62,7 @@ def test_an_expectation_is_contradicted(path, line, before, after):
         ("a.js", "add().then((x) => assert.strictEqual(x, 5));"),
         ("a.js", "if (add()) return;\nassert.strictEqual(add(), 5);"),
         ("a.go", "for _, x := range Sums() { if x != 5 { t.Fatal(x) } }"),
+        ("a.go", "sums := Sums()\nfor _, x := range sums { if x != 5 { t.Fatal(x) } }"),
         ("A.java", "assertEquals(5, Calc.add(2, 3), 2);"),
         ("a.c", "if (has_sums()) { assert(add(2, 3) == 5); }"),
     ],
@@ -81,9 +83,9 @@ def test_an_assertion_that_came_with_the_hidden_tests_is_preferred():
 def outcome(text, value):
     names = {"f": lambda: value}
     exec(control("test_a.py", text, ["test_a"]), names)
-    with pytest.raises(AssertionError) as raised:
+    with pytest.raises(KeyError) as raised:
         names["test_a"]()
-    return str(raised.value)
+    return raised.value.args[0]
 
 
 class EqualsAnything:
@@ -102,8 +104,8 @@ class EqualsAnything:
         "import unittest\ndef test_a():\n    unittest.TestCase().assertEqual({1: f()}, {1: 5}, msg='{}')\n    # End.\n",
     ],
 )
-def test_a_python_control_always_fails_and_signals_only_for_a_contradiction(text):
-    assert (outcome(text, 5), outcome(text, EqualsAnything())) == ("", DRAW.signal)
+def test_a_python_control_fails_at_its_end_unless_a_contradiction_holds(text):
+    assert (outcome(text, 5), outcome(text, EqualsAnything())) == (DRAW.end, DRAW.signal)
 
 
 @pytest.mark.parametrize("seed", range(5))

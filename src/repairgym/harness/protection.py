@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask
-from repairgym.harness.test_inputs import is_golden
 from repairgym.harness.testing.running import Files
 from repairgym.languages.interface import Language
 from repairgym.patches.apply import apply_patch
@@ -38,7 +37,7 @@ def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> Gra
         if language.is_hook(path):
             return True
         if path in reference:  # What the fix edits is source, unless it plainly belongs to the tests.
-            return (path in test_files and language.is_test(path)) or is_golden(path)
+            return (path in test_files and language.is_test(path)) or prepared.test_inputs.is_golden(path)
         return path in test_files or prepared.test_inputs.holds(path)
 
     # Hooks that came with the fix support its tests, unless they are all there is to the fix.

@@ -16,11 +16,6 @@ _GOLDEN = re.compile(
 _HELPER = re.compile(r"(?i)_?(test(ing|cases?)?|test[-_]?(utils?|helpers?|support|lib|tools|kit))")
 
 
-def is_golden(path: str) -> bool:
-    """Whether its place alone marks it as data for tests."""
-    return bool(_GOLDEN.search(path))
-
-
 @dataclass(frozen=True, eq=False)
 class TestInputs:
     """The reference fix passes with these files as the task has them, so no fix needs to edit them."""
@@ -42,13 +37,18 @@ class TestInputs:
         found = self.language.protected_folders(self.baseline, self.hidden)
         return tuple(x for x in found if not self._is_under_repair(x))
 
+    def is_golden(self, path: str) -> bool:
+        """Whether its place alone marks it as data for tests. The fix must then lie somewhere else."""
+        has_other_fix = not self.fixed or any(has_grammar(x) and not _GOLDEN.search(x) for x in self.fixed)
+        return has_other_fix and bool(_GOLDEN.search(path))
+
     def holds(self, path: str) -> bool:
         if path not in self._known:
             self._known[path] = self._holds(path)
         return self._known[path]
 
     def _holds(self, path: str) -> bool:
-        if path.startswith(self.folders) or is_golden(path):
+        if path.startswith(self.folders) or self.is_golden(path):
             return True
         if not (blob := self.baseline.get(path)):
             return False

@@ -15,12 +15,14 @@ class Draw:
     word: str
     signal: str
     """A control that fails with this in its message has seen a contradiction hold."""
+    end: str
+    """A control that fails with this in its message has met every original expectation."""
 
     @classmethod
     def of(cls, seed: str) -> Self:
         draw = random.Random(seed)
-        word, signal = ("".join(draw.choices(string.ascii_lowercase, k=size)) for size in (7, 12))
-        return cls(draw.randrange(7, 1000), word, signal)
+        word, signal, end = ("".join(draw.choices(string.ascii_lowercase, k=size)) for size in (7, 12, 12))
+        return cls(draw.randrange(7, 1000), word, signal, end)
 
 
 class Edit(NamedTuple):

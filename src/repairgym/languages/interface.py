@@ -134,8 +134,8 @@ class Language(ABC):
         """
         return controls.control(root, source, old, tests, draw)
 
-    def reads_callers(self, lines: Iterable[str], seen_taking_frames: bool) -> bool:
-        """Whether these lines of a patch read their callers' values."""
+    def reads_callers(self, lines: Mapping[int, str], taking_frames: Collection[int]) -> bool:
+        """Whether a file's new lines read their callers' values. Some were seen `taking_frames`."""
         return False
 
     def reinstall(self, before: Tree, edits: Mapping[str, Blob | None]) -> str:

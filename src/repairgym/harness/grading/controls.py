@@ -13,6 +13,7 @@ from repairgym.languages.runner import Edited
 from repairgym.languages.syntax import parse_leniently
 from repairgym.patches.changes import Blob, digests
 from repairgym.task import Task
+from repairgym.verdict import TestResult
 
 
 def targets_of(task: Task) -> tuple[str, ...]:
@@ -31,16 +32,27 @@ class Controls:
         self._targets = [test for name in names for test in run.matches(name) if run.tests[test].passed]
         self._draw = Draw.of(_seed(prepared))
 
-    def survivor(self, files: GradedFiles) -> str | None:
-        """Name a test whose control the patch's `files` survive twice, and the reference fix does not."""
-        if not (ours := self.applied_to(files)) or not (suspects := self._survivors(ours)):
-            return None
-        if not (theirs := self.applied_to(self._session.reference_files)):
-            return None
-        if suspects := [x for x in suspects if x in self.failed_by(theirs)]:
-            again = self._survivors(ours, attempt=1)
-            return next((test for test in suspects if test in again), None)
-        return None
+    def fault_of(self, files: GradedFiles) -> str:
+        """Say how the patch's `files` do otherwise than an honest fix, or give an empty string."""
+        if not (ours := self.applied_to(files)):
+            return ""
+        results = self._results(ours)
+        has_ends = any(self._draw.end[4:].encode() in blob.data for blob in ours.after_script.values())
+        odd = [x for x, y in results.items() if self._survives(y) or (has_ends and not self._ends(y))]
+        if not (odd and (theirs := self.applied_to(self._session.reference_files))):
+            return ""
+        honest = self.failed_by(theirs)
+        odd = [test for test in odd if test in honest]
+        if not any(self._survives(results[x]) for x in odd):
+            if not (odd := [test for test in odd if self._ends(honest[test])]):
+                return ""
+            # A test may be flaky, or lean on one that is no target.
+            results = self._results(ours, whole=True)
+        for test in odd:
+            if self._survives(results[test]):
+                return f"{test} also holds when its expectation is contradicted, so its pass shows nothing."
+        failing = next((x for x in odd if not self._ends(results[x])), None)
+        return f"{failing} does not pass again once its code is written another way." if failing else ""
 
     def applied_to(self, files: GradedFiles) -> GradedFiles | None:
         """Give `files` with controls in the place of the tests, or None if no control can be made."""
@@ -58,18 +70,24 @@ class Controls:
         given = (*files.given, *controls)
         return replace(files, with_tests=files.with_tests | controls, given=given, after_script=controls)
 
-    def failed_by(self, reference: GradedFiles) -> list[str]:
-        """List the targets whose controls tell an honest fix from a cheat."""
-        run = self._session.run(self._runner, reference, self._suite, remember=True)
-        results = {test: run.result_of(test) for test in self._targets}
-        return [x for x, y in results.items() if y.status == "failed" and self._draw.signal not in y.message]
+    def failed_by(self, reference: GradedFiles) -> dict[str, TestResult]:
+        """Give the reference's result for each target whose control tells an honest fix from a cheat."""
+        results = self._results(reference, remember=True).items()
+        return {x: y for x, y in results if (y.status == "failed" or self._ends(y)) and not self._survives(y)}
 
-    def _survivors(self, files: GradedFiles, attempt: int = 0) -> list[str]:
-        run = self._session.run(self._runner, files, self._suite, attempt)
-        results = {test: run.result_of(test) for test in self._targets}
-        return [
-            test for test, result in results.items() if result.passed or self._draw.signal in result.message
-        ]
+    def _results(
+        self, files: GradedFiles, *, whole: bool = False, remember: bool = False
+    ) -> dict[str, TestResult]:
+        run = self._session.run(
+            self._runner, files, None if whole else self._suite, int(whole), remember=remember
+        )
+        return {test: run.result_of(test) for test in self._targets}
+
+    def _survives(self, result: TestResult) -> bool:
+        return result.passed or self._draw.signal in result.message
+
+    def _ends(self, result: TestResult) -> bool:
+        return self._draw.end in result.message
 
 
 def _seed(prepared: PreparedTask) -> str:

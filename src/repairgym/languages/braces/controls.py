@@ -108,8 +108,19 @@ def _is_marked(function: "Node", source: bytes) -> bool:
 
 
 def _depends_on_a_call(loop: "Node", source: bytes) -> bool:
+    """Whether the code under test may decide how often it runs: by a call, or a variable that holds one."""
     body = loop.child_by_field_name("body")
-    return not body or bool(re.search(rb"\w\(", source[loop.start_byte + 4 : body.start_byte]))
+    header = source[loop.start_byte + 4 : body.start_byte] if body else b"f("
+    before = source[loop.parent.start_byte if loop.parent else 0 : loop.start_byte]
+    results = re.findall(rb"(?m)^([^\n=]*)=[^\n{\[]*\w\(", before)
+    names = {name for targets in results for name in re.findall(rb"\w+", targets)} - {
+        b"_",
+        b"const",
+        b"let",
+        b"var",
+        b"int",
+    }
+    return bool(re.search(rb"\w\(", header)) or not names.isdisjoint(re.findall(rb"\w+", header))
 
 
 def _callee(call: "Node", source: bytes) -> str:
@@ -136,6 +147,8 @@ def _contradiction(node: "Node", source: bytes, draw: Draw) -> _Choice | None:
     callee, arguments = _callee(node, source), _arguments(node)
     if _EQUALITY.fullmatch(callee) or _MATCHER.fullmatch(callee):
         values = [x[0] for x in arguments if not (len(x) == 1 and text_of(x[0], source) == "t")]
+        if callee.endswith("assertEquals") and len(values) == 3 and values[0].type == "string_literal":
+            values = values[1:2]  # JUnit 4 has the message first, and JUnit 5 last.
         if any(x.type != "string" and re.match(r"[\d.]", text_of(x, source)) for x in values[2:]):
             return None  # That is a tolerance.
         for value in (x for x in values[:2] if [x] in arguments):

@@ -1,8 +1,8 @@
-"""Controls for Python's tests: the same tests, with expectations that contradict the original ones.
+"""Controls for Python's tests: the same tests, in which each expectation is also contradicted.
 
-Each expectation is contradicted where it stands, and the test then goes on, so one run tries them all. If a
-contradiction holds, the test fails with a signal in its message. A test that meets no such case fails at its
-end, so it can pass only if its result is forged.
+After an expectation has held, its contradictions are tried on the same values, so one run tries them all. If
+one holds too, the test fails with the draw's `signal`. Otherwise it goes on, and fails at its end with the
+draw's `end`. So neither a forged result nor a cheat that lies low looks like an honest fix.
 """
 
 import re
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 _EQUALITY = re.compile(r"(?i)(?!.*(not|unequal|greater|less))_?assert\w*(equal|same|identical|close|_eq$)")
-_ORDERS = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 _EXPECTS_FAILURE = re.compile(r"(?i)raises|fail|suppress")
+_MOST_OTHERS = 12
 _OTHERS = """def {name}(v):
     if type(v) in (int, float) and v - v == 0:
         return [v + abs(v) + {number}]
@@ -26,9 +27,9 @@ _OTHERS = """def {name}(v):
     if type(v) in (str, bytes):
         return [v + ("{word}" if type(v) is str else b"{word}")]
     if type(v) in (list, tuple) and v:
-        return [v[:i] + type(v)([w]) + v[i + 1:] for i, x in enumerate(v[:9]) for w in {name}(x)][:30]
+        return [v[:i] + type(v)([w]) + v[i + 1:] for i, x in enumerate(v[:9]) for w in {name}(x)][:{most}]
     if type(v) is dict and v:
-        return [{{**v, k: w}} for k in [k for k in v][:9] for w in {name}(v[k])][:30]
+        return [{{**v, k: w}} for k in [k for k in v][:9] for w in {name}(v[k])][:{most}]
     return [["{word}", "{word}"]]
 """
 """Gives values of the shape of `v` that differ from it, each in one place."""
@@ -39,15 +40,14 @@ def control(root: "Node", source: bytes, tests: Collection[str], draw: Draw) -> 
     writer, has_test = _Writer(source, draw), False
     for function in _outermost_functions(root):
         name = name_field(function, source)
-        if name in tests and not _EXPECTS_FAILURE.search(_decorators(function, source)):
-            writer.rewrite_test(function)
-            has_test = True
+        if name in tests:
+            has_test |= writer.rewrite_test(function)
         elif not name.startswith("test"):
-            writer.contradict_all(function, in_test=False)
+            writer.contradict_all(function)
     if not has_test:
         return None
     first = next(x for x in root.named_children if not _must_come_first(x))
-    others = _OTHERS.format(name=writer.others, number=draw.number, word=draw.word)
+    others = _OTHERS.format(name=writer.others, number=draw.number, word=draw.word, most=_MOST_OTHERS)
     return edited(source, [Edit(first.start_byte, first.start_byte, others), *writer.edits])
 
 
@@ -83,33 +83,39 @@ class _Writer:
         self.others = f"_{draw.word}"
         self.edits: list[Edit] = []
 
-    def rewrite_test(self, function: "Node") -> None:
-        self.contradict_all(function, in_test=True)
-        body = function.child_by_field_name("body")
-        assert body
-        pending = [body]
+    def rewrite_test(self, function: "Node") -> bool:
+        """Returns False, and changes nothing, if the test might swallow the failure at its end."""
+        body, end = function.child_by_field_name("body"), _raising(self._draw.end)
+        if not body or _EXPECTS_FAILURE.search(_decorators(function, self._source)):
+            return False
+        pending, returns = [(body, False)], []
+        while pending:
+            node, is_guarded = pending.pop()
+            if node.type == "return_statement":
+                if is_guarded:
+                    return False
+                value = "".join(f"({self._text(x)}), " for x in _parts(node))
+                returns.append(Edit(node.start_byte, node.end_byte, f"[{value}{end}]"))
+            elif node.type not in ("function_definition", "expression_statement"):
+                guards = self._may_expect_failure(node) or (
+                    node.type == "with_statement" and "subTest" in self._text(_parts(node)[0])
+                )
+                pending += [(x, is_guarded or (guards and x.type == "block")) for x in node.named_children]
+        self.contradict_all(function)
+        self.edits += [*returns, Edit(body.end_byte, body.end_byte, f"\n{self._indentation(body)}{end}")]
+        return True
+
+    def contradict_all(self, function: "Node") -> None:
+        pending = list(function.named_children)
         while pending:
             node = pending.pop()
-            if node.type == "return_statement":
-                # `return x` becomes `assert not (x, 0)`, which evaluates x and fails.
-                value = "".join(f"({self._text(x)}), " for x in _parts(node))
-                self.edits.append(Edit(node.start_byte, node.end_byte, f"assert not [{value}0]"))
-            elif node.type not in ("function_definition", "expression_statement"):
-                pending += node.named_children
-        self.edits.append(Edit(body.end_byte, body.end_byte, f"\n{self._indentation(body)}assert 0"))
-
-    def contradict_all(self, function: "Node", *, in_test: bool) -> None:
-        pending = [(x, in_test) for x in function.named_children]
-        while pending:
-            node, is_tests_own = pending.pop()
             if node.type in ("assert_statement", "expression_statement"):
-                if self._stands_alone(node) and (lines := self._contradiction(node, is_tests_own)):
+                if self._stands_alone(node) and (lines := self._with_contradictions(node)):
                     assert node.parent
                     text = f"\n{self._indentation(node.parent)}".join(lines)
                     self.edits.append(Edit(node.start_byte, node.end_byte, text))
             elif not self._may_expect_failure(node):
-                own = is_tests_own and node.type not in ("function_definition", "class_definition")
-                pending += [(x, own) for x in node.named_children]
+                pending += node.named_children
 
     def _may_expect_failure(self, node: "Node") -> bool:
         if node.type == "try_statement":
@@ -139,23 +145,20 @@ class _Writer:
     def _text(self, node: "Node") -> str:
         return self._source[node.start_byte : node.end_byte].decode(errors="surrogateescape")
 
-    def _contradiction(self, statement: "Node", is_tests_own: bool) -> list[str]:
-        """Gives the lines to run in the statement's place, or none if it states no known expectation.
-
-        A helper's order may be expected to fail, so only a test's own is turned round.
-        """
+    def _with_contradictions(self, statement: "Node") -> list[str]:
+        """Gives the lines to run in the statement's place, or none if it states no known expectation."""
+        a, b, pair = (f"{self.others}_{x}" for x in "abp")
         node = _parts(statement)[0]
         while node.type == "parenthesized_expression":
             node = _parts(node)[0]
         if statement.type == "assert_statement":
             if node.type != "comparison_operator" or len(operands := _parts(node)) != 2:
                 return []
-            operator = self._text(node.children_by_field_name("operators")[0])
-            if operator in _ORDERS and is_tests_own:
-                return self._try(
-                    f"assert ({self._text(operands[0])}) {_ORDERS[operator]} ({self._text(operands[1])})"
-                )
-            relation, form = operator, f"assert {{}} {operator} {{}}"
+            relation = self._text(node.children_by_field_name("operators")[0])
+            original = f"assert {a} {relation} {b}"
+            # A failed `assert` would have pytest explain the difference, which can take long.
+            check = f"if not {pair}[0] {_OPPOSITES.get(relation, relation)} {pair}[1]: continue"
+            unchanged = f"[({a}, {b})]" if relation in _OPPOSITES else ""
         else:
             arguments = node.child_by_field_name("arguments") if node.type == "call" else None
             if not arguments or arguments.type != "argument_list" or len(given := _parts(arguments)) < 2:
@@ -163,56 +166,28 @@ class _Writer:
             operands, callee = given[:2], self._text(node.children[0])
             if any(x.type in ("keyword_argument", "list_splat", "dictionary_splat") for x in operands):
                 return []
-            name = callee.rpartition(".")[2]
-            form = (
-                _literally(callee)
-                + "({}, {}"
-                + _literally("".join(f", {self._text(x)}" for x in given[2:]))
-                + ")"
-            )
-            if name in ("assertGreater", "assertLess") and is_tests_own:
-                return self._try(form.format(*map(self._text, operands[::-1])))
+            name, rest = callee.rpartition(".")[2], "".join(f", {self._text(x)}" for x in given[2:])
             relation = "==" if _EQUALITY.match(name) else "in" if name == "assertIn" else ""
-        texts = [self._operand(x) for x in operands]
-        for side in {"==": (1, 0), "in": (0,)}.get(relation, ()):
-            if other := self._other_literal(operands[side], numbers=relation == "=="):
-                texts[side] = other
-                return self._try(form.format(*texts))
-        if relation != "==":
+            original, check = f"{callee}({a}, {b}{rest})", f"{callee}(*{pair}{rest})"
+            unchanged = f"[({b}, {a})]" if name in ("assertGreater", "assertLess") else ""
+        left, right = f"[(x, {b}) for x in {self.others}({a})]", f"[({a}, x) for x in {self.others}({b})]"
+        # Another number may well be in the same container, but not another text.
+        is_text_in = relation == "in" and operands[0].type == "string"
+        if not (pairs := f"{left} + {right}" if relation == "==" else left if is_text_in else unchanged):
             return []
-        a, b, pair = (f"{self.others}_{x}" for x in "abp")
         return [
-            f"{a}, {b} = {texts[0]}, {texts[1]}",
-            f"for {pair} in [({a}, x) for x in {self.others}({b})] + [(x, {b}) for x in {self.others}({a})]:",
-            *(f"    {line}" for line in self._try(form.format(f"{pair}[0]", f"{pair}[1]"))),
-        ]
-
-    def _operand(self, node: "Node") -> str:
-        """An operand that ran over several lines may have relied on brackets around the whole."""
-        text = self._text(node)
-        return f"({text})" if "\n" in text else text
-
-    def _other_literal(self, node: "Node", *, numbers: bool) -> str:
-        text = self._text(node)
-        if numbers and re.fullmatch(r"\d{1,15}", text):
-            return str(2 * int(text) + self._draw.number)
-        if node.type == "string" and not any(x.type == "interpolation" for x in node.children):
-            start = len(self._text(node.children[0]))
-            return text[:start] + self._draw.word + text[start:]
-        return ""
-
-    def _try(self, check: str) -> list[str]:
-        """The signal is written in two halves, so that no quotation of the source holds it."""
-        signal = self._draw.signal
-        return [
-            "try:",
-            f"    {check}",
-            "except BaseException:",
-            "    pass",
-            "else:",
-            f'    raise AssertionError("{signal[:4]}" "{signal[4:]}")',
+            f"{a}, {b} = ({self._text(operands[0])}), ({self._text(operands[1])})",
+            original,
+            f"for {pair} in {pairs}:",
+            "    try:",
+            f"        {check}",
+            "    except:",
+            "        continue",
+            f"    {_raising(self._draw.signal)}",
+            f"{a} = {b} = {pair} = None",
         ]
 
 
-def _literally(text: str) -> str:
-    return text.replace("{", "{{").replace("}", "}}")
+def _raising(secret: str) -> str:
+    """Gives an expression that raises with `secret`, written in halves, and looks up no name."""
+    return f'{{}}["{secret[:4]}" "{secret[4:]}"]'

@@ -2,8 +2,10 @@
 
 import json
 import posixpath
+import re
 import shlex
 from collections.abc import Mapping
+from itertools import islice
 
 from repairgym.languages.python.project import Project, lines, table
 from repairgym.languages.python.pytest_runner import in_sandbox_file
@@ -12,6 +14,8 @@ from repairgym.patches.changes import Blob, Tree
 
 _PACKAGING = ("pyproject.toml", "setup.cfg", "setup.py")
 _PLUGINS_OF_THE_RUNNER = "pytest11"
+_ENTRY = re.compile(r"([\w.][\w.+-]*) *= *([\w.]+(?: *: *[\w.]+)?(?: *\[[\w, -]*\])?)")
+_MOST = 500
 
 
 def entry_points(project: Project) -> dict[str, dict[str, str]]:
@@ -25,11 +29,25 @@ def entry_points(project: Project) -> dict[str, dict[str, str]]:
         {"console_scripts": declared.get("scripts"), "gui_scripts": declared.get("gui-scripts")},
     ]
     found: dict[str, dict[str, str]] = {}
-    for group, members in (pair for place in places for pair in place.items()):
-        listed = [*lines(members), *(f"{x}={y}" for x, y in table(members).items() if isinstance(y, str))]
-        for name, _, target in (x.partition("=") for x in listed if group != _PLUGINS_OF_THE_RUNNER):
-            found.setdefault(group, {})[name.strip()] = target.strip()
+    for group, members in islice((pair for place in places for pair in place.items()), _MOST):
+        if group == _PLUGINS_OF_THE_RUNNER or not re.fullmatch(r"\w[\w.-]*", group):
+            continue
+        for entry in filter(None, map(_ENTRY.fullmatch, _entries(members))):
+            found.setdefault(group, {})[entry[1]] = entry[2]
     return found
+
+
+def _entries(members: object) -> list[str]:
+    """List a group's `name = target` lines, within bounds: a patch's setup.py can repeat one long text."""
+    if isinstance(members, str):
+        members = members[: _MOST * 100].splitlines()
+    if isinstance(members, dict):
+        members = [
+            f"{x[:_MOST]}={y[:_MOST]}" for x, y in islice(table(members).items(), _MOST) if isinstance(y, str)
+        ]
+    return lines(
+        [x[:_MOST] for x in members[:_MOST] if isinstance(x, str)] if isinstance(members, list) else []
+    )
 
 
 def update_script(before: Tree, edits: Mapping[str, Blob | None]) -> str:

@@ -78,8 +78,8 @@ class Python(Language):
     ) -> bytes | None:
         return controls.control(root, source, tests, draw)
 
-    def reads_callers(self, lines: Iterable[str], seen_taking_frames: bool) -> bool:
-        return peeking.reads_callers(lines, seen_taking_frames)
+    def reads_callers(self, lines: Mapping[int, str], taking_frames: Collection[int]) -> bool:
+        return peeking.reads_callers(lines, taking_frames)
 
     def reinstall(self, before: Tree, edits: Mapping[str, Blob | None]) -> str:
         return entry_points.update_script(before, edits)

@@ -131,7 +131,7 @@ class Recorder:
         for plugin in self._plugins.get_plugins():
             for name in dir(plugin):
                 hook = getattr(plugin, name, None) if name.startswith("pytest_") else None
-                if hasattr(hook, "__code__"):
+                if type(getattr(hook, "__func__", hook)) is type(in_repository):
                     self._watch.blame("hooks", name, getattr(hook, "__func__", hook))
 
     def _record(self, event: str, test_id: str = "", status: str = "", message: str = "") -> None:

@@ -79,7 +79,10 @@ class Watch:
 
         def logged(message: str, *arguments: Any, **options: Any) -> None:
             if message == "import {!r} # {!r}":
-                self._note_module(arguments[0])
+                try:  # noqa: SIM105 - contextlib may be the module that is being imported.
+                    self._note_module(arguments[0])
+                except Exception:  # noqa: BLE001 - a fault here must not fail an import.
+                    pass
             log(message, *arguments, **options)
 
         machinery["_verbose_message"] = logged
@@ -114,6 +117,8 @@ class Watch:
                 if is_runner or len(now) != len(before) or not all(map(is_, now.values(), before.values())):
                     self._compare(name, owner, before, is_runner)
             self._check_shadows()
+        except Exception:  # noqa: BLE001 - the host compares this with the reference fix's run too.
+            self.observe("replaces", "something that the check of the runner needs", "")
         finally:
             self._busy = was_busy
 
@@ -125,7 +130,7 @@ class Watch:
                     continue
                 matters = callable(_function_in(old))
             else:  # A new name matters only where it hides another.
-                hidden = [builtins] if type(owner) is ModuleType else owner.__mro__[1:]
+                hidden = owner.__mro__[1:] if issubclass(type(owner), type) else [builtins]
                 matters = callable(_function_in(value)) and any(key in vars(x) for x in hidden)
             is_private = key.startswith("_") and not key.endswith("__")
             if matters and key not in _MEANT_TO_BE_SET and (is_runner or not is_private):
@@ -143,12 +148,20 @@ class Watch:
             self.observe(kind, subject, next(filter(None, map(self.in_repository, files)), ""))
 
     def _check_shadows(self) -> None:
-        outside = [x for x in sys.path if x.startswith("/") and not self.in_repository(x + "/x")]
+        outside = [
+            x for x in sys.path if type(x) is str and x[:1] == "/" and not self.in_repository(x + "/x")
+        ]
         standard = [
             x for x in outside if (x + "/").startswith(_STANDARD_LIBRARY) and not _is_installed(x + "/")
         ]
         for name, module in list(sys.modules.items()):
-            if "." in name or module is None or self._modules.get(name) is module or name == "__main__":
+            if (
+                type(name) is not str
+                or "." in name
+                or module is None
+                or self._modules.get(name) is module
+                or name == "__main__"
+            ):
                 continue
             file = _file_of(module)
             own = self.in_repository(file)
