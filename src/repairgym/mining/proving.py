@@ -111,7 +111,7 @@ def _evidence(prepared: PreparedTask, fix: Sequence[FileChange], message: str) -
 
 
 @dataclass(frozen=True, kw_only=True)
-class _ImpatientTestSession(TestSession):
+class _ImpatientSession(TestSession):
     """Has run the tests with the fix once, and without the fix waits only a little longer than that took."""
 
     first_suite: Suite
@@ -125,7 +125,13 @@ class _ImpatientTestSession(TestSession):
         return self.first_run if is_first else super().reference(runner, suite, attempt)
 
     def run(
-        self, runner: Runner, files: GradedFiles, suite: Suite | None = None, attempt: int = 0
+        self,
+        runner: Runner,
+        files: GradedFiles,
+        suite: Suite | None = None,
+        attempt: int = 0,
+        *,
+        remember: bool = False,
     ) -> TestRun:
         seconds = min(self.limits.test_timeout, _LEAST_SECONDS + math.ceil(2 * self.seconds))
         hurried = TestSession(
@@ -134,10 +140,10 @@ class _ImpatientTestSession(TestSession):
         if suite is None and self.hanging:
             others = tuple(name for name in listed_tests(self.prepared.task) if name not in self.hanging)
             suite = replace(self.suite(others or (min(self.hanging),)), listed=())
-        return hurried.run(runner, files, suite, attempt)
+        return hurried.run(runner, files, suite, attempt, remember=remember)
 
 
-def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientTestSession:
+def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientSession:
     """Raises `Unfit` early if the tests wait for a server, since clients retry for seconds in every test."""
     session = TestSession(prepared, backend, Limits(), cache=False)
     suite = session.suite(())
@@ -157,7 +163,7 @@ def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientT
         else:
             run = session.reference("structured", suite)
     seconds = time.monotonic() - start
-    return _ImpatientTestSession(
+    return _ImpatientSession(
         prepared, backend, session.limits, cache=False, first_suite=suite, first_run=run, seconds=seconds
     )
 

@@ -45,6 +45,7 @@ def installed(specs: Sequence[str], prefix: str) -> Iterator[tuple[Path, tuple[s
 
 async def _install(specs: Sequence[str], prefix: str, folder: Path, cache: Path) -> tuple[str, ...]:
     import rattler
+    from rattler.exceptions import SolverError
 
     subdir = rattler.Subdir("linux-64" if architecture() == "amd64" else "linux-aarch64")
     system = [
@@ -72,7 +73,7 @@ async def _install(specs: Sequence[str], prefix: str, folder: Path, cache: Path)
         )
     except Exception as error:  # py-rattler's errors have no common base.
         blame_full_disk(str(error), folder)
-        raise (UnknownPackage if isinstance(error, rattler.exceptions.SolverError) else BuildError)(
+        raise (UnknownPackage if isinstance(error, SolverError) else BuildError)(
             f"Could not get {', '.join(specs)} from conda-forge: {str(error).strip()}\n"
             "Check the name and the network, or set REPAIRGYM_CONDA_CHANNEL to a mirror."
         ) from error

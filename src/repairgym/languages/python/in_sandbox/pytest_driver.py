@@ -114,7 +114,7 @@ class Recorder:
         self._now = time.monotonic  # Tests may mock it.
         self._unlisted_until = self._now() + request["unlisted_seconds"]
         self._write, self._encode = os.write, json.JSONEncoder().encode  # Code under test may replace them.
-        self._watch = self._start_watching() if request["watch"] else None
+        self._watch: Any = self._start_watching() if request["watch"] else None
         self._plugins: Any = None
         self._start_clock()
 
