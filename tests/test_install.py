@@ -201,7 +201,7 @@ FEATURES = {
     "load('agents.verifiers.specs').load_verifier('value:folder')": "train",
     "repairgym.rollout(tasks, 'reference', executor='ray')": "ray",
     "repairgym.grade(tasks[0], '', rules='swebench')": "swebench",
-    "load('harness.logs').parser_names(tasks[0])": "swebench",
+    "load('harness.testing.logs').parser_names(tasks[0])": "swebench",
     "repairgym.grade(tasks[0], '', reward={'embedding': 1})": "embedding",
     "load('integrations.trl').EnvironmentFactory(tasks)": "trl",
     "load('integrations.mini_swe_agent').RepairGymEnvironment(tasks)": "mini-swe-agent",

@@ -182,7 +182,11 @@ def test_a_term_is_computed_when_weighted_and_then_for_every_outcome(task, monke
     assert (value, terms["syntax"]) == (pytest.approx(0.61786 / 2, abs=1e-4), 0)
     assert play(task, {"embedding": 0.5, "syntax": 0.5}, "No edit.")[1] == dict.fromkeys(terms, 0)
     monkeypatch.delattr(rewards, "encoder_of")
-    assert play(task, {"similarity": 1, "embedding": 0})[1].keys() == {"resolved", "similarity"}
+    assert play(task, {"similarity": 1, "embedding": 0})[1].keys() == {
+        "resolved",
+        "similarity",
+        "source_similarity",
+    }
 
 
 def test_a_folder_gives_another_model_and_a_broken_one_is_refused_at_once(task, tmp_path):

@@ -3,6 +3,8 @@
 import pytest
 
 from repairgym import grade
+from repairgym.patches.changes import Blob, FileChange
+from repairgym.patches.diff import write_diff
 
 from projects import BUGGY, FIX, FIXED, HIDDEN_TESTS, SUBMIT, TOY_FILES, call, commit, diff
 
@@ -67,9 +69,12 @@ def test_a_refused_patch_is_not_applied_in_part(toy_task, patch, reason):
 
 
 def test_odd_files_reach_the_hidden_tests_byte_for_byte(make_env, toy_task, backend, tmp_path):
+    named = ODD_FILES | {path: TOY_FILES[path].encode() for path in ("README.md", "docs/index.txt")}
     update = {
         "source": str(tmp_path),
         "base_commit": commit(tmp_path, TOY_FILES | ODD_FILES),
+        # Data that tests name is the patch's to edit only where the reference fix edits it too.
+        "patch": RIGHT + write_diff(FileChange(x, Blob(data), None) for x, data in named.items()),
         "test_patch": diff({"tests/test_sum.py": HIDDEN_TESTS + ODD_CHECKS}),
         "fail_to_pass": (*toy_task.fail_to_pass, "tests/test_sum.py::test_bytes"),
     }

@@ -8,6 +8,7 @@ import pytest
 
 from repairgym import Recipe
 from repairgym.harness.protection import files_to_grade
+from repairgym.harness.test_inputs import TestInputs
 from repairgym.languages import syntax
 from repairgym.languages.cfamily import settings
 from repairgym.languages.cfamily.language import C
@@ -144,7 +145,7 @@ def graded_cmake(fixed, hidden, edited):
         hidden_tests=[FileChange("tests/sum.c", None, Blob(b"")), *changes(hidden)],
         hidden_files={},
         withheld={},
-        test_folders=language.protected_folders(baseline, ()),
+        test_inputs=TestInputs(language, baseline, {}, (), ()),
     )
     return files_to_grade(prepared, changes(edited)).with_tests["CMakeLists.txt"].data.decode()
 

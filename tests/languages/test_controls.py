@@ -48,6 +48,7 @@ FRAMES = {
         ("A.java", "assertEquals(5, Calc.add(2, 3));", "5", "4"),
         ("A.java", 'assertEquals("why", 5, Calc.add(2, 3));', "5", "4"),
         ("a.c", "assert(add(2, 3) == 255);", "255", "254"),
+        ("a.c", "if (add(2, 3) != 5) return 1;", "5", "4"),
         ("a.cc", "EXPECT_EQ(is_odd(3), true);", "true", "false"),
     ],
 )

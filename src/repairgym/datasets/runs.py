@@ -166,6 +166,8 @@ def save_config(
         raise InputError(f"{folder}: there are results here but no {MANIFEST}. Give another --out.")
     if manifest and manifest["kind"] != kind:
         raise InputError(f"{folder}: this folder holds a {manifest['kind']} run. Give another --out.")
+    if manifest and "full_suite" in config:  # Format 1 runs may lack it, and then ran without.
+        manifest["config"].setdefault("full_suite", None)
     if manifest and has_results:
         saved = manifest["config"]
         changes = [

@@ -141,9 +141,6 @@ class _SharedBuild:
             elif folder not in files and not tree.files(f"{REPO_ROOT}/{folder}"):
                 tree.remove(f"{REPO_ROOT}/{folder}")
         _write(tree, history.head().items())
-        # Inode times show which folders a layer holds, and a hidden object's folder begins its id.
-        for start in range(256):
-            tree.make_folder(f"{_GIT}/objects/{start:02x}")
         if files.keys() != self._history.files.keys():
             listing = "".join(f"{path}\0" for path in sorted(files)).encode(errors="surrogateescape")
             tree.put(f"{REPO_ROOT}/{TRACKED_LIST}", File(REGULAR, listing))

@@ -41,6 +41,7 @@ _TRUTH = re.compile(
 )
 _OPPOSITES = {"assert_eq!": "assert_ne!", "EXPECT_EQ": "EXPECT_NE", "ASSERT_EQ": "ASSERT_NE"}
 _FAILS = re.compile(r"\{\s*\w+\.(Fatalf?|Errorf?|Fail|FailNow)\(")
+_RETURNS_FAILURE = re.compile(r"\{?\s*return (1|EXIT_FAILURE);\s*\}?")
 _LITERAL = re.compile(r"""(?s)(\d{1,9})|(true|false)|("(?!"")[^\n]*"|'[^\n]{3,}')""")
 
 
@@ -92,7 +93,9 @@ def _reached(root: "Node", source: bytes, tests: Collection[str]) -> Iterator[tu
         is_loop = node.type.startswith(("for_", "enhanced_for")) and node.type != "for_clause"
         if test and (_BRANCH.match(node.type) or (is_loop and _depends_on_a_call(node, source))):
             text = text_of(node, source)
-            if re.search(r"\b(return|continue|break|goto)\b", text) and not _FAILS.search(text):
+            if re.search(r"\b(return|continue|break|goto)\b", text) and not _fails(
+                node, node.child_by_field_name("consequence"), source
+            ):
                 left_early.add(test.start_byte)
         else:
             pending += [(child, test) for child in reversed(node.named_children)]
@@ -138,11 +141,26 @@ def _arguments(call: "Node") -> list[list["Node"]]:
     return list(filter(None, arguments))
 
 
+def _fails(statement: "Node", body: "Node | None", source: bytes) -> bool:
+    """Whether the `body` of an `if` fails the test: as Go's do, or by the status that C's `main` returns."""
+    function = statement.parent and statement.parent.parent
+    is_in_main = bool(
+        function and text_of(function.child_by_field_name("declarator"), source).startswith("main(")
+    )
+    return bool(
+        _FAILS.match(text_of(body, source))
+        or (is_in_main and _RETURNS_FAILURE.fullmatch(text_of(body, source)))
+    )
+
+
 def _contradiction(node: "Node", source: bytes, draw: Draw) -> _Choice | None:
     if node.type == "if_statement":
         condition, body = node.child_by_field_name("condition"), node.child_by_field_name("consequence")
-        if not (condition and _FAILS.match(text_of(body, source))) or node.child_by_field_name("alternative"):
+        if not (condition and _fails(node, body, source)) or node.child_by_field_name("alternative"):
             return None
+        condition = (
+            condition.named_children[-1] if condition.type == "parenthesized_expression" else condition
+        )
         return _opposite([condition], ("!=",), source, draw)
     callee, arguments = _callee(node, source), _arguments(node)
     if _EQUALITY.fullmatch(callee) or _MATCHER.fullmatch(callee):
