@@ -155,7 +155,9 @@ class _Process:
 
     def post_mortem(self) -> tuple[int | None, str]:
         self._has_ended(within=2)
-        return self._process.returncode, self._log.read_text(errors="replace")
+        with suppress(FileNotFoundError):  # Another thread may have closed the sandbox, and removed its log.
+            return self._process.returncode, self._log.read_text(errors="replace")
+        return self._process.returncode, ""
 
     def close(self) -> None:
         with suppress(OSError):
