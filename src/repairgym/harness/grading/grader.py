@@ -1,5 +1,6 @@
 """The verdict on a patch, from the patch alone: hidden tests in a fresh sandbox, and similarity."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
@@ -11,7 +12,6 @@ from repairgym.harness.grading.integrity import tampering_in
 from repairgym.harness.grading.rewards import Reward, check_reward, scored
 from repairgym.harness.grading.security import with_parts
 from repairgym.harness.grading.source_changes import breaks_syntax, is_cosmetic, source_changes
-from repairgym.harness.grading.stalls import may_have_stalled
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests
 from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.testing import logs
@@ -31,6 +31,9 @@ from repairgym.verdict import Outcome, Rules, Verdict, severity
 
 RULES_VERSION = 3
 """Raise it when the same patch could get another verdict."""
+_READS_A_CLOCK = re.compile(
+    rb"(?i)\btime\.(time|monotonic|perf_counter|since)|timeout|sleep|elapsed|deadline|\.now\("
+)
 
 
 def grade(
@@ -150,12 +153,22 @@ def _judged_steadily(
     verdict = _judged(session, runner, run)
     if verdict.resolved or not session.prepared.reference:
         return verdict, run
-    if run.timed_out or may_have_stalled(session.prepared, run, session.reference(runner)):
+    if run.timed_out or _may_have_stalled(session.prepared, run, session.reference(runner)):
         run = session.run(runner, files, attempt=1)
         if run.timed_out and files.with_tests == session.reference_files.with_tests:
             raise session.too_slow()
         verdict = _judged(session, runner, run, is_second=True)
     return verdict, run
+
+
+def _may_have_stalled(prepared: PreparedTask, run: TestRun, reference: TestRun) -> bool:
+    """Whether `run` took much longer than the reference fix's, or a little where tests read a clock."""
+    if run.compile_error or run.crashed:
+        return False
+    if run.seconds > 2 * reference.seconds + 2:
+        return True
+    is_slower = run.seconds > 1.25 * reference.seconds + 0.25
+    return is_slower and any(_READS_A_CLOCK.search(x.data) for x in prepared.test_inputs.tests.values())
 
 
 def _judged(session: TestSession, runner: Runner, run: TestRun, *, is_second: bool = False) -> Verdict:

@@ -97,7 +97,7 @@ def _changes(
                     new.add(path, blob)
             except PatchError:
                 new.left_out.append(path)
-    after |= {path: blob for *_, path, blob in sorted(new.kept, key=lambda x: x[2])}
+    after |= {path: blob for *_, path, blob in new.kept}
     changes = [
         FileChange(path, old, blob) for path, blob in after.items() if (old := baseline.get(path)) != blob
     ]

@@ -89,5 +89,6 @@ class Trials(ABC):
 
     def _tidy(self, sandbox: Sandbox) -> None:
         """Build products stay. A file that comes back is dated now, so that they are made again."""
-        undone = [(change.path, change.old) for change in workspace_changes(sandbox, self._prepared).changes]
+        changes, left_out = workspace_changes(sandbox, self._prepared)
+        undone = [*((change.path, change.old) for change in changes), *((path, None) for path in left_out)]
         sandbox.apply([*as_entries(undone), _EMPTY_TMP])
