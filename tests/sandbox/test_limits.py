@@ -59,7 +59,7 @@ def test_nothing_more_is_written_while_over_the_disk_limit(limited):
 
 
 def test_a_runaway_in_the_background_is_stopped_too(limited):
-    shell(limited, f"(sleep 0.2; {HOG.format(600)}; touch survived) &")
+    shell(limited, f"(sleep 0.2; {HOG.format(300)}; touch survived) &")
     for _ in range(100):
         limited.run("sleep 0.1", timeout=10)
         if limited.run("pgrep 'sleep|python'", timeout=10).exit_code == 1:

@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from repairgym.sandbox.guest.wire import PROCESS_SLACK
+from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.exiting import on_exit
 
@@ -35,7 +35,7 @@ class Cgroup:
             folder.mkdir()
 
     def limit(self, limits: Limits) -> None:
-        size = str(limits.memory_mb << 20)
+        size = str((limits.memory_mb << 20) + MEMORY_SLACK)
         (self._pids / "pids.max").write_text(str(limits.processes + PROCESS_SLACK))
         (self._memory / ("memory.max" if self._unified else "memory.limit_in_bytes")).write_text(size)
         with suppress(OSError):  # The kernel may not account for swap.

@@ -16,7 +16,7 @@ from docker.types import LogConfig, Mount
 from repairgym.errors import SandboxError, SetupError
 from repairgym.sandbox.client import GUEST_COMMAND, GuestSandbox, GuestSettings
 from repairgym.sandbox.docker_images import load_image
-from repairgym.sandbox.guest.wire import PROCESS_SLACK, WRITABLE_LAYER
+from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits
 from repairgym.store.home import Store
 from repairgym.store.image import Image
@@ -115,8 +115,8 @@ class DockerBackend:
             cap_drop=["ALL"],
             init=False,
             log_config=LogConfig(type=LogConfig.types.NONE),
-            mem_limit=limits.memory_mb << 20,
-            memswap_limit=limits.memory_mb << 20,
+            mem_limit=(limits.memory_mb << 20) + MEMORY_SLACK,
+            memswap_limit=(limits.memory_mb << 20) + MEMORY_SLACK,
             mounts=[Mount(WRITABLE_LAYER, str(link), type="bind", read_only=True)] if link else None,
             network_mode="host" if network else "none",
             pids_limit=limits.processes + PROCESS_SLACK,

@@ -74,7 +74,7 @@ def _archive(image: Image, files: list[Path]) -> Iterator[bytes]:
             "Env": [f"{name}={value}" for name, value in image.env],
             "WorkingDir": REPO_ROOT,
             "Cmd": ["/bin/bash"],
-            "Labels": {LABEL: "task" if image.layers[-1].role in ("snapshot", "variant") else "step"},
+            "Labels": {LABEL: "task" if image.repository_layers[0].role == "snapshot" else "step"},
         },
         "rootfs": {"type": "layers", "diff_ids": _diff_ids(image)},
     }

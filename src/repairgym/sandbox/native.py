@@ -19,6 +19,7 @@ from repairgym.sandbox.cgroups import Cgroup, Cgroups
 from repairgym.sandbox.client import GUEST_COMMAND, GuestSandbox, GuestSettings
 from repairgym.sandbox.guest.wire import WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits
+from repairgym.sandbox.seccomp import guest_filter
 from repairgym.store.home import Store
 from repairgym.store.image import Image
 from repairgym.store.scratch import Scratch, remove_tree
@@ -112,11 +113,14 @@ class _Process:
                 joining, counter = cgroup.open_for_joining(), os.open(cgroup.oom_counter, os.O_RDONLY)
                 self.settings = GuestSettings(True, joining, counter)
                 fds = (*joining, counter)
+            rules = os.memfd_create("seccomp")
+            fds = (*fds, rules)
             for fd in fds:
                 handed_over.callback(os.close, fd)
+            os.pwrite(rules, guest_filter(), 0)
             log = handed_over.enter_context(self._log.open("wb", buffering=0))
             self._process = subprocess.Popen(
-                command,
+                [command[0], "--seccomp", str(rules), *command[1:]],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=log,

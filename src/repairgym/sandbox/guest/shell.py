@@ -76,7 +76,10 @@ class Shell:
         poller.register(self._child_ended, select.POLLIN)
         deadline, next_check = time.monotonic() + timeout, time.monotonic() + _TICK
         while pid not in self._exit_codes and not stopped_by:
-            for fd, _ in poller.poll(max(0, min(deadline, next_check) - time.monotonic()) * 1000):
+            ready = poller.poll(max(0, min(deadline, next_check) - time.monotonic()) * 1000)
+            # This comes first, since at a limit on processor time the kernel's next tick kills the guest.
+            self._watchdog.leave_if_restricted()
+            for fd, _ in ready:
                 if fd == 0:
                     posix._exit(0)  # The host is gone.
                 elif fd == self._child_ended:
@@ -101,6 +104,7 @@ class Shell:
     def wait_for_host(self) -> None:
         """Return once there is a request, policing background jobs meanwhile."""
         while self._has_children and not select.select([0], [], [], _IDLE_TICK)[0]:
+            self._watchdog.leave_if_restricted()
             self._reap()
             self._exit_codes.clear()
             if self._watchdog.exceeded():

@@ -13,6 +13,8 @@ RUN_DIR = f"{PRIVATE_DIR}/run"
 """For the files that we put into a running sandbox."""
 PROCESS_SLACK = 16
 """The kernel's limit is this much higher than ours, so that the guest sees an excess and can name it."""
+MEMORY_SLACK = 256 << 20
+"""Likewise for memory. At its own limit the kernel may kill the guest along with the culprit."""
 DISK_OVERRUN_EXIT = 86
 RESTRICTED_EXIT = 87
 
