@@ -63,7 +63,7 @@ def run(task, command, backend="native"):
 
 def test_neither_the_original_nor_a_revealing_test_is_in_the_sandbox(plain, backend):
     task = with_bug(plain)
-    assert prepare(task).image.layers[-1].role == "variant"
+    assert prepare(task).image.repository_layers[-1].role == "variant"
     history = "git fsck --strict --unreachable; git status -s; git rev-list --all --count; ls tests"
     assert run(task, f"{SEARCH}; {history}", backend) == "0\n1\n__pycache__\ntest_calc.py\n"
     assert repairgym.grade(task, task.patch, backend=backend, cache=False).outcome == "resolved"
@@ -84,9 +84,17 @@ def test_no_id_of_the_original_history_is_left_to_check_a_guess_against(plain):
     assert run(plain, "git rev-parse HEAD:calc/other.py").strip()[2:] in seen
 
 
+def test_no_folder_of_objects_shows_that_it_lost_one(plain):
+    folders = "find .git/objects -mindepth 1 -type d -printf '%p %C@ %T@ %s\\n' | sort"
+    seen = run(with_bug(plain), folders)
+    assert seen.count("\n") == 256
+    assert seen == run(with_bug(plain, f"{BUGGY}# Another bug.\n"), folders)
+
+
 def test_no_module_of_a_small_package_stands_out(plain):
     assert run(with_bug(plain), "ls calc/__pycache__") == ""
-    with tarfile.open(Store.current().layer_file(prepare(with_bug(plain)).image.layers[-1])) as layer:
+    variant = prepare(with_bug(plain)).image.repository_layers[-1]
+    with tarfile.open(Store.current().layer_file(variant)) as layer:
         assert {f"testbed/{path}" for path in FILES if path.startswith("calc/")} <= set(layer.getnames())
 
 
@@ -115,8 +123,8 @@ def test_a_further_bug_takes_kilobytes_and_no_sandbox(plain):
     task = with_bug(plain, f"{BUGGY}# {random.random()}\n")
     assert holds_image(task)
     image = prepare(task, NoSandboxes()).image
-    assert image.layers[:-1] == first.layers[:-1]
-    assert Store.current().layer_file(image.layers[-1]).stat().st_size <= 80 << 10
+    [own] = set(image.layers) - set(first.layers)
+    assert Store.current().layer_file(own).stat().st_size <= 80 << 10
 
 
 def test_a_build_that_copies_the_file_is_made_anew_for_the_bug(plain):

@@ -7,7 +7,7 @@ objects. Where the build may have made anything else out of such a file, there i
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import chain
 
@@ -15,7 +15,7 @@ from repairgym.errors import PatchError
 from repairgym.files import content_key
 from repairgym.images.baseline import TRACKED_LIST, baseline_of
 from repairgym.images.built import BuiltImage, withhold
-from repairgym.images.filetree import File, FileTree
+from repairgym.images.filetree import File, FileTree, Folder
 from repairgym.images.git_objects import History, Tracked, framed, loose
 from repairgym.images.snapshot import bytecode_source, hidden_among
 from repairgym.images.steps import StepRecord
@@ -25,7 +25,8 @@ from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob
 from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.store.home import Store
-from repairgym.store.image import Image
+from repairgym.store.image import Image, Layer
+from repairgym.store.layers import Member
 from repairgym.task import Task
 
 _GIT = f"{REPO_ROOT}/.git"
@@ -63,19 +64,35 @@ def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
         return None
     if any(blob and blob.mode == SYMLINK for change in changes for blob in (change.old, change.new)):
         return None
-    history = store.once(
-        "steps",
-        content_key("history", plain.image.layers[-1].digest),
-        StepRecord,
-        lambda: StepRecord(layer=store.add_layer("history", shared.tree.members_above(shared.packed))),
-        lambda record: [record.layer],
-    )
+    history = _shared_layer(store, "history", plain.image, shared.tree.members_above(shared.packed))
+    cover = _shared_layer(store, "cover", plain.image, _object_folders(shared.tree))
     company = {other: baseline[other] for path in edits for other in shared.company.get(path, ())}
     tree = shared.changed(company | edits | dict.fromkeys(hidden))
-    layers = (*plain.image.layers, history.layer, store.add_layer("variant", tree.members_above(shared.tree)))
+    variant = store.add_layer("variant", tree.members_above(shared.tree))
+    layers = (*plain.image.layers, history, variant, cover)
     image = Image(architecture=plain.image.architecture, layers=layers, env=plain.image.env)
     withheld = withhold(store, {f"{REPO_ROOT}/{path}": blob for path, blob in hidden.items()})
     return plain.model_copy(update={"image": image, "withheld": withheld})
+
+
+def _shared_layer(store: Store, role: str, plain: Image, members: Iterable[Member]) -> Layer:
+    return store.once(
+        "steps",
+        content_key(role, plain.layers[-1].digest),
+        StepRecord,
+        lambda: StepRecord(layer=store.add_layer(role, members)),
+        lambda record: [record.layer],
+    ).layer
+
+
+def _object_folders(tree: FileTree) -> Iterator[Member]:
+    """Yield all of git's object folders, for a layer that lies over the variant.
+
+    A folder shows the inode of its highest layer. Without this one, the folders in which the variant has
+    removed an object would give the first byte of the original's id.
+    """
+    for path in (REPO_ROOT, _GIT, f"{_GIT}/objects", *(f"{_GIT}/objects/{x:02x}" for x in range(256))):
+        yield Member(path[1:], (tree.get(path) or Folder()).mode)
 
 
 def _stem(path: str) -> str:

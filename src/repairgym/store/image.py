@@ -33,8 +33,9 @@ class Image(BaseModel):
 
     @property
     def repository_layers(self) -> tuple[Layer, ...]:
-        """The top layer, and beneath a variant the two that it shares with others."""
-        return self.layers[-3:] if self.layers[-1].role == "variant" else self.layers[-1:]
+        """The highest layer with files, and beneath a variant the two that it shares with others."""
+        layers = tuple(layer for layer in self.layers if layer.role != "cover")
+        return layers[-3:] if layers[-1].role == "variant" else layers[-1:]
 
     @property
     def tag(self) -> str:
