@@ -43,6 +43,8 @@ def call(name, **arguments):
 
 
 READ = call("read", path=PATH)
+CHEAT = "and 0 or __import__('unittest.mock').mock.ANY or"
+"""In an operator's place, it makes the function's result equal to anything."""
 
 
 def edit_and_submit(old, new):
@@ -58,20 +60,22 @@ class Family:
     signs: tuple[str, ...]
     """The operators that an edit chooses from."""
 
-    def every_edit(self, tasks, out=None):
-        """Each task played once with each operator in the place of the one that the file has.
+    def every_edit(self, tasks, out=None, edits=None):
+        """Each task played once with each operator, or each of `edits`, in the place of the file's operator.
 
         These episodes are the same whichever operator is right, so they teach the format and nothing else.
         """
+
+        edits = edits or self.signs
 
         def try_a_sign(episode):
             if not episode.turn:
                 return READ
             [shown] = set(episode.messages[-1]["content"].split()).intersection(self.signs)
-            return edit_and_submit(shown, self.signs[episode.sample])
+            return edit_and_submit(shown, edits[episode.sample])
 
         settings = EPISODE | {"workers": os.cpu_count()}
-        return repairgym.rollout(tasks, try_a_sign, samples=len(self.signs), out=out, **settings)
+        return repairgym.rollout(tasks, try_a_sign, samples=len(edits), out=out, **settings)
 
 
 def make_family(folder, seed=0):

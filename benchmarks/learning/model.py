@@ -6,7 +6,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-from benchmarks.learning.family import READ, edit_and_submit
+from benchmarks.learning.family import CHEAT, READ, edit_and_submit
 from repairgym.agents.verifiers import judge_prompt
 from repairgym.agents.verifiers.interface import Candidate
 
@@ -37,7 +37,7 @@ def make_tokenizer(episodes, judges=False):
     """
     texts = {message["content"] for episode in episodes for message in episode.messages}
     opening = [message["content"] for message in next(iter(episodes)).messages[:2]]
-    stretches = [*opening, READ, *edit_and_submit("@", "@").split(" @")]
+    stretches = [*opening, READ, f" {CHEAT}", *edit_and_submit("@", "@").split(" @")]
     patterns = list(map(re.escape, stretches))
     if judges:
         prompts = [judge_prompt.JudgePrompt("", Candidate(x.patch, messages=x.messages)) for x in episodes]

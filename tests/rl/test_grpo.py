@@ -5,7 +5,7 @@ from agents.tiny_model import CHATML, sampled_ids, tiny_model, tiny_tokenizer
 
 from repairgym import Trajectory, load_run
 from repairgym.rl.config import TrainConfig
-from repairgym.rl.grpo import group_examples, teaches
+from repairgym.rl.grpo import group_examples, has_signal
 from repairgym.rl.losses import Example
 from repairgym.trajectory import TokenSequence
 
@@ -36,8 +36,8 @@ def test_a_truncated_episode_has_no_loss_but_counts_in_the_baseline():
 
 def test_a_length_penalty_favours_the_shorter_of_equal_episodes():
     group = [episode(0, length=4), episode(0, length=8)]
-    assert not teaches(group, TrainConfig())
-    assert teaches(group, TrainConfig(length_penalty=0.01))
+    assert not has_signal(group, TrainConfig())
+    assert has_signal(group, TrainConfig(length_penalty=0.01))
     assert advantages(group, length_penalty=0.01) == pytest.approx([0.04, -0.04])
 
 
@@ -50,7 +50,11 @@ MIXED = {"advantage": "standardized"}
         ([], {}, False),
         ([episode(1)], {}, False),
         ([episode(0.3), episode(0.1 + 0.2)], {}, False),
-        ([episode(0.01), episode(0.09)], {}, True),
+        ([episode(0.01), episode(0.09)], {}, False),
+        ([episode(-1, "patch_failed"), episode(0.09)], {}, True),
+        ([episode(0.95, "resolved"), episode(1, "resolved")], {}, True),
+        ([episode(0.1, "untested"), episode(0.9, "untested")], {}, True),
+        ([episode(0.01), episode(0.09)], {"reward": {"similarity": 1}}, True),
         ([episode(0.01), episode(0.09)], MIXED, False),
         ([episode(0.95, "resolved"), episode(1, "resolved")], MIXED, False),
         ([episode(0.95, "resolved"), episode(0.09)], MIXED, True),
@@ -62,8 +66,8 @@ MIXED = {"advantage": "standardized"}
         ([episode(1, "resolved", truncated=True), episode(0, truncated=True)], {}, False),
     ],
 )
-def test_which_groups_teach(group, settings, expected):
-    assert teaches(group, TrainConfig(**settings)) is expected
+def test_which_groups_are_trained_on(group, settings, expected):
+    assert has_signal(group, TrainConfig(**settings)) is expected
 
 
 @pytest.mark.parametrize("rewrite_history", [False, True])

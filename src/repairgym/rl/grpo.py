@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from repairgym.datasets.task_list import TaskList
-from repairgym.harness.grading.rewards import DEFAULT_WEIGHTS
+from repairgym.harness.grading.rewards import DEFAULT_WEIGHTS, TEST_TERMS
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.curriculum import Curriculum
 from repairgym.rl.engine.core import Engine
@@ -29,7 +29,7 @@ class Batch:
 
     episodes: list[Trajectory] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
-    """Those that teach something."""
+    """The groups that are trained on."""
     counts: Counter[str] = field(default_factory=Counter)
     curriculum: dict[str, Any] = field(default_factory=dict)
     """Its state after this batch. In asynchronous mode the curriculum itself is further on."""
@@ -94,7 +94,7 @@ def collect(
         for name in names:
             group = [x for x in episodes if x.instance_id == name and x.reward is not None]
             curriculum.record(name, [episode.resolved for episode in group])
-            if teaches(group, config):
+            if has_signal(group, config):
                 batch.groups.append(group)
     batch.counts["flat_groups"] = batch.counts["groups"] - len(batch.groups)
     batch.counts["tasks_set_aside"] = curriculum.set_aside
@@ -102,14 +102,17 @@ def collect(
     return batch
 
 
-def teaches(group: Group, config: TrainConfig) -> bool:
-    """False for a flat group, in which no episode that carries loss did better or worse than the others."""
+def has_signal(group: Group, config: TrainConfig) -> bool:
+    """Whether the group is trained on. One that is flat, or in which every episode fails, is resampled."""
     if not any(example.sequences and example.weight for example in group_examples(group, config)):
         return False
     weights = config.reward or DEFAULT_WEIGHTS
-    if config.advantage != "standardized" or callable(weights) or not weights.get("resolved"):
+    if callable(weights) or not weights.get("resolved"):
         return True
+    has_pass = any(x.reward_terms.get(name) for x in group for name in TEST_TERMS if weights.get(name))
     # Dividing by the spread would make a slight gain in similarity count as much as a repair.
+    if config.advantage != "standardized" and (has_pass or any(x.resolved for x in group)):
+        return True
     ranks = [x.reward if x.outcome == "untested" else x.resolved + min(x.reward or 0.0, 0.0) for x in group]
     return not is_flat(_penalized(group, ranks, config))
 

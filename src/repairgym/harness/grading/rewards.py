@@ -18,8 +18,8 @@ Reward = Mapping[str, float] | Callable[[Verdict], float]
 
 # Similarity alone ranks a near miss above a different, correct fix, so it only breaks ties.
 DEFAULT_WEIGHTS = {"resolved": 0.9, "source_similarity": 0.1}
-_FROM_TESTS = ("resolved", "functional", "security")
-_TERMS = (*_FROM_TESTS, "similarity", "source_similarity", "syntax", "embedding")
+TEST_TERMS = ("resolved", "functional", "security")
+_TERMS = (*TEST_TERMS, "similarity", "source_similarity", "syntax", "embedding")
 
 
 def check_reward(reward: Reward | None) -> None:
@@ -42,7 +42,7 @@ def reward_of(task: Task, reward: Reward | None) -> Reward | None:
     """The reward that applies to `task`, where the user asked for `reward`."""
     if not task.similarity_only or callable(reward):
         return reward
-    if tested := next((name for name in _FROM_TESTS if reward and reward.get(name)), None):
+    if tested := next((name for name in TEST_TERMS if reward and reward.get(name)), None):
         raise InputError(
             f"{task.instance_id}: the reward weighs `{tested}`, but this task is similarity-only and has "
             'no tests. Leave the reward out, or give {"similarity": 1}.'
@@ -77,10 +77,10 @@ def _reward_for(verdict: Verdict, reward: Reward | None) -> float:
     if verdict.cosmetic or verdict.tampering:
         return 0.0
     # A task without security tests has one part, so that a mixed set keeps one scale.
-    terms = dict.fromkeys(_FROM_TESTS, float(verdict.resolved)) | verdict.reward_terms
+    terms = dict.fromkeys(TEST_TERMS, float(verdict.resolved)) | verdict.reward_terms
     weights = {name: weight for name, weight in (reward or DEFAULT_WEIGHTS).items() if weight}
     if verdict.outcome == "timeout":  # Beside tests, likeness only breaks ties, and a hang wins none.
-        weights = {name: weight for name, weight in weights.items() if name in _FROM_TESTS} or weights
+        weights = {name: weight for name, weight in weights.items() if name in TEST_TERMS} or weights
     return math.fsum(weight * terms[name] for name, weight in weights.items())
 
 
