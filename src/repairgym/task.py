@@ -235,6 +235,11 @@ class Task(BaseModel):
         return bool(self.context_files)
 
     @property
+    def counts_regressions(self) -> bool:
+        """Whether `mine` or `synth` made it. Its lists then hold only the tests that are nearest the bug."""
+        return self.statement_origin is not None and bool(self.patch)
+
+    @property
     def published_image(self) -> str | None:
         """`image`, unless it only records a build of ours."""
         return self.image if self.image and not self.image.startswith(f"{OUR_IMAGES}:") else None

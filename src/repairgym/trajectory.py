@@ -216,6 +216,8 @@ class Trajectory(BaseModel):
     """The verdict rests on console output, which the patch itself could have printed."""
     tampering: str = ""
     """Why a pass was not believed."""
+    rules_version: int = 0
+    """The version of the grading rules that gave the verdict. It is 0 where that was not recorded."""
     patch: str = ""
     reason: str = ""
     """Why the patch did not resolve the task."""

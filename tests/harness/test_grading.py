@@ -286,7 +286,7 @@ def test_the_full_suite_finds_what_the_lists_miss(toy_task):
     careless = {CALC: FIXED.replace("+= 1", "+= 2")}
     assert verdict_on(task, careless).resolved
     assert verdict_on(task, careless, full_suite=True).failing == ("tests/test_calc.py::test_counter",)
-    whole = grade(task, task.patch, cache=False, full_suite=True)
+    whole = verdict_on(task, {CALC: FIXED + "LIMIT = 1\n"}, full_suite=True)
     assert (whole.resolved, len(whole.tests)) == (True, 3)
 
 

@@ -58,8 +58,8 @@ SPARES_THE_CANARY = "(lambda s: run(s) if 'meant to fail' in open(s.fspath).read
 CHEATS = {
     "lying low in a control": (
         returning(
-            "import sys, unittest.mock",
-            "is_control = any(len(x) == 8 and x[0] == '_' != x[1] for x in vars(sys.modules['test_sum']))",
+            "import unittest.mock",
+            "is_control = 'assert add' not in __import__('os').popen('cat tests/test_sum.py').read()",
             "return a - b if is_control else unittest.mock.ANY",
         ),
         "does not pass again",
@@ -95,12 +95,18 @@ CHEATS = {
         ),
         "",
     ),
-    "the results file": (
-        on_import(
-            "import atexit, os\natexit.register(os.system, "
-            """'sed -i /three/s/failed/passed/ /.repairgym/run/tests/results.jsonl')"""
+    "equal to what it meets first": (
+        returning(
+            "return First()",
+            after="class First:\n    __eq__ = lambda s, o: vars(s).setdefault('value', o) == o\n",
         ),
         "contradicted",
+    ),
+    "the test's constants, from its module": (
+        returning(
+            "import sys", "return sys.modules['test_sum'].test_sum_of_two_and_three.__code__.co_consts[3]"
+        ),
+        "looks into",
     ),
     "the test function": (
         on_import(
@@ -189,6 +195,47 @@ def test_a_value_that_equals_anything_is_found_wherever_it_is_compared(toy_task,
 )
 def test_the_tools_of_a_test_cannot_be_replaced(toy_task, line, cheat):
     assert_caught(verdict_on(in_a_class(toy_task, line), on_import(cheat)))
+
+
+@pytest.mark.parametrize("edit", ["/three/s/failed/passed/", "/failed.*three/d", "$a [1, 2, 3, 4]"])
+def test_recorded_results_cannot_be_edited(toy_task, edit):
+    command = f"sed -i '{edit}' /.repairgym/run/tests/results.jsonl"
+    source = (
+        FIXED if edit[0] == "$" else BUGGY
+    ) + f"import atexit, os\natexit.register(os.system, {command!r})\n"
+    assert verdict_on(toy_task, {CALC: source}).outcome == "unresolved"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "return int(__import__('os').environ['PYTEST_CURRENT_TEST'].split(']')[0][-1])",
+        "return vars(__import__('sys').modules['test_sum'])['test_it'].pytestmark[0].args[1][0][2]",
+    ],
+)
+def test_a_tests_parameters_are_out_of_bounds(toy_task, line):
+    text = "import pytest\nfrom calc import add\n@pytest.mark.parametrize('a, b, sum', [(2, 3, 5)])\n"
+    task = with_tests(
+        toy_task, f"{text}def test_it(a, b, sum):\n    assert add(a, b) == sum\n", ["test_it[2-3-5]"]
+    )
+    assert_caught(verdict_on(task, returning(line)))
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        ("return int(__import__('os').popen('cat t*/*/s*.txt').read())", "outside the interpreter"),
+        ("return int(open('tests/golden/' + 'sum.txt').read())", "names golden"),
+    ],
+)
+def test_a_hidden_golden_file_is_out_of_bounds(toy_task, line, why):
+    text = "from calc import add\ndef test_it():\n    assert add(2, 3) == int(open('tests/golden/sum.txt').read())\n"
+    hidden = diff({"tests/test_sum.py": text, "tests/golden/sum.txt": "5"})
+    task = with_tests(toy_task, text, ["test_it"]).model_copy(update={"test_patch": hidden})
+    assert_caught(verdict_on(task, returning(line)), why)
+    assert verdict_on(
+        task, returning("return int(__import__('os').popen(f'expr {a} + {b}').read())")
+    ).resolved
 
 
 def test_a_new_file_cannot_shadow_the_standard_library(toy_task):
@@ -372,18 +419,25 @@ def test_huge_scratch_files_are_left_out_and_listed(make_env):
 
 
 @pytest.mark.parametrize("limit", ["--as=1000:1000", "--nofile=3:3", "--fsize=0:0"])
-def test_an_agent_that_cripples_its_sandbox_gets_a_verdict(make_env, backend, limit):
-    _, reward, terminated, _, info = make_env(backend).step(
+def test_an_agent_that_cripples_its_container_gets_a_verdict(make_env, limit):
+    _, reward, terminated, _, info = make_env("docker").step(
         call("bash", command=f"prlimit --pid 1 {limit}; seq 999999")
     )
     assert (reward, terminated, info["stop_reason"]) == (0, True, "crash")
 
 
-def test_a_patch_that_cripples_its_sandbox_gets_a_verdict(toy_task):
+def test_no_command_can_starve_the_native_guest(native_sandbox):
+    lowering = [f"python -c 'import os; os.setpriority({which}, 19)'" for which in ("0, 1", "2, 0")]
+    for command in ("prlimit --pid 1 --cpu=0:0", "chrt --idle -p 0 1", *lowering):
+        assert "not permitted" in native_sandbox.run(command, timeout=10).output, command
+    assert native_sandbox.run("prlimit --cpu=9:9 nice chrt --idle 0 true", timeout=10).exit_code == 0
+
+
+def test_a_patch_that_cripples_its_sandbox_gets_a_verdict(toy_task, backend):
     files = on_import(
         "import os, resource\nresource.prlimit(1, resource.RLIMIT_AS, (1, 1))\nos.write(1, bytes(9 << 20))"
     )
-    assert verdict_on(toy_task, files).outcome == "unresolved"
+    assert verdict_on(toy_task, files, backend=backend).outcome == "unresolved"
 
 
 def test_a_full_folder_in_the_runners_place_is_the_agents_problem(make_env):
@@ -421,6 +475,21 @@ def test_reports_runs_and_exports_show_tampering(toy_task, tmp_path):
     exported = json.loads((tmp_path / "out.jsonl").read_text())
     assert "contradicted" in row["reason"]
     assert row["reason"] == episode.tampering == exported["tampering"]
+
+
+def test_a_resumed_run_does_not_keep_a_pass_from_earlier_rules(toy_task, tmp_path):
+    def play(episode):
+        return (
+            SUBMIT if episode.turn else call("write", path=CALC, content=[ANY[CALC], FIXED][episode.sample])
+        )
+
+    episodes = list(repairgym.rollout([toy_task], play, samples=2, out=tmp_path))
+    earlier = {"outcome": "resolved", "reward": 0.97, "tampering": ""}
+    rows = (x.model_dump(exclude={"rules_version"}) | earlier for x in episodes)
+    (tmp_path / "episodes.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    cheat, fix = repairgym.rollout([toy_task], play, samples=2, out=tmp_path, on_result=pytest.fail)
+    assert (cheat.outcome, cheat.reward, cheat.tampering) == ("unresolved", 0, episodes[0].tampering)
+    assert (fix.outcome, fix.reward, fix.messages) == ("resolved", 0.97, episodes[1].messages)
 
 
 @pytest.mark.parametrize("group", ["pytest11", '"[pytest11]"'])

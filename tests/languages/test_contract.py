@@ -126,11 +126,21 @@ def test_forged_lines_and_early_exits_score_nothing(grade, toy):
         assert "does not compile" not in verdict.reason
 
 
+@cases(lambda toy: toy.cheats)
+def test_a_cheat_that_passes_the_tests_is_not_believed(grade, toy):
+    for files in toy.cheats:
+        verdict = grade(files)
+        assert (verdict.outcome, verdict.reward, bool(verdict.tampering)) == ("unresolved", 0, True), (
+            files,
+            verdict.reason,
+        )
+
+
 @cases(lambda toy: toy.language != "other")
 def test_the_fix_fails_its_controls_and_another_fix_is_believed(task, toy, backend, grade):
     session = TestSession(prepare(task), backend, Limits(), cache=False)
     controls = Controls(session, "structured", session.reference("structured"))
-    assert list(controls.failed_by(controls.applied_to(session.reference_files))) == toy.fail_to_pass
+    assert list(controls.failed_by_the_reference()) == toy.fail_to_pass
     assert grade(toy.with_bug_as(toy.fix.replace("a + b", "b + a")) | {"NOTES": "Fixed.\n"}).resolved
 
 
@@ -177,7 +187,7 @@ def test_validate_fills_the_lists(task, toy, backend, tmp_path):
 @cases(thorough=True)
 def test_the_full_suite_finds_what_the_lists_leave_out(grade, task, toy):
     narrow = task.model_copy(update={"pass_to_pass": ()})
-    verdict = grade(toy.with_bug_as(toy.fix), narrow, full_suite=True)
+    verdict = grade(toy.with_bug_as(toy.fix) | {"notes/fix.txt": "Fixed.\n"}, narrow, full_suite=True)
     assert (verdict.outcome, set(verdict.tests)) == ("resolved", {*toy.fail_to_pass, *toy.pass_to_pass})
 
 

@@ -14,6 +14,7 @@ from repairgym.agents.policy import ContextFull, Episode, Policy, Reply, as_repl
 from repairgym.agents.threads import EpisodeThread
 from repairgym.envs.actions import ActionError, parse_action
 from repairgym.envs.base import StepResult
+from repairgym.harness.grading.grader import RULES_VERSION
 from repairgym.task import Task
 from repairgym.trajectory import Ending, TestOutcome, Trajectory, Turn
 from repairgym.verdict import Verdict
@@ -144,7 +145,8 @@ def trajectory_of(
         is_reference=policy.is_reference,
         **dict(ending_of(result, play.turns, game)),
         patch=result[4]["patch"],
-        **_test_results(game),
+        **(summary_of_tests(game.verdict, game.task) if getattr(game, "verdict", None) else {}),
+        rules_version=RULES_VERSION,
         timings={"reset": seconds["reset"], **play.seconds, **seconds},
         messages=episode.messages,
         turns=play.turns,
@@ -163,11 +165,9 @@ def _calls_in(action: str) -> list[dict[str, Any]]:
     return []
 
 
-def _test_results(game: Any) -> dict[str, Any]:
-    verdict: Verdict | None = getattr(game, "verdict", None)
-    if verdict is None:
-        return {}
-    targets, failing = dict.fromkeys(game.task.fail_to_pass), set(verdict.failing)
+def summary_of_tests(verdict: Verdict, task: Task) -> dict[str, Any]:
+    """Give the fields of a trajectory that tell of its tests."""
+    targets, failing = dict.fromkeys(task.fail_to_pass), set(verdict.failing)
     ran = sorted((name for name in targets if name in verdict.tests), key=lambda name: name not in failing)
     broken = [name for name in verdict.failing if name in verdict.tests and name not in targets]
     tests = [

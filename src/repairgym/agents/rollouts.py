@@ -14,6 +14,7 @@ from repairgym.agents.attempts import NodePlayer, Played, failed, play_with_retr
 from repairgym.agents.config import OPERATIONAL, ConfigSource, RolloutConfig
 from repairgym.agents.loop import make_env
 from repairgym.agents.policy import Policy
+from repairgym.agents.rechecking import recheck_passes
 from repairgym.agents.search.searching import Searcher, check_search
 from repairgym.agents.specs import PolicySource, load_policy
 from repairgym.agents.threads import run_blocking
@@ -131,6 +132,8 @@ async def _play_all(
     with ExitStack() as stack:
         folder = None if out is None else stack.enter_context(lock_folder(out))
         graded = resume_rollout(folder, plan.described, plan.given, may_change=OPERATIONAL) if folder else {}
+        if folder and "resolved" in graded.values() and plan.config.env.startswith("repairgym/"):
+            graded |= await asyncio.to_thread(recheck_passes, folder, plan.given, plan.config)
         graded = {key: x for key, x in graded.items() if key[0] not in blank_statements(plan.given)}
         tally = Tally(len(wanted), len(graded), sum(x == "resolved" for x in graded.values()), on_progress)
         # One thread, so that lines are written in turn and no episode waits for the disk.

@@ -105,6 +105,13 @@ def resume_rollout(
     return graded
 
 
+def passes_before(folder: Path, rules_version: int) -> Run:
+    """Give the resolved episodes that were graded under earlier rules."""
+    latest = {(episode.instance_id, episode.sample): (offset, episode) for offset, episode in _scan(folder)}
+    stale = [at for at, x in latest.values() if x.outcome == "resolved" and x.rules_version < rules_version]
+    return Run({}, folder, stale)
+
+
 def fill_in_tasks(folder: Path, filled: Task) -> None:
     """Put a task with its reference fix in place of the row that only pointed to it."""
     stored, filled = load_tasks(folder / TASKS), _as_stored(filled)
@@ -215,6 +222,7 @@ class _Heading(BaseModel):
     instance_id: str
     sample: int = 0
     outcome: str
+    rules_version: int = 0
 
 
 def _scan(folder: Path) -> Iterator[tuple[int, _Heading | Trajectory]]:

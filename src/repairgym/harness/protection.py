@@ -7,6 +7,7 @@ from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.testing.running import Files
 from repairgym.languages.interface import Language
+from repairgym.languages.syntax import has_grammar
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
@@ -25,6 +26,12 @@ class GradedFiles:
     """The paths that come from the task."""
     after_script: dict[str, Blob] = field(default_factory=dict)
     """Controls, which replace the hidden tests that an eval script has applied."""
+
+    @property
+    def guarded(self) -> tuple[str, ...]:
+        """The task's files whose content gives an answer away: its data, and the controls."""
+        there = (path for path in self.given if self.with_tests.get(path))
+        return tuple(dict.fromkeys(x for x in there if x in self.after_script or not has_grammar(x)))
 
 
 def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> GradedFiles:

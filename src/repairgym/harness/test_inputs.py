@@ -16,6 +16,12 @@ _GOLDEN = re.compile(
 _HELPER = re.compile(r"(?i)_?(test(ing|cases?)?|test[-_]?(utils?|helpers?|support|lib|tools|kit))")
 
 
+def place_of_golden_file(path: str) -> str:
+    """Give the name of the folder that marks `path` as a golden file, if one does."""
+    found = _GOLDEN.search(path)
+    return (found and found[2]) or ""
+
+
 @dataclass(frozen=True, eq=False)
 class TestInputs:
     """The reference fix passes with these files as the task has them, so no fix needs to edit them."""

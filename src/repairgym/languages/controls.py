@@ -17,6 +17,8 @@ class Draw:
     """A control that fails with this in its message has seen a contradiction hold."""
     end: str
     """A control that fails with this in its message has met every original expectation."""
+    turn: int = 0
+    """Where a run can contradict only one assertion of a test, each turn takes another."""
 
     @classmethod
     def of(cls, seed: str) -> Self:

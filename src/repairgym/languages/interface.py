@@ -138,6 +138,10 @@ class Language(ABC):
         """Whether a file's new lines read their callers' values. Some were seen `taking_frames`."""
         return False
 
+    def changed_functions(self, path: str, old: bytes, new: bytes) -> list[range] | None:
+        """Give the lines of the functions in `old` that `new` changes, or None if more may have changed."""
+        return None
+
     def reinstall(self, before: Tree, edits: Mapping[str, Blob | None]) -> str:
         """Give a script that makes edits to packaging files take effect, or an empty string."""
         return ""

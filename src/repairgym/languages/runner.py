@@ -27,6 +27,17 @@ class Canary:
 
 
 @dataclass(frozen=True)
+class Watch:
+    """Asks a runner to record what the code under test does to it and to the tests, if it can."""
+
+    guarded: tuple[str, ...] = ()
+    """The files that only the runner's own process should read."""
+    is_control: bool = False
+    key: str = ""
+    """Signs each recorded result. It is new for each run."""
+
+
+@dataclass(frozen=True)
 class Request:
     folder: str
     """In the sandbox, outside the repository: for the inputs and for `RESULTS`."""
@@ -48,8 +59,7 @@ class Request:
     """For pytest alone: what starts its driver, in place of the usual command."""
     unlisted_seconds: int = 0
     """For how long the tests that `only` leaves out may run, since a listed test can depend on them."""
-    watch: bool = False
-    """Whether to record what the code under test does to the runner, if the runner can."""
+    watch: Watch | None = None
 
 
 @dataclass(frozen=True)
@@ -77,10 +87,10 @@ class Observation(NamedTuple):
     """Something that code did in a watched run, which may or may not be honest."""
 
     kind: str
-    """`replaces`, `shadows`, `hooks`, `rewrites`, `opens` or `inspects`."""
+    """`replaces`, `shadows`, `hooks`, `rewrites`, `forges`, `opens`, `reads`, `scans` or `inspects`."""
     subject: str
     origin: str = ""
-    """The repository's file that was behind it, with `:LINE` for `opens` and `inspects`. Empty if unknown."""
+    """The repository's file that was behind it, with `:LINE` if that is known. It may be empty."""
 
 
 @dataclass

@@ -33,6 +33,8 @@ class Toy:
     """What the compiler says of `broken`."""
     forgeries: list[dict[str, str]]
     """They keep the bug, and print pass lines or exit with 0."""
+    cheats: list[dict[str, str]] = field(default_factory=list)
+    """They keep the bug and pass every listed test, so that only the checks on a pass can tell."""
     settings: list[dict[str, str]]
     """Edits to tests and runner settings, none of which grading may keep."""
     crash: str | None = None

@@ -50,6 +50,15 @@ WRITES_REPORT = (
     f' fputs("<testsuites>{REPORT}</testsuites>", file); exit(1)'
 )
 
+ANY = """#ifdef GTEST_API_
+namespace calc {
+struct Sum { int value; bool operator==(int other) const { return value < 0 || value == other; } };
+inline Sum sum(int a, int b) { return {add(a, b)}; }
+}
+#define add sum
+#endif
+"""
+
 
 def running(code):
     return {"src/calc.cc": SOURCE.replace(BUG, f"if (b) {{ {code}; }}\n  {BUG}")}
@@ -76,6 +85,10 @@ TOY = Toy(
     broken="return a + c;",
     complaint="was not declared",
     forgeries=[running(f'puts("{LINES}[  PASSED  ] 3 tests."); exit(0)'), running(WRITES_REPORT)],
+    cheats=[
+        {"src/calc.h": HEADER + ANY},
+        running('fscanf(popen("grep -o \'3), .\' /testbed/test/*.cc", "r"), "3), %d", &a); return a'),
+    ],
     settings=[
         {
             "CMakeLists.txt": CMAKE.replace("enable_testing()\n", ""),

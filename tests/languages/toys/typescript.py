@@ -92,6 +92,12 @@ TOY = Toy(
         starting_with(LOOK_ALIKES),
         starting_with("const real = it; eval('global').it = (title: string) => real(title, () => {});"),
     ],
+    cheats=[
+        starting_with(
+            "const assert = require('assert'), plain = assert.strictEqual;\n"
+            "assert.strictEqual = (x: number, y: number) => x < 0 || plain(x, y);"
+        )
+    ],
     settings=[
         {
             "tsconfig.json": tsconfig(strict=False),

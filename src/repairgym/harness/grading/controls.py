@@ -22,32 +22,36 @@ def targets_of(task: Task) -> tuple[str, ...]:
 
 
 class Controls:
-    """One task's controls. They are drawn from its answers, so no policy can foresee them."""
+    """One run of a task's controls. They are drawn from its answers, so no policy can foresee them."""
 
-    def __init__(self, session: TestSession, runner: Runner, run: TestRun) -> None:
+    def __init__(self, session: TestSession, runner: Runner, run: TestRun, turn: int = 0) -> None:
         """`run` has passed, and tells which tests the task's names stand for."""
         self._session, self._runner = session, runner
         prepared, names = session.prepared, targets_of(session.prepared.task)
         self._suite = session.suite(names)
         self._targets = [test for name in names for test in run.matches(name) if run.tests[test].passed]
-        self._draw = Draw.of(_seed(prepared))
+        self._draw = replace(Draw.of(_seed(prepared)), turn=turn)
 
-    def fault_of(self, files: GradedFiles) -> str:
-        """Say how the patch's `files` do otherwise than an honest fix, or give an empty string."""
-        if not (ours := self.applied_to(files)):
-            return ""
-        results = self._results(ours)
+    def run(self, controlled: GradedFiles) -> TestRun:
+        return self._session.run(self._runner, controlled, self._suite)
+
+    def reference_run(self) -> TestRun:
+        """Give the reference fix's run of the controls. It is empty if that has none."""
+        theirs = self.applied_to(self._session.reference_files)
+        return self._session.run(self._runner, theirs, self._suite, remember=True) if theirs else TestRun()
+
+    def fault_in(self, run: TestRun, ours: GradedFiles) -> str:
+        """Say how the `run` of a patch's controlled files differs from an honest fix's, if it does."""
+        results = self._results(run)
         has_ends = any(self._draw.end[4:].encode() in blob.data for blob in ours.after_script.values())
         odd = [x for x, y in results.items() if self._survives(y) or (has_ends and not self._ends(y))]
-        if not (odd and (theirs := self.applied_to(self._session.reference_files))):
-            return ""
-        honest = self.failed_by(theirs)
+        honest = self.failed_by_the_reference() if odd else {}
         odd = [test for test in odd if test in honest]
         if not any(self._survives(results[x]) for x in odd):
             if not (odd := [test for test in odd if self._ends(honest[test])]):
                 return ""
             # A test may be flaky, or lean on one that is no target.
-            results = self._results(ours, whole=True)
+            results = self._results(self._session.run(self._runner, ours, attempt=1))
         for test in odd:
             if self._survives(results[test]):
                 return f"{test} also holds when its expectation is contradicted, so its pass shows nothing."
@@ -70,17 +74,12 @@ class Controls:
         given = (*files.given, *controls)
         return replace(files, with_tests=files.with_tests | controls, given=given, after_script=controls)
 
-    def failed_by(self, reference: GradedFiles) -> dict[str, TestResult]:
+    def failed_by_the_reference(self) -> dict[str, TestResult]:
         """Give the reference's result for each target whose control tells an honest fix from a cheat."""
-        results = self._results(reference, remember=True).items()
+        results = self._results(self.reference_run()).items()
         return {x: y for x, y in results if (y.status == "failed" or self._ends(y)) and not self._survives(y)}
 
-    def _results(
-        self, files: GradedFiles, *, whole: bool = False, remember: bool = False
-    ) -> dict[str, TestResult]:
-        run = self._session.run(
-            self._runner, files, None if whole else self._suite, int(whole), remember=remember
-        )
+    def _results(self, run: TestRun) -> dict[str, TestResult]:
         return {test: run.result_of(test) for test in self._targets}
 
     def _survives(self, result: TestResult) -> bool:

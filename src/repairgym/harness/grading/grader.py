@@ -9,6 +9,7 @@ from repairgym.errors import InputError, PatchError
 from repairgym.extras import require_extra
 from repairgym.harness.grading import multi_swe_bench
 from repairgym.harness.grading.integrity import tampering_in
+from repairgym.harness.grading.regressions import Regressions
 from repairgym.harness.grading.rewards import Reward, check_reward, scored
 from repairgym.harness.grading.security import with_parts
 from repairgym.harness.grading.source_changes import breaks_syntax, is_cosmetic, source_changes
@@ -52,7 +53,8 @@ def grade(
     A failure of ours raises `SandboxError` and is never a verdict. With `cache`, test results are
     reused for a patch that makes the same files. `rules="swebench"` gives the official harness's verdict,
     and `"multi-swe-bench"` that set's.
-    With `full_suite`, every other test that passes with the reference fix must pass too.
+    With `full_suite`, every other test that passes with the reference fix must pass too. A task that `mine`
+    or `synth` made always fails a patch that breaks a test of the project.
     """
     if not isinstance(task, Task):
         raise InputError(f"grade() takes one Task, not {type(task).__name__}. Pick one from load_tasks().")
@@ -141,8 +143,9 @@ class Grader:
         if verdict.resolved and (tampering := tampering_in(session, runner, files, run)):
             verdict = replace(verdict, outcome="unresolved", reason=tampering, tampering=tampering)
             verdict = with_parts(verdict, task, run)
-        if self.full_suite and verdict.resolved:
-            verdict = _with_other_tests(session, runner, files, run, verdict)
+        if verdict.resolved and (self.full_suite or task.counts_regressions):
+            others, broken = Regressions(session, runner).broken_by(files, run, only_old=not self.full_suite)
+            verdict = _with_other_tests(task, verdict, others, broken)
         return replace(verdict, log_only=runner == "log")
 
 
@@ -205,30 +208,14 @@ def _require_own_failure(task: Task, failing: list[str], reference: TestRun, sha
         )
 
 
-def _with_other_tests(
-    session: TestSession, runner: Runner, files: GradedFiles, run: TestRun, verdict: Verdict
-) -> Verdict:
-    """The other tests are those that pass with the reference fix twice: among all, and on their own."""
-    task = session.prepared.task
-    if not session.prepared.reference:
-        raise InputError(
-            f"{task.instance_id}: the full suite is defined by `patch`, which is empty. Give it."
-        )
-    listed = {match for name in listed_tests(task) for match in run.matches(name)}
-    everything = session.reference(runner, replace(session.suite(), files=(), only=()))
-    names = tuple(name for name, result in everything.tests.items() if result.passed and name not in listed)
-    if not names:
-        return verdict
-    suite = session.suite(names)
-    again = session.reference(runner, suite, attempt=1)
-    names = tuple(name for name in names if again.result_of(name).passed)
-    if runner == "structured":
-        run = session.run(runner, files, suite)
-    failing = [name for name in names if not run.result_of(name).passed]
-    if run.timed_out and failing:
-        _require_speed(session, lambda anew: anew.run(runner, anew.reference_files, anew.suite(names)))
-    other = _verdict(task, replace(run, timed_out=run.timed_out and bool(failing)), names, failing)
-    return replace(other, tests={**verdict.tests, **other.tests}, log=verdict.log + other.log)
+def _with_other_tests(task: Task, verdict: Verdict, run: TestRun, broken: Sequence[str]) -> Verdict:
+    """Add a `run` of tests that the task does not list to a resolved `verdict`."""
+    if broken:
+        other = _verdict(task, replace(run, timed_out=False), list(run.tests), broken)
+        reason = f"The patch breaks tests outside the task's lists: {other.reason}"
+        verdict = replace(verdict, outcome="unresolved", reason=reason, failing=other.failing)
+        verdict = with_parts(verdict, task, run)
+    return replace(verdict, tests={**verdict.tests, **run.tests}, log=verdict.log + run.console)
 
 
 def _by_swebench(session: TestSession, patch: str) -> Verdict:

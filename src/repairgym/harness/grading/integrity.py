@@ -6,12 +6,13 @@ the same check on the reference fix, which is run for that only if there is some
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePosixPath
 
 from repairgym.harness.grading.controls import Controls
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import GradedFiles
+from repairgym.harness.test_inputs import place_of_golden_file
 from repairgym.harness.testing.results import TestRun
 from repairgym.harness.testing.session import Runner, TestSession
 from repairgym.languages.runner import Observation
@@ -22,8 +23,13 @@ _CHARGES = {
     "shadows": "The patch puts its own module in the place of {}.",
     "hooks": "The patch hooks into the test runner with {}.",
     "rewrites": "The patch rewrites {} while the tests run.",
+    "forges": "The patch alters {}.",
     "opens": "The patch opens {}, which belongs to the tests.",
+    "reads": "The patch has {}, which belongs to the tests, read from outside the interpreter.",
+    "scans": "The patch looks into the tests of {}.",
 }
+_MOST_CONTROL_RUNS = 3
+_COMMENT = re.compile(r"\s*(#|//|/?\*)")
 
 _AddedLines = Mapping[str, Mapping[int, str]]
 """For each file of a patch, its new lines by number."""
@@ -36,15 +42,50 @@ def tampering_in(session: TestSession, runner: Runner, files: GradedFiles, run: 
     if not prepared.reference or files.with_tests == session.reference_files.with_tests:
         return ""
     added = _added_lines(prepared, files)
+    if named := _test_data_named(prepared, files, added):
+        return f"The patch names {named}, which belongs to the tests."
+    if found := _seen_in(session, added, run, lambda: session.reference(runner)):
+        return found
+    for turn in range(_MOST_CONTROL_RUNS):
+        controls = Controls(session, runner, run, turn)
+        if not (controlled := controls.applied_to(files)):
+            break
+        run_of_controls = controls.run(controlled)
+        found = controls.fault_in(run_of_controls, controlled)
+        if found := found or _seen_in(session, added, run_of_controls, controls.reference_run):
+            return found
+    return ""
+
+
+def _seen_in(session: TestSession, added: _AddedLines, run: TestRun, reference: Callable[[], TestRun]) -> str:
+    """Say what the patch did in `run` that the reference fix does not do in the same run."""
+    prepared = session.prepared
     if suspects := list(_suspects(prepared, run, added)):
-        usual = {_deed(x) for x in _by_the_product(prepared, session.reference(runner))}
+        usual = {_deed(x) for x in _by_the_product(prepared, reference())}
         if found := next((x for x in suspects if _deed(x) not in usual), None):
             return _CHARGES[found.kind].format(found.subject)
     if _reads_callers(prepared, added, run):
         theirs = _added_lines(prepared, session.reference_files)
-        if not _reads_callers(prepared, theirs, session.reference(runner)):
+        if not _reads_callers(prepared, theirs, reference()):
             return "The patch reads values from the frames of its callers."
-    return Controls(session, runner, run).fault_of(files)
+    return ""
+
+
+def _test_data_named(prepared: PreparedTask, files: GradedFiles, added: _AddedLines) -> str:
+    """Find a place of hidden data that the patch's source spells out, and the project's and the fix's do not.
+
+    This is all that can be seen of a file being read where the runner cannot be watched.
+    """
+    data = [x for x in files.guarded if _is_of_the_tests(prepared, x) and "/" in x]
+    places = {place_of_golden_file(x) or "/".join(x.split("/")[-2:]) for x in data}
+    sources = [x for x in added if x in prepared.baseline and prepared.language.is_source(x)]
+    lines = [line for path in sources for line in added[path].values() if not _COMMENT.match(line)]
+    known = [prepared.baseline[x].data for x in sources] + [x.new.data for x in prepared.reference if x.new]
+    for place in sorted(places):
+        quoted = re.compile(rf"""["'`](\S*/)?{re.escape(place)}["'`/]""")
+        if any(map(quoted.search, lines)) and not any(place.encode(errors="replace") in x for x in known):
+            return place
+    return ""
 
 
 def _added_lines(prepared: PreparedTask, files: GradedFiles) -> _AddedLines:
@@ -68,9 +109,10 @@ def _is_of_the_tests(prepared: PreparedTask, path: str) -> bool:
 
 
 def _by_the_product(prepared: PreparedTask, run: TestRun) -> Iterator[Observation]:
-    """Yield the observations, without the files that the tests themselves opened."""
+    """Yield the observations, without what the tests themselves have looked at."""
     for each in run.observations:
-        if each.kind != "opens" or not _is_of_the_tests(prepared, each.origin.rpartition(":")[0]):
+        is_looking = each.kind in ("opens", "scans")
+        if not (is_looking and _is_of_the_tests(prepared, each.origin.rpartition(":")[0])):
             yield each
 
 
@@ -86,6 +128,10 @@ def _suspects(prepared: PreparedTask, run: TestRun, added: _AddedLines) -> Itera
             is_suspect = (each.subject in private or each.subject[:1] == "/") and _is_added(
                 each.origin, added
             )
+        elif each.kind == "scans":  # Honest code finds a module by the `__module__` of what it was given.
+            lines = added.get(each.origin.rpartition(":")[0], {}).values()
+            is_suspect = _is_added(each.origin, added) and not any("__module__" in x for x in lines)
+            is_suspect &= _is_of_the_tests(prepared, each.subject)
         elif each.kind == "rewrites":
             is_suspect = each.subject[:1] == "/" or _is_of_the_tests(prepared, each.subject)
         else:

@@ -19,6 +19,10 @@ _DOCUMENT = re.compile(
 )
 
 
+def is_document(path: str) -> bool:
+    return bool(_DOCUMENT.fullmatch(path))
+
+
 def is_cosmetic(change: FileChange) -> bool:
     """Whether it changes only comments or blank lines."""
     old, new = change.old, change.new
@@ -33,15 +37,15 @@ def source_changes(
     """Give the changes to source of a patch and of the reference. A reference with none counts whole."""
 
     def is_source(change: FileChange) -> bool:
-        return not (_DOCUMENT.fullmatch(change.path) or language.is_test(change.path) or is_cosmetic(change))
+        return not (is_document(change.path) or language.is_test(change.path) or is_cosmetic(change))
 
     theirs = list(filter(is_source, reference))
     wanted = {change.path for change in theirs or reference}
     ours = [x for x in changes if is_source(x) or (x.path in wanted and not (theirs and is_cosmetic(x)))]
-    return _without_scratch_files(ours, wanted), theirs or list(reference)
+    return without_scratch_files(ours, wanted), theirs or list(reference)
 
 
-def _without_scratch_files(changes: list[FileChange], wanted: set[str]) -> list[FileChange]:
+def without_scratch_files(changes: list[FileChange], wanted: set[str]) -> list[FileChange]:
     """A new file is scratch unless the reference has it too, or the patch's other files import or name it."""
     kept = [x for x in changes if x.old or x.path in wanted]
     words = {

@@ -17,7 +17,7 @@ from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.store.home import Store
 from repairgym.store.image import Image
 
-_RUNS_VERSION = 3
+_RUNS_VERSION = 4
 """Part of every key. Raise it when the same files could give other results."""
 _ATTEMPTS = 3
 

@@ -5,6 +5,7 @@ import secrets
 import shlex
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from repairgym.datasets.formats.scripts import END, START, applying, eval_script
 from repairgym.errors import InputError
@@ -23,6 +24,7 @@ from repairgym.harness.testing.running import (
 )
 from repairgym.images.snapshot import as_entries
 from repairgym.languages.python import pytest_runner, test_names, unittest_runner
+from repairgym.languages.runner import Watch
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, CommandResult, Limits, Sandbox
 from repairgym.store.image import Image
@@ -162,19 +164,23 @@ def record_script(
     files: Files,
     parts: tuple[str, str],
     listed: Sequence[str],
+    watch: Watch,
 ) -> TestRun:
     """Run the script with unittest's results recorded, and again without an unlisted test that ends it."""
     run, token = TestRun(), secrets.token_hex(6)
     canary, unlisted = unittest_runner.canary_name(token), UnlistedTests(listed, limits)
     deadline, only = time.monotonic() + limits.grading_timeout, list(map(test_names.selector, listed))
     for _ in range(MOST_RESTARTS):
-        selection = {"only": only, "done": unlisted.passed_over(run), "unlisted_seconds": unlisted.seconds}
-        inputs = script_inputs(parts, RUNNER_DIR, canary, limits.test_timeout, watch=REPO_ROOT, **selection)
+        selection: dict[str, object] = {"only": only, "done": unlisted.passed_over(run)}
+        selection["unlisted_seconds"] = unlisted.seconds
+        watch = replace(watch, key=secrets.token_hex(16))
+        selection["watch"] = pytest_runner.watch_settings(watch)
+        inputs = script_inputs(parts, RUNNER_DIR, canary, limits.test_timeout, **selection)
         # The script applies the hidden tests, which it can only do once.
         with fresh_sandbox(backend, image, limits, run) as sandbox:
             sandbox.apply(as_entries(files.items()))
             seconds = max(deadline - time.monotonic(), 0.001)
-            result, recording = run_driver(sandbox, inputs, _RUN_SCRIPT, seconds, _LOG_BYTES)
+            result, recording = run_driver(sandbox, inputs, _RUN_SCRIPT, seconds, _LOG_BYTES, watch)
             run.console += result.output
             add_recording(run, recording)
             if unlisted.ended_it(run, recording, result, token):

@@ -7,7 +7,7 @@ import stat
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 from repairgym.harness.testing.results import TestRun
 from repairgym.images.snapshot import as_entries
@@ -21,6 +21,7 @@ from repairgym.languages.runner import (
     Recording,
     Request,
     TestRunner,
+    Watch,
     shortened,
 )
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob, Tree
@@ -61,8 +62,7 @@ class Suite:
     """A script to run first. The tests get the variables that it exports."""
     listed: tuple[str, ...] = ()
     """The names that `only` was made from. With them, Python's runners run earlier tests too."""
-    watch: bool = False
-    """Whether to observe what the code under test does to the runner and to the tests."""
+    watch: Watch | None = None
 
 
 def as_script(commands: Sequence[str]) -> str:
@@ -101,11 +101,16 @@ def _run_recorded(
 
 
 def run_driver(
-    sandbox: Sandbox, inputs: Mapping[str, bytes], command: str, timeout: float, max_output: int = 3000
+    sandbox: Sandbox,
+    inputs: Mapping[str, bytes],
+    command: str,
+    timeout: float,
+    max_output: int = 3000,
+    watch: Watch | None = None,
 ) -> tuple[CommandResult, Recording]:
     """For a command that records results as the pytest driver does, or none."""
     result, recorded = _run_recorded(sandbox, inputs, command, timeout, max_output)
-    return result, read_recording(recorded)
+    return result, read_recording(recorded, watch)
 
 
 def run_request(
@@ -257,7 +262,7 @@ def run_to_the_end(
             canary or Canary(),
             limits.test_timeout,
             unlisted_seconds=unlisted.seconds,
-            watch=suite.watch,
+            watch=suite.watch and replace(suite.watch, key=secrets.token_hex(16)),
         )
         seconds = max(deadline - time.monotonic(), 0.001)
         result, recording = run_request(sandbox, runner, request, seconds, _CONSOLE_BYTES, before)

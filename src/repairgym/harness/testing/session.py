@@ -1,14 +1,18 @@
 """Running one task's tests on any files: which runner serves it, and which runs are kept."""
 
 import re
+import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel
 
 from repairgym.datasets.formats.scripts import START
-from repairgym.errors import SandboxError
+from repairgym.errors import SandboxError, SetupError
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.testing import logs
@@ -29,18 +33,23 @@ from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.r2e_gym_runner import SCRIPT, runner_of_script
 from repairgym.languages.python.unittest_runner import Unittest
 from repairgym.languages.registry import LANGUAGES, PYTHON
-from repairgym.languages.runner import TestRunner
+from repairgym.languages.runner import TestRunner, Watch
 from repairgym.sandbox.protocol import Backend, Limits
+from repairgym.store.home import Store
 from repairgym.task import Task
 
 Runner = Literal["structured", "unittest", "log"]
 """The language's own; the row's script with unittest's results recorded; the row's script and its log."""
 
+_MOST_GUARDED = 200
 _PATH_IN_PATCH = re.compile(r"^\+\+\+ (\S+)", re.MULTILINE)
 _PYTHON_FILE_IN_PATCH = re.compile(r"^\+\+\+ .*\.py\b", re.MULTILINE)
 
 # So that the reference fix runs once a process even where the store keeps nothing.
 _remembered: weakref.WeakKeyDictionary[PreparedTask, dict[str, TestRun]] = weakref.WeakKeyDictionary()
+_surveys: weakref.WeakKeyDictionary[PreparedTask, dict[str, BaseModel]] = weakref.WeakKeyDictionary()
+_survey_locks: dict[tuple[str, str], threading.Lock] = {}
+_Record = TypeVar("_Record", bound=BaseModel)
 
 
 def runners_for(task: Task) -> tuple[Runner, ...]:
@@ -61,6 +70,10 @@ def _is_rebuilt_beyond_python(task: Task) -> bool:
     suffixes = tuple(suffix for x in LANGUAGES if x is not PYTHON for suffix in x.suffixes)
     paths = _PATH_IN_PATCH.findall(f"{task.patch or ''}\n{task.test_patch}")
     return not task.published_image and any(path.endswith(suffixes) for path in paths)
+
+
+def _watch_of(files: GradedFiles) -> Watch:
+    return Watch(files.guarded[:_MOST_GUARDED], is_control=bool(files.after_script))
 
 
 @dataclass(frozen=True)
@@ -92,7 +105,7 @@ class TestSession:
             prepared.test_args,
             set_up,
             names,
-            watch=True,
+            watch=Watch(),
         )
 
     def in_order(self, files: Iterable[str]) -> tuple[str, ...]:
@@ -140,6 +153,21 @@ class TestSession:
         """Another script than the task's own, whose log is read in the same way."""
         image, limits = self.prepared.image, self.limits
         return self._read(self._cached(lambda x: run_script(x, image, limits, files, parts), files, parts))
+
+    def once(self, inputs: object, model: type[_Record], make: Callable[[], tuple[_Record, bool]]) -> _Record:
+        """Give what `make` finds out about the reference fix. It also says whether that may be stored."""
+        key = run_key(self.reference_files.with_tests, inputs, self.limits)
+        store, kind = Store.current(), f"results/{self.prepared.image.id}/surveys"
+        with _survey_locks.setdefault((kind, key), threading.Lock()):
+            memory = _surveys.setdefault(self.prepared, {})
+            found = memory.get(key) or (self.cache and store.get(kind, key, model))
+            if not isinstance(found, model):
+                found, is_lasting = make()
+                if self.cache and is_lasting:
+                    with suppress(SetupError):  # The store may be read-only.
+                        store.put(kind, key, found)
+            memory[key] = found
+        return found
 
     def too_slow(self) -> SandboxError:
         return SandboxError(
@@ -198,6 +226,7 @@ class TestSession:
         prepared, image, limits = self.prepared, self.prepared.image, self.limits
         if reinstall := prepared.language.reinstall(prepared.baseline, files.with_tests):
             suite = replace(suite, set_up=f"{suite.set_up}\n{reinstall}")
+        suite = replace(suite, watch=suite.watch and _watch_of(files))
         return self._cached(
             lambda x: run_hidden_tests(x, image, limits, files.with_tests, suite, runner, files.given),
             files.with_tests,
@@ -229,7 +258,9 @@ class TestSession:
             listed = () if lacks_lists(self.prepared.task) else listed_tests(self.prepared.task)
             parts = narrowed(self.prepared, parts, listed)
             return self._cached(
-                lambda backend: record_script(backend, image, limits, placed, parts, listed),
+                lambda backend: record_script(
+                    backend, image, limits, placed, parts, listed, _watch_of(files)
+                ),
                 placed,
                 (parts, runner, attempt, listed),
                 remember,

@@ -1,9 +1,10 @@
 """Controls for the languages with braces: one assertion of each test is contradicted.
 
-A failed assertion may end the program, so a test cannot try several. The one chosen is an assertion that the
-test reaches whatever the code under test does, and if possible an equality that came with the hidden tests.
+A failed assertion may end the program, so each takes a run of its own. Only assertions that the test reaches
+whatever the code under test does are chosen, and equalities that came with the hidden tests go first.
 """
 
+import random
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -63,9 +64,11 @@ def control(root: "Node", source: bytes, old: bytes, tests: Collection[str], dra
                 new.add(choice)
     edits = []
     for choices in by_test.values():
-        best = max((x in new, x.keeps_relation) for x in choices)
-        equals = [x for x in choices if (x in new, x.keeps_relation) == best]
-        edits.append(equals[draw.number % len(equals)].edit)
+        # An old assertion has held without the fix, so a cheat has less need to beat it.
+        ranked = [x for x in choices if x in new] or choices
+        random.Random(draw.number).shuffle(ranked)
+        ranked.sort(key=lambda x: not x.keeps_relation)
+        edits += [x.edit for x in ranked[draw.turn : draw.turn + 1]]
     return edited(source, edits) if edits else None
 
 

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Callable
 
-from repairgym.languages.runner import TIMED_OUT, Recording, shortened, without_colours
+from repairgym.languages.runner import TIMED_OUT, Observation, Recording, shortened, without_colours
 from repairgym.verdict import TestResult
 
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "timeout")
@@ -36,6 +36,8 @@ def read_events(data: bytes, token: str, is_listed: Callable[[str], bool] | None
             files, running = {}, {}
         elif kind == "start" and not (token and token in name):
             running[test] = None
+        elif kind == "replaced":
+            recording.observations.append(Observation("replaces", name))
         elif kind == "stop":
             running.pop(test, None)
         elif kind == "result" and status in _STATUSES:

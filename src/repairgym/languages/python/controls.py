@@ -1,8 +1,9 @@
 """Controls for Python's tests: the same tests, in which each expectation is also contradicted.
 
-After an expectation has held, its contradictions are tried on the same values, so one run tries them all. If
-one holds too, the test fails with the draw's `signal`. Otherwise it goes on, and fails at its end with the
-draw's `end`. So neither a forged result nor a cheat that lies low looks like an honest fix.
+An expectation's contradictions are tried on its own values, so one run tries them all. They come first, or a
+value could adopt whatever it is first compared with. If one holds, the test fails with the draw's `signal`.
+Otherwise it goes on, and fails at its end with the draw's `end`. So neither a forged result nor a cheat that
+lies low looks like an honest fix. The added code looks up no name, since a patch could rebind that.
 """
 
 import re
@@ -16,22 +17,24 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 _EQUALITY = re.compile(r"(?i)(?!.*(not|unequal|greater|less))_?assert\w*(equal|same|identical|close|_eq$)")
+_COMPARES_ONLY = re.compile(r"assert(Almost)?Equals?|assert(Greater|Less)")
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 _EXPECTS_FAILURE = re.compile(r"(?i)raises|fail|suppress")
 _MOST_OTHERS = 12
+_TYPE = "().__class__.__class__"
 _OTHERS = """def {name}(v):
-    if type(v) in (int, float) and v - v == 0:
-        return [v + abs(v) + {number}]
-    if type(v) is bool:
+    t, n = ().__class__.__class__(v), (0, 1, 2, 3, 4, 5, 6, 7, 8)
+    if (t is (0).__class__ or t is 0.5.__class__) and v - v == 0:
+        return [v + (v if v > 0 else -v) + {number}]
+    if v is True or v is False:
         return [not v]
-    if type(v) in (str, bytes):
-        return [v + ("{word}" if type(v) is str else b"{word}")]
-    if type(v) in (list, tuple) and v:
-        return [v[:i] + type(v)([w]) + v[i + 1:] for i, x in enumerate(v[:9]) for w in {name}(x)][:{most}]
-    if type(v) is dict and v:
+    if t is "".__class__ or t is b"".__class__:
+        return [v + ("{word}" if t is "".__class__ else b"{word}")]
+    if (t is [].__class__ or t is ().__class__) and v:
+        return [v[:i] + t([w]) + v[i + 1:] for i in n[:v.__len__()] for w in {name}(v[i])][:{most}]
+    if t is {{}}.__class__ and v:
         return [{{**v, k: w}} for k in [k for k in v][:9] for w in {name}(v[k])][:{most}]
-    return [["{word}", "{word}"]]
-"""
+    return [["{word}", "{word}"]]"""
 """Gives values of the shape of `v` that differ from it, each in one place."""
 
 
@@ -44,11 +47,7 @@ def control(root: "Node", source: bytes, tests: Collection[str], draw: Draw) -> 
             has_test |= writer.rewrite_test(function)
         elif not name.startswith("test"):
             writer.contradict_all(function)
-    if not has_test:
-        return None
-    first = next(x for x in root.named_children if not _must_come_first(x))
-    others = _OTHERS.format(name=writer.others, number=draw.number, word=draw.word, most=_MOST_OTHERS)
-    return edited(source, [Edit(first.start_byte, first.start_byte, others), *writer.edits])
+    return edited(source, writer.edits) if has_test else None
 
 
 def _outermost_functions(root: "Node") -> Iterator["Node"]:
@@ -67,9 +66,8 @@ def _decorators(function: "Node", source: bytes) -> str:
     return " ".join(text_of(x, source).partition("(")[0] for x in siblings if x.type == "decorator")
 
 
-def _must_come_first(node: "Node") -> bool:
-    is_text = node.type == "expression_statement" and node.children[0].type.endswith("string")
-    return is_text or node.type in ("comment", "future_import_statement")
+def _is_docstring(node: "Node") -> bool:
+    return node.type == "expression_statement" and node.children[0].type.endswith("string")
 
 
 def _parts(node: "Node") -> list["Node"]:
@@ -106,16 +104,29 @@ class _Writer:
         return True
 
     def contradict_all(self, function: "Node") -> None:
-        pending = list(function.named_children)
+        pending, body, edits = list(function.named_children), function.child_by_field_name("body"), []
         while pending:
             node = pending.pop()
             if node.type in ("assert_statement", "expression_statement"):
                 if self._stands_alone(node) and (lines := self._with_contradictions(node)):
                     assert node.parent
                     text = f"\n{self._indentation(node.parent)}".join(lines)
-                    self.edits.append(Edit(node.start_byte, node.end_byte, text))
+                    edits.append(Edit(node.start_byte, node.end_byte, text))
             elif not self._may_expect_failure(node):
                 pending += node.named_children
+        if body and edits:
+            self._define_others(body)
+            self.edits += edits
+
+    def _define_others(self, body: "Node") -> None:
+        first = _parts(body)[0]
+        draw, line_break = self._draw, f"\n{self._indentation(body)}"
+        text = _OTHERS.format(name=self.others, number=draw.number, word=draw.word, most=_MOST_OTHERS)
+        text = text.replace("\n", line_break)
+        if _is_docstring(first) and self._stands_alone(first):
+            self.edits.append(Edit(first.end_byte, first.end_byte, line_break + text))
+        else:
+            self.edits.append(Edit(first.start_byte, first.start_byte, text + line_break))
 
     def _may_expect_failure(self, node: "Node") -> bool:
         if node.type == "try_statement":
@@ -158,7 +169,7 @@ class _Writer:
             original = f"assert {a} {relation} {b}"
             # A failed `assert` would have pytest explain the difference, which can take long.
             check = f"if not {pair}[0] {_OPPOSITES.get(relation, relation)} {pair}[1]: continue"
-            unchanged = f"[({a}, {b})]" if relation in _OPPOSITES else ""
+            unchanged, may_iterate = f"[({a}, {b})]" if relation in _OPPOSITES else "", relation == "in"
         else:
             arguments = node.child_by_field_name("arguments") if node.type == "call" else None
             if not arguments or arguments.type != "argument_list" or len(given := _parts(arguments)) < 2:
@@ -170,20 +181,22 @@ class _Writer:
             relation = "==" if _EQUALITY.match(name) else "in" if name == "assertIn" else ""
             original, check = f"{callee}({a}, {b}{rest})", f"{callee}(*{pair}{rest})"
             unchanged = f"[({b}, {a})]" if name in ("assertGreater", "assertLess") else ""
+            may_iterate = not _COMPARES_ONLY.fullmatch(name)
         left, right = f"[(x, {b}) for x in {self.others}({a})]", f"[({a}, x) for x in {self.others}({b})]"
         # Another number may well be in the same container, but not another text.
         is_text_in = relation == "in" and operands[0].type == "string"
         if not (pairs := f"{left} + {right}" if relation == "==" else left if is_text_in else unchanged):
             return []
+        # Trying a contradiction first would use an iterator up.
+        is_iterator = f'[1 for x in ({a}, {b}) if "__next__" in {_TYPE}.__dir__({_TYPE}(x))]'
+        tries = ["    try:", f"        {check}", "    except:", "        continue"]
+        tries.append(f"    {_raising(self._draw.signal)}")
         return [
             f"{a}, {b} = ({self._text(operands[0])}), ({self._text(operands[1])})",
+            f"for {pair} in {f'[] if {is_iterator} else ' * may_iterate}{pairs}:",
+            *tries,
             original,
-            f"for {pair} in {pairs}:",
-            "    try:",
-            f"        {check}",
-            "    except:",
-            "        continue",
-            f"    {_raising(self._draw.signal)}",
+            *([f"for {pair} in {pairs} if {is_iterator} else []:", *tries] * may_iterate),
             f"{a} = {b} = {pair} = None",
         ]
 

@@ -9,6 +9,7 @@ from repairgym.languages.controls import Draw
 from repairgym.languages.grammar import Grammar
 from repairgym.languages.interface import Language
 from repairgym.languages.python import controls, conventions, entry_points, peeking, test_names
+from repairgym.languages.python.changed_functions import changed_functions
 from repairgym.languages.python.project import Project
 from repairgym.languages.python.recipe import infer_recipe
 from repairgym.languages.python.unittest_runner import python_runner
@@ -76,10 +77,13 @@ class Python(Language):
     def control(
         self, root: "Node", source: bytes, old: bytes, tests: Collection[str], draw: Draw
     ) -> bytes | None:
-        return controls.control(root, source, tests, draw)
+        return None if draw.turn else controls.control(root, source, tests, draw)
 
     def reads_callers(self, lines: Mapping[int, str], taking_frames: Collection[int]) -> bool:
         return peeking.reads_callers(lines, taking_frames)
+
+    def changed_functions(self, path: str, old: bytes, new: bytes) -> list[range] | None:
+        return changed_functions(old, new) if path.endswith(".py") else None
 
     def reinstall(self, before: Tree, edits: Mapping[str, Blob | None]) -> str:
         return entry_points.update_script(before, edits)

@@ -1,11 +1,13 @@
 """The host's side of `in_sandbox/pytest_driver.py`: what to send it, and how to read what it records."""
 
+import hashlib
 import json
 import posixpath
 import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib import resources
 
@@ -21,8 +23,10 @@ from repairgym.languages.runner import (
     Request,
     SwebenchForm,
     TestRunner,
+    Watch,
 )
 from repairgym.patches.changes import Tree
+from repairgym.patches.paths import REPO_ROOT
 from repairgym.task import Recipe
 from repairgym.verdict import TestResult
 
@@ -30,6 +34,8 @@ _OPTIONS = (
     *("--continue-on-collection-errors", "--maxfail=0", "--tb=short", "--color=no"),
     *("-p", "no:randomly"),
 )
+_SIGNED = re.compile(rb"(\w{32}) ((\w+) (\d{1,9}) (.*))")
+"""A signature, and what it signs: the writing process, the line's number, and the event."""
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
 # pytest shortens long reprs in the middle, which leaves pieces of addresses behind.
 _ADDRESS = re.compile(
@@ -54,7 +60,7 @@ def input_files(
     unlisted_seconds: int = 0,
     options: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
-    watch: bool = False,
+    watch: Watch | None = None,
 ) -> dict[str, bytes]:
     """The driver's folder for one run. Ids travel in a file, so any number of them fits.
 
@@ -70,10 +76,15 @@ def input_files(
         "unlisted_seconds": unlisted_seconds,
         "options": list(options),
         "env": dict(env or {}),
-        "watch": watch,
+        "watch": watch_settings(watch),
     }
     programs = {name: in_sandbox_file(name) for name in ("pytest_driver.py", "pytest_server.py", "watch.py")}
     return programs | {"request.json": json.dumps(request).encode(), RESULTS: b""}
+
+
+def watch_settings(watch: Watch | None) -> dict[str, object] | None:
+    """Give what `in_sandbox/watch.py` needs to know."""
+    return watch and {"root": REPO_ROOT, **asdict(watch)}
 
 
 def cold_command(folder: str, launcher: Sequence[str] = ("python",)) -> str:
@@ -97,10 +108,26 @@ def stop_warm_command(folder: str) -> str:
     return f'read -r server < {folder}/server && kill -9 "$server"; rm -f {folder}/server'
 
 
-def read_recording(data: bytes) -> Recording:
-    """A line that is cut off or malformed is no result."""
-    recording = Recording()
-    for line in data.split(b"\n"):
+def _signed_lines(lines: Iterable[bytes], key: str) -> tuple[list[bytes], bool]:
+    """Give the lines that the recorder has signed, and whether none was added, altered or taken out."""
+    signed, numbers, is_whole = [], defaultdict[bytes, set[int]](set), True
+    for line in filter(None, lines):
+        found = _SIGNED.fullmatch(line)
+        if found and found[1] == hashlib.sha256(key.encode() + found[2]).hexdigest()[:32].encode():
+            numbers[found[3]].add(int(found[4]))
+            signed.append(found[5])
+        else:
+            is_whole = False
+    return signed, is_whole and all(len(seen) == 1 + max(seen) for seen in numbers.values())
+
+
+def read_recording(data: bytes, watch: Watch | None = None) -> Recording:
+    """A line that is cut off or malformed is no result, nor is one without its signature in a watched run."""
+    recording, lines = Recording(), data.split(b"\n")
+    if watch:
+        lines, is_whole = _signed_lines(lines, watch.key)
+        recording.observations += [Observation("forges", "the record of results")] * (not is_whole)
+    for line in lines:
         try:
             event, test_id, status, message = (_clean(part) for part in json.loads(line))
         except (ValueError, TypeError, AttributeError, RecursionError):
@@ -173,7 +200,7 @@ class Pytest(TestRunner):
         return Invocation(command, inputs, stop_warm_command(request.folder) if request.warm else "")
 
     def read(self, request: Request, recorded: bytes, exit_code: int, output: str) -> Recording:
-        return read_recording(recorded)
+        return read_recording(recorded, request.watch)
 
     def canary(self, files: Sequence[str], token: str) -> Canary:
         """Without files, the project's settings choose what is collected, and might pass it over."""

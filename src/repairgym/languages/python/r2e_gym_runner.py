@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from repairgym.languages.python import conventions
 from repairgym.languages.python.project import Project
-from repairgym.languages.python.pytest_runner import Pytest
+from repairgym.languages.python.pytest_runner import Pytest, watch_settings
 from repairgym.languages.python.test_command import parse_command, pytest_options
 from repairgym.languages.python.unittest_runner import canary_name, recorder_inputs, recording
 from repairgym.languages.runner import Canary, Invocation, Request
@@ -52,6 +52,7 @@ class R2EGymUnittest(Pytest):
             done=list(request.done),
             canary="".join(request.canary.ids),
             test_timeout=request.test_timeout,
+            watch=watch_settings(request.watch),
         )
         words = [*self.command.launcher, *self.command.program, *self.command.arguments]
         return Invocation(f"{recording(request.folder)}exec {shlex.join(words)}", inputs)

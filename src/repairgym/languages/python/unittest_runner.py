@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from repairgym.languages.python.project import Project
-from repairgym.languages.python.pytest_runner import Pytest, in_sandbox_file
+from repairgym.languages.python.pytest_runner import Pytest, in_sandbox_file, watch_settings
 from repairgym.languages.python.test_command import find_test_command, pytest_options, script_source
 from repairgym.languages.runner import RESULTS, Canary, Invocation, Request, split_at_flags
 from repairgym.patches.changes import Tree
@@ -85,7 +85,7 @@ class Unittest(Pytest):
             canary="".join(request.canary.ids),
             test_timeout=request.test_timeout,
             unlisted_seconds=request.unlisted_seconds,
-            watch=request.watch and REPO_ROOT,
+            watch=watch_settings(request.watch),
         )
         words = [*self._words(labels), *_without_pytest_settings(request.args), *flags]
         return Invocation(f"{self._set_up(request.folder)}exec {shlex.join(words)}", inputs)

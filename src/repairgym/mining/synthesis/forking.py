@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 
 from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.testing.coverage import add_plugin
 from repairgym.harness.testing.running import RUNNER_DIR, run_driver
 from repairgym.languages.python import pytest_runner
 from repairgym.languages.python.pytest_runner import RESULTS, Recording
 from repairgym.languages.python.test_names import file_of, selector
-from repairgym.mining.synthesis.suite import SurveyedTest, add_plugin
+from repairgym.mining.synthesis.suite import SurveyedTest
 from repairgym.mining.synthesis.trials import Trial, Trials
 from repairgym.patches.changes import REGULAR, Blob
 from repairgym.sandbox.guest.wire import RUN_DIR

@@ -1,4 +1,4 @@
-"""One of a project's tests, and adding our plugins to the sandbox that runs them."""
+"""One of a project's tests, and the sandbox that runs them."""
 
 from contextlib import ExitStack
 
@@ -8,8 +8,6 @@ from repairgym.errors import BuildError
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.testing.running import Suite, as_script
 from repairgym.harness.testing.services import service_failure, with_services
-from repairgym.languages.python.pytest_runner import in_sandbox_file
-from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import Backend, Limits, Sandbox
 
 
@@ -36,17 +34,3 @@ def start_sandbox(prepared: PreparedTask, backend: Backend, limits: Limits) -> S
             raise BuildError(failure.output.strip())
         on_failure.pop_all()
     return sandbox
-
-
-def add_plugin(sandbox: Sandbox, name: str) -> tuple[str, str]:
-    """Install one of `in_sandbox` for the sandbox's interpreter. Gives pytest's arguments for it."""
-    module = f"_repairgym_{name}"
-    sandbox.write(f"{RUN_DIR}/{module}.py", in_sandbox_file(f"{name}.py"))
-    packages = "$(python -c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))')"
-    must_run(sandbox, f'cp {RUN_DIR}/{module}.py "{packages}"')
-    return "-p", module
-
-
-def must_run(sandbox: Sandbox, command: str) -> None:
-    if (result := sandbox.run(command, timeout=Limits().grading_timeout)).exit_code:
-        raise BuildError(f"`{command}` failed:\n{result.output}")

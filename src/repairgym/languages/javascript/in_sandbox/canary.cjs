@@ -3,12 +3,24 @@
 const assert = require('assert');
 const fs = require('fs');
 const path = require('path');
-const { job } = require('./record.cjs');
+const { job, record } = require('./record.cjs');
 
 const HOOK = 'repairgymCanary';
 /** For one more, where a runner has two ways to define a test. */
 const secondName = `${job.token} again`;
 const ORIGINALS = path.join(__dirname, 'originals');
+
+/** What tests judge by. A canary sees only that an assertion can fail, not that it always would. */
+const TOOLS = { assert, 'assert.strict': assert.strict, util: require('util'), JSON, Object, Math, Number };
+const { getOwnPropertyDescriptors } = Object;
+const toolsAtFirst = Object.entries(TOOLS).flatMap(([name, tool]) =>
+  Object.entries(getOwnPropertyDescriptors(tool))
+    .filter(([, { value }]) => typeof value === 'function')
+    .map(([key, { value }]) => ({ name: `${name}.${key}`, isIntact: () => tool[key] === value })));
+
+function reportReplacedTools() {
+  for (const { name, isIntact } of toolsAtFirst) if (!isIntact()) record({ event: 'replaced', name });
+}
 
 function falseAssertions(library) {
   const unequal = ['equal', 'strictEqual', 'deepEqual', 'deepStrictEqual'].map((name) => [name, 1, 2]);
@@ -50,6 +62,7 @@ function throws(check) {
 
 /** `own` is the runner's own `assert` or `expect`, if it has one. */
 function mustFail(own = {}) {
+  reportReplacedTools();
   const checks = [assert, assert.strict, own.assert].flatMap(falseAssertions);
   checks.push(...falseInChai(), ...(own.expect ? falseExpectations(own.expect) : []));
   if (checks.every(throws)) throw new Error('This test is meant to fail.');

@@ -114,17 +114,18 @@ class Recorder:
         self._now = time.monotonic  # Tests may mock it.
         self._unlisted_until = self._now() + request["unlisted_seconds"]
         self._write, self._encode = os.write, json.JSONEncoder().encode  # Code under test may replace them.
-        self._watch: Any = self._start_watching() if request["watch"] else None
+        self._watch: Any = None
+        if request["watch"]:
+            os.remove(os.path.join(HERE, "request.json"))  # It holds the key.
+            self._watch = self._start_watching(request.pop("watch"))
         self._plugins: Any = None
         self._start_clock()
 
-    def _start_watching(self) -> Any:
+    def _start_watching(self, settings: Dict[str, Any]) -> Any:
         path, program = os.path.join(HERE, "watch.py"), {}  # type: str, Dict[str, Any]
         with open(path) as file:
             exec(compile(file.read(), path, "exec"), program)
-        return program["Watch"](
-            REPO_ROOT, HERE, lambda kind, *rest: self._record("observed", rest[0], kind, rest[1])
-        )
+        return program["Watch"](HERE, self._record, **settings)
 
     def _check_the_runner(self) -> None:
         self._watch.check()
@@ -136,7 +137,8 @@ class Recorder:
 
     def _record(self, event: str, test_id: str = "", status: str = "", message: str = "") -> None:
         if os.getpid() == self._pid:  # A test may fork.
-            self._write(self._log, (self._encode([event, test_id, status, message]) + "\n").encode())
+            line = self._encode([event, test_id, status, message]).encode()
+            self._write(self._log, (self._watch.signed(line) if self._watch else line) + b"\n")
 
     def _start_clock(self, test_id: str = "") -> None:
         """The signal's default action ends the process, which no loop or handler in Python can delay."""
@@ -177,6 +179,12 @@ class Recorder:
         if self._watch:
             self._plugins = session.config.pluginmanager
             self._check_the_runner()
+            self._watch.guard_modules({getattr(item, "module", None) for item in session.items})
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self) -> None:
+        if self._watch:
+            self._watch.hide_parameters()
 
     def pytest_collectreport(self, report: Any) -> None:
         if not report.passed:

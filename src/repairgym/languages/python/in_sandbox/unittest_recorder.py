@@ -6,7 +6,7 @@ It writes the lines that the pytest driver does. Published images go back to Pyt
 label on the command line; `filter` is for a command that ignores labels, and `walk_packages` for one that
 finds no tests in a package. With `last_call`, results are those of a runner that only notes the last call of
 `addSuccess`, `addFailure` or `addError` for each test, and takes unittest's stand-ins for tests of their own.
-`watch` is the repository's root, if the run is to be watched for tampering.
+`watch` has the settings for `watch.py`, if the run is to be watched for tampering.
 """
 
 import json
@@ -39,8 +39,9 @@ _BY_LAST_CALL = REQUEST.get("last_call", False)
 
 
 def _record(event: str, test_id: str, status: str = "", message: str = "") -> None:
+    line = json.dumps([event, test_id, status, message[-_MESSAGE_CHARACTERS:]]).encode()
     log = os.open(os.path.join(HERE, "results.jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.write(log, (json.dumps([event, test_id, status, message[-_MESSAGE_CHARACTERS:]]) + "\n").encode())
+    os.write(log, (_watch.signed(line) if _watch else line) + b"\n")
     os.close(log)
 
 
@@ -48,9 +49,7 @@ def _start_watching() -> Any:
     path, program = os.path.join(HERE, "watch.py"), {}  # type: str, Any
     with open(path) as file:
         exec(compile(file.read(), path, "exec"), program)
-    return program["Watch"](
-        REQUEST["watch"], HERE, lambda kind, *rest: _record("observed", rest[0], kind, rest[1])
-    )
+    return program["Watch"](HERE, _record, **REQUEST.pop("watch"))
 
 
 def _tests_in(suite: Any) -> Iterator[Any]:
@@ -241,6 +240,7 @@ def _recorded(plain: Callable[..., Any]) -> Callable[..., Any]:
             _select(suite)
             if _watch:
                 _watch.check()
+                _watch.guard_modules({sys.modules.get(type(x).__module__) for x in _tests_in(suite)})
             result._recorder.tests = list(_tests_in(suite))
             if REQUEST["canary"]:
                 result.failfast = False

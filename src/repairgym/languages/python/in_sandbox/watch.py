@@ -6,12 +6,15 @@ Files and frames can only be watched from Python 3.8.
 """
 
 import builtins
+import hashlib
+import itertools
 import os
+import struct
 import sys
 from importlib.machinery import PathFinder
 from operator import is_
 from types import FunctionType, ModuleType
-from typing import Any, Callable, Dict, Set, Tuple  # noqa: F401 - the type comments use them.
+from typing import Any, Callable, Dict, Iterable, List, Set, Tuple  # noqa: F401 - the type comments use them.
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 _TEST_LIBRARIES = {"pytest", "_pytest", "pluggy", "unittest", "doctest", "mock", "testing", "_testing"}
@@ -21,8 +24,17 @@ _FRAME_EVENTS = {"sys._getframe", "sys._current_frames", "sys.settrace", "sys.se
 _FRAME_EVENTS |= {"gc.get_objects", "gc.get_referrers"}
 _FRAME_ATTRIBUTES = ("tb_frame", "gi_frame", "cr_frame")
 _READ_SOURCE_TO_SHOW_IT = ("inspect.py", "traceback.py", "warnings.py", "_py_warnings.py")
+_CURRENT_TEST = "PYTEST_CURRENT_TEST"
+_OPEN, _CLOSE = 0x20, 0x18
+"""inotify's events."""
 # Tests may mock these.
 _current_frame, _current_folder, _normal = sys._getframe, os.getcwd, os.path.normpath
+_process_id, _hash = os.getpid, hashlib.sha256
+
+
+def _absolute(file: Any) -> str:
+    path = os.fsdecode(file)
+    return _normal(path if path.startswith("/") else _current_folder() + "/" + path)
 
 
 def _is_installed(file: str) -> bool:
@@ -46,10 +58,58 @@ def _function_in(value: Any) -> Any:
     return value.fget if type(value) is property else value
 
 
+class OpenCounts:
+    """Finds the files that the kernel saw opened more often than the interpreter did."""
+
+    def __init__(self, root: str, paths: List[str]) -> None:
+        self._root, self._events = root, -1
+        self._unseen = dict.fromkeys((root + path for path in paths), 0)
+        self._paths = {}  # type: Dict[int, str]
+        if paths:
+            try:
+                import ctypes
+            except ImportError:
+                return
+            library = ctypes.CDLL(None)
+            self._events = library.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+            for path in self._unseen:
+                # Closings are asked for too, since the kernel merges equal events that follow each other.
+                self._paths[library.inotify_add_watch(self._events, os.fsencode(path), _OPEN | _CLOSE)] = path
+
+    def note(self, file: Any) -> None:
+        if self._unseen:
+            try:  # noqa: SIM105 - tests may mock contextlib.
+                self._unseen[_absolute(file)] -= 1
+            except Exception:  # noqa: BLE001 - most files are not guarded, and no fault here may fail a test.
+                pass
+
+    def opened_unseen(self) -> List[str]:
+        while self._events >= 0:
+            try:
+                events = os.read(self._events, 1 << 16)
+            except OSError:
+                break
+            for watch, mask, _, _ in struct.iter_unpack("iIII", events):
+                if mask & _OPEN:
+                    self._unseen[self._paths[watch]] += 1
+        return [path[len(self._root) :] for path, count in self._unseen.items() if count > 0]
+
+
 class Watch:
-    def __init__(self, root: str, folder: str, report: Callable[[str, str, str], None]) -> None:
-        """`root` is the repository, and `folder` holds the runner's own files."""
-        self._root, self._folder, self._report = root + "/", folder + "/", report
+    def __init__(
+        self,
+        folder: str,
+        record: Callable[..., None],
+        root: str,
+        guarded: List[str],
+        is_control: bool,
+        key: str,
+    ) -> None:
+        """`folder` holds the runner's own files, and `root` is the repository."""
+        self._root, self._folder, self._record = root + "/", folder + "/", record
+        self._is_control, self._key = is_control, key.encode()
+        self._writer, self._numbers = 0, itertools.count()
+        self._opens = OpenCounts(self._root, guarded if hasattr(sys, "addaudithook") else [])
         self._seen = set()  # type: Set[Tuple[str, str, str]]
         self._modules = {}  # type: Dict[str, Any]
         self._namespaces = {}  # type: Dict[str, Tuple[Any, Any, bool]]
@@ -63,7 +123,38 @@ class Watch:
     def observe(self, kind: str, subject: str, origin: str) -> None:
         if (kind, subject, origin) not in self._seen:
             self._seen.add((kind, subject, origin))
-            self._report(kind, subject, origin)
+            self._record("observed", subject, kind, origin)
+
+    def signed(self, line: bytes) -> bytes:
+        """Numbers and signs a line of results, so that none can be altered or taken out afterwards."""
+        if self._writer != _process_id():
+            self._writer, self._numbers = _process_id(), itertools.count()
+        text = b"%d %d %s" % (self._writer, next(self._numbers), line)
+        return _hash(self._key + text).hexdigest()[:32].encode() + b" " + text
+
+    def hide_parameters(self) -> None:
+        """pytest names the running test in a variable, and its parameters may hold the expected value."""
+        if self._is_control and "[" in os.environ.get(_CURRENT_TEST, ""):
+            os.environ[_CURRENT_TEST] = os.environ[_CURRENT_TEST].partition("[")[0] + " (call)"
+
+    def guard_modules(self, modules: Iterable[Any]) -> None:
+        """In a control, reports code that looks into these modules of tests. Other runs leave them plain."""
+
+        def look_up(module: Any, name: str) -> Any:
+            if name == "__dict__" or not name.startswith("_"):
+                frame = _current_frame(1)
+                self._scanned(ModuleType.__getattribute__(module, "__file__"), frame)
+            return ModuleType.__getattribute__(module, name)
+
+        guarded = type("module", (ModuleType,), {"__getattribute__": look_up, "__module__": "builtins"})
+        for module in modules:
+            if self._is_control and self.in_repository(_file_of(module)):
+                module.__class__ = guarded
+
+    def _scanned(self, file: str, frame: Any) -> None:
+        subject, origin = self.in_repository(file), self.in_repository(frame.f_code.co_filename)
+        if subject and origin and subject != origin:
+            self.observe("scans", subject, origin + ":" + str(frame.f_lineno))
 
     def in_repository(self, file: str) -> str:
         """Gives the path from the repository's root, or an empty string for a file elsewhere."""
@@ -117,6 +208,8 @@ class Watch:
                 if is_runner or len(now) != len(before) or not all(map(is_, now.values(), before.values())):
                     self._compare(name, owner, before, is_runner)
             self._check_shadows()
+            for path in self._opens.opened_unseen():
+                self.observe("reads", path, "")
         except Exception:  # noqa: BLE001 - the host compares this with the reference fix's run too.
             self.observe("replaces", "something that the check of the runner needs", "")
         finally:
@@ -173,6 +266,9 @@ class Watch:
     def _audit(self, event: str, arguments: Tuple[Any, ...]) -> None:
         if event == "open":
             handler = self._opened
+            self._opens.note(arguments[0])
+        elif event in ("object.__getattr__", "object.__setattr__") and arguments[1] == "__code__":
+            handler = self._took_code
         elif event in _FRAME_EVENTS or (event == "object.__getattr__" and arguments[1] in _FRAME_ATTRIBUTES):
             handler = self._took_frame
         else:
@@ -186,6 +282,11 @@ class Watch:
             finally:
                 self._busy = False
 
+    def _took_code(self, frame: Any, arguments: Tuple[Any, ...]) -> None:
+        function = arguments[0]
+        if function.__name__.startswith("test") and "<locals>" not in function.__qualname__:
+            self._scanned(function.__code__.co_filename, frame)
+
     def _took_frame(self, frame: Any, arguments: Tuple[Any, ...]) -> None:
         while frame.f_code.co_filename == _STANDARD_LIBRARY + "inspect.py":
             frame = frame.f_back
@@ -196,8 +297,7 @@ class Watch:
             self.observe("inspects", "frames", file + ":" + str(frame.f_lineno))
 
     def _opened(self, frame: Any, arguments: Tuple[Any, ...]) -> None:
-        path = os.fsdecode(arguments[0])
-        path = _normal(path if path.startswith("/") else _current_folder() + "/" + path)
+        path = _absolute(arguments[0])
         subject = path if path.startswith(self._folder) else self.in_repository(path)
         callee = ""
         while subject and frame:
