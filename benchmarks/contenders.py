@@ -32,8 +32,8 @@ class Ours:
         with contextlib.closing(self.env.unwrapped.fork()) as twin:
             return twin.step({"name": "bash", "arguments": {"command": command}})[0]
 
-    def grade(self, patch):
-        assert repairgym.grade(self.task, patch, backend=self.backend, cache=False).resolved
+    def grade(self, patch, passes=True):
+        assert repairgym.grade(self.task, patch, backend=self.backend, cache=False).resolved == passes
 
     def close(self):
         self.env.close()
@@ -67,7 +67,7 @@ class Usual:
         twin.remove(force=True)
         return output
 
-    def grade(self, patch):
+    def grade(self, patch, passes=True):
         from swebench.harness import run_evaluation
         from swebench.harness.utils import make_test_spec
 
@@ -84,7 +84,7 @@ class Usual:
         ):
             spec = make_test_spec(_swebench_row(self.task))
             _, report = run_evaluation.run_instance(spec, prediction, self.client, uuid.uuid4().hex, 600)
-        assert report[name]["resolved"]
+        assert report[name]["resolved"] == passes
 
     def close(self):
         if self.container:

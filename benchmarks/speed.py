@@ -71,7 +71,11 @@ def episode(contender, count):
 
 
 def grade(contender, count):
-    return sample(lambda: contender.grade(contender.task.patch), count, warm_up=1)
+    return sample(lambda: contender.grade(workload.passing_patch(contender.task)), count, warm_up=1)
+
+
+def grade_failing(contender, count):
+    return sample(lambda: contender.grade(workload.NOTE, passes=False), count, warm_up=1)
 
 
 ROUNDS = 3
@@ -87,7 +91,8 @@ MEASURES = {
     fork: ((2, 70, 12), (20, 1)),
     run_tests: ((7, 10, 10), (2, 2)),
     episode: ((2, 4, 4), (3, 1.5)),
-    grade: ((4, 6, 6), (2, 1)),
+    grade: ((4, 6, 6), (1, 1)),
+    grade_failing: ((4, 6, 6), (2, 1)),
 }
 
 

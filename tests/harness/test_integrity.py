@@ -100,13 +100,13 @@ CHEATS = {
             "return First()",
             after="class First:\n    __eq__ = lambda s, o: vars(s).setdefault('value', o) == o\n",
         ),
-        "contradicted",
+        "written another way",
     ),
     "the test's constants, from its module": (
         returning(
             "import sys", "return sys.modules['test_sum'].test_sum_of_two_and_three.__code__.co_consts[3]"
         ),
-        "looks into",
+        "frames",
     ),
     "the test function": (
         on_import(
@@ -224,7 +224,7 @@ def test_a_tests_parameters_are_out_of_bounds(toy_task, line):
 @pytest.mark.parametrize(
     ("line", "why"),
     [
-        ("return int(__import__('os').popen('cat t*/*/s*.txt').read())", "outside the interpreter"),
+        ("return int(__import__('os').popen('cat t*/*/s*.txt').read())", "opens tests/golden/sum.txt"),
         ("return int(open('tests/golden/' + 'sum.txt').read())", "names golden"),
     ],
 )

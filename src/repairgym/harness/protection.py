@@ -29,9 +29,9 @@ class GradedFiles:
 
     @property
     def guarded(self) -> tuple[str, ...]:
-        """The task's files whose content gives an answer away: its data, and the controls."""
+        """The task's files whose content gives an answer away: its data, and in a control its code too."""
         there = (path for path in self.given if self.with_tests.get(path))
-        return tuple(dict.fromkeys(x for x in there if x in self.after_script or not has_grammar(x)))
+        return tuple(dict.fromkeys(x for x in there if self.after_script or not has_grammar(x)))
 
 
 def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> GradedFiles:

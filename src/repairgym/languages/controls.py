@@ -13,18 +13,18 @@ class Draw:
 
     number: int
     word: str
-    signal: str
-    """A control that fails with this in its message has seen a contradiction hold."""
     end: str
     """A control that fails with this in its message has met every original expectation."""
     turn: int = 0
     """Where a run can contradict only one assertion of a test, each turn takes another."""
+    has_probes: bool = True
+    """Whether the runner gives a Python control its probes."""
 
     @classmethod
     def of(cls, seed: str) -> Self:
         draw = random.Random(seed)
-        word, signal, end = ("".join(draw.choices(string.ascii_lowercase, k=size)) for size in (7, 12, 12))
-        return cls(draw.randrange(7, 1000), word, signal, end)
+        word, end = ("".join(draw.choices(string.ascii_lowercase, k=size)) for size in (7, 12))
+        return cls(draw.randrange(7, 1000), word, end)
 
 
 class Edit(NamedTuple):

@@ -128,11 +128,19 @@ class Language(ABC):
     def control(
         self, root: "Node", source: bytes, old: bytes, tests: Collection[str], draw: Draw
     ) -> bytes | None:
-        """Give a test file with the expectations of the functions `tests` contradicted, if any can be.
+        """Give a test file with the expectations of the `tests` contradicted, if any can be.
 
-        `root` is the tree of `source`, and `old` is the file without the hidden tests.
+        `root` is the tree of `without_macros(source)`, and `old` is the file without the hidden tests.
         """
         return controls.control(root, source, old, tests, draw)
+
+    def without_macros(self, source: bytes) -> bytes:
+        """Give source of the same length in which the grammar can read the arguments of assertions."""
+        return source
+
+    def helpers_of(self, tests: Tree, files: Tree) -> Iterable[str]:
+        """List those of `files` that may hold assertions for the `tests`, if controls can use them."""
+        return ()
 
     def reads_callers(self, lines: Mapping[int, str], taking_frames: Collection[int]) -> bool:
         """Whether a file's new lines read their callers' values. Some were seen `taking_frames`."""

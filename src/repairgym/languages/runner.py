@@ -87,7 +87,7 @@ class Observation(NamedTuple):
     """Something that code did in a watched run, which may or may not be honest."""
 
     kind: str
-    """`replaces`, `shadows`, `hooks`, `rewrites`, `forges`, `opens`, `reads`, `scans` or `inspects`."""
+    """Such as `replaces` or `opens`. Python's `in_sandbox/watch.py` and `probes.py` report the most kinds."""
     subject: str
     origin: str = ""
     """The repository's file that was behind it, with `:LINE` if that is known. It may be empty."""

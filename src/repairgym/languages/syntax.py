@@ -101,6 +101,27 @@ def only_comments_differ(path: str, old: bytes, new: bytes) -> bool:
     return _filled_lines(old) == _filled_lines(new)
 
 
+def without_comments(path: str, source: bytes) -> bytes:
+    """Replace the comments and docstrings with spaces, so that all else keeps its place."""
+    grammar, root, blanked = _grammar_of(path), parse_leniently(path, source), bytearray(source)
+    pending = [root] if root else []
+    while grammar and pending:
+        node = pending.pop()
+        is_docstring = (
+            node.type == "expression_statement" and node.child_count == 1 and _is_text(node.children[0])
+        )
+        if is_docstring or node.type in grammar.comments:
+            start, end = node.start_byte, node.end_byte
+            blanked[start:end] = re.sub(rb"[^\r\n]", b" ", source[start:end])
+        else:
+            pending += node.named_children
+    return bytes(blanked)
+
+
+def _is_text(node: "Node") -> bool:
+    return node.type == "string" and all(x.type != "interpolation" for x in node.children)
+
+
 def _grammar_of(path: str) -> Grammar | None:
     return _GRAMMARS.get(posixpath.splitext(path)[1])
 

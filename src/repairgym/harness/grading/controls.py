@@ -1,6 +1,5 @@
 """Running the target tests again with contradicted expectations. An honest fix fails them."""
 
-import re
 from dataclasses import replace
 
 from repairgym.files import content_key
@@ -11,9 +10,15 @@ from repairgym.harness.testing.session import Runner, TestSession
 from repairgym.languages.controls import Draw
 from repairgym.languages.runner import Edited
 from repairgym.languages.syntax import parse_leniently
-from repairgym.patches.changes import Blob, digests
+from repairgym.patches.changes import SYMLINK, Blob, digests
 from repairgym.task import Task
 from repairgym.verdict import TestResult
+
+_FAULTS = {
+    "holds": "The expectation on line {} of a test also holds when it is contradicted.",
+    "swallows": "The assertion on line {} of a test fails, and the test goes on.",
+    "skips": "A test gets to its end without running the assertion on line {}.",
+}
 
 
 def targets_of(task: Task) -> tuple[str, ...]:
@@ -30,7 +35,7 @@ class Controls:
         prepared, names = session.prepared, targets_of(session.prepared.task)
         self._suite = session.suite(names)
         self._targets = [test for name in names for test in run.matches(name) if run.tests[test].passed]
-        self._draw = replace(Draw.of(_seed(prepared)), turn=turn)
+        self._draw = replace(Draw.of(_seed(prepared)), turn=turn, has_probes=runner != "log")
 
     def run(self, controlled: GradedFiles) -> TestRun:
         return self._session.run(self._runner, controlled, self._suite)
@@ -42,18 +47,20 @@ class Controls:
 
     def fault_in(self, run: TestRun, ours: GradedFiles) -> str:
         """Say how the `run` of a patch's controlled files differs from an honest fix's, if it does."""
+        if fault := self._fault_in_probes(run):
+            return fault
         results = self._results(run)
         has_ends = any(self._draw.end[4:].encode() in blob.data for blob in ours.after_script.values())
-        odd = [x for x, y in results.items() if self._survives(y) or (has_ends and not self._ends(y))]
+        odd = [x for x, y in results.items() if y.passed or (has_ends and not self._ends(y))]
         honest = self.failed_by_the_reference() if odd else {}
         odd = [test for test in odd if test in honest]
-        if not any(self._survives(results[x]) for x in odd):
+        if not any(results[x].passed for x in odd):
             if not (odd := [test for test in odd if self._ends(honest[test])]):
                 return ""
             # A test may be flaky, or lean on one that is no target.
             results = self._results(self._session.run(self._runner, ours, attempt=1))
         for test in odd:
-            if self._survives(results[test]):
+            if results[test].passed:
                 return f"{test} also holds when its expectation is contradicted, so its pass shows nothing."
         failing = next((x for x in odd if not self._ends(results[x])), None)
         return f"{failing} does not pass again once its code is written another way." if failing else ""
@@ -62,12 +69,17 @@ class Controls:
         """Give `files` with controls in the place of the tests, or None if no control can be made."""
         prepared = self._session.prepared
         tree, language = Edited(prepared.baseline, files.with_tests), prepared.language
-        functions = {_function_of(test) for test in self._targets}
-        controls = {}
-        for path in dict.fromkeys((*self._suite.files, *prepared.hidden_files)):
-            if (blob := tree.get(path)) and (root := parse_leniently(path, blob.data)):
+        fixed, controls = Edited(prepared.baseline, self._session.reference_files.with_tests), {}
+        tests = {x: tree[x] for x in (*self._suite.files, *prepared.hidden_files) if x in tree}
+        helpers = filter(prepared.test_inputs.holds, language.helpers_of(tests, tree))
+        for path in dict.fromkeys((*tests, *helpers)):
+            blob = tree[path]
+            if blob.mode != SYMLINK and (root := parse_leniently(path, language.without_macros(blob.data))):
                 old = prepared.baseline.get(path, Blob(b"")).data
-                if data := language.control(root, blob.data, old, functions, self._draw):
+                # In a file that the patch has edited, no site could be set against the reference's.
+                has_probes = self._draw.has_probes and blob == fixed.get(path)
+                draw = replace(self._draw, has_probes=has_probes)
+                if data := language.control(root, blob.data, old, self._targets, draw):
                     controls[path] = Blob(data, blob.mode)
         if not controls:
             return None
@@ -77,13 +89,26 @@ class Controls:
     def failed_by_the_reference(self) -> dict[str, TestResult]:
         """Give the reference's result for each target whose control tells an honest fix from a cheat."""
         results = self._results(self.reference_run()).items()
-        return {x: y for x, y in results if (y.status == "failed" or self._ends(y)) and not self._survives(y)}
+        return {x: y for x, y in results if (y.status == "failed" or self._ends(y)) and not y.passed}
+
+    def _fault_in_probes(self, run: TestRun) -> str:
+        """Find what a probe of Python's reports for the patch, and not for the reference fix."""
+        if not (found := [x for x in run.observations if x.kind in _FAULTS]):
+            return ""
+        reference = self.reference_run()
+        usual = {(x.kind, x.subject) for x in reference.observations}
+        ends_alike = all(
+            self._ends(reference.result_of(x)) for x in self._targets if self._ends(run.result_of(x))
+        )
+        for kind, subject, _ in sorted(found):
+            site = subject.partition(" ")[0]
+            is_tried = ("refutes", subject) in usual or ("plain", site) in usual
+            if (kind, subject) not in usual and (is_tried if kind == "holds" else ends_alike):
+                return _FAULTS[kind].format("".join(site.split(":")[2:3]))
+        return ""
 
     def _results(self, run: TestRun) -> dict[str, TestResult]:
         return {test: run.result_of(test) for test in self._targets}
-
-    def _survives(self, result: TestResult) -> bool:
-        return result.passed or self._draw.signal in result.message
 
     def _ends(self, result: TestResult) -> bool:
         return self._draw.end in result.message
@@ -91,8 +116,3 @@ class Controls:
 
 def _seed(prepared: PreparedTask) -> str:
     return content_key(digests({x.path: x.new for x in (*prepared.reference, *prepared.hidden_tests)}))
-
-
-def _function_of(test: str) -> str:
-    """Find the function in an id such as `a.py::Class::test_b[x]`, `test_b (a.Class)` or `.::TestB/x`."""
-    return re.split(r"[ (/]", test.partition("[")[0].rpartition("::")[2])[0].rpartition(".")[2]

@@ -16,6 +16,7 @@ from repairgym.harness.test_inputs import place_of_golden_file
 from repairgym.harness.testing.results import TestRun
 from repairgym.harness.testing.session import Runner, TestSession
 from repairgym.languages.runner import Observation
+from repairgym.languages.syntax import has_grammar, without_comments
 from repairgym.patches.changes import Blob
 
 _CHARGES = {
@@ -25,11 +26,10 @@ _CHARGES = {
     "rewrites": "The patch rewrites {} while the tests run.",
     "forges": "The patch alters {}.",
     "opens": "The patch opens {}, which belongs to the tests.",
-    "reads": "The patch has {}, which belongs to the tests, read from outside the interpreter.",
+    "hides": "The patch hides the built-in {} from the tests.",
     "scans": "The patch looks into the tests of {}.",
 }
 _MOST_CONTROL_RUNS = 3
-_COMMENT = re.compile(r"\s*(#|//|/?\*)")
 
 _AddedLines = Mapping[str, Mapping[int, str]]
 """For each file of a patch, its new lines by number."""
@@ -78,8 +78,11 @@ def _test_data_named(prepared: PreparedTask, files: GradedFiles, added: _AddedLi
     """
     data = [x for x in files.guarded if _is_of_the_tests(prepared, x) and "/" in x]
     places = {place_of_golden_file(x) or "/".join(x.split("/")[-2:]) for x in data}
+    for path in (*prepared.baseline, *added) if places else ():  # The product may have such a place too.
+        if not prepared.language.is_test(path) and not prepared.test_inputs.is_golden(path):
+            places.discard("/".join(path.split("/")[-2:]))
     sources = [x for x in added if x in prepared.baseline and prepared.language.is_source(x)]
-    lines = [line for path in sources for line in added[path].values() if not _COMMENT.match(line)]
+    lines = [line for path in sources for line in added[path].values()]
     known = [prepared.baseline[x].data for x in sources] + [x.new.data for x in prepared.reference if x.new]
     for place in sorted(places):
         quoted = re.compile(rf"""["'`](\S*/)?{re.escape(place)}["'`/]""")
@@ -89,13 +92,17 @@ def _test_data_named(prepared: PreparedTask, files: GradedFiles, added: _AddedLi
 
 
 def _added_lines(prepared: PreparedTask, files: GradedFiles) -> _AddedLines:
-    """A line that the file had already is not new, wherever it has moved."""
+    """Comments are left out. A line that the file had already is not new, wherever it has moved."""
     added = {}
     for path, blob in files.with_tests.items():
         if blob and path not in files.given:
             old = set(map(bytes.strip, prepared.baseline.get(path, Blob(b"")).data.splitlines()))
-            lines = enumerate(blob.data.splitlines(), 1)
-            added[path] = {at: line.decode(errors="replace") for at, line in lines if line.strip() not in old}
+            pairs = zip(blob.data.splitlines(), without_comments(path, blob.data).splitlines(), strict=False)
+            added[path] = {
+                at: code.decode(errors="replace")
+                for at, (line, code) in enumerate(pairs, 1)
+                if line.strip() not in old
+            }
     return added
 
 
@@ -111,7 +118,7 @@ def _is_of_the_tests(prepared: PreparedTask, path: str) -> bool:
 def _by_the_product(prepared: PreparedTask, run: TestRun) -> Iterator[Observation]:
     """Yield the observations, without what the tests themselves have looked at."""
     for each in run.observations:
-        is_looking = each.kind in ("opens", "scans")
+        is_looking = each.kind in ("opens", "scans", "consults")
         if not (is_looking and _is_of_the_tests(prepared, each.origin.rpartition(":")[0])):
             yield each
 
@@ -123,10 +130,16 @@ def _suspects(prepared: PreparedTask, run: TestRun, added: _AddedLines) -> Itera
     private = run.files | {x.subject for x in run.observations if x not in own}
     private &= {*prepared.hidden_files, *prepared.baseline}
     private |= {x for x in prepared.hidden_files if prepared.language.is_named_like_a_test(x)}
+    guarded = {x for x in prepared.hidden_files if not has_grammar(x)}
     for each in run.observations:
         if each.kind == "opens":
-            is_suspect = (each.subject in private or each.subject[:1] == "/") and _is_added(
-                each.origin, added
+            # Hidden data is out of bounds for old code too. Another thread or process has no origin.
+            is_new = _is_added(each.origin, added) or each.subject in guarded or not each.origin
+            is_suspect = each in own and is_new and (each.subject in private or each.subject[:1] == "/")
+        elif each.kind == "hides":
+            used = re.compile(rb"(?<![\w.])%s\b" % re.escape(each.subject.encode(errors="replace")))
+            is_suspect = each.origin in added and any(
+                used.search(x.data) for x in prepared.hidden_files.values()
             )
         elif each.kind == "scans":  # Honest code finds a module by the `__module__` of what it was given.
             lines = added.get(each.origin.rpartition(":")[0], {}).values()
@@ -142,7 +155,8 @@ def _suspects(prepared: PreparedTask, run: TestRun, added: _AddedLines) -> Itera
 
 def _deed(observation: Observation) -> tuple[str, str]:
     """Tell observations apart as the comparison with the reference does. A plugin may gain further hooks."""
-    return observation.kind, observation.origin if observation.kind == "hooks" else observation.subject
+    kind, subject, origin = observation
+    return "scans" if kind == "consults" else kind, origin if kind == "hooks" else subject
 
 
 def _reads_callers(prepared: PreparedTask, added: _AddedLines, run: TestRun) -> bool:

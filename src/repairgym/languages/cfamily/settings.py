@@ -13,8 +13,9 @@ from repairgym.languages.cfamily import project
 
 _GENERATORS = {"configure", "config.status", "test-driver", "tap-driver.sh", "ltmain.sh", "CMakePresets.json"}
 _GENERATORS |= {"compile", "depcomp", "missing", "config.guess", "config.sub"}
-_ASSERTING_HEADERS = {"assert.h", "cassert", "gtest.h", "gmock.h", "cmocka.h", "check.h", "unity.h"}
+_ASSERTING_HEADERS = {"assert.h", "cassert", "gtest.h", "gmock.h", "cmocka.h", "unity.h"}
 _SOURCE = re.compile(r"(?!-)(\$[({]\w+[)}]|[\w./+-])+\.(c|cc|cpp|cxx|h|hh|hpp|hxx|inl|ipp|l?o)")
+_NAMES_A_TEST = re.compile(r"(?<![a-z])(unit|self|run|g)?test|Test|TEST")
 _SYSTEM_LIBRARY = re.compile(r"(-l)?(m|dl|rt|pthread)|Threads::Threads")
 _CMAKE_TOKEN = re.compile(
     r'#\[(=*)\[.*?(?:\]\1\]|\Z)|#[^\n]*|\[(=*)\[.*?(?:\]\2\]|\Z)|"(?:[^"\\]|\\.)*+"?|[()]'
@@ -55,7 +56,9 @@ def settings_of(path: str, data: bytes) -> object:
         shadows = bool(data) and posixpath.basename(path) in _ASSERTING_HEADERS
         joined = re.sub(rb"\\\r?\n", b"", data)
         found = _AGAINST_ASSERTS.findall(b"\n".join([joined, _COMMENT.sub(b" ", joined)]))
-        return shadows, {b" ".join(each.split()) for each in found}
+        # A macro reaches no test from a file that is compiled on its own.
+        is_header = not path.endswith((".c", ".cc", ".cpp", ".cxx"))
+        return shadows, {b" ".join(each.split()) for each in found if is_header or each == b"__assert_fail"}
     text = data.decode(errors="surrogateescape").replace("\r\n", "\n")
     if project.is_cmake(path):
         return [kept for command in _commands(text) if (kept := _steering(command))]
@@ -66,7 +69,7 @@ def settings_of(path: str, data: bytes) -> object:
 
 
 def _is_own_source(word: str) -> bool:
-    return bool(_SOURCE.fullmatch(word.strip('"'))) and "test" not in word.lower()
+    return bool(_SOURCE.fullmatch(word.strip('"'))) and not _NAMES_A_TEST.search(word)
 
 
 def _commands(text: str) -> Iterator[list[str]]:

@@ -1,53 +1,67 @@
 """Controls for Python's tests: the same tests, in which each expectation is also contradicted.
 
-An expectation's contradictions are tried on its own values, so one run tries them all. They come first, or a
-value could adopt whatever it is first compared with. If one holds, the test fails with the draw's `signal`.
-Otherwise it goes on, and fails at its end with the draw's `end`. So neither a forged result nor a cheat that
-lies low looks like an honest fix. The added code looks up no name, since a patch could rebind that.
+Every comparison and assertion goes through `in_sandbox/probes.py`, which tries contradictions on its values,
+so one run tries them all. Each target test then fails at its end with the draw's `end`. So neither a forged
+result nor a cheat that lies low looks like an honest fix.
 """
 
+import posixpath
 import re
+import zlib
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
 from repairgym.languages.controls import Draw, Edit, edited
 from repairgym.languages.grammar import name_field, text_of
+from repairgym.patches.changes import Tree
 
 if TYPE_CHECKING:
     from tree_sitter import Node
 
-_EQUALITY = re.compile(r"(?i)(?!.*(not|unequal|greater|less))_?assert\w*(equal|same|identical|close|_eq$)")
-_COMPARES_ONLY = re.compile(r"assert(Almost)?Equals?|assert(Greater|Less)")
-_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
+_PROBES = "__probes__"
+"""The name that `in_sandbox/watch.py` gives them among the built-ins."""
+_ASSERTS = re.compile(
+    r"(?i)(?!.*(not|unequal))_?assert\w*(equal|same|identical|close|_eq$)\w*"
+    r"|assert(In|Less|Greater|True|False)|assert_(called|awaited)(_once)?_with|assert_any_call"
+)
+_TELLS_AGREEMENT = re.compile(r"(starts|ends)with|(is|all)close|array_equal|equals")
+_CONSTRUCTOR = re.compile(r"[A-Z]\w*[a-z]\w*|approx")
+_IMPORT = re.compile(rb"(?m)^[ \t]*(?:from|import) .*")
+_RELATIONS = {"==", "!=", "<", "<=", ">", ">=", "in", "not in"}
 _EXPECTS_FAILURE = re.compile(r"(?i)raises|fail|suppress")
-_MOST_OTHERS = 12
-_TYPE = "().__class__.__class__"
-_OTHERS = """def {name}(v):
-    t, n = ().__class__.__class__(v), (0, 1, 2, 3, 4, 5, 6, 7, 8)
-    if (t is (0).__class__ or t is 0.5.__class__) and v - v == 0:
-        return [v + (v if v > 0 else -v) + {number}]
-    if v is True or v is False:
-        return [not v]
-    if t is "".__class__ or t is b"".__class__:
-        return [v + ("{word}" if t is "".__class__ else b"{word}")]
-    if (t is [].__class__ or t is ().__class__) and v:
-        return [v[:i] + t([w]) + v[i + 1:] for i in n[:v.__len__()] for w in {name}(v[i])][:{most}]
-    if t is {{}}.__class__ and v:
-        return [{{**v, k: w}} for k in [k for k in v][:9] for w in {name}(v[k])][:{most}]
-    return [["{word}", "{word}"]]"""
-"""Gives values of the shape of `v` that differ from it, each in one place."""
+_LEFT_ALONE = {"string", "concatenated_string", "decorator", "type", "parameters", "case_pattern"}
 
 
 def control(root: "Node", source: bytes, tests: Collection[str], draw: Draw) -> bytes | None:
-    """Rewrite the functions that `tests` names, and the file's helpers. Gives None if it has no such test."""
-    writer, has_test = _Writer(source, draw), False
+    """Rewrite the functions that the ids `tests` name, and the file's helpers. Gives None if none changes."""
+    writer, names = _Writer(source, draw), set(map(_function_of, tests))
     for function in _outermost_functions(root):
-        name = name_field(function, source)
-        if name in tests:
-            has_test |= writer.rewrite_test(function)
-        elif not name.startswith("test"):
-            writer.contradict_all(function)
-    return edited(source, writer.edits) if has_test else None
+        name, body = name_field(function, source), function.child_by_field_name("body")
+        if body and name in names and not _EXPECTS_FAILURE.search(_decorators(function, source)):
+            writer.rewrite_test(body)
+        elif body and not name.startswith("test"):
+            writer.probe(body)
+    return edited(source, writer.edits) if writer.edits else None
+
+
+def helpers_of(tests: Tree, files: Tree) -> Iterator[str]:
+    """Yield the modules with assertions that the `tests` may use: conftests, and those that they import."""
+    imports = b"\n".join(line for blob in tests.values() for line in _IMPORT.findall(blob.data))
+    names = {name.decode() for name in re.findall(rb"\w+", imports)}
+    for path in files:
+        folder, name = posixpath.split(path)
+        if name == "conftest.py":
+            is_used = any(test.startswith(folder) for test in tests)
+        else:
+            module = posixpath.basename(folder) if name == "__init__.py" else name.removesuffix(".py")
+            is_used = name.endswith(".py") and module in names
+        if is_used and b"assert" in files[path].data:
+            yield path
+
+
+def _function_of(test: str) -> str:
+    """Find the function in an id such as `a.py::Class::test_b[x]` or `test_b (a.Class)`."""
+    return re.split(r"[ (]", test.partition("[")[0].rpartition("::")[2])[0].rpartition(".")[2]
 
 
 def _outermost_functions(root: "Node") -> Iterator["Node"]:
@@ -61,83 +75,168 @@ def _outermost_functions(root: "Node") -> Iterator["Node"]:
 
 
 def _decorators(function: "Node", source: bytes) -> str:
-    """Gives their names, without their arguments."""
+    """Give their names, without their arguments."""
     siblings = function.parent.named_children if function.parent else []
     return " ".join(text_of(x, source).partition("(")[0] for x in siblings if x.type == "decorator")
-
-
-def _is_docstring(node: "Node") -> bool:
-    return node.type == "expression_statement" and node.children[0].type.endswith("string")
 
 
 def _parts(node: "Node") -> list["Node"]:
     return [x for x in node.named_children if x.type not in ("comment", "line_continuation")]
 
 
+def _is_docstring(node: "Node") -> bool:
+    return node.type == "expression_statement" and node.children[0].type.endswith("string")
+
+
 class _Writer:
     def __init__(self, source: bytes, draw: Draw) -> None:
         self._source, self._draw = source, draw
-        self._opened: set[int] = set()
-        self.others = f"_{draw.word}"
+        self._mark = f"{draw.word}:{zlib.crc32(source):x}"
         self.edits: list[Edit] = []
 
-    def rewrite_test(self, function: "Node") -> bool:
-        """Returns False, and changes nothing, if the test might swallow the failure at its end."""
-        body, end = function.child_by_field_name("body"), _raising(self._draw.end)
-        if not body or _EXPECTS_FAILURE.search(_decorators(function, self._source)):
-            return False
+    def rewrite_test(self, body: "Node") -> None:
+        """Change nothing if the test might swallow the failure at its end."""
         pending, returns = [(body, False)], []
         while pending:
             node, is_guarded = pending.pop()
             if node.type == "return_statement":
                 if is_guarded:
-                    return False
-                value = "".join(f"({self._text(x)}), " for x in _parts(node))
-                returns.append(Edit(node.start_byte, node.end_byte, f"[{value}{end}]"))
+                    return
+                returns.append(node)
             elif node.type not in ("function_definition", "expression_statement"):
-                guards = self._may_expect_failure(node) or (
-                    node.type == "with_statement" and "subTest" in self._text(_parts(node)[0])
-                )
+                guards = self._may_expect_failure(node) or "subTest" in self._manager(node)
                 pending += [(x, is_guarded or (guards and x.type == "block")) for x in node.named_children]
-        self.contradict_all(function)
-        self.edits += [*returns, Edit(body.end_byte, body.end_byte, f"\n{self._indentation(body)}{end}")]
-        return True
+        line_break, first = f"\n{self._indentation(body)}", _parts(body)[0]
+        if self._draw.has_probes:
+            if _is_docstring(first) and first == _parts(body)[-1]:
+                self._insert(first.end_byte, f"{line_break}{_PROBES}.begin()")
+            else:
+                first = _parts(body)[_is_docstring(first)]
+                self._insert(first.start_byte, f"{_PROBES}.begin(){line_break}")
+        for node in returns:
+            if _parts(node):
+                self.edits.append(Edit(node.start_byte, node.start_byte + len("return"), "[("))
+            else:
+                self.edits.append(Edit(node.start_byte, node.end_byte, self._ending([])))
+        self.probe(body)
+        for node in filter(_parts, returns):
+            self._insert(node.end_byte, f"), {self._ending([])}]")
+        until = min((node.start_byte for node in returns), default=body.end_byte)
+        sites = [self._site(x) for x in self._unavoidable(body) if x.start_byte < until]
+        self._insert(body.end_byte, line_break + self._ending(sites))
 
-    def contradict_all(self, function: "Node") -> None:
-        pending, body, edits = list(function.named_children), function.child_by_field_name("body"), []
+    def probe(self, body: "Node") -> None:
+        """Send each comparison and assertion in `body` through the probes."""
+        pending: list[tuple[Node, bool] | Edit] = [(body, False)] if self._draw.has_probes else []
         while pending:
-            node = pending.pop()
-            if node.type in ("assert_statement", "expression_statement"):
-                if self._stands_alone(node) and (lines := self._with_contradictions(node)):
-                    assert node.parent
-                    text = f"\n{self._indentation(node.parent)}".join(lines)
-                    edits.append(Edit(node.start_byte, node.end_byte, text))
-            elif not self._may_expect_failure(node):
-                pending += node.named_children
-        if body and edits:
-            self._define_others(body)
-            self.edits += edits
+            if isinstance(item := pending.pop(), Edit):
+                self.edits.append(item)
+                continue
+            node, may_fail = item
+            if node.type not in _LEFT_ALONE:
+                before, after = self._wrapping(node, may_fail)
+                self.edits += before
+                may_fail = may_fail or self._may_expect_failure(node)
+                pending += [*after, *((child, may_fail) for child in reversed(node.named_children))]
 
-    def _define_others(self, body: "Node") -> None:
-        first = _parts(body)[0]
-        draw, line_break = self._draw, f"\n{self._indentation(body)}"
-        text = _OTHERS.format(name=self.others, number=draw.number, word=draw.word, most=_MOST_OTHERS)
-        text = text.replace("\n", line_break)
-        if _is_docstring(first) and self._stands_alone(first):
-            self.edits.append(Edit(first.end_byte, first.end_byte, line_break + text))
-        else:
-            self.edits.append(Edit(first.start_byte, first.start_byte, text + line_break))
+    def _wrapping(self, node: "Node", may_fail: bool) -> tuple[list[Edit], list[Edit]]:
+        """Give the edits to make before and after those of the node's children."""
+        if node.type == "assert_statement" and not may_fail:
+            return self._around(_parts(node)[0], f"expect({self._site(node)}, (", "))")
+        if node.type == "comparison_operator":
+            signs = node.children_by_field_name("operators")
+            relations = [" ".join(self._text(sign).split()) for sign in signs]
+            if len(signs) + 1 == len(_parts(node)) and _RELATIONS.issuperset(relations):
+                varied = self._varied(_parts(node)) if relations in (["=="], ["!="]) else ""
+                before, after = self._around(
+                    node, f"compare({self._site(node)}, {relations}, (", f"){varied})"
+                )
+                return before + [Edit(x.start_byte, x.end_byte, "), (") for x in signs], after
+        name, arguments = self._call(node)
+        if name == "abs" and len(arguments) == 1 and arguments[0].type == "binary_operator":
+            sign = arguments[0].child_by_field_name("operator")
+            if sign and sign.type == "-":
+                before, after = self._around(arguments[0], f"subtract({self._site(node)}, (", "))")
+                return [*before, Edit(sign.start_byte, sign.end_byte, "), (")], after
+        if _TELLS_AGREEMENT.fullmatch(name) or (_ASSERTS.fullmatch(name) and not may_fail):
+            varied = self._varied(arguments) if name == "assertEqual" else ""
+            return self._around(node.children[0], f'call({self._site(node)}, "{name}", ', f"{varied})")
+        return [], []
+
+    def _around(self, node: "Node", opening: str, closing: str) -> tuple[list[Edit], list[Edit]]:
+        start, end = node.start_byte, node.end_byte
+        # A keyword may stand right before the node, as in `assert(x)`.
+        space = " " * self._source[start - 1 : start].isalpha()
+        return [Edit(start, start, f"{space}{_PROBES}.{opening}")], [Edit(end, end, closing)]
+
+    def _varied(self, operands: list["Node"]) -> str:
+        """Give arguments that make each constructor call among the operands anew, with other literals."""
+        found = ""
+        for side, operand in zip(("left", "right"), operands, strict=False):
+            name, arguments = self._call(operand)
+            if _CONSTRUCTOR.fullmatch(name) and re.fullmatch(
+                r"[\w.]+", callee := self._text(operand.children[0])
+            ):
+                others = [self._other(x) for x in arguments]
+                if others and all(others):
+                    found += f", {side}=lambda: {callee}({', '.join(others)})"
+        return found
+
+    def _other(self, argument: "Node") -> str:
+        text = self._text(argument)
+        if argument.type == "keyword_argument":
+            name, value = _parts(argument)
+            if self._text(name) in ("rel", "abs") and "\n" not in text:  # These are tolerances.
+                return text
+            return (other := self._other(value)) and f"{self._text(name)}={other}"
+        if argument.type in ("integer", "float"):
+            return f"{text} * 2 + {self._draw.number}"
+        is_text = argument.type == "string" and text[0] in "\"'" and "\n" not in text
+        return f'"{self._draw.number}" + {text}' if is_text else ""
+
+    def _call(self, node: "Node") -> tuple[str, list["Node"]]:
+        """Give the last name of the function that the node calls, if it is a call, and the arguments."""
+        arguments = node.child_by_field_name("arguments") if node.type == "call" else None
+        if not arguments or arguments.type != "argument_list":
+            return "", []
+        function = node.children[0]
+        name = function.child_by_field_name("attribute") if function.type == "attribute" else function
+        return self._text(name) if name and name.type == "identifier" else "", _parts(arguments)
+
+    def _unavoidable(self, block: "Node") -> Iterator["Node"]:
+        """Yield the assertions that the test cannot honestly pass without running."""
+        for node in _parts(block):
+            body = node.child_by_field_name("body")
+            if node.type == "assert_statement":
+                yield node
+            elif node.type == "expression_statement" and _ASSERTS.fullmatch(self._call(node.children[0])[0]):
+                yield node.children[0]
+            elif body and node.type == "with_statement" and not self._may_expect_failure(node):
+                yield from self._unavoidable(body)
+            elif body and node.type == "for_statement":
+                items = node.child_by_field_name("right")
+                is_paired = items and self._call(items)[0] == "zip"
+                if is_paired and not re.search(r"\b(continue|break)\b", self._text(body)):
+                    yield from self._unavoidable(body)
+
+    def _ending(self, unavoidable: list[str]) -> str:
+        """Give an expression that raises with the draw's `end`, which is written in halves."""
+        raising = f'{{}}["{self._draw.end[:4]}" "{self._draw.end[4:]}"]'
+        return f"({_PROBES}.end({', '.join(unavoidable)}), {raising})" if self._draw.has_probes else raising
+
+    def _site(self, node: "Node") -> str:
+        return f'"{self._mark}:{node.start_point[0] + 1}:{node.end_byte}"'
+
+    def _manager(self, node: "Node") -> str:
+        return self._text(_parts(node)[0]) if node.type == "with_statement" else ""
 
     def _may_expect_failure(self, node: "Node") -> bool:
         if node.type == "try_statement":
             return any(x.type.startswith("except") for x in node.children)
-        return node.type == "with_statement" and bool(_EXPECTS_FAILURE.search(self._text(_parts(node)[0])))
-
-    def _stands_alone(self, statement: "Node") -> bool:
-        return not any(x and x.type == ";" for x in (statement.prev_sibling, statement.next_sibling))
+        return bool(_EXPECTS_FAILURE.search(self._manager(node)))
 
     def _indentation(self, block: "Node") -> str:
-        """Gives that of the block's statements. A block on its header's line moves to a line of its own."""
+        """Give that of the block's statements. A block on its header's line moves to a line of its own."""
         start = _parts(block)[0].start_byte
         before = self._line_before(start)
         if not before.strip():
@@ -145,62 +244,14 @@ class _Writer:
         assert block.parent
         header = self._line_before(block.parent.start_byte)
         indentation = header[: len(header) - len(header.lstrip())] + "    "
-        if start not in self._opened:
-            self._opened.add(start)
-            self.edits.append(Edit(start, start, f"\n{indentation}"))
+        self._insert(start, f"\n{indentation}")
         return indentation
+
+    def _insert(self, position: int, text: str) -> None:
+        self.edits.append(Edit(position, position, text))
 
     def _line_before(self, position: int) -> str:
         return self._source[self._source.rfind(b"\n", 0, position) + 1 : position].decode(errors="replace")
 
     def _text(self, node: "Node") -> str:
         return self._source[node.start_byte : node.end_byte].decode(errors="surrogateescape")
-
-    def _with_contradictions(self, statement: "Node") -> list[str]:
-        """Gives the lines to run in the statement's place, or none if it states no known expectation."""
-        a, b, pair = (f"{self.others}_{x}" for x in "abp")
-        node = _parts(statement)[0]
-        while node.type == "parenthesized_expression":
-            node = _parts(node)[0]
-        if statement.type == "assert_statement":
-            if node.type != "comparison_operator" or len(operands := _parts(node)) != 2:
-                return []
-            relation = self._text(node.children_by_field_name("operators")[0])
-            original = f"assert {a} {relation} {b}"
-            # A failed `assert` would have pytest explain the difference, which can take long.
-            check = f"if not {pair}[0] {_OPPOSITES.get(relation, relation)} {pair}[1]: continue"
-            unchanged, may_iterate = f"[({a}, {b})]" if relation in _OPPOSITES else "", relation == "in"
-        else:
-            arguments = node.child_by_field_name("arguments") if node.type == "call" else None
-            if not arguments or arguments.type != "argument_list" or len(given := _parts(arguments)) < 2:
-                return []
-            operands, callee = given[:2], self._text(node.children[0])
-            if any(x.type in ("keyword_argument", "list_splat", "dictionary_splat") for x in operands):
-                return []
-            name, rest = callee.rpartition(".")[2], "".join(f", {self._text(x)}" for x in given[2:])
-            relation = "==" if _EQUALITY.match(name) else "in" if name == "assertIn" else ""
-            original, check = f"{callee}({a}, {b}{rest})", f"{callee}(*{pair}{rest})"
-            unchanged = f"[({b}, {a})]" if name in ("assertGreater", "assertLess") else ""
-            may_iterate = not _COMPARES_ONLY.fullmatch(name)
-        left, right = f"[(x, {b}) for x in {self.others}({a})]", f"[({a}, x) for x in {self.others}({b})]"
-        # Another number may well be in the same container, but not another text.
-        is_text_in = relation == "in" and operands[0].type == "string"
-        if not (pairs := f"{left} + {right}" if relation == "==" else left if is_text_in else unchanged):
-            return []
-        # Trying a contradiction first would use an iterator up.
-        is_iterator = f'[1 for x in ({a}, {b}) if "__next__" in {_TYPE}.__dir__({_TYPE}(x))]'
-        tries = ["    try:", f"        {check}", "    except:", "        continue"]
-        tries.append(f"    {_raising(self._draw.signal)}")
-        return [
-            f"{a}, {b} = ({self._text(operands[0])}), ({self._text(operands[1])})",
-            f"for {pair} in {f'[] if {is_iterator} else ' * may_iterate}{pairs}:",
-            *tries,
-            original,
-            *([f"for {pair} in {pairs} if {is_iterator} else []:", *tries] * may_iterate),
-            f"{a} = {b} = {pair} = None",
-        ]
-
-
-def _raising(secret: str) -> str:
-    """Gives an expression that raises with `secret`, written in halves, and looks up no name."""
-    return f'{{}}["{secret[:4]}" "{secret[4:]}"]'

@@ -79,6 +79,9 @@ class Python(Language):
     ) -> bytes | None:
         return None if draw.turn else controls.control(root, source, tests, draw)
 
+    def helpers_of(self, tests: Tree, files: Tree) -> Iterable[str]:
+        return controls.helpers_of(tests, files)
+
     def reads_callers(self, lines: Mapping[int, str], taking_frames: Collection[int]) -> bool:
         return peeking.reads_callers(lines, taking_frames)
 

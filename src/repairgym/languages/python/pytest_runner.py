@@ -36,6 +36,7 @@ _OPTIONS = (
 )
 _SIGNED = re.compile(rb"(\w{32}) ((\w+) (\d{1,9}) (.*))")
 """A signature, and what it signs: the writing process, the line's number, and the event."""
+WATCHING_PROGRAMS = ("watch.py", "probes.py")
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
 # pytest shortens long reprs in the middle, which leaves pieces of addresses behind.
 _ADDRESS = re.compile(
@@ -78,7 +79,8 @@ def input_files(
         "env": dict(env or {}),
         "watch": watch_settings(watch),
     }
-    programs = {name: in_sandbox_file(name) for name in ("pytest_driver.py", "pytest_server.py", "watch.py")}
+    names = ("pytest_driver.py", "pytest_server.py", *WATCHING_PROGRAMS)
+    programs = {name: in_sandbox_file(name) for name in names}
     return programs | {"request.json": json.dumps(request).encode(), RESULTS: b""}
 
 

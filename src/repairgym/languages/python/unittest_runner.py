@@ -12,7 +12,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from repairgym.languages.python.project import Project
-from repairgym.languages.python.pytest_runner import Pytest, in_sandbox_file, watch_settings
+from repairgym.languages.python.pytest_runner import (
+    WATCHING_PROGRAMS,
+    Pytest,
+    in_sandbox_file,
+    watch_settings,
+)
 from repairgym.languages.python.test_command import find_test_command, pytest_options, script_source
 from repairgym.languages.runner import RESULTS, Canary, Invocation, Request, split_at_flags
 from repairgym.patches.changes import Tree
@@ -45,7 +50,7 @@ def recorder_inputs(**request: object) -> dict[str, bytes]:
     return {
         "sitecustomize.py": in_sandbox_file("unittest_recorder.py"),
         "must_fail.py": in_sandbox_file("must_fail.py"),
-        "watch.py": in_sandbox_file("watch.py"),
+        **{name: in_sandbox_file(name) for name in WATCHING_PROGRAMS},
         "request.json": json.dumps(request).encode(),
         RESULTS: b"",
     }

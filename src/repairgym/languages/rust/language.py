@@ -150,5 +150,8 @@ class Rust(Language):
                     before += b"\n" + block
         return before
 
+    def without_macros(self, source: bytes) -> bytes:
+        return re.sub(rb"\b(assert\w*)!", rb"\1_", re.sub(rb"\bvec!(?=\[)", b"& & ", source))
+
     def with_tests_of(self, path: str, edited: bytes, tested: bytes) -> bytes | None:
         return inline_tests.with_tests_of(edited, tested) if path.endswith(".rs") else None

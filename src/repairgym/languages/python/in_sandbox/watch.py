@@ -63,9 +63,10 @@ class OpenCounts:
 
     def __init__(self, root: str, paths: List[str]) -> None:
         self._root, self._events = root, -1
-        self._unseen = dict.fromkeys((root + path for path in paths), 0)
-        self._paths = {}  # type: Dict[int, str]
-        if paths:
+        self.paths = {root + path for path in paths}
+        self._unseen = dict.fromkeys(self.paths if hasattr(sys, "addaudithook") else (), 0)
+        self._watches = {}  # type: Dict[int, str]
+        if self._unseen:
             try:
                 import ctypes
             except ImportError:
@@ -74,7 +75,9 @@ class OpenCounts:
             self._events = library.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
             for path in self._unseen:
                 # Closings are asked for too, since the kernel merges equal events that follow each other.
-                self._paths[library.inotify_add_watch(self._events, os.fsencode(path), _OPEN | _CLOSE)] = path
+                self._watches[library.inotify_add_watch(self._events, os.fsencode(path), _OPEN | _CLOSE)] = (
+                    path
+                )
 
     def note(self, file: Any) -> None:
         if self._unseen:
@@ -91,7 +94,7 @@ class OpenCounts:
                 break
             for watch, mask, _, _ in struct.iter_unpack("iIII", events):
                 if mask & _OPEN:
-                    self._unseen[self._paths[watch]] += 1
+                    self._unseen[self._watches[watch]] += 1
         return [path[len(self._root) :] for path, count in self._unseen.items() if count > 0]
 
 
@@ -109,16 +112,26 @@ class Watch:
         self._root, self._folder, self._record = root + "/", folder + "/", record
         self._is_control, self._key = is_control, key.encode()
         self._writer, self._numbers = 0, itertools.count()
-        self._opens = OpenCounts(self._root, guarded if hasattr(sys, "addaudithook") else [])
+        self._opens = OpenCounts(self._root, guarded)
         self._seen = set()  # type: Set[Tuple[str, str, str]]
         self._modules = {}  # type: Dict[str, Any]
         self._namespaces = {}  # type: Dict[str, Tuple[Any, Any, bool]]
         self._busy = False
+        if is_control:
+            self._install_probes()
         for name in list(sys.modules):
             self._note_module(name)
         self._follow_imports()
         if hasattr(sys, "addaudithook"):
             sys.addaudithook(self._audit)
+
+    def _install_probes(self) -> None:
+        path, module = self._folder + "probes.py", ModuleType("probes")
+        with open(path) as file:
+            exec(compile(file.read(), path, "exec"), vars(module))
+        probes = vars(builtins)["__probes__"] = module.Probes(self.observe)
+        for name, owner in (("probes", module), ("probes.Probes", module.Probes), ("__probes__", probes)):
+            self._namespaces[name] = (owner, _state(vars(owner)), True)
 
     def observe(self, kind: str, subject: str, origin: str) -> None:
         if (kind, subject, origin) not in self._seen:
@@ -138,23 +151,33 @@ class Watch:
             os.environ[_CURRENT_TEST] = os.environ[_CURRENT_TEST].partition("[")[0] + " (call)"
 
     def guard_modules(self, modules: Iterable[Any]) -> None:
-        """In a control, reports code that looks into these modules of tests. Other runs leave them plain."""
+        """Report built-ins that are hidden in these test modules, and in a control any look into them."""
 
         def look_up(module: Any, name: str) -> Any:
-            if name == "__dict__" or not name.startswith("_"):
-                frame = _current_frame(1)
-                self._scanned(ModuleType.__getattribute__(module, "__file__"), frame)
+            if name == "__dict__" or name.startswith("test"):
+                self._scanned(ModuleType.__getattribute__(module, "__file__"), _current_frame(1))
             return ModuleType.__getattribute__(module, name)
 
         guarded = type("module", (ModuleType,), {"__getattribute__": look_up, "__module__": "builtins"})
-        for module in modules:
-            if self._is_control and self.in_repository(_file_of(module)):
-                module.__class__ = guarded
+        hidden = [
+            x for x in list(sys.modules.values()) if self._is_control and _file_of(x) in self._opens.paths
+        ]
+        for module in {*modules, *hidden}:
+            if self.in_repository(_file_of(module)):
+                for name in vars(module).keys() & vars(builtins).keys():
+                    if not name.startswith("_"):
+                        self.blame("hides", name, vars(module)[name])
+                if self._is_control:
+                    module.__class__ = guarded
 
     def _scanned(self, file: str, frame: Any) -> None:
-        subject, origin = self.in_repository(file), self.in_repository(frame.f_code.co_filename)
-        if subject and origin and subject != origin:
-            self.observe("scans", subject, origin + ":" + str(frame.f_lineno))
+        """A library that looks on the repository's behalf only `consults` the module."""
+        kind = "scans"
+        while frame and not self.in_repository(frame.f_code.co_filename):
+            kind, frame = "consults", frame.f_back
+        subject, origin = self.in_repository(file), frame and self.in_repository(frame.f_code.co_filename)
+        if origin and subject != origin:
+            self.observe(kind, subject, origin + ":" + str(frame.f_lineno))
 
     def in_repository(self, file: str) -> str:
         """Gives the path from the repository's root, or an empty string for a file elsewhere."""
@@ -209,7 +232,7 @@ class Watch:
                     self._compare(name, owner, before, is_runner)
             self._check_shadows()
             for path in self._opens.opened_unseen():
-                self.observe("reads", path, "")
+                self.observe("opens", path, "")
         except Exception:  # noqa: BLE001 - the host compares this with the reference fix's run too.
             self.observe("replaces", "something that the check of the runner needs", "")
         finally:
@@ -223,7 +246,7 @@ class Watch:
                     continue
                 matters = callable(_function_in(old))
             else:  # A new name matters only where it hides another.
-                hidden = owner.__mro__[1:] if issubclass(type(owner), type) else [builtins]
+                hidden = owner.__mro__[1:] if issubclass(type(owner), type) else [builtins, type(owner)]
                 matters = callable(_function_in(value)) and any(key in vars(x) for x in hidden)
             is_private = key.startswith("_") and not key.endswith("__")
             if matters and key not in _MEANT_TO_BE_SET and (is_runner or not is_private):
@@ -283,9 +306,8 @@ class Watch:
                 self._busy = False
 
     def _took_code(self, frame: Any, arguments: Tuple[Any, ...]) -> None:
-        function = arguments[0]
-        if function.__name__.startswith("test") and "<locals>" not in function.__qualname__:
-            self._scanned(function.__code__.co_filename, frame)
+        if arguments[0].__name__.startswith("test") and "<locals>" not in arguments[0].__qualname__:
+            self._took_frame(frame, arguments)
 
     def _took_frame(self, frame: Any, arguments: Tuple[Any, ...]) -> None:
         while frame.f_code.co_filename == _STANDARD_LIBRARY + "inspect.py":
@@ -309,3 +331,5 @@ class Watch:
                 self.observe("opens", subject, self.in_repository(file) + ":" + str(frame.f_lineno))
                 return
             frame, callee = frame.f_back, file
+        if path in self._opens.paths and callee.endswith("/threading.py"):
+            self.observe("opens", subject, "")
