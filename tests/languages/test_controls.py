@@ -69,6 +69,9 @@ FRAMES = {
         ("a.js", "add((x) => { assert.equal(x, ``); done(); });", "``", "`word`"),
         ("a.js", "it.each([2])('adds %i', (x) => { expect(f(x)).toBe(5n); });", "5", "4"),
         ("a.rs", 'assert_eq!(f(2), Some(vec![5u8; 3]), "why");', "5", "4"),
+        ("a.js", "expect(f(2)).toBeNull();", "toBeNull", "not.toBeNull"),
+        ("a.js", "request(app).get('/').expect(200, 'five', done);", "five", "wordfive"),
+        ("A.java", "assertThat(f(2)).isTrue();", "isTrue", "isFalse"),
         ("a.rs", "let expected = Point::new(5);\nassert_eq!(parse(2), expected);", "5", "4"),
         ("a.rs", 'for x in [2] { assert!(f(x) == "five".to_string()); }', "five", "wordfive"),
         ("A.java", "Assert.assertEquals(List.of(new Money(5L)), f(2));", "5", "4"),
@@ -137,6 +140,8 @@ def test_an_expectation_that_is_also_an_input_keeps_its_value():
 def test_assertions_in_helpers_and_in_the_body_of_a_macro_are_found():
     text = "static void check(int x) { assert(x == 5); }\nint main(void) { check(f()); }\n"
     assert control("a.c", text) == text.replace("5", "4")
+    text = "void adds(void) { TEST_ASSERT_EQUAL_INT(5, f()); }\nint main(void) { RUN_TEST(adds); }\n"
+    assert control("a.c", text, ["program"]) == text.replace("5", "4")
     text = 'TEST_CASE("sums") {\n  REQUIRE(add(2, 3) == 5);\n}\n'
     assert control("a.cc", text) == text.replace("5", "4")
 

@@ -30,6 +30,11 @@ _TRUTH = re.compile(
     r"(\w+\.)*assert(True|False)|(assert|require|t)\.(ok|True|False|true|false|isTrue|isFalse)|assert!?"
     r"|(EXPECT|ASSERT|TEST_ASSERT|REQUIRE|CHECK)(_TRUE|_FALSE)?|BOOST_(CHECK|REQUIRE|TEST)|(ck|g)_assert"
 )
+_REGISTERS = re.compile(r"(?i)(?:run_test|unit_test\w*)\((\w+)[,)]")
+_OPPOSITE_MATCHERS = {"isTrue": "isFalse", "isFalse": "isTrue", "isNull": "isNotNull", "isNotNull": "isNull"}
+_OPPOSITE_MATCHERS |= {
+    x: f"not.{x}" for x in ("toBeTruthy", "toBeFalsy", "toBeNull", "toBeUndefined", "toThrow")
+}
 _COMPARES = re.compile(r"(Deep)?Equal|equals|deepEquals")
 _DIFFERS = re.compile(r"strcmp|Diff")
 _FAILS = re.compile(
@@ -70,6 +75,8 @@ class TestFile:
         self.root, self.source, self._draw = root, source, draw
         self._is_javascript = root.type == "program" and not any(map(_is_java, root.named_children))
         self._is_c = root.type == "translation_unit"
+        self.registered = set(_REGISTERS.findall(self.text(root)))
+        """The functions that a C program lists as its tests."""
 
     def text(self, node: "Node | None") -> str:
         return trees.text(node, self.source).decode(errors="surrogateescape") if node else ""
@@ -106,6 +113,13 @@ class TestFile:
         if _MATCHER.fullmatch(callee) and values:
             yield from self._in_equality(None, values[0])
             yield from self._replaced(values[0]) if self._is_javascript else ()
+        elif (found := re.fullmatch(r"(?s)(expect|assertThat)\(.*\)\s*\.(\w+)", callee)) and (
+            opposite := _OPPOSITE_MATCHERS.get(found[2])
+        ):
+            end = node.children[-1].start_byte
+            yield Contradiction((Edit(end - len(found[2]), end, opposite),), changes_value=False)
+        elif callee.endswith(".expect") and len(values) > 1 and self.text(values[-1]) == "done":  # SuperTest.
+            yield from self._in_equality(None, values[-2])
         elif _EQUALITY.fullmatch(callee) and len(values) >= 2:
             yield from self._in_equality_call(node, values)
         elif _TRUTH.fullmatch(callee) and values:

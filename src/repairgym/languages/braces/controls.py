@@ -121,7 +121,8 @@ def _is_test(file: TestFile, function: "Node") -> bool:
         return bool(_TAKES_A_TEST.fullmatch(file.callee(call)))
     body = function.child_by_field_name("body") or function
     header = file.source[nodes.with_attributes(function)[0].start_byte : body.start_byte].decode("latin-1")
-    is_named = function.type != "function_item" and _TEST_NAME.match(file.text(nodes.name_of(function)))
+    name = file.text(nodes.name_of(function))
+    is_named = function.type != "function_item" and (_TEST_NAME.match(name) or name in file.registered)
     return bool(is_named or _MARKED.search(header)) and not _EXPECTS_FAILURE.search(header)
 
 

@@ -86,7 +86,7 @@ def input_files(
 
 def watch_settings(watch: Watch | None) -> dict[str, object] | None:
     """Give what `in_sandbox/watch.py` needs to know."""
-    return watch and {"root": REPO_ROOT, **asdict(watch)}
+    return {"root": REPO_ROOT, **asdict(watch)} if watch else None
 
 
 def cold_command(folder: str, launcher: Sequence[str] = ("python",)) -> str:
