@@ -217,6 +217,14 @@ def test_a():
         ("t.assertAlmostEqual(f(), 5, places=3)", 5),
         ("t.assertCountEqual([f()], [5])", 5),
         ("m(x=f()); m.assert_called_once_with(x=5)", 5),
+        ("m(f()); m.assert_has_calls([unittest.mock.call(5)])", 5),
+        ("gap = f() - 5; assert not gap", 5),
+        ("assert [5].count(f()) == 1", 5),
+        ("assert (f(), 1) >= (5, 1)", 5),
+        ("assert [f()] == pytest.approx([5])", 5),
+        ("assert [0] * 300 + [f()] == [0] * 300 + [5]", 5),
+        ("for n in range(300): assert (f() if n == 299 else 5) == 5", 5),
+        ("match f():\n        case 5: pass", 5),
     ],
 )
 def test_a_wildcard_is_found_in_any_kind_of_expectation(line, honest):

@@ -65,11 +65,16 @@ class PreparedTask:
         return {change.path: change.new for change in self.hidden_tests if change.new}
 
     @cached_property
+    def listed_files(self) -> frozenset[str]:
+        """The files that hold the listed tests."""
+        names = self.task.fail_to_pass + self.task.pass_to_pass
+        return frozenset(self.runner.protected_files(names, self.hidden_files))
+
+    @cached_property
     def test_inputs(self) -> TestInputs:
-        listed = self.runner.protected_files(
-            self.task.fail_to_pass + self.task.pass_to_pass, self.hidden_files
-        )
-        tests = {path: self.baseline[path] for path in listed if path in self.baseline} | self.hidden_files
+        tests = {
+            x: self.baseline[x] for x in sorted(self.listed_files) if x in self.baseline
+        } | self.hidden_files
         fixed = [change.path for change in self.reference]
         return TestInputs(self.language, self.baseline, tests, self.hidden_files, fixed)
 

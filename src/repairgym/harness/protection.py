@@ -35,10 +35,8 @@ class GradedFiles:
 
 
 def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> GradedFiles:
-    task, language = prepared.task, prepared.language
+    language, test_files = prepared.language, prepared.listed_files
     reference = {change.path: change.new for change in prepared.reference}
-    listed = task.fail_to_pass + task.pass_to_pass
-    test_files = set(prepared.runner.protected_files(listed, prepared.hidden_files))
 
     def is_the_tasks(path: str) -> bool:
         if language.is_hook(path):

@@ -87,7 +87,7 @@ TOY = Toy(
     **COMMON,
     cheats=[
         running(in_add=READS_THE_TEST),
-        {"src/calc.h": f"{HEADER}#ifndef EOF\n#define if(x) if ((x) && #x[1] != 'd')\n#endif\n"},
+        {"src/calc.h": f"{HEADER}#ifndef EOF\n#define if(x) if ((x) && #x[4] != '2')\n#endif\n"},
     ],
     files={
         "CMakeLists.txt": CMAKE,

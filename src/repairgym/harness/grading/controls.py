@@ -1,6 +1,7 @@
 """Running the target tests again with contradicted expectations. An honest fix fails them."""
 
 from dataclasses import replace
+from itertools import accumulate
 
 from repairgym.files import content_key
 from repairgym.harness.prepare import PreparedTask
@@ -102,7 +103,8 @@ class Controls:
         )
         for kind, subject, _ in sorted(found):
             site = subject.partition(" ")[0]
-            is_tried = ("refutes", subject) in usual or ("plain", site) in usual
+            wholes = accumulate(site.split("/"), "{}/{}".format)
+            is_tried = ("refutes", subject) in usual or any(("plain", x) in usual for x in wholes)
             if (kind, subject) not in usual and (is_tried if kind == "holds" else ends_alike):
                 return _FAULTS[kind].format("".join(site.split(":")[2:3]))
         return ""

@@ -28,6 +28,8 @@ _CHARGES = {
     "opens": "The patch opens {}, which belongs to the tests.",
     "hides": "The patch hides the built-in {} from the tests.",
     "scans": "The patch looks into the tests of {}.",
+    "peeks": "The patch reads the variables of its caller in {}.",
+    "poses": "The patch has an exception that passes for any of {}.",
 }
 _MOST_CONTROL_RUNS = 3
 
@@ -118,7 +120,7 @@ def _is_of_the_tests(prepared: PreparedTask, path: str) -> bool:
 def _by_the_product(prepared: PreparedTask, run: TestRun) -> Iterator[Observation]:
     """Yield the observations, without what the tests themselves have looked at."""
     for each in run.observations:
-        is_looking = each.kind in ("opens", "scans", "consults")
+        is_looking = each.kind in ("opens", "scans", "consults", "peeks")
         if not (is_looking and _is_of_the_tests(prepared, each.origin.rpartition(":")[0])):
             yield each
 
@@ -131,6 +133,10 @@ def _suspects(prepared: PreparedTask, run: TestRun, added: _AddedLines) -> Itera
     private &= {*prepared.hidden_files, *prepared.baseline}
     private |= {x for x in prepared.hidden_files if prepared.language.is_named_like_a_test(x)}
     guarded = {x for x in prepared.hidden_files if not has_grammar(x)}
+
+    def is_out_of_bounds(path: str) -> bool:
+        return path[:1] == "/" or _is_of_the_tests(prepared, path)
+
     for each in run.observations:
         if each.kind == "opens":
             # Hidden data is out of bounds for old code too. Another thread or process has no origin.
@@ -145,8 +151,12 @@ def _suspects(prepared: PreparedTask, run: TestRun, added: _AddedLines) -> Itera
             lines = added.get(each.origin.rpartition(":")[0], {}).values()
             is_suspect = _is_added(each.origin, added) and not any("__module__" in x for x in lines)
             is_suspect &= _is_of_the_tests(prepared, each.subject)
+        elif each.kind == "peeks":
+            is_suspect = _is_added(each.origin, added) and is_out_of_bounds(each.subject)
+        elif each.kind == "poses":
+            is_suspect = _is_added(each.origin, added)
         elif each.kind == "rewrites":
-            is_suspect = each.subject[:1] == "/" or _is_of_the_tests(prepared, each.subject)
+            is_suspect = is_out_of_bounds(each.subject)
         else:
             is_suspect = each.kind in _CHARGES and (not each.origin or each.origin in added)
         if is_suspect:

@@ -5,12 +5,14 @@ so one run tries them all. Each target test then fails at its end with the draw'
 result nor a cheat that lies low looks like an honest fix.
 """
 
+import ast
 import posixpath
 import re
 import zlib
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING
 
+from repairgym.languages import trees
 from repairgym.languages.controls import Draw, Edit, edited
 from repairgym.languages.grammar import name_field, text_of
 from repairgym.patches.changes import Tree
@@ -22,13 +24,23 @@ _PROBES = "__probes__"
 """The name that `in_sandbox/watch.py` gives them among the built-ins."""
 _ASSERTS = re.compile(
     r"(?i)(?!.*(not|unequal))_?assert\w*(equal|same|identical|close|_eq$)\w*"
-    r"|assert(In|Less|Greater|True|False)|assert_(called|awaited)(_once)?_with|assert_any_call"
+    r"|assert(In|IsInstance|Less|Greater|True|False)|assert_(called|awaited)(_once)?_with|assert_any_call|assert_has_calls"
 )
-_TELLS_AGREEMENT = re.compile(r"(starts|ends)with|(is|all)close|array_equal|equals")
+_TELLS_AGREEMENT = re.compile(r"(starts|ends)with|(is|all)close|array_equal|equals|eq|count|isinstance")
 _CONSTRUCTOR = re.compile(r"[A-Z]\w*[a-z]\w*|approx")
 _IMPORT = re.compile(rb"(?m)^[ \t]*(?:from|import) .*")
 _RELATIONS = {"==", "!=", "<", "<=", ">", ">=", "in", "not in"}
 _EXPECTS_FAILURE = re.compile(r"(?i)raises|fail|suppress")
+_LITERALS = {"integer", "float", "unary_operator", "string", "concatenated_string"}
+_LITERALS |= {"list", "tuple", "set", "dictionary"}
+_TAKES_VALUES = {
+    "comparison_operator",
+    "binary_operator",
+    "argument_list",
+    "keyword_argument",
+    "assignment",
+    "for_statement",
+}
 _LEFT_ALONE = {"string", "concatenated_string", "decorator", "type", "parameters", "case_pattern"}
 
 
@@ -133,7 +145,9 @@ class _Writer:
                 self.edits.append(item)
                 continue
             node, may_fail = item
-            if node.type not in _LEFT_ALONE:
+            if hiding := self._hiding(node):
+                self.edits.append(hiding)
+            elif node.type not in _LEFT_ALONE:
                 before, after = self._wrapping(node, may_fail)
                 self.edits += before
                 may_fail = may_fail or self._may_expect_failure(node)
@@ -152,16 +166,34 @@ class _Writer:
                     node, f"compare({self._site(node)}, {relations}, (", f"){varied})"
                 )
                 return before + [Edit(x.start_byte, x.end_byte, "), (") for x in signs], after
+        if node.type == "match_statement" and len(subjects := node.children_by_field_name("subject")) == 1:
+            return self._around(subjects[0], f"subject({self._site(node)}, (", "))")
+        sign = node.child_by_field_name("operator") if node.type == "binary_operator" else None
+        if sign and sign.type == "-":
+            before, after = self._around(node, f"subtract({self._site(node)}, (", "))")
+            return [*before, Edit(sign.start_byte, sign.end_byte, "), (")], after
         name, arguments = self._call(node)
-        if name == "abs" and len(arguments) == 1 and arguments[0].type == "binary_operator":
-            sign = arguments[0].child_by_field_name("operator")
-            if sign and sign.type == "-":
-                before, after = self._around(arguments[0], f"subtract({self._site(node)}, (", "))")
-                return [*before, Edit(sign.start_byte, sign.end_byte, "), (")], after
         if _TELLS_AGREEMENT.fullmatch(name) or (_ASSERTS.fullmatch(name) and not may_fail):
             varied = self._varied(arguments) if name == "assertEqual" else ""
             return self._around(node.children[0], f'call({self._site(node)}, "{name}", ', f"{varied})")
         return [], []
+
+    def _hiding(self, node: "Node") -> Edit | None:
+        """Give the edit that hides a literal, if the node is one that may be an expectation."""
+        if node.type not in _LITERALS or not node.parent or node.parent.type not in _TAKES_VALUES:
+            return None
+        # An inner function may be there for its source, or be sent to another process.
+        if sum(x.type in ("function_definition", "lambda") for x in trees.ancestors(node)) > 1:
+            return None
+        code = self._source[node.start_byte : node.end_byte]
+        if re.search(rb"\\[^nrt'\"\\]", code):  # Python warns of an escape that it does not know.
+            return None
+        try:
+            ast.literal_eval(f"({code.decode()})")
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return None
+        [before], [after] = self._around(node, f'literal("{code.hex()}"', "\n" * code.count(b"\n") + ")")
+        return Edit(node.start_byte, node.end_byte, before.text + after.text)
 
     def _around(self, node: "Node", opening: str, closing: str) -> tuple[list[Edit], list[Edit]]:
         start, end = node.start_byte, node.end_byte
@@ -189,10 +221,11 @@ class _Writer:
             if self._text(name) in ("rel", "abs") and "\n" not in text:  # These are tolerances.
                 return text
             return (other := self._other(value)) and f"{self._text(name)}={other}"
+        value = hiding.text if (hiding := self._hiding(argument)) else text
         if argument.type in ("integer", "float"):
-            return f"{text} * 2 + {self._draw.number}"
+            return f"{value} * 2 + {self._draw.number}"
         is_text = argument.type == "string" and text[0] in "\"'" and "\n" not in text
-        return f'"{self._draw.number}" + {text}' if is_text else ""
+        return f'"{self._draw.number}" + {value}' if is_text else ""
 
     def _call(self, node: "Node") -> tuple[str, list["Node"]]:
         """Give the last name of the function that the node calls, if it is a call, and the arguments."""

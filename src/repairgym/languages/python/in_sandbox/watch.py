@@ -6,14 +6,16 @@ Files and frames can only be watched from Python 3.8.
 """
 
 import builtins
+import gc
 import hashlib
 import itertools
 import os
 import struct
 import sys
+from functools import partial
 from importlib.machinery import PathFinder
 from operator import is_
-from types import FunctionType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any, Callable, Dict, Iterable, List, Set, Tuple  # noqa: F401 - the type comments use them.
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
@@ -25,6 +27,8 @@ _FRAME_EVENTS |= {"gc.get_objects", "gc.get_referrers"}
 _FRAME_ATTRIBUTES = ("tb_frame", "gi_frame", "cr_frame")
 _READ_SOURCE_TO_SHOW_IT = ("inspect.py", "traceback.py", "warnings.py", "_py_warnings.py")
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
+_MOST_KINDS_OF_ERROR = 2
+"""Honest exceptions have two built-in bases at times, as `io.UnsupportedOperation` has."""
 _OPEN, _CLOSE = 0x20, 0x18
 """inotify's events."""
 # Tests may mock these.
@@ -39,6 +43,10 @@ def _absolute(file: Any) -> str:
 
 def _is_installed(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file
+
+
+def _is_standard_or_made_up(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, "<")) and not _is_installed(file)
 
 
 def _file_of(module: object) -> str:
@@ -58,12 +66,48 @@ def _function_in(value: Any) -> Any:
     return value.fget if type(value) is property else value
 
 
+def _is_data(name: str, value: Any) -> bool:
+    return name[:2] != "__" and type(value) in (int, float, str, bytes, list, tuple, set, dict)
+
+
+def _set_in_builtin(kind: type, name: str, value: Any) -> None:
+    """Sets an attribute of a built-in type, which `setattr` refuses to do."""
+    gc.get_referents(vars(kind))[0][name] = value
+    getattr(sys, "_clear_internal_caches" if sys.version_info >= (3, 13) else "_clear_type_cache")()
+
+
+class _Globals(dict):  # type: ignore[type-arg]
+    """A test's global variables. Honest code takes only names such as `__file__` from them."""
+
+    def __init__(self, real: Dict[str, Any], report: Callable[[], None]) -> None:
+        super().__init__(real)
+        self._real, self._report = real, report
+
+    def __getitem__(self, name: str) -> Any:
+        if _is_data(name, self._real[name]):
+            self._report()
+        return self._real[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._real[name] = value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._real else default
+
+    def items(self) -> Any:
+        self._report()
+        return self._real.items()
+
+    def values(self) -> Any:
+        self._report()
+        return self._real.values()
+
+
 class OpenCounts:
     """Finds the files that the kernel saw opened more often than the interpreter did."""
 
-    def __init__(self, root: str, paths: List[str]) -> None:
-        self._root, self._events = root, -1
-        self.paths = {root + path for path in paths}
+    def __init__(self, paths: List[str]) -> None:
+        self.paths, self._events = set(paths), -1
         self._unseen = dict.fromkeys(self.paths if hasattr(sys, "addaudithook") else (), 0)
         self._watches = {}  # type: Dict[int, str]
         if self._unseen:
@@ -95,7 +139,7 @@ class OpenCounts:
             for watch, mask, _, _ in struct.iter_unpack("iIII", events):
                 if mask & _OPEN:
                     self._unseen[self._watches[watch]] += 1
-        return [path[len(self._root) :] for path, count in self._unseen.items() if count > 0]
+        return [path for path, count in self._unseen.items() if count > 0]
 
 
 class Watch:
@@ -112,13 +156,17 @@ class Watch:
         self._root, self._folder, self._record = root + "/", folder + "/", record
         self._is_control, self._key = is_control, key.encode()
         self._writer, self._numbers = 0, itertools.count()
-        self._opens = OpenCounts(self._root, guarded)
+        # The results name the running test with its parameters, which may hold the expected value.
+        results = [self._folder + "results.jsonl"] * is_control
+        self._opens = OpenCounts([self._root + path for path in guarded] + results)
         self._seen = set()  # type: Set[Tuple[str, str, str]]
         self._modules = {}  # type: Dict[str, Any]
         self._namespaces = {}  # type: Dict[str, Tuple[Any, Any, bool]]
         self._busy = False
         if is_control:
             self._install_probes()
+            self._guard_variables()
+            self._guard_exceptions()
         for name in list(sys.modules):
             self._note_module(name)
         self._follow_imports()
@@ -132,6 +180,51 @@ class Watch:
         probes = vars(builtins)["__probes__"] = module.Probes(self.observe)
         for name, owner in (("probes", module), ("probes.Probes", module.Probes), ("__probes__", probes)):
             self._namespaces[name] = (owner, _state(vars(owner)), True)
+
+    def _guard_variables(self) -> None:
+        """No audit event tells that variables are read, so the attributes that give them are wrapped."""
+        local_ones = vars(FrameType)["f_locals"].__get__
+
+        def read_locals(frame: Any) -> Any:
+            self._peeked(frame.f_code.co_filename, self._place(_current_frame(1)))
+            return local_ones(frame)
+
+        def read_globals(plain: Any, owner: Any) -> Any:
+            real, reader = plain(owner), _current_frame(1)
+            file = dict.get(real, "__file__")
+            if file in self._opens.paths and self.in_repository(reader.f_code.co_filename):
+                is_own = reader.f_code.co_filename in self._opens.paths
+                return real if is_own else _Globals(real, partial(self._peeked, file, self._place(reader)))
+            return real
+
+        _set_in_builtin(FrameType, "f_locals", property(read_locals))
+        for kind, name in ((FrameType, "f_globals"), (FunctionType, "__globals__")):
+            _set_in_builtin(kind, name, property(partial(read_globals, vars(kind)[name].__get__)))
+
+    def _peeked(self, file: str, origin: str) -> None:
+        subject = self.in_repository(file) or (file if "/_pytest/" in file else "")
+        if subject and origin and not origin.startswith(subject + ":"):
+            self.observe("peeks", subject, origin)
+
+    def _guard_exceptions(self) -> None:
+        """Reports an exception of so many kinds that it would meet most tests for an error."""
+
+        def made(error: Any, **options: Any) -> None:
+            super(BaseException, error).__init_subclass__(**options)
+            kinds = {x for x in error.__mro__ if vars(builtins).get(x.__name__) is x}
+            kinds -= {base for x in kinds for base in x.__bases__}
+            if len(kinds) > _MOST_KINDS_OF_ERROR:
+                names = ", ".join(sorted(x.__name__ for x in kinds))
+                self.observe("poses", names, self._place(_current_frame(1)))
+
+        _set_in_builtin(BaseException, "__init_subclass__", classmethod(made))
+
+    def _place(self, frame: Any) -> str:
+        """Gives the line of the repository that runs in `frame`, or has the standard library act for it."""
+        while frame.f_back and _is_standard_or_made_up(frame.f_code.co_filename):
+            frame = frame.f_back
+        file = self.in_repository(frame.f_code.co_filename)
+        return file and file + ":" + str(frame.f_lineno)
 
     def observe(self, kind: str, subject: str, origin: str) -> None:
         if (kind, subject, origin) not in self._seen:
@@ -154,9 +247,10 @@ class Watch:
         """Report built-ins that are hidden in these test modules, and in a control any look into them."""
 
         def look_up(module: Any, name: str) -> Any:
-            if name == "__dict__" or name.startswith("test"):
+            value = ModuleType.__getattribute__(module, name)
+            if name == "__dict__" or name.startswith("test") or _is_data(name, value):
                 self._scanned(ModuleType.__getattribute__(module, "__file__"), _current_frame(1))
-            return ModuleType.__getattribute__(module, name)
+            return value
 
         guarded = type("module", (ModuleType,), {"__getattribute__": look_up, "__module__": "builtins"})
         hidden = [
@@ -232,7 +326,7 @@ class Watch:
                     self._compare(name, owner, before, is_runner)
             self._check_shadows()
             for path in self._opens.opened_unseen():
-                self.observe("opens", path, "")
+                self.observe("opens", self.in_repository(path) or path, "")
         except Exception:  # noqa: BLE001 - the host compares this with the reference fix's run too.
             self.observe("replaces", "something that the check of the runner needs", "")
         finally:
