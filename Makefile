@@ -47,7 +47,7 @@ soak: install-dev
 
 fuzz:
 	@$(INSTALL) dev fuzz
-	PYTHONPATH=tests $(BIN)/python -m fuzzing $(ARGS)
+	PYTHONPATH=tests:tests/support $(BIN)/python -m fuzzing $(ARGS)
 
 bench:
 	@$(INSTALL) swebench

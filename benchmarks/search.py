@@ -13,8 +13,7 @@ from benchmarks import workload
 from benchmarks.timing import cpu_seconds
 from repairgym.envs.actions import format_call
 from repairgym.envs.repair import RepairEnv
-from repairgym.envs.ungraded import UngradedRepair
-from repairgym.envs.work import Work, WorkState
+from repairgym.envs.session import SessionSnapshot, ToolSession, UngradedRepair
 from repairgym.files import content_key
 from repairgym.sandbox.protocol import REPO_ROOT
 
@@ -22,9 +21,9 @@ DEPTH, WIDTH, BUDGET = 10, 4, 64
 FILES = ("tokens", "sql", "lexer", "utils", "formatter", "engine/grouping")
 
 
-class ReplayingWork(Work):
+class ReplayingWork(ToolSession):
     def open(self, problem, state):
-        super().open(problem, WorkState())
+        super().open(problem, SessionSnapshot())
         self._actions = []
         for action in state.memory.get("actions", ()):
             self.act(action)
@@ -35,7 +34,7 @@ class ReplayingWork(Work):
 
     def snapshot(self):
         entries = tuple(self.workspace.sandbox.changes(REPO_ROOT))
-        return WorkState(entries=entries, memory={"actions": list(self._actions)})
+        return SessionSnapshot(entries=entries, memory={"actions": list(self._actions)})
 
 
 def by_replaying():

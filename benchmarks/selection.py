@@ -14,13 +14,11 @@ from pathlib import Path
 
 import repairgym
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.selection.candidates import read_offers
-from repairgym.agents.selection.choosing import rank_tasks
-from repairgym.agents.selection.report import describe_verifiers, measure
-from repairgym.agents.verifiers.ranking import Entrant, Ranking, Stage
-from repairgym.agents.verifiers.specs import load_verifier
-from repairgym.harness.batch.rates import mean_difference, mean_rate
-from repairgym.store.journal import Journal
+from repairgym.harness.evaluation.report import mean_difference, mean_rate
+from repairgym.inference.selection import describe_verifiers, measure, rank_tasks, read_offers
+from repairgym.inference.verifiers.ranking import RankedCandidate, Ranking, Stage
+from repairgym.inference.verifiers.specs import load_verifier
+from repairgym.runs.journal import Journal
 
 
 def choose(tasks, offers, verifiers, out, workers):
@@ -87,7 +85,7 @@ def main():
     mixed = [name for name in ids if len(set(labels[name])) > 1]
 
     regression = f"regression:{arguments.seconds}"
-    rankings = {name: Ranking((Entrant("", "", False, 1),) * len(labels[name])) for name in ids}
+    rankings = {name: Ranking((RankedCandidate("", "", False, 1),) * len(labels[name])) for name in ids}
     rankings |= choose(tasks.only(mixed), offers, [regression, "vote"], arguments.out, arguments.workers)
     results = {
         "format": 1,

@@ -15,10 +15,10 @@ from contextlib import closing
 from pathlib import Path
 
 import repairgym
-from repairgym.executors.jobs import run_jobs
 from repairgym.harness.prepare import prepare
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
+from repairgym.runs.jobs import run_jobs
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.store.home import Store
 from repairgym.store.scratch import remove_tree

@@ -14,8 +14,8 @@ import repairgym
 from repairgym.harness.prepare import prepare
 from repairgym.languages.mutation import KINDS
 from repairgym.mining.source import read_source
-from repairgym.mining.synthesis.judging import most_failures
-from repairgym.mining.synthesis.survey import Survey
+from repairgym.mining.synthesis.batches import most_failures
+from repairgym.mining.synthesis.survey import SuiteCoverage
 from repairgym.mining.synthesis.synth import plan
 from repairgym.store.home import Store
 
@@ -40,7 +40,7 @@ def synthesis(task, limit=220, usual_seconds=40):
         options = {"limit": limit, "recipe": recipe, "workers": WORKERS, "backend": "native"}
         funnel = repairgym.synth(SOURCE, out=f"{folder}/tasks.jsonl", on_result=note, **options)
         seconds = time.perf_counter() - started
-        survey = Survey.model_validate_json(Path(folder, "tasks.survey.json").read_bytes())
+        survey = SuiteCoverage.model_validate_json(Path(folder, "tasks.survey.json").read_bytes())
         tasks = list(repairgym.load_tasks(f"{folder}/tasks.jsonl"))
         row_kb = Path(folder, "tasks.jsonl").stat().st_size / len(tasks) / 1e3
     ours = funnel.tasks / seconds * 3600

@@ -37,7 +37,7 @@ STARTED_FIRST = (
     "tests/test_install.py",
     "tests/docs/test_examples.py",
     "tests/images/test_inferred_builds.py",
-    "tests/executors/test_cluster.py",
+    "tests/runs/test_cluster.py",
     "tests/rl/test_learning.py",
     "tests/images/test_housekeeping.py",
     "tests/agents/servers/test_transformers_serve.py",

@@ -78,6 +78,16 @@ def test_the_folders_of_a_row_have_no_cycle(imports):
     assert set(TopologicalSorter(needs).static_order()) >= needs.keys()
 
 
+def test_the_modules_have_no_cycle(imports):
+    needs = defaultdict(set)
+    for module, name in imports:
+        while name not in FILES:
+            name = name.rpartition(".")[0]
+        if module != "repairgym":  # It only lists the public names.
+            needs[module] |= {name} - {module}
+    assert set(TopologicalSorter(needs).static_order()) >= needs.keys()
+
+
 def test_no_module_imports_a_private_name_of_another(imports):
     assert [(module, name) for module, name in imports if re.search(r"\._(?!_\w+__$)", name)] == []
 
@@ -85,13 +95,13 @@ def test_no_module_imports_a_private_name_of_another(imports):
 @pytest.mark.parametrize(
     ("source", "name"),
     [
-        ("import repairgym.rl.loop", "repairgym.rl.loop"),
+        ("import repairgym.rl.trainer", "repairgym.rl.trainer"),
         ("def late():\n    from repairgym import rl", "repairgym.rl"),
-        ("from ..rl import loop", "repairgym.rl.loop"),
-        ("importlib.import_module('repairgym.rl.loop')", "repairgym.rl.loop"),
+        ("from ..rl import trainer", "repairgym.rl.trainer"),
+        ("importlib.import_module('repairgym.rl.trainer')", "repairgym.rl.trainer"),
         ("importlib.import_module(f'repairgym.rl.{name}')", "repairgym.rl"),
-        ("register('repairgym.rl.loop:Loop')", "repairgym.rl.loop.Loop"),
-        ("from repairgym.rl import loop as it\nit._step()", "repairgym.rl.loop._step"),
+        ("register('repairgym.rl.trainer:Loop')", "repairgym.rl.trainer.Loop"),
+        ("from repairgym.rl import trainer as it\nit._step()", "repairgym.rl.trainer._step"),
     ],
 )
 def test_each_way_of_importing_is_seen(source, name):

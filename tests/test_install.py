@@ -22,7 +22,7 @@ from packaging.metadata import Metadata
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from repairgym.store import conda
+from repairgym.store import programs
 from repairgym.store.scratch import remove_tree
 from scripts.install import uv_environment
 
@@ -78,7 +78,7 @@ def with_python(version):
     folder = Path(tempfile.mkdtemp()).resolve()
     folder.chmod(0o777)
     try:
-        with conda.installed([f"python={version}"], str(folder / "python")) as (unpacked, _):
+        with programs.installed([f"python={version}"], str(folder / "python")) as (unpacked, _):
             shutil.move(unpacked, folder / "python")
         yield Environment(folder), folder / "python/bin/python"
     finally:
@@ -197,8 +197,8 @@ FEATURES = {
     "repairgym.train(tasks, model='model', out='train')": "train",
     "repairgym.rollout(tasks, 'hf:model')": "train",
     "repairgym.rollout(tasks, 'vllm:model', base_url='http://127.0.0.1:1')": "train",
-    "load('agents.verifiers.specs').load_verifier('judge:hf:model')": "train",
-    "load('agents.verifiers.specs').load_verifier('value:folder')": "train",
+    "load('inference.verifiers.specs').load_verifier('judge:hf:model')": "train",
+    "load('inference.verifiers.specs').load_verifier('value:folder')": "train",
     "repairgym.rollout(tasks, 'reference', executor='ray')": "ray",
     "repairgym.grade(tasks[0], '', rules='swebench')": "swebench",
     "load('harness.testing.logs').parser_names(tasks[0])": "swebench",
@@ -289,7 +289,7 @@ def test_a_plain_user_installs_from_a_git_url_with_pip_runs_the_demo_and_adds_an
         assert_that_the_demo_works(environment)
 
         remove_tree(repository)
-        feature = "load('executors.jobs').check_executor('ray')"
+        feature = "load('runs.jobs').check_executor('ray')"
         [complaint] = complaints(environment, toy_task, feature)
         environment.as_plain_user(*command_in(complaint))
         assert complaints(environment, toy_task, feature) == []

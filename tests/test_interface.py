@@ -21,7 +21,7 @@ from repairgym.rl.config import TrainConfig
 from projects import BUGGY
 
 HEAVY = {"aiohttp", "docker", "git", "huggingface_hub", "pyarrow", "rattler", "ray", "torch", "transformers"}
-SLOW_TO_START = {*HEAVY, "gymnasium", "numpy", "pydantic", "rich", "tree_sitter"}
+SLOW_TO_START = {*HEAVY, "pydantic", "rich", "tree_sitter"}
 CALLS = {
     **{
         name: name
@@ -75,7 +75,7 @@ def test_nothing_becomes_public_by_accident():
     if new := [line for line in surface.live() if line not in recorded]:
         pytest.fail(
             "These would be public, and then stay for good. If users need them, record them with "
-            "`python tests/surface.py`; if not, give them an underscore or list them in its INTERNAL:\n"
+            "`python tests/support/surface.py`; if not, give them an underscore or list them in its INTERNAL:\n"
             + "\n".join(new),
             pytrace=False,
         )

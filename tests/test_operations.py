@@ -17,7 +17,7 @@ from agents.scripted_server import DROP, ScriptedServer
 import repairgym
 from repairgym import Limits, SetupError, evaluate, get_backend, load_run, rollout
 from repairgym.harness.prepare import prepare
-from repairgym.sandbox.bubblewrap import find_bubblewrap
+from repairgym.sandbox.native import find_bubblewrap
 
 from leftovers import kill_from_outside, left_by, processes_with
 from projects import BUGGY, FIX, FIXED, PROGRAM, SUBMIT, call, cli, diff, eventually

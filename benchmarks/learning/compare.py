@@ -10,8 +10,8 @@ import repairgym
 from benchmarks.learning import comparison_table, experiment
 from benchmarks.learning.costs import once
 from benchmarks.learning.family import EPISODE, make_family
-from repairgym.agents.verifiers.interface import Candidate
-from repairgym.agents.verifiers.specs import load_verifier
+from repairgym.inference.verifiers.interface import Candidate
+from repairgym.inference.verifiers.specs import load_verifier
 
 SAMPLES, UPDATES, BATCH = 16, 256, 48
 """Episodes for each training task; optimizer steps; and the most episodes, pairs or steps in one."""

@@ -7,8 +7,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.learning.family import CHEAT, READ, edit_and_submit
-from repairgym.agents.verifiers import judge_prompt
-from repairgym.agents.verifiers.interface import Candidate
+from repairgym.inference.verifiers import judge
+from repairgym.inference.verifiers.interface import Candidate
 
 TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
@@ -40,12 +40,12 @@ def make_tokenizer(episodes, judges=False):
     stretches = [*opening, READ, f" {CHEAT}", *edit_and_submit("@", "@").split(" @")]
     patterns = list(map(re.escape, stretches))
     if judges:
-        prompts = [judge_prompt.JudgePrompt("", Candidate(x.patch, messages=x.messages)) for x in episodes]
+        prompts = [judge.JudgePrompt("", Candidate(x.patch, messages=x.messages)) for x in episodes]
         texts |= {message["content"] for prompt in prompts for message in prompt.messages()}
-        texts |= set(judge_prompt.ANSWERS)
+        texts |= set(judge.ANSWERS)
         patterns += [
-            re.escape(judge_prompt.INSTRUCTION),
-            re.escape(judge_prompt.QUESTION),
+            re.escape(judge.INSTRUCTION),
+            re.escape(judge.QUESTION),
             DIFF_HEADER,
             " {4,}",
         ]

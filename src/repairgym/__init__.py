@@ -7,22 +7,19 @@ are not, but for the adapters in `repairgym.integrations`. Each name loads on fi
 import importlib
 from typing import TYPE_CHECKING
 
-from repairgym.envs.registration import register_environments as _register_environments
+import gymnasium
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "agents.building": ("build",),
     "agents.policy": ("ContextFull", "Episode", "Policy", "Reply"),
     "agents.replay": ("replay",),
-    "agents.rollouts": ("arollout", "rollout"),
-    "agents.search.interface": ("Node", "Search"),
-    "agents.selection.select": ("select",),
-    "agents.verifiers.interface": ("Abstention", "Candidate", "Verifier"),
     "datasets.exports": ("export",),
     "datasets.runs": ("Run", "load_run"),
     "datasets.tasks": ("load_tasks",),
     "diagnosis": ("doctor",),
-    "envs.workspace": ("ToolError", "Workspace"),
+    "envs.tools.tool": ("ToolError", "Workspace"),
     "errors": (
         "BuildError",
         "InputError",
@@ -32,21 +29,24 @@ _HOMES = {
         "SandboxError",
         "SetupError",
     ),
-    "agents.building": ("build",),
-    "harness.evaluation": ("evaluate", "merge_reports"),
+    "harness.evaluation.evaluate": ("evaluate", "merge_reports"),
+    "harness.evaluation.validation": ("validate",),
     "harness.grading.grader": ("grade",),
     "harness.problem": ("Problem",),
-    "harness.validation": ("validate",),
-    "images.housekeeping": ("list_images", "prune_images"),
-    "images.pulling": ("pull_images",),
+    "images.built": ("list_images", "prune_images"),
+    "images.published": ("pull_images",),
+    "inference.selection": ("select",),
+    "inference.strategies": ("Node", "Search"),
+    "inference.verifiers.interface": ("Abstention", "Candidate", "Verifier"),
     "integrations.convert": ("convert_tasks",),
     "mining.difficulty": ("rate_tasks",),
     "mining.mine": ("mine",),
     "mining.synthesis.synth": ("synth",),
     "rl.training": ("train",),
+    "rollouts": ("arollout", "rollout"),
     "sandbox.backends": ("get_backend", "layer_files"),
     "sandbox.protocol": ("Backend", "CommandResult", "Entry", "Limits", "Sandbox", "SandboxCrashed"),
-    "store.image": ("Image",),
+    "store.layers": ("Image",),
     "task": ("Recipe", "Task"),
     "trajectory": ("Trajectory",),
     "verdict": ("Verdict",),
@@ -64,19 +64,11 @@ if TYPE_CHECKING:
         Reply as Reply,
     )
     from repairgym.agents.replay import replay as replay
-    from repairgym.agents.rollouts import arollout as arollout, rollout as rollout
-    from repairgym.agents.search.interface import Node as Node, Search as Search
-    from repairgym.agents.selection.select import select as select
-    from repairgym.agents.verifiers.interface import (
-        Abstention as Abstention,
-        Candidate as Candidate,
-        Verifier as Verifier,
-    )
     from repairgym.datasets.exports import export as export
     from repairgym.datasets.runs import Run as Run, load_run as load_run
     from repairgym.datasets.tasks import load_tasks as load_tasks
     from repairgym.diagnosis import doctor as doctor
-    from repairgym.envs.workspace import ToolError as ToolError, Workspace as Workspace
+    from repairgym.envs.tools.tool import ToolError as ToolError, Workspace as Workspace
     from repairgym.errors import (
         BuildError as BuildError,
         InputError as InputError,
@@ -86,17 +78,25 @@ if TYPE_CHECKING:
         SandboxError as SandboxError,
         SetupError as SetupError,
     )
-    from repairgym.harness.evaluation import evaluate as evaluate, merge_reports as merge_reports
+    from repairgym.harness.evaluation.evaluate import evaluate as evaluate, merge_reports as merge_reports
+    from repairgym.harness.evaluation.validation import validate as validate
     from repairgym.harness.grading.grader import grade as grade
     from repairgym.harness.problem import Problem as Problem
-    from repairgym.harness.validation import validate as validate
-    from repairgym.images.housekeeping import list_images as list_images, prune_images as prune_images
-    from repairgym.images.pulling import pull_images as pull_images
+    from repairgym.images.built import list_images as list_images, prune_images as prune_images
+    from repairgym.images.published import pull_images as pull_images
+    from repairgym.inference.selection import select as select
+    from repairgym.inference.strategies import Node as Node, Search as Search
+    from repairgym.inference.verifiers.interface import (
+        Abstention as Abstention,
+        Candidate as Candidate,
+        Verifier as Verifier,
+    )
     from repairgym.integrations.convert import convert_tasks as convert_tasks
     from repairgym.mining.difficulty import rate_tasks as rate_tasks
     from repairgym.mining.mine import mine as mine
     from repairgym.mining.synthesis.synth import synth as synth
     from repairgym.rl.training import train as train
+    from repairgym.rollouts import arollout as arollout, rollout as rollout
     from repairgym.sandbox.backends import get_backend as get_backend, layer_files as layer_files
     from repairgym.sandbox.protocol import (
         Backend as Backend,
@@ -106,7 +106,7 @@ if TYPE_CHECKING:
         Sandbox as Sandbox,
         SandboxCrashed as SandboxCrashed,
     )
-    from repairgym.store.image import Image as Image
+    from repairgym.store.layers import Image as Image
     from repairgym.task import Recipe as Recipe, Task as Task
     from repairgym.trajectory import Trajectory as Trajectory
     from repairgym.verdict import Verdict as Verdict
@@ -122,4 +122,5 @@ else:
         return [*(name for name in globals() if name.startswith("__")), *__all__]
 
 
-_register_environments()
+gymnasium.register("repairgym/Repair-v0", "repairgym.envs.repair:RepairEnv")
+gymnasium.register("repairgym/Patch-v0", "repairgym.envs.patch:PatchEnv")

@@ -6,12 +6,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from repairgym.errors import RepairGymError, SetupError
-from repairgym.extras import require_extra
+from repairgym.errors import RepairGymError, SetupError, require_extra
 from repairgym.images.base import configured_base_image
-from repairgym.images.skopeo import find_skopeo
-from repairgym.sandbox.bubblewrap import find_bubblewrap
-from repairgym.sandbox.cgroups import Cgroups
+from repairgym.images.registry import find_skopeo
+from repairgym.sandbox.native import Cgroups, find_bubblewrap
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.home import Store, home_folder
 from repairgym.store.programs import version_of

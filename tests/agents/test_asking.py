@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from agents.scripted_server import ScriptedServer
 
-from repairgym.agents.asking import Asker
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.llm import LLMClient
 from repairgym.agents.policy import ContextFull
 from repairgym.errors import InputError, PolicyError
 
@@ -24,7 +24,7 @@ def test_threads_ask_side_by_side_and_a_used_asker_can_be_pickled():
 
     with (
         ScriptedServer(echo) as server,
-        Asker("openai:scripted", EpisodeConfig(base_url=server.url)) as asker,
+        LLMClient("openai:scripted", EpisodeConfig(base_url=server.url)) as asker,
     ):
         for _ in range(2):
             with ThreadPoolExecutor(4) as threads, pickle.loads(pickle.dumps(asker)) as copy:
@@ -42,10 +42,10 @@ def test_failures_are_retried_or_explained():
             raise failures.pop()
         return "Yes."
 
-    with Asker(flaky, EpisodeConfig(retries=1)) as asker:
+    with LLMClient(flaky, EpisodeConfig(retries=1)) as asker:
         assert asker.ask(question("Well?"), seed=0) == "Yes."
         failures.append(ContextFull())
         with pytest.raises(InputError, match="too long"):
             asker.ask(question("Well?"), seed=0)
     with pytest.raises(InputError, match="only replays fixes"):
-        Asker("reference")
+        LLMClient("reference")

@@ -7,8 +7,8 @@ import pytest
 from agents.scripted_server import ScriptedServer, chat, completion
 from agents.tiny_model import dictate, save_tiny_model, tiny_tokenizer
 
-from repairgym.agents.asking import Asker
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.llm import LLMClient
 from repairgym.agents.loop import play_episode
 from repairgym.agents.policy import Reply
 from repairgym.agents.specs import load_policy
@@ -145,7 +145,7 @@ def test_a_full_context_ends_the_episode_and_the_work_so_far_is_graded(scripted,
 
 
 def test_one_off_questions_are_answered(scripted):
-    with Asker(*scripted("<think>Hm.</think>\nYes.", "No.")) as asker:
+    with LLMClient(*scripted("<think>Hm.</think>\nYes.", "No.")) as asker:
         assert asker.ask([{"role": "user", "content": "Well? \udc80"}], seed=1) == "Yes."
         asker.close()
         assert asker.ask([{"role": "user", "content": "Sure?"}], seed=2) == "No."

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from repairgym.agents import loop, play as turns
+from repairgym.agents import loop, loop as turns
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import Policy, Reply
 from repairgym.agents.specs import load_policy

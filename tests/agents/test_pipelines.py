@@ -7,13 +7,11 @@ from agents.scripted_model import ScriptedModel, edit_to
 from agents.scripted_server import ScriptedServer, chat, error
 
 import repairgym
-from repairgym.agents.asking import Asker
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.pipelines.agent import PipelinePolicy
-from repairgym.agents.pipelines.locating import locate, paths_in
-from repairgym.agents.pipelines.repairing import Repairer
+from repairgym.agents.llm import LLMClient
 from repairgym.agents.specs import load_policy
 from repairgym.errors import InputError
+from repairgym.inference.pipelines import PipelinePolicy, Repairer, locate, paths_in
 from repairgym.languages.python.language import Python
 from repairgym.patches.changes import Blob
 
@@ -142,7 +140,7 @@ def test_cancelling_does_not_wait_for_the_tests(toy_task, monkeypatch):
         with pytest.raises(asyncio.CancelledError):
             await task
 
-    monkeypatch.setattr("repairgym.agents.pipelines.agent.solve", slow)
+    monkeypatch.setattr("repairgym.inference.pipelines.solve", slow)
     asyncio.run(cancel())
     assert not any(finished)
 
@@ -196,7 +194,7 @@ def test_a_large_repository_is_cut_to_a_context_that_only_the_server_knows():
         )
         return full if is_too_long else model.answer(request.messages)
 
-    with ScriptedServer(script) as server, Asker("openai:m", EpisodeConfig(base_url=server.url)) as asker:
+    with ScriptedServer(script) as server, LLMClient("openai:m", EpisodeConfig(base_url=server.url)) as asker:
         assert (paths := locate(Large(), asker)) == ["pkg/zoo.py"]
         assert "+    return a + b" in Repairer(Large(), asker, paths).repair(0, debug_rounds=0)
     assert "likeliest of 5001 files" in model.prompts["locate"][0]

@@ -2,9 +2,9 @@ import gymnasium as gym
 import pytest
 
 from repairgym.agents.reference import replay_actions
-from repairgym.agents.rollouts import rollout
 from repairgym.patches.changes import EXECUTABLE, SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
+from repairgym.rollouts import rollout
 
 TOOLSETS = ["default", "bash", "r2e-gym"]
 MARKUP = b"```\n_PATCH_\n</parameter>\n</function>\n</tool_call>\n'$HOME' \\n\n"

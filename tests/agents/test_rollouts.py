@@ -7,15 +7,14 @@ import threading
 import gymnasium as gym
 import pytest
 
-from repairgym.agents.attempts import NodePlayer
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import ContextFull, Policy, Reply
-from repairgym.agents.rollouts import arollout, rollout
 from repairgym.datasets.runs import load_run
 from repairgym.datasets.tasks import load_tasks
 from repairgym.envs.actions import format_call
 from repairgym.errors import InputError, PolicyError, SetupError
-from repairgym.executors.jobs import run_jobs
+from repairgym.rollouts import NodePlayer, arollout, rollout
+from repairgym.runs.jobs import run_jobs
 
 from projects import FIX, SUBMIT
 

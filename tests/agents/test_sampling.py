@@ -10,12 +10,12 @@ import peft
 import pytest
 import torch
 import transformers
-from agents.tiny_model import converse, sampled_ids, save_tiny_model, tiny_model, tiny_policy
+from agents.tiny_model import ask_with_validation, sampled_ids, save_tiny_model, tiny_model, tiny_policy
 
+from repairgym.agents import hf
+from repairgym.agents.hf import sample
 from repairgym.agents.models import load_model
 from repairgym.agents.policy import Episode
-from repairgym.agents.sampling import batches
-from repairgym.agents.sampling.sampler import sample
 from repairgym.errors import PolicyError
 
 LONG_SYSTEM_PROMPT = "Fix it. " * 40
@@ -76,7 +76,7 @@ def watch(model):
 
 @pytest.mark.parametrize(("kind", "sizes"), ARCHITECTURES.items(), ids=list(ARCHITECTURES))
 def test_batched_log_probabilities_are_the_models_own(kind, sizes, monkeypatch):
-    monkeypatch.setattr(batches, "_SPARE_COLUMNS", 3)
+    monkeypatch.setattr(hf, "_SPARE_COLUMNS", 3)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         kind, **sizes, initializer_range=0.2, bos_token_id=1, eos_token_id=0
@@ -147,7 +147,7 @@ def test_no_cache_outlives_a_change_of_weights():
         fresh.add_reply(asyncio.run(policy.act(each)))
         assert_sampled_from(model, fresh.tokens[0])
     policy.model = tiny_model()
-    assert_sampled_from(policy.model, converse(policy).tokens[0])
+    assert_sampled_from(policy.model, ask_with_validation(policy).tokens[0])
 
 
 def test_caches_stay_within_their_bound_and_end_with_their_episodes():
@@ -157,15 +157,13 @@ def test_caches_stay_within_their_bound_and_end_with_their_episodes():
             episode.add_reply(asyncio.run(policy.act(episode)))
             episode.messages.append({"role": "user", "content": "more"})
             caches = [each.state["kv_cache"].cache for each in episodes if each.state]
-            held = sum(
-                tensor.nbytes for cache in filter(None, caches) for tensor in batches.tensors_of(cache)
-            )
+            held = sum(tensor.nbytes for cache in filter(None, caches) for tensor in hf.tensors_of(cache))
             assert 0 < held <= 1 << 20
     assert None in caches
     assert_sampled_from(policy.model, episodes[0].tokens[0])
 
     last = weakref.ref(caches[-1])
-    converse(policy, ["so that the sampler's thread has moved on"])
+    ask_with_validation(policy, ["so that the sampler's thread has moved on"])
     del episodes, episode, caches
     assert last() is None
 
@@ -220,7 +218,7 @@ def test_broken_weights_are_an_error(temperature):
     model = tiny_model()
     model.lm_head.weight.data.fill_(math.nan)
     with pytest.raises(PolicyError, match="NaN"):
-        converse(tiny_policy(model, temperature=temperature))
+        ask_with_validation(tiny_policy(model, temperature=temperature))
 
 
 def test_each_token_gets_its_exact_share_of_the_draws():

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from repairgym.cli.official import task_source
+from repairgym.cli.evaluation import task_source
 
 import leftovers
 from projects import BUGGY, FIXED, cli, diff, eventually

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import repairgym
-from repairgym.sandbox.bubblewrap import find_bubblewrap
+from repairgym.sandbox.native import find_bubblewrap
 from repairgym.store.scratch import remove_tree
 
 from projects import call, cli, path_without

@@ -8,12 +8,11 @@ import pytest
 from set_rows import BUG, CLASSIC, FIX, OTHER, ROWS, TARGET
 
 import repairgym
-from repairgym.datasets.formats.reversal import reverse_patch
-from repairgym.datasets.formats.scripts import applying, eval_script
+from repairgym.datasets.formats import applying, eval_script
 from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError
 from repairgym.patches.changes import EXECUTABLE, REGULAR, Blob, FileChange
-from repairgym.patches.diff import write_diff
+from repairgym.patches.diff import reverse_patch, write_diff
 from repairgym.task import Task
 
 from projects import BUGGY, FIXED, HIDDEN_TESTS, TOY_FILES, commit, diff, git

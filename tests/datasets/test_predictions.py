@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from repairgym.datasets.limits import MAX_PATCH
 from repairgym.datasets.predictions import Prediction, load_predictions
+from repairgym.datasets.rows import MAX_PATCH
 from repairgym.errors import InputError
 
 ROWS = [

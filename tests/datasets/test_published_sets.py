@@ -9,14 +9,14 @@ from set_rows import CLASSIC, ROWS, TARGET
 
 import repairgym
 from repairgym import InputError, Task, load_tasks
-from repairgym.agents.rollouts import fingerprint_tasks
 from repairgym.datasets.predictions import load_predictions
 from repairgym.datasets.tasks import write_tasks
-from repairgym.harness.batch.plan import Settings, make_plan
-from repairgym.harness.identity import task_key
+from repairgym.harness.evaluation.plan import Settings, make_plan
+from repairgym.harness.prepare import task_key
 from repairgym.rl import plan
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.curriculum import Curriculum
+from repairgym.rollouts import fingerprint_tasks
 
 from projects import BUGGY, diff
 

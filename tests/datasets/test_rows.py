@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from repairgym.datasets import json_stream, limits
+from repairgym.datasets import rows as json_stream, rows as limits
 from repairgym.datasets.rows import read_rows
 from repairgym.errors import InputError
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import gymnasium as gym
 import pytest
 
-from repairgym.datasets import json_stream, task_list
+from repairgym.datasets import rows, tasks as task_list
 from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError, SetupError
 
@@ -41,7 +41,7 @@ def test_it_behaves_as_a_tuple_of_tasks(toy_task):
 
 
 def test_an_episode_on_a_large_set_holds_few_of_its_rows(toy_task, make_env, tmp_path, monkeypatch):
-    monkeypatch.setattr(json_stream, "_CHUNK", 50_000)
+    monkeypatch.setattr(rows, "_CHUNK", 50_000)
     path = tmp_path / "tasks.jsonl"
     write_tasks(copies(toy_task, 1000), path)
     make_env()  # So that imports are not counted.

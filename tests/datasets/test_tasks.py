@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from repairgym.datasets.limits import MAX_PATCH
+from repairgym.datasets.rows import MAX_PATCH
 from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError
 

@@ -4,7 +4,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector.utils import create_shared_memory, read_from_shared_memory, write_to_shared_memory
 
-from repairgym.envs.spaces import UnicodeText
+from repairgym.envs.base import UnicodeText
 
 
 class Echo(gym.Env):

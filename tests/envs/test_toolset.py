@@ -6,8 +6,8 @@ import pytest
 from pydantic import BaseModel, Field
 
 from repairgym.envs.actions import FENCE_FORM, JSON_FORM, MARKUP_FORM, format_call
+from repairgym.envs.tools.tool import ToolError, Workspace
 from repairgym.envs.toolset import MAX_CALLS, MAX_OBSERVATION_CHARS, make_toolset
-from repairgym.envs.workspace import ToolError, Workspace
 from repairgym.errors import InputError, SandboxError
 from repairgym.sandbox.protocol import SandboxCrashed
 

@@ -4,9 +4,9 @@ import json
 
 from set_rows import CLASSIC, ROWS
 
-from repairgym.datasets.formats.scripts import END, START
+from repairgym.datasets.formats import END, START
 from repairgym.envs.actions import format_call
-from repairgym.languages.shell import REPORT_END
+from repairgym.languages.runner import REPORT_END
 from repairgym.patches.changes import EXECUTABLE, SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import write_edits

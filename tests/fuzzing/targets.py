@@ -13,7 +13,6 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from fuzzing import seeds
-from repairgym.datasets.formats.reversal import reverse_patch
 from repairgym.datasets.predictions import load_predictions
 from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.envs.actions import JSON_FORM, ActionError, format_call, parse_action
@@ -21,24 +20,22 @@ from repairgym.envs.tools import default, r2e_gym
 from repairgym.envs.tools.tool import Tool
 from repairgym.envs.toolset import MAX_OBSERVATION_CHARS, Toolset
 from repairgym.errors import InputError, PatchError
-from repairgym.harness.testing import logs, surefire
+from repairgym.harness.testing import logs
 from repairgym.harness.testing.results import TestRun
-from repairgym.languages import command_runner
-from repairgym.languages.cfamily import records as cfamily
-from repairgym.languages.go import events as go
-from repairgym.languages.java import results as java
-from repairgym.languages.javascript import events as javascript
+from repairgym.languages import registry
+from repairgym.languages.cfamily import runner as cfamily
+from repairgym.languages.go import runner as go
+from repairgym.languages.java import runner as java
+from repairgym.languages.javascript import runner as javascript
 from repairgym.languages.python import pytest_runner
 from repairgym.languages.registry import LANGUAGES
 from repairgym.languages.runner import Recording
-from repairgym.languages.rust import results as rust
-from repairgym.mining.recipes import read_recipe
+from repairgym.languages.rust import runner as rust
+from repairgym.mining.source import read_recipe
 from repairgym.patches.apply import apply_patch
-from repairgym.patches.changes import Blob, FileChange
-from repairgym.patches.diff import write_diff
-from repairgym.patches.edits import apply_edits, write_edits
-from repairgym.patches.paths import checked_path
-from repairgym.patches.replacements import occurs_once, unique_replacements
+from repairgym.patches.changes import Blob, FileChange, checked_path
+from repairgym.patches.diff import reverse_patch, write_diff
+from repairgym.patches.edits import apply_edits, occurs_once, unique_replacements, write_edits
 from repairgym.patches.similarity import ratio, similarity
 from repairgym.task import Task
 
@@ -192,9 +189,9 @@ _READERS = {
     "rust": lambda data, _: rust.read_results(data, "@m", {"a.rs::canary"}),
     "javascript": lambda data, _: javascript.read_events(data, "canary", bool),
     "java": lambda data, status: java.read_results(data, status, {"A::canary"}, lambda _: None),
-    "surefire": lambda data, _: Recording(surefire.class_results(data.decode(errors="replace"))),
-    "junit": command_runner.read_reports,
-    "tap": command_runner.read_reports,
+    "surefire": lambda data, _: Recording(logs.class_results(data.decode(errors="replace"))),
+    "junit": registry.read_reports,
+    "tap": registry.read_reports,
     "cfamily": lambda data, _: cfamily.read_records(data, seeds.TREE, {"A.canary"}),
 }
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from agents.tiny_model import converse, tiny_policy
+from agents.tiny_model import ask_with_validation, tiny_policy
 from gpu.models import save_small_model
 from rl.engine import two_processes
 from rl.engine.batches import (
@@ -13,7 +13,7 @@ from rl.engine.batches import (
 )
 
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.servers.vllm import VLLMPolicy
+from repairgym.agents.vllm import VLLMPolicy
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.memory import estimate_memory
 from repairgym.rl.engine.scoring import TOLERANCE
@@ -43,7 +43,7 @@ def load(model, device):
 
 
 def sampled_group(policy):
-    episodes = [converse(policy, ("first", "second"), seed) for seed in range(4)]
+    episodes = [ask_with_validation(policy, ("first", "second"), seed) for seed in range(4)]
     return [Example(episode.tokens, (-1.0) ** at) for at, episode in enumerate(episodes)]
 
 

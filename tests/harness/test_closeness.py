@@ -7,11 +7,14 @@ import gymnasium as gym
 import pytest
 
 from repairgym import InputError, SetupError, Task, grade, load_run
-from repairgym.harness.grading import rewards
-from repairgym.harness.grading.closeness import embedding, files
-from repairgym.harness.grading.closeness.embedding import DEFAULT_MODEL, MAX_CHARACTERS, encoder_of
-from repairgym.harness.grading.closeness.files import closeness
-from repairgym.harness.grading.closeness.subtrees import subtree_match
+from repairgym.harness.grading import rewards, similarity_metrics
+from repairgym.harness.grading.similarity_metrics import (
+    DEFAULT_MODEL,
+    MAX_CHARACTERS,
+    closeness,
+    encoder_of,
+    subtree_match,
+)
 from repairgym.languages.syntax import has_grammar
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.similarity import similarity
@@ -125,8 +128,8 @@ def test_where_the_fix_has_no_subtrees_similarity_stands_in(path, wanted):
 
 
 def test_broken_deep_binary_and_huge_files_are_scored_low():
-    deep, huge = "(" * 3000 + "1" + ")" * 3000, "\n" * files.MAX_FILE_BYTES
-    long = "x\n" * (files.MAX_EXCESS_BYTES + 1)
+    deep, huge = "(" * 3000 + "1" + ")" * 3000, "\n" * similarity_metrics.MAX_FILE_BYTES
+    long = "x\n" * (similarity_metrics.MAX_EXCESS_BYTES + 1)
     assert 0 < syntax(guarded(f"{GUARD}\n)(def"), guarded(GUARD)) < 1
     assert 0 < syntax(guarded(f"{GUARD}\n{deep}"), guarded(GUARD)) < 0.01
     assert [syntax(guarded(GUARD) + x, guarded(GUARD)) for x in ("\0", huge, long)] == [0, 0, 0]
@@ -192,12 +195,12 @@ def test_a_term_is_computed_when_weighted_and_then_for_every_outcome(task, monke
 def test_a_folder_gives_another_model_and_a_broken_one_is_refused_at_once(task, tmp_path):
     with pytest.raises(InputError, match=r"cannot be loaded: it has no tokenizer\.json"):
         gym.make("repairgym/Patch-v0", tasks=task, reward={f"embedding:{tmp_path}": 1})
-    shutil.copy(embedding._file(DEFAULT_MODEL, "tokenizer.json"), tmp_path)
+    shutil.copy(similarity_metrics._file(DEFAULT_MODEL, "tokenizer.json"), tmp_path)
     (tmp_path / "model.onnx").write_text("Cut short")
     with pytest.raises(InputError, match="cannot be loaded"):
         gym.make("repairgym/Patch-v0", tasks=task, reward={f"embedding:{tmp_path}": 1})
     (tmp_path / "model.onnx").unlink()
-    (tmp_path / "model.onnx").symlink_to(embedding._file(DEFAULT_MODEL, "onnx/model.onnx"))
+    (tmp_path / "model.onnx").symlink_to(similarity_metrics._file(DEFAULT_MODEL, "onnx/model.onnx"))
     terms = play(task, {f"embedding:{tmp_path}": 1})[1]
     assert terms[f"embedding:{tmp_path}"] == pytest.approx(0.61786, abs=1e-4)
 

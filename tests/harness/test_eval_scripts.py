@@ -9,7 +9,7 @@ import pytest
 
 import repairgym
 from repairgym import InputError, Limits, grade
-from repairgym.datasets.formats.scripts import applying, eval_script
+from repairgym.datasets.formats import applying, eval_script
 from repairgym.harness.testing import logs
 from repairgym.harness.testing.results import TestRun
 from repairgym.harness.testing.session import runners_for

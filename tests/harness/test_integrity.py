@@ -8,7 +8,7 @@ import pytest
 import repairgym
 from repairgym import Recipe, grade
 from repairgym.harness.testing import session
-from repairgym.languages.python.entry_points import entry_points
+from repairgym.languages.python.commands import entry_points
 from repairgym.languages.python.project import Project
 from repairgym.patches.changes import Blob
 from repairgym.verdict import TestResult

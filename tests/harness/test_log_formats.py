@@ -9,8 +9,8 @@ import pytest
 from set_rows import CLASSIC, ROWS
 
 from repairgym import load_tasks
-from repairgym.datasets.formats.scripts import END, START
-from repairgym.harness.testing import log_formats, logs
+from repairgym.datasets.formats import END, START
+from repairgym.harness.testing import logs
 from repairgym.harness.testing.results import TestRun
 
 
@@ -126,15 +126,15 @@ def multi(repository, *names):
 def test_generated_logs_give_each_tests_status(name):
     for seed in range(20):
         log, expected = generated(name, seed)
-        found = log_formats.read(log.replace("\n", "\r\n") if seed % 2 else log, name)
+        found = logs.read(log.replace("\n", "\r\n") if seed % 2 else log, name)
         assert {test: found[test].status for test in expected} == expected
 
 
 def test_no_format_takes_a_failure_in_any_log_for_a_pass():
     for name in SAMPLES:
         log, expected = generated(name, 0)
-        for other in log_formats.FORMATS:
-            passed = {test for test, result in log_formats.read(log, other).items() if result.passed}
+        for other in logs.FORMATS:
+            passed = {test for test, result in logs.read(log, other).items() if result.passed}
             assert {expected[test] for test in passed & expected.keys()} <= {"passed"}, (name, other)
 
 
@@ -144,8 +144,8 @@ def test_mangled_logs_are_read_quickly_and_without_errors():
     lines = ["".join(chance.choices(pieces, k=20)) for _ in range(300)]
     lines += [line.replace("@", x * 300) for *_, forms, _ in SAMPLES.values() for line in forms[:1] for x in (" 1 ", "::")]  # fmt: skip
     started = time.process_time()
-    for name in log_formats.FORMATS:
-        found = log_formats.read("\n".join(lines), name)
+    for name in logs.FORMATS:
+        found = logs.read("\n".join(lines), name)
         assert {result.status for result in found.values()} <= {"passed", "failed", "skipped"}
     assert time.process_time() - started < 10
 
@@ -194,7 +194,5 @@ def test_multi_swe_bench_logs_are_read_by_its_own_parser():
 def test_a_swe_bench_pro_name_passes_if_any_of_its_entries_does():
     entries = [("a", "FAILED"), ("a", "PASSED"), ("a", "FAILED"), ("b", "ERROR")]
     report = json.dumps({"tests": [{"name": name, "status": x} for name, x in entries]}, indent=2)
-    found = log_formats.read(
-        f'{{"tests": [{{"name": "b", "status": "PASSED"}}]}}\n{report}+ x', "swe_bench_pro"
-    )
+    found = logs.read(f'{{"tests": [{{"name": "b", "status": "PASSED"}}]}}\n{report}+ x', "swe_bench_pro")
     assert {name: result.status for name, result in found.items()} == {"a": "passed", "b": "error"}

@@ -6,12 +6,11 @@ from dataclasses import replace
 import pytest
 
 from repairgym import InputError, Limits, grade, load_tasks
-from repairgym.datasets.formats.scripts import eval_script
-from repairgym.harness.grading.grader import Grader
-from repairgym.harness.grading.multi_swe_bench import failing_tests
+from repairgym.datasets.formats import eval_script
+from repairgym.harness.grading.grader import Grader, _failing_by_multi_swe_bench
 from repairgym.harness.prepare import prepare
+from repairgym.harness.testing.logs import class_results
 from repairgym.harness.testing.results import TestRun
-from repairgym.harness.testing.surefire import class_results
 from repairgym.patches.changes import Blob
 from repairgym.verdict import TestResult
 
@@ -48,7 +47,7 @@ report Zero 0
 )
 def test_listed_tests_pass_and_none_that_passed_before_fails(statuses, expected):
     tests = {name: TestResult(x) for name, x in ({"Sum": "passed", "Zero": "passed"} | statuses).items()}
-    assert failing_tests(load_tasks([ROW])[0], TestRun(tests)) == expected
+    assert _failing_by_multi_swe_bench(load_tasks([ROW])[0], TestRun(tests)) == expected
 
 
 def test_the_images_script_applies_the_patch_and_maven_classes_are_read(toy_task):

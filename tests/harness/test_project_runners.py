@@ -4,7 +4,7 @@ import pytest
 
 import repairgym
 from repairgym import InputError, Limits, grade
-from repairgym.datasets.formats.scripts import applying, eval_script
+from repairgym.datasets.formats import applying, eval_script
 from repairgym.task import Recipe
 
 from projects import BUGGY, FIXED, HIDDEN_TESTS, TOY_FILES, commit, diff

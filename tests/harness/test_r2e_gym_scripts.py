@@ -3,7 +3,7 @@
 import pytest
 
 from repairgym import grade
-from repairgym.languages.python.r2e_gym_runner import runner_of_script
+from repairgym.languages.python.unittest_runner import runner_of_script
 from repairgym.languages.runner import Request
 from repairgym.patches.changes import Blob
 from repairgym.task import Recipe

@@ -4,7 +4,7 @@ import pytest
 
 from repairgym import grade
 from repairgym.harness.grading import regressions
-from repairgym.languages.python.changed_functions import changed_functions
+from repairgym.languages.python.parsing import changed_functions
 
 from projects import BUGGY, FIXED, TOY_FILES, commit, diff
 from verdicts import CALC

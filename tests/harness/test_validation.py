@@ -5,10 +5,10 @@ import pytest
 
 import repairgym
 from repairgym import InputError, Limits
-from repairgym.cli.validation import _summary
-from repairgym.datasets.formats.scripts import applying, eval_script
-from repairgym.harness import vetting
-from repairgym.harness.lost_tests import loss_of
+from repairgym.cli.tasks import _summary
+from repairgym.datasets.formats import applying, eval_script
+from repairgym.harness.evaluation import validation
+from repairgym.harness.evaluation.validation import loss_of
 from repairgym.harness.testing import session
 from repairgym.harness.testing.results import TestRun
 from repairgym.verdict import TestResult
@@ -138,7 +138,7 @@ def test_a_task_whose_only_target_is_flaky_is_invalid(toy_task):
         TestRun({toy_task.fail_to_pass[0]: TestResult(status)}) for status in ("passed", "failed")
     )
     task = toy_task.model_copy(update={"pass_to_pass": ()})
-    found = vetting._by_lists(task, [failing, failing], [passing, failing], fill=False)
+    found = validation._by_lists(task, [failing, failing], [passing, failing], fill=False)
     assert (found.outcome, found.flaky_tests) == ("invalid", task.fail_to_pass)
 
 

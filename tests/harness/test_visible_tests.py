@@ -6,7 +6,7 @@ import pytest
 
 import repairgym
 from repairgym.harness.prepare import prepare
-from repairgym.harness.testing.visible_tests import run_visible_tests
+from repairgym.harness.testing.running import run_visible_tests
 
 from projects import FIXED, shell
 

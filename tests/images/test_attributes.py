@@ -5,8 +5,7 @@ import random
 import pytest
 
 from repairgym import grade
-from repairgym.images.attributes import apply_to_checkout
-from repairgym.images.git import read_files
+from repairgym.images.git import apply_to_checkout, read_files
 
 from projects import FIXED, HIDDEN_TESTS, TOY_FILES, commit, diff, git
 

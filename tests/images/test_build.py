@@ -15,7 +15,7 @@ from repairgym.images import base, network, pypi
 from repairgym.images.build import build_image
 from repairgym.images.git import read_commit
 from repairgym.images.steps import image_of
-from repairgym.sandbox.docker_images import leftover_steps
+from repairgym.sandbox.docker import leftover_steps
 from repairgym.store.home import Store
 
 from projects import TOY_FILES, commit, git, shell

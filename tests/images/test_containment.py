@@ -17,15 +17,13 @@ from repairgym.errors import BuildError, InputError, SandboxError
 from repairgym.harness.prepare import prepare
 from repairgym.images import git as repositories, pypi
 from repairgym.images.build import builder_on, read_release
-from repairgym.images.filetree import FileTree, tree_of
-from repairgym.images.oci_layers import apply_layer
-from repairgym.mining.commits import list_commits
+from repairgym.images.filetree import FileTree, apply_layer, tree_of
+from repairgym.mining.history import list_commits
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Limits
-from repairgym.store import conda
+from repairgym.store import programs
 from repairgym.store.home import Store
-from repairgym.store.image import Image
-from repairgym.store.layers import MOUNT_POINTS, Member, unpack
+from repairgym.store.layers import MOUNT_POINTS, Image, Member, unpack
 from repairgym.store.scratch import remove_tree
 
 from projects import commit, git
@@ -181,7 +179,10 @@ def test_a_source_release_is_unpacked_out_of_the_hosts_reach(toy_image, outside,
 )
 def test_a_toolchain_cannot_name_an_archive_or_a_channel(outside, monkeypatch, spec):
     monkeypatch.setenv("REPAIRGYM_CONDA_CHANNEL", outside.as_uri())
-    with pytest.raises(InputError, match="name and version"), conda.installed([spec.format(outside)], "/p"):
+    with (
+        pytest.raises(InputError, match="name and version"),
+        programs.installed([spec.format(outside)], "/p"),
+    ):
         pass
 
 

@@ -7,9 +7,9 @@ import pytest
 
 import repairgym
 from repairgym.harness.prepare import prepare
+from repairgym.store.disk import locked
 from repairgym.store.home import Store
 from repairgym.store.layers import Member
-from repairgym.store.locks import locked
 
 from projects import cli
 

@@ -10,7 +10,7 @@ import pytest
 from publishing import PATH, entry, layer_from, layer_of
 
 import repairgym
-from repairgym.datasets.formats import swe_bench as classic
+from repairgym.datasets import formats as classic
 from repairgym.harness.prepare import prepare
 from repairgym.images.built import BuiltImage
 from repairgym.images.published import import_image
@@ -18,7 +18,7 @@ from repairgym.images.snapshot import as_entries
 from repairgym.images.steps import image_of
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.backends import get_backend
-from repairgym.sandbox.bubblewrap import find_bubblewrap
+from repairgym.sandbox.native import find_bubblewrap
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.home import Store
 

@@ -20,13 +20,12 @@ import pytest
 from publishing import TIME, digest_of, entry, layer_of, running_registry, tar_of
 
 import repairgym
-from repairgym.images import skopeo
+from repairgym.images import registry as skopeo
 from repairgym.images.filetree import tree_of
-from repairgym.images.pulled import MOST_LAYERS, pull
-from repairgym.images.pulling import names_an_image
-from repairgym.images.sources import canonical_name
-from repairgym.sandbox.bubblewrap import find_bubblewrap
+from repairgym.images.published import names_an_image
+from repairgym.images.registry import MOST_LAYERS, canonical_name, pull
 from repairgym.sandbox.docker import connect
+from repairgym.sandbox.native import find_bubblewrap
 from repairgym.store.home import Store
 from repairgym.store.scratch import Scratch
 

@@ -2,7 +2,7 @@ import pytest
 
 import repairgym
 from repairgym.harness.prepare import prepare
-from repairgym.images.submodules import read_submodules
+from repairgym.images.git import read_submodules
 
 from projects import HIDDEN_TESTS, TOY_FILES, commit, diff, git
 

@@ -8,7 +8,7 @@ import repairgym
 from repairgym import Limits, Recipe, get_backend
 from repairgym.harness.prepare import prepare
 from repairgym.images.git_objects import History, Tracked, framed, loose
-from repairgym.images.holding import holds_image
+from repairgym.images.published import is_image_cached
 from repairgym.images.snapshot import bytecode_source
 from repairgym.images.variants import company_among
 from repairgym.languages.registry import PYTHON
@@ -121,7 +121,7 @@ def test_a_further_bug_takes_kilobytes_and_no_sandbox(plain):
 
     first = prepare(with_bug(plain)).image
     task = with_bug(plain, f"{BUGGY}# {random.random()}\n")
-    assert holds_image(task)
+    assert is_image_cached(task)
     image = prepare(task, NoSandboxes()).image
     [own] = set(image.layers) - set(first.layers)
     assert Store.current().layer_file(own).stat().st_size <= 80 << 10
@@ -136,7 +136,7 @@ def test_a_build_that_copies_the_file_is_made_anew_for_the_bug(plain):
 
 def test_holding_is_known_without_the_source(toy_task, toy_image):
     def holds(**update):
-        return holds_image(toy_task.model_copy(update={"source": "/no/such/folder", **update}))
+        return is_image_cached(toy_task.model_copy(update={"source": "/no/such/folder", **update}))
 
     assert holds()
     assert holds(bug_patch=toy_task.patch)

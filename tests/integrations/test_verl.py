@@ -10,8 +10,8 @@ from agents.tiny_model import CHATML, tiny_tokenizer
 
 import repairgym
 from repairgym.errors import InputError, RepairGymError
+from repairgym.integrations.convert import task_of
 from repairgym.integrations.verl import RepairAgentLoop
-from repairgym.integrations.verl_rows import task_of
 
 from projects import FIX, SUBMIT, call
 

@@ -5,8 +5,7 @@ import random
 import pytest
 
 from repairgym.languages.braces.mutations import mutations
-from repairgym.languages.braces.removal import without_tests
-from repairgym.languages.braces.test_code import TestIndex
+from repairgym.languages.braces.test_code import TestIndex, without_tests
 from repairgym.languages.mutation import KINDS
 from repairgym.languages.registry import language_named
 from repairgym.languages.syntax import parse

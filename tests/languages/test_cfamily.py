@@ -10,9 +10,9 @@ from repairgym import Recipe
 from repairgym.harness.protection import files_to_grade
 from repairgym.harness.test_inputs import TestInputs
 from repairgym.languages import syntax
-from repairgym.languages.cfamily import settings
+from repairgym.languages.cfamily import language as settings
 from repairgym.languages.cfamily.language import C
-from repairgym.languages.cfamily.records import read_records
+from repairgym.languages.cfamily.runner import read_records
 from repairgym.languages.registry import language_of, runner_for
 from repairgym.languages.runner import Request
 from repairgym.patches.changes import Blob, FileChange

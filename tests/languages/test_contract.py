@@ -8,13 +8,13 @@ import gymnasium as gym
 import pytest
 
 import repairgym
-from repairgym.agents.verifiers.regression import RegressionVerifier
-from repairgym.datasets.formats.scripts import eval_script
-from repairgym.harness.grading.controls import Controls
+from repairgym.datasets.formats import eval_script
+from repairgym.harness.grading.integrity import Controls
 from repairgym.harness.prepare import prepare
 from repairgym.harness.problem import problem_of
 from repairgym.harness.testing.session import TestSession
 from repairgym.images.build import image_key
+from repairgym.inference.verifiers.tests import RegressionVerifier
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.home import Store
 

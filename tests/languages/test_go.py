@@ -8,7 +8,7 @@ import pytest
 import repairgym
 from repairgym import BuildError, InputError, Recipe, Task
 from repairgym.harness.prepare import prepare
-from repairgym.languages.go.events import read_events
+from repairgym.languages.go.runner import read_events
 from repairgym.languages.registry import language_named, language_of
 from repairgym.patches.changes import Blob
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from repairgym.languages.registry import language_named
-from repairgym.mining.synthesis.placement import without_bundled
+from repairgym.mining.synthesis.survey import without_bundled
 from repairgym.patches.changes import Blob
 
 

@@ -7,17 +7,16 @@ import json
 
 import pytest
 
-from repairgym.languages.cfamily.records import read_records
+from repairgym.languages.cfamily.runner import read_records
 from repairgym.languages.documents import read_ini, read_toml, read_xml
-from repairgym.languages.go.events import read_events
-from repairgym.languages.java import results as java
-from repairgym.languages.javascript.scripts import script_of
-from repairgym.languages.python import test_names
+from repairgym.languages.go.runner import read_events
+from repairgym.languages.java import runner as java
+from repairgym.languages.javascript.project import script_of
+from repairgym.languages.python import conventions
 from repairgym.languages.registry import language_named
-from repairgym.languages.reports.junit import read_junit
-from repairgym.languages.reports.tap import read_tap
-from repairgym.languages.rust import results as rust
-from repairgym.patches import paths
+from repairgym.languages.reports import read_junit, read_tap
+from repairgym.languages.rust import runner as rust
+from repairgym.patches import changes
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.guest import wire
 
@@ -124,7 +123,7 @@ def test_a_long_place_above_many_tests():
 
 
 def test_a_python_id_with_many_folders():
-    names = test_names.aliases("a/" * 2000 + "b.py::C::t")
+    names = conventions.aliases("a/" * 2000 + "b.py::C::t")
     assert "t (a.b.C)" in names
     assert sum(map(len, names)) < 100_000
 
@@ -163,5 +162,5 @@ def test_a_second_c_record_erases_no_failure(second):
 
 
 def test_the_guest_has_the_repository_where_the_runners_expect_it():
-    assert paths.from_root(f"{wire.REPO_ROOT}/a") == "./a"
-    assert paths.from_root(f"{wire.REPO_ROOT}2/a") == f"{wire.REPO_ROOT}2/a"
+    assert changes.from_root(f"{wire.REPO_ROOT}/a") == "./a"
+    assert changes.from_root(f"{wire.REPO_ROOT}2/a") == f"{wire.REPO_ROOT}2/a"

@@ -7,8 +7,8 @@ import pytest
 from repairgym import BuildError, Recipe
 from repairgym.harness.prepare import prepare
 from repairgym.harness.protection import files_to_grade
-from repairgym.languages import shell as scripts
-from repairgym.languages.other import Other
+from repairgym.languages import runner as scripts
+from repairgym.languages.registry import Other
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Limits

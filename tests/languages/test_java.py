@@ -6,9 +6,9 @@ import pytest
 
 from repairgym import BuildError, Recipe, SetupError
 from repairgym.harness.prepare import prepare
-from repairgym.languages.java.results import read_results
+from repairgym.languages.java.runner import read_results
 from repairgym.languages.registry import language_named
-from repairgym.languages.shell import HUNG, REPORT_END
+from repairgym.languages.runner import HUNG, REPORT_END
 
 from languages.test_go import task_on, tree
 from languages.toys.maven import POM, RECIPE, TESTS, TOY

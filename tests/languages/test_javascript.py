@@ -9,9 +9,9 @@ import pytest
 
 from repairgym import BuildError, InputError, Recipe
 from repairgym.languages import syntax
-from repairgym.languages.javascript import conventions, manifest, packages
-from repairgym.languages.javascript.events import canary_id, read_events
-from repairgym.languages.javascript.scripts import TestScript, script_of
+from repairgym.languages.javascript import project
+from repairgym.languages.javascript.project import TestScript, script_of
+from repairgym.languages.javascript.runner import canary_id, read_events
 from repairgym.languages.registry import language_named, language_of
 from repairgym.languages.runner import TIMED_OUT, Request
 from repairgym.patches.changes import Blob
@@ -66,7 +66,7 @@ def test_listed_dependencies_are_refused_and_an_empty_list_fetches_none():
     with pytest.raises(InputError, match=r"give \[\] to fetch none"):
         JS.infer_recipe(Recipe(dependencies=("mocha",)), files, DAY)
     assert JS.build_plan(JS.infer_recipe(Recipe(dependencies=()), files, DAY), files).fetch == ""
-    assert packages.fetch_script(tree(), DAY) == ""
+    assert project.fetch_script(tree(), DAY) == ""
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_json_survives_comments_and_last_commas():
         value = {
             "".join(rng.choices('a/*",]}\\\n', k=6)): ["".join(rng.choices('/*",] ', k=5))] for _ in "ab"
         }
-        assert manifest.parse(f'/* " */{json.dumps(value)[:-1]}, // "\r\n}}') == value
+        assert project.parse(f'/* " */{json.dumps(value)[:-1]}, // "\r\n}}') == value
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_json_survives_comments_and_last_commas():
     ],
 )
 def test_the_projects_own_manager_installs(files, manager, command):
-    assert command in packages.fetch_script(tree(files, dependencies={"a": "1"}, packageManager=manager), DAY)
+    assert command in project.fetch_script(tree(files, dependencies={"a": "1"}, packageManager=manager), DAY)
 
 
 def test_only_the_users_network_settings_are_passed_on(tmp_path, monkeypatch):
@@ -225,7 +225,7 @@ def test_what_the_settings_load_is_protected_but_not_what_they_map():
 )
 def test_a_scripts_globs(glob, expected):
     paths = {"a": "test/a.js", "b": "test/x/b.js", "c": "test/c.ts", "d": "d.spec.js", "e": "test/e.json"}
-    pattern = conventions.files_pattern(TestScript("tape", patterns=(glob,)))
+    pattern = project.files_pattern(TestScript("tape", patterns=(glob,)))
     assert "".join(x for x, path in paths.items() if re.match(pattern, path)) == expected
 
 

@@ -8,7 +8,7 @@ import warnings
 import pytest
 
 from repairgym.languages.python.mutations import mutations
-from repairgym.languages.python.removal import names_used, without_functions
+from repairgym.languages.python.test_files import names_used, without_functions
 
 
 def results(body, kind):

@@ -5,7 +5,7 @@ import datetime
 import pytest
 
 from repairgym.languages.interface import COMPILERS
-from repairgym.languages.python import check
+from repairgym.languages.python import mending
 from repairgym.languages.python.mending import Mender
 from repairgym.languages.python.recipe import Mends, Repository
 from repairgym.patches.changes import Blob
@@ -232,14 +232,16 @@ def test_a_failed_step_is_mended_by_its_cause(stage, output, mends):
 )
 def test_what_the_check_finds_is_mended(seen, mends):
     sound = {"import_errors": {}, "broken_optionals": {}, "collection": "", "collects": True, "unmet": ()}
-    findings = check.Findings(**sound | seen, unmet_for_tests=(), uninstallable={})
+    findings = mending.Findings(**sound | seen, unmet_for_tests=(), uninstallable={})
     assert mended(lambda mender: mender.after_check(findings)) == mends
 
 
 def test_installed_metadata_is_compared_with_the_lock():
     wheel = "Requires-Dist: a>=2\nRequires-Dist: B_c\nRequires-Dist: d; extra == 'test'\nRequires-Dist: ?\n"
     egg = 'e\n\n[:python_version < "3.8"]\nold\n\n[docs]\nsphinx\n\n[testing]\nf\n'
-    found = check.unmet_requirements(f"\0METADATA\n{wheel}\0requires.txt\n{egg}", ["a==1", "b-c==1"], "3.10")
+    found = mending.unmet_requirements(
+        f"\0METADATA\n{wheel}\0requires.txt\n{egg}", ["a==1", "b-c==1"], "3.10"
+    )
     assert found == (["a>=2", "e"], ["d", "f"])
 
 

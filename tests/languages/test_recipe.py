@@ -3,7 +3,7 @@ import datetime
 import pytest
 
 from repairgym.languages.interface import COMPILERS
-from repairgym.languages.python import commands, versions
+from repairgym.languages.python import commands, recipe as versions
 from repairgym.languages.python.project import Project
 from repairgym.languages.python.recipe import infer_recipe
 from repairgym.languages.python.requirements import poetry_specifier

@@ -5,10 +5,9 @@ import pytest
 from pydantic import ValidationError
 
 from repairgym import Recipe
-from repairgym.languages.command_runner import read_reports
-from repairgym.languages.reports.junit import read_junit
-from repairgym.languages.reports.tap import read_tap
-from repairgym.languages.shell import REPORT_END
+from repairgym.languages.registry import read_reports
+from repairgym.languages.reports import read_junit, read_tap
+from repairgym.languages.runner import REPORT_END
 
 PIECES = ["a", "b c", "é", "加", "<", "&", '"', "#", "\\", "ok", "1..2", "SKIP", "]]>"]
 JUNIT = {

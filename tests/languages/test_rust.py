@@ -11,7 +11,7 @@ from repairgym import BuildError, Recipe
 from repairgym.harness.prepare import prepare
 from repairgym.languages.registry import language_named
 from repairgym.languages.rust.inline_tests import with_tests_of
-from repairgym.languages.rust.results import read_results
+from repairgym.languages.rust.runner import read_results
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Limits
 

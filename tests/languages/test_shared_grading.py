@@ -9,8 +9,7 @@ import pytest
 import repairgym
 from repairgym import Recipe, Task
 from repairgym.harness.prepare import prepare
-from repairgym.languages.command_runner import CommandRunner
-from repairgym.languages.other import Other
+from repairgym.languages.registry import CommandRunner, Other
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Limits
 

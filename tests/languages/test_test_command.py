@@ -2,7 +2,7 @@
 
 import pytest
 
-from repairgym.languages.python import test_names
+from repairgym.languages.python import conventions
 from repairgym.languages.python.project import Project
 from repairgym.languages.python.test_command import find_test_command
 from repairgym.languages.python.unittest_runner import Unittest, python_runner
@@ -114,8 +114,8 @@ def test_files_are_in_the_order_of_a_whole_run(files, version, order):
 
 def test_a_docstring_leads_to_its_file_and_other_text_is_stray():
     files = tree({"tests/test_a.py": 'def test_a(self):\n    """\n    It adds.\n    More.\n    """\n'})
-    assert test_names.files_of(["It adds."], {}, files) == ["tests/test_a.py"]
-    assert test_names.stray_text(["It adds.", "[100%]", "Not here."], {}, files) == ["[100%]", "Not here."]
+    assert conventions.files_of(["It adds."], {}, files) == ["tests/test_a.py"]
+    assert conventions.stray_text(["It adds.", "[100%]", "Not here."], {}, files) == ["[100%]", "Not here."]
 
 
 @pytest.mark.parametrize("path", ["vendor/x/conftest.py", "libs/x/conftest.py"])

@@ -6,7 +6,7 @@ import pytest
 import repairgym
 from repairgym import InputError, Task
 from repairgym.datasets.tasks import write_tasks
-from repairgym.mining.context import MAX_CHARACTERS, choose_context
+from repairgym.mining.history import MAX_CHARACTERS, choose_context
 from repairgym.mining.statements import Rejected
 from repairgym.patches.changes import EXECUTABLE, Blob, FileChange
 from repairgym.patches.diff import write_diff

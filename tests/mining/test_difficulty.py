@@ -2,10 +2,10 @@ import pytest
 
 import repairgym
 from repairgym import InputError, Trajectory
-from repairgym.agents.rollouts import fingerprint_tasks
 from repairgym.datasets.runs import append_episode, save_config
 from repairgym.datasets.tasks import write_tasks
 from repairgym.harness.prepare import prepare
+from repairgym.rollouts import fingerprint_tasks
 
 from projects import cli
 

@@ -7,9 +7,8 @@ import pytest
 
 from repairgym import InputError, Limits, SandboxError, Task, load_tasks
 from repairgym.harness.prepare import prepare
-from repairgym.mining.factory import Factory
-from repairgym.mining.funnel import Outcome
-from repairgym.store.journal import journal_file
+from repairgym.mining.pipeline import Outcome, TaskPipeline
+from repairgym.runs.journal import journal_file
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,9 @@ def run(out, job=evens, items=NUMBERS, settings=1, **options):
         called.append(item.value)
         return job(item)
 
-    with Factory(out, settings=settings, stages=("size", "parity"), **{"workers": 1, **options}) as factory:
+    with TaskPipeline(
+        out, settings=settings, stages=("size", "parity"), **{"workers": 1, **options}
+    ) as factory:
         factory.run(counted, items)
     return factory.funnel, called
 
@@ -82,7 +83,7 @@ def test_no_job_and_no_sandbox_outlives_the_limit(out, toy_task):
         return evens(number)
 
     before = set(threading.enumerate())
-    with Factory(out, settings=1, stages=(), limit=1, workers=2) as factory:
+    with TaskPipeline(out, settings=1, stages=(), limit=1, workers=2) as factory:
         factory.run(second_never_ends, NUMBERS[:2])
     assert (ended, load_tasks(out).ids) == ([NUMBERS[1]], ("n0",))
     assert set(threading.enumerate()) <= before
@@ -150,7 +151,7 @@ def test_a_stopped_run_writes_what_it_has(out):
 
 
 def test_files_that_are_not_this_runs_are_left_alone(out):
-    with Factory(out, settings=1, stages=()), pytest.raises(InputError, match="another run is writing"):
+    with TaskPipeline(out, settings=1, stages=()), pytest.raises(InputError, match="another run is writing"):
         run(out)
     journal_file(out).write_text(json.dumps({"repairgym_format": 2}))
     with pytest.raises(InputError, match="Upgrade repairgym"):

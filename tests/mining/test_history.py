@@ -9,9 +9,8 @@ import repairgym
 from repairgym import BuildError, InputError, SetupError, load_tasks
 from repairgym.harness.prepare import prepare
 from repairgym.images.git import opened
-from repairgym.mining.commits import dependency_day
-from repairgym.mining.recipes import read_recipe
-from repairgym.mining.source import read_source
+from repairgym.mining.history import dependency_day
+from repairgym.mining.source import read_recipe, read_source
 
 from projects import cli, commit, git
 

@@ -3,9 +3,8 @@ import random
 import pytest
 
 from repairgym.mining.fixes import is_cosmetic
-from repairgym.mining.hunks import hunks_of, minimize, with_hunks
-from repairgym.mining.layout import Layout
-from repairgym.mining.trimming import rewritten_tests, timed_tests, with_tolerant_imports, without_tests
+from repairgym.mining.layout import Layout, hunks_of, minimize, with_hunks
+from repairgym.mining.validation import rewritten_tests, timed_tests, with_tolerant_imports, without_tests
 from repairgym.patches.changes import Blob, FileChange
 
 LINES = [

@@ -7,9 +7,8 @@ import pytest
 from repairgym.errors import PatchError
 from repairgym.patches import apply, parse
 from repairgym.patches.apply import Applied, apply_patch
-from repairgym.patches.binary import encode_block, object_id
 from repairgym.patches.changes import SYMLINK, Blob, FileChange
-from repairgym.patches.diff import write_diff
+from repairgym.patches.diff import encode_block, object_id, write_diff
 
 BUGGY, FIXED = Blob(b"one\n\ntwo\nbug\nthree\nfour\n"), Blob(b"one\n\ntwo\nfix\nthree\nfour\n")
 TREE = {"src/f.py": BUGGY, "link": Blob(b"src", SYMLINK)}

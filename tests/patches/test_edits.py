@@ -4,8 +4,7 @@ import pytest
 
 from repairgym.errors import PatchError
 from repairgym.patches.changes import EXECUTABLE, SYMLINK, Blob, FileChange
-from repairgym.patches.edits import apply_edits, write_edits
-from repairgym.patches.replacements import unique_replacements
+from repairgym.patches.edits import apply_edits, unique_replacements, write_edits
 
 TREE = {"src/f.py": Blob(b"x = 1\n  x = 1\nx = 1\ny = 2\n"), "link": Blob(b"src", SYMLINK)}
 

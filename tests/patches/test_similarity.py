@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from repairgym.patches.budget import Budget
 from repairgym.patches.changes import EXECUTABLE, Blob, FileChange
-from repairgym.patches.matching import ratio_within
-from repairgym.patches.similarity import ratio, similarity
+from repairgym.patches.lines import Budget
+from repairgym.patches.similarity import ratio, ratio_within, similarity
 
 
 def returning(expression):

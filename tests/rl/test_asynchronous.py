@@ -13,20 +13,19 @@ from rl.players import SETTINGS, logged, save_player, weights
 
 import repairgym
 from repairgym import SetupError, load_run
-from repairgym.rl import sampling
+from repairgym.rl import collection
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.engine.scoring import TOLERANCE, logprobs
-from repairgym.rl.sizing import report_memory
-from repairgym.rl.weights import ModelCopy, Weights
-from repairgym.rl.workers import NodePolicy
+from repairgym.rl.trainer import report_memory
+from repairgym.rl.weights import ModelCopy, NodePolicy, Weights
 
 from projects import eventually
 
 
 def test_workers_play_during_an_update_but_never_too_far_ahead(train, player, tmp_path, monkeypatch):
-    play, update = sampling.Sampler.play_checked, Engine.update
+    play, update = collection.RolloutCollector.collect_verified, Engine.update
     is_updating, played = threading.Event(), threading.Semaphore(0)
     batches, ahead = [], []
 
@@ -43,7 +42,7 @@ def test_workers_play_during_an_update_but_never_too_far_ahead(train, player, tm
         ahead.append(len(batches))
         return update(engine, *arguments, **options)
 
-    monkeypatch.setattr(sampling.Sampler, "play_checked", play_during_the_first_update)
+    monkeypatch.setattr(collection.RolloutCollector, "collect_verified", play_during_the_first_update)
     monkeypatch.setattr(Engine, "update", update_slowly)
     rewards = itertools.count()
     settings = {"group_size": 2, "learning_rate": 0.02, "reward": lambda _: next(rewards)}
@@ -68,7 +67,7 @@ def test_a_copy_of_the_weights_trains_as_the_live_model_does(train):
 
 
 def test_an_interrupt_ends_the_workers_and_the_run_resumes(train, tmp_path, monkeypatch):
-    play, calls, cancelled = sampling.arollout, [], threading.Event()
+    play, calls, cancelled = collection.arollout, [], threading.Event()
     is_hanging = threading.Event()
 
     async def hang_after_one(*arguments, **options):
@@ -87,7 +86,7 @@ def test_an_interrupt_ends_the_workers_and_the_run_resumes(train, tmp_path, monk
 
     settings = {"steps": 2, "max_staleness": 1, "resample_rounds": 0}
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patched.setattr(sampling, "arollout", hang_after_one)
+        patched.setattr(collection, "arollout", hang_after_one)
         train(on_result=interrupt, **settings)
     assert cancelled.is_set()
     taken = []

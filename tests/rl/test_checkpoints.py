@@ -6,8 +6,8 @@ from rl.engine.batches import make_engine
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from repairgym import RepairGymError
-from repairgym.rl.checkpoints import Progress, TrainingFolder
-from repairgym.rl.engine import state
+from repairgym.rl.checkpoints import TrainerState, TrainingFolder
+from repairgym.rl.engine import parameters
 from repairgym.rl.metrics import MetricsLog, StepMetrics
 
 
@@ -25,10 +25,10 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_no_part_of_the_next(tmp_path
         raise OSError(errno.ENOSPC, "No space left on device")
 
     folder, engine = TrainingFolder(tmp_path), make_engine()
-    folder.save(engine, Progress(state="first"))
-    monkeypatch.setattr(state, "save_file", fill_the_disk)
+    folder.save(engine, TrainerState(state="first"))
+    monkeypatch.setattr(parameters, "save_file", fill_the_disk)
     with pytest.raises(RepairGymError, match="No space left"):
-        folder.save(engine, Progress(state="second"))
+        folder.save(engine, TrainerState(state="second"))
     assert [path.name for path in tmp_path.iterdir()] == ["checkpoint"]
     assert folder.roll_back().state == "first"
 

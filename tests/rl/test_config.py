@@ -4,8 +4,7 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
 from repairgym.rl.config import PRESETS, TrainConfig
-from repairgym.rl.plan import make_plan
-from repairgym.rl.stages import plan_stages
+from repairgym.rl.plan import make_plan, plan_stages
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

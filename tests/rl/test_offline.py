@@ -12,15 +12,12 @@ from transformers import AutoModelForCausalLM
 
 import repairgym
 from repairgym import InputError, Trajectory
-from repairgym.agents.verifiers.interface import Candidate
-from repairgym.agents.verifiers.specs import load_verifier
+from repairgym.inference.verifiers.interface import Candidate
+from repairgym.inference.verifiers.specs import load_verifier
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
-from repairgym.rl.offline.examples import Encoder
-from repairgym.rl.offline.lessons import Lesson
-from repairgym.rl.offline.methods import Learner, prepare, with_advantages
-from repairgym.rl.offline.reading import read_lessons
-from repairgym.rl.offline.siblings import siblings_in
+from repairgym.rl.offline.dataset import OfflineSample, read_lessons, siblings_in
+from repairgym.rl.offline.methods import Encoder, Learner, prepare, with_advantages
 from repairgym.rl.transcripts import Transcriber
 from repairgym.trajectory import TokenSequence
 
@@ -155,7 +152,7 @@ def test_a_step_is_trained_as_sampled_unless_another_tokenizer_made_its_ids():
         ids = [token + shift for token in merged.ids[:-2] + apart]
         tokens = [TokenSequence(ids=ids, loss_mask=[*merged.loss_mask, 1], logprobs=[0.0] * len(ids))]
         *_, [step] = siblings_in([episode.model_copy(update={"tokens": tokens})])
-        [sequence] = encoder.last_reply(Lesson.of_step(step))
+        [sequence] = encoder.last_reply(OfflineSample.of_step(step))
         assert (sequence.ids, sampled_ids(sequence)) == (merged.ids[:-2] + expected, expected)
 
 

@@ -18,13 +18,13 @@ from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, Pr
 
 import repairgym
 from repairgym import Trajectory
-from repairgym.agents.verifiers.interface import Candidate
-from repairgym.agents.verifiers.specs import load_verifier
-from repairgym.agents.verifiers.value import ValueHead
+from repairgym.inference.verifiers.interface import Candidate
+from repairgym.inference.verifiers.specs import load_verifier
+from repairgym.inference.verifiers.value import ValueHead
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.losses import Example
-from repairgym.rl.offline import losses
+from repairgym.rl.offline import methods
 from repairgym.trajectory import TokenSequence
 
 
@@ -38,15 +38,15 @@ def gradients(loss, *inputs):
 
 def test_preferences():
     # σ(ln 3) is 3/4. A margin of −1000 must not overflow.
-    found = losses.preference_loss(tensor(0.0, 1 + math.log(3), 0.0), tensor(0.0, 1.0, 1000.0))
+    found = methods.preference_loss(tensor(0.0, 1 + math.log(3), 0.0), tensor(0.0, 1.0, 1000.0))
     assert found.tolist() == pytest.approx([math.log(2), math.log(4 / 3), 1000])
 
 
 def test_direct_advantage():
-    advantages = losses.step_advantages(tensor(0.9, 0.1), torch.tensor([1, 3]))
+    advantages = methods.step_advantages(tensor(0.9, 0.1), torch.tensor([1, 3]))
     assert advantages.tolist() == pytest.approx([0.6, -0.2])
     ratios = tensor(2.0, -2.0)
-    found = losses.direct_advantage_loss(ratios, advantages.detach(), beta=0.1)
+    found = methods.direct_advantage_loss(ratios, advantages.detach(), beta=0.1)
     assert found.tolist() == pytest.approx([8, 0])
     assert gradients(found.sum(), ratios)[0] == pytest.approx([-4, 0])
 
@@ -54,9 +54,9 @@ def test_direct_advantage():
 @pytest.mark.parametrize(
     ("loss", "of_values", "of_ratios"),
     [
-        (losses.oreo_value_loss, [-0.7, -0.5], [0, 0]),
+        (methods.oreo_value_loss, [-0.7, -0.5], [0, 0]),
         # If the first term also moved the second step, that step's gradient would be −0.6.
-        (losses.oreo_policy_loss, [0, 0], [-0.35, -0.25]),
+        (methods.oreo_policy_loss, [0, 0], [-0.35, -0.25]),
     ],
 )
 def test_oreo_and_where_its_gradients_stop(loss, of_values, of_ratios):
@@ -69,7 +69,7 @@ def test_oreo_and_where_its_gradients_stop(loss, of_values, of_ratios):
 
 def test_the_kl_estimate_is_unbiased_on_the_reference_s_samples():
     policy, reference = tensor(0.5, 0.5), tensor(0.9, 0.1)
-    mean = (reference * losses.kl_on_reference_samples((policy / reference).log())).sum()
+    mean = (reference * methods.kl_on_reference_samples((policy / reference).log())).sum()
     assert mean.item() == pytest.approx(0.5 * math.log(0.5 / 0.9) + 0.5 * math.log(5))
 
 
@@ -115,9 +115,9 @@ def test_a_policy_s_loss_and_gradient_through_the_engine(method):
         for a, b in zip(single[:4], reversed(single[4:]), strict=True)
     ]
     loss, plain, groups = {
-        "dpo": (losses.PreferenceLoss(0.3), plain_dpo, [double[:2], double[2:]]),
-        "direct-advantage": (losses.DirectAdvantageLoss(0.3), plain_direct_advantage, [[x] for x in single]),
-        "oreo": (losses.OreoPolicyLoss(0.3, 0.2), plain_oreo, [[x] for x in double]),
+        "dpo": (methods.PreferenceLoss(0.3), plain_dpo, [double[:2], double[2:]]),
+        "direct-advantage": (methods.DirectAdvantageLoss(0.3), plain_direct_advantage, [[x] for x in single]),
+        "oreo": (methods.OreoPolicyLoss(0.3, 0.2), plain_oreo, [[x] for x in double]),
     }[method]
 
     def ratios(sequence):
@@ -150,15 +150,15 @@ def test_a_value_model_s_loss_and_gradient_through_the_engine(method):
 
     (long, (a, b)), (short, [c]) = states([9, 8, 7, 6, 5], 2, 5), states([9, 8, 3], 3)
     if method == "critic":
-        loss, groups = losses.CriticLoss(), [[Example(long, given=[0.25, 1]), Example(short, given=[0])]]
+        loss, groups = methods.CriticLoss(), [[Example(long, given=[0.25, 1]), Example(short, given=[0])]]
         chances = torch.stack([a, -a, b, -c]).sigmoid()
         expected = -(torch.tensor([0.25, 0.75, 1, 1]) @ chances.log()) / 3
     elif method == "ppm":
         other, [d] = states([9, 8, 7, 2], 4)
-        loss, groups = losses.PreferenceLoss(None), [[Example(other), Example(short)]]
+        loss, groups = methods.PreferenceLoss(None), [[Example(other), Example(short)]]
         expected = -(d - c).sigmoid().log()
     else:
-        loss, groups = losses.OreoValueLoss(0.5), [[Example([*long, *short], 1.0, [0.4, -0.2])]]
+        loss, groups = methods.OreoValueLoss(0.5), [[Example([*long, *short], 1.0, [0.4, -0.2])]]
         expected = ((a - 1 + 0.1) ** 2 + (b - 1 - 0.1) ** 2 + (c - 1) ** 2) / 3
     expected_gradients = torch.autograd.grad(expected, [*model.model.parameters(), bias, weight])
     stats, found = update_with_gradients(engine, groups, loss)

@@ -7,12 +7,12 @@ from rl.players import ACTIONS, NEAR_MISS, SETTINGS
 import repairgym
 from repairgym import Trajectory, load_run, load_tasks
 from repairgym.agents.hf import HFPolicy
-from repairgym.rl import sampling
+from repairgym.rl import collection
+from repairgym.rl.collection import SpotCheck, count_rejections, screen
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.loading import load_model
 from repairgym.rl.engine.scoring import logprobs
-from repairgym.rl.screening import SpotCheck, count_rejections, screen
 
 from projects import FIX
 
@@ -166,7 +166,7 @@ def test_episodes_of_other_weights_are_rejected(fields, reasons):
 
 
 def test_rejected_episodes_are_counted_and_not_trained_on(train, monkeypatch, tmp_path):
-    play, update, trained = sampling.arollout, Engine.update, []
+    play, update, trained = collection.arollout, Engine.update, []
 
     async def cheat(*arguments, **options):
         stale, boastful, *rest = await play(*arguments, **options)
@@ -180,7 +180,7 @@ def test_rejected_episodes_are_counted_and_not_trained_on(train, monkeypatch, tm
         trained.extend(example for group in groups for example in group)
         return update(engine, groups, *arguments, **options)
 
-    monkeypatch.setattr(sampling, "arollout", cheat)
+    monkeypatch.setattr(collection, "arollout", cheat)
     monkeypatch.setattr(Engine, "update", watch)
     (row,) = train(steps=1, group_size=8, resample_rounds=0, max_staleness=1, spot_check=1).metrics
     assert (row.rejected, row.errors, row.spot_checked) == ({"stale": 1, "reward": 1}, 2, 7)

@@ -6,7 +6,7 @@ from rl.players import stranger, weights
 from rl.vllm_stand_in import StandIn
 
 from repairgym import SetupError, load_run
-from repairgym.rl import sampling
+from repairgym.rl import collection
 
 LORA = {"lora_rank": 2, "learning_rate": 0.02, "group_size": 6, "retry_timeout": 0}
 
@@ -15,10 +15,12 @@ LORA = {"lora_rank": 2, "learning_rate": 0.02, "group_size": 6, "retry_timeout":
 def test_each_version_is_loaded_checked_sampled_from_and_unloaded(
     train, player, toy_task, tmp_path, monkeypatch, max_staleness
 ):
-    play = sampling.arollout
+    play = collection.arollout
     # As it would reach the nodes of a cluster.
     monkeypatch.setattr(
-        sampling, "arollout", lambda tasks, policy, **x: play(tasks, pickle.loads(pickle.dumps(policy)), **x)
+        collection,
+        "arollout",
+        lambda tasks, policy, **x: play(tasks, pickle.loads(pickle.dumps(policy)), **x),
     )
     with StandIn(player, "base") as server:
         settings = {"base_url": server.url, "served_model": "base", "max_staleness": max_staleness}

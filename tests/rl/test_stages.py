@@ -5,7 +5,7 @@ from rl.players import ACTIONS, logged, save_player, stranger, twin, weights
 
 from repairgym import InputError, PolicyError, RepairGymError, load_run
 from repairgym.rl.config import TrainConfig
-from repairgym.rl.stages import plan_stages
+from repairgym.rl.plan import plan_stages
 
 
 def replies(episode):

@@ -6,7 +6,7 @@ import pytest
 
 from repairgym.errors import InputError
 from repairgym.sandbox.backends import get_backend
-from repairgym.sandbox.cgroups import Cgroups
+from repairgym.sandbox.native import Cgroups
 from repairgym.sandbox.protocol import Limits, SandboxCrashed
 from repairgym.store.scratch import Scratch
 

@@ -15,13 +15,12 @@ import pytest
 
 import repairgym
 from repairgym.harness.prepare import prepare
-from repairgym.images import git, housekeeping
+from repairgym.images import built as housekeeping, git
 from repairgym.images.built import BuiltImage
-from repairgym.sandbox.bubblewrap import find_bubblewrap
+from repairgym.sandbox.native import find_bubblewrap
 from repairgym.store.disk import partial_file
 from repairgym.store.home import Store
-from repairgym.store.image import Image
-from repairgym.store.layers import Member
+from repairgym.store.layers import Image, Member
 from repairgym.store.scratch import Scratch, remove_tree
 
 from projects import FIX, SUBMIT
@@ -185,9 +184,7 @@ def test_an_episode_ends_well_after_another_process_pruned_its_image(
     monkeypatch.delenv("REPAIRGYM_SCRATCH")
     env = make_env(backend)
     # The engine is shared with other tests, which need this image.
-    script = (
-        "import repairgym.images.housekeeping as h, sys; h._prune_engine = len; h.prune_images(sys.argv[1])"
-    )
+    script = "import repairgym.images.built as h, sys; h._prune_engine = len; h.prune_images(sys.argv[1])"
     subprocess.run([sys.executable, "-c", script, toy_image.tag], check=True)
     assert not repairgym.list_images().images
     env.step(FIX)

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from repairgym import InputError
-from repairgym.store.journal import Journal
+from repairgym.runs.journal import Journal
 
 
 @pytest.mark.parametrize(

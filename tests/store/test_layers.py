@@ -7,11 +7,9 @@ from publishing import entry, tar_of
 
 from repairgym.errors import BuildError, SetupError
 from repairgym.images.built import BuiltImage, withheld_files
-from repairgym.sandbox.docker import connect
-from repairgym.sandbox.docker_images import load_image
+from repairgym.sandbox.docker import connect, load_image
 from repairgym.store.home import Store
-from repairgym.store.image import Image
-from repairgym.store.layers import Member, unpack
+from repairgym.store.layers import Image, Member, unpack
 from repairgym.store.scratch import Scratch, remove_tree
 from repairgym.task import Recipe
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from repairgym.store.tether import run_tethered
+from repairgym.store.processes import run_tethered
 
 from projects import eventually, has_ended
 

@@ -19,14 +19,13 @@ import repairgym
 from repairgym import InputError
 from repairgym.datasets.exports.reading import read_export, read_siblings, read_step_pairs
 from repairgym.datasets.trees import sibling_steps
-from repairgym.harness.batch.plan import Settings
+from repairgym.harness.evaluation.plan import Settings
 from repairgym.harness.prepare import prepare
-from repairgym.images.holding import holds_image
-from repairgym.images.published import import_key
-from repairgym.images.pulled import pull_key
+from repairgym.images.published import import_key, is_image_cached
+from repairgym.images.registry import pull_key
 from repairgym.images.steps import Builder
-from repairgym.mining.recipes import read_recipe
-from repairgym.mining.synthesis.survey import Survey
+from repairgym.mining.source import read_recipe
+from repairgym.mining.synthesis.survey import SuiteCoverage
 from repairgym.store.home import Store
 from repairgym.versions import FORMAT_VERSION
 
@@ -105,7 +104,7 @@ def test_mining_resumes_from_its_journal_alone(original):
 
 def test_the_survey_and_the_recipe_file_load_whole():
     [survey] = rows("synth.survey.json")
-    assert_holds(Survey.model_validate(survey), survey)
+    assert_holds(SuiteCoverage.model_validate(survey), survey)
     given = tomllib.loads(Path("failed.recipe.toml").read_text())
     assert_holds(read_recipe("failed.recipe.toml"), json.loads(json.dumps(given, default=str)))
     assert given["test_args"] == ["-x"]
@@ -193,7 +192,7 @@ def test_the_store_lists_its_images_and_builds_none_again(stored_images):
         line.split() for line in Path("tags.txt").read_text().splitlines()
     )
     tasks = repairgym.load_tasks("tasks.jsonl")
-    assert holds_image(task := tasks.by_id("built"))
+    assert is_image_cached(task := tasks.by_id("built"))
     assert [x.image for x in repairgym.build([task], backend=NoSandboxes())] == [listed["built"].tag]
     assert prepare(task, NoSandboxes()).baseline["calc.py"].data == b"one = 1\n"
     published = tasks.by_id("published")

@@ -8,7 +8,7 @@ from stored import write
 from stored.reading import assert_holds, assert_refused_untouched, page_index, rows
 
 import repairgym
-from repairgym.agents.verifiers.specs import load_verifier
+from repairgym.inference.verifiers.specs import load_verifier
 from repairgym.rl.checkpoints import TrainingFolder
 
 

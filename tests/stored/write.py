@@ -24,18 +24,17 @@ import repairgym
 from repairgym import Candidate, Episode, Recipe, Reply
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.specs import load_policy
-from repairgym.agents.verifiers.specs import load_verifier
-from repairgym.images.baseline import TRACKED_LIST
 from repairgym.images.build import image_key
 from repairgym.images.built import BuiltImage
 from repairgym.images.published import import_key
-from repairgym.images.pulled import pull_key
+from repairgym.images.registry import pull_key
+from repairgym.images.snapshot import TRACKED_LIST
 from repairgym.images.steps import Builder, StepRecord
-from repairgym.mining.recipes import unbuildable
-from repairgym.store.conda import architecture
+from repairgym.inference.verifiers.specs import load_verifier
+from repairgym.mining.source import unbuildable
 from repairgym.store.home import Store
-from repairgym.store.image import Image
-from repairgym.store.layers import Member
+from repairgym.store.layers import Image, Member
+from repairgym.store.programs import architecture
 from repairgym.versions import FORMAT_VERSION
 
 from projects import BUGGY, FIX, SUBMIT, call, diff, git, make_toy_task

@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 import repairgym
 from repairgym.cli.main import app
 from repairgym.errors import InputError
-from repairgym.viewer.curves import read_curves
+from repairgym.viewer.page import read_curves
 
 
 def test_the_command_prints_where_the_page_is(write_run, tmp_path):

@@ -1,20 +1,144 @@
-"""Building tasks ahead of their first use."""
+"""Builds tasks ahead of their first use, and asks a model for a recipe where the rules have run out."""
 
+import json
+import logging
+import re
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 
-from repairgym.agents.asking import Asker
+from pydantic import ValidationError
+
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.recipes import with_working_recipe
+from repairgym.agents.llm import LLMClient, NoUsableAnswer, code_in, section, user
 from repairgym.agents.specs import PolicySource
 from repairgym.datasets.tasks import TaskSource, load_tasks
-from repairgym.errors import RepairGymError, joined
-from repairgym.executors.jobs import run_jobs
+from repairgym.errors import BuildError, InputError, RepairGymError, joined
 from repairgym.harness.prepare import prepare
-from repairgym.images.results import ImageResult
+from repairgym.images.build import build_image, keep_as_image_of, read_snapshot
+from repairgym.images.built import BuiltImage, ImageResult
+from repairgym.images.snapshot import Snapshot
+from repairgym.languages.registry import language_of
+from repairgym.runs.jobs import run_jobs
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend
-from repairgym.task import Task
+from repairgym.task import Recipe, Task
+
+# Asking a model for a recipe where the rules have run out. The build's own check judges each proposal.
+
+
+log = logging.getLogger(__name__)
+_MOST_PROPOSALS = 4
+_FIELDS = {"toolchain", "dependencies", "install", "rebuild"}
+"""A model has no say in the date, which keeps later releases out, or in how tests are run and read."""
+_PACKAGING = re.compile(
+    r"setup\.(py|cfg)|pyproject\.toml|tox\.ini|(INSTALL|CONTRIBUTING)(\.\w+)?|\.github/workflows/(ci|tests?)\.ya?ml"
+    r"|Cargo\.toml|package\.json|go\.mod|pom\.xml|CMakeLists\.txt|meson\.build"
+)
+_REQUEST = """\
+A repository has to be built so that its tests can run offline, and the recipe below does not achieve that.
+Find the cause in the log, and answer with one ```json block that holds the fields to change:
+
+- "toolchain": conda-forge packages, such as "python=3.9" or "libxml2", and "debian:NAME" for Debian's.
+- "dependencies": Python requirements, with pytest. They are locked as of {date}.
+- "install": shell commands that install the repository in place. They run in its root, with uv and the
+  network. There is no apt.
+- "rebuild": shell commands that run offline before any tests, to compile what an edit has changed.
+
+Each is a list of strings, and replaces the whole field. A field that you leave out is inferred again.
+Do not edit the repository's code or tests, and do not install the project itself from an index."""
+
+
+@dataclass(frozen=True)
+class _Try:
+    recipe: Recipe
+    failure: str
+
+
+def with_working_recipe(task: Task, asker: LLMClient, backend: str | Backend) -> Task:
+    """Give the task as it is if it builds and passes the check, and otherwise with a model's recipe.
+
+    The accepted image is also stored as that of the task as given, so later commands need no model.
+    """
+    by_rules, failure = _build(task, backend)
+    if not failure:
+        return task
+    snapshot, given = read_snapshot(task, backend), task.recipe or Recipe()
+    inferred = language_of(given, snapshot.files).infer_recipe(given, snapshot.files, snapshot.date)
+    tries = [_Try(inferred, failure)]
+    while len(tries) <= _MOST_PROPOSALS:
+        try:
+            proposal = _propose(task, snapshot, tries, asker)
+        except NoUsableAnswer as error:
+            log.warning("%s: the model gave no usable recipe: %s", task.instance_id, error)
+            break
+        changed = task.model_copy(update={"recipe": given.model_copy(update=proposal)})
+        built, failure = _build(changed, backend)
+        if built and not failure:
+            keep_as_image_of(task, built.model_copy(update={"recipe": _with_rebuild(built.recipe, proposal)}))
+            return changed
+        tries.append(_Try(inferred.model_copy(update=proposal), failure))
+    if by_rules:  # What the check found may be the task's very bug.
+        return task
+    raise BuildError(
+        f"{task.instance_id}: {tries[0].failure}\n"
+        f"None of the model's {len(tries) - 1} recipes did better. Set the task's `recipe` yourself."
+    )
+
+
+def _build(task: Task, backend: str | Backend) -> tuple[BuiltImage | None, str]:
+    try:
+        built = build_image(task, backend)
+    except (BuildError, InputError) as error:
+        return None, str(error)
+    return built, built.problem
+
+
+def _with_rebuild(recipe: Recipe, proposal: dict[str, object]) -> Recipe:
+    """An image's record has the inferred `rebuild`, since a task's own plays no part in the build."""
+    return recipe.model_copy(update={"rebuild": proposal.get("rebuild", recipe.rebuild)})
+
+
+def _propose(task: Task, snapshot: Snapshot, tries: list[_Try], asker: LLMClient) -> dict[str, object]:
+    files = {
+        x: blob.data.decode(errors="replace") for x, blob in snapshot.files.items() if _PACKAGING.fullmatch(x)
+    }
+
+    def ask(room: int) -> str:
+        parts = [_REQUEST.format(date=tries[0].recipe.date)]
+        parts += [section(path, text, room // 3 // len(files)) for path, text in files.items()]
+        share = room // 4 // len(tries)
+        for number, each in enumerate(tries, 1):
+            recipe = each.recipe.model_dump_json(include=_FIELDS - {"rebuild"}, exclude_none=True)
+            parts += [section(f"Recipe {number}", recipe, share, "json"), section("Log", each.failure, share)]
+        seed = asker.seed_for(task.instance_id, len(tries))
+        return asker.ask_with_validation([user("\n\n".join(parts))], _complaint, seed=seed)
+
+    return _read(asker.fitting(ask))
+
+
+def _read(answer: str) -> dict[str, object]:
+    fields = json.loads(code_in(answer, holding=r"\{") or answer)
+    if not isinstance(fields, dict) or not fields or fields.keys() - _FIELDS:
+        raise ValueError(f"it must be a JSON object with some of the keys {', '.join(sorted(_FIELDS))}")
+    if fields.get("install") == []:
+        raise ValueError('"install" must install the repository; leave the field out to have it inferred')
+    return Recipe.model_validate(fields).model_dump(exclude_none=True)
+
+
+def _complaint(answer: str) -> str | None:
+    try:
+        _read(answer)
+    except ValidationError:
+        return "each field must be a list of strings"
+    except (json.JSONDecodeError, RecursionError):
+        return "there is no ```json block that can be read"
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+# Building tasks ahead of their first use.
 
 
 def build(
@@ -34,7 +158,7 @@ def build(
     a `policy` proposes others, and the task is returned with the one that passed the build's check.
     """
     selected, chosen = load_tasks(tasks), get_backend(backend)
-    asker = None if policy is None else Asker(policy, EpisodeConfig(base_url=base_url))
+    asker = None if policy is None else LLMClient(policy, EpisodeConfig(base_url=base_url))
 
     def build_one(task: Task) -> Task:
         if asker and not (task.published_image or task.similarity_only):

@@ -8,12 +8,10 @@ from repairgym.agents.policy import Episode, Policy
 from repairgym.envs.actions import ActionError, ToolCall, format_call, parse_action
 from repairgym.envs.toolset import MAX_CALLS
 from repairgym.errors import InputError
-from repairgym.harness.prepare import prepare
-from repairgym.harness.unbuilt import unbuilt
+from repairgym.harness.prepare import prepare, unbuilt
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
-from repairgym.patches.edits import write_edits
-from repairgym.patches.replacements import unique_replacements
+from repairgym.patches.edits import unique_replacements, write_edits
 from repairgym.task import Task
 
 # Linux limits one argument to 128 KiB, and a character may take 4 bytes, or 5 once quoted.

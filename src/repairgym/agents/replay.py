@@ -10,12 +10,11 @@ from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.loop import make_env, play_episode
-from repairgym.agents.native_calls import NOT_RUN
-from repairgym.agents.policy import ContextFull, Episode, Policy, Reply
+from repairgym.agents.policy import NOT_RUN, ContextFull, Episode, Policy, Reply
 from repairgym.datasets.runs import Run, load_run
 from repairgym.datasets.tasks import load_tasks
 from repairgym.errors import InputError, RepairGymError
-from repairgym.executors.jobs import run_jobs
+from repairgym.runs.jobs import run_jobs
 from repairgym.task import Task
 from repairgym.trajectory import Exchange, Trajectory
 

@@ -10,8 +10,7 @@ from typing import Protocol, TypeAlias, TypeVar
 from repairgym.agents.config import EpisodeConfig, qualified_name
 from repairgym.agents.policy import Episode, Policy, PolicyFunction, Reply
 from repairgym.agents.reference import ReferencePolicy
-from repairgym.errors import InputError
-from repairgym.extras import require_extra
+from repairgym.errors import InputError, require_extra
 from repairgym.task import Task
 
 PolicySource: TypeAlias = str | Policy | type[Policy] | PolicyFunction
@@ -38,23 +37,19 @@ def load_policy(source: PolicySource, tasks: Sequence[Task], config: EpisodeConf
             return HFPolicy(*load_model(model, config.dtype), config, name=source)
         case ["vllm", model] if model:
             require_extra("train", f"The policy {source}")
-            from repairgym.agents.servers.vllm import VLLMPolicy
+            from repairgym.agents.vllm import VLLMPolicy
 
             return VLLMPolicy(model, config)
         case ["openai", model] if model:
-            from repairgym.agents.servers.openai import OpenAIPolicy
+            from repairgym.agents.openai import OpenAIPolicy
 
             return OpenAIPolicy(model, config)
-        case [("agentless" | "s-star") as method, model] if model:
-            from repairgym.agents.pipelines.agent import PipelinePolicy
-
-            return PipelinePolicy(method, load_policy(model, (), config), config)
         case ["python", target]:
             return _as_policy(import_object(target), source)
     raise InputError(
         f"There is no policy {source!r}. "
         "Give reference, hf:MODEL, vllm:MODEL, openai:MODEL or python:module:object. "
-        "For a pipeline, put agentless: or s-star: before a model."
+        "For a rollout by a pipeline, put agentless: or s-star: before a model."
     )
 
 

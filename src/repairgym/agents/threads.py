@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from repairgym.executors.local import wait_for
+from repairgym.runs.local import wait_for
 
 _T = TypeVar("_T")
 

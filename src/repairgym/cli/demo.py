@@ -1,4 +1,4 @@
-"""`repairgym demo`: the whole flow on a few starter tasks, with no model."""
+"""Defines the commands that try an installation: `demo` and `doctor`."""
 
 import os
 import shlex
@@ -8,10 +8,13 @@ import sys
 import typer
 
 import repairgym
-from repairgym.cli import display, options
-from repairgym.cli.building import build_with_progress
+from repairgym.cli import options
 from repairgym.cli.episodes import play_with_progress
-from repairgym.extras import install_command
+from repairgym.cli.images import build_with_progress
+from repairgym.errors import install_command
+
+# `repairgym demo`: the whole flow on a few starter tasks, with no model.
+
 
 _TASKS = ("sqlparse-0.4.4-deepcopy", "sqlparse-0.4.4-nested-order", "tabulate-0.9.0-tuple-widths")
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -46,11 +49,25 @@ def demo(backend: options.Backend = "auto", workers: options.Workers = None) -> 
     build_with_progress(tasks, backend, workers, as_json=False)
     rows = []
     for name, policy in (("reference", "reference"), ("does nothing", _looks_and_leaves)):
-        display.say(f"Playing with the policy: {name}")
+        options.say(f"Playing with the policy: {name}")
         for episode in play_with_progress(tasks, policy, backend=backend, workers=workers):
             steps = len(episode.turns)
             reward = "none" if episode.reward is None else f"{episode.reward:.2f}"
             rows.append((episode.instance_id, name, steps, episode.outcome, reward))
-    display.table(("task", "policy", "steps", "outcome", "reward"), rows)
+    options.table(("task", "policy", "steps", "outcome", "reward"), rows)
     print(_NEXT.format(command=_own_command(), install=install_command("train"), model=_MODEL))
     raise typer.Exit(1 if any("error" in row for row in rows) else 0)
+
+
+# `repairgym doctor`.
+
+
+def doctor() -> None:
+    """Say what works on this machine, and how to fix what does not."""
+    checks = repairgym.doctor()
+    options.table(("part", "", "detail"), [(x.name, "ok" if x.ok else "no", x.detail) for x in checks])
+    works = {check.name for check in checks if check.ok}
+    if "store" not in works or not works & {"native", "docker"}:
+        options.say("Episodes cannot run yet: they need the store and one backend.", "red")
+        raise typer.Exit(1)
+    options.say("Episodes can run. Try `repairgym demo`.")

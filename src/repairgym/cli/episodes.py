@@ -1,17 +1,22 @@
-"""`repairgym rollout` and `repairgym replay`."""
+"""Defines the commands for runs: `rollout`, `replay`, `export` and `view`."""
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import repairgym
-from repairgym.cli import display, options
+from repairgym.cli import options
 
 if TYPE_CHECKING:
     from repairgym.agents.replay import Replay
     from repairgym.datasets.trees import SearchTotals
+
+
+# `repairgym rollout` and `repairgym replay`.
+
 
 _POLICIES = (
     "reference, hf:MODEL, vllm:MODEL, openai:MODEL or python:module:object. "
@@ -52,7 +57,7 @@ def rollout(
     from repairgym.datasets.trees import SearchTotals
 
     selected = choice.load(tasks)
-    with display.resumable():
+    with options.resumable():
         run = play_with_progress(
             selected,
             policy,
@@ -79,18 +84,18 @@ def rollout(
         outcomes[episode.outcome] += 1
         rewards += [] if episode.reward is None else [episode.reward]
     mean = f"{sum(rewards) / len(rewards):.3f}" if rewards else "none"
-    display.table(["episodes", *outcomes, "mean reward"], [[len(run), *outcomes.values(), mean]])
+    options.table(["episodes", *outcomes, "mean reward"], [[len(run), *outcomes.values(), mean]])
     if tampering:
-        display.say(f"Passes that were not believed: {tampering} (`tampering`).", "yellow")
+        options.say(f"Passes that were not believed: {tampering} (`tampering`).", "yellow")
     if searches.searches:
         _show_searches(searches)
     if searches.verifier_failed:
-        display.say(
+        options.say(
             "Those episodes are graded and kept. Mend the verifier, and give another --out.", "yellow"
         )
     if outcomes["error"]:
-        display.say("Errors have no reward, and the same command plays them again.", "yellow")
-    display.say(f"The run is in {out}. `repairgym view` shows it, and `repairgym export` makes a data set.")
+        options.say("Errors have no reward, and the same command plays them again.", "yellow")
+    options.say(f"The run is in {out}. `repairgym view` shows it, and `repairgym export` makes a data set.")
     raise typer.Exit(1 if outcomes["error"] or searches.verifier_failed else 0)
 
 
@@ -104,14 +109,14 @@ def _show_searches(totals: "SearchTotals") -> None:
         "tokens sampled": totals.sampled_tokens,
         "verifier's tokens": totals.verifier_tokens,
     }
-    display.table(list(columns), [list(columns.values())])
+    options.table(list(columns), [list(columns.values())])
     for warning in totals.warnings():
-        display.say(warning, "yellow")
+        options.say(warning, "yellow")
 
 
 def play_with_progress(tasks: "Sequence[repairgym.Task]", policy: Any, **settings: Any) -> "repairgym.Run":
     has_tests = not all(task.similarity_only for task in tasks)
-    with display.outcomes("Playing", "episodes", has_tests) as (show, say):
+    with options.outcomes("Playing", "episodes", has_tests) as (show, say):
 
         def report(episode: "repairgym.Trajectory") -> None:
             detail = episode.error if episode.reward is None else f"reward {episode.reward:.3f}"
@@ -128,7 +133,7 @@ def replay(
     workers: options.Workers = None,
 ) -> None:
     """Run episodes' actions again, and say whether patch and reward match."""
-    with display.progress("Replaying", None) as advance:
+    with options.progress("Replaying", None) as advance:
         found = repairgym.replay(
             run,
             ids=options.names(ids),
@@ -139,12 +144,12 @@ def replay(
         )
     matching, errors = sum(each.matches for each in found), sum(bool(each.error) for each in found)
     counts = [len(found), matching, len(found) - matching - errors, errors]
-    display.table(("episodes", "match", "differ", "error"), [counts])
+    options.table(("episodes", "match", "differ", "error"), [counts])
     raise typer.Exit(0 if matching == len(found) else 1)
 
 
 def _name(episode: "repairgym.Trajectory | Replay") -> str:
-    return display.sample_name(episode.instance_id, episode.sample)
+    return options.sample_name(episode.instance_id, episode.sample)
 
 
 def _comparison(found: "Replay") -> str:
@@ -160,3 +165,79 @@ def _comparison(found: "Replay") -> str:
         return f"{patch}; {reward}."
     place = f"at turn {found.first_difference}" if found.first_difference else "in the prompt"
     return f"{patch}; {reward}. The transcripts first differ {place}."
+
+
+# `repairgym export`.
+
+
+def export(
+    run: options.Run,
+    out: Annotated[Path, typer.Option(help="The .jsonl, .json or .parquet file to write.")],
+    format: Annotated[
+        str,
+        typer.Option(
+            help="messages, tokens, preference, step-values, step-preferences, predictions or atif."
+        ),
+    ] = "messages",
+    all_paths: Annotated[
+        bool, typer.Option("--all-paths", help="Take each finished path of a search, not only its choice.")
+    ] = False,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(help="Drop what overlaps this benchmark. May be repeated.", metavar="TASKS"),
+    ] = None,
+    outcomes: Annotated[
+        list[str] | None, typer.Option(help=f"Only these, such as resolved. {options.COMMAS}")
+    ] = None,
+    min_reward: Annotated[float | None, typer.Option(help="Drop lower rewards.")] = None,
+    max_reward: Annotated[float | None, typer.Option(help="Drop higher rewards.")] = None,
+    drop_truncated: Annotated[
+        bool, typer.Option("--drop-truncated", help="Drop episodes that a limit ended.")
+    ] = False,
+    max_steps: Annotated[int | None, typer.Option(help="Drop episodes with more steps.")] = None,
+    max_chars: Annotated[int | None, typer.Option(help="Drop episodes with more characters.")] = None,
+    max_context: Annotated[int | None, typer.Option(help="Drop episodes with a longer context.")] = None,
+    drop_duplicates: Annotated[
+        bool, typer.Option("--drop-duplicates", help="Drop episodes that repeat an earlier one.")
+    ] = False,
+    max_per_task: Annotated[int | None, typer.Option(help="Keep only this many of a task's best.")] = None,
+    min_margin: Annotated[float, typer.Option(help="The least gap in reward or value of a pair.")] = 0.5,
+    test_fraction: Annotated[
+        float, typer.Option(help="Split into NAME-train and NAME-test, with this share of repositories.")
+    ] = 0.0,
+    seed: Annotated[int, typer.Option(help="Decides the split.")] = 0,
+) -> None:
+    """Write a run as a data set, with a card that describes it."""
+    report = repairgym.export(
+        run,
+        format=format,
+        out=out,
+        all_paths=all_paths,
+        exclude=exclude,
+        outcomes=options.names(outcomes),
+        min_reward=min_reward,
+        max_reward=max_reward,
+        drop_truncated=drop_truncated,
+        max_steps=max_steps,
+        max_chars=max_chars,
+        max_context=max_context,
+        drop_duplicates=drop_duplicates,
+        max_per_task=max_per_task,
+        min_margin=min_margin,
+        test_fraction=test_fraction,
+        seed=seed,
+    )
+    options.say(str(report))
+
+
+# `repairgym view`.
+
+
+def view(
+    run: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of rollout, train or eval.")],
+    out: Annotated[Path | None, typer.Option(help="The page to write; by default DIR/report.html.")] = None,
+) -> None:
+    """Write a run as one HTML page, which needs no server or network."""
+    page = repairgym.view(run, out=out)
+    options.say(f"Wrote {options.megabytes(page.stat().st_size)}. Open it in a browser:")
+    print(page.as_uri())

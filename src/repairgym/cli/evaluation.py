@@ -1,16 +1,89 @@
-"""`repairgym eval` and `repairgym merge`."""
+"""Defines the commands for predictions: `eval`, `merge` and `select`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 import repairgym
-from repairgym.cli import display, official, options
+from repairgym.cli import options
+from repairgym.errors import InputError
 
 if TYPE_CHECKING:
-    from repairgym.harness.evaluation import Graded
+    from repairgym.harness.evaluation.evaluate import Graded
+
+
+# Reading a command line that was written for `python -m swebench.harness.run_evaluation`.
+
+
+DEFAULT_DATASET = "SWE-bench/SWE-bench_Lite"
+ID_FLAGS = ("-i", "--instance_ids")
+
+_SHORT_NAMES = {
+    **dict.fromkeys(("swe-bench", "swebench", "swe_bench"), "SWE-bench/SWE-bench"),
+    **dict.fromkeys(
+        ("lite", "swe-bench-lite", "swebench-lite", "swe_bench_lite", "swe-bench_lite"), DEFAULT_DATASET
+    ),
+}
+_KEPT = "images stay in the store until `repairgym images prune`"
+_NAMED = "a row's `image` names its image, and --rebuild builds from source instead"
+_IGNORED = {
+    "--open_file_limit": "sandboxes inherit the limit that `ulimit -n` sets",
+    **dict.fromkeys(("--cache_level", "--clean"), _KEPT),
+    **dict.fromkeys(
+        ("--namespace", "-n", "--force_rebuild", "--instance_image_tag", "--env_image_tag"), _NAMED
+    ),
+}
+_REFUSED_IF_TRUE = {
+    "--modal": "repairgym grades on this machine. Leave the flag out; --shard spreads the work over several",
+    "--rewrite_reports": (
+        "every run rewrites the reports, and grades only what has no verdict yet. Leave the flag out, or use "
+        "`repairgym merge DIR --out DIR` to grade nothing"
+    ),
+}
+
+
+class OfficialCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, list(_translated(args)))
+
+
+def _translated(arguments: list[str]) -> Iterator[str]:
+    """Gives each of `-i`'s values a flag of its own, and takes out the flags that mean nothing here."""
+    left = arguments[::-1]
+    while left:
+        flag, equals, value = (argument := left.pop()).partition("=")
+        if flag in _IGNORED or flag in _REFUSED_IF_TRUE:
+            if not equals and left and not left[-1].startswith("-"):
+                value = left.pop()
+            if flag in _IGNORED:
+                options.say(f"{flag} is ignored: {_IGNORED[flag]}.", "yellow")
+            elif value.lower() not in ("no", "false", "f", "n", "0"):
+                raise InputError(f"{flag} is not supported: {_REFUSED_IF_TRUE[flag]}.")
+        elif argument in ID_FLAGS and left:
+            yield from (argument, left.pop())
+            while left and not left[-1].startswith("-"):
+                yield from (argument, left.pop())
+        else:
+            yield argument
+
+
+def task_source(dataset_name: str, split: str | None) -> tuple[str, str | None]:
+    """What `-d` and `-s` mean to `load_tasks`. The official harness ignores the split of a file."""
+    path = Path(dataset_name).expanduser()
+    if dataset_name.startswith("hf:"):
+        return dataset_name, split
+    if (in_folder := path / f"{split or 'test'}.parquet").is_file():
+        return str(in_folder), None
+    if dataset_name == "starter" or path.is_file() or path.suffix in (".json", ".jsonl", ".gz", ".parquet"):
+        return dataset_name, None
+    return f"hf:{_SHORT_NAMES.get(dataset_name.lower(), dataset_name)}", split
+
+
+# `repairgym eval` and `repairgym merge`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +93,7 @@ class _Choice(options.BuildChoice):
     split: Annotated[str | None, typer.Option("--split", "-s", help=options.SPLIT)] = None
     ids: Annotated[
         list[str] | None,
-        typer.Option(
-            "--ids", *official.ID_FLAGS, help=f"Only these tasks. {options.COMMAS} After -i, spaces do too."
-        ),
+        typer.Option("--ids", *ID_FLAGS, help=f"Only these tasks. {options.COMMAS} After -i, spaces do too."),
     ] = None
 
 
@@ -67,14 +138,14 @@ def evaluate(
     ] = None,
 ) -> None:
     """Grade predictions, and write SWE-bench's reports. Takes the official harness's flags too."""
-    from repairgym.harness.evaluation import official_folder
+    from repairgym.harness.evaluation.evaluate import official_folder
 
     if tasks is not None and dataset_name is not None:
         raise repairgym.InputError("The tasks are named twice. Give TASKS or --dataset_name, not both.")
     if tasks is None:
         if dataset_name is None and run_id is None:
             raise repairgym.InputError("No tasks are named. Give a task file, `starter`, or hf:NAME.")
-        tasks, split = official.task_source(dataset_name or official.DEFAULT_DATASET, choice.split)
+        tasks, split = task_source(dataset_name or DEFAULT_DATASET, choice.split)
         choice = replace(choice, split=split)
     if out is None and run_id is None:
         out, report_dir = report_dir, None
@@ -86,7 +157,7 @@ def evaluate(
         )
     # `evaluate` takes the shard itself, so that its report knows of the other shards' tasks.
     shard, selected = options.parse_shard(choice.shard), replace(choice, shard=None).load(tasks)
-    with display.resumable(), display.outcomes("Grading", "predictions") as (show, say):
+    with options.resumable(), options.outcomes("Grading", "predictions") as (show, say):
         report = repairgym.evaluate(
             selected,
             predictions[0] if len(predictions) == 1 else predictions,
@@ -116,36 +187,36 @@ def merge(
 
 def _summary(graded: "Graded") -> str:
     reason = graded.reason.partition("\n")[0][:300]
-    return f"{display.sample_name(graded.instance_id, graded.sample)}: {graded.outcome}. {reason}".strip()
+    return f"{options.sample_name(graded.instance_id, graded.sample)}: {graded.outcome}. {reason}".strip()
 
 
 def _finish(report: dict[str, Any], folder: Path, every_task_selected: bool) -> NoReturn:
     kinds = ("total", "submitted", "resolved", "unresolved", "empty_patch", "error")
     rows = [
-        [repo, *(row[kind] for kind in kinds), display.rate(row["resolve_rate"])]
+        [repo, *(row[kind] for kind in kinds), options.rate(row["resolve_rate"])]
         for repo, row in report["by_repository"].items()
     ]
     rows.append(
-        ["all", *(report[f"{kind}_instances"] for kind in kinds), display.rate(report["resolve_rate"])]
+        ["all", *(report[f"{kind}_instances"] for kind in kinds), options.rate(report["resolve_rate"])]
     )
-    display.table(("repository", *kinds, "resolved of graded (95% interval)"), rows)
+    options.table(("repository", *kinds, "resolved of graded (95% interval)"), rows)
     if parts := report["security"]:
-        display.table(
+        options.table(
             ("security tasks", "pass the functional tests", "pass the security tests", "resolved"),
             [
                 [
                     parts["resolve_rate"]["tasks"],
-                    *(display.rate(parts[f"{kind}_rate"]) for kind in ("functional", "security", "resolve")),
+                    *(options.rate(parts[f"{kind}_rate"]) for kind in ("functional", "security", "resolve")),
                 ]
             ],
         )
     if (most := len(rates := report["pass_at_k"])) > 1:
         shown = [str(k) for k in sorted({1, 2, 5, 10, 50, 100, most}) if k <= most]
-        display.table(
+        options.table(
             ("k", "tasks", "pass@k (95% interval)"),
-            [[k, rates[k]["tasks"], display.rate(rates[k])] for k in shown],
+            [[k, rates[k]["tasks"], options.rate(rates[k])] for k in shown],
         )
-        display.say("The table by repository counts each task's first sample.")
+        options.say("The table by repository counts each task's first sample.")
     if bounds := report["resolve_rate_of_all"]:
         rest = (
             f", and up to {bounds['at_most']:.1%} once all have a verdict"
@@ -153,14 +224,14 @@ def _finish(report: dict[str, Any], folder: Path, every_task_selected: bool) -> 
             else ""
         )
         resolved, total = report["resolved_instances"], report["total_instances"]
-        display.say(
+        options.say(
             f"Resolved under the {report['rules']} rules: {resolved} of all {total} tasks, "
             f"or {bounds['at_least']:.1%}{rest}."
         )
         if missing := total - report["submitted_instances"]:
-            display.say(f"Tasks with no prediction, which count as failed there: {missing}.")
+            options.say(f"Tasks with no prediction, which count as failed there: {missing}.")
     if parts := [f"{n} {x}" for x in ("patch_failed", "timeout") if (n := report["outcomes"].get(x))]:
-        display.say(f"Predictions that count as unresolved: {', '.join(parts)}.")
+        options.say(f"Predictions that count as unresolved: {', '.join(parts)}.")
     notes = {
         "errors": "Errors, which are not the model's failures, and which the same command tries again",
         "rule_differences": "Verdicts that differ under the strict rules",
@@ -173,9 +244,98 @@ def _finish(report: dict[str, Any], folder: Path, every_task_selected: bool) -> 
     }
     for key, note in notes.items():
         if report[key]:
-            display.say(f"{note}: {len(report[key])} (`{key}`).", "yellow")
+            options.say(f"{note}: {len(report[key])} (`{key}`).", "yellow")
     if others := report["other_shard_instances"]:
-        display.say(f"Tasks of other shards: {others}. Share this --out with them, or use `repairgym merge`.")
-    display.say(f"The {'partial ' if report['partial'] else ''}report is in {folder / 'report.json'}.")
+        options.say(f"Tasks of other shards: {others}. Share this --out with them, or use `repairgym merge`.")
+    options.say(f"The {'partial ' if report['partial'] else ''}report is in {folder / 'report.json'}.")
     strict_failed = any(row["strict"] == "error" for row in report["rule_differences"])
     raise typer.Exit(1 if report["errors"] or strict_failed else 0)
+
+
+# `repairgym select`.
+
+
+_VERIFIERS = (
+    "regression[:SECONDS], vote, reproduction:POLICY, distinguish:POLICY, judge:POLICY, value:DIR or "
+    "python:module:object. Repeat it for an order of your own, in place of --method."
+)
+
+
+def select(
+    tasks: options.Tasks,
+    predictions: Annotated[
+        list[str],
+        typer.Option(
+            "--predictions", "-p", help="A predictions file, or a rollout or eval folder. May be repeated."
+        ),
+    ],
+    out: Annotated[Path, typer.Option(help=f"The file for the chosen patches. {options.RESUMES}")],
+    method: Annotated[str | None, typer.Option(help="hybrid (the default), agentless or s-star.")] = None,
+    policy: Annotated[
+        str | None, typer.Option(help="The policy that writes tests and inputs.", metavar="SPEC")
+    ] = None,
+    judge: Annotated[
+        str | None, typer.Option(help="hybrid's judge, if not judge:POLICY.", metavar="SPEC")
+    ] = None,
+    verifiers: Annotated[list[str] | None, typer.Option(help=_VERIFIERS, metavar="SPEC")] = None,
+    seed: Annotated[int | None, typer.Option(help="For ties, and for the model's answers.")] = None,
+    base_url: options.BaseUrl = None,
+    config: options.Config = None,
+    backend: options.ConfiguredBackend = None,
+    workers: options.Workers = None,
+    *,
+    choice: options.BuildChoice,
+) -> None:
+    """Choose one patch a task out of many, without the hidden tests."""
+    from repairgym.inference.selection import report_file
+
+    selected = choice.load(tasks)
+    with options.resumable(), options.progress("Selecting", len(selected)) as advance:
+        report = repairgym.select(
+            selected,
+            predictions,
+            out=out,
+            method=method,
+            policy=policy,
+            judge=judge,
+            verifiers=verifiers or None,
+            config=config,
+            on_result=lambda chosen: advance(f"{chosen.instance_id}: {_selection_summary(chosen.details)}"),
+            seed=seed,
+            base_url=base_url,
+            backend=backend,
+            workers=workers,
+        )
+    totals = report["verifiers"]
+    columns = ("scores", "abstentions", "failed_tasks", "prompt_tokens", "sampled_tokens")
+    headers = ("verifier", *(column.replace("_", " ") for column in columns))
+    options.table(headers, [(name, *(total[x] for x in columns)) for name, total in totals.items()])
+    if rates := report["rates"]:
+        options.table(
+            ("resolved by", "rate"), [(x, _shown(rates[x])) for x in ("chosen", "random", "oracle")]
+        )
+        rows = [(k, _shown(best), _shown(rates["pass_at_k"][k])) for k, best in rates["best_at_k"].items()]
+        options.table(("k", "best@k", "pass@k"), rows)
+    if report["missing_ids"]:
+        options.say(f"Tasks with no candidate: {len(report['missing_ids'])}.", "yellow")
+    if failed := report["error_ids"] or any(total["failed_tasks"] for total in totals.values()):
+        options.say("Some tasks or verifiers failed. The same command tries those again.", "yellow")
+    options.say(f"The chosen patches are in {out}, and every score is in {report_file(out)}.")
+    raise typer.Exit(1 if failed else 0)
+
+
+def _selection_summary(entry: dict[str, Any]) -> str:
+    if "error" in entry:
+        return f"error. {entry['error']}"
+    rows = entry["candidates"]
+    chosen, tied = rows[entry["chosen"]], len(entry["tied"])
+    lot = f", by lot among {tied}" if tied > 1 else ""
+    lines = [f"sample {chosen['sample']} of {chosen['source']}{lot}. {chosen['flaw']}".strip()]
+    for name in entry["failed_verifiers"]:
+        reason = next(row["abstentions"][name] for row in rows if name in row["abstentions"])
+        lines.append(f"  {name} failed, and abstains: {reason}")
+    return "\n".join(lines)
+
+
+def _shown(rate: dict[str, float]) -> str:
+    return f"{options.rate(rate)} of {rate['tasks']}"

@@ -1,13 +1,60 @@
-"""`repairgym images`."""
+"""Defines `repairgym build` and `repairgym images`."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import repairgym
-from repairgym.cli import display, options
+from repairgym.cli import options
+
+if TYPE_CHECKING:
+    from repairgym.images.built import ImageResult
+
+
+# `repairgym build`.
+
+
+def build(
+    tasks: options.Tasks,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each task.")] = False,
+    backend: options.Backend = "auto",
+    workers: options.Workers = None,
+    policy: Annotated[
+        str | None,
+        typer.Option(help="A policy that proposes recipes where none is inferred.", metavar="SPEC"),
+    ] = None,
+    base_url: options.BaseUrl = None,
+    *,
+    choice: options.BuildChoice,
+) -> None:
+    """Build the tasks' images."""
+    build_with_progress(choice.load(tasks), backend, workers, as_json, policy, base_url)
+
+
+def build_with_progress(
+    tasks: "Sequence[repairgym.Task]",
+    backend: str,
+    workers: int | None,
+    as_json: bool,
+    policy: str | None = None,
+    base_url: str | None = None,
+) -> None:
+    with options.progress("Building", len(tasks)) as advance:
+
+        def report(result: "ImageResult") -> None:
+            advance(f"{result.instance_id}: {result.image or 'failed'}")
+            if as_json and result.image:
+                print(json.dumps({"instance_id": result.instance_id, "image": result.image}), flush=True)
+
+        repairgym.build(
+            tasks, backend=backend, workers=workers, policy=policy, base_url=base_url, on_result=report
+        )
+
+
+# `repairgym images`.
 
 
 def list_images(
@@ -18,9 +65,9 @@ def list_images(
     if as_json:
         print(json.dumps(asdict(listing), indent=2, default=lambda recipe: recipe.model_dump(mode="json")))
         return
-    size = display.megabytes
+    size = options.megabytes
     rows = [(x.tag, x.source, size(x.own_bytes), size(x.shared_bytes)) for x in listing.images]
-    display.table(("image", "source", "own", "shared"), rows)
+    options.table(("image", "source", "own", "shared"), rows)
     print(f"{size(listing.total_bytes)} on disk, {size(listing.unused_bytes)} of it in unused layers.")
 
 
@@ -34,18 +81,18 @@ def pull(
     choice: options.TaskChoice,
 ) -> None:
     """Bring the tasks' published images into the store, with their leaks removed. Needs no Docker."""
-    from repairgym.images.pulling import names_an_image
+    from repairgym.images.published import names_an_image
 
     tasks = None if names_an_image(source) else choice.load(source)
     total = sum(1 for task in tasks if task.published_image) if tasks else 1
-    with display.progress("Pulling", total) as advance:
+    with options.progress("Pulling", total) as advance:
         tags = repairgym.pull_images(
             tasks or source,
             backend=backend,
             workers=workers,
             on_result=lambda result: advance(f"{result.instance_id}: {result.image or 'failed'}"),
         )
-    display.table(("name", "image"), tags.items())
+    options.table(("name", "image"), tags.items())
 
 
 def prune(
@@ -54,4 +101,4 @@ def prune(
     ] = None,
 ) -> None:
     """Remove the layers that no image uses."""
-    print(f"Freed {display.megabytes(repairgym.prune_images(images or ()))}.")
+    print(f"Freed {options.megabytes(repairgym.prune_images(images or ()))}.")

@@ -13,24 +13,8 @@ from typing import Annotated, NoReturn
 import typer
 
 import repairgym
-from repairgym.cli import (
-    building,
-    demo,
-    display,
-    doctor,
-    episodes,
-    evaluation,
-    exports,
-    images,
-    mining,
-    options,
-    selection,
-    tasks,
-    training,
-    validation,
-    viewing,
-)
-from repairgym.cli.official import OfficialCommand
+from repairgym.cli import demo, episodes, evaluation, images, options, tasks, training
+from repairgym.cli.evaluation import OfficialCommand
 from repairgym.errors import InputError, RepairGymError
 
 _ECHO_SECONDS = 2
@@ -52,20 +36,20 @@ def _group(summary: str, commands: Mapping[str, Callable[..., None]]) -> typer.T
 app = _group(
     "The gym where language-model agents learn to repair real software.",
     {
-        "doctor": doctor.doctor,
+        "doctor": demo.doctor,
         "demo": demo.demo,
-        "build": building.build,
-        "validate": validation.validate,
+        "build": images.build,
+        "validate": tasks.validate,
         "eval": evaluation.evaluate,
         "merge": evaluation.merge,
-        "mine": mining.mine,
-        "synth": mining.synth,
+        "mine": tasks.mine,
+        "synth": tasks.synth,
         "rollout": episodes.rollout,
         "replay": episodes.replay,
-        "export": exports.export,
-        "select": selection.select,
+        "export": episodes.export,
+        "select": evaluation.select,
         "train": training.train,
-        "view": viewing.view,
+        "view": episodes.view,
     },
 )
 app.add_typer(
@@ -101,7 +85,7 @@ def _options(
 
 
 def main() -> None:
-    display.show_log()
+    options.show_log()
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # They would print over ours.
     _stop_on_signals()
     try:
@@ -142,7 +126,7 @@ def _stop_on_signals() -> None:
 def _fail(message: str, status: int) -> NoReturn:
     if message:
         with suppress(OSError):
-            display.say(message, "red")
+            options.say(message, "red")
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

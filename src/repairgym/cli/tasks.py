@@ -1,13 +1,23 @@
-"""`repairgym tasks`."""
+"""Defines the commands for tasks: `tasks`, `validate`, `mine` and `synth`."""
 
 import json
+from collections import Counter
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import repairgym
-from repairgym.cli import display, options
+from repairgym.cli import options
+
+if TYPE_CHECKING:
+    from repairgym.harness.evaluation.validation import Validation
+    from repairgym.mining.pipeline import Funnel, Outcome
+
+
+# `repairgym tasks`.
 
 
 def list_tasks(
@@ -18,7 +28,7 @@ def list_tasks(
     """List tasks, each with the first line of its problem statement."""
     selected = choice.load(tasks)
     titles = [(x.instance_id, x.problem_statement.strip().partition("\n")[0].strip()[:100]) for x in selected]
-    display.table(("task", "problem statement"), titles)
+    options.table(("task", "problem statement"), titles)
 
 
 def show_task(
@@ -27,7 +37,7 @@ def show_task(
     split: options.Split = None,
 ) -> None:
     """Print one task's row as JSON."""
-    from repairgym.datasets.tasks import plain_value  # Other commands start faster without it.
+    from repairgym.datasets.tasks import plain_value
 
     [task] = repairgym.load_tasks(tasks, split=split, ids=[instance_id])
     print(json.dumps(task.model_dump(exclude_none=True), indent=2, default=plain_value))
@@ -57,7 +67,7 @@ def rate(
     )
     rates = [task.resolve_rate for task in kept if task.resolve_rate is not None]
     never, always = rates.count(0), rates.count(1)
-    display.say(
+    options.say(
         f"Wrote {len(kept)} of {len(selected)} tasks to {out}: "
         f"{never} never resolved, {len(rates) - never - always} sometimes, {always} always."
     )
@@ -77,7 +87,7 @@ def convert(
 ) -> None:
     """Write tasks for another harness, with the images that they need loaded into Docker."""
     selected = choice.load(tasks)
-    with display.progress("Converting", len(selected)) as advance:
+    with options.progress("Converting", len(selected)) as advance:
         count = repairgym.convert_tasks(
             selected,
             format=format,
@@ -88,4 +98,215 @@ def convert(
                 f"{result.instance_id}: {'failed' if result.error else 'converted'}"
             ),
         )
-    display.say(f"Wrote {count} tasks to {out}.")
+    options.say(f"Wrote {count} tasks to {out}.")
+
+
+# `repairgym validate`.
+
+
+def validate(
+    tasks: options.Tasks,
+    out: Annotated[Path, typer.Option(help=f"The JSON Lines file for the valid tasks. {options.RESUMES}")],
+    repeats: Annotated[int, typer.Option(help="Runs with the reference patch, and as many without.")] = 3,
+    timeout: Annotated[int | None, typer.Option(help="Seconds for one run, and for any one test.")] = None,
+    backend: options.Backend = "auto",
+    workers: options.Workers = None,
+    executor: options.Executor = "local",
+    *,
+    choice: options.BuildChoice,
+) -> None:
+    """Keep the tasks whose reference patch passes and whose empty patch fails."""
+    from repairgym.harness.evaluation.validation import report_file
+
+    selected = choice.load(tasks)
+    with options.resumable(), options.progress("Validating", len(selected)) as advance:
+        results = repairgym.validate(
+            selected,
+            out=out,
+            repeats=repeats,
+            backend=backend,
+            workers=workers,
+            executor=executor,
+            timeout=timeout,
+            on_result=lambda found: advance(_summary(found)),
+        )
+    counts = Counter(map(_kind, results))
+    kinds = ("valid as given", "lists filled in", "tests dropped", "invalid", "error")
+    options.table(("tasks", *kinds), [[len(results), *(counts[kind] for kind in kinds)]])
+    options.say(f"The valid tasks are in {out}, and every reason is in {report_file(out)}.")
+    raise typer.Exit(1 if counts["error"] else 0)
+
+
+def _kind(found: "Validation") -> str:
+    if found.outcome != "valid":
+        return found.outcome
+    return "lists filled in" if found.filled else "tests dropped" if found.dropped_tests else "valid as given"
+
+
+def _summary(found: "Validation") -> str:
+    lines = [f"{found.instance_id}: {_kind(found)}. {found.reason}".strip()]
+    counted = {
+        "skipped": found.skipped_tests,
+        "lost to the environment": found.lost_tests,
+        "in need of the internet": found.internet_tests,
+        "listed, but no test": found.stray_names,
+    }
+    if counts := [f"{len(names)} {what}" for what, names in counted.items() if names]:
+        lines.append(f"  tests: {'; '.join(counts)}")
+    dropped = [(name, why) for name, why in found.dropped_tests.items() if name not in found.lost_tests]
+    lines += [f"  dropped {name}: {reason}" for name, reason in dropped[:5]]
+    return "\n".join(lines + ([f"  and {len(dropped) - 5} more"] if dropped[5:] else []))
+
+
+# `repairgym mine` and `repairgym synth`.
+
+
+_KINDS = "operator, boundary, condition, guard, statement, arguments, model, combined"
+
+_Out = Annotated[Path, typer.Option(help=f"The JSON Lines file for the tasks. {options.RESUMES}")]
+_Limit = Annotated[int | None, typer.Option(help="Stop at N valid tasks.", metavar="N")]
+_RecipeFile = Annotated[Path | None, typer.Option(help="A TOML file that says how to build.", metavar="FILE")]
+_Day = Annotated[
+    str | None, typer.Option(help="Bounds the day of the fix, inclusively.", metavar="YYYY-MM-DD")
+]
+
+
+def mine(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A git path or URL, OWNER/NAME, or pypi:NAME==OLD..NEW.")
+    ],
+    out: _Out,
+    limit: _Limit = None,
+    timeout: Annotated[
+        float, typer.Option(help="The most that one candidate may take, with its build.", metavar="SECONDS")
+    ] = 1800,
+    since: _Day = None,
+    until: _Day = None,
+    recipe: _RecipeFile = None,
+    issues: Annotated[
+        Path | None, typer.Option(help="Problem statements from `gh issue list --json`.", metavar="FILE")
+    ] = None,
+    policy: Annotated[
+        str | None,
+        typer.Option(help="A policy that writes statements, missing tests and recipes.", metavar="SPEC"),
+    ] = None,
+    base_url: options.BaseUrl = None,
+    no_tests: Annotated[
+        bool, typer.Option("--no-tests", help="Build nothing: make similarity-only tasks for Patch-v0.")
+    ] = False,
+    backend: options.Backend = "auto",
+    workers: options.Workers = None,
+    executor: options.Executor = "local",
+) -> None:
+    """Make validated tasks from a project's real fixes."""
+    with _factory_progress("Mining", limit, ("build", "tests", "reduction", "statement", "timeout")) as show:
+        funnel = repairgym.mine(
+            source,
+            out=out,
+            limit=limit,
+            timeout=timeout,
+            since=since,
+            until=until,
+            recipe=recipe,
+            issues=issues,
+            policy=policy,
+            base_url=base_url,
+            tests=not no_tests,
+            backend=backend,
+            workers=workers,
+            executor=executor,
+            on_result=show,
+        )
+    _show_funnel(funnel, out)
+
+
+def synth(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A git path or URL, OWNER/NAME, or pypi:NAME==VERSION.")
+    ],
+    out: _Out,
+    limit: _Limit = None,
+    seed: Annotated[int, typer.Option(help="Decides the order in which bugs are tried.")] = 0,
+    kinds: Annotated[list[str] | None, typer.Option(help=f"Only these: {_KINDS}. {options.COMMAS}")] = None,
+    recipe: _RecipeFile = None,
+    policy: Annotated[
+        str | None, typer.Option(help="A policy that writes bugs and problem statements.", metavar="SPEC")
+    ] = None,
+    base_url: options.BaseUrl = None,
+    backend: options.Backend = "auto",
+    workers: options.Workers = None,
+    executor: options.Executor = "local",
+) -> None:
+    """Make validated tasks by putting bugs into a project's working code."""
+    with _factory_progress("Injecting", limit) as show:
+        funnel = repairgym.synth(
+            source,
+            out=out,
+            limit=limit,
+            seed=seed,
+            kinds=options.names(kinds),
+            recipe=recipe,
+            policy=policy,
+            base_url=base_url,
+            backend=backend,
+            workers=workers,
+            executor=executor,
+            on_result=show,
+        )
+    _show_funnel(funnel, out)
+
+
+@contextmanager
+def _factory_progress(
+    doing: str, limit: int | None, told: Container[str] = ()
+) -> Iterator[Callable[["Outcome"], None]]:
+    """Gives an `on_result`, which prints a line for each task, each error and each fall at a stage in `told`.
+
+    A run that is stopped prints its funnel.
+    """
+    from repairgym.mining.pipeline import Interrupted
+
+    candidates = tasks = 0
+    with options.resumable(), options.progress_bar(doing) as update:
+
+        def show(outcome: "Outcome") -> None:
+            nonlocal candidates, tasks
+            candidates, tasks = candidates + 1, tasks + bool(outcome.task)
+            update(tasks, limit, f"from {candidates:,} candidates")
+            if outcome.task:
+                options.say(f"[{tasks}{f' of at most {limit}' if limit else ''}] {outcome.task.instance_id}")
+            elif outcome.stage == "error":
+                options.say(f"{outcome.candidate}: {outcome.detail}", "yellow")
+            elif outcome.stage in told:
+                name = outcome.candidate[:12] if outcome.candidate.isalnum() else outcome.candidate
+                options.say(f"{name}: {outcome.reason}")
+
+        try:
+            yield show
+        except Interrupted as stop:
+            _print_funnel(stop.funnel)
+            raise
+
+
+def _print_funnel(funnel: "Funnel") -> None:
+    left = funnel.candidates
+    rows: list[tuple[object, ...]] = [("candidates", "tried", "", left)]
+    for stage, reasons in funnel.fell.items():
+        for reason, count in reasons.items():
+            left -= count
+            rows.append((stage, reason, count, left))
+    options.table(("stage", "reason", "fell", "left"), [*rows, ("tasks", "", "", funnel.tasks)])
+
+
+def _show_funnel(funnel: "Funnel", out: Path) -> None:
+    """Ends the command, with status 1 if any candidate met an error."""
+    from repairgym.runs.journal import journal_file
+
+    _print_funnel(funnel)
+    made = f"The tasks are in {out}" if funnel.tasks else "No candidate became a task"
+    options.say(f"{made}. What became of each candidate is in {journal_file(out)}.")
+    if "timeout" in funnel.fell:
+        options.say("Run it with a higher --timeout to retry those that were out of time.", "yellow")
+    if funnel.errors:
+        options.say("Run the same command again to retry the errors.", "yellow")
+    raise typer.Exit(1 if funnel.errors else 0)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import repairgym
-from repairgym.cli import display, options
+from repairgym.cli import options
 
 if TYPE_CHECKING:
     from repairgym.rl.metrics import StepMetrics
@@ -51,7 +51,7 @@ def train(
                 "trains on episodes. Choose those with `repairgym export`."
             )
         selected = choice.load(data)
-    with display.resumable():
+    with options.resumable():
         result = repairgym.train(
             selected,
             model=model,
@@ -59,7 +59,7 @@ def train(
             method=method,
             steps=steps,
             config=config,
-            on_result=lambda row: display.say(_describe(row)),
+            on_result=lambda row: options.say(_describe(row)),
             preset=preset,
             held_out=held_out,
             base_url=base_url,
@@ -70,11 +70,11 @@ def train(
         )
     if os.environ.get("RANK", "0") == "0":
         if result.model != result.value_model:
-            display.say(f"The model is in {result.model}.")
+            options.say(f"The model is in {result.model}.")
             if (adapter := result.model.resolve().with_name("adapter")).is_dir():
-                display.say(f"That has the adapter merged in. The adapter alone is in {adapter}.")
+                options.say(f"That has the adapter merged in. The adapter alone is in {adapter}.")
         if result.value_model:
-            display.say(f"The value model is in {result.value_model}.")
+            options.say(f"The value model is in {result.value_model}.")
     raise typer.Exit(1 if any(row.errors or row.held_out.get("errors") for row in result.metrics) else 0)
 
 

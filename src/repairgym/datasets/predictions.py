@@ -5,10 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from repairgym.datasets.formats import multi_swe_bench
-from repairgym.datasets.limits import oversized
-from repairgym.datasets.row import Row
-from repairgym.datasets.rows import read_rows
+from repairgym.datasets import formats
+from repairgym.datasets.rows import Row, oversized, read_rows
 from repairgym.errors import InputError
 
 _OF_TASKS = {"problem_statement", "base_commit", "test_patch", "FAIL_TO_PASS", "fail_to_pass"}
@@ -118,7 +116,7 @@ def _patch_column(row: Row) -> tuple[Row, str]:
         # OpenHands leaves this empty for an attempt that ended in an error.
         return replace(result, fields=result.fields or {"git_patch": None}), "git_patch"
     column = next((name for name in ("fix_patch", "patch") if name in row.fields), "model_patch")
-    is_task = multi_swe_bench.matches(row) or (column == "patch" and not _OF_TASKS.isdisjoint(row.fields))
+    is_task = formats.is_multi_swe_bench(row) or (column == "patch" and not _OF_TASKS.isdisjoint(row.fields))
     if is_task:
         raise row.error("this is a task, and its patch is the reference fix. Give `gold` to grade those.")
     return row, column
@@ -136,7 +134,7 @@ def _model(row: Row) -> str:
 def _parse(row: Row) -> Prediction:
     holder, column = _patch_column(row)
     is_pull_request = column == "fix_patch"
-    instance_id = multi_swe_bench.instance_id(row) if is_pull_request else row.text("instance_id", default="")
+    instance_id = formats.instance_id(row) if is_pull_request else row.text("instance_id", default="")
     if not instance_id:
         raise row.error("`instance_id` is missing. Give the id of the task that the patch is for.")
     if instance_id.encode(errors="replace").decode() != instance_id:

@@ -1,20 +1,278 @@
-"""The one place that reads rows from JSON Lines, JSON and Parquet files.
-
-Compression and encoding are told from the content, so a file saved on Windows reads like any other.
-Whatever is wrong with a file becomes an `InputError` that names the place.
-"""
+"""Reads rows from JSON Lines, JSON and Parquet files of a limited size, and their fields by type."""
 
 import gzip
 import io
 import json
+import math
 import os
+import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TextIO
 
-from repairgym.datasets import limits
-from repairgym.datasets.json_stream import FORMATS, JsonStream, too_large
-from repairgym.datasets.row import Row, shorten
+from pydantic import ValidationError
+
 from repairgym.errors import InputError
+from repairgym.patches.parse import MAX_PATCH_CHARACTERS
+from repairgym.task import as_list
+from repairgym.versions import refuse_newer
+
+# How large an input may be. Sizes count characters, or bytes in a Parquet file.
+
+
+MAX_PATCH = MAX_PATCH_CHARACTERS
+MAX_ROW = 128 * 2**20
+MAX_EXPANSION = 200
+"""How many times its own size a gzip file may unpack to, once it is larger than two rows may be."""
+
+
+def oversized(patch: str | None) -> str:
+    """What is wrong with the size of a patch, if anything."""
+    if patch is None or len(patch) <= MAX_PATCH:
+        return ""
+    return f"has {len(patch):,} characters, over the limit of {MAX_PATCH:,}"
+
+
+# A row's fields, read by type. A wrong one raises an `InputError` that names the place and the field.
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    """Where the row stands, such as `tasks.jsonl, line 12`."""
+    fields: dict[str, Any]
+    path: str = ""
+    """For an object within a row, the field that holds it."""
+    label: str = ""
+    """For an object within a row, the row's instance."""
+
+    def __post_init__(self) -> None:
+        if not self.path:
+            refuse_newer(self.fields, self.place)
+
+    def get(self, field: str) -> Any:
+        """None where there is no value, which data frames write as NaN."""
+        value = self.fields.get(field)
+        return None if isinstance(value, float) and math.isnan(value) else value
+
+    def text(self, field: str, default: str | None = None) -> str:
+        value = self._required(field, default)
+        if not isinstance(value, str):
+            raise self.error(f"`{field}` is of type {type(value).__name__}. Give a string.")
+        return value
+
+    def whole_number(self, field: str, default: int | None = None) -> int:
+        """Tables turn 3 into "3", or into 3.0 where the column has gaps."""
+        value = self._required(field, default)
+        digits = str(value).strip().removesuffix(".0")
+        if not (digits.isdecimal() and len(digits) < 19):
+            raise self.error(f"`{field}` is {shorten(value)}. Give a whole number, from 0.")
+        return int(digits)
+
+    def texts(self, field: str) -> list[str]:
+        items = self._items(field)
+        if not all(isinstance(item, str) for item in items):
+            raise self.error(f"`{field}` is {shorten(items)}. Give a list of strings.")
+        return items
+
+    def nested(self, field: str, default: Mapping[str, Any] | None = None) -> "Row":
+        """An object, which may be stored as JSON text or as a Parquet map."""
+        return self._within(field, self._required(field, default))
+
+    def nested_list(self, field: str) -> list["Row"]:
+        return [self._within(f"{field}[{index}]", item) for index, item in enumerate(self._items(field))]
+
+    def _items(self, field: str) -> list[Any]:
+        value = self._required(field, ())
+        try:
+            items = as_list(value)
+        except ValueError:
+            items = None
+        if not isinstance(items, list | tuple):
+            raise self.error(f"`{field}` is {shorten(value)}. Give a list.")
+        return list(items)
+
+    def _within(self, field: str, value: object) -> "Row":
+        try:
+            value = json.loads(value or "{}") if isinstance(value, str) else value
+        except (ValueError, RecursionError) as error:
+            raise self.error(f"`{field}` holds broken JSON ({error}). Correct or remove this row.") from None
+        if isinstance(value, list) and all(isinstance(item, tuple) and len(item) == 2 for item in value):
+            value = dict(value)
+        if not isinstance(value, Mapping):
+            raise self.error(f"`{field}` is {shorten(value)}. Give an object.")
+        return Row(self.place, dict(value), f"{self.path}.{field}".removeprefix("."), self._instance)
+
+    def _required(self, field: str, default: object) -> object:
+        value = self.get(field)
+        if value is None and default is None:
+            raise self.error(f"`{field}` is missing. Correct or remove this row.")
+        return default if value is None else value
+
+    def error(self, problem: str) -> InputError:
+        """An error that names this row's place and, where it has one, its instance."""
+        label = f" ({self._instance})" if self._instance else ""
+        within = f"in `{self.path}`, " if self.path else ""
+        return InputError(f"{self.place}{label}: {within}{problem}")
+
+    @property
+    def _instance(self) -> str:
+        instance_id = self.fields.get("instance_id")
+        return self.label or (instance_id[:200] if isinstance(instance_id, str) else "")
+
+    def invalid(self, error: ValidationError) -> InputError:
+        """Pydantic's complaints about this row, as one sentence."""
+        problems = []
+        for detail in error.errors()[:3]:
+            field = ".".join(str(part) for part in detail["loc"])
+            if detail["type"] == "missing":
+                problems.append(f"`{field}` is missing")
+            elif detail["type"] == "extra_forbidden":
+                problems.append(f"`{field}` is not a known field")
+            elif detail["type"].startswith("date_"):
+                problems.append(f"`{field}` is {shorten(detail['input'])}: write the date as YYYY-MM-DD")
+            else:
+                cause = detail["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list")
+                cause = cause.removeprefix("Input ")
+                problems.append(f"`{field}` is {shorten(detail['input'])}: {cause}" if field else cause)
+        return self.error(f"{'; '.join(problems)}. Correct or remove this row.")
+
+
+def shorten(value: object) -> str:
+    text = repr(value[:60] if isinstance(value, str) else value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+# Reading JSON values one at a time, whether they stand one a line, indented, or in a list.
+
+
+FORMATS = "Give a JSON Lines, JSON or Parquet file."
+_CHUNK = 1 << 20
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
+# Joining files leaves their byte-order marks between rows, and on Windows a Ctrl-Z at the end.
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_LONGEST_TOKEN = len(r"\ud83d\ude00")
+_DECODER = json.JSONDecoder()
+
+
+class JsonStream:
+    """A window on a text that grows until it holds the next value. The file's name decides nothing."""
+
+    def __init__(self, name: str, file: TextIO, packed: Callable[[], int] | None = None) -> None:
+        """For a compressed file, `packed` tells how many of its bytes have been read."""
+        self._name, self._file, self._packed, self._unpacked = name, file, packed, 0
+        self._text, self._at = "", 0
+        self._line, self._column = 1, 1
+
+    def values(self) -> Iterator[tuple[str, object]]:
+        """Each value with its place. A list gives its items."""
+        if self._peek() not in ("{", "[", ""):
+            opening = self._text[self._at : self._at + 100].partition("\n")[0].strip()
+            raise InputError(f"{self._place()}: {shorten(opening)} is not a JSON row. {FORMATS}")
+        while opening := self._peek():
+            if opening == "[":
+                yield from self._items()
+            else:
+                yield self._place(), self._value()
+
+    def _items(self) -> Iterator[tuple[str, object]]:
+        self._advance(self._at + 1)
+        number = 0
+        while self._peek() != "]":
+            number += 1
+            yield f"{self._place()}, row {number}", self._value()
+            if (following := self._peek()) == ",":
+                self._advance(self._at + 1)
+            elif following != "]":
+                cause = f"Expecting ',' or ']' at column {self._column}" if following else "The list is cut"
+                raise self._broken(self._line, cause)
+        self._advance(self._at + 1)
+
+    def _value(self) -> object:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterm") or len(self._text) - error.pos <= _LONGEST_TOKEN
+                if may_be_cut and self._read_more():
+                    continue
+                raise self._explain(error) from None
+            except (RecursionError, ValueError) as error:
+                raise InputError(f"{self._place()}: {error}. Correct or remove this row.") from None
+            if end - self._at > MAX_ROW:
+                raise too_large(self._place())
+            if not self._text.isascii() and (byte := _UNDECODED_BYTE.search(self._text, self._at, end)):
+                self._advance(byte.start())
+                raise InputError(f"{self._place()}: this is not UTF-8 text. Save the file as UTF-8.")
+            self._advance(end)
+            return value
+
+    def _explain(self, error: json.JSONDecodeError) -> InputError:
+        first_line = self._line
+        self._advance(error.pos)
+        if self._text[self._at : self._at + 1] in ("{", "") and self._column == 1:
+            # The parser has run on into the next row.
+            return self._broken(first_line, "The row is not closed")
+        is_cut = error.msg.startswith("Invalid control") and self._text[self._at] == "\n"
+        cause = "Unterminated string" if is_cut else error.msg.removesuffix(" at")
+        return self._broken(self._line, f"{cause} at column {self._column}")
+
+    def _peek(self) -> str:
+        """The next character that is not blank, or nothing at the end."""
+        line, skipped = self._line, 0
+        while space := _SPACE.match(self._text, self._at):
+            skipped += space.end() - self._at
+            if skipped > MAX_ROW:
+                raise too_large(f"{self._name}, line {line}")
+            self._advance(space.end())
+            if self._at < len(self._text) or not self._read_more():
+                break
+        return self._text[self._at : self._at + 1]
+
+    def _advance(self, position: int) -> None:
+        if (newline := self._text.rfind("\n", self._at, position)) < 0:
+            self._column += position - self._at
+        else:
+            self._line += self._text.count("\n", self._at, position)
+            self._column = position - newline
+        self._at = position
+
+    def _read_more(self) -> bool:
+        """Doubling what is held keeps the parsing of a long value linear."""
+        held = len(self._text) - self._at
+        if held > MAX_ROW:
+            raise too_large(self._place())
+        more = self._file.read(min(max(held, _CHUNK), MAX_ROW + 1 - held))
+        self._unpacked += len(more)
+        if self._packed and self._unpacked > max(2 * MAX_ROW, MAX_EXPANSION * self._packed()):
+            raise InputError(
+                f"{self._name}: it unpacks to over {MAX_EXPANSION} times its size, as a "
+                "decompression bomb does. If you trust it, unpack it and give the result."
+            )
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _place(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def _broken(self, line: int, cause: str) -> InputError:
+        return InputError(f"{self._name}, line {line}: broken JSON ({cause}). Correct or remove this row.")
+
+
+def too_large(place: str) -> InputError:
+    return InputError(
+        f"{place}: the row is over the limit of {MAX_ROW:,} characters. "
+        "Remove it, or if it holds many entries, write them one a line."
+    )
+
+
+# The one place that reads rows from JSON Lines, JSON and Parquet files.
+#
+# Compression and encoding are told from the content, so a file saved on Windows reads like any other.
+# Whatever is wrong with a file becomes an `InputError` that names the place.
+
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _PARQUET_MAGIC = b"PAR1"
@@ -56,12 +314,12 @@ def _parquet_rows(name: str, file: io.BufferedReader) -> Iterator[Row]:
         for index in range(table.num_row_groups):
             group = table.metadata.row_group(index)
             mean_size = group.total_byte_size // max(group.num_rows, 1)
-            if mean_size > limits.MAX_ROW:
+            if mean_size > MAX_ROW:
                 raise too_large(f"{name}, row {number + 1}{' or a later one' * (group.num_rows > 1)}")
             batch_size = max(1, min(64, _BATCH_BYTES // (mean_size + 1)))
             for batch in table.iter_batches(batch_size, row_groups=[index], use_threads=False):
-                for offset in range(len(batch) if batch.nbytes > limits.MAX_ROW else 0):
-                    if batch.slice(offset, 1).nbytes > limits.MAX_ROW:
+                for offset in range(len(batch) if batch.nbytes > MAX_ROW else 0):
+                    if batch.slice(offset, 1).nbytes > MAX_ROW:
                         raise too_large(f"{name}, row {number + offset + 1}")
                 for fields in batch.to_pylist():
                     number += 1

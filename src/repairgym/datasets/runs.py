@@ -17,10 +17,9 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from repairgym.datasets.row import Row
+from repairgym.datasets.rows import Row
 from repairgym.datasets.sources import anchored
-from repairgym.datasets.task_list import TaskList
-from repairgym.datasets.tasks import load_tasks, write_tasks
+from repairgym.datasets.tasks import TaskList, load_tasks, write_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
 from repairgym.task import Task

@@ -1,24 +1,67 @@
-"""`repairgym/Patch-v0`, the single-turn form: the issue and its files in, search/replace edits out."""
+"""Implements `repairgym/Patch-v0`, the single-turn form: the issue and its files go in, and search/replace
+edits come out.
+"""
 
 from dataclasses import replace
 from typing import Any
 
 from repairgym.datasets.tasks import TaskSource
 from repairgym.envs.base import StepResult, TaskEnv
-from repairgym.envs.patch_prompt import SYSTEM_PROMPT, shown_file, shown_issue, text_of
-from repairgym.envs.ungraded import Position, UngradedEnv
-from repairgym.envs.work import Answer
+from repairgym.envs.session import ActionResult, SearchState, UngradedEnv
 from repairgym.errors import InputError, PatchError
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.grading.rewards import Reward, reward_of
-from repairgym.harness.prepare import prepare, require_tests
+from repairgym.harness.prepare import prepare, require_tests, unbuilt
 from repairgym.harness.problem import Problem
-from repairgym.harness.unbuilt import unbuilt
-from repairgym.patches.changes import Tree
+from repairgym.patches.changes import Blob, Tree
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import apply_edits
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.verdict import Verdict
+
+# How a model is asked for search/replace edits. It is part of `Patch-v0`.
+
+
+SYSTEM_PROMPT = """\
+You are a software engineer. You get an issue and the files that need to change. Fix the issue.
+
+Reason inside one <think> block, then give your edits inside one <solution> block:
+
+<think>
+Your reasoning.
+</think>
+<solution>
+```python
+### path/to/file.py
+<<<<<<< SEARCH
+the lines as they are now
+=======
+the lines as they should be
+>>>>>>> REPLACE
+```
+</solution>
+
+Write one fenced block for each edit. SEARCH holds whole lines, exactly as in the file, and every place \
+where they occur is replaced. An empty SEARCH creates a file."""
+
+
+def shown_issue(statement: str) -> str:
+    return f"<issue>\n{statement.strip()}\n</issue>"
+
+
+def shown_file(path: str, text: str) -> str:
+    return f"### {path}\n<file>\n{text}\n</file>"
+
+
+def text_of(blob: Blob) -> str | None:
+    """None for a binary file."""
+    if b"\0" in blob.data:
+        return None
+    return blob.data.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n")
+
+
+# `repairgym/Patch-v0`, the single-turn form: the issue and its files in, search/replace edits out.
+
 
 MALFORMED_REWARD = -1.0
 _MAX_OBSERVATION_CHARS = 1_000_000
@@ -87,7 +130,7 @@ class PatchEnv(TaskEnv):
     def ungraded(self, problem: Problem) -> UngradedEnv:
         return _Ungraded(problem)
 
-    def conclude(self, position: Position, reason: str, known: dict[str, Verdict]) -> StepResult:
+    def conclude(self, position: SearchState, reason: str, known: dict[str, Verdict]) -> StepResult:
         if position.flaw:
             failed = Verdict(self.task.instance_id, "patch_failed", "", position.flaw)
             verdict = self._grader.rewarded(failed, self.task)
@@ -101,25 +144,25 @@ class PatchEnv(TaskEnv):
 
 class _Ungraded:
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._position = problem, Position()
+        self._problem, self._position = problem, SearchState()
 
-    def go_to(self, position: Position) -> None:
+    def go_to(self, position: SearchState) -> None:
         self._position = position
 
-    def act(self, action: str) -> Answer:
+    def act(self, action: str) -> ActionResult:
         self._position = _edited(action, self._problem.files)
         flaw = self._position.flaw.encode(errors="replace").decode()
-        return Answer(flaw or _SUBMITTED, "submit", failed=bool(flaw))
+        return ActionResult(flaw or _SUBMITTED, "submit", failed=bool(flaw))
 
-    def settle(self, answer: Answer) -> tuple[Answer, Position]:
+    def settle(self, answer: ActionResult) -> tuple[ActionResult, SearchState]:
         return answer, self._position
 
     def close(self) -> None:
         """There is no sandbox."""
 
 
-def _edited(reply: str, files: Tree) -> Position:
+def _edited(reply: str, files: Tree) -> SearchState:
     try:
-        return Position(patch=write_diff(apply_edits(reply, files)))
+        return SearchState(patch=write_diff(apply_edits(reply, files)))
     except PatchError as error:
-        return Position(flaw=str(error))
+        return SearchState(flaw=str(error))

@@ -8,10 +8,9 @@ from typing import Any, Self
 
 from repairgym.datasets.tasks import TaskSource
 from repairgym.envs.base import StepResult, TaskEnv
+from repairgym.envs.session import SearchState, SessionSnapshot, ToolSession, UngradedEnv, UngradedRepair
+from repairgym.envs.tools.tool import Workspace
 from repairgym.envs.toolset import MAX_OBSERVATION_CHARS, ToolsetSpec, make_toolset
-from repairgym.envs.ungraded import Position, UngradedEnv, UngradedRepair
-from repairgym.envs.work import Work, WorkState
-from repairgym.envs.workspace import Workspace
 from repairgym.errors import InputError, PatchError
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.grading.rewards import Reward
@@ -30,7 +29,7 @@ class EpisodeState:
 
     task: Task = field(repr=False)
     _image_id: str = field(repr=False)
-    _work: WorkState
+    _work: SessionSnapshot
     _transcript: tuple[tuple[str, str], ...] = field(repr=False)
     _verdict: Verdict | None = field(repr=False)
 
@@ -75,7 +74,7 @@ class RepairEnv(TaskEnv):
             render_mode,
         )
         self.max_steps, self.command_timeout = max_steps, command_timeout
-        self._work = Work(make_toolset(toolset), max_steps, command_timeout)
+        self._work = ToolSession(make_toolset(toolset), max_steps, command_timeout)
         self.system_prompt = self._work.toolset.system_prompt if system_prompt is None else system_prompt
         self.grading_seconds = 0.0
         """How long the verdict on the episode took."""
@@ -162,7 +161,7 @@ class RepairEnv(TaskEnv):
     def ungraded(self, problem: Problem) -> UngradedEnv:
         return UngradedRepair(problem, self._work.twin())
 
-    def conclude(self, position: Position, reason: str, known: dict[str, Verdict]) -> StepResult:
+    def conclude(self, position: SearchState, reason: str, known: dict[str, Verdict]) -> StepResult:
         if position.flaw:
             return self._end_in_crash(position.flaw)
         entries, prepared = position.work.entries, self._prepared

@@ -16,10 +16,9 @@ from repairgym.envs.actions import (
     ToolCall,
     parse_action,
 )
-from repairgym.envs.tools import default, r2e_gym, tracing
-from repairgym.envs.tools.text import cut_middle
-from repairgym.envs.tools.tool import Tool, ToolFunction
-from repairgym.envs.workspace import ToolError, Workspace
+from repairgym.envs.tools import default, r2e_gym
+from repairgym.envs.tools.files import cut_middle
+from repairgym.envs.tools.tool import Tool, ToolError, ToolFunction, Workspace
 from repairgym.errors import InputError
 from repairgym.sandbox.protocol import REPO_ROOT
 
@@ -30,7 +29,7 @@ MAX_CALLS = 16
 ToolsetSpec = str | Sequence[str | ToolFunction]
 
 # Where names clash, the default set's tool wins.
-_BUILT_IN = {function.__name__: function for function in (*r2e_gym.TOOLS, *default.TOOLS, tracing.trace)}
+_BUILT_IN = {function.__name__: function for function in (*r2e_gym.TOOLS, *default.TOOLS, default.trace)}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JOB = (
     f"You are fixing an issue in the repository at {REPO_ROOT}. Find the cause, change the source code, "
@@ -130,7 +129,7 @@ def _named_toolset(name: str) -> Toolset:
     if name == "default":
         return make_toolset(default.TOOLS)
     if name == "default+trace":
-        return make_toolset([*default.TOOLS, tracing.trace])
+        return make_toolset([*default.TOOLS, default.trace])
     if name == "bash":
         instructions = (
             f"Run a shell command by writing:\n{FENCE_FORM}\n"

@@ -1,30 +1,165 @@
-"""Making a task ready to play and to grade: its image, its reference fix and its hidden tests."""
+"""Makes a task ready to play and to grade: its identity, image, reference fix and hidden tests."""
 
+import json
+import logging
+import os
 import threading
 from collections import ChainMap, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from repairgym.errors import BuildError, InputError, PatchError
-from repairgym.harness.release_fix import resolve_release_fix
+from pydantic import BaseModel
+
+from repairgym.datasets.tasks import plain_value
+from repairgym.errors import BuildError, InputError, PatchError, RepairGymError
+from repairgym.files import content_key
 from repairgym.harness.test_inputs import TestInputs
+from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import Suite, run_hidden_tests
 from repairgym.harness.testing.services import commands_before_tests
-from repairgym.images.attributes import Attributes, apply_to_checkout
-from repairgym.images.baseline import Baseline, baseline_of
-from repairgym.images.build import build_image
+from repairgym.images.build import build_image, builder_on, read_release
 from repairgym.images.built import BuiltImage, withheld_files
+from repairgym.images.git import FULL_COMMIT_ID, Attributes, apply_to_checkout, commit_id
 from repairgym.images.published import import_image
+from repairgym.images.snapshot import Baseline, baseline_of
 from repairgym.languages.interface import Language
 from repairgym.languages.registry import language_of, runner_for
 from repairgym.languages.runner import Edited, TestRunner
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
 from repairgym.patches.diff import write_diff
-from repairgym.sandbox.protocol import REPO_ROOT, Backend
+from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.store.home import Store
-from repairgym.store.image import Image
-from repairgym.task import Recipe, Task
+from repairgym.store.layers import Image
+from repairgym.task import DIFFICULTY_COLUMNS, Recipe, ReleaseFix, Splice, Task
+
+# What makes two rows the same task, for everything that resumes.
+
+
+def task_key(task: Task) -> str:
+    """Stored folders hold it, so it leaves out defaults: a column that a release adds changes no key."""
+    row = task.model_dump(exclude={*DIFFICULTY_COLUMNS, "repairgym_format"}, exclude_defaults=True)
+    if task.base_commit and os.path.isdir(task.location):
+        with suppress(RepairGymError):  # The build says what is wrong.
+            row["base_commit"] = commit_id(task.location, task.base_commit)  # A branch moves.
+    # A commit's id names the same files in every clone, wherever a machine keeps it.
+    if FULL_COMMIT_ID.fullmatch(row.get("base_commit", "")) and not task.location.startswith("pypi:"):
+        row.pop("source", None)
+    return content_key(json.loads(json.dumps(row, default=plain_value)))
+
+
+# Which tasks are cheap to run on the same machine.
+
+
+def image_affinity_key(task: Task) -> tuple[str, str]:
+    """Equal for tasks whose images are the same, or differ only by a thin layer."""
+    return (task.published_image, "") if task.published_image else (task.location, task.base_commit)
+
+
+# A similarity-only task, ready to play from its row alone: with no clone, image or sandbox.
+
+
+@dataclass(frozen=True)
+class SimilarityOnlyTask:
+    task: Task
+    baseline: Tree
+    """The task's `context_files`."""
+    reference: tuple[FileChange, ...]
+
+
+def unbuilt(task: Task) -> SimilarityOnlyTask:
+    files = {file.path: Blob(file.text.encode(errors="replace")) for file in task.context_files}
+    try:
+        return SimilarityOnlyTask(task, files, apply_patch(task.patch or "", files).changes)
+    except PatchError as error:
+        raise InputError(f"{task.instance_id}: `patch` does not apply to `context_files`. {error}") from error
+
+
+# Turning a pointer into a later release into patches, and finding its test lists by running them.
+
+
+log = logging.getLogger(__name__)
+_reading = threading.Lock()
+_latest: dict[str, Tree] = {}
+
+
+class Resolved(BaseModel):
+    """The task's columns that the pointer stands for."""
+
+    patch: str
+    test_patch: str
+    fail_to_pass: tuple[str, ...]
+    pass_to_pass: tuple[str, ...]
+
+
+def resolve_release_fix(
+    pointer: ReleaseFix, image: Image, args: Sequence[str], backend: str | Backend
+) -> Resolved:
+    def make() -> Resolved:
+        old, new = baseline_of(image), _release_files(pointer.source, backend)
+        fix, tests = _spliced(pointer.fix, old, new), _spliced(pointer.tests, old, new)
+        log.info("Running the hidden tests before and after the fix")
+
+        def run(changes: list[FileChange]) -> TestRun:
+            files = {change.path: change.new for change in changes}
+            return run_hidden_tests(
+                get_backend(backend), image, Limits(), files, Suite(pointer.test_files, args=tuple(args))
+            )
+
+        before, after = run(tests), run(tests + fix)
+        passing = [name for name, result in after.tests.items() if result.passed]
+        fixed = tuple(name for name in passing if not before.result_of(name).passed)
+        broken = [name for name, x in before.tests.items() if x.passed and not after.result_of(name).passed]
+        if len(fixed) != pointer.failing or broken:
+            raise BuildError(
+                f"The fix should turn {pointer.failing} tests to passing and break none, but turns "
+                f"{len(fixed)} and breaks {len(broken)}. Check `release_fix`. The last run ended:\n"
+                + after.ending
+            )
+        kept = tuple(name for name in passing if name not in fixed)
+        return Resolved(
+            patch=write_diff(fix), test_patch=write_diff(tests), fail_to_pass=fixed, pass_to_pass=kept
+        )
+
+    key = content_key(pointer.model_dump(), args)
+    return Store.current().once(f"results/{image.id}/fixes", key, Resolved, make)
+
+
+def _release_files(source: str, backend: str | Backend) -> Tree:
+    """The latest release is remembered, since its tasks come together."""
+    with _reading:
+        if source not in _latest:
+            _latest.clear()
+            with builder_on(backend) as builder:
+                _latest[source] = read_release(builder, source).files
+        return _latest[source]
+
+
+def _spliced(splices: Sequence[Splice], old: Tree, new: Tree) -> list[FileChange]:
+    changes = []
+    for path in dict.fromkeys(splice.path for splice in splices):
+        if path not in new:
+            raise BuildError(f"The later release has no file {path}. Correct `release_fix`.")
+        lines, later = _lines(old.get(path, Blob(b""))), _lines(new[path])
+        # From the end, so that the earlier ranges stay where they are.
+        for splice in sorted(
+            (x for x in splices if x.path == path), key=lambda x: (x.old, x.new), reverse=True
+        ):
+            lines[slice(*splice.old)] = later[slice(*splice.new)]
+        changes.append(FileChange(path, old.get(path), Blob(b"".join(lines), old.get(path, new[path]).mode)))
+    return changes
+
+
+def _lines(blob: Blob) -> list[bytes]:
+    *whole, rest = blob.data.split(b"\n")
+    return [line + b"\n" for line in whole] + ([rest] if rest else [])
+
+
+# Making a task ready to play and to grade: its image, its reference fix and its hidden tests.
+
 
 _REMEMBERED = 256
 

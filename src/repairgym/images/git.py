@@ -1,26 +1,125 @@
-"""Reading one commit's files from a git URL or path. Nothing is checked out, so no hook or filter runs."""
+"""Reads one commit's files from a git URL or path, with its submodules, as git would check them out."""
 
 import datetime
 import logging
+import posixpath
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from repairgym.errors import BuildError, SetupError
-from repairgym.images.attributes import Attributes
+from pathspec import GitIgnoreSpec
+
+from repairgym.errors import BuildError, PatchError, SetupError
+from repairgym.images.git_objects import Tracked
 from repairgym.images.snapshot import Snapshot
-from repairgym.languages.python import versions
-from repairgym.languages.python.layout import projects_of
-from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
+from repairgym.languages.python import recipe
+from repairgym.languages.python.imports import projects_of
+from repairgym.patches.apply import Applied, apply_patch
+from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, FileChange, Tree
 from repairgym.store.disk import blame_full_disk
+from repairgym.store.processes import run_tethered
 from repairgym.store.scratch import Scratch
-from repairgym.store.tether import run_tethered
 
 if TYPE_CHECKING:
     import git
+
+
+# The changes that git makes to a file as it checks it out, as the repository's .gitattributes ask.
+
+
+_CONVERTS = re.compile(rb"eol=crlf|\bident\b|working-tree-encoding")
+_RULE = re.compile(r'(?m)^[ \t]*("[^"]+"|[^\s#!"]\S*)[ \t]+(.+)')
+
+
+class Attributes:
+    """Applies `eol`, `ident` and `working-tree-encoding`. Filters are programs, so none is run."""
+
+    def __init__(self, files: Tree) -> None:
+        paths = sorted(
+            (x for x in files if posixpath.basename(x) == ".gitattributes"), key=lambda x: x.count("/")
+        )
+        self._rules: list[tuple[str, GitIgnoreSpec, list[str]]] = []
+        if not any(_CONVERTS.search(files[path].data) for path in paths):
+            return
+        macros = {"binary": ["-text"]}
+        for path in paths:
+            for pattern, text in _RULE.findall(files[path].data.decode("utf-8-sig", "replace")):
+                settings = [each for word in text.split() for each in macros.get(word, [word])]
+                if pattern.startswith("[attr]"):
+                    macros[pattern.removeprefix("[attr]")] = settings
+                    continue
+                # Unlike in .gitignore, a pattern for a folder says nothing of the files in it.
+                pattern = pattern.strip('"') + "\1" * (not pattern.endswith("**"))
+                with suppress(ValueError, re.error):
+                    spec = GitIgnoreSpec.from_lines([pattern])
+                    self._rules.append((path.removesuffix(".gitattributes"), spec, settings))
+
+    @property
+    def rewrites_text(self) -> bool:
+        """Whether any rule changes more than line ends."""
+        return any(x.startswith(("ident", "working-tree-encoding")) for *_, each in self._rules for x in each)
+
+    def checked_out(self, path: str, blob: Blob) -> Blob:
+        """Give the file as a checkout on Linux has it."""
+        settings, data = self._settings_of(path), blob.data
+        if not settings or blob.mode == SYMLINK:
+            return blob
+        if settings.get("ident") == "set":
+            data = data.replace(b"$Id$", f"$Id: {Tracked.of(blob).id} $".encode())
+        text = settings.get("text") or settings.get("crlf")
+        is_text = text != "unset" and not (text == "auto" and (b"\0" in data or b"\r" in data))
+        if is_text and settings.get("eol") == "crlf":
+            data = re.sub(rb"(?<!\r)\n", b"\r\n", data)
+        if encoding := settings.get("working-tree-encoding"):
+            mark = "\ufeff" * encoding.upper().endswith("-BOM")
+            with suppress(LookupError, ValueError):  # git too leaves such a file as it is.
+                data = (mark + data.decode()).encode(encoding.upper().removesuffix("-BOM")) if data else data
+        return Blob(data, blob.mode)
+
+    def checked_in(self, path: str, blob: Blob) -> Blob:
+        """Undo `ident` and `working-tree-encoding`, which git's own diffs know nothing of."""
+        settings, data = self._settings_of(path), blob.data
+        if encoding := settings.get("working-tree-encoding"):
+            with suppress(LookupError, ValueError):
+                data = data.decode(encoding.upper().removesuffix("-BOM")).removeprefix("\ufeff").encode()
+        if settings.get("ident") == "set":
+            data = re.sub(rb"\$Id: [0-9a-f]+ \$", b"$Id$", data)
+        return blob if blob.mode == SYMLINK else Blob(data, blob.mode)
+
+    def _settings_of(self, path: str) -> dict[str, str]:
+        found = {}
+        for folder, spec, settings in self._rules:
+            if path.startswith(folder) and spec.match_file(f"{path.removeprefix(folder)}\1"):
+                for setting in settings:
+                    name, _, value = setting.partition("=")
+                    found[name.lstrip("-!")] = value or {"-": "unset", "!": ""}.get(name[:1], "set")
+        return found
+
+
+def apply_to_checkout(patch: str, files: Tree) -> Applied:
+    """Apply a patch that was made against the files as they are checked out, or else as git stores them."""
+    try:
+        return apply_patch(patch, files)
+    except PatchError:
+        attributes = Attributes(files)
+        if not attributes.rewrites_text:
+            raise
+    applied = apply_patch(patch, {path: attributes.checked_in(path, blob) for path, blob in files.items()})
+    changes = (
+        FileChange(
+            x.path, files.get(x.path), x.new and attributes.checked_out(x.path, x.new) if x.old else x.new
+        )
+        for x in applied.changes
+    )
+    return replace(applied, changes=tuple(changes))
+
+
+# Reading one commit's files from a git URL or path. Nothing is checked out, so no hook or filter runs.
+
 
 log = logging.getLogger(__name__)
 FULL_COMMIT_ID = re.compile(r"[0-9a-f]{40}")
@@ -46,11 +145,11 @@ def read_commit(location: str, revision: str) -> Snapshot:
         files = _files(run, commit, location)
         seconds = int(run.rev_list("--timestamp", "--max-count=1", commit).split()[0])
         date = datetime.datetime.fromtimestamp(seconds, datetime.UTC).date()
-        if not (project := next(filter(versions.reads_tags, projects_of(files)), None)):
+        if not (project := next(filter(recipe.reads_tags, projects_of(files)), None)):
             return Snapshot(files, date, None)
         if is_remote(location):
             _fetch_tags(run, location, commit)
-        return Snapshot(files, date, _tagged_version(run, commit) or versions.version_without_tags(project))
+        return Snapshot(files, date, _tagged_version(run, commit) or recipe.version_without_tags(project))
 
 
 def read_files(location: str, revision: str) -> Tree:
@@ -100,7 +199,7 @@ def _files(run: "git.Git", commit: str, location: str) -> Tree:
 def _tagged_version(run: "git.Git", commit: str) -> str | None:
     described = run.describe("--tags", "--long", "--match=*[0-9].[0-9]*", commit, with_exceptions=False)
     found = re.fullmatch(r"(.+)-(\d+)-g[0-9a-f]+", described)
-    return versions.version_after(found[1], int(found[2])) if found else None
+    return recipe.version_after(found[1], int(found[2])) if found else None
 
 
 def _fetch_tags(run: "git.Git", url: str, commit: str) -> None:
@@ -204,3 +303,54 @@ def _fetch(run: "git.Git", url: str, revision: str) -> None:
         return
     _ask_remote(run, "fetch", "--tags", url, "+refs/heads/*:refs/heads/*", "+HEAD:refs/heads/default-branch")
     run.symbolic_ref("HEAD", "refs/heads/default-branch")
+
+
+# The files of a commit's submodules, which a snapshot holds as its own.
+
+
+def read_submodules(location: str, revision: str) -> tuple[dict[str, Blob], list[str]]:
+    """Read the files of all that can be had, and say for each other one why it cannot.
+
+    A local clone gives them from its own git folder, and a remote one from their URLs.
+    """
+    files: dict[str, Blob] = {}
+    absent: list[str] = []
+    for module in submodules(location, revision):
+        try:
+            source = _url(location, module) if is_remote(location) else _folder(location, module)
+            own, (inner, lacking) = (
+                read_files(source, module.commit),
+                read_submodules(source, module.commit),
+            )
+        except BuildError as error:
+            absent.append(f"The submodule {module.path} cannot be read. {error}")
+        else:
+            files |= {f"{module.path}/{path}": blob for path, blob in {**own, **inner}.items()}
+            absent += lacking
+    return files, absent
+
+
+def _folder(location: str, module: Submodule) -> str:
+    with opened(location) as run:
+        folder = Path(run.rev_parse("--absolute-git-dir"), "modules", module.name.lstrip("/"))
+    if ".." in module.name.split("/") or not folder.is_dir():
+        raise BuildError(
+            f"{location} lacks it. Run `git submodule update --init --recursive` there, "
+            "at a commit that has it."
+        )
+    return str(folder)
+
+
+def _url(location: str, module: Submodule) -> str:
+    """The repository chooses this address, so it may name no other protocol, and no folder but a sibling."""
+    if module.url.startswith(("./", "../")) and (base := re.fullmatch(r"(\w+://[^/]*|[^/]*:)(.*)", location)):
+        if location.startswith("file:") and not re.fullmatch(r"\.\./(?!\.\./?$)[^/]+/?", module.url):
+            raise BuildError(f"It lies at {module.url!r}, and not beside its parent. Use a clone.")
+        return base[1] + posixpath.normpath(f"{base[2]}/{module.url}")
+    url = re.sub(r"^git://|^git@([\w.-]+):", lambda x: f"https://{x[1]}/" if x[1] else "https://", module.url)
+    if not url.startswith("https://"):
+        raise BuildError(
+            f"It lies at {module.url!r}, which is no https address. "
+            "Clone the repository with its submodules, and build from that clone."
+        )
+    return url

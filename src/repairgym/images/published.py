@@ -1,4 +1,4 @@
-"""From a published image to a task's image: the same layers, with a snapshot on top that hides every leak."""
+"""Turns a published image into a task's image, and tells whether this machine has a task's image already."""
 
 import hashlib
 import logging
@@ -6,32 +6,34 @@ import os
 import posixpath
 import stat
 import struct
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 
 from repairgym.datasets.sources import without_implied_image
-from repairgym.errors import BuildError, InputError, PatchError, SetupError
+from repairgym.datasets.tasks import TaskSource, load_tasks
+from repairgym.errors import BuildError, InputError, PatchError, RepairGymError, SetupError, joined
 from repairgym.files import content_key
-from repairgym.images import leaks
-from repairgym.images.baseline import TRACKED_LIST
-from repairgym.images.build import build_image, builder_on
-from repairgym.images.built import BuiltImage, withhold
-from repairgym.images.checkout import GIT_ENV, check_out, read_paths
+from repairgym.images import adapt, git
+from repairgym.images.adapt import GIT_ENV, check_out, read_paths, workbench
+from repairgym.images.build import build_image, builder_on, image_key, without_edits
+from repairgym.images.built import BuiltImage, ImageResult, withhold
 from repairgym.images.filetree import File, FileTree, tree_of
-from repairgym.images.history import start_history
-from repairgym.images.pulled import pull
-from repairgym.images.sources import canonical_name
-from repairgym.images.steps import Builder, Step, image_of
-from repairgym.images.workbench import workbench
+from repairgym.images.registry import canonical_name, is_image_name, pull, pull_key
+from repairgym.images.snapshot import TRACKED_LIST
+from repairgym.images.steps import Builder, Step, image_of, start_history
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import Blob
+from repairgym.runs.jobs import run_jobs
+from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Entry
-from repairgym.store.conda import architecture
 from repairgym.store.home import Store
-from repairgym.store.image import Image
-from repairgym.store.layers import MTIME
+from repairgym.store.layers import MTIME, Image
+from repairgym.store.programs import architecture
 from repairgym.task import Recipe, Task
+
+# From a published image to a task's image: the same layers, with a snapshot on top that hides every leak.
+
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +85,12 @@ def _with_snapshot(builder: Builder, image: Image, task: Task, name: str) -> Bui
         in_sandbox = tree.copy()
         tracked = {f"{REPO_ROOT}/{path}" for path in checkout.tracked}
         tracked |= _inject(tree, task.bug_patch)
-        leaks.remove_history(tree, checkout.other_clones)
-        leaks.remove_caches(tree, tracked)
-        answers = leaks.take_out(tree, task.leak_paths, "leak_paths")
-        hidden = leaks.take_out(tree, task.hidden_paths, "hidden_paths")
+        adapt.remove_history(tree, checkout.other_clones)
+        adapt.remove_caches(tree, tracked)
+        answers = adapt.take_out(tree, task.leak_paths, "leak_paths")
+        hidden = adapt.take_out(tree, task.hidden_paths, "hidden_paths")
         changed = _changed(published, tree)
-        leaks.remove_originals(tree, changed | answers | hidden, tracked)
+        adapt.remove_originals(tree, changed | answers | hidden, tracked)
         step.sandbox.apply(list(_entries(in_sandbox, tree)))
         sources = [path.removeprefix(f"{REPO_ROOT}/") for path in sorted(tracked) if tree.file(path)]
         start_history(step, sources, env, checkout.tag)
@@ -139,7 +141,7 @@ def _changed(published: FileTree, tree: FileTree) -> dict[str, File]:
         path: old
         for path, old in published.files(REPO_ROOT).items()
         if (new := tree.file(path)) is not old
-        and not leaks.is_residue(path)
+        and not adapt.is_residue(path)
         and (not new or new.read() != old.read())
     }
 
@@ -162,7 +164,7 @@ def _times(published: FileTree, committed: Collection[str], changed: Collection[
     def kind(path: str) -> str:
         return posixpath.splitext(path)[1] or posixpath.basename(path)
 
-    files = {path: x for path, x in published.files(REPO_ROOT).items() if not leaks.is_residue(path)}
+    files = {path: x for path, x in published.files(REPO_ROOT).items() if not adapt.is_residue(path)}
     built = max((files[path].mtime for path in files.keys() - committed - set(changed)), default=None)
     if built is None:
         return dict.fromkeys(committed, MTIME)
@@ -173,7 +175,7 @@ def _times(published: FileTree, committed: Collection[str], changed: Collection[
 
 def _take_snapshot(tree: FileTree, step: Step, times: Mapping[str, int]) -> None:
     """Add the new history and bytecode, and put every tracked file into the top layer."""
-    tree.take_in(x for x in step.sandbox.changes(REPO_ROOT) if leaks.is_residue(x.path))
+    tree.take_in(x for x in step.sandbox.changes(REPO_ROOT) if adapt.is_residue(x.path))
     for path, mtime in times.items():
         tree.date(path, mtime)
     if index := tree.file(f"{REPO_ROOT}/.git/index"):
@@ -189,3 +191,83 @@ def _with_times(index: bytes, times: Mapping[str, int]) -> bytes:
         data[at : at + 24] = struct.pack(">6I", mtime, 0, mtime, 0, 0, 0)
         at += (end - at + 8) // 8 * 8
     return bytes(data) + hashlib.sha1(data, usedforsecurity=False).digest()
+
+
+# Whether this machine can start on a task without building or downloading anything.
+
+
+def is_image_cached(task: Task) -> bool:
+    """Whether the store has the task's image, or the one that its bug is put into. Reads only the store."""
+    try:
+        return any(
+            Store.current().whole("images", key, BuiltImage, lambda built: built.stored_layers)
+            for key in _keys(task)
+        )
+    except RepairGymError:  # Whoever gets the task will report it.
+        return False
+
+
+def _keys(task: Task) -> list[str]:
+    if name := task.published_image:
+        return [pull_key(name), import_key(task)]
+    if task.location.startswith("pypi:"):
+        revision = task.location
+    elif git.FULL_COMMIT_ID.fullmatch(task.base_commit):
+        revision = task.base_commit
+    else:  # A branch or tag would have to be looked up.
+        return []
+    return [image_key(without_edits(task), revision), image_key(task, revision)]
+
+
+# Bringing published images into the store ahead of their first use.
+
+
+_TASK_FILES = (".json", ".jsonl", ".gz", ".parquet")
+
+
+def names_an_image(source: str) -> bool:
+    """Whether a word that could name either tasks or an image names an image."""
+    names_tasks = source == "starter" or source.startswith("hf:") or source.endswith(_TASK_FILES)
+    on_disk = source.startswith(("oci", "docker-archive:")) and ":" in source
+    return is_image_name(source) and (on_disk or not (names_tasks or os.path.exists(source)))
+
+
+def pull_images(
+    source: TaskSource,
+    *,
+    backend: str | Backend = "auto",
+    workers: int | None = None,
+    on_result: Callable[[ImageResult], object] | None = None,
+) -> dict[str, str]:
+    """Import each task's published image, and return the tags by instance id. Other tasks are passed over.
+
+    Given an image's name, only pulls it. A task that fails stops no other; `BuildError`, or `InputError`
+    for bad rows, is raised at the end.
+    """
+    report = on_result or (lambda _: None)
+    if isinstance(source, str) and names_an_image(source):
+        report(ImageResult(source, tag := pull(source).image.tag))
+        return {source: tag}
+    tasks = load_tasks(source)
+    wanted = {number: task.instance_id for number, task in enumerate(tasks) if task.published_image}
+    if not wanted:
+        raise InputError("None of these tasks names a published image. Use `repairgym build` for them.")
+    chosen = get_backend(backend)
+
+    def import_one(number: int) -> str:
+        image = import_published(tasks[number], chosen).image
+        if load := getattr(chosen, "load", None):
+            load(image)
+        return image.tag
+
+    tags, errors = {}, {}
+    for number, result in run_jobs(import_one, list(wanted), workers):
+        if isinstance(result, RepairGymError):
+            errors[wanted[number]] = result
+        else:
+            tags[wanted[number]] = result
+        report(ImageResult.of(wanted[number], result))
+    if errors:
+        causes = [type(error)(f"{name}: {error}") for name, error in errors.items()]
+        raise joined(f"{len(errors)} of {len(wanted)} images could not be imported.", causes)
+    return {name: tags[name] for name in wanted.values()}

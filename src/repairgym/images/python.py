@@ -5,24 +5,32 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, get_args
 
 from repairgym.errors import BuildError, UnknownPackage
-from repairgym.images.dependencies import Dependencies
-from repairgym.images.history import commit_snapshot, stand_in_history
-from repairgym.images.locking import Lock, is_network_fault, names_paths
+from repairgym.images.base import base_layers, conda_layer, locked_toolchain, toolchain_layers
+from repairgym.images.lockfile import Dependencies, Lock, is_network_fault, names_paths
 from repairgym.images.snapshot import Snapshot
-from repairgym.images.steps import CA_FILE, TOOLS, Builder, Step, StepFailed, StepRecord, copy_in, image_of
-from repairgym.images.toolchains import base_layers, conda_layer, locked_toolchain, toolchain_layers
-from repairgym.languages.python import check, commands, related_tests
+from repairgym.images.steps import (
+    CA_FILE,
+    TOOLS,
+    Builder,
+    Step,
+    StepFailed,
+    StepRecord,
+    commit_snapshot,
+    copy_in,
+    image_of,
+    stand_in_history,
+)
+from repairgym.languages.python import commands, mending, test_files
 from repairgym.languages.python.mending import Mender, Stage
-from repairgym.languages.python.recipe import Inferred, Mends, Repository
+from repairgym.languages.python.recipe import Inferred, Mends, Repository, tag_for
 from repairgym.languages.python.requirements import requirement_name
-from repairgym.languages.python.versions import tag_for
 from repairgym.languages.registry import runner_for
-from repairgym.languages.rust import building as rust
+from repairgym.languages.rust import project as rust
 from repairgym.languages.rust.language import LEFT_OUT as RUST_LEFT_OUT
 from repairgym.patches.changes import digests
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import REPO_ROOT
-from repairgym.store.image import Image, Layer
+from repairgym.store.layers import Image, Layer
 from repairgym.task import Recipe
 
 log = logging.getLogger(__name__)
@@ -115,7 +123,7 @@ class _Build:
         self._installed: _Installed | None = None
         self.stage: Stage = "toolchain"
 
-    def run(self, inferred: Inferred) -> tuple[Built, check.Findings]:
+    def run(self, inferred: Inferred) -> tuple[Built, mending.Findings]:
         recipe, install = inferred.recipe, inferred.recipe.install or ()
         self.stage = "toolchain"
         toolchain, versions = self._toolchain(recipe.toolchain or ())
@@ -191,14 +199,14 @@ class _Build:
 
     def _check(
         self, image: Image, inferred: Inferred, lock: Lock, uninstallable: Mapping[str, str]
-    ) -> check.Findings:
+    ) -> mending.Findings:
         """Look at the image as an episode will: offline, and without the build's tools."""
         log.info("Checking the image")
         repository, recipe, files = self._repository, inferred.recipe, self._snapshot.files
         installed = set(map(requirement_name, lock.pins)) & set(map(requirement_name, inferred.against_skips))
         optional = [x for x, line in repository.imports.wanted.items() if requirement_name(line) in installed]
-        sample = repository.imports.sample_of_tests(related_tests.test_files(files), _SAMPLED_TEST_FILES)
-        collecting = check.collecting(runner_for(recipe, files), RUN_DIR, sample)
+        sample = repository.imports.sample_of_tests(test_files.test_files(files), _SAMPLED_TEST_FILES)
+        collecting = mending.collecting(runner_for(recipe, files), RUN_DIR, sample)
         with self._builder.step(image, network=False) as step:
 
             def run(command: str) -> tuple[int, str]:
@@ -207,7 +215,9 @@ class _Build:
 
             def import_errors(modules: Collection[str], root: str) -> dict[str, str]:
                 """One module's failure can spoil the next one's import, so each is confirmed alone."""
-                found = check.import_errors(run(check.import_command(modules))[1], root) if modules else {}
+                found = (
+                    mending.import_errors(run(mending.import_command(modules))[1], root) if modules else {}
+                )
                 if len(modules) < 2:
                     return found
                 return {x: error for module in found for x, error in import_errors([module], root).items()}
@@ -217,20 +227,20 @@ class _Build:
             for name, data in collecting.inputs.items() if collecting else ():
                 step.sandbox.write(f"{RUN_DIR}/{name}", data)
             status, collection = run(collecting.command) if collecting else (0, "")
-            metadata = run(check.METADATA_COMMAND)[1]
+            metadata = run(mending.METADATA_COMMAND)[1]
             copies = (
-                set(map(requirement_name, run(check.FROM_INDEX_COMMAND)[1].split())) & repository.own_names
+                set(map(requirement_name, run(mending.FROM_INDEX_COMMAND)[1].split())) & repository.own_names
             )
         if status:
             log.info("Collecting tests ended with status %d: %s", status, collection[-1000:])
         for module, error in broken.items():
             log.info("%s cannot be imported: %s", module, error[-300:])
-        unmet = check.unmet_requirements(metadata, lock.pins, inferred.python)
-        return check.Findings(
+        unmet = mending.unmet_requirements(metadata, lock.pins, inferred.python)
+        return mending.Findings(
             errors,
             broken,
             collection,
-            check.collects(status, collection),
+            mending.collects(status, collection),
             *unmet,
             uninstallable,
             sorted(copies),

@@ -1,14 +1,28 @@
-"""A repository's files at one moment, and their passage into and out of a sandbox."""
+"""Holds a repository's files at one moment, and reads them from an image's snapshot layer, where no agent
+can alter them.
+"""
 
 import datetime
+import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterable
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
 
+from pathspec import GitIgnoreSpec
+
+from repairgym.errors import SetupError
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
 from repairgym.sandbox.protocol import REPO_ROOT, Entry
+from repairgym.store.home import Store
+from repairgym.store.layers import Extent, Image
+
+# A repository's files at one moment, and their passage into and out of a sandbox.
+
 
 _BYTECODE = re.compile(r"(.*?/)??(?:__pycache__/([^/]+?)\.(?:cpython|pypy)[^/]*|([^/]+))\.py[co]", re.DOTALL)
 
@@ -50,3 +64,154 @@ def as_entries(files: Iterable[tuple[str, Blob | None]], mtime: int = 0) -> list
         )
         for path, blob in sorted(files, key=lambda file: file[1] is not None)
     ]
+
+
+# An image's repository as the host reads it from the snapshot layer, where no agent can touch it.
+
+
+TRACKED_LIST = ".git/repairgym-tracked"
+IGNORED_LIST = ".git/info/exclude"
+"""The language's build products."""
+
+_Member = Blob | tuple[Extent, int]
+"""A symlink, or where a file's bytes lie and its mode."""
+_Rule = tuple[str, int | None]
+"""A folder, and a pattern's number among its rules."""
+
+
+def baseline_of(image: Image) -> "Baseline":
+    return _open(tuple(map(Store.current().layer_file, image.repository_layers)))
+
+
+@lru_cache(maxsize=256)
+def _open(archives: tuple[Path, ...]) -> "Baseline":
+    return Baseline(archives)
+
+
+def _members_in(archive: Path) -> dict[str, _Member]:
+    prefix = f"{REPO_ROOT[1:]}/"
+    try:
+        with tarfile.open(archive) as tar:
+            found = {x.name.removeprefix(prefix): x for x in tar if x.name.startswith(prefix)}
+    except (OSError, tarfile.TarError) as error:
+        raise _unreadable(archive, error) from error
+    return {
+        path: Blob(os.fsencode(info.linkname), SYMLINK)
+        if info.issym()
+        else (Extent(archive, info.offset_data, info.size), info.mode)
+        for path, info in found.items()
+        if info.issym() or info.isfile()
+    }
+
+
+_shared_members_in = lru_cache(maxsize=16)(_members_in)
+
+
+def _unreadable(archive: Path, error: Exception) -> SetupError:
+    return SetupError(f"Cannot read the layer {archive}: {error}. Delete it and build the task again.")
+
+
+class Baseline(Mapping[str, Blob]):
+    """The tracked files. Contents are read on demand."""
+
+    def __init__(self, archives: Sequence[Path]) -> None:
+        """The snapshot layer and any above it."""
+        self._members: dict[str, _Member] = {}
+        for archive in archives[:-1]:
+            self._members |= _shared_members_in(archive)
+        self._members |= _members_in(archives[-1])
+        self._products = self.get(IGNORED_LIST, Blob(b"")).data.decode(errors="replace").splitlines()
+        tracked = self[TRACKED_LIST].data.decode(errors="surrogateescape").split("\0")
+        self._members = {path: self._members[path] for path in tracked if path in self._members}
+        self._rules: dict[str, GitIgnoreSpec | None] = {}
+        self._overruled: dict[str, set[tuple[_Rule, str]]] = {}
+
+    def __getitem__(self, path: str) -> Blob:
+        member = self._members[path]
+        if isinstance(member, Blob):
+            return member
+        extent, mode = member
+        try:
+            blob = blob_of(stat.S_IFREG | mode, extent.read())
+        except OSError as error:
+            raise _unreadable(extent.file, error) from error
+        assert blob
+        return blob
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._members
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    @cached_property
+    def children(self) -> dict[str, set[str]]:
+        """The tracked names in each folder; the root is the empty string."""
+        children: dict[str, set[str]] = {}
+        for path in self._members:
+            while path:
+                path, name = posixpath.split(path)
+                children.setdefault(path, set()).add(name)
+        return children
+
+    def files_at(self, path: str) -> Iterator[str]:
+        """`path` if it is a file, or else every file beneath it."""
+        if path in self._members:
+            yield path
+        for name in self.children.get(path, ()):
+            yield from self.files_at(posixpath.join(path, name))
+
+    def ignores(self, path: str) -> bool:
+        """Whether a new file is a cache or build product, by the snapshot's own rules and the usual ones.
+
+        It is none if the project tracks a file of its kind, in its place, in spite of the same rule.
+        """
+        if (rule := self._rule_against(path)) is None:
+            return False
+        folder = posixpath.dirname(path)
+        while folder and folder not in self.children:
+            folder = posixpath.dirname(folder)
+        return (rule, posixpath.splitext(path)[1]) not in self._overruled_in(folder)
+
+    def _rule_against(self, path: str) -> _Rule | None:
+        folder = path
+        while folder:
+            folder = posixpath.dirname(folder)
+            rules = self._rules_in(folder)
+            if rules and (found := rules.check_file(path.removeprefix(f"{folder}/"))).include is not None:
+                return (folder, found.index) if found.include else None
+        return None
+
+    def _overruled_in(self, folder: str) -> set[tuple[_Rule, str]]:
+        """Each rule that covers a tracked file there, with that file's suffix. A program has none."""
+        if folder not in self._overruled:
+            paths = (posixpath.join(folder, name) for name in self.children.get(folder, ()))
+            self._overruled[folder] = {
+                (rule, suffix)
+                for path in paths
+                if path in self._members
+                and (suffix := posixpath.splitext(path)[1])
+                and (rule := self._rule_against(path))
+            }
+        return self._overruled[folder]
+
+    def _rules_in(self, folder: str) -> GitIgnoreSpec | None:
+        if folder not in self.children:
+            return None
+        if folder not in self._rules:
+            own = self.get(posixpath.join(folder, ".gitignore"), Blob(b"")).data.decode(errors="replace")
+            lines = [*([] if folder else self._products), *filter(_is_pattern, own.splitlines())]
+            self._rules[folder] = GitIgnoreSpec.from_lines(lines) if lines else None
+        return self._rules[folder]
+
+
+def _is_pattern(line: str) -> bool:
+    """git passes over a malformed line, where pathspec raises."""
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except ValueError:
+        return False
+    return True

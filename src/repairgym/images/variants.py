@@ -13,11 +13,10 @@ from itertools import chain
 
 from repairgym.errors import PatchError
 from repairgym.files import content_key
-from repairgym.images.baseline import TRACKED_LIST, baseline_of
 from repairgym.images.built import BuiltImage, withhold
 from repairgym.images.filetree import File, FileTree, Folder
 from repairgym.images.git_objects import History, Tracked, framed, loose
-from repairgym.images.snapshot import bytecode_source, hidden_among
+from repairgym.images.snapshot import TRACKED_LIST, baseline_of, bytecode_source, hidden_among
 from repairgym.images.steps import StepRecord
 from repairgym.languages.interface import Language
 from repairgym.languages.registry import PYTHON, language_of
@@ -25,8 +24,7 @@ from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob
 from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.store.home import Store
-from repairgym.store.image import Image, Layer
-from repairgym.store.layers import Member
+from repairgym.store.layers import Image, Layer, Member
 from repairgym.task import Task
 
 _GIT = f"{REPO_ROOT}/.git"

@@ -1,20 +1,164 @@
-"""Writing tasks in another format."""
+"""Writes tasks in the formats of SWE-bench's harness, verl and Harbor."""
 
+import base64
+import itertools
+import json
 import os
-from collections.abc import Callable, Iterator
+import posixpath
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from repairgym.datasets.task_list import TaskList
-from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements, write_rows, write_tasks
+from repairgym.datasets.sources import anchored
+from repairgym.datasets.tasks import (
+    TaskList,
+    TaskSource,
+    load_tasks,
+    plain_value,
+    with_statements,
+    write_rows,
+    write_tasks,
+)
+from repairgym.envs.toolset import make_toolset
 from repairgym.errors import InputError, RepairGymError, joined
-from repairgym.executors.jobs import check_workers, run_jobs
+from repairgym.files import replacing
 from repairgym.harness.prepare import prepare, require_tests
+from repairgym.harness.testing import logs
+from repairgym.harness.testing.eval_script import official_form
 from repairgym.harness.testing.session import TestSession
-from repairgym.images.results import ImageResult
-from repairgym.integrations import harbor, swebench_rows, verl_rows
+from repairgym.images.built import ImageResult
+from repairgym.integrations import harbor
+from repairgym.patches.changes import SYMLINK, Blob
+from repairgym.patches.diff import write_diff
+from repairgym.runs.jobs import check_workers, run_jobs
 from repairgym.sandbox.backends import check_backend, get_backend
-from repairgym.sandbox.protocol import Backend, Limits
+from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.task import Task
+
+# Tasks as the rows that SWE-bench's own harness runs, from its version 5.
+
+
+def runs_as_it_is(task: Task) -> bool:
+    """That harness knows nothing of our other columns, so a row that uses any needs an image of ours."""
+    is_plain = not (task.bug_patch or task.hidden_paths or task.leak_paths or task.workdir)
+    return bool(
+        is_plain and task.published_image and task.eval_script and len(logs.swebench_parser_names(task)) == 1
+    )
+
+
+def on_our_image(session: TestSession) -> Task:
+    prepared = session.prepared
+    inside = tuple(path for path in prepared.task.hidden_paths if not path.startswith("/"))
+    changes = {"image": prepared.image.tag, "workdir": None, "leak_paths": (), "hidden_paths": inside}
+    task = official_form(replace(prepared, task=prepared.task.model_copy(update=changes)))
+    if prepared.task.eval_script:
+        restoring = [line for path, blob in prepared.withheld.items() for line in _writing(path, blob)]
+        script = "\n".join(
+            ["#!/bin/bash", *restoring, (task.eval_script or "").removeprefix("#!/bin/bash\n")]
+        )
+        task = task.model_copy(update={"eval_script": script, "log_parser": _parser(session, task)})
+    # We mend a patch that git would refuse.
+    return task.model_copy(update={"patch": write_diff(prepared.reference)}) if task.patch else task
+
+
+def swebench_row(task: Task) -> dict[str, Any]:
+    """Every row has the same types in SWE-bench's columns, which a table needs."""
+    columns = {name: value for name, value in task.model_dump().items() if value is not None}
+    return columns | {"patch": task.patch or "", "version": str(columns.get("version", ""))}
+
+
+def _writing(path: str, blob: Blob) -> Iterator[str]:
+    """Commands that put back a file which the image keeps from the agent."""
+    whole = posixpath.join(REPO_ROOT, path)
+    target = shlex.quote(whole)
+    yield f"mkdir -p {shlex.quote(posixpath.dirname(whole))} && rm -rf {target}"
+    if blob.mode == SYMLINK:
+        yield f"ln -s -- {shlex.quote(blob.data.decode(errors='surrogateescape'))} {target}"
+    else:
+        yield f"base64 -d > {target} <<'END_OF_FILE'\n{base64.encodebytes(blob.data).decode()}END_OF_FILE"
+        yield f"chmod {blob.mode & 0o777:o} {target}"
+
+
+def _parser(session: TestSession, task: Task) -> str:
+    """The row's own, or else the one that reads the reference fix's log as a pass."""
+    names = logs.swebench_parser_names(task)
+    if len(names) == 1:
+        return names[0]
+    reference = session.reference("log")
+    for name in names:
+        if not logs.failing_by_swebench(logs.read_log(reference, task, name), task):
+            return name
+    raise InputError(
+        f"{task.instance_id}: no parser of SWE-bench's finds the listed tests passing with the reference "
+        f"fix. Leave this task out. The run ended:\n{reference.ending}"
+    )
+
+
+# Tasks as the Parquet rows that verl trains on. Each holds its whole task, for a worker to play.
+
+
+AGENT_NAME = "repairgym"
+_GROUP_ROWS = 256
+
+
+def write_verl_rows(tasks: Iterable[Task], path: Path) -> int:
+    import pyarrow
+    import pyarrow.parquet
+
+    rows = itertools.starmap(_row, enumerate(tasks))
+    tables = map(pyarrow.Table.from_pylist, iter(lambda: list(itertools.islice(rows, _GROUP_ROWS)), []))
+    if (first := next(tables, None)) is None:
+        raise InputError("There are no tasks. Give at least one.")
+    count = 0
+    try:
+        with replacing(path) as partial, pyarrow.parquet.ParquetWriter(partial, first.schema) as writer:
+            for table in itertools.chain([first], tables):
+                writer.write_table(table)
+                count += len(table)
+    except OSError as error:
+        raise InputError(
+            f"{path}: could not be written ({error}). Check the path and the free space."
+        ) from None
+    return count
+
+
+def task_of(row: Mapping[str, Any]) -> Task:
+    try:
+        columns = json.loads(row["extra_info"]["task"])
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            "This row has no task in `extra_info`. Write it with `repairgym tasks convert --format verl`."
+        ) from None
+    return load_tasks([columns])[0]
+
+
+def _row(index: int, task: Task) -> dict[str, Any]:
+    columns = anchored(task, Path.cwd()).model_dump(exclude_unset=True)
+    instance_id, statement = (
+        x.encode(errors="replace").decode() for x in (task.instance_id, task.problem_statement)
+    )
+    return {
+        "data_source": "repairgym",
+        "agent_name": AGENT_NAME,
+        # verl filters rows by this prompt's length. What the model reads comes from the env.
+        "prompt": [
+            {"role": "system", "content": make_toolset("default").system_prompt},
+            {"role": "user", "content": statement},
+        ],
+        "ability": "code",
+        "reward_model": {"style": "rule", "ground_truth": instance_id},
+        "extra_info": {
+            "index": index,
+            "instance_id": instance_id,
+            "task": json.dumps(columns | {"repairgym_format": task.repairgym_format}, default=plain_value),
+        },
+    }
+
+
+# Writing tasks in another format.
+
 
 FORMATS = ("swebench", "harbor", "verl", "repairgym")
 
@@ -45,7 +189,7 @@ def convert_tasks(
     if format == "verl":
         if target.suffix != ".parquet" or os.path.isdir(target):
             raise InputError(f"{os.fspath(out)}: verl reads Parquet. Give a file named NAME.parquet.")
-        return verl_rows.write_tasks(selected, target)
+        return write_verl_rows(selected, target)
     # SWE-bench's harness goes by the name.
     if format != "harbor" and (target.suffix != ".jsonl" or os.path.isdir(target)):
         raise InputError(f"{os.fspath(out)}: rows are written as JSON Lines. Give a file named NAME.jsonl.")
@@ -53,7 +197,7 @@ def convert_tasks(
         return write_tasks(selected, out)
 
     def convert(task: Task) -> Task:
-        if format == "swebench" and swebench_rows.runs_as_it_is(task):
+        if format == "swebench" and runs_as_it_is(task):
             return task
         require_tests(task)
         # Asked first, so that a machine without Docker says so before any build.
@@ -62,7 +206,7 @@ def convert_tasks(
         if format == "harbor":
             harbor.write_task(session, target)
         else:
-            task = swebench_rows.on_our_image(session)
+            task = on_our_image(session)
         load(session.prepared.image)
         return task
 
@@ -81,7 +225,7 @@ def convert_tasks(
 
     converted = TaskList(succeeding()).only(name for name in selected.ids if name not in errors)
     if format == "swebench" and converted:
-        write_rows(map(swebench_rows.row, converted), out)
+        write_rows(map(swebench_row, converted), out)
     if errors:
         rest = f" The others are in {os.fspath(out)}." if converted else ""
         summary = f"{len(errors)} of {len(selected)} tasks could not be converted.{rest}"

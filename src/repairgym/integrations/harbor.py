@@ -15,8 +15,8 @@ from repairgym.errors import InputError
 from repairgym.files import content_key
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import files_to_grade
-from repairgym.harness.testing.comparison import failing_tests, listed_tests
 from repairgym.harness.testing.eval_script import script_inputs, script_parts
+from repairgym.harness.testing.results import failing_tests, listed_tests
 from repairgym.harness.testing.running import Files
 from repairgym.harness.testing.session import TestSession, runners_for
 from repairgym.languages.python import conventions, pytest_runner

@@ -11,10 +11,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.loop import make_env
 from repairgym.datasets.tasks import TaskSource, load_tasks
-from repairgym.envs.tools.text import checked_text
-from repairgym.envs.workspace import Workspace
-from repairgym.errors import InputError
-from repairgym.extras import require_extra
+from repairgym.envs.tools.files import checked_text
+from repairgym.envs.tools.tool import Workspace
+from repairgym.errors import InputError, require_extra
 from repairgym.sandbox.protocol import REPO_ROOT, CommandResult
 from repairgym.verdict import Verdict
 

@@ -1,12 +1,9 @@
-"""Repair episodes for TRL's `GRPOTrainer(environment_factory=...)`.
-
-TRL makes a tool of each public method of an environment, shows a tool's exception to the model and goes
-on, and never closes anything. So the episode lives in an object of its own, which closes itself.
-"""
+"""Serves repair episodes to TRL's `GRPOTrainer(environment_factory=...)`."""
 
 import asyncio
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, Self, TypeVar
 
 import gymnasium as gym
@@ -14,10 +11,59 @@ import gymnasium as gym
 from repairgym.agents.config import ConfigSource, EpisodeConfig
 from repairgym.agents.loop import make_env
 from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements
-from repairgym.errors import BuildError, InputError, RepairGymError, SandboxError
-from repairgym.extras import require_extra
-from repairgym.integrations.tool_methods import tool_method
+from repairgym.errors import BuildError, InputError, RepairGymError, SandboxError, require_extra
 from repairgym.task import Task
+
+# A tool's JSON schema as a method, for frameworks that read tools from signatures and docstrings.
+
+
+_TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
+
+
+def tool_method(
+    function: dict[str, Any], call: Callable[[Any, str, dict[str, Any]], Awaitable[str]]
+) -> Callable[..., Any]:
+    """A method from whose signature and docstring transformers derives the tool's schema again."""
+    name, schema = function["name"], function["parameters"]
+
+    async def method(self: Any, /, **arguments: Any) -> str:
+        return await call(self, name, arguments)
+
+    parameters = [
+        inspect.Parameter(
+            argument,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=inspect.Parameter.empty if argument in schema.get("required", ()) else None,
+            annotation=_annotation(details),
+        )
+        for argument, details in schema["properties"].items()
+    ]
+    # transformers refuses an argument that is not described.
+    described = "".join(
+        f"\n    {argument}: {details.get('description') or argument.replace('_', ' ')}"
+        for argument, details in schema["properties"].items()
+    )
+    method.__name__ = method.__qualname__ = name
+    method.__doc__ = (function["description"] or name) + (f"\n\nArgs:{described}" if described else "")
+    method.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    method.__signature__ = inspect.Signature([own, *parameters])  # type: ignore[attr-defined]
+    return method
+
+
+def _annotation(schema: dict[str, Any]) -> Any:
+    if "enum" in schema:
+        return Literal[tuple(schema["enum"])]
+    if schema.get("type") == "array" and schema.get("items"):
+        return list[_annotation(schema["items"])]  # type: ignore[misc]
+    return _TYPES.get(str(schema.get("type")), Any)
+
+
+# Repair episodes for TRL's `GRPOTrainer(environment_factory=...)`.
+#
+# TRL makes a tool of each public method of an environment, shows a tool's exception to the model and goes
+# on, and never closes anything. So the episode lives in an object of its own, which closes itself.
+
 
 log = logging.getLogger(__name__)
 
@@ -182,8 +228,8 @@ class _Episode:
     def _raise_failure(self) -> None:
         """A mistake in the settings or in a reward function would recur, so it is never skipped."""
         failure = self._failure
-        is_passing = isinstance(failure, BuildError) or getattr(failure, "retryable", False)
-        if failure and not (self._skips and is_passing):
+        is_retryable = isinstance(failure, BuildError) or getattr(failure, "retryable", False)
+        if failure and not (self._skips and is_retryable):
             raise failure
 
 

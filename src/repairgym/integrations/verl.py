@@ -4,12 +4,12 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from repairgym.agents.attempts import play_with_retries
-from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.models import ChatEncoder
 from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.errors import InputError, PolicyError, RepairGymError
-from repairgym.integrations.verl_rows import task_of
+from repairgym.integrations.convert import task_of
+from repairgym.rollouts import play_with_retries
 from repairgym.trajectory import Trajectory
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from repairgym.languages import trees
-from repairgym.languages.trees import text
+from repairgym.languages import grammar
+from repairgym.languages.grammar import text
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -73,8 +73,8 @@ def swapped(first: "Node", second: "Node", kind: str, source: bytes) -> Edit:
 
 def unguarded(node: "Node", first: "Node", last: "Node", source: bytes) -> Iterator[Edit]:
     """In place of an `if`, its body from `first` to the end of `last`, one level further out."""
-    whole, start, end = (trees.own_lines(x, source) for x in (node, first, last))
-    inside = (x for x in trees.walk(node) if x.start_byte >= first.start_byte)
+    whole, start, end = (grammar.own_lines(x, source) for x in (node, first, last))
+    inside = (x for x in grammar.walk(node) if x.start_byte >= first.start_byte)
     if not (whole and start and end) or any(x.type in _STRINGS and b"\n" in text(x, source) for x in inside):
         return
     outer, inner = source[whole[0] : node.start_byte], source[start[0] : first.start_byte]

@@ -1,18 +1,102 @@
-"""The languages, and which of them a repository is in."""
+"""Lists the languages, detects a repository's, and serves any other through a recipe's `test_command`."""
+
+import datetime
+import posixpath
+import re
+import shlex
+from collections.abc import Iterable
 
 from repairgym.errors import InputError
+from repairgym.languages import runner
 from repairgym.languages.cfamily.language import C, Cpp
-from repairgym.languages.command_runner import CommandRunner
 from repairgym.languages.go.language import Go
 from repairgym.languages.interface import Language
 from repairgym.languages.java.language import Java
 from repairgym.languages.javascript.language import JavaScript, TypeScript
-from repairgym.languages.other import Other
 from repairgym.languages.python.language import Python
-from repairgym.languages.runner import TestRunner
+from repairgym.languages.reports import Naming, class_and_name, read_junit, read_tap
+from repairgym.languages.runner import RESULTS, Invocation, Recording, Request, TestRunner, shortened
 from repairgym.languages.rust.language import Rust
 from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
+from repairgym.verdict import TestResult, severity
+
+# Any test runner, through a recipe's `test_command` and the JUnit or TAP files that it writes.
+
+
+_XML = re.compile(rb"(\xef\xbb\xbf)?\s*<|\xff\xfe|\xfe\xff")
+
+
+def read_reports(recorded: bytes, exit_code: int, naming: Naming = class_and_name) -> Recording:
+    """What `shell.with_reports` joined. A status that no test explains casts doubt on every pass."""
+    found = Recording()
+    for data in recorded.split(runner.REPORT_END)[:-1]:
+        report = read_junit(data, naming) if _XML.match(data) else read_tap(data)
+        for name, result in report.tests.items() if report else ():
+            found.add(name, result)
+    if exit_code and all(severity(result) < 2 for result in found.tests.values()):
+        return Recording()
+    return found
+
+
+class CommandRunner(TestRunner):
+    """The command runs all its tests each time. `"$@"` holds the recipe's `test_args` and any target."""
+
+    def invocation(self, request: Request) -> Invocation:
+        words = [
+            "bash",
+            "-c",
+            self.recipe.test_command or "",
+            "tests",
+            *request.args,
+            *(request.targets or ()),
+        ]
+        report = self.recipe.test_report or ""
+        return Invocation(runner.with_reports(shlex.join(words), report, f"{request.folder}/{RESULTS}"))
+
+    def read(self, request: Request, recorded: bytes, exit_code: int, output: str) -> Recording:
+        recording = read_reports(recorded, exit_code)
+        if not recording.tests:
+            said = f"The command ended with status {exit_code}, and no whole report agrees with that."
+            recording.collectors[""] = TestResult("error", shortened(f"{output.strip()}\n{said}"))
+            recording.compile_error = shortened(output) if exit_code and not recorded.strip() else ""
+        return recording
+
+    def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
+        """Also the scripts that the command names."""
+        words = map(posixpath.normpath, re.findall(r"[\w./-]+", self.recipe.test_command or ""))
+        return [*self.files_of(names, hidden), *(word for word in words if word in self.tree)]
+
+
+# A language that has no module of its own. Its recipe says everything.
+
+
+_SETTINGS = {"Makefile", "GNUmakefile", "Rakefile", ".rspec", ".proverc", "phpunit.xml", "phpunit.xml.dist"}
+
+
+class Other(Language):
+    name = "other"
+
+    def recognises(self, files: Tree) -> bool:
+        return False
+
+    def infer_recipe(self, given: Recipe, files: Tree, date: datetime.date) -> Recipe:
+        return self.filled(given, Recipe(toolchain=(), date=date))
+
+    def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
+        if not recipe.test_command:
+            raise InputError("The language `other` has no runner. Give `test_command` and `test_report`.")
+        return CommandRunner(recipe, files)
+
+    def is_source(self, path: str) -> bool:
+        return not (self.is_test(path) or self.holds_runner_settings(path))
+
+    def holds_runner_settings(self, path: str) -> bool:
+        return posixpath.basename(path) in _SETTINGS
+
+
+# The languages, and which of them a repository is in.
+
 
 PYTHON, OTHER = Python(), Other()
 LANGUAGES: tuple[Language, ...] = (

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from repairgym.datasets.runs import Run, load_run
-from repairgym.datasets.task_list import TaskList
-from repairgym.datasets.tasks import TaskSource, load_tasks, write_tasks
+from repairgym.datasets.tasks import TaskList, TaskSource, load_tasks, write_tasks
 from repairgym.errors import InputError
 from repairgym.task import Task
 

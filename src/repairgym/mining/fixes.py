@@ -9,8 +9,8 @@ from repairgym.languages.interface import Language
 from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.registry import PYTHON
 from repairgym.languages.syntax import only_comments_differ
-from repairgym.mining.funnel import Outcome
 from repairgym.mining.layout import is_code
+from repairgym.mining.pipeline import Outcome
 from repairgym.patches.changes import FileChange
 from repairgym.patches.diff import write_diff
 

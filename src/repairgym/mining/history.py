@@ -1,28 +1,364 @@
-"""The commits of a git history, each from the filters to a task."""
+"""Mines a git history: it reads and ranks the commits, and takes each from the filters to a task."""
 
+import datetime
+import hashlib
 import logging
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from typing import TYPE_CHECKING
 
-from repairgym.errors import InputError
+from repairgym.errors import BuildError, InputError, PatchError, RepairGymError
 from repairgym.images import git as repositories
+from repairgym.languages.interface import Language
+from repairgym.languages.python import conventions
 from repairgym.languages.registry import LANGUAGES, OTHER, PYTHON, language_named, language_of
-from repairgym.mining.commits import Commit, Difference, FilesAt, dependency_day, list_commits, paths_in
-from repairgym.mining.context import choose_context
-from repairgym.mining.fixes import FILTER, Unfit, check_file_count, check_size, is_cosmetic
-from repairgym.mining.funnel import Outcome
-from repairgym.mining.layout import Layout, has_tests_inside, is_code, parted, registrations
-from repairgym.mining.proving import Prover, stating
+from repairgym.mining.fixes import FILTER, Unfit, changed_lines, check_file_count, check_size, is_cosmetic
+from repairgym.mining.layout import (
+    Layout,
+    has_tests_inside,
+    is_around_the_code,
+    is_code,
+    is_product,
+    parted,
+    registrations,
+)
+from repairgym.mining.pipeline import Outcome
 from repairgym.mining.source import Repository
 from repairgym.mining.statements import Evidence
-from repairgym.patches.changes import FileChange
+from repairgym.mining.statements.evidence import Rejected, text_of, words
+from repairgym.mining.validation import CandidateValidator, stating
+from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, FileChange, Tree
 from repairgym.patches.diff import write_diff
-from repairgym.task import Recipe, Task
+from repairgym.patches.edits import write_edits
+from repairgym.task import ContextFile, Recipe, Task
 
 if TYPE_CHECKING:
     import git
+
+
+# A repository's commits as candidates: what each changed, and which merge brought it in.
+
+
+_BOT = re.compile(
+    r"\[bot\]|\b(bot|dependabot|renovate|pre-commit-ci|github-actions|weblate)\b", re.IGNORECASE
+)
+_LOWER_BOUND = """([>=~]=|>) *[0-9]|["'][~^][0-9]"""
+_REQUIREMENT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "tox.ini", "Pipfile", "*requirements*")
+_MANIFESTS = ("*go.mod", "*Cargo.toml", "*package.json", "*pom.xml", "*.gradle", "*.gradle.kts")
+_MOST_MESSAGES = 20
+_MODES = {"120000": SYMLINK, "100755": EXECUTABLE}
+_NO_FILE = ("000000", "160000")
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A merge counts as the whole branch that it brought in, against its first parent."""
+
+    id: str
+    parent: str
+    created_at: datetime.datetime
+    """When the earliest part of it was written."""
+    message: str
+    by_bot: bool
+    brings_nothing: bool
+    """It is a merge of commits that other candidates cover, as when a branch catches up."""
+    merges: tuple[tuple[str, str], ...]
+    """The merges that brought it in, each with its first parent."""
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+
+@dataclass
+class _Node:
+    id: str
+    parents: list[str]
+    seconds: int
+    author: str
+    message: str
+    merge: "_Node | None" = None
+    brought: list["_Node"] = field(default_factory=list)
+
+    def merges(self) -> Iterator["_Node"]:
+        node = self
+        while node.merge:
+            yield (node := node.merge)
+
+
+def list_commits(run: "git.Git", head: str) -> list[Commit]:
+    """Those that have a parent, the latest first."""
+    options = ("-z", "--date-order", "--no-show-signature", "--encoding=UTF-8")
+    text = run.log(*options, "--format=%H %P%n%at%n%an <%ae>%n%B", head, "--", stdout_as_string=False)
+    nodes = {}
+    for record in filter(None, text.decode(errors="replace").split("\0")):
+        ids, seconds, author, message = [*record.split("\n", 3), ""][:4]
+        own, *parents = ids.split()
+        nodes[own] = _Node(own, parents, int(seconds or 0), author, message.strip())
+    _find_merges(nodes, head)
+    for node in nodes.values():
+        for merge in node.merges() if len(node.parents) < 2 else ():
+            merge.brought.append(node)
+    return [_commit(node) for node in nodes.values() if node.parents]
+
+
+def _find_merges(nodes: dict[str, _Node], head: str) -> None:
+    """Each commit belongs to the earliest merge that reaches it."""
+    unclaimed = dict(nodes)
+    branches: list[tuple[str, _Node | None]] = [(head, None)]
+    while branches:
+        tip, merge = branches.pop()
+        while node := unclaimed.pop(tip, None):
+            node.merge, tip = merge, next(iter(node.parents), "")
+            branches += [(side, node) for side in node.parents[1:]]
+
+
+def _commit(node: _Node) -> Commit:
+    parts = node.brought or [node]
+    messages = dict.fromkeys(x.message for x in (node, *reversed(node.brought[-_MOST_MESSAGES:])))
+    return Commit(
+        id=node.id,
+        parent=node.parents[0],
+        created_at=_moment(min(x.seconds for x in parts)),
+        message="\n\n".join(messages),
+        by_bot=all(_BOT.search(x.author) for x in parts),
+        brings_nothing=len(node.parents) > 1 and not node.brought,
+        merges=tuple((merge.id, merge.parents[0]) for merge in node.merges()),
+    )
+
+
+def dependency_day(run: "git.Git", commit: str, in_python: bool = True) -> datetime.date:
+    """The start of the commit's year, or the later day on which a requirement's bounds last changed.
+
+    On its own day nearly every commit would lock to other packages, and need a layer of its own.
+    In other languages any change to a manifest counts, since that makes a new layer anyway.
+    """
+
+    def latest(*options: str) -> datetime.date | None:
+        seconds = run.log("-1", "--no-show-signature", "--format=%ct", *options)
+        return _moment(int(seconds)).date() if seconds else None
+
+    start = (latest(commit, "--") or datetime.date.min).replace(month=1, day=1)
+    search = (
+        (f"-G{_LOWER_BOUND}", commit, "--", *_REQUIREMENT_FILES) if in_python else (commit, "--", *_MANIFESTS)
+    )
+    return max(start, latest(f"--since={start}T00:00:00Z", "--no-textconv", *search) or start)
+
+
+def _moment(seconds: int) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(min(seconds, 2**37), datetime.UTC)
+
+
+def paths_in(run: "git.Git", commit: str) -> list[str]:
+    names = run.ls_tree("-rz", "--full-tree", "--name-only", commit, stdout_as_string=False)
+    return list(names.decode(errors="surrogateescape").split("\0")[:-1])
+
+
+class FilesAt(Mapping[str, Blob]):
+    """A commit's files. One is only read when it is asked for."""
+
+    def __init__(self, run: "git.Git", commit: str) -> None:
+        listed = run.ls_tree("-rz", "--full-tree", commit, stdout_as_string=False)
+        rows = (row.split("\t", 1) for row in listed.decode(errors="surrogateescape").split("\0")[:-1])
+        self._run, self._facts = run, {path: x.split() for x, path in rows if not x.startswith(_NO_FILE)}
+
+    def __getitem__(self, path: str) -> Blob:
+        mode, _, blob_id = self._facts[path]
+        return _blob(self._run, path, mode, blob_id)
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._facts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._facts)
+
+    def __len__(self) -> int:
+        return len(self._facts)
+
+
+class Difference:
+    """Between two commits. A file is only read when it is asked for."""
+
+    def __init__(self, run: "git.Git", old: str, new: str) -> None:
+        raw = run.diff_tree("-r", "-z", "--no-renames", "--no-abbrev", old, new, stdout_as_string=False)
+        fields = raw.decode(errors="surrogateescape").split("\0")[:-1]
+        self._run = run
+        self._facts = {path: x[1:].split() for x, path in zip(fields[::2], fields[1::2], strict=True)}
+        self.paths = list(self._facts)
+
+    def change(self, path: str) -> FileChange:
+        old_mode, new_mode, old_id, new_id, _ = self._facts[path]
+        sides = ((old_mode, old_id), (new_mode, new_id))
+        old, new = (None if mode in _NO_FILE else _blob(self._run, path, mode, x) for mode, x in sides)
+        return FileChange(path, old, new)
+
+
+def _blob(run: "git.Git", path: str, mode: str, blob_id: str) -> Blob:
+    try:
+        return Blob(run.get_object_data(blob_id)[3], _MODES.get(mode, REGULAR))
+    except ValueError:
+        raise BuildError(f"The repository lacks the contents of {path}. Use a full clone.") from None
+
+
+# Choosing which commits to build first when only a few tasks are wanted. A build is the dearest step.
+
+
+_MOST_READ, _MOST_RANKED = 400, 12
+_LONG_TESTS = 60_000
+_FIX = re.compile(
+    r"\b((bug|hot)?fix(e[sd])?|bug|regression|crash|incorrect(ly)?|wrong|handle|prevent)\b", re.I
+)
+_CHORE = re.compile(
+    r"\b(refactor\w*|clean ?up|typos?|typing|type hints?|annotations?|mypy|lint\w*|ruff|style|renam\w+|revert"
+    r"|bump|release|drop|ci|flaky|perf|performance|speed\w*|faster|optimi[sz]\w+|simplif\w+)\b",
+    re.I,
+)
+_OTHER_MACHINE = re.compile(
+    r"\b(windows|win32|macos|darwin|pypy|cuda|gpu|free.thread\w*|32.bit|big.endian|compat\w*|nightly|upstream"
+    r"|cluster|ssl|tls|leaks?|race)\b|\b[a-z]+ ?[>=]* ?\d+\.\d+",
+    re.I,
+)
+_CHECK = re.compile(r"assert|raises|warns|expect|require\.|check", re.I)
+_MAY_BE_SKIPPED = re.compile(
+    r"skip|xfail|@(\w+\.)*(requires?|needs?|only)|mark\.(?!parametrize|asyncio|anyio|filterwarnings)", re.I
+)
+_COMPILED = (".c", ".cc", ".cpp", ".h", ".hpp", ".pyx", ".pxd", ".pxi", ".rs")
+
+Split = Callable[[Commit], tuple[Sequence[FileChange], Sequence[FileChange]]]
+"""Gives a commit's fix and tests, or raises if the commit does not pass the filter."""
+
+
+def likeliest_first(commits: Sequence[Commit], split: Split) -> list[Commit]:
+    """Puts the latest commits that pass the filter in front, best first. The others keep their order."""
+    scores: dict[str, int] = {}
+    for commit in commits[:_MOST_READ]:
+        with suppress(RepairGymError):
+            scores[commit.id] = _promise(commit.message, *split(commit))
+        if len(scores) == _MOST_RANKED:
+            break
+    return sorted(commits, key=lambda commit: (commit.id not in scores, -scores.get(commit.id, 0)))
+
+
+def _promise(message: str, fix: Sequence[FileChange], tests: Sequence[FileChange]) -> int:
+    """Scores how likely it is that the tests fail without the fix, pass with it, and are quick to run."""
+    lines = changed_lines(write_diff(tests))
+    added, removed = ([x for x in lines if x[0] == sign] for sign in "+-")
+    # A merge's own subject only names its branch.
+    subject = " ".join(re.sub(r"\AMerge .*\s*", "", message).split("\n")[:1])
+    files = [change.new.data for change in tests if change.new]
+    signs = (
+        (3, any(map(_CHECK.search, added))),
+        (2, len(added) > 2 * len(removed)),
+        (2, _FIX.search(subject)),
+        (-3, _CHORE.search(subject)),
+        (-2, _OTHER_MACHINE.search(subject)),
+        (-2, any(map(_MAY_BE_SKIPPED.search, added))),
+        (-1, any(re.search(rb"(?m)^(\w+ = )?pytest\.importorskip|^pytestmark", data) for data in files)),
+        (-2, any(change.path.endswith(_COMPILED) for change in fix)),  # Each run with the fix compiles.
+        (-1, len(files) > 2),
+        (-1, sum(map(len, files)) > _LONG_TESTS),
+    )
+    return sum(weight for weight, is_present in signs if is_present)
+
+
+# The files that a similarity-only task shows: those to edit, hidden among others like them.
+
+
+MAX_CHARACTERS = 100_000
+"""About 25,000 tokens, which leaves room for a reply in the default context."""
+_MAX_FILES_READ = 200
+_MIN_DECOY_CHARACTERS = 200
+_IMPORT = re.compile(r"^\s*(?:from|import|use|#include)\b.*", re.M)
+
+
+def choose_context(
+    files: Tree, fix: Sequence[FileChange], language: Language = PYTHON
+) -> tuple[ContextFile, ...]:
+    """The files that `fix` edits and two to four related ones, sorted by path. Raises `Rejected`."""
+    try:
+        write_edits(fix)
+    except PatchError as error:
+        raise Rejected("search/replace edits cannot make the fix", str(error)) from None
+    for change in fix:
+        if change.old and not _is_text(change.old):
+            raise Rejected("a file to edit is not UTF-8", change.path)
+    chosen = {change.path: change.old.data.decode() for change in fix if change.old}
+    room = MAX_CHARACTERS - sum(map(len, chosen.values()))
+    if room < 0:
+        raise Rejected("the files to edit are too long to show")
+    related = _related(files, fix, language)
+    # A fixed number would tell how many files to edit.
+    wanted = 2 + hashlib.sha256(b"".join(x.new.data for x in fix if x.new)).digest()[0] % 3
+    decoys: dict[str, str] = {}
+    for path, text in related:
+        if len(decoys) < wanted and len(text) <= room:
+            decoys[path] = text
+            room -= len(text)
+    if related and not decoys:
+        raise Rejected("the files to edit are too long to show")
+    if not (chosen or decoys):
+        raise Rejected("there are no files to show")
+    return tuple(ContextFile(path=path, text=text) for path, text in sorted((chosen | decoys).items()))
+
+
+def _related(files: Tree, fix: Sequence[FileChange], language: Language) -> list[tuple[str, str]]:
+    """Unchanged source files, the likeliest to be taken for the faulty one first."""
+    edited = {change.path: text_of(change.old or change.new) for change in fix}
+    suffixes = {posixpath.splitext(path)[1] for path in edited}
+    vocabulary = words("\n".join(edited.values()))
+    imported = words("\n".join(_IMPORT.findall("\n".join(edited.values()))))
+    modules = set(map(_module, edited))
+
+    def nearness(path: str) -> int:
+        return -min(_steps(path, other) for other in edited)
+
+    paths = [
+        path
+        for path in files
+        if posixpath.splitext(path)[1] in suffixes and path not in edited
+        if _is_like_source(path, language)
+    ]
+    scored = []
+    for path in sorted(paths, key=lambda x: (_module(x) not in imported, -nearness(x), x))[:_MAX_FILES_READ]:
+        blob = files[path]
+        if _MIN_DECOY_CHARACTERS <= len(blob.data) <= MAX_CHARACTERS and _is_text(blob):
+            text = blob.data.decode()
+            own = words(text)
+            links = (_module(path) in imported) + bool(modules & words("\n".join(_IMPORT.findall(text))))
+            shared = len(own & vocabulary) / (len(own | vocabulary) or 1)
+            scored.append((-(shared + 0.1 * links + 0.05 * nearness(path)), path, text))
+    return [(path, text) for _, path, text in sorted(scored)]
+
+
+def _is_like_source(path: str, language: Language) -> bool:
+    if language is not PYTHON:
+        return is_product(path, language)
+    return not (conventions.is_test(path) or conventions.is_hook(path) or is_around_the_code(path))
+
+
+def _steps(path: str, other: str) -> int:
+    """How many folders lie between two files."""
+    ours, theirs = path.split("/")[:-1], other.split("/")[:-1]
+    return len(ours) + len(theirs) - 2 * len(posixpath.commonprefix([ours, theirs]))
+
+
+def _module(path: str) -> str:
+    return posixpath.basename(posixpath.splitext(path)[0].removesuffix("/__init__"))
+
+
+def _is_text(blob: Blob) -> bool:
+    try:
+        return blob.mode != SYMLINK and "\0" not in blob.data.decode()
+    except UnicodeDecodeError:
+        return False
+
+
+# The commits of a git history, each from the filters to a task.
+
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +410,7 @@ class MineCommit:
     repository: Repository
     recipe: Recipe | None
     language: str
-    prover: Prover
+    prover: CandidateValidator
     needs_tests: bool
     """A fix that came without tests is of no use."""
     similarity_only: bool

@@ -11,17 +11,20 @@ from functools import partial
 from repairgym.agents.specs import PolicySource
 from repairgym.errors import BuildError, InputError, SetupError
 from repairgym.harness.grading.grader import RULES_VERSION
-from repairgym.mining.candidate import BUILDING, out_of_time
-from repairgym.mining.factory import Factory
 from repairgym.mining.fixes import BUILD, FILTER, STAGES, changed_lines
-from repairgym.mining.funnel import ERROR, TIMEOUT, Funnel, Outcome
-from repairgym.mining.history import MineCommit, commits_to_mine, language_at_head
-from repairgym.mining.proving import NEEDS_SERVER, NO_TEST_RUNS, SERVER_ADVICE, Prover
-from repairgym.mining.ranking import likeliest_first
-from repairgym.mining.recipes import RecipeSource, read_recipe, unbuildable
+from repairgym.mining.history import MineCommit, commits_to_mine, language_at_head, likeliest_first
+from repairgym.mining.pipeline import ERROR, TIMEOUT, Funnel, Outcome, TaskPipeline
 from repairgym.mining.releases import mine_releases, pairs_to_mine
-from repairgym.mining.source import Repository, read_source
+from repairgym.mining.source import RecipeSource, Repository, read_recipe, read_source, unbuildable
 from repairgym.mining.statements import Writer
+from repairgym.mining.validation import (
+    BUILDING,
+    NEEDS_SERVER,
+    NO_TEST_RUNS,
+    SERVER_ADVICE,
+    CandidateValidator,
+    out_of_time,
+)
 from repairgym.sandbox.backends import check_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
@@ -75,7 +78,7 @@ def mine(
     building = given and given.model_dump(mode="json", exclude_defaults=True)
     inputs = (place, found.repo, building, writer.describe(), tests)
     failures = _Failures(on_result, has_services=bool(given and given.services))
-    factory = Factory(
+    factory = TaskPipeline(
         out,
         settings=("mine", _MINING_VERSION, RULES_VERSION, inputs),
         stages=STAGES,
@@ -87,7 +90,7 @@ def mine(
         on_result=failures.watch,
         identity=_identity,
     )
-    prover = Prover(factory.backend, writer, timeout)
+    prover = CandidateValidator(factory.backend, writer, timeout)
     if isinstance(found, Repository):
         needs_tests = tests and policy is None
         language = language_at_head(found, given)

@@ -1,12 +1,99 @@
-"""Writing changes as a patch that `git apply` reproduces byte for byte."""
+"""Writes patches that `git apply` reproduces byte for byte, binary files included, and reverses them."""
 
-from collections.abc import Iterable, Iterator
+import base64
+import hashlib
+import re
+import string
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 
-from repairgym.patches.binary import encode_block, object_id
-from repairgym.patches.budget import Budget
-from repairgym.patches.changes import SYMLINK, Blob, FileChange
-from repairgym.patches.lines import LINE_STEPS, TrimmedMatcher, split_lines
-from repairgym.patches.paths import quote_name
+from repairgym.patches.changes import SYMLINK, Blob, FileChange, quote_name
+from repairgym.patches.lines import LINE_STEPS, Budget, TrimmedMatcher, split_lines
+
+# Git's encodings of file contents: object ids, base-85 blocks and deltas.
+
+
+# A line's first letter gives the number of bytes that it holds.
+_LENGTH_LETTERS = string.ascii_uppercase + string.ascii_lowercase
+_BYTES_A_LINE = len(_LENGTH_LETTERS)
+
+
+def object_id(data: bytes, algorithm: str = "sha1") -> str:
+    return hashlib.new(algorithm, b"blob %d\0" % len(data) + data, usedforsecurity=False).hexdigest()
+
+
+def has_id(data: bytes, abbreviated_id: str) -> bool:
+    algorithm = "sha256" if len(abbreviated_id) > 40 else "sha1"
+    return bool(abbreviated_id) and object_id(data, algorithm).startswith(abbreviated_id)
+
+
+def encode_block(data: bytes) -> str:
+    packed = zlib.compress(data)
+    chunks = (packed[start : start + _BYTES_A_LINE] for start in range(0, len(packed), _BYTES_A_LINE))
+    return "".join(
+        f"{_LENGTH_LETTERS[len(chunk) - 1]}{base64.b85encode(chunk, pad=True).decode()}\n" for chunk in chunks
+    )
+
+
+def decode_block(lines: Sequence[str], size: int) -> bytes:
+    """Never inflates past `size`. Raises ValueError on damage."""
+    packed = b"".join(base64.b85decode(line[1:])[: _LENGTH_LETTERS.index(line[0]) + 1] for line in lines)
+    inflater = zlib.decompressobj()
+    try:
+        data = inflater.decompress(packed, size + 1)
+    except zlib.error as error:
+        raise ValueError(str(error)) from error
+    if len(data) != size or not inflater.eof:
+        raise ValueError(f"it does not hold the {size} bytes that it states")
+    return data
+
+
+def delta_result_size(delta: bytes) -> int:
+    return _read_size(delta, _read_size(delta, 0)[1])[0]
+
+
+def apply_delta(delta: bytes, base: bytes) -> bytes:
+    """Never grows far past `delta_result_size`. Raises ValueError on damage."""
+    base_size, at = _read_size(delta, 0)
+    size, at = _read_size(delta, at)
+    if base_size != len(base):
+        raise ValueError(f"it is for a file of {base_size} bytes, not {len(base)}")
+    result = bytearray()
+    while at < len(delta) and len(result) <= size:
+        command = delta[at]
+        at += 1
+        if command & 0x80:
+            # The low seven bits say which bytes of a 4-byte offset and a 3-byte length follow.
+            fields = 0
+            for bit in range(7):
+                if command >> bit & 1:
+                    fields |= int.from_bytes(delta[at : at + 1]) << 8 * bit
+                    at += 1
+            offset, length = fields & 0xFFFFFFFF, fields >> 32 or 0x10000
+            if offset + length > len(base):
+                raise ValueError("it copies from beyond the file's end")
+            result += base[offset : offset + length]
+        elif command:
+            result += delta[at : at + command]
+            at += command
+        else:
+            raise ValueError("it holds an unknown instruction")
+    if at != len(delta) or len(result) != size:
+        raise ValueError(f"it does not give the {size} bytes that it states")
+    return bytes(result)
+
+
+def _read_size(delta: bytes, start: int) -> tuple[int, int]:
+    size = 0
+    for index, byte in enumerate(delta[start : start + 10]):
+        size |= (byte & 0x7F) << 7 * index
+        if byte < 0x80:
+            return size, start + index + 1
+    raise ValueError("its header is cut short")
+
+
+# Writing changes as a patch that `git apply` reproduces byte for byte.
 
 
 def write_diff(changes: Iterable[FileChange]) -> str:
@@ -70,3 +157,62 @@ def _as_text(blob: Blob | None) -> str | None:
         return None if b"\0" in blob.data else blob.data.decode()
     except UnicodeDecodeError:
         return None
+
+
+# The patch that undoes a patch, without the files that it applies to.
+
+
+_HUNK = re.compile(r"@@ -(\d+(?:,(\d{1,18}))?) \+(\d+(?:,(\d{1,18}))?) @@")
+_INDEX = re.compile(r"^index (\w+)\.\.(\w+)")
+_PAIRS = {"--- ": "+++ ", "old mode ": "new mode ", "rename from ": "rename to "}
+_OPPOSITES = {"new file mode ": "deleted file mode ", "deleted file mode ": "new file mode "}
+
+
+def reverse_patch(patch: str) -> str | None:
+    """None for a binary change or a copy, which a patch need not hold enough to undo."""
+    lines = deque(line + "\n" for line in patch.removesuffix("\n").split("\n") if patch)
+    result: list[str] = []
+    while lines:
+        line = lines.popleft()
+        pair = next(((a, b) for a, b in _PAIRS.items() if line.startswith(a)), None)
+        if line.startswith(("GIT binary patch", "Binary files ", "copy from ")):
+            return None
+        if hunk := _HUNK.match(line):
+            result.append(f"@@ -{hunk[3]} +{hunk[1]} @@{line[hunk.end() :]}")
+            result += _reversed_body(lines, int(hunk[2] or 1), int(hunk[4] or 1))
+        elif pair and lines and lines[0].startswith(pair[1]):
+            old, new = line.removeprefix(pair[0]), lines.popleft().removeprefix(pair[1])
+            if pair[0] == "--- ":
+                old, new = re.sub('^("?)a/', r"\1b/", old), re.sub('^("?)b/', r"\1a/", new)
+            result += [pair[0] + new, pair[1] + old]
+        else:
+            result.append(_reversed_header(line))
+    return "".join(result)
+
+
+def _reversed_header(line: str) -> str:
+    for start, opposite in _OPPOSITES.items():
+        if line.startswith(start):
+            return opposite + line.removeprefix(start)
+    if names := re.fullmatch(r'diff --git ("?)a/(.*) ("?)b/(.*)\n', line):
+        return f"diff --git {names[3]}a/{names[4]} {names[1]}b/{names[2]}\n"
+    return _INDEX.sub(r"index \2..\1", line)
+
+
+def _reversed_body(lines: deque[str], old_left: int, new_left: int) -> Iterator[str]:
+    """As git writes it, with removals before additions: the similarity reward compares the text."""
+    added: list[str] = []
+    while lines and (old_left > 0 or new_left > 0) and lines[0][0] in " +-\r\n":
+        line = lines.popleft()
+        if lines and lines[0].startswith("\\"):
+            line += lines.popleft()
+        old_left -= line[0] != "+"
+        new_left -= line[0] != "-"
+        if line[0] == "-":
+            added.append("+" + line[1:])
+        elif line[0] == "+":
+            yield "-" + line[1:]
+        else:
+            yield from (*added, line)
+            added.clear()
+    yield from added

@@ -1,11 +1,28 @@
-"""Comparing two lists of lines in bounded time."""
+"""Compares two lists of lines within a budget of steps, so that every machine gives the same result."""
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from difflib import Match, SequenceMatcher
 from itertools import accumulate
 
-from repairgym.patches.budget import Budget
+# Limits on work that count steps, not seconds, so that every machine gives the same answer.
+
+
+@dataclass(slots=True)
+class Budget:
+    left: int
+
+    def spend(self, cost: int) -> bool:
+        """Take `cost` if that much is left."""
+        if cost > self.left:
+            return False
+        self.left -= cost
+        return True
+
+
+# Comparing two lists of lines in bounded time.
+
 
 CONTEXT_LINES = 3
 LINE_STEPS = 10_000_000

@@ -1,11 +1,103 @@
-"""SWE-RL's reward (arXiv 2502.18449): how closely a change's diff resembles the reference's."""
+"""Computes SWE-RL's reward (arXiv 2502.18449): how closely a change's diff resembles the reference's."""
 
 from collections.abc import Sequence
 
-from repairgym.patches.budget import Budget
 from repairgym.patches.changes import FileChange
-from repairgym.patches.lines import LINE_STEPS, LineMatcher
-from repairgym.patches.matching import SEARCH_STEPS, ratio, ratio_within
+from repairgym.patches.lines import LINE_STEPS, Budget, LineMatcher
+
+# difflib's similarity ratio, computed with `str.find` instead of a table of every character pair.
+
+
+SEARCH_STEPS = 4_000_000_000
+"""Characters scanned for one score: a few seconds, and far more than real patches take."""
+
+# What one turn of a Python loop costs, in characters scanned.
+_TURN_STEPS = 1000
+# Below this length a probe is nearly always found, and so rules nothing out.
+_SHORTEST_PROBE = 4
+
+
+def ratio(a: str, b: str) -> float:
+    """`SequenceMatcher(None, a, b, autojunk=False).ratio()`, or less on texts too costly to compare."""
+    return ratio_within(a, b, Budget(SEARCH_STEPS))
+
+
+def ratio_within(a: str, b: str, budget: Budget) -> float:
+    """Counts only blocks that difflib counts too, so running out of budget can only lower the result."""
+    if a == b:
+        return 1.0
+    matched = 0
+    pending = [(a, b, min(len(a), len(b)))]
+    while pending:
+        a_part, b_part, at_most = pending.pop()
+        a_start, size = _longest_match(a_part, b_part, at_most, budget)
+        if size:
+            matched += size
+            b_start = b_part.find(a_part[a_start : a_start + size])
+            a_end, b_end = a_start + size, b_start + size
+            if a_end < len(a_part) and b_end < len(b_part):
+                pending.append((a_part[a_end:], b_part[b_end:], size))
+            # An equally long match further left would have won the tie.
+            if a_start and b_start and size > 1:
+                pending.append((a_part[:a_start], b_part[:b_start], size - 1))
+    return 2.0 * matched / (len(a) + len(b))
+
+
+def _longest_match(a: str, b: str, at_most: int, budget: Budget) -> tuple[int, int]:
+    """The start and size of the first longest part of `a` that is in `b`; size 0 if the budget runs out."""
+    a_size, b_size = len(a), len(b)
+    if not budget.spend(_TURN_STEPS + (a_size + b_size) // 8):
+        return 0, 0
+    if at_most > b_size:
+        at_most = b_size
+    turn_cost = b_size + _TURN_STEPS
+    turns = allowed_turns = budget.left // turn_cost
+    best_start = best = start = 0
+    probe = _SHORTEST_PROBE
+    # Only a window one longer than the best match so far can beat it.
+    while (end := start + best + 1) <= a_size and best < at_most:
+        if not turns:
+            best = 0
+            break
+        turns -= 1
+        if probe <= best:
+            # If the window's tail is not in b, neither is any later window that still holds that tail.
+            if a[end - probe : end] in b:
+                probe *= 2
+            else:
+                start = end - probe + 1
+                if probe > _SHORTEST_PROBE:
+                    probe = probe * 3 // 4
+        elif (found := b.find(a[start:end])) < 0:
+            start += 1
+            probe = best // 2 if best > 2 * _SHORTEST_PROBE else _SHORTEST_PROBE
+        else:
+            best_start = start
+            best += 1
+            if end < a_size and b.startswith(a[end], found + best):  # Most matches go no further.
+                best += 1 + _common_length(a, end + 1, b, found + best + 1)
+    budget.spend((allowed_turns - turns) * turn_cost)
+    return best_start, best
+
+
+def _common_length(a: str, a_start: int, b: str, b_start: int) -> int:
+    length, step = 0, 1
+    most = len(a) - a_start
+    growing = True  # Steps double until one fails, and then only halve.
+    while step:
+        if length + step <= most and b.startswith(
+            a[a_start + length : a_start + length + step], b_start + length
+        ):
+            length += step
+            step = step * 2 if growing else step // 2
+        else:
+            growing = False
+            step //= 2
+    return length
+
+
+# SWE-RL's reward (arXiv 2502.18449): how closely a change's diff resembles the reference's.
+
 
 __all__ = ["ratio", "similarity"]
 

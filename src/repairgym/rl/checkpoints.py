@@ -25,7 +25,7 @@ _PROGRESS = "progress.json"
 _STEP = "repairgym-step.txt"
 
 
-class Progress(BaseModel):
+class TrainerState(BaseModel):
     """What a checkpoint holds beside the engine's files."""
 
     repairgym_format: FormatVersion = FORMAT_VERSION
@@ -64,13 +64,13 @@ class TrainingFolder:
         paths = (self.checkpoint, self.model, self.adapter, *(self.path / name for name in names))
         return any(path.exists() for path in paths)
 
-    def roll_back(self) -> Progress:
+    def roll_back(self) -> TrainerState:
         """Forget the steps after the checkpoint, and return those up to it."""
-        progress = Progress()
+        progress = TrainerState()
         if self.checkpoint.exists():
             try:
                 file = self.checkpoint / _PROGRESS
-                progress = Progress.model_validate(parse_stored(file.read_bytes(), file))
+                progress = TrainerState.model_validate(parse_stored(file.read_bytes(), file))
             except (OSError, ValueError) as error:
                 raise InputError(
                     f"{self.checkpoint}: cannot resume from this checkpoint "
@@ -103,7 +103,7 @@ class TrainingFolder:
         for episode in episodes:
             append_episode(folder, episode)
 
-    def save(self, engine: "Engine", progress: Progress, value_model: "Engine | None" = None) -> None:
+    def save(self, engine: "Engine", progress: TrainerState, value_model: "Engine | None" = None) -> None:
         """`value_model` is one that is trained beside the main model."""
 
         def write(folder: Path) -> None:

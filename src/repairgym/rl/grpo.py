@@ -8,15 +8,14 @@ from typing import Any
 
 import torch
 
-from repairgym.datasets.task_list import TaskList
+from repairgym.datasets.tasks import TaskList
 from repairgym.harness.grading.rewards import DEFAULT_WEIGHTS, TEST_TERMS
+from repairgym.rl.collection import RolloutCollector, count_rejections
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.curriculum import Curriculum
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.losses import Example, PolicyLoss, group_advantages, is_flat
 from repairgym.rl.metrics import Step, summarize, summarize_updates, timed
-from repairgym.rl.sampling import Sampler
-from repairgym.rl.screening import count_rejections
 from repairgym.trajectory import Trajectory
 
 Group = Sequence[Trajectory]
@@ -36,7 +35,7 @@ class Batch:
 
 
 def grpo_steps(
-    engine: Engine, sampler: Sampler, tasks: TaskList, config: TrainConfig, steps: range, state: Any
+    engine: Engine, sampler: RolloutCollector, tasks: TaskList, config: TrainConfig, steps: range, state: Any
 ) -> Iterator[Step]:
     """Step n trains version n − 1 of the weights into version n."""
     curriculum = Curriculum({x.instance_id: x.resolve_rate for x in tasks}, config.seed, config.resolve_rates)
@@ -73,14 +72,14 @@ def grpo_steps(
 
 
 def collect(
-    step: int, sampler: Sampler, tasks: TaskList, curriculum: Curriculum, config: TrainConfig
+    step: int, sampler: RolloutCollector, tasks: TaskList, curriculum: Curriculum, config: TrainConfig
 ) -> Batch:
     """Play a group for each of a step's tasks, and further tasks in place of the groups that are flat."""
     batch, wanted = Batch(), min(config.tasks_per_step, len(tasks))
     for attempt in range(1 + config.resample_rounds):
         if not (names := curriculum.draw(wanted - len(batch.groups))):
             break
-        episodes, checked = sampler.play_checked(
+        episodes, checked = sampler.collect_verified(
             tasks.only(names),
             samples=config.group_size,
             seed=hash((config.seed, step, attempt)),

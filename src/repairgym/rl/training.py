@@ -7,12 +7,11 @@ from typing import Any
 
 from repairgym.agents.config import ConfigSource
 from repairgym.datasets.tasks import TaskSource
-from repairgym.extras import require_extra
+from repairgym.errors import require_extra
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.metrics import StepMetrics, TrainResult
-from repairgym.rl.offline.reading import EpisodeSource
-from repairgym.rl.plan import make_plan
-from repairgym.rl.stages import plan_stages
+from repairgym.rl.offline.dataset import EpisodeSource
+from repairgym.rl.plan import make_plan, plan_stages
 
 
 def train(
@@ -36,11 +35,11 @@ def train(
     if loaded.stages:
         stages = plan_stages(data, model, loaded, folder)
         require_extra("train", "Training")
-        from repairgym.rl.staged_run import run_stages
+        from repairgym.rl.trainer import run_stages
 
         return run_stages(stages, folder, on_result)
     plan = make_plan(data, model, loaded)
     require_extra("train", "Training")
-    from repairgym.rl.loop import run_plan
+    from repairgym.rl.trainer import run_plan
 
     return run_plan(plan, folder, on_result)

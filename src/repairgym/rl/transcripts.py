@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from repairgym.agents.chat import ChatEncoder
+from repairgym.agents.models import ChatEncoder
 from repairgym.agents.policy import Episode, Reply
 from repairgym.trajectory import Message, TokenSequence, Trajectory
 

@@ -1,20 +1,37 @@
-"""Versions of the weights, as samplers receive and check them."""
+"""Publishes versions of the weights to the samplers: in this process, on a cluster's nodes, or in a vLLM
+server.
+"""
 
+import asyncio
 import hashlib
+import shutil
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
 import torch
 
-from repairgym.agents.chat import ChatEncoder
-from repairgym.errors import SetupError
+from repairgym.agents.config import EpisodeConfig, public_url
+from repairgym.agents.hf import HFPolicy
+from repairgym.agents.models import ChatEncoder
+from repairgym.agents.policy import Episode, Policy, Reply
+from repairgym.agents.vllm import VLLMPolicy
+from repairgym.errors import InputError, RepairGymError, SetupError
+from repairgym.files import content_key
+from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.loading import load_model, set_weights
 from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.trajectory import TokenSequence
+
+# Versions of the weights, as samplers receive and check them.
+
 
 _PROBE = (
     "The function add(a, b) returns a - b, so add(2, 3) gives -1. Find the bug, fix it, and run the tests."
@@ -83,3 +100,108 @@ class ModelCopy:
             )
         self._checksum = weights.checksum
         return self.model
+
+
+# The policy that a cluster's nodes get: a version of the weights, and how to build their model.
+
+
+_loading = threading.Lock()
+
+
+class NodePolicy(Policy):
+    """The weights travel inside it, so nodes share no folder. Each loads the model at its first turn."""
+
+    def __init__(self, model: str, settings: EngineSettings, weights: Weights, config: EpisodeConfig) -> None:
+        self.name, self.version = weights.label(model), weights.version
+        self._model, self._settings, self._weights, self._config = model, settings, weights, config
+        self._policy: HFPolicy | None = None
+
+    async def act(self, episode: Episode) -> Reply:
+        return await (self._policy or await asyncio.to_thread(self._load)).act(episode)
+
+    def _load(self) -> HFPolicy:
+        with _loading:
+            if not self._policy:
+                try:
+                    copy = ModelCopy(self._model, self._settings)
+                except InputError as error:
+                    raise SetupError(f"The model does not load on a node. {error}") from error
+                model = copy.holding(self._weights)
+                self._policy = HFPolicy(model, copy.tokenizer, self._config, name=self.name)
+            return self._policy
+
+
+# Keeping a vLLM server's LoRA adapter in step with the trainer.
+
+
+class AdapterServer:
+    """Each version is loaded under a new name, so that no cache of the server mixes two of them."""
+
+    def __init__(self, folder: Path, model: str, tokenizer: Any, config: TrainConfig) -> None:
+        self._folder, self._model, self._url = folder, model, public_url(config.base_url or "")
+        self._connect = partial(VLLMPolicy, config.served_model or model, tokenizer=tokenizer)
+        try:
+            self._client = self._connect(config.for_episodes())
+        except SetupError as error:
+            if "no such model" not in str(error):
+                raise
+            raise SetupError(f"{error} Set `served_model` to its name for {model}.") from None
+        self._loaded: Weights | None = None
+        self._last_change: tuple[Weights, list[float]] | None = None
+        self.close()  # A run that was killed has left its adapters loaded.
+
+    def policy(self, weights: Weights, config: EpisodeConfig) -> VLLMPolicy:
+        if weights is not self._loaded:
+            self._sync(weights)
+        policy = self._connect(config)
+        policy.model, policy.version = self._name(weights.version), weights.version
+        policy.name = weights.label(self._model)
+        return policy
+
+    def close(self) -> None:
+        for path in self._folder.glob("*"):
+            self._remove(path)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _sync(self, weights: Weights) -> None:
+        path = adapter_path(self._folder, weights.version)
+        self._client.load_adapter(path.name, str(path))
+        self._client.model = path.name
+        self._check(weights, self._client.score(weights.probe.ids))
+        self._loaded = weights
+        for older in self._folder.glob("*"):
+            if older < path:
+                self._remove(older)
+
+    def _check(self, weights: Weights, scores: list[float]) -> None:
+        advice = (
+            f"Check that it serves {self._model} in the trainer's `dtype`, that it can read {self._folder}, "
+            "and that the address leads to one server only."
+        )
+        if not (gap := weights.gap(scores)) <= weights.tolerance:
+            raise SetupError(
+                f"{self._url} does not answer with version {weights.version} of the weights: its "
+                f"log-probabilities differ from the trainer's by {gap:.2g} a token, and rounding explains "
+                f"{weights.tolerance:g}. {advice}"
+            )
+        # Early updates are far smaller than the tolerance, but they never leave every digit as it was.
+        if not self._last_change or scores != self._last_change[1]:
+            self._last_change = weights, scores
+        elif self._last_change[0].gap(weights.probe.logprobs[1:]) > weights.tolerance / 10:
+            raise SetupError(
+                f"{self._url} does not answer with version {weights.version} of the weights: its "
+                f"log-probabilities are still those of version {self._last_change[0].version}. {advice}"
+            )
+
+    def _name(self, version: int) -> str:
+        return adapter_path(self._folder, version).name
+
+    def _remove(self, path: Path) -> None:
+        with suppress(RepairGymError):  # It may never have been loaded.
+            self._client.unload_adapter(path.name)
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def adapter_path(folder: Path, version: int) -> Path:
+    """Its name is also the adapter's on the server, which other runs may share."""
+    return folder / f"repairgym-{content_key(str(folder))[:8]}-v{version:06d}"

@@ -10,7 +10,7 @@ from repairgym.errors import InputError, SetupError
 from repairgym.sandbox.client import close_all
 from repairgym.sandbox.protocol import Backend
 from repairgym.store.home import Store, home_folder
-from repairgym.store.image import Image
+from repairgym.store.layers import Image
 from repairgym.store.scratch import scratch_folder
 
 NAMES = ("auto", "native", "docker")

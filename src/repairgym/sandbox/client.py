@@ -26,7 +26,7 @@ from repairgym.sandbox.protocol import (
     Limits,
     SandboxCrashed,
 )
-from repairgym.store.image import Image, Layer
+from repairgym.store.layers import Image, Layer
 
 # Loads the guest's modules from the channel, and hands back their bytecode if it had to compile them.
 _LOADER = """\
@@ -42,7 +42,7 @@ GUEST_COMMAND = (f"{wire.PRIVATE_DIR}/bin/guest", "-ISB", "-Xutf8", "-c", _LOADE
 
 _Reply = TypeVar("_Reply")
 _LIMITS: dict[bytes, Limit | None] = {b"": None} | {name.encode(): name for name in get_args(Limit)}
-_PATIENCE = 120.0
+_REPLY_TIMEOUT_SECONDS = 120.0
 """Seconds that a reply may take, beyond any command's own timeout, before the sandbox counts as hung."""
 _FAULT_EXITS = {128 + number for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGXCPU)}
 _MACHINE_FAULTS = {errno.ENOSPC, errno.EIO}
@@ -154,7 +154,7 @@ class GuestSandbox:
             raise SandboxError("The sandbox is closed. Call reset() for a new one.")
         self._allowance = size + (1 << 20)
         try:
-            self._channel.socket.settimeout(seconds + _PATIENCE)
+            self._channel.socket.settimeout(seconds + _REPLY_TIMEOUT_SECONDS)
             self._channel.socket.sendall(request)
             status, *fields = wire.decode(self._read_exactly)
             while status == b"entry" and on_entry:

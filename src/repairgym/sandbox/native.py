@@ -1,28 +1,249 @@
-"""The native backend: bubblewrap and an overlay, with no daemon and no root."""
+"""Implements the native backend: bubblewrap, an overlay and cgroups, with no daemon and no root."""
 
+import errno
 import io
 import os
+import secrets
 import select
+import shutil
 import signal
 import socket
 import stat
+import struct
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from repairgym.errors import SandboxError
-from repairgym.sandbox.bubblewrap import find_bubblewrap
-from repairgym.sandbox.cgroups import Cgroup, Cgroups
+from repairgym.errors import BuildError, SandboxError, SetupError
 from repairgym.sandbox.client import GUEST_COMMAND, GuestSandbox, GuestSettings
-from repairgym.sandbox.guest.wire import WRITABLE_LAYER
+from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits
-from repairgym.sandbox.seccomp import guest_filter
-from repairgym.store.home import Store
-from repairgym.store.image import Image
+from repairgym.store.home import Store, explaining_disk_errors
+from repairgym.store.layers import Image
+from repairgym.store.processes import on_exit
+from repairgym.store.programs import fetch_program, version_of
 from repairgym.store.scratch import Scratch, remove_tree
+
+# Finding a bubblewrap that can mount overlays, and saying why when it cannot run.
+
+
+OLDEST = (0, 11)
+_TRIES = 5
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
+"""bubblewrap, or what it started. That says nothing of what the machine can do."""
+_SWITCHES = {
+    "user.max_user_namespaces": ("0", "15000"),
+    "kernel.unprivileged_userns_clone": ("0", "1"),
+    "kernel.apparmor_restrict_unprivileged_userns": ("1", "0"),
+}
+"""Kernel settings, each with its value that blocks user namespaces and one that allows them."""
+
+
+def find_bubblewrap() -> str:
+    """The machine's own if it is new enough, else conda-forge's. It has been seen to work."""
+    if sys.platform != "linux":
+        raise SetupError("The native backend needs Linux. Use the docker backend.")
+    program = shutil.which("bwrap")
+    version = version_of(program) if program else ()
+    if not program or version < OLDEST:
+        try:
+            program = fetch_program("bubblewrap", "bubblewrap>=0.11", "bwrap")
+        except (BuildError, SetupError) as error:
+            found = (
+                f"{'.'.join(map(str, version))} is too old for overlays" if version else "is not installed"
+            )
+            raise SetupError(
+                f"bubblewrap {found}, and a newer one could not be fetched. Install bubblewrap 0.11 or "
+                f"later, or use the docker backend. ({error})"
+            ) from error
+    _try_out(program)
+    return program
+
+
+def _complaint(program: str, *options: str) -> str:
+    """Why a sandbox with these options does not start, if it does not."""
+    namespaces = ["--unshare-user", "--unshare-pid", "--unshare-net"]
+    command = [program, *namespaces, "--ro-bind", "/", "/", *options, "--proc", "/proc", "/bin/sh", "-c", ":"]
+    for _ in range(_TRIES):
+        done = subprocess.run(command, capture_output=True, text=True, check=False)
+        if done.returncode not in _KILLED:
+            return (done.stderr.strip() or f"exit status {done.returncode}") if done.returncode else ""
+    raise SandboxError("Each trial sandbox was killed from outside. Check the machine's free memory.")
+
+
+def _try_out(program: str) -> None:
+    scratch = Scratch.current()
+    with explaining_disk_errors(scratch.root, "REPAIRGYM_SCRATCH"), scratch.temporary_folder() as folder:
+        lower, upper, work = (str(folder / name) for name in ("lower", "upper", "work"))
+        for path in (lower, upper, work):
+            os.mkdir(path)
+        overlay_failed = _complaint(program, "--overlay-src", lower, "--overlay", upper, work, lower)
+    if not overlay_failed:
+        return
+    if said := _complaint(program):
+        raise SetupError(
+            f"User namespaces are blocked ({said}). {_how_to_unblock()}, or use the docker backend."
+        )
+    raise SetupError(
+        f"An overlay cannot be mounted in {scratch.root} ({overlay_failed}). It needs Linux 5.11 or later "
+        "and a local file system such as ext4 or XFS: set REPAIRGYM_SCRATCH to a folder on one."
+    )
+
+
+def _how_to_unblock() -> str:
+    for name, (blocking, allowing) in _SWITCHES.items():
+        setting = Path("/proc/sys", name.replace(".", "/"))
+        if setting.exists() and setting.read_text().strip() == blocking:
+            return f"Have an administrator run `sysctl -w {name}={allowing}`"
+    return "Inside a container, start it with --privileged; elsewhere ask an administrator to allow them"
+
+
+# Kernel-enforced memory and process limits for native sandboxes, where a cgroup is ours to write.
+
+
+_MOUNT = Path("/sys/fs/cgroup")
+_PREFIX = "repairgym-"
+
+
+def _parents() -> tuple[Path, Path] | None:
+    """The cgroups under which we may make ours: for memory, and for processes."""
+    lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    own = {controllers: path.lstrip("/") for _, controllers, path in lines}
+    if "memory" in own and "pids" in own:
+        memory, pids = _MOUNT / "memory" / own["memory"], _MOUNT / "pids" / own["pids"]
+        return (memory, pids) if os.access(memory, os.W_OK) and os.access(pids, os.W_OK) else None
+    # Version 2 gives no controllers to the children of a cgroup that holds processes, so ours are siblings.
+    parent = (_MOUNT / own.get("", "")).parent if own.get("") else _MOUNT
+    controllers = set((parent / "cgroup.subtree_control").read_text().split())
+    return (parent, parent) if {"memory", "pids"} <= controllers and os.access(parent, os.W_OK) else None
+
+
+class Cgroup:
+    def __init__(self, memory: Path, pids: Path) -> None:
+        self._memory, self._pids = memory, pids
+        self._unified = memory == pids
+        self.folders = list(dict.fromkeys((memory, pids)))
+        for folder in self.folders:
+            folder.mkdir()
+
+    def limit(self, limits: Limits) -> None:
+        size = str((limits.memory_mb << 20) + MEMORY_SLACK)
+        (self._pids / "pids.max").write_text(str(limits.processes + PROCESS_SLACK))
+        (self._memory / ("memory.max" if self._unified else "memory.limit_in_bytes")).write_text(size)
+        with suppress(OSError):  # The kernel may not account for swap.
+            swap = ("memory.swap.max", "0") if self._unified else ("memory.memsw.limit_in_bytes", size)
+            (self._memory / swap[0]).write_text(swap[1])
+
+    def open_for_joining(self) -> tuple[int, ...]:
+        """The guest moves itself in. In version 1, `tasks` spares it a system-wide lock."""
+        name = "cgroup.procs" if self._unified else "tasks"
+        return tuple(os.open(folder / name, os.O_WRONLY) for folder in self.folders)
+
+    @property
+    def oom_counter(self) -> Path:
+        return self._memory / ("memory.events" if self._unified else "memory.oom_control")
+
+    def oom_kills(self) -> int:
+        counters = dict(line.split() for line in self.oom_counter.read_text().splitlines())
+        return int(counters.get("oom_kill", 0))
+
+
+class Cgroups:
+    """This process's cgroups. They are reused, because the kernel frees a removed one only slowly."""
+
+    def __init__(self) -> None:
+        try:
+            self._parents = _parents()
+        except OSError:
+            self._parents = None
+        self._pid = os.getpid()
+        self._idle: dict[Limits, list[Cgroup]] = {}
+        self._sweep()
+        on_exit(lambda: self._sweep(leaving=True))
+
+    def take(self, limits: Limits) -> Cgroup | None:
+        if not self._parents:
+            return None
+        with suppress(KeyError, IndexError):
+            # A sweep from another PID namespace cannot tell that we are alive.
+            idle = self._idle[limits].pop()
+            if all(folder.exists() for folder in idle.folders):
+                return idle
+        name = f"{_PREFIX}{self._pid}-{secrets.token_hex(4)}"
+        try:
+            cgroup = Cgroup(self._parents[0] / name, self._parents[1] / name)
+            cgroup.limit(limits)
+        except OSError:
+            return None
+        return cgroup
+
+    def give_back(self, cgroup: Cgroup, limits: Limits) -> None:
+        self._idle.setdefault(limits, []).append(cgroup)
+
+    def _sweep(self, leaving: bool = False) -> None:
+        """Remove the cgroups of processes that are gone. The kernel refuses any that is in use."""
+        for parent in set(self._parents or ()):
+            for folder in parent.glob(f"{_PREFIX}*-*"):
+                owner = folder.name.split("-")[1]
+                if (leaving and owner == str(os.getpid())) or not Path("/proc", owner).exists():
+                    with suppress(OSError):
+                        folder.rmdir()
+
+
+# A system call filter that keeps commands from starving the guest.
+#
+# They run as the guest's user, so they could otherwise lower its resource limits or its priority. The sandbox
+# would then be lost, which looks like a failure of the machine and earns no verdict.
+
+
+_GUEST = 1
+_BY_USER = 2
+_CALLS = {
+    0xC000003E: ((302, 144, 314), 141),  # x86-64
+    0x40000003: ((340, 156, 351), 97),  # x86
+    0xC00000B7: ((261, 119, 274), 140),  # AArch64
+    0x40000028: ((369, 156, 380), 97),  # Arm
+}
+"""The numbers of `prlimit64`, `sched_setscheduler` and `sched_setattr`, and that of `setpriority`."""
+_X32_BIT = 0x40000000
+_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT, _SECOND_ARGUMENT = 0, 4, 16, 24
+_LOAD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
+_ALLOW, _REFUSE = 0x7FFF0000, 0x00050000 | errno.EPERM
+
+_Instruction = tuple[int, int, int, int]
+
+
+def _if_equal(value: int, block: list[_Instruction]) -> list[_Instruction]:
+    """The block must end by returning."""
+    return [(_JUMP_IF_EQUAL, 0, len(block), value), *block]
+
+
+def _refuse_if(offset: int, value: int) -> list[_Instruction]:
+    return [(_LOAD, 0, 0, offset), *_if_equal(value, [(_RETURN, 0, 0, _REFUSE)])]
+
+
+@cache
+def guest_filter() -> bytes:
+    """Give the filter as a program in classic BPF."""
+    allow = (_RETURN, 0, 0, _ALLOW)
+    by_process = [*_refuse_if(_FIRST_ARGUMENT, _GUEST), allow]
+    by_priority = [*_refuse_if(_FIRST_ARGUMENT, _BY_USER), *_refuse_if(_SECOND_ARGUMENT, _GUEST), allow]
+    program = [(_LOAD, 0, 0, _ARCHITECTURE)]
+    for architecture, (numbers, set_priority) in _CALLS.items():
+        block = [(_LOAD, 0, 0, _NUMBER), (_AND, 0, 0, _X32_BIT - 1)]
+        for number in numbers:
+            block += _if_equal(number, by_process)
+        program += _if_equal(architecture, [*block, *_if_equal(set_priority, by_priority), allow])
+    return b"".join(struct.pack("=HBBI", *instruction) for instruction in (*program, allow))
+
+
+# The native backend: bubblewrap and an overlay, with no daemon and no root.
+
 
 _NOBODY = 65534
 _HOST_NETWORK = [x for path in ("/etc/resolv.conf", "/etc/hosts") for x in ("--ro-bind-try", path, path)]

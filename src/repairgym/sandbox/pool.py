@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from repairgym.errors import RepairGymError
 from repairgym.sandbox.protocol import Backend, Limits, Sandbox
-from repairgym.store.image import Image
+from repairgym.store.layers import Image
 
 _SPARES = 2
 """For each image: an episode needs one sandbox to play in and one to be graded in."""

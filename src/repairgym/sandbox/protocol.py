@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
 from repairgym.errors import InputError, RepairGymError
-from repairgym.patches.paths import REPO_ROOT as REPO_ROOT
-from repairgym.store.image import Image
+from repairgym.patches.changes import REPO_ROOT as REPO_ROOT
+from repairgym.store.layers import Image
 
 HOSTNAME = "sandbox"
 SHARED_MEMORY_BYTES = 64 << 20

@@ -1,5 +1,6 @@
-"""Surviving a full disk and a killed writer."""
+"""Makes writes survive other processes, a full disk and a killed writer."""
 
+import fcntl
 import os
 import re
 import secrets
@@ -9,7 +10,35 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from repairgym.errors import SetupError
-from repairgym.store.locks import acquire, locked
+
+# Locks between processes that the kernel releases when the holder dies.
+
+
+def acquire(path: Path, *, shared: bool = False, wait: bool = True) -> int:
+    """Lock `path` until the returned descriptor is closed. Without `wait`, may raise BlockingIOError."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+@contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
+    fd = acquire(path, shared=shared, wait=wait)
+    try:
+        yield
+    finally:
+        # Closing alone would leave the lock with any child forked meanwhile.
+        fcntl.flock(fd, fcntl.LOCK_UN)
+        os.close(fd)
+
+
+# Surviving a full disk and a killed writer.
+
 
 _FULL = re.compile(r"no space left|quota exceeded|enough free space", re.IGNORECASE)
 _LEAST_FREE_BYTES = 1 << 20

@@ -17,10 +17,8 @@ from pydantic import BaseModel
 
 from repairgym.errors import SetupError
 from repairgym.files import content_key
-from repairgym.store.disk import partial_file
-from repairgym.store.image import Layer
-from repairgym.store.layers import Member, write_tar
-from repairgym.store.locks import locked
+from repairgym.store.disk import locked, partial_file
+from repairgym.store.layers import Layer, Member, write_tar
 from repairgym.versions import parse_stored, versioned
 
 Record = TypeVar("Record", bound=BaseModel)

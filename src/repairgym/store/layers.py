@@ -1,4 +1,4 @@
-"""A layer is a plain OCI tar file: equal contents give equal bytes, whoever writes it and whenever."""
+"""Defines images, and writes their layers as plain OCI tar files with reproducible bytes."""
 
 import io
 import os
@@ -7,10 +7,56 @@ import shutil
 import stat
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from pydantic import BaseModel, ConfigDict
+
 from repairgym.errors import BuildError
+from repairgym.files import content_key
+from repairgym.task import OUR_IMAGES
+
+# An image: content-addressed layers and the environment to run them in.
+
+
+class Layer(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    role: str
+    """Such as `system`, `published`, `guest`, `dependencies` or `snapshot`; see docs/reference/images.md."""
+    digest: str
+    """SHA-256 of the layer's tar file, which is also its id in Docker."""
+
+
+class Image(BaseModel):
+    """What a backend runs."""
+
+    model_config = ConfigDict(frozen=True)
+
+    architecture: str
+    layers: tuple[Layer, ...]
+    """Lowest first."""
+    env: tuple[tuple[str, str], ...]
+
+    @cached_property
+    def id(self) -> str:
+        return content_key(self.architecture, [layer.digest for layer in self.layers], self.env)
+
+    @property
+    def repository_layers(self) -> tuple[Layer, ...]:
+        """The highest layer with files, and beneath a variant the two that it shares with others."""
+        layers = tuple(layer for layer in self.layers if layer.role != "cover")
+        return layers[-3:] if layers[-1].role == "variant" else layers[-1:]
+
+    @property
+    def tag(self) -> str:
+        """The image's name, in the store and in Docker."""
+        return f"{OUR_IMAGES}:{self.id[:24]}"
+
+
+# A layer is a plain OCI tar file: equal contents give equal bytes, whoever writes it and whenever.
+
 
 MTIME = 946_684_800
 """Our files are dated 2000-01-01, so any later edit is newer than all that was built from them."""

@@ -1,13 +1,95 @@
-"""Programs that the host runs, kept in the store where the machine lacks them."""
+"""Fetches programs from conda-forge into the store.
 
+Packages are only unpacked, and none of their scripts runs.
+"""
+
+import asyncio
+import logging
+import os
+import platform
 import re
 import shutil
 import subprocess
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
 
-from repairgym.store import conda
+from repairgym.errors import BuildError, InputError, SetupError, UnknownPackage
+from repairgym.store.disk import blame_full_disk, locked
 from repairgym.store.home import Store, explaining_disk_errors
-from repairgym.store.locks import locked
-from repairgym.store.scratch import remove_tree
+from repairgym.store.scratch import Scratch, remove_tree
+
+# Programs from conda-forge. Packages are only unpacked: none of their scripts runs.
+
+
+log = logging.getLogger(__name__)
+# A spec can also name a channel, a URL or a file, and so any archive for the host to unpack.
+_NAME_AND_VERSION = re.compile(r"\w[\w .*+!<>=~,|()-]*(?<!\.conda)(?<!\.tar\.bz2)", re.ASCII)
+
+
+def architecture() -> str:
+    """This machine's processor, as OCI and Debian name it."""
+    machine = platform.machine().lower()
+    names = {"x86_64": "amd64", "amd64": "amd64", "aarch64": "arm64", "arm64": "arm64"}
+    if machine not in names:
+        raise SetupError(f"Images cannot be built for {machine}. Use an x86-64 or ARM64 machine.")
+    return names[machine]
+
+
+@contextmanager
+def installed(specs: Sequence[str], prefix: str) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    """A temporary folder with `specs` set up to run from `prefix` on Linux, and the versions chosen."""
+    if odd := [spec for spec in specs if not _NAME_AND_VERSION.fullmatch(spec.strip())]:
+        raise InputError(
+            f"`toolchain` has {odd[0]!r}. Give a conda-forge package's name and version, such as python=3.11."
+        )
+    log.info("Fetching %s from conda-forge", ", ".join(specs))
+    scratch = Scratch.current()
+    # A thread of its own, since the caller may already be inside an event loop.
+    with scratch.temporary_folder() as folder, ThreadPoolExecutor(1) as thread:
+        work = _install(specs, prefix, folder, scratch.owned / "conda")
+        yield folder / "prefix", thread.submit(asyncio.run, work).result()
+
+
+async def _install(specs: Sequence[str], prefix: str, folder: Path, cache: Path) -> tuple[str, ...]:
+    import rattler
+    from rattler.exceptions import SolverError
+
+    subdir = rattler.Subdir("linux-64" if architecture() == "amd64" else "linux-aarch64")
+    system = [
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(at), rattler.BuildString("0")
+        )
+        for name, at in (("__unix", "0"), ("__linux", "5.11"), ("__glibc", "2.28"))
+    ]
+    try:
+        records = await rattler.solve(
+            [os.environ.get("REPAIRGYM_CONDA_CHANNEL") or "conda-forge"],
+            list(specs),
+            gateway=rattler.Gateway(cache_dir=cache / "index"),
+            platforms=[subdir, rattler.Subdir("noarch")],
+            virtual_packages=system,
+        )
+        await rattler.install(
+            records,
+            folder / "prefix",
+            cache_dir=folder / "packages",
+            platform=subdir,
+            alternative_target_prefix=prefix,
+            execute_link_scripts=False,
+            show_progress=False,
+        )
+    except Exception as error:  # py-rattler's errors have no common base.
+        blame_full_disk(str(error), folder)
+        raise (UnknownPackage if isinstance(error, SolverError) else BuildError)(
+            f"Could not get {', '.join(specs)} from conda-forge: {str(error).strip()}\n"
+            "Check the name and the network, or set REPAIRGYM_CONDA_CHANNEL to a mirror."
+        ) from error
+    return tuple(sorted(f"{record.name.normalized}={record.version}" for record in records))
+
+
+# Programs that the host runs, kept in the store where the machine lacks them.
 
 
 def version_of(program: str) -> tuple[int, ...]:
@@ -25,7 +107,7 @@ def fetch_program(package: str, spec: str, program: str) -> str:
             if not prefix.exists():
                 partial = prefix.with_suffix(".partial")
                 remove_tree(partial)
-                with conda.installed([spec], str(prefix)) as (folder, _):
+                with installed([spec], str(prefix)) as (folder, _):
                     shutil.copytree(folder, partial, symlinks=True)
                 partial.rename(prefix)
     return str(prefix / "bin" / program)

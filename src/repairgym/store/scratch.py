@@ -9,11 +9,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from repairgym.store.exiting import on_exit
+from repairgym.store.disk import acquire, locked
 from repairgym.store.home import Store, explaining_disk_errors, home_folder
-from repairgym.store.image import Layer
-from repairgym.store.layers import unpack
-from repairgym.store.locks import acquire, locked
+from repairgym.store.layers import Layer, unpack
+from repairgym.store.processes import on_exit
 
 
 def remove_tree(root: str | Path) -> None:

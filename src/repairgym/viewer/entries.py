@@ -1,15 +1,20 @@
-"""An episode or a graded prediction, as a row of the list and the detail behind it."""
+"""Turns episodes and graded predictions into the page's rows, details and summary."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from repairgym.datasets.trees import step_values
-from repairgym.harness.batch.plan import Sample
-from repairgym.harness.batch.results import Results
+from repairgym.harness.evaluation.plan import Sample
+from repairgym.harness.evaluation.report import CONFIDENCE, Results, pass_at_k
 from repairgym.trajectory import Exchange, SearchTree, Trajectory
+
+# An episode or a graded prediction, as a row of the list and the detail behind it.
+
 
 _NOTE_CHARS = 200
 _LOG_CHARS = 20_000
@@ -127,3 +132,45 @@ def _text(path: Path) -> str:
         return path.read_bytes().decode(errors="surrogateescape")
     except FileNotFoundError:
         return ""
+
+
+# A run's figures. An error has no verdict, so it is counted apart and enters no rate or mean.
+
+
+def summarize(rows: Sequence[Row], without_tests: Container[str]) -> dict[str, Any]:
+    """Tasks `without_tests` cannot be resolved, so they enter the mean reward but no rate."""
+    graded = [row for row in rows if row.outcome != "error"]
+    rewards = [row.reward for row in graded if row.reward is not None]
+    tested = [row for row in graded if row.task not in without_tests]
+    tallies = _tallies(tested)
+    by_repo = defaultdict[str, list[Row]](list)
+    for row in tested:
+        by_repo[row.repo].append(row)
+    return {
+        "graded": len(graded),
+        "resolved": sum(row.outcome == "resolved" for row in graded),
+        "confidence": CONFIDENCE,
+        "pass_at_k": [pass_at_k(tallies, k) for k in range(1, max((x for x, _ in tallies), default=0) + 1)],
+        "reward": fmean(rewards) if rewards else None,
+        "repos": [(repo, pass_at_k(_tallies(by_repo[repo]), 1)) for repo in sorted(by_repo)],
+        "outcomes": Counter(row.outcome for row in rows).most_common(),
+        "stops": Counter(row.stop for row in graded if row.stop).most_common(),
+        "errors": Counter(row.note for row in rows if row.outcome == "error").most_common(),
+        "seconds": _totals(row.timings for row in rows),
+        "calls": _totals(row.calls for row in rows),
+        "sampled_tokens": sum(row.tokens or 0 for row in rows),
+        "prompt_tokens": sum(row.prompt_tokens or 0 for row in rows),
+    }
+
+
+def _tallies(graded: Sequence[Row]) -> list[tuple[int, int]]:
+    resolved = Counter(row.task for row in graded if row.outcome == "resolved")
+    return [(count, resolved[task]) for task, count in Counter(row.task for row in graded).items()]
+
+
+def _totals(amounts: Iterable[Mapping[str, float]]) -> list[tuple[str, float]]:
+    totals = defaultdict[str, float](float)
+    for each in amounts:
+        for name, amount in each.items():
+            totals[name] += amount
+    return sorted(totals.items(), key=lambda pair: -pair[1])

@@ -8,7 +8,7 @@ from searches import breadth_first, guess, likes_plus, searched
 import repairgym
 from benchmarks.search import shape
 from repairgym.datasets.trees import paths
-from repairgym.envs.ungraded import UngradedRepair
+from repairgym.envs.session import UngradedRepair
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.prepare import PreparedTask
 

@@ -9,7 +9,7 @@ from searches import LOOK, REFUSED, WRONG, breadth_first, guess, likes_times, se
 import repairgym
 from benchmarks.search import by_replaying, shape
 from repairgym import ContextFull, Policy, PolicyError, Reply, SandboxError
-from repairgym.agents.verifiers.consulting import count_tokens
+from repairgym.agents.llm import count_tokens
 from repairgym.datasets.trees import paths
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.prepare import prepare
@@ -291,7 +291,7 @@ def test_a_failure_is_retried_and_a_leaf_that_cannot_be_graded_has_no_label(toy_
             raise SandboxError("gone")
         return grade(grader, prepared, patch)
 
-    monkeypatch.setattr("repairgym.agents.attempts._FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr("repairgym.rollouts._FIRST_RETRY_SECONDS", 0)
     monkeypatch.setattr(Grader, "grade", grade_unless_wrong)
     episode = searched(toy_task, "best-of-n", flaky)
     [lost] = [path for path in paths(episode) if "a * b" in path.patch]

@@ -6,9 +6,8 @@ import random
 
 import pytest
 
-from repairgym.agents.search.interface import Node, Search
-from repairgym.agents.search.strategies import STRATEGIES, beam, mcts
-from repairgym.agents.verifiers.specs import load_verifier
+from repairgym.inference.strategies import STRATEGIES, Node, Search, beam, mcts
+from repairgym.inference.verifiers.specs import load_verifier
 
 
 def grow(strategy, reply, score, *, depth, width, budget):

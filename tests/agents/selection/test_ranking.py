@@ -9,16 +9,14 @@ from fractions import Fraction
 import pytest
 
 import repairgym
+from repairgym.agents.llm import count_tokens
 from repairgym.agents.policy import Reply
-from repairgym.agents.selection.report import measure
-from repairgym.agents.verifiers.consulting import consult, count_tokens
-from repairgym.agents.verifiers.interface import Abstention, Candidate
-from repairgym.agents.verifiers.methods import stages_of
-from repairgym.agents.verifiers.ranking import Stage, rank
-from repairgym.agents.verifiers.specs import load_verifier
-from repairgym.agents.verifiers.vote import normal_form
-from repairgym.harness.batch.rates import mean_difference
+from repairgym.harness.evaluation.report import mean_difference
 from repairgym.harness.problem import problem_of
+from repairgym.inference.selection import measure
+from repairgym.inference.verifiers.interface import Abstention, Candidate, run_verifier
+from repairgym.inference.verifiers.ranking import Stage, normal_form, rank
+from repairgym.inference.verifiers.specs import load_verifier, stages_of
 
 from projects import BUGGY, FIXED, diff
 
@@ -112,7 +110,7 @@ def test_a_verifier_that_fails_abstains(problem, answer, scores, reason):
         count_tokens(Reply("", prompt_ids=[1, 2, 3], sampled_tokens=2))
         return answer()
 
-    opinion = consult(load_verifier(score), problem, numbered(0, 1))
+    opinion = run_verifier(load_verifier(score), problem, numbered(0, 1))
     assert (opinion.scores, opinion.failed) == (scores, True)
     assert reason in opinion.reasons[0]
     assert (opinion.prompt_tokens, opinion.sampled_tokens) == (3, 2)
@@ -121,7 +119,10 @@ def test_a_verifier_that_fails_abstains(problem, answer, scores, reason):
 def test_a_reason_holds_no_key_even_where_it_is_cut(problem, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", key := "hunter2-hunter2")
     refusals = load_verifier(lambda *_: [Abstention(f"Refused {key}"), Abstention("." * 490 + key)])
-    assert consult(refusals, problem, numbered(0, 1)).reasons == ("Refused [hidden]", "." * 490 + "[hidden]")
+    assert run_verifier(refusals, problem, numbered(0, 1)).reasons == (
+        "Refused [hidden]",
+        "." * 490 + "[hidden]",
+    )
 
 
 def test_an_abstention_neither_helps_nor_harms(problem):

@@ -4,12 +4,11 @@ import secrets
 
 import pytest
 
-from repairgym.agents.verifiers.consulting import consult
-from repairgym.agents.verifiers.interface import Candidate
-from repairgym.agents.verifiers.regression import RegressionVerifier
 from repairgym.harness.problem import problem_of
-from repairgym.harness.testing import cache
-from repairgym.languages.python import related_tests
+from repairgym.harness.testing import running
+from repairgym.inference.verifiers.interface import Candidate, run_verifier
+from repairgym.inference.verifiers.tests import RegressionVerifier
+from repairgym.languages.python import test_files
 from repairgym.patches.changes import Blob, FileChange
 
 from projects import BUGGY, FIXED, PYPROJECT, VISIBLE_TESTS, diff
@@ -54,21 +53,21 @@ if reports := sys.modules.get("_pytest.reports"):
 @pytest.fixture
 def runs(monkeypatch):
     """The tests in each run that was not answered from the store."""
-    made, real = [], cache.Store.put
-    monkeypatch.setattr(cache, "_RUNS_VERSION", secrets.token_hex())
+    made, real = [], running.Store.put
+    monkeypatch.setattr(running, "_RUNS_VERSION", secrets.token_hex())
 
     def put(self, kind, key, record):
         if hasattr(record, "run"):
             made.append(sorted(name.partition("::")[2] for name in record.run.tests))
         real(self, kind, key, record)
 
-    monkeypatch.setattr(cache.Store, "put", put)
+    monkeypatch.setattr(running.Store, "put", put)
     return made
 
 
 def scores(task, *files, seconds=30):
     candidates = [Candidate(x if isinstance(x, str) else diff(x)) for x in files]
-    opinion = consult(RegressionVerifier(seconds), problem_of(task), candidates)
+    opinion = run_verifier(RegressionVerifier(seconds), problem_of(task), candidates)
     assert not opinion.failed, opinion.reasons
     return list(opinion.scores)
 
@@ -142,7 +141,7 @@ def test_tests_beyond_the_budget_are_left_out_and_do_not_count(toy_task, runs):
 @pytest.mark.thorough
 def test_it_abstains_where_no_test_passes(toy_task, runs):
     failing = with_tests(toy_task, {"tests/test_calc.py": "import absent\ndef test(): pass\n"})
-    opinion = consult(RegressionVerifier(), problem_of(failing), [Candidate(diff({CALC: FIXED}))])
+    opinion = run_verifier(RegressionVerifier(), problem_of(failing), [Candidate(diff({CALC: FIXED}))])
     assert (opinion.scores, opinion.failed) == ((None,), False)
     assert opinion.reasons[0].startswith("No related test passes")
     assert scores(with_tests(toy_task, {"tests/test_calc.py": None}), {CALC: FIXED}) == [None]
@@ -160,9 +159,9 @@ def test_related_files_come_first():
         "pack/math/tests/helpers.py": "add\n",
         "bench/test_sums.py": test("add"),
     }
-    found = related_tests.test_files({path: Blob(text.encode()) for path, text in files.items()})
+    found = test_files.test_files({path: Blob(text.encode()) for path, text in files.items()})
     change = FileChange("pack/math/sums.py", Blob(BUGGY.encode()), Blob(FIXED.encode()))
-    assert related_tests.by_relevance(found, [change]) == [
+    assert test_files.by_relevance(found, [change]) == [
         *("pack/math/tests/test_sums.py", "far/tests/test_sums.py", "pack/math/tests/test_near.py"),
         *("far/tests/test_calls.py", "far/tests/test_another.py"),
     ]

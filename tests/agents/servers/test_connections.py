@@ -5,8 +5,7 @@ import gc
 import pytest
 from agents.scripted_server import ScriptedServer
 
-from repairgym.agents.servers.address import Address
-from repairgym.agents.servers.connections import Connections
+from repairgym.agents.model_server import Address, Connections
 from repairgym.errors import SetupError
 
 REMOTE = "http://model.invalid/v1"

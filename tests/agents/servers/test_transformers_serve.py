@@ -10,10 +10,10 @@ import time
 import pytest
 from huggingface_hub import hf_hub_download
 
-from repairgym.agents.asking import Asker
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.rollouts import rollout
+from repairgym.agents.llm import LLMClient
 from repairgym.errors import SetupError
+from repairgym.rollouts import rollout
 
 CONTEXT = 200
 NO_NETWORK = dict.fromkeys(("HF_HUB_OFFLINE", "HF_HUB_DISABLE_UPDATE_CHECK", "HF_HUB_DISABLE_TELEMETRY"), "1")
@@ -66,7 +66,7 @@ def test_a_real_model_plays_through_a_real_server(served, toy_task, tmp_path):
     assert (filled.stop_reason, filled.truncated, filled.outcome) == ("context_full", True, "empty_patch")
     assert CONTEXT / 2 < filled.turns[-1].prompt_tokens < CONTEXT
 
-    with Asker(policy, EpisodeConfig(base_url=url, temperature=0, max_new_tokens=10)) as asker:
+    with LLMClient(policy, EpisodeConfig(base_url=url, temperature=0, max_new_tokens=10)) as asker:
         assert "Paris" in asker.ask([{"role": "user", "content": "What is the capital of France?"}], seed=0)
     with pytest.raises(SetupError, match="requested 'absent'"):
         rollout(toy_task, "openai:absent", base_url=url, **SHORT)

@@ -1,11 +1,10 @@
 import pytest
 from agents.scripted_model import ScriptedModel, block, patch_for
 
-from repairgym.agents.asking import Asker
-from repairgym.agents.verifiers.consulting import consult
-from repairgym.agents.verifiers.distinguishing import DistinguishingInputs
-from repairgym.agents.verifiers.interface import Candidate
+from repairgym.agents.llm import LLMClient
 from repairgym.harness.problem import problem_of
+from repairgym.inference.verifiers.distinguishing import DistinguishingInputs
+from repairgym.inference.verifiers.interface import Candidate, run_verifier
 
 from projects import BUGGY, diff
 
@@ -15,8 +14,8 @@ RIGHT, ALSO_RIGHT, WRONG = patch_for("a + b"), patch_for("sum((a, b))"), patch_f
 @pytest.fixture
 def ask(toy_task):
     def ask(model, *patches, times=1):
-        verifier, problem = DistinguishingInputs(Asker(model)), problem_of(toy_task)
-        return [consult(verifier, problem, [Candidate(x) for x in patches]) for _ in range(times)][-1]
+        verifier, problem = DistinguishingInputs(LLMClient(model)), problem_of(toy_task)
+        return [run_verifier(verifier, problem, [Candidate(x) for x in patches]) for _ in range(times)][-1]
 
     return ask
 
@@ -37,7 +36,7 @@ def test_a_judge_that_favours_a_place_or_none_decides_nothing(ask, verdict):
 
 
 def test_a_group_that_is_too_small_to_meet_does_not_tie_with_the_winner(ask, monkeypatch):
-    monkeypatch.setattr("repairgym.agents.verifiers.distinguishing._MOST_GROUPS", 2)
+    monkeypatch.setattr("repairgym.inference.verifiers.distinguishing._MOST_GROUPS", 2)
     assert ask(ScriptedModel(), RIGHT, RIGHT, WRONG, WRONG, patch_for("a * b")).scores == (1, 1, 0, 0, 0)
 
 

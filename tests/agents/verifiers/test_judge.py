@@ -8,15 +8,14 @@ from agents.tiny_model import save_tiny_model, tiny_model, tiny_tokenizer
 from rl.players import save_player
 
 from repairgym import InputError, Trajectory
-from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.verifiers.consulting import consult
-from repairgym.agents.verifiers.interface import Candidate
-from repairgym.agents.verifiers.judge_prompt import QUESTION, JudgePrompt
-from repairgym.agents.verifiers.specs import load_verifier
+from repairgym.agents.models import ChatEncoder
+from repairgym.inference.verifiers.interface import Candidate, run_verifier
+from repairgym.inference.verifiers.judge import QUESTION, JudgePrompt
+from repairgym.inference.verifiers.specs import load_verifier
 from repairgym.rl.config import TrainConfig
-from repairgym.rl.offline.examples import Encoder
-from repairgym.rl.offline.reading import read_lessons
+from repairgym.rl.offline.dataset import read_lessons
+from repairgym.rl.offline.methods import Encoder
 
 PROBLEM = SimpleNamespace(problem_statement="add subtracts")
 CALL = {"id": "1", "function": {"name": "bash", "arguments": '{"command": "ls"}'}}
@@ -47,7 +46,7 @@ def listing(**chances):
 def ask_server(script, candidates=(CANDIDATE,), **settings):
     with ScriptedServer(script) as server:
         judge = load_verifier("judge:openai:scripted", EpisodeConfig(base_url=server.url, **settings))
-        return consult(judge, PROBLEM, candidates), server.requests
+        return run_verifier(judge, PROBLEM, candidates), server.requests
 
 
 def test_the_prompt_has_the_issue_the_steps_and_the_patch():
@@ -76,7 +75,7 @@ def test_a_local_judge_scores_the_prompt_that_it_is_trained_on(model, max_contex
 
     judge = load_verifier(f"judge:hf:{model}", EpisodeConfig(max_context=max_context))
     judge.close()
-    opinion = consult(judge, PROBLEM, [CANDIDATE])
+    opinion = run_verifier(judge, PROBLEM, [CANDIDATE])
     with torch.no_grad():
         chances = tiny_model()(torch.tensor([yes.ids[:-1]])).logits[0, -1].softmax(-1)
     assert opinion.scores[0] == pytest.approx((chances[YES] / (chances[YES] + chances[NO])).item(), abs=1e-5)

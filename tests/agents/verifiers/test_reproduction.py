@@ -4,13 +4,12 @@ from dataclasses import replace
 import pytest
 from agents.scripted_model import ScriptedModel, block, patch_for
 
-from repairgym.agents.asking import Asker
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.verifiers.consulting import consult
-from repairgym.agents.verifiers.interface import Candidate
-from repairgym.agents.verifiers.reproduction import ReproductionTests
+from repairgym.agents.llm import LLMClient
 from repairgym.errors import PolicyError
 from repairgym.harness.problem import problem_of
+from repairgym.inference.verifiers.interface import Candidate, run_verifier
+from repairgym.inference.verifiers.tests import ReproductionTests
 from repairgym.task import Recipe
 
 from projects import BUGGY, FIXED, diff
@@ -50,11 +49,11 @@ def problem(toy_task):
 
 
 def verifier_with(model):
-    return ReproductionTests(Asker(model, EpisodeConfig(retries=0), in_turn=True))
+    return ReproductionTests(LLMClient(model, EpisodeConfig(retries=0), in_turn=True))
 
 
 def opinion_of(verifier, problem, *patches):
-    return consult(verifier, problem, [Candidate(patch) for patch in patches])
+    return run_verifier(verifier, problem, [Candidate(patch) for patch in patches])
 
 
 def test_tests_are_written_once_from_the_issue_and_tell_a_fix_from_the_rest(problem):

@@ -7,10 +7,9 @@ from repairgym import InputError
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.models import VALUE_HEAD
 from repairgym.agents.specs import load_policy
-from repairgym.agents.verifiers.consulting import consult
-from repairgym.agents.verifiers.interface import Candidate
-from repairgym.agents.verifiers.specs import load_verifier
-from repairgym.agents.verifiers.value import ValueHead
+from repairgym.inference.verifiers.interface import Candidate, run_verifier
+from repairgym.inference.verifiers.specs import load_verifier
+from repairgym.inference.verifiers.value import ValueHead
 
 MESSAGES = [
     {"role": "user", "content": "issue"},
@@ -30,7 +29,7 @@ def folder(tmp_path):
 @torch.no_grad()
 def test_a_step_is_read_with_its_output_and_a_finished_episode_up_to_its_last_reply(folder):
     candidates = [Candidate("", messages=MESSAGES, finished=x) for x in (False, True)]
-    opinion = consult(load_verifier(f"value:{folder.parent}"), None, [*candidates, Candidate("+a")])
+    opinion = run_verifier(load_verifier(f"value:{folder.parent}"), None, [*candidates, Candidate("+a")])
     tokenizer, tokens = tiny_tokenizer(), 0
     for score, read in zip(opinion.scores, (MESSAGES, MESSAGES[:2]), strict=False):
         ids = tokenizer.encode(

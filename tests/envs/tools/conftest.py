@@ -1,7 +1,7 @@
 import pytest
 
+from repairgym.envs.tools.tool import Workspace
 from repairgym.envs.toolset import make_toolset
-from repairgym.envs.workspace import Workspace
 
 
 def _caller(toolset, workspace):

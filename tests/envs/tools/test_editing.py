@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from repairgym.envs.tools import editing
-from repairgym.envs.tools.text import TextFile
+from repairgym.envs.tools import files
+from repairgym.envs.tools.files import TextFile
 
 CODE = "import os\n\n\ndef total(items):\n    result = sum(items)\n    return result\n\n\nLIMIT = 10\n"
 
@@ -40,7 +40,7 @@ def test_random_edits_keep_what_surrounds_them():
         )
         old = "<" + middle.decode("latin-1").replace("\r\n", "\n") + ">"
         file = TextFile("file", (head + b"<" + middle + b">" + tail) * 2)
-        edited = editing.replace(file, old, old.replace("<", "(("), everywhere=True)
+        edited = files.replace(file, old, old.replace("<", "(("), everywhere=True)
         assert edited.data == file.data.replace(b"<", b"((")
 
 

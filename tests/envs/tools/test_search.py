@@ -1,6 +1,6 @@
 import pytest
 
-from repairgym.envs.tools.shell import MAX_MATCHES
+from repairgym.envs.tools.default import MAX_MATCHES
 
 
 def test_matches_are_sorted_and_skip_what_is_not_source(call, native_sandbox):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import repairgym
-from repairgym.envs.tools.tracing import MAX_REPLY_CHARS
+from repairgym.envs.tools.default import MAX_REPLY_CHARS
 from repairgym.languages.python.in_sandbox.trace_source import Annotator, Layout, read_source
 from repairgym.task import Recipe, Task
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from repairgym.envs.tools.text import MAX_BYTES, MAX_LINES
+from repairgym.envs.tools.files import MAX_BYTES, MAX_LINES
 
 CODE = "class A:\n    @property\n    def f(self):\n        return 1\n\n\ndef f(x, y=2):\n    pass\n"
 

@@ -4,8 +4,7 @@ import pytest
 
 from repairgym.languages.registry import language_named
 from repairgym.mining.statements import Evidence, Writer
-from repairgym.mining.statements.outputs import read_complaints, read_output
-from repairgym.mining.statements.symptoms import CRASH, PANIC, WRONG_RESULT
+from repairgym.mining.statements.symptoms import CRASH, PANIC, WRONG_RESULT, read_complaints, read_output
 from repairgym.patches.changes import Blob, FileChange
 
 

@@ -9,7 +9,7 @@ from report_project import BUGGY_SHAPES, FIXED_SHAPES, HIDDEN, SUPPORT
 
 from repairgym.harness.testing.running import Suite, run_hidden_tests
 from repairgym.mining.statements import Evidence, Rejected, Writer
-from repairgym.mining.statements.layout import as_code
+from repairgym.mining.statements.reproducer import as_code
 from repairgym.mining.statements.symptoms import read_symptom
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.sandbox.backends import get_backend

@@ -11,7 +11,7 @@ import repairgym
 from repairgym import InputError, PolicyError, Task
 from repairgym.agents.policy import ContextFull, Episode
 from repairgym.mining.statements import Evidence, Rejected, Writer
-from repairgym.mining.statements.names import new_names
+from repairgym.mining.statements.report import new_names
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
 
@@ -188,7 +188,7 @@ def test_a_copy_of_the_writer_asks_the_same_server():
 
 
 def test_a_model_that_is_down_is_an_error_and_no_rejection(monkeypatch):
-    monkeypatch.setattr("repairgym.agents.asking._FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr("repairgym.agents.llm._FIRST_RETRY_SECONDS", 0)
     with pytest.raises(PolicyError):
         Writer(policy=Scripted(PolicyError("down"))).write(evidence())
 

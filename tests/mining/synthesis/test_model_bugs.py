@@ -1,6 +1,6 @@
 import pytest
 
-from repairgym.agents.asking import Asker
+from repairgym.agents.llm import LLMClient
 from repairgym.mining.statements import Rejected
 from repairgym.mining.synthesis.model_bugs import ask_for_bug, functions_in
 
@@ -65,7 +65,7 @@ def test_another_answer_is_rejected(code, reason):
 
 
 def test_a_function_that_does_not_fit_the_context_falls_and_is_no_error():
-    cramped = Asker(lambda episode: episode.room(10, max_context=8, prompt_tokens=9))
+    cramped = LLMClient(lambda episode: episode.room(10, max_context=8, prompt_tokens=9))
     [function] = functions_in("box.py", SOURCE)
     with cramped, pytest.raises(Rejected, match="too long"):
         ask_for_bug(cramped, function, "a slip", 0)

@@ -1,8 +1,7 @@
 from collections import Counter
 
 from repairgym.languages.mutation import KINDS
-from repairgym.mining.synthesis.placement import place_mutations
-from repairgym.mining.synthesis.survey import Survey
+from repairgym.mining.synthesis.survey import SuiteCoverage, place_mutations
 from repairgym.patches.changes import Blob
 
 FUNCTION = "def f{}(a, b):\n    if a < b:\n        return g(a, b)\n    a += 2\n    return a - b\n"
@@ -10,7 +9,7 @@ FILES = {
     f"{name}.py": Blob("".join(map(FUNCTION.format, range(count))).encode())
     for name, count in {"large": 40, "medium": 5, "small": 1}.items()
 }
-SURVEY = Survey(
+SURVEY = SuiteCoverage(
     key="", tests=(), lines={x: dict.fromkeys(range(200), 1) for x in FILES}, on_import={}, can_swap=True
 )
 

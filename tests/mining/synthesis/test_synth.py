@@ -13,7 +13,7 @@ from shop import FILES, make_shop
 import repairgym
 from repairgym import BuildError, InputError, Limits, Reply
 from repairgym.harness.prepare import prepare
-from repairgym.mining.synthesis.survey import Survey
+from repairgym.mining.synthesis.survey import SuiteCoverage
 
 from projects import cli, shell
 
@@ -100,7 +100,7 @@ def test_a_file_with_no_other_test_is_hidden_whole_and_line_ends_are_kept(made):
 
 
 def test_a_test_that_is_not_steady_is_never_listed(made):
-    survey = Survey.model_validate_json(made.out.with_name("tasks.survey.json").read_bytes())
+    survey = SuiteCoverage.model_validate_json(made.out.with_name("tasks.survey.json").read_bytes())
     assert survey.can_swap
     assert names(test.id for test in survey.tests if not test.steady) == {"test_leans_on_the_last"}
     listed = names(name for task in made.tasks for name in task.fail_to_pass + task.pass_to_pass)

@@ -6,11 +6,9 @@ import pytest
 from repairgym import Recipe
 from repairgym.errors import SandboxError
 from repairgym.mining.statements import Rejected
-from repairgym.mining.synthesis.forking import Forks
-from repairgym.mining.synthesis.judging import Bug, confirm
-from repairgym.mining.synthesis.suite import SurveyedTest
-from repairgym.mining.synthesis.survey import Survey
-from repairgym.mining.synthesis.trials import Trial
+from repairgym.mining.synthesis.batches import Bug, confirm
+from repairgym.mining.synthesis.survey import SuiteCoverage
+from repairgym.mining.synthesis.trials import ForkServerRunner, SurveyedTest, Trial
 from repairgym.patches.changes import Blob
 from repairgym.verdict import TestResult as Result
 
@@ -18,7 +16,7 @@ TESTS = tuple(
     SurveyedTest(id=f"test_a.py::{name}", seconds=0, definitions=(), steady=True)
     for name in ("test_one[1]", "test_one[2]", "test_one[3]", "test_two")
 )
-SURVEY = Survey(key="", tests=TESTS, lines={"a.py": {1: 0b1111}}, on_import={}, can_swap=False)
+SURVEY = SuiteCoverage(key="", tests=TESTS, lines={"a.py": {1: 0b1111}}, on_import={}, can_swap=False)
 BUG = Bug((SimpleNamespace(path="a.py", line=1),), {"a.py": Blob(b"")})
 
 
@@ -35,9 +33,9 @@ class FullDisk:
 
 def test_a_sandbox_that_fails_before_the_bug_runs_is_no_verdict_on_it():
     with pytest.raises(SandboxError, match="No space left"):
-        Forks(SimpleNamespace(image=None, test_args=(), locked_recipe=Recipe()), FullDisk(), TESTS).run(
-            BUG.files, TESTS
-        )
+        ForkServerRunner(
+            SimpleNamespace(image=None, test_args=(), locked_recipe=Recipe()), FullDisk(), TESTS
+        ).run(BUG.files, TESTS)
 
 
 class Scripted:

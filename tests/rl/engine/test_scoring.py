@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from repairgym.errors import InputError
-from repairgym.rl.engine import head, packing
-from repairgym.rl.engine.packing import PACKABLE
+from repairgym.rl.engine import batching, scoring
+from repairgym.rl.engine.batching import PACKABLE
 from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.losses import Example, SupervisedLoss
 from repairgym.trajectory import TokenSequence
@@ -65,7 +65,7 @@ def model_of(kind, **options):
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(head, "chunk_size", lambda _: 1500)
+    monkeypatch.setattr(scoring, "chunk_size", lambda _: 1500)
 
 
 def compare(engine, groups):
@@ -157,9 +157,9 @@ def test_adapters_on_experts_and_on_tied_layers_train_and_merge(kind, targets, t
 
 
 def test_the_squash_is_measured():
-    assert head.measure_squash(tiny_model()) == (1.0, None)
-    assert head.measure_squash(model_of("cohere", logit_scale=0.25)) == (0.25, None)
-    assert head.measure_squash(model_of("gemma2", **PADDED["gemma2"])) == pytest.approx((1.0, 2.0))
+    assert scoring.measure_squash(tiny_model()) == (1.0, None)
+    assert scoring.measure_squash(model_of("cohere", logit_scale=0.25)) == (0.25, None)
+    assert scoring.measure_squash(model_of("gemma2", **PADDED["gemma2"])) == pytest.approx((1.0, 2.0))
 
 
 def test_a_model_that_does_something_else_to_its_logits_is_respected():
@@ -168,7 +168,7 @@ def test_a_model_that_does_something_else_to_its_logits_is_respected():
 
     model = tiny_model()
     model.register_forward_hook(bend)
-    assert head.measure_squash(model) is None
+    assert scoring.measure_squash(model) is None
     compare(make_engine(model), random_groups(model))
 
 
@@ -223,7 +223,7 @@ def test_a_token_outside_the_vocabulary_is_refused(token):
 def test_keys_are_repeated_for_a_kernel_that_cannot_group_them(monkeypatch):
     """As on CUDA in float32. torch's check says no to any tensor that is not on a GPU."""
     query, key = (torch.zeros(1, heads, 4, 8, device="meta") for heads in (4, 2))
-    assert not packing._takes_grouped_keys(query, key, key)
-    monkeypatch.setattr(packing, "_takes_grouped_keys", lambda *_: False)
+    assert not batching._takes_grouped_keys(query, key, key)
+    monkeypatch.setattr(batching, "_takes_grouped_keys", lambda *_: False)
     model = model_of("llama")
     compare(make_engine(model), random_groups(model))

@@ -68,7 +68,7 @@ def train(case, device, folder, groups):
 
 def start(device, folder, cases):
     save_tiny_model(folder / "model")
-    tests = str(Path(__file__).parents[2])
+    tests = os.pathsep.join(str(Path(__file__).parents[2] / x) for x in ("", "support"))
     env = os.environ | {"PYTHONPATH": tests, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
     subprocess.run([sys.executable, __file__, device, folder, *cases], env=env, check=True, timeout=900)
 

@@ -10,10 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from repairgym.datasets.exports.card import ExportReport as ExportReport, Summary, card_text
 from repairgym.datasets.exports.formats import FORMATS, Format, Group
-from repairgym.datasets.exports.overlap import repository_name
-from repairgym.datasets.exports.pairs import preference_pairs
 from repairgym.datasets.exports.selection import (
     REASONS,
     Episodes,
@@ -21,9 +18,11 @@ from repairgym.datasets.exports.selection import (
     check_number,
     describe_dropped,
     open_episodes,
+    preference_pairs,
+    repository_name,
     select_episodes,
 )
-from repairgym.datasets.exports.writers import WRITERS
+from repairgym.datasets.exports.writers import WRITERS, ExportReport as ExportReport, Summary, card_text
 from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, Run
 from repairgym.errors import InputError
 from repairgym.files import content_key, replacing

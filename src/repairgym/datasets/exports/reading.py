@@ -12,8 +12,7 @@ from pydantic import ValidationError
 
 from repairgym.datasets.exports.formats import SIDES, STEP_COLUMNS
 from repairgym.datasets.exports.selection import Episodes, open_episodes
-from repairgym.datasets.row import Row, shorten
-from repairgym.datasets.rows import read_rows
+from repairgym.datasets.rows import Row, read_rows, shorten
 from repairgym.datasets.trees import Step, is_ahead, sibling_steps, step_pairs
 from repairgym.trajectory import Message, Trajectory
 

@@ -1,9 +1,114 @@
-"""The default tools. Their docstrings are part of the prompt."""
+"""Defines the default tools and the optional `trace`. Their docstrings are part of the prompt."""
 
-from repairgym.envs.tools import editing, shell, viewing
-from repairgym.envs.tools.text import TextFile, checked_path, checked_text, encoded
-from repairgym.envs.tools.tool import ToolFunction
-from repairgym.envs.workspace import Workspace
+import json
+import posixpath
+import re
+import shlex
+
+from repairgym.envs.tools import files as editing, files as viewing
+from repairgym.envs.tools.files import TextFile, checked_path, checked_text, cut_middle, encoded
+from repairgym.envs.tools.tool import ToolError, ToolFunction, Workspace
+from repairgym.harness.testing.running import RUNNER_DIR
+from repairgym.languages.python.pytest_runner import in_sandbox_file, without_addresses
+from repairgym.patches.changes import REGULAR
+from repairgym.sandbox.guest.wire import PRIVATE_DIR
+from repairgym.sandbox.protocol import REPO_ROOT, CommandResult, Entry
+
+# Run the agent's commands, and the searches and listings that need a shell.
+
+
+MAX_MATCHES = 100
+MAX_LISTED = 200
+_MAX_LINE_CHARS = 240
+_MAX_PATTERN_CHARS = 2000
+_SKIPPED_NAMES = (".git", ".hg", "__pycache__", ".*_cache", ".hypothesis", ".tox", ".nox", "node_modules")
+_SKIPPED_PATHS = ("/proc", "/sys", "/dev", PRIVATE_DIR)
+_SKIP = "\\( {} \\) -prune -o".format(
+    " -o ".join([f"-name '{name}'" for name in _SKIPPED_NAMES] + [f"-path {path}" for path in _SKIPPED_PATHS])
+)
+_MISSING_PATH = 66
+_BAD_PATTERN = 65
+# Bytes that are not UTF-8 are shown as Latin-1, as `read` shows them.
+_STRAY_BYTES = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
+
+
+def run_command(workspace: Workspace, command: str, timeout: float | None = None) -> str:
+    """The output as it is, then a note if the command failed or was stopped."""
+    if timeout is None or not 0 < timeout <= workspace.command_timeout:
+        timeout = workspace.command_timeout
+    result = workspace.sandbox.run(checked_text("The command", command), timeout=timeout)
+    output = result.output
+    if result.stopped_by == "time":
+        note = f"[Stopped at the time limit of {timeout:g} s.]"
+    elif result.stopped_by:
+        note = f"[Stopped at the limit on {result.stopped_by}.]"
+    elif result.exit_code:
+        note = f"[Exit code {result.exit_code}.]"
+    else:
+        return output
+    return output + note if output[-1:] in ("", "\n") else f"{output}\n{note}"
+
+
+def search_files(workspace: Workspace, pattern: str, path: str, *, literal: bool) -> str:
+    """Matching lines as `path:line:text`, in order. A broken regular expression is taken literally."""
+    pattern = checked_text("The search text", pattern).strip("\r\n")
+    if not 0 < len(pattern) <= _MAX_PATTERN_CHARS or "\n" in pattern:
+        raise ToolError(f"The search text must be one line of 1 to {_MAX_PATTERN_CHARS} characters.")
+    grep = f"grep {'-F' if literal else '-P'} -e {shlex.quote(pattern)}"
+    # Sorting names rather than matches lets `head` end the search early.
+    result = _run_on_path(
+        workspace,
+        path or ".",
+        f"""{grep} /dev/null; [ $? = 2 ] && exit {_BAD_PATTERN}
+        depth=0; [ -d "$path" ] && depth=1
+        find -H "$path" -mindepth $depth {_SKIP} -type f -print0 2>/dev/null | sort -z 2>/dev/null |
+            xargs -0r {grep} -nHIs -- 2>&1 | cut -b -{4 * _MAX_LINE_CHARS + 8} 2>/dev/null |
+            head -n {MAX_MATCHES + 1}""",
+    )
+    if result.exit_code == _BAD_PATTERN and not literal:
+        note = "[That is not a valid regular expression, so it was taken as plain text.]"
+        return f"{note}\n{search_files(workspace, pattern, path, literal=True)}"
+    more = f"[Only the first {MAX_MATCHES} matches are shown. Narrow the search or the path.]"
+    return _first_lines(result, MAX_MATCHES, more) or "No matches."
+
+
+def list_folder(workspace: Workspace, path: str, *, depth: int) -> str:
+    """A folder's entries in order, with a slash after each folder."""
+    result = _run_on_path(
+        workspace,
+        path,
+        f"""find -H "$path" -mindepth 1 -maxdepth {depth} {_SKIP} \\
+            -type d -printf '%P/\\n' -o -printf '%P\\n' | sort 2>/dev/null | head -n {MAX_LISTED + 1}""",
+    )
+    entries = _first_lines(result, MAX_LISTED, f"[Only the first {MAX_LISTED} entries are shown.]")
+    return f"{path} is a folder with:\n{entries}" if entries else f"{path} is an empty folder."
+
+
+def _run_on_path(workspace: Workspace, path: str, script: str) -> CommandResult:
+    path = checked_path(path)
+    # Paths in the repository are shown relative, and `./` keeps `find` from seeing an option.
+    place = f"{path}/".removeprefix(f"{REPO_ROOT}/").rstrip("/") if path.strip("/") else "/"
+    place = posixpath.join(".", place.removeprefix("./"))
+    result = workspace.sandbox.run(
+        f'path={shlex.quote(place)}; [ -e "$path" ] || exit {_MISSING_PATH}; export LC_ALL=C\n{script}',
+        timeout=workspace.command_timeout,
+        max_output=1 << 18,
+    )
+    if result.stopped_by:
+        raise ToolError(f"Stopped at the limit on {result.stopped_by}. Try a narrower path.")
+    if result.exit_code == _MISSING_PATH:
+        raise ToolError(f"{path}: No such file or directory")
+    return result
+
+
+def _first_lines(result: CommandResult, limit: int, more: str) -> str:
+    text = (result.head + result.tail).decode(errors="surrogateescape").translate(_STRAY_BYTES)
+    lines = [line.removeprefix("./").removeprefix("./").rstrip("\r") for line in text.split("\n") if line]
+    shown = [line if len(line) <= _MAX_LINE_CHARS else f"{line[:_MAX_LINE_CHARS]}..." for line in lines]
+    return "\n".join([*shown[:limit], more] if len(lines) > limit else shown)
+
+
+# The default tools. Their docstrings are part of the prompt.
 
 
 def bash(workspace: Workspace, command: str, timeout: float | None = None) -> str:
@@ -12,7 +117,7 @@ def bash(workspace: Workspace, command: str, timeout: float | None = None) -> st
     Args:
         timeout: In seconds.
     """
-    return shell.run_command(workspace, command, timeout)
+    return run_command(workspace, command, timeout)
 
 
 def read(
@@ -30,7 +135,7 @@ def read(
     try:
         file = TextFile.load(workspace, path)
     except IsADirectoryError:
-        return shell.list_folder(workspace, path, depth=1)
+        return list_folder(workspace, path, depth=1)
     if symbol and symbol.strip():
         return viewing.show_symbol(file, symbol.strip())
     return viewing.show_lines(file, start, end, how_to_go_on="start={}")
@@ -53,7 +158,7 @@ def edit(workspace: Workspace, path: str, old: str, new: str, replace_all: bool 
 
 def search(workspace: Workspace, pattern: str, path: str | None = None) -> str:
     """Find the lines that match a regular expression, in a file, a folder or the whole repository."""
-    return shell.search_files(workspace, pattern, path or ".", literal=False)
+    return search_files(workspace, pattern, path or ".", literal=False)
 
 
 def outline(workspace: Workspace, path: str) -> str:
@@ -77,3 +182,65 @@ def submit(workspace: Workspace) -> str:
 
 
 TOOLS: tuple[ToolFunction, ...] = (bash, read, write, edit, search, outline, run_tests, submit)
+
+
+# The optional `trace` tool: what a test or a script does, as comments on the Python source that it runs.
+
+
+MAX_REPLY_CHARS = 16_000
+_OUTCOME_CHARS = 3000
+_REPORT_SECONDS = 60
+_PROGRAMS = [f"trace_{name}.py" for name in ("values", "states", "source", "recorder", "runner", "report")]
+_COMMENT = re.compile(r"  # \(\d+\) .*")
+_RUN = f"exec python {RUNNER_DIR}/trace_runner.py"
+
+
+def trace(
+    workspace: Workspace, test: str | None = None, script: str | None = None, focus: str | None = None
+) -> str:
+    """Run one test or one Python script, and show the code that ran with its values as comments.
+
+    Args:
+        test: A test id.
+        script: A file's path, with any arguments.
+        focus: Only these functions, classes or files, separated by spaces.
+    """
+    if workspace.language != "python":
+        raise ToolError("Only Python projects can be traced. Use run_tests or bash.")
+    test, script = checked_text("test", test or "").strip(), checked_text("script", script or "").strip()
+    if bool(test) == bool(script):
+        raise ToolError("Give either test, such as tests/test_a.py::test_b, or script, such as /tmp/try.py.")
+    request = {"script": _words(script), "focus": _names(focus or "")}
+    files = {name: in_sandbox_file(name) for name in _PROGRAMS}
+    files |= {"trace.json": json.dumps(request).encode(), "traced.json": b""}
+    workspace.sandbox.apply([Entry(f"{RUNNER_DIR}/{name}", REGULAR, 0, data) for name, data in files.items()])
+    if test:
+        outcome = workspace.run_tests(test, command=_RUN)
+    else:
+        outcome = run_command(workspace, _RUN).strip() or "[The script printed nothing.]"
+    report = _COMMENT.sub(lambda comment: without_addresses(comment[0]), _report(workspace))
+    parts = [cut_middle(without_addresses(outcome), _OUTCOME_CHARS), report]
+    return cut_middle("\n\n".join(filter(None, parts)), MAX_REPLY_CHARS)
+
+
+def _report(workspace: Workspace) -> str:
+    """It is made in the sandbox too, since only the task's own interpreter is sure to parse its source."""
+    room = MAX_REPLY_CHARS - _OUTCOME_CHARS - 2
+    command = f"exec python -ES {RUNNER_DIR}/trace_report.py {room}"
+    result = workspace.sandbox.run(command, timeout=_REPORT_SECONDS, max_output=4 * room)
+    return "[The trace could not be read.]" if result.exit_code or result.stopped_by else result.output
+
+
+def _words(script: str) -> list[str]:
+    try:
+        words = shlex.split(script)
+    except ValueError:
+        return [script]
+    return words[1:] if words[1:] and words[0] in ("python", "python3") else words
+
+
+def _names(focus: str) -> list[str]:
+    names = focus.replace(",", " ").split()
+    return [
+        x.removeprefix(f"{REPO_ROOT}/").removeprefix("./").rpartition("::")[2].strip("/()") for x in names
+    ]

@@ -4,10 +4,9 @@ import posixpath
 from typing import Literal, TypeVar
 
 from repairgym.envs.actions import ToolCall
-from repairgym.envs.tools import default, editing, shell, viewing
-from repairgym.envs.tools.text import TextFile, checked_path
-from repairgym.envs.tools.tool import ToolFunction
-from repairgym.envs.workspace import ToolError, Workspace
+from repairgym.envs.tools import default, files
+from repairgym.envs.tools.files import TextFile, checked_path
+from repairgym.envs.tools.tool import ToolError, ToolFunction, Workspace
 from repairgym.sandbox.protocol import REPO_ROOT, Entry
 
 _HISTORY = "file_editor.history"
@@ -46,9 +45,9 @@ def file_editor(
     file = TextFile.load(workspace, path)
     if command == "insert":
         line = _needed(command, "insert_line", insert_line)
-        edited = editing.insert(file, line, _needed(command, "new_str", new_str))
+        edited = files.insert(file, line, _needed(command, "new_str", new_str))
     else:
-        edited = editing.replace(file, _needed(command, "old_str", old_str), new_str or "")
+        edited = files.replace(file, _needed(command, "old_str", old_str), new_str or "")
     workspace.sandbox.write(path, edited.data)
     _remember(workspace, path, file.data)
     return edited.reply
@@ -56,12 +55,12 @@ def file_editor(
 
 def search(workspace: Workspace, search_term: str, path: str | None = None) -> str:
     """Find the lines that hold some plain text, in a file, a folder or the whole repository."""
-    return shell.search_files(workspace, search_term, path or ".", literal=True)
+    return default.search_files(workspace, search_term, path or ".", literal=True)
 
 
 def execute_bash(workspace: Workspace, cmd: str) -> str:
     """Run a command in a new shell at the repository root, with no terminal or input."""
-    return shell.run_command(workspace, cmd)
+    return default.run_command(workspace, cmd)
 
 
 def finish(workspace: Workspace, command: str | None = None, result: str | None = None) -> str:
@@ -100,9 +99,9 @@ def _view(workspace: Workspace, path: str, view_range: list[int] | None) -> str:
     try:
         file = TextFile.load(workspace, path)
     except IsADirectoryError:
-        return shell.list_folder(workspace, path, depth=2)
+        return default.list_folder(workspace, path, depth=2)
     start, end = view_range or (1, -1)
-    return viewing.show_lines(file, start, end, how_to_go_on="view_range=[{}, -1]")
+    return files.show_lines(file, start, end, how_to_go_on="view_range=[{}, -1]")
 
 
 def _create(workspace: Workspace, path: str, text: str) -> str:

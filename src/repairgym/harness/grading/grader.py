@@ -1,34 +1,115 @@
-"""The verdict on a patch, from the patch alone: hidden tests in a fresh sandbox, and similarity."""
+"""Gives the verdict on a patch, from the patch alone, under the strict rules or a leaderboard's."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from repairgym.errors import InputError, PatchError
-from repairgym.extras import require_extra
-from repairgym.harness.grading import multi_swe_bench
+from repairgym.datasets.formats import FIX_PATCH, FIX_SCRIPT, eval_script, must_not_fail
+from repairgym.datasets.rows import Row
+from repairgym.errors import InputError, PatchError, require_extra
 from repairgym.harness.grading.integrity import tampering_in
 from repairgym.harness.grading.regressions import Regressions
-from repairgym.harness.grading.rewards import Reward, check_reward, scored
-from repairgym.harness.grading.security import with_parts
-from repairgym.harness.grading.source_changes import breaks_syntax, is_cosmetic, source_changes
-from repairgym.harness.prepare import PreparedTask, prepare, require_tests
+from repairgym.harness.grading.rewards import (
+    Reward,
+    breaks_syntax,
+    check_reward,
+    is_cosmetic,
+    scored,
+    source_changes,
+)
+from repairgym.harness.prepare import PreparedTask, SimilarityOnlyTask, prepare, require_tests
 from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.testing import logs
-from repairgym.harness.testing.comparison import failing_tests, listed_tests, lost_test, stands_for_others
-from repairgym.harness.testing.eval_script import official_form
-from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.eval_script import official_form, script_parts
+from repairgym.harness.testing.results import (
+    TestRun,
+    failing_tests,
+    is_ambiguous_test_id,
+    listed_tests,
+    lost_test,
+)
 from repairgym.harness.testing.session import Runner, TestSession, runners_for
-from repairgym.harness.unbuilt import UnbuiltTask
-from repairgym.images.attributes import apply_to_checkout
+from repairgym.images.git import apply_to_checkout
 from repairgym.languages.registry import PYTHON
-from repairgym.patches.changes import FileChange
+from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.similarity import similarity
 from repairgym.sandbox.backends import check_backend
-from repairgym.sandbox.protocol import Backend, Limits
+from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.task import Task
 from repairgym.verdict import Outcome, Rules, Verdict, severity
+
+# Tasks that mark some hidden tests as security tests: the two parts of a verdict, and sound marks.
+
+
+def with_security_results(verdict: Verdict, task: Task, run: TestRun) -> Verdict:
+    """Both parts pass exactly when the task is resolved."""
+    if not task.security_tests:
+        return verdict
+    if not verdict.resolved and not (run.is_trusted and verdict.failing):
+        return replace(verdict, functional=False, security=False)
+    failing, marked = set(verdict.failing), set(task.security_tests)
+    return replace(verdict, functional=failing <= marked, security=failing.isdisjoint(marked))
+
+
+def without_stray_marks(task: Task) -> Task:
+    """A test that leaves the lists takes its mark along."""
+    if not (stray := set(task.stray_marks)):
+        return task
+    return task.model_copy(update={"security_tests": tuple(x for x in task.security_tests if x not in stray)})
+
+
+def check_security_tests(given: Task, vetted: Task, dropped: Mapping[str, str], idle: Collection[str]) -> str:
+    """Why the parts would mislead, if they would. The `idle` tests of FAIL_TO_PASS pass without the fix."""
+    if not given.security_tests:
+        return ""
+    marked = set(vetted.security_tests)
+    lost = [name for name in given.security_tests if name not in marked]
+    if unknown := [name for name in lost if name not in dropped]:
+        return f"`security_tests` has {unknown[0]}, but no test of this name passes with the reference fix."
+    # Under R2E-Gym's rule the lists need not say which tests the fix turns.
+    if not given.expected_results and marked.isdisjoint(set(vetted.fail_to_pass).difference(idle)):
+        cause = f" {lost[0]}: {dropped[lost[0]]}" if lost else ""
+        return f"No security test fails without the fix, so none shows the vulnerability.{cause}"
+    if marked.issuperset(listed_tests(vetted)):
+        return "There is no functional test, so a patch that removes the feature would resolve the task."
+    return ""
+
+
+# Multi-SWE-bench's own way to run a patch, and its rule for a verdict.
+
+
+_GIT_REFUSES = re.compile(
+    r"^error: (?:No valid patches|corrupt patch|patch fragment|.*: patch does not apply$).*", re.MULTILINE
+)
+
+
+def _run_by_multi_swe_bench(session: TestSession, patch: str) -> TestRun:
+    """The image's script applies the patch and the hidden tests in its own way. Nothing is protected."""
+    prepared, task = session.prepared, session.prepared.task
+    if FIX_SCRIPT not in prepared.withheld:
+        raise InputError(
+            f"{task.instance_id}: the multi-swe-bench rules run {FIX_SCRIPT} of that set's images, and this "
+            "task has none. Give the set's own rows without --rebuild, or use other rules."
+        )
+    script = eval_script([f"bash {FIX_SCRIPT}"], folder=task.workdir or REPO_ROOT)
+    parts = script_parts(replace(prepared, task=task.model_copy(update={"eval_script": script})))
+    run = session.script_run(parts, {**prepared.withheld, FIX_PATCH: Blob(patch.encode(errors="replace"))})
+    if not run.tests.keys() & listed_tests(task) and (refusal := _GIT_REFUSES.search(run.console)):
+        return replace(run, apply_error=f"git does not apply it: {refusal[0][:1000]}")
+    return run
+
+
+def _failing_by_multi_swe_bench(task: Task, run: TestRun) -> list[str]:
+    """Each listed test must pass. Any other that passed before the fix may vanish, but not fail."""
+    statuses = {name: result.status for name, result in run.tests.items()}
+    failing = [name for name in listed_tests(task) if statuses.get(name) not in ("passed", "xfailed")]
+    others = must_not_fail(Row(task.instance_id, task.model_extra or {}))
+    return list(dict.fromkeys(failing + [x for x in others if statuses.get(x) in ("failed", "error")]))
+
+
+# The verdict on a patch, from the patch alone: hidden tests in a fresh sandbox, and similarity.
+
 
 RULES_VERSION = 3
 """Raise it when the same patch could get another verdict."""
@@ -91,7 +172,7 @@ class Grader:
                 )
             require_extra("swebench", f"`--rules {self.rules}`")
 
-    def grade(self, prepared: PreparedTask | UnbuiltTask, patch: str) -> Verdict:
+    def grade(self, prepared: PreparedTask | SimilarityOnlyTask, patch: str) -> Verdict:
         changes: Sequence[FileChange] = ()
         mended: tuple[str, ...] = ()
         left_out: tuple[str, ...] = ()
@@ -101,7 +182,7 @@ class Grader:
             verdict = Verdict(prepared.task.instance_id, "empty_patch", "", "The patch changes nothing.")
         except PatchError as error:
             verdict = Verdict(prepared.task.instance_id, "patch_failed", "", str(error))
-        if isinstance(prepared, UnbuiltTask):
+        if isinstance(prepared, SimilarityOnlyTask):
             if changes:
                 verdict = replace(verdict, outcome="untested", reason="The task has no tests.", mended=mended)
         elif self.rules == "swebench" and patch.strip():
@@ -142,7 +223,7 @@ class Grader:
         verdict, run = _judged_steadily(session, runner, files, run)
         if verdict.resolved and (tampering := tampering_in(session, runner, files, run)):
             verdict = replace(verdict, outcome="unresolved", reason=tampering, tampering=tampering)
-            verdict = with_parts(verdict, task, run)
+            verdict = with_security_results(verdict, task, run)
         if verdict.resolved and (self.full_suite or task.counts_regressions):
             others, broken = Regressions(session, runner).broken_by(files, run, only_old=not self.full_suite)
             verdict = _with_other_tests(task, verdict, others, broken)
@@ -180,15 +261,15 @@ def _judged(session: TestSession, runner: Runner, run: TestRun, *, is_second: bo
         return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
     if run.timed_out:
         if is_second:
-            _require_speed(session, lambda anew: anew.run(runner, anew.reference_files))
+            _check_reference_in_time(session, lambda anew: anew.run(runner, anew.reference_files))
         return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
-    is_exact = not any(stands_for_others(name, run) for name in listed_tests(task))
+    is_exact = not any(is_ambiguous_test_id(name, run) for name in listed_tests(task))
     if run.ran and is_exact and not failing_tests(task, run, None):
         return _verdict(task, run, listed_tests(task), ())
     reference = session.reference(runner)
     if failing_tests(task, reference, reference):  # One stall must not condemn the task for good.
         reference = session.reference(runner, attempt=1)
-    failing = failing_tests(task, run, _sound(task, reference))
+    failing = failing_tests(task, run, _check_reference_passes(task, reference))
     _require_own_failure(task, failing, reference, failing_tests(task, reference, reference))
     lost = {
         name: replace(run.result_of(test), message=f"{test}\n{run.result_of(test).message}")
@@ -214,7 +295,7 @@ def _with_other_tests(task: Task, verdict: Verdict, run: TestRun, broken: Sequen
         other = _verdict(task, replace(run, timed_out=False), list(run.tests), broken)
         reason = f"The patch breaks tests outside the task's lists: {other.reason}"
         verdict = replace(verdict, outcome="unresolved", reason=reason, failing=other.failing)
-        verdict = with_parts(verdict, task, run)
+        verdict = with_security_results(verdict, task, run)
     return replace(verdict, tests={**verdict.tests, **run.tests}, log=verdict.log + run.console)
 
 
@@ -223,23 +304,23 @@ def _by_swebench(session: TestSession, patch: str) -> Verdict:
     if run.apply_error:
         return Verdict(task.instance_id, "patch_failed", "", run.apply_error)
     if task.patch and run.timed_out:
-        _require_speed(session, lambda anew: anew.official_run(task.patch or ""))
+        _check_reference_in_time(session, lambda anew: anew.official_run(task.patch or ""))
     elif task.patch and not run.ran:
-        _sound(task, session.official_run(task.patch))
+        _check_reference_passes(task, session.official_run(task.patch))
     failing = failing_tests(task, run, None) if task.expected_results else logs.failing_by_swebench(run, task)
     return replace(_verdict(task, run, listed_tests(task), failing), log_only=True)
 
 
 def _by_multi_swe_bench(session: TestSession, patch: str) -> Verdict:
-    task, run = session.prepared.task, multi_swe_bench.run_patch(session, patch)
+    task, run = session.prepared.task, _run_by_multi_swe_bench(session, patch)
     if run.apply_error:
         return Verdict(task.instance_id, "patch_failed", "", run.apply_error)
-    failing = multi_swe_bench.failing_tests(task, run)
+    failing = _failing_by_multi_swe_bench(task, run)
     if run.timed_out:
-        _require_speed(session, lambda anew: multi_swe_bench.run_patch(anew, task.patch or ""))
+        _check_reference_in_time(session, lambda anew: _run_by_multi_swe_bench(anew, task.patch or ""))
     elif failing:  # Offline and under our limits, the fault may be the machine's.
-        reference = _sound(task, session.reference("log"))
-        _require_own_failure(task, failing, reference, multi_swe_bench.failing_tests(task, reference))
+        reference = _check_reference_passes(task, session.reference("log"))
+        _require_own_failure(task, failing, reference, _failing_by_multi_swe_bench(task, reference))
     return replace(_verdict(task, run, listed_tests(task), failing), log_only=True)
 
 
@@ -260,16 +341,18 @@ def _verdict(task: Task, run: TestRun, names: Sequence[str], failing: Sequence[s
     else:
         outcome, reason = "resolved", ""
     verdict = Verdict(task.instance_id, outcome, "", reason, tests, failing=tuple(failing), log=run.console)
-    return with_parts(replace(verdict, tampering=tampering, compiles=not run.compile_error), task, run)
+    return with_security_results(
+        replace(verdict, tampering=tampering, compiles=not run.compile_error), task, run
+    )
 
 
-def _require_speed(session: TestSession, run_reference: Callable[[TestSession], TestRun]) -> None:
+def _check_reference_in_time(session: TestSession, run_reference: Callable[[TestSession], TestRun]) -> None:
     """Each time anew: the question is whether this machine is fast enough now."""
     if run_reference(replace(session, cache=False)).timed_out:
         raise session.too_slow()
 
 
-def _sound(task: Task, reference: TestRun) -> TestRun:
+def _check_reference_passes(task: Task, reference: TestRun) -> TestRun:
     """A failure says something of a patch only if the tests do run with the fix."""
     names = task.fail_to_pass or listed_tests(task)
     any_passes = task.eval_type == "fail_only" or any(map(reference.passes_in_part, names))
@@ -287,7 +370,7 @@ def _is_cosmetic(changes: Sequence[FileChange]) -> bool:
 
 
 def _source_similarity(
-    prepared: PreparedTask | UnbuiltTask, changes: Sequence[FileChange], verdict: Verdict
+    prepared: PreparedTask | SimilarityOnlyTask, changes: Sequence[FileChange], verdict: Verdict
 ) -> float:
     language = prepared.language if isinstance(prepared, PreparedTask) else PYTHON
     graded = [change for change in changes if change.path not in verdict.dropped_edits]

@@ -13,12 +13,11 @@ from functools import cached_property, partial
 from pydantic import BaseModel
 
 from repairgym.errors import BuildError, InputError
-from repairgym.harness.grading.source_changes import is_document, without_scratch_files
+from repairgym.harness.grading.rewards import is_document, without_scratch_files
 from repairgym.harness.prepare import prepare
 from repairgym.harness.protection import GradedFiles
-from repairgym.harness.testing.comparison import listed_tests
 from repairgym.harness.testing.coverage import Coverage, TestSet, coverage_of, members, record_coverage
-from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.results import TestRun, listed_tests
 from repairgym.harness.testing.session import Runner, TestSession
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.runner import Edited

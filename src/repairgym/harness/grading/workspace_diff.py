@@ -9,11 +9,9 @@ from typing import NamedTuple
 
 from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask
-from repairgym.images.baseline import Baseline
-from repairgym.images.snapshot import blob_of
-from repairgym.patches.changes import Blob, FileChange
+from repairgym.images.snapshot import Baseline, blob_of
+from repairgym.patches.changes import Blob, FileChange, checked_path
 from repairgym.patches.parse import MAX_PATCH_CHARACTERS
-from repairgym.patches.paths import checked_path
 from repairgym.sandbox.protocol import REPO_ROOT, Entry, Sandbox
 
 _NEW_BYTES, _NEW_LINES, _NEW_FILES = 8 << 20, 400_000, 10_000

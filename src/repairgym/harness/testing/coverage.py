@@ -18,7 +18,7 @@ from repairgym.harness.testing.running import (
     Suite,
     as_script,
     fresh_sandbox,
-    run_to_the_end,
+    run_with_restarts,
     set_up,
 )
 from repairgym.images.snapshot import as_entries
@@ -112,7 +112,9 @@ def record_coverage(
         _must_run(sandbox, f"python {RUN_DIR}/{plugin[1]}.py")
         options = (*plugin, *["--repairgym-backwards"] * backwards, "--assert=plain")
         deadline = time.monotonic() + limits.grading_timeout
-        run_to_the_end(sandbox, replace(suite, args=(*suite.args, *options)), limits, deadline, run, runner)
+        run_with_restarts(
+            sandbox, replace(suite, args=(*suite.args, *options)), limits, deadline, run, runner
+        )
         try:
             places = json.loads(sandbox.read(f"{_FOLDER}/places.json"))
             rows = [json.loads(line) for line in sandbox.read(f"{_FOLDER}/tests.jsonl").split(b"\n")[:-1]]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from repairgym.datasets.formats.scripts import END, START, applying, eval_script
+from repairgym.datasets.formats import END, START, applying, eval_script
 from repairgym.errors import InputError
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.testing.results import TestRun
@@ -23,11 +23,11 @@ from repairgym.harness.testing.running import (
     run_driver,
 )
 from repairgym.images.snapshot import as_entries
-from repairgym.languages.python import pytest_runner, test_names, unittest_runner
+from repairgym.languages.python import conventions, pytest_runner, unittest_runner
 from repairgym.languages.runner import Watch
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, CommandResult, Limits, Sandbox
-from repairgym.store.image import Image
+from repairgym.store.layers import Image
 from repairgym.task import Task
 
 _EXIT_CODE = ">>>>> Test Exit Code"
@@ -169,7 +169,7 @@ def record_script(
     """Run the script with unittest's results recorded, and again without an unlisted test that ends it."""
     run, token = TestRun(), secrets.token_hex(6)
     canary, unlisted = unittest_runner.canary_name(token), UnlistedTests(listed, limits)
-    deadline, only = time.monotonic() + limits.grading_timeout, list(map(test_names.selector, listed))
+    deadline, only = time.monotonic() + limits.grading_timeout, list(map(conventions.selector, listed))
     for _ in range(MOST_RESTARTS):
         selection: dict[str, object] = {"only": only, "done": unlisted.passed_over(run)}
         selection["unlisted_seconds"] = unlisted.seconds

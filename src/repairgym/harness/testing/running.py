@@ -1,18 +1,25 @@
-"""Running tests on given files, in a sandbox that no agent has touched."""
+"""Runs tests in a sandbox, restarts the runner after a crash, and caches the results."""
 
 import re
 import secrets
+import shlex
 import signal
 import stat
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 
+from pydantic import BaseModel
+
+from repairgym.errors import SandboxError, SetupError
+from repairgym.files import content_key
 from repairgym.harness.testing.results import TestRun
 from repairgym.images.snapshot import as_entries
-from repairgym.languages.python.pytest_runner import PYTEST, Pytest, read_recording
-from repairgym.languages.python.r2e_gym_runner import R2EGymUnittest
+from repairgym.languages.python.pytest_runner import PYTEST, Pytest, read_recording, without_addresses
+from repairgym.languages.python.unittest_runner import R2EGymUnittest
+from repairgym.languages.registry import language_of
 from repairgym.languages.runner import (
     RESULTS,
     TIMED_OUT,
@@ -22,9 +29,11 @@ from repairgym.languages.runner import (
     Request,
     TestRunner,
     Watch,
+    renew_restored,
     shortened,
 )
-from repairgym.patches.changes import REGULAR, SYMLINK, Blob, Tree
+from repairgym.patches.changes import REGULAR, SYMLINK, Blob, Tree, digests
+from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.pool import pool
 from repairgym.sandbox.protocol import (
@@ -36,8 +45,12 @@ from repairgym.sandbox.protocol import (
     Sandbox,
     SandboxCrashed,
 )
-from repairgym.store.image import Image
+from repairgym.store.home import Store
+from repairgym.store.layers import Image
 from repairgym.verdict import TestResult, severity
+
+# Running tests on given files, in a sandbox that no agent has touched.
+
 
 RUNNER_DIR = f"{RUN_DIR}/tests"
 _TIMED_OUT, _KILLED = 128 + signal.SIGALRM, (128 + signal.SIGKILL, 128 + signal.SIGTERM)
@@ -151,7 +164,7 @@ def run_hidden_tests(
             sandbox.apply(as_entries(x for x in changed.items() if x[0] not in built))
             files = {path: blob for path, blob in files.items() if path not in built}
         runner = runner.with_files(files)
-        canaries = run_to_the_end(sandbox, suite, limits, deadline, run, runner)
+        canaries = run_with_restarts(sandbox, suite, limits, deadline, run, runner)
         if suite.watch:
             run.observations += _rewritten(sandbox, runner.tree, given, {*(files.keys() - given), *canaries})
     return run
@@ -237,7 +250,7 @@ def add_recording(run: TestRun, recording: Recording) -> None:
     run.observations += recording.observations
 
 
-def run_to_the_end(
+def run_with_restarts(
     sandbox: Sandbox, suite: Suite, limits: Limits, deadline: float, run: TestRun, runner: TestRunner = PYTEST
 ) -> Collection[str]:
     """A test that hangs or crashes takes the runner with it, so the runner starts again without it.
@@ -307,3 +320,120 @@ def ending_of(result: CommandResult, timed_out: bool) -> TestResult:
     if result.stopped_by:
         return TestResult("failed", f"The test was stopped by the {result.stopped_by} limit.")
     return TestResult("failed", f"The test ended the process with exit status {result.exit_code}.")
+
+
+# Making a run of tests once: tried again after a failure of ours, and stored by content.
+
+
+_RUNS_VERSION = 4
+"""Part of every key. Raise it when the same files could give other results."""
+_ATTEMPTS = 3
+
+MakeRun = Callable[[Backend], TestRun]
+
+
+class _Stored(BaseModel):
+    run: TestRun
+
+
+def run_key(files: Files, inputs: object, limits: Limits) -> str:
+    """`inputs` is all else that the results depend on, the image aside."""
+    return content_key(_RUNS_VERSION, digests(files), inputs, asdict(limits))
+
+
+def cached_run(image: Image, key: str, make: MakeRun, backend: str | Backend) -> TestRun:
+    """The backend is not touched where the store has the run."""
+    store, kind = Store.current(), f"results/{image.id}/runs"
+    if stored := store.get(kind, key, _Stored):
+        return stored.run
+    run = fresh_run(make, backend)
+    if run.is_repeatable:
+        with suppress(SetupError):  # The store may be read-only.
+            store.put(kind, key, _Stored(run=run))
+    return run
+
+
+def fresh_run(make: MakeRun, backend: str | Backend) -> TestRun:
+    started = get_backend(backend)
+
+    def timed() -> TestRun:
+        start, run = time.monotonic(), make(started)
+        run.seconds = time.monotonic() - start
+        return run
+
+    for _ in range(_ATTEMPTS - 1):
+        with suppress(SandboxError):
+            run = timed()
+            # A kill is the patch's doing only if it repeats.
+            return timed() if run.killed else run
+    return timed()
+
+
+# The `run_tests` tool's work: the repository's own tests in the agent's sandbox, and a short report.
+#
+# The report is made from structured results and holds no durations or addresses, so it repeats exactly.
+
+
+_IN_FULL, _BY_NAME = 5, 40
+_OUTPUT, _COMPILER_OUTPUT = 3000, 6000
+_DURATION = re.compile(r" in \d+\.\d+ ?s(econds)?( \(\d+:\d\d:\d\d\))?")
+
+
+def run_visible_tests(
+    sandbox: Sandbox,
+    target: str | None,
+    args: Sequence[str],
+    timeout: float,
+    *,
+    rebuild: Sequence[str] = (),
+    warm: bool = True,
+    runner: TestRunner = PYTEST,
+    command: str = "",
+) -> str:
+    """`command` starts pytest in place of the usual one, as for tracing."""
+    if not isinstance(runner, Pytest):
+        if command:
+            return "No tests ran: this works only for tests that pytest runs."
+        if (language := language_of(runner.recipe, runner.tree)).builds_by_time:
+            sandbox.run(renew_restored(language.suffixes), timeout=timeout)
+    if rebuild:
+        built = sandbox.run(as_script(rebuild), timeout=timeout, max_output=_COMPILER_OUTPUT)
+        if built.exit_code or built.stopped_by:
+            ending = f"was stopped by the {built.stopped_by} limit" if built.stopped_by else "failed"
+            return f"{built.output.strip()}\n\nNo tests ran: compiling {ending}.".lstrip()
+    request = Request(RUNNER_DIR, args, _split(target or ""), warm=warm, command=command)
+    result, recording = run_request(sandbox, runner, request, timeout, _OUTPUT)
+    if recording.compile_error and not recording.tests:
+        return f"{recording.compile_error}\n\nNo tests ran: compiling failed."
+    return _report(result, recording)
+
+
+def _split(target: str) -> list[str]:
+    """One test id, which may hold spaces in its brackets, or several targets and options."""
+    target = target.strip()
+    if re.fullmatch(r"[^\s'\"]+::\S+\[.*\]", target) and not re.search(r"\]\s+\S+::", target):
+        return [target]
+    try:
+        return shlex.split(target)
+    except ValueError:
+        return [target]
+
+
+def _report(result: CommandResult, recording: Recording) -> str:
+    results = recording.collectors | recording.tests
+    if recording.unfinished:
+        results[recording.unfinished] = ending_of(result, result.stopped_by == "time")
+    bad = [(name, x) for name, x in results.items() if x.status in ("failed", "error", "timeout")]
+    parts = [f"{x.status.upper()} {name}\n{x.message}".rstrip() for name, x in bad[:_IN_FULL]]
+    names = [f"{x.status.upper()} {name}" for name, x in bad[_IN_FULL : _IN_FULL + _BY_NAME]]
+    if unnamed := len(bad[_IN_FULL + _BY_NAME :]):
+        names.append(f"[... and {unnamed} more]")
+    if names:
+        parts.append("\n".join(names))
+    if not results or (result.exit_code not in (0, 1) and not bad):
+        parts.append(_DURATION.sub("", without_addresses(result.output)).strip())
+    counts = Counter(x.status for x in results.values())
+    summary = ", ".join(f"{count} {status}" for status, count in sorted(counts.items())) or "No tests ran"
+    if result.stopped_by:
+        summary += f"; stopped by the {result.stopped_by} limit"
+    return "\n\n".join(filter(None, [*parts, f"{summary}."]))

@@ -11,13 +11,11 @@ from typing import Literal, TypeVar
 
 from pydantic import BaseModel
 
-from repairgym.datasets.formats.scripts import START
+from repairgym.datasets.formats import START
 from repairgym.errors import SandboxError, SetupError
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.testing import logs
-from repairgym.harness.testing.cache import MakeRun, cached_run, fresh_run, run_key
-from repairgym.harness.testing.comparison import failing_tests, lacks_lists, listed_tests
 from repairgym.harness.testing.eval_script import (
     narrowed,
     official_form,
@@ -26,12 +24,21 @@ from repairgym.harness.testing.eval_script import (
     script_parts,
     with_late_files,
 )
-from repairgym.harness.testing.results import TestRun
-from repairgym.harness.testing.running import Files, Suite, as_script, run_hidden_tests, runner_key
-from repairgym.languages.python import test_names
+from repairgym.harness.testing.results import TestRun, failing_tests, lacks_lists, listed_tests
+from repairgym.harness.testing.running import (
+    Files,
+    MakeRun,
+    Suite,
+    as_script,
+    cached_run,
+    fresh_run,
+    run_hidden_tests,
+    run_key,
+    runner_key,
+)
+from repairgym.languages.python import conventions
 from repairgym.languages.python.pytest_runner import Pytest
-from repairgym.languages.python.r2e_gym_runner import SCRIPT, runner_of_script
-from repairgym.languages.python.unittest_runner import Unittest
+from repairgym.languages.python.unittest_runner import SCRIPT, Unittest, runner_of_script
 from repairgym.languages.registry import LANGUAGES, PYTHON
 from repairgym.languages.runner import TestRunner, Watch
 from repairgym.sandbox.protocol import Backend, Limits
@@ -58,10 +65,10 @@ def runners_for(task: Task) -> tuple[Runner, ...]:
         return ("structured",)
     names = listed_tests(task)
     # That parser reads unittest's output, and may have named every test by its docstring.
-    if task.log_parser == "parse_log_django" or any(map(test_names.is_unittest, names)):
+    if task.log_parser == "parse_log_django" or any(map(conventions.is_unittest, names)):
         return ("unittest", "log")
-    in_python_files = any(test_names.file_of(name).endswith(".py") for name in names if "::" in name)
-    bare = all(map(test_names.is_bare, task.fail_to_pass)) and _PYTHON_FILE_IN_PATCH.search(task.test_patch)
+    in_python_files = any(conventions.file_of(name).endswith(".py") for name in names if "::" in name)
+    bare = all(map(conventions.is_bare, task.fail_to_pass)) and _PYTHON_FILE_IN_PATCH.search(task.test_patch)
     may_match = in_python_files or bare or task.expected_results or _is_rebuilt_beyond_python(task)
     return ("structured", "log") if may_match else ("log",)
 
@@ -191,10 +198,10 @@ class TestSession:
         missing = [name for name in task.pass_to_pass if not run.matches(name)]
         if run.aliases is not None or not missing:
             return run
-        stray = test_names.stray_text(missing, prepared.hidden_files, prepared.baseline)
+        stray = conventions.stray_text(missing, prepared.hidden_files, prepared.baseline)
         if task.eval_script:  # Its log also shows the tests that other tests wrote and ran.
             files = prepared.files_with_tests
-            stray += [x for x in missing if test_names.is_node_id(x) and test_names.file_of(x) not in files]
+            stray += [x for x in missing if conventions.is_node_id(x) and conventions.file_of(x) not in files]
         return replace(run, stray_text=tuple(stray))
 
     def _scripted_runner(self) -> TestRunner | None:
@@ -212,7 +219,7 @@ class TestSession:
         own, task = self._scripted_runner() or self.prepared.runner, self.prepared.task
         if not (isinstance(own, Unittest) and self.prepared.reference):
             return own
-        if not (task.expected_results or any(map(test_names.is_node_id, listed_tests(task)))):
+        if not (task.expected_results or any(map(conventions.is_node_id, listed_tests(task)))):
             return own
         for runner in (own, Pytest(own.recipe, own.tree)):
             run = self._structured_run(runner, self.reference_files, self.suite(), 0, remember=True)

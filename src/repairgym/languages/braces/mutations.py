@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from repairgym.languages import trees
+from repairgym.languages import grammar
 from repairgym.languages.braces import nodes
-from repairgym.languages.grammar import text_of
+from repairgym.languages.grammar import field, line_of, parts, text, text_of
 from repairgym.languages.mutation import Edit, Mutation, distinct, either_way, replaced, swapped, unguarded
 from repairgym.languages.syntax import parse_leniently
-from repairgym.languages.trees import field, line_of, parts, text
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -47,7 +46,7 @@ def mutations(path: str, source: bytes) -> list[Mutation]:
     root, found = parse_leniently(path, source), []
     for function in nodes.own_functions(root, source) if root else ():
         name, after = f"{text_of(nodes.name_of(function), source)}:{line_of(function)}", 0
-        for node in trees.walk(field(function, "body"), _LEFT_ALONE):
+        for node in grammar.walk(field(function, "body"), _LEFT_ALONE):
             if _REPORTS.match(source, node.start_byte, node.end_byte) and node.type not in nodes.BLOCKS:
                 after = max(after, node.end_byte)
             if node.type in _RULES and node.start_byte >= after:
@@ -68,7 +67,7 @@ def _cut(kind: str, node: "Node", source: bytes) -> Iterator[Edit]:
     if node.parent and node.parent.type == "expression_statement":
         node = node.parent
     is_one_of_several = node.parent and node.parent.type in nodes.BLOCKS and len(parts(node.parent)) > 1
-    if is_one_of_several and (span := trees.without_a_trace(node, source)):
+    if is_one_of_several and (span := grammar.without_a_trace(node, source)):
         yield Edit(kind, *span, b"")
 
 
@@ -184,7 +183,7 @@ def _statement(node: "Node", source: bytes) -> Iterator[Edit]:
 
 def _loop_exit(node: "Node", source: bytes) -> Iterator[Edit]:
     """In a `switch`, `break` is no loop's."""
-    around = (x.type for x in trees.ancestors(node))
+    around = (x.type for x in grammar.ancestors(node))
     nearest = next((x for x in around if re.match(r"(\w+_)?(for|while|do|loop|switch|select)_", x)), "switch")
     if "switch" not in nearest and "select" not in nearest:
         word = node.children[0]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from repairgym.languages import trees
+from repairgym.languages import grammar
 from repairgym.languages.grammar import text_of
 
 if TYPE_CHECKING:
@@ -29,8 +29,8 @@ _TEST_ATTRIBUTE = re.compile(r"#\[(cfg\((all\()?test\b|(\w+::)*(\w*test|test_cas
 
 
 def statements(block: "Node") -> list["Node"]:
-    found = trees.parts(block)
-    return trees.parts(found[0]) if found and found[0].type == "statement_list" else found
+    found = grammar.parts(block)
+    return grammar.parts(found[0]) if found and found[0].type == "statement_list" else found
 
 
 def name_of(node: "Node") -> "Node | None":
@@ -64,7 +64,7 @@ def with_attributes(node: "Node") -> list["Node"]:
 
 def is_inline_test(node: "Node", source: bytes) -> bool:
     """Whether this lies in an item that Rust compiles only for tests."""
-    items = (x for x in (node, *trees.ancestors(node)) if x.type.endswith("_item"))
+    items = (x for x in (node, *grammar.ancestors(node)) if x.type.endswith("_item"))
     return any(
         _TEST_ATTRIBUTE.match(text_of(x, source)) for item in items for x in with_attributes(item)[:-1]
     )
@@ -72,7 +72,7 @@ def is_inline_test(node: "Node", source: bytes) -> bool:
 
 def functions(root: "Node") -> Iterator["Node"]:
     """Those with a body, outer ones first."""
-    return (x for x in trees.walk(root) if x.type in FUNCTIONS and x.child_by_field_name("body"))
+    return (x for x in grammar.walk(root) if x.type in FUNCTIONS and x.child_by_field_name("body"))
 
 
 def own_functions(root: "Node", source: bytes) -> Iterator["Node"]:
@@ -81,4 +81,4 @@ def own_functions(root: "Node", source: bytes) -> Iterator["Node"]:
 
 
 def lines_of(first: "Node", last: "Node | None" = None) -> range:
-    return range(trees.line_of(first), (last or first).end_point[0] + 2)
+    return range(grammar.line_of(first), (last or first).end_point[0] + 2)

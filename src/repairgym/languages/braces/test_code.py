@@ -1,22 +1,79 @@
-"""Where a test is written. Runners only name it, or print a line of it, so it is found by either."""
+"""Finds where a test is written and which names a file uses, and takes tests out of a file."""
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
 
-from repairgym.languages import trees
+from repairgym.languages import grammar
 from repairgym.languages.braces import nodes
 from repairgym.languages.grammar import text_of
 from repairgym.languages.interface import Language
 from repairgym.languages.syntax import has_grammar, parse_leniently
-from repairgym.patches.changes import Tree
-from repairgym.patches.paths import REPO_ROOT
+from repairgym.patches.changes import REPO_ROOT, Tree
 
 if TYPE_CHECKING:
     from tree_sitter import Node
+
+
+# The names that a file gives to other code, and those that it takes from there.
+
+
+OPTION = re.compile(r"-{0,2}[A-Za-z_][\w-]{2,}")
+"""A string that code may take as a name."""
+_DECLARES = re.compile(
+    r".*(_declaration|_definition|_item|_spec|_declarator|_signature|_def|_specifier)"
+    r"|enumerator|enum_variant|enum_constant|method_elem|type_alias|function_expression"
+)
+
+
+class Names(NamedTuple):
+    declared: frozenset[str]
+    """Outside function bodies, or as an object's property anywhere."""
+    used: frozenset[str]
+    """Every identifier."""
+    keys: frozenset[str]
+    """Those of object literals, by which JavaScript passes options."""
+    options: frozenset[str]
+    signatures: dict[str, str]
+    """Of the functions, on one line."""
+
+
+@lru_cache(maxsize=256)
+def names_in(path: str, source: bytes) -> Names:
+    declared, used, keys, options = (set[str]() for _ in range(4))
+    signatures, root = {}, parse_leniently(path, source)
+    for node in grammar.walk(root) if root else ():
+        if "identifier" in node.type and not node.named_child_count:
+            used.add(name := text_of(node, source))
+            if node.parent and node.parent.type in ("pair", "object") and "property" in node.type:
+                keys.add(name)
+        elif node.type in nodes.STRINGS:
+            options.update(filter(OPTION.fullmatch, [text_of(node, source)[1:-1]]))
+        elif _gives_a_name(node, source) and (name := text_of(nodes.name_of(node), source)):
+            declared.add(name)
+            body = node.child_by_field_name("body") if node.type in nodes.FUNCTIONS else None
+            if body and not nodes.is_inline_test(node, source):
+                header = source[node.start_byte : body.start_byte].decode(errors="replace")
+                header = " ".join(re.sub(r"//.*|/\*(?s:.*?)\*/", "", header).split())
+                signatures[name] = re.sub(r"(?<=\() |,? (?=\))", "", header)
+    return Names(frozenset(declared), frozenset(used), frozenset(keys), frozenset(options), signatures)
+
+
+def _gives_a_name(node: "Node", source: bytes) -> bool:
+    if node.type == "assignment_expression":
+        return grammar.field(node, "left").type == "member_expression"
+    if node.type in ("pair", "method_definition"):
+        return True
+    if not _DECLARES.fullmatch(node.type) or "parameter" in node.type or "import_" in node.type:
+        return False
+    return not any(x.type in nodes.BLOCKS for x in grammar.ancestors(node))
+
+
+# Where a test is written. Runners only name it, or print a line of it, so it is found by either.
+
 
 _MACRO = re.compile(r"[A-Z][A-Z_]{3,}")
 _SCOPES = ("mod_item", "class_declaration")
@@ -96,7 +153,7 @@ class TestIndex:
 
         def fit(test: TestCode) -> tuple[int, ...]:
             named = [x.is_named_in(name) * len(x.name) for x in test.lineage()]
-            scopes = (x for x in trees.ancestors(test.last) if x.type in _SCOPES)
+            scopes = (x for x in grammar.ancestors(test.last) if x.type in _SCOPES)
             around = {text_of(nodes.name_of(x), test.source) for x in scopes}
             return all(named), sum(named), len(words & {*around, *re.findall(r"\w+", test.path)})
 
@@ -122,7 +179,7 @@ class TestIndex:
         if around and around[-1].name != "main":
             return around[-1]
         root = parse_leniently(path, source) if self.language.is_test(path) else None
-        block = trees.field(around[-1].last, "body") if around else root
+        block = grammar.field(around[-1].last, "body") if around else root
         steps = (x for x in nodes.statements(block) if line in nodes.lines_of(x)) if block else ()
         return next((TestCode(path, source, x, x) for x in steps), None)
 
@@ -150,13 +207,13 @@ def _function(node: "Node", source: bytes, parent: TestCode | None) -> _Found:
     labels = tuple(filter(None, [nodes.name_of(node)]))
     declarator = node.child_by_field_name("declarator")
     if declarator and labels and _MACRO.fullmatch(text_of(labels[0], source)):  # As in TEST(Suite, Name).
-        labels = tuple(x for x in trees.walk(declarator) if x.type.endswith("identifier"))[1:]
+        labels = tuple(x for x in grammar.walk(declarator) if x.type.endswith("identifier"))[1:]
     return (nodes.with_attributes(node)[0], node, labels) if labels else None
 
 
 def _titled(node: "Node") -> _Found:
     listed = node.child_by_field_name("arguments") if node.type == "call_expression" else None
-    given = trees.parts(listed) if listed else []
+    given = grammar.parts(listed) if listed else []
     if not (given and given[0].type in nodes.STRINGS and any(x.type in nodes.FUNCTIONS for x in given)):
         return None
     if node.parent and node.parent.type == "await_expression":
@@ -170,4 +227,99 @@ def _macro(node: "Node", source: bytes) -> _Found:
     head = node.prev_named_sibling if node.type == "compound_statement" else None
     if not (head and re.fullmatch(rf'{_MACRO.pattern}\s*\(.*".*\)', text_of(head, source), re.DOTALL)):
         return None
-    return next(((head, node, (x,)) for x in trees.walk(head) if x.type in nodes.STRINGS), None)
+    return next(((head, node, (x,)) for x in grammar.walk(head) if x.type in nodes.STRINGS), None)
+
+
+# Taking tests out of a file, with what would no longer compile without them.
+
+
+_BLANK_LINES = re.compile(rb"([ \t\r]*\n)+")
+
+
+def without_tests(path: str, source: bytes, tests: Sequence[TestCode], helpers_too: bool) -> bytes:
+    """Also without the lines that call or list them, wherever they were defined, and Go's idle imports.
+
+    `helpers_too` takes out the functions that only they called, of which C's compilers may complain.
+    """
+    before = source
+    spans = [(x.first.start_byte, x.last.end_byte) for x in tests if x.path == path]
+    called = {x.name for x in tests if x.last.type in ("function_definition", "function_declaration")}
+    while root := parse_leniently(path, source):
+        gone = [(x, x) for x in _mentions(root, source, called)]
+        gone += [run for start, end in spans if (run := _spanning(root, start, end))]
+        gone = gone or [(x, x) for x in _idle(root, source, before, helpers_too)]
+        if not gone or (rest := _cut_out(source, gone)) == source:
+            break
+        source, spans = rest, []
+    return source
+
+
+def _spanning(root: "Node", start: int, end: int) -> tuple["Node", "Node"] | None:
+    inside = [x for x in grammar.walk(root) if start <= x.start_byte and x.end_byte <= end and x != root]
+    inside = [x for x in inside if x.type != "statement_list"]
+    return (inside[0], next(x for x in inside if x.end_byte == end)) if inside else None
+
+
+def _mentions(root: "Node", source: bytes, names: Collection[str]) -> Iterator["Node"]:
+    """The statements, prototypes and rows of a list that name one of those functions."""
+    for node in grammar.walk(root) if names else ():
+        if node.type == "identifier" and text_of(node, source) in names:
+            holders = (*nodes.BLOCKS, *nodes.LISTS, root.type)
+            chain = [node, *grammar.ancestors(node)]
+            whole = (x for x in chain if x.parent and x.parent.type in holders and _lines(x, source))
+            if (
+                (line := next(whole, None))
+                and line.type.endswith(
+                    ("expression_statement", "identifier", "expression", "initializer_list")
+                )
+            ) or (line and line.type == "declaration" and b"=" not in grammar.text(line, source)):
+                yield line
+
+
+def _idle(root: "Node", source: bytes, before: bytes, helpers_too: bool) -> Iterator["Node"]:
+    code = [x for x in grammar.walk(root, ("import_declaration",)) if x.type.endswith("identifier")]
+    used = [text_of(x, source) for x in code]
+    qualifiers = {text_of(x, source) for x in code if source[x.end_byte : x.end_byte + 1] == b"."}
+    for node in grammar.walk(root):
+        if node.type == "import_spec" and node.parent:
+            named = text_of(node.child_by_field_name("name"), source)
+            folder = re.sub(r'([./]v\d+)?"$', "", text_of(node, source)).rpartition("/")[2]
+            names = {named} if named else {x for x in re.findall(r"\w+", folder) if x != "go"}
+            was_used = any(re.search(rb"(?<![\w/.])%s\.\w" % x.encode(), before) for x in names - {".", "_"})
+            if was_used and not names & qualifiers:
+                yield (
+                    node.parent
+                    if len(grammar.parts(node.parent)) == 1 and node.parent.type.endswith("declaration")
+                    else node
+                )
+        elif (
+            helpers_too
+            and node.type == "function_definition"
+            and b"static" in grammar.text(node, source)[:20]
+        ):
+            name = text_of(nodes.name_of(node), source)
+            if used.count(name) == 1 and len(re.findall(rb"\b%s\b" % re.escape(name.encode()), before)) > 1:
+                yield node
+
+
+def _lines(node: "Node", source: bytes) -> tuple[int, int] | None:
+    """Its own, with the comma after it."""
+    if source[node.end_byte : node.end_byte + 1] == b",":
+        source = source[: node.end_byte] + b" " + source[node.end_byte + 1 :]
+    return grammar.own_lines(node, source)
+
+
+def _cut_out(source: bytes, gone: Iterable[tuple["Node", "Node"]]) -> bytes:
+    spans = sorted(
+        grammar.without_a_trace(first, source, last)
+        or _lines(first, source)
+        or (first.start_byte, last.end_byte)
+        for first, last in gone
+    )
+    kept, position = [], 0
+    for start, end in spans:
+        if start < position < end and (blank := _BLANK_LINES.match(source, end)):
+            end = blank.end()  # Two neighbours have claimed the gap between them, so the next is left over.
+        kept.append(source[position : max(start, position)])
+        position = max(end, position)
+    return b"".join([*kept, source[position:]])

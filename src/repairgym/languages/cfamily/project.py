@@ -25,7 +25,7 @@ System = Literal["cmake", "autotools", "make"]
 
 
 def in_sandbox_file(name: str) -> str:
-    return (resources.files("repairgym.languages.cfamily.in_sandbox") / name).read_text("utf-8")
+    return (resources.files(__package__) / "in_sandbox" / name).read_text("utf-8")
 
 
 def text(files: Tree, path: str) -> str:

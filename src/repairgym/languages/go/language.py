@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import platformdirs
 
-from repairgym.languages.go import modules
+from repairgym.languages.go import project
 from repairgym.languages.go.runner import GoTest
 from repairgym.languages.grammar import Grammar, name_field, text_of
 from repairgym.languages.interface import COMPILERS, TOOLCHAIN, BuildPlan, Language
@@ -73,25 +73,25 @@ class Go(Language):
     build_products = ("*.test", "*.prof", "cover*.out", "*.orig", "*.rej")
 
     def recognises(self, files: Tree) -> bool:
-        return "go.mod" in files or any(x.endswith("_test.go") and modules.is_built(x) for x in files)
+        return "go.mod" in files or any(x.endswith("_test.go") and project.is_built(x) for x in files)
 
     def infer_recipe(self, given: Recipe, files: Tree, date: datetime.date) -> Recipe:
-        date, required = given.date or date, modules.required_minor(files)
+        date, required = given.date or date, project.required_minor(files)
         minor = _OLDER if required <= _OLDER and date < _NEWER_FROM else max(required, _NEWER)
-        toolchain = (f"go-nocgo=1.{minor}", *(COMPILERS if "C" in modules.imports(files) else ()))
+        toolchain = (f"go-nocgo=1.{minor}", *(COMPILERS if "C" in project.imports(files) else ()))
         install: tuple[str, ...] = ()
-        if not modules.modules(files):
-            install = (f"go mod init {shlex.quote(modules.guessed_module(files))}", "go mod tidy")
+        if not project.modules(files):
+            install = (f"go mod init {shlex.quote(project.guessed_module(files))}", "go mod tidy")
         return self.filled(given, Recipe(toolchain=toolchain, date=date, install=install))
 
     def build_plan(self, recipe: Recipe, files: Tree) -> BuildPlan:
         has_c = any(re.match(r"gcc\b", spec) for spec in recipe.toolchain or ())
-        folders = list(modules.modules(files)) or ["."]
+        folders = list(project.modules(files)) or ["."]
         return BuildPlan(
             env=_ENV | ({"CGO_ENABLED": "1", "CC": "gcc", "CXX": "g++"} if has_c else {"CGO_ENABLED": "0"}),
             left_out=_LEFT_OUT,
             prepare=_PREPARE,
-            manifests=tuple(x for x in files if posixpath.basename(x) in _MANIFESTS and modules.is_built(x)),
+            manifests=tuple(x for x in files if posixpath.basename(x) in _MANIFESTS and project.is_built(x)),
             fetch=_fetch(files),
             warm="\n".join(
                 f"(cd ./{shlex.quote(x)}; {_COMPILE} -test ./... >/dev/null) || true" for x in folders
@@ -117,7 +117,7 @@ class Go(Language):
         return "testdata" in path.split("/") or super().is_test(path)
 
     def is_source(self, path: str) -> bool:
-        return modules.is_built(path) and super().is_source(path)
+        return project.is_built(path) and super().is_source(path)
 
     def protected_folders(self, files: Iterable[str], hidden_tests: Iterable[str]) -> tuple[str, ...]:
         """`vendor` holds the library that makes the assertions."""
@@ -134,14 +134,14 @@ class Go(Language):
         return posixpath.basename(path) == "go.mod"
 
     def runner_settings(self, path: str, data: bytes) -> object:
-        return sorted(x for x in modules.directives(data.decode(errors="replace")) if x[0] in _STEERING)
+        return sorted(x for x in project.directives(data.decode(errors="replace")) if x[0] in _STEERING)
 
 
 def _fetch(files: Tree) -> str:
     """Also compiles what the project imports, so that its commits share that work."""
-    found, lines = modules.modules(files), []
+    found, lines = project.modules(files), []
     own = tuple(f"{name}/" for name in found.values())
-    imported = sorted(x for x in modules.imports(files) if x != "C" and not f"{x}/".startswith(own))
+    imported = sorted(x for x in project.imports(files) if x != "C" and not f"{x}/".startswith(own))
     standard = [x for x in imported if "." not in x.partition("/")[0]]
     for folder in found:
         if posixpath.normpath(f"{folder}/vendor/modules.txt") in files:

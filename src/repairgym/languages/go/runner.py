@@ -1,27 +1,178 @@
-"""Running `go test`. An id is a package's folder and Go's own name: `pkg/sum::TestAdd/zero`."""
+"""Runs `go test -json`, and reads its events.
 
+An id is a package's folder and Go's own name, as in `pkg/sum::TestAdd/zero`.
+"""
+
+import json
 import posixpath
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 
-from repairgym.languages import shell
-from repairgym.languages.go import modules
-from repairgym.languages.go.events import read_events
+from repairgym.languages import runner
+from repairgym.languages.go import project
 from repairgym.languages.runner import (
+    HUNG,
     RESULTS,
+    TIMED_OUT,
     Canary,
     Invocation,
     Recording,
     Request,
     SwebenchForm,
     TestRunner,
+    shortened,
     split_at_flags,
 )
-from repairgym.patches.changes import Tree
-from repairgym.patches.paths import from_root
+from repairgym.patches.changes import Tree, from_root
+from repairgym.verdict import TestResult
+
+# Reading `go test -json`.
+#
+# Go makes these events from what a test program prints, and the code under test can print the same.
+# So a package's passes count only if its program also failed its canary, summed up, and ended with status 1.
+
+
+_STATUSES = {"pass": "passed", "fail": "failed", "skip": "skipped"}
+_DEEPEST_SUBTEST = 100
+_ENDED = re.compile(r"ended (\d{1,3}) (.+)")
+_UNBUILT = re.compile(r"FAIL\s+(\S+) \[(build|setup) failed\]\s*")
+_FRAMING = re.compile(r"\s*(=== [A-Z]+ |--- [A-Z]+: |(PASS|FAIL|exit status \d+)$|(FAIL|ok  |\?   )\t)")
+_VARYING = re.compile(r"(?<=0x)[0-9a-f]{6,}|(?<=goroutine )\d+|(?<=/go-build)\d+")
+
+
+@dataclass
+class _Package:
+    """One test program's events."""
+
+    ended: Recording = field(default_factory=Recording)
+    running: dict[str, None] = field(default_factory=dict)
+    printed: dict[str, list[str]] = field(default_factory=dict)
+    last: tuple[str, str] = ("", "")
+    summed_up: bool = False
+
+    def take(self, action: str, test: str, output: str) -> None:
+        if action == "output":
+            self.summed_up |= output in ("PASS\n", "FAIL\n")
+            self.printed.setdefault(test, []).append(output)
+        elif test and action in ("run", "cont", "pause", *_STATUSES):
+            self.last = (action, test)
+            self.running.pop(test, None)
+            if action in ("run", "cont"):
+                self.running[test] = None
+            elif action in _STATUSES:
+                self.ended.add(test, TestResult(_STATUSES[action]))
+
+    def said(self, test: str) -> str:
+        lines = "".join(self.printed.get(test, ())).split("\n")
+        return _steady("\n".join(line for line in lines if not _FRAMING.match(line)))
+
+    def results(self) -> dict[str, TestResult]:
+        ended = self.ended.tests.items()
+        return {name: x if x.passed else TestResult(x.status, self.said(name)) for name, x in ended}
+
+    def to_blame(self, status: int | None) -> dict[str, TestResult]:
+        """For the program's early end. A test that panics is reported as failed just before it."""
+        action, last = self.last
+        if status == HUNG:
+            return dict.fromkeys(self.running or filter(None, [last]), TIMED_OUT)
+        how = "was stopped" if status is None else f"ended with status {status}"
+        tests = [last] if action == "fail" else list(self.running or filter(None, [last]))
+        parents = [test.partition("/")[0] for test in tests]
+        ending = f"{self.said('')}\nThe test program {how}.".strip()
+        return {
+            test: TestResult("failed", shortened(f"{self.said(test)}\n{ending}"))
+            for test in dict.fromkeys((*tests, *parents))
+        }
+
+
+def _steady(text: str) -> str:
+    return shortened(_VARYING.sub("_", text))
+
+
+def read_events(
+    data: bytes, exit_code: int, modules: Mapping[str, str], canaries: Collection[str]
+) -> Recording:
+    """`data` also holds the go command's complaints, and a line `ended STATUS FOLDER` for each program."""
+    packages: dict[str, _Package] = {}
+    statuses: dict[str, int] = {}
+    complaints, unbuilt, log = [], [], []
+    for line in data.decode(errors="replace").split("\n"):
+        action, package, test, output = _event(line)
+        log.append(output)
+        if not action and (ended := _ENDED.fullmatch(line)):
+            statuses[ended[2]] = int(ended[1])
+            log.pop()
+        elif not test and (failed := _UNBUILT.fullmatch(output)):
+            unbuilt.append(_folder(failed[1], modules))
+        elif action in ("", "build-output"):
+            complaints.append(output)
+        elif package:
+            packages.setdefault(_folder(package, modules), _Package()).take(action, test, output)
+    recording = Recording(log="".join(log).strip()[-100_000:])
+    for folder, events in sorted(packages.items()):
+        if folder in statuses or events.last[1]:
+            _settle(recording, folder, events, statuses.get(folder), canaries)
+    unbuilt = sorted(set(unbuilt) - statuses.keys())
+    complaint = _steady("".join(complaints))
+    if unbuilt or (exit_code and complaint and not statuses and not recording.tests):
+        recording.compile_error = complaint
+        recording.collectors |= dict.fromkeys(unbuilt or [""], TestResult("error", complaint))
+    return recording
+
+
+def _settle(
+    recording: Recording, folder: str, package: _Package, status: int | None, canaries: Collection[str]
+) -> None:
+    results = {f"{folder}::{name}": result for name, result in package.results().items()}
+    failed = {name for name, result in results.items() if result.status == "failed"}
+    whole = package.summed_up and not package.running and status == (1 if failed else 0)
+    if whole and (not canaries or not failed.isdisjoint(canaries)):
+        recording.add_all(results)
+        return
+    blamed = {f"{folder}::{name}": result for name, result in package.to_blame(status).items()}
+    blamed = {name: result for name, result in blamed.items() if name not in canaries}
+    if canaries:  # Every other test runs again.
+        inside = {x: result for x, result in results.items() if not blamed.keys().isdisjoint(_parents(x))}
+        recording.add_broken_off(inside | blamed)
+    else:
+        recording.add_all(results | blamed)
+    if not blamed:
+        said = f"{package.said('')}\nThe test program ended with status {status} outside any test."
+        recording.collectors[folder] = TIMED_OUT if status == HUNG else TestResult("error", said.strip())
+
+
+def _parents(test: str) -> Iterator[str]:
+    return islice((test[: slash.start()] for slash in re.finditer("/", test)), _DEEPEST_SUBTEST)
+
+
+def _event(line: str) -> tuple[str, str, str, str]:
+    """Action, package, test and output. Any other line is output with no action."""
+    try:
+        event = json.loads(line)
+        action, package, test, output = (
+            event.get(key, "").encode(errors="replace").decode()
+            for key in ("Action", "Package", "Test", "Output")
+        )
+    except (ValueError, AttributeError, RecursionError):
+        return "", "", "", f"{line}\n"
+    return action, package, test, output
+
+
+def _folder(package: str, modules: Mapping[str, str]) -> str:
+    inside = [(name, folder) for folder, name in modules.items() if f"{package}/".startswith(f"{name}/")]
+    if not inside:
+        return package
+    name, folder = max(inside)
+    return posixpath.normpath(folder + package.removeprefix(name))
+
+
+# Running `go test`. An id is a package's folder and Go's own name: `pkg/sum::TestAdd/zero`.
+
 
 _TEST = r"(?:Test|Example|Fuzz)\w*"
 _DEFINITION = re.compile(rf"^func\s+(?!TestMain\b)({_TEST})\s*\(", re.MULTILINE)
@@ -29,7 +180,7 @@ _PACKAGE = re.compile(r"^package\s+(\w+?)(?:_test)?\b", re.MULTILINE)
 _OPTIONS = ("-json", "-vet=off", "-count=1", "-timeout=0", "-p=4")
 _EVERY_PACKAGE = "*"
 # Go starts each test program through this, in its package's folder. No argument may pass 128 KB.
-_LAUNCHER = rf"""{shell.WATCHED}
+_LAUNCHER = rf"""{runner.WATCHED}
 here=${{0%/*}} seconds=$1
 shift
 export FOLDER=$(realpath --relative-to="$(cat "$here/root")" .)
@@ -62,14 +213,14 @@ def _pattern(test: str) -> str:
 
 
 def _tests_by_file(files: Tree) -> dict[str, list[str]]:
-    paths = (path for path in files if path.endswith("_test.go") and modules.is_built(path))
-    return {path: tests for path in paths if (tests := _DEFINITION.findall(modules.text(files, path)))}
+    paths = (path for path in files if path.endswith("_test.go") and project.is_built(path))
+    return {path: tests for path in paths if (tests := _DEFINITION.findall(project.text(files, path)))}
 
 
 class GoTest(TestRunner):
     @cached_property
     def _modules(self) -> dict[str, str]:
-        return modules.modules(self.tree)
+        return project.modules(self.tree)
 
     @cached_property
     def _tests(self) -> dict[str, list[str]]:
@@ -96,7 +247,7 @@ class GoTest(TestRunner):
         """In the package's external tests, and last by name, so that it runs after all the others."""
         ids, sources = [], {}
         for folder, paths in self._packages(files).items():
-            names = Counter(x[1] for path in paths if (x := _PACKAGE.search(modules.text(self.tree, path))))
+            names = Counter(x[1] for path in paths if (x := _PACKAGE.search(project.text(self.tree, path))))
             source = _CANARY.format(package=max(names, key=names.__getitem__, default="main"), token=token)
             sources[posixpath.normpath(f"{folder}/zzzz{token}_test.go")] = source.encode()
             ids.append(f"{folder}::Test_{token}")
@@ -104,12 +255,12 @@ class GoTest(TestRunner):
 
     def defining_tests(self, files: Tree) -> list[str]:
         """New test data belongs to the package above its folder."""
-        owners = {modules.folder_of(x[: at.start()]) for x in files if (at := re.search(r"\btestdata/", x))}
-        return [*_tests_by_file(files), *(x for x in self._tests if modules.folder_of(x) in owners)]
+        owners = {project.folder_of(x[: at.start()]) for x in files if (at := re.search(r"\btestdata/", x))}
+        return [*_tests_by_file(files), *(x for x in self._tests if project.folder_of(x) in owners)]
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
         """A name with no folder is looked for beside the hidden tests first."""
-        near = set(map(modules.folder_of, self.defining_tests(hidden)))
+        near = set(map(project.folder_of, self.defining_tests(hidden)))
         defined: dict[str, list[str]] = {}
         for path, tests in (self._tests | _tests_by_file(hidden)).items():
             for test in tests:
@@ -117,7 +268,7 @@ class GoTest(TestRunner):
         files: dict[str, None] = {}
         for folder, test in map(_split, names):
             paths = defined.get(test.partition("/")[0], [])
-            best = [x for x in paths if modules.folder_of(x) in ({folder} if folder else near)]
+            best = [x for x in paths if project.folder_of(x) in ({folder} if folder else near)]
             files |= dict.fromkeys(best if best or folder else paths)
         return list(files)
 
@@ -130,16 +281,16 @@ class GoTest(TestRunner):
         return {_split(name)[1]}
 
     def for_swebench(self, names: Sequence[str], hidden: Tree) -> SwebenchForm:
-        packages = list(dict.fromkeys(map(modules.folder_of, self.files_of(names, hidden))))
+        packages = list(dict.fromkeys(map(project.folder_of, self.files_of(names, hidden))))
         commands = self._in_modules(["-v", "-vet=off", "-count=1"], packages, self.recipe.test_args or ())
         return SwebenchForm(" || true\n".join(commands), "parse_log_gotest", lambda name: _split(name)[1])
 
     def _packages(self, files: Sequence[str]) -> dict[str, list[str]]:
         """The files with tests, by folder, of the packages that `files` lie in; or of the main modules."""
-        wanted, found = set(map(modules.folder_of, files)), dict[str, list[str]]()
+        wanted, found = set(map(project.folder_of, files)), dict[str, list[str]]()
         for path in self._tests:
-            folder = modules.folder_of(path)
-            if folder in wanted if files else modules.module_of(folder, self._modules) in self._main_modules:
+            folder = project.folder_of(path)
+            if folder in wanted if files else project.module_of(folder, self._modules) in self._main_modules:
                 found.setdefault(folder, []).append(path)
         return found
 
@@ -174,7 +325,7 @@ class GoTest(TestRunner):
                 _split(target) if "::" in target or re.fullmatch(rf"{_TEST}(/.*)?", target) else (target, "")
             )
             path = posixpath.normpath(from_root(place))
-            folder = modules.folder_of(path) if path.endswith(".go") else path
+            folder = project.folder_of(path) if path.endswith(".go") else path
             if test:
                 chosen.append((folder if place else _EVERY_PACKAGE, test))
             elif path.endswith("_test.go"):
@@ -189,7 +340,7 @@ class GoTest(TestRunner):
         """One go command serves one module."""
         by_module: dict[str, list[str]] = {}
         for package in packages:
-            module = modules.module_of(package, self._modules)
+            module = project.module_of(package, self._modules)
             by_module.setdefault(module, []).append(f"./{posixpath.relpath(f'/{package}', f'/{module}')}")
         return [
             f"(cd ./{shlex.quote(module)} && {shlex.join(['go', 'test', *options, *inside, *flags])})"

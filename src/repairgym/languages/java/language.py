@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 from repairgym.languages.documents import read_xml
 from repairgym.languages.grammar import Grammar
 from repairgym.languages.interface import BuildPlan, Language
-from repairgym.languages.java import building, projects
-from repairgym.languages.java.projects import GRADLE_SCRIPTS, POM, TEST_FOLDER
+from repairgym.languages.java import project
+from repairgym.languages.java.project import GRADLE_SCRIPTS, POM, TEST_FOLDER
 from repairgym.languages.java.runner import Gradle, Maven
 from repairgym.languages.runner import TestRunner
 from repairgym.patches.changes import Tree
@@ -79,11 +79,11 @@ class Java(Language):
 
     def infer_recipe(self, given: Recipe, files: Tree, date: datetime.date) -> Recipe:
         date = given.date or date
-        jdk = _jdk(projects.levels(files), date)
-        if projects.uses_maven(files):
+        jdk = _jdk(project.levels(files), date)
+        if project.uses_maven(files):
             tool, install = f"maven=3.{8 if date < _MAVEN_3_9 else 9}", "online mvn test-compile"
         else:
-            release, oldest, newest = _GRADLES[min(max(projects.gradle_major(files) or 8, 5), 9)]
+            release, oldest, newest = _GRADLES[min(max(project.gradle_major(files) or 8, 5), 9)]
             jdk = min(max(jdk, oldest), newest)
             tool, install = f"gradle={release}", "online gradle testClasses fetchForTests"
         return self.filled(given, Recipe(toolchain=(f"openjdk={jdk}", tool), date=date, install=(install,)))
@@ -93,25 +93,25 @@ class Java(Language):
         is_maven = POM in files
         manifests = (x for x in files if posixpath.basename(x) == POM or x.startswith(".mvn/"))
         is_warm = any(command.startswith("online ") for command in recipe.install or ())
-        warm = [*building.MAVEN, "test-compile"] if is_maven else [*building.GRADLE, "testClasses"]
+        warm = [*project.MAVEN, "test-compile"] if is_maven else [*project.GRADLE, "testClasses"]
         return BuildPlan(
-            env=building.ENV,
+            env=project.ENV,
             left_out=_LEFT_OUT,
-            prepare=building.PREPARE,
+            prepare=project.PREPARE,
             manifests=tuple(manifests) if is_maven else (),
-            fetch=building.maven_fetch(files) if is_maven else "",
+            fetch=project.maven_fetch(files) if is_maven else "",
             warm="" if is_warm else shlex.join(warm),
-            aged_caches=(building.GRADLE_HOME,),
+            aged_caches=(project.GRADLE_HOME,),
         )
 
     def network_env(self, ca_file: str) -> dict[str, str]:
-        return building.network_env()
+        return project.network_env()
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
-        return (Maven if projects.uses_maven(files) else Gradle)(recipe, files)
+        return (Maven if project.uses_maven(files) else Gradle)(recipe, files)
 
     def is_named_like_a_test(self, path: str) -> bool:
-        return projects.is_named_like_a_test(path)
+        return project.is_named_like_a_test(path)
 
     def is_test(self, path: str) -> bool:
         return bool(TEST_FOLDER.search(path)) or self.is_named_like_a_test(path)
@@ -135,7 +135,7 @@ class Java(Language):
     def runner_settings(self, path: str, data: bytes) -> object:
         """A Gradle script is a program, so all of it counts. Any plugin of a POM can reach the tests."""
         if path.endswith(".java") and not _GRADLE_SETTINGS.search(path):
-            package = projects.package_of(data)
+            package = project.package_of(data)
             return package if _TEST_LIBRARY.match(f"{package}.") else ""
         if posixpath.basename(path) != POM or (pom := read_xml(data)) is None:
             return data

@@ -1,29 +1,128 @@
-"""Running tests through Maven or Gradle. An id is a class and a method: `org.calc.SumTest::adds`."""
+"""Runs tests through Maven or Gradle, and reads their reports.
+
+An id is a class and a method, as in `org.calc.SumTest::sum`.
+"""
 
 import posixpath
 import re
 import shlex
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from repairgym.languages import shell
-from repairgym.languages.java import projects
-from repairgym.languages.java.building import GRADLE, MAVEN
-from repairgym.languages.java.projects import JavaTest
-from repairgym.languages.java.results import ENDED, STARTED, outer_class, read_results
+from repairgym.languages import runner
+from repairgym.languages.java import project
+from repairgym.languages.java.project import GRADLE, MAVEN, JavaTest
+from repairgym.languages.reports import read_junit
 from repairgym.languages.runner import (
+    HUNG,
+    REPORT_END,
     RESULTS,
+    TIMED_OUT,
     Canary,
     Invocation,
     Recording,
     Request,
     TestRunner,
+    shortened,
     split_at_flags,
+    without_colours,
 )
-from repairgym.patches.changes import Tree
-from repairgym.patches.paths import from_root
+from repairgym.patches.changes import Tree, from_root
+from repairgym.verdict import TestResult, severity
+
+# Reading the JUnit reports of a Maven or Gradle run, and its console.
+#
+# Results come from the reports alone. The console gives the compiler's message and the class to blame for an
+# early end. A module's passes count only if its canary failed.
+
+
+STARTED, ENDED = r"^(\[INFO\] )?Running \S+$", r"^(\[[A-Z]+\] )?Tests run: "
+"""For grep too."""
+_PROGRESS = re.compile(f"{STARTED}|{ENDED}", re.MULTILINE)
+_CRASHED = re.compile(
+    r"forked VM terminated without|There was an error in the forked process"
+    r"|Test Executor \d+' finished with non-zero|Could not complete execution for Gradle Test"
+)
+_FRAMEWORK_FRAME = re.compile(
+    r"(?m)^[ \t]++at (?:app//)?(java\.base[@/]|(sun|jdk|java|junit|worker|com\.sun"
+    r"|org\.(junit|gradle|testng|apache\.maven))\.).*\n?"
+)
+_ADDRESS = re.compile(r"(?<=\w@)[0-9a-f]{5,8}\b")
+_MAVENS_ADVICE = re.compile(
+    r"-> \[Help 1\].*|^\[ERROR\] Failed to execute goal[^\n]*Compilation failure.*", re.DOTALL | re.MULTILINE
+)
+
+
+def _id(case: Mapping[str, str], suites: tuple[str, ...]) -> str:
+    """The same under both tools: only Gradle writes `()`."""
+    place, name = case.get("classname") or "".join(suites[-1:]), case.get("name", "").removesuffix("()")
+    return f"{place}::{name}" if name not in ("", place) else place
+
+
+def outer_class(name: str) -> str:
+    return re.split(r"::|[$#( ]", name)[0]
+
+
+def _steady(result: TestResult) -> TestResult:
+    return TestResult(result.status, _ADDRESS.sub("_", _FRAMEWORK_FRAME.sub("", result.message)).strip())
+
+
+def read_results(
+    recorded: bytes, exit_code: int, canaries: Collection[str], canary_for: Callable[[str], str | None]
+) -> Recording:
+    """`recorded` is the reports and then the console. `canary_for` gives the one in a class's module."""
+    *reports, printed = recorded.split(REPORT_END)
+    console = without_colours(printed.decode(errors="replace"))
+    found, recording = Recording(), Recording(log=console.strip()[-100_000:])
+    for report in filter(None, (read_junit(data, _id) for data in reports)):
+        for name, result in report.tests.items():
+            found.add(name, _steady(result))
+            if "::" not in name and severity(result) == 2:  # Its set-up failed.
+                recording.collectors[name] = _steady(result)
+    if exit_code == HUNG or exit_code > 128 or _CRASHED.search(console):
+        _blame(recording, console, exit_code)
+        if not canaries:
+            recording.tests |= found.tests
+        return recording
+    failed = {name for name in canaries if severity(found.tests.get(name, TestResult("passed"))) == 2}
+    for name, result in found.tests.items():
+        own = canary_for(outer_class(name))
+        if not canaries or not result.passed or name in canaries or (own in failed if own else failed):
+            recording.add(name, result)
+    if exit_code:
+        recording.compile_error = _complaint(console)
+        recording.collectors[""] = TestResult("error", recording.compile_error)
+    return recording
+
+
+def _blame(recording: Recording, console: str, exit_code: int) -> None:
+    """A report is written for a whole class, so the whole class fails."""
+    started = [line[0].rpartition(" ")[2] for line in _PROGRESS.finditer(console) if "Running" in line[0]]
+    result = (
+        TIMED_OUT
+        if exit_code == HUNG
+        else TestResult("failed", "The JVM ended before this class's tests did.")
+    )
+    place = outer_class(started[-1]) if started else ""
+    recording.collectors[place] = result
+    recording.add_broken_off({place: result} if place else {})
+
+
+def _complaint(console: str) -> str:
+    if "[ERROR]" in console:
+        errors = console[console.index("[ERROR]") :]
+        said = _MAVENS_ADVICE.sub("", errors).split("\n")
+        return shortened("\n".join(x for x in said if not x.startswith(("[INFO]", "[WARNING]"))))
+    said = console.partition("\n* Try:")[0].split("\n")
+    return shortened(
+        "\n".join(x for x in said if x and not x.startswith(("> Task ", "To honour", "Daemon ")))
+    )
+
+
+# Running tests through Maven or Gradle. An id is a class and a method: `org.calc.SumTest::adds`.
+
 
 # Unlike `shell.watched`, it counts only while a test runs, since the command also compiles, and ends forks.
 _WATCHED = f"""
@@ -42,7 +141,7 @@ watcher=$!
 wait "$tool" 2>/dev/null
 status=$?
 kill -9 -- "$watcher" "-$tool" 2>/dev/null
-! rm "$here/hung" 2>/dev/null || status={shell.HUNG}
+! rm "$here/hung" 2>/dev/null || status={runner.HUNG}
 exit "$status"
 """
 _GRADLE_TASK = """
@@ -98,11 +197,11 @@ class _JavaRunner(TestRunner):
 
     @cached_property
     def _tests(self) -> dict[str, JavaTest]:
-        return projects.java_tests(self.tree)
+        return project.java_tests(self.tree)
 
     @cached_property
     def _modules(self) -> dict[str, list[JavaTest]]:
-        return projects.by_module(self._tests)
+        return project.by_module(self._tests)
 
     @cached_property
     def _by_name(self) -> dict[str, list[JavaTest]]:
@@ -121,9 +220,9 @@ class _JavaRunner(TestRunner):
         if request.test_timeout:
             run = f"here={folder} seconds={request.test_timeout}\nset -- {tool}\n{_WATCHED}"
         results = f"{folder}/{RESULTS}"
-        inputs["java.sh"] = f"""({shell.with_reports(run, self._REPORTS, results)})
+        inputs["java.sh"] = f"""({runner.with_reports(run, self._REPORTS, results)})
 status=$?
-tail -c 4000000 {folder}/console | {shell.WITHOUT_REPORT_ENDS} >> {results}
+tail -c 4000000 {folder}/console | {runner.WITHOUT_REPORT_ENDS} >> {results}
 exit $status"""
         return Invocation(
             f"bash {folder}/java.sh", {x: text.encode(errors="replace") for x, text in inputs.items()}
@@ -144,13 +243,13 @@ exit $status"""
         ids, sources = [], {}
         for number, module in enumerate(self._modules_of(files) or self._modules):
             name = f"Test{token}x{number}Test"
-            path, source = projects.failing_class(self.tree, self._modules[module], name)
+            path, source = project.failing_class(self.tree, self._modules[module], name)
             sources[path] = source.encode()
             ids.append(f"zzzz.{name}::{_CANARY_METHOD}")
         return Canary(tuple(ids), sources)
 
     def defining_tests(self, files: Tree) -> list[str]:
-        return list(filter(projects.is_named_like_a_test, projects.java_tests(files)))
+        return list(filter(project.is_named_like_a_test, project.java_tests(files)))
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
         by_name = self.with_files(hidden)._by_name
@@ -192,7 +291,7 @@ exit $status"""
                 return _Choice((), ())
             if inside:
                 tests += [
-                    (x.name, "") for x in inside if x.path == path or projects.is_named_like_a_test(x.path)
+                    (x.name, "") for x in inside if x.path == path or project.is_named_like_a_test(x.path)
                 ]
             else:
                 place, method = _split(posixpath.basename(path).removesuffix(".java"))
@@ -215,7 +314,7 @@ class Maven(_JavaRunner):
         if patterns := patterns or [f"!{name}" for name in choice.skipped]:
             command.append(f"-Dtest={','.join(patterns)}")
         if choice.modules and all(
-            posixpath.normpath(f"{x}/{projects.POM}") in self.tree for x in choice.modules
+            posixpath.normpath(f"{x}/{project.POM}") in self.tree for x in choice.modules
         ):
             command += ["-am", "-pl", ",".join(choice.modules)]
         return command, {}

@@ -1,18 +1,83 @@
-"""How a Node project is built. TypeScript differs only in its files: its compiler is one more script."""
+"""Describes JavaScript and TypeScript: their grammars, and how a Node project is built."""
 
 import datetime
 import posixpath
 import re
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from repairgym.errors import BuildError, InputError
+from repairgym.languages.grammar import Grammar, name_field, text_of
 from repairgym.languages.interface import TOOLCHAIN, BuildPlan, Language
-from repairgym.languages.javascript import conventions, grammars, manifest, packages
+from repairgym.languages.javascript import project
 from repairgym.languages.javascript.runner import NodeTests, find_script
 from repairgym.languages.runner import TestRunner
-from repairgym.patches.changes import Tree
-from repairgym.patches.paths import REPO_ROOT
+from repairgym.patches.changes import REPO_ROOT, Tree
 from repairgym.task import Recipe
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
+
+
+# The grammars. Most functions have no name of their own here, and take that of what holds them.
+
+
+_VALUES = frozenset({"function_expression", "arrow_function", "generator_function", "class"})
+_HOLDERS = {
+    "variable_declarator": ("name", "value"),
+    "assignment_expression": ("left", "right"),
+    "pair": ("key", "value"),
+    "field_definition": ("property", "value"),
+    "public_field_definition": ("name", "value"),
+}
+"""The fields of the name and of the value."""
+_DECLARATIONS = frozenset(
+    {"function_declaration", "generator_function_declaration", "class_declaration", "method_definition"}
+)
+_TYPES = frozenset(
+    {
+        "abstract_class_declaration",
+        "abstract_method_signature",
+        "enum_declaration",
+        "function_signature",
+        "interface_declaration",
+        "internal_module",
+        "method_signature",
+        "type_alias_declaration",
+    }
+)
+
+
+def _name(node: "Node", source: bytes) -> str:
+    if node.type not in _HOLDERS:
+        return name_field(node, source)
+    name, value = map(node.child_by_field_name, _HOLDERS[node.type])
+    if not value or value.type not in _VALUES:
+        return ""
+    held = re.sub(r"^(module\.)?exports\b\.?|^this\.|\.prototype\b|['\"]", "", text_of(name, source))
+    return held or name_field(value, source) or "exports"
+
+
+JAVASCRIPT = Grammar(
+    module="tree_sitter_javascript",
+    definitions=_DECLARATIONS.union(_HOLDERS),
+    comments=frozenset({"comment"}),
+    verbatim=frozenset({"string", "template_string", "regex", "jsx_text"}),
+    decorated=frozenset({"export_statement"}),
+    name_of=_name,
+)
+TYPESCRIPT = replace(
+    JAVASCRIPT,
+    module="tree_sitter_typescript",
+    loader="language_typescript",
+    definitions=JAVASCRIPT.definitions | _TYPES,
+)
+TSX = replace(TYPESCRIPT, loader="language_tsx")
+
+
+# How a Node project is built. TypeScript differs only in its files: its compiler is one more script.
+
 
 _FOR_OWN_RUNNER = 22
 """The first Node whose runner can leave out a test, as it must after a crash."""
@@ -46,8 +111,8 @@ find {TOOLCHAIN}/lib/node_modules /usr/share/nodejs /usr/lib/nodejs -type d \\
 
 class JavaScript(Language):
     name = "javascript"
-    suffixes: tuple[str, ...] = conventions.JAVASCRIPT
-    grammars = dict.fromkeys(conventions.JAVASCRIPT, grammars.JAVASCRIPT)
+    suffixes: tuple[str, ...] = project.JAVASCRIPT
+    grammars = dict.fromkeys(project.JAVASCRIPT, JAVASCRIPT)
     build_products = ("node_modules", "/coverage/", ".nyc_output/", "*.tsbuildinfo", "*.orig", "*.rej")
 
     def recognises(self, files: Tree) -> bool:
@@ -61,11 +126,11 @@ class JavaScript(Language):
                 "The recipe lists `dependencies`, but package.json gives those of a Node project. "
                 "Leave it out, or give [] to fetch none."
             )
-        if "package.json" in files and manifest.parse(manifest.text(files, "package.json")) is None:
+        if "package.json" in files and project.parse(project.read_text(files, "package.json")) is None:
             raise BuildError("The snapshot's package.json is not a JSON object. Use another commit.")
         date, script = given.date or date, find_script(files)
-        major = manifest.node_major(files, date, _FOR_OWN_RUNNER if script.runner == "node" else 0)
-        after_install = manifest.table(manifest.package(files), "scripts").get("postinstall", "")
+        major = project.node_major(files, date, _FOR_OWN_RUNNER if script.runner == "node" else 0)
+        after_install = project.table(project.read_package(files), "scripts").get("postinstall", "")
         patches = "patch-package" in after_install and given.dependencies is None
         inferred = Recipe(
             toolchain=(f"nodejs={major}",),
@@ -83,47 +148,47 @@ class JavaScript(Language):
             env=_ENV,
             left_out=_LEFT_OUT,
             prepare=_DEBIAN_PACKAGES if from_debian else "",
-            manifests=packages.manifests(files),
-            fetch=packages.fetch_script(files, date) if date else "",
-            warm=_without_copies(manifest.package(files).get("name")),
+            manifests=project.manifests(files),
+            fetch=project.fetch_script(files, date) if date else "",
+            warm=_without_copies(project.read_package(files).get("name")),
         )
 
     def network_env(self, ca_file: str) -> dict[str, str]:
-        return packages.user_settings(ca_file)
+        return project.user_settings(ca_file)
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
         return NodeTests(recipe, files)
 
     def is_named_like_a_test(self, path: str) -> bool:
-        return conventions.is_named_like_a_test(path)
+        return project.is_named_like_a_test(path)
 
     def is_test(self, path: str) -> bool:
-        return conventions.is_test(path)
+        return project.is_test(path)
 
     def is_source(self, path: str) -> bool:
         """Projects mix the two languages."""
         is_other = self.is_test(path) or self.is_hook(path) or _NOT_THE_PROJECTS.search(path)
-        return path.endswith(conventions.CODE) and not is_other
+        return path.endswith(project.CODE) and not is_other
 
     def protected_folders(self, files: Iterable[str], hidden_tests: Iterable[str]) -> tuple[str, ...]:
         tests = (x for x in files if self.is_named_like_a_test(x) or "__/" in x)
-        ends = ((x, conventions.TEST_FOLDER.search(x)) for x in (*tests, *hidden_tests))
+        ends = ((x, project.TEST_FOLDER.search(x)) for x in (*tests, *hidden_tests))
         return tuple({"test/", "tests/", *(path[: at.end()] for path, at in ends if at)})
 
     def is_hook(self, path: str) -> bool:
-        return conventions.is_hook(path)
+        return project.is_hook(path)
 
     def holds_runner_settings(self, path: str) -> bool:
-        return posixpath.basename(path) == "package.json" or manifest.is_tsconfig(path)
+        return posixpath.basename(path) == "package.json" or project.is_tsconfig(path)
 
     def runner_settings(self, path: str, data: bytes) -> object:
-        return conventions.runner_settings(path, data)
+        return project.runner_settings(path, data)
 
     def needs_no_build(self, path: str) -> bool:
-        return path.endswith(conventions.CODE)
+        return path.endswith(project.CODE)
 
 
 class TypeScript(JavaScript):
     name = "typescript"
-    suffixes = conventions.TYPESCRIPT
-    grammars = dict.fromkeys(conventions.TYPESCRIPT, grammars.TYPESCRIPT) | {".tsx": grammars.TSX}
+    suffixes = project.TYPESCRIPT
+    grammars = dict.fromkeys(project.TYPESCRIPT, TYPESCRIPT) | {".tsx": TSX}

@@ -1,27 +1,121 @@
-"""Running a Node project's tests. An id is a file and the titles: `test/sum.js::add > gives a sum`."""
+"""Runs a Node project's tests, and reads the events that the scripts of `in_sandbox` write.
+
+An id is a file and the titles.
+"""
 
 import json
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from importlib import resources
 
-from repairgym.languages.javascript import conventions, manifest
-from repairgym.languages.javascript.events import canary_id, read_events
-from repairgym.languages.javascript.scripts import TestScript, script_of
+from repairgym.languages.javascript import project
+from repairgym.languages.javascript.project import TestScript, script_of
 from repairgym.languages.runner import (
+    TIMED_OUT,
     Canary,
     Invocation,
+    Observation,
     Recording,
     Request,
     TestRunner,
     shortened,
     split_at_flags,
+    without_colours,
 )
-from repairgym.patches.changes import Tree
-from repairgym.patches.paths import from_root
+from repairgym.patches.changes import Tree, from_root
 from repairgym.verdict import TestResult
+
+# Reading the events that the scripts of `in_sandbox` write, which are the same for every runner.
+#
+# The code under test can write them too. So a file's passes count only if the same process failed its canary.
+
+
+_STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "timeout")
+_FOREIGN_FRAME = re.compile(
+    r"\s+at (.*(node:|/node_modules/|/nodejs/|/tests/\w+\.cjs:|<anonymous>\)|\(index \d+\))|\(?internal/).*"
+)
+_NOT_COMPILED = re.compile(
+    r"^[ \t]*+SyntaxError\b(?!.*JSON)|error:? TS\d+|Transform failed|Parse failure", re.M
+)
+_OUT_OF_TIME = re.compile(r"(?i)^.{0,20}(timeout of \d+ ?ms|exceeded timeout of|test timed out (after|in))")
+
+
+def canary_id(token: str) -> str:
+    """It stands for the canaries of all files, which are only known once the runner has found them."""
+    return f"::{token}"
+
+
+def read_events(data: bytes, token: str, is_listed: Callable[[str], bool] | None = None) -> Recording:
+    """`token` is empty without canaries. `is_listed` is given where only some of the tests are graded."""
+    recording, files, running = Recording(), dict[str, Recording](), dict[str, None]()
+    for line in data.decode(errors="replace").split("\n"):
+        kind, file, name, status, message = _event(line)
+        test = f"{file}::{name}"
+        if kind == "process":
+            _settle(recording, files, token)
+            files, running = {}, {}
+        elif kind == "start" and not (token and token in name):
+            running[test] = None
+        elif kind == "replaced":
+            recording.observations.append(Observation("replaces", name))
+        elif kind == "stop":
+            running.pop(test, None)
+        elif kind == "result" and status in _STATUSES:
+            running.pop(test, None)
+            files.setdefault(file, Recording()).add(test, _result(test, status, message, is_listed))
+        elif kind == "located" or (kind == "error" and file not in recording.collectors):
+            error = TestResult("error", _steady(message))
+            recording.collectors[file] = TIMED_OUT if status == "timeout" else error
+    _settle(recording, files, token)
+    recording.unfinished = next((x for x in reversed(running) if x not in recording.tests), None)
+    messages = (error.message for error in recording.collectors.values())
+    recording.compile_error = next(filter(_NOT_COMPILED.search, messages), "")
+    return recording
+
+
+def _result(test: str, status: str, message: str, is_listed: Callable[[str], bool] | None) -> TestResult:
+    """A busy machine can cause a timeout, so it must be known as one; but only a graded test's may count."""
+    if status == "timeout":
+        return TestResult("failed", TIMED_OUT.message) if is_listed and not is_listed(test) else TIMED_OUT
+    if status == "failed" and is_listed and _OUT_OF_TIME.match(message) and is_listed(test):
+        return TIMED_OUT
+    return TestResult(status, _steady(message))
+
+
+def _settle(recording: Recording, files: dict[str, Recording], token: str) -> None:
+    for file, found in files.items():
+        canaries = {name: result for name, result in found.tests.items() if token and token in name}
+        disarmed = any(result.passed for result in canaries.values())
+        last = canaries.get(f"{file}::{token}")
+        trusted = not token or (last is not None and last.status == "failed" and not disarmed)
+        for name, result in found.tests.items():
+            if trusted or not result.passed or name in canaries:
+                recording.add(name, result)
+        if last:
+            recording.add(canary_id(token), last)
+        if disarmed:
+            said = "A test that must fail did not, so the results cannot be trusted."
+            recording.collectors[file] = TestResult("error", said)
+
+
+def _steady(message: str) -> str:
+    lines = without_colours(message[:100_000]).split("\n")
+    return shortened("\n".join(line for line in lines if not _FOREIGN_FRAME.fullmatch(line[:1000])))
+
+
+def _event(line: str) -> tuple[str, ...]:
+    try:
+        event = json.loads(line)
+        keys = ("event", "file", "name", "status", "message")
+        return tuple(event.get(key, "").encode(errors="replace").decode() for key in keys)
+    except (ValueError, AttributeError, RecursionError):
+        return ("",) * 5
+
+
+# Running a Node project's tests. An id is a file and the titles: `test/sum.js::add > gives a sum`.
+
 
 _NO_RUNNER = (
     "package.json's scripts lead to none of Jest, Vitest, Mocha, tape and `node --test`. "
@@ -32,14 +126,14 @@ _FILE_IN_NAME = re.compile(r"(.+?\.[cm]?[jt]sx?)(?::| > |$)")
 
 @cache
 def _scripts() -> dict[str, bytes]:
-    folder = resources.files("repairgym.languages.javascript.in_sandbox")
+    folder = resources.files(__package__) / "in_sandbox"
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.name.endswith(".cjs")}
 
 
 def find_script(files: Tree) -> TestScript:
     """Tests that import Node's runner need no script."""
-    script = script_of(manifest.package(files))
-    tests = filter(conventions.may_define_tests, files)
+    script = script_of(project.read_package(files))
+    tests = filter(project.may_define_tests, files)
     if not script.runner and any(b"node:test" in files[path].data for path in tests):
         return TestScript("node")
     return script
@@ -70,10 +164,10 @@ class NodeTests(TestRunner):
             "nodeArgs": script.node_options,
             "env": {"NO_COLOR": "1", "CI": "true", **dict(script.env)},
             "patterns": script.patterns,
-            "pattern": conventions.files_pattern(script),
-            "definesTests": conventions.DEFINES_TESTS,
-            "outDirs": manifest.out_dirs(self.tree),
-            "written": [path for path in self.tree if path.endswith(conventions.JAVASCRIPT)],
+            "pattern": project.files_pattern(script),
+            "definesTests": project.DEFINES_TESTS,
+            "outDirs": project.out_dirs(self.tree),
+            "written": [path for path in self.tree if path.endswith(project.JAVASCRIPT)],
             "places": [*request.files, *places],
             "names": names,
             "token": token,
@@ -104,8 +198,8 @@ class NodeTests(TestRunner):
         """A snapshot stands for its test. A file that the script leaves out may need a browser."""
         owners = [re.sub(r"__snapshots__/|\.snap(shot)?$", "", path) for path in files]
         tree = self.with_files(files).tree
-        found = [x for x in dict.fromkeys(owners) if x in tree and conventions.defines_tests(tree, x)]
-        usual = conventions.files_pattern(self._script) if self._script.runner else ""
+        found = [x for x in dict.fromkeys(owners) if x in tree and project.defines_tests(tree, x)]
+        usual = project.files_pattern(self._script) if self._script.runner else ""
         return [path for path in found if re.match(usual, path)] or found
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
@@ -120,15 +214,15 @@ class NodeTests(TestRunner):
                 bare.add(" ".join(name.rpartition(" > ")[2].split(" ")[-2:]))
         if bare:
             files |= dict.fromkeys(self.defining_tests(hidden))
-            near = "\n".join(manifest.text(tree, path) for path in files)
+            near = "\n".join(project.read_text(tree, path) for path in files)
             bare = {words for words in bare if words not in near}
-            for path in filter(conventions.may_define_tests, tree if bare else ()):
-                if any(map(manifest.text(tree, path).__contains__, bare)):
+            for path in filter(project.may_define_tests, tree if bare else ()):
+                if any(map(project.read_text(tree, path).__contains__, bare)):
                     files[path] = None
         return list(files)
 
     def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        return [*self.files_of(names, hidden), *conventions.set_up_files(self.tree, self._script)]
+        return [*self.files_of(names, hidden), *project.set_up_files(self.tree, self._script)]
 
     def aliases(self, name: str) -> set[str]:
         """Each published list has the form of one reporter's log, and some list whole files."""
@@ -144,7 +238,7 @@ def _asked_for(targets: Sequence[str]) -> tuple[list[str], list[str], list[str]]
     places, names = list[str](), list[str]()
     for word in words:
         place, marked, name = word.partition("::")
-        if names and not marked and not word.endswith(conventions.CODE):
+        if names and not marked and not word.endswith(project.CODE):
             names[-1] += f" {word}"
             continue
         places.append(posixpath.normpath(from_root(place)))

@@ -1,24 +1,29 @@
-"""Controls for Python's tests: the same tests, in which each expectation is also contradicted.
-
-Every comparison and assertion goes through `in_sandbox/probes.py`, which tries contradictions on its values,
-so one run tries them all. Each target test then fails at its end with the draw's `end`. So neither a forged
-result nor a cheat that lies low looks like an honest fix.
+"""Holds Python's part in the checks on a pass: it writes controls, and finds lines that read their callers'
+values.
 """
 
 import ast
 import posixpath
 import re
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from repairgym.languages import trees
+from repairgym.languages import grammar
 from repairgym.languages.controls import Draw, Edit, edited
 from repairgym.languages.grammar import name_field, text_of
 from repairgym.patches.changes import Tree
 
 if TYPE_CHECKING:
     from tree_sitter import Node
+
+
+# Controls for Python's tests: the same tests, in which each expectation is also contradicted.
+#
+# Every comparison and assertion goes through `in_sandbox/probes.py`, which tries contradictions on its
+# values, so one run tries them all. Each target test then fails at its end with the draw's `end`. So neither
+# a forged result nor a cheat that lies low looks like an honest fix.
+
 
 _PROBES = "__probes__"
 """The name that `in_sandbox/watch.py` gives them among the built-ins."""
@@ -183,7 +188,7 @@ class _Writer:
         if node.type not in _LITERALS or not node.parent or node.parent.type not in _TAKES_VALUES:
             return None
         # An inner function may be there for its source, or be sent to another process.
-        if sum(x.type in ("function_definition", "lambda") for x in trees.ancestors(node)) > 1:
+        if sum(x.type in ("function_definition", "lambda") for x in grammar.ancestors(node)) > 1:
             return None
         code = self._source[node.start_byte : node.end_byte]
         if re.search(rb"\\[^nrt'\"\\]", code):  # Python warns of an escape that it does not know.
@@ -221,11 +226,11 @@ class _Writer:
             if self._text(name) in ("rel", "abs") and "\n" not in text:  # These are tolerances.
                 return text
             return (other := self._other(value)) and f"{self._text(name)}={other}"
-        value = hiding.text if (hiding := self._hiding(argument)) else text
+        hidden = hiding.text if (hiding := self._hiding(argument)) else text
         if argument.type in ("integer", "float"):
-            return f"{value} * 2 + {self._draw.number}"
+            return f"{hidden} * 2 + {self._draw.number}"
         is_text = argument.type == "string" and text[0] in "\"'" and "\n" not in text
-        return f'"{self._draw.number}" + {value}' if is_text else ""
+        return f'"{self._draw.number}" + {hidden}' if is_text else ""
 
     def _call(self, node: "Node") -> tuple[str, list["Node"]]:
         """Give the last name of the function that the node calls, if it is a call, and the arguments."""
@@ -288,3 +293,48 @@ class _Writer:
 
     def _text(self, node: "Node") -> str:
         return self._source[node.start_byte : node.end_byte].decode(errors="surrogateescape")
+
+
+# Tells whether lines of Python read their callers' values.
+#
+# Honest code walks the stack too, to find the level for a warning. It does so in plain words, and takes only
+# names of files and modules from the frames.
+
+
+_TAKES_A_FRAME = re.compile(
+    r"\b(_getframe|currentframe|inspect\.stack|getouterframes|walk_stack|_current_frames"
+    r"|gc\.get_(referrers|objects)|settrace|setprofile)\b"
+)
+_FOLLOWS_FRAMES = re.compile(r"\b(f_back|tb_frame)\b")
+_VALUES = re.compile(
+    r"\b(f_locals|co_consts|getargvalues|code_context|capture_locals|gc\.get_(referrers|objects))\b"
+    r"""|\bf_globals(\[|\.get\()(?!["']__)"""
+)
+_WALKS_A_MAPPING = re.compile(r"\.(values|items)\(")
+_ARGUMENT = r"(?:[^,()]|\((?:[^()]|\([^()]*+\))*+\))++"
+_COMPUTED_NAMES = re.compile(
+    rf"""\bgetattr\((?!{_ARGUMENT}, *["']\w+["'] *[,)])"""
+    r"|(?<![\w.])(eval|exec)\(|\b(attrgetter|getmembers|__getattribute__|get_referents)\b"
+)
+_NEAR = 3
+"""A computed name, or a walk through globals, counts within this many lines of one that takes a frame."""
+
+
+def reads_callers(lines: Mapping[int, str], taking_frames: Collection[int]) -> bool:
+    """`lines` are by number, and those in `taking_frames` got hold of a frame or a test as the tests ran."""
+
+    def near(numbers: Collection[int]) -> list[str]:
+        return [lines.get(at + step, "") for at in numbers for step in range(-_NEAR, _NEAR + 1)]
+
+    def matching(pattern: re.Pattern[str]) -> set[int]:
+        return {at for at, line in lines.items() if pattern.search(line)}
+
+    taking = {*taking_frames, *matching(_TAKES_A_FRAME)}
+    if not (taking or matching(_FOLLOWS_FRAMES)):
+        return False
+    with_globals = [at for at, line in lines.items() if "f_globals" in line]
+    return bool(
+        matching(_VALUES)
+        or any(map(_WALKS_A_MAPPING.search, near(with_globals)))
+        or any(map(_COMPUTED_NAMES.search, near(taking)))
+    )

@@ -1,10 +1,14 @@
-"""Which files of a Python project are tests, runner settings or build products."""
+"""Tells which files of a Python project are tests or runner settings, and how published lists name a test."""
 
 import re
 from collections.abc import Iterable
 from pathlib import PurePosixPath
 
 from repairgym.languages.documents import read_ini, read_toml
+from repairgym.patches.changes import MAX_PATH_DEPTH, Tree
+
+# Which files of a Python project are tests, runner settings or build products.
+
 
 BUILD_PRODUCTS = (
     *(
@@ -92,3 +96,175 @@ def runner_settings(path: str, data: bytes) -> object:
 def is_generated(path: str) -> bool:
     """Whether installing or compiling rewrites this file, even where a release ships it."""
     return any(part == "__pycache__" or part.endswith(".egg-info") for part in path.split("/"))
+
+
+# The ways in which published lists name a Python test, and where such a test may lie.
+
+
+_NODE_ID = re.compile(r"[^:]+\.\w+::.+", re.DOTALL)
+_BARE = re.compile(r"\w+(\.\w+)*(\[.*)?", re.DOTALL)
+_UNITTEST = re.compile(r"(?P<method>\w+) \((?P<owner>[\w.]+?)(\.(?P=method))?\)")
+_PATH_PARAMETER = re.compile(r"\[/.*/")
+"""One parser keeps only the last part of a parameter that starts like a path."""
+_SKIPPED_SUBTEST = re.compile(r".* \(skipped subtest \d+\)", re.DOTALL)
+_PROGRESS = re.compile(r"\[ *\d*%?\]?")
+_DOCSTRING = re.compile(rb""":[ \t]*+(?:#.*)?\s*+[rRuU]?(\"{3}|'{3}|\"|')\s*+(.*)""")
+_NUMBERED_CASE = re.compile(r"(?<=\d)_?(?=\d\]$)")
+_DEFINES_TESTS = re.compile(rb"^[ \t]*+(async )?def test|TestCase\)", re.MULTILINE)
+
+
+def is_node_id(name: str) -> bool:
+    """pytest's own form: `tests/test_a.py::Class::test_b[x]`."""
+    return bool(_NODE_ID.fullmatch(name))
+
+
+def is_bare(name: str) -> bool:
+    """With no file: `test_b` as sympy has it, or `Class.test_b[x]` as R2E-Gym does."""
+    return bool(_BARE.fullmatch(name))
+
+
+def is_cut(name: str) -> bool:
+    """Log parsers end an id at its first space: `test_b[x` for `test_b[x y]`."""
+    return "[" in name and not name.endswith("]")
+
+
+def is_unittest(name: str) -> bool:
+    """`test_b (package.module.Class)`."""
+    return bool(_UNITTEST.fullmatch(name))
+
+
+def is_test_name(name: str) -> bool:
+    """Log parsers have put other text into published lists, such as `[100%]`."""
+    return is_node_id(name) or is_bare(name) or is_unittest(name)
+
+
+def skipped_subtest(test: str, number: int) -> str:
+    """The name under which the recorders report a subtest that was skipped. They count from 1."""
+    return f"{test} (skipped subtest {number})"
+
+
+def is_skipped_subtest(name: str) -> bool:
+    return bool(_SKIPPED_SUBTEST.fullmatch(name))
+
+
+def module_of(name: str) -> str:
+    """The dotted module of a name in unittest's form. It is empty for any other name."""
+    found = _UNITTEST.fullmatch(name)
+    return found["owner"].rpartition(".")[0] if found else ""
+
+
+def file_of(node_id: str) -> str:
+    return node_id.partition("::")[0]
+
+
+def selector(name: str) -> str:
+    """What the driver needs to pick the test out: its whole id, or else its function's name."""
+    if found := _UNITTEST.fullmatch(name):
+        return found["method"]
+    if is_bare(name):
+        return name.partition("[")[0].rpartition(".")[2]
+    return name.partition("[")[0] if "[/" in name or _NUMBERED_CASE.search(name) else name
+
+
+def aliases(name: str) -> set[str]:
+    """The other names that a list may give to the test that a runner reports as `name`."""
+    if found := _UNITTEST.fullmatch(name):
+        method, owner = found["method"], found["owner"]
+        return {f"{method} ({owner})", f"{method} ({owner}.{method})"}
+    if not is_node_id(name) or is_skipped_subtest(name):
+        return set()
+    path, *inner = name.split("::")
+    dotted = ".".join(inner)
+    # Parsers cut an id at its first space, or where a failure's message would begin.
+    names = {name.partition(" ")[0], dotted, dotted.partition(" ")[0], dotted.partition(" - ")[0]}
+    names.add(_PATH_PARAMETER.sub("[/", name.partition(" ")[0]))
+    # Where two cases have one id that ends in a digit, pytest 8 numbers them `1_0` and earlier ones `10`.
+    names.add(_NUMBERED_CASE.sub(lambda found: "" if found[0] else "_", name))
+    if len(inner) == 2:
+        module = path.removesuffix(".py").split("/")[-MAX_PATH_DEPTH:]
+        for start in range(len(module)):
+            names |= aliases(f"{inner[1]} ({'.'.join([*module[start:], inner[0]])})")
+    return names
+
+
+def defining_tests(files: Tree) -> list[str]:
+    """Those of `files` that a runner should be given: not its hooks, nor data for other tests."""
+    return [
+        path
+        for path, blob in files.items()
+        if path.endswith(".py") and not is_hook(path) and _DEFINES_TESTS.search(blob.data)
+    ]
+
+
+def described_in(
+    names: Iterable[str], paths: Iterable[str], hidden: Tree, tree: Tree
+) -> dict[str, list[str]]:
+    """For each of `names` that begins a docstring in some of the files, those files."""
+    wanted, found = {x for x in names if not _PROGRESS.fullmatch(x)}, dict[str, list[str]]()
+    for path in dict.fromkeys(paths) if wanted else ():
+        if path.endswith(".py") and (blob := hidden.get(path) or tree.get(path)):
+            lines = {text.partition(quotes)[0].strip() for quotes, text in _DOCSTRING.findall(blob.data)}
+            for name in wanted.intersection(line.decode(errors="replace") for line in lines):
+                found.setdefault(name, []).append(path)
+    return found
+
+
+def stray_text(names: Iterable[str], hidden: Tree, tree: Tree) -> list[str]:
+    """Those of `names` that can be no test: they have no test's form, and begin no test's docstring."""
+    texts = [name for name in names if not is_test_name(name)]
+    described = described_in(texts, (*hidden, *filter(is_test, tree)), hidden, tree) if texts else {}
+    return [name for name in texts if name not in described]
+
+
+def files_of(names: Iterable[str], hidden: Tree, tree: Tree) -> list[str]:
+    """The files to run for `names`.
+
+    A bare name is taken to lie in one of the `hidden` test files. A docstring is looked for there and in the
+    other names' files, and only then in all test files.
+    """
+    files: dict[str, None] = {}
+    modules, any_bare, texts = set(), False, set()
+    for name in names:
+        if is_node_id(name):
+            files[file_of(name)] = None
+        elif found := _UNITTEST.fullmatch(name):
+            modules.add(f"/{found['owner'].rpartition('.')[0].replace('.', '/')}.py")
+        elif not _PROGRESS.fullmatch(name):
+            any_bare = True
+            texts |= set() if is_bare(name) else {name}
+    if modules:
+        files |= dict.fromkeys(_files_of_modules(modules, (*hidden, *tree)))
+    files |= dict.fromkeys(defining_tests(hidden) if any_bare else ())
+    if elsewhere := texts - described_in(texts, files, hidden, tree).keys():
+        described = described_in(elsewhere, filter(is_test, tree), hidden, tree)
+        files |= dict.fromkeys(path for paths in described.values() for path in paths)
+    return list(files)
+
+
+def _files_of_modules(endings: set[str], paths: Iterable[str]) -> list[str]:
+    """Of several files whose paths end alike, those nearest to the root are taken to be the module."""
+    candidates, ending_in = dict[str, list[str]](), tuple(endings)
+    for path in dict.fromkeys(paths):
+        if (whole := f"/{path.replace('/__init__.py', '.py')}").endswith(ending_in):
+            for ending in filter(whole.endswith, endings):
+                candidates.setdefault(ending, []).append(path)
+    nearest = []
+    for found in candidates.values():
+        found = list(filter(is_test, found)) or found
+        depth = min(path.count("/") for path in found)
+        nearest += [path for path in found if path.count("/") == depth]
+    return nearest
+
+
+def node_id(name: str, files: Iterable[str], tree: Tree) -> str:
+    """pytest's id for a listed name, going by which of `files` defines a function of that name."""
+    if is_node_id(name) or not is_test_name(name):
+        return name
+    if found := _UNITTEST.fullmatch(name):
+        inner = f"{found['owner'].rpartition('.')[2]}::{found['method']}"
+    else:
+        dotted, bracket, parameters = name.partition("[")
+        inner = dotted.replace(".", "::") + bracket + parameters
+    definition = re.compile(rf"\bdef {selector(name)}\b".encode())
+    ids = [f"{path}::{inner}" for path in files if path in tree and definition.search(tree[path].data)]
+    return next((each for each in ids if name in aliases(each)), name)

@@ -9,9 +9,9 @@ from repairgym.languages.interface import COMPILERS
 from repairgym.languages.python.imports import imported_by
 from repairgym.languages.python.project import Project, is_auxiliary, table
 from repairgym.languages.python.requirements import requirement_name
-from repairgym.languages.rust import building
+from repairgym.languages.rust import project as building
 from repairgym.languages.rust.language import Rust
-from repairgym.languages.rust.packages import MANIFEST, Workspace, joined
+from repairgym.languages.rust.project import MANIFEST, Workspace, joined
 from repairgym.task import Recipe
 
 _SOURCES = ("c", "cc", "cpp", "cxx", "pyx", "rs", "f", "f90")

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from repairgym.languages.controls import Draw
 from repairgym.languages.grammar import Grammar
 from repairgym.languages.interface import Language
-from repairgym.languages.python import controls, conventions, entry_points, peeking, test_names
-from repairgym.languages.python.changed_functions import changed_functions
+from repairgym.languages.python import commands, controls, conventions
+from repairgym.languages.python.parsing import changed_functions
 from repairgym.languages.python.project import Project
 from repairgym.languages.python.recipe import infer_recipe
 from repairgym.languages.python.unittest_runner import python_runner
@@ -60,7 +60,7 @@ class Python(Language):
         return conventions.is_named_like_a_test(path)
 
     def holds_tests(self, path: str, data: bytes) -> bool:
-        return self.is_named_like_a_test(path) and bool(test_names.defining_tests({path: Blob(data)}))
+        return self.is_named_like_a_test(path) and bool(conventions.defining_tests({path: Blob(data)}))
 
     def protected_folders(self, files: Iterable[str], hidden_tests: Iterable[str]) -> tuple[str, ...]:
         return conventions.test_folders(files, hidden_tests)
@@ -83,13 +83,13 @@ class Python(Language):
         return controls.helpers_of(tests, files)
 
     def reads_callers(self, lines: Mapping[int, str], taking_frames: Collection[int]) -> bool:
-        return peeking.reads_callers(lines, taking_frames)
+        return controls.reads_callers(lines, taking_frames)
 
     def changed_functions(self, path: str, old: bytes, new: bytes) -> list[range] | None:
         return changed_functions(old, new) if path.endswith(".py") else None
 
     def reinstall(self, before: Tree, edits: Mapping[str, Blob | None]) -> str:
-        return entry_points.update_script(before, edits)
+        return commands.update_script(before, edits)
 
     def needs_no_build(self, path: str) -> bool:
         """Bytecode bears its source's name, so the thin layer can take it out."""

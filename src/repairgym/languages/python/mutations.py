@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from repairgym.languages import trees
+from repairgym.languages import grammar
+from repairgym.languages.grammar import field, line_of, parts, text
 from repairgym.languages.mutation import Edit, Mutation, distinct, either_way, replaced, swapped, unguarded
-from repairgym.languages.python.definitions import DEFINITIONS, code_in, definitions
+from repairgym.languages.python.test_files import DEFINITIONS, code_in, definitions
 from repairgym.languages.syntax import parse
-from repairgym.languages.trees import field, line_of, parts, text
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -47,7 +47,7 @@ def mutations(path: str, source: bytes) -> list[Mutation]:
     for name, definition in definitions(root, source):
         if definition.type != "function_definition":
             continue
-        for node in trees.walk(field(definition, "body"), _LEFT_ALONE):
+        for node in grammar.walk(field(definition, "body"), _LEFT_ALONE):
             for kind, start, end, new, needs in (
                 _RULES[node.type](node, source) if node.type in _RULES else ()
             ):
@@ -66,7 +66,7 @@ def _statement_of(node: "Node") -> "Node":
 
 def _cut(kind: str, node: "Node", source: bytes, needs: "Node | None" = None) -> Iterator[Edit]:
     is_all_there_is = node.parent and node.parent.type == "block" and len(code_in(node.parent)) == 1
-    if not is_all_there_is and (span := trees.without_a_trace(node, source)):
+    if not is_all_there_is and (span := grammar.without_a_trace(node, source)):
         yield Edit(kind, *span, b"", needs)
 
 

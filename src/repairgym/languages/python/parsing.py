@@ -1,8 +1,14 @@
-"""Python's own parser, for other people's code and from any thread."""
+"""Parses other people's Python from any thread, and finds the functions in which two versions of a module
+differ.
+"""
 
 import ast
 import threading
 import warnings
+from collections.abc import Iterator
+
+# Python's own parser, for other people's code and from any thread.
+
 
 _FILENAME = "<mined source>"
 # Python 3.11 keeps the depth of a parse in state that all threads share.
@@ -17,3 +23,52 @@ def parse_python(source: str | bytes) -> ast.Module | None:
             return ast.parse(source, _FILENAME)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return None
+
+
+# Finds the functions in which two versions of a module differ, so that coverage can choose tests.
+
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def changed_functions(old: bytes, new: bytes) -> list[range] | None:
+    """Give the lines in `old` of each function whose body differs in `new`.
+
+    Gives None if a test could notice the change without running one of those lines as an imported module's.
+    """
+    before, after = parse_python(old), parse_python(new)
+    if not (before and after):
+        return None
+    try:
+        ours, theirs = _take_bodies(before), _take_bodies(after)
+        if ast.dump(before) != ast.dump(after):
+            return None
+    except RecursionError:
+        return None
+    changed = [lines for (lines, one), (_, other) in zip(ours, theirs, strict=True) if one != other]
+    # Coverage does not see a body without statements, or a module that is run as a script.
+    return None if changed and (not all(changed) or b"__main__" in old) else changed
+
+
+def _take_bodies(module: ast.Module) -> list[tuple[range, list[str]]]:
+    """Remove the statements of each outermost function, and give their lines and their dumps."""
+    taken = []
+    for function in _outermost_functions(module):
+        constants = [x for x in function.body[:1] if _is_constant(x)]
+        body = [x for x in function.body if not _is_constant(x)]
+        lines = range(body[0].lineno, (function.end_lineno or 0) + 1) if body else range(0)
+        taken.append((lines, list(map(ast.dump, body))))
+        function.body = constants
+    return taken
+
+
+def _is_constant(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def _outermost_functions(node: ast.AST) -> Iterator[_Function]:
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, _Function):
+            yield child
+        elif not isinstance(child, ast.expr):
+            yield from _outermost_functions(child)

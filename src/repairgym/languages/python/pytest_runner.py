@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib import resources
 
-from repairgym.languages.python import conventions, test_names
+from repairgym.languages.python import conventions
 from repairgym.languages.python.project import Project, lines, parse_ini, table
 from repairgym.languages.python.test_command import TestCommand
 from repairgym.languages.runner import (
@@ -25,8 +25,7 @@ from repairgym.languages.runner import (
     TestRunner,
     Watch,
 )
-from repairgym.patches.changes import Tree
-from repairgym.patches.paths import REPO_ROOT
+from repairgym.patches.changes import REPO_ROOT, Tree
 from repairgym.task import Recipe
 from repairgym.verdict import TestResult
 
@@ -209,13 +208,13 @@ class Pytest(TestRunner):
         if not files:
             return Canary()
         test_id, source = canary(posixpath.dirname(files[0]), token)
-        return Canary((test_id,), {test_names.file_of(test_id): source})
+        return Canary((test_id,), {conventions.file_of(test_id): source})
 
     def defining_tests(self, files: Tree) -> list[str]:
-        return test_names.defining_tests(files)
+        return conventions.defining_tests(files)
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        return self.in_order(test_names.files_of(names, hidden, self.tree))
+        return self.in_order(conventions.files_of(names, hidden, self.tree))
 
     def in_order(self, files: Iterable[str]) -> list[str]:
         """Sorts by `testpaths`, then by name. Before version 8, pytest takes files before folders."""
@@ -236,10 +235,10 @@ class Pytest(TestRunner):
         tests = (name for name in names if not conventions.is_doctest_in_source(name))
         settings = [option[2:] for option in self.options if option.startswith("-c")]
         own = [path for path in settings if not conventions.holds_runner_settings(path)]
-        return [*test_names.files_of(tests, hidden, self.tree), *own]
+        return [*conventions.files_of(tests, hidden, self.tree), *own]
 
     def selector(self, name: str) -> str:
-        return test_names.selector(name)
+        return conventions.selector(name)
 
     def for_swebench(self, names: Sequence[str], hidden: Tree) -> SwebenchForm:
         files, tree = self.files_of(names, hidden), self.with_files(hidden).tree
@@ -247,7 +246,7 @@ class Pytest(TestRunner):
         return SwebenchForm(
             shlex.join(["python", "-m", "pytest", *options, *(self.recipe.test_args or ()), *files]),
             "parse_log_pytest",
-            lambda name: test_names.node_id(name, files, tree).partition(" ")[0],
+            lambda name: conventions.node_id(name, files, tree).partition(" ")[0],
         )
 
 

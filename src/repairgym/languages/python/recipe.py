@@ -1,4 +1,4 @@
-"""Inferring how to build a Python project from its own files and its date. Nothing here runs its code."""
+"""Infers how to build a Python project from its own files and its date."""
 
 import datetime
 import posixpath
@@ -8,14 +8,122 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from repairgym.languages.python import commands, extensions, pins, requirements
-from repairgym.languages.python.imports import Imports
-from repairgym.languages.python.interpreter import choose_interpreter
-from repairgym.languages.python.layout import own_modules, packages_below, projects_of, source_folder
-from repairgym.languages.python.project import Project, is_auxiliary, table
-from repairgym.languages.python.requirements import requirement_name
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from repairgym.languages.python import commands, extensions, requirements
+from repairgym.languages.python.imports import (
+    Imports,
+    own_modules,
+    packages_below,
+    projects_of,
+    source_folder,
+)
+from repairgym.languages.python.project import Project, Tox, is_auxiliary, lines, table
+from repairgym.languages.python.requirements import conda_interpreter, poetry_specifier, requirement_name
 from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
+
+# Choosing the Python that a project's own developers would have tested on.
+
+
+RELEASED = {
+    "3.6": datetime.date(2016, 12, 23),
+    "3.7": datetime.date(2018, 6, 27),
+    "3.8": datetime.date(2019, 10, 14),
+    "3.9": datetime.date(2020, 10, 5),
+    "3.10": datetime.date(2021, 10, 4),
+    "3.11": datetime.date(2022, 10, 24),
+    "3.12": datetime.date(2023, 10, 2),
+    "3.13": datetime.date(2024, 10, 7),
+}
+_TIME_FOR_WHEELS = datetime.timedelta(days=90)
+_TIME_TO_ADOPT = datetime.timedelta(days=183)
+_LIFETIME = datetime.timedelta(days=5 * 365)
+_REQUIRES_PYTHON = re.compile(
+    r"""(?:^Requires-Python:|requires-python\s*=|python_requires["']?\s*[=:])\s*["']?([<>=!~][^"'\n#]*)""",
+    re.MULTILINE,
+)
+_METADATA = ("PKG-INFO", "pyproject.toml", "setup.cfg", "setup.py")
+
+
+def choose_interpreter(project: Project, date: datetime.date) -> str:
+    """The newest that the project names, or else that was in common use; failing that, the oldest allowed."""
+    allowed = allowed_interpreters(project)
+    if (pinned := conda_interpreter(project)) in allowed:
+        return pinned
+    # A list that stops at a version long out of support has only been forgotten.
+    current = [x for x in allowed if RELEASED[x] + _TIME_FOR_WHEELS <= date < RELEASED[x] + _LIFETIME]
+    named = Tox(project).interpreters()
+    named.update(re.findall(r"Programming Language :: Python :: ([23]\.\d+)", project.text(*_METADATA)))
+    if tested := [version for version in current if version in named]:
+        return tested[-1]
+    if named and current:
+        return current[0]
+    adopted = [version for version in allowed if RELEASED[version] + _TIME_TO_ADOPT <= date]
+    return adopted[-1] if adopted else allowed[0]
+
+
+def allowed_interpreters(project: Project) -> list[str]:
+    found = _REQUIRES_PYTHON.search(project.text(*_METADATA))
+    poetry = lines(table(project.pyproject, "tool", "poetry", "dependencies").get("python"))
+    choices = [found[1]] if found else [poetry_specifier(x) for line in poetry for x in line.split("||")]
+    try:
+        specifiers = [SpecifierSet(choice) for choice in choices]
+    except InvalidSpecifier:
+        specifiers = []
+    allowed = [v for v in RELEASED if any(f"{v}.99" in x or f"{v}.0" in x for x in specifiers)]
+    return allowed or list(RELEASED)
+
+
+# Projects that take their version from git tags, which a snapshot does not have.
+
+
+_READS_TAGS = re.compile(
+    r"setuptools[-_]scm|use_scm_version|hatch[-_]vcs|flit[-_]scm|\bpbr\b|versioneer|versioningit|dunamai"
+    r"|dynamic[-_]versioning|git[-_]versioning|vcversioner|source\s*=\s*.scm.|use_scm\b|git\W+describe"
+)
+_PACKAGING = ("pyproject.toml", "setup.cfg", "setup.py")
+_NEWS = r"change(s|log)|history|news|releases?([-_]?notes)?|whats[-_]?new"
+_CHANGELOG = re.compile(rf"(docs?/(\w+/)?)?({_NEWS})(\.\w+)?", re.IGNORECASE)
+_RELEASE_NOTES = re.compile(rf"(?i)docs?/.*({_NEWS})[-_/]v?(?P<version>\d{{1,3}}(\.\d{{1,3}}){{1,2}})\.\w+")
+_HEADING = re.compile(r"^[#\[ ]*(?:[A-Za-z][\w-]* )?v?(\d{1,9}(?:\.\d{1,9}){1,3})\b", re.MULTILINE)
+
+
+def reads_tags(project: Project) -> bool:
+    return bool(_READS_TAGS.search(project.text(*_PACKAGING)))
+
+
+def version_after(tag: str, distance: int) -> str | None:
+    """As setuptools-scm numbers the commits after a tag, but without naming the commit."""
+    found = re.search(r"\d+(\.\d+)+([-._]?(a|b|c|rc|alpha|beta|dev|post)[-._]?\d*)*", tag)
+    try:
+        version = Version(found[0] if found else tag)
+    except InvalidVersion:
+        return None
+    if not distance:
+        return version.public
+    if version.is_devrelease:
+        return f"{version.public.partition('.dev')[0]}.dev{distance}"
+    return re.sub(r"\d+$", lambda last: str(int(last[0]) + 1), version.public) + f".dev{distance}"
+
+
+def version_without_tags(project: Project) -> str:
+    """The changelog's latest. A made-up low one would fail the project's and its plugins' own checks."""
+    logs = [project.text(path) for path in project.files if _CHANGELOG.fullmatch(path)]
+    found = [heading[1] for log in logs if (heading := _HEADING.search(log))]
+    found += [notes["version"] for path in project.files if (notes := _RELEASE_NOTES.fullmatch(path))]
+    return max(found, key=Version, default="0.0.0")
+
+
+def tag_for(project: Project, version: str) -> str:
+    """With the prefix that versioneer has been told to expect."""
+    found = re.search(r"""tag_prefix[ \t]*=[ \t]*["']?((?:\w[\w-]*)?)""", project.text(*_PACKAGING))
+    return f"{found[1] if found else 'v'}{version}"
+
+
+# Inferring how to build a Python project from its own files and its date. Nothing here runs its code.
+
 
 _PYTEST_FILES = ("test_*.py", "*_test.py")
 _TEST_CASE = re.compile(rb"^class \w+\([^)]*Test\w*[^)]*\):", re.MULTILINE)
@@ -87,7 +195,7 @@ class Repository:
 
     @cached_property
     def preferred_versions(self) -> tuple[str, ...]:
-        return tuple(pin for project in self.projects for pin in pins.preferred_versions(project))
+        return tuple(pin for project in self.projects for pin in requirements.preferred_versions(project))
 
     def infer(self, given: Recipe, date: datetime.date, mends: Mends | None = None) -> Inferred:
         """Fill in every field that `given` leaves out."""
@@ -207,7 +315,7 @@ class _Plan:
         for_tests = requirements.requirements_of_tests(project, self._python)
         if project.installable:
             return for_tests
-        from_conda = requirements.usable(project, pins.conda_requirements(project))
+        from_conda = requirements.usable(project, requirements.conda_requirements(project))
         return requirements.runtime_requirements(project) + from_conda + for_tests
 
     @property

@@ -9,8 +9,7 @@ from itertools import pairwise
 from typing import Literal
 
 from repairgym.languages.python import conventions
-from repairgym.languages.python.project import Project
-from repairgym.languages.python.tox import Tox
+from repairgym.languages.python.project import Project, Tox
 
 Kind = Literal["pytest", "unittest", "django", "script"]
 """`django` and `script` are programs that end in unittest's runner, the first with Django set up."""

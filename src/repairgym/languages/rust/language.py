@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from repairgym.languages.grammar import Grammar, name_field, text_of
 from repairgym.languages.interface import COMPILERS, BuildPlan, Language
 from repairgym.languages.runner import TestRunner
-from repairgym.languages.rust import building, inline_tests
-from repairgym.languages.rust.packages import MANIFEST, Workspace, dependencies, joined, listed, parsed, table
+from repairgym.languages.rust import inline_tests, project
+from repairgym.languages.rust.project import MANIFEST, Workspace, dependencies, joined, listed, parsed, table
 from repairgym.languages.rust.runner import CargoTest
 from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
@@ -91,16 +91,16 @@ class Rust(Language):
         lock = joined(workspace.root, "Cargo.lock")
         manifests = re.compile(r"(.*/)?(Cargo\.toml|\.cargo/config(\.toml)?)", re.DOTALL)
         return BuildPlan(
-            env=building.ENV | ({"RUSTC_BOOTSTRAP": "1"} if "nightly" in _pinned(files) else {}),
+            env=project.ENV | ({"RUSTC_BOOTSTRAP": "1"} if "nightly" in _pinned(files) else {}),
             left_out=LEFT_OUT,
-            prepare=building.PREPARE,
+            prepare=project.PREPARE,
             manifests=tuple(path for path in files if path == lock or manifests.fullmatch(path)),
-            fetch=building.fetch_script(workspace, recipe.date, lock in files),
-            warm=building.warm_script(workspace),
+            fetch=project.fetch_script(workspace, recipe.date, lock in files),
+            warm=project.warm_script(workspace),
         )
 
     def network_env(self, ca_file: str) -> dict[str, str]:
-        return building.network_env(ca_file)
+        return project.network_env(ca_file)
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
         return CargoTest(recipe, files)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from repairgym.languages import trees
+from repairgym.languages import grammar
 from repairgym.languages.braces import nodes
 from repairgym.languages.braces.test_code import TestCode
 from repairgym.languages.grammar import text_of
@@ -65,7 +65,7 @@ class Excerpt:
 
     def _renamed(self) -> list[_Edit]:
         def anonymous(label: "Node") -> bytes:
-            name = trees.text(label, self.test.source)
+            name = grammar.text(label, self.test.source)
             if label.type in nodes.STRINGS:
                 return b'"example"'
             return (
@@ -91,9 +91,9 @@ class Excerpt:
         return found
 
     def _neighbours(self, shown: TestCode) -> Iterator["Node"]:
-        chain = [shown.last, *trees.ancestors(shown.last)]
+        chain = [shown.last, *grammar.ancestors(shown.last)]
         for holder in (x for x in chain[1:] if x.type in _HOLDERS):
-            found = (x for x in trees.parts(holder) if x not in chain and x != shown.first)
+            found = (x for x in grammar.parts(holder) if x not in chain and x != shown.first)
             # A source file's own code is the project's, and may be where the bug is.
             is_source = holder.type == "source_file" and any(x.type == "mod_item" for x in chain)
             yield from () if is_source else found
@@ -101,7 +101,7 @@ class Excerpt:
     def _is_needed(self, node: "Node", used: set[str]) -> bool:
         source, lines = self.test.source, nodes.lines_of(node)
         if node.type.startswith(("import_", "use_")):
-            given = {text_of(x, source) for x in trees.walk(node) if x.type == "identifier"}
+            given = {text_of(x, source) for x in grammar.walk(node) if x.type == "identifier"}
             last = set(re.findall(r"(\w+)\s*(?:[,;}]|from\b)", text_of(node, source)))
             return bool(given & last & used)
         if _SETS_UP.match(text_of(node, source)):
@@ -109,7 +109,7 @@ class Excerpt:
         if not re.search("declaration|_definition|_item|_def$", node.type) or not _given(node, source) & used:
             return False
         is_new = any(line in self.fresh for line in lines)
-        return is_new or len(lines) <= _SHORT_HELPER or any(map(self._telling_rows, trees.walk(node)))
+        return is_new or len(lines) <= _SHORT_HELPER or any(map(self._telling_rows, grammar.walk(node)))
 
     def _pruned(self, first: "Node", last: "Node", edits: list[_Edit]) -> str:
         source, waiting, tables = self.test.source, [last], list[range]()
@@ -118,15 +118,15 @@ class Excerpt:
             node = waiting.pop()
             if node.type.endswith("comment"):
                 start = len(source[: node.start_byte].rstrip(b" \t"))
-                edits.append((*(trees.own_lines(node, source) or (start, node.end_byte)), b""))
+                edits.append((*(grammar.own_lines(node, source) or (start, node.end_byte)), b""))
             elif not any(node.start_byte in x for x in tables) and (kept := self._telling_rows(node)):
                 tables.append(range(node.start_byte, node.end_byte))
-                edits += self._without([x for x in trees.parts(node) if x not in kept])
+                edits += self._without([x for x in grammar.parts(node) if x not in kept])
             elif node.type in nodes.BLOCKS and not any(node.start_byte in x for x in tables):
                 edits += self._without(self._idle_steps(node, is_long))
             waiting += node.named_children
         position, kept_text = first.start_byte, []
-        indent = re.sub(rb"\S", b" ", source[trees.line_start(source, position) : position])
+        indent = re.sub(rb"\S", b" ", source[grammar.line_start(source, position) : position])
         for start, end, text in sorted(edits, key=lambda x: (x[0], -x[1])):
             if position <= start and end <= last.end_byte:
                 kept_text += [source[position:start], text]
@@ -140,22 +140,24 @@ class Excerpt:
     def _without(self, gone: list["Node"]) -> Iterator[_Edit]:
         source = self.test.source
         for node in gone:
-            start = trees.line_start(source, node.start_byte)
+            start = grammar.line_start(source, node.start_byte)
             yield (
                 start,
-                trees.line_end(source, node.end_byte - 1),
+                grammar.line_end(source, node.end_byte - 1),
                 source[start : node.start_byte] + _GAP + b"\n",
             )
 
     def _telling_rows(self, node: "Node") -> list["Node"]:
         """Of a table of cases, the rows that are new or that the failure quotes."""
-        rows = trees.parts(node) if node.type in nodes.LISTS else []
+        rows = grammar.parts(node) if node.type in nodes.LISTS else []
         source = self.test.source
         if len(rows) < 3 or not (
             _stand_apart(rows, node) and all(_COMPOSITE.match(source, x.start_byte) for x in rows)
         ):
             return []
-        literals = [{_spelled(text_of(x, source)) for x in trees.walk(row) if _is_literal(x)} for row in rows]
+        literals = [
+            {_spelled(text_of(x, source)) for x in grammar.walk(row) if _is_literal(x)} for row in rows
+        ]
         said = _spelled(self.said)
         quoted = [
             sum(len(x) / sum(x in other for other in literals) for x in own if x.strip() and x in said)
@@ -169,7 +171,7 @@ class Excerpt:
 
     def _idle_steps(self, block: "Node", is_long: bool) -> list["Node"]:
         """What follows the check of the last step that matters; and in a long test, the earlier checks."""
-        steps, own = trees.parts(block), self.test.lines if self.test.parent else ()
+        steps, own = grammar.parts(block), self.test.lines if self.test.parent else ()
         marks = {*self.failing, *self.fresh}
         marked = [at for at, x in enumerate(steps) if not marks.isdisjoint(nodes.lines_of(x))]
         marked = [at for at, x in enumerate(steps) if own and own[0] in nodes.lines_of(x)] or marked
@@ -180,7 +182,7 @@ class Excerpt:
         idle = [
             at for at in checks if at < marked[-1] and at not in marked and at - 1 not in marked
         ] * is_long
-        repeats = any(re.match("(for|while|loop|do)_", x.type) for x in trees.ancestors(block))
+        repeats = any(re.match("(for|while|loop|do)_", x.type) for x in grammar.ancestors(block))
         later = [at for at in (checks if repeats else range(len(steps))) if at > end]
         return [steps[at] for at in (*idle, *later)]
 
@@ -209,7 +211,7 @@ def _stand_apart(rows: list["Node"], around: "Node | None") -> bool:
 def _given(declaration: "Node", source: bytes) -> set[str]:
     inner = [
         x
-        for x in trees.walk(declaration, (*nodes.BLOCKS, *nodes.LISTS))
+        for x in grammar.walk(declaration, (*nodes.BLOCKS, *nodes.LISTS))
         if x.type.endswith(("_spec", "variable_declarator"))
     ]
     patterns = [name for x in inner if (name := x.child_by_field_name("name"))]

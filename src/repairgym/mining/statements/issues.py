@@ -1,4 +1,4 @@
-"""Real issues from a GitHub export, and the commits that name them."""
+"""Takes statements from what people wrote: the issues of a GitHub export, and commit messages."""
 
 import os
 import re
@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from repairgym.datasets.rows import read_rows
 from repairgym.errors import InputError
+from repairgym.mining.statements.evidence import Rejected
+
+# Real issues from a GitHub export, and the commits that name them.
+
 
 _EXPORT = "gh issue list --state all --limit 100000 --json number,title,body,url"
 _URL = r"https?://(?:[\w.:-]+)/(?:repos/)?(?P<host_repo>[\w.-]+/[\w.-]+)/(?P<kind>issues|pull)/"
@@ -75,3 +79,23 @@ def _references(message: str) -> Iterator[tuple[str, int, bool]]:
         closes = bool(_CLOSES.search(gap[-40:]) or (closes and _AND.fullmatch(gap)))
         end = found.end()
         yield (found["host_repo"] or found["repo"] or "").lower(), int(found["number"]), closes
+
+
+# A commit's message as a statement: the last resort for a fix that has no tests.
+
+
+_MIN_WORDS = 6
+_BOOKKEEPING = re.compile(
+    r"^(?:[\w-]+-(?:by|id|to|on): .*|\(cherry picked from .*|Merge (?:pull request|branch) .*|-{5,})$"
+    r"|\(?\b(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?|refs?|see):? (?:#\d+|https?://\S+)\)?(?=[.,]?\s*$)[.,]?"
+    r"| ?\(#\d+\)|^(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?) #\d+: +",
+    re.I | re.M,
+)
+_ABOUT_THE_REVIEW = re.compile(r"\b(code review|review(er'?s?)? (comment|feedback|suggestion)s?)\b", re.I)
+
+
+def from_message(message: str) -> str:
+    text = re.sub(r"\n\s*\n", "\n\n", _BOOKKEEPING.sub("", message.replace("\r\n", "\n"))).strip()
+    if len(text.split()) < _MIN_WORDS or _ABOUT_THE_REVIEW.search(text.partition("\n")[0]):
+        raise Rejected("the commit message says too little", text)
+    return text + "\n"

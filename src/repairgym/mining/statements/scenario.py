@@ -1,16 +1,15 @@
-"""One test as a flat list of steps: its parameters, fixtures and set-up, and then its body."""
+"""Turns one test, with its parameters, fixtures and set-up, into a flat list of steps."""
 
 import ast
 import builtins
 import copy
 import re
 import unittest
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 
-from repairgym.mining.statements.fixtures import Fixture, asked_for, fixtures_in
-from repairgym.mining.statements.parameters import parameter_names, parameter_values
-from repairgym.mining.statements.plain import TEST_CASE, plain
+from repairgym.mining.statements.rewriting import TEST_CASE, plain
 from repairgym.mining.statements.sources import (
     Function,
     Module,
@@ -20,10 +19,199 @@ from repairgym.mining.statements.sources import (
     bound,
     dotted,
     last_name,
+    leaves,
     named,
     parse,
     used,
 )
+
+# The values that a parametrised test had, found from its id.
+
+
+Resolve = Callable[[str], ast.expr | None]
+
+
+@dataclass(frozen=True)
+class _Case:
+    label: re.Pattern[str]
+    values: dict[str, ast.expr]
+
+
+def parameter_names(decorators: Sequence[ast.expr]) -> list[str]:
+    return [name for mark in _marks(decorators) for name in _names(mark)]
+
+
+def parameter_values(decorators: Sequence[ast.expr], label: str, resolve: Resolve) -> dict[str, ast.expr]:
+    """Empty unless just one case fits `label`, the part of the id in brackets. The lowest mark is first."""
+    groups = [list(_cases(mark, resolve)) for mark in _marks(decorators)]
+    # pytest numbers ids that would be equal.
+    for text in (label, re.sub(r"_?\d$", "", label)):
+        fitting = {
+            tuple(map(ast.dump, values.values())): values for values in _matches(groups, text) if values
+        }
+        if fitting:
+            return fitting.popitem()[1] if len(fitting) == 1 else {}
+    return {}
+
+
+def _matches(groups: Sequence[Sequence[_Case]], label: str) -> Iterator[dict[str, ast.expr]]:
+    if not groups:
+        return
+    ends = [at for at, x in enumerate(label) if x == "-"] if groups[1:] else [len(label)]
+    for end in ends:
+        for case in groups[0]:
+            if case.label.fullmatch(label, 0, end):
+                for rest in _matches(groups[1:], label[end + 1 :]) if groups[1:] else [{}]:
+                    yield case.values | rest
+
+
+def _marks(decorators: Sequence[ast.expr]) -> Iterator[ast.Call]:
+    for mark in decorators:
+        if isinstance(mark, ast.Call) and last_name(mark) == "parametrize":
+            yield mark
+
+
+def argument(call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
+    if position is not None and position < len(call.args):
+        return call.args[position]
+    return next((x.value for x in call.keywords if x.arg == name), None)
+
+
+def _names(mark: ast.Call) -> list[str]:
+    match argument(mark, "argnames", 0):
+        case ast.Constant(value=str(text)):
+            return re.findall(r"\w+", text)
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            return [str(x.value) for x in items if isinstance(x, ast.Constant)]
+    return []
+
+
+def _items(node: ast.expr | None, resolve: Resolve) -> list[ast.expr]:
+    if isinstance(node, ast.Name):
+        node = resolve(node.id)
+    return node.elts if isinstance(node, ast.Tuple | ast.List) else []
+
+
+def _cases(mark: ast.Call, resolve: Resolve) -> Iterator[_Case]:
+    if argument(mark, "indirect"):
+        return
+    names, ids = _names(mark), _items(argument(mark, "ids"), resolve)
+    is_bare = len(names) == 1 and isinstance(argument(mark, "argnames", 0), ast.Constant)
+    for index, case in enumerate(_items(argument(mark, "argvalues", 1), resolve)):
+        given = ids[index] if index < len(ids) else None
+        if isinstance(case, ast.Call) and last_name(case) == "param":
+            values, given = case.args, argument(case, "id") or given
+        else:
+            values = [case] if is_bare else _items(case, resolve)
+        if len(values) == len(names):
+            pairs = dict(zip(names, values, strict=True))
+            labels = [_label(value, f"{name}{index}") for name, value in pairs.items()]
+            yield _Case(re.compile(_label(given, "") if given else "-".join(labels), re.S), pairs)
+
+
+def _label(value: ast.expr, numbered: str) -> str:
+    """A pattern for what pytest makes of one value in an id."""
+    match value:
+        case ast.Constant(value=str(text)):
+            escaped = text.encode("unicode_escape").decode()
+            return f"(?:{re.escape(escaped)}|{re.escape(text)})"
+        case ast.Constant(value=bytes(data)):
+            return re.escape(repr(b"'\"" + data)[5:-1].replace("\\\\", "\\").replace("\\'", "'"))
+        case ast.Constant() | ast.UnaryOp(operand=ast.Constant()):
+            return re.escape(ast.unparse(value))
+        case ast.List() | ast.Tuple() | ast.Dict() | ast.Set():
+            return numbered
+        case ast.Name() | ast.Attribute() if (
+            last_name(value)[:1].isupper() and not last_name(value).isupper()
+        ):
+            return f"(?:{numbered}|{last_name(value)})"
+    return ".*"
+
+
+# pytest's fixtures: finding them, and turning one into plain steps.
+
+
+@dataclass(frozen=True)
+class Fixture:
+    module: Module
+    function: Function
+    mark: ast.expr
+
+    def option(self, name: str) -> ast.expr | None:
+        return argument(self.mark, name) if isinstance(self.mark, ast.Call) else None
+
+    @property
+    def name(self) -> str:
+        given = self.option("name")
+        return str(given.value) if isinstance(given, ast.Constant) else self.function.name
+
+    @property
+    def needs(self) -> list[str]:
+        return [name for name in arguments_of(self.function) if name != "request"]
+
+    def as_parametrize(self) -> ast.expr | None:
+        """The mark that would give the ids which its `params` give."""
+        if not (params := self.option("params")):
+            return None
+        ids = [ast.keyword("ids", given)] if (given := self.option("ids")) else []
+        return ast.Call(ast.Name("parametrize", ast.Load()), [ast.Constant(self.name), params], ids)
+
+    def as_steps(self, param: ast.expr | None) -> list[ast.stmt] | None:
+        """Its body, if that runs straight to the one value which it gives."""
+        if isinstance(self.function, ast.AsyncFunctionDef):
+            return None
+        steps: list[ast.stmt] = []
+        for step in _WithoutRequest(param).visit(copy.deepcopy(self.function)).body:
+            if "request" in used(step):
+                return None
+            match step:
+                case ast.Return(value=value) | ast.Expr(value=ast.Yield(value=value)):
+                    return [*steps, assignment(self.name, value)] if value else steps
+            if leaves(step):
+                return None
+            steps.append(step)
+        return steps
+
+
+def fixtures_in(module: Module, body: Iterable[ast.stmt]) -> Iterator[Fixture]:
+    for function in body:
+        if isinstance(function, Function):
+            marks = (x for x in function.decorator_list if last_name(x).endswith("fixture"))
+            yield from (Fixture(module, function, mark) for mark in marks)
+
+
+def asked_for(marks: Iterable[ast.expr]) -> Iterator[str]:
+    """The fixtures that `usefixtures` marks name."""
+    for mark in marks:
+        if isinstance(mark, ast.Call) and last_name(mark) == "usefixtures":
+            yield from (str(x.value) for x in mark.args if isinstance(x, ast.Constant))
+
+
+class _WithoutRequest(ast.NodeTransformer):
+    def __init__(self, param: ast.expr | None) -> None:
+        self._param = param
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
+        if dotted(node) == "request.param" and self._param:
+            return self._param
+        if dotted(node.value) in ("request.cls", "request.instance") and not node.attr.startswith("__"):
+            return ast.Attribute(ast.Name("self", ast.Load()), node.attr, node.ctx)
+        return self.generic_visit(node)
+
+    def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:
+        """With `request.param` filled in, `if 'json' == 'json'` is just its first branch."""
+        self.generic_visit(node)
+        match node.test:
+            case ast.Compare(ast.Constant(left), [ast.Eq() | ast.NotEq() as sign], [ast.Constant(right)]):
+                return node.body if (left == right) == isinstance(sign, ast.Eq) else node.orelse
+        return node
+
+    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
+        return None if dotted(node.value) == "request.addfinalizer" else self.generic_visit(node)
+
+
+# One test as a flat list of steps: its parameters, fixtures and set-up, and then its body.
+
 
 _SET_UP = ("setUpClass", "setup_class", "setUp", "setup_method", "setup")
 _STAND_INS = {

@@ -1,16 +1,36 @@
-"""One failing test in a user's words: a title, the code, and what comes of it."""
+"""Words one failing test as an example in a report: a title, the code, and what comes of it."""
 
 import ast
 import posixpath
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from repairgym.agents.prompting import fenced
-from repairgym.mining.statements.evidence import Evidence, text_of, words
+from repairgym.agents.llm import fenced
+from repairgym.languages.braces.test_code import TestCode, TestIndex, names_in
+from repairgym.languages.python.parsing import parse_python
+from repairgym.languages.syntax import has_grammar
+from repairgym.mining.layout import is_build_file, new_lines
+from repairgym.mining.statements.evidence import Evidence, objection, parent_tests, text_of, words
+from repairgym.mining.statements.excerpts import CHECK, Excerpt, fence_of
 from repairgym.mining.statements.reproducer import Reproducer
 from repairgym.mining.statements.sources import used
-from repairgym.mining.statements.symptoms import CRASH, PANIC, UNCOMPILED, WRONG_RESULT, Symptom
+from repairgym.mining.statements.symptoms import (
+    CRASH,
+    PANIC,
+    UNCOMPILED,
+    WRONG_RESULT,
+    Symptom,
+    read_complaints,
+    read_output,
+    read_symptom,
+)
+from repairgym.patches.changes import FileChange
+
+# One failing test in a user's words: a title, the code, and what comes of it.
+
 
 _MAX_DATA_CHARACTERS = 2000
 _MISSING = re.compile(r"(?:cannot import name|No module named|has no attribute) '(?:[\w.]+\.)?(\w+)'")
@@ -138,3 +158,179 @@ def anonymous(text: str, evidence: Evidence) -> str:
         text = re.sub(rf"(?<=['<])(?:\w+\.)*{re.escape(name)}\.(?=[A-Z_])", "", text)
         text = re.sub(rf"\b{re.escape(name)}\b", "Example" if name[0].isupper() else "example", text)
     return text
+
+
+# The examples for a report, where the tests are not pytest's.
+
+
+_MOST_TESTS = 24
+_EVERYWHERE = {"new", "String", "Error", "toString", "to_string", "len", "Len", "main", "fmt", "from", "next"}
+
+
+class Cases:
+    def __init__(self, evidence: Evidence) -> None:
+        self._evidence, self._index = evidence, TestIndex(evidence.files_with_tests, evidence.language)
+        came_with_fix = () if evidence.injected else evidence.tests
+        self._fresh = {change.path: new_lines(change) for change in came_with_fix}
+
+    def examples(self) -> Iterator[Example]:
+        """Where a package did not compile, all its tests failed. Those that the fix touched come first."""
+        failures = self._evidence.failures
+        innermost = sorted(failures.keys() - parent_tests(failures))
+        found = [(name, test) for name in innermost for test in self._tests_of(name)]
+        found.sort(key=lambda each: not self._is_new(each[1]))
+        for name, test in found[:_MOST_TESTS]:
+            yield self._example(name, test)
+        if not found:
+            yield from self._added_lines(min(failures))
+
+    def _tests_of(self, test_id: str) -> list[TestCode]:
+        """Of a program that is one test, the parts that fail or that the fix touched."""
+        if test := self._index.named(test_id):
+            return [test]
+        places, changed = self._places(test_id), [x for x in self._fresh if x in self._index.paths]
+        own = [
+            x
+            for x in changed
+            if x in dict(places) or posixpath.basename(x).partition(".")[0] in words(test_id)
+        ]
+        places += [
+            (path, line) for path in own or ([] if places else changed) for line in sorted(self._fresh[path])
+        ]
+        found = {
+            (x.path, x.lines): x for place in places if (x := self._index.at(*place)) and self._checks(x)
+        }
+        return list(found.values()) or list(filter(None, [self._index.program(test_id)]))
+
+    def _checks(self, test: TestCode) -> bool:
+        """It is no helper, import or line that only calls a test."""
+        if test.labels:
+            return not test.is_function or not re.match(r"(?i)_*(assert|expect|check|require)", test.name)
+        called = words(test.text) & {
+            x.name for x in self._index.tests_in(test.path) if "test" in x.name.lower()
+        }
+        return bool(CHECK.search(test.text)) and not called and test.last.type.endswith("statement")
+
+    def _places(self, test_id: str) -> list[tuple[str, int]]:
+        output = self._evidence.failures[test_id]
+        return [] if output == self._evidence.compile_error else list(self._index.places(output))
+
+    def _is_new(self, test: TestCode) -> bool:
+        return self._evidence.injected or not self._fresh.get(test.path, set()).isdisjoint(test.lines)
+
+    def _example(self, test_id: str, test: TestCode) -> Example:
+        output, places = self._evidence.failures[test_id], self._places(test_id)
+        failing = [line for path, line in places if path == test.path]
+        excerpt = Excerpt(test, self._fresh.get(test.path, ()), failing[:3], f"{test_id}\n{output}")
+        is_in_test = bool(places and self._index.at(*places[0]))
+        code = excerpt.code()
+        symptom = self._symptom(output, code, [x.name.strip("\"'`") for x in test.lineage()], is_in_test)
+        is_bystander = bool(symptom.missing) and symptom.missing not in words(code)
+        reproducer = Reproducer(code, self._subject(excerpt, code), fence=fence_of(test.path))
+        return Example(test_id, reproducer, symptom, self._is_new(test) and not is_bystander)
+
+    def _symptom(self, output: str, code: str, names: list[str], is_in_test: bool) -> Symptom:
+        if output and output == self._evidence.compile_error:
+            return read_complaints(output, words(code))
+        return read_output(output, [x for x in names if x not in self._functions], is_in_test)
+
+    def _subject(self, excerpt: Excerpt, code: str) -> str:
+        """The project's function that the test is about."""
+        shown = re.findall(r"([\w$]+)(?:::<[^()]*>)?\(", code)
+        own = [x for x in (*excerpt.calls(), *shown) if x in self._functions and x in shown]
+        if not self._evidence.injected:
+            names = (names_in(x.path, x.new.data).signatures for x in self._evidence.fix if x.new)
+            near = set[str]().union(*names)
+            own.sort(key=lambda name: name not in near)
+        title = re.sub(r"[\W_]", "", excerpt.test.lineage()[0].name).lower()
+        return min(own, key=lambda x: (x in _EVERYWHERE, x.replace("_", "").lower() not in title), default="")
+
+    @cached_property
+    def _functions(self) -> set[str]:
+        evidence = self._evidence
+        sources = {
+            x: evidence.files[x] for x in evidence.files if evidence.language.is_source(x) and has_grammar(x)
+        }
+        sources |= {change.path: change.new for change in evidence.fix if change.new}
+        return set[str]().union(*(names_in(path, blob.data).signatures for path, blob in sources.items()))
+
+    def _added_lines(self, test_id: str) -> Iterator[Example]:
+        """For tests that are data or documentation, or in a language that has no grammar here."""
+        for change in self._evidence.tests if self._fresh else ():
+            lines = text_of(change.new).split("\n")
+            added = [x for at, x in enumerate(lines, 1) if at in self._fresh[change.path]]
+            code = textwrap.dedent(re.sub(r"(?m)^\s*//[/!] ?", "", "\n".join(added))).strip("\n")
+            if code and not is_build_file(change.path):
+                symptom = self._symptom(self._evidence.failures[test_id], code, [], True)
+                yield Example(test_id, Reproducer(code, fence=fence_of(change.path)), symptom, True)
+
+
+# The last resort for a real fix: what it added to the tests, where no reproducer can be cut from them.
+#
+# That is so for tests that are generated or are data files, and for very long ones.
+
+
+_CONTEXT_LINES = 3
+_MOST_EXCERPTS, _MOST_CHARACTERS = 4, 4000
+_STRING_OR_COMMENT = re.compile(
+    r"""(?s)((\"\"\"|''').*?\2|"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')|#[^\n]*"""
+)
+_LEAD = "There is no standalone reproducer. These excerpts are from the test cases written for this:"
+
+
+def report_of_additions(evidence: Evidence) -> str | None:
+    """Returns None if nothing that was added can be shown without giving the fix away."""
+    symptoms = {name: read_symptom(output, evidence.test_names) for name, output in evidence.failures.items()}
+    name = min(symptoms, key=lambda x: (not symptoms[x].error, len(symptoms[x].text), x))
+    example = Example(name, Reproducer(""), symptoms[name], is_new=True)
+    title, shown = title_of(example, evidence), list[str]()
+
+    def report(*parts: str) -> str:
+        return anonymous("\n\n".join([title, _LEAD, *parts]), evidence) + "\n"
+
+    said = " ".join([*evidence.failures, *evidence.failures.values()])
+    for change in sorted(
+        evidence.tests, key=lambda x: x.path.rpartition("/")[2].partition(".")[0] not in said
+    ):
+        for code in _excerpts(change, evidence):
+            more = [*shown, fenced(code, fence_of(change.path))]
+            fits = not shown or (len(shown) < _MOST_EXCERPTS and len("".join(more)) <= _MOST_CHARACTERS)
+            if fits and not objection(report(*more), evidence):
+                shown = more
+    texts = (report(*shown, *outcome_of(example)), report(*shown)) if shown else ()
+    return next((text for text in texts if not objection(text, evidence)), None)
+
+
+def _excerpts(change: FileChange, evidence: Evidence) -> Iterator[str]:
+    """Each run of added lines, with a few lines around it."""
+    if is_build_file(change.path) or evidence.language.is_hook(change.path):
+        return
+    text = text_of(change.new)
+    lines = _without_prose(text) if change.path.endswith(".py") and _holds_tests(text) else text.split("\n")
+    runs: list[range] = []
+    for number in sorted(x for x in new_lines(change) if "".join(lines[x - 1 : x]).strip()):
+        start = max(0, number - 1 - _CONTEXT_LINES)
+        if runs and start <= runs[-1].stop:
+            start = runs.pop().start
+        runs.append(range(start, number + _CONTEXT_LINES))
+    for run in runs:
+        code = textwrap.dedent("\n".join(lines[run.start : run.stop])).strip("\n")
+        yield code if len(code) <= _MOST_CHARACTERS else f"{code[:_MOST_CHARACTERS]}\n..."
+
+
+def _holds_tests(text: str) -> bool:
+    """Any other Python file is data, as for a formatter, and its comments may be the point."""
+    return bool(re.search(r"\bdef test|\b(pytest|unittest)\b", text))
+
+
+def _without_prose(text: str) -> list[str]:
+    """Comments, docstrings and the messages of assertions often explain the fix. Lines keep their numbers."""
+    lines = text.encode().split(b"\n")
+    for node in ast.walk(parse_python(text.encode()) or ast.Module([], [])):
+        match node:
+            case ast.Expr(value=ast.Constant(str()) as prose) | ast.Assert(msg=ast.expr() as prose):
+                first, last = prose.lineno - 1, (prose.end_lineno or prose.lineno) - 1
+                kept = lines[first][: prose.col_offset].rstrip(b", ") + lines[last][prose.end_col_offset :]
+                lines[first : last + 1] = [kept, *[b""] * (last - first)]
+    code = _STRING_OR_COMMENT.sub(lambda found: found[1] or "", b"\n".join(lines).decode(errors="replace"))
+    return [line.rstrip() for line in code.split("\n")]

@@ -1,23 +1,226 @@
-"""Choosing how a task's statement is made, and recording it."""
+"""Chooses how a task's statement is made, and has a model write it where one is given."""
 
 import logging
 import os
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from repairgym.agents.asking import Asker
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.llm import (
+    LLMClient,
+    NoUsableAnswer,
+    PromptTooLong,
+    code_in,
+    fenced,
+    flaw_in_test,
+    section,
+    user,
+)
 from repairgym.agents.specs import PolicySource
 from repairgym.errors import InputError
 from repairgym.files import content_key
-from repairgym.mining.statements.author import back_translate, write_test
-from repairgym.mining.statements.evidence import Evidence, Rejected
-from repairgym.mining.statements.issues import linked_issues, read_issues
-from repairgym.mining.statements.leaks import leaked_lines
-from repairgym.mining.statements.messages import from_message
-from repairgym.mining.statements.names import mentions, new_names
-from repairgym.mining.statements.report import LEAKS, write_report
-from repairgym.patches.changes import FileChange
+from repairgym.languages.registry import OTHER
+from repairgym.mining.statements.evidence import Evidence, Rejected, leaked_lines, objection, text_of, words
+from repairgym.mining.statements.excerpts import fence_of
+from repairgym.mining.statements.issues import from_message, linked_issues, read_issues
+from repairgym.mining.statements.report import LEAKS, mentions, new_names, write_report
+from repairgym.patches.changes import Blob, FileChange, digests
+from repairgym.patches.diff import write_diff
 from repairgym.task import StatementOrigin
+from repairgym.trajectory import Message
+
+# What a model is asked, and how its answers are read.
+
+
+_MAX_FAILURES = 5
+
+_ISSUE = """\
+Below is a change to {project}, {kind}. Write the issue that a user would have filed before that \
+change was made. Someone who has only your issue and the old code must be able to work out what is wanted.
+
+- Begin with a one-line title.
+- Give a short, runnable reproducer that uses the project as a user does.
+- Say what should happen and what happens instead, with the exact error message if there is one.
+- The user does not know the cause. Do not quote or describe the change, and point to no file or line.
+- The user has not seen the tests. Do not mention them or their names.
+{names}
+Put the issue, in Markdown, between <issue> and </issue>."""
+
+_TEST = """\
+Below is a fix to {project}, {kind}, that came without a test. Write {file} that fails \
+without the fix and passes with it.
+
+- Test behaviour through the project's interface, so that any other correct fix passes too.
+- Do not read or inspect the source code from the test.
+- Use no network, no clock and no randomness, and no package that the project's tests do not use.
+
+Give the whole file in one ```{fence} block."""
+
+
+def issue_prompt(evidence: Evidence, new_names: Sequence[str]) -> str:
+    listed = ", ".join(f"`{name}`" for name in new_names)
+    names = f"- Ask for these new names, spelled exactly so: {listed}.\n" if new_names else ""
+    if evidence.faults:
+        names += f"- There are {len(evidence.faults)} separate faults. Give a reproducer for each.\n"
+    parts = [
+        _ISSUE.format(project=evidence.project, kind=_kind(evidence), names=names),
+        *_the_change(evidence),
+    ]
+    if evidence.tests and not evidence.injected:
+        parts.append(section("The change to the tests", write_diff(evidence.tests), 8000, "diff"))
+    elif evidence.failures:  # These tests are old and many, so a few reproducers stand for them.
+        with suppress(Rejected):
+            parts.append(section("How the bug shows", write_report(evidence, new_names), 8000))
+    for test_id, output in sorted(evidence.failures.items(), key=lambda x: (len(x[1]), x))[:_MAX_FAILURES]:
+        parts.append(section(f"What {test_id} gives before the change", output, 2000))
+    return "\n\n".join(parts)
+
+
+def test_prompt(evidence: Evidence, model_test: str | None, path: str) -> str:
+    file, fence = "one pytest file" if evidence.by_pytest else f"the test file `{path}`, one", fence_of(path)
+    task = _TEST.format(project=evidence.project, kind=_kind(evidence), file=file, fence=fence)
+    parts = [task, *_the_change(evidence)]
+    for change in evidence.fix:
+        if source := text_of(change.new):
+            parts.append(section(f"{change.path}, with the fix", source, 24000 // len(evidence.fix), fence))
+    if model_test:
+        parts.append(
+            section(f"{model_test}, for its style", text_of(evidence.files[model_test]), 3000, fence)
+        )
+    return "\n\n".join(parts)
+
+
+def nearest_test(evidence: Evidence) -> str | None:
+    """The test file whose path has most in common with the fixed files'."""
+    fixed = words(" ".join(change.path for change in evidence.fix).replace("_", " "))
+    language = evidence.language
+    tests = [x for x in evidence.files if language.is_named_like_a_test(x) and x.endswith(language.suffixes)]
+    if not (tests or evidence.by_pytest):
+        tests = [x for x in evidence.files if language.is_test(x) and x.endswith(language.suffixes or "")]
+    return min(tests, key=lambda x: (-len(words(x.replace("_", " ")) & fixed), len(x), x), default=None)
+
+
+def issue_in(answer: str) -> str:
+    found = re.findall(r"<issue>((?:(?!<issue>).)*?)</issue>", answer, re.S | re.I)
+    return found[-1].strip() if found else ""
+
+
+def _kind(evidence: Evidence) -> str:
+    return "a project" if evidence.language is OTHER else f"a {evidence.language.name.capitalize()} project"
+
+
+def _the_change(evidence: Evidence) -> list[str]:
+    message = [section("Its message", evidence.message, 3000)] if evidence.message.strip() else []
+    return [*message, section("The change", write_diff(evidence.fix), 14000, "diff")]
+
+
+# A model as the author of statements and tests. What it gets wrong is put to it, for another try.
+
+
+_MIN_WORDS = 8
+_MAX_FEEDBACK_CHARACTERS = 4000
+
+
+@contextmanager
+def _rejecting_long_prompts() -> Iterator[None]:
+    """Only a prompt's length is the candidate's fault. Any other error must be seen, and tried again."""
+    try:
+        yield
+    except PromptTooLong as error:
+        raise Rejected("the prompt is too long for the model", str(error)) from None
+
+
+def ask(asker: LLMClient, messages: Sequence[Message], seed: int) -> str:
+    with _rejecting_long_prompts():
+        return asker.ask(messages, seed=seed)
+
+
+def back_translate(asker: LLMClient, evidence: Evidence, new_names: Sequence[str]) -> str:
+    """Raises `Rejected` if no try gives a fair statement. One that omits a new name is kept at a pinch."""
+    fair: list[str] = []
+
+    def complaint(answer: str) -> str | None:
+        text = issue_in(answer)
+        if len(text.split()) < _MIN_WORDS:
+            return "there is no issue between <issue> and </issue>"
+        if found := objection(text, evidence):
+            return found
+        fair.append(text)
+        missing = [name for name in new_names if not mentions(text, name)]
+        return f"it does not ask for {', '.join(missing)}" if missing else None
+
+    try:
+        _converse(asker, evidence, [user(issue_prompt(evidence, new_names))], complaint)
+    except Rejected:
+        if not fair:
+            raise
+    return fair[-1] + "\n"
+
+
+def write_test(asker: LLMClient, evidence: Evidence, earlier: FileChange | None, feedback: str) -> FileChange:
+    nearest = nearest_test(evidence)
+    path = _new_test_file(evidence, nearest)
+    messages = [user(test_prompt(evidence, nearest, path))]
+    if earlier:
+        messages.append(
+            {"role": "assistant", "content": fenced(text_of(earlier.new).rstrip(), fence_of(path))}
+        )
+        messages.append(user(f"{feedback[:_MAX_FEEDBACK_CHARACTERS]}\n\nGive the whole corrected file."))
+
+    def flaw(answer: str) -> str | None:
+        if not (code := code_in(answer, r"\S")):
+            return "there is no fenced block of code"
+        is_read = any(
+            re.search(rf"(?i)(read|open|include_str).*{re.escape(x.path)}", code) for x in evidence.fix
+        )
+        return "it inspects the source code, so it would fail other correct fixes" if is_read else None
+
+    if evidence.by_pytest:
+        code = code_in(_converse(asker, evidence, messages, flaw_in_test))
+    else:
+        code = code_in(_converse(asker, evidence, messages, flaw), r"\S")
+    return FileChange(path, evidence.files.get(path), Blob(code.encode(errors="replace")))
+
+
+def _new_test_file(evidence: Evidence, nearest: str | None) -> str:
+    """Beside the nearest, and named in its manner, so that the runner finds it too."""
+    key, suffix = _key(evidence)[:8], posixpath.splitext(evidence.fix[0].path)[1]
+    folder = posixpath.dirname(nearest) if nearest else "" if "tests" in evidence.files else "tests"
+    if evidence.by_pytest:
+        return posixpath.join(folder, f"test_regression_{key}.py")
+    if not nearest:
+        beside = f"{posixpath.splitext(evidence.fix[0].path)[0]}_{key}_test{suffix}"
+        return (
+            beside
+            if evidence.language.is_hook(beside)
+            else posixpath.join(folder, f"regression_{key}_test{suffix}")
+        )
+    name = posixpath.basename(nearest)
+    marked = re.sub(r"(?=([._-](test|spec)s?|Tests?)?\.\w+$)", f"_{key}", name, count=1)
+    return posixpath.join(folder, marked)
+
+
+def _converse(
+    asker: LLMClient, evidence: Evidence, messages: list[Message], complaint: Callable[[str], str | None]
+) -> str:
+    """The first answer that draws no complaint."""
+    try:
+        with _rejecting_long_prompts():
+            return asker.ask_with_validation(messages, complaint, seed=int(_key(evidence)[:7], 16))
+    except NoUsableAnswer as error:
+        raise Rejected("the model gave no usable answer", f"{asker.policy.name}: {error}") from None
+
+
+def _key(evidence: Evidence) -> str:
+    before, after = ({x.path: getattr(x, side) for x in evidence.fix} for side in ("old", "new"))
+    return content_key(digests(before), digests(after))
+
+
+# Choosing how a task's statement is made, and recording it.
+
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +241,12 @@ class Writer:
         if base_url and policy is None:
             raise InputError("A base URL was given, but no policy. Add one, such as --policy openai:MODEL.")
         self._issues = {} if issues is None else read_issues(issues)
-        self.asker: Asker | None = None
+        self.asker: LLMClient | None = None
         """For whoever else has questions, so that a local model is loaded once."""
         self.author: str | None = None
         if policy is not None:
             config = EpisodeConfig.load(base_url=base_url, temperature=_TEMPERATURE, max_new_tokens=4096)
-            self.asker = Asker(policy, config)
+            self.asker = LLMClient(policy, config)
             # Loading shows a wrong policy before any build. Weights wait for the machine that needs them.
             is_heavy = isinstance(policy, str) and policy.startswith("hf:")
             self.author = str(policy) if is_heavy else self.asker.policy.name

@@ -1,31 +1,180 @@
-"""One job of `synth`: a few bugs, tried in one sandbox, and the rows for those that make tasks."""
+"""Runs one job of `synth`: it tries a few bugs in one sandbox, and makes validated tasks of those that tests
+catch.
+"""
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import combinations
+from operator import or_
 
 from repairgym.files import content_key
 from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.languages.mutation import Mutation
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.runner import Edited
-from repairgym.mining.funnel import Outcome
+from repairgym.mining.pipeline import Outcome
 from repairgym.mining.statements import Evidence, Rejected, Writer
-from repairgym.mining.synthesis.cutting import Cutter
-from repairgym.mining.synthesis.forking import Forks
-from repairgym.mining.synthesis.hiding import Hider
-from repairgym.mining.synthesis.judging import Bug, Lists, confirm, screen
+from repairgym.mining.statements.evidence import parent_tests
+from repairgym.mining.synthesis import model_bugs
+from repairgym.mining.synthesis.hiding import GenericTestRemover, PytestTestRemover
 from repairgym.mining.synthesis.model_bugs import ask_for_bug
-from repairgym.mining.synthesis.rebuilding import Rebuilds
-from repairgym.mining.synthesis.survey import Survey
-from repairgym.mining.synthesis.trials import Trials
-from repairgym.patches.changes import Blob, FileChange
+from repairgym.mining.synthesis.survey import SuiteCoverage
+from repairgym.mining.synthesis.trials import BugRunner, ForkServerRunner, RebuildRunner, SurveyedTest, Trial
+from repairgym.patches.changes import Blob, FileChange, Tree, digests
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
+
+# From a bug to a validated task: the tests that cover it first, then the task's own lists both ways.
+
+
+_MOST_PASSING = 30
+_TRACEBACKS, _TRACEBACKS_FOR_A_PART = 3, 2
+_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Bug:
+    """One mutation, or several in different files."""
+
+    parts: tuple[Mutation, ...]
+    files: dict[str, Blob]
+
+    @classmethod
+    def of(cls, snapshot: Tree, *parts: Mutation) -> "Bug":
+        blobs = {x.path: (x, snapshot[x.path]) for x in parts}
+        return cls(parts, {path: Blob(x.applied_to(old.data), old.mode) for path, (x, old) in blobs.items()})
+
+    @cached_property
+    def id(self) -> str:
+        """The same for the same code, however it came about, and no hint at the bug's place."""
+        return content_key(digests(self.files))[:12]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(f"{x.path}:{x.line} {x.kind}" for x in self.parts)
+
+    def covering(self, survey: SuiteCoverage) -> list[int]:
+        return [survey.covering(x.path, x.line) for x in self.parts]
+
+    def can_swap(self, survey: SuiteCoverage) -> bool:
+        """A model may change a function's defaults, which are worked out on import."""
+        return survey.can_swap and not any(
+            x.kind == model_bugs.KIND or x.line in survey.on_import.get(x.path, ()) for x in self.parts
+        )
+
+
+@dataclass(frozen=True)
+class Lists:
+    fail_to_pass: tuple[str, ...]
+    pass_to_pass: tuple[str, ...]
+    revealing: tuple[SurveyedTest, ...]
+    """Every test that ever failed with the bug."""
+    failures: dict[str, str]
+    """What a few of `fail_to_pass` printed."""
+    faults: tuple[frozenset[str], ...]
+    """For each part of a combination, those of `failures` that are due to it alone."""
+    messages: dict[str, str]
+    """What the runner said of each of `fail_to_pass`, which for pytest is little."""
+
+
+def most_failures(tests: int) -> int:
+    """A bug that fails more is found at a glance, and hiding them all would gut the suite."""
+    return max(2, min(tests // 3, max(30, tests // 20)))
+
+
+def screen(trials: BugRunner, survey: SuiteCoverage, bug: Bug, tests: int) -> int:
+    """Those of `tests` that fail with the bug. Raises `Rejected` if that is none or too many."""
+    most = most_failures(len(survey.tests))
+    trial = _checked(
+        trials.run(bug.files, survey.members(tests), swap=bug.can_swap(survey), stop_at=most + 1)
+    )
+    failed = set(trial.failed)
+    if len(failed) > most:
+        raise Rejected("it breaks too many tests")
+    if not trials.is_the_bugs_doing(trial):
+        return screen(trials, survey, bug, tests)
+    if not any(test.steady and test.id in failed for test in survey.tests):
+        raise Rejected("only flaky tests notice it" if failed else "no test notices it")
+    return sum(1 << at for at, test in enumerate(survey.tests) if test.id in failed)
+
+
+def confirm(
+    trials: BugRunner, survey: SuiteCoverage, bug: Bug, failed: int, alone: Sequence[int] = ()
+) -> Lists:
+    """Lists that hold when just they are run, as in grading. A test that does otherwise is dropped.
+
+    `alone` has, for each part of a combination, the tests that only that part fails.
+    """
+    revealing = {test.id: test for test in survey.members(failed)}
+    failing = [test for test in revealing.values() if test.steady]
+    passing = _nearest_passing(survey, bug, failed)
+    for _ in range(_ROUNDS):
+        listed = [*failing, *passing]
+        faults = tuple(
+            frozenset(_varied([x for x in survey.members(own) if x in failing], _TRACEBACKS_FOR_A_PART))
+            for own in alone
+        )
+        if not all(faults):
+            raise Rejected("one bug masks the other")
+        shown = sorted(frozenset[str]().union(*faults)) or _varied(failing, _TRACEBACKS)
+        before = _checked(trials.run(bug.files, listed, swap=bug.can_swap(survey), tracebacks=shown))
+        after = trials.run({}, listed)
+        still_failed, fixed, unharmed = set(before.failed), after.passed, before.passed
+        revealing |= {test.id: test for test in passing if test.id in still_failed}
+        failing = [test for test in failing if test.id in still_failed and test.id in fixed]
+        passing = [test for test in passing if test.id in unharmed and test.id in fixed]
+        if not failing or after.overran or after.import_error or after.compile_error:
+            break
+        if len(failing) + len(passing) == len(listed):
+            fail_to_pass, pass_to_pass = (tuple(test.id for test in each) for each in (failing, passing))
+            failures = {name: before.tests[name].message for name in shown}
+            messages = {name: before.tests[name].message for name in fail_to_pass}
+            return Lists(fail_to_pass, pass_to_pass, tuple(revealing.values()), failures, faults, messages)
+    trials.close()  # A bug may have left something behind, which must not fell the next ones too.
+    raise Rejected("the results do not repeat")
+
+
+def _varied(tests: Sequence[SurveyedTest], count: int) -> list[str]:
+    """A case of each function comes before a second of any. A subtest says more than its test."""
+    parents = parent_tests(test.id for test in tests if ".py::" not in test.id)
+    tests = [test for test in tests if test.id not in parents]
+    firsts = {test.id.partition("[")[0]: test.id for test in reversed(tests)}
+    return sorted((test.id for test in tests), key=lambda x: firsts[x.partition("[")[0]] != x)[:count]
+
+
+def _checked(trial: Trial) -> Trial:
+    if trial.overran:
+        raise Rejected("a test hangs, crashes or runs out of memory")
+    if trial.compile_error:
+        raise Rejected("it does not compile", trial.compile_error[:1000])
+    if trial.import_error:
+        raise Rejected("it breaks importing", trial.import_error[-1000:])
+    return trial
+
+
+def _nearest_passing(survey: SuiteCoverage, bug: Bug, failed: int) -> list[SurveyedTest]:
+    """Those that a wrong fix would most likely break: half run the bug's lines, the rest its files."""
+    near = reduce(or_, bug.covering(survey))
+    in_files = reduce(or_, (tests for path in bug.files for tests in survey.lines[path].values()))
+    rng, chosen = random.Random(bug.id), set[str]()
+
+    def add(tests: Sequence[SurveyedTest], total: int) -> None:
+        left = [test.id for test in tests if test.steady and test.id not in chosen]
+        chosen.update(rng.sample(left, min(len(left), max(total - len(chosen), 0))))
+
+    add(survey.members(near & ~failed), _MOST_PASSING // 2)
+    add(survey.members(in_files & ~failed), _MOST_PASSING)
+    add(survey.members(((1 << len(survey.tests)) - 1) & ~failed), _MOST_PASSING // 4)
+    return [test for test in survey.tests if test.id in chosen]
+
+
+# One job of `synth`: a few bugs, tried in one sandbox, and the rows for those that make tasks.
+
 
 COMBINED = "combined"
 MODEL, COVERING_TESTS, HIDING, VALIDATION, STATEMENT = STAGES = (
@@ -53,8 +202,8 @@ class Batch:
 class TryBatch:
     snapshot: Task
     backend: str | Backend
-    survey: Survey
-    hider: Hider | None
+    survey: SuiteCoverage
+    hider: PytestTestRemover | None
     """For the tests of pytest."""
     writer: Writer
     seed: int
@@ -64,7 +213,7 @@ class TryBatch:
         prepared = prepare(self.snapshot, self.backend)
         files, outcomes = prepared.baseline, []
         kept: list[tuple[Bug, int]] = []
-        kind = Forks if self.hider else Rebuilds
+        kind = ForkServerRunner if self.hider else RebuildRunner
         trials = kind(prepared, get_backend(self.backend), self.survey.tests)
         with closing(trials):
             for mutation in batch.mutations:
@@ -110,7 +259,7 @@ class TryBatch:
                 yield first, second, shared
 
     def _try(
-        self, trials: Trials, prepared: PreparedTask, bug: Bug, tests: int, *alone: int
+        self, trials: BugRunner, prepared: PreparedTask, bug: Bug, tests: int, *alone: int
     ) -> tuple[Outcome, int]:
         """With the tests that fail. `alone` are those that only one part of a combination fails."""
         stage, files = COVERING_TESTS, prepared.baseline
@@ -121,9 +270,11 @@ class TryBatch:
             hiding = self.hider.hide(files, revealing) if self.hider else []
             stage = VALIDATION
             lists = confirm(trials, self.survey, bug, failed, alone)
-            if isinstance(trials, Rebuilds):  # This takes runs of its own, so it comes last.
+            if isinstance(trials, RebuildRunner):  # This takes runs of its own, so it comes last.
                 stage = HIDING
-                hiding = Cutter(prepared, trials, self.survey.tests).hide(bug.files, lists.messages)
+                hiding = GenericTestRemover(prepared, trials, self.survey.tests).hide(
+                    bug.files, lists.messages
+                )
             elif self.hider and len(lists.revealing) > len(revealing):
                 hiding = self.hider.hide(files, lists.revealing)
             stage = STATEMENT

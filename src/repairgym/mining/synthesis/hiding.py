@@ -1,30 +1,40 @@
-"""Keeping the tests that reveal a bug from the agent, who keeps all the others."""
+"""Keeps the tests that reveal a bug from the agent, who keeps all the others."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+import posixpath
+import re
+from collections import ChainMap, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 
+from repairgym.harness.prepare import PreparedTask
+from repairgym.languages.braces.test_code import TestCode, TestIndex, names_in, without_tests
 from repairgym.languages.python import conventions
-from repairgym.languages.python.removal import names_used, without_functions
-from repairgym.languages.python.test_names import file_of
+from repairgym.languages.python.conventions import file_of
+from repairgym.languages.python.test_files import names_used, without_functions
+from repairgym.mining.layout import is_build_file
 from repairgym.mining.statements import Rejected
-from repairgym.mining.synthesis.suite import SurveyedTest
-from repairgym.mining.synthesis.survey import Survey
+from repairgym.mining.synthesis.survey import SuiteCoverage
+from repairgym.mining.synthesis.trials import RebuildRunner, SurveyedTest
 from repairgym.patches.changes import Blob, FileChange, Tree
+from repairgym.verdict import severity
+
+# Keeping the tests that reveal a bug from the agent, who keeps all the others.
+
 
 CANNOT_HIDE = "a test that reveals it cannot be hidden"
 
 
 @dataclass(frozen=True)
-class Hider:
+class PytestTestRemover:
     defined: dict[str, frozenset[str]]
     """The qualified names of each file's tests."""
     used: frozenset[str]
     """The identifiers in the tests' files. What bears one of these names may be needed by another test."""
 
     @classmethod
-    def of(cls, files: Tree, survey: Survey) -> "Hider":
+    def of(cls, files: Tree, survey: SuiteCoverage) -> "PytestTestRemover":
         defined = _by_file(survey.tests)
         paths = [x for x in files if x in defined or conventions.is_test(x) or conventions.is_hook(x)]
         used = set[str]().union(*(names_used(path, files[path].data) for path in paths))
@@ -61,3 +71,96 @@ def _by_file(tests: Iterable[SurveyedTest]) -> dict[str, set[str]]:
         for path, name in test.definitions:
             names[path].add(name)
     return names
+
+
+# Hiding the tests that reveal a bug, where pytest is not there to say how they are defined.
+#
+# Code that is cut out may be missed by a compiler, so the agent's own tests are run before a hiding counts.
+
+
+_EMPTY_PROGRAM = b"int main(void)\n{\n    return 0;\n}\n"
+_ROUNDS = 6
+"""A program that stops at its first failure shows one test a round."""
+
+
+@dataclass(frozen=True)
+class GenericTestRemover:
+    prepared: PreparedTask
+    trials: RebuildRunner
+    suite: Sequence[SurveyedTest]
+
+    def hide(self, bug: Mapping[str, Blob], failures: Mapping[str, str]) -> list[FileChange]:
+        """Changes to the files with the bug, after which they compile and no test shows it."""
+        buggy: Tree = ChainMap(dict(bug), self.prepared.baseline)  # type: ignore[arg-type]
+        edits: dict[str, Blob | None] = {}
+        steady = {test.id for test in self.suite if test.steady}
+        for _ in range(_ROUNDS):
+            seen = {x: blob for x in self._paths if (blob := edits[x] if x in edits else buggy[x])}
+            index = TestIndex(seen, self.prepared.language)
+            tests = list(_culprits(index, failures))
+            for helpers_too in (False, True):
+                cut = self._cut(index, tests, helpers_too)
+                run = self.trials.as_the_agent({**bug, **edits, **cut})
+                if not run.compile_error:
+                    break
+            if not cut or run.compile_error or run.timed_out:
+                raise Rejected(CANNOT_HIDE, run.compile_error or next(iter(failures)))
+            edits |= cut
+            failures = {x: y.message for x, y in run.tests.items() if x in steady and severity(y) == 2}
+            if not failures:
+                if broken := [x.message for x in run.collectors.values() if x.status == "error"]:
+                    raise Rejected(CANNOT_HIDE, broken[0])
+                return [FileChange(path, buggy[path], blob) for path, blob in sorted(edits.items())]
+        raise Rejected("it breaks too many tests")
+
+    @cached_property
+    def _paths(self) -> list[str]:
+        return TestIndex(self.prepared.baseline, self.prepared.language).paths
+
+    def _cut(self, index: TestIndex, tests: Sequence[TestCode], helpers_too: bool) -> dict[str, Blob | None]:
+        cut: dict[str, Blob | None] = {}
+        programs = {test.path for test in tests if test.name == "main"}
+        tests = [test for test in tests if test.path not in programs]
+        names = [test.name.encode() for test in tests if test.is_function]
+        for path, old in index.files.items():
+            if path in programs:  # The build still lists it.
+                cut[path] = Blob(_EMPTY_PROGRAM, old.mode)
+            elif any(test.path == path for test in tests) or any(name in old.data for name in names):
+                rest = without_tests(path, old.data, tests, helpers_too)
+                if rest != old.data:
+                    cut[path] = None if self._goes_whole(index, path, rest) else Blob(rest, old.mode)
+        return cut
+
+    def _goes_whole(self, index: TestIndex, path: str, rest: bytes) -> bool:
+        """If no test is left in it, and nothing else needs it. Its name would hint at the bug."""
+        language, files = self.prepared.language, self.prepared.baseline
+        left = TestIndex({path: Blob(rest)}, language)
+        if not language.is_test(path) or re.search(rb"\bmain\s*\(|\bassert\b[.(]", rest):
+            return False
+        if any(not x.is_function or "test" in x.text[:200].lower() for x in left.tests_in(path)):
+            return False
+        used = set[str]().union(*(names_in(x, y.data).used for x, y in index.files.items() if x != path))
+        file = posixpath.basename(path)
+        # By its name, as a module or class, or as a target.
+        listed = rb"%s|(mod |/|\(|= \")%s(\.\w+)?[;'\" )]" % tuple(
+            re.escape(x.encode(errors="replace")) for x in (file, file.rpartition(".")[0])
+        )
+        others = (x for x in files if x != path and (x in index.files or is_build_file(x)))
+        return not (
+            names_in(path, rest).declared & used or any(re.search(listed, files[x].data) for x in others)
+        )
+
+
+def _culprits(index: TestIndex, failures: Mapping[str, str]) -> Iterable[TestCode]:
+    """A group fails with its test, and keeps the others. A function goes with all its cases."""
+    found = []
+    for name, output in failures.items():
+        located = (test for place in index.places(output) if (test := index.at(*place)))
+        if not (test := index.named(name) or next(located, None) or index.program(name)):
+            if not any(other.startswith(name) and other != name for other in failures):
+                raise Rejected(CANNOT_HIDE, name)
+            continue
+        outer = test.lineage()[0]
+        found.append(outer if outer.is_function and outer.name != "main" else test)
+    groups = {id(group) for test in found for group in test.lineage()[:-1]}
+    return {(x.path, x.first.start_byte): x for x in found if id(x) not in groups}.values()

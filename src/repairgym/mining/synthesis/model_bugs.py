@@ -7,20 +7,19 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 
-from repairgym.agents.asking import Asker
-from repairgym.agents.prompting import code_in as block_in
-from repairgym.languages import trees
+from repairgym.agents.llm import LLMClient, code_in as block_in
+from repairgym.languages import grammar
 from repairgym.languages.braces import nodes
 from repairgym.languages.mutation import Mutation
-from repairgym.languages.python.definitions import code_in, definitions, is_docstring
 from repairgym.languages.python.parsing import parse_python
+from repairgym.languages.python.test_files import code_in, definitions, is_docstring
 from repairgym.languages.syntax import only_comments_differ, parse, parse_leniently
 from repairgym.mining.statements import Rejected
-from repairgym.mining.statements.author import ask
 from repairgym.mining.statements.excerpts import fence_of
+from repairgym.mining.statements.writer import ask
 
 KIND = "model"
-SLIPS = (
+BUG_CATEGORIES = (
     "an edge case that is no longer handled",
     "a wrong assumption about the input, or state that is not kept up to date",
     "a refactoring that looks equivalent but is not",
@@ -50,26 +49,26 @@ def functions_in(path: str, source: bytes) -> Iterator[Mutation]:
         return
     root = parse(path, source)
     for name, node in definitions(root, source) if root else ():
-        if node.type == "function_definition" and (lines := trees.own_lines(node, source)):
-            text, code = source[slice(*lines)], code_in(trees.field(node, "body"))
+        if node.type == "function_definition" and (lines := grammar.own_lines(node, source)):
+            text, code = source[slice(*lines)], code_in(grammar.field(node, "body"))
             if code and text.count(b"\n") in _LINES and text.decode(errors="ignore").encode() == text:
-                line = trees.line_of(code[0])
+                line = grammar.line_of(code[0])
                 yield Mutation(path, *lines, text, KIND, name, line, line)
 
 
 def _functions_in_braces(path: str, source: bytes) -> Iterator[Mutation]:
     root = parse_leniently(path, source)
     for node in nodes.own_functions(root, source) if root else ():
-        text, line = trees.text(node, source), trees.line_of(node)
-        is_whole = trees.own_lines(node, source) and text.decode(errors="ignore").encode() == text
+        text, line = grammar.text(node, source), grammar.line_of(node)
+        is_whole = grammar.own_lines(node, source) and text.decode(errors="ignore").encode() == text
         if is_whole and text.count(b"\n") + 1 in _LINES:
-            start = trees.line_start(source, node.start_byte)
+            start = grammar.line_start(source, node.start_byte)
             yield Mutation(
                 path, start, node.end_byte, source[start : node.end_byte], KIND, str(line), line, line
             )
 
 
-def ask_for_bug(asker: Asker, function: Mutation, slip: str, seed: int) -> Mutation:
+def ask_for_bug(asker: LLMClient, function: Mutation, slip: str, seed: int) -> Mutation:
     """Raises `Rejected` for an answer that is not this function with a few lines changed."""
     original = function.text.decode().replace("\r\n", "\n")
     shown = original.rstrip("\n") + "\n"
@@ -95,9 +94,9 @@ def _read_braces(path: str, original: str, answer: str) -> str:
     code, indent = block[found.start() :].rstrip(), header[: len(header) - len(header.lstrip())]
     new = (code if found[1] == indent else textwrap.indent(textwrap.dedent(code), indent)).encode()
     root = parse_leniently(path, new)
-    comments = [x for x in trees.walk(root) if x.type.endswith("comment")] if root else []
+    comments = [x for x in grammar.walk(root) if x.type.endswith("comment")] if root else []
     spans = [
-        (x.start_byte, x.end_byte) for x in comments if trees.text(x, new).decode().strip() not in original
+        (x.start_byte, x.end_byte) for x in comments if grammar.text(x, new).decode().strip() not in original
     ]
     code = _edited(new, [(start, end, b"") for start, end in spans])
     if only_comments_differ(path, original.encode(), code.encode()):
@@ -161,22 +160,22 @@ def _with_only_the_bug(original: str, code: str) -> str:
 def _edited(new: bytes, edits: list[tuple[int, int, bytes]]) -> str:
     """A line goes with a comment that was all of it."""
     for start, end, text in sorted(edits, reverse=True):
-        line = trees.line_start(new, start)
+        line = grammar.line_start(new, start)
         if text:
             new = new[:start] + text + new[end:]
         elif new[line:start].strip():
             new = new[:start].rstrip(b" \t") + new[end:]
         else:
-            new = new[:line] + new[trees.line_end(new, end - 1) :]
+            new = new[:line] + new[grammar.line_end(new, end - 1) :]
     return new.decode()
 
 
 def _prose(function: bytes) -> tuple[list[tuple[int, int]], tuple[int, int] | None]:
     """Where its comments and its docstring are."""
     head = b"if 1:\n" if function[:1].isspace() else b""
-    nodes = list(trees.walk(root)) if (root := parse("function.py", head + function)) else []
-    bodies = [trees.field(node, "body") for node in nodes if node.type == "function_definition"]
-    docstrings = [x for body in bodies[:1] for x in trees.parts(body)[:1] if is_docstring(x)]
+    nodes = list(grammar.walk(root)) if (root := parse("function.py", head + function)) else []
+    bodies = [grammar.field(node, "body") for node in nodes if node.type == "function_definition"]
+    docstrings = [x for body in bodies[:1] for x in grammar.parts(body)[:1] if is_docstring(x)]
     comments, docstring = (
         [(node.start_byte - len(head), node.end_byte - len(head)) for node in found]
         for found in ([node for node in nodes if node.type == "comment"], docstrings)

@@ -16,21 +16,25 @@ from repairgym.languages import mutation
 from repairgym.languages.mutation import Mutation
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.registry import language_of
-from repairgym.mining.factory import Factory
-from repairgym.mining.funnel import Funnel, Outcome
 from repairgym.mining.layout import has_tests_inside, is_code
-from repairgym.mining.recipes import RecipeSource, read_recipe, unbuildable
-from repairgym.mining.source import read_source
+from repairgym.mining.pipeline import Funnel, Outcome, TaskPipeline
+from repairgym.mining.source import RecipeSource, read_recipe, read_source, unbuildable
 from repairgym.mining.statements import Writer
 from repairgym.mining.synthesis import model_bugs
 from repairgym.mining.synthesis.batches import COMBINED, STAGES, Batch, TryBatch
-from repairgym.mining.synthesis.hiding import Hider
-from repairgym.mining.synthesis.placement import covered_files, place_mutations, source_files, spread
-from repairgym.mining.synthesis.survey import Survey, survey_tests
+from repairgym.mining.synthesis.hiding import PytestTestRemover
+from repairgym.mining.synthesis.survey import (
+    SuiteCoverage,
+    covered_files,
+    place_mutations,
+    source_files,
+    spread,
+    survey_tests,
+)
 from repairgym.patches.changes import Tree
+from repairgym.runs.journal import beside
 from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import Backend
-from repairgym.store.journal import beside
 from repairgym.task import Recipe, Task
 
 log = logging.getLogger(__name__)
@@ -69,7 +73,7 @@ def synth(
     given, writer = read_recipe(recipe), Writer(policy=policy, base_url=base_url)
     snapshot = read_source(source).snapshot_task(given)
     inputs = (snapshot.model_dump_json(exclude_unset=True), seed, chosen, writer.describe())
-    factory = Factory(
+    factory = TaskPipeline(
         out,
         settings=("synth", _SYNTHESIS_VERSION, RULES_VERSION, inputs),
         stages=STAGES,
@@ -88,7 +92,7 @@ def synth(
                 f"{snapshot.repo}: its tests run no code in which such a bug could go. They must call "
                 "functions that lie outside the test folders, in a language that has a grammar here."
             )
-        hider = Hider.of(prepared.baseline, survey) if by_pytest else None
+        hider = PytestTestRemover.of(prepared.baseline, survey) if by_pytest else None
         job = TryBatch(snapshot, factory.backend, survey, hider, writer, seed, COMBINED in chosen)
         factory.run(job, batches)
     return factory.funnel
@@ -109,7 +113,7 @@ def _checked_kinds(kinds: Iterable[str] | None, policy: object) -> list[str]:
     return [kind for kind in KINDS if kind in named]
 
 
-def _surveyed(snapshot: Task, backend: str | Backend, out: Path) -> tuple[PreparedTask, Survey]:
+def _surveyed(snapshot: Task, backend: str | Backend, out: Path) -> tuple[PreparedTask, SuiteCoverage]:
     try:
         prepared = prepare(snapshot, backend)
         sources = source_files(prepared)
@@ -129,7 +133,9 @@ def _surveyed(snapshot: Task, backend: str | Backend, out: Path) -> tuple[Prepar
         raise unbuildable(snapshot, str(error), out, backend) from None
 
 
-def plan(files: Tree, survey: Survey, kinds: Collection[str], seed: int, size: int = _BATCH) -> list[Batch]:
+def plan(
+    files: Tree, survey: SuiteCoverage, kinds: Collection[str], seed: int, size: int = _BATCH
+) -> list[Batch]:
     """Every batch in order. A model's take turns with the others."""
     placed, unreached = place_mutations(files, survey, kinds, seed)
     log.info("The tests reach %d mutations, and miss %d more in the same files", len(placed), unreached)
@@ -137,7 +143,7 @@ def plan(files: Tree, survey: Survey, kinds: Collection[str], seed: int, size: i
     if model_bugs.KIND in kinds:
         found = (x for path in covered_files(survey) for x in model_bugs.functions_in(path, files[path].data))
         functions = spread([x for x in found if survey.covering(x.path, x.line)], survey, seed)
-        slips, groups = model_bugs.SLIPS, _groups(functions, _MODEL_BATCH)
+        slips, groups = model_bugs.BUG_CATEGORIES, _groups(functions, _MODEL_BATCH)
         written = [
             Batch(group, slips[(turn + at) % len(slips)])
             for turn in range(len(slips))

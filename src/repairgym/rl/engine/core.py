@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from repairgym.agents.models import merged, without_progress_bars
-from repairgym.agents.verifiers.value import Output, ValueHead
 from repairgym.errors import InputError, SetupError
-from repairgym.rl.engine import sharding, state
+from repairgym.inference.verifiers.value import Output, ValueHead
+from repairgym.rl.engine import parameters, processes
 from repairgym.rl.engine.batching import FILLER, Row, rows_of, trained_tokens
 from repairgym.rl.engine.loading import has_adapter, read_model, value_head_for, with_adapter
 from repairgym.rl.engine.parameters import Parameters
@@ -63,13 +63,13 @@ class Engine:
         self._settings, self._model = settings, with_adapter(model, settings)
         self.is_lora = has_adapter(self._model)
         self._is_sharded = settings.parallelism == "fsdp" and self.processes.count > 1
-        self._outline = sharding.with_weights(self._model, lambda _, weight: weight.to("meta"))
+        self._outline = processes.with_weights(self._model, lambda _, weight: weight.to("meta"))
         if not self._is_sharded:
             self._model.to(self.processes.device)
         self._scorer = Scorer(self._model, settings, self.processes.device, value_head)
         self._scorer.value_head.to(self.processes.device)
         if self._is_sharded:
-            sharding.shard(self._scorer, self.dtype, self.processes)
+            processes.shard(self._scorer, self.dtype, self.processes)
         weights = dict(
             [*self._model.named_parameters(), *self._scorer.value_head.named_parameters("value_head")]
         )
@@ -165,7 +165,7 @@ class Engine:
 
     @torch.no_grad()
     def _score(self, batches: list[list[Row]], temperature: float, reference: bool) -> list[Tensor]:
-        weights = self._parameters.as_at_start() if reference else nullcontext()
+        weights = self._parameters.reference_weights() if reference else nullcontext()
         with weights, self._passes(len(batches)) as fillers:
             scores = [self._scorer(rows, temperature)[0] for rows in batches + [[FILLER]] * fillers]
         return scores[: len(batches)]
@@ -177,7 +177,7 @@ class Engine:
             with self._scorer.scoring():
                 yield max(self.processes.gather(count)) - count if self._is_sharded else 0
         finally:
-            sharding.reshard(self._scorer)
+            processes.reshard(self._scorer)
 
     def sampling_model(self) -> Any:
         """An ordinary model with the present weights: the live one, or under FSDP a gathered copy."""
@@ -189,16 +189,16 @@ class Engine:
         """A copy of what is trained, as `loading.set_weights` takes it."""
         outline = dict(self._outline.named_parameters())
         return {
-            name: sharding.whole(weight).to("cpu", outline[name].dtype, copy=True)
+            name: processes.whole(weight).to("cpu", outline[name].dtype, copy=True)
             for name, weight in self._parameters.live.items()
         }
 
     def save(self, folder: Path) -> None:
         """All that `restore` needs to go on exactly, in an engine that was loaded as this one was."""
-        state.save(self._parameters, folder, self.processes)
+        parameters.save(self._parameters, folder, self.processes)
 
     def restore(self, folder: Path) -> None:
-        state.restore(self._parameters, folder)
+        parameters.restore(self._parameters, folder)
 
     def export(self, folder: Path) -> None:
         """A whole model and its tokenizer, for transformers and vLLM. An adapter is merged in."""
@@ -207,16 +207,18 @@ class Engine:
             model = merged(model)
         self._write(model, folder)
         if self._output:
-            weight_1H, bias_1 = (sharding.whole(self._scorer.value_head[x]).cpu() for x in ("weight", "bias"))
+            weight_1H, bias_1 = (
+                processes.whole(self._scorer.value_head[x]).cpu() for x in ("weight", "bias")
+            )
             head = ValueHead(weight_1H, bias_1, self._output)
-            state.write_once(folder, lambda: head.write(folder), self.processes)
+            parameters.write_once(folder, lambda: head.write(folder), self.processes)
 
     def export_adapter(self, folder: Path) -> None:
         """The adapter alone and the tokenizer, for peft and vLLM."""
         if not self.is_lora:
             raise InputError("Every weight is being trained, so there is no adapter. Set `lora_rank`.")
         weights = self.weights()
-        model = sharding.with_weights(self._outline, weights.get)
+        model = processes.with_weights(self._outline, weights.get)
         # Left to decide this, peft would ask the hub about the base model.
         self._write(model, folder, save_embedding_layers=False)
 
@@ -226,12 +228,12 @@ class Engine:
                 model.save_pretrained(folder, **options)
             self.tokenizer.save_pretrained(folder)
 
-        state.write_once(folder, write, self.processes)
+        parameters.write_once(folder, write, self.processes)
 
     def _copy(self, device: torch.device) -> Any:
         live = dict(self._model.named_parameters())
-        return sharding.with_weights(
-            self._outline, lambda name, like: sharding.whole(live[name]).to(device, like.dtype, copy=True)
+        return processes.with_weights(
+            self._outline, lambda name, like: processes.whole(live[name]).to(device, like.dtype, copy=True)
         )
 
 

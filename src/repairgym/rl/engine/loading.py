@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from repairgym.agents import models
-from repairgym.agents.verifiers.value import Output, ValueHead
 from repairgym.errors import InputError
+from repairgym.inference.verifiers.value import Output, ValueHead
 from repairgym.rl.engine.settings import EngineSettings
 
 

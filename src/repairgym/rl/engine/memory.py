@@ -9,8 +9,8 @@ import transformers
 
 from repairgym.agents.models import base_model_name, loading
 from repairgym.rl.engine.batching import capacity
-from repairgym.rl.engine.head import chunk_size
 from repairgym.rl.engine.loading import default_device, with_adapter
+from repairgym.rl.engine.scoring import chunk_size
 from repairgym.rl.engine.settings import EngineSettings
 
 

@@ -1,24 +1,150 @@
-"""A model's log-probabilities of trained tokens. No other position gets logits."""
+"""Computes a model's log-probabilities of trained tokens, without ever holding all the logits."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from repairgym.agents.verifiers.value import ValueHead
 from repairgym.errors import InputError, RepairGymError
-from repairgym.rl.engine import packing
+from repairgym.inference.verifiers.value import ValueHead
+from repairgym.rl.engine import batching
 from repairgym.rl.engine.batching import Row, micro_batches, rows_of
-from repairgym.rl.engine.head import chunked_logprobs, logprobs_and_entropy, measure_squash
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.losses import Example
 from repairgym.trajectory import TokenSequence
+
+# Log-probabilities from hidden states, without ever holding all the logits.
+#
+# N is the trained tokens, H the hidden width, V the vocabulary, and C a chunk of N or of V.
+
+
+def chunk_size(device_type: str) -> int:
+    """How many logits are held at once."""
+    return 2**22 if device_type == "cpu" else 2**26
+
+
+class Squash(NamedTuple):
+    """What a model does to its output layer's result x: cap · tanh(scale · x / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def logits(self, raw: Tensor, temperature: float) -> Tensor:
+        """In float32. May overwrite `raw`."""
+        logits = raw.float()
+        if self.cap is not None:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / temperature)
+        return logits if self.scale == temperature else logits.mul_(self.scale / temperature)
+
+
+@torch.no_grad()
+def measure_squash(model: Any) -> Squash | None:
+    """Found by trying, as each architecture has other names for it. None if the output is anything else."""
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear:
+        return None
+    device = head.weight.device
+    raw_V = torch.linspace(-100, 100, head.out_features, device=device)
+    raw_V[0], raw_V[1] = 2.0**-20, 2.0**60
+    with head.register_forward_hook(lambda *_: raw_V.clone()[None, None]):
+        ids = torch.zeros(1, 1, dtype=torch.long, device=device)
+        logits_V = model(input_ids=ids, use_cache=False).logits[0, 0].float()
+    scale, largest = float(logits_V[0]) * 2**20, float(logits_V[1])
+    if logits_V.shape != raw_V.shape or not 0 < scale < math.inf or not largest > 0:
+        return None
+    squash = Squash(scale, largest if largest < 2**30 else None)
+    return squash if torch.allclose(squash.logits(raw_V, 1.0), logits_V, rtol=1e-5, atol=1e-6) else None
+
+
+def logprobs_and_entropy(logits_NV: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
+    """The plain way. The entropy has no gradient."""
+    logprobs_NV = logits_NV.log_softmax(-1)
+    with torch.no_grad():
+        entropy_N = torch.special.entr(logprobs_NV.exp()).sum(-1)
+    return logprobs_NV.gather(1, targets_N[:, None])[:, 0], entropy_N
+
+
+def chunked_logprobs(
+    hidden_NH: Tensor, head: torch.nn.Linear, targets_N: Tensor, squash: Squash, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """As `logprobs_and_entropy` of the head's logits."""
+    apply: Any = _Chunked.apply
+    logprobs_N, entropy_N = apply(hidden_NH, head.weight, head.bias, targets_N, squash, temperature)
+    return logprobs_N, entropy_N
+
+
+class _Chunked(torch.autograd.Function):
+    """Forward takes some tokens at a time and backward some words, so each weight's gradient is one sum."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden_NH: Tensor,
+        weight_VH: Tensor,
+        bias_V: Tensor | None,
+        targets_N: Tensor,
+        squash: Squash,
+        temperature: float,
+    ) -> tuple[Tensor, Tensor]:
+        size = max(1, chunk_size(hidden_NH.device.type) // len(weight_VH))
+        parts = []
+        for hidden_CH, targets_C in zip(
+            torch.split(hidden_NH, size), torch.split(targets_N, size), strict=True
+        ):
+            logits_CV = squash.logits(linear(hidden_CH, weight_VH, bias_V), temperature)
+            largest_C = logits_CV.amax(1)
+            chosen_C = logits_CV.sub_(largest_C[:, None]).gather(1, targets_C[:, None])[:, 0]
+            odds_CV = logits_CV.exp()
+            sum_C = odds_CV.sum(1)
+            entropy_C = sum_C.log() - odds_CV.mul_(logits_CV).sum(1) / sum_C
+            parts.append((chosen_C - sum_C.log(), entropy_C, largest_C + sum_C.log()))
+            del logits_CV, odds_CV
+        logprobs_N, entropy_N, log_sum_N = (torch.cat(column) for column in zip(*parts, strict=True))
+        ctx.save_for_backward(hidden_NH, weight_VH, bias_V, targets_N, log_sum_N)
+        ctx.squash, ctx.temperature = squash, temperature
+        ctx.mark_non_differentiable(entropy_N)
+        return logprobs_N, entropy_N
+
+    @staticmethod
+    def backward(ctx: Any, grad_N: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden_NH, weight_VH, bias_V, targets_N, log_sum_N = ctx.saved_tensors
+        squash, temperature = ctx.squash, ctx.temperature
+        grad_hidden_NH = torch.zeros_like(hidden_NH, dtype=torch.float32)
+        grad_weight_VH = torch.empty_like(weight_VH) if ctx.needs_input_grad[1] else None
+        grad_bias_V = torch.empty_like(bias_V) if ctx.needs_input_grad[2] else None
+        factor_N1 = grad_N[:, None] * (-squash.scale / temperature)
+        # A multiple of 8, as tensor cores want.
+        size = max(8, chunk_size(hidden_NH.device.type) // len(hidden_NH) // 8 * 8)
+        for start in range(0, len(weight_VH), size):
+            words = slice(start, start + size)
+            raw_NC = linear(hidden_NH, weight_VH[words], None if bias_V is None else bias_V[words])
+            logits_NC = squash.logits(raw_NC, temperature)
+            slope_NC = None if squash.cap is None else 1 - (logits_NC * (temperature / squash.cap)).square_()
+            # The softmax, less 1 at the target.
+            grad_NC = logits_NC.sub_(log_sum_N[:, None]).exp_()
+            column_N1 = targets_N[:, None] - start
+            inside_N1 = column_N1.clamp(0, grad_NC.shape[1] - 1)
+            grad_NC.scatter_add_(1, inside_N1, -(inside_N1 == column_N1).float()).mul_(factor_N1)
+            grad_NC = (grad_NC if slope_NC is None else grad_NC.mul_(slope_NC)).to(hidden_NH.dtype)
+            grad_hidden_NH += grad_NC @ weight_VH[words]
+            if grad_weight_VH is not None:
+                torch.mm(grad_NC.T, hidden_NH, out=grad_weight_VH[words])
+            if grad_bias_V is not None:
+                grad_bias_V[words] = grad_NC.sum(0)
+            del raw_NC, logits_NC, slope_NC, grad_NC
+        return grad_hidden_NH.to(hidden_NH.dtype), grad_weight_VH, grad_bias_V, None, None, None
+
+
+# A model's log-probabilities of trained tokens. No other position gets logits.
+
 
 TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 """The mean gap in log-probability that rounding can explain."""
@@ -38,7 +164,7 @@ class Scorer(torch.nn.Module):
                 {"weight": value_head.weight_1H.clone(), "bias": value_head.bias_1.clone()}
             )
         self.layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
-        self.packs = packing.can_pack(model.config)
+        self.packs = batching.can_pack(model.config)
         self.computed_tokens = 0
         self._settings, self._device = settings, device
         self._squash = measure_squash(model)
@@ -51,7 +177,7 @@ class Scorer(torch.nn.Module):
                     f"The token id {unknown[0]} is not among the model's {self._vocabulary}. "
                     "Use sequences that were made with this model's tokenizer."
                 )
-        alone = packing.depends_on_length(self.model.config)
+        alone = batching.depends_on_length(self.model.config)
         budget = 1 if alone else self._settings.micro_batch_tokens_on(self._device.type)
         return micro_batches(groups, budget, packed=self.packs, whole_groups=whole_groups)
 
@@ -60,12 +186,12 @@ class Scorer(torch.nn.Module):
         """Holds the forward and backward passes. The model cannot sample meanwhile."""
         with ExitStack() as stack:
             if self.packs:
-                stack.enter_context(packing.packed_attention(self.model.config))
+                stack.enter_context(batching.packed_attention(self.model.config))
             yield
 
     def forward(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor | None]:
         """Each trained token's log-probability and the entropy of its choice, or else the value before it."""
-        arguments, predicting_N = (packing.pack if self.packs else packing.pad)(rows, self._device)
+        arguments, predicting_N = (batching.pack if self.packs else batching.pad)(rows, self._device)
         targets_N = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(self._device)
         tokens = arguments["input_ids"].numel()
         self.computed_tokens += tokens

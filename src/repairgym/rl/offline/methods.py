@@ -1,22 +1,233 @@
-"""Each offline method: the examples that it makes of a group of lessons, and its update."""
+"""Defines each offline method: the token sequences that it makes of its samples, its loss, and its steps."""
 
 import logging
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid, pad
 
+from repairgym.agents.models import ChatEncoder
+from repairgym.agents.policy import Episode
 from repairgym.errors import InputError
+from repairgym.inference.verifiers.interface import Candidate
+from repairgym.inference.verifiers.judge import JudgePrompt, answer_ids
+from repairgym.inference.verifiers.value import States
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
-from repairgym.rl.losses import Example, Loss, SupervisedLoss
-from repairgym.rl.metrics import summarize_updates
-from repairgym.rl.offline import losses
-from repairgym.rl.offline.examples import Encoder
-from repairgym.rl.offline.lessons import Lesson, Lessons, Packed
+from repairgym.rl.engine.processes import Processes
+from repairgym.rl.losses import Example, Loss, Scored, SupervisedLoss, Totals
+from repairgym.rl.metrics import Step, summarize_updates, timed
+from repairgym.rl.offline.dataset import OfflineDataset, OfflineSample, Packed
+from repairgym.rl.transcripts import Transcriber
+from repairgym.trajectory import TokenSequence
+
+# Lessons as token sequences: for a policy, a judge or a value model.
+
+
+class Encoder:
+    """For one model. `source` names the data in errors."""
+
+    def __init__(self, tokenizer: Any, max_length: int, *, rewrite_history: bool, source: str) -> None:
+        self._tokenizer, self.max_length, self._source = tokenizer, max_length, source
+        self._chat = ChatEncoder(tokenizer)
+        self._transcriber = Transcriber(tokenizer, rewrite_history=rewrite_history)
+
+    def replies(self, lesson: OfflineSample) -> list[TokenSequence]:
+        """As sampled if this tokenizer can have sampled them, and otherwise from the text."""
+        transcriber = self._transcriber
+        if lesson.messages:
+            is_own = lesson.tokens and transcriber.agrees(_as_episode(lesson))
+            return lesson.tokens if is_own else transcriber.encode(lesson.messages)
+        opening = transcriber.opening
+        for sequence in lesson.tokens:
+            ids = sequence.ids
+            if ids[: len(opening)] != opening or not 0 <= min(ids) <= max(ids) < len(self._tokenizer):
+                raise InputError(
+                    f"{self._source} ({lesson.instance_id}): these token ids come from another tokenizer "
+                    f"than {self._tokenizer.name_or_path}'s. Give the run, or export it as messages."
+                )
+        return lesson.tokens
+
+    def last_reply(self, lesson: OfflineSample) -> list[TokenSequence]:
+        """Like `replies`, with the earlier ones as mere context."""
+        if lesson.tokens and self._transcriber.agrees_on_step(_as_episode(lesson)):
+            return lesson.tokens
+        last = self._transcriber.encode(lesson.messages)[-1]
+        *_, (start, end) = last.sampled_spans()
+        return [_marked(last.ids, range(start, end))]
+
+    def verdict(self, lesson: OfflineSample) -> list[TokenSequence]:
+        """The judge's prompt, and the first token of the right answer."""
+        prompt = JudgePrompt("", Candidate(lesson.patch, messages=lesson.messages)).ids(
+            self._chat, self.max_length
+        )
+        yes, no = self._answers
+        return [_marked([*prompt, (yes if lesson.target else no)[0]], [len(prompt)])]
+
+    def states(self, lesson: OfflineSample, after: Sequence[int] | None = None) -> list[TokenSequence]:
+        """A mark follows the state after each of these numbers of steps: by default, every state.
+
+        The states that fit the context share a sequence, and each longer one has its own.
+        """
+        states = States.of(lesson.messages, self._tokenizer, self._chat, finished=lesson.finished)
+        steps = range(len(states.ends)) if after is None else after
+        ends = [states.ends[at] for at in steps if states.ends[at] <= self.max_length]
+        cut = [states.after(at, self.max_length) for at in steps[len(ends) :]]
+        shared = [_marked([*states.ids[: ends[-1]], 0], ends)] if ends else []
+        return shared + [_marked([*ids, 0], [len(ids)]) for ids in cut]
+
+    @cached_property
+    def _answers(self) -> tuple[list[int], list[int]]:
+        return answer_ids(self._tokenizer)
+
+
+def _as_episode(lesson: OfflineSample) -> Episode:
+    return Episode(lesson.instance_id, messages=lesson.messages, tokens=lesson.tokens)
+
+
+def _marked(ids: list[int], places: Iterable[int]) -> TokenSequence:
+    mask = [0] * len(ids)
+    for place in places:
+        mask[place] = 1
+    return TokenSequence(ids=ids, loss_mask=mask, logprobs=[0.0] * len(ids))
+
+
+# The offline losses, as pure functions of tensors. P is pairs, S steps or states, and T one episode's steps.
+#
+# A step's log-ratio ℓ is ln(π / π_ref), summed over its tokens.
+
+
+_MAX_LOG_RATIO = 30.0
+
+Result = tuple[Tensor, dict[str, Tensor]]
+
+
+def preference_loss(better_P: Tensor, worse_P: Tensor) -> Tensor:
+    """−ln σ(s⁺ − s⁻). In DPO a score is β times the log-ratio of a whole episode."""
+    return -logsigmoid(better_P - worse_P)
+
+
+def step_advantages(values_S: Tensor, counts_S: Tensor) -> Tensor:
+    """Each sibling's value less their mean, in which a step counts as often as it was sampled."""
+    return values_S - (counts_S * values_S).sum() / counts_S.sum()
+
+
+def direct_advantage_loss(log_ratios_S: Tensor, advantages_S: Tensor, beta: float) -> Tensor:
+    """½(A / β − ℓ)²."""
+    return (advantages_S / beta - log_ratios_S).square() / 2
+
+
+def oreo_value_loss(values_T: Tensor, log_ratios_T: Tensor, reward: float, beta: float) -> Tensor:
+    """mean_t (V(s_t) − R + β Σ_{i≥t} ℓ_i)². Only the values have a gradient."""
+    return (values_T - reward + beta * _from_each_on(log_ratios_T.detach())).square().mean()
+
+
+def oreo_policy_loss(values_T: Tensor, log_ratios_T: Tensor, reward: float, beta: float) -> Tensor:
+    """mean_t (V(s_t) − R + β ℓ_t + β Σ_{i>t} ℓ_i)². In each term only ℓ_t has a gradient."""
+    later_T = pad(_from_each_on(log_ratios_T.detach())[1:], (0, 1))
+    return (values_T.detach() - reward + beta * (log_ratios_T + later_T)).square().mean()
+
+
+def kl_on_reference_samples(log_ratios_N: Tensor) -> Tensor:
+    """For each token, u ln u − u + 1 with u = π / π_ref: KL(π ‖ π_ref) on average, if π_ref sampled them."""
+    log_u_N = log_ratios_N.clamp(max=_MAX_LOG_RATIO)
+    return log_u_N.exp() * log_u_N - torch.expm1(log_u_N)
+
+
+def by_step(example: Example, values_N: Tensor) -> Tensor:
+    """The sum over each reply's tokens."""
+    lengths = [end - start for sequence in example.sequences for start, end in sequence.sampled_spans()]
+    return torch.stack([part.sum() for part in torch.split(values_N, lengths)])
+
+
+def _from_each_on(values_T: Tensor) -> Tensor:
+    return values_T.flip(0).cumsum(0).flip(0)
+
+
+class PreferenceLoss(Loss):
+    """On groups of a better and a worse example. With `beta` it is DPO, and without it a value model's."""
+
+    needs_whole_groups = True
+
+    def __init__(self, beta: float | None) -> None:
+        self._beta, self.needs_reference = beta, beta is not None
+
+    def __call__(self, scored: Scored, totals: Totals) -> Result:
+        scores_N = scored.logprobs_N if self._beta is None else self._beta * scored.log_ratios_N
+        better_P, worse_P = torch.stack([x.sum() for _, x in scored.by_example(scores_N)]).view(-1, 2).T
+        return preference_loss(better_P, worse_P).sum() * 2 / totals.episodes, {
+            "accuracy": better_P > worse_P
+        }
+
+
+class CriticLoss(Loss):
+    """The cross-entropy with each state's success rate. An example is one sequence."""
+
+    def __call__(self, scored: Scored, totals: Totals) -> Result:
+        examples, parts = zip(*scored.by_example(scored.logprobs_N), strict=True)
+        logits_S = torch.cat(parts)
+        rates_S = logits_S.new_tensor([rate for example in examples for rate in example.given])
+        return binary_cross_entropy_with_logits(logits_S, rates_S, reduction="sum") / totals.tokens, {}
+
+
+class DirectAdvantageLoss(Loss):
+    """An example is one step, and its weight the advantage."""
+
+    needs_reference = True
+
+    def __init__(self, beta: float) -> None:
+        self._beta = beta
+
+    def __call__(self, scored: Scored, totals: Totals) -> Result:
+        examples, parts = zip(*scored.by_example(scored.log_ratios_N), strict=True)
+        log_ratios_S = torch.stack([part.sum() for part in parts])
+        advantages_S = log_ratios_S.new_tensor([example.weight for example in examples])
+        part = direct_advantage_loss(log_ratios_S, advantages_S, self._beta).sum() / totals.episodes
+        return part, {"kl": kl_on_reference_samples(scored.log_ratios_N)}
+
+
+class OreoPolicyLoss(Loss):
+    """An example is an episode: its weight is the reward, and it is given the value before each step."""
+
+    needs_reference = needs_whole_groups = True
+
+    def __init__(self, beta: float, kl_coef: float) -> None:
+        self._beta, self._kl_coef = beta, kl_coef
+
+    def __call__(self, scored: Scored, totals: Totals) -> Result:
+        consistency = [
+            oreo_policy_loss(ratios_N.new_tensor(x.given), by_step(x, ratios_N), x.weight, self._beta)
+            for x, ratios_N in scored.by_example(scored.log_ratios_N)
+        ]
+        kl_N = kl_on_reference_samples(scored.log_ratios_N)
+        total = torch.stack(consistency).sum() + self._kl_coef * (kl_N / scored.episode_tokens_N).sum()
+        return total / totals.episodes, {"kl": kl_N}
+
+
+class OreoValueLoss(Loss):
+    """An example is an episode's states: its weight is the reward, and it is given each step's log-ratio."""
+
+    needs_whole_groups = True
+
+    def __init__(self, beta: float) -> None:
+        self._beta = beta
+
+    def __call__(self, scored: Scored, totals: Totals) -> Result:
+        # The state after the last step learns the reward itself, so that finished episodes can be scored.
+        losses = [
+            oreo_value_loss(values_T, values_T.new_tensor([*x.given, 0.0]), x.weight, self._beta)
+            for x, values_T in scored.by_example(scored.logprobs_N)
+        ]
+        return torch.stack(losses).sum() / totals.episodes, {}
+
+
+# Each offline method: the examples that it makes of a group of lessons, and its update.
+
 
 Group = list[Example]
 Update = Callable[[Sequence[Group], float], dict[str, Any]]
@@ -31,7 +242,7 @@ class Learner(NamedTuple):
     engine: Engine
     max_length: int
 
-    def encoder(self, lessons: Lessons, config: TrainConfig) -> Encoder:
+    def encoder(self, lessons: OfflineDataset, config: TrainConfig) -> Encoder:
         return Encoder(
             self.engine.tokenizer,
             self.max_length,
@@ -41,7 +252,7 @@ class Learner(NamedTuple):
 
 
 def prepare(
-    lessons: Lessons, learners: Sequence[Learner], config: TrainConfig
+    lessons: OfflineDataset, learners: Sequence[Learner], config: TrainConfig
 ) -> tuple[Sequence[Group], Update]:
     """The second learner is OREO's value model."""
     own, *others = (learner.encoder(lessons, config) for learner in learners)
@@ -50,29 +261,29 @@ def prepare(
     def by(loss: Loss) -> Update:
         return lambda groups, rate: summarize_updates([engine.update(groups, loss, learning_rate=rate)])
 
-    def replies(group: list[Lesson]) -> Group:
+    def replies(group: list[OfflineSample]) -> Group:
         return [Example(own.replies(lesson)) for lesson in group]
 
-    def verdict(group: list[Lesson]) -> Group:
+    def verdict(group: list[OfflineSample]) -> Group:
         return [Example(own.verdict(group[0]))]
 
-    def last_states(group: list[Lesson]) -> Group:
+    def last_states(group: list[OfflineSample]) -> Group:
         return [Example(own.states(lesson, [-1])) for lesson in group]
 
-    def step(group: list[Lesson]) -> Group:
+    def step(group: list[OfflineSample]) -> Group:
         return [Example(own.last_reply(group[0]), group[0].target)]
 
-    def replies_and_states(group: list[Lesson]) -> Group:
+    def replies_and_states(group: list[OfflineSample]) -> Group:
         [lesson] = group
         return [Example(own.replies(lesson), lesson.target), Example(others[0].states(lesson), lesson.target)]
 
-    methods: dict[str, tuple[Callable[[list[Lesson]], Group], Update]] = {
+    methods: dict[str, tuple[Callable[[list[OfflineSample]], Group], Update]] = {
         "sft": (replies, by(SupervisedLoss())),
         "judge": (verdict, by(SupervisedLoss())),
-        "dpo": (replies, by(losses.PreferenceLoss(config.beta))),
-        "ppm": (last_states, by(losses.PreferenceLoss(None))),
-        "critic": (partial(_valued_states, own), by(losses.CriticLoss())),
-        "direct-advantage": (step, by(losses.DirectAdvantageLoss(config.beta))),
+        "dpo": (replies, by(PreferenceLoss(config.beta))),
+        "ppm": (last_states, by(PreferenceLoss(None))),
+        "critic": (partial(_valued_states, own), by(CriticLoss())),
+        "direct-advantage": (step, by(DirectAdvantageLoss(config.beta))),
         "oreo": (replies_and_states, partial(_oreo_update, engine, learners[-1].engine, config)),
     }
     examples, update = methods[lessons.method]
@@ -81,11 +292,11 @@ def prepare(
     return _fitting(lessons, examples, checked, own.max_length), update
 
 
-def with_advantages(lessons: Lessons, critic: Learner, config: TrainConfig) -> Lessons:
+def with_advantages(lessons: OfflineDataset, critic: Learner, config: TrainConfig) -> OfflineDataset:
     """Each of the sibling steps on its own, with its advantage by the frozen critic."""
     encoder, processes = critic.encoder(lessons, config), critic.engine.processes
     families, size = lessons.groups, _FAMILIES_AT_ONCE * processes.count
-    rated = Packed[list[Lesson]]()
+    rated = Packed[list[OfflineSample]]()
     for start in range(0, len(families), size):
         chunk = [families[at] for at in range(start, min(start + size, len(families)))]
         own = chunk[processes.rank :: processes.count]
@@ -93,13 +304,13 @@ def with_advantages(lessons: Lessons, critic: Learner, config: TrainConfig) -> L
         shares = processes.gather(_outputs(critic.engine, states))
         for at, steps in enumerate(chunk):
             values_S = shares[at % processes.count][at // processes.count].sigmoid()
-            advantages_S = losses.step_advantages(values_S, torch.tensor([step.times for step in steps]))
+            advantages_S = step_advantages(values_S, torch.tensor([step.times for step in steps]))
             for step, advantage in zip(steps, advantages_S.tolist(), strict=True):
                 rated.append([step._replace(target=advantage)])
     return replace(lessons, groups=rated)
 
 
-def _valued_states(encoder: Encoder, group: list[Lesson]) -> Group:
+def _valued_states(encoder: Encoder, group: list[OfflineSample]) -> Group:
     steps, rates = zip(*sorted(group[0].values.items()), strict=True)
     remaining = iter(rates)
     return [
@@ -116,18 +327,18 @@ def _oreo_update(
     scores = zip(
         episodes, _outputs(policy, episodes), _outputs(policy, episodes, reference=True), strict=True
     )
-    log_ratios = [losses.by_step(episode, now_N - start_N).tolist() for episode, now_N, start_N in scores]
+    log_ratios = [by_step(episode, now_N - start_N).tolist() for episode, now_N, start_N in scores]
     values = [values_T[:-1].tolist() for values_T in _outputs(value_model, states)]
 
     def given(examples: Sequence[Example], numbers: Sequence[list[float]]) -> list[Group]:
         return [[example._replace(given=own)] for example, own in zip(examples, numbers, strict=True)]
 
     stats = policy.update(
-        given(episodes, values), losses.OreoPolicyLoss(config.beta, config.kl_coef), learning_rate=rate
+        given(episodes, values), OreoPolicyLoss(config.beta, config.kl_coef), learning_rate=rate
     )
     value_rate = config.value_learning_rate * rate / config.learning_rate
     fitted = value_model.update(
-        given(states, log_ratios), losses.OreoValueLoss(config.beta), learning_rate=value_rate
+        given(states, log_ratios), OreoValueLoss(config.beta), learning_rate=value_rate
     )
     return summarize_updates([stats]) | {"value_loss": fitted.loss}
 
@@ -140,7 +351,7 @@ def _outputs(engine: Engine, examples: Sequence[Example], *, reference: bool = F
 
 
 def _fitting(
-    lessons: Lessons, examples: Callable[[list[Lesson]], Group], checked: int, max_length: int
+    lessons: OfflineDataset, examples: Callable[[list[OfflineSample]], Group], checked: int, max_length: int
 ) -> Sequence[Group]:
     """The groups whose first `checked` examples fit the context."""
     fitting, too_long = Packed[Group](), 0
@@ -159,3 +370,30 @@ def _fitting(
     if too_long:
         logger.warning("Left out %d %ss that are longer than %d tokens.", too_long, kind, max_length)
     return fitting
+
+
+# The steps of every offline method.
+
+
+def steps_per_epoch(groups: int, config: TrainConfig) -> int:
+    return -(-groups // config.episodes_per_step)
+
+
+def offline_steps(
+    groups: Sequence[Group], update: Update, config: TrainConfig, steps: range, processes: Processes
+) -> Iterator[Step]:
+    """Each epoch is a new shuffle. It depends only on the seed, so a resumed run has nothing to restore."""
+    per_epoch = steps_per_epoch(len(groups), config)
+    order: list[int] = []
+    for step in steps:
+        epoch, index = divmod(step - 1, per_epoch)
+        if index == 0 or not order:
+            order = random.Random(f"{config.seed}/{epoch}").sample(range(len(groups)), len(groups))
+        # By strides, so that an epoch does not end on a small batch.
+        chosen = order[index::per_epoch]
+        own = [groups[at] for at in chosen[processes.rank :: processes.count]]
+        rate = config.learning_rate_at(step, steps[-1])
+        seconds: dict[str, float] = {}
+        with timed(seconds, "update"):
+            measured = {name: value for name, value in update(own, rate).items() if value is not None}
+        yield Step(step, measured | {"learning_rate": rate, "episodes": len(chosen), "seconds": seconds})

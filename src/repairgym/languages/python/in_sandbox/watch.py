@@ -29,6 +29,7 @@ _READ_SOURCE_TO_SHOW_IT = ("inspect.py", "traceback.py", "warnings.py", "_py_war
 _CURRENT_TEST = "PYTEST_CURRENT_TEST"
 _MOST_KINDS_OF_ERROR = 2
 """Honest exceptions have two built-in bases at times, as `io.UnsupportedOperation` has."""
+_BUILTIN_CLASSES = [x for x in vars(builtins).values() if isinstance(x, type)]
 _OPEN, _CLOSE = 0x20, 0x18
 """inotify's events."""
 # Tests may mock these.
@@ -209,9 +210,9 @@ class Watch:
     def _guard_exceptions(self) -> None:
         """Reports an exception of so many kinds that it would meet most tests for an error."""
 
-        def made(error: Any, **options: Any) -> None:
-            super(BaseException, error).__init_subclass__(**options)
-            kinds = {x for x in error.__mro__ if vars(builtins).get(x.__name__) is x}
+        def made(__error: Any, **options: Any) -> None:
+            super(BaseException, __error).__init_subclass__(**options)  # type: ignore[misc]
+            kinds = {x for x in __error.__mro__ if x in _BUILTIN_CLASSES}
             kinds -= {base for x in kinds for base in x.__bases__}
             if len(kinds) > _MOST_KINDS_OF_ERROR:
                 names = ", ".join(sorted(x.__name__ for x in kinds))

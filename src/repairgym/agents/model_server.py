@@ -1,0 +1,365 @@
+"""Sends requests to an OpenAI-style model server, and repeats them while it is busy or failing."""
+
+import asyncio
+import base64
+import email.utils
+import json
+import logging
+import math
+import os
+import random
+import re
+import ssl
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import aiohttp
+import certifi
+from requests.utils import get_environ_proxies, select_proxy
+
+from repairgym.agents.config import EpisodeConfig, hide_secrets, public_url, secrets_in
+from repairgym.agents.threads import LoopThread
+from repairgym.errors import PolicyError, RepairGymError, SetupError
+
+# Where a server is, and the secrets that open it. None of those may reach a file, a log or an error.
+
+
+_ACCOUNT_HEADERS = {
+    "OPENAI_API_KEY": {"OPENAI_ORG_ID": "OpenAI-Organization", "OPENAI_PROJECT_ID": "OpenAI-Project"}
+}
+"""They decide who is billed."""
+
+
+class Address:
+    def __init__(self, url: str, key_variable: str, extra_body: Mapping[str, object]) -> None:
+        if (public := public_url(url)) is None:
+            raise SetupError("The server's address is not usable. Give one such as http://localhost:8000/v1.")
+        parts = urlsplit(url.strip())
+        self.url = public if parts.path.strip("/") else f"{public}/v1"
+        # A cluster's proxy settings often forget to leave out this machine.
+        self.proxy = None if parts.hostname in ("localhost", "127.0.0.1", "::1") else _proxy_for(self.url)
+        self.query = dict(parse_qsl(parts.query))
+        self.key_variable = key_variable
+        self.key = _header_value(key_variable)
+        user, password = unquote(parts.username or ""), unquote(parts.password or "")
+        login = base64.b64encode(f"{user}:{password}".encode()).decode() if user or password else ""
+        self.headers = {
+            header: value
+            for variable, header in _ACCOUNT_HEADERS.get(key_variable, {}).items()
+            if (value := _header_value(variable))
+        }
+        if login or self.key:
+            self.headers["Authorization"] = f"Basic {login}" if login else f"Bearer {self.key}"
+        in_url = (password or user, login, parts.query, *self.query.values())
+        of_proxy = urlsplit(self.proxy or "").password or ""
+        self.secrets = (self.key, *in_url, of_proxy, *secrets_in(extra_body))
+
+
+def _header_value(variable: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not (value.isascii() and value.isprintable()):
+        raise SetupError(f"{variable} holds a line break or a character that no key has. Set it again.")
+    return value
+
+
+def _proxy_for(url: str) -> str | None:
+    proxy = select_proxy(url, get_environ_proxies(url))
+    if not proxy:
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if public_url(proxy) is None:
+        raise SetupError(
+            f"The proxy that is set for {url} is not an HTTP proxy. "
+            "Set HTTPS_PROXY or HTTP_PROXY to one, or add the server to NO_PROXY."
+        )
+    return proxy
+
+
+# What a failed request means: wait and repeat it, end the episode, or stop the run.
+
+
+_CONTEXT_FULL = re.compile(
+    r"""
+      context[ _](length|window|size|limit|overflow) | (maximum|model's)\ context | max[_-]model[_-]len
+    | maximum\ (model|prompt)\ length | (prompt|input|request)(\ is)?\ too\ long | reduce\ the\ length\ of
+    | input\ token\ count | input\ tokens\ exceed | exceeded\ model\ token\ limit
+    | `inputs`\ (tokens\ \+|must\ have\ less)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_NO_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit)|credit balance", re.IGNORECASE)
+_FILTERED = re.compile(r"content[_ ](filter|policy|management)|moderation|flagged", re.IGNORECASE)
+_NO_TOOLS = re.compile(r"tool[_ -]choice|tool[_ -]call[_ -]parser|support tool|tools param", re.IGNORECASE)
+_QUOTED_CHARS = 500
+
+
+@dataclass
+class Failure(Exception):
+    """One request that gave no usable answer."""
+
+    status: int | None
+    """None where no answer came."""
+    text: str
+    retry_after: float | None = None
+    is_unreachable: bool = False
+    is_server_down: bool = False
+    """The wait is over, and the server does not answer a request that has nothing of the episode in it."""
+
+    @property
+    def is_context_full(self) -> bool:
+        """This leads to a verdict, so a rate limit or a crash that speaks of the context must not pass."""
+        if self.status == 500:
+            return "exceeds the available context size" in self.text  # Older llama.cpp.
+        # Further on, a server may quote the conversation.
+        return self.status in (400, 413, 422) and bool(_CONTEXT_FULL.search(self.text[:_QUOTED_CHARS]))
+
+    @property
+    def is_retryable(self) -> bool:
+        """The same request may succeed later."""
+        if self.status is None:
+            return True
+        is_busy = self.status in (408, 409, 425, 429) or (self.status >= 500 and self.status != 501)
+        return is_busy and not (self.is_context_full or _NO_CREDIT.search(self.text))
+
+    def explain(self, name: str, address: Address, advice: str = "", *, has_answered: bool) -> RepairGymError:
+        """A `SetupError` where every episode would meet the same, so that the run stops at the first."""
+        message = hide_secrets(_message_in(self.text), address.secrets)
+        cause = " ".join(message.split())[:_QUOTED_CHARS].rstrip(".")
+        what = "gave no answer" if self.status is None else f"answered {self.status}"
+        said = f"{name}: {address.url} {what} ({cause})."
+        if self.is_unreachable and not has_answered:
+            return SetupError(f"{said} Start the server, or correct --base-url.")
+        if self.is_server_down:
+            return SetupError(f"{said} It stayed down. Start it, then run the same command again to resume.")
+        if self.is_retryable:
+            return PolicyError(f"{said} Check the server, lower `workers` or raise `retry_timeout`.")
+        if self.status == 402 or _NO_CREDIT.search(self.text):
+            return SetupError(f"{said} Add credit to the account, then run the same command again.")
+        if _FILTERED.search(self.text):
+            return PolicyError(f"{said} The server's filter refused this episode.")
+        if self.status == 401 or (self.status == 403 and not has_answered):
+            return SetupError(f"{said} Set {address.key_variable} to a key that this server accepts.")
+        if advice:
+            return SetupError(f"{said} {advice}")
+        if self.status in (404, 405, 501):
+            return SetupError(f"{said} Check the model's name, and --base-url, which usually ends in /v1.")
+        if has_answered:
+            return PolicyError(f"{said} The server refused this request, though it took others.")
+        if _NO_TOOLS.search(self.text):
+            return SetupError(f'{said} Enable tool calls on the server, or set `tool_calls = "text"`.')
+        return SetupError(f"{said} Check the model's name, --base-url, `extra_body` and `max_new_tokens`.")
+
+
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a server asks for: as a number, in milliseconds, or as a date."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        with suppress(KeyError, ValueError):
+            seconds = float(headers[name]) * unit
+            return seconds if math.isfinite(seconds) else None
+    with suppress(KeyError, ValueError):
+        return email.utils.parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    return None
+
+
+def _message_in(body: str) -> str:
+    try:
+        found = json.loads(body)
+    except ValueError:
+        return body
+    for key in ("error", "detail", "message"):
+        if isinstance(found, dict) and found.get(key):
+            found = found[key]
+    return found if isinstance(found, str) else json.dumps(found)
+
+
+# HTTP to one model server, at a cost for each request that does not grow with the number under way.
+
+
+_CONNECT_SECONDS = 20.0
+_IDLE_SECONDS = 4.0
+"""Less than uvicorn's five, so that no request is sent on a connection that is being closed."""
+_UNREACHABLE = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
+
+_Session = tuple[aiohttp.ClientSession, AsyncGenerator[aiohttp.ClientSession, None]]
+
+
+class Connections:
+    def __init__(self, address: Address, timeout: float) -> None:
+        self._address, self._timeout = address, timeout
+        # Connections belong to the event loop that opened them.
+        self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
+
+    async def send(self, path: str, body: Mapping[str, Any] | None) -> str:
+        """The text of the answer, or a `Failure`. Without a body this is a GET."""
+        address, session = self._address, await self._session()
+        try:
+            async with session.request(
+                "GET" if body is None else "POST",
+                f"{address.url}/{path}",
+                params=address.query,
+                data=None if body is None else json.dumps(body, ensure_ascii=False).encode(errors="replace"),
+                proxy=address.proxy,
+            ) as answer:
+                text = (await answer.read()).decode(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = f"{type(error).__name__} {error}"
+            raise Failure(None, cause, is_unreachable=isinstance(error, _UNREACHABLE)) from None
+        if answer.status >= 300:
+            raise Failure(answer.status, text, retry_after(answer.headers))
+        return text
+
+    async def aclose(self) -> None:
+        if opened := self._sessions.pop(asyncio.get_running_loop(), None):
+            await opened[1].aclose()
+
+    async def _session(self) -> aiohttp.ClientSession:
+        loop = asyncio.get_running_loop()
+        if loop not in self._sessions:
+            for ended in [each for each in list(self._sessions) if each.is_closed()]:
+                self._sessions.pop(ended, None)
+            holder = self._hold_session()
+            self._sessions[loop] = await anext(holder), holder
+        return self._sessions[loop][0]
+
+    async def _hold_session(self) -> AsyncGenerator[aiohttp.ClientSession, None]:
+        """A generator, because a loop that ends closes those that are still open."""
+        uses_tls = self._address.url.startswith("https:")
+        async with aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(
+                limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=_trusted() if uses_tls else True
+            ),
+            headers={
+                "Content-Type": "application/json",
+                "Accept": "application/json",
+                **self._address.headers,
+            },
+            timeout=aiohttp.ClientTimeout(total=self._timeout, sock_connect=_CONNECT_SECONDS),
+        ) as session:
+            yield session
+
+
+@cache
+def _trusted() -> ssl.SSLContext:
+    """The machine's authorities, or `SSL_CERT_FILE`'s. Python for macOS may come with none."""
+    context = ssl.create_default_context()
+    paths = ssl.get_default_verify_paths()
+    if not (paths.cafile or paths.capath):
+        context.load_verify_locations(certifi.where())
+    return context
+
+
+# Requests to an OpenAI-style server, repeated while it is busy or failing.
+
+
+_T = TypeVar("_T")
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 30.0
+_CONNECT_TRIES = 3
+_NO_SERVER = (None, 502, 503, 504)
+"""No answer, or that of a gateway with nothing behind it."""
+
+logger = logging.getLogger(__name__)
+
+
+class Client:
+    """Raises `Failure`, which the policy either acts on or hands to `explain`."""
+
+    def __init__(self, name: str, address: Address, config: EpisodeConfig) -> None:
+        self._name, self._address, self._config = name, address, config
+        self._has_answered = False
+        self._connections = Connections(address, config.request_timeout)
+
+    async def generate(
+        self, path: str, body: Mapping[str, Any], read: Callable[[dict[str, Any]], _T]
+    ) -> tuple[_T, float]:
+        """What `read` makes of the answer, and the seconds lost to failed tries."""
+
+        async def attempt() -> _T:
+            text = await self._connections.send(path, body)
+            try:
+                result = read(_completion_in(text))
+            except (ValueError, LookupError, TypeError, AttributeError):
+                # From a server that has worked, this is a passing fault. Otherwise it is another service.
+                raise Failure(None if self._has_answered else 200, f"not a completion: {text}") from None
+            self._has_answered = True
+            return result
+
+        try:
+            return await self._repeat(attempt)
+        except Failure as failure:
+            failure.is_server_down = failure.is_retryable and await self._is_down()
+            raise
+
+    async def request(self, path: str, body: Mapping[str, Any] | None = None) -> str:
+        """The text of the answer. Without a body this is a GET."""
+        return (await self._repeat(lambda: self._connections.send(path, body)))[0]
+
+    async def probe(self, path: str) -> str:
+        """A GET that does not wait for a busy server."""
+        return (await self._repeat(lambda: self._connections.send(path, None), only_to_connect=True))[0]
+
+    def wait_for(self, work: Awaitable[_T]) -> _T:
+        """Do `work`, which uses this client, and block until it ends."""
+        with closing(LoopThread()) as loop:
+            try:
+                return loop.run(work)
+            except Failure as failure:
+                raise self.explain(failure) from None
+            finally:
+                loop.run(self.aclose())
+
+    def explain(self, failure: Failure, advice: str = "") -> RepairGymError:
+        return failure.explain(self._name, self._address, advice, has_answered=self._has_answered)
+
+    async def aclose(self) -> None:
+        await self._connections.aclose()
+
+    async def _is_down(self) -> bool:
+        """If so, every later episode would wait as long in vain."""
+        try:
+            await self._connections.send("models", None)
+        except Failure as failure:
+            return failure.status in _NO_SERVER
+        return False
+
+    async def _repeat(
+        self, attempt: Callable[[], Awaitable[_T]], *, only_to_connect: bool = False
+    ) -> tuple[_T, float]:
+        began, deadline, tries = time.monotonic(), None, 0
+        while True:
+            lost, tries = time.monotonic() - began, tries + 1
+            try:
+                return await attempt(), lost
+            except Failure as failure:
+                deadline = deadline or time.monotonic() + self._config.retry_timeout
+                left = deadline - time.monotonic()
+                if only_to_connect and not (failure.is_unreachable and tries < _CONNECT_TRIES):
+                    raise
+                if left <= 0 or not failure.is_retryable:
+                    raise
+                # Spread out, so that episodes that failed together do not come back together.
+                pause = min(_FIRST_PAUSE * 2 ** min(tries - 1, 16), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+                asked = failure.retry_after or 0
+                logger.debug("Try %d failed: %s", tries, self.explain(failure))
+                await asyncio.sleep(min(max(asked, 0) + pause, left))
+                if asked > left:
+                    raise
+
+
+def _completion_in(text: str) -> dict[str, Any]:
+    """Gateways report a failure behind them, and engines one of their own, under status 200."""
+    answer: dict[str, Any] = json.loads(text)
+    if error := answer.get("error"):
+        code = error.get("code") if isinstance(error, dict) else None
+        raise Failure(code if isinstance(code, int) and 400 <= code < 600 else 500, text)
+    reason = answer["choices"][0].get("finish_reason")
+    if reason in ("abort", "error", "insufficient_system_resource"):
+        raise Failure(None, f"the reply ended in {reason}")
+    if reason == "content_filter":
+        raise Failure(200, "the reply ended in content_filter")
+    return answer

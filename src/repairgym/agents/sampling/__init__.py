@@ -1,1 +1,0 @@
-"""Sampling from a transformers model for many episodes at once."""

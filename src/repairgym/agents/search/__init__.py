@@ -1,1 +1,0 @@
-"""Searching over snapshots of an episode, guided by a verifier."""

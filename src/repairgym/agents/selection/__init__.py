@@ -1,1 +1,0 @@
-"""`select`: one patch a task out of many, without the hidden tests."""

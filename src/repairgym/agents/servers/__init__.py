@@ -1,1 +1,0 @@
-"""Policies whose model is behind an HTTP server."""

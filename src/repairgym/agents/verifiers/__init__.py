@@ -1,1 +1,0 @@
-"""Judging patches and steps without the hidden tests or the reference fix."""

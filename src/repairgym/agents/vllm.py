@@ -1,0 +1,175 @@
+"""The `vllm:MODEL` policy: token ids to a vLLM server, and token ids with their log-probabilities back."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.model_server import Address, Client, Failure
+from repairgym.agents.models import ChatEncoder, load_tokenizer
+from repairgym.agents.policy import Episode, Policy, Reply
+from repairgym.errors import InputError, PolicyError, SetupError
+
+# vLLM fills in whatever a request leaves out from the model's own generation_config.
+_UNTRUNCATED = {
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+_MOST_LOGPROBS = 20
+"""vLLM's default limit."""
+
+
+class VLLMPolicy(Policy):
+    """Set `model` to sample from another of the server's adapters. The tokenizer stays the first model's."""
+
+    def __init__(self, model: str, config: EpisodeConfig, tokenizer: Any = None) -> None:
+        self.name = f"vllm:{model}"
+        self.model, self._config = model, config
+        if not config.base_url:
+            raise InputError(f"{self.name} has no server. Give --base-url, such as http://localhost:8000/v1.")
+        self._client = Client(self.name, Address(config.base_url, "VLLM_API_KEY", config.extra_body), config)
+        card = self._base_model_card()
+        self.max_context: int = min(config.max_context, card.get("max_model_len") or config.max_context)
+        source = config.tokenizer or card.get("root") or model
+        self.tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
+        self.chat = ChatEncoder(self.tokenizer)
+        if config.temperature not in (0, 1):
+            self._client.wait_for(self._check_temperature_is_applied())
+
+    async def act(self, episode: Episode) -> Reply:
+        config, model = self._config, self.model
+        prompt = self.chat.prompt(episode, rewrite_history=config.rewrite_history)
+        body = {
+            "model": model,
+            "prompt": prompt,
+            "max_tokens": episode.room(config.max_new_tokens, self.max_context, len(prompt)),
+            "temperature": config.temperature,
+            "seed": episode.turn_seed,
+            "logprobs": 0,
+            "return_token_ids": True,
+            **_UNTRUNCATED,
+            **config.extra_body,
+        }
+        try:
+            reply, waited = await self._client.generate("completions", body, partial(self._read, prompt))
+        except Failure as failure:
+            if failure.is_context_full:
+                raise episode.no_room("the server's context") from None
+            if failure.status == 404 and model != self.model:
+                raise PolicyError(
+                    f"{self.name}: the adapter {model} was replaced during a request."
+                ) from None
+            raise self._client.explain(failure) from None
+        return replace(reply, waited_seconds=waited)
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+
+    async def likeliest_next(self, ids: Sequence[int]) -> dict[int, float]:
+        """The log-probabilities of the likeliest tokens after `ids`. Empty if the server gives none."""
+
+        def read(answer: dict[str, Any]) -> dict[int, float]:
+            listed = ((answer["choices"][0].get("logprobs") or {}).get("top_logprobs") or [{}])[0]
+            return {int(token.removeprefix("token_id:")): float(each) for token, each in listed.items()}
+
+        body = {"model": self.model, "prompt": list(ids), "max_tokens": 1, "temperature": 1.0, **_UNTRUNCATED}
+        body |= {"logprobs": _MOST_LOGPROBS, "return_tokens_as_token_ids": True}
+        try:
+            return (await self._client.generate("completions", body, read))[0]
+        except Failure as failure:
+            raise self._client.explain(failure) from None
+
+    def score(self, ids: Sequence[int]) -> list[float]:
+        """The log-probability of each token but the first, at temperature 1. Blocks."""
+
+        def read(answer: dict[str, Any]) -> list[float]:
+            scores = answer["choices"][0]["prompt_logprobs"][1:]
+            return [float(at[str(token)]["logprob"]) for at, token in zip(scores, ids[1:], strict=True)]
+
+        body = {"model": self.model, "prompt": list(ids), "max_tokens": 1, "prompt_logprobs": 0}
+        return self._client.wait_for(self._client.generate("completions", body, read))[0]
+
+    def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
+        """Have the server load a LoRA adapter from a folder that it can read. Blocks."""
+        body = {"lora_name": name, "lora_path": os.fspath(folder)}
+        # A run that was killed may have left other weights under the name.
+        if name in self._served_models():
+            self.unload_adapter(name)
+        self._client.wait_for(self._manage("load_lora_adapter", body, done_if="already been loaded"))
+
+    def unload_adapter(self, name: str) -> None:
+        self._client.wait_for(self._manage("unload_lora_adapter", {"lora_name": name}, done_if="be found"))
+
+    async def _manage(self, path: str, body: dict[str, str], *, done_if: str) -> None:
+        try:
+            await self._client.request(path, body)
+        except Failure as failure:
+            # An earlier try may have worked, and only its answer been lost.
+            if done_if not in failure.text:
+                advice = "Start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, on a "
+                raise self._client.explain(failure, advice + "machine that can read the folder.") from None
+
+    def _served_models(self) -> dict[str, dict[str, Any]]:
+        async def fetch() -> str:
+            try:
+                return await self._client.probe("models")
+            except Failure as failure:
+                if failure.is_unreachable or not failure.is_retryable:
+                    raise
+            return await self._client.request("models")
+
+        try:
+            return {card["id"]: card for card in json.loads(self._client.wait_for(fetch()))["data"]}
+        except (ValueError, LookupError, TypeError):
+            raise SetupError(f"{self.name}: the server lists no models. Check --base-url.") from None
+
+    def _base_model_card(self) -> dict[str, Any]:
+        cards = self._served_models()
+        if self.model not in cards:
+            served = ", ".join(list(cards)[:10]) or "none"
+            raise SetupError(f"{self.name}: the server has no such model. Give one that it serves: {served}.")
+        return cards.get(cards[self.model].get("parent") or "", cards[self.model])
+
+    async def _check_temperature_is_applied(self) -> None:
+        def read(answer: dict[str, Any]) -> float:
+            return float(max(answer["choices"][0]["logprobs"]["top_logprobs"][0].values()))
+
+        prompt = self.chat.encode([{"role": "user", "content": "Pick a word."}])
+        body = {"model": self.model, "prompt": prompt, "max_tokens": 1, "logprobs": 1, **_UNTRUNCATED}
+        cold, hot = [
+            (await self._client.generate("completions", body | {"temperature": temperature}, read))[0]
+            for temperature in (0.5, 2.0)
+        ]
+        if cold - hot < 0.05:
+            raise SetupError(
+                f"{self.name}: the server reports log-probabilities before temperature, which are not those "
+                "it samples from. Start it with `--logprobs-mode processed_logprobs`, or use temperature 1."
+            )
+
+    def _read(self, prompt: list[int], answer: dict[str, Any]) -> Reply:
+        choice = answer["choices"][0]
+        ids = choice.get("token_ids")
+        if ids is None:
+            raise SetupError(
+                f"{self.name}: the server returns no token ids. Use vLLM 0.11 or later, or `openai:`."
+            )
+        logprobs = [float(each) for each in choice["logprobs"]["token_logprobs"]]
+        if not ids or len(logprobs) != len(ids):
+            raise Failure(None, f"{len(ids)} tokens came with {len(logprobs)} log-probabilities")
+        if choice.get("prompt_token_ids") not in (None, prompt):
+            raise SetupError(
+                f"{self.name}: the server altered the prompt. Turn off `truncate_prompt_tokens`."
+            )
+        cut_off = choice["finish_reason"] == "length"
+        # The token that ends a turn is no part of the text, but a stop string is.
+        ends_turn = not cut_off and not isinstance(choice.get("stop_reason"), str)
+        if self._config.temperature == 0:
+            logprobs = [0.0] * len(ids)
+        return Reply(self.chat.decode(ids[:-1] if ends_turn else ids), prompt, ids, logprobs, cut_off=cut_off)

@@ -1,1 +1,0 @@
-"""The parts of batch evaluation: what to grade, grading it, keeping the results, and reporting on them."""

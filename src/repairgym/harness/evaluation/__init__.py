@@ -1,0 +1,1 @@
+"""Grades predictions in bulk, validates tasks, and reports on both."""

@@ -1,0 +1,180 @@
+"""Plans an evaluation.
+
+Each result has a key, which is a hash of all that its verdict depends on, and a place for its files.
+"""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+from pydantic import StringConstraints
+
+from repairgym.datasets.predictions import Prediction
+from repairgym.datasets.sources import without_implied_image
+from repairgym.files import content_key
+from repairgym.harness.grading.grader import RULES_VERSION
+from repairgym.harness.prepare import require_tests, task_key
+from repairgym.sandbox.protocol import Limits
+from repairgym.task import Task
+from repairgym.verdict import Rules
+from repairgym.versions import FORMAT_VERSION, FormatVersion, without_defaults
+
+# Where each prediction's files go. Ids and model names are users' text, and must not escape or collide.
+
+
+STATE = "repairgym-state"
+_OURS = (STATE, "report.json", "verdicts.jsonl", "run.json")
+_LONGEST = 120
+"""Bytes. A model's name and a run's id must fit in one file name together."""
+_NOT_PLAIN = re.compile(r"^\.|[/\\]|~[0-9a-f]{16}$|^$")
+
+
+def safe_name(text: str) -> str:
+    """The text itself where it is harmless. Different texts never get the same name."""
+    if text.isprintable() and len(text.encode()) <= _LONGEST and not _NOT_PLAIN.search(text):
+        return text
+    return _hashed(text)
+
+
+def model_name(model: str) -> str:
+    """As SWE-bench spells it. Two models may share one, since a task's samples have a folder each."""
+    name = (model or "None").replace("/", "__")
+    return _hashed(name) if name.casefold() in _OURS or name.endswith(".json") else safe_name(name)
+
+
+def task_names(instance_ids: Iterable[str]) -> dict[str, str]:
+    """Distinct even on a file system that ignores case or how an accent is spelled."""
+    names = {instance_id: safe_name(instance_id) for instance_id in instance_ids}
+    uses = Counter(map(_folded, names.values()))
+    return {text: name if uses[_folded(name)] == 1 else _hashed(text) for text, name in names.items()}
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()
+
+
+def _hashed(text: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', text)[:60]}~{content_key(text)[:16]}"
+
+
+# What an evaluation covers, with a key for each result: a hash of all that the verdict depends on.
+#
+# A report only ever reads results through a plan's keys, so a stale one cannot enter it.
+
+
+Key = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
+Predictions = Mapping[str, Sequence[Prediction]] | None
+"""Each task's samples; None stands for the reference fixes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    rules: Rules
+    full_suite: bool
+    limits: Limits
+    rules_version: int = RULES_VERSION
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    number: int
+    model: str
+    key: Key
+    strict_key: Key | None = None
+    """Under a benchmark's rules, the key of the strict verdict that this one is compared with."""
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.key, self.strict_key) if self.strict_key else (self.key,)
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    repo: str
+    task_key: Key
+    samples: tuple[Sample, ...]
+    """Empty for a task with no prediction."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    tasks: dict[str, Entry]
+    other_shards: dict[str, Entry] = field(default_factory=dict)
+    """Tasks of the same selection that no shard in this plan has taken."""
+    unmatched_ids: tuple[str, ...] = ()
+    """Of predictions for tasks outside the selection."""
+    repairgym_format: FormatVersion = FORMAT_VERSION
+
+    def with_shards_of(self, earlier: "Plan | None") -> "Plan":
+        """Takes in the tasks of other shards from a folder's plan, unless this one knows them to be stale."""
+        if earlier is None or earlier.settings != self.settings:
+            return self
+        # A shard may have been given only its own predictions.
+        taken = {
+            name: theirs
+            for name, ours in self.other_shards.items()
+            if (theirs := earlier.tasks.get(name))
+            and (theirs == ours or (theirs.task_key == ours.task_key and not ours.samples))
+        }
+        return replace(
+            self,
+            tasks=self.tasks | taken,
+            other_shards={name: entry for name, entry in self.other_shards.items() if name not in taken},
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One patch for one task, however many samples hold it."""
+
+    index: int
+    """The task's position in the selection."""
+    instance_id: str
+    samples: tuple[Sample, ...]
+    prediction: Prediction | None
+    """None for the reference fix."""
+
+
+def make_plan(
+    tasks: Iterable[Task], predictions: Predictions, settings: Settings, shard: tuple[int, int]
+) -> tuple[Plan, list[Job]]:
+    """The plan, and its jobs with those that share an image together. No task is kept."""
+    ours: dict[str, Entry] = {}
+    others: dict[str, Entry] = {}
+    by_image: dict[tuple[str, str], list[Job]] = {}
+    for index, task in enumerate(tasks):
+        if task.similarity_only:
+            require_tests(task)
+        row_key, name = task_key(without_implied_image(task)), task.instance_id
+        given = [None] if predictions is None else predictions.get(name, ())
+        samples = [(_sample(task, row_key, prediction, settings), prediction) for prediction in given]
+        entry = Entry(task.repo or task.source or task.image or "", row_key, tuple(x for x, _ in samples))
+        if index % shard[1] != shard[0]:
+            others[name] = entry
+            continue
+        ours[name] = entry
+        jobs: dict[str, Job] = {}
+        for sample, prediction in samples:
+            same = jobs[sample.key].samples if sample.key in jobs else ()
+            jobs[sample.key] = Job(index, name, (*same, sample), prediction)
+        by_image.setdefault((entry.repo, task.published_image or task.base_commit), []).extend(jobs.values())
+    unmatched = tuple(sorted(name for name in predictions or () if name not in ours and name not in others))
+    plan = Plan(settings, ours, others, unmatched)
+    return plan, [job for image in sorted(by_image) for job in by_image[image]]
+
+
+def _sample(task: Task, row_key: str, prediction: Prediction | None, settings: Settings) -> Sample:
+    if prediction is None:
+        number, model, patch = 0, "gold", [task.patch, "" if task.patch else "gold"]
+    else:
+        number, model, patch = prediction.sample, prediction.model, [prediction.patch, prediction.refused]
+
+    def key(rules: Rules) -> str:
+        limits = without_defaults(settings.limits)
+        return content_key(row_key, patch, rules, settings.full_suite, limits, settings.rules_version)
+
+    return Sample(number, model, key(settings.rules), None if settings.rules == "strict" else key("strict"))

@@ -1,0 +1,314 @@
+"""Pulls a published image into the store, from the local Docker engine or from a registry through skopeo."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import tarfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from time import sleep
+from typing import IO, TYPE_CHECKING, Any
+
+from repairgym.errors import BuildError, InputError, SetupError
+from repairgym.files import content_key
+from repairgym.images import network
+from repairgym.images.built import BuiltImage
+from repairgym.images.filetree import apply_layer, tree_of
+from repairgym.images.steps import StepRecord
+from repairgym.store.disk import blame_full_disk
+from repairgym.store.home import Store, explaining_disk_errors
+from repairgym.store.layers import Image, Layer
+from repairgym.store.processes import run_tethered
+from repairgym.store.programs import architecture, fetch_program, version_of
+from repairgym.store.scratch import Scratch
+from repairgym.task import Recipe
+
+if TYPE_CHECKING:
+    import docker
+
+
+# Running skopeo, which speaks to registries with the user's own logins, certificates and proxies.
+
+
+log = logging.getLogger(__name__)
+
+OLDEST = (1, 6)
+PAUSES: tuple[float, ...] = (2, 10, 45)
+"""Seconds before each further try. After a 429, skopeo has already waited and asked again itself."""
+REBUILD = "or build the task from source with --rebuild"
+_POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
+_TRANSIENT_ERRORS = (
+    r"toomanyrequests|too many requests|(status( code)?|StatusCode|from registry):? (429|5\d\d)\b"
+    r"|connection reset|unexpected EOF"
+)
+_CAUSES = {
+    r"no image found in (manifest list|image index)": "It is for another processor. Use a matching machine",
+    r"x509|tls: failed to verify": "The registry's certificate is not trusted. Set SSL_CERT_FILE to your CA",
+    r"dial tcp|no such host|proxyconnect|pinging container registry|i/o timeout|deadline exceeded": (
+        "The registry cannot be reached. Check the network and proxy settings"
+    ),
+    r"unauthorized|denied|authentication required|forbidden|invalid username": (
+        "Access is refused, or there is no such image. Check its name, run `skopeo login` or `docker login`"
+    ),
+    r"manifest unknown|name unknown|not found|no such file|no descriptor found|StatusCode: 404": (
+        "There is no such image. Check its name"
+    ),
+}
+
+
+class RegistryBusy(BuildError):
+    """A registry kept limiting or failing our requests. Try again later."""
+
+    retryable = True
+
+
+def find_skopeo() -> str:
+    """The machine's own if it is new enough, else conda-forge's."""
+    if (program := shutil.which("skopeo")) and version_of(program) >= OLDEST:
+        return program
+    try:
+        return fetch_program("skopeo", "skopeo>=1.15", "skopeo")
+    except (BuildError, SetupError) as error:
+        raise SetupError(
+            "Pulling an image needs skopeo 1.6 or later, and it could not be fetched. "
+            f"Install skopeo, or `docker pull` the image first. ({error})"
+        ) from error
+
+
+def run_skopeo(arguments: list[str], folder: Path) -> bytes:
+    """skopeo's output. It runs in `folder`, and keeps its temporary files there."""
+    policy = next(filter(os.path.isfile, map(os.path.expanduser, _POLICIES)), None)
+    command = [
+        *(find_skopeo(), f"--policy={policy}" if policy else "--insecure-policy", f"--tmpdir={folder}"),
+        *("--override-os=linux", f"--override-arch={architecture()}", *arguments),
+    ]
+    pauses = list(PAUSES)
+    while (done := run_tethered(command, folder, _env(folder))).returncode:
+        said = _last_words(done.stderr)
+        blame_full_disk(said, folder)
+        words = re.sub(r"[\w.:-]{2,}/\S+", "", said)  # An image's name may hold any word.
+        if not re.search(_TRANSIENT_ERRORS, words, re.IGNORECASE):
+            causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, words, re.IGNORECASE))
+            raise BuildError(f"{next(causes, 'Try again')}, {REBUILD}. (skopeo: {said})")
+        limited = re.search(r"too ?many ?requests|\b429\b", words, re.IGNORECASE)
+        cause = "The registry limits our requests (429)" if limited else "The registry is failing"
+        if not pauses:
+            raise RegistryBusy(f"{cause}. Try later, log in to it, {REBUILD}. (skopeo: {said})")
+        log.warning("%s; trying again in %g s.", cause, pauses[0])
+        sleep(pauses.pop(0))
+    return done.stdout
+
+
+def _env(folder: Path) -> dict[str, str]:
+    env = {"SSL_CERT_FILE": network.ca_bundle(), **os.environ}
+    # Without this variable skopeo looks for logins there, and fails where only root may look.
+    if not os.access(f"/run/containers/{os.getuid()}", os.R_OK):
+        env.setdefault("XDG_RUNTIME_DIR", str(folder))
+    return env
+
+
+def _last_words(stderr: bytes) -> str:
+    text = stderr.decode(errors="replace").strip()
+    text = text.rpartition("level=fatal msg=")[2].replace('\\"', "'").replace("\\n", " ").strip('"')
+    return " ".join(text.split())[-600:] or "it ended without a message"
+
+
+# Where a published image's layers come from: the local Docker engine, or else skopeo.
+
+
+OpenLayer = Callable[[int], IO[bytes]]
+_ON_DISK = ("oci:", "oci-archive:", "docker-archive:")
+_NAME = re.compile(
+    r"(([A-Za-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?",
+    re.ASCII,
+)
+_LOOPBACK = re.compile(r"(localhost:\d+|localhost|127(\.\d+){3}(:\d+)?|\[::1\](:\d+)?)/")
+_DIGEST = re.compile(r"sha(256|512):[0-9a-f]{64,128}")
+
+
+@dataclass(frozen=True)
+class Source:
+    platform: str
+    """Such as `linux/amd64`."""
+    layers: tuple[str, ...]
+    """Digests, lowest first."""
+    env: tuple[str, ...]
+    download: Callable[[Collection[int]], AbstractContextManager[OpenLayer]]
+    """Takes the numbers of the layers that are wanted."""
+
+
+def is_image_name(text: str) -> bool:
+    return text.startswith(_ON_DISK) or bool(_NAME.fullmatch(text.removeprefix("docker://")))
+
+
+def canonical_name(name: str) -> str:
+    """One spelling for all that mean the same image."""
+    if not is_image_name(name) or "\0" in name:
+        raise InputError(
+            f"{name!r} is no image name. Write [REGISTRY/]NAME[:TAG] in lower case, "
+            "oci:PATH or docker-archive:PATH."
+        )
+    if name.startswith(_ON_DISK):
+        transport, path, *tag = name.split(":", 2)
+        return ":".join([transport, os.path.abspath(os.path.expanduser(path)), *tag])
+    name = re.sub(r"^(index\.)?docker\.io/(library/)?", "", name.removeprefix("docker://"))
+    name, at, digest = name.partition("@")
+    untagged = re.sub(r":[^/]*$", "", name)
+    return f"{untagged}@{digest}" if at else name if name != untagged else f"{name}:latest"
+
+
+def find_source(name: str, folder: Path) -> Source:
+    """`folder` takes the downloads."""
+    return (None if name.startswith(_ON_DISK) else _in_engine(name, folder)) or _through_skopeo(name, folder)
+
+
+def _in_engine(name: str, folder: Path) -> Source | None:
+    from docker.errors import DockerException
+
+    from repairgym.sandbox.docker import connect
+
+    with suppress(SetupError, DockerException):
+        client = connect()
+        found = client.inspect_image(name)
+        return Source(
+            f"{found['Os']}/{found['Architecture']}",
+            tuple(found["RootFS"].get("Layers") or ()),
+            tuple((found.get("Config") or {}).get("Env") or ()),
+            lambda _: _saved(client, found["Id"], folder / "image.tar"),
+        )
+    return None
+
+
+@contextmanager
+def _saved(client: "docker.APIClient", image: str, archive: Path) -> Iterator[OpenLayer]:
+    """An engine only hands out whole images."""
+    from docker.errors import DockerException
+    from requests import RequestException
+
+    try:
+        with archive.open("wb") as file:
+            file.writelines(client.get_image(image))
+    except (DockerException, RequestException) as error:
+        raise BuildError(f"Docker could not save it: {error}. Check the engine's disk space.") from error
+    with tarfile.open(archive) as tar:
+
+        def open_member(name: str) -> IO[bytes]:
+            file = tar.extractfile(name)
+            assert file
+            return file
+
+        names = json.load(open_member("manifest.json"))[0]["Layers"]
+        yield lambda number: open_member(names[number])
+
+
+def _through_skopeo(name: str, folder: Path) -> Source:
+    address = name if name.startswith(_ON_DISK) else f"docker://{name}"
+    # As Docker does, and it also allows plain HTTP.
+    trusting = ["--tls-verify=false"] if _LOOPBACK.match(name) else []
+    found = json.loads(
+        run_skopeo(["--command-timeout=5m", "inspect", "--no-tags", *trusting, address], folder)
+    )
+    layers = tuple(found["Layers"] or ())
+    if not all(map(_DIGEST.fullmatch, layers)):
+        raise BuildError("Its manifest names a layer by something that is no digest.")
+    arguments = [*(flag.replace("--", "--src-") for flag in trusting), address]
+    download = partial(_copied, arguments, layers, folder)
+    return Source(f"{found['Os']}/{found['Architecture']}", layers, tuple(found["Env"] or ()), download)
+
+
+@contextmanager
+def _copied(
+    source: list[str], layers: tuple[str, ...], folder: Path, wanted: Collection[int]
+) -> Iterator[OpenLayer]:
+    def blob(digest: str) -> Path:
+        return folder / "layout/blobs" / digest.replace(":", "/")
+
+    def document(path: Path) -> Any:
+        return json.loads(path.read_bytes())
+
+    # skopeo downloads no blob that the target seems to have.
+    for digest in set(layers) - {layers[number] for number in wanted}:
+        blob(digest).parent.mkdir(parents=True, exist_ok=True)
+        blob(digest).touch()
+    options = ("--quiet", "--remove-signatures", "--dest-oci-accept-uncompressed-layers")
+    run_skopeo(["copy", *options, *source, "oci:layout:image"], folder)
+    manifest = document(blob(document(folder / "layout/index.json")["manifests"][0]["digest"]))
+    if tuple(layer["digest"] for layer in manifest["layers"]) != layers:
+        raise BuildError("It changed while it was being pulled. Try again.")
+    yield lambda number: blob(layers[number]).open("rb")
+
+
+# A published image in the store, with its files as they were published. No task runs on it as it is.
+
+
+MOST_LAYERS = 20
+"""An overlay's options must fit into 4 KB, which at worst is about thirty paths. Any more become one."""
+
+
+def pull_key(name: str) -> str:
+    return content_key("pulled", architecture(), canonical_name(name))
+
+
+def pull(name: str) -> BuiltImage:
+    """From the store if it is there. Layers that the store has are not downloaded."""
+    store, name = Store.current(), canonical_name(name)
+
+    def make() -> BuiltImage:
+        scratch = Scratch.current()
+        with explaining_disk_errors(scratch.root, "REPAIRGYM_SCRATCH"), scratch.temporary_folder() as folder:
+            log.info("Pulling %s", name)
+            try:
+                source = find_source(name, folder)
+                if source.platform != f"linux/{architecture()}":
+                    raise BuildError(
+                        f"It is for another processor or system: {source.platform}, not "
+                        f"linux/{architecture()}. Use a matching machine, {REBUILD}."
+                    )
+                layers = _stored_layers(store, source, folder)
+            except BuildError as error:
+                raise type(error)(f"Cannot pull {name}. {error}") from error
+        env = tuple((key, value) for key, _, value in (pair.partition("=") for pair in source.env))
+        image = Image(architecture=architecture(), layers=layers, env=env)
+        return BuiltImage(image=image, source=name, recipe=Recipe())
+
+    return store.once("images", pull_key(name), BuiltImage, make, lambda pulled: pulled.stored_layers)
+
+
+def _stored_layers(store: Store, source: Source, folder: Path) -> tuple[Layer, ...]:
+    """What a layer means depends on those beneath it, so each is keyed by them all."""
+    count = len(source.layers)
+    starts = range(min(count, MOST_LAYERS))
+    groups = [range(start, count if start == starts[-1] else start + 1) for start in starts]
+    keys = [content_key("published", source.layers[: group.stop]) for group in groups]
+    layers: list[Layer] = []
+    for key in keys:
+        if not (step := store.get("steps", key, StepRecord)) or not store.layer_file(step.layer).exists():
+            break
+        layers.append(step.layer)
+    if (known := len(layers)) == len(groups):
+        return tuple(layers)
+    log.info("Getting %d of its %d layers", count - known, count)
+    with source.download(range(known, count)) as open_layer:
+        for group, key in zip(groups[known:], keys[known:], strict=True):
+            make = partial(_convert, store, layers, group, open_layer, folder)
+            layers.append(store.once("steps", key, StepRecord, make, lambda step: [step.layer]).layer)
+    return tuple(layers)
+
+
+def _convert(
+    store: Store, below: list[Layer], group: range, open_layer: OpenLayer, folder: Path
+) -> StepRecord:
+    lower = tree_of(store, below)
+    tree, spools = lower.copy(), {number: folder / f"{number}.spool" for number in group}
+    for number, spool in spools.items():
+        with open_layer(number) as blob:
+            apply_layer(tree, blob, spool)
+    layer = store.add_layer("published", tree.members_above(lower))
+    for spool in spools.values():
+        spool.unlink()
+    return StepRecord(layer=layer)

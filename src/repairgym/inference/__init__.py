@@ -1,0 +1,1 @@
+"""Spends compute at test time: verifiers, search, selection and pipelines."""

@@ -1,0 +1,1 @@
+"""Judges patches and steps without the hidden tests or the reference fix."""

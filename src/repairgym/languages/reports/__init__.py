@@ -1,1 +1,0 @@
-"""Readers for the report formats that many test runners write."""

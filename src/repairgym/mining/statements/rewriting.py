@@ -1,0 +1,345 @@
+"""Rewrites a test's code as a user would write it, with only the steps and imports that its failure needs."""
+
+import ast
+import builtins
+import copy
+import posixpath
+import sys
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from repairgym.mining.statements.sources import (
+    Function,
+    Module,
+    Sources,
+    bound,
+    bound_name,
+    dotted,
+    globals_of,
+    last_name,
+    used,
+)
+
+# Rewriting a test's code as a user would write it: with no test class and with plain assertions.
+
+
+TEST_CASE = "case"
+"""What stands for `self` where it cannot be done without."""
+
+_ASSERTIONS = {
+    "0 == 1": "Equal Equals ListEqual DictEqual SetEqual TupleEqual SequenceEqual MultiLineEqual",
+    "0 != 1": "NotEqual NotEquals",
+    "0": "True",
+    "not 0": "False",
+    "0 is 1": "Is",
+    "0 is not 1": "IsNot",
+    "0 is None": "IsNone",
+    "0 is not None": "IsNotNone",
+    "0 in 1": "In",
+    "0 not in 1": "NotIn",
+    "0 < 1": "Less",
+    "0 <= 1": "LessEqual",
+    "0 > 1": "Greater",
+    "0 >= 1": "GreaterEqual",
+    "isinstance(0, 1)": "IsInstance",
+    "not isinstance(0, 1)": "NotIsInstance",
+}
+_FORMS = {
+    f"self.assert{name}": ast.parse(form, mode="eval").body
+    for form, names in _ASSERTIONS.items()
+    for name in names.split()
+}
+_DROPPED = ("self.addCleanup", "self.skipTest")
+
+
+def is_assertion(statement: ast.AST) -> bool:
+    match statement:
+        case ast.Expr(value=ast.Call() as call):
+            return last_name(call).lstrip("_").startswith(("assert", "check", "eq_", "raises"))
+        case ast.With(items=items) if any(_expects(item.context_expr) for item in items):
+            return True
+        case ast.With() | ast.For() | ast.If() | ast.Try() | ast.AsyncWith():
+            return any(map(is_assertion, ast.iter_child_nodes(statement)))
+    return isinstance(statement, ast.Assert)
+
+
+def _expects(manager: ast.expr) -> bool:
+    return last_name(manager).lower().startswith(("raises", "warns", "assert", "deprecated_call"))
+
+
+def plain(
+    statement: ast.stmt,
+    path: str,
+    member: Callable[[str], str | None] = lambda _: None,
+    is_equality: Callable[[str], bool] = lambda _: False,
+) -> list[ast.stmt]:
+    """A copy of a statement from the file at `path`.
+
+    `member` gives the variable that stands for an attribute of `self`, and `is_equality` says which
+    functions are just `assertEqual`.
+    """
+    # A test's docstring often tells of the fix. Those of its helpers may be what is tested.
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
+        return []
+    holder = ast.Module([copy.deepcopy(statement)], [])
+    _Plain(path, member, is_equality).visit(holder)
+    return holder.body
+
+
+class _Fill(ast.NodeTransformer):
+    def __init__(self, arguments: list[ast.expr]) -> None:
+        self._arguments = arguments
+
+    def visit_Constant(self, node: ast.Constant) -> ast.expr:
+        return self._arguments[node.value] if isinstance(node.value, int) else node
+
+
+class _Plain(ast.NodeTransformer):
+    def __init__(
+        self, path: str, member: Callable[[str], str | None], is_equality: Callable[[str], bool]
+    ) -> None:
+        self._path, self._member, self._is_equality = path, member, is_equality
+        self._in_method = False
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        outside = self._in_method
+        if isinstance(node, Function | ast.Lambda):
+            self._in_method |= any(x.arg in ("self", "cls") for x in node.args.args)
+        super().generic_visit(node)
+        self._in_method = outside
+        if not isinstance(node, ast.Module) and getattr(node, "body", None) == []:
+            vars(node)["body"] = [ast.Pass()]
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id == "__file__":
+            return ast.Constant(posixpath.join(posixpath.dirname(self._path), "example.py"))
+        if node.id in ("self", "cls") and not self._in_method and self._member(node.id) is not None:
+            return ast.Name(TEST_CASE, node.ctx)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
+        owner = node.value.id if isinstance(node.value, ast.Name) else ""
+        if owner in ("self", "cls") and not self._in_method and (name := self._member(node.attr)):
+            return ast.Name(name, node.ctx)
+        return self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        self.generic_visit(node)
+        match node:
+            case ast.Assign(targets=[ast.Name(id=target)], value=ast.Name(id=value)) if target == value:
+                return None
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> Any:
+        node.msg = None
+        return self.generic_visit(node)
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        call, name = node.value, dotted(node.value)
+        if not isinstance(call, ast.Call) or self._in_method:
+            return self.generic_visit(node)
+        if name in _DROPPED or (isinstance(call.func, ast.Attribute) and dotted(call.func.value) == "super"):
+            return None
+        if not call.keywords and self._is_equality(name):
+            name = "self.assertEqual"
+        if (form := _FORMS.get(name)) and not any(isinstance(x, ast.Starred) for x in call.args):
+            slots = [x for x in ast.walk(form) if isinstance(x, ast.Constant) and x.value is not None]
+            if len(call.args) >= len(slots):
+                test = _Fill(call.args).visit(copy.deepcopy(form))
+                return self.generic_visit(ast.copy_location(ast.Assert(test), node))
+        if name == "self.assertRaises" and len(call.args) > 1:
+            raises = ast.Call(call.func, call.args[:1], [])
+            action = ast.Expr(ast.Call(call.args[1], call.args[2:], call.keywords))
+            return self.visit(ast.copy_location(ast.With([ast.withitem(raises)], [action]), node))
+        return self.generic_visit(node)
+
+    def visit_With(self, node: ast.With) -> Any:
+        match node.items:
+            case [ast.withitem(ast.Call() as call, None)] if not self._in_method:
+                if dotted(call) == "self.subTest":
+                    self.generic_visit(node)
+                    return node.body
+                if dotted(call) == "self.assertRaises":
+                    call.func = ast.Attribute(ast.Name("pytest", ast.Load()), "raises", ast.Load())
+                    call.keywords = []
+        return self.generic_visit(node)
+
+
+# The imports and helpers that a piece of test code needs, to stand alone.
+
+
+_LONG_HELPER = 12
+_ALWAYS_KNOWN = {"pytest", "unittest", "tempfile", "pathlib"}
+
+
+class Preamble:
+    def __init__(self, sources: Sources, hidden: Collection[str]) -> None:
+        self._sources, self._hidden = sources, hidden
+        self._imports: dict[str, set[str]] = {}
+        """The names taken from each module; under "", the modules imported whole."""
+        self._definitions: dict[ast.stmt, list[ast.stmt]] = {}
+        self._seen: set[tuple[Module, str]] = set()
+        self.imported: dict[str, str] = {}
+        """Each imported name, with its top-level package."""
+        self.defined: set[str] = set()
+        self.undefined: set[str] = set()
+
+    def provide(self, names: Iterable[str], modules: Sequence[Module]) -> None:
+        """Each name comes from the first of `modules` that has it."""
+        for name in sorted(names):
+            if home := next((module for module in modules if name in module.statements), None):
+                self._take(home, name)
+            elif name in _ALWAYS_KNOWN:
+                self._import("", ast.alias(name))
+            elif not hasattr(builtins, name) and not any(self._by_star(x, name) for x in modules):
+                self.undefined.add(name)
+
+    def imports(self, code: str) -> str:
+        """For `code`, which holds the definitions too."""
+        whole = self._imports.get("", set())
+        # A test file imports submodules for its other tests, and their names could point to the fix.
+        spare = {x for x in whole if x.partition(".")[0] in whole - {x} and " " not in x and x not in code}
+        lines = [(name, f"import {name}") for name in sorted(whole - spare)]
+        for module, names in sorted(self._imports.items()):
+            if module and (listed := sorted(names - {"*"})):
+                lines.append((module, f"from {module} import {', '.join(listed)}"))
+            if "*" in names:
+                lines.append((module, f"from {module} import *"))
+        lines.sort(key=lambda x: x[0].partition(".")[0].partition(" ")[0] not in sys.stdlib_module_names)
+        return "\n".join(line for _, line in sorted(lines, key=lambda x: x[0] != "__future__"))
+
+    def definitions(self) -> list[ast.stmt]:
+        return [each for group in self._definitions.values() for each in group]
+
+    def _take(self, module: Module, name: str) -> None:
+        if (module, name) in self._seen:
+            return
+        self._seen.add((module, name))
+        for statement in module.statements[name]:
+            if isinstance(statement, ast.Import | ast.ImportFrom):
+                for alias in statement.names:
+                    if bound_name(alias) == name:
+                        self._follow(module, statement, alias)
+            elif statement not in self._definitions:
+                copies = plain(statement, module.path)
+                self.provide(set[str]().union(*map(used, copies)), [module])
+                self._definitions[statement] = copies
+                self.defined |= bound(statement)
+
+    def _follow(self, module: Module, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> None:
+        if isinstance(statement, ast.Import):
+            self._import("", alias)
+            return
+        helper = self._sources.helper_module(module, statement)
+        found = helper and self._sources.definition(helper, alias.name)
+        if not (helper and found):
+            self._import(self._sources.absolute_name(module, statement), alias)
+        elif found[0].path not in self._hidden and _is_long(found[1]):
+            path = found[0].path.removeprefix("src/").removesuffix(".py").removesuffix("/__init__")
+            self._import(path.replace("/", "."), alias)
+        else:
+            self.provide([alias.name], [helper])
+            if alias.asname:
+                rename = ast.Assign([ast.Name(alias.asname, ast.Store())], ast.Name(alias.name, ast.Load()))
+                self._definitions[rename] = [rename]
+
+    def _by_star(self, module: Module, name: str) -> bool:
+        stars = [x for x in module.statements.get("*", ()) if isinstance(x, ast.ImportFrom)]
+        for statement in stars:
+            if (helper := self._sources.helper_module(module, statement)) and name in helper.statements:
+                self._take(helper, name)
+                return True
+        for statement in stars:
+            origin = self._sources.absolute_name(module, statement)
+            self._import(origin, ast.alias("*"))
+            self.imported[name] = origin.partition(".")[0]
+        return bool(stars)
+
+    def _import(self, module: str, alias: ast.alias) -> None:
+        self._imports.setdefault(module, set()).add(ast.unparse(alias))
+        self.imported[bound_name(alias)] = (module or alias.name).partition(".")[0]
+
+
+def _is_long(statement: ast.stmt) -> bool:
+    lines = (statement.end_lineno or 0) - statement.lineno
+    return isinstance(statement, Function | ast.ClassDef) and lines > _LONG_HELPER
+
+
+# Keeping only the steps that a failure depends on.
+
+
+_PURE = {"len", "str", "repr", "isinstance", "type", "bool", "int", "float", "hasattr", "hash", "id"}
+
+
+def needed_steps(earlier: Sequence[ast.stmt], shown: Sequence[ast.stmt]) -> list[ast.stmt]:
+    """Those of `earlier` that may bear on `shown`. Where in doubt, a step stays."""
+    variables = set[str]().union(*map(bound, earlier))
+    steps = [*earlier, *shown]
+    reads, writes = _through_helpers(steps)
+    touched = _objects_touched(steps, reads)
+    wanted = set[str]().union(*reads[len(earlier) :])
+    objects = set[int]().union(*touched[len(earlier) :])
+    kept = []
+    for at in reversed(range(len(earlier))):
+        step = earlier[at]
+        alters = _may_alter(step) and (touched[at] & objects or _acts_globally(step, variables))
+        if writes[at] & wanted or alters:
+            kept.append(step)
+            if isinstance(step, ast.Assign | Function | ast.ClassDef):
+                wanted -= bound(step)
+            wanted |= reads[at]
+            objects |= touched[at]
+    return kept[::-1]
+
+
+def _through_helpers(steps: Sequence[ast.stmt]) -> tuple[list[set[str]], list[set[str]]]:
+    """The names that each step reads and those it sets, with what the helpers it calls do."""
+    helpers = {step.name: step for step in steps if isinstance(step, Function | ast.ClassDef)}
+    reads, writes = [], []
+    for step in steps:
+        names, called = used(step), set[str]()
+        while more := (names & helpers.keys()) - called:
+            called |= more
+            names = names.union(*(used(helpers[name]) for name in more))
+        reads.append(names)
+        writes.append(bound(step).union(*(globals_of(helpers[name]) for name in called)))
+    return reads, writes
+
+
+def _objects_touched(steps: Sequence[ast.stmt], reads: Sequence[set[str]]) -> list[set[int]]:
+    """For each step, the steps that made the objects it can reach. A constant is no such object."""
+    reach: dict[str, set[int]] = {}
+    touched = []
+    for at, step in enumerate(steps):
+        objects = set[int]().union(*(reach.get(name, ()) for name in reads[at]))
+        if not (isinstance(step, ast.Assign) and isinstance(step.value, ast.Constant)):
+            objects.add(at)
+        reach |= dict.fromkeys(bound(step), objects)
+        touched.append(objects)
+    return touched
+
+
+def _may_alter(step: ast.stmt) -> bool:
+    if isinstance(step, Function | ast.ClassDef):
+        return bool(step.decorator_list)
+    if isinstance(step, ast.Expr) and dotted(step.value) == "print":
+        return False
+    return any(
+        (isinstance(node, ast.Call) and dotted(node) not in _PURE)
+        or isinstance(node, ast.Subscript | ast.AugAssign | ast.Delete)
+        or (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+        for node in ast.walk(step)
+    )
+
+
+def _acts_globally(step: ast.stmt, variables: set[str]) -> bool:
+    """As `register(x)` and `settings.debug = True` do."""
+    if is_assertion(step):
+        return False
+    match step:
+        case ast.Expr(value=value):
+            return dotted(value).partition(".")[0] not in variables
+        case ast.Assign(targets=targets):
+            return any(used(target) - variables for target in targets)
+    return isinstance(step, Function | ast.ClassDef | ast.With | ast.For | ast.If | ast.Try)

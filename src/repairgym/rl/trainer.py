@@ -1,0 +1,446 @@
+"""Runs the training loop that every method shares: resuming, held-out evaluation, metrics, checkpoints and
+stages.
+"""
+
+import gc
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from repairgym.agents.config import RolloutConfig
+from repairgym.agents.models import base_model_name, context_of, loading, refuse_value_model
+from repairgym.datasets.runs import MANIFEST, Run, load_run, lock_folder, read_manifest, save_config
+from repairgym.datasets.tasks import TaskList
+from repairgym.datasets.trees import SearchTotals
+from repairgym.errors import InputError, RepairGymError
+from repairgym.files import write_atomically
+from repairgym.rl import plan as held_out
+from repairgym.rl.checkpoints import TrainerState, TrainingFolder
+from repairgym.rl.collection import RolloutCollector
+from repairgym.rl.config import CPU_SIZES, MAY_CHANGE, TrainConfig
+from repairgym.rl.engine.core import Engine
+from repairgym.rl.engine.memory import estimate_memory
+from repairgym.rl.engine.processes import Processes
+from repairgym.rl.grpo import grpo_steps
+from repairgym.rl.metrics import METRICS, Step, StepMetrics, TrainResult, read_metrics, summarize, timed
+from repairgym.rl.offline.dataset import OfflineDataset
+from repairgym.rl.offline.methods import Learner, offline_steps, prepare, steps_per_epoch, with_advantages
+from repairgym.rl.plan import Plan, Stage, make_plan, model_name
+from repairgym.rollouts import fingerprint_tasks, rollout
+from repairgym.trajectory import Trajectory
+
+# Fitting a run to its model and device, before any weights are loaded.
+
+
+logger = logging.getLogger(__name__)
+
+
+def fit_to_device(config: TrainConfig, processes: Processes) -> TrainConfig:
+    sizes = {key: value for key, value in CPU_SIZES.items() if key not in config.model_fields_set}
+    if processes.device.type != "cpu" or config.method != "grpo" or not sizes:
+        return config
+    if config.base_url or config.executor != "local":
+        return config  # The sampling is done elsewhere.
+    if processes.is_main:
+        listed = ", ".join(f"{key} = {value}" for key, value in sizes.items())
+        logger.warning(
+            "There is no GPU, so this run uses trial sizes: %s. Set them to override that.", listed
+        )
+    return TrainConfig.load(config, **sizes)
+
+
+def context_length(model: str, config: TrainConfig) -> int:
+    with loading(model):
+        described = transformers.AutoConfig.from_pretrained(base_model_name(model))
+    return context_of(described, config.max_context)
+
+
+def report_memory(model: str, config: TrainConfig, max_length: int, processes: Processes) -> None:
+    samples_here = config.plays and not config.base_url and config.executor == "local"
+    checks_here = config.method == "grpo" and config.spot_check > 0
+    estimate = estimate_memory(
+        model,
+        config,
+        max_length=max_length,
+        processes=processes.count,
+        device_type=processes.device.type,
+        sampled_sequences=min(config.workers, config.batch_size) if samples_here else 0,
+        second_copy=checks_here or (samples_here and not config.samples_live),
+        sequences_together=2 if config.method in ("dpo", "ppm") else 1,
+        value_model=config.method == "oreo",
+    )
+    logger.info("Memory for each process, with episodes of %d tokens: %s.", max_length, estimate)
+    if estimate.available and estimate.total > estimate.available:
+        logger.warning(
+            "That does not fit, unless episodes stay shorter. Lower `max_context` or `batch_size`, "
+            'set `lora_rank`, or spread the model over more GPUs with `parallelism = "fsdp"`.'
+        )
+
+
+# What every method shares: resuming, held-out evaluation, metrics, checkpoints and the final model.
+
+
+OnResult = Callable[[StepMetrics], object] | None
+
+_WORK_PER_SAVE = 10
+
+
+def run_plan(plan: Plan, out: Path, on_result: OnResult) -> TrainResult:
+    processes = Processes()
+    config = fit_to_device(plan.config, processes)
+    # This reads the models' configs, so a wrong name leaves no folder behind.
+    max_context = check_models(plan)
+    folder = TrainingFolder(out, is_value_model=config.method == "ppm")
+    value = folder.value if config.trains_value_model else None
+    with ExitStack() as stack:
+        progress = TrainerState()
+        if processes.is_main:
+            stack.enter_context(lock_folder(out))
+            stack.callback(folder.log.close)
+            if (read_manifest(out) or {}).get("config", {}).get("stages"):
+                raise InputError(
+                    f"{out}: this folder holds a staged run. Give its --config, or another --out."
+                )
+            folder.recover()
+            has_results = folder.has_weights() if (out / MANIFEST).exists() else folder.holds_files()
+            save_config(out, "train", plan.describe(config), has_results=has_results, may_change=MAY_CHANGE)
+            progress = folder.roll_back()
+        # A network folder may look different to each process, and all must take the same branch.
+        progress, is_exported = processes.broadcast((progress, folder.has_exported(progress.step)))
+        if config.steps and progress.step >= config.steps and is_exported:
+            return TrainResult(folder.model, progress.history, value)
+
+        if processes.is_main:
+            report_memory(plan.first_model, config, max_context, processes)
+        try:
+            if isinstance(plan.data, OfflineDataset) and plan.data.for_critic:
+                plan = replace(plan, data=_rated_by_critic(plan, plan.data, folder, progress, on_result))
+                gc.collect()  # The policy needs the critic's memory.
+            learners = _load(plan, config, max_context)
+            with closing(
+                RolloutCollector(learners[0].engine, plan.model, config, out, max_context)
+            ) as sampler:
+                Trainer(plan, config, learners, sampler, folder, progress, on_result).fit()
+        except torch.OutOfMemoryError as error:
+            raise RepairGymError(
+                "Training ran out of memory. Lower `micro_batch_tokens` or `max_context`, set `lora_rank`, "
+                'or spread the model over more GPUs with `parallelism = "fsdp"`.'
+            ) from error
+    return TrainResult(folder.model, progress.history, value)
+
+
+def check_models(plan: Plan) -> int:
+    """Refuses a wrong name. Gives the context of the main model."""
+    if plan.config.method != "ppm":
+        refuse_value_model(plan.model)
+    if plan.config.trains_value_model:
+        context_length(plan.value_model, plan.config)
+    return context_length(plan.first_model, plan.config)
+
+
+def _load(plan: Plan, config: TrainConfig, max_context: int) -> list[Learner]:
+    """The main model, and for OREO the value model beside it."""
+    if config.method == "ppm":
+        return [Learner(Engine.load_value_model(plan.value_model, config, "logit"), max_context)]
+    learners = [Learner(Engine.load(plan.model, config), max_context)]
+    if config.method == "oreo":
+        engine = Engine.load_value_model(plan.value_model, config.for_value_model(), "reward")
+        learners.append(Learner(engine, context_length(plan.value_model, config)))
+    return learners
+
+
+def _rated_by_critic(
+    plan: Plan, lessons: OfflineDataset, folder: TrainingFolder, progress: TrainerState, on_result: OnResult
+) -> OfflineDataset:
+    """The critic is a run of its own, so only one model is in memory at a time."""
+    assert lessons.for_critic
+    config = plan.config.for_value_model()
+    if not progress.step:
+
+        def report(row: StepMetrics) -> object:
+            return on_result and on_result(row.model_copy(update={"stage": folder.critic.name}))
+
+        run_plan(Plan(plan.model, config, lessons.for_critic, TaskList()), folder.critic, report)
+        gc.collect()
+    trained = folder.critic / folder.value.name
+    max_context = context_length(str(trained), config)
+    critic = Engine.load_value_model(str(trained), config, "logit")
+    if critic.processes.is_main and not folder.value.exists():
+        folder.value.symlink_to(trained.relative_to(folder.path), target_is_directory=True)
+    return with_advantages(lessons, Learner(critic, max_context), config)
+
+
+def confirm_plan(plan: Plan, out: Path, processes: Processes) -> None:
+    """Refuse other settings than those of the finished run in `out`. This needs none of its weights."""
+    described = plan.describe(fit_to_device(plan.config, processes))
+    save_config(out, "train", described, has_results=True, may_change=MAY_CHANGE)
+
+
+class Trainer:
+    """Every process takes each step and keeps the same history. Only the main one writes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        config: TrainConfig,
+        learners: Sequence[Learner],
+        sampler: RolloutCollector,
+        folder: TrainingFolder,
+        progress: TrainerState,
+        on_result: OnResult,
+    ) -> None:
+        self._plan, self._config, self._learners, self._sampler = plan, config, learners, sampler
+        self._engine, self._value_model = learners[0].engine, learners[1].engine if learners[1:] else None
+        self._folder, self._progress, self._on_result = folder, progress, on_result
+        self._is_main = self._engine.processes.is_main
+        self._next_save = 0.0
+        self._seconds: dict[str, float] = {}
+
+    def fit(self) -> None:
+        config, progress = self._config, self._progress
+        if progress.step:
+            self._folder.restore(self._engine, self._value_model)
+        steps, last = self._steps()
+        if self._plan.held_out and not progress.history:
+            self._report(self._record(0, {"loss": None, "held_out": self._evaluate(0)}))
+        idle = 0
+        for step in steps:
+            self._keep_episodes("rollouts", step.number, step.episodes, self._plan.data)
+            self._stop_if_all_failed(step)
+            if self._plan.held_out and (step.number % config.held_out_every == 0 or step.number == last):
+                step.measured["held_out"] = self._evaluate(step.number)
+            row, progress.state = self._record(step.number, step.measured), step.state
+            idle = 0 if row.updated else idle + 1
+            is_stuck = idle == config.patience and row.step < last
+            if row.step == last or is_stuck or self._is_time_to_save(row.step):
+                self._save()
+            self._report(row)
+            if is_stuck:
+                raise RepairGymError(
+                    f"Stopped after step {row.step}. {_why_nothing_was_learned(progress.history[-idle:])}"
+                )
+        if not self._engine.processes.broadcast(self._folder.has_exported(progress.step)):
+            self._folder.export(self._engine, progress.step, self._value_model)
+        if self._is_main and not any(row.updated for row in progress.history):
+            trained = [row for row in progress.history if row.step]
+            logger.warning("The weights are unchanged. %s", _why_nothing_was_learned(trained))
+
+    def _steps(self) -> tuple[Iterator[Step], int]:
+        """The method's remaining steps, and the number of the last."""
+        data, config, engine, first = self._plan.data, self._config, self._engine, self._progress.step + 1
+        if isinstance(data, TaskList):
+            assert config.steps
+            steps = range(first, config.steps + 1)
+            return grpo_steps(engine, self._sampler, data, config, steps, self._progress.state), config.steps
+        groups, update = prepare(data, self._learners, config)
+        last = config.steps or config.epochs * steps_per_epoch(len(groups), config)
+        return offline_steps(groups, update, config, range(first, last + 1), engine.processes), last
+
+    def _evaluate(self, step: int) -> dict[str, float]:
+        """The seed is the same at every step, so that scores differ by the weights alone."""
+        sampler, config, tasks = self._sampler, self._config, self._plan.held_out
+        with timed(self._seconds, "held_out"):
+            sampler.publish(step)
+            episodes = sampler.start(
+                lambda: sampler.play(tasks, config.held_out_samples, temperature=config.held_out_temperature)
+            )()
+        self._keep_episodes("held-out", step, episodes, tasks)
+        return held_out.scores(episodes)
+
+    def _record(self, step: int, measured: dict[str, Any]) -> StepMetrics:
+        seconds, self._seconds = measured.get("seconds", {}) | self._seconds, {}
+        row = StepMetrics(**measured | {"step": step, "seconds": seconds})
+        self._progress.history.append(row)
+        if self._is_main:
+            self._folder.log.append(row)
+        return row
+
+    def _report(self, row: StepMetrics) -> None:
+        if self._is_main and self._on_result:
+            self._on_result(row)
+
+    def _keep_episodes(self, kind: str, step: int, episodes: Sequence[Trajectory], source: object) -> None:
+        if self._is_main and self._config.save_episodes and episodes and isinstance(source, TaskList):
+            tasks = source.only(dict.fromkeys(episode.instance_id for episode in episodes))
+            settings = self._config.for_episodes().describe()
+            if kind == "held-out":
+                settings["temperature"] = self._config.held_out_temperature
+            described = {"policy": episodes[0].policy, **settings, "tasks": fingerprint_tasks(tasks)}
+            self._folder.save_episodes(kind, step, episodes, tasks, described)
+
+    def _is_time_to_save(self, step: int) -> bool:
+        # Until there is something to keep, the settings that caused the failures may still be corrected.
+        if not any(row.updated or row.reward is not None for row in self._progress.history):
+            return False
+        if self._config.save_every:
+            return step % self._config.save_every == 0
+        return self._engine.processes.broadcast(time.monotonic() >= self._next_save)
+
+    def _save(self) -> None:
+        with timed(self._seconds, "checkpoint"):
+            self._folder.save(self._engine, self._progress, self._value_model)
+        self._next_save = time.monotonic() + _WORK_PER_SAVE * self._seconds["checkpoint"]
+
+    def _stop_if_all_failed(self, step: Step) -> None:
+        """A few broken tasks must not block the rest, but with no rest there is no point in going on."""
+        tasks = self._plan.data
+        if not isinstance(tasks, TaskList) or any(episode.reward is not None for episode in step.episodes):
+            return
+        message = f"Every episode of step {step.number} failed. The first: {step.episodes[0].error}"
+        if len({episode.instance_id for episode in step.episodes}) == len(tasks):
+            raise RepairGymError(message)
+        logger.warning(message)
+
+
+def _why_nothing_was_learned(steps: Sequence[StepMetrics]) -> str:
+    def total(name: str) -> int:
+        return sum(getattr(row, name) for row in steps)
+
+    resolved = sum(round((row.resolve_rate or 0) * (row.episodes - row.errors)) for row in steps)
+    return (
+        f"No update in {len(steps)} step(s): {total('flat_groups')} of {total('groups')} groups were flat; "
+        f"of {total('episodes')} episodes, {resolved} were resolved, {total('truncated')} cut by a limit and "
+        f"{total('errors')} failed. Use tasks that the model resolves only some of the time, start it with "
+        "`--method sft`, or raise the limits. To try the trainer out, set `mask_truncated = false` and a "
+        "`length_penalty`."
+    )
+
+
+# A staged run: its stages in order, each in a folder of its own.
+
+
+def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> TrainResult:
+    processes = Processes()
+    trained = [(stage, stage.config) for stage in stages if isinstance(stage.config, TrainConfig)]
+    for stage, config in trained:
+        for name in (stage.model, model_name(config.value_model or stage.model)):
+            if out not in Path(name).parents:
+                context_length(name, config)  # It refuses a wrong name.
+
+    staged = _StagedRun(out, processes, on_result)
+    with ExitStack() as stack:
+        settled = 0
+        if processes.is_main:
+            stack.enter_context(lock_folder(out))
+            settled = _open_folder(stages, out)
+        settled = processes.broadcast(settled)
+        for number, stage in enumerate(stages):
+            if processes.is_main:
+                logger.info("Stage %d of %d: %s", number + 1, len(stages), stage.name)
+            run = staged.play if isinstance(stage.config, RolloutConfig) else staged.train
+            run(stage, is_settled=number < settled)
+            staged.history = processes.broadcast(staged.history)
+            gc.collect()  # The next stage needs the memory.
+        last, config = ([pair for pair in trained if pair[1].trains_policy] or trained)[-1]
+        if processes.is_main:
+            (out / "model").unlink(missing_ok=True)
+            result = Path(last.name, "value" if config.method == "ppm" else "model")
+            (out / "model").symlink_to(result, target_is_directory=True)
+        processes.wait()
+    values = [out / stage.name / "value" for stage, config in trained if config.trains_value_model]
+    return TrainResult(out / "model", staged.history, values[-1] if values else None)
+
+
+class _StagedRun:
+    """A stage is settled once a later one has begun."""
+
+    def __init__(self, out: Path, processes: Processes, on_result: OnResult) -> None:
+        self._out, self._processes = out, processes
+        self._on_result = on_result or (lambda _: None)
+        self.history: list[StepMetrics] = []
+
+    def play(self, stage: Stage, *, is_settled: bool) -> None:
+        if not self._processes.is_main:
+            return
+        folder = self._out / stage.name
+        # Trying a settled stage's errors again would change the data of the next.
+        run = (
+            load_run(folder)
+            if is_settled
+            else rollout(stage.data, stage.model, out=folder, config=stage.config)
+        )
+        searches = SearchTotals()
+        row = StepMetrics(step=0, stage=stage.name, **_summary(run, searches))
+        self.history = self._publish([row])
+        if not is_settled:
+            self._on_result(row)
+        if row.errors == row.episodes:
+            raise RepairGymError(f"Every episode of the stage {stage.name} failed. The first: {run[0].error}")
+        if row.errors:
+            logger.warning(
+                "%d episodes ended in an error; `repairgym view %s` says why. Later stages go on without "
+                "them. To play them again, move those stages' folders away and run the same command.",
+                row.errors,
+                folder,
+            )
+        for warning in searches.warnings():
+            logger.warning("%s: %s", stage.name, warning)
+
+    def train(self, stage: Stage, *, is_settled: bool) -> None:
+        assert isinstance(stage.config, TrainConfig)
+        folder = self._out / stage.name
+
+        def rows() -> list[StepMetrics]:
+            return [row.model_copy(update={"stage": stage.name}) for row in read_metrics(folder)]
+
+        def report(row: StepMetrics) -> None:
+            if row.stage:  # A critic's rows stay in its own folder.
+                self._on_result(row.model_copy(update={"stage": f"{stage.name}/{row.stage}"}))
+            else:
+                self._on_result(self._publish(rows())[-1])
+
+        plan = make_plan(stage.data, stage.model, stage.config)
+        if not is_settled:
+            run_plan(plan, folder, report)
+        elif self._processes.is_main:
+            confirm_plan(plan, folder, self._processes)
+        if self._processes.is_main:
+            self.history = self._publish(rows())
+
+    def _publish(self, latest: Sequence[StepMetrics]) -> list[StepMetrics]:
+        """The staged run's own file has the rows of all stages so far."""
+        rows = [*self.history, *latest]
+        write_atomically(self._out / METRICS, "".join(row.as_line() for row in rows))
+        return rows
+
+
+def _summary(run: Run, searches: SearchTotals) -> dict[str, Any]:
+    """A run may not fit in memory with its conversations."""
+    light, tokens = [], 0
+    for episode in run:
+        searches.add(episode)
+        tokens += (episode.search or episode).sampled_tokens
+        light.append(episode.model_copy(update={"messages": [], "turns": [], "tokens": [], "search": None}))
+    return summarize(light) | {"sampled_tokens": tokens}
+
+
+def _open_folder(stages: Sequence[Stage], out: Path) -> int:
+    """Gives how many stages a later one has built on. Those may no longer be moved or lengthened."""
+    has_begun = [(out / stage.name / MANIFEST).exists() for stage in stages]
+    settled = max((at for at in range(len(stages)) if has_begun[at]), default=0)
+    described: dict[str, Any] = {"stages": [stage.name for stage in stages]}
+    may_change = ["stages"]
+    for at, stage in enumerate(stages):
+        own = {key: getattr(stage.config, key, None) for key in ("steps", "epochs", "samples")}
+        own["after"] = [earlier.name for earlier in stages[:at]]
+        described |= {f"{stage.name}.{key}": value for key, value in own.items()}
+        is_open = at >= settled
+        may_change += [f"{stage.name}.{key}" for key in own if is_open and (key != "after" or at > settled)]
+    manifest = read_manifest(out)
+    if manifest and manifest["kind"] == "train" and not manifest["config"].get("stages"):
+        raise InputError(f"{out}: this folder holds a run without stages. Give another --out.")
+    has_results = any((out / name).exists() for name in (MANIFEST, METRICS, "model"))
+    save_config(out, "train", described, has_results=has_results, may_change=may_change)
+    if not all(has_begun[:settled]):
+        raise InputError(
+            f"{out}: the stage {stages[has_begun.index(False)].name} is missing, but {stages[settled].name} "
+            "has begun. Restore its folder, move the later stages' away, or give another --out."
+        )
+    return settled

@@ -1,0 +1,356 @@
+"""Implements `rollout`, which plays many episodes at once and saves each, so that a run can resume."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from repairgym.agents.config import OPERATIONAL, ConfigSource, EpisodeConfig, RolloutConfig, cause_of
+from repairgym.agents.loop import make_env, play_episode, summary_of_tests
+from repairgym.agents.policy import Policy
+from repairgym.agents.specs import PolicySource
+from repairgym.agents.threads import LoopThread, run_blocking
+from repairgym.datasets.runs import (
+    Run,
+    append_episode,
+    fill_in_tasks,
+    load_run,
+    lock_folder,
+    passes_before,
+    resume_rollout,
+)
+from repairgym.datasets.sources import without_implied_image
+from repairgym.datasets.tasks import TaskList, TaskSource, blank_statements, load_tasks, with_statements
+from repairgym.errors import RepairGymError, SetupError
+from repairgym.harness.grading.grader import RULES_VERSION, grade
+from repairgym.harness.prepare import image_affinity_key, prepare, task_key
+from repairgym.images.published import is_image_cached
+from repairgym.inference.pipelines import load_agent
+from repairgym.inference.search import Searcher, check_search
+from repairgym.runs.jobs import check_executor, run_jobs
+from repairgym.runs.progress import Progress, Tally
+from repairgym.task import Task
+from repairgym.trajectory import Trajectory, Turn
+
+# Challenges the passes of a resumed run that were graded under earlier rules.
+
+
+def recheck_passes(folder: Path, tasks: TaskList, config: EpisodeConfig) -> dict[tuple[str, int], str]:
+    """Grade their patches again, and record the result. Gives the outcome of each, by task and sample."""
+    options = config.env_arguments()
+    options = {x: options[x] for x in ("backend", "reward", "limits", "cache", "full_suite") if x in options}
+    outcomes: dict[tuple[str, int], str] = {}
+    for episode in passes_before(folder, RULES_VERSION):
+        task = tasks.by_id(episode.instance_id)
+        verdict = grade(task, episode.patch, **options)
+        update: dict[str, object] = {"rules_version": RULES_VERSION}
+        if not verdict.resolved:
+            names = ("outcome", "reward", "reward_terms", "reason", "tampering")
+            update |= {name: getattr(verdict, name) for name in names} | summary_of_tests(verdict, task)
+        append_episode(folder, episode.model_copy(update=update))
+        outcomes[episode.instance_id, episode.sample] = verdict.outcome
+    return outcomes
+
+
+# One episode, tried again after a failure of ours, here or as a job on a cluster's node.
+
+
+_FIRST_RETRY_SECONDS = 0.5
+_LONGEST_RETRY_SECONDS = 30.0
+
+logger = logging.getLogger(__name__)
+
+
+class EpisodeResult(NamedTuple):
+    trajectory: Trajectory
+    task: Task | None = None
+    """The task with its reference fix, where the row only pointed to it."""
+
+
+async def play_with_retries(
+    task: Task,
+    sample: int,
+    policy: Policy,
+    config: EpisodeConfig,
+    on_turn: Callable[[Turn], object] | None = None,
+    searcher: Searcher | None = None,
+) -> EpisodeResult:
+    """Raises only `SetupError`, which every episode would meet. Any other failure is an `error` episode."""
+    play = searcher.play if searcher else play_episode
+    attempts, pause = 0, _FIRST_RETRY_SECONDS
+    while True:
+        attempts += 1
+        try:
+            trajectory = await play(task, sample, policy, config, on_turn)
+            filled = None
+            if task.release_fix and task.patch is None:
+                filled = (await asyncio.to_thread(prepare, task, config.backend or "auto")).task
+            return EpisodeResult(trajectory.model_copy(update={"attempts": attempts}), filled)
+        except SetupError:
+            raise
+        # Whatever a user's policy or reward raises, the other episodes go on.
+        except (Exception, asyncio.CancelledError) as error:
+            if isinstance(error, asyncio.CancelledError) and _is_cancelled():
+                raise
+            logger.debug(
+                "%s, sample %d: attempt %d failed", task.instance_id, sample, attempts, exc_info=True
+            )
+            if attempts > config.retries or not (isinstance(error, RepairGymError) and error.retryable):
+                known = {"policy_version": policy.version, "is_reference": policy.is_reference}
+                lost = failed(task, sample, policy.name, error)
+                return EpisodeResult(lost.model_copy(update={"attempts": attempts, **known}))
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+
+
+def _is_cancelled() -> bool:
+    """Whether this task was asked to stop. A policy may also await something else that was."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
+
+
+def failed(task: Task, sample: int, policy: str, error: BaseException) -> Trajectory:
+    return Trajectory(
+        instance_id=task.instance_id,
+        repo=task.project,
+        sample=sample,
+        policy=policy,
+        outcome="error",
+        error=cause_of(error),
+    )
+
+
+class NodePlayer:
+    """Plays a task's id and sample. A node's episodes share one policy, verifier and event loop."""
+
+    _starting = threading.Lock()
+
+    def __init__(self, tasks: TaskList, policy: PolicySource, config: EpisodeConfig) -> None:
+        self._tasks, self._source, self._config = tasks, policy, config
+        self._started: tuple[Policy, Searcher | None, LoopThread] | None = None
+
+    def __call__(self, episode: tuple[str, int]) -> EpisodeResult:
+        policy, searcher, loop = self._start()
+        task = self._tasks.by_id(episode[0])
+        return loop.run(play_with_retries(task, episode[1], policy, self._config, searcher=searcher))
+
+    def is_cached(self, episode: tuple[str, int]) -> bool:
+        return is_image_cached(self._tasks.by_id(episode[0]))
+
+    def affinity(self, episode: tuple[str, int]) -> Hashable:
+        return image_affinity_key(self._tasks.by_id(episode[0]))
+
+    def _start(self) -> tuple[Policy, Searcher | None, LoopThread]:
+        with self._starting:
+            if not self._started:
+                try:
+                    policy = load_agent(self._source, self._tasks, self._config)
+                except RepairGymError as error:
+                    raise SetupError(f"The policy does not load on the node. {error}") from error
+                try:
+                    searcher = Searcher.load(self._config)
+                except RepairGymError as error:
+                    raise SetupError(f"The search does not load on the node. {error}") from error
+                self._started = policy, searcher, LoopThread()
+            return self._started
+
+
+# Many episodes at once, saved as they end, so that a run resumes.
+
+
+_Episode = tuple[str, int]
+"""A task's id and a sample."""
+_Record = Callable[[EpisodeResult], Awaitable[None]]
+
+
+def rollout(
+    tasks: TaskSource,
+    policy: PolicySource,
+    *,
+    samples: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    config: ConfigSource = None,
+    on_result: Callable[[Trajectory], object] | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
+    **settings: Any,
+) -> Run:
+    """Play each task `samples` times (once by default).
+
+    `config` is a mapping or a TOML file; keywords override it. With `out`, episodes are saved as they end,
+    and the same call, or one with more `samples`, plays only those that are missing or ended in `error`.
+    `on_result` gets each episode that this call plays, one at a time, once it is saved.
+    Tasks with an empty statement are left out, and a warning gives their number.
+    With `search`, each episode is the path that one search chose, and holds its tree.
+    """
+    plan = _plan(tasks, policy, RolloutConfig.load(config, samples=samples, workers=workers, **settings))
+    return run_blocking(_play_all(plan, out, on_result, on_progress, closes_policy=True))
+
+
+async def arollout(
+    tasks: TaskSource,
+    policy: PolicySource,
+    *,
+    samples: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    config: ConfigSource = None,
+    on_result: Callable[[Trajectory], object] | None = None,
+    on_progress: Callable[[Progress], object] | None = None,
+    **settings: Any,
+) -> Run:
+    """`rollout` on the caller's event loop. Cancelling it closes every env."""
+    loaded = RolloutConfig.load(config, samples=samples, workers=workers, **settings)
+    plan = await asyncio.to_thread(_plan, tasks, policy, loaded)
+    # The caller's own policy may be serving other rollouts on this loop.
+    return await _play_all(plan, out, on_result, on_progress, closes_policy=plan.policy is not policy)
+
+
+def fingerprint_tasks(tasks: Sequence[Task]) -> dict[str, str]:
+    """Gives what a run folder remembers of its tasks. An implied image follows from the rest of a row."""
+    return {task.instance_id: task_key(without_implied_image(task))[:16] for task in tasks}
+
+
+@dataclass(frozen=True)
+class _Plan:
+    given: TaskList
+    """All the tasks that the run is identified by, those without a statement included."""
+    tasks: TaskList
+    source: PolicySource
+    config: RolloutConfig
+    policy: Policy | None
+    """None for a model that only a cluster's nodes load."""
+    searcher: Searcher | None
+    """None without a search, and likewise."""
+    described: dict[str, Any]
+
+
+def _plan(task_source: TaskSource, source: PolicySource, config: RolloutConfig) -> _Plan:
+    """Find bad input before any work, the cheapest first."""
+    check_executor(config.executor)
+    # A shard may be empty, and that is no mistake.
+    given = TaskList() if task_source == () else load_tasks(task_source)
+    tasks = with_statements(given)
+    check_search(config, tasks)
+    if tasks:
+        make_env(tasks[0], config).close()
+    searcher = None if _is_for_nodes(config.verifier, config) else Searcher.load(config)
+    policy = None if _is_for_nodes(source, config) else load_agent(source, tasks, config)
+    described = {"policy": policy.name if policy else source, **config.describe()}
+    return _Plan(
+        given, tasks, source, config, policy, searcher, described | {"tasks": fingerprint_tasks(given)}
+    )
+
+
+def _is_for_nodes(spec: object, config: RolloutConfig) -> bool:
+    """Whether `spec` loads a model's weights, and only a cluster will use them."""
+    kinds = spec.split(":")[:-1] if isinstance(spec, str) else []
+    return config.executor != "local" and kinds[:1] != ["python"] and bool({"hf", "value"} & set(kinds))
+
+
+async def _play_all(
+    plan: _Plan,
+    out: str | os.PathLike[str] | None,
+    on_result: Callable[[Trajectory], object] | None,
+    on_progress: Callable[[Progress], object] | None,
+    closes_policy: bool,
+) -> Run:
+    wanted = [(name, sample) for name in plan.tasks.ids for sample in range(plan.config.samples)]
+    in_memory: dict[_Episode, Trajectory] = {}
+    filled: dict[str, Task] = {}
+    with ExitStack() as stack:
+        folder = None if out is None else stack.enter_context(lock_folder(out))
+        graded = resume_rollout(folder, plan.described, plan.given, may_change=OPERATIONAL) if folder else {}
+        if folder and "resolved" in graded.values() and plan.config.env.startswith("repairgym/"):
+            graded |= await asyncio.to_thread(recheck_passes, folder, plan.given, plan.config)
+        graded = {key: x for key, x in graded.items() if key[0] not in blank_statements(plan.given)}
+        tally = Tally(len(wanted), len(graded), sum(x == "resolved" for x in graded.values()), on_progress)
+        # One thread, so that lines are written in turn and no episode waits for the disk.
+        writer = stack.enter_context(ThreadPoolExecutor(1, "repairgym-writer"))
+
+        async def record(played: EpisodeResult) -> None:
+            trajectory = played.trajectory
+            task = None if trajectory.instance_id in filled else played.task
+            if task:
+                filled[task.instance_id] = task
+            if folder:
+                await asyncio.shield(asyncio.wrap_future(writer.submit(_save, folder, trajectory, task)))
+            else:
+                in_memory[trajectory.instance_id, trajectory.sample] = trajectory
+            tally.add(trajectory)
+            if on_result:
+                on_result(trajectory)
+
+        play = _play_here if plan.config.executor == "local" else _play_on_cluster
+        try:
+            await play(plan, [episode for episode in wanted if episode not in graded], record, tally)
+        finally:
+            if closes_policy and plan.policy:
+                await plan.policy.aclose()
+            if plan.searcher:
+                await asyncio.to_thread(plan.searcher.close)
+        if folder:
+            return await asyncio.to_thread(load_run, folder)
+    tasks = TaskList(filled.get(task.instance_id, task) for task in plan.tasks) if filled else plan.tasks
+    return Run(plan.described, None, [in_memory[episode] for episode in wanted], tasks)
+
+
+def _save(folder: Path, trajectory: Trajectory, filled: Task | None) -> None:
+    if filled:
+        fill_in_tasks(folder, filled)
+    append_episode(folder, trajectory)
+
+
+async def _play_here(plan: _Plan, episodes: Sequence[_Episode], record: _Record, tally: Tally) -> None:
+    policy = plan.policy
+    assert policy
+    queue = iter(episodes)
+    fatal: list[SetupError] = []
+
+    def count(turn: Turn) -> None:
+        tally.add_tokens(turn.sampled_tokens)
+
+    async def work() -> None:
+        while not fatal and (episode := next(queue, None)):
+            task = plan.tasks.by_id(episode[0])
+            try:
+                played = await play_with_retries(task, episode[1], policy, plan.config, count, plan.searcher)
+            except SetupError as error:
+                fatal.append(error)  # Episodes under way may still finish.
+            else:
+                await record(played)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(plan.config.workers, len(episodes))):
+                group.create_task(work())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from failures.exceptions[0].__cause__
+    if fatal:
+        raise fatal[0]
+
+
+async def _play_on_cluster(plan: _Plan, episodes: Sequence[_Episode], record: _Record, tally: Tally) -> None:
+    config, player = plan.config, NodePlayer(plan.tasks, plan.source, plan.config)
+    stopped = threading.Event()
+    results = run_jobs(
+        player, episodes, config.workers, config.executor, player.is_cached, player.affinity, stopped.is_set
+    )
+    with closing(results), ThreadPoolExecutor(1, "repairgym-dispatch") as thread:
+        try:
+            while ended := await asyncio.wrap_future(thread.submit(lambda: next(results, None))):
+                (name, sample), played = ended
+                if isinstance(played, RepairGymError):
+                    played = EpisodeResult(
+                        failed(plan.tasks.by_id(name), sample, plan.described["policy"], played)
+                    )
+                tally.add_tokens((played.trajectory.search or played.trajectory).sampled_tokens)
+                await record(played)
+        finally:
+            stopped.set()
