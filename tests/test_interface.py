@@ -70,11 +70,11 @@ def test_nothing_promised_is_removed_or_changed():
         pytest.fail(reason, pytrace=False)
 
 
-def test_nothing_becomes_public_by_accident():
+def test_what_the_docs_show_is_recorded():
     recorded = set(surface.recorded())
-    if new := [line for line in surface.live() if line not in recorded]:
+    if new := [line for line in surface.live() if line not in recorded and surface.is_documented(line)]:
         pytest.fail(
-            "These would be public, and then stay for good. If users need them, record them with "
+            "The docs seem to show these, so they would be promised. If users need them, record them with "
             "`python tests/support/surface.py`; if not, give them an underscore or list them in its INTERNAL:\n"
             + "\n".join(new),
             pytrace=False,

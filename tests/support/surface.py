@@ -43,9 +43,9 @@ from repairgym.versions import FORMAT_VERSION
 ROOT = Path(__file__).parents[2]
 RECORD = ROOT / "tests/interface.txt"
 HEADER = """\
-# repairgym's public interface. What is listed here keeps working in every later release; nothing else is promised.
+# What repairgym's user docs show. It keeps working in later releases, and nothing else is promised.
 # A type in <brackets> is one that you are given: its members are promised, but not its name or how it is made.
-# `python tests/support/surface.py` records additions. No line is ever changed or removed.
+# `python tests/support/surface.py` records additions. A line changes or goes only with an upgrade step in CHANGELOG.md.
 """
 
 ADAPTERS = (EnvironmentFactory, RepairAgentLoop, RepairGymEnvironment)
@@ -120,6 +120,23 @@ def sections():
 
 def live():
     return [line for lines in sections().values() for line in lines]
+
+
+@functools.cache
+def _names_in_the_docs():
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    pages = [x.read_text("utf-8") for x in pages if x.stem not in ("architecture", "contributing")]
+    code = " ".join(found for page in pages for found in re.findall(r"(?s)```.*?```|`[^`]+`", page))
+    return set(re.findall(r"\w+", f"{code} {code.lower().replace('-', '_')}"))
+
+
+def is_documented(line):
+    """Whether the user docs show the member, keyword, setting or key that a line is about."""
+    named = re.match(
+        r"\S+\(\.\.\., (\w+)=|<?[\w-]+>?\.(\w+)|\w+ setting (\w+)|\w+ report \S*?(\w+)\W*$", line
+    )
+    name = named[named.lastindex] if named else ""
+    return not name or name.startswith("__") or name in _names_in_the_docs()
 
 
 class _Python:
@@ -395,5 +412,9 @@ def broken_promises(record):
 if __name__ == "__main__":
     if reason := RECORD.exists() and broken_promises(recorded()):
         sys.exit(reason)
-    parts = (f"\n# {title}\n" + "".join(f"{line}\n" for line in lines) for title, lines in sections().items())
+    promised = {*recorded(), *filter(is_documented, live())}
+    parts = (
+        f"\n# {title}\n" + "".join(f"{line}\n" for line in lines if line in promised)
+        for title, lines in sections().items()
+    )
     RECORD.write_text(HEADER + "".join(parts), "utf-8")
