@@ -10,7 +10,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from repairgym.task import ReleaseFix, Splice, Task
+from repairgym.task import Recipe, ReleaseFix, Splice, Task
 
 
 class _Table(BaseModel):
@@ -33,6 +33,7 @@ class _Bug(_Table):
     test_files: tuple[str, ...]
     failing: int
     security_tests: tuple[str, ...] = ()
+    recipe: Recipe | None = None
 
 
 class _ReleasePair(_Table):
@@ -61,6 +62,7 @@ def _task(pair: _ReleasePair, bug: _Bug) -> Task:
         repo=pair.repo,
         problem_statement=bug.problem_statement,
         security_tests=bug.security_tests,
+        recipe=bug.recipe,
         source=pair.old.source(pair.package),
         release_fix=ReleaseFix(
             source=pair.new.source(pair.package),
