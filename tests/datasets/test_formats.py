@@ -174,6 +174,18 @@ def test_git_undoes_any_patch_with_its_reverse(tmp_path, seed):
     assert git(tmp_path, "diff", "--cached", states[0]) == ""
 
 
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "--- a/x\n+++ b/x\n@@ -1,3 +1,3 @@\n-a\n+b\n",
+        "diff --git a/x b/y\nsimilarity index 100%\ncopy from x\ncopy to y\n",
+    ],
+    ids=["wrong-counts", "copy"],
+)
+def test_a_malformed_diff_or_a_copy_has_no_reverse(patch):
+    assert reverse_patch(patch) is None
+
+
 def test_a_binary_change_has_no_reverse():
     assert reverse_patch(write_diff([FileChange("x", Blob(b"\0"), None)])) is None
 

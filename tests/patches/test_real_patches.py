@@ -10,7 +10,7 @@ import pytest
 from repairgym.datasets.predictions import load_predictions
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import Blob
-from repairgym.patches.diff import write_diff
+from repairgym.patches.diff import reverse_patch, write_diff
 from repairgym.patches.parse import parse_patch
 from repairgym.patches.similarity import ratio
 
@@ -62,3 +62,10 @@ def test_ratio_is_difflibs_on_real_pairs(tasks, predictions):
     for prediction in predictions[::60]:
         pair = prediction.patch, tasks[prediction.instance_id]["patch"]
         assert ratio(*pair) == difflib.SequenceMatcher(None, *pair, autojunk=False).ratio()
+
+
+def test_a_real_patch_reversed_twice_has_the_same_bytes(tasks):
+    patches = [row["patch"] for row in tasks.values()][::3]
+    for patch in patches:
+        if not any(file.omits_binary or file.binary or file.copies for file in parse_patch(patch).files):
+            assert reverse_patch(reverse_patch(patch)) == patch.removesuffix("\n") + "\n"

@@ -5,8 +5,9 @@ import hashlib
 import re
 import string
 import zlib
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+
+import unidiff
 
 from repairgym.patches.changes import SYMLINK, Blob, FileChange, quote_name
 from repairgym.patches.lines import LINE_STEPS, Budget, TrimmedMatcher, split_lines
@@ -162,52 +163,53 @@ def _as_text(blob: Blob | None) -> str | None:
 # The patch that undoes a patch, without the files that it applies to.
 
 
-_HUNK = re.compile(r"@@ -(\d+(?:,(\d{1,18}))?) \+(\d+(?:,(\d{1,18}))?) @@")
-_INDEX = re.compile(r"^index (\w+)\.\.(\w+)")
-_PAIRS = {"--- ": "+++ ", "old mode ": "new mode ", "rename from ": "rename to "}
-_OPPOSITES = {"new file mode ": "deleted file mode ", "deleted file mode ": "new file mode "}
+_REVERSED_HEADERS = {
+    r'^diff --git ("?)a/(.*) ("?)b/(.*)': r"diff --git \3a/\4 \1b/\2",
+    r"^index (\w+)\.\.(\w+)": r"index \2..\1",
+    r"^(old mode |rename from |--- )(.*)\n(new mode |rename to |\+\+\+ )(.*)": r"\1\4\n\3\2",
+    r'^--- ("?)b/': r"--- \1a/",
+    r'^\+\+\+ ("?)a/': r"+++ \1b/",
+    r"^@@ -(\S+) \+(\S+) @@": r"@@ -\2 +\1 @@",
+}
+"""The substitutions that swap the two sides in a diff's headers, in order."""
 
 
 def reverse_patch(patch: str) -> str | None:
-    """None for a binary change or a copy, which a patch need not hold enough to undo."""
-    lines = deque(line + "\n" for line in patch.removesuffix("\n").split("\n") if patch)
-    result: list[str] = []
-    while lines:
-        line = lines.popleft()
-        pair = next(((a, b) for a, b in _PAIRS.items() if line.startswith(a)), None)
-        if line.startswith(("GIT binary patch", "Binary files ", "copy from ")):
-            return None
-        if hunk := _HUNK.match(line):
-            result.append(f"@@ -{hunk[3]} +{hunk[1]} @@{line[hunk.end() :]}")
-            result += _reversed_body(lines, int(hunk[2] or 1), int(hunk[4] or 1))
-        elif pair and lines and lines[0].startswith(pair[1]):
-            old, new = line.removeprefix(pair[0]), lines.popleft().removeprefix(pair[1])
-            if pair[0] == "--- ":
-                old, new = re.sub('^("?)a/', r"\1b/", old), re.sub('^("?)b/', r"\1a/", new)
-            result += [pair[0] + new, pair[1] + old]
-        else:
-            result.append(_reversed_header(line))
-    return "".join(result)
+    """Write the patch that undoes `patch`, without reading the files that it applies to.
+
+    Returns None for a malformed diff, and for a binary change or a copy, which may not hold enough to undo.
+    """
+    lines = split_lines(patch and patch.removesuffix("\n") + "\n")
+    try:
+        files = unidiff.PatchSet(lines)
+    except (unidiff.UnidiffParseError, ValueError):
+        return None
+    if any(line.startswith(("GIT binary patch", "Binary files ", "copy from ")) for line in lines):
+        return None
+    # unidiff would respell ranges and names, and so change a task's keys. It only locates the hunks here.
+    result, done = [], 0
+    for hunk in (hunk for file in files for hunk in file):
+        if hunk and hunk[0].diff_line_no:
+            start = hunk[0].diff_line_no - 1
+            result += [
+                _reversed_headers(lines[done:start]),
+                *_reversed_body(lines[start : start + len(hunk)]),
+            ]
+            done = start + len(hunk)
+    return "".join([*result, _reversed_headers(lines[done:])])
 
 
-def _reversed_header(line: str) -> str:
-    for start, opposite in _OPPOSITES.items():
-        if line.startswith(start):
-            return opposite + line.removeprefix(start)
-    if names := re.fullmatch(r'diff --git ("?)a/(.*) ("?)b/(.*)\n', line):
-        return f"diff --git {names[3]}a/{names[4]} {names[1]}b/{names[2]}\n"
-    return _INDEX.sub(r"index \2..\1", line)
+def _reversed_headers(lines: Sequence[str]) -> str:
+    text = "".join(lines)
+    for pattern, replacement in _REVERSED_HEADERS.items():
+        text = re.sub(pattern, replacement, text, flags=re.MULTILINE)
+    return re.sub(r"(?m)^(new|deleted)(?= file mode )", lambda x: "deleted" if x[1] == "new" else "new", text)
 
 
-def _reversed_body(lines: deque[str], old_left: int, new_left: int) -> Iterator[str]:
-    """As git writes it, with removals before additions: the similarity reward compares the text."""
+def _reversed_body(lines: Sequence[str]) -> Iterator[str]:
+    """Swap the signs, and put removals before additions as git does: the similarity reward compares text."""
     added: list[str] = []
-    while lines and (old_left > 0 or new_left > 0) and lines[0][0] in " +-\r\n":
-        line = lines.popleft()
-        if lines and lines[0].startswith("\\"):
-            line += lines.popleft()
-        old_left -= line[0] != "+"
-        new_left -= line[0] != "-"
+    for line in re.findall(r".*\n(?:\\.*\n)?", "".join(lines)):  # A `\ No newline` mark stays with its line.
         if line[0] == "-":
             added.append("+" + line[1:])
         elif line[0] == "+":

@@ -180,9 +180,10 @@ def _divisions(body: list[str], path: str) -> list[int]:
     return divisions
 
 
-def _encoding(data: bytes) -> str:
+def text_encoding(data: bytes) -> str:
+    """Name the encoding in which a file is edited: UTF-8, or else Latin-1, which can decode any byte."""
     try:
-        data.decode()
+        data.isascii() or data.decode()
     except UnicodeDecodeError:
         return "latin-1"
     return "utf-8"
@@ -200,7 +201,7 @@ class _File:
             raise PatchError(f"{path!r} is a symlink. Edit the file that it points to.")
         self.path, self.original, self.budget = path, original, budget
         self.data = original.data if original else None
-        self.encoding = _encoding(self.data or b"")
+        self.encoding = text_encoding(self.data or b"")
         self.crlf = _uses_crlf(self.data or b"")
 
     def change(self) -> FileChange:
@@ -267,8 +268,8 @@ def _edits_for(change: FileChange) -> Iterator[tuple[str, str]]:
         raise _inexpressible(change, "it is deleted")
     if new.mode != old.mode or new.mode == SYMLINK:
         raise _inexpressible(change, "it is a symlink, or its mode changes")
-    encoding = _encoding(old.data)
-    if b"\0" in old.data + new.data or (encoding == "utf-8" and _encoding(new.data) != "utf-8"):
+    encoding = text_encoding(old.data)
+    if b"\0" in old.data + new.data or (encoding == "utf-8" and text_encoding(new.data) != "utf-8"):
         raise _inexpressible(change, "it is binary, or stops being UTF-8")
     text, wanted = old.data.decode(encoding), new.data.decode(encoding)
     if _uses_crlf(old.data) and _uses_crlf(new.data) and "\r\r\n" not in text + wanted:
