@@ -3,8 +3,8 @@ import json
 import pytest
 
 from repairgym.datasets.predictions import Prediction, load_predictions
-from repairgym.datasets.rows import MAX_PATCH
 from repairgym.errors import InputError
+from repairgym.patches.parse import MAX_PATCH_CHARACTERS
 
 ROWS = [
     {"instance_id": "a", "model_name_or_path": "m", "model_patch": "-old\r\n+new\r\n", "cost": {"usd": 1}},
@@ -65,7 +65,7 @@ def test_multi_swe_bench_names_a_pull_request(load):
 
 
 def test_an_oversized_patch_stops_no_other(load):
-    loaded = load({"instance_id": "huge", "model_patch": "x" * (MAX_PATCH + 1)}, *ROWS)
+    loaded = load({"instance_id": "huge", "model_patch": "x" * (MAX_PATCH_CHARACTERS + 1)}, *ROWS)
     [huge] = loaded.pop("huge")
     assert loaded == EXPECTED
     assert huge.patch == ""

@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from repairgym.datasets import rows as json_stream, rows as limits
+from repairgym.datasets import rows as reader
 from repairgym.datasets.rows import read_rows
 from repairgym.errors import InputError
 
@@ -39,6 +39,7 @@ SPELLINGS = {
 
 BROKEN = {
     "cut.jsonl": (b'{"a": 1}\n\n{"a": "b\n{"a": 3}\n', r"line 3: broken JSON \(Unterminated string"),
+    "cut-crlf.jsonl": (b'{"a": 1}\r\n{"a": "b\r\n{"a": 3}\r\n', r"line 2: broken JSON \(Unterminated string"),
     "unclosed.jsonl": (b'{"a": 1\n{"a": 2}\n', "line 1: broken JSON"),
     "comma.json": (b'\n[\n{"a": 1}\n{"a": 2}\n]', "line 4: broken JSON"),
     "cut.json": (b'[{"a": 1},\n{"a": 2}', "line 2: broken JSON .The list is cut"),
@@ -91,6 +92,14 @@ def test_a_broken_file_is_named_with_the_cause(tmp_path, name):
         list(read_rows(tmp_path / name))
 
 
+@pytest.mark.parametrize("chunk", [1, 7, 4096])
+def test_a_wrong_encoding_is_reported_at_its_line_wherever_the_reads_end(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(reader, "_CHUNK", chunk)
+    (tmp_path / "rows.json").write_bytes('[{"a": 1},\r\n{\r\n"a":\r\n"é"}]'.encode("cp1252"))
+    with pytest.raises(InputError, match="line 4: this is not UTF-8"):
+        list(read_rows(tmp_path / "rows.json"))
+
+
 def test_rows_before_a_broken_line_are_still_yielded(tmp_path):
     path = tmp_path / "interrupted.jsonl"
     path.write_text('{"a": 1}\n{"a":')
@@ -123,7 +132,7 @@ def test_any_rows_read_back_wherever_the_reads_end_and_any_damage_is_an_input_er
 ):
     rng, path = random.Random(seed), tmp_path / "rows"
     for _ in range(100):
-        monkeypatch.setattr(json_stream, "_CHUNK", rng.choice([1, 3, 17, 4096]))
+        monkeypatch.setattr(reader, "_CHUNK", rng.choice([1, 3, 17, 4096]))
         rows = [{"value": random_value(rng)} for _ in range(rng.randrange(1, 5))]
         style = {"indent": rng.choice([None, 1]), "ensure_ascii": rng.random() < 0.5}
         text = "\n".join(json.dumps(value, **style) for value in rng.choice([rows, [rows]]))
@@ -140,8 +149,8 @@ def test_any_rows_read_back_wherever_the_reads_end_and_any_damage_is_an_input_er
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROW", 100_000)
-    monkeypatch.setattr(json_stream, "_CHUNK", 4096)
+    monkeypatch.setattr(reader, "MAX_ROW", 100_000)
+    monkeypatch.setattr(reader, "_CHUNK", 4096)
 
 
 @pytest.mark.parametrize(

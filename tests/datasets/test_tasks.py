@@ -7,9 +7,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from repairgym.datasets.rows import MAX_PATCH
 from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError
+from repairgym.patches.parse import MAX_PATCH_CHARACTERS
 
 from projects import git
 
@@ -81,7 +81,7 @@ def test_a_failed_write_leaves_the_old_file(write):
 
 def test_an_oversized_patch():
     with pytest.raises(InputError, match=r"\(calc-1\): `test_patch` has 33,554,433 characters, over the"):
-        load_tasks([row(test_patch="x" * (MAX_PATCH + 1))])
+        load_tasks([row(test_patch="x" * (MAX_PATCH_CHARACTERS + 1))])
 
 
 def test_rebuild_drops_what_only_the_image_has():

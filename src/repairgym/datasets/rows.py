@@ -1,5 +1,6 @@
 """Reads rows from JSON Lines, JSON and Parquet files of a limited size, and their fields by type."""
 
+import codecs
 import gzip
 import io
 import json
@@ -9,7 +10,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -21,7 +22,6 @@ from repairgym.versions import refuse_newer
 # How large an input may be. Sizes count characters, or bytes in a Parquet file.
 
 
-MAX_PATCH = MAX_PATCH_CHARACTERS
 MAX_ROW = 128 * 2**20
 MAX_EXPANSION = 200
 """How many times its own size a gzip file may unpack to, once it is larger than two rows may be."""
@@ -29,9 +29,9 @@ MAX_EXPANSION = 200
 
 def oversized(patch: str | None) -> str:
     """What is wrong with the size of a patch, if anything."""
-    if patch is None or len(patch) <= MAX_PATCH:
+    if patch is None or len(patch) <= MAX_PATCH_CHARACTERS:
         return ""
-    return f"has {len(patch):,} characters, over the limit of {MAX_PATCH:,}"
+    return f"has {len(patch):,} characters, over the limit of {MAX_PATCH_CHARACTERS:,}"
 
 
 # A row's fields, read by type. A wrong one raises an `InputError` that names the place and the field.
@@ -147,41 +147,42 @@ def shorten(value: object) -> str:
 # Reading JSON values one at a time, whether they stand one a line, indented, or in a list.
 
 
-FORMATS = "Give a JSON Lines, JSON or Parquet file."
+_FORMATS = "Give a JSON Lines, JSON or Parquet file."
 _CHUNK = 1 << 20
-_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 # Joining files leaves their byte-order marks between rows, and on Windows a Ctrl-Z at the end.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _LONGEST_TOKEN = len(r"\ud83d\ude00")
 _DECODER = json.JSONDecoder()
 
 
-class JsonStream:
-    """A window on a text that grows until it holds the next value. The file's name decides nothing."""
+class _JsonReader:
+    """Reads JSON rows one at a time, whether they stand one a line, indented, or in a list.
 
-    def __init__(self, name: str, file: TextIO, packed: Callable[[], int] | None = None) -> None:
+    It holds a window on the text, which grows until the next value fits.
+    """
+
+    def __init__(
+        self, name: str, file: io.BufferedReader | gzip.GzipFile, packed: Callable[[], int] | None = None
+    ) -> None:
         """For a compressed file, `packed` tells how many of its bytes have been read."""
         self._name, self._file, self._packed, self._unpacked = name, file, packed, 0
+        self._decoder = codecs.getincrementaldecoder(json.detect_encoding(file.peek(4)[:4]))()
         self._text, self._at = "", 0
         self._line, self._column = 1, 1
 
-    def values(self) -> Iterator[tuple[str, object]]:
-        """Each value with its place. A list gives its items."""
+    def rows(self) -> Iterator[Row]:
         if self._peek() not in ("{", "[", ""):
             opening = self._text[self._at : self._at + 100].partition("\n")[0].strip()
-            raise InputError(f"{self._place()}: {shorten(opening)} is not a JSON row. {FORMATS}")
+            raise InputError(f"{self._place()}: {shorten(opening)} is not a JSON row. {_FORMATS}")
         while opening := self._peek():
-            if opening == "[":
-                yield from self._items()
-            else:
-                yield self._place(), self._value()
+            yield from self._items() if opening == "[" else [self._row(self._place())]
 
-    def _items(self) -> Iterator[tuple[str, object]]:
+    def _items(self) -> Iterator[Row]:
         self._advance(self._at + 1)
         number = 0
         while self._peek() != "]":
             number += 1
-            yield f"{self._place()}, row {number}", self._value()
+            yield self._row(f"{self._place()}, row {number}")
             if (following := self._peek()) == ",":
                 self._advance(self._at + 1)
             elif following != "]":
@@ -189,7 +190,7 @@ class JsonStream:
                 raise self._broken(self._line, cause)
         self._advance(self._at + 1)
 
-    def _value(self) -> object:
+    def _row(self, place: str) -> Row:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
@@ -201,12 +202,13 @@ class JsonStream:
             except (RecursionError, ValueError) as error:
                 raise InputError(f"{self._place()}: {error}. Correct or remove this row.") from None
             if end - self._at > MAX_ROW:
-                raise too_large(self._place())
-            if not self._text.isascii() and (byte := _UNDECODED_BYTE.search(self._text, self._at, end)):
-                self._advance(byte.start())
-                raise InputError(f"{self._place()}: this is not UTF-8 text. Save the file as UTF-8.")
+                raise _too_large(self._place())
+            if not isinstance(value, dict):
+                raise InputError(
+                    f"{place}: expected a JSON object, got {shorten(value)}. Correct or remove this row."
+                )
             self._advance(end)
-            return value
+            return Row(place, value)
 
     def _explain(self, error: json.JSONDecodeError) -> InputError:
         first_line = self._line
@@ -214,7 +216,7 @@ class JsonStream:
         if self._text[self._at : self._at + 1] in ("{", "") and self._column == 1:
             # The parser has run on into the next row.
             return self._broken(first_line, "The row is not closed")
-        is_cut = error.msg.startswith("Invalid control") and self._text[self._at] == "\n"
+        is_cut = error.msg.startswith("Invalid control") and self._text[self._at] in "\r\n"
         cause = "Unterminated string" if is_cut else error.msg.removesuffix(" at")
         return self._broken(self._line, f"{cause} at column {self._column}")
 
@@ -224,7 +226,7 @@ class JsonStream:
         while space := _SPACE.match(self._text, self._at):
             skipped += space.end() - self._at
             if skipped > MAX_ROW:
-                raise too_large(f"{self._name}, line {line}")
+                raise _too_large(f"{self._name}, line {line}")
             self._advance(space.end())
             if self._at < len(self._text) or not self._read_more():
                 break
@@ -242,8 +244,17 @@ class JsonStream:
         """Doubling what is held keeps the parsing of a long value linear."""
         held = len(self._text) - self._at
         if held > MAX_ROW:
-            raise too_large(self._place())
-        more = self._file.read(min(max(held, _CHUNK), MAX_ROW + 1 - held))
+            raise _too_large(self._place())
+        data = self._file.read(max(min(held, MAX_ROW - held), _CHUNK))
+        try:
+            more = self._decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            if not data or error.encoding != "utf-8":
+                raise _damaged(self._name, error) from None
+            line = self._line + self._text.count("\n", self._at) + error.object.count(b"\n", 0, error.start)
+            raise InputError(
+                f"{self._name}, line {line}: this is not UTF-8 text. Save it as JSON or JSON Lines in UTF-8."
+            ) from None
         self._unpacked += len(more)
         if self._packed and self._unpacked > max(2 * MAX_ROW, MAX_EXPANSION * self._packed()):
             raise InputError(
@@ -252,7 +263,7 @@ class JsonStream:
             )
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
-        return bool(more)
+        return bool(data)
 
     def _place(self) -> str:
         return f"{self._name}, line {self._line}"
@@ -261,7 +272,7 @@ class JsonStream:
         return InputError(f"{self._name}, line {line}: broken JSON ({cause}). Correct or remove this row.")
 
 
-def too_large(place: str) -> InputError:
+def _too_large(place: str) -> InputError:
     return InputError(
         f"{place}: the row is over the limit of {MAX_ROW:,} characters. "
         "Remove it, or if it holds many entries, write them one a line."
@@ -288,16 +299,15 @@ def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
             if head.startswith(_PARQUET_MAGIC):
                 yield from _parquet_rows(name, file)
             elif head.startswith(_GZIP_MAGIC):
-                yield from _json_rows(
-                    name, gzip.GzipFile(fileobj=file), file.tell if file.seekable() else None
-                )
+                packed = file.tell if file.seekable() else None
+                yield from _JsonReader(name, gzip.GzipFile(fileobj=file), packed).rows()
             else:
-                yield from _json_rows(name, file, None)
+                yield from _JsonReader(name, file).rows()
     except FileNotFoundError:
         raise InputError(f"{name}: no such file. Check the path.") from None
     except IsADirectoryError:
-        raise InputError(f"{name}: this is a folder. {FORMATS}") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeDecodeError) as error:
+        raise InputError(f"{name}: this is a folder. {_FORMATS}") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise _damaged(name, error) from None
     except OSError as error:
         raise InputError(f"{name}: {error.strerror or error}. Check the path and its permissions.") from None
@@ -315,30 +325,17 @@ def _parquet_rows(name: str, file: io.BufferedReader) -> Iterator[Row]:
             group = table.metadata.row_group(index)
             mean_size = group.total_byte_size // max(group.num_rows, 1)
             if mean_size > MAX_ROW:
-                raise too_large(f"{name}, row {number + 1}{' or a later one' * (group.num_rows > 1)}")
+                raise _too_large(f"{name}, row {number + 1}{' or a later one' * (group.num_rows > 1)}")
             batch_size = max(1, min(64, _BATCH_BYTES // (mean_size + 1)))
             for batch in table.iter_batches(batch_size, row_groups=[index], use_threads=False):
                 for offset in range(len(batch) if batch.nbytes > MAX_ROW else 0):
                     if batch.slice(offset, 1).nbytes > MAX_ROW:
-                        raise too_large(f"{name}, row {number + offset + 1}")
+                        raise _too_large(f"{name}, row {number + offset + 1}")
                 for fields in batch.to_pylist():
                     number += 1
                     yield Row(f"{name}, row {number}", fields)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise _damaged(name, error) from None
-
-
-def _json_rows(
-    name: str, file: io.BufferedReader | gzip.GzipFile, packed: Callable[[], int] | None
-) -> Iterator[Row]:
-    encoding = json.detect_encoding(file.peek(4)[:4])
-    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-        for place, value in JsonStream(name, text, packed).values():
-            if not isinstance(value, dict):
-                raise InputError(
-                    f"{place}: expected a JSON object, got {shorten(value)}. Correct or remove this row."
-                )
-            yield Row(place, value)
 
 
 def _damaged(name: str, cause: Exception) -> InputError:
