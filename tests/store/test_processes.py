@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from repairgym.store.processes import run_tethered
+from repairgym.store.processes import run_subprocess
 
 from projects import eventually, has_ended
 
@@ -22,7 +22,7 @@ def test_a_program_gives_its_status_and_output_and_has_no_input_and_no_child(tmp
     script = (
         "read children < /proc/$$/task/$$/children; echo $PWD $NAME $children; cat; echo said >&2; exit 3"
     )
-    done = run_tethered(["sh", "-c", script], tmp_path, {"NAME": "value"})
+    done = run_subprocess(["sh", "-c", script], tmp_path, {"NAME": "value"})
     assert (done.returncode, done.stdout, done.stderr) == (3, f"{tmp_path} value\n".encode(), b"said\n")
 
 

@@ -55,7 +55,7 @@ class _Environment(StepRecord):
     env: dict[str, str]
 
 
-def workbench(builder: Builder, pulled: Image, workdir: str) -> Image:
+def adapt_image(builder: Builder, pulled: Image, workdir: str) -> Image:
     """The pulled image with our guest, the repository at /testbed, and the project's tools on PATH."""
     env = {"PATH": _DOCKER_PATH, **commands.ENV, **dict(pulled.env), "PYTHONDONTWRITEBYTECODE": "1"}
     layers = [*pulled.layers, base.guest_layer(builder)]

@@ -26,7 +26,7 @@ from repairgym.store import programs as conda
 from repairgym.store.disk import blame_full_disk
 from repairgym.store.home import explaining_disk_errors
 from repairgym.store.layers import Layer, Member, members_of
-from repairgym.store.processes import run_tethered
+from repairgym.store.processes import run_subprocess
 from repairgym.store.scratch import Scratch
 
 # The two layers under every image: a small Debian, and the guest's interpreter.
@@ -202,7 +202,7 @@ def download_debian_packages(folder: Path, *names: str) -> Path:
     (folder / "lists/partial").mkdir(parents=True)
     apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
     # A source that does not answer matters only if the download then fails.
-    run_tethered([*apt, "update"], folder)
+    run_subprocess([*apt, "update"], folder)
     _on_host([*apt, "download", *names], folder)
     for package in folder.glob("*.deb"):
         _on_host(["dpkg-deb", "--extract", str(package), "unpacked"], folder)
@@ -210,7 +210,7 @@ def download_debian_packages(folder: Path, *names: str) -> Path:
 
 
 def _on_host(command: list[str], folder: Path) -> None:
-    done = run_tethered(command, folder, umask=0o022)
+    done = run_subprocess(command, folder, umask=0o022)
     if done.returncode:
         said = "\n".join((done.stdout + done.stderr).decode(errors="replace").splitlines()[-15:])
         blame_full_disk(said, folder)

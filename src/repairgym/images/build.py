@@ -16,17 +16,17 @@ from repairgym.images.built import BuiltImage, withhold
 from repairgym.images.git import apply_to_checkout, read_submodules
 from repairgym.images.python import build_python
 from repairgym.images.snapshot import Snapshot, blob_of, bytecode_source, hidden_among
-from repairgym.images.steps import CA_FILE, Builder, Step, StepRecord, copy_in, image_of, start_history
+from repairgym.images.steps import CA_FILE, Builder, Step, copy_in, image_of, start_history
 from repairgym.images.variants import variant_of
-from repairgym.languages.interface import BuildPlan, Language
+from repairgym.languages.interface import Language
 from repairgym.languages.registry import PYTHON, language_of, runner_for
-from repairgym.patches.changes import Blob, Tree, digests
+from repairgym.patches.changes import Blob, digests
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import REPO_ROOT, Backend
 from repairgym.store import programs
 from repairgym.store.home import Store
-from repairgym.store.layers import MTIME, Image, Layer
+from repairgym.store.layers import MTIME, Image
 from repairgym.task import Recipe, Task
 
 # The layers of a project whose language gives a `BuildPlan`: toolchain, dependencies, warm snapshot.
@@ -36,78 +36,6 @@ from repairgym.task import Recipe, Task
 _TIDY = f"""
 find . -name .git -prune -exec rm -rf {{}} +
 find . -newermt 2000-01-03 -exec touch -h -d @{MTIME} {{}} +"""
-
-
-def build_by_plan(
-    builder: Builder, snapshot: Snapshot, given: Recipe, language: Language
-) -> tuple[Image, Recipe]:
-    recipe = language.infer_recipe(given, snapshot.files, snapshot.date)
-    runner_for(recipe, snapshot.files)  # It may refuse the recipe.
-    plan, specs = language.build_plan(recipe, snapshot.files), recipe.toolchain or ()
-    own, compilers = toolchain_layers(builder, specs, plan.left_out)
-    build = _Build(builder, language, plan, [*base_layers(builder), *(x.layer for x in (*compilers, *own))])
-    if plan.prepare:
-        build.prepare()
-    if plan.fetch:
-        build.fetch({path: snapshot.files[path] for path in plan.manifests})
-    build.add_snapshot(snapshot.files, recipe)
-    return build.image, recipe.model_copy(update={"toolchain": locked_toolchain(specs, (*own, *compilers))})
-
-
-class _Build:
-    def __init__(self, builder: Builder, language: Language, plan: BuildPlan, layers: list[Layer]) -> None:
-        self._builder, self._language, self._plan, self._layers = builder, language, plan, layers
-        self._offline = dict(self.image.env)
-        self._online = self._offline | language.network_env(CA_FILE)
-
-    @property
-    def image(self) -> Image:
-        return image_of(self._layers, self._plan.env)
-
-    def prepare(self) -> None:
-        script, advice = self._plan.prepare, "Correct `toolchain` in the task's `recipe`."
-        self._add(
-            "prepared", script, lambda x: x.run("Preparing the toolchain", script, self._offline, advice)
-        )
-
-    def fetch(self, manifests: Tree) -> None:
-        advice = (
-            "Check that the package registry can be reached, or set a mirror (docs/reference/languages.md)."
-        )
-
-        def work(step: Step) -> None:
-            copy_in(step, manifests)
-            step.run("Fetching dependencies", self._plan.fetch, self._online, advice)
-            step.mask_logins(self._online)
-            # The snapshot brings its own.
-            step.run("Removing the manifests", shlex.join(["rm", "-f", "--", *manifests]))
-
-        self._add("dependencies", (digests(manifests), self._plan.fetch), work)
-
-    def add_snapshot(self, files: Tree, recipe: Recipe) -> None:
-        install, warm, products = recipe.install or (), self._plan.warm, self._language.build_products
-
-        def work(step: Step) -> None:
-            copy_in(step, files)
-            for command in install:
-                advice = "Set `install` or `toolchain` in the task's `recipe`, or check the network."
-                step.run(f"Running `{command}`", command, self._online, advice)
-            step.sandbox.write(f"{RUN_DIR}/warm.sh", warm.encode(errors="surrogateescape"))
-            step.run("Compiling the snapshot", f"bash {RUN_DIR}/warm.sh || true{_TIDY}", self._offline)
-            step.mask_logins(self._online)
-            start_history(step, files, {}, products=products)
-
-        self._add("snapshot", (digests(files), install, warm, products), work)
-
-    def _add(self, role: str, inputs: object, work: Callable[[Step], None]) -> None:
-        image, aged = self.image, self._plan.aged_caches
-
-        def make() -> StepRecord:
-            with self._builder.step(image) as step:
-                work(step)
-                return StepRecord(layer=self._builder.capture(role, step, image, aged))
-
-        self._layers.append(self._builder.once((role, image.id, inputs, aged), make).layer)
 
 
 # From a source and a recipe to an image: system, guest, toolchain, locked dependencies, snapshot.
@@ -165,7 +93,7 @@ def build_image(task: Task, backend: str | Backend) -> BuiltImage:
                 if language is PYTHON:
                     image, recipe, problem = build_python(builder, snapshot, given)
                 else:
-                    (image, recipe), problem = build_by_plan(builder, snapshot, given, language), ""
+                    (image, recipe), problem = _build_by_plan(builder, snapshot, given, language), ""
             except BuildError as error:
                 error.args = ("\n".join([str(error), *absent]),)
                 raise
@@ -246,6 +174,58 @@ def builder_on(backend: str | Backend) -> Iterator[Builder]:
         if unload := getattr(builder.backend, "unload", None):
             for tag in builder.scaffolding:
                 unload(tag)
+
+
+def _build_by_plan(
+    builder: Builder, snapshot: Snapshot, given: Recipe, language: Language
+) -> tuple[Image, Recipe]:
+    """Follow the language's `BuildPlan`: add the toolchain, the dependencies and the compiled snapshot."""
+    files = snapshot.files
+    recipe = language.infer_recipe(given, files, snapshot.date)
+    runner_for(recipe, files)  # It may refuse the recipe.
+    plan, specs = language.build_plan(recipe, files), recipe.toolchain or ()
+    own, compilers = toolchain_layers(builder, specs, plan.left_out)
+    layers = [*base_layers(builder), *(record.layer for record in (*compilers, *own))]
+    offline = dict(image_of(layers, plan.env).env)
+    online = offline | language.network_env(CA_FILE)
+    install, products = recipe.install or (), language.build_products
+
+    def add_layer(role: str, inputs: object, work: Callable[[Step], None]) -> None:
+        image, aged = image_of(layers, plan.env), plan.aged_caches
+        layers.append(builder.build_layer(role, (role, image.id, inputs, aged), image, work, aged))
+
+    def prepare(step: Step) -> None:
+        advice = "Correct `toolchain` in the task's `recipe`."
+        step.run("Preparing the toolchain", plan.prepare, offline, advice)
+
+    def fetch(step: Step) -> None:
+        advice = (
+            "Check that the package registry can be reached, or set a mirror (docs/reference/languages.md)."
+        )
+        copy_in(step, manifests)
+        step.run("Fetching dependencies", plan.fetch, online, advice)
+        step.mask_logins(online)
+        # The snapshot layer brings its own.
+        step.run("Removing the manifests", shlex.join(["rm", "-f", "--", *manifests]))
+
+    def install_snapshot(step: Step) -> None:
+        copy_in(step, files)
+        for command in install:
+            advice = "Set `install` or `toolchain` in the task's `recipe`, or check the network."
+            step.run(f"Running `{command}`", command, online, advice)
+        step.sandbox.write(f"{RUN_DIR}/warm.sh", plan.warm.encode(errors="surrogateescape"))
+        step.run("Compiling the snapshot", f"bash {RUN_DIR}/warm.sh || true{_TIDY}", offline)
+        step.mask_logins(online)
+        start_history(step, files, {}, products=products)
+
+    if plan.prepare:
+        add_layer("prepared", plan.prepare, prepare)
+    if plan.fetch:
+        manifests = {path: files[path] for path in plan.manifests}
+        add_layer("dependencies", (digests(manifests), plan.fetch), fetch)
+    add_layer("snapshot", (digests(files), install, plan.warm, products), install_snapshot)
+    locked = recipe.model_copy(update={"toolchain": locked_toolchain(specs, (*own, *compilers))})
+    return image_of(layers, plan.env), locked
 
 
 def read_release(builder: Builder, source: str) -> Snapshot:

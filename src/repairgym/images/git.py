@@ -21,7 +21,7 @@ from repairgym.languages.python.imports import projects_of
 from repairgym.patches.apply import Applied, apply_patch
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, FileChange, Tree
 from repairgym.store.disk import blame_full_disk
-from repairgym.store.processes import run_tethered
+from repairgym.store.processes import run_subprocess
 from repairgym.store.scratch import Scratch
 
 if TYPE_CHECKING:
@@ -281,7 +281,7 @@ def _ask_remote(run: "git.Git", *arguments: str) -> bytes:
     import git
 
     command = [str(run.GIT_PYTHON_GIT_EXECUTABLE), *arguments]
-    done = run_tethered(command, str(run.working_dir), {"LC_ALL": "C", **run.environment()})
+    done = run_subprocess(command, str(run.working_dir), {"LC_ALL": "C", **run.environment()})
     if done.returncode:
         raise git.GitCommandError(command, done.returncode, done.stderr.decode(errors="replace").strip())
     return done.stdout

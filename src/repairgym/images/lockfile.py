@@ -228,8 +228,8 @@ class Dependencies:
         self._late: dict[str, datetime.date] = {}
         self._after_failure: dict[str, Step] = {}
 
-    def install(self, inferred: Inferred, date: datetime.date, bench: Step) -> Lock:
-        """Lock in `bench`, which holds the snapshot, and add the layer that makes the image match."""
+    def install(self, inferred: Inferred, date: datetime.date, step: Step) -> Lock:
+        """Lock in `step`, which holds the snapshot, and add the layer that makes the image match."""
         own_names = self._repository.own_names
         required = [*inferred.required, *([] if "pip" in own_names else ["pip"])]
         optional = [x for x in inferred.optional if x not in self.uninstallable]
@@ -238,7 +238,7 @@ class Dependencies:
         preferred += [x for x in self._repository.preferred_versions if requirement_name(x) not in pinned]
         # Earlier pins hold the versions of the project's own day already.
         day = max(date, commands.RUNNER_DATE) if self._pins else date
-        locker = Locker(bench, own_names, day, preferred, inferred.guessed, self._late)
+        locker = Locker(step, own_names, day, preferred, inferred.guessed, self._late)
         with ExitStack() as sandboxes:
             sandboxes.callback(self._after_failure.clear)
             lock, left_out = locker.lock_what_installs(

@@ -14,7 +14,6 @@ from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import BuildError, InputError, PatchError, RepairGymError, SetupError, joined
 from repairgym.files import content_key
 from repairgym.images import adapt, git
-from repairgym.images.adapt import GIT_ENV, check_out, read_paths, workbench
 from repairgym.images.build import build_image, builder_on, image_key, without_edits
 from repairgym.images.built import BuiltImage, ImageResult, withhold
 from repairgym.images.filetree import File, FileTree, tree_of
@@ -69,7 +68,7 @@ def import_published(task: Task, backend: str | Backend) -> BuiltImage:
         pulled = pull(name)
         with builder_on(backend) as builder:
             try:
-                return _with_snapshot(builder, workbench(builder, pulled.image, workdir), task, name)
+                return _with_snapshot(builder, adapt.adapt_image(builder, pulled.image, workdir), task, name)
             except BuildError as error:
                 raise BuildError(f"Cannot use the image {name}. {error}") from error
 
@@ -79,9 +78,9 @@ def import_published(task: Task, backend: str | Backend) -> BuiltImage:
 
 def _with_snapshot(builder: Builder, image: Image, task: Task, name: str) -> BuiltImage:
     published = tree_of(builder.store, image.layers)
-    tree, env = published.copy(), dict(image.env) | GIT_ENV
+    tree, env = published.copy(), dict(image.env) | adapt.GIT_ENV
     with builder.step(image, network=False) as step:
-        checkout = check_out(step, tree, task.base_commit, task.bug_patch, env)
+        checkout = adapt.check_out(step, tree, task.base_commit, task.bug_patch, env)
         in_sandbox = tree.copy()
         tracked = {f"{REPO_ROOT}/{path}" for path in checkout.tracked}
         tracked |= _inject(tree, task.bug_patch)
@@ -95,7 +94,7 @@ def _with_snapshot(builder: Builder, image: Image, task: Task, name: str) -> Bui
         sources = [path.removeprefix(f"{REPO_ROOT}/") for path in sorted(tracked) if tree.file(path)]
         start_history(step, sources, env, checkout.tag)
         step.run("Compiling the snapshot", _COMPILE, env)
-        committed = [f"{REPO_ROOT}/{path}" for path in read_paths(step, TRACKED_LIST)]
+        committed = [f"{REPO_ROOT}/{path}" for path in adapt.read_paths(step, TRACKED_LIST)]
         times = _times(published, committed, changed.keys() - hidden.keys() - answers.keys())
         _take_snapshot(tree, step, times)
     layer = builder.store.add_layer("snapshot", tree.members_above(published))

@@ -14,7 +14,6 @@ from repairgym.images.steps import (
     Builder,
     Step,
     StepFailed,
-    StepRecord,
     commit_snapshot,
     copy_in,
     image_of,
@@ -54,7 +53,7 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
     be imported may be the very bug. `needed` names further packages of the repository to install.
     """
     repository = Repository(snapshot.files, needed)
-    build, mends = _Build(builder, snapshot, repository, given), Mends()
+    build, mends = _PythonBuild(builder, snapshot, repository, given), Mends()
     inferred, tried = repository.infer(given, snapshot.date), []
     images: list[Built] = []
     failures: list[tuple[Stage, Recipe, BuildError]] = []
@@ -83,8 +82,8 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
             break
         mends, inferred = following
         log.info("Trying again with %s", _difference(tried[-1], inferred.recipe))
-    if sound := [x for x in images if not x.problem]:
-        return sound[-1]
+    if working := [x for x in images if not x.problem]:
+        return working[-1]
     if images:
         return max(images, key=lambda x: len(x.recipe.dependencies or ()))
     _, recipe, failure = max(reversed(failures), key=lambda x: get_args(Stage).index(x[0]))
@@ -110,7 +109,7 @@ class _Installed(NamedTuple):
     """The pins of the required packages, against which extensions may have been compiled."""
 
 
-class _Build:
+class _PythonBuild:
     """Makes the layers of an image from the bottom up, and checks it, for one recipe after another."""
 
     def __init__(self, builder: Builder, snapshot: Snapshot, repository: Repository, given: Recipe) -> None:
@@ -128,12 +127,12 @@ class _Build:
         self.stage = "toolchain"
         toolchain, versions = self._toolchain(recipe.toolchain or ())
         if not self._dependencies or self._dependencies.toolchain != toolchain:
-            self._dependencies = Dependencies(self._builder, self._repository, toolchain, self._workbench)
+            self._dependencies = Dependencies(self._builder, self._repository, toolchain, self._with_tools)
             self._installed = None
         self.stage, dependencies = "dependencies", self._dependencies
-        with self._builder.step(self._workbench(toolchain)) as bench:
-            self._set_out(bench, whole=names_paths(recipe.dependencies or ()))
-            lock = dependencies.install(inferred, self._date, bench)
+        with self._builder.step(self._with_tools(toolchain)) as step:
+            self._copy_snapshot(step, whole=names_paths(recipe.dependencies or ()))
+            lock = dependencies.install(inferred, self._date, step)
         self.stage, lower, kept = "install", [*toolchain, *dependencies.layers], self._installed
         if not (kept and kept.install == install and kept.built_with <= set(lock.pins)):
             required = set(map(requirement_name, inferred.required))
@@ -144,19 +143,14 @@ class _Build:
         locked = recipe.model_copy(update={"toolchain": versions, "dependencies": lock.pins})
         return Built(image, locked, findings.problem), findings
 
-    def _workbench(self, layers: Iterable[Layer]) -> Image:
+    def _with_tools(self, layers: Iterable[Layer]) -> Image:
         return image_of([*layers, self._tools], commands.ENV)
 
     def _layer(
         self, role: str, lower: Sequence[Layer], inputs: object, work: Callable[[Step], None]
     ) -> Layer:
-        def make() -> StepRecord:
-            workbench = self._workbench(lower)
-            with self._builder.step(workbench) as step:
-                work(step)
-                return StepRecord(layer=self._builder.capture(role, step, workbench))
-
-        return self._builder.once(([x.digest for x in lower], inputs), make).layer
+        key = ([layer.digest for layer in lower], inputs)
+        return self._builder.build_layer(role, key, self._with_tools(lower), work)
 
     def _toolchain(self, specs: tuple[str, ...]) -> tuple[list[Layer], tuple[str, ...]]:
         """Rust has the layer that Rust's own images have, below the interpreter's."""
@@ -179,7 +173,7 @@ class _Build:
         online = rust.network_env(CA_FILE) if "rust" in map(requirement_name, recipe.toolchain or ()) else {}
 
         def work(step: Step) -> None:
-            self._set_out(step, whole=True)
+            self._copy_snapshot(step, whole=True)
             for command in install:
                 advice = "Set `install` or `dependencies` in the task's `recipe`."
                 doing = "Installing the project" if "\n" in command else f"Running `{command}`"
@@ -190,7 +184,7 @@ class _Build:
         # Keyed by the files, not by their source's name, so that every way of naming them shares the layer.
         return self._layer("snapshot", lower, (digests(files), install, env), work)
 
-    def _set_out(self, step: Step, *, whole: bool) -> None:
+    def _copy_snapshot(self, step: Step, *, whole: bool) -> None:
         """Unless a build backend is to run, uv only needs its own settings."""
         files = self._snapshot.files
         copy_in(step, files if whole else {x: files[x] for x in ("pyproject.toml", "uv.toml") if x in files})

@@ -20,10 +20,11 @@ from repairgym.images import network
 from repairgym.images.built import BuiltImage
 from repairgym.images.filetree import apply_layer, tree_of
 from repairgym.images.steps import StepRecord
+from repairgym.runs.retries import retrying
 from repairgym.store.disk import blame_full_disk
 from repairgym.store.home import Store, explaining_disk_errors
 from repairgym.store.layers import Image, Layer
-from repairgym.store.processes import run_tethered
+from repairgym.store.processes import run_subprocess
 from repairgym.store.programs import architecture, fetch_program, version_of
 from repairgym.store.scratch import Scratch
 from repairgym.task import Recipe
@@ -81,27 +82,39 @@ def find_skopeo() -> str:
 
 
 def run_skopeo(arguments: list[str], folder: Path) -> bytes:
-    """skopeo's output. It runs in `folder`, and keeps its temporary files there."""
+    """Run skopeo in `folder`, which takes its temporary files, and return its output.
+
+    skopeo uses the user's own logins, certificates and proxies. A busy registry is asked again.
+    """
+    pauses = list(PAUSES)
+
+    def wait_if_busy(error: BaseException) -> bool:
+        if not (isinstance(error, RegistryBusy) and pauses):
+            return False
+        log.warning("Trying again in %g s. %s", pauses[0], error)
+        sleep(pauses.pop(0))
+        return True
+
+    return retrying(wait_if_busy, tries=len(PAUSES) + 1)(_run_skopeo_once)(arguments, folder)
+
+
+def _run_skopeo_once(arguments: list[str], folder: Path) -> bytes:
     policy = next(filter(os.path.isfile, map(os.path.expanduser, _POLICIES)), None)
     command = [
         *(find_skopeo(), f"--policy={policy}" if policy else "--insecure-policy", f"--tmpdir={folder}"),
         *("--override-os=linux", f"--override-arch={architecture()}", *arguments),
     ]
-    pauses = list(PAUSES)
-    while (done := run_tethered(command, folder, _env(folder))).returncode:
-        said = _last_words(done.stderr)
-        blame_full_disk(said, folder)
-        words = re.sub(r"[\w.:-]{2,}/\S+", "", said)  # An image's name may hold any word.
-        if not re.search(_TRANSIENT_ERRORS, words, re.IGNORECASE):
-            causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, words, re.IGNORECASE))
-            raise BuildError(f"{next(causes, 'Try again')}, {REBUILD}. (skopeo: {said})")
+    if not (done := run_subprocess(command, folder, _env(folder))).returncode:
+        return done.stdout
+    said = _last_words(done.stderr)
+    blame_full_disk(said, folder)
+    words = re.sub(r"[\w.:-]{2,}/\S+", "", said)  # An image's name may hold any word.
+    if re.search(_TRANSIENT_ERRORS, words, re.IGNORECASE):
         limited = re.search(r"too ?many ?requests|\b429\b", words, re.IGNORECASE)
         cause = "The registry limits our requests (429)" if limited else "The registry is failing"
-        if not pauses:
-            raise RegistryBusy(f"{cause}. Try later, log in to it, {REBUILD}. (skopeo: {said})")
-        log.warning("%s; trying again in %g s.", cause, pauses[0])
-        sleep(pauses.pop(0))
-    return done.stdout
+        raise RegistryBusy(f"{cause}. Try later, log in to it, {REBUILD}. (skopeo: {said})")
+    causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, words, re.IGNORECASE))
+    raise BuildError(f"{next(causes, 'Try again')}, {REBUILD}. (skopeo: {said})")
 
 
 def _env(folder: Path) -> dict[str, str]:

@@ -132,6 +132,18 @@ class Builder:
         except SandboxCrashed as error:
             raise BuildError(f"A build step brought its sandbox down: {error} Check the recipe.") from error
 
+    def build_layer(
+        self, role: str, inputs: object, image: Image, work: Callable[[Step], None], ahead: Sequence[str] = ()
+    ) -> Layer:
+        """Run `work` on `image` and capture its changes, unless the store has a layer for `inputs`."""
+
+        def make() -> StepRecord:
+            with self.step(image) as step:
+                work(step)
+                return StepRecord(layer=self.capture(role, step, image, ahead))
+
+        return self.once(inputs, make).layer
+
     def capture(self, role: str, step: Step, image: Image, ahead: Sequence[str] = ()) -> Layer:
         """What `step` changed in `image`, as a layer. Files in the folders `ahead` never grow old."""
         entries = [e for e in step.sandbox.changes() if not e.path.startswith(_LEFT_OUT) and e.path != TOOLS]

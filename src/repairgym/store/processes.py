@@ -33,7 +33,7 @@ _SCRIPT = """exec 3<&0 </dev/null
 exec "$@" 3<&-"""
 
 
-def run_tethered(
+def run_subprocess(
     command: Sequence[str], folder: str | Path, env: Mapping[str, str] | None = None, *, umask: int = -1
 ) -> "subprocess.CompletedProcess[bytes]":
     """For programs that wait on the network. It has no input or terminal, and `env` is added to ours."""
