@@ -1,4 +1,4 @@
-"""What works on this machine, and the fix for what does not. Each part is tried, not assumed."""
+"""Tries out each part that repairgym needs on this machine, and names the fix for any that fails."""
 
 import os
 import shutil
@@ -23,11 +23,11 @@ class Check:
     name: str
     ok: bool
     detail: str
-    """What was found; where it is not ok, also the fix."""
+    """What was found and, if the check failed, how to fix it."""
 
 
 def doctor() -> list[Check]:
-    """Episodes can run if the check `native` or the check `docker` is ok."""
+    """Check this machine. Episodes can run if the check `native` or the check `docker` is ok."""
     parts: dict[str, Callable[[], str]] = {
         "store": _store,
         "native": _native,

@@ -1,13 +1,23 @@
-"""Defines the errors that repairgym raises, and the check for a missing extra."""
+"""Defines the errors that repairgym raises, and the check for a missing extra.
+
+An error's type says whose fault it is and whether to try again. Its message names the thing, the cause and
+the next step.
+"""
 
 import importlib.util
 import shlex
 import sys
 from collections.abc import Collection
 
-# An error's type says whose fault it is and whether to try again.
-#
-# Each message names the thing, the cause and the next step.
+_TRAIN = ("torch", "transformers", "accelerate", "peft")
+_MODULES_BY_EXTRA = {
+    "embedding": ("onnxruntime", "tokenizers"),
+    "mini-swe-agent": ("minisweagent",),
+    "ray": ("ray",),
+    "swebench": ("swebench",),
+    "train": _TRAIN,
+    "trl": ("trl", "datasets", *_TRAIN),
+}
 
 
 class RepairGymError(Exception):
@@ -49,27 +59,13 @@ class PolicyError(RepairGymError):
 
 
 def joined(summary: str, errors: Collection[RepairGymError]) -> RepairGymError:
-    """One error for a batch that went on past these. It is the caller's fault only if they all are."""
+    """Combine a batch's errors into one. It is an `InputError` only if they all are."""
     kind = InputError if all(isinstance(error, InputError) for error in errors) else BuildError
     return kind("\n\n".join([summary, *map(str, errors)]))
 
 
-# Optional dependencies, and the command that installs each.
-
-
-_TRAIN = ("torch", "transformers", "accelerate", "peft")
-_MODULES = {
-    "embedding": ("onnxruntime", "tokenizers"),
-    "mini-swe-agent": ("minisweagent",),
-    "ray": ("ray",),
-    "swebench": ("swebench",),
-    "train": _TRAIN,
-    "trl": ("trl", "datasets", *_TRAIN),
-}
-
-
 def install_command(extra: str) -> str:
-    """It names this interpreter, where pip and uv keep the installed repairgym, wherever that came from.
+    """Write the command that installs an extra into this interpreter, keeping the installed repairgym.
 
     A bare `pip` may belong to another environment, and would then look for repairgym on an index.
     """
@@ -80,5 +76,5 @@ def install_command(extra: str) -> str:
 
 
 def require_extra(extra: str, needed_by: str) -> None:
-    if missing := [name for name in _MODULES[extra] if not importlib.util.find_spec(name)]:
+    if missing := [name for name in _MODULES_BY_EXTRA[extra] if not importlib.util.find_spec(name)]:
         raise SetupError(f"{needed_by} needs {', '.join(missing)}. Run `{install_command(extra)}`.")

@@ -1,4 +1,4 @@
-"""Reading TOML, file writes that a crash cannot leave half done, and hashes of plain values."""
+"""Reads TOML files, writes files atomically, and hashes plain values."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file to write in place of `path`. Readers see the old file or the whole new one."""
+    """Yield a temporary path that then replaces `path`. Readers see the old file or the whole new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
@@ -41,5 +41,5 @@ def write_atomically(path: Path, data: bytes | str) -> None:
 
 
 def content_key(*parts: object) -> str:
-    """The SHA-256 of JSON-like values."""
+    """Hash JSON-like values with SHA-256."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

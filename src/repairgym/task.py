@@ -1,4 +1,4 @@
-"""A repair task: a SWE-bench row, with optional columns that say how to build it."""
+"""Defines a repair task: a SWE-bench row, with optional columns that say how to build it."""
 
 import ast
 import datetime
@@ -16,13 +16,13 @@ from repairgym.versions import FORMAT_VERSION, FormatVersion
 OUR_IMAGES = "repairgym"
 """The repository part of the tags that our images have."""
 DIFFICULTY_COLUMNS = {"resolve_rate", "rated_episodes", "rated_policy"}
-"""They tell of past runs and not of the task, so no key for a cache or for resuming holds them."""
+"""These columns describe past runs and not the task, so cache and resume keys leave them out."""
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _PYTHON_LIST = re.compile(rf"\s*+\[\s*+(?:{_QUOTED}\s*+(?:,\s*+|(?=\])))*+\]\s*+")
 
 
 def as_list(value: object) -> object:
-    """Published sets store a list as an array or as JSON text, and data frames as Python's text."""
+    """Read a list that is stored as an array, as JSON text (published sets) or as a repr (data frames)."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
     if not value.strip():
@@ -44,7 +44,7 @@ def _as_test_list(value: object) -> object:
 
 
 def _plain_path(path: str) -> str:
-    """Such paths are removed from images, so none may stand for a whole tree or lead out of one."""
+    """Refuse a path that names a whole tree or leads out of one: such paths are removed from images."""
     parts = PurePosixPath(path.lstrip("/")).parts
     if not parts or ".." in parts or "\0" in path:
         raise ValueError("expected the path of a file or folder, without `..`")
@@ -99,7 +99,7 @@ class Recipe(_Strict):
 
 
 class Splice(_Strict):
-    """Lines `old` of the older release give way to lines `new` of the newer one (both as Python slices)."""
+    """Replaces the lines `old` of the older release with the lines `new` of the newer. Both are slices."""
 
     path: str
     old: tuple[int, int]
@@ -157,7 +157,7 @@ class Task(BaseModel):
     leak_paths: _Paths = ()
     """Files and folders of a published image that give the answer away. No sandbox has them."""
     eval_script: str | None = None
-    """SWE-bench's: applies `test_patch`, and runs the tests between two marker lines."""
+    """A script in SWE-bench's form, which applies `test_patch` and runs the tests between two markers."""
     log_parser: str | None = None
     """The name of the swebench package's parser for that script's output."""
     eval_type: Literal["pass_and_fail", "fail_only"] = "pass_and_fail"
@@ -183,7 +183,7 @@ class Task(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, row: Any) -> Any:
-        """Tables give every row every column, with null or NaN where a row has no value."""
+        """Drop null and NaN from known columns, since a table writes them where a row has no value."""
         if not isinstance(row, dict):
             return row
         known = {field.alias or name for name, field in cls.model_fields.items()}
@@ -214,8 +214,8 @@ class Task(BaseModel):
         return self
 
     @model_validator(mode="after")
-    def _marks_only_listed_tests(self) -> Self:
-        # Lists that are still to be found are checked once they are.
+    def _lists_its_security_tests(self) -> Self:
+        # If `validate` has yet to fill in the lists, the check waits until it has.
         has_lists = self.fail_to_pass and "pass_to_pass" in self.model_fields_set
         if (has_lists or self.expected_results or self.similarity_only) and (stray := self.stray_marks):
             raise ValueError(f"`security_tests` has {stray[0]}, which no test list has; write it as they do")
@@ -223,7 +223,7 @@ class Task(BaseModel):
 
     @property
     def stray_marks(self) -> list[str]:
-        """The `security_tests` that grading would not run."""
+        """List the `security_tests` that are in no test list, and that grading would therefore not run."""
         if not self.security_tests:
             return []
         listed = dict(self.expected_results) or {*self.fail_to_pass, *self.pass_to_pass}
@@ -231,26 +231,26 @@ class Task(BaseModel):
 
     @property
     def similarity_only(self) -> bool:
-        """It has no tests and no image, so only Patch-v0 plays it."""
+        """Tell whether the task has no tests and no image, so that only Patch-v0 can play it."""
         return bool(self.context_files)
 
     @property
     def counts_regressions(self) -> bool:
-        """Whether `mine` or `synth` made it. Its lists then hold only the tests that are nearest the bug."""
+        """Tell whether `mine` or `synth` made the task. Its lists then hold only the tests near the bug."""
         return self.statement_origin is not None and bool(self.patch)
 
     @property
     def published_image(self) -> str | None:
-        """`image`, unless it only records a build of ours."""
+        """Return `image`, unless it only records a build of ours."""
         return self.image if self.image and not self.image.startswith(f"{OUR_IMAGES}:") else None
 
     @property
     def project(self) -> str:
-        """The same for every task of one repository, whatever its commit or release."""
+        """Return a name that all tasks of one repository share, whatever their commit or release."""
         # Episodes and exports carry this name, so a login in the address is left out.
         return self.repo or re.sub(r"(?<=://)[^/]*@", "", self.source or self.image or "").partition("==")[0]
 
     @property
     def location(self) -> str:
-        """Where the snapshot comes from."""
+        """Return the git URL, path or `pypi:` release that the snapshot comes from."""
         return self.source or f"https://github.com/{self.repo}.git"

@@ -1,4 +1,4 @@
-"""The version that every stored file carries, and what keeps old files usable in later releases."""
+"""Defines the format version that every stored file carries, and keeps old files usable."""
 
 import dataclasses
 import json
@@ -19,7 +19,7 @@ def versioned(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def refuse_newer(fields: object, place: object, error: type[RepairGymError] = InputError) -> None:
-    """Call it before judging anything else: a later release's file must not pass for a damaged one."""
+    """Refuse a file from a later release. Call this first, so that it is not reported as damaged."""
     if not isinstance(fields, Mapping):
         return
     try:
@@ -34,13 +34,13 @@ def refuse_newer(fields: object, place: object, error: type[RepairGymError] = In
 
 
 def parse_stored(data: bytes | str, place: object, error: type[RepairGymError] = InputError) -> Any:
-    """JSON that this release or an earlier one wrote. Damage raises ValueError."""
+    """Parse JSON that this release or an earlier one wrote. Raises ValueError on damage."""
     fields = json.loads(data)
     refuse_newer(fields, place, error)
     return fields
 
 
 def without_defaults(settings: Any) -> dict[str, Any]:
-    """A dataclass's fields for a stored key, which a field that a later release adds must not change."""
+    """Return a dataclass's fields that differ from their defaults, so that a new field changes no key."""
     values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(settings))
     return {field.name: value for field, value in values if value != field.default}

@@ -10,7 +10,7 @@ import pytest
 from publishing import PATH, entry, layer_from, layer_of
 
 import repairgym
-from repairgym.datasets import formats as classic
+from repairgym.datasets import formats
 from repairgym.harness.prepare import prepare
 from repairgym.images.built import BuiltImage
 from repairgym.images.published import import_image
@@ -318,7 +318,7 @@ def test_an_implied_image_is_used_and_one_that_is_not_published_is_built(
 ):
     script = f"{MINICONDA}\necho /testbed > $site/calc.pth; git reset -q --hard HEAD^"
     image, base, _ = publish("sweb.eval.x86_64.example_s_calc-1:latest", script)
-    monkeypatch.setattr(classic, "SWE_GYM_IMAGES", image.rpartition("/")[0])
+    monkeypatch.setattr(formats, "SWE_GYM_IMAGES", image.rpartition("/")[0])
     [task] = repairgym.load_tasks([classic_row(base) | {"version": "1.0", "created_at": "2024"}])
     assert task.image == image
     assert repairgym.grade(task, FIX).resolved

@@ -23,7 +23,7 @@ import repairgym
 from repairgym.images import registry as skopeo
 from repairgym.images.filetree import tree_of
 from repairgym.images.published import names_an_image
-from repairgym.images.registry import MOST_LAYERS, canonical_name, pull
+from repairgym.images.registry import MAX_LAYERS, canonical_name, pull
 from repairgym.sandbox.docker import connect
 from repairgym.sandbox.native import find_bubblewrap
 from repairgym.store.home import Store
@@ -134,10 +134,10 @@ def test_a_bad_layer_is_refused(registry, layer, cause):
 
 
 def test_layers_past_what_an_overlay_takes_become_one(registry):
-    layers = [layer_of(entry(f"{n}", b"x"), entry(f".wh.{n - 2}")) for n in range(MOST_LAYERS + 15)]
+    layers = [layer_of(entry(f"{n}", b"x"), entry(f".wh.{n - 2}")) for n in range(MAX_LAYERS + 15)]
     name = registry.push("tall", layers)
-    assert len(pull(name).image.layers) == MOST_LAYERS
-    assert files_of(name).keys() == {f"/{MOST_LAYERS + 13}", f"/{MOST_LAYERS + 14}"}
+    assert len(pull(name).image.layers) == MAX_LAYERS
+    assert files_of(name).keys() == {f"/{MAX_LAYERS + 13}", f"/{MAX_LAYERS + 14}"}
 
 
 def test_a_layer_is_never_held_in_memory(registry):

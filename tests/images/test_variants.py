@@ -10,7 +10,7 @@ from repairgym.harness.prepare import prepare
 from repairgym.images.git_objects import History, Tracked, framed, loose
 from repairgym.images.published import is_image_cached
 from repairgym.images.snapshot import bytecode_source
-from repairgym.images.variants import company_among
+from repairgym.images.variants import decoy_groups
 from repairgym.languages.registry import PYTHON
 from repairgym.patches.changes import EXECUTABLE, REGULAR, Blob
 from repairgym.store.home import Store
@@ -101,9 +101,9 @@ def test_no_module_of_a_small_package_stands_out(plain):
 @pytest.mark.parametrize(("size", "groups"), [(4 << 10, [32, 38]), (200 << 10, [4] * 16 + [6])])
 def test_the_modules_of_a_large_package_stand_out_in_groups(size, groups):
     paths = [f"big/module{number}.py" for number in range(70)]
-    company = company_among(dict.fromkeys(paths, Tracked.of(Blob(b"#" * size))), PYTHON)
-    assert all(path in company[path] for path in paths)
-    assert sorted(map(len, set(map(tuple, company.values())))) == groups
+    decoys = decoy_groups(dict.fromkeys(paths, Tracked.of(Blob(b"#" * size))), PYTHON)
+    assert all(path in decoys[path] for path in paths)
+    assert sorted(map(len, set(map(tuple, decoys.values())))) == groups
 
 
 def test_an_agents_diff_starts_from_the_bug(plain, make_env):

@@ -1,1 +1,1 @@
-"""Reading and writing files: tasks, predictions, run folders and exports."""
+"""Reads and writes tasks, predictions, run folders and exports."""

@@ -1,4 +1,9 @@
-"""Turns a row of any published set into a `Task`."""
+"""Turns a row of any published set into a `Task`.
+
+Each set has one function that recognises its rows, and one that translates them into `Task`'s columns. Rows
+of SWE-bench 5.x need neither. Outside this module, only the rules for reading a set's test logs ask where a
+row came from.
+"""
 
 import json
 import re
@@ -18,16 +23,16 @@ from repairgym.patches.changes import EXECUTABLE, REGULAR, REPO_ROOT, SYMLINK, B
 from repairgym.patches.diff import reverse_patch, write_diff
 from repairgym.task import Recipe, Task
 
-# Writing an `eval_script` in SWE-bench's form for a set that has only a test command.
-
-
 START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
 CONDA = "if [ -f /opt/miniconda3/bin/activate ]; then source /opt/miniconda3/bin/activate testbed; fi"
 """Enters the environment of an image that is laid out like SWE-bench's."""
 
 
 def eval_script(commands: Sequence[str], *, folder: str, setup: Sequence[str] = ()) -> str:
-    """The commands stop at the first that fails, and the end marker is printed even so."""
+    """Write an `eval_script` in SWE-bench's form, for a set that has only test commands.
+
+    The commands stop at the first that fails, and the end marker is printed even so.
+    """
     lines = [
         "#!/bin/bash",
         "set -xo pipefail",
@@ -44,7 +49,7 @@ def eval_script(commands: Sequence[str], *, folder: str, setup: Sequence[str] = 
 
 
 def applying(patch: str) -> str:
-    """A command that applies the patch, whose text the shell leaves alone."""
+    """Write a shell command that applies the patch, with no expansion of its text."""
     end = f"EOF_{content_key(patch)[:16]}"
     text = patch.removesuffix("\n")
     return f"git apply -v --whitespace=nowarn - <<'{end}'\n{text}\n{end}"
@@ -52,25 +57,24 @@ def applying(patch: str) -> str:
 
 # Classic SWE-bench and SWE-Gym: rows that name no image, although one is published under each id.
 
-
-SWE_BENCH_IMAGES, SWE_GYM_IMAGES = "swebench", "xingyaoww"
+_SWE_BENCH_IMAGES, SWE_GYM_IMAGES = "swebench", "xingyaoww"
 """The Docker Hub accounts under which the two sets' authors publish."""
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _OWN_ENVIRONMENT = ("image", "source", "recipe", "eval_script", "bug_patch", "context_files", "release_fix")
 
 
 def _is_swe_bench(row: Row) -> bool:
-    """Recognises a row as the sets publish it. One that says how to build or run it is left alone."""
+    """Recognise a row as the sets publish it. A row that says how to build or run it is left alone."""
     name, repo, commit = (str(row.get(column)) for column in ("instance_id", "repo", "base_commit"))
     return bool(
         re.fullmatch(rf"{re.escape(repo.replace('/', '__'))}-\d+", name, re.IGNORECASE)
         and _COMMIT.fullmatch(commit)
         and all(row.get(column) is not None for column in ("version", "created_at"))
-        and not has_own_environment(row)
+        and not _has_own_environment(row)
     )
 
 
-def has_own_environment(row: Row) -> bool:
+def _has_own_environment(row: Row) -> bool:
     values = (row.get(column) for column in _OWN_ENVIRONMENT)
     return any(value is not None and not (isinstance(value, str) and not value) for value in values)
 
@@ -78,13 +82,12 @@ def has_own_environment(row: Row) -> bool:
 def _swe_bench_columns(row: Row) -> dict[str, Any]:
     # Only SWE-bench has this column. Each set has its own stand-in for the id's two underscores.
     is_swe_bench = row.get("environment_setup_commit") is not None
-    account, separator = (SWE_BENCH_IMAGES, "_1776_") if is_swe_bench else (SWE_GYM_IMAGES, "_s_")
+    account, separator = (_SWE_BENCH_IMAGES, "_1776_") if is_swe_bench else (SWE_GYM_IMAGES, "_s_")
     name = row.text("instance_id").replace("__", separator).lower()
     return {"image": f"{account}/sweb.eval.x86_64.{name}:latest", IMPLIED_IMAGE: True}
 
 
 # SWE-bench Pro: a statement in three columns, and test scripts that are published apart from the rows.
-
 
 IMAGES = "jefzda/sweap-images"
 PARSER = "swe_bench_pro"
@@ -103,9 +106,9 @@ def _swe_bench_pro_columns(row: Row) -> dict[str, Any]:
     sections = ((heading, _unquoted(row.text(name, default=""))) for name, heading in _SECTIONS.items())
     found: dict[str, Any] = {"problem_statement": "\n\n".join(x + text for x, text in sections if text)}
     if row.get("eval_script") is None and all(_has_script(row, column) for column in _SCRIPTS):
-        found |= {"eval_script": _script(row), "log_parser": PARSER}
+        found |= {"eval_script": _pro_eval_script(row), "log_parser": PARSER}
     tag = row.text("dockerhub_tag", default="").strip()
-    if tag and not has_own_environment(row):
+    if tag and not _has_own_environment(row):
         found |= {"image": f"{IMAGES}:{tag}", "workdir": _WORKDIR}
         if "eval_script" not in found:  # The scripts count on what the image has installed.
             found[IMPLIED_IMAGE] = True
@@ -141,8 +144,11 @@ def _unquoted(text: str) -> str:
     return text.strip()
 
 
-def _script(row: Row) -> str:
-    """The set takes its tests from the fix's commit. No sandbox has that commit, so `test_patch` serves."""
+def _pro_eval_script(row: Row) -> str:
+    """Write the task's `eval_script`, which takes the tests from `test_patch`.
+
+    The set's own harness takes them from the fix's commit, which no sandbox has.
+    """
     setup = [f"mkdir -p {_WORKSPACE}"]
     if (test_patch := row.text("test_patch", default="")).strip():
         setup.append(applying(test_patch))
@@ -166,7 +172,6 @@ def _script(row: Row) -> str:
 
 # Multi-SWE-bench: pull requests in several languages, whose images hold the fix and the test scripts.
 
-
 FIX_PATCH, FIX_SCRIPT = "/home/fix.patch", "/home/fix-run.sh"
 
 
@@ -175,7 +180,7 @@ def is_multi_swe_bench(row: Row) -> bool:
 
 
 def instance_id(row: Row) -> str:
-    """Tasks and predictions alike name their pull request."""
+    """Return the id of a Multi-SWE-bench task or prediction. By default it names the pull request."""
     given = row.text("instance_id", default="")
     return given or f"{row.text('org')}__{row.text('repo')}-{row.whole_number('number')}"
 
@@ -197,21 +202,24 @@ def _multi_swe_bench_columns(row: Row) -> dict[str, Any]:
         # A test that was skipped, or did not compile, counts as fixed once it passes.
         "FAIL_TO_PASS": [name for kind in "fsn" for name in _names(row, f"{kind}2p_tests")],
         "PASS_TO_PASS": _names(row, "p2p_tests"),
-        "image": row.get("image") or _image(row),
+        "image": row.get("image") or _multi_swe_bench_image(row),
         "hidden_paths": [f"/home/{name}" for name in ("test.patch", "run.sh", "test-run.sh")] + [FIX_SCRIPT],
         "leak_paths": [FIX_PATCH],
-        **_layout(row),
+        **_multi_swe_bench_layout(row),
     }
 
 
-def _image(row: Row) -> str:
-    """The set's harness has another prefix for images that serve a range of pull requests, or a release."""
+def _multi_swe_bench_image(row: Row) -> str:
+    """Name the image. One that serves a range of pull requests, or a release, has another prefix."""
     prefix = "envagent" if row.get("number_interval") or row.get("tag") else "mswebench"
     return f"{prefix}/{row.text('org')}_m_{row.text('repo')}:pr-{row.whole_number('number')}".lower()
 
 
-def _layout(row: Row) -> dict[str, Any]:
-    """Rows on SWE-bench's images hold their test command in `base.ref`. No git ref has a space."""
+def _multi_swe_bench_layout(row: Row) -> dict[str, Any]:
+    """Choose the `eval_script` and the `workdir`.
+
+    Rows on SWE-bench's images hold their test command in `base.ref`. A space tells it from a git ref.
+    """
     command = row.nested("base").text("ref", default="").strip()
     if " " in command:
         setup = [CONDA, applying(row.text("test_patch"))]
@@ -222,7 +230,10 @@ def _layout(row: Row) -> dict[str, Any]:
 
 
 def must_not_fail(row: Row) -> list[str]:
-    """The tests that passed before the fix: with the hidden tests or, failing a result there, without."""
+    """List the tests that passed before the fix.
+
+    The run with the hidden tests decides. For a test that has no result there, the run without them does.
+    """
 
     def having(stage: str, status: str) -> set[str]:
         results = None if row.get(stage) is None else row.nested(stage)
@@ -233,13 +244,12 @@ def must_not_fail(row: Row) -> list[str]:
 
 
 def _names(row: Row, field: str) -> list[str]:
-    """In a table every row has every row's names, with null for those that are not its own."""
+    """List a column's test names. In a table, the names of other rows are there too, with null values."""
     tests: Mapping[str, object] = {} if row.get(field) is None else row.nested(field).fields
     return [name for name, statuses in tests.items() if statuses is not None]
 
 
 # R2E-Gym: a commit as JSON, and the exact results that its tests must give.
-
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _TEST_FILE = re.compile(r"(^|/)([Tt]ests?/|test_[^/]*$)|_test\.py$")
@@ -268,7 +278,7 @@ def _r2e_gym_columns(row: Row) -> dict[str, Any]:
         "repo": row.get("repo") or name,
         "base_commit": f"{commit}^",
         "problem_statement": statement.split("[ISSUE]", 1)[-1].rsplit("[/ISSUE]", 1)[0].strip(),
-        "patch": write_diff(_fix(row.nested("parsed_commit_content"))),
+        "patch": write_diff(_r2e_gym_fix(row.nested("parsed_commit_content"))),
         "test_patch": write_diff(_hidden_tests(run)),
         "FAIL_TO_PASS": failing,
         "PASS_TO_PASS": passing,
@@ -280,7 +290,7 @@ def _r2e_gym_columns(row: Row) -> dict[str, Any]:
 
 
 def _comparable(name: str) -> str:
-    """R2E-Gym compares names without their colours, and up to what could be a failure's message."""
+    """Normalise a test name as R2E-Gym does: drop colours, and what could be a failure's message."""
     return _COLOUR.sub("", name).partition(" - ")[0]
 
 
@@ -289,7 +299,7 @@ def _expected(results: Row) -> dict[str, str]:
 
 
 def _test_lists(expected: dict[str, str], log_before: str) -> tuple[list[str], list[str]]:
-    """`expected_results` decides the verdict. The lists only say which tests the fix is about."""
+    """Derive FAIL_TO_PASS and PASS_TO_PASS. They only inform, since `expected_results` gives the verdict."""
     lines = _COLOUR.sub("", log_before).split("\n")
     passed_before = {_comparable(".".join(x.split("::")[1:])) for x in lines if x.startswith("PASSED ")}
     passing = [name for name, status in expected.items() if status == "PASSED"]
@@ -298,17 +308,17 @@ def _test_lists(expected: dict[str, str], log_before: str) -> tuple[list[str], l
     return passing or list(expected), []
 
 
-def _fix(commit: Row) -> Iterator[FileChange]:
+def _r2e_gym_fix(commit: Row) -> Iterator[FileChange]:
     for diff in commit.nested_list("file_diffs"):
         header = diff.nested("header")
         path, note = header.nested("file").text("path"), header.text("misc_line", default="")
-        # The row holds no content of a binary file.
+        # The row does not hold a binary file's content.
         if diff.get("is_binary_file") or _TEST_FILE.search(path):
             continue
         stated = diff.nested("index_line", default={}).text("mode", default="") or note[-6:]
         mode = {"100755": EXECUTABLE, "120000": SYMLINK}.get(stated, REGULAR)
         old, new = (_blob(diff.text(f"{side}_file_content", default=""), mode) for side in ("old", "new"))
-        if stated != "160000":  # Nor that of a submodule.
+        if stated != "160000":  # The row holds no content of a submodule either.
             yield FileChange(
                 path,
                 None if note.startswith("new file") else old,
@@ -332,7 +342,6 @@ def _blob(text: str, mode: int = REGULAR) -> Blob:
 
 # SWE-rebench: SWE-bench's columns, with the test command and log parser in `install_config`.
 
-
 _PYTHON_FILE = re.compile(r"^\+\+\+ b/(.+\.py)\t?$", re.MULTILINE)
 _DURATION = re.compile(r"[\[(]\s*+[\d.]++\s*+m?s\s*+[\])]\s*+$|\sin [\d.]++ m?sec\b", re.IGNORECASE)
 
@@ -349,7 +358,7 @@ def is_v2(row: Row) -> bool:
 
 
 def without_duration(name: str) -> str:
-    """V2 compares names without the time that the test took, in its lists and in a log alike."""
+    """Remove the duration from a test name, as V2 does both in its lists and in a log."""
     return _DURATION.sub("", name).strip()
 
 
@@ -372,21 +381,20 @@ def _swe_rebench_columns(row: Row) -> dict[str, Any]:
     return found | {"workdir": workdir, "eval_script": eval_script(commands, folder=REPO_ROOT, setup=setup)}
 
 
-# SWE-smith: one image a repository, and a `patch` that puts the bug in.
+# SWE-smith: one image for each repository, and a `patch` that puts the bug in.
 
-
-_ID = re.compile(r"(?P<owner>[^_/]+)__(?P<name>[^/]+?)\.(?P<commit>[0-9a-f]{8})\.")
+_SWE_SMITH_ID = re.compile(r"(?P<owner>[^_/]+)__(?P<name>[^/]+?)\.(?P<commit>[0-9a-f]{8})\.")
 _UNITTEST = re.compile(r"(?P<method>test\w*) \((?P<module>[\w.]+?)\.\w+(\.(?P=method))?\)")
 
 
 def _is_swe_smith(row: Row) -> bool:
-    """Other sets have `image_name` too, and to reverse their fixes would spoil them silently."""
-    is_named_so = isinstance(name := row.get("instance_id"), str) and _ID.match(name)
+    """Recognise a row by its id too. Other sets have `image_name`, and their fixes must not be reversed."""
+    is_named_so = isinstance(name := row.get("instance_id"), str) and _SWE_SMITH_ID.match(name)
     return bool(is_named_so) and row.get("image_name") is not None and not row.get("test_patch")
 
 
 def _swe_smith_columns(row: Row) -> dict[str, Any]:
-    origin = _ID.match(row.text("instance_id"))
+    origin = _SWE_SMITH_ID.match(row.text("instance_id"))
     assert origin
     bug_patch, image = row.text("patch"), row.text("image_name")
     test_files = (path for name in row.texts("FAIL_TO_PASS") for path in _files_of(name))
@@ -416,12 +424,7 @@ def _files_of(test: str) -> list[str]:
     return []
 
 
-# Turning a row of any known set into a `Task`.
-#
-# Each set has a function that recognises its rows, and one that says what they mean in `Task`'s own
-# fields. Rows of SWE-bench 5.x need none. Outside this module, only the rules for reading a set's test logs
-# ask where a row came from.
-
+# Any set.
 
 _SETS = [
     (_is_r2e_gym, _r2e_gym_columns),
@@ -431,7 +434,7 @@ _SETS = [
     (_is_swe_bench_pro, _swe_bench_pro_columns),
     (_is_swe_bench, _swe_bench_columns),
 ]
-_FOR_THE_SYSTEM = (
+_PATH_AND_COMMAND_COLUMNS = (
     "repo",
     "base_commit",
     "source",
@@ -455,7 +458,7 @@ def parse_task(row: Row) -> Task:
     try:
         row = _in_our_columns(row)
         task = Task.model_validate(row.fields)
-        for column in _FOR_THE_SYSTEM:
+        for column in _PATH_AND_COMMAND_COLUMNS:
             _check_encodable(getattr(task, column))
     except ValidationError as error:
         raise row.invalid(error) from None

@@ -1,4 +1,4 @@
-"""Loading predictions: JSON Lines, a JSON list, a JSON mapping by id, or Parquet."""
+"""Loads predictions from JSON Lines, a JSON list, a JSON mapping by id, or Parquet."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,8 +9,8 @@ from repairgym.datasets import formats
 from repairgym.datasets.rows import Row, oversized, read_rows
 from repairgym.errors import InputError
 
-_OF_TASKS = {"problem_statement", "base_commit", "test_patch", "FAIL_TO_PASS", "fail_to_pass"}
-"""Beside any of these columns, `patch` is a task's and no prediction."""
+_TASK_COLUMNS = {"problem_statement", "base_commit", "test_patch", "FAIL_TO_PASS", "fail_to_pass"}
+"""A row with any of these columns is a task, so its `patch` is not a prediction."""
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ PredictionSource: TypeAlias = _Path | Sequence[_Path] | Mapping[str, _Patch | Se
 
 
 def load_predictions(source: PredictionSource) -> dict[str, list[Prediction]]:
-    """Each instance's predictions, in the order of their sample numbers.
+    """Load each instance's predictions, in the order of their sample numbers.
 
-    As in SWE-bench, the last of several rows for one id wins, unless their `sample` numbers differ.
-    Each further file holds further samples.
+    As in SWE-bench, the last of several rows for one id wins, unless their `sample` numbers differ. Each
+    further file holds further samples.
     """
     if isinstance(source, Mapping):
         return _grouped(_in_memory(source))
@@ -60,7 +60,7 @@ def _in_files(paths: Sequence[_Path]) -> Iterator[Prediction]:
     first_sample = 0
     seen: set[str] = set()
     for path in paths:
-        # Counted twice, one attempt would pass for two that agree.
+        # If a file counted twice, one attempt would look like two that agree.
         if (real := os.path.realpath(os.path.expanduser(path))) in seen:
             raise InputError(f"{os.fspath(path)}: this file is given twice. Give each sample once.")
         seen.add(real)
@@ -89,7 +89,7 @@ def _in_memory(patches: Mapping[str, object]) -> Iterator[Prediction]:
 
 
 def _entries(row: Row) -> Iterator[Row]:
-    """The row itself, or each entry where it is a mapping by id."""
+    """Yield the row itself or, if it is a mapping by id, each of its entries."""
     is_prediction = not row.fields.keys().isdisjoint(
         ("instance_id", "model_patch", "fix_patch", "test_result")
     )
@@ -116,14 +116,16 @@ def _patch_column(row: Row) -> tuple[Row, str]:
         # OpenHands leaves this empty for an attempt that ended in an error.
         return replace(result, fields=result.fields or {"git_patch": None}), "git_patch"
     column = next((name for name in ("fix_patch", "patch") if name in row.fields), "model_patch")
-    is_task = formats.is_multi_swe_bench(row) or (column == "patch" and not _OF_TASKS.isdisjoint(row.fields))
+    is_task = formats.is_multi_swe_bench(row) or (
+        column == "patch" and not _TASK_COLUMNS.isdisjoint(row.fields)
+    )
     if is_task:
         raise row.error("this is a task, and its patch is the reference fix. Give `gold` to grade those.")
     return row, column
 
 
 def _model(row: Row) -> str:
-    """SWE-bench Pro calls it `prefix`, and OpenHands has it among the run's settings."""
+    """Find the model's name. SWE-bench Pro calls it `prefix`, and OpenHands has it in the run's settings."""
     if name := row.text("model_name_or_path", default="") or row.text("prefix", default=""):
         return name
     settings = row.nested("metadata", default={}) if "test_result" in row.fields else Row(row.place, {})

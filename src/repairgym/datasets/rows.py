@@ -1,4 +1,8 @@
-"""Reads rows from JSON Lines, JSON and Parquet files of a limited size, and their fields by type."""
+"""Reads rows from JSON Lines, JSON and Parquet files, and a row's fields by type.
+
+The format, compression and encoding are told from the content, never from the file's name. Whatever is wrong
+with a file or a field raises an `InputError` that names the place.
+"""
 
 import codecs
 import gzip
@@ -19,22 +23,28 @@ from repairgym.patches.parse import MAX_PATCH_CHARACTERS
 from repairgym.task import as_list
 from repairgym.versions import refuse_newer
 
-# How large an input may be. Sizes count characters, or bytes in a Parquet file.
-
-
 MAX_ROW = 128 * 2**20
-MAX_EXPANSION = 200
+"""The size of the largest row: in characters, or in bytes for a Parquet file."""
+_MAX_EXPANSION = 200
 """How many times its own size a gzip file may unpack to, once it is larger than two rows may be."""
+
+_FORMATS = "Give a JSON Lines, JSON or Parquet file."
+_CHUNK = 1 << 20
+# Joining files leaves their byte-order marks between rows, and on Windows a Ctrl-Z at the end.
+_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_LONGEST_TOKEN = len(r"\ud83d\ude00")
+_DECODER = json.JSONDecoder()
+
+_GZIP_MAGIC = b"\x1f\x8b"
+_PARQUET_MAGIC = b"PAR1"
+_BATCH_BYTES = 4_000_000
 
 
 def oversized(patch: str | None) -> str:
-    """What is wrong with the size of a patch, if anything."""
+    """Describe how a patch exceeds the size limit, or return an empty string."""
     if patch is None or len(patch) <= MAX_PATCH_CHARACTERS:
         return ""
     return f"has {len(patch):,} characters, over the limit of {MAX_PATCH_CHARACTERS:,}"
-
-
-# A row's fields, read by type. A wrong one raises an `InputError` that names the place and the field.
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,7 @@ class Row:
             refuse_newer(self.fields, self.place)
 
     def get(self, field: str) -> Any:
-        """None where there is no value, which data frames write as NaN."""
+        """Return a field's value, or None if it has none. Data frames write that as NaN."""
         value = self.fields.get(field)
         return None if isinstance(value, float) and math.isnan(value) else value
 
@@ -63,7 +73,7 @@ class Row:
         return value
 
     def whole_number(self, field: str, default: int | None = None) -> int:
-        """Tables turn 3 into "3", or into 3.0 where the column has gaps."""
+        """Read a whole number. Tables turn 3 into "3", or into 3.0 where the column has gaps."""
         value = self._required(field, default)
         digits = str(value).strip().removesuffix(".0")
         if not (digits.isdecimal() and len(digits) < 19):
@@ -77,7 +87,7 @@ class Row:
         return items
 
     def nested(self, field: str, default: Mapping[str, Any] | None = None) -> "Row":
-        """An object, which may be stored as JSON text or as a Parquet map."""
+        """Read an object, which may be stored as JSON text or as a Parquet map."""
         return self._within(field, self._required(field, default))
 
     def nested_list(self, field: str) -> list["Row"]:
@@ -111,7 +121,7 @@ class Row:
         return default if value is None else value
 
     def error(self, problem: str) -> InputError:
-        """An error that names this row's place and, where it has one, its instance."""
+        """Make an error that names this row's place and, where it has one, its instance."""
         label = f" ({self._instance})" if self._instance else ""
         within = f"in `{self.path}`, " if self.path else ""
         return InputError(f"{self.place}{label}: {within}{problem}")
@@ -122,7 +132,7 @@ class Row:
         return self.label or (instance_id[:200] if isinstance(instance_id, str) else "")
 
     def invalid(self, error: ValidationError) -> InputError:
-        """Pydantic's complaints about this row, as one sentence."""
+        """Turn pydantic's validation errors for this row into one sentence."""
         problems = []
         for detail in error.errors()[:3]:
             field = ".".join(str(part) for part in detail["loc"])
@@ -142,17 +152,6 @@ class Row:
 def shorten(value: object) -> str:
     text = repr(value[:60] if isinstance(value, str) else value)
     return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-# Reading JSON values one at a time, whether they stand one a line, indented, or in a list.
-
-
-_FORMATS = "Give a JSON Lines, JSON or Parquet file."
-_CHUNK = 1 << 20
-# Joining files leaves their byte-order marks between rows, and on Windows a Ctrl-Z at the end.
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")
-_LONGEST_TOKEN = len(r"\ud83d\ude00")
-_DECODER = json.JSONDecoder()
 
 
 class _JsonReader:
@@ -221,7 +220,7 @@ class _JsonReader:
         return self._broken(self._line, f"{cause} at column {self._column}")
 
     def _peek(self) -> str:
-        """The next character that is not blank, or nothing at the end."""
+        """Skip blanks and return the next character, or an empty string at the end."""
         line, skipped = self._line, 0
         while space := _SPACE.match(self._text, self._at):
             skipped += space.end() - self._at
@@ -241,7 +240,7 @@ class _JsonReader:
         self._at = position
 
     def _read_more(self) -> bool:
-        """Doubling what is held keeps the parsing of a long value linear."""
+        """Extend the window, and tell whether the file had more. Doubling it keeps parsing linear."""
         held = len(self._text) - self._at
         if held > MAX_ROW:
             raise _too_large(self._place())
@@ -256,9 +255,9 @@ class _JsonReader:
                 f"{self._name}, line {line}: this is not UTF-8 text. Save it as JSON or JSON Lines in UTF-8."
             ) from None
         self._unpacked += len(more)
-        if self._packed and self._unpacked > max(2 * MAX_ROW, MAX_EXPANSION * self._packed()):
+        if self._packed and self._unpacked > max(2 * MAX_ROW, _MAX_EXPANSION * self._packed()):
             raise InputError(
-                f"{self._name}: it unpacks to over {MAX_EXPANSION} times its size, as a "
+                f"{self._name}: it unpacks to over {_MAX_EXPANSION} times its size, as a "
                 "decompression bomb does. If you trust it, unpack it and give the result."
             )
         if more:
@@ -277,17 +276,6 @@ def _too_large(place: str) -> InputError:
         f"{place}: the row is over the limit of {MAX_ROW:,} characters. "
         "Remove it, or if it holds many entries, write them one a line."
     )
-
-
-# The one place that reads rows from JSON Lines, JSON and Parquet files.
-#
-# Compression and encoding are told from the content, so a file saved on Windows reads like any other.
-# Whatever is wrong with a file becomes an `InputError` that names the place.
-
-
-_GZIP_MAGIC = b"\x1f\x8b"
-_PARQUET_MAGIC = b"PAR1"
-_BATCH_BYTES = 4_000_000
 
 
 def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:

@@ -9,17 +9,18 @@ from pathlib import Path, PurePosixPath
 from repairgym.errors import InputError
 from repairgym.task import Task
 
-# Changing where a task's snapshot comes from.
-
-
 # As in git, a colon before the first slash marks a URL or `host:path`; `pypi:` fits the same rule.
 _REMOTE_SOURCE = re.compile(r"[^/]+:")
 IMPLIED_IMAGE = "implied_image"
 """This column is true where the row did not name its image. Such a task can also be built from source."""
 
+_DEFAULT_SPLITS = ("test", "train")
+_USUAL_SPLITS = {*_DEFAULT_SPLITS, "dev", "validation"}
+_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz")
+
 
 def anchored(task: Task, folder: Path) -> Task:
-    """A task file means the same wherever it is loaded from."""
+    """Resolve a relative `source` against the task file's folder, so that any working folder will do."""
     if not task.source or _REMOTE_SOURCE.match(task.source):
         return task
     return task.model_copy(update={"source": os.path.realpath(folder / os.path.expanduser(task.source))})
@@ -35,7 +36,7 @@ def without_implied_image(task: Task) -> Task:
 
 
 def without_image(task: Task, *, has_clones: bool) -> Task:
-    """The task as built from source, with nothing that only its published image has."""
+    """Change the task to be built from source, and drop all that only its published image has."""
     task = without_implied_image(task)
     if not task.published_image:
         return task
@@ -71,7 +72,7 @@ class Clones:
                 self._by_name.setdefault(name.lower().removesuffix(".git"), clone)
 
     def redirect(self, task: Task) -> Task:
-        """Images, releases and paths need no clone, and stay as they are."""
+        """Point the task's `source` at its clone. Images, releases and paths need none, and stay."""
         task = without_implied_image(task)
         is_remote = _REMOTE_SOURCE.match(task.location) and not task.location.startswith("pypi:")
         if task.published_image or not is_remote:
@@ -79,7 +80,7 @@ class Clones:
         return task.model_copy(update={"source": str(self._find(task))})
 
     def _find(self, task: Task) -> Path:
-        """As on GitHub, case does not matter. A row that names no owner takes any owner's clone."""
+        """Find the clone, ignoring case as GitHub does. A row that names no owner takes any owner's."""
         parts = re.split("[/:]", (task.repo or task.location).rstrip("/").removesuffix(".git"))[-2:]
         names = list(dict.fromkeys(["/".join(parts), "__".join(parts), parts[-1]]))
         if len(parts) == 1:
@@ -101,14 +102,6 @@ def _folders_in(folder: Path) -> list[Path]:
 def _is_clone(path: Path) -> bool:
     is_bare = os.path.isfile(path / "HEAD") and os.path.isdir(path / "objects")
     return is_bare or os.path.exists(path / ".git")
-
-
-# Finding a split's files on the Hugging Face Hub, or in its cache when offline.
-
-
-_DEFAULT_SPLITS = ("test", "train")
-_USUAL_SPLITS = {*_DEFAULT_SPLITS, "dev", "validation"}
-_SUFFIXES = (".parquet", ".jsonl", ".jsonl.gz")
 
 
 def split_files(name: str, split: str | None) -> list[Path]:
@@ -153,13 +146,13 @@ def split_files(name: str, split: str | None) -> list[Path]:
 
 
 def _patterns(split: str) -> list[list[str]]:
-    """For each type of file, the names that a split's files can have."""
+    """List the glob patterns that a split's files may match, for each type of file."""
     stems = [f"{folder}{glob.escape(split)}{rest}" for folder in ("", "*/") for rest in ("", "-*", "/*")]
     return [[stem + suffix for stem in stems] for suffix in _SUFFIXES]
 
 
 def _download(name: str, choices: list[list[str]]) -> list[Path]:
-    """The files of the first choice that has any: a set often holds the same rows in two types."""
+    """Download the first choice that has files. A set often holds the same rows in two types of file."""
     from huggingface_hub import snapshot_download
 
     for patterns in choices:
@@ -176,7 +169,7 @@ def _download(name: str, choices: list[list[str]]) -> list[Path]:
 
 
 def _split_names(files: list[str]) -> list[str]:
-    """A split is named by its files (`data/test-00000-of-00001.parquet`) or folder (`java/gson.jsonl`)."""
+    """Name the splits by their files (`data/test-00000-of-00001.parquet`) or folder (`java/gson.jsonl`)."""
     names = set()
     for path in (PurePosixPath(file) for file in files if file.endswith(_SUFFIXES)):
         stem = path.name.removesuffix(".gz").rpartition(".")[0]

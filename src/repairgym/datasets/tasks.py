@@ -25,14 +25,16 @@ from repairgym.errors import InputError, SetupError
 from repairgym.files import replacing
 from repairgym.task import Task
 
-# A sequence of tasks that takes little memory, however large its rows are.
-
+log = logging.getLogger(__name__)
 
 _KEPT_IN_MEMORY = 16_000_000
 
+TaskSource: TypeAlias = str | os.PathLike[str] | Task | Iterable[Task | Mapping[str, Any]]
+"""A path, `"starter"`, `"hf:NAME"`, a task, or tasks and rows in memory."""
+
 
 class _Spool:
-    """Bytes that move to a temporary file as they grow. The file has no name, so it is never left behind."""
+    """Stores bytes in memory, and in a temporary file once they grow. It is unnamed, so never left behind."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
@@ -74,7 +76,7 @@ def _discard(file: IO[bytes]) -> None:
 
 
 class TaskList(Sequence[Task]):
-    """Tasks with distinct ids, stored compressed and decoded at each access. It never changes."""
+    """An immutable sequence of tasks with distinct ids, stored compressed and decoded at each access."""
 
     ids: tuple[str, ...]
     origin: Path | None = None
@@ -102,7 +104,7 @@ class TaskList(Sequence[Task]):
         return task
 
     def only(self, ids: Iterable[str]) -> "TaskList":
-        """Some of these tasks, with nothing decoded or copied."""
+        """Select tasks by id, without decoding or copying any."""
         part = TaskList()
         part._spool, part._extents = self._spool, {name: self._extents[name] for name in ids}
         part.ids, part.origin = tuple(part._extents), self.origin
@@ -137,7 +139,7 @@ class TaskList(Sequence[Task]):
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        """By value, since the process that reads it may be on another machine."""
+        """Pickle the tasks by value, since the process that reads them may be on another machine."""
         records = [(name, self._spool.read(*extent)) for name, extent in self._extents.items()]
         return {"records": records, "blank": self._blank.intersection(self.ids)}
 
@@ -158,15 +160,6 @@ def _pack(task: Task) -> bytes:
         raise InputError(
             f"{task.instance_id}: a column cannot be stored ({error}). Give plain values."
         ) from None
-
-
-# Loading, selecting and writing tasks.
-
-
-log = logging.getLogger(__name__)
-
-TaskSource: TypeAlias = str | os.PathLike[str] | Task | Iterable[Task | Mapping[str, Any]]
-"""A path, `"starter"`, `"hf:NAME"`, a task, or tasks and rows in memory."""
 
 
 def load_tasks(
@@ -234,14 +227,14 @@ def checked_shard(shard: tuple[int, int] | None) -> tuple[int, int]:
 
 
 def write_tasks(tasks: Iterable[Task], path: str | os.PathLike[str]) -> int:
-    """Write JSON Lines that load as the same tasks, and give their number."""
+    """Write JSON Lines that load as the same tasks, and return their number."""
     # A column that was left out stays so: `validate` fills in a missing list, but not an empty one.
     rows = (x.model_dump(exclude_unset=True) | {"repairgym_format": x.repairgym_format} for x in tasks)
     return write_rows(rows, path)
 
 
 def write_rows(rows: Iterable[Mapping[str, Any]], path: str | os.PathLike[str]) -> int:
-    """Readers see the old file or the whole new one. It is ASCII, and so survives any locale."""
+    """Write JSON Lines atomically, and return their number. The file is ASCII, so any locale reads it."""
     count, target = 0, Path(os.path.expanduser(path))
     try:
         if target.is_dir():
@@ -259,7 +252,7 @@ def write_rows(rows: Iterable[Mapping[str, Any]], path: str | os.PathLike[str]) 
 
 
 def plain_value(value: object) -> object:
-    """JSON's nearest form of a value from a Parquet file or a data frame."""
+    """Convert a value from a Parquet file or a data frame to its nearest form in JSON."""
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, bytes):
@@ -268,7 +261,7 @@ def plain_value(value: object) -> object:
 
 
 class _Selection:
-    """Decides as the ids go by, so that a task that is left out is never stored."""
+    """Selects tasks one id at a time, so that a task that is left out is never stored."""
 
     def __init__(self, ids: Iterable[str] | None, limit: int | None, shard: tuple[int, int] | None) -> None:
         if limit is not None and limit < 1:
@@ -301,7 +294,7 @@ class _Selection:
 
 
 def _read(source: TaskSource, split: str | None) -> Iterator[tuple[str, Task]]:
-    """Each task with its place."""
+    """Yield each task with its place in the source."""
     if isinstance(source, str) and source.startswith("hf:"):
         for path in split_files(source.removeprefix("hf:"), split):
             yield from ((row.place, parse_task(row)) for row in read_rows(path))

@@ -1,1 +1,1 @@
-"""Fetching a snapshot and building it into an image."""
+"""Builds a task's image from source, or imports a published one."""

@@ -27,17 +27,24 @@ from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.store.layers import Image
 
-# Fitting a pulled image out for our sandboxes, once for all the tasks on it.
-
-
 log = logging.getLogger(__name__)
 
 _DOCKER_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LOADERS = {"amd64": "/lib64/ld-linux-x86-64.so.2", "arm64": "/lib/ld-linux-aarch64.so.1"}
 _PYTHON_PROJECT = ("setup.py", "setup.cfg", "pyproject.toml", "requirements.txt", "tox.ini")
-_OF_ONE_SHELL = {"_", "PWD", "OLDPWD", "SHLVL", "PS1", "PS2", "PROMPT_COMMAND", "LS_COLORS", "HOSTNAME"}
+_PER_SHELL_VARIABLES = {
+    "_",
+    "PWD",
+    "OLDPWD",
+    "SHLVL",
+    "PS1",
+    "PS2",
+    "PROMPT_COMMAND",
+    "LS_COLORS",
+    "HOSTNAME",
+}
 _LEFT_OUT = ("/tmp", "/var/tmp", "/root/.cache", TOOLS)
-_NAME_PYTHON = '{ type python || { found=$(type -p python3) && ln -s python3 "${found%3}"; }; }'
+_LINK_PYTHON = '{ type python || { found=$(type -p python3) && ln -s python3 "${found%3}"; }; }'
 _ADD_PYTEST = f"""
 cd /
 if python -m pip --version; then
@@ -56,7 +63,10 @@ class _Environment(StepRecord):
 
 
 def adapt_image(builder: Builder, pulled: Image, workdir: str) -> Image:
-    """The pulled image with our guest, the repository at /testbed, and the project's tools on PATH."""
+    """Add our guest to a pulled image, move its repository to /testbed, and put its tools on PATH.
+
+    This is done once for all the tasks on the image.
+    """
     env = {"PATH": _DOCKER_PATH, **commands.ENV, **dict(pulled.env), "PYTHONDONTWRITEBYTECODE": "1"}
     layers = [*pulled.layers, base.guest_layer(builder)]
 
@@ -64,7 +74,7 @@ def adapt_image(builder: Builder, pulled: Image, workdir: str) -> Image:
         lower = tree_of(builder.store, layers)
         _check_programs(lower, env["PATH"], pulled.architecture)
         return StepRecord(
-            layer=builder.store.add_layer("workspace", _arranged(lower, workdir).members_above(lower))
+            layer=builder.store.add_layer("workspace", _move_repository(lower, workdir).members_above(lower))
         )
 
     layers.append(builder.once(("workspace", [x.digest for x in layers], workdir), arrange).layer)
@@ -87,7 +97,7 @@ def _check_programs(tree: FileTree, path: str, architecture: str) -> None:
         )
 
 
-def _arranged(lower: FileTree, workdir: str) -> FileTree:
+def _move_repository(lower: FileTree, workdir: str) -> FileTree:
     tree, place = lower.copy(), lower.real_path(workdir)
     repository = tree.get(place)
     if not isinstance(repository, Folder) or place == "/":
@@ -117,12 +127,12 @@ def _set_up(builder: Builder, image: Image) -> _Environment:
     lower = tree_of(builder.store, image.layers)
     tree = lower.copy()
     with builder.step(image, network=False) as step:
-        env = _activated(step, tree, dict(image.env))
+        env = _shell_variables(step, tree, dict(image.env))
 
         def succeeds(command: str) -> bool:
             return not step.sandbox.run(f"cd / && {command}", timeout=1800, env=env).exit_code
 
-        in_python = any(tree.has(f"{REPO_ROOT}/{x}") for x in _PYTHON_PROJECT) and succeeds(_NAME_PYTHON)
+        in_python = any(tree.has(f"{REPO_ROOT}/{x}") for x in _PYTHON_PROJECT) and succeeds(_LINK_PYTHON)
         lacks_pytest = in_python and not succeeds("python -c 'import pytest'")
         has_pip = lacks_pytest and succeeds("python -m pip --version")
         if in_python:
@@ -143,16 +153,16 @@ def _take_changes(tree: FileTree, step: Step) -> None:
             continue
         # Only additions are kept, so that no installed package can have been changed.
         if not stat.S_ISDIR(entry.mode) and not tree.get(entry.path):
-            tree.take_in([entry])
+            tree.apply_changes([entry])
 
 
-def _activated(step: Step, tree: FileTree, env: dict[str, str]) -> dict[str, str]:
-    """What an interactive shell of the image has, since that is where conda, nvm and the like are set up."""
+def _shell_variables(step: Step, tree: FileTree, env: dict[str, str]) -> dict[str, str]:
+    """Read the variables of an interactive shell, since that is where conda, nvm and the like are set up."""
     dump = f"{RUN_DIR}/env"
     step.sandbox.run(f": > {dump}; bash -ic 'env -0 > {dump}'", timeout=120)
     pairs = (pair.partition("=") for pair in step.sandbox.read(dump).decode(errors="replace").split("\0"))
     env |= {name: value for name, _, value in pairs if name.isidentifier()}
-    env = {name: value for name, value in env.items() if name not in _OF_ONE_SHELL}
+    env = {name: value for name, value in env.items() if name not in _PER_SHELL_VARIABLES}
     env["PYTHONDONTWRITEBYTECODE"] = "1"
     prefixes = {f"{REPO_ROOT}/{name}": "VIRTUAL_ENV" for name in (".venv", "venv")}
     if env.get("CONDA_DEFAULT_ENV", "base") == "base":
@@ -166,14 +176,14 @@ def _activated(step: Step, tree: FileTree, env: dict[str, str]) -> dict[str, str
 def _add_pytest(
     builder: Builder, image: Image, tree: FileTree, env: Mapping[str, str], has_pip: bool
 ) -> None:
-    """Every installed package is pinned, so an older pytest is chosen where a newer would upgrade one."""
+    """Install pytest with every installed package pinned, so that an old pytest is chosen over an upgrade."""
     settings = {**env, "PIP_INDEX_URL": network.package_index(), "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
     settings["PATH"] += f":{TOOLS}/bin"
     try:
         tools = [] if has_pip else [conda_layer(builder, "tools", commands.BUILD_TOOLS, TOOLS).layer]
         with builder.step(image_of([*image.layers, *tools], env)) as step:
             step.run(
-                "Adding pytest", f"{_NAME_PYTHON}\n{_ADD_PYTEST}\n{_compile_missing()} || true", settings
+                "Adding pytest", f"{_LINK_PYTHON}\n{_ADD_PYTEST}\n{_compile_missing()} || true", settings
             )
             step.mask_logins(settings)
             _take_changes(tree, step)
@@ -181,8 +191,7 @@ def _add_pytest(
         log.warning("The image has no pytest, so tests run only through a row's eval_script. %s", error)
 
 
-# What a published image's own git data is needed for, before it goes. The image's git does the work.
-
+# Using the image's own git data, through the image's own git, before that data is removed.
 
 GIT_ENV = {
     "GIT_CONFIG_NOSYSTEM": "1",
@@ -190,7 +199,7 @@ GIT_ENV = {
     "XDG_CONFIG_HOME": RUN_DIR,
     "GIT_LITERAL_PATHSPECS": "1",
 }
-"""The image's own settings could name hooks, filters or another index format."""
+"""Turns off the image's git settings, which could name hooks, filters or another index format."""
 
 # Commits on top of the base that were made in this clone are its set-up (SWE-bench's last step makes one).
 _CHECK_OUT = f"""
@@ -246,7 +255,7 @@ done < {RUN_DIR}/repositories > {RUN_DIR}/related"""
 @dataclass(frozen=True)
 class Checkout:
     tracked: list[str]
-    """Relative to the repository."""
+    """The tracked files, relative to the repository."""
     other_clones: list[str]
     """The git folders and files of the project's clones elsewhere in the image."""
     tag: str | None
@@ -272,7 +281,7 @@ def check_out(step: Step, tree: FileTree, base_commit: str, bug_patch: str, env:
         script = f"BASE={shlex.quote(base_commit)} CLONED={cloned}{_CHECK_OUT}"
         step.run(f"Checking out {base_commit[:12]}", script, env, "Correct the task's `base_commit`.")
         changes = step.sandbox.changes(REPO_ROOT)
-        tree.take_in(x for x in changes if ".git" not in x.path.split("/"))
+        tree.apply_changes(x for x in changes if ".git" not in x.path.split("/"))
     step.run(
         "Looking for other clones", (_READ_HISTORY if has_history else _WITHOUT_HISTORY) + _FIND_RELATED, env
     )
@@ -287,8 +296,7 @@ def read_paths(step: Step, file: str) -> list[str]:
     return os.fsdecode(step.sandbox.read(file)).split("\0")[:-1]
 
 
-# Taking out of an image's files whatever could give a task's answer away.
-
+# Removing whatever could give a task's answer away.
 
 _INSIDE = f"{REPO_ROOT}/"
 _BYTECODE = (".pyc", ".pyo")
@@ -302,8 +310,8 @@ _LARGEST_ARCHIVE = 256 << 20
 _UNREADABLE = (zipfile.BadZipFile, tarfile.TarError, EOFError, OSError, zlib.error, ValueError, RuntimeError)
 
 
-def is_residue(path: str) -> bool:
-    """Whether git or the interpreter keeps this for itself."""
+def is_git_or_cache(path: str) -> bool:
+    """Tell whether the path is git's own data, bytecode or a tool's cache."""
     return path.endswith(_BYTECODE) or not {".git", *_CACHES}.isdisjoint(path.split("/"))
 
 
@@ -320,7 +328,7 @@ def take_out(tree: FileTree, paths: Iterable[str], column: str) -> dict[str, Fil
 
 
 def remove_history(tree: FileTree, other_clones: Iterable[str]) -> None:
-    """Other projects' repositories stay, since package managers such as cargo work from them."""
+    """Remove the project's git data. Other repositories stay, since cargo and the like work from them."""
     for path, node in list(tree.walk()):
         nested = path.startswith(_INSIDE) and path.endswith("/.git")
         if nested or (path.endswith(".bundle") and isinstance(node, File) and _BUNDLE.match(node.read(16))):
@@ -330,7 +338,7 @@ def remove_history(tree: FileTree, other_clones: Iterable[str]) -> None:
 
 
 def remove_caches(tree: FileTree, tracked: Collection[str]) -> None:
-    """All of the project's bytecode, so that a gap cannot point at the files that matter."""
+    """Remove all of the project's bytecode and caches, so that no gap points at the changed files."""
     for path, _ in list(tree.walk()):
         if path.startswith(_INSIDE) and not _INSTALLED.search(path):
             if (path.endswith(_BYTECODE) and path not in tracked) or posixpath.basename(path) in _CACHES:
@@ -342,7 +350,7 @@ def remove_caches(tree: FileTree, tracked: Collection[str]) -> None:
 
 
 def remove_originals(tree: FileTree, originals: Mapping[str, File], tracked: Collection[str]) -> None:
-    """`originals` are files that were changed or taken out. No copy or product of one may stay."""
+    """Remove every copy and build product of `originals`, the files that were changed or taken out."""
     by_size = defaultdict[int, list[tuple[str, bytes]]](list)
     for path, file in originals.items():
         if not file.is_symlink and (data := file.read()).strip():
@@ -356,7 +364,9 @@ def remove_originals(tree: FileTree, originals: Mapping[str, File], tracked: Col
         if path in tracked or file.is_symlink:
             continue
         inside = path.startswith(_INSIDE) and not _INSTALLED.search(path)
-        if (inside and _COMPILED.fullmatch(path) and _stem(path) in stems) or _archives(path, file, sums):
+        if (inside and _COMPILED.fullmatch(path) and _stem(path) in stems) or _holds_original(
+            path, file, sums
+        ):
             tree.remove(path)
         for original, data in by_size.get(file.size, ()):
             if _named_after(path, original) and file.read() == data:
@@ -366,9 +376,9 @@ def remove_originals(tree: FileTree, originals: Mapping[str, File], tracked: Col
                 else:
                     tree.remove(path)
                 if same_name:
-                    copied_folders.add(_tops(path, original))
+                    copied_folders.add(_matching_roots(path, original))
     for copy, source in copied_folders:
-        _refresh(tree, copy, source)
+        _refresh_copy(tree, copy, source)
 
 
 def _stem(path: str) -> str:
@@ -376,13 +386,13 @@ def _stem(path: str) -> str:
 
 
 def _named_after(path: str, original: str) -> bool:
-    """Many packages have the very same `__init__.py`, so its folder must match too."""
+    """Compare two files' stems. Many packages have the same `__init__.py`, so its folder must match too."""
     folders = {posixpath.basename(posixpath.dirname(each)) for each in (path, original)}
     return _stem(path) == _stem(original) and (_stem(path) != "__init__" or len(folders) == 1)
 
 
-def _tops(copy: str, source: str) -> tuple[str, str]:
-    """The highest folders, or else the files, that bear the same name on the way up from both."""
+def _matching_roots(copy: str, source: str) -> tuple[str, str]:
+    """Walk up from both paths while their folders have the same name, and return the last such pair."""
     while True:
         parents = posixpath.dirname(copy), posixpath.dirname(source)
         if len(set(map(posixpath.basename, parents))) > 1 or {"/", REPO_ROOT} & set(parents):
@@ -390,7 +400,7 @@ def _tops(copy: str, source: str) -> tuple[str, str]:
         copy, source = parents
 
 
-def _refresh(tree: FileTree, copy: str, source: str) -> None:
+def _refresh_copy(tree: FileTree, copy: str, source: str) -> None:
     """Drop a copy's bytecode. An installed one is linked to the repository, so that a fix takes effect."""
     parent, name = posixpath.split(copy)
     stem = name.removesuffix(".py")
@@ -403,8 +413,8 @@ def _refresh(tree: FileTree, copy: str, source: str) -> None:
             tree.put(path, symlink(counterpart))
 
 
-def _archives(path: str, file: File, sums: set[tuple[int, int]]) -> bool:
-    """Whether it is a wheel, or a package built in the repository, that holds a file of such size and CRC."""
+def _holds_original(path: str, file: File, sums: set[tuple[int, int]]) -> bool:
+    """Tell whether the file is a wheel, or a package built in the repository, with a member in `sums`."""
     built_here = path.startswith(_INSIDE) and not _INSTALLED.search(path)
     zipped = path.endswith((".whl", ".egg")) or (built_here and path.endswith((".zip", ".jar")))
     if file.size > _LARGEST_ARCHIVE:

@@ -1,6 +1,4 @@
-"""Builds the layers that hold nothing of any project: a small Debian, the guest's interpreter, and
-toolchains.
-"""
+"""Builds the layers that all projects share: a small Debian, the guest's interpreter, and toolchains."""
 
 import logging
 import os
@@ -29,13 +27,10 @@ from repairgym.store.layers import Layer, Member, members_of
 from repairgym.store.processes import run_subprocess
 from repairgym.store.scratch import Scratch
 
-# The two layers under every image: a small Debian, and the guest's interpreter.
-
-
 log = logging.getLogger(__name__)
 
 SUITE = "bookworm"
-PACKAGES = (
+_PACKAGES = (
     *(
         "base-files",
         "bash",
@@ -53,7 +48,7 @@ PACKAGES = (
     # Wheels take these libraries for granted, and the C library reads time zones from the system.
     *("libatomic1", "libgomp1", "libstdc++6", "tzdata"),
 )
-GUEST_PYTHON = "3.12"
+_GUEST_PYTHON = "3.12"
 _IMAGE_WITHOUT_APT = f"buildpack-deps:{SUITE}-scm"
 _FILE, _FOLDER, _LINK = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFLNK
 _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
@@ -77,13 +72,24 @@ _UNWANTED = {
     *("usr/share/doc", "usr/share/info", "usr/share/locale", "usr/share/man"),
 }
 
+_DEBIAN = "debian:"
+_COMPILERS_PREFIX = "/opt/compilers"
+_HEADERS = ("libxcrypt",)
+"""Python.h includes crypt.h up to Python 3.8."""
+_UNWANTED_IN_TOOLCHAIN = re.compile(
+    r"conda-meta|CACHEDIR\.TAG|(share/)?(man|doc|info)|(.*/)?__pycache__|lib/python[\d.]+/(test|idlelib)"
+    # Its wheels hold copies of other projects, from after the date of any task.
+    r"|lib/python[\d.]+/ensurepip/_bundled|lib/python[\d.]+/site-packages/.+"
+    r"|.*/sysroot/usr/(share|s?bin|lib(64)?/(locale|gconv))|.*/lib(a|hwa|l|t|ub)san\..*|bin/.*lto-dump"
+)
+
 
 def configured_base_image() -> str | None:
     return os.environ.get("REPAIRGYM_BASE_IMAGE") or None
 
 
 def system_members() -> Iterator[Member]:
-    """The configured base image if Docker can get it; otherwise Debian, bootstrapped."""
+    """Yield the files of the configured base image if Docker can get it, or else of a bootstrapped Debian."""
     can_bootstrap = bool(shutil.which("apt-get"))
     name = configured_base_image() or (None if can_bootstrap else _IMAGE_WITHOUT_APT)
     with Scratch.current().temporary_folder() as folder:
@@ -100,7 +106,7 @@ def system_members() -> Iterator[Member]:
         if name:
             yield from _exported_members(folder / "base.tar")
         else:
-            _bootstrap(folder, PACKAGES)
+            _bootstrap(folder, _PACKAGES)
             replaced = {member.path for member in _CONFIGURED}
             yield from members_of(folder / "root", "", lambda path: path in replaced or _unwanted(path))
             yield from _CONFIGURED
@@ -108,7 +114,7 @@ def system_members() -> Iterator[Member]:
 
 
 def debian_members(names: Sequence[str]) -> Iterator[Member]:
-    """Debian's packages with all that they depend on, unpacked. None of their scripts runs."""
+    """Yield the files of Debian packages and their dependencies. None of their scripts runs."""
     if odd := [name for name in names if not re.fullmatch(r"[a-z0-9][a-z0-9+.-]+", name)]:
         raise InputError(f"`toolchain` has debian:{odd[0]}. Give one package's name, such as debian:jq.")
     if not shutil.which("apt-get"):
@@ -171,7 +177,7 @@ def _bootstrap(folder: Path, packages: Sequence[str]) -> None:
 
 
 def _extract(folder: Path, tools: Path, packages: Sequence[str]) -> None:
-    """Packages are only extracted, which needs neither root nor subordinate uids."""
+    """Extract packages with mmdebstrap. They are not installed, so it needs no root or subordinate uids."""
     program, keyring = shutil.which("mmdebstrap"), Path("/", _KEYRING)
     if not program or not keyring.exists():
         unpacked = download_debian_packages(tools, "mmdebstrap", "debian-archive-keyring")
@@ -197,7 +203,7 @@ def _apt_proxy() -> str:
 
 
 def download_debian_packages(folder: Path, *names: str) -> Path:
-    """From the machine's own package sources, with package lists of our own, so without root."""
+    """Download and unpack packages from the machine's sources. Our own package lists avoid root."""
     log.info("Fetching %s", names[0])
     (folder / "lists/partial").mkdir(parents=True)
     apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={folder}/lists", "-o", f"Dir::Cache={folder}"]
@@ -223,15 +229,15 @@ def _on_host(command: list[str], folder: Path) -> None:
 
 def guest_layer(builder: Builder) -> Layer:
     def make() -> StepRecord:
-        return StepRecord(layer=builder.store.add_layer("guest", guest_members()))
+        return StepRecord(layer=builder.store.add_layer("guest", _guest_members()))
 
-    return builder.once(("guest", GUEST_PYTHON), make).layer
+    return builder.once(("guest", _GUEST_PYTHON), make).layer
 
 
-def guest_members() -> Iterator[Member]:
-    """The few files that CPython needs to start, under a prefix of their own."""
-    root, library = PRIVATE_DIR[1:], f"lib/python{GUEST_PYTHON}"
-    with conda.installed([f"python={GUEST_PYTHON}"], PRIVATE_DIR) as (prefix, _):
+def _guest_members() -> Iterator[Member]:
+    """Yield the few files that CPython needs to start, under a prefix of their own."""
+    root, library = PRIVATE_DIR[1:], f"lib/python{_GUEST_PYTHON}"
+    with conda.installed([f"python={_GUEST_PYTHON}"], PRIVATE_DIR) as (prefix, _):
         # The kernel lets nobody trace, or open the descriptors of, a program that cannot be read.
         yield Member(f"{root}/bin/guest", stat.S_IFREG | 0o111, (prefix / "bin/python").read_bytes())
         yield Member(f"{root}/{library}/os.py", _FILE)  # The landmark by which it finds its prefix.
@@ -245,25 +251,10 @@ def guest_members() -> Iterator[Member]:
     yield Member(RUN_DIR[1:], _FOLDER)
 
 
-# Layers that hold nothing of any project, so that all which ask for the same packages share them.
-
-
-_DEBIAN = "debian:"
-_COMPILERS_PREFIX = "/opt/compilers"
-_HEADERS = ("libxcrypt",)
-"""Python.h includes crypt.h up to Python 3.8."""
-_UNWANTED_IN_TOOLCHAIN = re.compile(
-    r"conda-meta|CACHEDIR\.TAG|(share/)?(man|doc|info)|(.*/)?__pycache__|lib/python[\d.]+/(test|idlelib)"
-    # Its wheels hold copies of other projects, from after the date of any task.
-    r"|lib/python[\d.]+/ensurepip/_bundled|lib/python[\d.]+/site-packages/.+"
-    r"|.*/sysroot/usr/(share|s?bin|lib(64)?/(locale|gconv))|.*/lib(a|hwa|l|t|ub)san\..*|bin/.*lto-dump"
-)
-
-
 def base_layers(builder: Builder) -> list[Layer]:
     add = builder.store.add_layer
     system = builder.once(
-        ("system", configured_base_image(), SUITE, PACKAGES),
+        ("system", configured_base_image(), SUITE, _PACKAGES),
         lambda: StepRecord(layer=add("system", system_members())),
     )
     return [system.layer, guest_layer(builder)]
@@ -272,7 +263,10 @@ def base_layers(builder: Builder) -> list[Layer]:
 def toolchain_layers(
     builder: Builder, specs: tuple[str, ...], left_out: str = ""
 ) -> tuple[list[StepRecord], list[StepRecord]]:
-    """The language's own packages, and the compilers: those are large, so all languages share their layer."""
+    """Return the layers of the language's own packages, and those of the compilers.
+
+    The compilers are large, so all languages share their layer.
+    """
     compilers = tuple(spec for spec in specs if _package(spec) in map(_package, COMPILERS))
     debian = tuple(sorted(spec.removeprefix(_DEBIAN) for spec in specs if spec.startswith(_DEBIAN)))
     rest = tuple(spec for spec in specs if spec not in compilers and not spec.startswith(_DEBIAN))
@@ -284,7 +278,7 @@ def toolchain_layers(
 
 
 def locked_toolchain(specs: tuple[str, ...], records: Iterable[StepRecord]) -> tuple[str, ...]:
-    """With the versions that conda-forge gave."""
+    """Return `specs` with the exact versions that conda-forge gave."""
     chosen = set(map(_package, specs))
     return tuple(x for record in records for x in record.packages if _package(x) in chosen)
 
@@ -297,7 +291,7 @@ def conda_layer(
     scripts: Mapping[str, str] | None = None,
     left_out: str = "",
 ) -> StepRecord:
-    """`scripts` go on the path, by name."""
+    """Build a layer of conda-forge packages under `prefix`. Each of `scripts` goes on PATH by its name."""
     unwanted = re.compile(f"{_UNWANTED_IN_TOOLCHAIN.pattern}|{left_out}")
 
     def make() -> StepRecord:
@@ -312,7 +306,7 @@ def conda_layer(
 
 
 def _debian_layer(builder: Builder, names: tuple[str, ...]) -> StepRecord:
-    """What the packages and their dependencies add to the system layer, whose own files stay."""
+    """Build a layer of Debian packages and their dependencies. Files of the system layer are not replaced."""
     system = base_layers(builder)[0]
 
     def make() -> StepRecord:
@@ -333,7 +327,10 @@ def _package(spec: str) -> str:
 
 
 def _launchers() -> dict[str, str]:
-    """Scripts for the path. Older interpreters ask to link against `/`, which has no development files."""
+    """Write the scripts that put the compilers on PATH.
+
+    They drop `--sysroot`, since older interpreters ask to link against `/`, which has no development files.
+    """
     arguments = f'"${{@/#-Wl,--sysroot=*/-pipe}}" -idirafter {_COMPILERS_PREFIX}/include'
     programs = dict.fromkeys(("c++", "cc", "g++", "gcc"), arguments) | {"make": '"$@"'}
     scripts = {

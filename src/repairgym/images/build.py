@@ -1,4 +1,7 @@
-"""Builds an image from a source and a recipe: system, guest, toolchain, locked dependencies and snapshot."""
+"""Builds an image from a source and a recipe: system, guest, toolchain, locked dependencies and snapshot.
+
+The project's own code runs only inside sandboxes, and no layer below the snapshot holds any of it.
+"""
 
 import datetime
 import logging
@@ -29,22 +32,14 @@ from repairgym.store.home import Store
 from repairgym.store.layers import MTIME, Image
 from repairgym.task import Recipe, Task
 
-# The layers of a project whose language gives a `BuildPlan`: toolchain, dependencies, warm snapshot.
+log = logging.getLogger(__name__)
 
-
-# git's index must hold the times that the layer will.
+# Files get the times that they will have in the layer, so that git's index agrees with it.
 _TIDY = f"""
 find . -name .git -prune -exec rm -rf {{}} +
 find . -newermt 2000-01-03 -exec touch -h -d @{MTIME} {{}} +"""
 
-
-# From a source and a recipe to an image: system, guest, toolchain, locked dependencies, snapshot.
-#
-# The project's own code runs only inside sandboxes, and no layer below the snapshot holds any of it.
-
-
-log = logging.getLogger(__name__)
-_INFERENCE = 3
+_INFERENCE_VERSION = 3
 """Part of every image's key. Raising it rebuilds all stored images, so do that only if they grade wrongly."""
 
 
@@ -56,16 +51,16 @@ def image_key(task: Task, revision: str) -> str:
     # Without defaults, so that a field that a release adds leaves the stored images in use.
     recipe = _given_recipe(task).model_dump(mode="json", exclude_defaults=True)
     inputs = (revision, recipe, task.bug_patch, task.hidden_paths)
-    return content_key(_INFERENCE, programs.architecture(), base.configured_base_image(), inputs)
+    return content_key(_INFERENCE_VERSION, programs.architecture(), base.configured_base_image(), inputs)
 
 
 def without_edits(task: Task) -> Task:
-    """A task on the build that this one shares with all other bugs in its snapshot."""
+    """Drop the task's bug and hidden paths, to get the build that all bugs in its snapshot share."""
     return task.model_copy(update={"bug_patch": "", "hidden_paths": ()})
 
 
 def build_image(task: Task, backend: str | Backend) -> BuiltImage:
-    """The task's image, built unless the store has it. A stored image needs no network and no backend."""
+    """Build the task's image, unless the store has it. A stored image needs no network and no backend."""
     from_pypi, revision = task.location.startswith("pypi:"), _revision(task)
 
     def make() -> BuiltImage:
@@ -82,7 +77,7 @@ def build_image(task: Task, backend: str | Backend) -> BuiltImage:
                     f"{task.repo or 'git'}@{revision[:12]}",
                 )
             given = _given_recipe(task)
-            language = language_of(given, snapshot.files)  # The files that tell it may be hidden next.
+            language = language_of(given, snapshot.files)  # Ask before any telltale file is hidden.
             has_submodules = ".gitmodules" in snapshot.files and not from_pypi
             inner, absent = read_submodules(task.location, revision) if has_submodules else ({}, [])
             snapshot = replace(snapshot, files={**inner, **snapshot.files})
@@ -118,7 +113,7 @@ def build_image(task: Task, backend: str | Backend) -> BuiltImage:
 
 @lru_cache(maxsize=1024)
 def _warn_once(message: str) -> None:
-    """Thousands of injected bugs may share one build."""
+    """Log a warning only once, since thousands of injected bugs may share one build."""
     log.warning("%s", message)
 
 
@@ -142,7 +137,7 @@ def _revision(task: Task) -> str:
 
 
 def _has_more_submodules(built: BuiltImage | None, location: str, revision: str) -> bool:
-    """Whether the user has since fetched a submodule that the stored image lacks."""
+    """Tell whether the user has since fetched a submodule that the stored image lacks."""
     if not (built and built.absent_submodules) or git.is_remote(location):
         return False
     with suppress(BuildError):  # A stored image does not need its clone.
@@ -151,7 +146,7 @@ def _has_more_submodules(built: BuiltImage | None, location: str, revision: str)
 
 
 def _as_the_agent_sees_it(snapshot: Snapshot, task: Task) -> tuple[Snapshot, dict[str, Blob]]:
-    """With the bug put in and the hidden files taken out, before anything can keep a copy."""
+    """Put the bug in and take the hidden files out, before any build step can keep a copy."""
     try:
         changes = apply_to_checkout(task.bug_patch, snapshot.files).changes
     except PatchError as error:
@@ -172,7 +167,7 @@ def builder_on(backend: str | Backend) -> Iterator[Builder]:
         yield builder
     finally:
         if unload := getattr(builder.backend, "unload", None):
-            for tag in builder.scaffolding:
+            for tag in builder.step_images:
                 unload(tag)
 
 

@@ -22,12 +22,12 @@ from repairgym.store.layers import Image, Layer, Member
 from repairgym.store.scratch import Scratch, remove_tree, scratch_folder
 from repairgym.task import Recipe
 
-# What became of one task's image.
+_DIGEST = "[0-9a-f]" * 64
 
 
 @dataclass(frozen=True)
 class ImageResult:
-    """What `on_result` gets in `build`, `pull_images` and `convert_tasks`."""
+    """What became of one image. `on_result` gets it in `build`, `pull_images` and `convert_tasks`."""
 
     instance_id: str
     """For an image that is pulled by its name, that name."""
@@ -41,16 +41,13 @@ class ImageResult:
         return cls(instance_id, ended)
 
 
-# The store's record of a finished image, and of the files that were kept out of it.
-
-
 class BuiltImage(BaseModel):
     image: Image
     source: str
     recipe: Recipe
-    """Complete and locked: given as a task's recipe, it installs the same versions again."""
+    """The complete, locked recipe. Given as a task's recipe, it installs the same versions again."""
     withheld: Layer | None = None
-    """The task's `hidden_paths`. It is in no image."""
+    """The files of the task's `hidden_paths`. This layer is in no image."""
     problem: str = ""
     """Why the check after the build expects no test to run, if it does."""
     absent_submodules: tuple[str, ...] = ()
@@ -81,20 +78,14 @@ def withheld_files(store: Store, built: BuiltImage) -> dict[str, Blob]:
     return files
 
 
-# What the store holds, and removing what no image needs.
-
-
-_DIGEST = "[0-9a-f]" * 64
-
-
 @dataclass(frozen=True)
 class StoredImage:
     tag: str
     source: str
     recipe: Recipe
-    """Complete and locked, for an image that was built from source."""
+    """For an image that was built from source, its complete and locked recipe."""
     own_bytes: int
-    """On disk, packed and unpacked, in layers that no other image uses."""
+    """The disk space, packed and unpacked, of the layers that no other image uses."""
     shared_bytes: int
 
 
@@ -108,7 +99,7 @@ class StoreListing:
 
 
 def list_images() -> StoreListing:
-    """The store's images, by source, and the disk space that they take."""
+    """List the store's images, sorted by source, with the disk space that they take."""
     store = Store.current()
     built: dict[str, BuiltImage] = {}
     layers = defaultdict[str, set[str]](set)  # Tasks may share an image and withhold different files.

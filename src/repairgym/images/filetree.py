@@ -1,4 +1,8 @@
-"""Holds an image's files as the host sees them, and reads published layers into that tree."""
+"""Holds an image's files as the host sees them, and reads published layers into that tree.
+
+Every name is in memory, and every file's bytes stay on disk. Paths are absolute, and only ever name places in
+the tree, never on the host. Any two trees give the layer that leads from one to the other.
+"""
 
 import gzip
 import io
@@ -22,12 +26,15 @@ from repairgym.sandbox.protocol import Entry
 from repairgym.store.home import Store
 from repairgym.store.layers import MTIME, WHITEOUT, Extent, Layer, Member
 
-# An image's files as the host sees them: every name in memory, every file's bytes left on disk.
-#
-# Any two trees give the layer that leads from one to the other. Paths are absolute.
+_MAX_SYMLINKS = 40
 
-
-_MOST_SYMLINKS = 40
+_OPAQUE = f"{WHITEOUT}{WHITEOUT}.opq"
+_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
+_MAX_DEPTH = 200
+_END_OF_TIME = 1 << 32
+"""git's index holds no later time."""
+_MOUNTED = ("/dev/", "/proc/", "/sys/", f"{PRIVATE_DIR}/")
+_DAMAGE = (tarfile.TarError, EOFError, zlib.error, OSError)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -62,7 +69,7 @@ class Folder:
     mode: int = stat.S_IFDIR | 0o755
     children: "dict[str, File | Folder]" = field(default_factory=dict)
     owner: object = None
-    """The mark of the one tree that may change it. Any other makes a copy first."""
+    """Identifies the one tree that may change this folder. Any other tree makes a copy first."""
 
 
 def symlink(target: str) -> File:
@@ -71,15 +78,15 @@ def symlink(target: str) -> File:
 
 class FileTree:
     def __init__(self, root: Folder | None = None) -> None:
-        self._root, self._mark = root or Folder(), object()
+        self._root, self._owner = root or Folder(), object()
 
     def copy(self) -> "FileTree":
-        """Costs nothing: the two share every folder that neither changes."""
-        self._mark = object()
+        """Copy the tree at no cost. The two share every folder that neither changes."""
+        self._owner = object()
         return FileTree(self._root)
 
     def get(self, path: str) -> File | Folder | None:
-        """Follows no symlink."""
+        """Return what is at `path`, following no symlink."""
         node: File | Folder | None = self._root
         for name in filter(None, path.split("/")):
             node = node.children.get(name) if isinstance(node, Folder) else None
@@ -89,12 +96,12 @@ class FileTree:
         return node if isinstance(node := self.get(path), File) else None
 
     def real_path(self, path: str) -> str:
-        """With symlinks followed as the image's own processes would, so never out of the image."""
+        """Follow symlinks as the image's own processes would, and so never out of the image."""
         real, waiting, followed = "/", path.split("/")[::-1], 0
         while waiting:
             here = posixpath.normpath(posixpath.join(real, waiting.pop()))
             if (file := self.file(here)) and file.is_symlink:
-                if (followed := followed + 1) > _MOST_SYMLINKS:
+                if (followed := followed + 1) > _MAX_SYMLINKS:
                     raise BuildError(f"The image's path {path!r} leads into a loop of symlinks.")
                 target = os.fsdecode(file.read())
                 real = "/" if target.startswith("/") else real
@@ -104,7 +111,7 @@ class FileTree:
         return real
 
     def place_of(self, path: str) -> str:
-        """Where `path` itself lies: only the symlinks above it are followed."""
+        """Follow the symlinks above `path`, but not `path` itself."""
         parent, name = posixpath.split(path)
         return posixpath.join(self.real_path(parent), name)
 
@@ -121,7 +128,7 @@ class FileTree:
             del self.make_folder(parent).children[name]
 
     def make_folder(self, path: str) -> Folder:
-        """The folder at `path`, safe to change. A file in the way is replaced."""
+        """Return the folder at `path`, made safe to change. A file in the way is replaced."""
         folder = self._root = self._own(self._root)
         for name in filter(None, path.split("/")):
             child = folder.children[name] = self._own(folder.children.get(name))
@@ -130,11 +137,11 @@ class FileTree:
 
     def _own(self, node: File | Folder | None) -> Folder:
         if not isinstance(node, Folder):
-            return Folder(owner=self._mark)
-        return node if node.owner is self._mark else Folder(node.mode, dict(node.children), self._mark)
+            return Folder(owner=self._owner)
+        return node if node.owner is self._owner else Folder(node.mode, dict(node.children), self._owner)
 
     def walk(self, top: str = "/") -> Iterator[tuple[str, File | Folder]]:
-        """`top` and all beneath it, parents first."""
+        """Yield `top` and all beneath it, parents first."""
         waiting = [(top, node)] if (node := self.get(top)) else []
         while waiting:
             path, node = waiting.pop()
@@ -145,7 +152,7 @@ class FileTree:
     def files(self, top: str = "/") -> dict[str, File]:
         return {path: node for path, node in self.walk(top) if isinstance(node, File)}
 
-    def take_in(self, entries: Iterable[Entry]) -> None:
+    def apply_changes(self, entries: Iterable[Entry]) -> None:
         """Make the changes that a sandbox reports."""
         for entry in entries:
             if stat.S_ISDIR(entry.mode):
@@ -155,13 +162,13 @@ class FileTree:
             elif stat.S_ISREG(entry.mode) or stat.S_ISLNK(entry.mode):
                 self.put(entry.path, File(entry.mode | 0o600, entry.data))
 
-    def date(self, path: str, mtime: int) -> None:
-        """Give a file a time, which also parts it from its hard links and puts it into the next layer."""
+    def set_mtime(self, path: str, mtime: int) -> None:
+        """Set a file's time. This also breaks its hard links, and puts it into the next layer."""
         if file := self.file(path):
             self.put(path, replace(file, mtime=mtime))
 
     def members_above(self, lower: "FileTree") -> Iterator[Member]:
-        """The layer that turns `lower` into this tree. Each deletion is named, so no folder is opaque."""
+        """Yield the layer that turns `lower` into this tree. It names each deletion: no folder is opaque."""
         first_names: dict[File, str] = {}
 
         def compare(path: str, old: File | Folder | None, new: Folder) -> Iterator[Member]:
@@ -212,7 +219,7 @@ def tree_of(store: Store, layers: Iterable[Layer]) -> FileTree:
 
 @lru_cache(maxsize=8)
 def _stacked(archives: tuple[Path, ...]) -> FileTree:
-    """Remembered, since one image may serve thousands of tasks, and each step adds to the last one's."""
+    """Read layers into a tree. It is cached, since tasks share images and each step extends the last."""
     if not archives:
         return FileTree()
     tree = _stacked(archives[:-1]).copy()
@@ -220,16 +227,7 @@ def _stacked(archives: tuple[Path, ...]) -> FileTree:
     return tree
 
 
-# Reading a published layer. Its paths only ever name places in a FileTree, never on the host.
-
-
-_OPAQUE = f"{WHITEOUT}{WHITEOUT}.opq"
-_GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_MOST_DEPTH = 200
-_END_OF_TIME = 1 << 32
-"""git's index holds no later time."""
-_MOUNTED = ("/dev/", "/proc/", "/sys/", f"{PRIVATE_DIR}/")
-_DAMAGE = (tarfile.TarError, EOFError, zlib.error, OSError)
+# Reading a published layer.
 
 
 class _Item(NamedTuple):
@@ -249,7 +247,7 @@ def apply_layer(tree: FileTree, blob: IO[bytes], spool: Path) -> None:
             raise
         raise BuildError(f"A layer is damaged, or is no tar file: {error}.") from error
     own = {item.path for item in items}
-    # First, since a whiteout hides only what lower layers have, wherever it stands in its own.
+    # Whiteouts go first: they hide only what lower layers have, wherever they stand in their own.
     for item in items:
         parent, name = posixpath.split(item.path)
         if name.startswith(WHITEOUT) and not _is_replaced(tree, parent, own):
@@ -264,7 +262,7 @@ def apply_layer(tree: FileTree, blob: IO[bytes], spool: Path) -> None:
 
 
 def _is_replaced(tree: FileTree, folder: str, own: set[str]) -> bool:
-    """Whether the layer puts a folder in place of a symlink on the way, which then leads nowhere."""
+    """Tell whether the layer replaces a symlink on the way to `folder` with a real folder."""
     while folder != "/":
         if folder in own and tree.file(tree.place_of(folder)):
             return True
@@ -326,6 +324,6 @@ def _decompressed(blob: IO[bytes]) -> IO[bytes]:
 
 def _checked(name: str) -> str:
     parts = [part for part in name.split("/") if part not in ("", ".")]
-    if ".." in parts or len(parts) > _MOST_DEPTH:
+    if ".." in parts or len(parts) > _MAX_DEPTH:
         raise BuildError(f"A layer holds the unsafe path {name[:200]!r}.")
     return "/" + "/".join(parts)

@@ -1,4 +1,7 @@
-"""Reads one commit's files from a git URL or path, with its submodules, as git would check them out."""
+"""Reads one commit's files from a git URL or path, with its submodules, as git would check them out.
+
+Nothing is really checked out, so no hook or filter runs.
+"""
 
 import datetime
 import logging
@@ -27,12 +30,17 @@ from repairgym.store.scratch import Scratch
 if TYPE_CHECKING:
     import git
 
-
-# The changes that git makes to a file as it checks it out, as the repository's .gitattributes ask.
-
+log = logging.getLogger(__name__)
 
 _CONVERTS = re.compile(rb"eol=crlf|\bident\b|working-tree-encoding")
 _RULE = re.compile(r'(?m)^[ \t]*("[^"]+"|[^\s#!"]\S*)[ \t]+(.+)')
+
+FULL_COMMIT_ID = re.compile(r"[0-9a-f]{40}")
+_clones: dict[str, Path] = {}
+_cloning = threading.Lock()
+
+
+# The conversions that .gitattributes asks for at checkout.
 
 
 class Attributes:
@@ -60,7 +68,7 @@ class Attributes:
 
     @property
     def rewrites_text(self) -> bool:
-        """Whether any rule changes more than line ends."""
+        """Tell whether any rule changes more than line ends."""
         return any(x.startswith(("ident", "working-tree-encoding")) for *_, each in self._rules for x in each)
 
     def checked_out(self, path: str, blob: Blob) -> Blob:
@@ -118,22 +126,16 @@ def apply_to_checkout(patch: str, files: Tree) -> Applied:
     return replace(applied, changes=tuple(changes))
 
 
-# Reading one commit's files from a git URL or path. Nothing is checked out, so no hook or filter runs.
-
-
-log = logging.getLogger(__name__)
-FULL_COMMIT_ID = re.compile(r"[0-9a-f]{40}")
-_clones: dict[str, Path] = {}
-_cloning = threading.Lock()
+# Commits.
 
 
 def is_remote(location: str) -> bool:
-    """By git's own rule: a colon before the first slash."""
+    """Tell a URL from a path by git's own rule: it has a colon before the first slash."""
     return ":" in location.partition("/")[0]
 
 
 def commit_id(location: str, revision: str) -> str:
-    """A full id names the same files everywhere and for ever; anything else must be looked up."""
+    """Resolve a revision to a full commit id. One that is already full needs no repository."""
     if FULL_COMMIT_ID.fullmatch(revision):
         return revision
     with _commit(location, revision) as (_, commit):
@@ -165,7 +167,7 @@ class Submodule(NamedTuple):
 
 
 def submodules(location: str, revision: str) -> list[Submodule]:
-    """Those that the commit has, and that its .gitmodules describes."""
+    """List the submodules that the commit has and that its .gitmodules describes."""
     with _commit(location, revision) as (run, commit):
         links = re.findall(
             r"(?:^|\0)160000 commit (\w+)\t([^\0]+)", run.ls_tree("-rz", "--full-tree", commit)
@@ -203,7 +205,7 @@ def _tagged_version(run: "git.Git", commit: str) -> str | None:
 
 
 def _fetch_tags(run: "git.Git", url: str, commit: str) -> None:
-    """The tags and the commits between them, without their files where the server allows."""
+    """Fetch the tags and the commits between them, without their files where the server allows."""
     if run.rev_parse("--is-shallow-repository") == "true":
         run.remote("add", "origin", url)
         _ask_remote(run, "fetch", "--unshallow", "--tags", "--filter=tree:0", "origin", commit)
@@ -217,7 +219,7 @@ def _local_folder(location: str) -> Path | None:
 
 @contextmanager
 def opened(location: str) -> Iterator["git.Git"]:
-    """git, run in the whole history. A URL is cloned once a process, and its commits then come from there."""
+    """Yield git, set to run in the whole history. A URL is cloned once a process, and read from there."""
     with _cloning:
         if not _local_folder(location):
             folder = Scratch.current().new_folder()
@@ -230,7 +232,7 @@ def opened(location: str) -> Iterator["git.Git"]:
 
 @contextmanager
 def _commit(location: str, revision: str) -> Iterator[tuple["git.Git", str]]:
-    """git, run in a repository that holds the commit, and the commit's full id."""
+    """Yield git, set to run in a repository that holds the commit, and the commit's full id."""
     if revision.startswith("-"):
         raise BuildError(f"{location!r} at {revision!r} is no repository and commit. Correct the task's row.")
     local = _local_folder(location)
@@ -277,7 +279,7 @@ def _git_in(folder: Path | None, location: str) -> Iterator["git.Git"]:
 
 
 def _ask_remote(run: "git.Git", *arguments: str) -> bytes:
-    """Run git in a clone of ours. Unlike a local command, one that waits for a server may never end."""
+    """Run a git command that may wait for a server for ever, so that it ends with this process."""
     import git
 
     command = [str(run.GIT_PYTHON_GIT_EXECUTABLE), *arguments]
@@ -305,7 +307,7 @@ def _fetch(run: "git.Git", url: str, revision: str) -> None:
     run.symbolic_ref("HEAD", "refs/heads/default-branch")
 
 
-# The files of a commit's submodules, which a snapshot holds as its own.
+# Submodules, whose files a snapshot holds as its own.
 
 
 def read_submodules(location: str, revision: str) -> tuple[dict[str, Blob], list[str]]:
@@ -342,7 +344,10 @@ def _folder(location: str, module: Submodule) -> str:
 
 
 def _url(location: str, module: Submodule) -> str:
-    """The repository chooses this address, so it may name no other protocol, and no folder but a sibling."""
+    """Resolve a submodule's URL. The repository chooses it, so it must be https or relative to its own.
+
+    A relative `file:` URL may only name a sibling folder.
+    """
     if module.url.startswith(("./", "../")) and (base := re.fullmatch(r"(\w+://[^/]*|[^/]*:)(.*)", location)):
         if location.startswith("file:") and not re.fullmatch(r"\.\./(?!\.\./?$)[^/]+/?", module.url):
             raise BuildError(f"It lies at {module.url!r}, and not beside its parent. Use a clone.")

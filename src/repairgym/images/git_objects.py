@@ -1,4 +1,4 @@
-"""A history of one commit, written on the host as loose objects, so that a layer can replace any one."""
+"""Writes a history of one commit on the host, as loose objects so that a layer can replace any of them."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ _FOLDER = 0o40000
 
 
 class Tracked(NamedTuple):
-    """What the index says of a file."""
+    """A file's entry in git's index."""
 
     mode: int
     size: int
@@ -30,13 +30,13 @@ def framed(kind: bytes, body: bytes) -> bytes:
     return b"%s %d\0%s" % (kind, len(body), body)
 
 
-def object_path(object_id: str) -> str:
+def _object_path(object_id: str) -> str:
     return f"objects/{object_id[:2]}/{object_id[2:]}"
 
 
 def loose(git_object: bytes) -> tuple[str, bytes]:
-    """A framed object's path from `.git`, and its bytes there."""
-    return object_path(_id(git_object)), zlib.compress(git_object)
+    """Return a framed object's path from `.git`, and the bytes to store there."""
+    return _object_path(_id(git_object)), zlib.compress(git_object)
 
 
 class History:
@@ -45,7 +45,7 @@ class History:
     def __init__(self, files: Mapping[str, Tracked], tags: tuple[str, ...]) -> None:
         self.files, self.tags = files, tags
         self.trees: dict[str, bytes] = {}
-        """Framed, by folder; the root is the empty string."""
+        """Each folder's framed tree object. The root is the empty string."""
         folders: dict[str, dict[str, Tracked | None]] = {"": {}}
         for path, file in files.items():
             folder, _, name = path.rpartition("/")
@@ -67,7 +67,7 @@ class History:
 
     def object_paths(self) -> set[str]:
         ids = [*(file.id for file in self.files.values()), *map(_id, self.trees.values())]
-        return set(map(object_path, ids))
+        return set(map(_object_path, ids))
 
     def head(self) -> dict[str, bytes]:
         """The commit, its tags and the index, by path from `.git`."""

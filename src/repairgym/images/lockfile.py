@@ -22,33 +22,31 @@ from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.store.home import Store
 from repairgym.store.layers import Image, Layer
 
-# Turning a recipe's requirements into exact versions that install.
-
-
 log = logging.getLogger(__name__)
+
 _OUTPUT = f"{RUN_DIR}/lock.txt"
 _ADVICE = "Set `dependencies`, `date` or `toolchain` in the task's `recipe`."
 _DOES_NOT_BUILD = re.compile(r"Failed\s+to\s+(?:download\s+and\s+)?(?:build|install:?)\s+`?([\w.-]+)")
 _OUTDATED_SCRIPT = re.compile(r"\b(Attribute|Import|Syntax|Type)Error: ")
 """A setup.py that fails in this way was written for older build tools than uv can drive."""
-_TIME_TO_MEND = datetime.timedelta(days=365)
+_TIME_TO_FIX_SETUP = datetime.timedelta(days=365)
 _NETWORK_FAULT = re.compile(r"Request failed after|error sending request|HTTP status server error")
 _RUNNER = re.compile(r"(?i)pytest|pip\b(?!-)")
 
 
 def is_network_fault(output: str) -> bool:
-    """Whether uv failed because the index did not answer."""
+    """Tell whether uv failed because the index did not answer."""
     return bool(_NETWORK_FAULT.search(output))
 
 
 def _raise_network_fault(error: StepFailed) -> None:
-    """Working around a passing fault would leave a poorer image in the store for good."""
+    """Raise a transient error again. Working around it would leave a poorer image in the store for good."""
     if is_network_fault(error.output):
         raise error
 
 
 def names_paths(requirements: Iterable[str]) -> bool:
-    """Whether any of them is a folder or a file of the repository."""
+    """Tell whether any requirement is a folder or a file of the repository."""
     return any(x.startswith((".", "-")) or "file:" in x for x in requirements)
 
 
@@ -57,7 +55,7 @@ class Lock(BaseModel):
     """Each exact version, with the names of the packages that need it."""
     late: dict[str, datetime.date]
     has_sources: bool
-    """Whether any of them has no wheel, and so may need a compiler."""
+    """Whether any package has no wheel, and so may need a compiler."""
 
     @property
     def pins(self) -> tuple[str, ...]:
@@ -73,8 +71,8 @@ class Lock(BaseModel):
 
 
 @dataclass(frozen=True)
-class Locker:
-    """Works in a sandbox that holds the snapshot, and that is thrown away afterwards."""
+class _Locker:
+    """Locks requirements with uv, in a sandbox that holds the snapshot and is thrown away afterwards."""
 
     step: Step
     own_names: Collection[str]
@@ -94,7 +92,7 @@ class Locker:
     def lock_what_installs(
         self, required: Sequence[str], optional: Sequence[str], install: Callable[[Lock], None]
     ) -> tuple[Lock, dict[str, str]]:
-        """Lock and `install`, leaving out each optional requirement that fails. Returns those with why."""
+        """Lock and `install`, leaving out each optional requirement that fails. Return those and why."""
         left_out: dict[str, str] = {}
         keep_to_date = self.date < self.latest
         while True:
@@ -117,7 +115,7 @@ class Locker:
         return commands.install_locked(pins, self.latest, self.late)
 
     def _first_to_fail(self, required: Sequence[str], optional: Sequence[str]) -> list[str]:
-        """Bisect, where uv's refusal names none of them. Raises if the required ones fail alone."""
+        """Bisect for the optional requirement that fails. Raises if the required ones fail alone."""
         self._lock(required, (), False)
         good, bad = 0, len(optional)
         while bad - good > 1:
@@ -130,13 +128,13 @@ class Locker:
         return list(optional[good:bad])
 
     def _lock(self, required: Sequence[str], optional: Sequence[str], keep_to_date: bool) -> Lock:
-        """The result is stored unless the snapshot has a say in it: nearby commits ask the same question."""
+        """Lock once. Nearby commits share the stored result, unless it depends on the snapshot's files."""
         wanted = [*required, *optional]
 
         def make() -> Lock:
             self.step.sandbox.write(_OUTPUT, "\n".join(self.preferred).encode())
             if keep_to_date:
-                self._prefer_own_day(required, optional)
+                self._prefer_project_date(required, optional)
             self._resolve(wanted, self.latest)
             found = commands.locked_dependencies(self.step.sandbox.read(_OUTPUT).decode(errors="replace"))
             others = {x: via for x, via in found.items() if requirement_name(x) not in self.own_names}
@@ -159,8 +157,8 @@ class Locker:
         search = r"test -e uv.toml || grep -qsE '^\[*(tool\.)?uv\b' pyproject.toml"
         return not self.step.sandbox.run(search, timeout=120).exit_code
 
-    def _prefer_own_day(self, required: Sequence[str], optional: Sequence[str]) -> None:
-        """A project from before our oldest runner keeps its own day's versions of all that it can."""
+    def _prefer_project_date(self, required: Sequence[str], optional: Sequence[str]) -> None:
+        """Prefer versions from the project's own date, for a project that is older than our oldest pytest."""
         own_day = [x for x in required if not _RUNNER.match(x)]
         others = [x for x in optional if not _RUNNER.match(x)]
         for requirements in filter(None, dict.fromkeys((tuple(own_day), (*own_day, *others)))):
@@ -177,7 +175,7 @@ class Locker:
         except StepFailed as error:
             later = commands.only_published_later(error.output)
             if (unbuilt := _DOES_NOT_BUILD.search(error.output)) and _OUTDATED_SCRIPT.search(error.output):
-                later[requirement_name(unbuilt[1])] = date + _TIME_TO_MEND
+                later[requirement_name(unbuilt[1])] = date + _TIME_TO_FIX_SETUP
             later = {x: day for x, day in later.items() if x not in {*guesses, *self.own_names, *self.late}}
             if date < self.latest or not later or "file://" in error.output:
                 raise
@@ -200,17 +198,17 @@ def _culprits(output: str, optional: Sequence[str], lock: Lock | None) -> list[s
         chain = "".join(re.findall(r"(?s)`[^`]+`\s+\(v[^)]*\)\s+was\s+included\s+because.*", output))
         names = _names([unbuilt[1], *re.findall(r"`([\w.-]+)", chain)])
         return [x for x in optional if requirement_name(x) in names]
-    # Of those in a conflict the last goes, since the surest requirements come first.
+    # Blame the last requirement in a conflict, since the surest ones come first.
     asked = " ".join(re.findall(r"you\s+require\s+(.*?)\s+we\s+can", output, re.DOTALL))
     names = _names(re.findall(r"(?<![\w.-])[A-Za-z][\w.-]*\w", asked))
     return [x for x in optional if requirement_name(x) in names][-1:]
 
 
-# The layers that hold a Python project's locked dependencies, over all the tries of one build.
-
-
 class Dependencies:
-    """Belongs to one toolchain. The first recipe gets a layer, and each later one a layer of differences."""
+    """Builds the layers of locked dependencies on one toolchain, over all the tries of one build.
+
+    The first recipe gets a layer, and each later one a layer of differences.
+    """
 
     def __init__(
         self,
@@ -238,7 +236,7 @@ class Dependencies:
         preferred += [x for x in self._repository.preferred_versions if requirement_name(x) not in pinned]
         # Earlier pins hold the versions of the project's own day already.
         day = max(date, commands.RUNNER_DATE) if self._pins else date
-        locker = Locker(step, own_names, day, preferred, inferred.guessed, self._late)
+        locker = _Locker(step, own_names, day, preferred, inferred.guessed, self._late)
         with ExitStack() as sandboxes:
             sandboxes.callback(self._after_failure.clear)
             lock, left_out = locker.lock_what_installs(
@@ -252,7 +250,7 @@ class Dependencies:
             )
         return lock
 
-    def _add_layer(self, locker: Locker, lock: Lock, sandboxes: ExitStack) -> None:
+    def _add_layer(self, locker: _Locker, lock: Lock, sandboxes: ExitStack) -> None:
         new, gone = [x for x in lock.pins if x not in self._pins], sorted(set(self._pins) - set(lock.pins))
         if not (new or gone):
             return

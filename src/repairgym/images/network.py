@@ -1,4 +1,4 @@
-"""The user's index, proxy and CA settings, for downloads and for build sandboxes. No layer stores them."""
+"""Reads the user's index, proxy and CA settings for downloads and builds. No layer stores them."""
 
 import configparser
 import os
@@ -63,7 +63,7 @@ def ca_bundle() -> str:
 
 
 def masks_for(env: Mapping[str, str]) -> dict[bytes, bytes]:
-    """Each login in `env`, with a stand-in of its length."""
+    """Map each login in `env` to a mask of the same length."""
     in_urls = (os.fsencode(x) for value in env.values() for x in _LOGIN_IN_URL.findall(value))
     tokens = (os.fsencode(x) for name, x in env.items() if _LOGIN_NAME.search(name))
     masks = {b"//%s@" % login: b"//%s@" % (b"x" * len(login)) for login in in_urls}
@@ -71,7 +71,7 @@ def masks_for(env: Mapping[str, str]) -> dict[bytes, bytes]:
 
 
 def sandbox_env(ca_file: str) -> dict[str, str]:
-    """The variables for a build sandbox that has a copy of the CA bundle at `ca_file`."""
+    """Return the variables for a build sandbox that has a copy of the CA bundle at `ca_file`."""
     env = {name: value for name, value in os.environ.items() if name.lower() in _PASSED_ON}
     env |= dict.fromkeys(_CA_VARIABLES, ca_file)
     env["UV_DEFAULT_INDEX"] = package_index()

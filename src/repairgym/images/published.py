@@ -1,4 +1,7 @@
-"""Turns a published image into a task's image, and tells whether this machine has a task's image already."""
+"""Turns a published image into a task's image, and tells whether this machine has a task's image already.
+
+The task's image has the same layers, with a snapshot on top that hides every leak.
+"""
 
 import hashlib
 import logging
@@ -31,9 +34,6 @@ from repairgym.store.layers import MTIME, Image
 from repairgym.store.programs import architecture
 from repairgym.task import Recipe, Task
 
-# From a published image to a task's image: the same layers, with a snapshot on top that hides every leak.
-
-
 log = logging.getLogger(__name__)
 
 # Python 3.6 and older refuse the option, and so get no bytecode, which could be stale.
@@ -41,6 +41,8 @@ _COMPILE = f"""
 git ls-files -z | {{ grep -z '\\.py$' || true; }} > {RUN_DIR}/modules
 xargs -r0 -n 200 -P "$(nproc)" python -m compileall -qq --invalidation-mode checked-hash -- \\
   < {RUN_DIR}/modules >/dev/null 2>&1 || true"""
+
+_TASK_FILES = (".json", ".jsonl", ".gz", ".parquet")
 
 
 def import_key(task: Task) -> str:
@@ -52,7 +54,7 @@ def import_key(task: Task) -> str:
 def import_image(task: Task, backend: str | Backend) -> BuiltImage:
     """Imports the task's image. Where the row only implied it and it cannot be had, builds from source."""
     try:
-        return import_published(task, backend)
+        return _import_published(task, backend)
     except (BuildError, SetupError) as error:
         if (from_source := without_implied_image(task)) is task:
             raise
@@ -60,8 +62,8 @@ def import_image(task: Task, backend: str | Backend) -> BuiltImage:
     return build_image(from_source, backend)
 
 
-def import_published(task: Task, backend: str | Backend) -> BuiltImage:
-    """The task's image, imported unless the store has it. A stored image needs no network and no backend."""
+def _import_published(task: Task, backend: str | Backend) -> BuiltImage:
+    """Import the task's image, unless the store has it. A stored image needs no network and no backend."""
     name, workdir = canonical_name(task.published_image or ""), task.workdir or REPO_ROOT
 
     def make() -> BuiltImage:
@@ -122,7 +124,7 @@ class _WorkingFiles(Mapping[str, Blob]):
 
 
 def _inject(tree: FileTree, bug_patch: str) -> set[str]:
-    """Returns the paths that the patch touched."""
+    """Apply the bug to the tree, and return the paths that it touched."""
     try:
         changes = apply_patch(bug_patch, _WorkingFiles(tree)).changes if bug_patch else ()
     except PatchError as error:
@@ -135,18 +137,18 @@ def _inject(tree: FileTree, bug_patch: str) -> set[str]:
 
 
 def _changed(published: FileTree, tree: FileTree) -> dict[str, File]:
-    """The working files that no longer are as the image had them, in the image's version."""
+    """Find the working files that were changed or removed, and return the image's version of each."""
     return {
         path: old
         for path, old in published.files(REPO_ROOT).items()
         if (new := tree.file(path)) is not old
-        and not adapt.is_residue(path)
+        and not adapt.is_git_or_cache(path)
         and (not new or new.read() != old.read())
     }
 
 
 def _entries(old: FileTree, new: FileTree) -> Iterator[Entry]:
-    """What makes a sandbox's repository follow. Nothing outside it plays a part in the commit."""
+    """Yield the changes that bring a sandbox's repository up to `new`. The commit needs nothing else."""
     for member in new.members_above(old):
         path = f"/{member.path}"
         if path.startswith(f"{REPO_ROOT}/") and not stat.S_ISDIR(member.mode):
@@ -155,15 +157,15 @@ def _entries(old: FileTree, new: FileTree) -> Iterator[Entry]:
 
 
 def _times(published: FileTree, committed: Collection[str], changed: Collection[str]) -> dict[str, int]:
-    """Sources are older than all that was built from them, unless the build is out of date.
+    """Choose each tracked file's time: older than all that was built, unless the build is out of date.
 
-    Then every file of that kind is newer, so that no time points at the ones that were changed.
+    In that case every file with the same suffix is newer, so that no time points at the changed ones.
     """
 
     def kind(path: str) -> str:
         return posixpath.splitext(path)[1] or posixpath.basename(path)
 
-    files = {path: x for path, x in published.files(REPO_ROOT).items() if not adapt.is_residue(path)}
+    files = {path: x for path, x in published.files(REPO_ROOT).items() if not adapt.is_git_or_cache(path)}
     built = max((files[path].mtime for path in files.keys() - committed - set(changed)), default=None)
     if built is None:
         return dict.fromkeys(committed, MTIME)
@@ -174,15 +176,15 @@ def _times(published: FileTree, committed: Collection[str], changed: Collection[
 
 def _take_snapshot(tree: FileTree, step: Step, times: Mapping[str, int]) -> None:
     """Add the new history and bytecode, and put every tracked file into the top layer."""
-    tree.take_in(x for x in step.sandbox.changes(REPO_ROOT) if adapt.is_residue(x.path))
+    tree.apply_changes(x for x in step.sandbox.changes(REPO_ROOT) if adapt.is_git_or_cache(x.path))
     for path, mtime in times.items():
-        tree.date(path, mtime)
+        tree.set_mtime(path, mtime)
     if index := tree.file(f"{REPO_ROOT}/.git/index"):
         tree.put(f"{REPO_ROOT}/.git/index", replace(index, data=_with_times(index.read(), times)))
 
 
 def _with_times(index: bytes, times: Mapping[str, int]) -> bytes:
-    """git's index (version 2) with `times` in place of the times and inodes that showed what we changed."""
+    """Rewrite git's index (version 2) with `times`, over the times and inodes that show what we changed."""
     data, at = bytearray(index[:-20]), 12
     for _ in range(int.from_bytes(index[8:12])):
         end = index.index(b"\0", at + 62)
@@ -192,11 +194,8 @@ def _with_times(index: bytes, times: Mapping[str, int]) -> bytes:
     return bytes(data) + hashlib.sha1(data, usedforsecurity=False).digest()
 
 
-# Whether this machine can start on a task without building or downloading anything.
-
-
 def is_image_cached(task: Task) -> bool:
-    """Whether the store has the task's image, or the one that its bug is put into. Reads only the store."""
+    """Tell whether the store has the task's image, or the one its bug goes into. Reads only the store."""
     try:
         return any(
             Store.current().whole("images", key, BuiltImage, lambda built: built.stored_layers)
@@ -218,14 +217,8 @@ def _keys(task: Task) -> list[str]:
     return [image_key(without_edits(task), revision), image_key(task, revision)]
 
 
-# Bringing published images into the store ahead of their first use.
-
-
-_TASK_FILES = (".json", ".jsonl", ".gz", ".parquet")
-
-
 def names_an_image(source: str) -> bool:
-    """Whether a word that could name either tasks or an image names an image."""
+    """Tell whether an argument that could name either tasks or an image names an image."""
     names_tasks = source == "starter" or source.startswith("hf:") or source.endswith(_TASK_FILES)
     on_disk = source.startswith(("oci", "docker-archive:")) and ":" in source
     return is_image_name(source) and (on_disk or not (names_tasks or os.path.exists(source)))
@@ -254,7 +247,7 @@ def pull_images(
     chosen = get_backend(backend)
 
     def import_one(number: int) -> str:
-        image = import_published(tasks[number], chosen).image
+        image = _import_published(tasks[number], chosen).image
         if load := getattr(chosen, "load", None):
             load(image)
         return image.tag

@@ -1,4 +1,4 @@
-"""Downloading a source release through the simple index API. It is not unpacked here."""
+"""Downloads a source release through the simple index API, without unpacking it."""
 
 import datetime
 import hashlib
@@ -30,7 +30,7 @@ class Release:
 
 
 def releases(name: str, oldest: str | None, newest: str | None) -> dict[str, str]:
-    """Each version's `source`, oldest first. Pre-releases and yanked ones count only where they are named."""
+    """List each version's `source`, oldest first. Pre-releases and yanked ones count only if named."""
     try:
         ends = [Version(text) for text in (oldest, newest) if text]
     except InvalidVersion as error:

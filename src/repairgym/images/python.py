@@ -1,4 +1,4 @@
-"""Building a Python project: infer a recipe, build its layers, check the image, mend the recipe, repeat."""
+"""Builds a Python project: infers a recipe, builds its layers, checks the image, mends, and repeats."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -33,7 +33,7 @@ from repairgym.store.layers import Image, Layer
 from repairgym.task import Recipe
 
 log = logging.getLogger(__name__)
-_MOST_TRIES = 8
+_MAX_TRIES = 8
 _SAMPLED_TEST_FILES = 8
 _CHECK_SECONDS = 300
 
@@ -41,7 +41,7 @@ _CHECK_SECONDS = 300
 class Built(NamedTuple):
     image: Image
     recipe: Recipe
-    """Complete and locked."""
+    """The complete, locked recipe."""
     problem: str
     """Why the check expects no test to run, or an empty string."""
 
@@ -64,7 +64,7 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
             built, findings = build.run(inferred)
         except BuildError as error:
             output = error.output if isinstance(error, StepFailed) else ""
-            # What is no fault of the recipe must not leave a poorer image in the store.
+            # Mending a failure that is not the recipe's fault would leave a poorer image in the store.
             if is_network_fault(output) or not isinstance(error, StepFailed | UnknownPackage):
                 raise
             failures.append((build.stage, inferred.recipe, error))
@@ -78,7 +78,7 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
             proposals = mender.after_check(findings)
         candidates = ((x, repository.infer(given, snapshot.date, x)) for x in proposals if x != mends)
         following = next((pair for pair in candidates if pair[1].recipe not in tried), None)
-        if not following or len(tried) == _MOST_TRIES:
+        if not following or len(tried) == _MAX_TRIES:
             break
         mends, inferred = following
         log.info("Trying again with %s", _difference(tried[-1], inferred.recipe))
@@ -153,7 +153,7 @@ class _PythonBuild:
         return self._builder.build_layer(role, key, self._with_tools(lower), work)
 
     def _toolchain(self, specs: tuple[str, ...]) -> tuple[list[Layer], tuple[str, ...]]:
-        """Rust has the layer that Rust's own images have, below the interpreter's."""
+        """Build the toolchain's layers. Rust's, shared with Rust images, lies below the interpreter's."""
         cargo = tuple(x for x in specs if requirement_name(x) == "rust")
         interpreter, compilers = toolchain_layers(self._builder, tuple(x for x in specs if x not in cargo))
         own = [*toolchain_layers(self._builder, cargo, RUST_LEFT_OUT)[0], *interpreter]
@@ -185,7 +185,7 @@ class _PythonBuild:
         return self._layer("snapshot", lower, (digests(files), install, env), work)
 
     def _copy_snapshot(self, step: Step, *, whole: bool) -> None:
-        """Unless a build backend is to run, uv only needs its own settings."""
+        """Copy the snapshot into the sandbox. Unless a build backend runs, uv needs only its settings."""
         files = self._snapshot.files
         copy_in(step, files if whole else {x: files[x] for x in ("pyproject.toml", "uv.toml") if x in files})
         if whole and self._tag:
@@ -208,7 +208,7 @@ class _PythonBuild:
                 return 0 if result.stopped_by == "time" else result.exit_code, result.output
 
             def import_errors(modules: Collection[str], root: str) -> dict[str, str]:
-                """One module's failure can spoil the next one's import, so each is confirmed alone."""
+                """Import the modules. One failure can spoil the next import, so each is confirmed alone."""
                 found = (
                     mending.import_errors(run(mending.import_command(modules))[1], root) if modules else {}
                 )

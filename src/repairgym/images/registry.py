@@ -32,13 +32,9 @@ from repairgym.task import Recipe
 if TYPE_CHECKING:
     import docker
 
-
-# Running skopeo, which speaks to registries with the user's own logins, certificates and proxies.
-
-
 log = logging.getLogger(__name__)
 
-OLDEST = (1, 6)
+_OLDEST_SKOPEO = (1, 6)
 PAUSES: tuple[float, ...] = (2, 10, 45)
 """Seconds before each further try. After a 429, skopeo has already waited and asked again itself."""
 REBUILD = "or build the task from source with --rebuild"
@@ -61,6 +57,21 @@ _CAUSES = {
     ),
 }
 
+_OpenLayer = Callable[[int], IO[bytes]]
+_ON_DISK = ("oci:", "oci-archive:", "docker-archive:")
+_NAME = re.compile(
+    r"(([A-Za-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?",
+    re.ASCII,
+)
+_LOOPBACK = re.compile(r"(localhost:\d+|localhost|127(\.\d+){3}(:\d+)?|\[::1\](:\d+)?)/")
+_DIGEST = re.compile(r"sha(256|512):[0-9a-f]{64,128}")
+
+MAX_LAYERS = 20
+"""An overlay's options must fit into 4 KB, at worst about thirty paths. Further layers are merged."""
+
+
+# Running skopeo.
+
 
 class RegistryBusy(BuildError):
     """A registry kept limiting or failing our requests. Try again later."""
@@ -69,8 +80,8 @@ class RegistryBusy(BuildError):
 
 
 def find_skopeo() -> str:
-    """The machine's own if it is new enough, else conda-forge's."""
-    if (program := shutil.which("skopeo")) and version_of(program) >= OLDEST:
+    """Return the path of the machine's own skopeo if it is new enough, or else of conda-forge's."""
+    if (program := shutil.which("skopeo")) and version_of(program) >= _OLDEST_SKOPEO:
         return program
     try:
         return fetch_program("skopeo", "skopeo>=1.15", "skopeo")
@@ -106,7 +117,7 @@ def _run_skopeo_once(arguments: list[str], folder: Path) -> bytes:
     ]
     if not (done := run_subprocess(command, folder, _env(folder))).returncode:
         return done.stdout
-    said = _last_words(done.stderr)
+    said = _fatal_message(done.stderr)
     blame_full_disk(said, folder)
     words = re.sub(r"[\w.:-]{2,}/\S+", "", said)  # An image's name may hold any word.
     if re.search(_TRANSIENT_ERRORS, words, re.IGNORECASE):
@@ -125,23 +136,13 @@ def _env(folder: Path) -> dict[str, str]:
     return env
 
 
-def _last_words(stderr: bytes) -> str:
+def _fatal_message(stderr: bytes) -> str:
     text = stderr.decode(errors="replace").strip()
     text = text.rpartition("level=fatal msg=")[2].replace('\\"', "'").replace("\\n", " ").strip('"')
     return " ".join(text.split())[-600:] or "it ended without a message"
 
 
-# Where a published image's layers come from: the local Docker engine, or else skopeo.
-
-
-OpenLayer = Callable[[int], IO[bytes]]
-_ON_DISK = ("oci:", "oci-archive:", "docker-archive:")
-_NAME = re.compile(
-    r"(([A-Za-z0-9.-]+|\[[0-9a-f:]+\])(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@sha256:[0-9a-f]{64})?",
-    re.ASCII,
-)
-_LOOPBACK = re.compile(r"(localhost:\d+|localhost|127(\.\d+){3}(:\d+)?|\[::1\](:\d+)?)/")
-_DIGEST = re.compile(r"sha(256|512):[0-9a-f]{64,128}")
+# Getting an image's layers from the local Docker engine, or else through skopeo.
 
 
 @dataclass(frozen=True)
@@ -149,9 +150,9 @@ class Source:
     platform: str
     """Such as `linux/amd64`."""
     layers: tuple[str, ...]
-    """Digests, lowest first."""
+    """The layers' digests, lowest first."""
     env: tuple[str, ...]
-    download: Callable[[Collection[int]], AbstractContextManager[OpenLayer]]
+    download: Callable[[Collection[int]], AbstractContextManager[_OpenLayer]]
     """Takes the numbers of the layers that are wanted."""
 
 
@@ -160,7 +161,7 @@ def is_image_name(text: str) -> bool:
 
 
 def canonical_name(name: str) -> str:
-    """One spelling for all that mean the same image."""
+    """Normalise an image's name, so that all spellings of it give the same key."""
     if not is_image_name(name) or "\0" in name:
         raise InputError(
             f"{name!r} is no image name. Write [REGISTRY/]NAME[:TAG] in lower case, "
@@ -175,8 +176,8 @@ def canonical_name(name: str) -> str:
     return f"{untagged}@{digest}" if at else name if name != untagged else f"{name}:latest"
 
 
-def find_source(name: str, folder: Path) -> Source:
-    """`folder` takes the downloads."""
+def _find_source(name: str, folder: Path) -> Source:
+    """Find the image in the Docker engine, or else through skopeo. Downloads will go to `folder`."""
     return (None if name.startswith(_ON_DISK) else _in_engine(name, folder)) or _through_skopeo(name, folder)
 
 
@@ -198,8 +199,8 @@ def _in_engine(name: str, folder: Path) -> Source | None:
 
 
 @contextmanager
-def _saved(client: "docker.APIClient", image: str, archive: Path) -> Iterator[OpenLayer]:
-    """An engine only hands out whole images."""
+def _saved(client: "docker.APIClient", image: str, archive: Path) -> Iterator[_OpenLayer]:
+    """Save the whole image from the engine, which cannot hand out single layers."""
     from docker.errors import DockerException
     from requests import RequestException
 
@@ -221,7 +222,7 @@ def _saved(client: "docker.APIClient", image: str, archive: Path) -> Iterator[Op
 
 def _through_skopeo(name: str, folder: Path) -> Source:
     address = name if name.startswith(_ON_DISK) else f"docker://{name}"
-    # As Docker does, and it also allows plain HTTP.
+    # Like Docker, trust a registry on loopback. This also allows plain HTTP.
     trusting = ["--tls-verify=false"] if _LOOPBACK.match(name) else []
     found = json.loads(
         run_skopeo(["--command-timeout=5m", "inspect", "--no-tags", *trusting, address], folder)
@@ -237,7 +238,7 @@ def _through_skopeo(name: str, folder: Path) -> Source:
 @contextmanager
 def _copied(
     source: list[str], layers: tuple[str, ...], folder: Path, wanted: Collection[int]
-) -> Iterator[OpenLayer]:
+) -> Iterator[_OpenLayer]:
     def blob(digest: str) -> Path:
         return folder / "layout/blobs" / digest.replace(":", "/")
 
@@ -256,11 +257,7 @@ def _copied(
     yield lambda number: blob(layers[number]).open("rb")
 
 
-# A published image in the store, with its files as they were published. No task runs on it as it is.
-
-
-MOST_LAYERS = 20
-"""An overlay's options must fit into 4 KB, which at worst is about thirty paths. Any more become one."""
+# Storing the layers as they were published. No task runs on them until they are adapted.
 
 
 def pull_key(name: str) -> str:
@@ -268,7 +265,7 @@ def pull_key(name: str) -> str:
 
 
 def pull(name: str) -> BuiltImage:
-    """From the store if it is there. Layers that the store has are not downloaded."""
+    """Pull an image, unless the store has it. Layers that the store has are not downloaded."""
     store, name = Store.current(), canonical_name(name)
 
     def make() -> BuiltImage:
@@ -276,7 +273,7 @@ def pull(name: str) -> BuiltImage:
         with explaining_disk_errors(scratch.root, "REPAIRGYM_SCRATCH"), scratch.temporary_folder() as folder:
             log.info("Pulling %s", name)
             try:
-                source = find_source(name, folder)
+                source = _find_source(name, folder)
                 if source.platform != f"linux/{architecture()}":
                     raise BuildError(
                         f"It is for another processor or system: {source.platform}, not "
@@ -293,9 +290,9 @@ def pull(name: str) -> BuiltImage:
 
 
 def _stored_layers(store: Store, source: Source, folder: Path) -> tuple[Layer, ...]:
-    """What a layer means depends on those beneath it, so each is keyed by them all."""
+    """Store the image's layers. A layer's meaning depends on those beneath it, so its key covers them."""
     count = len(source.layers)
-    starts = range(min(count, MOST_LAYERS))
+    starts = range(min(count, MAX_LAYERS))
     groups = [range(start, count if start == starts[-1] else start + 1) for start in starts]
     keys = [content_key("published", source.layers[: group.stop]) for group in groups]
     layers: list[Layer] = []
@@ -314,7 +311,7 @@ def _stored_layers(store: Store, source: Source, folder: Path) -> tuple[Layer, .
 
 
 def _convert(
-    store: Store, below: list[Layer], group: range, open_layer: OpenLayer, folder: Path
+    store: Store, below: list[Layer], group: range, open_layer: _OpenLayer, folder: Path
 ) -> StepRecord:
     lower = tree_of(store, below)
     tree, spools = lower.copy(), {number: folder / f"{number}.spool" for number in group}

@@ -1,5 +1,6 @@
-"""Holds a repository's files at one moment, and reads them from an image's snapshot layer, where no agent
-can alter them.
+"""Holds a repository's files at one moment, and reads them back from an image's snapshot layer.
+
+The host reads that layer from the store, where no agent can alter it.
 """
 
 import datetime
@@ -21,10 +22,16 @@ from repairgym.sandbox.protocol import REPO_ROOT, Entry
 from repairgym.store.home import Store
 from repairgym.store.layers import Extent, Image
 
-# A repository's files at one moment, and their passage into and out of a sandbox.
-
-
 _BYTECODE = re.compile(r"(.*?/)??(?:__pycache__/([^/]+?)\.(?:cpython|pypy)[^/]*|([^/]+))\.py[co]", re.DOTALL)
+
+TRACKED_LIST = ".git/repairgym-tracked"
+IGNORED_LIST = ".git/info/exclude"
+"""Holds the patterns of the language's build products."""
+
+_Member = Blob | tuple[Extent, int]
+"""A symlink, or where a file's bytes lie and its mode."""
+_Rule = tuple[str, int | None]
+"""A folder, and a pattern's number among its rules."""
 
 
 @dataclass(frozen=True)
@@ -32,11 +39,11 @@ class Snapshot:
     files: Tree
     date: datetime.date
     version: str | None
-    """For projects that take their version from git tags. A source release states its own."""
+    """The version, for a project that takes it from git tags. A source release states its own."""
 
 
 def blob_of(mode: int, data: bytes) -> Blob | None:
-    """What git would record for a path with this `os.stat` mode."""
+    """Return what git would record for a path with this `os.stat` mode."""
     if stat.S_ISLNK(mode):
         return Blob(data, SYMLINK)
     return Blob(data, EXECUTABLE if mode & stat.S_IXUSR else REGULAR) if stat.S_ISREG(mode) else None
@@ -48,13 +55,13 @@ def hidden_among(paths: Iterable[str], hidden_paths: Iterable[str]) -> list[str]
 
 
 def bytecode_source(path: str) -> str | None:
-    """The module that `path` was compiled from, if it is bytecode."""
+    """Return the source file that `path` was compiled from, if it is bytecode."""
     found = _BYTECODE.fullmatch(path)
     return f"{found[1] or ''}{found[2] or found[3]}.py" if found else None
 
 
 def as_entries(files: Iterable[tuple[str, Blob | None]], mtime: int = 0) -> list[Entry]:
-    """Entries that put each file in place, or delete it. Deletions first, to make room."""
+    """Make the entries that put each file in place or delete it. Deletions come first, to make room."""
     return [
         Entry(
             posixpath.join(REPO_ROOT, path),
@@ -64,19 +71,6 @@ def as_entries(files: Iterable[tuple[str, Blob | None]], mtime: int = 0) -> list
         )
         for path, blob in sorted(files, key=lambda file: file[1] is not None)
     ]
-
-
-# An image's repository as the host reads it from the snapshot layer, where no agent can touch it.
-
-
-TRACKED_LIST = ".git/repairgym-tracked"
-IGNORED_LIST = ".git/info/exclude"
-"""The language's build products."""
-
-_Member = Blob | tuple[Extent, int]
-"""A symlink, or where a file's bytes lie and its mode."""
-_Rule = tuple[str, int | None]
-"""A folder, and a pattern's number among its rules."""
 
 
 def baseline_of(image: Image) -> "Baseline":
@@ -112,10 +106,10 @@ def _unreadable(archive: Path, error: Exception) -> SetupError:
 
 
 class Baseline(Mapping[str, Blob]):
-    """The tracked files. Contents are read on demand."""
+    """Maps an image's tracked files to their contents, which are read on demand."""
 
     def __init__(self, archives: Sequence[Path]) -> None:
-        """The snapshot layer and any above it."""
+        """Index `archives`, which are the snapshot layer and any above it."""
         self._members: dict[str, _Member] = {}
         for archive in archives[:-1]:
             self._members |= _shared_members_in(archive)
@@ -149,7 +143,7 @@ class Baseline(Mapping[str, Blob]):
 
     @cached_property
     def children(self) -> dict[str, set[str]]:
-        """The tracked names in each folder; the root is the empty string."""
+        """Map each folder to the tracked names in it. The root is the empty string."""
         children: dict[str, set[str]] = {}
         for path in self._members:
             while path:
@@ -158,16 +152,16 @@ class Baseline(Mapping[str, Blob]):
         return children
 
     def files_at(self, path: str) -> Iterator[str]:
-        """`path` if it is a file, or else every file beneath it."""
+        """Yield `path` if it is a file, or else every file beneath it."""
         if path in self._members:
             yield path
         for name in self.children.get(path, ()):
             yield from self.files_at(posixpath.join(path, name))
 
     def ignores(self, path: str) -> bool:
-        """Whether a new file is a cache or build product, by the snapshot's own rules and the usual ones.
+        """Tell whether a new file is a cache or build product, by the snapshot's rules and the usual ones.
 
-        It is none if the project tracks a file of its kind, in its place, in spite of the same rule.
+        It is not ignored if its folder has a tracked file with the same suffix that the same rule covers.
         """
         if (rule := self._rule_against(path)) is None:
             return False
@@ -186,7 +180,7 @@ class Baseline(Mapping[str, Blob]):
         return None
 
     def _overruled_in(self, folder: str) -> set[tuple[_Rule, str]]:
-        """Each rule that covers a tracked file there, with that file's suffix. A program has none."""
+        """Pair each rule that covers a tracked file there with its suffix. Files without one do not count."""
         if folder not in self._overruled:
             paths = (posixpath.join(folder, name) for name in self.children.get(folder, ()))
             self._overruled[folder] = {
@@ -209,7 +203,7 @@ class Baseline(Mapping[str, Blob]):
 
 
 def _is_pattern(line: str) -> bool:
-    """git passes over a malformed line, where pathspec raises."""
+    """Tell whether a .gitignore line is well formed. git skips one that is not, but pathspec raises."""
     try:
         GitIgnoreSpec.from_lines([line])
     except ValueError:

@@ -23,9 +23,6 @@ from repairgym.store.home import Store
 from repairgym.store.layers import MTIME, Image, Layer, Member
 from repairgym.store.programs import architecture
 
-# Running one build step in a sandbox, and keeping what it changed as a layer.
-
-
 log = logging.getLogger(__name__)
 
 TOOLS = "/opt/build-tools"
@@ -43,7 +40,27 @@ _ENV = {
 }
 _LEFT_OUT = ("/tmp/", "/var/tmp/", "/root/.cache/", f"{TOOLS}/")
 _FAR_AHEAD = 4_102_444_800
-"""2100-01-01."""
+"""The time of 2100-01-01."""
+
+_GIT_SETTINGS = {
+    "user.name": "repairgym",
+    "user.email": "repairgym@localhost",
+    "gc.auto": "0",
+    # A layer keeps a file's size and time but not its inode, so only those may mark it as changed.
+    "core.checkStat": "minimal",
+    "core.trustctime": "false",
+}
+_NEW_REPOSITORY = "\n".join(
+    [
+        "git init -q --template=",
+        "git symbolic-ref HEAD refs/heads/main",  # A published image's git may be too old for `init -b`.
+        *(f"git config {name} {x}" for name, x in _GIT_SETTINGS.items()),
+    ]
+)
+# Loose objects only live until they are packed.
+_QUICKLY = "-c core.looseCompression=0 -c pack.compression=1"
+_DATES = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{MTIME} +0000")
+_MANY_TEST_FILES = 300
 
 
 class StepFailed(BuildError):
@@ -91,7 +108,7 @@ class Step:
             raise error
 
     def mask_logins(self, env: Mapping[str, str]) -> None:
-        """A tool may write down the variables that it ran with, as node-gyp does."""
+        """Mask logins in the files that the step wrote. Tools such as node-gyp record their variables."""
         masks, masked = network.masks_for(self._env | dict(env)), []
         for entry in self.sandbox.changes() if masks else ():
             data = entry.data
@@ -116,7 +133,7 @@ class Builder:
 
     def __init__(self, store: Store, backend: Backend) -> None:
         self.store, self.backend = store, backend
-        self.scaffolding: set[str] = set()
+        self.step_images: set[str] = set()
         """The tags of the images that only served as steps."""
 
     def once(self, inputs: object, make: Callable[[], StepRecord]) -> StepRecord:
@@ -125,7 +142,7 @@ class Builder:
 
     @contextmanager
     def step(self, image: Image, *, network: bool = True) -> Iterator[Step]:
-        self.scaffolding.add(image.tag)
+        self.step_images.add(image.tag)
         try:
             with closing(self.backend.start(image, _LIMITS, network=network)) as sandbox:
                 yield Step(sandbox, image)
@@ -145,7 +162,7 @@ class Builder:
         return self.once(inputs, make).layer
 
     def capture(self, role: str, step: Step, image: Image, ahead: Sequence[str] = ()) -> Layer:
-        """What `step` changed in `image`, as a layer. Files in the folders `ahead` never grow old."""
+        """Store what `step` changed in `image` as a layer. Files in the folders `ahead` are dated 2100."""
         entries = [e for e in step.sandbox.changes() if not e.path.startswith(_LEFT_OUT) and e.path != TOOLS]
         folders = {e.path: set(e.data.split(b"\0")) for e in entries if stat.S_ISDIR(e.mode)}
         members = [Member(path[1:], 0) for path in self._deleted(image, folders)]
@@ -160,7 +177,7 @@ class Builder:
         return self.store.add_layer(role, sorted(members, key=lambda member: member.path.split("/")))
 
     def _deleted(self, image: Image, folders: dict[str, set[bytes]]) -> list[str]:
-        """What an untouched copy of `image` has in `folders` beyond the names given."""
+        """List the paths that an untouched copy of `image` has in `folders`, beyond the names given."""
         listing = f"{RUN_DIR}/listing"
         with self.step(image, network=False) as untouched:
             untouched.sandbox.write(f"{listing}.in", "\0".join(folders).encode(errors="surrogateescape"))
@@ -180,29 +197,8 @@ class Builder:
 # The last step of every image: bytecode, fixed times, and a history of one commit.
 
 
-_GIT_SETTINGS = {
-    "user.name": "repairgym",
-    "user.email": "repairgym@localhost",
-    "gc.auto": "0",
-    # A layer keeps a file's size and time but not its inode, so only those may mark it as changed.
-    "core.checkStat": "minimal",
-    "core.trustctime": "false",
-}
-_NEW_REPOSITORY = "\n".join(
-    [
-        "git init -q --template=",
-        "git symbolic-ref HEAD refs/heads/main",  # A published image's git may be too old for `init -b`.
-        *(f"git config {name} {x}" for name, x in _GIT_SETTINGS.items()),
-    ]
-)
-# Loose objects only live until they are packed.
-_QUICKLY = "-c core.looseCompression=0 -c pack.compression=1"
-_DATES = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{MTIME} +0000")
-_MANY_TEST_FILES = 300
-
-
 def commit_snapshot(step: Step, tracked: Iterable[str], tag: str | None = None) -> None:
-    """`tag` is for a project that asks git for its version."""
+    """Reset file times, compile bytecode and commit. `tag` is for a project that asks git for its version."""
     sources = list(tracked)
     large = sum(path.endswith(".py") and conventions.is_test(path) for path in sources) > _MANY_TEST_FILES
     script = f"""
@@ -220,7 +216,7 @@ def start_history(
     tag: str | None = None,
     products: Iterable[str] = conventions.BUILD_PRODUCTS,
 ) -> None:
-    """A new repository with one commit: no history, so nothing later can be in it."""
+    """Make a new repository with one commit, so that no later commit can be in it."""
     sources = [path for path in tracked if not conventions.is_generated(path)]
     step.sandbox.write(f"{RUN_DIR}/sources", "\0".join([*sources, ""]).encode(errors="surrogateescape"))
     script = f"""
@@ -236,13 +232,13 @@ git ls-files -z > {TRACKED_LIST}"""
 
 
 def _ignored(products: Iterable[str], tracked: Iterable[str]) -> list[str]:
-    """A project that keeps sources in a folder such as `build` is not building there."""
+    """List the patterns to ignore. A folder such as `build` is not ignored if it holds tracked sources."""
     folders = {f"/{path.partition('/')[0]}/" for path in tracked}
     return [pattern for pattern in products if pattern not in folders]
 
 
 def stand_in_history(step: Step, tag: str) -> None:
-    """What `git describe` needs while the project is installed."""
+    """Make a temporary commit and tag, which `git describe` needs while the project is installed."""
     step.run("Tagging the version", f"{_NEW_REPOSITORY}\n{_commit(tag)}", _DATES)
 
 

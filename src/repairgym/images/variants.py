@@ -1,4 +1,4 @@
-"""A task's `bug_patch` and `hidden_paths` as a thin layer over the build that all such tasks share.
+"""Stores a task's `bug_patch` and `hidden_paths` as a thin layer over a build that such tasks share.
 
 The layer is made on the host, with no sandbox. It hides each changed file's original, bytecode and git
 objects. Where the build may have made anything else out of such a file, there is no thin layer.
@@ -30,17 +30,18 @@ from repairgym.task import Task
 _GIT = f"{REPO_ROOT}/.git"
 _ARCHIVES = (".whl", ".egg", ".zip", ".pyz", ".tar", ".tar.gz", ".tgz")
 _NO_COPY = re.compile(rf"^{_GIT}/|\.(dist|egg)-info/|\.(pth|egg-link)$|/bin/[^./]+$|/__pycache__/")
-"""Metadata, launchers, and bytecode that lies beside a source, which then speaks for it."""
+"""Matches what copies no source: metadata, launchers, and bytecode that is removed with its source."""
 _NO_CONVERSIONS = b"* -text -eol -filter -ident -working-tree-encoding\n"
-_COMPANY_FILES, _COMPANY_BYTES = 4, 128 << 10
-"""Inode times and missing bytecode show which files a layer holds, so a changed one comes with this much.
+_DECOY_FILES, _DECOY_BYTES = 4, 128 << 10
+"""The least that a group of decoys holds. A changed file is rewritten together with its group.
 
-All of it is compiled again at each import, which is why a large package does not come whole.
+Otherwise inode times and missing bytecode would single it out. Decoys are compiled again at each import, so a
+large package is not rewritten whole.
 """
 
 
 def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
-    """`plain` as the task's agent sees it, or None if that takes a build of its own."""
+    """Add the task's edits to `plain` as a thin layer. Returns None if the task needs a build of its own."""
     store, baseline = Store.current(), baseline_of(plain.image)
     try:
         changes = apply_patch(task.bug_patch, baseline).changes
@@ -64,8 +65,8 @@ def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
         return None
     history = _shared_layer(store, "history", plain.image, shared.tree.members_above(shared.packed))
     cover = _shared_layer(store, "cover", plain.image, _object_folders(shared.tree))
-    company = {other: baseline[other] for path in edits for other in shared.company.get(path, ())}
-    tree = shared.changed(company | edits | dict.fromkeys(hidden))
+    decoys = {other: baseline[other] for path in edits for other in shared.decoys.get(path, ())}
+    tree = shared.changed(decoys | edits | dict.fromkeys(hidden))
     variant = store.add_layer("variant", tree.members_above(shared.tree))
     layers = (*plain.image.layers, history, variant, cover)
     image = Image(architecture=plain.image.architecture, layers=layers, env=plain.image.env)
@@ -103,7 +104,7 @@ def _shared(store: Store, image: Image, language: Language) -> "_SharedBuild":
 
 
 class _SharedBuild:
-    """The files of a snapshot layer, with its history written again as loose objects."""
+    """Holds the files of a snapshot layer, with its history written again as loose objects."""
 
     def __init__(self, store: Store, image: Image, language: Language) -> None:
         baseline, self.packed = baseline_of(image), FileTree()
@@ -130,10 +131,13 @@ class _SharedBuild:
         self._objects, self._head = self._history.object_paths(), self._history.head()
         _write(tree, [*map(loose, self._history.trees.values()), *self._head.items()])
         _write(tree, [("info/attributes", _NO_CONVERSIONS)])
-        self.tree, self.company = tree, company_among(files, language)
+        self.tree, self.decoys = tree, decoy_groups(files, language)
 
     def has_no_product(self, path: str) -> bool:
-        """Copies, object files and extension modules bear their source's name; archives may hold anything."""
+        """Tell whether the build made nothing from `path`.
+
+        Copies, object files and extension modules bear their source's name. An archive may hold anything.
+        """
         return not self._has_archive and _stem(path) not in self._built_stems
 
     def changed(self, edits: Mapping[str, Blob | None]) -> FileTree:
@@ -163,7 +167,7 @@ class _SharedBuild:
 
 
 def _slashes(path: str) -> list[int]:
-    """Where each of the folders above `path` ends, the root first."""
+    """List the offsets at which the folders above `path` end, the root first."""
     return [0, *(at for at, character in enumerate(path) if character == "/")]
 
 
@@ -172,8 +176,8 @@ def _write(tree: FileTree, git_files: Iterable[tuple[str, bytes]]) -> None:
         tree.put(f"{_GIT}/{path}", File(REGULAR, data))
 
 
-def company_among(files: Mapping[str, Tracked], language: Language) -> dict[str, list[str]]:
-    """Each source module's group: its neighbours in size, under the same top folder."""
+def decoy_groups(files: Mapping[str, Tracked], language: Language) -> dict[str, list[str]]:
+    """Group each source module with those nearest to it in size under the same top folder."""
     by_folder = defaultdict[str, list[str]](list)
     for path, file in sorted(files.items(), key=lambda item: (-item[1].size, item[0])):
         if (
@@ -183,15 +187,15 @@ def company_among(files: Mapping[str, Tracked], language: Language) -> dict[str,
             and not language.is_test(path)
         ):
             by_folder[path.partition("/")[0] if "/" in path else ""].append(path)
-    company: dict[str, list[str]] = {}
+    decoys: dict[str, list[str]] = {}
     for paths in by_folder.values():
         groups: list[list[str]] = [[]]
         size = 0
         for path in paths:
             groups[-1].append(path)
             size += files[path].size
-            if len(groups[-1]) >= _COMPANY_FILES and size >= _COMPANY_BYTES:
+            if len(groups[-1]) >= _DECOY_FILES and size >= _DECOY_BYTES:
                 groups, size = [*groups, []], 0
         groups[-2:] = [list(chain(*groups[-2:]))]  # The rest is too little to stand alone.
-        company |= {path: group for group in groups for path in group}
-    return company
+        decoys |= {path: group for group in groups for path in group}
+    return decoys

@@ -1,1 +1,1 @@
-"""Parsing, applying, writing and comparing diffs."""
+"""Parses, applies, writes and compares diffs."""

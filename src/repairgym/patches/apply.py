@@ -1,4 +1,7 @@
-"""Applies a patch to a tree: all of it, forwards and once, or not at all."""
+"""Applies a patch to a tree: all of it, forwards and once, or not at all.
+
+A hunk's context must match the file exactly. Only its position may differ from the header's.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
@@ -23,27 +26,31 @@ from repairgym.patches.diff import apply_delta, decode_block, delta_result_size,
 from repairgym.patches.lines import Budget, split_lines
 from repairgym.patches.parse import GITLINK, BinaryBlock, FilePatch, Hunk, parse_patch
 
-# Finding where each hunk belongs in a file. Context must match exactly; only the position may differ.
-
-
 PLACEMENT_STEPS = 100_000_000
-"""Line comparisons for one patch."""
+"""The most line comparisons that placing the hunks of one patch may take."""
 
 # What trying one position costs, in line comparisons.
 _TRY_STEPS = 50
 
+MAX_CONTENT_BYTES = 128 * 2**20
+"""The most that one patch may edit, copy or inflate, over all its files."""
 
-def apply_hunks(
+# A delta is slower to run than to inflate, so its own bytes weigh more against that limit.
+_DELTA_WEIGHT = 8
+_ADVICE = "Diff from the original to the fix."
+
+
+def _apply_hunks(
     text: str, hunks: Sequence[Hunk], *, is_original: bool, budget: Budget, mended: list[str]
 ) -> str:
-    """`is_original` says that the patch is known to be made from this very text."""
+    """Apply one file's hunks. `is_original` says that the patch was made from exactly this text."""
     if 0 < text.count("\n") == text.count("\r\n") and _lack_carriage_returns(hunks):
         hunks = [replace(hunk, old=_with_crlf(hunk.old), new=_with_crlf(hunk.new)) for hunk in hunks]
         mended.append("matched the file's CRLF line ends")
     if all(hunk.start is not None for hunk in hunks):
         hunks = sorted(hunks, key=lambda hunk: hunk.start or 0)
 
-    file = _File(split_lines(text), budget)
+    file = _HunkLocator(split_lines(text), budget)
     result: list[str] = []
     done = 0
     for index, hunk in enumerate(hunks):
@@ -64,17 +71,17 @@ def apply_hunks(
     return "".join(result)
 
 
-class _File:
+class _HunkLocator:
     def __init__(self, lines: list[str], budget: Budget) -> None:
         self.lines = lines
         self.budget = budget
 
     def place(self, hunk: Hunk, floor: int, is_original: bool) -> int:
-        """The index, `floor` or later, at which the hunk's old lines begin."""
+        """Find the index, `floor` or later, at which the hunk's old lines begin."""
         last = len(self.lines) - len(hunk.old)
         stated = hunk.start
         anchored = is_original or hunk.trailing_context or (stated == last and hunk.leading_context)
-        if anchored and stated is not None and floor <= stated <= last and self.holds(hunk.old, stated):
+        if anchored and stated is not None and floor <= stated <= last and self.matches_at(hunk.old, stated):
             return stated
 
         near = floor if stated is None else stated
@@ -98,17 +105,17 @@ class _File:
         return at
 
     def ends_file(self, hunk: Hunk) -> bool:
-        """As in git, context before a change and none after it points to the end of the file."""
+        """Tell whether the hunk fits the file's end, which git assumes if it has only leading context."""
         last = len(self.lines) - len(hunk.old)
-        return bool(hunk.leading_context) and not hunk.trailing_context and self.holds(hunk.old, last)
+        return bool(hunk.leading_context) and not hunk.trailing_context and self.matches_at(hunk.old, last)
 
     def looks_applied(self, hunk: Hunk, at: int, near: int) -> bool:
-        """Whether the new lines explain the file better than the old ones found at `at`."""
+        """Tell whether the new lines explain the file better than the old ones found at `at`."""
         if not hunk.old:
-            return self.holds(hunk.new, at)
+            return self.matches_at(hunk.new, at)
         # Additions at a hunk's edge leave its old lines in place, inside the new ones.
         growth = len(hunk.new) - len(hunk.old)
-        if growth > 0 and (self.holds(hunk.new, at) or self.holds(hunk.new, at - growth)):
+        if growth > 0 and (self.matches_at(hunk.new, at) or self.matches_at(hunk.new, at - growth)):
             return True
         if not hunk.new or hunk.start is None or at == near:
             return False
@@ -119,7 +126,7 @@ class _File:
                 return True
         return False
 
-    def holds(self, wanted: list[str], at: int) -> bool:
+    def matches_at(self, wanted: list[str], at: int) -> bool:
         if not self.budget.spend(_TRY_STEPS + len(wanted)):
             raise PatchError("the hunks take too long to place. Correct their line numbers.")
         return at >= 0 and self.lines[at : at + len(wanted)] == wanted
@@ -132,14 +139,16 @@ class _File:
         return positions
 
     def find(self, wanted: list[str], near: int, floor: int) -> Iterator[int]:
-        """Where the lines occur, nearest first; as in git, the later place wins a tie."""
+        """Yield each index where the lines occur, nearest first. As in git, the later one wins a tie."""
         rarest = min(range(len(wanted)), key=lambda index: len(self.positions.get(wanted[index], ())))
         places = self.positions.get(wanted[rarest], [])
         first = bisect_left(places, floor + rarest)
         middle = max(first, bisect_left(places, near + rarest))
         later = (places[index] - rarest for index in range(middle, len(places)))
         earlier = (places[index] - rarest for index in reversed(range(first, middle)))
-        return (at for at in merge(later, earlier, key=lambda at: abs(at - near)) if self.holds(wanted, at))
+        return (
+            at for at in merge(later, earlier, key=lambda at: abs(at - near)) if self.matches_at(wanted, at)
+        )
 
     def mismatch(self, hunk: Hunk, near: int) -> PatchError:
         if next(self.find(hunk.old, near, 0), None) is not None:
@@ -164,7 +173,7 @@ def _already_applied(hunk: Hunk) -> PatchError:
 
 
 def _lack_carriage_returns(hunks: Sequence[Hunk]) -> bool:
-    """Whether the hunks cannot match a CRLF file as they are, and hold no CRLF of their own."""
+    """Tell whether the hunks cannot match a CRLF file as they are, and hold no CRLF of their own."""
     return any(line.endswith("\n") for hunk in hunks for line in hunk.old) and not any(
         line.endswith("\r\n") for hunk in hunks for line in hunk.old + hunk.new
     )
@@ -174,29 +183,18 @@ def _with_crlf(lines: list[str]) -> list[str]:
     return [line.replace("\n", "\r\n") for line in lines]
 
 
-# Applying a patch to a tree: all of it, forwards and once, or not at all.
-
-
-MAX_CONTENT_BYTES = 128 * 2**20
-"""All the files that one patch edits, copies or inflates."""
-
-# A delta is slower to run than to inflate, so its own bytes weigh more against that limit.
-_DELTA_WEIGHT = 8
-_ADVICE = "Diff from the original to the fix."
-
-
 @dataclass(frozen=True, slots=True)
 class Applied:
     changes: tuple[FileChange, ...]
-    """Sorted by path. Each one changes something."""
+    """The files that really changed, sorted by path."""
     mended: tuple[str, ...]
-    """What had to be put right in the patch."""
+    """The mistakes in the patch that were corrected."""
     left_out: tuple[str, ...] = ()
-    """The submodules that it names, and the binary files whose content it lacks."""
+    """The paths that were skipped: submodules, and binary files whose content the patch lacks."""
 
 
 def apply_patch(patch: str, tree: Tree) -> Applied:
-    """What the patch does to `tree`, which stays as it is. Raises PatchError with the reason."""
+    """Compute the changes that the patch makes to `tree`, which is left as it is. Raises PatchError."""
     parsed = parse_patch(patch)
     draft = _Draft(tree, parsed.files)
     for file in parsed.files:
@@ -207,7 +205,7 @@ def apply_patch(patch: str, tree: Tree) -> Applied:
 
 
 class _Draft:
-    """The tree part-way through a patch."""
+    """Holds the state of the tree while a patch is being applied."""
 
     def __init__(self, tree: Tree, files: Sequence[FilePatch]) -> None:
         self.tree = tree
@@ -260,7 +258,7 @@ class _Draft:
         self.written[target] = new
 
     def choose_path(self, file: FilePatch) -> str:
-        """The path that the header's two names stand for, whichever prefixes they carry."""
+        """Choose the path that the header's two names stand for, whichever prefixes they carry."""
         old, new = checked_path(file.old_name), checked_path(file.new_name)
         (old_prefix, _, old_rest), (new_prefix, _, new_rest) = old.partition("/"), new.partition("/")
         if file.old_name.startswith("a/") and file.new_name.startswith("b/"):
@@ -295,7 +293,7 @@ class _Draft:
         if not is_original and has_id(data, file.new_id):
             raise PatchError(f"the change is already applied, or reversed. {_ADVICE}")
         if file.hunks:
-            text = apply_hunks(
+            text = _apply_hunks(
                 data.decode(errors="surrogateescape"),
                 file.hunks,
                 is_original=is_original,

@@ -7,12 +7,21 @@ from dataclasses import dataclass
 
 from repairgym.errors import PatchError
 
-# Files and changes to them, as plain values.
-
-
 REGULAR = 0o100644
 EXECUTABLE = 0o100755
 SYMLINK = 0o120000
+
+REPO_ROOT = "/testbed"
+"""The repository's place in a sandbox. The guest cannot import this, so it has its own copy."""
+
+# Linux's limits: a longer name is the patch's fault, and must not surface as a sandbox failure.
+_MAX_NAME_BYTES = 255
+MAX_PATH_BYTES = 4000
+MAX_PATH_DEPTH = 100
+
+QUOTED_NAME = r'"(?:[^"\\]|\\[0-3][0-7]{2}|\\[abtnvfr"\\])*+"'
+_ESCAPES = dict(zip(b'\a\b\t\n\v\f\r"\\', 'abtnvfr"\\', strict=True))
+_UNESCAPES = {letter.encode(): byte for byte, letter in _ESCAPES.items()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,28 +46,12 @@ class FileChange:
 
 
 def digests(files: Mapping[str, Blob | None]) -> dict[str, tuple[int, str] | None]:
-    """Each file's mode and hash: what stands for it in a cache key."""
+    """Return each file's mode and hash, which stand for the file in a cache key."""
     return {path: (x.mode, hashlib.sha256(x.data).hexdigest()) if x else None for path, x in files.items()}
 
 
-# Which paths a patch may touch, and how git spells them.
-
-
-REPO_ROOT = "/testbed"
-"""Where a sandbox has the repository. The guest imports nothing of ours, so it says this again."""
-
-# Linux's limits: a longer name is the patch's fault, and must not surface as a sandbox failure.
-MAX_NAME_BYTES = 255
-MAX_PATH_BYTES = 4000
-MAX_PATH_DEPTH = 100
-
-QUOTED_NAME = r'"(?:[^"\\]|\\[0-3][0-7]{2}|\\[abtnvfr"\\])*+"'
-_ESCAPES = dict(zip(b'\a\b\t\n\v\f\r"\\', 'abtnvfr"\\', strict=True))
-_UNESCAPES = {letter.encode(): byte for byte, letter in _ESCAPES.items()}
-
-
 def quote_name(name: str) -> str:
-    """The name in ASCII, in C-style quotes where git would use them."""
+    """Spell a file name in ASCII, in C-style quotes where git would use them."""
     escaped = "".join(
         f"\\{_ESCAPES[byte]}" if byte in _ESCAPES else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
         for byte in name.encode(errors="surrogateescape")
@@ -78,7 +71,7 @@ def unquote_name(text: str) -> str:
 
 
 def checked_path(name: str) -> str:
-    """The name without `./` and doubled slashes, if it stays in the repository and out of `.git`."""
+    """Normalise a file name. Raises PatchError unless it stays in the repository and out of `.git`."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
     raw = name.encode(errors="surrogateescape")
     if name.startswith("/"):
@@ -89,7 +82,7 @@ def checked_path(name: str) -> str:
         problem = "leads into .git"
     elif not parts or name.endswith("/") or "\0" in name:
         problem = "is not a file's name"
-    elif len(raw) > MAX_PATH_BYTES or max(map(len, raw.split(b"/"))) > MAX_NAME_BYTES:
+    elif len(raw) > MAX_PATH_BYTES or max(map(len, raw.split(b"/"))) > _MAX_NAME_BYTES:
         problem = "is too long"
     elif len(parts) > MAX_PATH_DEPTH:
         problem = f"is over {MAX_PATH_DEPTH} folders deep"
@@ -99,12 +92,12 @@ def checked_path(name: str) -> str:
 
 
 def from_root(path: str) -> str:
-    """A path in a sandbox as the repository names it, behind `./`. Any other text stays as it is."""
+    """Replace a leading `/testbed/` with `./`. Any other text stays as it is."""
     return re.sub(f"^{REPO_ROOT}(/|$)", "./", path)
 
 
 def look_up(path: str, tree: Tree) -> Blob | None:
-    """The file at `path`. A tree that reads from disk is never asked to follow a symlink."""
+    """Return the file at `path`, without asking a tree that reads from disk to follow a symlink."""
     if any(folder in tree for folder in _folders_above(path)):
         return None
     return tree.get(path)

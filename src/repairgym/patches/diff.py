@@ -7,17 +7,28 @@ import string
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 
-import unidiff
+from unidiff.errors import UnidiffParseError
+from unidiff.patch import PatchSet
 
 from repairgym.patches.changes import SYMLINK, Blob, FileChange, quote_name
 from repairgym.patches.lines import LINE_STEPS, Budget, TrimmedMatcher, split_lines
 
-# Git's encodings of file contents: object ids, base-85 blocks and deltas.
-
-
 # A line's first letter gives the number of bytes that it holds.
 _LENGTH_LETTERS = string.ascii_uppercase + string.ascii_lowercase
 _BYTES_A_LINE = len(_LENGTH_LETTERS)
+
+_REVERSED_HEADERS = {
+    r'^diff --git ("?)a/(.*) ("?)b/(.*)': r"diff --git \3a/\4 \1b/\2",
+    r"^index (\w+)\.\.(\w+)": r"index \2..\1",
+    r"^(old mode |rename from |--- )(.*)\n(new mode |rename to |\+\+\+ )(.*)": r"\1\4\n\3\2",
+    r'^--- ("?)b/': r"--- \1a/",
+    r'^\+\+\+ ("?)a/': r"+++ \1b/",
+    r"^@@ -(\S+) \+(\S+) @@": r"@@ -\2 +\1 @@",
+}
+"""The substitutions that swap the two sides in a diff's headers, in order."""
+
+
+# Git's encodings of file contents: object ids, base-85 blocks and deltas.
 
 
 def object_id(data: bytes, algorithm: str = "sha1") -> str:
@@ -38,7 +49,7 @@ def encode_block(data: bytes) -> str:
 
 
 def decode_block(lines: Sequence[str], size: int) -> bytes:
-    """Never inflates past `size`. Raises ValueError on damage."""
+    """Decode a base-85 block, and inflate it to no more than `size`. Raises ValueError on damage."""
     packed = b"".join(base64.b85decode(line[1:])[: _LENGTH_LETTERS.index(line[0]) + 1] for line in lines)
     inflater = zlib.decompressobj()
     try:
@@ -55,7 +66,7 @@ def delta_result_size(delta: bytes) -> int:
 
 
 def apply_delta(delta: bytes, base: bytes) -> bytes:
-    """Never grows far past `delta_result_size`. Raises ValueError on damage."""
+    """Apply a git delta, stopping once it passes `delta_result_size`. Raises ValueError on damage."""
     base_size, at = _read_size(delta, 0)
     size, at = _read_size(delta, at)
     if base_size != len(base):
@@ -94,13 +105,13 @@ def _read_size(delta: bytes, start: int) -> tuple[int, int]:
     raise ValueError("its header is cut short")
 
 
-# Writing changes as a patch that `git apply` reproduces byte for byte.
+# Writing a patch.
 
 
 def write_diff(changes: Iterable[FileChange]) -> str:
-    """A git-format patch, sorted by path.
+    """Write the changes as a patch in git's format, sorted by path.
 
-    It is valid UTF-8 without NULs, so that it survives JSON and Parquet: a file that is not
+    The patch is valid UTF-8 without NULs, so that it survives JSON and Parquet. A file that is not such text
     is written as a binary patch.
     """
     budget = Budget(LINE_STEPS)
@@ -160,18 +171,7 @@ def _as_text(blob: Blob | None) -> str | None:
         return None
 
 
-# The patch that undoes a patch, without the files that it applies to.
-
-
-_REVERSED_HEADERS = {
-    r'^diff --git ("?)a/(.*) ("?)b/(.*)': r"diff --git \3a/\4 \1b/\2",
-    r"^index (\w+)\.\.(\w+)": r"index \2..\1",
-    r"^(old mode |rename from |--- )(.*)\n(new mode |rename to |\+\+\+ )(.*)": r"\1\4\n\3\2",
-    r'^--- ("?)b/': r"--- \1a/",
-    r'^\+\+\+ ("?)a/': r"+++ \1b/",
-    r"^@@ -(\S+) \+(\S+) @@": r"@@ -\2 +\1 @@",
-}
-"""The substitutions that swap the two sides in a diff's headers, in order."""
+# Reversing a patch.
 
 
 def reverse_patch(patch: str) -> str | None:
@@ -181,8 +181,8 @@ def reverse_patch(patch: str) -> str | None:
     """
     lines = split_lines(patch and patch.removesuffix("\n") + "\n")
     try:
-        files = unidiff.PatchSet(lines)
-    except (unidiff.UnidiffParseError, ValueError):
+        files = PatchSet(lines)
+    except (UnidiffParseError, ValueError):
         return None
     if any(line.startswith(("GIT binary patch", "Binary files ", "copy from ")) for line in lines):
         return None

@@ -19,19 +19,27 @@ from repairgym.patches.changes import (
 from repairgym.patches.lines import LINE_STEPS, Budget, TrimmedMatcher, split_lines
 from repairgym.patches.parse import normalised_text
 
-# A change to one file as replacements of unique text, the form that edit tools take.
-
-
 # Each replacement scans the whole file. Past this many characters in all, they merge into one.
 _SCAN_LIMIT = 100_000_000
 _EXHAUSTIVE_CONTEXT = 8
 
+_MAX_RESPONSE_CHARACTERS = 4 * 2**20
+_MAX_SCANNED_BYTES = 512 * 2**20
+"""The most that one response may scan. A file counts at each search of it, and so does its growth."""
+
+SEARCH, DIVIDER, REPLACE = "<<<<<<< SEARCH", "=======", ">>>>>>> REPLACE"
+_FENCE = "```"
+_FORM = f"Fence each edit, as: `### PATH`, `{SEARCH}`, old lines, `{DIVIDER}`, new lines, `{REPLACE}`."
+
+
+# Replacements of unique text, which edit tools take.
+
 
 def unique_replacements(old: str, new: str) -> list[tuple[str, str]]:
-    """Pairs (before, after) that turn `old` into `new` when applied in order.
+    """Find pairs (before, after) that turn `old` into `new` when they are applied in order.
 
-    At its turn each `before` occurs exactly once, overlaps counted. It is whole lines: those that change,
-    and as few neighbours as make it unique. It is empty only when `old` is.
+    At its turn, each `before` occurs exactly once, counting overlaps. It consists of whole lines: those that
+    change, and as few neighbours as make it unique. It is empty only when `old` is.
     """
     if not old:
         return [("", new)] if new else []
@@ -63,7 +71,7 @@ def occurs_once(part: str, text: str) -> bool:
 
 
 def _growing_contexts() -> Iterator[tuple[int, int]]:
-    """Lines above and below to try. In the end they span the file, which is unique."""
+    """Yield ever larger numbers of context lines, above and below, until they span the whole file."""
     for total in range(_EXHAUSTIVE_CONTEXT + 1):
         for below in range(total + 1):
             yield total - below, below
@@ -76,30 +84,21 @@ def _growing_contexts() -> Iterator[tuple[int, int]]:
 # SWE-RL's single-turn form: one response that holds reasoning and search/replace edits.
 
 
-MAX_RESPONSE_CHARACTERS = 4 * 2**20
-MAX_SCANNED_BYTES = 512 * 2**20
-"""A file counts each time that an edit searches it, and so does its growth."""
-
-SEARCH, DIVIDER, REPLACE = "<<<<<<< SEARCH", "=======", ">>>>>>> REPLACE"
-_FENCE = "```"
-_FORM = f"Fence each edit, as: `### PATH`, `{SEARCH}`, old lines, `{DIVIDER}`, new lines, `{REPLACE}`."
-
-
 def apply_edits(response: str, tree: Tree) -> tuple[FileChange, ...]:
-    """What the response's edits do to `tree`, sorted by path. Raises PatchError where SWE-RL scores -1.
+    """Compute a response's changes to `tree`, sorted by path. Raises PatchError where SWE-RL scores -1.
 
     A search matches from the start of a line and replaces every occurrence. An empty one creates the file.
     """
-    if len(response) > MAX_RESPONSE_CHARACTERS:
-        raise PatchError(f"The response is over {MAX_RESPONSE_CHARACTERS:,} characters. Shorten it.")
+    if len(response) > _MAX_RESPONSE_CHARACTERS:
+        raise PatchError(f"The response is over {_MAX_RESPONSE_CHARACTERS:,} characters. Shorten it.")
     response = normalised_text(response)
     if not _between_tags(response, "think").strip():
         raise PatchError("<think> is empty. Give the reasoning there.")
-    budget = Budget(MAX_SCANNED_BYTES)
-    files: dict[str, _File] = {}
+    budget = Budget(_MAX_SCANNED_BYTES)
+    files: dict[str, _EditedFile] = {}
     for path, body in _read_edits(_between_tags(response, "solution")):
         if path not in files:
-            files[path] = _File(path, look_up(path, tree), budget)
+            files[path] = _EditedFile(path, look_up(path, tree), budget)
         if files[path].data is None and body[: _divisions(body, path)[0]] not in ([], [""]):
             raise missing_file(path, tree)
         files[path].edit(body)
@@ -114,9 +113,9 @@ def apply_edits(response: str, tree: Tree) -> tuple[FileChange, ...]:
 
 
 def write_edits(changes: Iterable[FileChange]) -> str:
-    """A whole response that `apply_edits` turns into exactly these changes.
+    """Write a whole response that `apply_edits` turns into exactly these changes.
 
-    Raises PatchError for what the form cannot say: deletions, modes, symlinks and binary files.
+    Raises PatchError for what the form cannot express: deletions, modes, symlinks and binary files.
     """
     real = sorted((change for change in changes if change.old != change.new), key=lambda change: change.path)
     if not real:
@@ -127,7 +126,7 @@ def write_edits(changes: Iterable[FileChange]) -> str:
             f"{_FENCE}\n### {change.path}\n{SEARCH}\n{search}\n{DIVIDER}\n{replacement}{REPLACE}\n{_FENCE}\n"
             for search, replacement in _edits_for(change)
         ]
-        # Text that imitates the form's own markers cannot be escaped, only found out.
+        # Text that imitates the form's own markers cannot be escaped, so a replay has to detect it.
         try:
             replayed = apply_edits(_response(file_blocks), {change.path: change.old} if change.old else {})
         except PatchError as error:
@@ -155,7 +154,7 @@ def _between_tags(response: str, name: str) -> str:
 
 
 def _read_edits(solution: str) -> Iterator[tuple[str, list[str]]]:
-    """Each edit's path, and its lines between the outer markers."""
+    """Yield each edit's path, and its lines between the outer markers."""
     lines = ["", *solution.split("\n"), ""]
     at = 0
     while at < len(lines):
@@ -193,8 +192,8 @@ def _uses_crlf(data: bytes) -> bool:
     return 0 < data.count(b"\n") == data.count(b"\r\n")
 
 
-class _File:
-    """A file part-way through its edits. They take on its encoding and line ends."""
+class _EditedFile:
+    """Holds a file while it is being edited. The edits take on its encoding and line ends."""
 
     def __init__(self, path: str, original: Blob | None, budget: Budget) -> None:
         if original and original.mode == SYMLINK:
@@ -262,7 +261,7 @@ class _File:
 
 
 def _edits_for(change: FileChange) -> Iterator[tuple[str, str]]:
-    """Each edit's search, and the lines of its replacement with their ends."""
+    """Yield each edit's search text, and its replacement lines with their line ends."""
     old, new = change.old or Blob(b""), change.new
     if new is None:
         raise _inexpressible(change, "it is deleted")

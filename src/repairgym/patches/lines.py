@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from difflib import Match, SequenceMatcher
 from itertools import accumulate
 
-# Limits on work that count steps, not seconds, so that every machine gives the same answer.
+CONTEXT_LINES = 3
+LINE_STEPS = 10_000_000
+"""The most line comparisons for one patch. It takes a few seconds, and real patches need far fewer."""
+
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 @dataclass(slots=True)
 class Budget:
+    """Limits work by counting steps. A limit in seconds would give each machine another result."""
+
     left: int
 
     def spend(self, cost: int) -> bool:
@@ -21,23 +27,13 @@ class Budget:
         return True
 
 
-# Comparing two lists of lines in bounded time.
-
-
-CONTEXT_LINES = 3
-LINE_STEPS = 10_000_000
-"""Line comparisons for one patch: a few seconds, and far more than real patches take."""
-
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
-
-
 def split_lines(text: str) -> list[str]:
-    """Lines with their ends. As in git, only a line feed ends a line."""
+    """Split text into lines that keep their ends. As in git, only a line feed ends a line."""
     return _LINE.findall(text)
 
 
 class LineMatcher(SequenceMatcher[str]):
-    """difflib's line matching, except that a stretch too costly to search counts as replaced."""
+    """Matches lines as difflib does, except that a stretch too costly to search counts as replaced."""
 
     b2j: dict[str, list[int]]
 
@@ -56,7 +52,7 @@ class LineMatcher(SequenceMatcher[str]):
         return Match(alo, blo, 0)
 
     def hunks(self) -> Iterator[tuple[str, list[str]]]:
-        """Each hunk's header, and its lines behind their signs."""
+        """Yield each hunk's header, and its lines with their leading signs."""
         for group in self.get_grouped_opcodes(CONTEXT_LINES):
             lines = []
             for tag, old_start, old_end, new_start, new_end in group:
@@ -67,7 +63,7 @@ class LineMatcher(SequenceMatcher[str]):
 
 
 class TrimmedMatcher(LineMatcher):
-    """Searches only between the common head and tail: quicker and tighter, but not always difflib's hunks."""
+    """Skips the common head and tail. Its hunks are quicker and tighter, but not always difflib's."""
 
     def find_longest_match(
         self, alo: int = 0, ahi: int | None = None, blo: int = 0, bhi: int | None = None

@@ -7,13 +7,30 @@ from dataclasses import dataclass, field
 from repairgym.errors import PatchError
 from repairgym.patches.changes import EXECUTABLE, QUOTED_NAME, REGULAR, SYMLINK, unquote_name
 
-# Reading one hunk, whose header may have the wrong counts.
-
-
 _HEADER = re.compile(r"@@ -([0-9]{1,12})(?:,([0-9]{1,12}))? \+[0-9]{1,12}(?:,([0-9]{1,12}))? @@")
 _LIST_ITEM_OR_RULE = re.compile(r"- \S|-{3,}$|-- $")
 _MAIL_SIGNATURE = "-- "
-FENCES = ("```", "~~~")
+_FENCES = ("```", "~~~")
+
+MAX_PATCH_CHARACTERS = 32 * 2**20
+MAX_PATCH_LINES = 1_000_000
+MAX_PATCH_FILES = 50_000
+GITLINK = 0o160000
+
+_GIT_FIELD = re.compile(
+    r"(old mode|new mode|new file mode|deleted file mode|(?:rename|copy) (?:from|to)"
+    r"|(?:dis)?similarity index|index) (.*)"
+)
+_INDEX = re.compile(r"([0-9a-f]{7,64})\.\.([0-9a-f]{7,64})(?: ([0-7]{6}))?")
+_BINARY_BLOCK = re.compile(r"(literal|delta) ([0-9]{1,18})")
+_BINARY_NOTICE = re.compile(r"Binary files (?=.* differ$)(.*?) and (.*) differ")
+_TIMESTAMP = re.compile(r" [0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}(?: [-+][0-9]{4})?$")
+# `diff -N` dates a missing file to 1970, in local time.
+_EPOCH = re.compile(r"\s(?:1970-01-01|1969-12-31) [0-9]{2}:[0-9]{2}:00(?:\.0+)? [-+][0-9]{4}$")
+_MODES = {"100644": REGULAR, "100664": REGULAR, "100755": EXECUTABLE, "120000": SYMLINK, "160000": GITLINK}
+
+
+# Reading one hunk, whose header may have the wrong counts.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,15 +47,15 @@ class Hunk:
     """The patch ends amid this hunk's changes, short of the lines that its header promises."""
 
 
-def starts_file(lines: Sequence[str], at: int) -> bool:
-    """Whether a file's header begins here."""
+def _starts_file(lines: Sequence[str], at: int) -> bool:
+    """Tell whether a file's header begins at `lines[at]`."""
     if lines[at].startswith("--- "):
         return at + 2 < len(lines) and lines[at + 1].startswith("+++ ") and lines[at + 2].startswith("@@")
     return lines[at].startswith("diff --git ")
 
 
-def read_hunk(lines: Sequence[str], at: int, mended: list[str]) -> tuple[Hunk, int]:
-    """The hunk whose header is `lines[at]`, and the index of the line after it."""
+def _read_hunk(lines: Sequence[str], at: int, mended: list[str]) -> tuple[Hunk, int]:
+    """Read the hunk whose header is `lines[at]`, and return it with the index of the next line."""
     header = _HEADER.match(lines[at])
     if lines[at].startswith("@@@"):
         raise PatchError(
@@ -52,7 +69,7 @@ def read_hunk(lines: Sequence[str], at: int, mended: list[str]) -> tuple[Hunk, i
         mended.append("corrected a hunk's line counts" if header else "placed a hunk without line numbers")
     elif end < len(lines) and lines[end] not in ("", _MAIL_SIGNATURE):
         _refuse_stray_changes(lines, end)
-    # Empty lines after the context may be a gap before prose that high counts took in.
+    # If the counts are too high, they may have taken in the empty lines before some prose.
     last = next(index for index in reversed(range(at, end)) if lines[index])
     if lines[last].startswith(" "):
         end = last + 1
@@ -94,15 +111,15 @@ def _end_by_counts(lines: Sequence[str], at: int, old_left: int, new_left: int) 
             return None
         at += 1
     # Counts one too high swallow the next file's header. A true hunk would end in context before an `@@`.
-    if has_context and lines[at - 2].startswith("--- ") and starts_file(lines, at - 2):
+    if has_context and lines[at - 2].startswith("--- ") and _starts_file(lines, at - 2):
         return None
     return at + 1 if at < len(lines) and lines[at].startswith("\\") else at
 
 
 def _end_by_signs(lines: Sequence[str], at: int) -> int:
-    """Where the run of hunk-like lines ends, without the empty lines at its end."""
+    """Find the end of the run of hunk-like lines, not counting empty lines at its end."""
     end = at
-    while at < len(lines) and lines[at][:1] in " -+\\" and not starts_file(lines, at):
+    while at < len(lines) and lines[at][:1] in " -+\\" and not _starts_file(lines, at):
         at += 1
         if lines[at - 1]:
             end = at
@@ -110,7 +127,7 @@ def _end_by_signs(lines: Sequence[str], at: int) -> int:
 
 
 def _nothing_follows(lines: Sequence[str], at: int) -> bool:
-    """Whether hunk-like lines past the counted end are absent, or are plainly prose."""
+    """Tell whether no hunk-like lines follow the counted end, other than plain prose."""
     rest = lines[at : _end_by_signs(lines, at)]
     if not rest or rest == [_MAIL_SIGNATURE]:
         return True
@@ -123,9 +140,9 @@ def _is_change(line: str) -> bool:
 
 
 def _refuse_stray_changes(lines: Sequence[str], end: int) -> None:
-    """A line that lost its sign cuts a hunk short; dropping the rest would apply it in part."""
+    """Refuse a hunk that a line without a sign cuts short, since only part of it would be applied."""
     for at in range(end, len(lines)):
-        if lines[at].startswith(("@@", *FENCES)) or starts_file(lines, at):
+        if lines[at].startswith(("@@", *_FENCES)) or _starts_file(lines, at):
             return
         if _is_change(lines[at]):
             culprit = next(index for index in range(end, at + 1) if lines[index])
@@ -135,25 +152,7 @@ def _refuse_stray_changes(lines: Sequence[str], end: int) -> None:
             )
 
 
-# Reading a patch in git's format or `diff -u`'s, and mending the slips that leave its meaning clear.
-
-
-MAX_PATCH_CHARACTERS = 32 * 2**20
-MAX_PATCH_LINES = 1_000_000
-MAX_PATCH_FILES = 50_000
-GITLINK = 0o160000
-
-_GIT_FIELD = re.compile(
-    r"(old mode|new mode|new file mode|deleted file mode|(?:rename|copy) (?:from|to)"
-    r"|(?:dis)?similarity index|index) (.*)"
-)
-_INDEX = re.compile(r"([0-9a-f]{7,64})\.\.([0-9a-f]{7,64})(?: ([0-7]{6}))?")
-_BINARY_BLOCK = re.compile(r"(literal|delta) ([0-9]{1,18})")
-_BINARY_NOTICE = re.compile(r"Binary files (?=.* differ$)(.*?) and (.*) differ")
-_TIMESTAMP = re.compile(r" [0-9]{4}-[0-9]{2}-[0-9]{2} [0-9:.]{8,18}(?: [-+][0-9]{4})?$")
-# `diff -N` dates a missing file to 1970, in local time.
-_EPOCH = re.compile(r"\s(?:1970-01-01|1969-12-31) [0-9]{2}:[0-9]{2}:00(?:\.0+)? [-+][0-9]{4}$")
-_MODES = {"100644": REGULAR, "100664": REGULAR, "100755": EXECUTABLE, "120000": SYMLINK, "160000": GITLINK}
+# Reading a whole patch.
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,7 +188,7 @@ class Parsed:
 
 
 def parse_patch(patch: str) -> Parsed:
-    """Raises PatchError unless the text is blank or holds a whole diff."""
+    """Parse a patch into its files. Raises PatchError unless the text is blank or holds a whole diff."""
     if len(patch) > MAX_PATCH_CHARACTERS or patch.count("\n") > MAX_PATCH_LINES:
         raise PatchError(
             f"The patch is over the limit of {MAX_PATCH_CHARACTERS:,} characters or {MAX_PATCH_LINES:,} "
@@ -201,7 +200,7 @@ def parse_patch(patch: str) -> Parsed:
 
 
 def normalised_text(text: str) -> str:
-    """The text as it would be read from its bytes, so that one file name has one spelling."""
+    """Encode the text and decode it again, so that each file name has only one spelling."""
     try:
         return text.encode(errors="surrogateescape").decode(errors="surrogateescape")
     except UnicodeEncodeError as error:
@@ -230,7 +229,7 @@ class _Reader:
     def read(self) -> Parsed:
         files: list[FilePatch] = []
         while self.at < len(self.lines):
-            if starts_file(self.lines, self.at):
+            if _starts_file(self.lines, self.at):
                 if len(files) == MAX_PATCH_FILES:
                     raise self.error(
                         f"over the limit of {MAX_PATCH_FILES:,} files. Leave generated ones out."
@@ -253,7 +252,7 @@ class _Reader:
             raise self.error("this hunk belongs to no file. Put `--- a/PATH` and `+++ b/PATH` before it.")
         if line.startswith("+++ ") and self.lines[self.at - 1].startswith("--- "):
             raise self.error("no hunk follows this header. Begin each hunk with an `@@` line.")
-        if line.startswith(FENCES):
+        if line.startswith(_FENCES):
             self.mended.append("removed a Markdown fence")
         elif line.strip() and not line.startswith("diff "):
             self.mended.append("removed text around the diff")
@@ -267,7 +266,7 @@ class _Reader:
             self.at += 1
             file.binary = self.read_binary_block()
             if _BINARY_BLOCK.fullmatch(self.line):
-                self.read_binary_block()  # The way back, which is never taken.
+                self.read_binary_block()  # The reverse patch, which is not needed.
         elif _BINARY_NOTICE.fullmatch(self.line):
             file.omits_binary = True
             self.at += 1
@@ -314,7 +313,7 @@ class _Reader:
         else:
             labels = []
         while self.skip_blanks_before_hunk():
-            hunk, self.at = read_hunk(self.lines, self.at, self.mended)
+            hunk, self.at = _read_hunk(self.lines, self.at, self.mended)
             file.hunks.append(hunk)
         if labels:
             _read_labels(file, labels[0][4:], labels[1][4:])
@@ -336,7 +335,7 @@ class _Reader:
         if not header:
             raise self.error("expected `literal SIZE` or `delta SIZE`. Write it with `git diff --binary`.")
         start = self.at = self.at + 1
-        while self.line and not self.line.startswith(("diff ", *FENCES)):
+        while self.line and not self.line.startswith(("diff ", *_FENCES)):
             self.at += 1
         block = BinaryBlock(header[1] == "delta", int(header[2]), self.lines[start : self.at])
         self.at += not self.line
@@ -344,7 +343,7 @@ class _Reader:
 
 
 def _split_names(text: str) -> tuple[str, str]:
-    """The names on a `diff --git` line; empty where spaces leave them in doubt."""
+    """Split the two names on a `diff --git` line. Both are empty if spaces make them ambiguous."""
     if quoted := re.fullmatch(f"({QUOTED_NAME}) ({QUOTED_NAME})", text):
         return unquote_name(quoted[1]), unquote_name(quoted[2])
     middle = len(text) // 2

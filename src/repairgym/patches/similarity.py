@@ -5,25 +5,28 @@ from collections.abc import Sequence
 from repairgym.patches.changes import FileChange
 from repairgym.patches.lines import LINE_STEPS, Budget, LineMatcher
 
-# difflib's similarity ratio, computed with `str.find` instead of a table of every character pair.
-
-
-SEARCH_STEPS = 4_000_000_000
-"""Characters scanned for one score: a few seconds, and far more than real patches take."""
+_SEARCH_STEPS = 4_000_000_000
+"""The most characters scanned for one score. It takes a few seconds, and real patches need far fewer."""
 
 # What one turn of a Python loop costs, in characters scanned.
 _TURN_STEPS = 1000
 # Below this length a probe is nearly always found, and so rules nothing out.
 _SHORTEST_PROBE = 4
 
+MAX_FILE_BYTES = 16 * 2**20
+_MAX_FILE_LINES = 500_000
+
 
 def ratio(a: str, b: str) -> float:
-    """`SequenceMatcher(None, a, b, autojunk=False).ratio()`, or less on texts too costly to compare."""
-    return ratio_within(a, b, Budget(SEARCH_STEPS))
+    """Compute `SequenceMatcher(None, a, b, autojunk=False).ratio()`, or less if that costs too much."""
+    return ratio_within(a, b, Budget(_SEARCH_STEPS))
 
 
 def ratio_within(a: str, b: str, budget: Budget) -> float:
-    """Counts only blocks that difflib counts too, so running out of budget can only lower the result."""
+    """Compute difflib's ratio with `str.find`, in place of a table of every pair of characters.
+
+    Only blocks that difflib counts are counted, so running out of budget can only lower the result.
+    """
     if a == b:
         return 1.0
     matched = 0
@@ -44,7 +47,7 @@ def ratio_within(a: str, b: str, budget: Budget) -> float:
 
 
 def _longest_match(a: str, b: str, at_most: int, budget: Budget) -> tuple[int, int]:
-    """The start and size of the first longest part of `a` that is in `b`; size 0 if the budget runs out."""
+    """Find the start and size of the first longest part of `a` in `b`. Past the budget, the size is 0."""
     a_size, b_size = len(a), len(b)
     if not budget.spend(_TURN_STEPS + (a_size + b_size) // 8):
         return 0, 0
@@ -96,25 +99,16 @@ def _common_length(a: str, a_start: int, b: str, b_start: int) -> int:
     return length
 
 
-# SWE-RL's reward (arXiv 2502.18449): how closely a change's diff resembles the reference's.
-
-
-__all__ = ["ratio", "similarity"]
-
-MAX_FILE_BYTES = 16 * 2**20
-MAX_FILE_LINES = 500_000
-
-
 def similarity(predicted: Sequence[FileChange], reference: Sequence[FileChange]) -> float:
-    """The mean, over the files that either side changes, of difflib's ratio between the two diffs.
+    """Average difflib's ratio between the two diffs, over the files that either side changes.
 
-    A file scores 1 if both sides change it identically, and 0 if only one changes it. So does one
-    with no lines to compare (binary, empty, or changed only in mode or line ends): 1 or 0.
-    Work is bounded by a count of steps. Past it the score can fall short of difflib's, never exceed it.
+    A file scores 1 if both sides change it identically, and 0 if only one changes it. A file with no lines to
+    compare (binary, empty, or changed only in mode or line ends) scores either 1 or 0. Work is bounded by a
+    count of steps. Past it, the score can fall short of difflib's but never exceed it.
     """
     ours = {change.path: change for change in predicted if change.old != change.new}
     theirs = {change.path: change for change in reference if change.old != change.new}
-    line_budget, search_budget = Budget(LINE_STEPS), Budget(SEARCH_STEPS)
+    line_budget, search_budget = Budget(LINE_STEPS), Budget(_SEARCH_STEPS)
     total = 0.0
     for path in sorted(ours.keys() & theirs.keys()):
         if ours[path] == theirs[path]:
@@ -127,12 +121,12 @@ def similarity(predicted: Sequence[FileChange], reference: Sequence[FileChange])
 
 
 def _diff_text(change: FileChange, budget: Budget) -> str:
-    """The hunks of `difflib.unified_diff`; empty where there are none or they cost too much."""
+    """Write the hunks of `difflib.unified_diff`, or nothing if they cost too much to find."""
     sides = [blob.data if blob else b"" for blob in (change.old, change.new)]
     if any(len(data) > MAX_FILE_BYTES or b"\0" in data for data in sides):
         return ""
     old, new = (data.decode(errors="surrogateescape").splitlines() for data in sides)
-    if max(len(old), len(new)) > MAX_FILE_LINES or not budget.spend(len(old) + len(new)):
+    if max(len(old), len(new)) > _MAX_FILE_LINES or not budget.spend(len(old) + len(new)):
         return ""
     matcher = LineMatcher(old, new, budget)
     text = "\n".join(line for header, lines in matcher.hunks() for line in (header, *lines))

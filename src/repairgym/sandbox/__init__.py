@@ -1,1 +1,1 @@
-"""Running commands and moving bytes in an isolated copy of an image."""
+"""Runs commands and moves bytes in an isolated copy of an image."""

@@ -1,4 +1,4 @@
-"""Turning `backend=` into a backend. Each kind is set up once a process and store."""
+"""Turns a `backend=` argument into a backend. Each kind is set up once for each process and store."""
 
 import atexit
 import os
@@ -23,14 +23,14 @@ def check_backend(backend: str | Backend) -> None:
 
 
 def layer_files(image: Image) -> list[Path]:
-    """The image's layers as OCI tar files, lowest first, for a backend of your own. Only read them."""
+    """List the image's layers as OCI tar files, lowest first, for a backend of your own. Only read them."""
     return list(map(Store.current().layer_file, image.layers))
 
 
 def get_backend(backend: str | Backend) -> Backend:
-    """The backend named `auto`, `native` or `docker`, ready to start sandboxes; any other is given back.
+    """Return the backend named `auto`, `native` or `docker`, ready for use. An object is returned as it is.
 
-    Raises `SetupError` where it cannot work on this machine.
+    Raises `SetupError` if the backend cannot work on this machine.
     """
     check_backend(backend)
     if not isinstance(backend, str):

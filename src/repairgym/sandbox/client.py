@@ -1,4 +1,4 @@
-"""The host's side of the guest: the one implementation of `Sandbox`, over any backend's channel.
+"""Implements `Sandbox` on the host, by talking to the guest over any backend's channel.
 
 The guest shares a machine with untrusted code, so every reply is checked, and bounded in size and time.
 """
@@ -47,8 +47,8 @@ _REPLY_TIMEOUT_SECONDS = 120.0
 _FAULT_EXITS = {128 + number for number in (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGXCPU)}
 _MACHINE_FAULTS = {errno.ENOSPC, errno.EIO}
 
-# By image, so that what one image's guest compiled never runs in another's. Variants count as their
-# build, since they differ from it only in the repository.
+# The guest's bytecode is cached by image, so that what one image compiled never runs in another. A variant
+# shares its build's entry, since the two differ only in the repository.
 _bytecode: dict[tuple[Layer, ...], bytes] = {}
 _open_sandboxes: "weakref.WeakSet[GuestSandbox]" = weakref.WeakSet()
 
@@ -73,17 +73,17 @@ class Channel(Protocol):
     """A backend's running guest."""
 
     socket: socket.socket
-    """To the guest's stdin."""
+    """The socket that leads to the guest's stdin."""
     settings: GuestSettings
 
     def output(self) -> io.RawIOBase:
-        """The guest's stdout."""
+        """Return the guest's stdout."""
 
     def out_of_memory(self) -> bool:
-        """Whether the kernel has killed anything for memory since the last call."""
+        """Tell whether the kernel has killed anything for memory since the last call."""
 
     def post_mortem(self) -> tuple[int | None, str]:
-        """The guest's exit code, if it has ended, and what it or the backend said."""
+        """Return the guest's exit code, if it has ended, and the error output of it or the backend."""
 
     def close(self) -> None: ...
 
@@ -113,7 +113,7 @@ class GuestSandbox:
         request = [b"run", _encode(command), b"%f" % timeout, b"%d" % max_output, *_pairs(env or {})]
         result = self._exchange(wire.encode(request), _result, max_output, timeout)
         if result.stopped_by == "memory":
-            self._channel.out_of_memory()  # Accounted for: not the cause of a later death.
+            self._channel.out_of_memory()  # Clear it, so that a later crash is not blamed on it.
         return result
 
     def read(self, path: str) -> bytes:
@@ -229,7 +229,7 @@ def close_all() -> None:
 
 
 def _disown_after_fork() -> None:
-    """A forked child must neither end its parent's sandboxes nor keep them alive."""
+    """Detach a forked child from its parent's sandboxes, which it must neither end nor keep alive."""
     for sandbox in list(_open_sandboxes):
         if sandbox._finalizer.detach():
             os.close(sandbox._channel.socket.detach())

@@ -25,12 +25,17 @@ from repairgym.store.home import Store
 from repairgym.store.layers import Image
 from repairgym.store.scratch import Scratch
 
-# Handing the store's images to a Docker engine, as `docker save` would write them.
-
-
 log = logging.getLogger(__name__)
+
 IMAGE_LABEL = "repairgym.image"
 """Its value is `task` for a task's image, and `step` for one that only serves a build."""
+
+LABEL = "repairgym.sandbox"
+_ENGINE_ERRORS = (DockerException, OSError)  # The errors of `requests` are OSErrors.
+_STDOUT = 1
+
+
+# Loading the store's images into an engine, as `docker save` would write them.
 
 
 def load_image(client: docker.APIClient, store: Store, image: Image) -> None:
@@ -50,7 +55,7 @@ def _files(store: Store, image: Image, without: int) -> list[Path]:
 
 
 def leftover_steps(client: docker.APIClient) -> list[str]:
-    """What killed builds left. A build that is still running loads its image again."""
+    """List the step images that killed builds left. A build that is still running loads its image again."""
     return [str(name) for name in client.images(filters={"label": f"{IMAGE_LABEL}=step"}, quiet=True)]
 
 
@@ -59,7 +64,7 @@ def _diff_ids(image: Image) -> list[str]:
 
 
 def _layers_in_engine(client: docker.APIClient, image: Image) -> int:
-    """How many of the lowest layers the engine shares with one of our latest images."""
+    """Count the lowest layers that the engine already has in one of our latest images."""
     wanted, most = _diff_ids(image), 0
     for other in client.images(filters={"label": IMAGE_LABEL}, quiet=True)[:20]:
         with suppress(ImageNotFound):
@@ -104,12 +109,7 @@ def _archive(image: Image, files: list[Path]) -> Iterator[bytes]:
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-# The docker backend: a container a sandbox, with the guest on its attached stdin and stdout.
-
-
-LABEL = "repairgym.sandbox"
-_ENGINE_ERRORS = (DockerException, OSError)  # The errors of `requests` are OSErrors.
-_STDOUT = 1
+# Running containers.
 
 
 def connect() -> docker.APIClient:
@@ -144,7 +144,7 @@ class DockerBackend:
         self._remove_never_started()
 
     def _remove_never_started(self) -> None:
-        """A running container removes itself when its runner dies; one that was only created cannot."""
+        """Remove the containers of dead processes that never started. Running ones remove themselves."""
         for container in self.client.containers(all=True, filters={"label": LABEL, "status": "created"}):
             owner = Path(container["Labels"][LABEL])
             if owner.parent == self._scratch.owned.parent and not owner.exists():
@@ -247,7 +247,7 @@ class _Container:
         return _Stdout(self)
 
     def receive_into(self, buffer: memoryview) -> int:
-        """The engine frames both streams: a byte for the stream, three unused, and four for the size."""
+        """Read from stdout. Each frame's header has a byte for the stream, three unused, and the size."""
         while not self._left_in_frame:
             header = self._receive_exactly(8)
             size = int.from_bytes(header[4:])
@@ -268,7 +268,7 @@ class _Container:
         return data
 
     def _events(self, event: str, seconds: float) -> list[dict[str, Any]]:
-        """Asked of the event log, since the container itself may be gone."""
+        """Read the engine's event log, since the container itself may be gone."""
         filters = {"container": self._id, "event": event}
         window: dict[str, Any] = {"since": f"{self._since:.6f}", "until": f"{time.time() + seconds:.6f}"}
         try:

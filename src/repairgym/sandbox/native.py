@@ -29,13 +29,12 @@ from repairgym.store.processes import on_exit
 from repairgym.store.programs import fetch_program, version_of
 from repairgym.store.scratch import Scratch, remove_tree
 
-# Finding a bubblewrap that can mount overlays, and saying why when it cannot run.
+# Finding a bubblewrap that can mount overlays.
 
-
-OLDEST = (0, 11)
+_OLDEST_BUBBLEWRAP = (0, 11)
 _TRIES = 5
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
-"""bubblewrap, or what it started. That says nothing of what the machine can do."""
+"""The statuses of a killed bubblewrap or child. They say nothing of what the machine can do."""
 _SWITCHES = {
     "user.max_user_namespaces": ("0", "15000"),
     "kernel.unprivileged_userns_clone": ("0", "1"),
@@ -45,12 +44,12 @@ _SWITCHES = {
 
 
 def find_bubblewrap() -> str:
-    """The machine's own if it is new enough, else conda-forge's. It has been seen to work."""
+    """Find and try out bubblewrap: the machine's own if it is new enough, or else conda-forge's."""
     if sys.platform != "linux":
         raise SetupError("The native backend needs Linux. Use the docker backend.")
     program = shutil.which("bwrap")
     version = version_of(program) if program else ()
-    if not program or version < OLDEST:
+    if not program or version < _OLDEST_BUBBLEWRAP:
         try:
             program = fetch_program("bubblewrap", "bubblewrap>=0.11", "bwrap")
         except (BuildError, SetupError) as error:
@@ -65,8 +64,8 @@ def find_bubblewrap() -> str:
     return program
 
 
-def _complaint(program: str, *options: str) -> str:
-    """Why a sandbox with these options does not start, if it does not."""
+def _start_failure(program: str, *options: str) -> str:
+    """Start a trial sandbox with these options, and return why it failed, or an empty string."""
     namespaces = ["--unshare-user", "--unshare-pid", "--unshare-net"]
     command = [program, *namespaces, "--ro-bind", "/", "/", *options, "--proc", "/proc", "/bin/sh", "-c", ":"]
     for _ in range(_TRIES):
@@ -82,10 +81,10 @@ def _try_out(program: str) -> None:
         lower, upper, work = (str(folder / name) for name in ("lower", "upper", "work"))
         for path in (lower, upper, work):
             os.mkdir(path)
-        overlay_failed = _complaint(program, "--overlay-src", lower, "--overlay", upper, work, lower)
+        overlay_failed = _start_failure(program, "--overlay-src", lower, "--overlay", upper, work, lower)
     if not overlay_failed:
         return
-    if said := _complaint(program):
+    if said := _start_failure(program):
         raise SetupError(
             f"User namespaces are blocked ({said}). {_how_to_unblock()}, or use the docker backend."
         )
@@ -103,15 +102,14 @@ def _how_to_unblock() -> str:
     return "Inside a container, start it with --privileged; elsewhere ask an administrator to allow them"
 
 
-# Kernel-enforced memory and process limits for native sandboxes, where a cgroup is ours to write.
-
+# Limiting memory and processes, where we may write a cgroup.
 
 _MOUNT = Path("/sys/fs/cgroup")
 _PREFIX = "repairgym-"
 
 
 def _parents() -> tuple[Path, Path] | None:
-    """The cgroups under which we may make ours: for memory, and for processes."""
+    """Find the cgroups under which we may make ours: one for memory, and one for processes."""
     lines = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
     own = {controllers: path.lstrip("/") for _, controllers, path in lines}
     if "memory" in own and "pids" in own:
@@ -140,7 +138,7 @@ class Cgroup:
             (self._memory / swap[0]).write_text(swap[1])
 
     def open_for_joining(self) -> tuple[int, ...]:
-        """The guest moves itself in. In version 1, `tasks` spares it a system-wide lock."""
+        """Open the files through which the guest joins. In version 1, `tasks` avoids a system-wide lock."""
         name = "cgroup.procs" if self._unified else "tasks"
         return tuple(os.open(folder / name, os.O_WRONLY) for folder in self.folders)
 
@@ -195,11 +193,7 @@ class Cgroups:
                         folder.rmdir()
 
 
-# A system call filter that keeps commands from starving the guest.
-#
-# They run as the guest's user, so they could otherwise lower its resource limits or its priority. The sandbox
-# would then be lost, which looks like a failure of the machine and earns no verdict.
-
+# Filtering system calls with seccomp.
 
 _GUEST = 1
 _BY_USER = 2
@@ -219,7 +213,7 @@ _Instruction = tuple[int, int, int, int]
 
 
 def _if_equal(value: int, block: list[_Instruction]) -> list[_Instruction]:
-    """The block must end by returning."""
+    """Run `block` if the loaded word equals `value`. The block must end by returning."""
     return [(_JUMP_IF_EQUAL, 0, len(block), value), *block]
 
 
@@ -228,8 +222,12 @@ def _refuse_if(offset: int, value: int) -> list[_Instruction]:
 
 
 @cache
-def guest_filter() -> bytes:
-    """Give the filter as a program in classic BPF."""
+def _guest_filter() -> bytes:
+    """Assemble the filter, in classic BPF, that keeps commands from starving the guest.
+
+    Commands run as the guest's user, so they could otherwise lower its resource limits or its priority. The
+    sandbox would then be lost, which looks like a failure of the machine and earns no verdict.
+    """
     allow = (_RETURN, 0, 0, _ALLOW)
     by_process = [*_refuse_if(_FIRST_ARGUMENT, _GUEST), allow]
     by_priority = [*_refuse_if(_FIRST_ARGUMENT, _BY_USER), *_refuse_if(_SECOND_ARGUMENT, _GUEST), allow]
@@ -242,8 +240,7 @@ def guest_filter() -> bytes:
     return b"".join(struct.pack("=HBBI", *instruction) for instruction in (*program, allow))
 
 
-# The native backend: bubblewrap and an overlay, with no daemon and no root.
-
+# Running sandboxes.
 
 _NOBODY = 65534
 _HOST_NETWORK = [x for path in ("/etc/resolv.conf", "/etc/hosts") for x in ("--ro-bind-try", path, path)]
@@ -293,7 +290,7 @@ class NativeBackend:
 
 
 def _stand_in_devices(scratch: Scratch) -> list[str]:
-    """Host root owns /dev/null, and could chmod it from a sandbox; it gets copies that it does not own."""
+    """Give host root copies of the devices that it does not own. It could chmod the real /dev/null."""
     if os.geteuid() != 0 or os.statvfs(scratch.owned).f_flag & os.ST_NODEV:
         return []
     folder, mounts = scratch.new_folder(), []
@@ -338,7 +335,7 @@ class _Process:
             fds = (*fds, rules)
             for fd in fds:
                 handed_over.callback(os.close, fd)
-            os.pwrite(rules, guest_filter(), 0)
+            os.pwrite(rules, _guest_filter(), 0)
             log = handed_over.enter_context(self._log.open("wb", buffering=0))
             self._process = subprocess.Popen(
                 [command[0], "--seccomp", str(rules), *command[1:]],
@@ -354,7 +351,7 @@ class _Process:
         return _Output(self.socket, self._await_guest)
 
     def _await_guest(self) -> None:
-        """Until the guest runs, bubblewrap's death need not close the socket."""
+        """Wait for the guest's first output. Until then, bubblewrap's death need not close the socket."""
         readable, deadline = select.poll(), time.monotonic() + (self.socket.gettimeout() or 0)
         readable.register(self.socket, select.POLLIN)
         while not readable.poll(20):
@@ -369,7 +366,7 @@ class _Process:
             except subprocess.TimeoutExpired:
                 return False
             if was_killed:
-                # A child that it had only just forked would wait for its word for ever.
+                # A child that bubblewrap had only just forked would wait for it for ever.
                 with suppress(ProcessLookupError):
                     os.killpg(self._process.pid, signal.SIGKILL)
         return True

@@ -1,4 +1,4 @@
-"""Starting sandboxes before they are needed, and closing them after the caller has moved on.
+"""Starts sandboxes before they are needed, and closes them after the caller has moved on.
 
 A spare has never been used, so taking one is the same as starting one.
 """
@@ -15,7 +15,7 @@ from repairgym.sandbox.protocol import Backend, Limits, Sandbox
 from repairgym.store.layers import Image
 
 _SPARES = 2
-"""For each image: an episode needs one sandbox to play in and one to be graded in."""
+"""The spares for each image. An episode needs one sandbox to play in and one to be graded in."""
 _IMAGES = 2
 """Only the images that were asked for last keep their spares."""
 _CLOSING = 4
@@ -31,13 +31,13 @@ class Pool:
         self._users: weakref.WeakKeyDictionary[object, Backend] = weakref.WeakKeyDictionary()
 
     def take(self, backend: Backend, image: Image, limits: Limits, user: object = None) -> Sandbox:
-        """A fresh sandbox. Once a `user` or its image comes again, spares are kept until it leaves."""
+        """Return a fresh sandbox. Once a `user` or its image comes again, spares are kept until it leaves."""
         key = (id(backend), image.id, limits)
         with self._lock:
             spare = self._spares[key].popleft() if self._spares.get(key) else None
             unwanted: list[Future[Sandbox]] = []
             if user is not None:
-                # One episode on each of many images would use none of them.
+                # A run with one episode on each of many images would never use a spare.
                 wanted = _SPARES if user in self._users or key in self._spares else 0
                 self._users[user] = backend
                 spares = self._spares.setdefault(key, deque())
@@ -60,7 +60,7 @@ class Pool:
         self._close_later(ready)
 
     def leave(self, user: object) -> None:
-        """When the last user has left, nothing of the pool's is still running."""
+        """Remove a user. If it is the last, close all spares and wait until nothing is running."""
         with self._lock:
             self._users.pop(user, None)
             if self._users:
@@ -88,5 +88,5 @@ _pools: dict[int, Pool] = {}
 
 
 def pool() -> Pool:
-    """This process's pool. A forked child has neither its parent's threads nor its sandboxes."""
+    """Return this process's pool. A forked child has neither its parent's threads nor its sandboxes."""
     return _pools.get(os.getpid()) or _pools.setdefault(os.getpid(), Pool())

@@ -1,4 +1,4 @@
-"""What the rest of repairgym asks of a sandbox, and of the backend that starts one."""
+"""Defines what the rest of repairgym asks of a sandbox, and of the backend that starts one."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -24,9 +24,9 @@ class Limits:
     processes: int = 512
     disk_mb: int = 2048
     test_timeout: int = 60
-    """For one hidden test."""
+    """The seconds that one hidden test may take."""
     grading_timeout: int = 900
-    """For all the hidden tests of one patch."""
+    """The seconds that all the hidden tests of one patch may take."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -38,7 +38,7 @@ class Limits:
 
 
 def with_timeout(limits: Limits | None, timeout: int | None) -> Limits:
-    """`timeout` is SWE-bench's kind of limit: for all of a task's tests, with no lower one for each."""
+    """Apply `timeout` as SWE-bench does: to all of a task's tests, with no lower limit for each one."""
     limits = limits or Limits()
     if timeout is None:
         return limits
@@ -61,7 +61,7 @@ class CommandResult:
 
     @property
     def output(self) -> str:
-        """The output as text, with a note where its middle was dropped."""
+        """Return the output as text, with a note where its middle was dropped."""
         gap = f"\n[... {self.omitted} bytes omitted ...]\n".encode() if self.omitted else b""
         return (self.head + gap + self.tail).decode(errors="replace")
 
@@ -70,9 +70,9 @@ class Entry(NamedTuple):
     """A file, symlink or folder that differs from the image."""
 
     path: str
-    """Absolute."""
+    """The absolute path."""
     mode: int
-    """As in `os.stat`, type bits included."""
+    """The mode as in `os.stat`, with the type bits."""
     mtime_ns: int
     data: bytes
     """A file's bytes, a symlink's target, or all names in a folder joined by NUL; others were deleted."""
@@ -98,13 +98,13 @@ class Sandbox(Protocol):
         """
 
     def read(self, path: str) -> bytes:
-        """A regular file's bytes, following symlinks. Files over `MAX_FILE_BYTES` are refused."""
+        """Read a regular file, following symlinks. Files over `MAX_FILE_BYTES` are refused."""
 
     def write(self, path: str, data: bytes) -> None:
         """Create or overwrite a regular file, following symlinks, making parents, and keeping its mode."""
 
     def changes(self, root: str = "/", *, contents: bool = True) -> list[Entry]:
-        """What may differ from the image at or under `root`, parents first.
+        """List what may differ from the image at or under `root`, parents first.
 
         Without `contents`, the `data` of regular files is left empty.
         """
@@ -120,4 +120,4 @@ class Backend(Protocol):
     """Starts sandboxes, for several threads at once. Pass your own as `backend=`."""
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> Sandbox:
-        """A new sandbox of the image's `layer_files`, with its `env`. Only builds ask for `network`."""
+        """Start a sandbox of the image's `layer_files`, with its `env`. Only builds ask for `network`."""

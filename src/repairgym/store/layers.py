@@ -1,4 +1,7 @@
-"""Defines images, and writes their layers as plain OCI tar files with reproducible bytes."""
+"""Defines images, and writes their layers as plain OCI tar files.
+
+Equal contents give equal bytes, whoever writes the layer and whenever.
+"""
 
 import io
 import os
@@ -17,7 +20,14 @@ from repairgym.errors import BuildError
 from repairgym.files import content_key
 from repairgym.task import OUR_IMAGES
 
-# An image: content-addressed layers and the environment to run them in.
+MTIME = 946_684_800
+"""Our files are dated 2000-01-01, so any later edit is newer than all that was built from them."""
+WHITEOUT = ".wh."
+MOUNT_POINTS = {".repairgym", ".repairgym/changes", "dev", "etc", "etc/hosts", "etc/resolv.conf", "proc"}
+"""bubblewrap makes these while it can still see the host's files, so a symlink there is not unpacked."""
+_MAX_NAME_BYTES = 255
+_MAX_PATH_BYTES = 3000
+"""Linux allows 4,096, which must also hold the path of the scratch space."""
 
 
 class Layer(BaseModel):
@@ -30,13 +40,13 @@ class Layer(BaseModel):
 
 
 class Image(BaseModel):
-    """What a backend runs."""
+    """A stack of content-addressed layers and their environment variables, which a backend runs."""
 
     model_config = ConfigDict(frozen=True)
 
     architecture: str
     layers: tuple[Layer, ...]
-    """Lowest first."""
+    """The layers, lowest first."""
     env: tuple[tuple[str, str], ...]
 
     @cached_property
@@ -45,27 +55,14 @@ class Image(BaseModel):
 
     @property
     def repository_layers(self) -> tuple[Layer, ...]:
-        """The highest layer with files, and beneath a variant the two that it shares with others."""
+        """Return the highest layer with files. For a variant, add the two shared layers beneath it."""
         layers = tuple(layer for layer in self.layers if layer.role != "cover")
         return layers[-3:] if layers[-1].role == "variant" else layers[-1:]
 
     @property
     def tag(self) -> str:
-        """The image's name, in the store and in Docker."""
+        """Return the image's name, in the store and in Docker."""
         return f"{OUR_IMAGES}:{self.id[:24]}"
-
-
-# A layer is a plain OCI tar file: equal contents give equal bytes, whoever writes it and whenever.
-
-
-MTIME = 946_684_800
-"""Our files are dated 2000-01-01, so any later edit is newer than all that was built from them."""
-WHITEOUT = ".wh."
-MOUNT_POINTS = {".repairgym", ".repairgym/changes", "dev", "etc", "etc/hosts", "etc/resolv.conf", "proc"}
-"""bubblewrap makes these while it can still see the host's files, so a symlink there is not unpacked."""
-_MOST_NAME_BYTES = 255
-_MOST_PATH_BYTES = 3000
-"""Linux allows 4,096, which must also hold the path of the scratch space."""
 
 
 class Extent(NamedTuple):
@@ -85,16 +82,16 @@ class Member(NamedTuple):
     """A file, symlink or folder of a layer. A mode of 0 hides the path in lower layers."""
 
     path: str
-    """Relative to the image's root."""
+    """The path, relative to the image's root."""
     mode: int
     data: bytes | Extent = b""
     mtime: int = MTIME
     same_as: str = ""
-    """For a hard link, an earlier member."""
+    """For a hard link, the path of the earlier member that it links to."""
 
 
 def members_of(folder: Path, prefix: str, skip: Callable[[str], bool]) -> Iterator[Member]:
-    """What `folder` holds, placed under `prefix`. `skip` is asked about paths relative to `folder`."""
+    """Yield what `folder` holds, placed under `prefix`. `skip` gets paths relative to `folder`."""
 
     def walk(relative: str) -> Iterator[Member]:
         for name in sorted(os.listdir(folder / relative)):
@@ -114,25 +111,25 @@ def members_of(folder: Path, prefix: str, skip: Callable[[str], bool]) -> Iterat
     return walk("")
 
 
-class _Layout:
-    """The rule that keeps a layer in its folder, applied when it is written and again when it is unpacked.
+class _PathChecker:
+    """Keeps a layer inside its folder. It checks members when they are written, and again when unpacked.
 
-    A member takes a new name in a folder that the layer itself has made, and a hard link names one of
-    its own files. So no `..`, absolute path or symlink is ever followed, and nothing is written twice.
+    A member takes a new name in a folder that the layer itself has made, and a hard link names one of the
+    layer's own files. So no `..`, absolute path or symlink is ever followed, and nothing is written twice.
     """
 
     def __init__(self) -> None:
         self.folders, self._files, self._taken = {""}, set[str](), set[str]()
 
     def admit(self, info: tarfile.TarInfo) -> str:
-        """The path that `info` takes or hides."""
+        """Return the path that the member takes or hides. Raises BuildError if it is unsafe."""
         parent, slash, name = info.name.rpartition("/")
         path = parent + slash + (name := name.removeprefix(WHITEOUT))
         if parent not in self.folders or (slash and not parent) or name in ("", ".", "..") or "\0" in name:
             problem = "is not a name in one of the layer's own folders"
         elif path in self._taken:
             problem = "is there twice, or has a file or symlink for a folder"
-        elif len(os.fsencode(name)) > _MOST_NAME_BYTES or len(os.fsencode(path)) > _MOST_PATH_BYTES:
+        elif len(os.fsencode(name)) > _MAX_NAME_BYTES or len(os.fsencode(path)) > _MAX_PATH_BYTES:
             problem = "is too long"
         elif info.islnk() and info.linkname not in self._files:
             problem = "is a hard link to no file of the layer"
@@ -177,10 +174,10 @@ def _header(member: Member) -> tarfile.TarInfo:
 
 def write_tar(members: Iterable[Member], file: BinaryIO) -> None:
     """Write `members`, parents first, adding any parent that is not among them."""
-    layout = _Layout()
+    checker = _PathChecker()
 
     def add(member: Member) -> None:
-        layout.admit(info := _header(member))
+        checker.admit(info := _header(member))
         if isinstance(member.data, Extent):
             with member.data.file.open("rb") as source:
                 source.seek(member.data.offset)
@@ -191,7 +188,7 @@ def write_tar(members: Iterable[Member], file: BinaryIO) -> None:
     with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as tar:
         for member in members:
             missing, folder = [], member.path
-            while (folder := folder.rpartition("/")[0]) not in layout.folders:
+            while (folder := folder.rpartition("/")[0]) not in checker.folders:
                 missing.append(folder)
             for folder in reversed(missing):
                 add(Member(folder, stat.S_IFDIR))
@@ -205,10 +202,10 @@ def unpack(archive: Path, target: Path) -> None:
     """
     # Closed to other users, since a layer may have a /tmp. An overlay's root has the upper folder's mode.
     target.mkdir(mode=0o700)
-    layout, times = _Layout(), {target: MTIME}
+    checker, times = _PathChecker(), {target: MTIME}
     with tarfile.open(archive) as tar:
         for info in tar:
-            name = layout.admit(info)
+            name = checker.admit(info)
             path = target / name
             if name != info.name or (info.issym() and name in MOUNT_POINTS):
                 os.mknod(path, stat.S_IFCHR, 0)

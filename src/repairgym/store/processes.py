@@ -6,41 +6,37 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-# What a process removes from its machine when it ends. A worker that is about to be killed does so early.
+_exit_steps: list[Callable[[], object]] = []
 
-
-_steps: list[Callable[[], object]] = []
+# The watcher's read returns once our end of the pipe closes. It is forked twice, so that the
+# program has no child that it did not start, and would wait for.
+_DIE_WITH_PARENT = """exec 3<&0 </dev/null
+( { read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 & )
+exec "$@" 3<&-"""
 
 
 def on_exit(step: Callable[[], object]) -> None:
-    _steps.append(step)
+    _exit_steps.append(step)
 
 
 @atexit.register
 def tidy_up() -> None:
-    """The process must start no sandbox afterwards."""
-    while _steps:
-        _steps.pop()()
-
-
-# Running a program of the host so that it, and all that it starts, ends when this process does.
-
-
-# The watcher's read returns once our end of the pipe closes. It is forked twice, so that the
-# program has no child that it did not start, and would wait for.
-_SCRIPT = """exec 3<&0 </dev/null
-( { read -r _ <&3; kill -KILL 0; } >/dev/null 2>&1 & )
-exec "$@" 3<&-"""
+    """Run the `on_exit` steps. A worker about to be killed calls this early, and then starts no sandbox."""
+    while _exit_steps:
+        _exit_steps.pop()()
 
 
 def run_subprocess(
     command: Sequence[str], folder: str | Path, env: Mapping[str, str] | None = None, *, umask: int = -1
 ) -> "subprocess.CompletedProcess[bytes]":
-    """For programs that wait on the network. It has no input or terminal, and `env` is added to ours."""
+    """Run a program that may wait on the network. It ends, with all that it starts, when this process does.
+
+    It has no input or terminal, and `env` is added to our own variables.
+    """
     theirs, ours = os.pipe()
     try:
         return subprocess.run(
-            ["/bin/sh", "-c", _SCRIPT, "sh", *command],
+            ["/bin/sh", "-c", _DIE_WITH_PARENT, "sh", *command],
             cwd=folder,
             env={**os.environ, **(env or {})},
             umask=umask,

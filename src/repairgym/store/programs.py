@@ -20,16 +20,14 @@ from repairgym.store.disk import blame_full_disk, locked
 from repairgym.store.home import Store, explaining_disk_errors
 from repairgym.store.scratch import Scratch, remove_tree
 
-# Programs from conda-forge. Packages are only unpacked: none of their scripts runs.
-
-
 log = logging.getLogger(__name__)
+
 # A spec can also name a channel, a URL or a file, and so any archive for the host to unpack.
 _NAME_AND_VERSION = re.compile(r"\w[\w .*+!<>=~,|()-]*(?<!\.conda)(?<!\.tar\.bz2)", re.ASCII)
 
 
 def architecture() -> str:
-    """This machine's processor, as OCI and Debian name it."""
+    """Return this machine's processor, as OCI and Debian name it."""
     machine = platform.machine().lower()
     names = {"x86_64": "amd64", "amd64": "amd64", "aarch64": "arm64", "arm64": "arm64"}
     if machine not in names:
@@ -39,7 +37,7 @@ def architecture() -> str:
 
 @contextmanager
 def installed(specs: Sequence[str], prefix: str) -> Iterator[tuple[Path, tuple[str, ...]]]:
-    """A temporary folder with `specs` set up to run from `prefix` on Linux, and the versions chosen."""
+    """Install `specs` in a temporary folder, to run from `prefix` on Linux. Yield it and the versions."""
     if odd := [spec for spec in specs if not _NAME_AND_VERSION.fullmatch(spec.strip())]:
         raise InputError(
             f"`toolchain` has {odd[0]!r}. Give a conda-forge package's name and version, such as python=3.11."
@@ -89,9 +87,6 @@ async def _install(specs: Sequence[str], prefix: str, folder: Path, cache: Path)
     return tuple(sorted(f"{record.name.normalized}={record.version}" for record in records))
 
 
-# Programs that the host runs, kept in the store where the machine lacks them.
-
-
 def version_of(program: str) -> tuple[int, ...]:
     said = subprocess.run([program, "--version"], capture_output=True, text=True, check=False).stdout
     found = re.search(r"\d+(\.\d+)+", said)
@@ -99,7 +94,7 @@ def version_of(program: str) -> tuple[int, ...]:
 
 
 def fetch_program(package: str, spec: str, program: str) -> str:
-    """The path of `program`, from conda-forge's `package` at first use."""
+    """Return the path of `program` in the store, fetching conda-forge's `package` at first use."""
     store = Store.current()
     prefix = store.root / "programs" / package
     if not prefix.exists():

@@ -1,4 +1,4 @@
-"""This machine's own space, REPAIRGYM_SCRATCH: unpacked layers, and each process's writable ones."""
+"""Manages REPAIRGYM_SCRATCH, this machine's space for unpacked layers and each process's writable ones."""
 
 import os
 import secrets
@@ -111,7 +111,7 @@ class Scratch:
             self._held |= new
 
     def unpacked(self, store: Store, layer: Layer) -> Path:
-        """The layer as a folder. It is safe from pruning for as long as this process lives."""
+        """Return the layer as a folder, which is safe from pruning for as long as this process lives."""
         if layer.digest not in self._unpacked:
             self.hold([layer])
             target = self.root / "layers" / layer.digest
