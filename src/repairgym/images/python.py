@@ -1,4 +1,4 @@
-"""Building a Python project: infer a recipe, build its layers, check the image, mend the recipe, repeat."""
+"""Builds a Python project: infers a recipe, builds its layers, checks the image, mends, and repeats."""
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -14,7 +14,6 @@ from repairgym.images.steps import (
     Builder,
     Step,
     StepFailed,
-    StepRecord,
     commit_snapshot,
     copy_in,
     image_of,
@@ -34,7 +33,7 @@ from repairgym.store.layers import Image, Layer
 from repairgym.task import Recipe
 
 log = logging.getLogger(__name__)
-_MOST_TRIES = 8
+_MAX_TRIES = 8
 _SAMPLED_TEST_FILES = 8
 _CHECK_SECONDS = 300
 
@@ -42,7 +41,7 @@ _CHECK_SECONDS = 300
 class Built(NamedTuple):
     image: Image
     recipe: Recipe
-    """Complete and locked."""
+    """The complete, locked recipe."""
     problem: str
     """Why the check expects no test to run, or an empty string."""
 
@@ -54,7 +53,7 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
     be imported may be the very bug. `needed` names further packages of the repository to install.
     """
     repository = Repository(snapshot.files, needed)
-    build, mends = _Build(builder, snapshot, repository, given), Mends()
+    build, mends = _PythonBuild(builder, snapshot, repository, given), Mends()
     inferred, tried = repository.infer(given, snapshot.date), []
     images: list[Built] = []
     failures: list[tuple[Stage, Recipe, BuildError]] = []
@@ -65,7 +64,7 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
             built, findings = build.run(inferred)
         except BuildError as error:
             output = error.output if isinstance(error, StepFailed) else ""
-            # What is no fault of the recipe must not leave a poorer image in the store.
+            # Mending a failure that is not the recipe's fault would leave a poorer image in the store.
             if is_network_fault(output) or not isinstance(error, StepFailed | UnknownPackage):
                 raise
             failures.append((build.stage, inferred.recipe, error))
@@ -79,12 +78,12 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
             proposals = mender.after_check(findings)
         candidates = ((x, repository.infer(given, snapshot.date, x)) for x in proposals if x != mends)
         following = next((pair for pair in candidates if pair[1].recipe not in tried), None)
-        if not following or len(tried) == _MOST_TRIES:
+        if not following or len(tried) == _MAX_TRIES:
             break
         mends, inferred = following
         log.info("Trying again with %s", _difference(tried[-1], inferred.recipe))
-    if sound := [x for x in images if not x.problem]:
-        return sound[-1]
+    if working := [x for x in images if not x.problem]:
+        return working[-1]
     if images:
         return max(images, key=lambda x: len(x.recipe.dependencies or ()))
     _, recipe, failure = max(reversed(failures), key=lambda x: get_args(Stage).index(x[0]))
@@ -110,7 +109,7 @@ class _Installed(NamedTuple):
     """The pins of the required packages, against which extensions may have been compiled."""
 
 
-class _Build:
+class _PythonBuild:
     """Makes the layers of an image from the bottom up, and checks it, for one recipe after another."""
 
     def __init__(self, builder: Builder, snapshot: Snapshot, repository: Repository, given: Recipe) -> None:
@@ -128,12 +127,12 @@ class _Build:
         self.stage = "toolchain"
         toolchain, versions = self._toolchain(recipe.toolchain or ())
         if not self._dependencies or self._dependencies.toolchain != toolchain:
-            self._dependencies = Dependencies(self._builder, self._repository, toolchain, self._workbench)
+            self._dependencies = Dependencies(self._builder, self._repository, toolchain, self._with_tools)
             self._installed = None
         self.stage, dependencies = "dependencies", self._dependencies
-        with self._builder.step(self._workbench(toolchain)) as bench:
-            self._set_out(bench, whole=names_paths(recipe.dependencies or ()))
-            lock = dependencies.install(inferred, self._date, bench)
+        with self._builder.step(self._with_tools(toolchain)) as step:
+            self._copy_snapshot(step, whole=names_paths(recipe.dependencies or ()))
+            lock = dependencies.install(inferred, self._date, step)
         self.stage, lower, kept = "install", [*toolchain, *dependencies.layers], self._installed
         if not (kept and kept.install == install and kept.built_with <= set(lock.pins)):
             required = set(map(requirement_name, inferred.required))
@@ -144,22 +143,17 @@ class _Build:
         locked = recipe.model_copy(update={"toolchain": versions, "dependencies": lock.pins})
         return Built(image, locked, findings.problem), findings
 
-    def _workbench(self, layers: Iterable[Layer]) -> Image:
+    def _with_tools(self, layers: Iterable[Layer]) -> Image:
         return image_of([*layers, self._tools], commands.ENV)
 
     def _layer(
         self, role: str, lower: Sequence[Layer], inputs: object, work: Callable[[Step], None]
     ) -> Layer:
-        def make() -> StepRecord:
-            workbench = self._workbench(lower)
-            with self._builder.step(workbench) as step:
-                work(step)
-                return StepRecord(layer=self._builder.capture(role, step, workbench))
-
-        return self._builder.once(([x.digest for x in lower], inputs), make).layer
+        key = ([layer.digest for layer in lower], inputs)
+        return self._builder.build_layer(role, key, self._with_tools(lower), work)
 
     def _toolchain(self, specs: tuple[str, ...]) -> tuple[list[Layer], tuple[str, ...]]:
-        """Rust has the layer that Rust's own images have, below the interpreter's."""
+        """Build the toolchain's layers. Rust's, shared with Rust images, lies below the interpreter's."""
         cargo = tuple(x for x in specs if requirement_name(x) == "rust")
         interpreter, compilers = toolchain_layers(self._builder, tuple(x for x in specs if x not in cargo))
         own = [*toolchain_layers(self._builder, cargo, RUST_LEFT_OUT)[0], *interpreter]
@@ -179,7 +173,7 @@ class _Build:
         online = rust.network_env(CA_FILE) if "rust" in map(requirement_name, recipe.toolchain or ()) else {}
 
         def work(step: Step) -> None:
-            self._set_out(step, whole=True)
+            self._copy_snapshot(step, whole=True)
             for command in install:
                 advice = "Set `install` or `dependencies` in the task's `recipe`."
                 doing = "Installing the project" if "\n" in command else f"Running `{command}`"
@@ -190,8 +184,8 @@ class _Build:
         # Keyed by the files, not by their source's name, so that every way of naming them shares the layer.
         return self._layer("snapshot", lower, (digests(files), install, env), work)
 
-    def _set_out(self, step: Step, *, whole: bool) -> None:
-        """Unless a build backend is to run, uv only needs its own settings."""
+    def _copy_snapshot(self, step: Step, *, whole: bool) -> None:
+        """Copy the snapshot into the sandbox. Unless a build backend runs, uv needs only its settings."""
         files = self._snapshot.files
         copy_in(step, files if whole else {x: files[x] for x in ("pyproject.toml", "uv.toml") if x in files})
         if whole and self._tag:
@@ -214,7 +208,7 @@ class _Build:
                 return 0 if result.stopped_by == "time" else result.exit_code, result.output
 
             def import_errors(modules: Collection[str], root: str) -> dict[str, str]:
-                """One module's failure can spoil the next one's import, so each is confirmed alone."""
+                """Import the modules. One failure can spoil the next import, so each is confirmed alone."""
                 found = (
                     mending.import_errors(run(mending.import_command(modules))[1], root) if modules else {}
                 )
