@@ -1,4 +1,4 @@
-"""What a stored search tree teaches: whole episodes, the values of steps, and preferences between steps."""
+"""Reads a stored search tree as whole episodes, values of steps, and preferences between steps."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ class Step(BaseModel):
     instance_id: str
     sample: int
     parent: int
-    """These three are the same for siblings."""
+    """Siblings have the same `instance_id`, `sample` and `parent`."""
     node: int
     prompt: list[Message] = Field(min_length=1)
     """The conversation before the reply."""
@@ -28,7 +28,7 @@ class Step(BaseModel):
     """The reply."""
     observations: list[Message]
     prompt_ids: list[int]
-    """Every token that the model read. These three are empty for text policies."""
+    """Every token that the model read. For text policies this and the next two fields are empty."""
     completion_ids: list[int]
     logprobs: list[float]
     patch: str
@@ -55,7 +55,7 @@ class Step(BaseModel):
 
     @property
     def messages(self) -> list[Message]:
-        """As a verifier is shown the step."""
+        """The whole conversation, as a verifier is shown it."""
         return self.prompt + self.completion + self.observations
 
 
@@ -102,7 +102,7 @@ class SearchTotals:
 
 
 def path_to(nodes: Sequence[TreeNode], index: int) -> list[TreeNode]:
-    """From the root to that node."""
+    """Return the nodes from the root to the node at `index`."""
     path = [nodes[index]]
     while (parent := path[-1].parent) is not None:
         path.append(nodes[parent])
@@ -118,7 +118,7 @@ def patch_after(path: Sequence[TreeNode]) -> str:
 
 
 def tokens_along(path: Sequence[TreeNode]) -> list[TokenSequence]:
-    """As `Trajectory.tokens`."""
+    """Join a path's tokens into sequences, as in `Trajectory.tokens`."""
     parts: list[tuple[list[int], list[int], list[float]]] = []
     for node in path:
         if not node.token_ids:
@@ -135,7 +135,7 @@ def tokens_along(path: Sequence[TreeNode]) -> list[TokenSequence]:
 
 
 def paths(episode: Trajectory) -> Iterator[Trajectory]:
-    """Each finished path of the episode's search, once, as an episode. With no search, the episode itself."""
+    """Yield each finished path of the episode's search as an episode. With no search, yield the episode."""
     if not (tree := episode.search):
         yield episode
         return
@@ -155,10 +155,10 @@ def paths(episode: Trajectory) -> Iterator[Trajectory]:
 
 
 def step_values(nodes: Sequence[TreeNode]) -> dict[int, tuple[float, int]]:
-    """The success rate after each node, and the episodes behind it. Nodes with no graded one are left out.
+    """Compute each node's success rate, and how many graded episodes it rests on. Omit nodes with none.
 
-    A node's rate is the mean of its children's, each weighted by how often it was sampled. Pooling the
-    leaves instead would favour the branches on which the search spent most.
+    A node's rate is the mean of its children's, each weighted by how often it was sampled. Pooling the leaves
+    instead would favour the branches on which the search spent most.
     """
     values: dict[int, tuple[float, int]] = {}
     below: dict[int | None, list[tuple[int, float, int]]] = defaultdict(list)
@@ -175,15 +175,15 @@ def step_values(nodes: Sequence[TreeNode]) -> dict[int, tuple[float, int]]:
 
 
 def sibling_steps(episode: Trajectory) -> Iterator[list[Step]]:
-    """The steps that have a value, grouped by the point at which they were sampled. A group may be of one."""
+    """Yield the steps that have a value, grouped by the point where they were sampled, even if alone."""
     nodes = episode.search.nodes if episode.search else []
     values = step_values(nodes)
     log_only = any(x.ending and x.ending.log_only and x.ending.outcome == "resolved" for x in nodes)
-    families: dict[int, list[int]] = defaultdict(list)
+    children_of: dict[int, list[int]] = defaultdict(list)
     for index, node in enumerate(nodes):
         if node.parent is not None and node.turn and node.count and index in values:
-            families[node.parent].append(index)
-    for parent, children in families.items():
+            children_of[node.parent].append(index)
+    for parent, children in children_of.items():
         path = path_to(nodes, parent)
         before, sequences = messages_along(path), tokens_along(path)
         history = sequences[-1].ids if sequences else []
@@ -214,7 +214,7 @@ def sibling_steps(episode: Trajectory) -> Iterator[list[Step]]:
 
 
 def step_pairs(siblings: Sequence[Step], min_margin: float = 0.5) -> Iterator[tuple[Step, Step]]:
-    """Each better and worse sibling whose values differ by `min_margin` or more."""
+    """Yield each better and worse sibling whose values differ by `min_margin` or more."""
     for better in siblings:
         for worse in siblings:
             if (

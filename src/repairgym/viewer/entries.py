@@ -13,17 +13,14 @@ from repairgym.harness.evaluation.plan import Sample
 from repairgym.harness.evaluation.report import CONFIDENCE, Results, pass_at_k
 from repairgym.trajectory import Exchange, SearchTree, Trajectory
 
-# An episode or a graded prediction, as a row of the list and the detail behind it.
-
-
 _NOTE_CHARS = 200
 _LOG_CHARS = 20_000
 _TESTS = 200
 
 
 @dataclass(frozen=True)
-class Row:
-    """What the list and the summary need. None is a value that was not recorded, and is never taken as 0."""
+class ListRow:
+    """What the list and the summary show of an episode. None means not recorded, and never counts as 0."""
 
     task: str
     repo: str
@@ -39,20 +36,20 @@ class Row:
     stop: str | None = None
     turns: int | None = None
     tokens: int | None = None
-    """Sampled. Those of a search are of its whole tree."""
+    """The sampled tokens; for a search, those of its whole tree."""
     prompt_tokens: int | None = None
     seconds: float | None = None
     timings: dict[str, float] = field(default_factory=dict)
     calls: dict[str, int] = field(default_factory=dict)
 
 
-Entry = tuple[Row, dict[str, Any]]
+Entry = tuple[ListRow, dict[str, Any]]
 
 
 def from_trajectory(episode: Trajectory) -> Entry:
     exchanges, tree = list(episode.exchanges()), episode.search
     prompt_tokens = tree.prompt_tokens if tree else sum(turn.prompt_tokens for turn in episode.turns)
-    row = Row(
+    row = ListRow(
         task=episode.instance_id,
         repo=episode.repo,
         sample=episode.sample,
@@ -94,7 +91,7 @@ def _tree(tree: SearchTree) -> dict[str, Any]:
 
 
 def from_result(task: str, repo: str, sample: Sample, results: Results) -> Entry | None:
-    """None for a prediction that is still to be graded."""
+    """Make the entry of a graded prediction, or return None if it is still to be graded."""
     if (result := results.get(sample.key)) is None:
         return None
     folder = results.folder(sample.key)
@@ -106,16 +103,9 @@ def from_result(task: str, repo: str, sample: Sample, results: Results) -> Entry
         for name, test in tests.items()
         if name in targets or test["status"] != "passed"
     ]
-    note = result.reason[:_NOTE_CHARS]
-    row = Row(
-        task,
-        repo,
-        sample.number,
-        result.outcome,
-        note,
-        result.similarity,
-        result.log_only,
-        bool(result.tampering),
+    note, tampered = result.reason[:_NOTE_CHARS], bool(result.tampering)
+    row = ListRow(
+        task, repo, sample.number, result.outcome, note, result.similarity, result.log_only, tampered
     )
     return row, {
         "policy": sample.model,
@@ -134,16 +124,13 @@ def _text(path: Path) -> str:
         return ""
 
 
-# A run's figures. An error has no verdict, so it is counted apart and enters no rate or mean.
-
-
-def summarize(rows: Sequence[Row], without_tests: Container[str]) -> dict[str, Any]:
-    """Tasks `without_tests` cannot be resolved, so they enter the mean reward but no rate."""
+def summarize(rows: Sequence[ListRow], without_tests: Container[str]) -> dict[str, Any]:
+    """Compute a run's figures. Errors enter no rate or mean, and tasks `without_tests` enter no rate."""
     graded = [row for row in rows if row.outcome != "error"]
     rewards = [row.reward for row in graded if row.reward is not None]
     tested = [row for row in graded if row.task not in without_tests]
     tallies = _tallies(tested)
-    by_repo = defaultdict[str, list[Row]](list)
+    by_repo = defaultdict[str, list[ListRow]](list)
     for row in tested:
         by_repo[row.repo].append(row)
     return {
@@ -163,7 +150,7 @@ def summarize(rows: Sequence[Row], without_tests: Container[str]) -> dict[str, A
     }
 
 
-def _tallies(graded: Sequence[Row]) -> list[tuple[int, int]]:
+def _tallies(graded: Sequence[ListRow]) -> list[tuple[int, int]]:
     resolved = Counter(row.task for row in graded if row.outcome == "resolved")
     return [(count, resolved[task]) for task, count in Counter(row.task for row in graded).items()]
 

@@ -1,4 +1,8 @@
-"""Writes the page, with charts of a training run's metrics."""
+"""Implements `view`, which writes the HTML report.
+
+No text of a run stands in the markup. It is all in blocks of JSON, compressed and in base64, which the page
+decodes when it needs them: `index` at once, an episode or a task when it is opened.
+"""
 
 import base64
 import hashlib
@@ -25,18 +29,135 @@ from repairgym.task import Task
 from repairgym.versions import parse_stored
 from repairgym.viewer.entries import Entry, from_result, from_trajectory, summarize
 
-# A training run's `metrics.jsonl` as charts. Every number in it is plotted, whatever its name.
+_Block = tuple[str, object]
+_Path = tuple[str, ...]
 
-
+_SCRIPTS = (
+    *("dom", "data", "charts", "summary", "training", "list"),
+    *("patches", "transcript", "search", "episode", "main"),
+)
 _FIRST = ("reward", "resolve_rate", "loss", "reward_terms")
 _NOT_MEASURED = ("step", "stage", "repairgym_format")
 _HELD_OUT = "held_out"
 _SERIES_A_CHART = 6
-_Path = tuple[str, ...]
+
+
+def view(run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None) -> Path:
+    """Write the page for the folder of a `rollout`, `train` or `eval`, finished or not, and return its path.
+
+    By default that is `report.html` in the folder.
+    """
+    folder = Path(run).expanduser().absolute()
+    target = folder / "report.html" if out is None else Path(out).expanduser().absolute()
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{out}: a browser would not open this as a page. End the name of --out with .html.")
+    blocks = _read(folder)
+    try:
+        with replacing(target) as partial, partial.open("w", encoding="utf-8", newline="\n") as page:
+            _write(page, blocks, target.parent)
+    except OSError as error:
+        raise InputError(f"{target}: cannot write the page ({error.strerror}). Give another --out.") from None
+    return target
+
+
+def _read(folder: Path) -> Iterable[_Block]:
+    manifest = read_manifest(folder)
+    name = folder.resolve().name
+    if manifest and manifest["kind"] == "train":
+        config = _settings(manifest["config"])
+        return [("index", {"kind": "train", "name": name, "config": config, **read_curves(folder)})]
+    if manifest:
+        run = load_run(folder)
+        planned = len(run.config.get("tasks", ())) * run.config.get("samples", 1)
+        index = {"kind": "rollout", "name": name, "config": _settings(run.config), "planned": planned}
+        return _with_entries(index, _episodes(run, index), run.tasks)
+    evaluation = Folder(folder)
+    if plan := evaluation.plan():
+        samples = [(task, entry.repo, each) for task, entry in plan.tasks.items() for each in entry.samples]
+        config = {
+            "policy": ", ".join(sorted({sample.model for _, _, sample in samples})),
+            "tasks": len(plan.tasks),
+            "rules": plan.settings.rules,
+            "full_suite": plan.settings.full_suite,
+            "limits": vars(plan.settings.limits),
+        }
+        index = {"kind": "eval", "name": name, "config": config, "planned": len(samples)}
+        return _with_entries(index, filter(None, (from_result(*x, evaluation.results) for x in samples)), ())
+    raise InputError(
+        f"{folder}: there is no run here. Give the --out folder of `repairgym rollout`, `train` or `eval`."
+    )
+
+
+def _episodes(run: Run, index: dict[str, Any]) -> Iterator[Entry]:
+    """Yield the run's entries, and then add the totals of any searches to `index`."""
+    totals = SearchTotals()
+    for episode in run:
+        totals.add(episode)
+        yield from_trajectory(episode)
+    if totals.searches:
+        index["search"] = vars(totals) | {"warnings": list(totals.warnings())}
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """Replace the tasks' fingerprints, which say nothing to a reader, by their number."""
+    return {
+        key: len(value) if key.endswith("tasks") and isinstance(value, dict) else value
+        for key, value in config.items()
+    }
+
+
+def _with_entries(index: dict[str, Any], entries: Iterable[Entry], tasks: Iterable[Task]) -> Iterator[_Block]:
+    """Yield the page's blocks. Only one episode is held at a time, so the index comes last."""
+    rows, without_tests = [], set()
+    for task in tasks:
+        if task.similarity_only:
+            without_tests.add(task.instance_id)
+        yield _task_block(task.instance_id), {"statement": task.problem_statement, "patch": task.patch}
+    for number, (row, detail) in enumerate(entries):
+        rows.append(row)
+        yield f"episode-{number}", detail | {"task": _task_block(row.task)}
+    yield "index", index | {"summary": summarize(rows, without_tests), "rows": [vars(row) for row in rows]}
+
+
+def _task_block(instance_id: str) -> str:
+    return f"task-{content_key(instance_id)}"
+
+
+def _write(page: TextIO, blocks: Iterable[_Block], scratch: Path) -> None:
+    """Write the index and the script first, so that the summary shows while the browser reads the rest."""
+    style = _asset("page.css")
+    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    parts = {"style": style, "style_hash": _digest(style), "script": script, "script_hash": _digest(script)}
+    with tempfile.TemporaryFile("w+", encoding="ascii", dir=scratch) as rest:
+        for name, value in blocks:
+            element = f'<template id="{name}">{_pack(value)}</template>\n'
+            if name == "index":
+                parts["index"] = element
+            else:
+                rest.write(element)
+        page.write(Template(_asset("page.html")).substitute(parts))
+        rest.seek(0)
+        shutil.copyfileobj(rest, page)
+
+
+def _asset(name: str) -> str:
+    return files("repairgym.viewer").joinpath("assets", name).read_text("utf-8")
+
+
+def _digest(text: str) -> str:
+    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
+
+
+def _pack(value: object) -> str:
+    try:
+        text = json.dumps(value, separators=(",", ":"), allow_nan=False)
+    except ValueError:  # A browser's JSON has no NaN, which a model may give as an argument.
+        text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
+    return base64.b64encode(zlib.compress(text.encode())).decode()
 
 
 def read_curves(folder: Path) -> dict[str, Any]:
-    """A point is a row's position and a value, which is None where it is not finite."""
+    """Turn every number in `metrics.jsonl` into a chart's point: its row, and its value if that is finite."""
     steps, stages = [], []
     points = defaultdict[_Path, list[tuple[int, float | None]]](list)
     for position, row in enumerate(_rows(folder / "metrics.jsonl")):
@@ -96,139 +217,3 @@ def _numbers(row: Mapping[str, Any], above: _Path = ()) -> Iterator[tuple[_Path,
             yield from _numbers(value, (*above, key))
         elif isinstance(value, int | float) and not isinstance(value, bool):
             yield (*above, key), value
-
-
-# Writing the page.
-#
-# No text of a run stands in the markup. It is all in blocks of JSON, compressed and in base64, which the
-# page decodes when it needs them: `index` at once, an episode or a task when it is opened.
-
-
-_Block = tuple[str, object]
-_SCRIPTS = (
-    "dom",
-    "data",
-    "charts",
-    "summary",
-    "training",
-    "list",
-    "patches",
-    "transcript",
-    "search",
-    "episode",
-    "main",
-)
-
-
-def view(run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None) -> Path:
-    """Write the page for the folder of a `rollout`, `train` or `eval`, finished or not, and return its path.
-
-    By default that is `report.html` in the folder.
-    """
-    folder = Path(run).expanduser().absolute()
-    target = folder / "report.html" if out is None else Path(out).expanduser().absolute()
-    if target.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{out}: a browser would not open this as a page. End the name of --out with .html.")
-    blocks = _read(folder)
-    try:
-        with replacing(target) as partial, partial.open("w", encoding="utf-8", newline="\n") as page:
-            _write(page, blocks, target.parent)
-    except OSError as error:
-        raise InputError(f"{target}: cannot write the page ({error.strerror}). Give another --out.") from None
-    return target
-
-
-def _read(folder: Path) -> Iterable[_Block]:
-    manifest = read_manifest(folder)
-    name = folder.resolve().name
-    if manifest and manifest["kind"] == "train":
-        config = _settings(manifest["config"])
-        return [("index", {"kind": "train", "name": name, "config": config, **read_curves(folder)})]
-    if manifest:
-        run = load_run(folder)
-        planned = len(run.config.get("tasks", ())) * run.config.get("samples", 1)
-        index = {"kind": "rollout", "name": name, "config": _settings(run.config), "planned": planned}
-        return _with_entries(index, _episodes(run, index), run.tasks)
-    evaluation = Folder(folder)
-    if plan := evaluation.plan():
-        samples = [(task, entry.repo, each) for task, entry in plan.tasks.items() for each in entry.samples]
-        config = {
-            "policy": ", ".join(sorted({sample.model for _, _, sample in samples})),
-            "tasks": len(plan.tasks),
-            "rules": plan.settings.rules,
-            "full_suite": plan.settings.full_suite,
-            "limits": vars(plan.settings.limits),
-        }
-        index = {"kind": "eval", "name": name, "config": config, "planned": len(samples)}
-        return _with_entries(index, filter(None, (from_result(*x, evaluation.results) for x in samples)), ())
-    raise InputError(
-        f"{folder}: there is no run here. Give the --out folder of `repairgym rollout`, `train` or `eval`."
-    )
-
-
-def _episodes(run: Run, index: dict[str, Any]) -> Iterator[Entry]:
-    """After the last, `index` has the totals of any searches."""
-    totals = SearchTotals()
-    for episode in run:
-        totals.add(episode)
-        yield from_trajectory(episode)
-    if totals.searches:
-        index["search"] = vars(totals) | {"warnings": list(totals.warnings())}
-
-
-def _settings(config: Any) -> dict[str, Any]:
-    """The tasks' fingerprints say nothing to a reader."""
-    return {
-        key: len(value) if key.endswith("tasks") and isinstance(value, dict) else value
-        for key, value in config.items()
-    }
-
-
-def _with_entries(index: dict[str, Any], entries: Iterable[Entry], tasks: Iterable[Task]) -> Iterator[_Block]:
-    """One episode is held at a time, so the index comes last."""
-    rows, without_tests = [], set()
-    for task in tasks:
-        if task.similarity_only:
-            without_tests.add(task.instance_id)
-        yield _task_block(task.instance_id), {"statement": task.problem_statement, "patch": task.patch}
-    for number, (row, detail) in enumerate(entries):
-        rows.append(row)
-        yield f"episode-{number}", detail | {"task": _task_block(row.task)}
-    yield "index", index | {"summary": summarize(rows, without_tests), "rows": [vars(row) for row in rows]}
-
-
-def _task_block(instance_id: str) -> str:
-    return f"task-{content_key(instance_id)}"
-
-
-def _write(page: TextIO, blocks: Iterable[_Block], scratch: Path) -> None:
-    """The index and the script go first, so the summary shows while the browser still reads the rest."""
-    style = _asset("page.css")
-    script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
-    parts = {"style": style, "style_hash": _digest(style), "script": script, "script_hash": _digest(script)}
-    with tempfile.TemporaryFile("w+", encoding="ascii", dir=scratch) as rest:
-        for name, value in blocks:
-            element = f'<template id="{name}">{_pack(value)}</template>\n'
-            if name == "index":
-                parts["index"] = element
-            else:
-                rest.write(element)
-        page.write(Template(_asset("page.html")).substitute(parts))
-        rest.seek(0)
-        shutil.copyfileobj(rest, page)
-
-
-def _asset(name: str) -> str:
-    return files("repairgym.viewer").joinpath("assets", name).read_text("utf-8")
-
-
-def _digest(text: str) -> str:
-    return f"sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}"
-
-
-def _pack(value: object) -> str:
-    try:
-        text = json.dumps(value, separators=(",", ":"), allow_nan=False)
-    except ValueError:  # A browser's JSON has no NaN, which a model may give as an argument.
-        text = json.dumps(json.loads(json.dumps(value), parse_constant=str))
-    return base64.b64encode(zlib.compress(text.encode())).decode()

@@ -1,4 +1,4 @@
-"""Writing a run as training data."""
+"""Implements `export`, which writes a run as training data."""
 
 import logging
 import os
@@ -22,7 +22,7 @@ from repairgym.datasets.exports.selection import (
     repository_name,
     select_episodes,
 )
-from repairgym.datasets.exports.writers import WRITERS, ExportReport as ExportReport, Summary, card_text
+from repairgym.datasets.exports.writers import WRITERS, ExportReport as ExportReport, ExportTotals, card_text
 from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, Run
 from repairgym.errors import InputError
 from repairgym.files import content_key, replacing
@@ -38,7 +38,7 @@ _ADVICE = {
     "no_tree": "Steps come from `repairgym rollout --search`.",
     "no_steps": "A pair is two replies that fared differently: raise --search-budget, or lower --min-margin.",
 }
-"""For an export with no rows, by the last rule that dropped an episode."""
+"""The advice for an export with no rows, by the last rule that dropped an episode."""
 
 
 def export(
@@ -115,8 +115,8 @@ def export(
 
 def _write(
     groups: Iterator[Group], form: Format, paths: dict[str, Path], suffix: str, fraction: float, seed: int
-) -> Summary:
-    summary = Summary()
+) -> ExportTotals:
+    summary = ExportTotals()
     with ExitStack() as stack:
         writers = {x: stack.enter_context(closing(WRITERS[suffix](paths[x], form))) for x in paths}
         for group in groups:
@@ -133,7 +133,7 @@ def _write(
 
 
 def _split_of(episode: Trajectory, test_fraction: float, seed: int) -> str:
-    """Only the name and the seed decide, so a repository is on the same side in every export."""
+    """Choose a split by the repository's name and the seed alone, so that it is the same in every export."""
     if not test_fraction:
         return "train"
     draw = int(content_key(seed, repository_name(episode.repo) or episode.instance_id)[:13], 16) / 16**13
@@ -141,7 +141,7 @@ def _split_of(episode: Trajectory, test_fraction: float, seed: int) -> str:
 
 
 def _inputs(episodes: object, filters: Filters) -> dict[str, str]:
-    """The files that an export must not replace, and what each is."""
+    """List the files that an export must not replace, each with what it is."""
     sources = (x for x in filters.benchmarks if isinstance(x, str | os.PathLike))
     inputs = {os.path.realpath(os.path.expanduser(x)): "the benchmark to exclude" for x in sources}
     if isinstance(episodes, Run) and episodes.path:
@@ -165,8 +165,8 @@ def _files(out: str | os.PathLike[str], is_split: bool, inputs: dict[str, str]) 
     return {split: Path(os.path.realpath(each)) for split, each in paths.items()}
 
 
-def _require_rows(summary: Summary, files: dict[str, Path], dropped: Counter[str]) -> None:
-    """No trainer can load an empty file, and it must not replace a good one."""
+def _require_rows(summary: ExportTotals, files: dict[str, Path], dropped: Counter[str]) -> None:
+    """Refuse an empty export or split: no trainer can load it, and it must not replace a good one."""
     if not summary.rows:
         if not dropped:
             raise InputError(

@@ -12,79 +12,6 @@ from repairgym.files import content_key
 from repairgym.trajectory import Exchange, Trajectory
 from repairgym.versions import FORMAT_VERSION
 
-# An episode in the Agent Trajectory Interchange Format, which Harbor reads. It refuses unknown keys.
-
-
-@cache
-def own_version() -> str:
-    return importlib.metadata.version("repairgym")
-
-
-def atif_document(episode: Trajectory, facts: dict[str, Any]) -> dict[str, Any]:
-    steps: list[dict[str, Any]] = [
-        {"source": "system" if message["role"] == "system" else "user", "message": message["content"]}
-        for message in prompt_of(episode)
-    ]
-    for exchange in episode.exchanges():
-        steps.append(_agent_step(exchange, len(steps) + 1, episode.is_reference))
-    totals = {"total_steps": len(steps)}
-    if episode.sampled_tokens:
-        totals["total_completion_tokens"] = episode.sampled_tokens
-    if prompt_tokens := sum(turn.prompt_tokens for turn in episode.turns):
-        totals["total_prompt_tokens"] = prompt_tokens
-    origin = content_key(episode.policy, episode.policy_version, episode.patch, episode.timings)[:8]
-    return {
-        "schema_version": "ATIF-v1.8",
-        "session_id": f"{episode.instance_id}-{episode.sample}-{origin}",
-        "agent": {
-            "name": "repairgym",
-            "version": own_version(),
-            "model_name": episode.policy,
-            "tool_definitions": episode.tools,
-        },
-        "steps": [{"step_id": number, **step} for number, step in enumerate(steps, 1)],
-        "final_metrics": totals,
-        "extra": {**facts, "reward_terms": episode.reward_terms, "patch": episode.patch},
-    }
-
-
-def _agent_step(exchange: Exchange, number: int, is_reference: bool) -> dict[str, Any]:
-    reply, turn, observations = exchange
-    native = [{"id": call.get("id"), **call["function"]} for call in reply.get("tool_calls") or ()]
-    calls = [_call(call, f"call_{number}_{index}") for index, call in enumerate(native or turn.calls, 1)]
-    ids = [call["tool_call_id"] for call in calls]
-    results = []
-    for message in observations:
-        # The calls of a text action get one answer between them.
-        source = message.get("tool_call_id", ids[0] if len(ids) == 1 and not native else None)
-        results.append(
-            {"content": message["content"]} | ({"source_call_id": source} if source in ids else {})
-        )
-    step: dict[str, Any] = {"source": "agent", "message": reply.get("content") or ""}
-    if calls:
-        step["tool_calls"] = calls
-    if results:
-        step["observation"] = {"results": results}
-    if is_reference:
-        return step | {"llm_call_count": 0}
-    if reasoning := reply.get("reasoning_content") or reply.get("reasoning"):
-        step["reasoning_content"] = reasoning
-    if turn.prompt_tokens or turn.sampled_tokens:
-        step["metrics"] = {"prompt_tokens": turn.prompt_tokens, "completion_tokens": turn.sampled_tokens}
-    return step
-
-
-def _call(call: dict[str, Any], spare_id: str) -> dict[str, Any]:
-    arguments = arguments_of(call)
-    named = {"tool_call_id": call.get("id") or spare_id, "function_name": call.get("name") or ""}
-    if isinstance(arguments, dict):
-        return named | {"arguments": arguments}
-    return named | {"arguments": {}, "extra": {"malformed_arguments": arguments}}
-
-
-# The rows of each export format, and the types of their columns.
-
-
 _IGNORED_LABEL = -100
 
 Fields: TypeAlias = dict[str, Any]
@@ -101,7 +28,7 @@ class Format:
     """Arrow's names of types, or `json` for any value. `[]` after one makes it a list."""
     needs: Needs = "replies"
     is_byte_exact: bool = False
-    """Text that is not valid Unicode must be kept, although Arrow cannot read it."""
+    """Whether text that is not valid Unicode must be kept, although Arrow cannot read it."""
 
 
 _TASK = {"repairgym_format": "int64", "instance_id": "string", "repo": "string"}
@@ -155,7 +82,7 @@ def has_native_calls(episode: Trajectory) -> bool:
 
 
 def _tools(*episodes: Trajectory) -> Fields:
-    """Where calls are text, the system prompt lists the tools, and a template must not add them again."""
+    """Give the columns for tools. If calls are text, the prompt lists the tools, so a template must not."""
     is_native = any(map(has_native_calls, episodes))
     return {"tools": episodes[0].tools, "chat_template_kwargs": {} if is_native else {"tools": None}}
 
@@ -222,7 +149,75 @@ def _predictions(episode: Trajectory) -> Iterator[Fields]:
 
 
 def _atif(episode: Trajectory) -> Iterator[Fields]:
-    yield atif_document(episode, {**_task(episode), **_episode(episode)})
+    yield _atif_document(episode, {**_task(episode), **_episode(episode)})
+
+
+@cache
+def own_version() -> str:
+    return importlib.metadata.version("repairgym")
+
+
+def _atif_document(episode: Trajectory, facts: dict[str, Any]) -> dict[str, Any]:
+    """Convert an episode to Harbor's Agent Trajectory Interchange Format, which refuses unknown keys."""
+    steps: list[dict[str, Any]] = [
+        {"source": "system" if message["role"] == "system" else "user", "message": message["content"]}
+        for message in prompt_of(episode)
+    ]
+    for exchange in episode.exchanges():
+        steps.append(_agent_step(exchange, len(steps) + 1, episode.is_reference))
+    totals = {"total_steps": len(steps)}
+    if episode.sampled_tokens:
+        totals["total_completion_tokens"] = episode.sampled_tokens
+    if prompt_tokens := sum(turn.prompt_tokens for turn in episode.turns):
+        totals["total_prompt_tokens"] = prompt_tokens
+    origin = content_key(episode.policy, episode.policy_version, episode.patch, episode.timings)[:8]
+    return {
+        "schema_version": "ATIF-v1.8",
+        "session_id": f"{episode.instance_id}-{episode.sample}-{origin}",
+        "agent": {
+            "name": "repairgym",
+            "version": own_version(),
+            "model_name": episode.policy,
+            "tool_definitions": episode.tools,
+        },
+        "steps": [{"step_id": number, **step} for number, step in enumerate(steps, 1)],
+        "final_metrics": totals,
+        "extra": {**facts, "reward_terms": episode.reward_terms, "patch": episode.patch},
+    }
+
+
+def _agent_step(exchange: Exchange, number: int, is_reference: bool) -> dict[str, Any]:
+    reply, turn, observations = exchange
+    native = [{"id": call.get("id"), **call["function"]} for call in reply.get("tool_calls") or ()]
+    calls = [_call(call, f"call_{number}_{index}") for index, call in enumerate(native or turn.calls, 1)]
+    ids = [call["tool_call_id"] for call in calls]
+    results = []
+    for message in observations:
+        # The calls of a text action get one answer between them.
+        source = message.get("tool_call_id", ids[0] if len(ids) == 1 and not native else None)
+        results.append(
+            {"content": message["content"]} | ({"source_call_id": source} if source in ids else {})
+        )
+    step: dict[str, Any] = {"source": "agent", "message": reply.get("content") or ""}
+    if calls:
+        step["tool_calls"] = calls
+    if results:
+        step["observation"] = {"results": results}
+    if is_reference:
+        return step | {"llm_call_count": 0}
+    if reasoning := reply.get("reasoning_content") or reply.get("reasoning"):
+        step["reasoning_content"] = reasoning
+    if turn.prompt_tokens or turn.sampled_tokens:
+        step["metrics"] = {"prompt_tokens": turn.prompt_tokens, "completion_tokens": turn.sampled_tokens}
+    return step
+
+
+def _call(call: dict[str, Any], spare_id: str) -> dict[str, Any]:
+    arguments = arguments_of(call)
+    named = {"tool_call_id": call.get("id") or spare_id, "function_name": call.get("name") or ""}
+    if isinstance(arguments, dict):
+        return named | {"arguments": arguments}
+    return named | {"arguments": {}, "extra": {"malformed_arguments": arguments}}
 
 
 _FORMATS = (

@@ -1,4 +1,4 @@
-"""Reading an export back, for training on it."""
+"""Reads an export back, for training on it."""
 
 import itertools
 import json
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def read_export(path: str | os.PathLike[str]) -> Iterator[Trajectory]:
-    """The episodes of an export, with what its rows hold of them.
+    """Yield the episodes of an export, with as much of each as its rows hold.
 
     The parts of an episode are joined. A preference gives its chosen episode, and then its rejected one.
     """
@@ -47,7 +47,7 @@ def read_export(path: str | os.PathLike[str]) -> Iterator[Trajectory]:
 
 
 def read_siblings(source: Episodes) -> Iterator[list[Step]]:
-    """From a run's searches, or from a `step-values` export."""
+    """Yield the groups of sibling steps in a run's searches, or in a `step-values` export."""
     if file := _file(source):
         steps = (_step(row, "completion", "") for row in read_rows(file))
         points = Counter[tuple[str, int, int]]()
@@ -68,7 +68,7 @@ def read_siblings(source: Episodes) -> Iterator[list[Step]]:
 
 
 def read_step_pairs(source: Episodes, min_margin: float = 0.5) -> Iterator[tuple[Step, Step]]:
-    """A better and a worse sibling, from what `read_siblings` takes or from a `step-preferences` export."""
+    """Yield each better and worse sibling, from a `step-preferences` export or as `read_siblings` reads."""
     if (file := _file(source)) and any(
         x.get("chosen_value") is not None for x in itertools.islice(read_rows(file), 1)
     ):
@@ -129,7 +129,7 @@ def _messages(row: Row, column: str) -> list[Message]:
 
 
 def _objects(row: Row, column: str) -> list[dict[str, Any]]:
-    """Parquet gives each as JSON text."""
+    """Read a column that is a list of objects. Parquet gives each of them as JSON text."""
     given: Any = row.get(column) or []
     try:
         items = [json.loads(item) if isinstance(item, str) else item for item in given]

@@ -22,139 +22,9 @@ from repairgym.task import Task
 from repairgym.trajectory import Message, Trajectory
 from repairgym.verdict import Outcome
 
-# An episode's messages in the form that chat templates take.
-
-
-_DEEPEST = 32
-
-
-def conversation(episode: Trajectory) -> list[Message]:
-    """Up to the last reply: the policy never read what followed, and trainers expect its own turn last."""
-    replies = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
-    return [templated(message) for message in episode.messages[: replies[-1] + 1 if replies else None]]
-
-
-def prompt_of(episode: Trajectory) -> list[Message]:
-    return list(itertools.takewhile(lambda message: message["role"] != "assistant", episode.messages))
-
-
-def templated(message: Message) -> Message:
-    """A server gives a call's arguments as JSON text, which a chat template would quote once more."""
-    if "tool_calls" not in message and isinstance(message.get("content"), str):
-        return message
-    plain = {key: value for key, value in message.items() if key != "tool_calls"}
-    plain["content"] = message.get("content") or ""
-    if calls := message.get("tool_calls"):
-        plain["tool_calls"] = [
-            {**call, "function": {**call["function"], "arguments": arguments_of(call["function"])}}
-            for call in calls
-        ]
-    return plain
-
-
-def arguments_of(call: dict[str, Any]) -> Any:
-    """An object, or the model's own text where that is none."""
-    arguments = call.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            parsed = json.loads(arguments, strict=False)
-        except (ValueError, RecursionError):
-            return arguments
-        arguments = parsed if isinstance(parsed, dict) else arguments
-    return _loadable(arguments, _DEEPEST)
-
-
-def size_in_characters(episode: Trajectory) -> int:
-    return sum(
-        len(message["content"]) + sum(len(str(call["function"])) for call in message.get("tool_calls", ()))
-        for message in conversation(episode)
-    )
-
-
-def _loadable(value: Any, depth: int) -> Any:
-    """A model may write values for which other JSON readers refuse the whole file. They become text."""
-    if isinstance(value, dict | list) and not depth:
-        return json.dumps(value)
-    if isinstance(value, dict):
-        return {key: _loadable(item, depth - 1) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_loadable(item, depth - 1) for item in value]
-    if isinstance(value, int) and abs(value) >= 2**63:
-        return str(value)
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-
-# Telling whether a task is one of a benchmark's, whatever it is called.
-
-
-_FILE_HEADER = re.compile(r"^--- (.*)\n\+\+\+ (.*)\n", re.MULTILINE)
-_SHORTEST_HASH = 7
-
-
-def repository_name(project: str) -> str:
-    """Without owner or host: some sets leave them out, and a fork or a release has the same code."""
-    name = re.split(r"[/:]", project.lower().rstrip("/").removesuffix(".git").rstrip("/"))[-1]
-    # SWE-smith's mirrors are called OWNER__NAME.COMMIT.
-    name = re.sub(r"^.+__(.+?)(\.[0-9a-f]{8})?$", r"\1", name)
-    return re.sub(r"[-_.]+", "-", name)
-
-
-class Benchmarks:
-    def __init__(self, sources: Iterable[TaskSource]) -> None:
-        self._ids: set[str] = set()
-        self._marks: set[str] = set()
-        for source in sources:
-            for task in load_tasks(source):
-                self._ids.add(task.instance_id.lower())
-                self._marks.update(_marks(task))
-
-    def has_id(self, instance_id: str) -> bool:
-        return instance_id.lower() in self._ids
-
-    def overlap(self, task: Task) -> bool:
-        return not self._marks.isdisjoint(_marks(task))
-
-
-def _marks(task: Task) -> Iterator[str]:
-    """Two tasks that share any of these are taken for one bug."""
-    repository = repository_name(task.project)
-    # File by file, since sets differ in whether a fix includes its change log and documentation.
-    for change in _changes(task.patch or ""):
-        yield content_key(repository, "fix", change)
-    if task.release_fix:
-        splices = [splice.model_dump() for splice in task.release_fix.fix]
-        yield content_key(repository, "release", task.location.partition("#")[0], splices)
-    if task.base_commit:
-        # Many injected bugs share a commit, and each is a task of its own.
-        commit = re.sub(rf"^([0-9a-f]{{{_SHORTEST_HASH}}})[0-9a-f]*", r"\1", task.base_commit.lower())
-        bug = sorted(_changes(task.bug_patch))
-        yield content_key(repository, "commit", commit, bug)
-        # A whole hash names its repository, whatever a clone of it is called.
-        if re.fullmatch("[0-9a-f]{40,64}", task.base_commit):
-            yield content_key("commit", task.base_commit, bug)
-    if not task.bug_patch and (words := task.problem_statement.split()):
-        yield content_key(repository, "statement", words)
-
-
-def _changes(patch: str) -> Iterator[tuple[str, list[str]]]:
-    """Each file's name with its added and removed lines, whatever their place, context or spacing."""
-    parts = _FILE_HEADER.split(patch)[1:]
-    for old, new, hunks in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-        path = (old if new.startswith("/dev/null") else new).partition("\t")[0].strip()
-        changed = ("".join(line.split()) for line in hunks.split("\n") if line.startswith(("+", "-")))
-        if lines := sorted(line for line in changed if len(line) > 1):
-            yield posixpath.basename(path), lines
-
-
-# Which of a run's episodes to train on, with a count of those that each rule drops.
-
-
-log = logging.getLogger(__name__)
-
 Episodes: TypeAlias = str | os.PathLike[str] | Iterable[Trajectory]
 Needs: TypeAlias = Literal["replies", "tokens", "tree"] | None
 
-_OUTCOMES = get_args(Outcome)
 REASONS = {
     "error": "ended in an error, with no reward",
     "overlap": "overlapping an excluded benchmark",
@@ -170,7 +40,14 @@ REASONS = {
     "unpaired": "in no pair whose rewards differ by the margin",
     "no_steps": "with no such step in their tree",
 }
-"""In the order in which they apply. An episode counts under the first that drops it."""
+"""The rules that drop episodes, in the order in which they apply. An episode counts under the first."""
+
+_OUTCOMES = get_args(Outcome)
+_MAX_JSON_DEPTH = 32
+_FILE_HEADER = re.compile(r"^--- (.*)\n\+\+\+ (.*)\n", re.MULTILINE)
+_SHORTEST_HASH = 7
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,7 +61,7 @@ class Filters:
     max_steps: int | None = None
     max_chars: int | None = None
     max_context: int | None = None
-    """Of the longest context, with its reply."""
+    """The most tokens in any one context, with its reply."""
     max_per_task: int | None = None
     """The highest rewards are kept, and among equals the shortest episodes."""
 
@@ -219,7 +96,7 @@ class Filters:
         return () if given is None else (given,)
 
     def describe(self) -> dict[str, Any]:
-        """The filters that are set. A card may be published, so it names no folder."""
+        """List the filters that are set. A card may be published, so this names no folder."""
         chosen = {x.name: value for x in fields(self) if (value := getattr(self, x.name)) is not x.default}
         if "exclude" in chosen:
             chosen["exclude"] = list(map(_public_name, self.benchmarks))
@@ -249,10 +126,10 @@ def select_episodes(
     drop_duplicates: bool = True,
     all_paths: bool = False,
 ) -> Iterator[Trajectory]:
-    """The episodes that pass, as they are read. The others are counted in `dropped`, under `REASONS`.
+    """Yield the episodes that pass, as they are read, and count the others in `dropped` under `REASONS`.
 
-    With `by_task`, the episodes of each task come together. With `all_paths`, each finished path of a
-    search is an episode, and a task's samples are numbered anew.
+    With `by_task`, the episodes of each task come together. With `all_paths`, each finished path of a search
+    is an episode, and a task's samples are numbered anew.
     """
     episodes = open_episodes(run)
     overlaps = _overlap_test(episodes, filters)
@@ -275,10 +152,31 @@ def select_episodes(
     return _best_of_each(passing(), int(filters.max_per_task), dropped) if filters.max_per_task else passing()
 
 
-def merit(episode: Trajectory) -> tuple[float, int]:
-    """Greater for a higher reward, and then for a shorter episode."""
+def preference_pairs(
+    episodes: Iterable[Trajectory], min_margin: float, dropped: Counter[str]
+) -> Iterator[tuple[Trajectory, Trajectory]]:
+    """Pair the best and the worst episode of each prompt. The episodes of a task must come together."""
+    for _, attempts in itertools.groupby(episodes, lambda episode: episode.instance_id):
+        extremes: dict[str, tuple[Trajectory, Trajectory]] = {}
+        unpaired = 0
+        for episode in attempts:
+            unpaired += 1
+            key = content_key(prompt_of(episode), episode.tools)
+            best, worst = extremes.get(key, (episode, episode))
+            # The first of equally bad episodes is taken: always taking the longest would teach brevity.
+            extremes[key] = max(best, episode, key=_rank), min(worst, episode, key=_reward)
+        for best, worst in extremes.values():
+            if is_ahead(_reward(best), _reward(worst), min_margin):
+                unpaired -= 2
+                yield best, worst
+        if unpaired:
+            dropped["unpaired"] += unpaired
+
+
+def _rank(episode: Trajectory) -> tuple[float, int]:
+    """Rank an episode by its reward, and among equal rewards by its brevity."""
     assert episode.reward is not None
-    return episode.reward, -size_in_characters(episode)
+    return episode.reward, -_size_in_characters(episode)
 
 
 def _with_all_paths(episodes: Iterable[Trajectory]) -> Iterator[Trajectory]:
@@ -317,7 +215,7 @@ def _reason_to_drop(
         return "truncated"
     if (
         (filters.max_steps and turns > filters.max_steps)
-        or (filters.max_chars and size_in_characters(episode) > filters.max_chars)
+        or (filters.max_chars and _size_in_characters(episode) > filters.max_chars)
         or (filters.max_context and turns and _longest_context(episode) > filters.max_context)
     ):
         return "length"
@@ -339,7 +237,7 @@ def _longest_context(episode: Trajectory) -> int:
 
 
 def _identity(episode: Trajectory) -> bytes:
-    """The task, the prompt and the replies. Observations hold timings, and servers make up ids for calls."""
+    """Hash the task, prompt and replies. Observations hold timings, and servers make up ids for calls."""
     replies = [
         (message["content"], [call["function"] for call in message.get("tool_calls") or ()])
         for message in episode.messages
@@ -356,7 +254,7 @@ def _best_of_each(episodes: Iterable[Trajectory], most: int, dropped: Counter[st
         for episode in attempts:
             best.append(episode)
             if len(best) > most:
-                del best[min(reversed(range(len(best))), key=lambda index: merit(best[index]))]
+                del best[min(reversed(range(len(best))), key=lambda index: _rank(best[index]))]
                 dropped["per_task"] += 1
         yield from best
 
@@ -368,30 +266,119 @@ def _public_name(source: object) -> str:
     return str(name if name.startswith("hf:") else os.path.basename(name))
 
 
-# Pairs of a better and a worse episode.
-
-
-def preference_pairs(
-    episodes: Iterable[Trajectory], min_margin: float, dropped: Counter[str]
-) -> Iterator[tuple[Trajectory, Trajectory]]:
-    """The best and the worst answer to each prompt. The episodes of a task must come together."""
-    for _, attempts in itertools.groupby(episodes, lambda episode: episode.instance_id):
-        extremes: dict[str, tuple[Trajectory, Trajectory]] = {}
-        unpaired = 0
-        for episode in attempts:
-            unpaired += 1
-            key = content_key(prompt_of(episode), episode.tools)
-            best, worst = extremes.get(key, (episode, episode))
-            # The first of equally bad episodes is taken: always taking the longest would teach brevity.
-            extremes[key] = max(best, episode, key=merit), min(worst, episode, key=_reward)
-        for best, worst in extremes.values():
-            if is_ahead(_reward(best), _reward(worst), min_margin):
-                unpaired -= 2
-                yield best, worst
-        if unpaired:
-            dropped["unpaired"] += unpaired
-
-
 def _reward(episode: Trajectory) -> float:
     assert episode.reward is not None
     return episode.reward
+
+
+def conversation(episode: Trajectory) -> list[Message]:
+    """Return the messages up to the last reply. The policy read no more, and trainers expect a reply last."""
+    replies = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
+    return [templated(message) for message in episode.messages[: replies[-1] + 1 if replies else None]]
+
+
+def prompt_of(episode: Trajectory) -> list[Message]:
+    return list(itertools.takewhile(lambda message: message["role"] != "assistant", episode.messages))
+
+
+def templated(message: Message) -> Message:
+    """Prepare a message for a chat template, which would quote a call's JSON arguments a second time."""
+    if "tool_calls" not in message and isinstance(message.get("content"), str):
+        return message
+    plain = {key: value for key, value in message.items() if key != "tool_calls"}
+    plain["content"] = message.get("content") or ""
+    if calls := message.get("tool_calls"):
+        plain["tool_calls"] = [
+            {**call, "function": {**call["function"], "arguments": arguments_of(call["function"])}}
+            for call in calls
+        ]
+    return plain
+
+
+def arguments_of(call: dict[str, Any]) -> Any:
+    """Parse a call's arguments. If they are not a JSON object, return the model's own text."""
+    arguments = call.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            parsed = json.loads(arguments, strict=False)
+        except (ValueError, RecursionError):
+            return arguments
+        arguments = parsed if isinstance(parsed, dict) else arguments
+    return _loadable(arguments, _MAX_JSON_DEPTH)
+
+
+def _size_in_characters(episode: Trajectory) -> int:
+    return sum(
+        len(message["content"]) + sum(len(str(call["function"])) for call in message.get("tool_calls", ()))
+        for message in conversation(episode)
+    )
+
+
+def _loadable(value: Any, depth: int) -> Any:
+    """Turn into text those values for which other JSON readers would refuse the whole file."""
+    if isinstance(value, dict | list) and not depth:
+        return json.dumps(value)
+    if isinstance(value, dict):
+        return {key: _loadable(item, depth - 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_loadable(item, depth - 1) for item in value]
+    if isinstance(value, int) and abs(value) >= 2**63:
+        return str(value)
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def repository_name(project: str) -> str:
+    """Reduce a repository to its bare name: some sets omit the owner, and forks and releases share code."""
+    name = re.split(r"[/:]", project.lower().rstrip("/").removesuffix(".git").rstrip("/"))[-1]
+    # SWE-smith's mirrors are called OWNER__NAME.COMMIT.
+    name = re.sub(r"^.+__(.+?)(\.[0-9a-f]{8})?$", r"\1", name)
+    return re.sub(r"[-_.]+", "-", name)
+
+
+class Benchmarks:
+    """Recognizes the tasks of some benchmarks, whatever they are called."""
+
+    def __init__(self, sources: Iterable[TaskSource]) -> None:
+        self._ids: set[str] = set()
+        self._fingerprints: set[str] = set()
+        for source in sources:
+            for task in load_tasks(source):
+                self._ids.add(task.instance_id.lower())
+                self._fingerprints.update(_fingerprints(task))
+
+    def has_id(self, instance_id: str) -> bool:
+        return instance_id.lower() in self._ids
+
+    def overlap(self, task: Task) -> bool:
+        return not self._fingerprints.isdisjoint(_fingerprints(task))
+
+
+def _fingerprints(task: Task) -> Iterator[str]:
+    """Yield a task's fingerprints. Two tasks that share any of them count as one bug."""
+    repository = repository_name(task.project)
+    # File by file, since sets differ in whether a fix includes its change log and documentation.
+    for change in _changes(task.patch or ""):
+        yield content_key(repository, "fix", change)
+    if task.release_fix:
+        splices = [splice.model_dump() for splice in task.release_fix.fix]
+        yield content_key(repository, "release", task.location.partition("#")[0], splices)
+    if task.base_commit:
+        # Many injected bugs share a commit, and each is a task of its own.
+        commit = re.sub(rf"^([0-9a-f]{{{_SHORTEST_HASH}}})[0-9a-f]*", r"\1", task.base_commit.lower())
+        bug = sorted(_changes(task.bug_patch))
+        yield content_key(repository, "commit", commit, bug)
+        # A whole hash names its repository, whatever a clone of it is called.
+        if re.fullmatch("[0-9a-f]{40,64}", task.base_commit):
+            yield content_key("commit", task.base_commit, bug)
+    if not task.bug_patch and (words := task.problem_statement.split()):
+        yield content_key(repository, "statement", words)
+
+
+def _changes(patch: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield each file's name with its added and removed lines, whatever their place, context or spacing."""
+    parts = _FILE_HEADER.split(patch)[1:]
+    for old, new, hunks in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        path = (old if new.startswith("/dev/null") else new).partition("\t")[0].strip()
+        changed = ("".join(line.split()) for line in hunks.split("\n") if line.startswith(("+", "-")))
+        if lines := sorted(line for line in changed if len(line) > 1):
+            yield posixpath.basename(path), lines

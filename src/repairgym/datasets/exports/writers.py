@@ -13,11 +13,9 @@ from repairgym.datasets.exports.selection import REASONS, describe_dropped
 from repairgym.errors import InputError
 from repairgym.versions import FORMAT_VERSION
 
-# Rows to JSON Lines, JSON and Parquet, a few at a time.
-
-
 _GROUP_BYTES = 16_000_000
 _GROUP_ROWS = 1000
+_MOST_LISTED = 50
 
 _as_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -61,7 +59,7 @@ class _JsonArray(_JsonLines):
 
 
 class _Parquet:
-    """Free-form values are of Parquet's JSON type. A struct would give each call every tool's arguments."""
+    """Writes free-form values as Parquet's JSON type. A struct would give a call every tool's arguments."""
 
     def __init__(self, path: Path, form: Format) -> None:
         import pyarrow
@@ -135,19 +133,13 @@ WRITERS: dict[str, Callable[[Path, Format], Writer]] = {
 }
 
 
-# What an export holds, as a value and as a data set card.
-
-
-_MOST_LISTED = 50
-
-
 @dataclass(frozen=True)
 class ExportReport:
     files: dict[str, Path]
-    """By split. An export that is not split has only `train`."""
+    """The file of each split. An export that is not split has only `train`."""
     card: Path
     rows: dict[str, int]
-    """By split."""
+    """How many rows each split has."""
     episodes: int
     """How many went into the rows. With those dropped, that is the whole run."""
     dropped: dict[str, int]
@@ -163,7 +155,7 @@ class ExportReport:
         return "\n".join([*lines, f"The data set card is {self.card}."])
 
 
-class Summary:
+class ExportTotals:
     """Counts of what has been written."""
 
     def __init__(self) -> None:
@@ -190,7 +182,7 @@ class Summary:
             self.reward += episode.reward or 0.0
 
     def native_calls_note(self, form: Format) -> str:
-        """A template that ignores calls raises nothing, and the set then teaches empty replies."""
+        """Warn of native calls, which a chat template may drop silently, so that replies are empty."""
         if not (self.native and "chat_template_kwargs" in form.columns):
             return ""
         return (
@@ -201,9 +193,9 @@ class Summary:
 
 
 def card_text(
-    name: str, form: Format, report: ExportReport, summary: Summary, settings: dict[str, Any]
+    name: str, form: Format, report: ExportReport, summary: ExportTotals, settings: dict[str, Any]
 ) -> str:
-    """Under the name README.md, its header has `datasets` load the folder with the right types."""
+    """Compose the data set card. As README.md, it has `datasets` load the folder with the right types."""
     features = [_feature(column, kind) for column, kind in form.columns.items()]
     files = [{"split": split, "path": path.name} for split, path in report.files.items()]
     header = {
@@ -262,7 +254,7 @@ def card_text(
 
 
 def _without_folder(name: str) -> str:
-    """A card may be published, and a repository or a model may be named by its path."""
+    """Strip the folder from a repository or model that is named by its path, as a card may be published."""
     return re.sub(r"^(\w+:)?(?:/(?!/)|~/|\.\.?/)(?:.*/)?", r"\1", name.rstrip("/"))
 
 
@@ -279,5 +271,5 @@ def _table(headers: Sequence[str], rows: Sequence[Iterable[object]]) -> str:
 
 
 def _text(value: object) -> str:
-    """Names come from users' files, and must not be read as markup."""
+    """Escape a name from a user's file, so that it is not read as markup."""
     return re.sub(r"[\\`*<>|&]|\](?=\()", r"\\\g<0>", " ".join(str(value).split()))

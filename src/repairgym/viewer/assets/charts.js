@@ -2,7 +2,7 @@
 
 const PLOT = { width: 400, height: 180, left: 46, right: 390, top: 14, bottom: 158 };
 
-/** Round values that cover low to high. */
+/** Picks round values for an axis from low to high. */
 function ticks(low, high, integers = false) {
   if (high - low <= Math.abs(high) * 1e-9)
     [low, high] = [Math.min(0, low), Math.max(0, high) || (low ? 0 : 1)];

@@ -24,5 +24,5 @@ const listLink = (filters) => link({ view: "episodes", ...filters }, {});
 const episodeLink = (row, from) =>
   link({ view: "episode", task: row.task, sample: row.sample, turn: null }, from);
 
-/** An address cannot hold a lone surrogate. */
+/** Compares a value with its name in the address, which cannot hold a lone surrogate. */
 const isNamed = (value, name) => String(value).toWellFormed() === name;

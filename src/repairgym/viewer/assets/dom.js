@@ -98,7 +98,7 @@ function paged(container, items, render, step, first = step) {
   return { button, more };
 }
 
-/** The start and the end of a long text, with a button for the middle. */
+/** Shows the start and the end of a long text, with a button for the middle. */
 function textBlock(text, kind = "code") {
   const block = h(`pre.${kind}`);
   const show = (lines, characters) => {

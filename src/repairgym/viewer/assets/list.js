@@ -45,7 +45,7 @@ async function inEpisodeText(rows, needle, onProgress) {
   return search.answers;
 }
 
-/** The rows that the address asks for, in its order. Those without the sorted value come last. */
+/** Selects the rows that the address asks for, in its order. Those without the sorted value come last. */
 async function selectRows(run, wanted, onProgress = () => {}) {
   let rows = run.rows.filter((row) =>
     FILTERS.every(

@@ -3,7 +3,7 @@
 const PAGE_NODES = 200;
 const DEEPEST_INDENT = 16;
 
-/** The nodes in reading order. Only a fork indents, so that a long path stays in one column. */
+/** Lists the nodes in reading order. Only a fork indents, so that a long path stays in one column. */
 function outline({ nodes, chosen }) {
   const children = Map.groupBy(nodes.keys(), (index) => nodes[index].parent);
   const onPath = new Set();
