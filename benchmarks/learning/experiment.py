@@ -8,7 +8,7 @@ from unittest import mock
 import repairgym
 from benchmarks.learning.family import EPISODE
 from benchmarks.learning.model import save_model
-from repairgym.rl.collection import RolloutCollector
+from repairgym.rl.collection import LiveCollector
 
 SFT = {
     "method": "sft",
@@ -49,13 +49,13 @@ def reinforce(family, model, out, seed, **changes):
 @contextmanager
 def shuffled_rewards():
     """Meanwhile the episodes of each group trade rewards at random. Verdicts and evaluation stay true."""
-    play = RolloutCollector.collect_verified
+    verify = LiveCollector.verify
 
-    def play_and_shuffle(sampler, tasks, *, seed, **options):
-        episodes, checked = play(sampler, tasks, seed=seed, **options)
-        return shuffle_within_groups(episodes, random.Random(seed)), checked
+    def verify_and_shuffle(collector, played, oldest):
+        verify(collector, played, oldest)
+        played.episodes = shuffle_within_groups(played.episodes, random.Random(played.config.seed))
 
-    with mock.patch.object(RolloutCollector, "collect_verified", play_and_shuffle):
+    with mock.patch.object(LiveCollector, "verify", verify_and_shuffle):
         yield
 
 

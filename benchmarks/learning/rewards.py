@@ -30,13 +30,14 @@ def keeping_failed_groups():
     """Meanwhile a group in which every episode fails is resampled, but its similarity also carries loss."""
     collect = grpo.collect
 
-    def collect_and_keep(step, sampler, tasks, curriculum, config):
-        batch, groups = collect(step, sampler, tasks, curriculum, config), {}
+    def collect_and_keep(step, collector, tasks, curriculum, config):
+        batch, groups = collect(step, collector, tasks, curriculum, config), {}
         for x in batch.episodes:
             if x.reward is not None:
                 groups.setdefault((x.instance_id, x.sample // config.group_size), []).append(x)
         failed = [group for group in groups.values() if not any(x.resolved for x in group)]
-        batch.groups += [group for group in failed if len({x.reward for x in group}) > 1]
+        varied = [group for group in failed if len({x.reward for x in group}) > 1]
+        batch.groups += [grpo.group_examples(group, config) for group in varied]
         return batch
 
     return mock.patch.object(grpo, "collect", collect_and_keep)

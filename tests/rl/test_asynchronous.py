@@ -25,13 +25,13 @@ from projects import eventually
 
 
 def test_workers_play_during_an_update_but_never_too_far_ahead(train, player, tmp_path, monkeypatch):
-    play, update = collection.RolloutCollector.collect_verified, Engine.update
+    play, update = collection.BackgroundCollector.play, Engine.update
     is_updating, played = threading.Event(), threading.Semaphore(0)
     batches, ahead = [], []
 
-    def play_during_the_first_update(sampler, tasks, **options):
+    def play_during_the_first_update(collector, *arguments, **options):
         assert not batches or is_updating.wait(300)
-        batches.append(play(sampler, tasks, **options))
+        batches.append(play(collector, *arguments, **options))
         played.release()
         return batches[-1]
 
@@ -42,7 +42,7 @@ def test_workers_play_during_an_update_but_never_too_far_ahead(train, player, tm
         ahead.append(len(batches))
         return update(engine, *arguments, **options)
 
-    monkeypatch.setattr(collection.RolloutCollector, "collect_verified", play_during_the_first_update)
+    monkeypatch.setattr(collection.BackgroundCollector, "play", play_during_the_first_update)
     monkeypatch.setattr(Engine, "update", update_slowly)
     rewards = itertools.count()
     settings = {"group_size": 2, "learning_rate": 0.02, "reward": lambda _: next(rewards)}
@@ -118,7 +118,7 @@ def test_a_node_plays_with_the_weights_that_it_was_sent_or_not_at_all(player, to
     other = ModelCopy(save_player(tmp_path / "other"), config)
     other.model.lm_head.weight.data *= 2
     with pytest.raises(SetupError, match="same model on each node"):
-        other.holding(sent)
+        other.load_weights(sent)
 
 
 def test_bfloat16_rounding_of_large_logits_is_not_taken_for_other_weights(tmp_path):
@@ -129,7 +129,7 @@ def test_bfloat16_rounding_of_large_logits_is_not_taken_for_other_weights(tmp_pa
         part.save_pretrained(tmp_path)
     sent = Weights.of(Engine.load(str(tmp_path), TrainConfig(dtype="bfloat16")), 0, 512)
     exact = ModelCopy(str(tmp_path), TrainConfig(dtype="float32"))
-    [scores] = logprobs(exact.holding(sent), [sent.probe])
+    [scores] = logprobs(exact.load_weights(sent), [sent.probe])
     assert TOLERANCE[torch.bfloat16] < sent.gap(scores.tolist()) < sent.tolerance
 
     exact.model.lm_head.weight.data *= 1.05

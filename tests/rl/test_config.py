@@ -1,9 +1,10 @@
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
-from repairgym.rl.config import PRESETS, TrainConfig
+from repairgym.rl.config import METHODS, PRESETS, TrainConfig
 from repairgym.rl.plan import make_plan, plan_stages
 
 ROOT = Path(__file__).parents[2]
@@ -41,6 +42,10 @@ def test_what_is_given_wins_over_a_preset_and_a_preset_leaves_nothing_behind():
     changed = TrainConfig.load(config, preset="deepswe", method="sft", lora_rank=4)
     assert (changed.kl_coef, changed.advantage, changed.steps) == (0.5, "leave-one-out", None)
     assert (config.learning_rate, changed.learning_rate) == pytest.approx((1e-6, 1e-4))
+
+
+def test_every_method_has_a_row_in_the_table():
+    assert set(METHODS) == set(get_args(TrainConfig.model_fields["method"].annotation))
 
 
 def test_the_learning_rate_warms_up_and_decays():

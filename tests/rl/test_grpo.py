@@ -21,6 +21,11 @@ def advantages(group, **settings):
     return [example.weight for example in group_examples(group, TrainConfig(**settings))]
 
 
+def is_trained_on(group, **settings):
+    config = TrainConfig(**settings)
+    return has_signal(group, group_examples(group, config), config)
+
+
 def test_each_preset_has_its_advantage():
     group = [episode(1, "resolved"), *[episode(0)] * 3]
     assert advantages(group) == advantages(group, preset="deepswe") == pytest.approx([1, *[-1 / 3] * 3])
@@ -36,8 +41,8 @@ def test_a_truncated_episode_has_no_loss_but_counts_in_the_baseline():
 
 def test_a_length_penalty_favours_the_shorter_of_equal_episodes():
     group = [episode(0, length=4), episode(0, length=8)]
-    assert not has_signal(group, TrainConfig())
-    assert has_signal(group, TrainConfig(length_penalty=0.01))
+    assert not is_trained_on(group)
+    assert is_trained_on(group, length_penalty=0.01)
     assert advantages(group, length_penalty=0.01) == pytest.approx([0.04, -0.04])
 
 
@@ -67,7 +72,7 @@ MIXED = {"advantage": "standardized"}
     ],
 )
 def test_which_groups_are_trained_on(group, settings, expected):
-    assert has_signal(group, TrainConfig(**settings)) is expected
+    assert is_trained_on(group, **settings) is expected
 
 
 @pytest.mark.parametrize("rewrite_history", [False, True])

@@ -42,12 +42,12 @@ def model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
-def lessons_of(source, method, **settings):
+def dataset_of(source, method, **settings):
     return read_lessons(source, TrainConfig(method=method, **settings))
 
 
-def last_replies(lessons):
-    replies = [[[x for x in y.messages if x["role"] == "assistant"][-1] for y in z] for z in lessons.groups]
+def last_replies(dataset):
+    replies = [[[x for x in y.messages if x["role"] == "assistant"][-1] for y in z] for z in dataset.groups]
     return [[reply["content"] for reply in group] for group in replies]
 
 
@@ -109,13 +109,13 @@ def test_a_method_learns_resumes_exactly_and_plugs_back_in(method, lora_rank, mo
 
 
 def test_episodes_that_begin_alike_share_their_steps():
-    lessons = lessons_of(EPISODES, "direct-advantage")
-    assert last_replies(lessons) == [["look", "quit"], ["fix", "zzz"]]
-    assert [[step.times for step in steps] for steps in lessons.groups] == [[3, 1], [1, 2]]
-    rates = [lesson.values for [lesson] in lessons.for_critic.groups]
+    dataset = dataset_of(EPISODES, "direct-advantage")
+    assert last_replies(dataset) == [["look", "quit"], ["fix", "zzz"]]
+    assert [[step.times for step in steps] for steps in dataset.groups] == [[3, 1], [1, 2]]
+    rates = [sample.values for [sample] in dataset.for_critic.groups]
     assert rates == [{1: 0}, {1: pytest.approx(1 / 3), 2: 1}, {2: 0}]
-    assert last_replies(lessons_of(EPISODES, "ppm")) == [["fix", "zzz"]]
-    assert last_replies(lessons_of(EPISODES, "ppm", min_margin=0.3)) == [["look", "quit"], ["fix", "zzz"]]
+    assert last_replies(dataset_of(EPISODES, "ppm")) == [["fix", "zzz"]]
+    assert last_replies(dataset_of(EPISODES, "ppm", min_margin=0.3)) == [["look", "quit"], ["fix", "zzz"]]
 
 
 def test_a_step_s_advantage_is_the_critic_s_value_less_its_siblings_and_only_its_reply_is_trained(
@@ -159,8 +159,8 @@ def test_a_step_is_trained_as_sampled_unless_another_tokenizer_made_its_ids():
 def test_dpo_rejects_each_worse_episode_once_within_its_own_prompt():
     elsewhere = BAD.model_copy(update={"messages": [{"role": "user", "content": "other"}, *BAD.messages[1:]]})
     episodes = [*EPISODES, played("mend", resolved=True), played("near", reward=0.6), elsewhere]
-    assert last_replies(lessons_of(episodes, "dpo")) == [["fix", "zzz"], ["mend", "quit"]]
-    assert len(lessons_of(episodes, "dpo", min_margin=0.1).groups) == 3
+    assert last_replies(dataset_of(episodes, "dpo")) == [["fix", "zzz"], ["mend", "quit"]]
+    assert len(dataset_of(episodes, "dpo", min_margin=0.1).groups) == 3
 
 
 def test_a_judge_sees_both_verdicts_equally_often():
@@ -172,10 +172,10 @@ def test_a_judge_sees_both_verdicts_equally_often():
 
 
 def test_a_state_beyond_the_context_is_cut_as_it_is_for_scoring():
-    [[lesson], _] = lessons_of([played("x" * 40, "y" * 40, resolved=True), LOST], "oreo").groups
-    [whole] = Encoder(tiny_tokenizer(), 1000, rewrite_history=False, source="").states(lesson)
+    [[sample], _] = dataset_of([played("x" * 40, "y" * 40, resolved=True), LOST], "oreo").groups
+    [whole] = Encoder(tiny_tokenizer(), 1000, rewrite_history=False, source="").states(sample)
     ends = [start for start, _ in whole.sampled_spans()]
-    shared, cut = Encoder(tiny_tokenizer(), 100, rewrite_history=False, source="").states(lesson)
+    shared, cut = Encoder(tiny_tokenizer(), 100, rewrite_history=False, source="").states(sample)
     assert [start for start, _ in shared.sampled_spans()] == ends[:2]
     assert cut.ids[:-1] == whole.ids[:50] + whole.ids[-51:-1]
 
@@ -237,12 +237,12 @@ def searched(toy_task, player, tmp_path_factory):
         ("ppm", "step-preferences"),
     ],
 )
-def test_an_export_teaches_what_its_search_does(method, format, searched, tmp_path):
+def test_an_export_gives_the_same_samples_as_its_search(method, format, searched, tmp_path):
     file = tmp_path / "export.jsonl"
     repairgym.export(searched, format=format, out=file, **{"all_paths": True} if format == "messages" else {})
     run, export = (
-        [[x._replace(tokens=[]) if format == "messages" else x for x in group] for group in lessons.groups]
-        for lessons in (lessons_of(searched, method), lessons_of(file, method))
+        [[x._replace(tokens=[]) if format == "messages" else x for x in group] for group in dataset.groups]
+        for dataset in (dataset_of(searched, method), dataset_of(file, method))
     )
     assert len(run) > 1
     assert export == run
@@ -255,8 +255,8 @@ def test_steps_whose_values_rest_on_a_log_need_trust(method, format, searched, t
     repairgym.export(searched, format=format, out=(file := tmp_path / "export.jsonl"))
     file.write_text(re.sub(r'log_only": ?false', 'log_only": true', file.read_text()))
     with pytest.raises(InputError, match="trust_logs"):
-        lessons_of(file, method)
-    assert lessons_of(file, method, trust_logs=True).groups
+        dataset_of(file, method)
+    assert dataset_of(file, method, trust_logs=True).groups
 
 
 @pytest.mark.parametrize("format", ["preference", "tokens"])

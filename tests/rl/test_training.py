@@ -191,7 +191,7 @@ def test_the_rounding_of_bfloat16_passes_for_agreement(train):
     assert row.logprob_gap < 0.05
 
 
-def test_resampling_ends_once_a_group_teaches(train):
+def test_resampling_ends_once_a_group_s_rewards_differ(train):
     rewards = iter([0, 0, 0, 1])
     (row,) = train(
         steps=1, group_size=2, max_steps=1, resample_rounds=5, reward=lambda _: next(rewards)

@@ -1,4 +1,4 @@
-"""A training folder's checkpoint, metrics and episodes, kept consistent with each other."""
+"""Keeps a training folder's checkpoint, metrics and episodes consistent with each other."""
 
 import json
 import os
@@ -31,7 +31,7 @@ class TrainerState(BaseModel):
     repairgym_format: FormatVersion = FORMAT_VERSION
     history: list[StepMetrics] = []
     state: Any = None
-    """What the method needs to go on."""
+    """What the method needs to resume, such as GRPO's curriculum."""
 
     @property
     def step(self) -> int:
@@ -39,7 +39,7 @@ class TrainerState(BaseModel):
 
 
 class TrainingFolder:
-    """The checkpoint is the truth: opening a folder rolls the rest back to it. The caller holds the lock."""
+    """A run's files, which are rolled back to the checkpoint on resuming. The caller holds the lock."""
 
     def __init__(self, path: Path, *, is_value_model: bool = False) -> None:
         self.path, self.checkpoint, self.adapter = path, path / "checkpoint", path / "adapter"
@@ -59,7 +59,7 @@ class TrainingFolder:
         return self.checkpoint.exists() or self.model.exists()
 
     def holds_files(self) -> bool:
-        """Any of the names that training would overwrite."""
+        """Whether the folder has any file that training would overwrite."""
         names = ("rollouts", "held-out", "tensorboard", "value", "critic", METRICS)
         paths = (self.checkpoint, self.model, self.adapter, *(self.path / name for name in names))
         return any(path.exists() for path in paths)
@@ -104,7 +104,7 @@ class TrainingFolder:
             append_episode(folder, episode)
 
     def save(self, engine: "Engine", progress: TrainerState, value_model: "Engine | None" = None) -> None:
-        """`value_model` is one that is trained beside the main model."""
+        """Replace the checkpoint. `value_model` is one that is trained beside the main model."""
 
         def write(folder: Path) -> None:
             engine.save(folder)
@@ -121,7 +121,7 @@ class TrainingFolder:
             value_model.restore(self.checkpoint / "value")
 
     def export(self, engine: "Engine", step: int, value_model: "Engine | None" = None) -> None:
-        """The main model comes last, so that its step vouches for the rest."""
+        """Write the final models. The main one comes last, so its step marks the others as complete."""
         if value_model:
             _replace(self.value, value_model, value_model.export, {})
         if engine.is_lora and self.model != self.value:
@@ -139,7 +139,7 @@ def _step_name(step: int) -> str:
 def _replace(
     target: Path, engine: "Engine", write: Callable[[Path], object], texts: Mapping[str, str]
 ) -> None:
-    """Every process calls this. Wherever it is killed, a whole folder is left, the old or the new."""
+    """Replace a folder so that a kill leaves the old or the new one whole. Every process must call this."""
     incoming, is_main = _beside(target, "new"), engine.processes.is_main
     try:
         if is_main:

@@ -1,4 +1,4 @@
-"""Collects rollouts for the trainer, and verifies those that other workers played."""
+"""Collects rollouts for the trainer, and verifies them before they are trained on."""
 
 import asyncio
 import logging
@@ -6,12 +6,15 @@ import math
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from itertools import takewhile
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
@@ -19,6 +22,7 @@ from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.hf import HFPolicy
 from repairgym.agents.policy import Policy
 from repairgym.agents.replay import play_again
+from repairgym.datasets.exports.selection import prompt_of
 from repairgym.datasets.tasks import TaskList
 from repairgym.errors import RepairGymError
 from repairgym.rl.config import TrainConfig
@@ -26,91 +30,270 @@ from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.scoring import TOLERANCE, logprobs
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.transcripts import Transcriber
-from repairgym.rl.weights import ModelCopy, NodePolicy, Weights
+from repairgym.rl.weights import AdapterServer, ModelCopy, NodePolicy, Weights, adapter_path
 from repairgym.rollouts import arollout, rollout
 from repairgym.runs.jobs import run_jobs
 from repairgym.runs.local import wait_for
-from repairgym.trajectory import Message, Trajectory
+from repairgym.trajectory import Trajectory
 
-if TYPE_CHECKING:
-    from repairgym.rl.weights import AdapterServer
-
-
-# Which of the workers' episodes to believe. One that is not believed becomes an `error`, with no reward.
-
-
-REASONS = {
-    "stale": "its weights are older than `max_staleness` allows",
-    "checksum": "it names other weights than those that were sent",
-    "log_only": "only a log could grade it, and `trust_logs` is not set",
-    "tokens": "its token ids do not say what its messages say",
-    "logprobs": "the weights give its tokens other log-probabilities",
-    "prompt": "the task has another prompt",
-    "ending": "its actions end it at another turn, or for another reason",
-    "patch": "its actions give another patch",
-    "reward": "its patch earns another reward",
-    "unchecked": "it could not be replayed",
-}
-_REJECTED = "Rejected ({}): {}."
-# Rounding moves a single token far more than it moves the mean.
+_T = TypeVar("_T")
+# One token may be off by this many tolerances, since rounding moves it far more than it moves the mean.
 _WORST_TOKEN = 30
 
 logger = logging.getLogger(__name__)
 
 
-def rejected(episode: Trajectory, reason: str) -> Trajectory:
-    error = _REJECTED.format(reason, REASONS[reason])
-    logger.warning("%s, sample %d: %s", episode.instance_id, episode.sample, error)
-    return episode.model_copy(update={"outcome": "error", "reward": None, "error": error})
+class Rejection(Enum):
+    """Why an episode is not trusted. The metrics count it under its name, in lower case."""
+
+    STALE = "its weights are older than `max_staleness` allows"
+    CHECKSUM = "it names other weights than those that were sent"
+    LOG_ONLY = "only a log could grade it, and `trust_logs` is not set"
+    TOKENS = "its token ids do not say what its messages say"
+    LOGPROBS = "the weights give its tokens other log-probabilities"
+    PROMPT = "the task has another prompt"
+    ENDING = "its actions end it at another turn, or for another reason"
+    PATCH = "its actions give another patch"
+    REWARD = "its patch earns another reward"
+    UNCHECKED = "it could not be replayed"
 
 
-def count_rejections(episodes: Iterable[Trajectory]) -> dict[str, int]:
-    reasons = {_REJECTED.format(name, text): name for name, text in REASONS.items()}
-    return dict(Counter(reasons[episode.error] for episode in episodes if episode.error in reasons))
+@dataclass
+class Round:
+    """The episodes of one rollout, with the tasks, settings and weights that the workers were given."""
+
+    episodes: list[Trajectory]
+    tasks: TaskList
+    config: EpisodeConfig
+    policy: str
+    version: int
+    weights: Weights | None = None
+    """None where the model in training played."""
+    rejected: Counter[str] = field(default_factory=Counter)
+    spot_checked: int = 0
+
+    def screen(self, oldest: int, trust_logs: bool) -> None:
+        """Apply the checks that cost nothing. `oldest` is the earliest version of the weights to accept."""
+        for at, episode in enumerate(self.episodes):
+            if episode.reward is None:
+                continue
+            if episode.policy_version < oldest:
+                self.reject(at, Rejection.STALE)
+            elif (episode.policy, episode.policy_version) != (self.policy, self.version):
+                self.reject(at, Rejection.CHECKSUM)
+            elif episode.log_only and not trust_logs:
+                self.reject(at, Rejection.LOG_ONLY)
+
+    def reject(self, at: int, reason: Rejection) -> None:
+        """Turn the episode at that index into an `error`, which has no reward and is not trained on."""
+        code = reason.name.lower()
+        update = {"outcome": "error", "reward": None, "error": f"Rejected ({code}): {reason.value}."}
+        self.episodes[at] = self.episodes[at].model_copy(update=update)
+        self.rejected[code] += 1
+        _log(self.episodes[at])
 
 
-def screen(episode: Trajectory, *, label: str, version: int, oldest: int, trust_logs: bool) -> Trajectory:
-    """The checks that cost nothing. `label` and `version` are of the weights that the workers were sent."""
-    if episode.reward is None:
-        return episode
-    if episode.policy_version < oldest:
-        return rejected(episode, "stale")
-    if (episode.policy, episode.policy_version) != (label, version):
-        return rejected(episode, "checksum")
-    return rejected(episode, "log_only") if episode.log_only and not trust_logs else episode
+class RolloutCollector(Protocol):
+    """Plays episodes for the trainer. Every process calls `publish`, `submit` and `wait`, in one order."""
+
+    def publish(self, version: int) -> None:
+        """Sample with the engine's present weights from now on."""
+
+    def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        """Start a job, which may call `play` and `verify`. Jobs run one at a time, in order."""
+
+    def wait(self, future: Future[_T]) -> _T:
+        """Return a job's result, in every process."""
+
+    def play(self, tasks: TaskList, samples: int, **settings: Any) -> Round:
+        """Play each task `samples` times, with the newest published weights."""
+
+    def verify(self, played: Round, oldest: int) -> None:
+        """Reject the episodes that cannot be trusted, among them those of a version before `oldest`."""
+
+    def close(self) -> None:
+        """Cancel the jobs that are left."""
+
+
+def open_collector(
+    engine: Engine, model: str, config: TrainConfig, max_context: int, folder: Path
+) -> RolloutCollector:
+    """Choose where episodes are sampled. A run that plays none contacts no server."""
+    if config.samples_live or not config.plays:
+        return LiveCollector(engine, model, config, max_context)
+    if config.base_url:
+        return ServerCollector(engine, model, config, max_context, folder / ".adapters")
+    if config.executor != "local":
+        return ClusterCollector(engine, model, config, max_context)
+    return BackgroundCollector(engine, model, config, max_context)
+
+
+class LiveCollector:
+    """Samples with the model in training, between updates. Each process plays a share of the tasks."""
+
+    def __init__(self, engine: Engine, model: str, config: TrainConfig, max_context: int) -> None:
+        self._engine, self._name, self._config, self._max_context = engine, f"hf:{model}", config, max_context
+        self._version = -1
+
+    def publish(self, version: int) -> None:
+        self._version = version
+
+    def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+        future.set_result(job())
+        return future
+
+    def wait(self, future: Future[_T]) -> _T:
+        return future.result()
+
+    def play(self, tasks: TaskList, samples: int, **settings: Any) -> Round:
+        engine, processes = self._engine, self._engine.processes
+        config = self._config.for_episodes(max_context=self._max_context, **settings)
+        policy = HFPolicy(engine.sampling_model(), engine.tokenizer, config, name=self._name)
+        policy.version = self._version
+        own = tasks[processes.rank :: processes.count]
+        played = list(rollout(own, policy, samples=samples, config=config, on_result=_log)) if own else []
+        order = {name: at for at, name in enumerate(tasks.ids)}
+        episodes = sorted(chain(*processes.gather(played)), key=lambda episode: order[episode.instance_id])
+        return Round(episodes, tasks, config, self._name, self._version)
+
+    def verify(self, played: Round, oldest: int) -> None:
+        played.screen(oldest, self._config.trust_logs)
+
+    def close(self) -> None:
+        pass
+
+
+class BackgroundCollector:
+    """Samples with a copy of the model, on a thread of the main process, so that updates can go on."""
+
+    def __init__(self, engine: Engine, model: str, config: TrainConfig, max_context: int) -> None:
+        self._engine, self._model, self._config, self._max_context = engine, model, config, max_context
+        self._weights: Weights | None = None
+        self._thread = ThreadPoolExecutor(1, "repairgym-sampler")
+        self._closing = threading.Event()
+        # The dtype is fixed here, since a node would otherwise choose it by its own device.
+        self._settings = EngineSettings(
+            **{name: getattr(config, name) for name in EngineSettings.model_fields}
+            | {"dtype": config.dtype_on(engine.processes.device.type)}
+        )
+
+    def publish(self, version: int) -> None:
+        if not self._weights or self._weights.version != version:
+            self._weights = self._snapshot(version)
+
+    def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        return self._thread.submit(job) if self._engine.processes.is_main else Future()
+
+    def wait(self, future: Future[_T]) -> _T:
+        processes = self._engine.processes
+        return cast("_T", processes.broadcast(wait_for(future) if processes.is_main else None))
+
+    def play(self, tasks: TaskList, samples: int, **settings: Any) -> Round:
+        weights, config = self._weights, self._config.for_episodes(max_context=self._max_context, **settings)
+        assert weights, "No weights were published."
+        policy = self._policy(weights, config)
+        playing = arollout(tasks, policy, samples=samples, config=config, on_result=_log)
+        episodes = list(asyncio.run(self._until_closed(playing, policy)))
+        return Round(episodes, tasks, config, weights.label(self._model), weights.version, weights)
+
+    def verify(self, played: Round, oldest: int) -> None:
+        played.screen(oldest, self._config.trust_logs)
+        if played.weights and self._config.spot_check:
+            model, tolerance = self._copy.load_weights(played.weights), TOLERANCE[self._engine.dtype]
+            SpotCheck(played, model, self._copy.tokenizer, tolerance).run(self._config.spot_check)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.shutdown(cancel_futures=True)
+
+    def _snapshot(self, version: int) -> Weights:
+        return Weights.of(self._engine, version, self._max_context)
+
+    def _policy(self, weights: Weights, config: EpisodeConfig) -> Policy:
+        model = self._copy.load_weights(weights)
+        policy = HFPolicy(model, self._copy.tokenizer, config, name=weights.label(self._model))
+        policy.version = weights.version
+        return policy
+
+    @cached_property
+    def _copy(self) -> ModelCopy:
+        return ModelCopy(self._model, self._settings, self._engine.processes.device)
+
+    async def _until_closed(self, work: Coroutine[Any, Any, _T], policy: Policy) -> _T:
+        playing = asyncio.create_task(work)
+        try:
+            while not (playing.done() or self._closing.is_set()):
+                await asyncio.wait([playing], timeout=0.1)
+            playing.cancel()
+            return await playing
+        finally:
+            await policy.aclose()
+
+
+class ClusterCollector(BackgroundCollector):
+    """Samples on a cluster's nodes, each of which loads the model."""
+
+    def _policy(self, weights: Weights, config: EpisodeConfig) -> Policy:
+        return NodePolicy(self._model, self._settings, weights, config)
+
+
+class ServerCollector(BackgroundCollector):
+    """Samples with a vLLM server, which reads each version as a LoRA adapter from the folder `adapters`."""
+
+    def __init__(
+        self, engine: Engine, model: str, config: TrainConfig, max_context: int, adapters: Path
+    ) -> None:
+        super().__init__(engine, model, config, max_context)
+        self._adapters, is_main = adapters, engine.processes.is_main
+        self._server = AdapterServer(adapters, model, engine.tokenizer, config) if is_main else None
+
+    def close(self) -> None:
+        super().close()
+        if self._server:
+            self._server.close()
+
+    def _snapshot(self, version: int) -> Weights:
+        self._engine.export_adapter(adapter_path(self._adapters, version))
+        return super()._snapshot(version)
+
+    def _policy(self, weights: Weights, config: EpisodeConfig) -> Policy:
+        assert self._server, "Only the main process plays."
+        return self._server.policy(weights, config)
 
 
 class SpotCheck:
-    """Does a worker's work again, with the weights and settings that the worker was given."""
+    """Scores, replays and grades a round's episodes again. `model` holds the weights that played them."""
 
-    def __init__(
-        self, model: Any, tokenizer: Any, tasks: TaskList, config: EpisodeConfig, tolerance: float
-    ) -> None:
-        self._model, self._tasks, self._config, self._tolerance = model, tasks, config, tolerance
-        self._transcriber = Transcriber(tokenizer, rewrite_history=config.rewrite_history)
+    def __init__(self, played: Round, model: Any, tokenizer: Any, tolerance: float) -> None:
+        self._round, self._config, self._model, self._tolerance = played, played.config, model, tolerance
+        self._transcriber = Transcriber(tokenizer, rewrite_history=played.config.rewrite_history)
 
-    def run(self, episodes: Sequence[Trajectory], share: float) -> tuple[list[Trajectory], int]:
-        """The episodes, and how many were checked: a share of them, or all once one of those has failed."""
-        graded = [at for at, episode in enumerate(episodes) if episode.reward is not None]
-        # Workers know the seed, and must not know which episodes will be looked at.
+    def run(self, share: float) -> None:
+        """Check a random share of the graded episodes, and all the others too if one of those fails."""
+        graded = [at for at, episode in enumerate(self._round.episodes) if episode.reward is not None]
+        # Workers know the seed, and must not know which episodes will be checked.
         random.SystemRandom().shuffle(graded)
         count = math.ceil(share * len(graded))
-        faults = self._faults(episodes, graded[:count])
-        if faults:
-            faults |= self._faults(episodes, graded[count:])
-            count = len(graded)
-        return [rejected(x, faults[at]) if at in faults else x for at, x in enumerate(episodes)], count
+        if self._reject_faulty(graded[:count]):
+            self._reject_faulty(graded[count:])
 
-    def _faults(self, episodes: Sequence[Trajectory], chosen: Sequence[int]) -> dict[int, str]:
-        found = {at: self._fault_in_tokens(episodes[at]) for at in chosen}
-        rest = [at for at in chosen if not found[at]]
-        replays = run_jobs(lambda at: self._fault_in_play(episodes[at]), rest, self._config.workers)
+    def _reject_faulty(self, chosen: Sequence[int]) -> bool:
+        """Check the episodes at these indices, and return whether any was rejected."""
+        episodes = self._round.episodes
+        faults = {at: self._fault_in_tokens(episodes[at]) for at in chosen}
+        rest = [at for at in chosen if not faults[at]]
+        replays = run_jobs(lambda at: self._fault_in_replay(episodes[at]), rest, self._config.workers)
         with closing(replays):
-            found |= {at: "unchecked" if isinstance(x, RepairGymError) else x for at, x in replays}
-        return {at: fault for at, fault in found.items() if fault}
+            faults |= {at: Rejection.UNCHECKED if isinstance(x, RepairGymError) else x for at, x in replays}
+        for at, fault in faults.items():
+            if fault:
+                self._round.reject(at, fault)
+        self._round.spot_checked += len(chosen)
+        return any(faults.values())
 
-    def _fault_in_tokens(self, episode: Trajectory) -> str | None:
-        """The ids are what is trained on and the messages what is replayed, so they must agree."""
+    def _fault_in_tokens(self, episode: Trajectory) -> Rejection | None:
+        """Check the token ids, which are trained on, against the replayed messages and the weights."""
         vocabulary = self._model.get_input_embeddings().weight.shape[0]
         counted = sum(sum(sequence.loss_mask) for sequence in episode.tokens)
         if not (
@@ -122,7 +305,7 @@ class SpotCheck:
             # A stop string also ends a reply without a stop token.
             and ("stop" in self._config.extra_body or self._transcriber.agrees_on_cuts(episode))
         ):
-            return "tokens"
+            return Rejection.TOKENS
         claimed = [
             value
             for sequence in episode.tokens
@@ -132,27 +315,27 @@ class SpotCheck:
         actual_N = torch.cat(logprobs(self._model, episode.tokens, self._config.temperature)).cpu()
         gaps_N = (actual_N - torch.tensor(claimed)).abs()
         is_close = gaps_N.mean() <= self._tolerance and gaps_N.max() <= _WORST_TOKEN * self._tolerance
-        return None if is_close else "logprobs"
+        return None if is_close else Rejection.LOGPROBS
 
-    def _fault_in_play(self, episode: Trajectory) -> str | None:
-        """Later observations are not compared: clocks and paths in them differ from run to run."""
-        again = play_again(episode, self._tasks.by_id(episode.instance_id), self._config)
-        if _prompt(again) != _prompt(episode):
-            return "prompt"
+    def _fault_in_replay(self, episode: Trajectory) -> Rejection | None:
+        """Replay and grade the episode. Observations are not compared, as clocks and paths in them vary."""
+        again = play_again(episode, self._round.tasks.by_id(episode.instance_id), self._config)
+        if prompt_of(again) != prompt_of(episode):
+            return Rejection.PROMPT
         if not self._ends_alike(episode, again):
-            return "ending"
+            return Rejection.ENDING
         if again.patch != episode.patch:
-            return "patch"
+            return Rejection.PATCH
         rewards = [{**x.reward_terms, "": x.reward or 0.0} for x in (episode, again)]
         # The embedding term differs in its last digits between processors.
         is_close = rewards[0].keys() == rewards[1].keys() and all(
             math.isclose(value, rewards[1][name], abs_tol=1e-4) for name, value in rewards[0].items()
         )
         is_same = is_close and (again.outcome, again.log_only) == (episode.outcome, episode.log_only)
-        return None if is_same else "reward"
+        return None if is_same else Rejection.REWARD
 
     def _ends_alike(self, episode: Trajectory, again: Trajectory) -> bool:
-        """`truncated` decides whether it carries loss, and replies after its end would share its reward."""
+        """Compare the endings: `truncated` masks the loss, and replies after the end would be rewarded."""
         if [x["role"] for x in again.messages] != [x["role"] for x in episode.messages]:
             return False
         # A replay has no budget and no context, and says `context_full` when it runs out of replies.
@@ -171,135 +354,6 @@ class SpotCheck:
             case "context_full":  # A server's context may be shorter than the trainer's.
                 return bool(config.base_url) or len(self._transcriber.prompt(episode)) >= config.max_context
         return False
-
-
-def _prompt(episode: Trajectory) -> list[Message]:
-    return list(takewhile(lambda message: message["role"] != "assistant", episode.messages))
-
-
-# Where episodes come from: the model in training, a copy of it here or on Ray, or a vLLM server.
-
-
-_T = TypeVar("_T")
-
-
-class RolloutCollector:
-    """With the live model, every process plays a share of the tasks, between updates.
-
-    Otherwise the main process plays on a thread of its own, with the newest weights that were published.
-    """
-
-    def __init__(
-        self, engine: Engine, model: str, config: TrainConfig, folder: Path, max_context: int
-    ) -> None:
-        self.max_context = max_context
-        self._engine, self._model, self._config = engine, model, config
-        self._adapters = folder / ".adapters"
-        self._version = -1
-        self._weights: Weights | None = None
-        self._copy: ModelCopy | None = None
-        self._server: AdapterServer | None = None
-        self._thread = ThreadPoolExecutor(1, "repairgym-sampler")
-        self._closing = threading.Event()
-        # A node would otherwise choose its dtype by its own device.
-        self._settings = EngineSettings(
-            **{name: getattr(config, name) for name in EngineSettings.model_fields}
-            | {"dtype": config.dtype_on(engine.processes.device.type)}
-        )
-        if config.base_url and config.plays and engine.processes.is_main:
-            from repairgym.rl import weights as server
-
-            self._server = server.AdapterServer(self._adapters, model, engine.tokenizer, config)
-
-    def publish(self, version: int) -> None:
-        """Have the engine's present weights play from now on. Every process must call this."""
-        if version != self._version and not self._config.samples_live:
-            if self._config.base_url:
-                from repairgym.rl.weights import adapter_path
-
-                self._engine.export_adapter(adapter_path(self._adapters, version))
-            self._weights = Weights.of(self._engine, version, self.max_context)
-        self._version = version
-
-    def start(self, job: Callable[[], _T]) -> Callable[[], _T]:
-        """Order a job that plays. Gives a function that waits for its result, for every process to call."""
-        if self._config.samples_live:
-            return job
-        processes = self._engine.processes
-        future = self._thread.submit(job) if processes.is_main else None
-        return lambda: processes.broadcast(wait_for(future) if future else None)  # type: ignore[return-value]
-
-    def play(self, tasks: TaskList, samples: int, **changes: Any) -> list[Trajectory]:
-        return self._play(tasks, samples, self._weights, self._episode_config(**changes))
-
-    def collect_verified(
-        self, tasks: TaskList, *, samples: int, seed: int, oldest: int
-    ) -> tuple[list[Trajectory], int]:
-        """Episodes to train on, and how many were spot-checked. None comes from a version before `oldest`."""
-        weights, config = self._weights, self._episode_config(seed=seed)
-        label, version = (weights.label(self._model), weights.version) if weights else self._live_name()
-        episodes = [
-            screen(x, label=label, version=version, oldest=oldest, trust_logs=self._config.trust_logs)
-            for x in self._play(tasks, samples, weights, config)
-        ]
-        if not (weights and self._config.spot_check):
-            return episodes, 0
-        copy = self._own_copy()
-        check = SpotCheck(copy.holding(weights), copy.tokenizer, tasks, config, TOLERANCE[self._engine.dtype])
-        return check.run(episodes, self._config.spot_check)
-
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.shutdown(cancel_futures=True)
-        if self._server:
-            self._server.close()
-
-    def _play(
-        self, tasks: TaskList, samples: int, weights: Weights | None, config: EpisodeConfig
-    ) -> list[Trajectory]:
-        if weights:
-            return asyncio.run(self._play_until_closed(tasks, samples, self._policy(weights, config), config))
-        engine, processes = self._engine, self._engine.processes
-        name, version = self._live_name()
-        policy = HFPolicy(engine.sampling_model(), engine.tokenizer, config, name=name)
-        policy.version = version
-        own = tasks[processes.rank :: processes.count]
-        played = list(rollout(own, policy, samples=samples, config=config, on_result=_log)) if own else []
-        place = {name: at for at, name in enumerate(tasks.ids)}
-        everyone = (episode for share in processes.gather(played) for episode in share)
-        return sorted(everyone, key=lambda episode: place[episode.instance_id])
-
-    async def _play_until_closed(
-        self, tasks: TaskList, samples: int, policy: Policy, config: EpisodeConfig
-    ) -> list[Trajectory]:
-        playing = asyncio.create_task(arollout(tasks, policy, samples=samples, config=config, on_result=_log))
-        try:
-            while not (playing.done() or self._closing.is_set()):
-                await asyncio.wait([playing], timeout=0.1)
-            playing.cancel()
-            return list(await playing)
-        finally:
-            await policy.aclose()
-
-    def _policy(self, weights: Weights, config: EpisodeConfig) -> Policy:
-        if self._server:
-            return self._server.policy(weights, config)
-        if config.executor != "local":
-            return NodePolicy(self._model, self._settings, weights, config)
-        copy = self._own_copy()
-        policy = HFPolicy(copy.holding(weights), copy.tokenizer, config, name=weights.label(self._model))
-        policy.version = weights.version
-        return policy
-
-    def _own_copy(self) -> ModelCopy:
-        self._copy = self._copy or ModelCopy(self._model, self._settings, self._engine.processes.device)
-        return self._copy
-
-    def _live_name(self) -> tuple[str, int]:
-        return f"hf:{self._model}", self._version
-
-    def _episode_config(self, **changes: Any) -> EpisodeConfig:
-        return self._config.for_episodes(max_context=self.max_context, **changes)
 
 
 def _log(episode: Trajectory) -> None:

@@ -1,7 +1,9 @@
-"""The trainer's settings."""
+"""Defines the trainer's settings, its presets, and the table of training methods."""
 
 import os
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from enum import Enum, auto
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -50,15 +52,8 @@ MAY_CHANGE = (
 )
 """Settings in which a resumed run may differ."""
 
-_GRPO_STEPS = 100
-# For every weight, and for LoRA. The small ones are for the losses on a ratio of probabilities.
+# Learning rates without and with LoRA. The small ones are for the losses on a ratio of probabilities.
 _SMALL_RATES, _USUAL_RATES = (1e-6, 1e-5), (1e-5, 1e-4)
-_METHOD_DEFAULTS: dict[str, dict[str, Any]] = {
-    "grpo": {"steps": _GRPO_STEPS},
-    "dpo": {"beta": 0.1},
-    "direct-advantage": {"beta": 0.01},
-    "oreo": {"beta": 0.03, "kl_coef": 0.01},
-}
 _RESHAPE_SAMPLING = (
     *("top_p", "top_k", "min_p", "logit_bias", "min_tokens", "allowed_token_ids", "bad_words"),
     *("structured_outputs", "response_format", "use_beam_search", "logits_processors"),
@@ -68,17 +63,56 @@ _RESHAPE_SAMPLING = (
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
+class ModelKind(Enum):
+    POLICY = auto()
+    JUDGE = auto()
+    VALUE = auto()
+
+
+class Method(NamedTuple):
+    """What sets one training method apart. The losses are in `losses` and `offline.methods`."""
+
+    result: ModelKind = ModelKind.POLICY
+    unit: Literal["episode", "pair", "step"] = "episode"
+    """What one example is, and so what `episodes_per_step` counts."""
+    is_online: bool = False
+    """It plays tasks, where the other methods read recorded episodes."""
+    is_imitation: bool = False
+    """It needs no verdicts, except to choose its episodes."""
+    takes_bare_tokens: bool = False
+    """It can learn from token ids that come without their messages."""
+    needs_reference: bool = False
+    has_critic: bool = False
+    """A value model is trained before the policy."""
+    has_joint_value_model: bool = False
+    """A value model is trained together with the policy."""
+    defaults: Mapping[str, Any] = {}
+
+
+METHODS = {
+    "grpo": Method(is_online=True, defaults={"steps": 100}),
+    "sft": Method(is_imitation=True, takes_bare_tokens=True),
+    "judge": Method(ModelKind.JUDGE),
+    "dpo": Method(unit="pair", takes_bare_tokens=True, needs_reference=True, defaults={"beta": 0.1}),
+    "direct-advantage": Method(unit="step", needs_reference=True, has_critic=True, defaults={"beta": 0.01}),
+    "oreo": Method(
+        needs_reference=True, has_joint_value_model=True, defaults={"beta": 0.03, "kl_coef": 0.01}
+    ),
+    "ppm": Method(ModelKind.VALUE, unit="pair"),
+}
+
+
 def _as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 class TrainConfig(EpisodeConfig, EngineSettings):
-    """A preset and the method change the defaults, never a setting that is given."""
+    """The settings of `train`. A preset and the method change defaults, never a setting that is given."""
 
     method: Literal["grpo", "sft", "judge", "dpo", "direct-advantage", "oreo", "ppm"] = "grpo"
     preset: Literal["deepswe", "grpo", "swe-rl", "intellect-2"] | None = None
     steps: int | None = Field(default=None, ge=1)
-    """How many the folder holds in the end. By default 100 for GRPO, and otherwise `epochs`."""
+    """The total, earlier calls' steps included. By default 100 for GRPO; `epochs` decides otherwise."""
     warmup_steps: int = Field(default=0, ge=0)
     schedule: Literal["constant", "linear"] = "constant"
     """`linear` lowers the learning rate toward 0 at the last step."""
@@ -94,7 +128,7 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     mask_truncated: bool = True
     """Put no loss on episodes that a limit cut short. Their rewards still count in the group's baseline."""
     length_penalty: float = Field(default=0.0, ge=0)
-    """Taken from an episode's reward for each token that it sampled."""
+    """Subtracted from an episode's reward for each token that it sampled."""
     trust_logs: bool = False
     """Also learn from verdicts that rest on console output, which a patch can forge."""
     updates_per_step: int = Field(default=1, ge=1)
@@ -111,20 +145,20 @@ class TrainConfig(EpisodeConfig, EngineSettings):
 
     epochs: int = Field(default=1, ge=1)
     episodes_per_step: int = Field(default=8, ge=1)
-    """Or pairs, or steps: what the method learns from."""
+    """The batch size of an offline method, in episodes, pairs or steps as its `Method.unit` says."""
     resolved_only: bool = True
     max_per_task: int | None = Field(default=None, ge=1)
-    """These two are SFT's."""
+    """This and `resolved_only` choose the episodes that SFT imitates."""
     min_margin: float = Field(default=0.5, ge=0)
-    """By which the rewards or values of a pair must differ."""
+    """The least difference between the rewards or values of a pair."""
     beta: float = Field(default=0.1, gt=0)
     """What a unit of ln(π / π_ref) is worth in reward. The default is the method's."""
     value_model: Annotated[str, BeforeValidator(_as_text)] | None = None
-    """What the value model starts from. By default the model that is given."""
+    """The name or path of the model that initializes the value model. By default it is `model`."""
     value_learning_rate: float = Field(default=1e-5, gt=0)
-    """Of a value model that is trained beside a policy."""
+    """The learning rate of a value model that is trained beside a policy."""
     critic_steps: int | None = Field(default=None, ge=1)
-    """For the critic of direct advantage. By default one epoch."""
+    """How long the critic of direct advantage is trained. By default for one epoch."""
 
     held_out: Any = None
     """Tasks that are evaluated and never trained on: whatever `load_tasks` takes."""
@@ -133,18 +167,18 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     held_out_temperature: float = Field(default=0.0, ge=0)
 
     save_every: int | None = Field(default=None, ge=1)
-    """By default as often as keeps saving under a tenth of the time."""
+    """Steps between checkpoints. By default saving takes at most a tenth of the time."""
     save_episodes: bool = True
 
     stages: tuple[dict[str, Any], ...] = ()
-    """Each stage's own settings, over the others here."""
+    """Each stage's own settings, which override the others here."""
 
     @model_validator(mode="after")
     def _fill_in_defaults(self) -> Self:
         small, usual = (rates[bool(self.lora_rank)] for rates in (_SMALL_RATES, _USUAL_RATES))
-        defaults: dict[str, Any] = {"learning_rate": small if self.method in _METHOD_DEFAULTS else usual}
-        defaults |= {"value_learning_rate": usual, **PRESETS.get(self.preset or "", {})}
-        defaults |= _METHOD_DEFAULTS.get(self.method, {})
+        rate = small if self.traits.is_online or self.traits.needs_reference else usual
+        defaults = {"learning_rate": rate, "value_learning_rate": usual}
+        defaults |= {**PRESETS.get(self.preset or "", {}), **self.traits.defaults}
         # They do not count as given, so a config that is made from this one may choose another preset.
         vars(self).update({key: value for key, value in defaults.items() if key not in self.model_fields_set})
         return self
@@ -169,27 +203,30 @@ class TrainConfig(EpisodeConfig, EngineSettings):
             raise InputError(f"`resolve_rates` is {list(self.resolve_rates)}. Give the lower bound first.")
 
     @property
+    def traits(self) -> Method:
+        return METHODS[self.method]
+
+    @property
     def plays(self) -> bool:
-        """The run samples episodes, to learn from or to be evaluated."""
-        return self.method == "grpo" or (self.held_out is not None and self.trains_policy)
+        """Whether the run samples episodes, to learn from or to be evaluated."""
+        return self.traits.is_online or (self.held_out is not None and self.trains_policy)
 
     @property
     def trains_policy(self) -> bool:
-        return self.method not in ("judge", "ppm")
+        return self.traits.result is ModelKind.POLICY
 
     @property
     def trains_value_model(self) -> bool:
-        return self.method in ("direct-advantage", "oreo", "ppm")
+        traits = self.traits
+        return traits.result is ModelKind.VALUE or traits.has_critic or traits.has_joint_value_model
 
     @property
     def needs_reference(self) -> bool:
-        return self.method in ("dpo", "direct-advantage", "oreo") or (
-            self.method == "grpo" and self.kl_coef > 0
-        )
+        return self.traits.needs_reference or (self.traits.is_online and self.kl_coef > 0)
 
     @property
     def samples_live(self) -> bool:
-        """The model in training plays the episodes itself, so no weights are sent anywhere."""
+        """Whether the model in training plays the episodes itself, so that no weights are sent."""
         return self.executor == "local" and not (self.base_url or self.max_staleness or self.spot_check)
 
     def learning_rate_at(self, step: int, last: int) -> float:
@@ -199,14 +236,9 @@ class TrainConfig(EpisodeConfig, EngineSettings):
         return self.learning_rate * left
 
     def for_value_model(self) -> "TrainConfig":
-        """For one that is trained beside the policy. It is set up as a `ppm` is, with no reference."""
-        own = {
-            "method": "ppm",
-            "learning_rate": self.value_learning_rate,
-            "steps": self.critic_steps,
-            "epochs": 1,
-        }
-        return self.model_copy(update=own | {"held_out": None})
+        """Derive the config of a value model beside the policy: that of a `ppm`, with no reference."""
+        own = {"method": "ppm", "learning_rate": self.value_learning_rate, "steps": self.critic_steps}
+        return self.model_copy(update=own | {"epochs": 1, "held_out": None})
 
     def for_episodes(self, **changes: Any) -> EpisodeConfig:
         return EpisodeConfig(**{name: getattr(self, name) for name in EpisodeConfig.model_fields} | changes)

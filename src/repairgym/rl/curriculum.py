@@ -1,4 +1,4 @@
-"""Which tasks come next."""
+"""Chooses the tasks of GRPO's next step."""
 
 import random
 from collections.abc import Collection, Mapping, Sequence
@@ -23,7 +23,7 @@ class Curriculum:
         self._order = self._shuffled()
 
     def draw(self, count: int) -> list[str]:
-        """The next `count` tasks, or all if there are fewer. None comes twice."""
+        """Draw the next `count` distinct tasks, or all if there are fewer."""
         drawn: dict[str, None] = {}
         while len(drawn) < min(count, len(self._order)):
             if self._position == len(self._order):
@@ -38,7 +38,7 @@ class Curriculum:
         return list(drawn)
 
     def record(self, name: str, resolved: Collection[bool]) -> None:
-        """The newest group counts as much as all before it."""
+        """Update a task's resolve rate. The newest group counts as much as all before it."""
         if resolved:
             rate, earlier = sum(resolved) / len(resolved), self._rates[name]
             self._rates[name] = rate if earlier is None else (earlier + rate) / 2
@@ -48,7 +48,7 @@ class Curriculum:
         return sum(not self._is_wanted(name) for name in self._rates)
 
     def state(self) -> dict[str, Any]:
-        """A copy, as JSON values."""
+        """Copy the state, as JSON values."""
         return {
             "epoch": self._epoch,
             "position": self._position,

@@ -1,4 +1,4 @@
-"""Advantages and losses, as pure functions of tensors. G is a group's episodes, N the trained tokens."""
+"""Computes advantages and losses as pure functions. G is a group's episodes, and N the trained tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _MAX_LOG_RATIO = 30.0
 
 
 def is_flat(rewards_G: Tensor) -> bool:
-    """No episode did better than another, so the group teaches nothing."""
+    """Whether no episode did better than another, so that the group gives no gradient."""
     return len(rewards_G) < 2 or bool(rewards_G.max() - rewards_G.min() < _SAME_REWARD)
 
 
@@ -64,7 +64,7 @@ class Example(NamedTuple):
     weight: float = 1.0
     """Its advantage or its reward, or its weight in supervised training."""
     given: Sequence[float] = ()
-    """A number for each of its steps or states, for the losses that take one."""
+    """A number for each of its steps or states, such as a value, for the losses that take one."""
 
 
 class Totals(NamedTuple):
@@ -79,16 +79,16 @@ class Scored:
     """The trained tokens of one micro-batch, sequence after sequence."""
 
     logprobs_N: Tensor
-    """Under the present weights. It alone has a gradient. A value model gives its outputs here."""
+    """Under the present weights. Only this tensor has a gradient. A value model's outputs go here too."""
     sampled_logprobs_N: Tensor
     reference_logprobs_N: Tensor | None
     weights_N: Tensor
     episode_tokens_N: Tensor
     """How many trained tokens the token's whole episode has."""
     lengths: Sequence[int]
-    """Of each sequence, so that `logprobs_N.split(lengths)` has a tensor for each."""
+    """The sequences' lengths, so that `logprobs_N.split(lengths)` has a tensor for each."""
     places: Sequence[tuple[int, int, int]]
-    """Of each sequence: the index of its group in `groups`, of its example there, and its own in that."""
+    """For each sequence, the indices of its group, of its example in that group, and of itself there."""
     groups: Sequence[Sequence[Example]] = ()
 
     @property
@@ -98,7 +98,7 @@ class Scored:
         return self.logprobs_N - self.reference_logprobs_N
 
     def by_example(self, values_N: Tensor) -> list[tuple[Example, Tensor]]:
-        """Each example with its tokens' values, in the order of `groups`."""
+        """Pair each example with its tokens' values, in the order of `groups`."""
         parts = dict(zip(self.places, torch.split(values_N, list(self.lengths)), strict=True))
         return [
             (self.groups[group][at], torch.cat([parts[place] for place in places]))
@@ -117,11 +117,11 @@ class Loss:
     """The sequences hold a sampler's log-probabilities."""
 
     def ignores(self, example: Example) -> bool:
-        """The example's gradient is zero, so it need not be computed. It still counts in the totals."""
+        """Whether the example's gradient is zero, so that it is skipped. It still counts in the totals."""
         return False
 
     def __call__(self, scored: Scored, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
-        """The micro-batch's part of the loss, and values whose means are reported."""
+        """Return the micro-batch's part of the loss, and the values whose means are reported."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""What a training step reports."""
+"""Defines what a training step reports, and writes it to `metrics.jsonl` and TensorBoard."""
 
 import json
 import shutil
@@ -27,13 +27,13 @@ class StepMetrics(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow")
 
     step: int
-    """From 1. Step 0 is the held-out evaluation before training."""
+    """Counts from 1. Step 0 is the held-out evaluation before training."""
     stage: str | None = None
     updated: bool = False
-    """False where no episode had anything to teach. The weights then stay as they were."""
+    """False if no episode gave a gradient. The weights then stay as they were."""
     loss: float | None = None
     grad_norm: float | None = None
-    """Before clipping."""
+    """The gradient's norm before clipping."""
     learning_rate: float | None = None
     entropy: float | None = None
     kl: float | None = None
@@ -63,7 +63,7 @@ class StepMetrics(BaseModel):
     staleness: int = 0
     spot_checked: int = 0
     rejected: dict[str, int] = {}
-    """Episodes that were not believed, by what was wrong with them."""
+    """How many episodes failed verification, by reason."""
 
     held_out: dict[str, float] = {}
     seconds: dict[str, float] = {}
@@ -92,8 +92,8 @@ class TrainResult:
     """The folder to give to `value:`, where a value model was trained."""
 
 
-class Step(NamedTuple):
-    """What a method gives after each step."""
+class StepResult(NamedTuple):
+    """What a method yields after each step."""
 
     number: int
     measured: dict[str, Any]
@@ -103,7 +103,7 @@ class Step(NamedTuple):
 
 
 class MetricsLog:
-    """`metrics.jsonl`, and the same numbers for TensorBoard."""
+    """Writes `metrics.jsonl`, and the same numbers for TensorBoard."""
 
     def __init__(self, folder: Path) -> None:
         self._file, self._events = folder / METRICS, folder / "tensorboard"
@@ -115,7 +115,7 @@ class MetricsLog:
             return
         shutil.rmtree(self._events, ignore_errors=True)
         self._plot(rows)
-        # Last, since the check above takes it to mean that the plots are right too.
+        # The file is written last, since the check above takes it to mean that the plots are right too.
         write_atomically(self._file, text)
 
     def append(self, row: StepMetrics) -> None:
@@ -177,7 +177,7 @@ def _means(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
 
 
 def summarize_updates(passes: Sequence[Any]) -> dict[str, Any]:
-    """Means over a step's `UpdateStats`. Sampler and trainer are compared before the weights move."""
+    """Average a step's `UpdateStats`. Sampler and trainer are compared only before the weights move."""
     first = passes[0]
     means = {
         name: None if getattr(first, name) is None else fmean(getattr(each, name) for each in passes)

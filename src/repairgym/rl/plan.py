@@ -22,19 +22,81 @@ from repairgym.harness.testing.session import runners_for
 from repairgym.inference.pipelines import load_agent
 from repairgym.inference.search import check_search
 from repairgym.inference.verifiers.specs import load_verifier
-from repairgym.rl.config import TrainConfig
-from repairgym.rl.metrics import summarize
+from repairgym.rl.config import ModelKind, TrainConfig
 from repairgym.rl.offline.dataset import OfflineDataset, read_lessons
 from repairgym.rollouts import fingerprint_tasks
 from repairgym.runs.jobs import check_executor
 from repairgym.task import Task
-from repairgym.trajectory import Trajectory
 
-# Tasks that measure the model, and that it never trains on.
+_NAME = re.compile(r"(?!model$)[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+_MOST_ROUNDS = 1000
+# A model, or the server that will hold it, may not exist before the earlier stages have run.
+_NEEDS_A_MODEL = re.compile(r"(?:(?!python:)[\w-]+:)?(?:hf|vllm|openai):|value:")
 
 
-def refuse_overlap(held_out: TaskList, tasks: Iterable[Task], ids: Iterable[str]) -> None:
-    """`ids` are those of the training data, and `tasks` as many of its tasks as are known."""
+@dataclass(frozen=True)
+class TrainPlan:
+    model: str
+    config: TrainConfig
+    data: TaskList | OfflineDataset
+    held_out: TaskList
+    given: Mapping[str, TaskList] = field(default_factory=dict)
+    """The `tasks` and `held_out` that identify the run, including tasks without a statement."""
+
+    @property
+    def value_model(self) -> str:
+        """The name or path of the model that initializes the value model."""
+        return model_name(self.config.value_model or self.model)
+
+    @property
+    def main_model(self) -> str:
+        """The name or path of the model that initializes the run's main result."""
+        return self.value_model if self.config.traits.result is ModelKind.VALUE else self.model
+
+    def describe(self, config: TrainConfig) -> dict[str, Any]:
+        """Describe the run for `run.json`. `config` is the plan's own, as fitted to the device."""
+        described = {"model": self.model, **config.model_copy(update={"held_out": None}).describe()}
+        held_out = self.given.get("held_out", self.held_out)
+        described["held_out"] = _fingerprint(held_out) if self.held_out else None
+        if isinstance(self.data, OfflineDataset):
+            return described | {"method": self.data.method, "episodes": self.data.fingerprint}
+        return described | {"tasks": fingerprint_tasks(self.given.get("tasks", self.data))}
+
+
+def make_plan(data: Any, model: str | os.PathLike[str], config: TrainConfig) -> TrainPlan:
+    held_out = _check_settings(config)
+    given = {"held_out": held_out}
+    loaded: TaskList | OfflineDataset
+    if not config.traits.is_online:
+        loaded = read_lessons(data, config)
+        _refuse_overlap(held_out, loaded.tasks, loaded.ids)
+    else:
+        given["tasks"] = load_tasks(data)
+        loaded = with_statements(given["tasks"])
+        _refuse_overlap(held_out, loaded, loaded.ids)
+        _check_env(loaded, config)
+        if not config.trust_logs:
+            _refuse_log_only(loaded)
+    return TrainPlan(
+        model_name(model), config, loaded, with_statements(held_out) if config.plays else TaskList(), given
+    )
+
+
+def _check_settings(config: TrainConfig) -> TaskList:
+    """Check all that can be checked without the training data, and return the held-out tasks."""
+    config.check()
+    check_executor(config.executor)
+    if config.held_out is None:
+        return TaskList()
+    if not isinstance(config.held_out, os.PathLike | Iterable):
+        raise InputError(f"`held_out` is {config.held_out!r}. Give a task file, `starter` or hf:NAME.")
+    held_out = load_tasks(config.held_out)
+    _check_env(held_out, config)
+    return held_out
+
+
+def _refuse_overlap(held_out: TaskList, tasks: Iterable[Task], ids: Iterable[str]) -> None:
+    """Refuse to train on held-out tasks. `ids` names the training tasks; `tasks` has those that are known."""
     if not held_out:
         return
     benchmarks = Benchmarks([held_out])
@@ -48,88 +110,17 @@ def refuse_overlap(held_out: TaskList, tasks: Iterable[Task], ids: Iterable[str]
         )
 
 
-def scores(episodes: Sequence[Trajectory]) -> dict[str, float]:
-    summary = summarize(episodes)
-    del summary["episode_seconds"]
-    terms = {name: value for name, value in summary.pop("reward_terms").items() if name != "resolved"}
-    return {name: value for name, value in (terms | summary).items() if value is not None}
-
-
-# One run's model, data and settings, checked before any work. Importing this loads no torch.
-
-
-@dataclass(frozen=True)
-class Plan:
-    model: str
-    config: TrainConfig
-    data: TaskList | OfflineDataset
-    held_out: TaskList
-    given: Mapping[str, TaskList] = field(default_factory=dict)
-    """The `tasks` and `held_out` that identify the run, with those that have no statement."""
-
-    @property
-    def value_model(self) -> str:
-        """What one starts from."""
-        return model_name(self.config.value_model or self.model)
-
-    @property
-    def first_model(self) -> str:
-        """What the run's main result starts from."""
-        return self.value_model if self.config.method == "ppm" else self.model
-
-    def describe(self, config: TrainConfig) -> dict[str, Any]:
-        """For `run.json`. `config` is the plan's, as fitted to the device."""
-        described = {"model": self.model, **config.model_copy(update={"held_out": None}).describe()}
-        held_out = self.given.get("held_out", self.held_out)
-        described["held_out"] = _fingerprint(held_out) if self.held_out else None
-        if isinstance(self.data, OfflineDataset):
-            return described | {"method": self.data.method, "episodes": self.data.fingerprint}
-        return described | {"tasks": fingerprint_tasks(self.given.get("tasks", self.data))}
-
-
-def make_plan(data: Any, model: str | os.PathLike[str], config: TrainConfig) -> Plan:
-    held_out = check_settings(config)
-    given = {"held_out": held_out}
-    loaded: TaskList | OfflineDataset
-    if config.method != "grpo":
-        loaded = read_lessons(data, config)
-        refuse_overlap(held_out, loaded.tasks, loaded.ids)
-    else:
-        given["tasks"] = load_tasks(data)
-        loaded = with_statements(given["tasks"])
-        refuse_overlap(held_out, loaded, loaded.ids)
-        _check_env(loaded, config)
-        if not config.trust_logs:
-            _refuse_log_only(loaded)
-    return Plan(
-        model_name(model), config, loaded, with_statements(held_out) if config.plays else TaskList(), given
-    )
-
-
-def check_settings(config: TrainConfig) -> TaskList:
-    """All that can be checked without the training data. Gives the held-out tasks."""
-    config.check()
-    check_executor(config.executor)
-    if config.held_out is None:
-        return TaskList()
-    if not isinstance(config.held_out, os.PathLike | Iterable):
-        raise InputError(f"`held_out` is {config.held_out!r}. Give a task file, `starter` or hf:NAME.")
-    held_out = load_tasks(config.held_out)
-    _check_env(held_out, config)
-    return held_out
-
-
 def model_name(model: str | os.PathLike[str]) -> str:
     return os.path.expanduser(os.fspath(model).removeprefix("hf:").removeprefix("value:"))
 
 
-def first_playable(tasks: TaskList) -> Task:
-    """Gives a task to try an env with. Where none has a statement, the env will say so."""
+def _first_playable(tasks: TaskList) -> Task:
+    """Pick a task to try an env with. If no task has a statement, the env will say so."""
     return tasks.by_id(next((x for x in tasks.ids if x not in blank_statements(tasks)), tasks.ids[0]))
 
 
 def _check_env(tasks: TaskList, config: TrainConfig) -> None:
-    make_env(first_playable(tasks), config).close()
+    make_env(_first_playable(tasks), config).close()
     untested = [task for task in tasks if task.similarity_only]
     if untested and config.env == "repairgym/Repair-v0":
         raise InputError(
@@ -150,15 +141,6 @@ def _refuse_log_only(tasks: TaskList) -> None:
 
 def _fingerprint(tasks: TaskList) -> str:
     return f"{len(tasks)} tasks, {content_key(fingerprint_tasks(tasks))[:16]}"
-
-
-# Planning stages: each starts from what those before it gave. Importing this loads no torch.
-
-
-_NAME = re.compile(r"(?!model$)[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
-_MOST_ROUNDS = 1000
-# A model, or the server that will hold it, may not exist before the earlier stages have run.
-_NEEDS_A_MODEL = re.compile(r"(?:(?!python:)[\w-]+:)?(?:hf|vllm|openai):|value:")
 
 
 @dataclass(frozen=True)
@@ -190,7 +172,7 @@ def plan_stages(data: Any, model: str | os.PathLike[str], config: TrainConfig, o
 
 
 def _in_order(stages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, int, Mapping[str, Any]]]:
-    """Each stage with its number and its round, or 0. Neighbours with the same `rounds` repeat together."""
+    """Yield each stage with its number and round (or 0). Neighbours with equal `rounds` repeat together."""
     for number, stage in enumerate(stages, 1):
         if type(rounds := stage.get("rounds", 1)) is not int or not 1 <= rounds <= _MOST_ROUNDS:
             raise InputError(
@@ -203,7 +185,7 @@ def _in_order(stages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, int, M
 
 
 class _Planner:
-    """The stages so far, and the latest of each thing that they hand on."""
+    """Plans stages one by one. Each starts from the latest policy, episodes and verifier before it."""
 
     def __init__(self, data: Any, model: str, config: TrainConfig, out: Path) -> None:
         self.stages: list[Stage] = []
@@ -239,12 +221,12 @@ class _Planner:
         if round_number:  # A policy that has not changed would play the same episodes again.
             config = RolloutConfig.load(config, seed=config.seed + round_number - 1)
         check_search(config, tasks)
-        make_env(first_playable(tasks), config).close()
+        make_env(_first_playable(tasks), config).close()
         if not _NEEDS_A_MODEL.match(policy):
             load_agent(policy, tasks, config)
         if isinstance(config.verifier, str) and not _NEEDS_A_MODEL.match(config.verifier):
             load_verifier(config.verifier, config).close()
-        refuse_overlap(check_settings(shared.model_copy(update={"base_url": None})), tasks, tasks.ids)
+        _refuse_overlap(_check_settings(shared.model_copy(update={"base_url": None})), tasks, tasks.ids)
         self._played = Stage(name, config, tasks, policy)
         return self._played
 
@@ -253,16 +235,16 @@ class _Planner:
         config = TrainConfig.load({**self._shared, **own})
         if config.stages:
             raise InputError("stages cannot be nested. List them one after the other.")
-        earlier = self._trained_by.get(config.method)
+        earlier, is_judge = self._trained_by.get(config.method), config.traits.result is ModelKind.JUDGE
         if earlier and config.trains_value_model and "value_model" not in own:
             config = TrainConfig.load(config, value_model=earlier)
-        model = model_name(start or (earlier if earlier and config.method == "judge" else self._policy))
+        model = model_name(start or (earlier if earlier and is_judge else self._policy))
 
-        if config.method == "grpo" or data is not None:
+        if config.traits.is_online or data is not None:
             data = self._tasks if data is None else data
             make_plan(data, model, config)
         elif self._played:
-            refuse_overlap(check_settings(config), self._played.data, self._played.data.ids)
+            _refuse_overlap(_check_settings(config), self._played.data, self._played.data.ids)
             data = self._out / self._played.name
         else:
             raise InputError(
@@ -274,10 +256,9 @@ class _Planner:
         if config.trains_policy:
             self._policy = str(folder / "model")
         if config.trains_value_model:
-            self._trained_by[config.method], self._verifier = (
-                str(folder / "value"),
-                f"value:{folder / 'value'}",
-            )
-        elif config.method == "judge":
-            self._trained_by["judge"], self._verifier = str(folder / "model"), f"judge:hf:{folder / 'model'}"
+            self._trained_by[config.method] = str(folder / "value")
+            self._verifier = f"value:{folder / 'value'}"
+        elif is_judge:
+            self._trained_by[config.method] = str(folder / "model")
+            self._verifier = f"judge:hf:{folder / 'model'}"
         return Stage(name, config, data, model)

@@ -1,6 +1,4 @@
-"""Runs the training loop that every method shares: resuming, held-out evaluation, metrics, checkpoints and
-stages.
-"""
+"""Runs the loop that every method shares: resuming, held-out evaluation, metrics, checkpoints and stages."""
 
 import gc
 import logging
@@ -21,83 +19,35 @@ from repairgym.datasets.tasks import TaskList
 from repairgym.datasets.trees import SearchTotals
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
-from repairgym.rl import plan as held_out
 from repairgym.rl.checkpoints import TrainerState, TrainingFolder
-from repairgym.rl.collection import RolloutCollector
-from repairgym.rl.config import CPU_SIZES, MAY_CHANGE, TrainConfig
+from repairgym.rl.collection import RolloutCollector, open_collector
+from repairgym.rl.config import CPU_SIZES, MAY_CHANGE, ModelKind, TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.memory import estimate_memory
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.grpo import grpo_steps
-from repairgym.rl.metrics import METRICS, Step, StepMetrics, TrainResult, read_metrics, summarize, timed
+from repairgym.rl.metrics import METRICS, StepMetrics, StepResult, TrainResult, read_metrics, summarize, timed
 from repairgym.rl.offline.dataset import OfflineDataset
 from repairgym.rl.offline.methods import Learner, offline_steps, prepare, steps_per_epoch, with_advantages
-from repairgym.rl.plan import Plan, Stage, make_plan, model_name
+from repairgym.rl.plan import Stage, TrainPlan, make_plan, model_name
 from repairgym.rollouts import fingerprint_tasks, rollout
 from repairgym.trajectory import Trajectory
 
-# Fitting a run to its model and device, before any weights are loaded.
+OnResult = Callable[[StepMetrics], object] | None
 
+# By default, training goes on this many times as long as the last save took.
+_WORK_PER_SAVE = 10
 
 logger = logging.getLogger(__name__)
 
 
-def fit_to_device(config: TrainConfig, processes: Processes) -> TrainConfig:
-    sizes = {key: value for key, value in CPU_SIZES.items() if key not in config.model_fields_set}
-    if processes.device.type != "cpu" or config.method != "grpo" or not sizes:
-        return config
-    if config.base_url or config.executor != "local":
-        return config  # The sampling is done elsewhere.
-    if processes.is_main:
-        listed = ", ".join(f"{key} = {value}" for key, value in sizes.items())
-        logger.warning(
-            "There is no GPU, so this run uses trial sizes: %s. Set them to override that.", listed
-        )
-    return TrainConfig.load(config, **sizes)
-
-
-def context_length(model: str, config: TrainConfig) -> int:
-    with loading(model):
-        described = transformers.AutoConfig.from_pretrained(base_model_name(model))
-    return context_of(described, config.max_context)
-
-
-def report_memory(model: str, config: TrainConfig, max_length: int, processes: Processes) -> None:
-    samples_here = config.plays and not config.base_url and config.executor == "local"
-    checks_here = config.method == "grpo" and config.spot_check > 0
-    estimate = estimate_memory(
-        model,
-        config,
-        max_length=max_length,
-        processes=processes.count,
-        device_type=processes.device.type,
-        sampled_sequences=min(config.workers, config.batch_size) if samples_here else 0,
-        second_copy=checks_here or (samples_here and not config.samples_live),
-        sequences_together=2 if config.method in ("dpo", "ppm") else 1,
-        value_model=config.method == "oreo",
-    )
-    logger.info("Memory for each process, with episodes of %d tokens: %s.", max_length, estimate)
-    if estimate.available and estimate.total > estimate.available:
-        logger.warning(
-            "That does not fit, unless episodes stay shorter. Lower `max_context` or `batch_size`, "
-            'set `lora_rank`, or spread the model over more GPUs with `parallelism = "fsdp"`.'
-        )
-
-
-# What every method shares: resuming, held-out evaluation, metrics, checkpoints and the final model.
-
-
-OnResult = Callable[[StepMetrics], object] | None
-
-_WORK_PER_SAVE = 10
-
-
-def run_plan(plan: Plan, out: Path, on_result: OnResult) -> TrainResult:
+def run_plan(plan: TrainPlan, out: Path, on_result: OnResult) -> TrainResult:
+    """Lock the folder, roll it back to its checkpoint, load the models, and train."""
     processes = Processes()
-    config = fit_to_device(plan.config, processes)
+    config = _fit_to_device(plan.config, processes)
     # This reads the models' configs, so a wrong name leaves no folder behind.
-    max_context = check_models(plan)
-    folder = TrainingFolder(out, is_value_model=config.method == "ppm")
+    max_context = _check_models(plan)
+    folder = TrainingFolder(out, is_value_model=config.traits.result is ModelKind.VALUE)
     value = folder.value if config.trains_value_model else None
     with ExitStack() as stack:
         progress = TrainerState()
@@ -118,16 +68,15 @@ def run_plan(plan: Plan, out: Path, on_result: OnResult) -> TrainResult:
             return TrainResult(folder.model, progress.history, value)
 
         if processes.is_main:
-            report_memory(plan.first_model, config, max_context, processes)
+            report_memory(plan.main_model, config, max_context, processes)
         try:
             if isinstance(plan.data, OfflineDataset) and plan.data.for_critic:
-                plan = replace(plan, data=_rated_by_critic(plan, plan.data, folder, progress, on_result))
+                plan = replace(plan, data=_train_critic(plan, plan.data, folder, progress, on_result))
                 gc.collect()  # The policy needs the critic's memory.
-            learners = _load(plan, config, max_context)
-            with closing(
-                RolloutCollector(learners[0].engine, plan.model, config, out, max_context)
-            ) as sampler:
-                Trainer(plan, config, learners, sampler, folder, progress, on_result).fit()
+            learners = _load_learners(plan, config, max_context)
+            collector = open_collector(learners[0].engine, plan.model, config, max_context, out)
+            with closing(collector):
+                Trainer(plan, config, learners, collector, folder, progress, on_result).fit()
         except torch.OutOfMemoryError as error:
             raise RepairGymError(
                 "Training ran out of memory. Lower `micro_batch_tokens` or `max_context`, set `lora_rank`, "
@@ -136,67 +85,20 @@ def run_plan(plan: Plan, out: Path, on_result: OnResult) -> TrainResult:
     return TrainResult(folder.model, progress.history, value)
 
 
-def check_models(plan: Plan) -> int:
-    """Refuses a wrong name. Gives the context of the main model."""
-    if plan.config.method != "ppm":
-        refuse_value_model(plan.model)
-    if plan.config.trains_value_model:
-        context_length(plan.value_model, plan.config)
-    return context_length(plan.first_model, plan.config)
-
-
-def _load(plan: Plan, config: TrainConfig, max_context: int) -> list[Learner]:
-    """The main model, and for OREO the value model beside it."""
-    if config.method == "ppm":
-        return [Learner(Engine.load_value_model(plan.value_model, config, "logit"), max_context)]
-    learners = [Learner(Engine.load(plan.model, config), max_context)]
-    if config.method == "oreo":
-        engine = Engine.load_value_model(plan.value_model, config.for_value_model(), "reward")
-        learners.append(Learner(engine, context_length(plan.value_model, config)))
-    return learners
-
-
-def _rated_by_critic(
-    plan: Plan, lessons: OfflineDataset, folder: TrainingFolder, progress: TrainerState, on_result: OnResult
-) -> OfflineDataset:
-    """The critic is a run of its own, so only one model is in memory at a time."""
-    assert lessons.for_critic
-    config = plan.config.for_value_model()
-    if not progress.step:
-
-        def report(row: StepMetrics) -> object:
-            return on_result and on_result(row.model_copy(update={"stage": folder.critic.name}))
-
-        run_plan(Plan(plan.model, config, lessons.for_critic, TaskList()), folder.critic, report)
-        gc.collect()
-    trained = folder.critic / folder.value.name
-    max_context = context_length(str(trained), config)
-    critic = Engine.load_value_model(str(trained), config, "logit")
-    if critic.processes.is_main and not folder.value.exists():
-        folder.value.symlink_to(trained.relative_to(folder.path), target_is_directory=True)
-    return with_advantages(lessons, Learner(critic, max_context), config)
-
-
-def confirm_plan(plan: Plan, out: Path, processes: Processes) -> None:
-    """Refuse other settings than those of the finished run in `out`. This needs none of its weights."""
-    described = plan.describe(fit_to_device(plan.config, processes))
-    save_config(out, "train", described, has_results=True, may_change=MAY_CHANGE)
-
-
 class Trainer:
-    """Every process takes each step and keeps the same history. Only the main one writes."""
+    """Takes a method's steps. Every process keeps the same history, and only the main one writes."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: TrainPlan,
         config: TrainConfig,
         learners: Sequence[Learner],
-        sampler: RolloutCollector,
+        collector: RolloutCollector,
         folder: TrainingFolder,
         progress: TrainerState,
         on_result: OnResult,
     ) -> None:
-        self._plan, self._config, self._learners, self._sampler = plan, config, learners, sampler
+        self._plan, self._config, self._learners, self._collector = plan, config, learners, collector
         self._engine, self._value_model = learners[0].engine, learners[1].engine if learners[1:] else None
         self._folder, self._progress, self._on_result = folder, progress, on_result
         self._is_main = self._engine.processes.is_main
@@ -232,27 +134,28 @@ class Trainer:
             trained = [row for row in progress.history if row.step]
             logger.warning("The weights are unchanged. %s", _why_nothing_was_learned(trained))
 
-    def _steps(self) -> tuple[Iterator[Step], int]:
-        """The method's remaining steps, and the number of the last."""
+    def _steps(self) -> tuple[Iterator[StepResult], int]:
+        """Return the method's remaining steps, and the number of the last."""
         data, config, engine, first = self._plan.data, self._config, self._engine, self._progress.step + 1
         if isinstance(data, TaskList):
             assert config.steps
-            steps = range(first, config.steps + 1)
-            return grpo_steps(engine, self._sampler, data, config, steps, self._progress.state), config.steps
+            steps, context = range(first, config.steps + 1), self._learners[0].max_length
+            resumed = self._progress.state
+            return grpo_steps(engine, self._collector, data, config, steps, resumed, context), config.steps
         groups, update = prepare(data, self._learners, config)
         last = config.steps or config.epochs * steps_per_epoch(len(groups), config)
         return offline_steps(groups, update, config, range(first, last + 1), engine.processes), last
 
     def _evaluate(self, step: int) -> dict[str, float]:
-        """The seed is the same at every step, so that scores differ by the weights alone."""
-        sampler, config, tasks = self._sampler, self._config, self._plan.held_out
+        """Play the held-out tasks. The seed never changes, so scores differ by the weights alone."""
+        collector, tasks = self._collector, self._plan.held_out
+        samples, settings = self._config.held_out_samples, {"temperature": self._config.held_out_temperature}
         with timed(self._seconds, "held_out"):
-            sampler.publish(step)
-            episodes = sampler.start(
-                lambda: sampler.play(tasks, config.held_out_samples, temperature=config.held_out_temperature)
-            )()
+            collector.publish(step)
+            future = collector.submit(lambda: collector.play(tasks, samples, **settings).episodes)
+            episodes = collector.wait(future)
         self._keep_episodes("held-out", step, episodes, tasks)
-        return held_out.scores(episodes)
+        return _held_out_scores(episodes)
 
     def _record(self, step: int, measured: dict[str, Any]) -> StepMetrics:
         seconds, self._seconds = measured.get("seconds", {}) | self._seconds, {}
@@ -288,8 +191,8 @@ class Trainer:
             self._folder.save(self._engine, self._progress, self._value_model)
         self._next_save = time.monotonic() + _WORK_PER_SAVE * self._seconds["checkpoint"]
 
-    def _stop_if_all_failed(self, step: Step) -> None:
-        """A few broken tasks must not block the rest, but with no rest there is no point in going on."""
+    def _stop_if_all_failed(self, step: StepResult) -> None:
+        """Stop if every task failed. If only this step's tasks did, warn, since others may work."""
         tasks = self._plan.data
         if not isinstance(tasks, TaskList) or any(episode.reward is not None for episode in step.episodes):
             return
@@ -297,6 +200,13 @@ class Trainer:
         if len({episode.instance_id for episode in step.episodes}) == len(tasks):
             raise RepairGymError(message)
         logger.warning(message)
+
+
+def _held_out_scores(episodes: Sequence[Trajectory]) -> dict[str, float]:
+    summary = summarize(episodes)
+    del summary["episode_seconds"]
+    terms = {name: value for name, value in summary.pop("reward_terms").items() if name != "resolved"}
+    return {name: value for name, value in (terms | summary).items() if value is not None}
 
 
 def _why_nothing_was_learned(steps: Sequence[StepMetrics]) -> str:
@@ -313,16 +223,111 @@ def _why_nothing_was_learned(steps: Sequence[StepMetrics]) -> str:
     )
 
 
-# A staged run: its stages in order, each in a folder of its own.
+def _fit_to_device(config: TrainConfig, processes: Processes) -> TrainConfig:
+    """Replace the default sizes by `CPU_SIZES` where a CPU does the sampling."""
+    sizes = {key: value for key, value in CPU_SIZES.items() if key not in config.model_fields_set}
+    if processes.device.type != "cpu" or not config.traits.is_online or not sizes:
+        return config
+    if config.base_url or config.executor != "local":
+        return config  # The sampling is done elsewhere.
+    if processes.is_main:
+        listed = ", ".join(f"{key} = {value}" for key, value in sizes.items())
+        logger.warning(
+            "There is no GPU, so this run uses trial sizes: %s. Set them to override that.", listed
+        )
+    return TrainConfig.load(config, **sizes)
+
+
+def _context_length(model: str, config: TrainConfig) -> int:
+    with loading(model):
+        described = transformers.AutoConfig.from_pretrained(base_model_name(model))
+    return context_of(described, config.max_context)
+
+
+def report_memory(model: str, config: TrainConfig, max_length: int, processes: Processes) -> None:
+    samples_here = config.plays and not config.base_url and config.executor == "local"
+    checks_here = config.traits.is_online and config.spot_check > 0
+    estimate = estimate_memory(
+        model,
+        config,
+        max_length=max_length,
+        processes=processes.count,
+        device_type=processes.device.type,
+        sampled_sequences=min(config.workers, config.batch_size) if samples_here else 0,
+        second_copy=checks_here or (samples_here and not config.samples_live),
+        sequences_together=2 if config.traits.unit == "pair" else 1,
+        value_model=config.traits.has_joint_value_model,
+    )
+    logger.info("Memory for each process, with episodes of %d tokens: %s.", max_length, estimate)
+    if estimate.available and estimate.total > estimate.available:
+        logger.warning(
+            "That does not fit, unless episodes stay shorter. Lower `max_context` or `batch_size`, "
+            'set `lora_rank`, or spread the model over more GPUs with `parallelism = "fsdp"`.'
+        )
+
+
+def _check_models(plan: TrainPlan) -> int:
+    """Refuse a wrong model name, and return the context length of the main model."""
+    if plan.config.traits.result is not ModelKind.VALUE:
+        refuse_value_model(plan.model)
+    if plan.config.trains_value_model:
+        _context_length(plan.value_model, plan.config)
+    return _context_length(plan.main_model, plan.config)
+
+
+def _load_learners(plan: TrainPlan, config: TrainConfig, max_context: int) -> list[Learner]:
+    """Load the main model, and for OREO the value model beside it."""
+    if config.traits.result is ModelKind.VALUE:
+        return [Learner(Engine.load_value_model(plan.value_model, config, "logit"), max_context)]
+    learners = [Learner(Engine.load(plan.model, config), max_context)]
+    if config.traits.has_joint_value_model:
+        engine = Engine.load_value_model(plan.value_model, config.for_value_model(), "reward")
+        learners.append(Learner(engine, _context_length(plan.value_model, config)))
+    return learners
+
+
+def _train_critic(
+    plan: TrainPlan,
+    dataset: OfflineDataset,
+    folder: TrainingFolder,
+    progress: TrainerState,
+    on_result: OnResult,
+) -> OfflineDataset:
+    """Train the critic, and return the data set with its advantages.
+
+    The critic is a run of its own, so only one model is in memory at a time.
+    """
+    assert dataset.for_critic
+    config = plan.config.for_value_model()
+    if not progress.step:
+
+        def report(row: StepMetrics) -> object:
+            return on_result and on_result(row.model_copy(update={"stage": folder.critic.name}))
+
+        run_plan(TrainPlan(plan.model, config, dataset.for_critic, TaskList()), folder.critic, report)
+        gc.collect()
+    trained = folder.critic / folder.value.name
+    max_context = _context_length(str(trained), config)
+    critic = Engine.load_value_model(str(trained), config, "logit")
+    if critic.processes.is_main and not folder.value.exists():
+        folder.value.symlink_to(trained.relative_to(folder.path), target_is_directory=True)
+    return with_advantages(dataset, Learner(critic, max_context), config)
+
+
+def _confirm_plan(plan: TrainPlan, out: Path, processes: Processes) -> None:
+    """Refuse other settings than those of the finished run in `out`. This needs none of its weights."""
+    described = plan.describe(_fit_to_device(plan.config, processes))
+    save_config(out, "train", described, has_results=True, may_change=MAY_CHANGE)
 
 
 def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> TrainResult:
+    """Run the stages in order, each in a folder of its own, and link `model` to the result."""
     processes = Processes()
     trained = [(stage, stage.config) for stage in stages if isinstance(stage.config, TrainConfig)]
     for stage, config in trained:
         for name in (stage.model, model_name(config.value_model or stage.model)):
             if out not in Path(name).parents:
-                context_length(name, config)  # It refuses a wrong name.
+                _context_length(name, config)  # It refuses a wrong name.
 
     staged = _StagedRun(out, processes, on_result)
     with ExitStack() as stack:
@@ -341,7 +346,7 @@ def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> Train
         last, config = ([pair for pair in trained if pair[1].trains_policy] or trained)[-1]
         if processes.is_main:
             (out / "model").unlink(missing_ok=True)
-            result = Path(last.name, "value" if config.method == "ppm" else "model")
+            result = Path(last.name, "value" if config.traits.result is ModelKind.VALUE else "model")
             (out / "model").symlink_to(result, target_is_directory=True)
         processes.wait()
     values = [out / stage.name / "value" for stage, config in trained if config.trains_value_model]
@@ -349,7 +354,7 @@ def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> Train
 
 
 class _StagedRun:
-    """A stage is settled once a later one has begun."""
+    """Runs stages and joins their metrics. A stage is settled, and fixed, once a later one has begun."""
 
     def __init__(self, out: Path, processes: Processes, on_result: OnResult) -> None:
         self._out, self._processes = out, processes
@@ -400,19 +405,19 @@ class _StagedRun:
         if not is_settled:
             run_plan(plan, folder, report)
         elif self._processes.is_main:
-            confirm_plan(plan, folder, self._processes)
+            _confirm_plan(plan, folder, self._processes)
         if self._processes.is_main:
             self.history = self._publish(rows())
 
     def _publish(self, latest: Sequence[StepMetrics]) -> list[StepMetrics]:
-        """The staged run's own file has the rows of all stages so far."""
+        """Write the rows of all stages so far to the staged run's own file, and return them."""
         rows = [*self.history, *latest]
         write_atomically(self._out / METRICS, "".join(row.as_line() for row in rows))
         return rows
 
 
 def _summary(run: Run, searches: SearchTotals) -> dict[str, Any]:
-    """A run may not fit in memory with its conversations."""
+    """Summarize a run without holding its conversations, which may not fit in memory."""
     light, tokens = [], 0
     for episode in run:
         searches.add(episode)
@@ -422,7 +427,7 @@ def _summary(run: Run, searches: SearchTotals) -> dict[str, Any]:
 
 
 def _open_folder(stages: Sequence[Stage], out: Path) -> int:
-    """Gives how many stages a later one has built on. Those may no longer be moved or lengthened."""
+    """Record the stages, and return how many are settled. Those may no longer be moved or lengthened."""
     has_begun = [(out / stage.name / MANIFEST).exists() for stage in stages]
     settled = max((at for at in range(len(stages)) if has_begun[at]), default=0)
     described: dict[str, Any] = {"stages": [stage.name for stage in stages]}

@@ -1,4 +1,4 @@
-"""`train`. Importing this loads no torch."""
+"""Implements `train`. Importing this loads no torch."""
 
 import os
 from collections.abc import Callable

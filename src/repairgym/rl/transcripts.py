@@ -1,4 +1,4 @@
-"""Between an episode's messages and its token ids."""
+"""Converts an episode's messages to token ids, and checks that the two agree."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ class Transcriber:
         return self._chat.encode([{"role": "system", "content": "."}, {"role": "user", "content": "."}])[:1]
 
     def encode(self, messages: Sequence[Message]) -> list[TokenSequence]:
-        """For text that another model, or none, wrote. Each reply ends as the chat template ends it."""
+        """Encode text that this model did not sample. Each reply ends as the chat template ends it."""
         reply = self._tokenizer.encode(".", add_special_tokens=False)
         tail = self._chat.extend(reply, [{"role": "user", "content": "."}])[len(reply) :]
         first = next(token for token in tail if token in self._special or self._chat.decode([token]).strip())
@@ -36,7 +36,7 @@ class Transcriber:
         return self._lay_out(messages, replies)
 
     def agrees(self, episode: Trajectory | Episode) -> bool:
-        """Its token ids say what its messages say: the same replies, after the same prompts."""
+        """Whether the token ids say what the messages say: the same replies, after the same prompts."""
         if not all(isinstance(x.get(key), str) for x in episode.messages for key in ("role", "content")):
             return False
         replies, texts = list(_sampled_runs(episode.tokens)), _reply_texts(episode.messages)
@@ -50,7 +50,7 @@ class Transcriber:
         return [(x.ids, x.loss_mask) for x in expected] == [(x.ids, x.loss_mask) for x in episode.tokens]
 
     def agrees_on_step(self, step: Episode) -> bool:
-        """Its tokens, which mark only the last reply, open with its first prompt and spell that reply."""
+        """Whether a step's tokens open with its first prompt, and their masked part spells its last reply."""
         [sequence] = step.tokens
         opening = self._chat.encode(
             list(itertools.takewhile(lambda x: x["role"] != "assistant", step.messages))
@@ -64,12 +64,12 @@ class Transcriber:
         )
 
     def agrees_on_cuts(self, episode: Trajectory) -> bool:
-        """Of an episode that `agrees`: the turns that were cut off are those with no stop token."""
+        """Whether just the replies without a stop token are marked `cut_off`. Check `agrees` first."""
         replies = zip(_sampled_runs(episode.tokens), _reply_texts(episode.messages), strict=True)
         return [x.cut_off for x in episode.turns] == [self._chat.decode(ids) == text for ids, text in replies]
 
     def prompt(self, episode: Trajectory) -> list[int]:
-        """What the model would read before one more reply."""
+        """Return what the model would read before one more reply."""
         so_far = Episode("", messages=episode.messages, tokens=episode.tokens)
         return self._chat.prompt(so_far, rewrite_history=self._rewrites)
 

@@ -1,6 +1,4 @@
-"""Publishes versions of the weights to the samplers: in this process, on a cluster's nodes, or in a vLLM
-server.
-"""
+"""Sends versions of the weights to samplers: in this process, on a cluster's nodes, or in a vLLM server."""
 
 import asyncio
 import hashlib
@@ -30,9 +28,6 @@ from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.trajectory import TokenSequence
 
-# Versions of the weights, as samplers receive and check them.
-
-
 _PROBE = (
     "The function add(a, b) returns a - b, so add(2, 3) gives -1. Find the bug, fix it, and run the tests."
 )
@@ -40,6 +35,8 @@ _PROBE_TOKENS = 128
 # bfloat16 rounds a logit above 16 to an eighth. That cancels for the likely tokens that a model samples, but
 # not for the unlikely ones of a given text.
 _PROBE_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
+
+_loading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -49,13 +46,13 @@ class Weights:
     """The trained tensors, as safetensors."""
     checksum: str
     probe: TokenSequence = field(repr=False)
-    """A fixed text with the trainer's log-probabilities, which also vouch for the frozen weights."""
+    """A fixed text with the trainer's log-probabilities, which also checks the frozen weights."""
     tolerance: float
     """The `gap` that rounding can explain."""
 
     @classmethod
     def of(cls, engine: Engine, version: int, max_length: int) -> Self:
-        """Every process must call this. Only the main one gets the tensors."""
+        """Copy the engine's trained weights. Every process must call this; the main one gets the tensors."""
         ids = ChatEncoder(engine.tokenizer).encode([{"role": "user", "content": _PROBE}])
         ids = ids[: min(_PROBE_TOKENS, max_length - 1)]
         blank = TokenSequence(ids=ids, loss_mask=[0] + [1] * (len(ids) - 1), logprobs=[0.0] * len(ids))
@@ -66,23 +63,23 @@ class Weights:
         return cls(version, data, hashlib.sha256(data).hexdigest(), probe, _PROBE_TOLERANCE[engine.dtype])
 
     def label(self, model: str) -> str:
-        """The `policy` of the episodes that these weights play."""
+        """Name these weights, for the `policy` of the episodes that they play."""
         return f"{model}@{self.checksum[:16]}"
 
     def gap(self, scores: Sequence[float]) -> float:
-        """The mean distance of a sampler's scores for the probe from the trainer's."""
+        """Compute the mean distance between a sampler's scores for the probe and the trainer's."""
         return float((torch.tensor(scores) - torch.tensor(self.probe.logprobs[1:])).abs().mean())
 
 
 class ModelCopy:
-    """A model of its own, which can sample or score while the trainer's changes."""
+    """A second copy of the model, which can sample or score while the trainer updates its own."""
 
     def __init__(self, name: str, settings: EngineSettings, device: torch.device | None = None) -> None:
         self._name = name
         self.model, self.tokenizer = load_model(name, settings, device)
         self._checksum = ""
 
-    def holding(self, weights: Weights) -> Any:
+    def load_weights(self, weights: Weights) -> Any:
         if weights.checksum == self._checksum:
             return self.model
         self._checksum = ""
@@ -102,14 +99,8 @@ class ModelCopy:
         return self.model
 
 
-# The policy that a cluster's nodes get: a version of the weights, and how to build their model.
-
-
-_loading = threading.Lock()
-
-
 class NodePolicy(Policy):
-    """The weights travel inside it, so nodes share no folder. Each loads the model at its first turn."""
+    """Carries the weights to a cluster's nodes, which share no folder. Each loads them at its first turn."""
 
     def __init__(self, model: str, settings: EngineSettings, weights: Weights, config: EpisodeConfig) -> None:
         self.name, self.version = weights.label(model), weights.version
@@ -126,16 +117,13 @@ class NodePolicy(Policy):
                     copy = ModelCopy(self._model, self._settings)
                 except InputError as error:
                     raise SetupError(f"The model does not load on a node. {error}") from error
-                model = copy.holding(self._weights)
+                model = copy.load_weights(self._weights)
                 self._policy = HFPolicy(model, copy.tokenizer, self._config, name=self.name)
             return self._policy
 
 
-# Keeping a vLLM server's LoRA adapter in step with the trainer.
-
-
 class AdapterServer:
-    """Each version is loaded under a new name, so that no cache of the server mixes two of them."""
+    """Keeps a vLLM server's LoRA adapter current. Each version has a new name, so no cache mixes two."""
 
     def __init__(self, folder: Path, model: str, tokenizer: Any, config: TrainConfig) -> None:
         self._folder, self._model, self._url = folder, model, public_url(config.base_url or "")
@@ -203,5 +191,5 @@ class AdapterServer:
 
 
 def adapter_path(folder: Path, version: int) -> Path:
-    """Its name is also the adapter's on the server, which other runs may share."""
+    """Name a version's folder, and so its adapter on the server, which other runs may share."""
     return folder / f"repairgym-{content_key(str(folder))[:8]}-v{version:06d}"

@@ -157,9 +157,9 @@ def test_adapters_on_experts_and_on_tied_layers_train_and_merge(kind, targets, t
 
 
 def test_the_squash_is_measured():
-    assert scoring.measure_squash(tiny_model()) == (1.0, None)
-    assert scoring.measure_squash(model_of("cohere", logit_scale=0.25)) == (0.25, None)
-    assert scoring.measure_squash(model_of("gemma2", **PADDED["gemma2"])) == pytest.approx((1.0, 2.0))
+    assert scoring.measure_transform(tiny_model()) == (1.0, None)
+    assert scoring.measure_transform(model_of("cohere", logit_scale=0.25)) == (0.25, None)
+    assert scoring.measure_transform(model_of("gemma2", **PADDED["gemma2"])) == pytest.approx((1.0, 2.0))
 
 
 def test_a_model_that_does_something_else_to_its_logits_is_respected():
@@ -168,7 +168,7 @@ def test_a_model_that_does_something_else_to_its_logits_is_respected():
 
     model = tiny_model()
     model.register_forward_hook(bend)
-    assert scoring.measure_squash(model) is None
+    assert scoring.measure_transform(model) is None
     compare(make_engine(model), random_groups(model))
 
 

@@ -1,5 +1,8 @@
-"""Turns episodes into micro-batches of a bounded number of tokens, and packs sequences that share a
-beginning.
+"""Turns episodes into micro-batches of bounded size, and packs sequences that share a prefix.
+
+Packing puts many sequences in one row without padding, with each shared prefix in it once. Only attention has
+to know the layout: it lets a sequence's own tokens attend to its whole past, wherever that lies in the row.
+Autograd then sums the gradients of a shared token, and checkpointing and LoRA work unchanged.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,22 +20,27 @@ from transformers import AttentionInterface
 
 from repairgym.rl.losses import Example
 
-# From episodes to micro-batches of a bounded number of tokens.
-
-
 Indices = NDArray[np.int64]
 
 # A shared token is computed once, but every sequence holds a copy of its keys and values.
 _MOST_SHARING = 8
+_ATTENTION = "repairgym_packed"
+PACKABLE = frozenset(
+    {
+        *("cohere", "gemma", "glm4", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2"),
+        *("phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "seed_oss", "smollm3", "starcoder2"),
+    }
+)
+"""Model types in which tokens meet only through plain attention. A test compares each with the plain way."""
 
 
 def capacity(budget: int, longest: int) -> int:
-    """The tokens in a packed micro-batch. The room beyond one sequence lets a long prompt be shared."""
+    """Return how many tokens a packed micro-batch holds. Room beyond one sequence lets a prompt be shared."""
     return max(budget, longest + longest // 4)
 
 
 @dataclass(frozen=True)
-class Row:
+class TokenRow:
     """A sequence as the model reads it: up to the token before its last trained one."""
 
     inputs: Indices
@@ -46,7 +54,7 @@ class Row:
 
 
 _ZERO = np.zeros(1, np.int64)
-FILLER = Row(_ZERO, _ZERO, _ZERO, np.zeros(1, np.float32))
+FILLER = TokenRow(_ZERO, _ZERO, _ZERO, np.zeros(1, np.float32))
 """What a process computes while it only has to keep in step with the others."""
 
 
@@ -54,18 +62,18 @@ def trained_tokens(example: Example) -> int:
     return sum(len(sequence.ids) - sequence.loss_mask.count(0) for sequence in example.sequences)
 
 
-def rows_of(example: Example, place: tuple[int, int]) -> Iterator[Row]:
+def rows_of(example: Example, place: tuple[int, int]) -> Iterator[TokenRow]:
     count = trained_tokens(example)
     for at, sequence in enumerate(example.sequences):
         ids, trained = np.array(sequence.ids, np.int64), np.flatnonzero(sequence.loss_mask)
         if len(trained):
             sampled = np.array(sequence.logprobs, np.float32)[trained]
             inputs = ids[: trained[-1]]
-            yield Row(inputs, trained - 1, ids[trained], sampled, example.weight, count, (*place, at))
+            yield TokenRow(inputs, trained - 1, ids[trained], sampled, example.weight, count, (*place, at))
 
 
-def shared_lengths(rows: Sequence[Row]) -> list[int]:
-    """How many tokens at its start each row has in common with the row before it."""
+def shared_lengths(rows: Sequence[TokenRow]) -> list[int]:
+    """Count the leading tokens that each row shares with the row before it."""
     lengths = [0]
     for before, row in pairwise(rows):
         size = min(len(before.inputs), len(row.inputs))
@@ -75,14 +83,14 @@ def shared_lengths(rows: Sequence[Row]) -> list[int]:
 
 
 def micro_batches(
-    groups: Sequence[Sequence[Row]], budget: int, *, packed: bool, whole_groups: bool = False
-) -> list[list[Row]]:
-    """Runs of rows that fit the budget of tokens. Only a group that is too large alone is divided.
+    groups: Sequence[Sequence[TokenRow]], budget: int, *, packed: bool, whole_groups: bool = False
+) -> list[list[TokenRow]]:
+    """Divide the rows into batches that fit the token budget. Only a group that is too large alone is split.
 
     Packed rows are sorted by their tokens, so that each follows the row with which it shares the most.
     """
 
-    def order(row: Row) -> bytes | int:
+    def order(row: TokenRow) -> bytes | int:
         return row.inputs.tobytes() if packed else len(row.inputs)
 
     ordered = sorted((sorted(group, key=order) for group in groups if group), key=lambda x: order(x[0]))
@@ -107,26 +115,8 @@ def micro_batches(
     return [rows[start:end] for start, end in pairwise([*starts, len(rows)]) if start < end]
 
 
-# Many sequences in one row without padding, each shared beginning in it once.
-#
-# Every layer but attention treats tokens one by one, so only attention has to know the layout. It lets a
-# sequence's own tokens attend to its whole past, wherever that lies in the row. Autograd then sums the
-# gradients of a shared token, and neither checkpointing nor LoRA notices anything.
-
-
-PACKABLE = frozenset(
-    {
-        *("cohere", "gemma", "glm4", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2"),
-        *("phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "seed_oss", "smollm3", "starcoder2"),
-    }
-)
-"""Model types in which tokens meet only through plain attention. A test compares each with the plain way."""
-
-_ATTENTION = "repairgym_packed"
-
-
 @dataclass(frozen=True)
-class Layout:
+class PackedLayout:
     own_lengths: list[int]
     """For each sequence, how many tokens it adds to the row."""
     lengths: list[int]
@@ -144,13 +134,13 @@ def can_pack(config: Any) -> bool:
 
 
 def depends_on_length(config: Any) -> bool:
-    """The rotary frequencies follow the longest sequence of a batch, which would affect the others."""
+    """Whether the rotary frequencies follow a batch's longest sequence, which would affect the others."""
     rope = str(getattr(config.get_text_config(), "rope_parameters", None))
     return "'dynamic'" in rope or "'longrope'" in rope
 
 
-def pack(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Any], Tensor]:
-    """The model's arguments, and which of its outputs predict the trained tokens."""
+def pack(rows: Sequence[TokenRow], device: torch.device) -> tuple[dict[str, Any], Tensor]:
+    """Return the model's arguments for one packed row, and the outputs that predict trained tokens."""
     ids, positions, pasts, predicting = [], [], [], []
     past, size = np.zeros(0, np.int64), 0
     for row, shared in zip(rows, shared_lengths(rows), strict=True):
@@ -165,13 +155,13 @@ def pack(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Any], Ten
     def joined(parts: Sequence[Any]) -> Tensor:
         return torch.from_numpy(np.concatenate(parts)).to(device)
 
-    layout = Layout([len(own) for own in ids], [len(past) for past in pasts], joined(pasts))
+    layout = PackedLayout([len(own) for own in ids], [len(past) for past in pasts], joined(pasts))
     arguments = {"input_ids": joined(ids)[None], "position_ids": joined(positions)[None], "layout": layout}
     return arguments, joined(predicting)
 
 
-def pad(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Any], Tensor]:
-    """Like `pack`, for any model. The mask comes from lengths, since a padding id may be a trained token."""
+def pad(rows: Sequence[TokenRow], device: torch.device) -> tuple[dict[str, Any], Tensor]:
+    """Like `pack`, but for any model. The mask comes from lengths, as a padding id may be a trained token."""
     width = max(len(row.inputs) for row in rows)
     ids, mask = np.zeros((2, len(rows), width), np.int64)
     for at, row in enumerate(rows):
@@ -184,7 +174,7 @@ def pad(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Any], Tens
 
 @contextmanager
 def packed_attention(config: Any) -> Iterator[None]:
-    """Must last through the backward pass, where checkpointed layers run again."""
+    """Switch to packed attention. Keep it on in the backward pass, where checkpointed layers run again."""
     usual, config._attn_implementation = config._attn_implementation, _ATTENTION
     try:
         yield
@@ -199,11 +189,11 @@ def _attend(
     value: Tensor,
     _mask: object = None,
     *,
-    layout: Layout,
+    layout: PackedLayout,
     scaling: float | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, tokens, width] and gives [1, tokens, heads, width], as transformers expects."""
+    """Attend within a packed row. Takes [1, heads, tokens, width], and returns [1, tokens, heads, width]."""
 
     def by_sequence(states: Tensor) -> Sequence[Tensor]:
         # One gather and one split, since each slice would fill a whole tensor in the backward pass.
@@ -216,7 +206,7 @@ def _attend(
 
 
 def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Causal attention in which the queries are those of the last keys."""
+    """Compute causal attention in which the queries belong to the last keys."""
     if query.shape[1] > key.shape[1] and not _takes_grouped_keys(query, key, value):
         key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
     mask = None
@@ -230,7 +220,7 @@ def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, scale: float | No
 
 
 def _takes_grouped_keys(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Where flash attention refuses, as in float32, older torch holds a score for each pair of tokens."""
+    """Whether grouped keys are cheap. Without flash attention, as in float32, old torch holds all scores."""
     cuda = torch.backends.cuda
     return query.is_cpu or cuda.can_use_flash_attention(
         cuda.SDPAParams(query, key, value, None, 0.0, False, True)

@@ -1,4 +1,4 @@
-"""A model in training. Under several processes, each calls every method, with its own data."""
+"""Holds a model in training. Under several processes, each calls every method, with its own data."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from repairgym.agents.models import merged, without_progress_bars
 from repairgym.errors import InputError, SetupError
 from repairgym.inference.verifiers.value import Output, ValueHead
 from repairgym.rl.engine import parameters, processes
-from repairgym.rl.engine.batching import FILLER, Row, rows_of, trained_tokens
+from repairgym.rl.engine.batching import FILLER, TokenRow, rows_of, trained_tokens
 from repairgym.rl.engine.loading import has_adapter, read_model, value_head_for, with_adapter
 from repairgym.rl.engine.parameters import Parameters
 from repairgym.rl.engine.processes import Processes
@@ -25,7 +25,7 @@ from repairgym.trajectory import TokenSequence
 
 
 class UpdateStats(NamedTuple):
-    """Over all processes. The means are over trained tokens, before the step."""
+    """The results of one update, over all processes. Means are over trained tokens, before the step."""
 
     updated: bool = False
     loss: float = 0.0
@@ -37,7 +37,7 @@ class UpdateStats(NamedTuple):
     """The mean distance between the sampler's log-probabilities and the trainer's."""
     trained_tokens: int = 0
     computed_tokens: int = 0
-    """That went through the model with gradients. A shared token counts once."""
+    """The tokens that went through the model with gradients. A shared token counts once."""
     accuracy: float | None = None
     """The share of pairs in which the better side is ahead."""
 
@@ -51,7 +51,7 @@ class Engine:
         device: str | torch.device | None = None,
         value_head: ValueHead | None = None,
     ) -> None:
-        """Takes over a model, which computes in the dtype that it has.
+        """Take over a model, which computes in the dtype that it has.
 
         With a `value_head`, that head's output before each trained token stands in for the log-probability.
         """
@@ -78,12 +78,12 @@ class Engine:
 
     @classmethod
     def load(cls, name: str, settings: EngineSettings, device: str | torch.device | None = None) -> Self:
-        """From the hub, a model's folder or an adapter's. What is loaded is also the reference policy."""
+        """Load a model from the hub, a folder or an adapter's folder. It is also the reference policy."""
         return cls(*read_model(name, settings, Processes(device).device.type), settings, device)
 
     @classmethod
     def load_value_model(cls, name: str, settings: EngineSettings, output: Output) -> Self:
-        """From a value model's folder, or from any model that `load` takes."""
+        """Load a value model from its folder, or make one from any model that `load` takes."""
         model, tokenizer = read_model(name, settings, Processes().device.type)
         return cls(model, tokenizer, settings, value_head=value_head_for(name, model, output))
 
@@ -95,7 +95,7 @@ class Engine:
         learning_rate: float | None = None,
         fresh: bool = False,
     ) -> UpdateStats:
-        """One optimizer step on the groups of all processes, unless none has anything to learn from.
+        """Take one optimizer step on the groups of all processes, unless none gives a gradient.
 
         `fresh` says that the present weights sampled them. The sampler's log-probabilities must then agree.
         """
@@ -128,9 +128,9 @@ class Engine:
         return UpdateStats(True, total, norm, **means, trained_tokens=count, computed_tokens=computed)
 
     def _accumulate(
-        self, groups: Sequence[Sequence[Example]], batches: list[list[Row]], loss: Loss, totals: Totals
+        self, groups: Sequence[Sequence[Example]], batches: list[list[TokenRow]], loss: Loss, totals: Totals
     ) -> tuple[dict[str, float], dict[str, float]]:
-        """Add up the gradients here. Gives each measure's sum and size over all processes."""
+        """Accumulate this process's gradients. Return each measure's sum and count over all processes."""
         references: Sequence[Tensor | None] = [None] * len(batches)
         if loss.needs_reference:
             references = self._score(batches, loss.temperature, reference=True)
@@ -159,12 +159,12 @@ class Engine:
     def logprobs(
         self, sequences: Sequence[TokenSequence], temperature: float = 1.0, *, reference: bool = False
     ) -> list[Tensor]:
-        """For each sequence, of the tokens under its loss mask; by the present or the starting weights."""
+        """Score the tokens under each sequence's loss mask, with the present or the reference weights."""
         batches = self._scorer.plan([sequence_rows(sequences)])
         return by_sequence(batches, self._score(batches, temperature, reference), len(sequences))
 
     @torch.no_grad()
-    def _score(self, batches: list[list[Row]], temperature: float, reference: bool) -> list[Tensor]:
+    def _score(self, batches: list[list[TokenRow]], temperature: float, reference: bool) -> list[Tensor]:
         weights = self._parameters.reference_weights() if reference else nullcontext()
         with weights, self._passes(len(batches)) as fillers:
             scores = [self._scorer(rows, temperature)[0] for rows in batches + [[FILLER]] * fillers]
@@ -172,7 +172,7 @@ class Engine:
 
     @contextmanager
     def _passes(self, count: int) -> Iterator[int]:
-        """Gives how many more passes must follow, since under FSDP every process takes part in each."""
+        """Yield how many filler passes must follow, since under FSDP every process takes part in each."""
         try:
             with self._scorer.scoring():
                 yield max(self.processes.gather(count)) - count if self._is_sharded else 0
@@ -180,13 +180,13 @@ class Engine:
             processes.reshard(self._scorer)
 
     def sampling_model(self) -> Any:
-        """An ordinary model with the present weights: the live one, or under FSDP a gathered copy."""
+        """Return an ordinary model with the present weights: the live one, or under FSDP a copy."""
         if not self._is_sharded:
             return self._model
         return self._copy(self.processes.device).to(self.processes.device)
 
     def weights(self) -> dict[str, Tensor]:
-        """A copy of what is trained, as `loading.set_weights` takes it."""
+        """Copy the trained tensors, in the form that `loading.set_weights` takes."""
         outline = dict(self._outline.named_parameters())
         return {
             name: processes.whole(weight).to("cpu", outline[name].dtype, copy=True)
@@ -194,14 +194,14 @@ class Engine:
         }
 
     def save(self, folder: Path) -> None:
-        """All that `restore` needs to go on exactly, in an engine that was loaded as this one was."""
+        """Save all that `restore` needs to resume exactly, in an engine that was loaded as this one was."""
         parameters.save(self._parameters, folder, self.processes)
 
     def restore(self, folder: Path) -> None:
         parameters.restore(self._parameters, folder)
 
     def export(self, folder: Path) -> None:
-        """A whole model and its tokenizer, for transformers and vLLM. An adapter is merged in."""
+        """Write the whole model and its tokenizer, for transformers and vLLM. An adapter is merged in."""
         model = self._copy(torch.device("cpu" if self.processes.is_main else "meta"))
         if self.is_lora and self.processes.is_main:
             model = merged(model)
@@ -214,7 +214,7 @@ class Engine:
             parameters.write_once(folder, lambda: head.write(folder), self.processes)
 
     def export_adapter(self, folder: Path) -> None:
-        """The adapter alone and the tokenizer, for peft and vLLM."""
+        """Write the adapter alone and the tokenizer, for peft and vLLM."""
         if not self.is_lora:
             raise InputError("Every weight is being trained, so there is no adapter. Set `lora_rank`.")
         weights = self.weights()
@@ -242,7 +242,10 @@ def _added(parts: Sequence[Counter[str]]) -> dict[str, float]:
 
 
 def _scored(
-    groups: Sequence[Sequence[Example]], rows: Sequence[Row], logprobs_N: Tensor, reference_N: Tensor | None
+    groups: Sequence[Sequence[Example]],
+    rows: Sequence[TokenRow],
+    logprobs_N: Tensor,
+    reference_N: Tensor | None,
 ) -> Scored:
     lengths = [len(row.targets) for row in rows]
     sampled = np.concatenate([row.sampled_logprobs for row in rows])

@@ -1,4 +1,4 @@
-"""Models for training: from the hub, a folder or a LoRA adapter's folder."""
+"""Loads models for training, from the hub, a folder or a LoRA adapter's folder."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,14 +20,14 @@ def default_device() -> torch.device:
 def load_model(
     name: str, settings: EngineSettings, device: str | torch.device | None = None
 ) -> tuple[Any, Any]:
-    """A model that the weights of an engine with these settings fit, and its tokenizer."""
+    """Load a model that the weights of an engine with these settings fit, and its tokenizer."""
     device = torch.device(device or default_device())
     model, tokenizer = read_model(name, settings, device.type)
     return with_adapter(model, settings).to(device), tokenizer
 
 
 def read_model(name: str, settings: EngineSettings, device_type: str) -> tuple[Any, Any]:
-    """In host memory. An adapter stays one if `lora_rank` is set, and is otherwise merged into its base."""
+    """Read a model into host memory. Unless `lora_rank` is set, an adapter is merged into its base."""
     model, tokenizer = models.read_model(name, settings.dtype_on(device_type))
     if not has_adapter(model):
         return model, tokenizer
@@ -42,7 +42,7 @@ def read_model(name: str, settings: EngineSettings, device_type: str) -> tuple[A
 
 
 def value_head_for(name: str, model: Any, output: Output) -> ValueHead:
-    """The head of a value model with that kind of output, and otherwise one that gives 0."""
+    """Read a value model's head if it has that kind of output, or else make a head that gives 0."""
     if Path(name, models.VALUE_HEAD).exists() and (head := ValueHead.read(Path(name))).output == output:
         return head
     return ValueHead(torch.zeros(1, model.get_output_embeddings().weight.shape[1]), torch.zeros(1), output)
@@ -53,7 +53,7 @@ def has_adapter(model: Any) -> bool:
 
 
 def with_adapter(model: Any, settings: EngineSettings) -> Any:
-    """The model with the adapter that the settings ask for, the same in every process."""
+    """Add the adapter that the settings ask for, initialized alike in every process."""
     if settings.lora_rank and not has_adapter(model):
         import peft
 
@@ -76,7 +76,7 @@ def with_adapter(model: Any, settings: EngineSettings) -> Any:
 
 
 def _check_targets(model: Any, targets: tuple[str, ...]) -> None:
-    """peft passes over a misspelt name as long as another one matches."""
+    """Refuse a misspelt layer name, which peft ignores as long as another name matches."""
     layers = [name for name, module in model.named_modules() if not any(module.children())]
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):

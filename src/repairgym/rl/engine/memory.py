@@ -1,4 +1,4 @@
-"""How much memory training takes on each device, from a model's config alone."""
+"""Estimates how much memory training takes on each device, from a model's config alone."""
 
 import os
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class MemoryEstimate:
 
     parts: dict[str, int]
     total: int
-    """At the peak. It is less than the sum, since not all parts are held at once."""
+    """The peak. It is less than the sum of the parts, which are not all held at once."""
     available: int | None
     """All the memory of the device, if this machine has one."""
 
@@ -42,10 +42,10 @@ def estimate_memory(
     sequences_together: int = 1,
     value_model: bool = False,
 ) -> MemoryEstimate:
-    """For sequences of up to `max_length` tokens, `sampled_sequences` of which are sampled at once here.
+    """Estimate the memory for sequences of up to `max_length` tokens.
 
-    A `second_copy` of the model samples or checks episodes on the same device, also during an update.
-    A `value_model` of the same size is trained in turn with this one.
+    `sampled_sequences` are sampled at once on this device. A `second_copy` of the model samples or checks
+    episodes there, also during an update. A `value_model` of the same size is trained in turn with this one.
     """
     device_type = device_type or default_device().type
     dtype = getattr(torch, settings.dtype_on(device_type))
@@ -81,7 +81,7 @@ def estimate_memory(
         "gradients": trained * 4 // shards,
         # The last norm, the trained positions' states and their gradients.
         "activations": activations + tokens * shape.hidden * (8 + 3 * width),
-        "output layer": min(chunk_size(device_type), tokens * shape.words) * 8
+        "output layer": min(chunk_size(device_type), tokens * shape.vocabulary) * 8
         + (0 if settings.lora_rank else vocabulary * width),
     }
     if shards > 1:
@@ -92,15 +92,15 @@ def estimate_memory(
     sampling = sampled_sequences * max_length * shape.layers * 2 * shape.keys * width
     if second_copy or (sampled_sequences and shards > 1):
         held["sampler's weights"] = every * width
-    passing = (sum(updating.values()), sampling)
-    total = sum(held.values()) + (sum(passing) if second_copy else max(passing))
+    transient = (sum(updating.values()), sampling)
+    total = sum(held.values()) + (sum(transient) if second_copy else max(transient))
     return MemoryEstimate({**held, **updating, "sampler's cache": sampling}, total, _available(device_type))
 
 
 @dataclass(frozen=True)
 class _Shape:
     layers: int
-    words: int
+    vocabulary: int
     longest: int | None
     # Widths, for one token.
     hidden: int
@@ -119,7 +119,7 @@ class _Shape:
         inner = first("moe_intermediate_size", "intermediate_size") or 4 * hidden
         return cls(
             layers=first("num_hidden_layers") or 1,
-            words=first("vocab_size"),
+            vocabulary=first("vocab_size"),
             longest=first("max_position_embeddings") or None,
             hidden=hidden,
             queries=heads * head,
@@ -128,7 +128,7 @@ class _Shape:
         )
 
     def saved_by_layer(self, width: int, is_lora: bool) -> int:
-        """Bytes that a Llama-like layer keeps for the backward pass, for one token."""
+        """Count the bytes that a Llama-like layer keeps for the backward pass, for one token."""
         # The norms' inputs in float32, attention's inputs and result, and the parts of the gated product.
         saved = 8 * self.hidden + width * (2 * self.queries + 3 * self.keys + 3 * self.inner)
         inputs = 2 * self.hidden + self.queries + self.inner

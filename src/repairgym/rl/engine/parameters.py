@@ -1,4 +1,7 @@
-"""Holds the trainable weights and their optimizer in float32, and saves and loads them."""
+"""Holds the trainable weights and their optimizer in float32, and saves and loads them.
+
+A step of 1e-6 is below bfloat16's resolution for most weights, and would be rounded away.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,9 +20,7 @@ from repairgym.rl.engine.processes import Processes, laid_out_like, local, whole
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.versions import FORMAT_VERSION, refuse_newer
 
-# The trainable weights and their optimizer, in float32 whatever the model computes in.
-#
-# A step of 1e-6 is below bfloat16's resolution for most weights, and would be rounded away.
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Parameters:
@@ -62,7 +63,7 @@ class Parameters:
 
     @contextmanager
     def reference_weights(self) -> Iterator[None]:
-        """The model is the reference policy meanwhile. Those weights wait in host memory, not on the GPU."""
+        """Swap in the starting weights meanwhile. They are kept in host memory, not on the GPU."""
         if self._starting is None:
             raise RepairGymError("The starting weights were not kept. Set `kl_coef` or `lora_rank`.")
         weights = [local(weight) for weight in self.live.values()]
@@ -89,20 +90,14 @@ def _master_of(weight: Tensor) -> Tensor:
 
 
 def _move_gradient(master: Tensor, weight: Tensor) -> None:
-    """Micro-batches add up in float32 too, and the model never holds a second whole gradient."""
+    """Move a gradient into its float32 master's sum, so the model never holds a second whole gradient."""
     assert weight.grad is not None
     master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
     weight.grad = None
 
 
-# The weights and the optimizer on disk. Tensors are stored whole, so any number of processes can resume.
-
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
 def write_once(folder: Path, write: Callable[[], object], processes: Processes) -> None:
-    """The main process writes, the others wait for it, and a failure is raised in all."""
+    """Write in the main process while the others wait. A failure is raised in all of them."""
     failure = None
     if processes.is_main:
         try:
@@ -115,6 +110,7 @@ def write_once(folder: Path, write: Callable[[], object], processes: Processes) 
 
 
 def save(parameters: Parameters, folder: Path, processes: Processes) -> None:
+    """Save the weights and the optimizer. Tensors are stored whole, so any number of processes can resume."""
     states = {name: parameters.optimizer.state.get(master) for name, master in parameters.masters.items()}
     steps = max(int(state["step"]) if state else 0 for state in states.values())
     metadata = {"repairgym_format": str(FORMAT_VERSION), "steps": str(steps)}
@@ -147,7 +143,7 @@ def restore(parameters: Parameters, folder: Path) -> None:
 
 
 def _check(parameters: Parameters, folder: Path) -> int:
-    """The number of steps taken. Raises, before anything is changed, unless every file fits."""
+    """Return the number of steps taken. Raises, before anything is changed, unless every file fits."""
     expected = {name: list(master.shape) for name, master in parameters.masters.items()}
     steps = 0
     for kind in ("weights", *_MOMENTS):

@@ -1,6 +1,4 @@
-"""Coordinates the processes of one run, as `accelerate launch` or `torchrun` started them, and shards
-tensors among them.
-"""
+"""Coordinates the processes that `accelerate launch` or `torchrun` started, and shards tensors among them."""
 
 import copy
 import os
@@ -17,9 +15,6 @@ from repairgym.errors import InputError
 from repairgym.rl.engine.loading import default_device
 from repairgym.rl.engine.scoring import Scorer
 
-# The processes of one run, as `accelerate launch` or `torchrun` started them.
-
-
 T = TypeVar("T")
 
 # The others wait while the main process plays a whole `rollout` stage, which can take days. If a process
@@ -28,7 +23,7 @@ _LONGEST_WAIT = timedelta(days=14)
 
 
 class Processes:
-    """Every process must call each method, in the same order. Alone, they do nothing."""
+    """The processes of one run. Each must call every method, in the same order. Alone, they do nothing."""
 
     def __init__(self, device: str | torch.device | None = None) -> None:
         self.device = torch.device(device or default_device())
@@ -45,14 +40,14 @@ class Processes:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Each process's value, by rank."""
+        """Return each process's value, by rank."""
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
 
     def broadcast(self, value: T) -> T:
-        """The main process's value."""
+        """Return the main process's value."""
         box: list[Any] = [value]
         if self.count > 1:
             dist.broadcast_object_list(box, src=0)
@@ -63,16 +58,13 @@ class Processes:
 
 
 def _refuse_plugins() -> None:
-    """Under these, transformers loads empty or partitioned weights on all but the main process."""
+    """Refuse the plugins under which transformers loads empty or partitioned weights in other processes."""
     for plugin in ("FSDP", "DEEPSPEED"):
         if os.environ.get(f"ACCELERATE_USE_{plugin}", "").lower() == "true":
             raise InputError(
                 f"accelerate's {plugin} plugin is on, but the trainer shards the model itself. Launch with "
                 '`accelerate launch --multi_gpu`, and set `parallelism = "fsdp"` in the training config.'
             )
-
-
-# FSDP, and tensors that may be sharded.
 
 
 def shard(scorer: Scorer, dtype: torch.dtype, processes: Processes) -> None:
@@ -90,25 +82,25 @@ def shard(scorer: Scorer, dtype: torch.dtype, processes: Processes) -> None:
 
 
 def reshard(scorer: Any) -> None:
-    """FSDP keeps the outermost weights gathered for a backward pass, even if none follows."""
+    """Free the outermost weights, which FSDP keeps gathered for a backward pass even if none follows."""
     if hasattr(scorer, "reshard"):
         scorer.reshard()
 
 
 def local(tensor: Any) -> Tensor:
-    """This process's part, sharing its memory."""
+    """Return this process's part of a tensor, which shares its memory."""
     part: Tensor = tensor.detach()
     return part.to_local() if hasattr(part, "to_local") else part
 
 
 def whole(tensor: Any) -> Tensor:
-    """Every process must call this for a sharded tensor."""
+    """Gather a tensor. Every process must call this if it is sharded."""
     part: Tensor = tensor.detach()
     return part.full_tensor() if hasattr(part, "full_tensor") else part
 
 
 def laid_out_like(other: Any, tensor: Tensor) -> Tensor:
-    """A whole tensor on the device of `other`, and sharded as that is."""
+    """Put a whole tensor on the device of `other`, and shard it as `other` is sharded."""
     if not hasattr(other, "placements"):
         return tensor.to(other.device, copy=True)
     from torch.distributed.tensor import distribute_tensor
@@ -117,7 +109,7 @@ def laid_out_like(other: Any, tensor: Tensor) -> Tensor:
 
 
 def with_weights(model: Any, make: Callable[[str, Tensor], Tensor]) -> Any:
-    """A copy of an unsharded model, with `make(name, weight)` in place of each weight."""
+    """Copy an unsharded model, with `make(name, weight)` in place of each weight."""
     made: dict[int, Any] = {
         id(weight): torch.nn.Parameter(make(name, weight), requires_grad=False)
         for name, weight in model.named_parameters()

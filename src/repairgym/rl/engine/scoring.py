@@ -1,4 +1,7 @@
-"""Computes a model's log-probabilities of trained tokens, without ever holding all the logits."""
+"""Computes a model's log-probabilities of trained tokens, without ever holding all the logits.
+
+In a tensor's name, N is the trained tokens, H the hidden width, V the vocabulary, and C a chunk of N or V.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -16,29 +19,28 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from repairgym.errors import InputError, RepairGymError
 from repairgym.inference.verifiers.value import ValueHead
 from repairgym.rl.engine import batching
-from repairgym.rl.engine.batching import Row, micro_batches, rows_of
+from repairgym.rl.engine.batching import TokenRow, micro_batches, rows_of
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.losses import Example
 from repairgym.trajectory import TokenSequence
 
-# Log-probabilities from hidden states, without ever holding all the logits.
-#
-# N is the trained tokens, H the hidden width, V the vocabulary, and C a chunk of N or of V.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+"""The mean gap in log-probability that rounding can explain."""
 
 
 def chunk_size(device_type: str) -> int:
-    """How many logits are held at once."""
+    """Return how many logits are held at once."""
     return 2**22 if device_type == "cpu" else 2**26
 
 
-class Squash(NamedTuple):
+class LogitTransform(NamedTuple):
     """What a model does to its output layer's result x: cap · tanh(scale · x / cap)."""
 
     scale: float = 1.0
     cap: float | None = None
 
     def logits(self, raw: Tensor, temperature: float) -> Tensor:
-        """In float32. May overwrite `raw`."""
+        """Apply the transform and the temperature, in float32. This may overwrite `raw`."""
         logits = raw.float()
         if self.cap is not None:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap / temperature)
@@ -46,8 +48,8 @@ class Squash(NamedTuple):
 
 
 @torch.no_grad()
-def measure_squash(model: Any) -> Squash | None:
-    """Found by trying, as each architecture has other names for it. None if the output is anything else."""
+def measure_transform(model: Any) -> LogitTransform | None:
+    """Probe a model's logit scale and cap, whose names vary. Returns None if it does anything else."""
     head = model.get_output_embeddings()
     if type(head) is not torch.nn.Linear:
         return None
@@ -60,12 +62,12 @@ def measure_squash(model: Any) -> Squash | None:
     scale, largest = float(logits_V[0]) * 2**20, float(logits_V[1])
     if logits_V.shape != raw_V.shape or not 0 < scale < math.inf or not largest > 0:
         return None
-    squash = Squash(scale, largest if largest < 2**30 else None)
-    return squash if torch.allclose(squash.logits(raw_V, 1.0), logits_V, rtol=1e-5, atol=1e-6) else None
+    transform = LogitTransform(scale, largest if largest < 2**30 else None)
+    return transform if torch.allclose(transform.logits(raw_V, 1.0), logits_V, rtol=1e-5, atol=1e-6) else None
 
 
 def logprobs_and_entropy(logits_NV: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
-    """The plain way. The entropy has no gradient."""
+    """Compute log-probabilities and entropy from whole logits. The entropy has no gradient."""
     logprobs_NV = logits_NV.log_softmax(-1)
     with torch.no_grad():
         entropy_N = torch.special.entr(logprobs_NV.exp()).sum(-1)
@@ -73,16 +75,16 @@ def logprobs_and_entropy(logits_NV: Tensor, targets_N: Tensor) -> tuple[Tensor, 
 
 
 def chunked_logprobs(
-    hidden_NH: Tensor, head: torch.nn.Linear, targets_N: Tensor, squash: Squash, temperature: float
+    hidden_NH: Tensor, head: torch.nn.Linear, targets_N: Tensor, transform: LogitTransform, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """As `logprobs_and_entropy` of the head's logits."""
+    """Compute what `logprobs_and_entropy` would from the head's logits, a chunk at a time."""
     apply: Any = _Chunked.apply
-    logprobs_N, entropy_N = apply(hidden_NH, head.weight, head.bias, targets_N, squash, temperature)
+    logprobs_N, entropy_N = apply(hidden_NH, head.weight, head.bias, targets_N, transform, temperature)
     return logprobs_N, entropy_N
 
 
 class _Chunked(torch.autograd.Function):
-    """Forward takes some tokens at a time and backward some words, so each weight's gradient is one sum."""
+    """Chunks the tokens going forward and the vocabulary going back, so each weight's gradient is one sum."""
 
     @staticmethod
     def forward(
@@ -91,7 +93,7 @@ class _Chunked(torch.autograd.Function):
         weight_VH: Tensor,
         bias_V: Tensor | None,
         targets_N: Tensor,
-        squash: Squash,
+        transform: LogitTransform,
         temperature: float,
     ) -> tuple[Tensor, Tensor]:
         size = max(1, chunk_size(hidden_NH.device.type) // len(weight_VH))
@@ -99,7 +101,7 @@ class _Chunked(torch.autograd.Function):
         for hidden_CH, targets_C in zip(
             torch.split(hidden_NH, size), torch.split(targets_N, size), strict=True
         ):
-            logits_CV = squash.logits(linear(hidden_CH, weight_VH, bias_V), temperature)
+            logits_CV = transform.logits(linear(hidden_CH, weight_VH, bias_V), temperature)
             largest_C = logits_CV.amax(1)
             chosen_C = logits_CV.sub_(largest_C[:, None]).gather(1, targets_C[:, None])[:, 0]
             odds_CV = logits_CV.exp()
@@ -109,25 +111,27 @@ class _Chunked(torch.autograd.Function):
             del logits_CV, odds_CV
         logprobs_N, entropy_N, log_sum_N = (torch.cat(column) for column in zip(*parts, strict=True))
         ctx.save_for_backward(hidden_NH, weight_VH, bias_V, targets_N, log_sum_N)
-        ctx.squash, ctx.temperature = squash, temperature
+        ctx.transform, ctx.temperature = transform, temperature
         ctx.mark_non_differentiable(entropy_N)
         return logprobs_N, entropy_N
 
     @staticmethod
     def backward(ctx: Any, grad_N: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden_NH, weight_VH, bias_V, targets_N, log_sum_N = ctx.saved_tensors
-        squash, temperature = ctx.squash, ctx.temperature
+        transform, temperature = ctx.transform, ctx.temperature
         grad_hidden_NH = torch.zeros_like(hidden_NH, dtype=torch.float32)
         grad_weight_VH = torch.empty_like(weight_VH) if ctx.needs_input_grad[1] else None
         grad_bias_V = torch.empty_like(bias_V) if ctx.needs_input_grad[2] else None
-        factor_N1 = grad_N[:, None] * (-squash.scale / temperature)
+        factor_N1 = grad_N[:, None] * (-transform.scale / temperature)
         # A multiple of 8, as tensor cores want.
         size = max(8, chunk_size(hidden_NH.device.type) // len(hidden_NH) // 8 * 8)
         for start in range(0, len(weight_VH), size):
             words = slice(start, start + size)
             raw_NC = linear(hidden_NH, weight_VH[words], None if bias_V is None else bias_V[words])
-            logits_NC = squash.logits(raw_NC, temperature)
-            slope_NC = None if squash.cap is None else 1 - (logits_NC * (temperature / squash.cap)).square_()
+            logits_NC = transform.logits(raw_NC, temperature)
+            slope_NC = (
+                None if transform.cap is None else 1 - (logits_NC * (temperature / transform.cap)).square_()
+            )
             # The softmax, less 1 at the target.
             grad_NC = logits_NC.sub_(log_sum_N[:, None]).exp_()
             column_N1 = targets_N[:, None] - start
@@ -143,15 +147,8 @@ class _Chunked(torch.autograd.Function):
         return grad_hidden_NH.to(hidden_NH.dtype), grad_weight_VH, grad_bias_V, None, None, None
 
 
-# A model's log-probabilities of trained tokens. No other position gets logits.
-
-
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
-"""The mean gap in log-probability that rounding can explain."""
-
-
 class Scorer(torch.nn.Module):
-    """A module, so that FSDP takes the model and the chunked output layer for one forward pass."""
+    """Scores trained tokens. It is a module, so that FSDP sees the model and the chunked head as one pass."""
 
     def __init__(
         self, model: Any, settings: EngineSettings, device: torch.device, value_head: ValueHead | None = None
@@ -167,10 +164,10 @@ class Scorer(torch.nn.Module):
         self.packs = batching.can_pack(model.config)
         self.computed_tokens = 0
         self._settings, self._device = settings, device
-        self._squash = measure_squash(model)
+        self._transform = measure_transform(model)
         self._vocabulary = len(model.get_input_embeddings().weight)
 
-    def plan(self, groups: Sequence[Sequence[Row]], whole_groups: bool = False) -> list[list[Row]]:
+    def plan(self, groups: Sequence[Sequence[TokenRow]], whole_groups: bool = False) -> list[list[TokenRow]]:
         for ids in (ids for group in groups for row in group for ids in (row.inputs, row.targets)):
             if len(unknown := ids[(ids < 0) | (ids >= self._vocabulary)]):
                 raise InputError(
@@ -183,14 +180,14 @@ class Scorer(torch.nn.Module):
 
     @contextmanager
     def scoring(self) -> Iterator[None]:
-        """Holds the forward and backward passes. The model cannot sample meanwhile."""
+        """Prepare the model for forward and backward passes. It cannot sample meanwhile."""
         with ExitStack() as stack:
             if self.packs:
                 stack.enter_context(batching.packed_attention(self.model.config))
             yield
 
-    def forward(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor | None]:
-        """Each trained token's log-probability and the entropy of its choice, or else the value before it."""
+    def forward(self, rows: Sequence[TokenRow], temperature: float) -> tuple[Tensor, Tensor | None]:
+        """Return each trained token's log-probability and entropy, or the value head's output before it."""
         arguments, predicting_N = (batching.pack if self.packs else batching.pad)(rows, self._device)
         targets_N = torch.from_numpy(np.concatenate([row.targets for row in rows])).to(self._device)
         tokens = arguments["input_ids"].numel()
@@ -200,7 +197,7 @@ class Scorer(torch.nn.Module):
         # A hook rather than a call to the backbone, so that whatever precedes the head still runs.
         def keep_trained_positions(_: object, inputs: tuple[Tensor, ...]) -> Tensor:
             hidden.append(inputs[0].flatten(0, 1).index_select(0, predicting_N))
-            return hidden[0][None, : None if self._squash is None and not self.value_head else 0]
+            return hidden[0][None, : None if self._transform is None and not self.value_head else 0]
 
         recompute = torch.is_grad_enabled() and self._settings.checkpoints_on(self._device.type, tokens)
         with (
@@ -212,14 +209,14 @@ class Scorer(torch.nn.Module):
             # Not in bfloat16, whose steps are too coarse beside OREO's β.
             weight_1H, bias_1 = self.value_head["weight"].float(), self.value_head["bias"].float()
             return hidden[0].float() @ weight_1H[0] + bias_1, None
-        if self._squash is None:
+        if self._transform is None:
             return logprobs_and_entropy(logits_NV.float() / temperature, targets_N)
-        return chunked_logprobs(hidden[0], head, targets_N, self._squash, temperature)
+        return chunked_logprobs(hidden[0], head, targets_N, self._transform, temperature)
 
 
 @contextmanager
 def _checkpointed(layers: Sequence[Any]) -> Iterator[None]:
-    """transformers checkpoints only in training mode, which would also turn dropout on."""
+    """Checkpoint these layers. transformers does so only in training mode, which also turns dropout on."""
 
     def run(forward: Any, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
@@ -233,12 +230,12 @@ def _checkpointed(layers: Sequence[Any]) -> Iterator[None]:
             del layer.forward
 
 
-def sequence_rows(sequences: Sequence[TokenSequence]) -> list[Row]:
+def sequence_rows(sequences: Sequence[TokenSequence]) -> list[TokenRow]:
     return [row for at, sequence in enumerate(sequences) for row in rows_of(Example([sequence]), (0, at))]
 
 
-def by_sequence(batches: Sequence[Sequence[Row]], values: Sequence[Tensor], count: int) -> list[Tensor]:
-    """Each batch's values, back in the order that `sequence_rows` was given."""
+def by_sequence(batches: Sequence[Sequence[TokenRow]], values: Sequence[Tensor], count: int) -> list[Tensor]:
+    """Put the batches' values back in the order of the sequences that `sequence_rows` was given."""
     results = [torch.zeros(0)] * count
     for rows, values_N in zip(batches, values, strict=True):
         parts = torch.split(values_N.cpu(), [len(row.targets) for row in rows])
@@ -249,7 +246,7 @@ def by_sequence(batches: Sequence[Sequence[Row]], values: Sequence[Tensor], coun
 
 @torch.no_grad()
 def logprobs(model: Any, sequences: Sequence[TokenSequence], temperature: float = 1.0) -> list[Tensor]:
-    """For each sequence, of the tokens under its loss mask. Nothing else may use the model meanwhile."""
+    """Score the tokens under each sequence's loss mask. Nothing else may use the model meanwhile."""
     scorer = Scorer(model, EngineSettings(), model.device)
     batches = scorer.plan([sequence_rows(sequences)])
     with scorer.scoring():

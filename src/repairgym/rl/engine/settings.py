@@ -1,4 +1,4 @@
-"""Settings of the loss and of the update. Importing them loads no torch."""
+"""Defines the settings of the loss and of the update. Importing this loads no torch."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ Advantage = Literal["leave-one-out", "standardized"]
 
 
 class LossSettings(BaseModel):
-    """One policy loss. The defaults are DeepSWE's."""
+    """The settings of the policy loss. The defaults are DeepSWE's."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -50,7 +50,7 @@ class EngineSettings(LossSettings):
 
     @property
     def needs_reference(self) -> bool:
-        """The loss compares with the starting weights."""
+        """Whether the loss compares with the starting weights."""
         return self.kl_coef > 0
 
     def dtype_on(self, device_type: str) -> str:

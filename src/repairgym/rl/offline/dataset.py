@@ -34,27 +34,30 @@ from repairgym.rl.config import TrainConfig
 from repairgym.task import Task
 from repairgym.trajectory import Message, TokenSequence, Trajectory
 
-# What an offline method learns from, before any tokenizer is known.
-
-
+EpisodeSource: TypeAlias = str | os.PathLike[str] | Iterable[Trajectory]
+"""A run or its folder, an export, or trajectories."""
 _T = TypeVar("_T")
+
+_MORE_ATTEMPTS = "Play more samples of each task, or tasks that the model resolves only some of the time."
+
+logger = logging.getLogger(__name__)
 
 
 class OfflineSample(NamedTuple):
-    """An episode, or its beginning up to one step."""
+    """An episode, or its beginning up to one step, before any tokenizer is known."""
 
     instance_id: str
     messages: list[Message]
     tokens: list[TokenSequence]
-    """Of a step, only its own reply is marked."""
+    """For a step, the loss mask covers only that step's reply."""
     target: float = 0.0
     """Its reward, verdict or advantage, for the methods that take one."""
     patch: str = ""
     finished: bool = True
     times: int = 1
-    """How often an epoch has it, unless it is one of a pair. For a step, how often it was sampled."""
+    """How often an epoch repeats it, unless it is in a pair. For a step, how often it was sampled."""
     values: Mapping[int, float] = {}
-    """The success rate after so many steps."""
+    """The success rate after each number of steps."""
 
     @classmethod
     def of_episode(cls, episode: Trajectory, **known: Any) -> Self:
@@ -70,43 +73,43 @@ class OfflineSample(NamedTuple):
         return cls(step.instance_id, step.messages, tokens, finished=step.finished, times=step.count)
 
 
-class Packed(Sequence[_T]):
+class CompressedList(Sequence[_T]):
     """A list that is kept compressed, since token lists are large."""
 
     def __init__(self, items: Iterable[_T] = ()) -> None:
-        self._packed: list[bytes] = []
+        self._items: list[bytes] = []
         for item in items:
             self.append(item)
 
     def append(self, item: _T, times: int = 1) -> None:
-        self._packed += [zlib.compress(pickle.dumps(item), level=1)] * times
+        self._items += [zlib.compress(pickle.dumps(item), level=1)] * times
 
     def __len__(self) -> int:
-        return len(self._packed)
+        return len(self._items)
 
     def __getitem__(self, index: Any) -> Any:
-        return pickle.loads(zlib.decompress(self._packed[index]))
+        return pickle.loads(zlib.decompress(self._items[index]))
 
 
 @dataclass
 class OfflineDataset:
-    """Groups of lessons that a loss compares, or of one."""
+    """Groups of samples that a loss compares. A group may hold a single sample."""
 
     name: str
     method: str
     tasks: Sequence[Task] = ()
-    """As many as are known."""
-    groups: Packed[list[OfflineSample]] = field(default_factory=Packed)
+    """The samples' tasks, where they are known. An export has none."""
+    groups: CompressedList[list[OfflineSample]] = field(default_factory=CompressedList)
     ids: set[str] = field(default_factory=set)
     for_critic: "OfflineDataset | None" = None
     _digest: Any = field(default_factory=hashlib.sha256)
 
     def add(self, *group: OfflineSample) -> None:
         self.groups.append(list(group))
-        for lesson in group:
-            self.ids.add(lesson.instance_id)
-            # By name and without defaults, so that a field that a release adds lets stored runs resume.
-            fields = lesson._asdict() | {"tokens": [x.ids for x in lesson.tokens]}
+        for sample in group:
+            self.ids.add(sample.instance_id)
+            # Defaults are left out of the hash, so stored runs still resume when a release adds a field.
+            fields = sample._asdict() | {"tokens": [x.ids for x in sample.tokens]}
             stated = {name: x for name, x in fields.items() if x != OfflineSample._field_defaults.get(name)}
             self._digest.update(json.dumps(stated, sort_keys=True).encode())
 
@@ -115,103 +118,8 @@ class OfflineDataset:
         return str(self._digest.hexdigest()[:16]) + (self.for_critic.fingerprint if self.for_critic else "")
 
 
-# Steps that were sampled at the same point: in a search, or in episodes that began alike.
-
-
-def siblings_in(episodes: Iterable[Trajectory]) -> Iterator[list[Step]]:
-    """A group may be of one."""
-    ordered = episodes if isinstance(episodes, Run) else sorted(episodes, key=lambda x: x.instance_id)
-    for _, attempts in itertools.groupby(ordered, lambda episode: episode.instance_id):
-        plain = []
-        for episode in attempts:
-            if episode.search:
-                yield from sibling_steps(episode)
-            elif episode.outcome not in ("error", "untested") and any(episode.exchanges()):
-                plain.append(_Path(episode))
-        yield from _merged(plain)
-
-
-class _Path:
-    def __init__(self, episode: Trajectory) -> None:
-        self.episode = episode
-        self._starts = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
-        spans = [(x, start, end) for x in episode.tokens for start, end in x.sampled_spans()]
-        self._spans = spans if len(spans) == len(self._starts) else []
-
-    def step(self, turn: int, **place: Any) -> Step:
-        messages, (start, *later) = self.episode.messages, self._starts[turn:]
-        sequence, first, last = self._spans[turn] if self._spans else (None, 0, 0)
-        parts: dict[str, Any] = {
-            "prompt": messages[:start],
-            "completion": [messages[start]],
-            # No value model reads what follows the last reply.
-            "observations": messages[start + 1 : later[0]] if later else [],
-            "prompt_ids": sequence.ids[:first] if sequence else [],
-            "completion_ids": sequence.ids[first:last] if sequence else [],
-            "logprobs": sequence.logprobs[first:last] if sequence else [],
-        }
-        parts |= {"instance_id": self.episode.instance_id, "patch": "", "finished": not later}
-        return Step.model_construct(**parts, **place)
-
-    def key(self, turn: int) -> str:
-        step = self.step(turn)
-        return content_key(step.completion, step.completion_ids, step.observations, step.finished)
-
-
-def _merged(paths: Sequence[_Path]) -> Iterator[list[Step]]:
-    """One task's episodes as a tree, in which those that agree so far share their steps."""
-    by_prompt = defaultdict(list)
-    for path in paths:
-        by_prompt[content_key(prompt_of(path.episode))].append(path)
-    numbers = itertools.count()
-    pending = [(next(numbers), 0, together) for together in by_prompt.values()]
-    while pending:
-        parent, turn, together = pending.pop()
-        branches = defaultdict(list)
-        for path in together:
-            branches[path.key(turn)].append(path)
-        siblings = []
-        for alike in branches.values():
-            place = {"sample": paths[0].episode.sample, "parent": parent, "node": next(numbers)}
-            value = fmean(path.episode.resolved for path in alike)
-            siblings.append(
-                step := alike[0].step(turn, **place, count=len(alike), rollouts=len(alike), value=value)
-            )
-            if not step.finished:
-                pending.append((step.node, turn + 1, alike))
-        yield siblings
-
-
-def valued_paths(families: Iterable[Sequence[Step]]) -> Iterator[OfflineSample]:
-    """Every step's value, once. A step extends its parent's lesson where it can, which saves reading."""
-    for _, tree in itertools.groupby(families, lambda steps: (steps[0].instance_id, steps[0].sample)):
-        ending_at: dict[int, OfflineSample] = {}
-        for step in itertools.chain.from_iterable(tree):
-            before = ending_at.get(step.parent)
-            values = {}
-            if before and before.messages == step.prompt and not before.finished:
-                values = dict(ending_at.pop(step.parent).values)
-            values[sum(message["role"] == "assistant" for message in step.messages)] = step.value
-            if step.node in ending_at:  # Two exports were joined.
-                yield ending_at[step.node]
-            ending_at[step.node] = OfflineSample(
-                step.instance_id, step.messages, [], finished=step.finished, values=values
-            )
-        yield from ending_at.values()
-
-
-# A run or an export as lessons for one method. Data that cannot train it is refused. This loads no torch.
-
-
-EpisodeSource: TypeAlias = str | os.PathLike[str] | Iterable[Trajectory]
-"""A run or its folder, an export, or trajectories."""
-
-_MORE_ATTEMPTS = "Play more samples of each task, or tasks that the model resolves only some of the time."
-
-logger = logging.getLogger(__name__)
-
-
 def read_lessons(source: Any, config: TrainConfig) -> OfflineDataset:
+    """Read a run, an export or trajectories as the samples of `config.method`. This loads no torch."""
     reader = _Reader(source, config)
     read = {
         "sft": reader.demonstrations,
@@ -222,7 +130,7 @@ def read_lessons(source: Any, config: TrainConfig) -> OfflineDataset:
         "ppm": reader.step_preferences,
     }
     read[config.method]()
-    return reader.lessons
+    return reader.dataset
 
 
 class _Reader:
@@ -234,7 +142,7 @@ class _Reader:
         )
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the given episodes"
         self._source = self._open(source)
-        self.lessons = OfflineDataset(
+        self.dataset = OfflineDataset(
             name, config.method, self._source.tasks if isinstance(self._source, Run) else ()
         )
 
@@ -244,11 +152,11 @@ class _Reader:
             self._add(OfflineSample.of_episode(episode))
 
     def verdicts(self) -> None:
-        tested, counts, has_patches = Packed[OfflineSample](), Counter[bool](), False
+        tested, counts, has_patches = CompressedList[OfflineSample](), Counter[bool](), False
         for episode in self._episodes():
             if episode.outcome != "untested":
-                lesson = OfflineSample.of_episode(episode, target=episode.resolved, patch=episode.patch)
-                tested.append(lesson._replace(tokens=[]))
+                sample = OfflineSample.of_episode(episode, target=episode.resolved, patch=episode.patch)
+                tested.append(sample._replace(tokens=[]))
                 counts[episode.resolved] += 1
                 has_patches |= bool(episode.patch)
         if len(counts) < 2:
@@ -259,8 +167,8 @@ class _Reader:
         if not has_patches:
             raise self._error("a judge reads the patch, and no episode has one. Give the run's folder.")
         # Where one verdict is rare, a judge first learns to always give the other, and is slow to go on.
-        for lesson in tested:
-            self._add(lesson._replace(times=round(max(counts.values()) / counts[bool(lesson.target)])))
+        for sample in tested:
+            self._add(sample._replace(times=round(max(counts.values()) / counts[bool(sample.target)])))
 
     def rewards(self) -> None:
         rewards = set()
@@ -296,19 +204,19 @@ class _Reader:
         self._require_pairs("steps at the same point differ in value")
 
     def siblings(self) -> None:
-        def kept(families: Iterable[list[Step]]) -> Iterator[list[Step]]:
-            for steps in families:
+        def kept(sibling_groups: Iterable[list[Step]]) -> Iterator[list[Step]]:
+            for steps in sibling_groups:
                 if any(step.completion != steps[0].completion for step in steps):
                     self._add(*map(OfflineSample.of_step, steps))
                 yield steps
 
-        critic = self.lessons.for_critic = OfflineDataset(self.lessons.name, "critic", self.lessons.tasks)
+        critic = self.dataset.for_critic = OfflineDataset(self.dataset.name, "critic", self.dataset.tasks)
         rates: set[float] = set()
-        for lesson in valued_paths(kept(self._siblings())):
-            critic.add(lesson)
-            rates.update(lesson.values.values())
-        self.lessons.ids |= critic.ids
-        if not self.lessons.groups:
+        for sample in _valued_paths(kept(self._siblings())):
+            critic.add(sample)
+            rates.update(sample.values.values())
+        self.dataset.ids |= critic.ids
+        if not self.dataset.groups:
             raise self._error(
                 "there is no tree: at no point were two different steps graded. "
                 "Play with `--search mcts`, or with `--samples` above 1 and a temperature above 0."
@@ -319,7 +227,7 @@ class _Reader:
             )
 
     def _open(self, source: Any) -> Any:
-        """A run, a list of episodes, or a file's path."""
+        """Return the source as a run, a list of episodes, or a file's path."""
         if isinstance(source, str | os.PathLike):
             if not Path(source).expanduser().exists():
                 raise InputError(f"{os.fspath(source)}: no such file or folder. {self._advice}")
@@ -339,7 +247,7 @@ class _Reader:
         return read_export(self._source) if isinstance(self._source, str) else self._source
 
     def _episodes(self, filters: Filters | None = None, *, by_task: bool = False) -> Iterator[Trajectory]:
-        """The distinct graded episodes, each path of a search among them."""
+        """Yield the distinct graded episodes. Each finished path of a search counts as one."""
         dropped, kept = Counter[str](), 0
         for episode in select_episodes(
             self._recorded(), filters or Filters(), dropped, needs=None, by_task=by_task, all_paths=True
@@ -372,14 +280,14 @@ class _Reader:
 
     def _check(self, episode: Trajectory) -> None:
         config, name = self._config, episode.instance_id
-        if episode.tokens and not episode.messages and config.method not in ("sft", "dpo"):
+        if episode.tokens and not episode.messages and not config.traits.takes_bare_tokens:
             raise self._error(
                 f"`{config.method}` reads the conversation, and a tokens export has none. "
                 "Give the run, or export it as messages."
             )
         if not all(isinstance(x.get("content"), str) or x.get("tool_calls") for x in episode.messages):
             raise self._error("a message's `content` is not text. Correct or remove this episode.", name)
-        if episode.log_only and episode.resolved and (config.resolved_only or config.method != "sft"):
+        if episode.log_only and episode.resolved and (config.resolved_only or not config.traits.is_imitation):
             self._require_trust(name)
 
     def _trusted(self, groups: Iterable[Sequence[Step]]) -> Iterator[list[Step]]:
@@ -397,28 +305,28 @@ class _Reader:
             )
 
     def _add(self, *group: OfflineSample) -> None:
-        for lesson in group:
-            if self._config.trains_policy and any(message.get("tool_calls") for message in lesson.messages):
+        for sample in group:
+            if self._config.trains_policy and any(message.get("tool_calls") for message in sample.messages):
                 raise self._error(
                     "this episode has native tool calls, but the trained model writes its calls as text. "
                     "Play the episodes with `--tool-calls text`.",
-                    lesson.instance_id,
+                    sample.instance_id,
                 )
-            if any(message["role"] == "assistant" for message in lesson.messages[:1]):
+            if any(message["role"] == "assistant" for message in sample.messages[:1]):
                 raise self._error(
-                    "the first message is a reply. Correct or remove this episode.", lesson.instance_id
+                    "the first message is a reply. Correct or remove this episode.", sample.instance_id
                 )
-        self.lessons.add(*group)
+        self.dataset.add(*group)
 
     def _require_pairs(self, difference: str) -> None:
-        if not self.lessons.groups:
+        if not self.dataset.groups:
             raise self._error(
                 f"there are no pairs: no two {difference} by {self._config.min_margin:g} or more. "
                 f"{_MORE_ATTEMPTS} Or lower `min_margin`."
             )
 
     def _error(self, text: str, instance_id: str = "") -> InputError:
-        return InputError(f"{self.lessons.name}{f' ({instance_id})' if instance_id else ''}: {text}")
+        return InputError(f"{self.dataset.name}{f' ({instance_id})' if instance_id else ''}: {text}")
 
 
 def _prompt_key(episode: Trajectory) -> str:
@@ -431,8 +339,90 @@ def _prompt_key(episode: Trajectory) -> str:
 def _pairs(
     episodes: Sequence[OfflineSample], min_margin: float
 ) -> Iterator[tuple[OfflineSample, OfflineSample]]:
-    """Each episode that another beats is rejected once. Those that beat it take turns at being chosen."""
+    """Pair each episode once with one that beats it by the margin. The better ones take turns."""
     turns = itertools.count()
     for worse in episodes:
         if better := [x for x in episodes if is_ahead(x.target, worse.target, min_margin)]:
             yield better[next(turns) % len(better)], worse
+
+
+def siblings_in(episodes: Iterable[Trajectory]) -> Iterator[list[Step]]:
+    """Group the steps that were sampled at one point, in a search or in episodes that began alike."""
+    ordered = episodes if isinstance(episodes, Run) else sorted(episodes, key=lambda x: x.instance_id)
+    for _, attempts in itertools.groupby(ordered, lambda episode: episode.instance_id):
+        plain = []
+        for episode in attempts:
+            if episode.search:
+                yield from sibling_steps(episode)
+            elif episode.outcome not in ("error", "untested") and any(episode.exchanges()):
+                plain.append(_EpisodePath(episode))
+        yield from _merge_into_tree(plain)
+
+
+class _EpisodePath:
+    def __init__(self, episode: Trajectory) -> None:
+        self.episode = episode
+        self._starts = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
+        spans = [(x, start, end) for x in episode.tokens for start, end in x.sampled_spans()]
+        self._spans = spans if len(spans) == len(self._starts) else []
+
+    def step(self, turn: int, **place: Any) -> Step:
+        messages, (start, *later) = self.episode.messages, self._starts[turn:]
+        sequence, first, last = self._spans[turn] if self._spans else (None, 0, 0)
+        parts: dict[str, Any] = {
+            "prompt": messages[:start],
+            "completion": [messages[start]],
+            # No value model reads what follows the last reply.
+            "observations": messages[start + 1 : later[0]] if later else [],
+            "prompt_ids": sequence.ids[:first] if sequence else [],
+            "completion_ids": sequence.ids[first:last] if sequence else [],
+            "logprobs": sequence.logprobs[first:last] if sequence else [],
+        }
+        parts |= {"instance_id": self.episode.instance_id, "patch": "", "finished": not later}
+        return Step.model_construct(**parts, **place)
+
+    def key(self, turn: int) -> str:
+        step = self.step(turn)
+        return content_key(step.completion, step.completion_ids, step.observations, step.finished)
+
+
+def _merge_into_tree(paths: Sequence[_EpisodePath]) -> Iterator[list[Step]]:
+    """Merge one task's episodes into a tree, in which those that agree so far share their steps."""
+    by_prompt = defaultdict(list)
+    for path in paths:
+        by_prompt[content_key(prompt_of(path.episode))].append(path)
+    numbers = itertools.count()
+    pending = [(next(numbers), 0, together) for together in by_prompt.values()]
+    while pending:
+        parent, turn, together = pending.pop()
+        branches = defaultdict(list)
+        for path in together:
+            branches[path.key(turn)].append(path)
+        siblings = []
+        for alike in branches.values():
+            place = {"sample": paths[0].episode.sample, "parent": parent, "node": next(numbers)}
+            value = fmean(path.episode.resolved for path in alike)
+            siblings.append(
+                step := alike[0].step(turn, **place, count=len(alike), rollouts=len(alike), value=value)
+            )
+            if not step.finished:
+                pending.append((step.node, turn + 1, alike))
+        yield siblings
+
+
+def _valued_paths(sibling_groups: Iterable[Sequence[Step]]) -> Iterator[OfflineSample]:
+    """Yield every step's value once. A step extends its parent's sample if it can, which saves tokens."""
+    for _, tree in itertools.groupby(sibling_groups, lambda steps: (steps[0].instance_id, steps[0].sample)):
+        ending_at: dict[int, OfflineSample] = {}
+        for step in itertools.chain.from_iterable(tree):
+            before = ending_at.get(step.parent)
+            values = {}
+            if before and before.messages == step.prompt and not before.finished:
+                values = dict(ending_at.pop(step.parent).values)
+            values[sum(message["role"] == "assistant" for message in step.messages)] = step.value
+            if step.node in ending_at:  # Two exports were joined.
+                yield ending_at[step.node]
+            ending_at[step.node] = OfflineSample(
+                step.instance_id, step.messages, [], finished=step.finished, values=values
+            )
+        yield from ending_at.values()

@@ -1,4 +1,8 @@
-"""Defines each offline method: the token sequences that it makes of its samples, its loss, and its steps."""
+"""Defines each offline method: the token sequences that it makes of its samples, its loss, and its steps.
+
+In a tensor's name, P is pairs, S steps or states, T one episode's steps, and N tokens. A step's log-ratio ℓ
+is ln(π / π_ref), summed over its tokens.
+"""
 
 import logging
 import random
@@ -21,90 +25,89 @@ from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.losses import Example, Loss, Scored, SupervisedLoss, Totals
-from repairgym.rl.metrics import Step, summarize_updates, timed
-from repairgym.rl.offline.dataset import OfflineDataset, OfflineSample, Packed
+from repairgym.rl.metrics import StepResult, summarize_updates, timed
+from repairgym.rl.offline.dataset import CompressedList, OfflineDataset, OfflineSample
 from repairgym.rl.transcripts import Transcriber
 from repairgym.trajectory import TokenSequence
 
-# Lessons as token sequences: for a policy, a judge or a value model.
+_LossResult = tuple[Tensor, dict[str, Tensor]]
+Group = list[Example]
+Update = Callable[[Sequence[Group], float], dict[str, Any]]
+"""Takes this process's groups and the learning rate, and gives the step's metrics."""
+
+_MAX_LOG_RATIO = 30.0
+_GROUPS_AT_ONCE = 64
+
+logger = logging.getLogger(__name__)
 
 
 class Encoder:
-    """For one model. `source` names the data in errors."""
+    """Turns samples into token sequences for one model. `source` names the data in errors."""
 
     def __init__(self, tokenizer: Any, max_length: int, *, rewrite_history: bool, source: str) -> None:
         self._tokenizer, self.max_length, self._source = tokenizer, max_length, source
         self._chat = ChatEncoder(tokenizer)
         self._transcriber = Transcriber(tokenizer, rewrite_history=rewrite_history)
 
-    def replies(self, lesson: OfflineSample) -> list[TokenSequence]:
-        """As sampled if this tokenizer can have sampled them, and otherwise from the text."""
+    def replies(self, sample: OfflineSample) -> list[TokenSequence]:
+        """Return the recorded ids if this tokenizer can have sampled them, or else encode the text."""
         transcriber = self._transcriber
-        if lesson.messages:
-            is_own = lesson.tokens and transcriber.agrees(_as_episode(lesson))
-            return lesson.tokens if is_own else transcriber.encode(lesson.messages)
+        if sample.messages:
+            is_own = sample.tokens and transcriber.agrees(_as_episode(sample))
+            return sample.tokens if is_own else transcriber.encode(sample.messages)
         opening = transcriber.opening
-        for sequence in lesson.tokens:
+        for sequence in sample.tokens:
             ids = sequence.ids
             if ids[: len(opening)] != opening or not 0 <= min(ids) <= max(ids) < len(self._tokenizer):
                 raise InputError(
-                    f"{self._source} ({lesson.instance_id}): these token ids come from another tokenizer "
+                    f"{self._source} ({sample.instance_id}): these token ids come from another tokenizer "
                     f"than {self._tokenizer.name_or_path}'s. Give the run, or export it as messages."
                 )
-        return lesson.tokens
+        return sample.tokens
 
-    def last_reply(self, lesson: OfflineSample) -> list[TokenSequence]:
-        """Like `replies`, with the earlier ones as mere context."""
-        if lesson.tokens and self._transcriber.agrees_on_step(_as_episode(lesson)):
-            return lesson.tokens
-        last = self._transcriber.encode(lesson.messages)[-1]
+    def last_reply(self, sample: OfflineSample) -> list[TokenSequence]:
+        """Encode as `replies` does, with loss on the last reply alone."""
+        if sample.tokens and self._transcriber.agrees_on_step(_as_episode(sample)):
+            return sample.tokens
+        last = self._transcriber.encode(sample.messages)[-1]
         *_, (start, end) = last.sampled_spans()
-        return [_marked(last.ids, range(start, end))]
+        return [_with_mask(last.ids, range(start, end))]
 
-    def verdict(self, lesson: OfflineSample) -> list[TokenSequence]:
-        """The judge's prompt, and the first token of the right answer."""
-        prompt = JudgePrompt("", Candidate(lesson.patch, messages=lesson.messages)).ids(
+    def verdict(self, sample: OfflineSample) -> list[TokenSequence]:
+        """Encode the judge's prompt, followed by the first token of the right answer."""
+        prompt = JudgePrompt("", Candidate(sample.patch, messages=sample.messages)).ids(
             self._chat, self.max_length
         )
         yes, no = self._answers
-        return [_marked([*prompt, (yes if lesson.target else no)[0]], [len(prompt)])]
+        return [_with_mask([*prompt, (yes if sample.target else no)[0]], [len(prompt)])]
 
-    def states(self, lesson: OfflineSample, after: Sequence[int] | None = None) -> list[TokenSequence]:
-        """A mark follows the state after each of these numbers of steps: by default, every state.
+    def states(self, sample: OfflineSample, after: Sequence[int] | None = None) -> list[TokenSequence]:
+        """Encode states for a value model: those after each number of steps in `after`, or else all.
 
-        The states that fit the context share a sequence, and each longer one has its own.
+        The loss mask marks the token after each state. States that fit the context share one sequence, and
+        each longer state has its own.
         """
-        states = States.of(lesson.messages, self._tokenizer, self._chat, finished=lesson.finished)
+        states = States.of(sample.messages, self._tokenizer, self._chat, finished=sample.finished)
         steps = range(len(states.ends)) if after is None else after
         ends = [states.ends[at] for at in steps if states.ends[at] <= self.max_length]
         cut = [states.after(at, self.max_length) for at in steps[len(ends) :]]
-        shared = [_marked([*states.ids[: ends[-1]], 0], ends)] if ends else []
-        return shared + [_marked([*ids, 0], [len(ids)]) for ids in cut]
+        shared = [_with_mask([*states.ids[: ends[-1]], 0], ends)] if ends else []
+        return shared + [_with_mask([*ids, 0], [len(ids)]) for ids in cut]
 
     @cached_property
     def _answers(self) -> tuple[list[int], list[int]]:
         return answer_ids(self._tokenizer)
 
 
-def _as_episode(lesson: OfflineSample) -> Episode:
-    return Episode(lesson.instance_id, messages=lesson.messages, tokens=lesson.tokens)
+def _as_episode(sample: OfflineSample) -> Episode:
+    return Episode(sample.instance_id, messages=sample.messages, tokens=sample.tokens)
 
 
-def _marked(ids: list[int], places: Iterable[int]) -> TokenSequence:
+def _with_mask(ids: list[int], places: Iterable[int]) -> TokenSequence:
     mask = [0] * len(ids)
     for place in places:
         mask[place] = 1
     return TokenSequence(ids=ids, loss_mask=mask, logprobs=[0.0] * len(ids))
-
-
-# The offline losses, as pure functions of tensors. P is pairs, S steps or states, and T one episode's steps.
-#
-# A step's log-ratio ℓ is ln(π / π_ref), summed over its tokens.
-
-
-_MAX_LOG_RATIO = 30.0
-
-Result = tuple[Tensor, dict[str, Tensor]]
 
 
 def preference_loss(better_P: Tensor, worse_P: Tensor) -> Tensor:
@@ -113,7 +116,7 @@ def preference_loss(better_P: Tensor, worse_P: Tensor) -> Tensor:
 
 
 def step_advantages(values_S: Tensor, counts_S: Tensor) -> Tensor:
-    """Each sibling's value less their mean, in which a step counts as often as it was sampled."""
+    """Subtract from each sibling's value their mean, in which a step counts as often as it was sampled."""
     return values_S - (counts_S * values_S).sum() / counts_S.sum()
 
 
@@ -124,12 +127,12 @@ def direct_advantage_loss(log_ratios_S: Tensor, advantages_S: Tensor, beta: floa
 
 def oreo_value_loss(values_T: Tensor, log_ratios_T: Tensor, reward: float, beta: float) -> Tensor:
     """mean_t (V(s_t) − R + β Σ_{i≥t} ℓ_i)². Only the values have a gradient."""
-    return (values_T - reward + beta * _from_each_on(log_ratios_T.detach())).square().mean()
+    return (values_T - reward + beta * _suffix_sums(log_ratios_T.detach())).square().mean()
 
 
 def oreo_policy_loss(values_T: Tensor, log_ratios_T: Tensor, reward: float, beta: float) -> Tensor:
     """mean_t (V(s_t) − R + β ℓ_t + β Σ_{i>t} ℓ_i)². In each term only ℓ_t has a gradient."""
-    later_T = pad(_from_each_on(log_ratios_T.detach())[1:], (0, 1))
+    later_T = pad(_suffix_sums(log_ratios_T.detach())[1:], (0, 1))
     return (values_T.detach() - reward + beta * (log_ratios_T + later_T)).square().mean()
 
 
@@ -140,35 +143,34 @@ def kl_on_reference_samples(log_ratios_N: Tensor) -> Tensor:
 
 
 def by_step(example: Example, values_N: Tensor) -> Tensor:
-    """The sum over each reply's tokens."""
+    """Sum the values over each reply's tokens."""
     lengths = [end - start for sequence in example.sequences for start, end in sequence.sampled_spans()]
     return torch.stack([part.sum() for part in torch.split(values_N, lengths)])
 
 
-def _from_each_on(values_T: Tensor) -> Tensor:
+def _suffix_sums(values_T: Tensor) -> Tensor:
     return values_T.flip(0).cumsum(0).flip(0)
 
 
 class PreferenceLoss(Loss):
-    """On groups of a better and a worse example. With `beta` it is DPO, and without it a value model's."""
+    """Ranks a better example above a worse one: by DPO if `beta` is given, or else by a value model."""
 
     needs_whole_groups = True
 
     def __init__(self, beta: float | None) -> None:
         self._beta, self.needs_reference = beta, beta is not None
 
-    def __call__(self, scored: Scored, totals: Totals) -> Result:
+    def __call__(self, scored: Scored, totals: Totals) -> _LossResult:
         scores_N = scored.logprobs_N if self._beta is None else self._beta * scored.log_ratios_N
         better_P, worse_P = torch.stack([x.sum() for _, x in scored.by_example(scores_N)]).view(-1, 2).T
-        return preference_loss(better_P, worse_P).sum() * 2 / totals.episodes, {
-            "accuracy": better_P > worse_P
-        }
+        part = preference_loss(better_P, worse_P).sum() * 2 / totals.episodes
+        return part, {"accuracy": better_P > worse_P}
 
 
 class CriticLoss(Loss):
     """The cross-entropy with each state's success rate. An example is one sequence."""
 
-    def __call__(self, scored: Scored, totals: Totals) -> Result:
+    def __call__(self, scored: Scored, totals: Totals) -> _LossResult:
         examples, parts = zip(*scored.by_example(scored.logprobs_N), strict=True)
         logits_S = torch.cat(parts)
         rates_S = logits_S.new_tensor([rate for example in examples for rate in example.given])
@@ -183,7 +185,7 @@ class DirectAdvantageLoss(Loss):
     def __init__(self, beta: float) -> None:
         self._beta = beta
 
-    def __call__(self, scored: Scored, totals: Totals) -> Result:
+    def __call__(self, scored: Scored, totals: Totals) -> _LossResult:
         examples, parts = zip(*scored.by_example(scored.log_ratios_N), strict=True)
         log_ratios_S = torch.stack([part.sum() for part in parts])
         advantages_S = log_ratios_S.new_tensor([example.weight for example in examples])
@@ -199,7 +201,7 @@ class OreoPolicyLoss(Loss):
     def __init__(self, beta: float, kl_coef: float) -> None:
         self._beta, self._kl_coef = beta, kl_coef
 
-    def __call__(self, scored: Scored, totals: Totals) -> Result:
+    def __call__(self, scored: Scored, totals: Totals) -> _LossResult:
         consistency = [
             oreo_policy_loss(ratios_N.new_tensor(x.given), by_step(x, ratios_N), x.weight, self._beta)
             for x, ratios_N in scored.by_example(scored.log_ratios_N)
@@ -217,7 +219,7 @@ class OreoValueLoss(Loss):
     def __init__(self, beta: float) -> None:
         self._beta = beta
 
-    def __call__(self, scored: Scored, totals: Totals) -> Result:
+    def __call__(self, scored: Scored, totals: Totals) -> _LossResult:
         # The state after the last step learns the reward itself, so that finished episodes can be scored.
         losses = [
             oreo_value_loss(values_T, values_T.new_tensor([*x.given, 0.0]), x.weight, self._beta)
@@ -226,56 +228,44 @@ class OreoValueLoss(Loss):
         return torch.stack(losses).sum() / totals.episodes, {}
 
 
-# Each offline method: the examples that it makes of a group of lessons, and its update.
-
-
-Group = list[Example]
-Update = Callable[[Sequence[Group], float], dict[str, Any]]
-"""Takes this process's groups and the learning rate, and gives the step's metrics."""
-
-_FAMILIES_AT_ONCE = 64
-
-logger = logging.getLogger(__name__)
-
-
 class Learner(NamedTuple):
     engine: Engine
     max_length: int
 
-    def encoder(self, lessons: OfflineDataset, config: TrainConfig) -> Encoder:
+    def encoder(self, dataset: OfflineDataset, config: TrainConfig) -> Encoder:
         return Encoder(
             self.engine.tokenizer,
             self.max_length,
             rewrite_history=config.rewrite_history,
-            source=lessons.name,
+            source=dataset.name,
         )
 
 
 def prepare(
-    lessons: OfflineDataset, learners: Sequence[Learner], config: TrainConfig
+    dataset: OfflineDataset, learners: Sequence[Learner], config: TrainConfig
 ) -> tuple[Sequence[Group], Update]:
-    """The second learner is OREO's value model."""
-    own, *others = (learner.encoder(lessons, config) for learner in learners)
+    """Return the method's examples and its update function. The second learner is OREO's value model."""
+    own, *others = (learner.encoder(dataset, config) for learner in learners)
     engine = learners[0].engine
 
     def by(loss: Loss) -> Update:
         return lambda groups, rate: summarize_updates([engine.update(groups, loss, learning_rate=rate)])
 
     def replies(group: list[OfflineSample]) -> Group:
-        return [Example(own.replies(lesson)) for lesson in group]
+        return [Example(own.replies(sample)) for sample in group]
 
     def verdict(group: list[OfflineSample]) -> Group:
         return [Example(own.verdict(group[0]))]
 
     def last_states(group: list[OfflineSample]) -> Group:
-        return [Example(own.states(lesson, [-1])) for lesson in group]
+        return [Example(own.states(sample, [-1])) for sample in group]
 
     def step(group: list[OfflineSample]) -> Group:
         return [Example(own.last_reply(group[0]), group[0].target)]
 
     def replies_and_states(group: list[OfflineSample]) -> Group:
-        [lesson] = group
-        return [Example(own.replies(lesson), lesson.target), Example(others[0].states(lesson), lesson.target)]
+        [sample] = group
+        return [Example(own.replies(sample), sample.target), Example(others[0].states(sample), sample.target)]
 
     methods: dict[str, tuple[Callable[[list[OfflineSample]], Group], Update]] = {
         "sft": (replies, by(SupervisedLoss())),
@@ -286,19 +276,17 @@ def prepare(
         "direct-advantage": (step, by(DirectAdvantageLoss(config.beta))),
         "oreo": (replies_and_states, partial(_oreo_update, engine, learners[-1].engine, config)),
     }
-    examples, update = methods[lessons.method]
-    # A judge or a value model reads a shortened episode, but a policy has to be trained on what it read.
-    checked = {"sft": 1, "dpo": 2, "direct-advantage": 1, "oreo": 1}.get(lessons.method, 0)
-    return _fitting(lessons, examples, checked, own.max_length), update
+    examples, update = methods[dataset.method]
+    return _fitting(dataset, examples, config, own.max_length), update
 
 
-def with_advantages(lessons: OfflineDataset, critic: Learner, config: TrainConfig) -> OfflineDataset:
-    """Each of the sibling steps on its own, with its advantage by the frozen critic."""
-    encoder, processes = critic.encoder(lessons, config), critic.engine.processes
-    families, size = lessons.groups, _FAMILIES_AT_ONCE * processes.count
-    rated = Packed[list[OfflineSample]]()
-    for start in range(0, len(families), size):
-        chunk = [families[at] for at in range(start, min(start + size, len(families)))]
+def with_advantages(dataset: OfflineDataset, critic: Learner, config: TrainConfig) -> OfflineDataset:
+    """Return each sibling step as a group of its own, with its advantage under the frozen critic."""
+    encoder, processes = critic.encoder(dataset, config), critic.engine.processes
+    sibling_groups, size = dataset.groups, _GROUPS_AT_ONCE * processes.count
+    rated = CompressedList[list[OfflineSample]]()
+    for start in range(0, len(sibling_groups), size):
+        chunk = [sibling_groups[at] for at in range(start, min(start + size, len(sibling_groups)))]
         own = chunk[processes.rank :: processes.count]
         states = [Example([x for step in steps for x in encoder.states(step, [-1])]) for steps in own]
         shares = processes.gather(_outputs(critic.engine, states))
@@ -307,7 +295,7 @@ def with_advantages(lessons: OfflineDataset, critic: Learner, config: TrainConfi
             advantages_S = step_advantages(values_S, torch.tensor([step.times for step in steps]))
             for step, advantage in zip(steps, advantages_S.tolist(), strict=True):
                 rated.append([step._replace(target=advantage)])
-    return replace(lessons, groups=rated)
+    return replace(dataset, groups=rated)
 
 
 def _valued_states(encoder: Encoder, group: list[OfflineSample]) -> Group:
@@ -322,7 +310,7 @@ def _valued_states(encoder: Encoder, group: list[OfflineSample]) -> Group:
 def _oreo_update(
     policy: Engine, value_model: Engine, config: TrainConfig, groups: Sequence[Group], rate: float
 ) -> dict[str, Any]:
-    """Each of the two learns against the other as it was before this step."""
+    """Update the policy and the value model, each against the other as it was before this step."""
     episodes, states = [group[0] for group in groups], [group[1] for group in groups]
     scores = zip(
         episodes, _outputs(policy, episodes), _outputs(policy, episodes, reference=True), strict=True
@@ -344,35 +332,36 @@ def _oreo_update(
 
 
 def _outputs(engine: Engine, examples: Sequence[Example], *, reference: bool = False) -> list[Tensor]:
-    """For each example, at its marked tokens."""
+    """Compute each example's outputs at the tokens under its loss mask."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     outputs = iter(engine.logprobs(sequences, reference=reference))
     return [torch.cat([next(outputs) for _ in example.sequences]) for example in examples]
 
 
 def _fitting(
-    lessons: OfflineDataset, examples: Callable[[list[OfflineSample]], Group], checked: int, max_length: int
+    dataset: OfflineDataset,
+    examples: Callable[[list[OfflineSample]], Group],
+    config: TrainConfig,
+    max_length: int,
 ) -> Sequence[Group]:
-    """The groups whose first `checked` examples fit the context."""
-    fitting, too_long = Packed[Group](), 0
-    for lesson_group in lessons.groups:
-        group = examples(lesson_group)
+    """Encode the groups, and leave out those whose examples for a policy exceed the context."""
+    fitting, too_long, unit = CompressedList[Group](), 0, config.traits.unit
+    # A judge or a value model reads a shortened episode, but a policy has to be trained on what it read.
+    checked = (2 if unit == "pair" else 1) if config.trains_policy else 0
+    for samples in dataset.groups:
+        group = examples(samples)
         if any(len(sequence.ids) > max_length for x in group[:checked] for sequence in x.sequences):
             too_long += 1
         else:
-            fitting.append(group, lesson_group[0].times if len(lesson_group) == 1 else 1)
-    kind = {"dpo": "pair", "direct-advantage": "step"}.get(lessons.method, "episode")
+            fitting.append(group, samples[0].times if len(samples) == 1 else 1)
     if not fitting:
         raise InputError(
-            f"{lessons.name}: every {kind} is longer than the context of {max_length} tokens. "
+            f"{dataset.name}: every {unit} is longer than the context of {max_length} tokens. "
             "Raise `max_context`, or use a model with a longer context."
         )
     if too_long:
-        logger.warning("Left out %d %ss that are longer than %d tokens.", too_long, kind, max_length)
+        logger.warning("Left out %d %ss that are longer than %d tokens.", too_long, unit, max_length)
     return fitting
-
-
-# The steps of every offline method.
 
 
 def steps_per_epoch(groups: int, config: TrainConfig) -> int:
@@ -381,19 +370,20 @@ def steps_per_epoch(groups: int, config: TrainConfig) -> int:
 
 def offline_steps(
     groups: Sequence[Group], update: Update, config: TrainConfig, steps: range, processes: Processes
-) -> Iterator[Step]:
-    """Each epoch is a new shuffle. It depends only on the seed, so a resumed run has nothing to restore."""
+) -> Iterator[StepResult]:
+    """Take these steps. An epoch's shuffle depends only on the seed, so resuming restores nothing."""
     per_epoch = steps_per_epoch(len(groups), config)
     order: list[int] = []
     for step in steps:
         epoch, index = divmod(step - 1, per_epoch)
         if index == 0 or not order:
             order = random.Random(f"{config.seed}/{epoch}").sample(range(len(groups)), len(groups))
-        # By strides, so that an epoch does not end on a small batch.
+        # Taking strides keeps an epoch from ending on a small batch.
         chosen = order[index::per_epoch]
         own = [groups[at] for at in chosen[processes.rank :: processes.count]]
         rate = config.learning_rate_at(step, steps[-1])
         seconds: dict[str, float] = {}
         with timed(seconds, "update"):
             measured = {name: value for name, value in update(own, rate).items() if value is not None}
-        yield Step(step, measured | {"learning_rate": rate, "episodes": len(chosen), "seconds": seconds})
+        measured |= {"learning_rate": rate, "episodes": len(chosen), "seconds": seconds}
+        yield StepResult(step, measured)

@@ -1,4 +1,5 @@
 import copy
+from functools import partial
 
 import pytest
 from agents.tiny_model import dictate
@@ -6,9 +7,11 @@ from rl.players import ACTIONS, NEAR_MISS, SETTINGS
 
 import repairgym
 from repairgym import Trajectory, load_run, load_tasks
+from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.hf import HFPolicy
+from repairgym.datasets.tasks import TaskList
 from repairgym.rl import collection
-from repairgym.rl.collection import SpotCheck, count_rejections, screen
+from repairgym.rl.collection import Round, SpotCheck
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.loading import load_model
@@ -17,6 +20,12 @@ from repairgym.rl.engine.scoring import logprobs
 from projects import FIX
 
 FIX_ID, NEAR_MISS_ID = (3 + ACTIONS.index(action) for action in (FIX, NEAR_MISS))
+
+
+def spot_check(model, tokenizer, task, config, episodes, share=1.0):
+    played = Round(list(episodes), load_tasks(task), config, "p", 0)
+    SpotCheck(played, model, tokenizer, 1e-3).run(share)
+    return played
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +38,7 @@ def honest(player, toy_task):
         toy_task, HFPolicy(model, tokenizer, settings, name="p"), samples=12, config=settings
     )
     episode = next(x for x in run if x.outcome == "unresolved" and x.messages[2]["content"] == NEAR_MISS)
-    return SpotCheck(model, tokenizer, load_tasks(toy_task), settings, 1e-3), episode
+    return partial(spot_check, model, tokenizer, toy_task, settings), episode
 
 
 def altered(episode, change):
@@ -80,15 +89,18 @@ ALTERATIONS = {
 
 def test_an_honest_episode_passes(honest):
     check, episode = honest
-    assert check.run([episode], 1.0) == ([episode], 1)
+    played = check([episode])
+    assert (played.episodes, played.spot_checked, played.rejected) == ([episode], 1, {})
 
 
 @pytest.mark.parametrize(("change", "reason"), ALTERATIONS.values(), ids=ALTERATIONS)
 def test_an_altered_episode_is_rejected(honest, change, reason):
     check, episode = honest
-    [result], _ = check.run([altered(episode, change)], 1.0)
+    played = check([altered(episode, change)])
+    [result] = played.episodes
     assert (result.outcome, result.reward) == ("error", None)
-    assert count_rejections([result]) == {reason: 1}
+    assert result.error.startswith(f"Rejected ({reason}): ")
+    assert played.rejected == {reason: 1}
 
 
 class Hinted(HFPolicy):
@@ -111,8 +123,7 @@ def check_of(player, toy_task):
         [sequence] = episode.tokens
         scores = iter(logprobs(model, [sequence])[0].tolist())
         sequence.logprobs[:] = [next(scores) if is_sampled else 0.0 for is_sampled in sequence.loss_mask]
-        results, _ = SpotCheck(model, tokenizer, load_tasks(toy_task), given, 1e-3).run([episode], 1.0)
-        return episode, count_rejections(results)
+        return episode, spot_check(model, tokenizer, toy_task, given, [episode]).rejected
 
     return check
 
@@ -142,9 +153,9 @@ def test_only_a_limit_that_was_reached_may_cut_an_episode_short(check_of):
 def test_one_failure_has_every_episode_checked(honest):
     check, episode = honest
     forged = altered(episode, ALTERATIONS["a log-probability"][0])
-    assert check.run([episode] * 4, 0.01)[1] == 1
-    results, checked = check.run([forged] * 4, 0.01)
-    assert (checked, count_rejections(results)) == (4, {"logprobs": 4})
+    assert check([episode] * 4, 0.01).spot_checked == 1
+    played = check([forged] * 4, 0.01)
+    assert (played.spot_checked, played.rejected) == (4, {"logprobs": 4})
 
 
 @pytest.mark.parametrize(
@@ -160,9 +171,10 @@ def test_one_failure_has_every_episode_checked(honest):
 )
 def test_episodes_of_other_weights_are_rejected(fields, reasons):
     known = {"instance_id": "a", "policy": "m@sum", "policy_version": 5, "outcome": "resolved", "reward": 1}
-    result = screen(Trajectory(**known | fields), label="m@sum", version=5, oldest=3, trust_logs=False)
-    assert count_rejections([result]) == reasons
-    assert (result.reward is None) == bool(reasons)
+    played = Round([Trajectory(**known | fields)], TaskList(), EpisodeConfig(), "m@sum", version=5)
+    played.screen(oldest=3, trust_logs=False)
+    assert played.rejected == reasons
+    assert (played.episodes[0].reward is None) == bool(reasons)
 
 
 def test_rejected_episodes_are_counted_and_not_trained_on(train, monkeypatch, tmp_path):
