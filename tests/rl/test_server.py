@@ -44,9 +44,10 @@ def test_each_version_is_loaded_checked_sampled_from_and_unloaded(
     ("learning_rate", "symptom"), [(0.02, "differ from the trainer's"), (5e-6, "still those of version 0")]
 )
 def test_a_server_that_ignores_new_weights_stops_the_run(train, player, learning_rate, symptom):
-    """The second rate moves the model by less than rounding may."""
+    """The second rate moves the model by less than rounding may, but by more than a tenth of that."""
+    settings = LORA | {"learning_rate": learning_rate, "reward": {"similarity": 1}}
     with StandIn(player, deaf_after=1) as server, pytest.raises(SetupError, match=symptom):
-        train(steps=3, base_url=server.url, **LORA | {"learning_rate": learning_rate})
+        train(steps=3, base_url=server.url, **settings)
     sampled = {x.body["model"] for x in server.requests if "seed" in (x.body or {})}
     assert sampled == {server.loaded[0]}
 

@@ -194,7 +194,9 @@ def test_rejected_episodes_are_counted_and_not_trained_on(train, monkeypatch, tm
 
     monkeypatch.setattr(collection, "arollout", cheat)
     monkeypatch.setattr(Engine, "update", watch)
-    (row,) = train(steps=1, group_size=8, resample_rounds=0, max_staleness=1, spot_check=1).metrics
+    # By similarity, the group is trained on even if none of its episodes is resolved.
+    settings = {"group_size": 8, "resample_rounds": 0, "reward": {"similarity": 1}}
+    (row,) = train(steps=1, max_staleness=1, spot_check=1, **settings).metrics
     assert (row.rejected, row.errors, row.spot_checked) == ({"stale": 1, "reward": 1}, 2, 7)
     believed = list(load_run(tmp_path / "out/rollouts/step-000001"))[2:]
     assert [example.sequences for example in trained] == [episode.tokens for episode in believed]
