@@ -11,7 +11,7 @@ CASES = ("full", "full_checkpointed", "lora_checkpointed")
 
 
 def run_side(side, case, options):
-    """In a process of its own, so that the peak of memory is its own."""
+    """Measure one side in a process of its own, so that the peak of memory is that side's alone."""
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     command = [sys.executable, "-m", "benchmarks.training_sides", side, case, json.dumps(options)]
     output = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=os.environ | offline)

@@ -28,7 +28,7 @@ TRIES = {
 """The second tries were chosen from what the first did on the training tasks."""
 POLICIES = ("sft", "dpo", "direct-advantage", "oreo", "grpo")
 SEARCHES = (("best-of-n", "judge"), ("beam", "ppm"), ("mcts", "direct-advantage"), ("mcts", "oreo"))
-"""Each with the method whose result guides it."""
+"""Each search, with the method whose result guides it."""
 SEARCH = {"search_budget": 16, "search_width": 8, "workers": 8}
 
 
@@ -100,7 +100,7 @@ class Seed:
         return experiment.reinforce(self.family, start, out, self.seed, **settings)
 
     def on_training_tasks(self, method, attempt):
-        """The share that a policy resolves greedily, or in which a verifier puts the right edit first."""
+        """Measure the share that a policy resolves greedily, or where a verifier prefers the right edit."""
         trained, name = self.train(method, attempt), f"{method}-{attempt}-on-training"
         if method in POLICIES:
             resolved = self.play(name, self.family.training, trained["model"], temperature=0)

@@ -8,7 +8,7 @@ Z = 1.96
 
 
 def interval(resolved):
-    """Wilson's, at 95%. `resolved` has a row a seed. Seeds share their tasks, so they do not narrow it."""
+    """Compute Wilson's 95% interval. `resolved` has a row a seed; seeds share tasks, so do not narrow it."""
     rate, tasks = np.mean(resolved), len(resolved[0])
     spread = Z * np.sqrt(rate * (1 - rate) / tasks + (Z / tasks / 2) ** 2)
     return (rate + Z**2 / tasks / 2 + np.array([-spread, spread])) / (1 + Z**2 / tasks)

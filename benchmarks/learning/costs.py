@@ -10,13 +10,13 @@ from repairgym.files import write_atomically
 
 
 def cpu_seconds():
-    """Of this process, and of the sandboxes that have ended."""
+    """Sum the processor time of this process and of the sandboxes that have ended."""
     return sum(os.times()[:4])
 
 
 @contextmanager
 def measured():
-    """Gives a dict that is filled in at the end."""
+    """Yield a dict that is filled with the costs at the end."""
     cost, cpu, wall = {}, cpu_seconds(), time.perf_counter()
     yield cost
     cost["cpu_seconds"] = round(cpu_seconds() - cpu, 1)
@@ -25,7 +25,7 @@ def measured():
 
 
 def once(file, work):
-    """What `work` gives and what it costs, kept in `file`."""
+    """Run `work` unless `file` exists, and keep its result and its costs there."""
     if not file.exists():
         with measured() as cost:
             result = work()

@@ -35,13 +35,13 @@ GRPO = {
 
 
 def cold_start(demonstrations, out, seed, judges=False, **changes):
-    """The folder of a new model that has imitated `demonstrations`."""
+    """Train a new model to imitate `demonstrations`, and return its folder."""
     untrained = save_model(out / "untrained", demonstrations, seed, judges)
     return repairgym.train(demonstrations, model=untrained, out=out / "sft", seed=seed, **SFT | changes).model
 
 
 def reinforce(family, model, out, seed, **changes):
-    """GRPO, by default on the hidden tests alone. Gives each step's metrics."""
+    """Run GRPO, by default on the hidden tests alone, and return each step's metrics."""
     settings = EPISODE | GRPO | {"held_out": family.held_out, "seed": seed} | changes
     return repairgym.train(family.training, model=model, out=out, **settings).metrics
 
@@ -91,10 +91,10 @@ def blind_resolve_rates(family, every_edit):
 
 
 def distinct_patches(episodes):
-    """Each needs one run of the hidden tests, since verdicts are cached."""
+    """Collect the distinct patches. Each needs one run of the hidden tests, since verdicts are cached."""
     return {(episode.instance_id, episode.patch) for episode in episodes if episode.patch}
 
 
 def episodes_of(training_folder):
-    """Those of training, and of held-out evaluation."""
+    """Load the episodes of training and of held-out evaluation."""
     return [x for folder in sorted(training_folder.glob("*/step-*")) for x in repairgym.load_run(folder)]

@@ -12,7 +12,7 @@ from repairgym.patches.diff import write_diff
 
 MODULE, PATH, TEST_PATH = "calc", "calc.py", "tests/test_calc.py"
 STATEMENT = f"The function in {PATH} does not do what its docstring says."
-"""Of every task, so the first prompt tells nothing of the fault."""
+"""Every task has this statement, so the first prompt tells nothing of the fault."""
 FILES = {
     PATH: "",
     "pyproject.toml": """[build-system]
@@ -56,7 +56,7 @@ class Family:
     training: list[repairgym.Task]
     held_out: list[repairgym.Task]
     programs: dict[str, Program]
-    """By task id. Not for a policy's eyes."""
+    """The programs by task id. A policy must not see them."""
     signs: tuple[str, ...]
     """The operators that an edit chooses from."""
 
@@ -79,12 +79,12 @@ class Family:
 
 
 def make_family(folder, seed=0):
-    """The benchmark's tasks. Their repository is made in `folder`."""
+    """Make the benchmark's tasks. Their repository is made in `folder`."""
     return as_family(folder, f"calc-{seed}", *split_programs(seed))
 
 
 def as_family(folder, prefix, training, held_out):
-    """Tasks for any programs. They share one snapshot, so each is a thin layer over one build."""
+    """Make tasks of any programs. They share one snapshot, so each is a thin layer over one build."""
     commit, programs, parts = make_repository(folder), {}, []
     for part, made in (("training", training), ("held-out", held_out)):
         named = {f"{prefix}-{part}-{number:03}": program for number, program in enumerate(made)}
@@ -114,7 +114,7 @@ def diff(path, old, new):
 
 
 def make_repository(folder):
-    """Gives the commit, which is the same wherever and whenever it is made."""
+    """Return the commit, which is the same wherever and whenever it is made."""
     folder.mkdir(parents=True, exist_ok=True)
     for path, text in FILES.items():
         (folder / path).write_text(text)

@@ -56,7 +56,7 @@ BODIES = (
 )
 PARAMETERS = ("a", "b", "cost", "data", "left", "limit", "right", "stock", "x", "y")
 VALUES = ((17, 5), (5, 17), (6, 6))
-"""Of the two operands, in the hidden test. No two operators agree on all three."""
+"""The two operands' values in the hidden test. No two operators agree on all three."""
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ LABELS = {
     "shuffled": "hidden tests, shuffled",
 }
 WIDTH, HEIGHT, TOP = 340, 220, 34
-"""Of one panel."""
+"""The size of one panel."""
 
 
 def gain(run, blind):
-    """Of the last step on held-out tasks, over the better of the start and of any blind policy."""
+    """Compute the last step's lead on held-out tasks over the better of the start and any blind policy."""
     return run["held_out"][-1][1] - max(run["held_out"][0][1], *blind.values())
 
 
