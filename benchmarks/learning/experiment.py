@@ -8,7 +8,7 @@ from unittest import mock
 import repairgym
 from benchmarks.learning.family import EPISODE
 from benchmarks.learning.model import save_model
-from repairgym.rl.collection import RolloutCollector
+from repairgym.rl.collection import LiveCollector
 
 SFT = {
     "method": "sft",
@@ -35,13 +35,13 @@ GRPO = {
 
 
 def cold_start(demonstrations, out, seed, judges=False, **changes):
-    """The folder of a new model that has imitated `demonstrations`."""
+    """Train a new model to imitate `demonstrations`, and return its folder."""
     untrained = save_model(out / "untrained", demonstrations, seed, judges)
     return repairgym.train(demonstrations, model=untrained, out=out / "sft", seed=seed, **SFT | changes).model
 
 
 def reinforce(family, model, out, seed, **changes):
-    """GRPO, by default on the hidden tests alone. Gives each step's metrics."""
+    """Run GRPO, by default on the hidden tests alone, and return each step's metrics."""
     settings = EPISODE | GRPO | {"held_out": family.held_out, "seed": seed} | changes
     return repairgym.train(family.training, model=model, out=out, **settings).metrics
 
@@ -49,13 +49,13 @@ def reinforce(family, model, out, seed, **changes):
 @contextmanager
 def shuffled_rewards():
     """Meanwhile the episodes of each group trade rewards at random. Verdicts and evaluation stay true."""
-    play = RolloutCollector.collect_verified
+    verify = LiveCollector.verify
 
-    def play_and_shuffle(sampler, tasks, *, seed, **options):
-        episodes, checked = play(sampler, tasks, seed=seed, **options)
-        return shuffle_within_groups(episodes, random.Random(seed)), checked
+    def verify_and_shuffle(collector, played, oldest):
+        verify(collector, played, oldest)
+        played.episodes = shuffle_within_groups(played.episodes, random.Random(played.config.seed))
 
-    with mock.patch.object(RolloutCollector, "collect_verified", play_and_shuffle):
+    with mock.patch.object(LiveCollector, "verify", verify_and_shuffle):
         yield
 
 
@@ -91,10 +91,10 @@ def blind_resolve_rates(family, every_edit):
 
 
 def distinct_patches(episodes):
-    """Each needs one run of the hidden tests, since verdicts are cached."""
+    """Collect the distinct patches. Each needs one run of the hidden tests, since verdicts are cached."""
     return {(episode.instance_id, episode.patch) for episode in episodes if episode.patch}
 
 
 def episodes_of(training_folder):
-    """Those of training, and of held-out evaluation."""
+    """Load the episodes of training and of held-out evaluation."""
     return [x for folder in sorted(training_folder.glob("*/step-*")) for x in repairgym.load_run(folder)]
