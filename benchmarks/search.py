@@ -13,7 +13,7 @@ from benchmarks import workload
 from benchmarks.timing import cpu_seconds
 from repairgym.envs.actions import format_call
 from repairgym.envs.repair import RepairEnv
-from repairgym.envs.session import SessionSnapshot, ToolSession, UngradedRepair
+from repairgym.envs.session import ToolSession, UngradedRepair, WorkspaceState
 from repairgym.files import content_key
 from repairgym.sandbox.protocol import REPO_ROOT
 
@@ -21,9 +21,9 @@ DEPTH, WIDTH, BUDGET = 10, 4, 64
 FILES = ("tokens", "sql", "lexer", "utils", "formatter", "engine/grouping")
 
 
-class ReplayingWork(ToolSession):
+class ReplayingSession(ToolSession):
     def open(self, problem, state):
-        super().open(problem, SessionSnapshot())
+        super().open(problem, WorkspaceState())
         self._actions = []
         for action in state.memory.get("actions", ()):
             self.act(action)
@@ -34,14 +34,16 @@ class ReplayingWork(ToolSession):
 
     def snapshot(self):
         entries = tuple(self.workspace.sandbox.changes(REPO_ROOT))
-        return SessionSnapshot(entries=entries, memory={"actions": list(self._actions)})
+        return WorkspaceState(entries=entries, memory={"actions": list(self._actions)})
 
 
 def by_replaying():
-    """Within it, a search restores nothing."""
+    """Make searches reach each node by replaying its actions, in place of restoring its files."""
 
     def ungraded(env, problem):
-        return UngradedRepair(problem, ReplayingWork(env._work.toolset, env.max_steps, env.command_timeout))
+        return UngradedRepair(
+            problem, ReplayingSession(env._session.toolset, env.max_steps, env.command_timeout)
+        )
 
     return mock.patch.object(RepairEnv, "ungraded", ungraded)
 
@@ -64,12 +66,12 @@ def policy(episode):
 
 
 def verifier(problem, candidates):
-    """Arbitrary and free, so that only the search is measured."""
+    """Give arbitrary scores at no cost, so that only the search is measured."""
     return [int(content_key(x.messages)[:4], 16) / 16**4 for x in candidates]
 
 
 def shape(tree, *, verdicts=True):
-    """All of a tree that must repeat."""
+    """Dump the parts of a tree that must be the same in every run."""
     left_out = {"turn": {"policy_seconds", "env_seconds"}} | ({} if verdicts else {"ending": True})
     return tree.model_dump(exclude={"nodes": {"__all__": left_out}})
 

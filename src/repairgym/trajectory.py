@@ -1,4 +1,4 @@
-"""The record of one episode, as plain data."""
+"""Defines the record of one episode, as plain data."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -21,7 +21,7 @@ class TokenSequence(BaseModel):
     loss_mask: list[int]
     """1 where the model sampled the token; 0 for prompts and observations."""
     logprobs: list[float]
-    """Of each sampled token, at the sampling temperature; 0.0 elsewhere."""
+    """The log-probability of each sampled token at the sampling temperature, and 0.0 elsewhere."""
 
     @model_validator(mode="after")
     def _is_aligned(self) -> Self:
@@ -32,7 +32,7 @@ class TokenSequence(BaseModel):
         return self
 
     def sampled_spans(self) -> Iterator[tuple[int, int]]:
-        """Where each reply starts and ends."""
+        """Yield where each reply starts and ends."""
         end = 0
         for is_sampled, run in groupby(self.loss_mask):
             start, end = end, end + len(list(run))
@@ -60,12 +60,12 @@ class Turn(BaseModel):
     """The `name` and `arguments` of each tool call in the action, whatever its syntax."""
     prompt_tokens: int = 0
     sampled_tokens: int = 0
-    """Both are 0 where the policy does not count tokens."""
+    """This and `prompt_tokens` are 0 where the policy does not count tokens."""
     cut_off: bool = False
     policy_seconds: float = 0.0
     env_seconds: float = 0.0
     questions: list[Question] = []
-    """Their tokens are the turn's."""
+    """What a pipeline asked its model for this reply. The turn's token counts are their sums."""
 
 
 class Exchange(NamedTuple):
@@ -135,13 +135,13 @@ class TreeNode(BaseModel):
     failed: bool = False
     """The action could not be run."""
     score: FiniteFloat | None = None
-    """The verifier's last. None where it abstained or was not asked."""
+    """The verifier's last score, or None where it abstained or was not asked."""
     ending: Ending | None = None
-    """Where the episode ended here. It was graded after the choice."""
+    """The verdict, if the episode ended here. It was graded after the search had made its choice."""
 
     @property
     def exchange(self) -> Exchange:
-        """Of a node with a turn."""
+        """The node's reply and observations. Only a node with a turn has them."""
         at = max(at for at, message in enumerate(self.messages) if message["role"] == "assistant")
         return Exchange(self.messages[at], self.turn or Turn(), self.messages[at + 1 :])
 
@@ -156,15 +156,15 @@ class SearchTree(BaseModel):
     verifier: str
     budget: int
     replies: int
-    """Asked of the policy, repeats included. Never more than `budget`."""
+    """How many replies the policy gave, repeats included. It is never more than `budget`."""
     prompt_tokens: int = 0
     sampled_tokens: int = 0
-    """Of all those replies."""
+    """This and `prompt_tokens` are sums over all the replies."""
     verifier_tokens: int = 0
-    """Read and sampled by the verifier's models."""
+    """The tokens that the verifier's models read and sampled."""
     scored: int = 0
     abstained: int = 0
-    """How many scores the verifier was asked for, and how many of them it did not give."""
+    """How many scores the verifier did not give, of the `scored` that it was asked for."""
     verifier_failures: list[str] = []
     chosen: NonNegativeInt
     nodes: list[TreeNode]
@@ -222,7 +222,7 @@ class Trajectory(BaseModel):
     reason: str = ""
     """Why the patch did not resolve the task."""
     tests: list[TestOutcome] = []
-    """The first of the targets, and of the other hidden tests that count against the patch."""
+    """The first few of the target tests, and of the other hidden tests that count against the patch."""
     test_counts: dict[str, int] = {}
     """How many of all the hidden tests had each status."""
     stop_reason: str | None = None
@@ -234,7 +234,7 @@ class Trajectory(BaseModel):
     """Seconds spent in `reset`, the `policy`, the `env`'s tools, `grading`, and the rest of a `search`."""
 
     messages: list[Message] = []
-    """As the model saw them. Observations are `user` messages, or `tool` messages after native calls."""
+    """The conversation as the model saw it. Observations are `user`, or `tool` after native calls."""
     turns: list[Turn] = []
     """One for each `assistant` message."""
     tools: list[dict[str, Any]] = []
@@ -243,7 +243,7 @@ class Trajectory(BaseModel):
     tokens: list[TokenSequence] = []
     """One sequence, and one more for each time that the history was rewritten. Empty for text policies."""
     search: SearchTree | None = None
-    """Where this episode is the path that a search chose."""
+    """The whole tree, if this episode is the path that a search chose."""
 
     @model_validator(mode="after")
     def _only_verdicts_are_rewarded(self) -> Self:

@@ -7,7 +7,7 @@ from agents.scripted_server import ScriptedServer
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import LLMClient
-from repairgym.agents.policy import ContextFull
+from repairgym.agents.policy import ContextFull, PromptTooLong
 from repairgym.errors import InputError, PolicyError
 
 
@@ -49,3 +49,15 @@ def test_failures_are_retried_or_explained():
             asker.ask(question("Well?"), seed=0)
     with pytest.raises(InputError, match="only replays fixes"):
         LLMClient("reference")
+
+
+def test_a_prompt_that_is_too_long_is_told_by_its_type():
+    def imitate(episode):
+        raise InputError("The first prompt does not fit my mood.")
+
+    with LLMClient(imitate) as llm, pytest.raises(InputError) as raised:
+        llm.ask(question("Well?"), seed=0)
+    assert not isinstance(raised.value, PromptTooLong)
+    cramped = LLMClient(lambda episode: episode.token_budget(10, max_context=8, prompt_tokens=9))
+    with cramped, pytest.raises(PromptTooLong):
+        cramped.ask(question("Well?"), seed=0)

@@ -63,7 +63,7 @@ def scripted(request, model_folder):
 
         def function(episode):
             length = length_of(episode.messages)
-            ids = spoken(left.pop(0), episode.room(config.max_new_tokens, config.max_context, length))
+            ids = spoken(left.pop(0), episode.token_budget(config.max_new_tokens, config.max_context, length))
             text = TOKENIZER.decode(ids, skip_special_tokens=True)
             return Reply(text, cut_off=ids[-1] != END, prompt_tokens=length, sampled_tokens=len(ids))
 

@@ -3,15 +3,16 @@ import threading
 import types
 from contextlib import nullcontext
 
+import gymnasium as gym
 import pytest
 
-from repairgym.agents import loop, loop as turns
+from repairgym.agents import loop
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import Policy, Reply
 from repairgym.agents.specs import load_policy
-from repairgym.envs import repair
+from repairgym.envs import base
 from repairgym.envs.actions import format_call
-from repairgym.errors import SandboxError
+from repairgym.errors import InputError, SandboxError
 from repairgym.harness.grading.grader import Grader
 from repairgym.sandbox.backends import get_backend
 
@@ -33,8 +34,7 @@ def clock(monkeypatch):
         return grade(*arguments)
 
     monkeypatch.setattr(loop, "time", clock)
-    monkeypatch.setattr(turns, "time", clock)
-    monkeypatch.setattr(repair, "time", clock)
+    monkeypatch.setattr(base, "time", clock)
     monkeypatch.setattr(Grader, "grade", grade_slowly)
     return clock
 
@@ -89,3 +89,18 @@ def test_the_sandbox_starts_while_the_policy_thinks(toy_task, clock, fails):
     with pytest.raises(SandboxError, match="did not start") if fails else nullcontext():
         trajectory = asyncio.run(loop.play_episode(toy_task, 0, Quick(), config))
         assert (trajectory.stop_reason, trajectory.timings["env"]) == ("max_steps", 0)
+
+
+def test_a_wrapper_changes_what_the_policy_sees(toy_task, monkeypatch):
+    def make(**settings):
+        return gym.wrappers.TransformObservation(gym.make("repairgym/Repair-v0", **settings), str.upper, None)
+
+    monkeypatch.setitem(gym.registry, "test/Loud-v0", gym.envs.registration.EnvSpec("test/Loud-v0", make))
+    echo = format_call("bash", {"command": "echo quiet"})
+    trajectory = play(toy_task, lambda episode: echo, env="test/Loud-v0", max_steps=1)
+    assert trajectory.messages[-1]["content"] == "QUIET\n"
+
+
+def test_an_env_of_another_kind_is_refused():
+    with pytest.raises(InputError, match="not a repair env"):
+        loop.unwrap(gym.Env())

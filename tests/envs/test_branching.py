@@ -58,7 +58,7 @@ def test_a_snapshot_holds_only_what_changed_and_shares_it_with_the_last(make_env
     first = env.unwrapped.snapshot()
     bash(env, "git status; git diff; touch /tmp/later")
     files = [
-        {e.path: e.data for e in state._work.entries if e.path.endswith(".py")}
+        {e.path: e.data for e in state._workspace.entries if e.path.endswith(".py")}
         for state in (first, env.unwrapped.snapshot())
     ]
     assert list(files[0]) == ["/testbed/calc/__init__.py"]

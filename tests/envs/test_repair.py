@@ -36,10 +36,10 @@ EVERY_TOOL = [
 def play(env):
     first, _ = env.reset(seed=0)
     steps = [list(env.step(action)) for action in EVERY_TOOL]
-    game = env.unwrapped
+    unwrapped = env.unwrapped
     return {
-        "system_prompt": game.system_prompt,
-        "tool_schemas": game.tool_schemas,
+        "system_prompt": unwrapped.system_prompt,
+        "tool_schemas": unwrapped.tool_schemas,
         "first": first,
         "steps": steps,
     }
@@ -163,3 +163,11 @@ def test_a_bad_reset_option_names_the_right_one(make_env):
         env.reset(options={"instance_id": "calc-l"})
     with pytest.raises(InputError, match="only option is 'instance_id'"):
         env.reset(options={"task": "calc-1"})
+
+
+def test_call_replies_hold_only_the_last_action(make_env):
+    env = make_env()
+    env.step(call("bash", command="echo a") + call("bash", command="echo b"))
+    assert env.unwrapped.call_replies == ["a\n", "b\n"]
+    env.reset()
+    assert env.unwrapped.call_replies == []

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from repairgym.envs.actions import FENCE_FORM, JSON_FORM, MARKUP_FORM, format_call
 from repairgym.envs.tools.tool import ToolError, Workspace
-from repairgym.envs.toolset import MAX_CALLS, MAX_OBSERVATION_CHARS, make_toolset
+from repairgym.envs.toolset import MAX_CALLS, MAX_OBSERVATION_CHARS, ActionResult, make_toolset
 from repairgym.errors import InputError, SandboxError
 from repairgym.sandbox.protocol import SandboxCrashed
 
@@ -71,9 +71,9 @@ def test_a_toolset_has_its_tools_and_syntax_and_can_end_the_episode(spec, tools,
     assert names(toolset) == tools
     assert form in toolset.system_prompt
     assert len(toolset.system_prompt) < 1600
-    assert toolset.act("I give up.", workspace).endswith(form)
+    assert toolset.act("I give up.", workspace).observation.endswith(form)
     assert not workspace.submitted
-    assert toolset.act("```bash\nsubmit\n```", workspace) == "Submitted."
+    assert toolset.act("```bash\nsubmit\n```", workspace).observation == "Submitted."
     assert workspace.submitted
 
 
@@ -138,9 +138,9 @@ def test_a_bad_toolset_is_an_input_error(spec, message):
 def test_strings_are_coerced_to_the_declared_types(workspace):
     toolset = make_toolset([typed])
     action = markup("typed", title=" 3", json="True", lines="[1, -1]", span='{"first": 2}', _text="[1]")
-    assert toolset.act(action, workspace) == str((3, True, [1, -1], Span(first=2), "a", "[1]"))
+    assert toolset.act(action, workspace).observation == str((3, True, [1, -1], Span(first=2), "a", "[1]"))
     left_out = {"name": "typed", "arguments": {"title": 0, "json": None, "lines": "None", "span": ""}}
-    assert toolset.act(left_out, workspace) == str((0, False, None, None, "a", ""))
+    assert toolset.act(left_out, workspace).observation == str((0, False, None, None, "a", ""))
 
 
 @pytest.mark.parametrize(
@@ -153,20 +153,30 @@ def test_strings_are_coerced_to_the_declared_types(workspace):
     ],
 )
 def test_a_wrong_call_gets_a_short_reply(name, arguments, expected, workspace):
-    assert expected in make_toolset([note]).act(format_call(name, arguments), workspace)
+    assert expected in make_toolset([note]).act(format_call(name, arguments), workspace).observation
     assert workspace.memory == {}
 
 
 def test_calls_run_in_order_up_to_a_submit(workspace):
     action = markup("note", text="a") + markup("note", text="b") + markup("submit") + markup("note", text="c")
-    reply = make_toolset([note]).act(action, workspace)
+    reply = make_toolset([note]).act(action, workspace).observation
     assert reply == "[call 1: note]\na\n\n[call 2: note]\nb\n\n[call 3: submit]\nSubmitted."
     assert workspace.memory == {"notes": ["a", "b"]}
 
 
+def test_a_result_tells_of_each_call_and_of_its_own_action_alone(workspace):
+    toolset = make_toolset([note])
+    result = toolset.act(markup("note") + markup("note", text="a"), workspace)
+    assert (result.stop_reason, result.failed) == (None, True)
+    assert result.call_replies == ("Error: text: Field required. Use note(text, times?).", "a")
+    assert toolset.act("No call.", workspace)[1:] == (None, True, ())
+    submitted = ActionResult("Submitted.", "submit", failed=False, call_replies=("Submitted.",))
+    assert toolset.act(markup("submit"), workspace) == submitted
+
+
 def test_calls_and_replies_are_bounded(workspace):
     action = markup("note", text="long", times=50_000) * 2 + markup("note", text="short") * 100
-    reply = make_toolset([note]).act(action, workspace)
+    reply = make_toolset([note]).act(action, workspace).observation
     assert len(workspace.memory["notes"]) == MAX_CALLS
     assert 0.99 * MAX_OBSERVATION_CHARS < len(reply) <= MAX_OBSERVATION_CHARS
     assert reply.count("short") == MAX_CALLS - 2
@@ -174,7 +184,7 @@ def test_calls_and_replies_are_bounded(workspace):
 
 
 def test_replies_hold_no_lone_surrogates(workspace):
-    assert make_toolset([note]).act(markup("note", text="a\ud800"), workspace) == "a\ufffd"
+    assert make_toolset([note]).act(markup("note", text="a\ud800"), workspace).observation == "a\ufffd"
 
 
 def raising(error):
@@ -185,8 +195,10 @@ def raising(error):
 
 
 def test_a_refusal_is_a_reply(workspace):
-    assert raising(ToolError("Not now.")).act(markup("fail"), workspace) == "Error: Not now."
-    assert raising(OSError(28, "No space")).act(markup("fail"), workspace) == "Error: fail: No space"
+    assert raising(ToolError("Not now.")).act(markup("fail"), workspace).observation == "Error: Not now."
+    assert (
+        raising(OSError(28, "No space")).act(markup("fail"), workspace).observation == "Error: fail: No space"
+    )
 
 
 @pytest.mark.parametrize("error", [SandboxError("gone"), SandboxCrashed("down"), ValueError("a bug")])
@@ -211,5 +223,5 @@ def test_odd_arguments_never_raise(spec, workspace):
             fitting = ["a.py"] if name == "path" else fitting
             if name in function["parameters"].get("required", []) or rng.random() < 0.5:
                 arguments[name] = rng.choice(fitting if rng.random() < 0.8 else texts + numbers + others)
-        reply = toolset.act({"name": function["name"], "arguments": arguments}, workspace)
+        reply = toolset.act({"name": function["name"], "arguments": arguments}, workspace).observation
         assert len(reply.encode()) < MAX_OBSERVATION_CHARS

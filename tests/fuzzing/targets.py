@@ -76,7 +76,7 @@ def _toolsets():
 
 def action(data):
     for toolset in _toolsets():
-        reply = toolset.act(_text(data), SimpleNamespace(submitted=False))
+        reply = toolset.act(_text(data), SimpleNamespace(submitted=False)).observation
         assert 0 < len(reply.encode().decode()) <= MAX_OBSERVATION_CHARS
     try:
         call, *_ = parse_action(_text(data))

@@ -24,13 +24,10 @@ from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Recipe, Task
 
-# Asking a model for a recipe where the rules have run out. The build's own check judges each proposal.
-
-
 log = logging.getLogger(__name__)
 _MOST_PROPOSALS = 4
 _FIELDS = {"toolchain", "dependencies", "install", "rebuild"}
-"""A model has no say in the date, which keeps later releases out, or in how tests are run and read."""
+"""The fields that a model may set. The date, which keeps later releases out, and test settings are fixed."""
 _PACKAGING = re.compile(
     r"setup\.(py|cfg)|pyproject\.toml|tox\.ini|(INSTALL|CONTRIBUTING)(\.\w+)?|\.github/workflows/(ci|tests?)\.ya?ml"
     r"|Cargo\.toml|package\.json|go\.mod|pom\.xml|CMakeLists\.txt|meson\.build"
@@ -50,12 +47,12 @@ Do not edit the repository's code or tests, and do not install the project itsel
 
 
 @dataclass(frozen=True)
-class _Try:
+class _Attempt:
     recipe: Recipe
     failure: str
 
 
-def with_working_recipe(task: Task, asker: LLMClient, backend: str | Backend) -> Task:
+def with_working_recipe(task: Task, llm: LLMClient, backend: str | Backend) -> Task:
     """Give the task as it is if it builds and passes the check, and otherwise with a model's recipe.
 
     The accepted image is also stored as that of the task as given, so later commands need no model.
@@ -65,10 +62,10 @@ def with_working_recipe(task: Task, asker: LLMClient, backend: str | Backend) ->
         return task
     snapshot, given = read_snapshot(task, backend), task.recipe or Recipe()
     inferred = language_of(given, snapshot.files).infer_recipe(given, snapshot.files, snapshot.date)
-    tries = [_Try(inferred, failure)]
+    tries = [_Attempt(inferred, failure)]
     while len(tries) <= _MOST_PROPOSALS:
         try:
-            proposal = _propose(task, snapshot, tries, asker)
+            proposal = _propose(task, snapshot, tries, llm)
         except NoUsableAnswer as error:
             log.warning("%s: the model gave no usable recipe: %s", task.instance_id, error)
             break
@@ -77,7 +74,7 @@ def with_working_recipe(task: Task, asker: LLMClient, backend: str | Backend) ->
         if built and not failure:
             keep_as_image_of(task, built.model_copy(update={"recipe": _with_rebuild(built.recipe, proposal)}))
             return changed
-        tries.append(_Try(inferred.model_copy(update=proposal), failure))
+        tries.append(_Attempt(inferred.model_copy(update=proposal), failure))
     if by_rules:  # What the check found may be the task's very bug.
         return task
     raise BuildError(
@@ -95,26 +92,29 @@ def _build(task: Task, backend: str | Backend) -> tuple[BuiltImage | None, str]:
 
 
 def _with_rebuild(recipe: Recipe, proposal: dict[str, object]) -> Recipe:
-    """An image's record has the inferred `rebuild`, since a task's own plays no part in the build."""
+    """Put a proposal's `rebuild` into an image's recipe.
+
+    The image records the inferred `rebuild`, since a task's own plays no part in the build.
+    """
     return recipe.model_copy(update={"rebuild": proposal.get("rebuild", recipe.rebuild)})
 
 
-def _propose(task: Task, snapshot: Snapshot, tries: list[_Try], asker: LLMClient) -> dict[str, object]:
+def _propose(task: Task, snapshot: Snapshot, tries: list[_Attempt], llm: LLMClient) -> dict[str, object]:
     files = {
         x: blob.data.decode(errors="replace") for x, blob in snapshot.files.items() if _PACKAGING.fullmatch(x)
     }
 
-    def ask(room: int) -> str:
+    def ask(max_chars: int) -> str:
         parts = [_REQUEST.format(date=tries[0].recipe.date)]
-        parts += [section(path, text, room // 3 // len(files)) for path, text in files.items()]
-        share = room // 4 // len(tries)
+        parts += [section(path, text, max_chars // 3 // len(files)) for path, text in files.items()]
+        share = max_chars // 4 // len(tries)
         for number, each in enumerate(tries, 1):
             recipe = each.recipe.model_dump_json(include=_FIELDS - {"rebuild"}, exclude_none=True)
             parts += [section(f"Recipe {number}", recipe, share, "json"), section("Log", each.failure, share)]
-        seed = asker.seed_for(task.instance_id, len(tries))
-        return asker.ask_with_validation([user("\n\n".join(parts))], _complaint, seed=seed)
+        seed = llm.seed_for(task.instance_id, len(tries))
+        return llm.ask_with_validation([user("\n\n".join(parts))], _validate, seed=seed)
 
-    return _read(asker.fitting(ask))
+    return _read(llm.shrink_to_context(ask))
 
 
 def _read(answer: str) -> dict[str, object]:
@@ -126,7 +126,7 @@ def _read(answer: str) -> dict[str, object]:
     return Recipe.model_validate(fields).model_dump(exclude_none=True)
 
 
-def _complaint(answer: str) -> str | None:
+def _validate(answer: str) -> str | None:
     try:
         _read(answer)
     except ValidationError:
@@ -138,9 +138,6 @@ def _complaint(answer: str) -> str | None:
     return None
 
 
-# Building tasks ahead of their first use.
-
-
 def build(
     tasks: TaskSource,
     *,
@@ -150,7 +147,7 @@ def build(
     base_url: str | None = None,
     on_result: Callable[[ImageResult], object] | None = None,
 ) -> list[Task]:
-    """The tasks with `image` set, and with the patches and test lists of any that only pointed to them.
+    """Build the tasks, and return them with `image` set and any patches and test lists they pointed to.
 
     A row that names a published image keeps that name; `on_result` always sees our tag. On the docker
     backend, each image is then in the engine under that tag. A task that fails stops no other;
@@ -158,18 +155,18 @@ def build(
     a `policy` proposes others, and the task is returned with the one that passed the build's check.
     """
     selected, chosen = load_tasks(tasks), get_backend(backend)
-    asker = None if policy is None else LLMClient(policy, EpisodeConfig(base_url=base_url))
+    llm = None if policy is None else LLMClient(policy, EpisodeConfig(base_url=base_url))
 
     def build_one(task: Task) -> Task:
-        if asker and not (task.published_image or task.similarity_only):
-            task = with_working_recipe(task, asker, chosen)
+        if llm and not (task.published_image or task.similarity_only):
+            task = with_working_recipe(task, llm, chosen)
         prepared = prepare(task, chosen)
         if load := getattr(chosen, "load", None):
             load(prepared.image)
         return prepared.task.model_copy(update={"image": prepared.image.tag})
 
     built, errors = {}, []
-    with asker or nullcontext():
+    with llm or nullcontext():
         for task, result in run_jobs(build_one, selected, workers):
             if isinstance(result, RepairGymError):
                 errors.append(result)

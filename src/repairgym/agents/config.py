@@ -1,6 +1,4 @@
-"""Reads typed settings from a TOML file, a mapping or keywords, and keeps their secrets out of what is
-saved.
-"""
+"""Reads typed settings from TOML, a mapping or keywords, and keeps secrets out of what is saved."""
 
 import difflib
 import os
@@ -17,9 +15,6 @@ from repairgym.errors import InputError, RepairGymError
 from repairgym.files import read_toml
 from repairgym.sandbox.protocol import Limits
 
-# Keeping keys out of what is saved and shown.
-
-
 _HIDDEN = "[hidden]"
 _SECRET_NAME = re.compile(
     r"(^|[_-]|api|access)(key|token|secret|password|authorization|credentials?)$", re.IGNORECASE
@@ -27,53 +22,6 @@ _SECRET_NAME = re.compile(
 _HALF_MASKED = re.compile(r"[\w-]{1,40}\*{3,}[\w-]*")
 # Shorter ones are stand-ins, such as `none`, and hiding them would garble messages.
 _SHORTEST_SECRET = 6
-
-
-def secrets_in(value: object, name: str = "") -> Iterator[str]:
-    """The texts, at any depth, that stand under a name such as `api_key` or `HF_TOKEN`."""
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from secrets_in(item, key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from secrets_in(item, name)
-    elif isinstance(value, str) and _SECRET_NAME.search(name):
-        yield value
-
-
-def without_secrets(value: object, name: str = "") -> Any:
-    """A copy in which those texts are hidden."""
-    if isinstance(value, Mapping):
-        return {key: without_secrets(item, key) for key, item in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(item, name) for item in value]
-    return _HIDDEN if isinstance(value, str) and _SECRET_NAME.search(name) else value
-
-
-def hide_secrets(text: str, secrets: Iterable[str]) -> str:
-    """Servers quote the key that they refuse, whole or in part."""
-    for secret in sorted(map(str.strip, secrets), key=len, reverse=True):
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, _HIDDEN)
-    return _HALF_MASKED.sub(_HIDDEN, text)
-
-
-def hide_own_secrets(text: str) -> str:
-    """A user's own client may quote a key from the environment."""
-    return hide_secrets(text, secrets_in(os.environ))
-
-
-def cause_of(error: BaseException) -> str:
-    """As it is saved."""
-    cause = f"{type(error).__name__}: {hide_own_secrets(str(error))}"
-    if not isinstance(error, RepairGymError):
-        origin = traceback.extract_tb(error.__traceback__)[-1]
-        cause += f" (at {origin.filename}, line {origin.lineno})"
-    return cause
-
-
-# Typed settings, from a TOML file, a mapping or keywords.
-
 
 ConfigSource: TypeAlias = "EpisodeConfig | Mapping[str, Any] | str | os.PathLike[str] | None"
 
@@ -93,7 +41,50 @@ _REQUEST_FIELDS = {
     "temperature": "temperature",
     "seed": "seed",
 }
-"""What the policies put in a request themselves, with the setting behind each."""
+"""Request fields that the policies fill in themselves, each with the setting that decides it."""
+
+
+def secrets_in(value: object, name: str = "") -> Iterator[str]:
+    """Yield the strings, at any depth, that stand under a name such as `api_key` or `HF_TOKEN`."""
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from secrets_in(item, key)
+    elif isinstance(value, list):
+        for item in value:
+            yield from secrets_in(item, name)
+    elif isinstance(value, str) and _SECRET_NAME.search(name):
+        yield value
+
+
+def _without_secrets(value: object, name: str = "") -> Any:
+    """Copy a value with the strings that `secrets_in` would find hidden."""
+    if isinstance(value, Mapping):
+        return {key: _without_secrets(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item, name) for item in value]
+    return _HIDDEN if isinstance(value, str) and _SECRET_NAME.search(name) else value
+
+
+def hide_secrets(text: str, secrets: Iterable[str]) -> str:
+    """Hide secrets in a text, also half-masked ones, since servers quote a key that they refuse."""
+    for secret in sorted(map(str.strip, secrets), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, _HIDDEN)
+    return _HALF_MASKED.sub(_HIDDEN, text)
+
+
+def hide_own_secrets(text: str) -> str:
+    """Hide the environment's secrets in a text, since a user's own client may quote them."""
+    return hide_secrets(text, secrets_in(os.environ))
+
+
+def cause_of(error: BaseException) -> str:
+    """Describe an error for a saved record, without secrets. An error that is not ours gets its origin."""
+    cause = f"{type(error).__name__}: {hide_own_secrets(str(error))}"
+    if not isinstance(error, RepairGymError):
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        cause += f" (at {origin.filename}, line {origin.lineno})"
+    return cause
 
 
 class EpisodeConfig(BaseModel):
@@ -116,17 +107,17 @@ class EpisodeConfig(BaseModel):
     """A patch must also pass every other test that passes with the reference fix."""
 
     max_episode_tokens: int | None = Field(default=None, ge=1)
-    """Sampled over all of an episode's replies."""
+    """The most tokens sampled over all of an episode's replies."""
     episode_timeout: float | None = Field(default=None, gt=0)
-    """In the policy and the tools. Queueing, reset, grading and waits for a failing server do not count."""
+    """Seconds in the policy and the tools, without queueing, reset, grading or server failures."""
     max_idle_replies: int = Field(default=5, ge=1)
     """This many replies in a row without a tool call end an episode."""
 
     temperature: float = Field(default=1.0, ge=0)
     max_new_tokens: int = Field(default=2048, ge=1)
-    """For one reply."""
+    """The most tokens in one reply."""
     max_context: int = Field(default=32768, ge=2)
-    """For a whole episode. A model's own limit holds where it is lower."""
+    """The most tokens in a whole episode. A model's own limit holds where it is lower."""
     rewrite_history: bool = False
     """Render the whole conversation anew at each turn, as the chat template would have it."""
     dtype: Literal["float32", "bfloat16"] | None = None
@@ -137,20 +128,20 @@ class EpisodeConfig(BaseModel):
     """How often `s-star:` may revise each of them."""
 
     base_url: str | None = Field(default=None, repr=False)
-    """Of the server behind `openai:` or `vllm:`."""
+    """The address of the server behind `openai:` or `vllm:`."""
     tool_calls: Literal["native", "text"] | None = None
     """How `openai:` calls tools. By default natively, unless the toolset is known for its text syntax."""
     extra_body: dict[str, JsonValue] = {}
     """Further fields for each request to a server."""
     tokenizer: str | None = None
-    """For `vllm:`, where the server's own name for its model leads to none."""
+    """The tokenizer for `vllm:`, if none can be loaded by the server's name for its model."""
     request_timeout: float = Field(default=600, gt=0)
     retry_timeout: float = Field(default=300, ge=0)
     """How long one request is repeated while the server is busy or failing."""
     batch_size: int = Field(default=32, ge=1)
     """Replies that `hf:` samples at once."""
     kv_cache_mb: int = Field(default=4096, ge=0)
-    """What `hf:` may keep for episodes that are between turns."""
+    """The size of the KV caches that `hf:` keeps for episodes between their turns."""
 
     executor: str = "local"
     workers: int = Field(default=4, ge=1)
@@ -181,7 +172,7 @@ class EpisodeConfig(BaseModel):
 
     @classmethod
     def load(cls, source: ConfigSource = None, **overrides: Any) -> Self:
-        """Settings from `source`, with `overrides` on top. An override of None is left out."""
+        """Read settings from `source`, with `overrides` on top. An override of None is left out."""
         place = ""
         if isinstance(source, str | os.PathLike):
             place, source = f"{os.fspath(source)}: ", read_toml(source)
@@ -206,7 +197,7 @@ class EpisodeConfig(BaseModel):
     @classmethod
     def _explain_unknown(cls, keys: Sequence[str]) -> str:
         known = f"The settings are: {', '.join(cls.model_fields)}."
-        if len(keys) > 1:  # More likely another command's file than several slips.
+        if len(keys) > 1:  # More likely another command's file than several typos.
             return f"{', '.join(f'`{key}`' for key in keys)} are not settings of this command. {known}"
         close = difflib.get_close_matches(keys[0], cls.model_fields, n=1)
         return f"`{keys[0]}` is not a setting. " + (f"Did you mean `{close[0]}`?" if close else known)
@@ -215,11 +206,11 @@ class EpisodeConfig(BaseModel):
         return {name: value for name in _ENV_SETTINGS if (value := getattr(self, name)) is not None}
 
     def describe(self) -> dict[str, Any]:
-        """The settings as JSON values, without secrets. Functions and other objects stand as their names."""
+        """Return the settings as JSON values, without secrets, and with objects as their names."""
         described = {name: _describe(value) for name, value in self}
         return described | {
             "base_url": self.base_url and public_url(self.base_url),
-            "extra_body": without_secrets(self.extra_body),
+            "extra_body": _without_secrets(self.extra_body),
         }
 
 
@@ -244,13 +235,13 @@ class RolloutConfig(EpisodeConfig):
 
 
 def qualified_name(value: object) -> str:
-    """`python:module:name` of a function or class, or of an object's class."""
+    """Name a function, a class or an object's class as `python:module:name`."""
     named: Any = value if hasattr(value, "__qualname__") else type(value)
     return f"python:{named.__module__}:{named.__qualname__}"
 
 
 def public_url(url: str) -> str | None:
-    """`url` without the parts that may hold a secret, or None if it is no HTTP address."""
+    """Strip a URL of the parts that may hold a secret, or return None if it is no HTTP address."""
     try:
         parts = urlsplit(url.strip())
         is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

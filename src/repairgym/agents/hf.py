@@ -1,5 +1,7 @@
-"""Implements the `hf:MODEL` policy, which samples from a transformers model in this process with continuous
-batching.
+"""Implements the `hf:MODEL` policy, which samples from a transformers model in this process.
+
+Batching is continuous: a reply joins the batch as a row when it is asked for, and leaves when it ends. KV
+caches are kept between turns, so that the model reads each token once.
 """
 
 import asyncio
@@ -25,10 +27,9 @@ from repairgym.agents.models import ChatEncoder, context_of, load_model, refuse_
 from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.errors import PolicyError
 
-# The replies that are being sampled, as rows that join and leave between any two tokens.
-
-
 _SPARE_COLUMNS = 128
+
+_FIRST_PROMPTS_KEPT = 16
 
 
 class Forward:
@@ -45,14 +46,14 @@ class Forward:
         """The cache is only keys and values by position, so it can be cut and padded."""
 
     def read(self, ids: Sequence[int], cache: Any) -> Any:
-        """The cache after `ids`. No logits are computed."""
+        """Read `ids` into the cache and return it. No logits are computed."""
         nowhere = torch.empty(0, dtype=torch.long, device=self.device)
-        # Made without the config, it keeps what a sliding window has passed. The model's masks hide that.
+        # Without the config, the cache keeps tokens outside a sliding window. The model's masks hide them.
         cache = DynamicCache() if cache is None and self.is_plain else cache
         return getattr(self._run([ids], cache, logits_to_keep=nowhere), self._cache_name)
 
     def logits(self, tokens: Sequence[int], cache: Any, **inputs: Tensor) -> Tensor:
-        """After one more token in each row."""
+        """Read one more token in each row, and return the logits that follow."""
         logits: Tensor = self._run([[token] for token in tokens], cache, **inputs).logits
         return logits[:, -1]
 
@@ -62,7 +63,7 @@ class Forward:
 
 
 def cache_of(tensors: Sequence[Tensor]) -> DynamicCache:
-    """A copy of each layer's keys and values, given in turn."""
+    """Build a cache from copies of the first layer's keys and values, then the second's, and so on."""
     cache = DynamicCache()
     for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
         cache.update(keys, values, layer)
@@ -74,7 +75,7 @@ def tensors_of(cache: Any) -> list[Tensor]:
 
 
 class SeparateRows:
-    """A forward pass for each row. It suits any kind of cache, and no row changes another's last bits."""
+    """Runs a forward pass for each row. It suits any cache, and no row changes another's last bits."""
 
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
@@ -84,7 +85,7 @@ class SeparateRows:
         self._caches.append(cache)
 
     def remove(self, row: int) -> Any:
-        """The row's cache. The last row takes its place."""
+        """Remove a row and return its cache. The last row takes its place."""
         self._caches[row], self._caches[-1] = self._caches[-1], self._caches[row]
         return self._caches.pop()
 
@@ -94,7 +95,7 @@ class SeparateRows:
 
 
 class PaddedRows:
-    """One forward pass for all rows.
+    """Runs one forward pass for all rows.
 
     Rows lie in shared buffers, padded on the left so that all end at one column. A step writes the next
     column in place, where transformers' own cache would copy everything.
@@ -120,7 +121,7 @@ class PaddedRows:
         self._lengths.append(length)
 
     def remove(self, row: int) -> Any:
-        """The row's cache. The last row takes its place."""
+        """Remove a row and return its cache. The last row takes its place."""
         last = len(self._lengths) - 1
         leaving, moving = (slice(self._end - self._lengths[at], self._end) for at in (row, last))
         cache = cache_of([buffer[row : row + 1, :, leaving] for buffer in self._buffers])
@@ -176,15 +177,9 @@ class _Window(DynamicLayer):
         return self.keys.shape[2] - 1
 
 
-# KV caches of what the model has already read, so that it reads each token once.
-
-
-_OPENINGS_KEPT = 16
-
-
 @dataclass(eq=False)
 class Prefix:
-    """An episode holds its own, so the memory is freed when the episode ends."""
+    """The KV cache of some ids. An episode holds its own, so the memory is freed when the episode ends."""
 
     ids: list[int] = field(default_factory=list)
     cache: Any = None
@@ -195,28 +190,28 @@ class Prefix:
         self.ids, self.cache, self.size = [], None, 0
 
 
-class Prefixes:
-    """Holds episodes' caches between their turns, and those of recent first prompts, within `most_bytes`."""
+class PrefixCache:
+    """Holds episodes' caches between turns, and those of recent first prompts, within `most_bytes`."""
 
     def __init__(self, forward: Forward, most_bytes: int) -> None:
         self._forward, self._most_bytes = forward, most_bytes
         self._kept = weakref.WeakKeyDictionary[Prefix, None]()
-        """The oldest first."""
-        self._openings = deque[Prefix](maxlen=_OPENINGS_KEPT)
+        """The kept prefixes, the oldest first."""
+        self._first_prompts = deque[Prefix](maxlen=_FIRST_PROMPTS_KEPT)
         # Long prompts are read in blocks, which bounds the attention mask. A GPU needs more to stay busy.
         self._block = 256 if forward.device.type == "cpu" else 1024
 
-    def read(self, ids: list[int], own: Prefix, version: int, *, is_opening: bool) -> Any:
-        """The cache after `ids`, for the caller to change."""
+    def read(self, ids: list[int], own: Prefix, version: int, *, is_first_prompt: bool) -> Any:
+        """Return a cache of `ids` that the caller may change, reading only what no kept cache holds."""
         done, cache = len(own.ids), own.cache
         if cache is None or own.version != version or ids[:done] != own.ids:
-            done, cache = self._longest_opening(ids, version)
+            done, cache = self._longest_shared(ids, version)
         own.clear()
         for start in range(done, len(ids), self._block):
             cache = self._forward.read(ids[start : start + self._block], cache)
-        if is_opening and done < len(ids) and self._forward.is_plain:
-            self._openings.append(Prefix())
-            self.keep(self._openings[-1], ids, cache_of(tensors_of(cache)), version)
+        if is_first_prompt and done < len(ids) and self._forward.is_plain:
+            self._first_prompts.append(Prefix())
+            self.keep(self._first_prompts[-1], ids, cache_of(tensors_of(cache)), version)
         return cache
 
     def keep(self, prefix: Prefix, ids: list[int], cache: Any, version: int) -> None:
@@ -228,8 +223,8 @@ class Prefixes:
         excess = sum(each.size for each in kept) - self._most_bytes
         if excess <= 0:
             return
-        # Openings go first: losing one costs time, but never changes a bit of what is sampled.
-        for each in sorted(kept, key=lambda each: (each.version == version, each not in self._openings)):
+        # First prompts go first: losing one costs time, but never changes a bit of what is sampled.
+        for each in sorted(kept, key=lambda each: (each.version == version, each not in self._first_prompts)):
             if excess > 0:
                 excess -= each.size
                 each.clear()
@@ -238,14 +233,17 @@ class Prefixes:
         for each in list(self._kept):
             each.clear()
 
-    def _longest_opening(self, ids: list[int], version: int) -> tuple[int, Any]:
-        """Shares whole blocks or the whole prompt, which gives the very bits that reading it would."""
+    def _longest_shared(self, ids: list[int], version: int) -> tuple[int, Any]:
+        """Find the longest prefix of `ids` among the first prompts, and copy its cache.
+
+        Only whole blocks or the whole prompt are shared, which gives the same bits as reading them again.
+        """
         done, best = 0, None
-        for opening in self._openings:
-            if opening.version != version:
-                opening.clear()
-            elif (shared := self._shared_length(ids, opening.ids)) > done:
-                done, best = shared, opening
+        for first_prompt in self._first_prompts:
+            if first_prompt.version != version:
+                first_prompt.clear()
+            elif (shared := self._shared_length(ids, first_prompt.ids)) > done:
+                done, best = shared, first_prompt
         return done, best and cache_of([tensor[:, :, :done] for tensor in tensors_of(best.cache)])
 
     def _shared_length(self, ids: list[int], other: list[int]) -> int:
@@ -258,7 +256,7 @@ class Prefixes:
 
 
 def _bytes_in(values: Iterable[object]) -> int:
-    """Recurrent layers keep their states in lists or mappings."""
+    """Add up the sizes of tensors, also in the lists and mappings where recurrent layers keep them."""
     total = 0
     for value in values:
         if isinstance(value, Tensor):
@@ -268,17 +266,14 @@ def _bytes_in(values: Iterable[object]) -> int:
     return total
 
 
-# Continuous batching: a reply joins the batch when it is asked for, and leaves when it ends.
-
-
 @dataclass(eq=False)
 class Request:
     prompt: list[int]
-    room: int
+    max_tokens: int
     generator: random.Random
     prefix: Prefix
     version: int
-    is_opening: bool
+    is_first_prompt: bool
     """The prompt is an episode's first, which other episodes may share."""
 
     token_ids: list[int] = field(default_factory=list)
@@ -294,13 +289,13 @@ class Request:
 
 
 class Sampler:
-    """The model runs on one thread of its own."""
+    """Samples the replies of many requests in one batch, on a thread of its own."""
 
     def __init__(self, model: Any, config: EpisodeConfig, stop_ids: Collection[int]) -> None:
         self.model = model
         self._forward = Forward(model)
         self._temperature, self._stop_ids = config.temperature, stop_ids
-        self._prefixes = Prefixes(self._forward, config.kv_cache_mb << 20)
+        self._prefixes = PrefixCache(self._forward, config.kv_cache_mb << 20)
         self._most_rows = config.batch_size if self._forward.is_plain else 1
         self._rows = self._no_rows()
         self._waiting = deque[Request]()
@@ -312,7 +307,7 @@ class Sampler:
         self._thread.submit(self._work)
 
     def drop_caches(self) -> Future[None]:
-        """Done once the replies under way have ended."""
+        """Free the KV caches, once the replies under way have ended."""
         return self._thread.submit(self._prefixes.clear)
 
     @torch.no_grad()
@@ -335,7 +330,9 @@ class Sampler:
             # The prompt's last token is read with the batch, which gives the first logits.
             ids, prefix = request.prompt[:-1], request.prefix
             try:
-                cache = self._prefixes.read(ids, prefix, request.version, is_opening=request.is_opening)
+                cache = self._prefixes.read(
+                    ids, prefix, request.version, is_first_prompt=request.is_first_prompt
+                )
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # noqa: BLE001 - a prompt is read alone, so the batch is unharmed.
@@ -354,7 +351,7 @@ class Sampler:
             request, ids = running[row], running[row].token_ids
             ids.append(tokens[row])
             request.logprobs.append(logprobs[row])
-            if ids[-1] in self._stop_ids or len(ids) == request.room or request.done.cancelled():
+            if ids[-1] in self._stop_ids or len(ids) == request.max_tokens or request.done.cancelled():
                 cache = self._rows.remove(row)
                 self._prefixes.keep(request.prefix, request.prompt + ids[:-1], cache, request.version)
                 running[row] = running[-1]
@@ -378,7 +375,7 @@ class Sampler:
 
 
 def sample(logits: Tensor, temperature: float, draws: Sequence[float]) -> tuple[list[int], list[float]]:
-    """For each row a token, found by its own draw from [0, 1), and that token's log-probability."""
+    """Sample a token for each row by its own draw from [0, 1), and return them with log-probabilities."""
     if temperature == 0:
         best, tokens = logits.max(dim=-1)
         # The likeliest token is certain. A NaN stays one.
@@ -391,11 +388,11 @@ def sample(logits: Tensor, temperature: float, draws: Sequence[float]) -> tuple[
     return tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist()
 
 
-# A model that reads a prompt and samples nothing, as judges and value models do.
-
-
 class Reader:
-    """Threads that share it hold `lock` while they use its tokenizer or its model."""
+    """Reads prompts with a model and samples nothing, as judges and value models do.
+
+    Threads that share it hold `lock` while they use its tokenizer or its model.
+    """
 
     def __init__(self, name: str, config: EpisodeConfig) -> None:
         self._name, self._dtype = name, config.dtype
@@ -407,7 +404,7 @@ class Reader:
 
     @torch.no_grad()
     def read(self, ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The logits after `ids`, and the hidden state that they come from: in float32, on the CPU."""
+        """Return the logits after `ids` and the hidden state behind them, in float32 on the CPU."""
         if self._model is None:
             self._model, _ = load_model(self._name, self._dtype)
         model, hidden = self._model, []
@@ -421,18 +418,16 @@ class Reader:
         return logits[0, 0].float().cpu(), hidden[0][0, 0].float().cpu()
 
     def release(self) -> None:
-        """The next prompt loads the model again."""
+        """Free the model. The next prompt loads it again."""
         with self.lock:
             self._model = None
-
-
-# The `hf:MODEL` policy: a transformers model in this process, token ids in and token ids out.
 
 
 class HFPolicy(Policy):
     """Samples from the model's whole distribution. Its `generation_config` gives only the stop tokens.
 
-    Change `version` with the weights: no cache outlives that. `model` may be replaced between rollouts.
+    Change `version` with the weights, which invalidates every cache. `model` may be replaced between
+    rollouts.
     """
 
     def __init__(self, model: Any, tokenizer: Any, config: EpisodeConfig, *, name: str) -> None:
@@ -452,11 +447,11 @@ class HFPolicy(Policy):
         prompt = self._chat.prompt(episode, rewrite_history=config.rewrite_history)
         request = Request(
             prompt,
-            room=episode.room(config.max_new_tokens, self.max_context, len(prompt)),
+            max_tokens=episode.token_budget(config.max_new_tokens, self.max_context, len(prompt)),
             generator=random.Random(episode.turn_seed),
             prefix=episode.state.setdefault("kv_cache", Prefix()),
             version=self.version,
-            is_opening=not episode.tokens,
+            is_first_prompt=not episode.tokens,
         )
         self._sampler.submit(request)
         await asyncio.wrap_future(request.done)

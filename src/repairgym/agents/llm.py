@@ -1,13 +1,10 @@
-"""Sends one-off prompts to any policy, with helpers that choose code for a prompt and read code from an
-answer.
-"""
+"""Sends one-off prompts to any policy, chooses code for a prompt, and reads code from an answer."""
 
 import contextvars
 import inspect
 import math
 import re
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,19 +12,40 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.loop import token_counts
-from repairgym.agents.policy import ContextFull, Episode, Policy, Reply, as_reply
+from repairgym.agents.policy import (
+    ContextFull,
+    Episode,
+    Policy,
+    PromptTooLong as PromptTooLong,
+    Reply,
+    as_reply,
+    token_counts,
+)
 from repairgym.agents.specs import PolicySource, load_policy
 from repairgym.agents.threads import LoopThread
 from repairgym.errors import InputError, PolicyError, RepairGymError
 from repairgym.files import content_key
 from repairgym.languages.python.parsing import parse_python
+from repairgym.runs.retries import retrying
 from repairgym.trajectory import Message
 
-# Putting code into prompts, and reading it from answers.
-
-
 _READS_SOURCE = re.compile(r"\bgetsource|\bco_code\b|\bco_consts\b|\bdis\.(dis|get_instructions)\b")
+
+_Key = TypeVar("_Key", bound=Hashable)
+_WORD = re.compile(r"[^\W\d]\w{2,}")
+_SATURATION, _LENGTH_WEIGHT = 1.2, 0.75
+_PATH_REPEATS = 5
+_NAME = re.compile(r"_|[a-z][A-Z]")
+_NAME_WEIGHT = 4
+"""A word such as `snake_case` or `CamelCase` says more than the prose around it."""
+
+_FIRST_RETRY_SECONDS = 0.5
+_TRIES = 3
+_MAX_THREADS = 8
+_CHARS_PER_TOKEN = 3
+_MIN_PROMPT_CHARS = 1000
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 def user(text: str) -> Message:
@@ -40,20 +58,20 @@ def fenced(text: str, language: str = "") -> str:
 
 
 def section(title: str, text: str, most: int, language: str = "") -> str:
-    """`text` under a heading, without its middle if it has more than `most` characters."""
+    """Format `text` under a heading, and cut out its middle if it has more than `most` characters."""
     if len(text) > most:
         text = f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
     return f"## {title}\n\n{fenced(text.strip(chr(10)), language)}"
 
 
 def code_in(answer: str, holding: str = r"\bdef test") -> str:
-    """The last block that matches `holding`: by default, the last that defines a test."""
+    """Return the last code block that matches `holding`, by default the last that defines a test."""
     blocks = re.findall(r"^(`{3,})\w*[ \t]*\n(.*?)^\1[ \t]*$", answer.replace("\r\n", "\n"), re.S | re.M)
     return next((code for _, code in reversed(blocks) if re.search(holding, code)), "")
 
 
 def flaw_in_test(answer: str) -> str | None:
-    """What can be said against a test that a model wrote, before it has run."""
+    """Say what is wrong with a model-written test, as far as can be told without running it."""
     code = code_in(answer)
     return flaw_in_code(code) if code else "there is no ```python block with a test function"
 
@@ -66,25 +84,13 @@ def flaw_in_code(code: str) -> str | None:
     return None
 
 
-# Which texts have most to do with an issue, by the rare words that they share with it.
-
-
-_Key = TypeVar("_Key", bound=Hashable)
-_WORD = re.compile(r"[^\W\d]\w{2,}")
-_SATURATION, _LENGTH_WEIGHT = 1.2, 0.75
-_PATH_REPEATS = 5
-_NAME = re.compile(r"_|[a-z][A-Z]")
-_NAME_WEIGHT = 4
-"""A word such as `snake_case` or `CamelCase` says more than the prose around it."""
-
-
 def by_relevance(statement: str, texts: Mapping[_Key, str]) -> list[_Key]:
-    """All the keys, the best first, by BM25. Ties keep their order."""
+    """Sort the keys by the BM25 score of their texts for `statement`. Ties keep their order."""
     words = sorted(_WORD.findall(statement), reverse=True)  # Of two spellings, the capitalised one wins.
     wanted = {word.lower(): _NAME_WEIGHT if _NAME.search(word) else 1 for word in words}
     counts = {key: Counter(filter(wanted.__contains__, _WORD.findall(x.lower()))) for key, x in texts.items()}
-    holders = Counter(word for found in counts.values() for word in found)
-    rarity = {word: math.log(1 + (len(texts) - n + 0.5) / (n + 0.5)) for word, n in holders.items()}
+    document_counts = Counter(word for found in counts.values() for word in found)
+    rarity = {word: math.log(1 + (len(texts) - n + 0.5) / (n + 0.5)) for word, n in document_counts.items()}
     mean_length = (sum(map(len, texts.values())) or 1) / (len(texts) or 1)
 
     def score(key: _Key) -> float:
@@ -95,24 +101,12 @@ def by_relevance(statement: str, texts: Mapping[_Key, str]) -> list[_Key]:
 
 
 def files_by_relevance(statement: str, files: Mapping[str, bytes]) -> list[str]:
-    """The words of a file's path count more than those in it."""
+    """Sort paths by relevance to `statement`. Words in a path count more than those in its file."""
     texts = {
         path: f"{path} {path.replace('_', ' ')} " * _PATH_REPEATS + files[path].decode(errors="replace")
         for path in sorted(files)
     }
     return by_relevance(statement, texts)
-
-
-# One-off prompts for any policy, from plain threads.
-
-
-_FIRST_RETRY_SECONDS = 0.5
-_TRIES = 3
-_AT_ONCE = 8
-_CHARACTERS_A_TOKEN = 3
-_LEAST_ROOM = 1000
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
 
 
 @dataclass
@@ -128,7 +122,7 @@ current_meter = contextvars.ContextVar[TokenMeter | None]("meter", default=None)
 
 
 def count_tokens(reply: Reply) -> None:
-    """Charge a model's reply to the current meter, if any. Another thread needs a copy of the context."""
+    """Add a reply's tokens to the current meter, if any. Another thread needs a copy of the context."""
     if meter := current_meter.get():
         read, sampled = token_counts(reply)
         with meter.lock:
@@ -136,25 +130,24 @@ def count_tokens(reply: Reply) -> None:
             meter.sampled += sampled
 
 
-class PromptTooLong(InputError):
-    """The prompt does not fit the model's context."""
-
-
 class NoUsableAnswer(RepairGymError):
-    """Every try drew a complaint. The message is the last one."""
+    """The validator rejected every answer. The message is its last reason."""
 
 
 class LLMClient:
-    """Loads its policy on first use. Threads may share it, and a pickled copy loads its own."""
+    """Asks a policy one-off questions from plain threads, which may share it.
+
+    It loads the policy on first use, and a pickled copy loads its own. With `sequential`, `map` runs one call
+    at a time.
+    """
 
     def __init__(
-        self, policy_source: PolicySource, config: EpisodeConfig | None = None, *, in_turn: bool = False
+        self, policy_source: PolicySource, config: EpisodeConfig | None = None, *, sequential: bool = False
     ) -> None:
-        """With `in_turn`, `map` does one thing at a time."""
         if policy_source == "reference":
             raise InputError("The policy `reference` only replays fixes. Give a model, such as openai:MODEL.")
         self._source, self._config = policy_source, config or EpisodeConfig()
-        self._at_once = 1 if in_turn else _AT_ONCE
+        self._threads = 1 if sequential else _MAX_THREADS
         self._lock = threading.Lock()
         self._policy: Policy | None = None
         self._loop: LoopThread | None = None
@@ -167,23 +160,22 @@ class LLMClient:
             return self._policy
 
     def ask(self, messages: Sequence[Message], *, seed: int) -> str:
-        """The text of the answer, without the thoughts that a model put before it."""
+        """Return the text of the answer, without the reasoning that a model put before it."""
         _, has_thought, answer = (text := self.reply(messages, seed=seed).text).partition("</think>")
         return answer.lstrip() if has_thought else text
 
     def reply(self, messages: Sequence[Message], *, seed: int) -> Reply:
-        """The whole answer. A prompt that does not fit the context raises `PromptTooLong`."""
-        for attempt in range(self._config.retries):
-            try:
-                return self._reply_once(messages, seed)
-            except PolicyError:
-                time.sleep(_FIRST_RETRY_SECONDS * 2**attempt)
-        return self._reply_once(messages, seed)
+        """Return the whole reply, retrying on `PolicyError`. Raises `PromptTooLong`."""
+        retry = retrying(lambda x: isinstance(x, PolicyError), self._config.retries + 1, _FIRST_RETRY_SECONDS)
+        return retry(self._reply_once)(messages, seed)
 
     def ask_with_validation(
-        self, messages: Sequence[Message], complaint: Callable[[str], str | None], *, seed: int
+        self, messages: Sequence[Message], validator: Callable[[str], str | None], *, seed: int
     ) -> str:
-        """The first answer that draws no complaint. What is wrong with one is put to the model."""
+        """Return the first answer that `validator` accepts, or raise `NoUsableAnswer`.
+
+        `validator` returns what is wrong with an answer, or None. The model is told that, and asked again.
+        """
         problem: str | None = None
         for _ in range(_TRIES):
             try:
@@ -192,38 +184,38 @@ class LLMClient:
                 if problem:  # The model's own answers have filled the context.
                     break
                 raise
-            if not (problem := complaint(answer)):
+            if not (problem := validator(answer)):
                 return answer
             again = user(f"That will not do: {problem}. Write it again.")
             messages = [*messages, {"role": "assistant", "content": answer}, again]
         raise NoUsableAnswer(problem)
 
-    def fitting(self, ask: Callable[[int], _Result]) -> _Result:
-        """Call `ask` with how many characters its prompt may have, and with fewer while that is too many.
+    def shrink_to_context(self, ask: Callable[[int], _Result]) -> _Result:
+        """Call `ask` with a prompt size in characters, and halve it while the prompt is too long.
 
-        Only a server knows its own context and its tokens.
+        The size cannot be worked out beforehand, since only a server knows its own context and tokenizer.
         """
         context = getattr(self.policy, "max_context", self._config.max_context)
         tokens = max(context - self._config.max_new_tokens, context // 2)
-        room = max(tokens * _CHARACTERS_A_TOKEN, _LEAST_ROOM)
+        max_chars = max(tokens * _CHARS_PER_TOKEN, _MIN_PROMPT_CHARS)
         while True:
             try:
-                return ask(room)
+                return ask(max_chars)
             except PromptTooLong:
-                if (room := room // 2) < _LEAST_ROOM:
+                if (max_chars := max_chars // 2) < _MIN_PROMPT_CHARS:
                     raise
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
-        """Side by side, so that the model can sample in batches."""
-        threads = ThreadPoolExecutor(self._at_once, "repairgym-asking")
+        """Apply `function` to the items on several threads, so that the model can sample in batches."""
+        threads = ThreadPoolExecutor(self._threads, "repairgym-asking")
         try:
             jobs = [threads.submit(contextvars.copy_context().run, function, item) for item in items]
             return [job.result() for job in jobs]
         finally:
             threads.shutdown(cancel_futures=True)
 
-    def seed_for(self, *occasion: object) -> int:
-        return int(content_key(self._config.seed, occasion)[:7], 16)
+    def seed_for(self, *context: object) -> int:
+        return int(content_key(self._config.seed, context)[:7], 16)
 
     def close(self) -> None:
         """Release connections and threads. The next question opens them again."""
@@ -253,9 +245,5 @@ class LLMClient:
             reply = as_reply(loop.run(answer) if inspect.isawaitable(answer) else answer, policy)
         except ContextFull:
             raise PromptTooLong(f"The prompt is too long for {policy.name}. Use a longer context.") from None
-        except InputError as error:
-            if str(error).startswith("The first prompt does not fit"):
-                raise PromptTooLong(str(error)) from None
-            raise
         count_tokens(reply)
         return reply

@@ -5,20 +5,28 @@ import inspect
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsFloat
 
 import gymnasium as gym
 
-from repairgym.agents import policy as native_calls
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.policy import ContextFull, Episode, Policy, Reply, as_reply
+from repairgym.agents.policy import (
+    ContextFull,
+    Episode,
+    Policy,
+    Reply,
+    as_reply,
+    calls_as_action,
+    is_too_deep,
+    token_counts,
+    tool_messages,
+)
 from repairgym.agents.threads import EpisodeThread
 from repairgym.envs.actions import ActionError, parse_action
-from repairgym.envs.base import StepResult
-from repairgym.envs.repair import RepairEnv
+from repairgym.envs.base import TaskEnv
+from repairgym.envs.toolset import ActionResult
 from repairgym.errors import InputError
 from repairgym.files import content_key
 from repairgym.harness.grading.grader import RULES_VERSION
@@ -27,31 +35,30 @@ from repairgym.task import Task
 from repairgym.trajectory import Ending, TestOutcome, Trajectory, Turn
 from repairgym.verdict import Verdict
 
-# The turns of an episode and its record, for the agent loop and for a search alike.
-
-
 _CUT_OFF = "Your reply was cut off at the token limit, so keep it shorter."
 _TESTS_KEPT = 20
 _MESSAGE_CHARS = 2000
 
+_GymStep = tuple[str, SupportsFloat, bool, bool, dict[str, Any]]
+
 
 class PolicyOutput(NamedTuple):
-    reply: Reply | None
-    """None where the context is full."""
+    """A policy's reply, and the seconds that it took."""
+
+    reply: Reply
     seconds: float
 
     @property
     def action(self) -> str:
-        assert self.reply
         if not self.reply.tool_calls:
             return self.reply.text
         # A server may close the JSON of a call that was cut off, and half a file must not be written.
-        return "" if self.reply.cut_off else native_calls.as_action(self.reply.tool_calls)
+        return "" if self.reply.cut_off else calls_as_action(self.reply.tool_calls)
 
 
 @dataclass
 class TrajectoryBuilder:
-    """The policy's side of an episode under way. A search has one for each branch."""
+    """Collects the messages and turns of an episode under way. A search has one for each branch."""
 
     episode: Episode
     turns: list[Turn] = field(default_factory=list)
@@ -66,7 +73,7 @@ class TrajectoryBuilder:
         }
 
     def spent_budget(self, config: EpisodeConfig) -> str | None:
-        """Why the episode must stop, if it must. The env counts the steps."""
+        """Return the stop reason if a budget is spent. The env itself counts the steps."""
         if self.episode.tokens_left == 0:
             return "max_episode_tokens"
         most = config.episode_timeout
@@ -75,28 +82,26 @@ class TrajectoryBuilder:
         acted = [bool(turn.calls) for turn in self.turns[-config.max_idle_replies :]]
         return "idle" if self.episode.tools and acted == [False] * config.max_idle_replies else None
 
-    async def ask(self, policy: Policy, thread: EpisodeThread) -> PolicyOutput:
+    async def ask(self, policy: Policy, thread: EpisodeThread) -> PolicyOutput | None:
+        """Ask the policy for its next reply, or return None if its context is full."""
         act, episode, started = policy.act, self.episode, time.perf_counter()
         try:
             answer = act(episode) if inspect.iscoroutinefunction(act) else await thread.run(act, episode)
             reply = as_reply(await answer if inspect.isawaitable(answer) else answer, policy)
         except ContextFull:
             self.unanswered_seconds = time.perf_counter() - started
-            return PolicyOutput(None, self.unanswered_seconds)
+            return None
         return PolicyOutput(reply, time.perf_counter() - started)
 
-    def record(
-        self, asked: PolicyOutput, observation: str, call_replies: Sequence[str], env_seconds: float
-    ) -> Turn:
-        """Add a reply, and what the env made of it."""
-        episode, reply, action = self.episode, asked.reply, asked.action
-        assert reply
+    def record(self, output: PolicyOutput, result: ActionResult, env_seconds: float) -> Turn:
+        """Add a reply and the env's answer to the episode, and return their turn."""
+        episode, reply, action, observation = self.episode, output.reply, output.action, result.observation
         episode.add_reply(reply)
         calls = _calls_in(action) if episode.tools else []
         if reply.cut_off and episode.tools and not calls:
             observation = f"{_CUT_OFF} {observation}"
         if reply.tool_calls:
-            episode.messages += native_calls.answers(episode.messages[-1], observation, call_replies)
+            episode.messages += tool_messages(episode.messages[-1], observation, result.call_replies)
         else:
             episode.messages.append({"role": "user", "content": observation})
 
@@ -107,7 +112,7 @@ class TrajectoryBuilder:
             prompt_tokens=prompt_tokens,
             sampled_tokens=sampled_tokens,
             cut_off=reply.cut_off,
-            policy_seconds=asked.seconds,
+            policy_seconds=output.seconds,
             env_seconds=env_seconds,
             questions=list(reply.questions),
         )
@@ -118,37 +123,118 @@ class TrajectoryBuilder:
         return turn
 
 
-def token_counts(reply: Reply) -> tuple[int, int]:
-    """Read, and sampled."""
-    return len(reply.prompt_ids) or reply.prompt_tokens, len(reply.token_ids) or reply.sampled_tokens
+async def play_episode(
+    task: Task,
+    sample: int,
+    policy: Policy,
+    config: EpisodeConfig,
+    on_turn: Callable[[Turn], object] | None = None,
+) -> Trajectory:
+    """Play an episode to its end and return it graded. A failure raises, and the env is closed either way."""
+    version, wrapped = policy.version, make_env(task, config)
+    async with EpisodeThread(on_exit=wrapped.close) as thread:
+        env, started = unwrap(wrapped), time.perf_counter()
+        builder = await start_episode(wrapped, task, sample, policy, config, thread)
+        reset_seconds = time.perf_counter() - started
+        # The sandbox starts while the policy thinks. A plain policy shares the thread, and so would be
+        # charged for the wait.
+        sandbox_start = thread.start(_seconds_taken, env.start_sandbox)
+        if not inspect.iscoroutinefunction(policy.act):
+            await asyncio.wrap_future(sandbox_start)
+        step: _GymStep
+        while True:
+            stop_reason = builder.spent_budget(config)
+            output = None if stop_reason else await builder.ask(policy, thread)
+            if not builder.turns:
+                reset_seconds += await asyncio.wrap_future(sandbox_start)
+            if output is None:
+                step = await thread.run(env.finish, stop_reason or "context_full")
+                break
+            started = time.perf_counter()
+            step = await thread.run(wrapped.step, output.action)
+            tool_seconds = time.perf_counter() - started - env.grading_seconds
+            observation, _, terminated, truncated, info = step
+            result: ActionResult = info["action_result"]
+            # A Gymnasium wrapper may have changed the observation.
+            turn = builder.record(output, result._replace(observation=observation), tool_seconds)
+            if on_turn:
+                on_turn(turn)
+            if terminated or truncated:
+                break
+    seconds = {"reset": reset_seconds, "grading": env.grading_seconds}
+    return trajectory_of(builder, task, policy, version, env, step, seconds)
 
 
-def ending_of(result: StepResult, turns: Sequence[Turn], game: Any) -> Ending:
-    _, reward, _, is_cut_short, info = result
-    verdict: Verdict | None = getattr(game, "verdict", None)
+async def start_episode(
+    wrapped: gym.Env[str, Any],
+    task: Task,
+    sample: int,
+    policy: Policy,
+    config: EpisodeConfig,
+    thread: EpisodeThread,
+) -> TrajectoryBuilder:
+    """Reset the env and build the first prompt. No sandbox starts yet."""
+    env = unwrap(wrapped)
+    env.driven_by_loop = True
+    seed = int(content_key(config.seed, task.instance_id, sample)[:8], 16)
+    episode = Episode(task.instance_id, sample, seed, tokens_left=config.max_episode_tokens)
+    episode.tools = list(env.tool_schemas)
+    if policy.native_calls:
+        env.use_native_calls()
+    observation, _ = await thread.run(wrapped.reset, seed=seed, options={"instance_id": task.instance_id})
+    episode.messages.append({"role": "system", "content": env.system_prompt})
+    episode.messages.append({"role": "user", "content": observation})
+    if policy.needs_problem:
+        episode.problem = await thread.run(problem_of, task, config.backend or "auto", config.limits)
+    return TrajectoryBuilder(episode)
+
+
+def make_env(task: Task, config: EpisodeConfig) -> gym.Env[str, Any]:
+    try:
+        return gym.make(config.env, tasks=[task], **config.env_arguments())
+    except gym.error.Error as error:
+        raise InputError(
+            f"`env` is {config.env!r}: {error} Give repairgym/Repair-v0 or repairgym/Patch-v0."
+        ) from None
+    except TypeError as error:
+        cause = str(error).partition(" was raised from")[0]
+        raise InputError(f"{config.env} does not take these settings: {cause}. Remove that one.") from error
+
+
+def unwrap(wrapped: gym.Env[str, Any]) -> TaskEnv:
+    """Return the `TaskEnv` inside any Gymnasium wrappers."""
+    if not isinstance(env := wrapped.unwrapped, TaskEnv):
+        raise InputError(
+            f"{type(env).__name__} is not a repair env. Give repairgym/Repair-v0 or repairgym/Patch-v0."
+        )
+    return env
+
+
+def ending_of(last_step: _GymStep, turns: Sequence[Turn], env: TaskEnv) -> Ending:
+    _, reward, _, is_cut_short, info = last_step
     return Ending(
         outcome=info["outcome"],
-        reward=reward,
+        reward=float(reward),
         reward_terms=info["reward_terms"],
         similarity=info["similarity"],
-        log_only=info.get("log_only", False),
-        tampering=info.get("tampering", ""),
-        reason=verdict.reason if verdict else "",
+        log_only=info["log_only"],
+        tampering=info["tampering"],
+        reason=env.verdict.reason if env.verdict else "",
         stop_reason=info["stop_reason"],
         truncated=(is_cut_short and info["stop_reason"] != "idle") or any(x.cut_off for x in turns[-1:]),
     )
 
 
 def trajectory_of(
-    play: TrajectoryBuilder,
+    builder: TrajectoryBuilder,
     task: Task,
     policy: Policy,
     version: int,
-    game: Any,
-    result: StepResult,
+    env: TaskEnv,
+    last_step: _GymStep,
     seconds: dict[str, float],
 ) -> Trajectory:
-    episode = play.episode
+    episode = builder.episode
     return Trajectory(
         instance_id=task.instance_id,
         repo=task.project,
@@ -156,13 +242,13 @@ def trajectory_of(
         policy=policy.name,
         policy_version=version,
         is_reference=policy.is_reference,
-        **dict(ending_of(result, play.turns, game)),
-        patch=result[4]["patch"],
-        **(summary_of_tests(game.verdict, game.task) if getattr(game, "verdict", None) else {}),
+        **dict(ending_of(last_step, builder.turns, env)),
+        patch=last_step[-1]["patch"],
+        **(summary_of_tests(env.verdict, env.task) if env.verdict else {}),
         rules_version=RULES_VERSION,
-        timings={"reset": seconds["reset"], **play.seconds, **seconds},
+        timings={"reset": seconds["reset"], **builder.seconds, **seconds},
         messages=episode.messages,
-        turns=play.turns,
+        turns=builder.turns,
         tools=episode.tools,
         native_calls=policy.native_calls and bool(episode.tools),
         tokens=episode.tokens,
@@ -172,14 +258,14 @@ def trajectory_of(
 def _calls_in(action: str) -> list[dict[str, Any]]:
     with suppress(ActionError):
         return [
-            {"name": x.name, "arguments": {} if native_calls.is_too_deep(x.arguments) else x.arguments}
+            {"name": x.name, "arguments": {} if is_too_deep(x.arguments) else x.arguments}
             for x in parse_action(action)
         ]
     return []
 
 
 def summary_of_tests(verdict: Verdict, task: Task) -> dict[str, Any]:
-    """Give the fields of a trajectory that tell of its tests."""
+    """Build the `tests` and `test_counts` fields of a trajectory."""
     targets, failing = dict.fromkeys(task.fail_to_pass), set(verdict.failing)
     ran = sorted((name for name in targets if name in verdict.tests), key=lambda name: name not in failing)
     broken = [name for name in verdict.failing if name in verdict.tests and name not in targets]
@@ -196,110 +282,7 @@ def summary_of_tests(verdict: Verdict, task: Task) -> dict[str, Any]:
     return {"tests": tests, "test_counts": dict(counts)}
 
 
-# The agent loop: one policy plays one task.
-
-
-async def play_episode(
-    task: Task,
-    sample: int,
-    policy: Policy,
-    config: EpisodeConfig,
-    on_turn: Callable[[Turn], object] | None = None,
-) -> Trajectory:
-    """Play to the end and return the graded episode. A failure raises, and the env is closed either way."""
-    version, env = policy.version, make_env(task, config)
-    async with EpisodeThread(on_exit=env.close) as thread:
-        started = time.perf_counter()
-        play = await start_play(env, task, sample, policy, config, thread)
-        game = EnvDriver(env, thread, reset_seconds=time.perf_counter() - started)
-        if not inspect.iscoroutinefunction(policy.act):
-            await game.ready()  # Such a policy shares the thread, and must not be charged for the wait.
-        while not game.ending:
-            if reason := play.spent_budget(config):
-                await game.finish(reason)
-            elif not (asked := await play.ask(policy, thread)).reply:
-                await game.finish("context_full")
-            else:
-                turn = play.record(asked, *await game.step(asked.action))
-                if on_turn:
-                    on_turn(turn)
-    return trajectory_of(play, task, policy, version, env.unwrapped, game.ending, game.seconds)
-
-
-async def start_play(
-    env: gym.Env[str, str],
-    task: Task,
-    sample: int,
-    policy: Policy,
-    config: EpisodeConfig,
-    thread: EpisodeThread,
-) -> TrajectoryBuilder:
-    """Resets the env, which starts no sandbox yet."""
-    game: Any = env.unwrapped
-    seed = int(content_key(config.seed, task.instance_id, sample)[:8], 16)
-    episode = Episode(task.instance_id, sample, seed, tokens_left=config.max_episode_tokens)
-    episode.tools = list(game.tool_schemas)
-    if policy.native_calls and episode.tools:
-        game.use_native_calls()
-    if isinstance(game, RepairEnv):
-        game.defers_sandbox = True
-    observation, _ = await thread.run(env.reset, seed=seed, options={"instance_id": task.instance_id})
-    episode.messages.append({"role": "system", "content": game.system_prompt})
-    episode.messages.append({"role": "user", "content": observation})
-    if policy.needs_problem:
-        episode.problem = await thread.run(problem_of, task, config.backend or "auto", config.limits)
-    return TrajectoryBuilder(episode)
-
-
-class EnvDriver:
-    """The env's side of a plain episode. Its sandbox starts while the policy thinks."""
-
-    def __init__(self, env: gym.Env[str, str], thread: EpisodeThread, reset_seconds: float) -> None:
-        self._env, self._thread = env, thread
-        self._game: Any = env.unwrapped
-        self.seconds = {"reset": reset_seconds, "grading": 0.0}
-        self.ending: StepResult | None = None
-        self._opening: Future[None] | None = None
-        if isinstance(self._game, RepairEnv):
-            self._opening = thread.start(self._open)
-
-    async def ready(self) -> None:
-        if opening := self._opening:
-            self._opening = None
-            await asyncio.wrap_future(opening)
-
-    async def step(self, action: str) -> tuple[str, Sequence[str], float]:
-        """The observation, whole and call by call, and the seconds that the tools took."""
-        await self.ready()
-        started = time.perf_counter()
-        result = await self._thread.run(self._env.step, action)
-        observation, _, terminated, truncated, _ = result
-        seconds = time.perf_counter() - started
-        if terminated or truncated:
-            self.ending = result
-            # An env without tools does nothing but grade.
-            self.seconds["grading"] = getattr(self._game, "grading_seconds", seconds)
-        return observation, getattr(self._game, "call_replies", []), seconds - self.seconds["grading"]
-
-    async def finish(self, reason: str) -> None:
-        await self.ready()
-        started = time.perf_counter()
-        self.ending = await self._thread.run(self._game.finish, reason)
-        self.seconds["grading"] = time.perf_counter() - started
-
-    def _open(self) -> None:
-        started = time.perf_counter()
-        self._game.start_sandbox()
-        self.seconds["reset"] += time.perf_counter() - started
-
-
-def make_env(task: Task, config: EpisodeConfig) -> gym.Env[str, str]:
-    try:
-        return gym.make(config.env, tasks=[task], **config.env_arguments())
-    except gym.error.Error as error:
-        raise InputError(
-            f"`env` is {config.env!r}: {error} Give repairgym/Repair-v0 or repairgym/Patch-v0."
-        ) from None
-    except TypeError as error:
-        cause = str(error).partition(" was raised from")[0]
-        raise InputError(f"{config.env} does not take these settings: {cause}. Remove that one.") from error
+def _seconds_taken(work: Callable[[], None]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started

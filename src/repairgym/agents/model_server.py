@@ -26,16 +26,45 @@ from repairgym.agents.config import EpisodeConfig, hide_secrets, public_url, sec
 from repairgym.agents.threads import LoopThread
 from repairgym.errors import PolicyError, RepairGymError, SetupError
 
-# Where a server is, and the secrets that open it. None of those may reach a file, a log or an error.
-
-
 _ACCOUNT_HEADERS = {
     "OPENAI_API_KEY": {"OPENAI_ORG_ID": "OpenAI-Organization", "OPENAI_PROJECT_ID": "OpenAI-Project"}
 }
-"""They decide who is billed."""
+"""Environment variables that decide who is billed, with the header that carries each."""
+
+_CONTEXT_FULL = re.compile(
+    r"""
+      context[ _](length|window|size|limit|overflow) | (maximum|model's)\ context | max[_-]model[_-]len
+    | maximum\ (model|prompt)\ length | (prompt|input|request)(\ is)?\ too\ long | reduce\ the\ length\ of
+    | input\ token\ count | input\ tokens\ exceed | exceeded\ model\ token\ limit
+    | `inputs`\ (tokens\ \+|must\ have\ less)
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_NO_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit)|credit balance", re.IGNORECASE)
+_FILTERED = re.compile(r"content[_ ](filter|policy|management)|moderation|flagged", re.IGNORECASE)
+_NO_TOOLS = re.compile(r"tool[_ -]choice|tool[_ -]call[_ -]parser|support tool|tools param", re.IGNORECASE)
+_QUOTED_CHARS = 500
+
+_CONNECT_SECONDS = 20.0
+_IDLE_SECONDS = 4.0
+"""This is less than uvicorn's five, so that no request is sent on a connection that is being closed."""
+_UNREACHABLE = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
+
+_Session = tuple[aiohttp.ClientSession, AsyncGenerator[aiohttp.ClientSession, None]]
+
+_T = TypeVar("_T")
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 30.0
+_CONNECT_TRIES = 3
+_NO_SERVER = (None, 502, 503, 504)
+"""The statuses of no answer, and of a gateway with nothing behind it."""
+
+logger = logging.getLogger(__name__)
 
 
 class Address:
+    """A server's URL and credentials. None of `secrets` may reach a file, a log or an error."""
+
     def __init__(self, url: str, key_variable: str, extra_body: Mapping[str, object]) -> None:
         if (public := public_url(url)) is None:
             raise SetupError("The server's address is not usable. Give one such as http://localhost:8000/v1.")
@@ -80,39 +109,24 @@ def _proxy_for(url: str) -> str | None:
     return proxy
 
 
-# What a failed request means: wait and repeat it, end the episode, or stop the run.
-
-
-_CONTEXT_FULL = re.compile(
-    r"""
-      context[ _](length|window|size|limit|overflow) | (maximum|model's)\ context | max[_-]model[_-]len
-    | maximum\ (model|prompt)\ length | (prompt|input|request)(\ is)?\ too\ long | reduce\ the\ length\ of
-    | input\ token\ count | input\ tokens\ exceed | exceeded\ model\ token\ limit
-    | `inputs`\ (tokens\ \+|must\ have\ less)
-    """,
-    re.VERBOSE | re.IGNORECASE,
-)
-_NO_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit)|credit balance", re.IGNORECASE)
-_FILTERED = re.compile(r"content[_ ](filter|policy|management)|moderation|flagged", re.IGNORECASE)
-_NO_TOOLS = re.compile(r"tool[_ -]choice|tool[_ -]call[_ -]parser|support tool|tools param", re.IGNORECASE)
-_QUOTED_CHARS = 500
-
-
 @dataclass
 class Failure(Exception):
     """One request that gave no usable answer."""
 
     status: int | None
-    """None where no answer came."""
+    """The HTTP status, or None if no answer came."""
     text: str
     retry_after: float | None = None
     is_unreachable: bool = False
     is_server_down: bool = False
-    """The wait is over, and the server does not answer a request that has nothing of the episode in it."""
+    """The retries are used up, and the server does not even answer a request for its models."""
 
     @property
     def is_context_full(self) -> bool:
-        """This leads to a verdict, so a rate limit or a crash that speaks of the context must not pass."""
+        """Whether the server refused the prompt as too long.
+
+        The episode is then graded, so a rate limit or a crash that mentions the context must not count.
+        """
         if self.status == 500:
             return "exceeds the available context size" in self.text  # Older llama.cpp.
         # Further on, a server may quote the conversation.
@@ -120,14 +134,14 @@ class Failure(Exception):
 
     @property
     def is_retryable(self) -> bool:
-        """The same request may succeed later."""
+        """Whether the same request may succeed later."""
         if self.status is None:
             return True
         is_busy = self.status in (408, 409, 425, 429) or (self.status >= 500 and self.status != 501)
         return is_busy and not (self.is_context_full or _NO_CREDIT.search(self.text))
 
     def explain(self, name: str, address: Address, advice: str = "", *, has_answered: bool) -> RepairGymError:
-        """A `SetupError` where every episode would meet the same, so that the run stops at the first."""
+        """Build the error to raise: a `SetupError`, which stops the run, if every episode would fail too."""
         message = hide_secrets(_message_in(self.text), address.secrets)
         cause = " ".join(message.split())[:_QUOTED_CHARS].rstrip(".")
         what = "gave no answer" if self.status is None else f"answered {self.status}"
@@ -156,7 +170,7 @@ class Failure(Exception):
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
-    """The seconds that a server asks for: as a number, in milliseconds, or as a date."""
+    """Read the seconds that a server asks us to wait, given as seconds, milliseconds or a date."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         with suppress(KeyError, ValueError):
             seconds = float(headers[name]) * unit
@@ -177,25 +191,16 @@ def _message_in(body: str) -> str:
     return found if isinstance(found, str) else json.dumps(found)
 
 
-# HTTP to one model server, at a cost for each request that does not grow with the number under way.
-
-
-_CONNECT_SECONDS = 20.0
-_IDLE_SECONDS = 4.0
-"""Less than uvicorn's five, so that no request is sent on a connection that is being closed."""
-_UNREACHABLE = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
-
-_Session = tuple[aiohttp.ClientSession, AsyncGenerator[aiohttp.ClientSession, None]]
-
-
 class Connections:
+    """Sends HTTP requests to one server, at a cost that does not grow with the number under way."""
+
     def __init__(self, address: Address, timeout: float) -> None:
         self._address, self._timeout = address, timeout
         # Connections belong to the event loop that opened them.
         self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
 
     async def send(self, path: str, body: Mapping[str, Any] | None) -> str:
-        """The text of the answer, or a `Failure`. Without a body this is a GET."""
+        """Send a POST, or a GET without a body, and return the answer's text or raise `Failure`."""
         address, session = self._address, await self._session()
         try:
             async with session.request(
@@ -227,7 +232,7 @@ class Connections:
         return self._sessions[loop][0]
 
     async def _hold_session(self) -> AsyncGenerator[aiohttp.ClientSession, None]:
-        """A generator, because a loop that ends closes those that are still open."""
+        """Hold a session open in a generator, which an event loop closes when it ends."""
         uses_tls = self._address.url.startswith("https:")
         async with aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
@@ -245,7 +250,7 @@ class Connections:
 
 @cache
 def _trusted() -> ssl.SSLContext:
-    """The machine's authorities, or `SSL_CERT_FILE`'s. Python for macOS may come with none."""
+    """Trust the machine's certificates or `SSL_CERT_FILE`, or else certifi's, as macOS may have none."""
     context = ssl.create_default_context()
     paths = ssl.get_default_verify_paths()
     if not (paths.cafile or paths.capath):
@@ -253,21 +258,8 @@ def _trusted() -> ssl.SSLContext:
     return context
 
 
-# Requests to an OpenAI-style server, repeated while it is busy or failing.
-
-
-_T = TypeVar("_T")
-_FIRST_PAUSE = 0.25
-_LONGEST_PAUSE = 30.0
-_CONNECT_TRIES = 3
-_NO_SERVER = (None, 502, 503, 504)
-"""No answer, or that of a gateway with nothing behind it."""
-
-logger = logging.getLogger(__name__)
-
-
 class Client:
-    """Raises `Failure`, which the policy either acts on or hands to `explain`."""
+    """Sends requests with retries. It raises `Failure`, which a policy handles or passes to `explain`."""
 
     def __init__(self, name: str, address: Address, config: EpisodeConfig) -> None:
         self._name, self._address, self._config = name, address, config
@@ -277,14 +269,14 @@ class Client:
     async def generate(
         self, path: str, body: Mapping[str, Any], read: Callable[[dict[str, Any]], _T]
     ) -> tuple[_T, float]:
-        """What `read` makes of the answer, and the seconds lost to failed tries."""
+        """Request a completion, and return what `read` makes of it and the seconds lost to failures."""
 
         async def attempt() -> _T:
             text = await self._connections.send(path, body)
             try:
                 result = read(_completion_in(text))
             except (ValueError, LookupError, TypeError, AttributeError):
-                # From a server that has worked, this is a passing fault. Otherwise it is another service.
+                # From a server that has worked, this is transient. Otherwise it is another service.
                 raise Failure(None if self._has_answered else 200, f"not a completion: {text}") from None
             self._has_answered = True
             return result
@@ -296,11 +288,11 @@ class Client:
             raise
 
     async def request(self, path: str, body: Mapping[str, Any] | None = None) -> str:
-        """The text of the answer. Without a body this is a GET."""
+        """Send a POST, or a GET without a body, with retries, and return the answer's text."""
         return (await self._repeat(lambda: self._connections.send(path, body)))[0]
 
     async def probe(self, path: str) -> str:
-        """A GET that does not wait for a busy server."""
+        """Send a GET, and retry only to connect, without waiting for a busy server."""
         return (await self._repeat(lambda: self._connections.send(path, None), only_to_connect=True))[0]
 
     def wait_for(self, work: Awaitable[_T]) -> _T:
@@ -320,7 +312,7 @@ class Client:
         await self._connections.aclose()
 
     async def _is_down(self) -> bool:
-        """If so, every later episode would wait as long in vain."""
+        """Check whether the server is down, in which case every later episode would wait in vain."""
         try:
             await self._connections.send("models", None)
         except Failure as failure:
@@ -352,7 +344,7 @@ class Client:
 
 
 def _completion_in(text: str) -> dict[str, Any]:
-    """Gateways report a failure behind them, and engines one of their own, under status 200."""
+    """Parse a completion, and raise the failures that gateways and engines report under status 200."""
     answer: dict[str, Any] = json.loads(text)
     if error := answer.get("error"):
         code = error.get("code") if isinstance(error, dict) else None

@@ -14,9 +14,6 @@ from repairgym.agents.policy import Episode
 from repairgym.errors import InputError
 from repairgym.trajectory import Message
 
-# Models and tokenizers from the hub, a folder, or the folder of a LoRA adapter.
-
-
 VALUE_HEAD = "repairgym-value.safetensors"
 """The file that makes a model's folder a value model's."""
 
@@ -25,9 +22,13 @@ _GIVE_A_MODEL = (
     "HuggingFaceTB/SmolLM2-135M-Instruct, or the folder of such a model or of a LoRA adapter."
 )
 
+# Private-use characters, which no template treats specially.
+_REPLY = "\ue000reply\ue000"
+_BREAK = "\ue000break\ue000"
+
 
 def load_model(name: str, dtype: str | None) -> tuple[Any, Any]:
-    """A model to sample from and its tokenizer, on CUDA where there is a GPU."""
+    """Load a model for sampling and its tokenizer, on CUDA where there is a GPU."""
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -40,7 +41,7 @@ def load_model(name: str, dtype: str | None) -> tuple[Any, Any]:
 
 
 def merged(model: Any) -> Any:
-    """The base model with the adapter added to its weights, in place."""
+    """Merge an adapter into its base model's weights in place, and return that model."""
     import torch
 
     ends = head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
@@ -52,7 +53,7 @@ def merged(model: Any) -> Any:
 
 
 def read_model(name: str, dtype: Any) -> tuple[Any, Any]:
-    """In host memory. An adapter's folder gives a peft model that can be trained further."""
+    """Load a model and its tokenizer into host memory. An adapter gives a trainable peft model."""
     with loading(name), without_progress_bars():
         name = os.path.expanduser(name)
         tokenizer, base = _read_tokenizer(name), base_model_name(name)
@@ -72,7 +73,7 @@ def load_tokenizer(name: str) -> Any:
 
 
 def refuse_value_model(name: str) -> None:
-    """It would load as a language model, and write nonsense."""
+    """Raise for a value model, which would load as a language model and write nonsense."""
     if Path(name, VALUE_HEAD).expanduser().exists():
         raise InputError(
             f"{name} is a value model, which writes no text. Use it as the verifier value:{name}."
@@ -80,13 +81,13 @@ def refuse_value_model(name: str) -> None:
 
 
 def context_of(model_config: Any, max_context: int) -> int:
-    """The model's own limit holds where it is lower."""
+    """Return `max_context`, or the model's own limit where that is lower."""
     longest = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     return int(min(max_context, longest or max_context))
 
 
 def base_model_name(name: str) -> str:
-    """What an adapter's folder builds on. Any other name is its own base."""
+    """Return the base model of an adapter's folder. Any other name is its own base."""
     file = Path(name, "adapter_config.json")
     return str(json.loads(file.read_bytes())["base_model_name_or_path"]) if file.exists() else name
 
@@ -102,10 +103,9 @@ def loading(name: str, advice: str = _GIVE_A_MODEL) -> Iterator[None]:
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """transformers draws one for each load and save. Those of the hub's downloads stay."""
-    set_hook: Any = getattr(
-        transformers.utils.logging, "set_tqdm_hook", lambda _: None
-    )  # New during version 5.
+    """Hide the bars that transformers draws for loads and saves, but not those of downloads."""
+    # Early releases of transformers 5 lack this hook.
+    set_hook: Any = getattr(transformers.utils.logging, "set_tqdm_hook", lambda _: None)
     usual = set_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
     try:
         yield
@@ -118,16 +118,8 @@ def _read_tokenizer(name: str) -> Any:
     return transformers.AutoTokenizer.from_pretrained(name if has_its_own else base_model_name(name))
 
 
-# Chat messages as token ids, without ever tokenising a sampled reply again.
-
-
-# Private-use characters, which no template treats specially.
-_REPLY = "\ue000reply\ue000"
-_BREAK = "\ue000break\ue000"
-
-
 class ChatEncoder:
-    """Applies a transformers tokenizer's chat template."""
+    """Applies a tokenizer's chat template, without ever tokenising a sampled reply again."""
 
     def __init__(self, tokenizer: Any) -> None:
         if not tokenizer.chat_template:
@@ -140,22 +132,22 @@ class ChatEncoder:
         self._special = re.compile("|".join(special) or "(?!)")
 
     def prompt(self, episode: Episode, *, rewrite_history: bool) -> list[int]:
-        """What the model reads before its next reply."""
+        """Return the token ids that the model reads before its next reply."""
         if rewrite_history or not episode.tokens:
             return self.encode(episode.messages)
         last_reply = max(i for i, message in enumerate(episode.messages) if message["role"] == "assistant")
         return self.extend(episode.tokens[-1].ids, episode.messages[last_reply + 1 :])
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens stay, since some models write their calls with them."""
+        """Decode ids with their special tokens, since some models write their calls with those."""
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
-        """A whole conversation, up to where the model's reply begins."""
+        """Encode a whole conversation, up to where the model's reply begins."""
         return self._tokenize(self._render(messages))
 
     def extend(self, history: Sequence[int], messages: Sequence[Message]) -> list[int]:
-        """`history`, which ends with a sampled reply, followed by `messages` up to the next reply."""
+        """Append `messages` to `history`, which ends with a sampled reply, up to the next reply."""
         # The template runs on a stand-in for the past, so it has no chance to rewrite the real one.
         stand_in = [{"role": "user", "content": "."}, {"role": "assistant", "content": _REPLY}]
         _, found, tail = self._render([*stand_in, *messages]).partition(_REPLY)
@@ -186,7 +178,7 @@ class ChatEncoder:
         return self._render([{**first, "content": f"{system['content']}\n\n{first['content']}"}, *rest])
 
     def _as_plain_text(self, content: str) -> str:
-        """A file that spells out an end-of-turn token must not end the turn, so such text is split in two."""
+        """Split text that spells a special token, so that a file's content cannot end the turn."""
         encodable = content.encode(errors="replace").decode()
         return self._special.sub(lambda token: token[0][0] + _BREAK + token[0][1:], encodable)
 

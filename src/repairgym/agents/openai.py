@@ -1,4 +1,4 @@
-"""The `openai:MODEL` policy: chat messages to any OpenAI-style server."""
+"""Implements the `openai:MODEL` policy, which sends chat messages to any OpenAI-style server."""
 
 import os
 import time
@@ -36,11 +36,11 @@ class OpenAIPolicy(Policy):
 
     async def act(self, episode: Episode) -> Reply:
         # Only the server can count tokens, so the newest observation is not in this yet.
-        room = episode.room(
+        max_tokens = episode.token_budget(
             self._config.max_new_tokens, self._config.max_context, episode.state.get("used", 0)
         )
         started = time.monotonic()
-        limit: int | None = room
+        limit: int | None = max_tokens
         while True:
             body, refused_for = self._request(episode, limit), time.monotonic() - started
             try:
@@ -48,7 +48,7 @@ class OpenAIPolicy(Policy):
                 break
             except Failure as failure:
                 if failure.is_context_full and limit is None:
-                    raise episode.no_room("the server's context") from None
+                    raise episode.context_error("the server's context") from None
                 if failure.is_context_full:
                     # Some servers refuse a limit that overshoots the context. Without one they fill it.
                     limit = None
@@ -60,9 +60,9 @@ class OpenAIPolicy(Policy):
         return replace(reply, waited_seconds=refused_for + waited)
 
     async def likeliest_next(self, messages: Sequence[Message]) -> tuple[dict[str, float], int]:
-        """The log-probabilities of a reply's likeliest first tokens, and how many tokens the prompt has.
+        """Return the log-probabilities of the likeliest first tokens, and the prompt's token count.
 
-        Empty if the server gives none. Raises `ContextFull`.
+        There are none if the server gives none. A prompt that is too long raises `ContextFull`.
         """
         while True:
             body: dict[str, Any] = {"logprobs": True, "top_logprobs": self._most_logprobs}
@@ -85,7 +85,10 @@ class OpenAIPolicy(Policy):
         await self._client.aclose()
 
     async def _check_server(self) -> None:
-        """Finds a wrong address or key before any image is built. Lists of models are too patchy to trust."""
+        """Find a wrong address or key before any image is built.
+
+        The model's name is not checked, since servers' lists of models are often incomplete.
+        """
         try:
             await self._client.probe("models")
         except Failure as failure:
@@ -109,7 +112,7 @@ class OpenAIPolicy(Policy):
         return body | self._config.extra_body
 
     def _adapt(self, failure: Failure, body: dict[str, Any]) -> bool:
-        """Stop sending a field of ours that this server does not know. Says whether there was one."""
+        """Stop sending a field that this server does not know, and return whether there was one."""
         ours = body if failure.status in (400, 422) else {}
         if "max_tokens" in ours and "max_completion_tokens" in failure.text:
             self._limit_field = "max_completion_tokens"
@@ -136,7 +139,7 @@ def _read_likeliest(answer: dict[str, Any]) -> tuple[dict[str, float], int]:
 
 
 def _read(answer: dict[str, Any]) -> tuple[Reply, dict[str, Any], int]:
-    """The reply, its thoughts in the form that the server wants back, and how much context is now used."""
+    """Return the reply, its reasoning as the server wants it back, and the tokens of context now used."""
     choice, usage = answer["choices"][0], answer.get("usage") or {}
     message = choice["message"]
     content = message.get("content") or message.get("refusal") or ""

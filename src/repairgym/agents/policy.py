@@ -14,84 +14,9 @@ from repairgym.files import content_key
 from repairgym.harness.problem import Problem
 from repairgym.trajectory import Message, Question, TokenSequence
 
-# OpenAI-style tool calls: as an action for the env, and as messages that a server accepts back.
-
-
 NOT_RUN = "This call was not run."
-_DEEPEST = 64
-_UNFIT_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
-
-
-def as_action(calls: Sequence[Mapping[str, Any]]) -> str:
-    """Malformed arguments stay as they came, so that the env says what is wrong with them."""
-    texts = []
-    for call in calls:
-        name, arguments = _name(call), _arguments(call)
-        if isinstance(arguments, dict):
-            texts.append(format_call(name, arguments))
-        else:
-            texts.append(f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>")
-    return "\n".join(texts)
-
-
-def for_history(calls: Sequence[Mapping[str, Any]], earlier: Sequence[Message]) -> list[dict[str, Any]]:
-    """Servers refuse a history with a missing or repeated id, an odd name, or malformed arguments."""
-    taken = {call["id"] for message in earlier for call in message.get("tool_calls", ())}
-    kept = []
-    for call in calls:
-        call_id, arguments = call.get("id"), _arguments(call)
-        if not (call_id and isinstance(call_id, str)) or call_id in taken:
-            call_id = f"call{len(taken):05}"  # Mistral's templates want nine letters and digits.
-        taken.add(call_id)
-        function = {"name": _UNFIT_IN_NAME.sub("_", _name(call))[:64], "arguments": _strict_json(arguments)}
-        kept.append({**call, "id": call_id, "type": "function", "function": function})
-    return kept
-
-
-def answers(reply: Message, observation: str, call_replies: Sequence[str]) -> list[Message]:
-    """One `tool` message for each call of `reply`. Where no call ran, the observation says why."""
-    calls = reply["tool_calls"]
-    texts = call_replies if len(calls) > 1 and call_replies else [observation]
-    return [
-        {"role": "tool", "tool_call_id": call["id"], "content": texts[at] if at < len(texts) else NOT_RUN}
-        for at, call in enumerate(calls)
-    ]
-
-
-def is_too_deep(value: object, levels: int = _DEEPEST) -> bool:
-    """Arguments that can be parsed here may still overflow the stack of whoever saves or reads them."""
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return not levels or any(is_too_deep(item, levels - 1) for item in items)
-
-
-def _strict_json(arguments: object) -> str:
-    with suppress(ValueError):
-        if isinstance(arguments, dict):
-            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            return text.encode(errors="backslashreplace").decode()
-    return "{}"
-
-
-def _name(call: Mapping[str, Any]) -> str:
-    return str((call.get("function") or {}).get("name") or "unnamed")
-
-
-def _arguments(call: Mapping[str, Any]) -> object:
-    """Decoded where they are a JSON object. Some servers send the object itself, and some encode it twice."""
-    given = decoded = (call.get("function") or {}).get("arguments") or {}
-    with suppress(ValueError, RecursionError):
-        for _ in range(2):
-            if isinstance(decoded, str):
-                decoded = json.loads(decoded.strip() or "{}", strict=False)
-        if is_too_deep(decoded):
-            return "(nested too deeply)"
-        return {} if decoded is None else decoded if isinstance(decoded, dict) else given
-    return given
-
-
-# What a policy sees, and what it answers.
+_MAX_DEPTH = 64
+_INVALID_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 @dataclass(frozen=True)
@@ -103,19 +28,19 @@ class Reply:
     """Every token that the model read before it replied."""
     token_ids: Sequence[int] = ()
     logprobs: Sequence[float] = ()
-    """One for each of `token_ids`."""
+    """The log-probability of each of `token_ids`."""
     _: KW_ONLY
     cut_off: bool = False
     """A token limit ended the reply."""
     tool_calls: Sequence[Mapping[str, Any]] = ()
     """Native calls in OpenAI's form. Where there are any, they are the action and `text` is not."""
     reasoning: str = ""
-    """Thoughts that came apart from `text`."""
+    """Reasoning that the server returned apart from `text`."""
     prompt_tokens: int = 0
     sampled_tokens: int = 0
-    """Counts, for a policy that has no ids."""
+    """This and `prompt_tokens` are for a policy that knows counts but no token ids."""
     waited_seconds: float = 0.0
-    """Spent in a queue or on a failing server. It does not count against the episode's time."""
+    """Time spent in a queue or on a failing server, which `episode_timeout` leaves out."""
     questions: Sequence[Question] = ()
     """What a pipeline asked its model on the way to this reply."""
 
@@ -127,14 +52,14 @@ class Episode:
     instance_id: str
     sample: int = 0
     seed: int = 0
-    """Differs from episode to episode, and is the same in every run with the same settings."""
+    """A seed that differs between episodes, and repeats in every run with the same settings."""
     _: KW_ONLY
     messages: list[Message] = field(default_factory=list)
     """The system prompt, then observations (as `user` or `tool`) and replies (as `assistant`) in turn."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     tokens: list[TokenSequence] = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)
-    """For the policy's own use. It is dropped when the episode ends."""
+    """The policy's own data, which is dropped when the episode ends."""
     tokens_left: int | None = None
     """How many more tokens may be sampled, where the episode has a budget."""
     problem: Problem | None = None
@@ -147,21 +72,21 @@ class Episode:
 
     @property
     def turn_seed(self) -> int:
-        """For sampling the next reply. It fits a signed 32-bit integer, which some servers need."""
+        """The seed for the next reply. It fits a signed 32-bit integer, which some servers need."""
         return int(content_key(self.seed, self.turn)[:8], 16) >> 1
 
-    def room(self, max_new_tokens: int, max_context: int, prompt_tokens: int) -> int:
-        """How many tokens the next reply may have. Raises where that is none."""
+    def token_budget(self, max_new_tokens: int, max_context: int, prompt_tokens: int) -> int:
+        """Return how many tokens the next reply may have, or raise if the context is full."""
         if prompt_tokens >= max_context:
-            raise self.no_room(f"a context of {max_context}, with {prompt_tokens} tokens")
+            raise self.context_error(f"a context of {max_context}, with {prompt_tokens} tokens")
         return min(max_new_tokens, max_context - prompt_tokens, self.tokens_left or max_new_tokens)
 
-    def no_room(self, context: str) -> Exception:
-        """What to raise for a prompt that is too long."""
+    def context_error(self, context: str) -> Exception:
+        """Return the error to raise for a prompt that does not fit the context."""
         if self.turn:
             return ContextFull()
         # The model had no chance, so this must not count as its failure.
-        return InputError(
+        return PromptTooLong(
             f"The first prompt does not fit {context}. "
             "Raise `max_context`, or use a model with a longer context."
         )
@@ -171,7 +96,7 @@ class Episode:
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
-            message["tool_calls"] = for_history(reply.tool_calls, self.messages)
+            message["tool_calls"] = _for_history(reply.tool_calls, self.messages)
         self.messages.append(message)
         if not reply.token_ids:
             return
@@ -196,13 +121,17 @@ class ContextFull(Exception):
     """Raise this from `Policy.act` to end the episode and have the workspace graded as it is."""
 
 
+class PromptTooLong(InputError):
+    """A prompt does not fit the model's context, although the model has not replied yet."""
+
+
 class Policy(ABC):
     """Chooses actions. One policy serves many episodes at once, so their state goes in `Episode.state`."""
 
     name: str = ""
-    """Recorded in trajectories, and compared when a run resumes. By default, where the class is defined."""
+    """The name that trajectories record and a resumed run compares. By default, the class's import path."""
     version: int = 0
-    """Which weights answer."""
+    """The version of the weights that answer."""
     is_reference: bool = False
     native_calls: bool = False
     """The model gets `Episode.tools` from the policy, so the prompt teaches it no text syntax."""
@@ -210,7 +139,7 @@ class Policy(ABC):
 
     @abstractmethod
     def act(self, episode: Episode) -> str | Reply | Awaitable[str | Reply]:
-        """The next action. May be `async`; if not, it runs in the episode's own thread.
+        """Choose the next action. It may be `async`; if not, it runs in the episode's own thread.
 
         Raise `PolicyError` for a failure that is worth another try.
         """
@@ -220,7 +149,7 @@ class Policy(ABC):
 
 
 PolicyFunction: TypeAlias = Callable[[Episode], str | Reply | Awaitable[str | Reply]]
-"""`Policy.act` on its own, which does as a policy."""
+"""A function like `Policy.act`, which is accepted wherever a policy is."""
 
 
 def as_reply(answer: object, policy: Policy) -> Reply:
@@ -231,3 +160,83 @@ def as_reply(answer: object, policy: Policy) -> Reply:
     raise InputError(
         f"{policy.name} returned {type(answer).__name__}. Return the action as a str or a Reply."
     )
+
+
+def token_counts(reply: Reply) -> tuple[int, int]:
+    """Count the tokens that the model read for a reply, and those that it sampled."""
+    return len(reply.prompt_ids) or reply.prompt_tokens, len(reply.token_ids) or reply.sampled_tokens
+
+
+def calls_as_action(calls: Sequence[Mapping[str, Any]]) -> str:
+    """Write native calls as a text action. Malformed arguments stay, for the env to explain."""
+    texts = []
+    for call in calls:
+        name, arguments = _name(call), _arguments(call)
+        if isinstance(arguments, dict):
+            texts.append(format_call(name, arguments))
+        else:
+            texts.append(f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>")
+    return "\n".join(texts)
+
+
+def _for_history(calls: Sequence[Mapping[str, Any]], earlier: Sequence[Message]) -> list[dict[str, Any]]:
+    """Repair native calls for the chat history.
+
+    Servers refuse a history with a missing or repeated id, an odd name, or malformed arguments.
+    """
+    taken = {call["id"] for message in earlier for call in message.get("tool_calls", ())}
+    kept = []
+    for call in calls:
+        call_id, arguments = call.get("id"), _arguments(call)
+        if not (call_id and isinstance(call_id, str)) or call_id in taken:
+            call_id = f"call{len(taken):05}"  # Mistral's templates want nine letters and digits.
+        taken.add(call_id)
+        function = {"name": _INVALID_IN_NAME.sub("_", _name(call))[:64], "arguments": _strict_json(arguments)}
+        kept.append({**call, "id": call_id, "type": "function", "function": function})
+    return kept
+
+
+def tool_messages(reply: Message, observation: str, call_replies: Sequence[str]) -> list[Message]:
+    """Build a `tool` message for each call of `reply`. If no call ran, the observation says why."""
+    calls = reply["tool_calls"]
+    texts = call_replies if len(calls) > 1 and call_replies else [observation]
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "content": texts[at] if at < len(texts) else NOT_RUN}
+        for at, call in enumerate(calls)
+    ]
+
+
+def is_too_deep(value: object, levels: int = _MAX_DEPTH) -> bool:
+    """Tell whether arguments are nested so deeply that saving or reading them may overflow the stack."""
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(is_too_deep(item, levels - 1) for item in items)
+
+
+def _strict_json(arguments: object) -> str:
+    with suppress(ValueError):
+        if isinstance(arguments, dict):
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+            return text.encode(errors="backslashreplace").decode()
+    return "{}"
+
+
+def _name(call: Mapping[str, Any]) -> str:
+    return str((call.get("function") or {}).get("name") or "unnamed")
+
+
+def _arguments(call: Mapping[str, Any]) -> object:
+    """Decode a call's arguments if they are a JSON object, and otherwise return them as they came.
+
+    Some servers send the object itself, and some encode it twice.
+    """
+    given = decoded = (call.get("function") or {}).get("arguments") or {}
+    with suppress(ValueError, RecursionError):
+        for _ in range(2):
+            if isinstance(decoded, str):
+                decoded = json.loads(decoded.strip() or "{}", strict=False)
+        if is_too_deep(decoded):
+            return "(nested too deeply)"
+        return {} if decoded is None else decoded if isinstance(decoded, dict) else given
+    return given

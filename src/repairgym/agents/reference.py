@@ -1,4 +1,4 @@
-"""The `reference` policy: a task's known fix, replayed through the tools that the episode offers."""
+"""Implements the `reference` policy, which makes a task's known fix with the episode's tools."""
 
 import shlex
 from collections.abc import Collection, Iterator, Sequence
@@ -39,7 +39,7 @@ class ReferencePolicy(Policy):
 
 
 def replay_actions(changes: Sequence[FileChange], tools: Collection[str]) -> list[str]:
-    """Actions that make `changes` and submit them: one for each file, or one in all without tools."""
+    """Write actions that make `changes` and submit them: one a file, or one in all without tools."""
     if not tools:
         return [write_edits(changes)]
     actions = []
@@ -51,7 +51,7 @@ def replay_actions(changes: Sequence[FileChange], tools: Collection[str]) -> lis
 
 
 def _editor_calls(change: FileChange, tools: Collection[str]) -> list[ToolCall]:
-    """None at all where an editor cannot make the change byte for byte."""
+    """Return editor calls that make the change, or none if they cannot make it byte for byte."""
     path, old, new = change.path, _plain_text(change.old), _plain_text(change.new)
     mode = change.old.mode if change.old else REGULAR
     if new is None or change.new is None or change.new.mode != mode or not path.isprintable():
@@ -103,7 +103,7 @@ def _apply_commands(patch: str) -> Iterator[str]:
 
 
 def _spell(call: ToolCall, tools: Collection[str]) -> str:
-    """In the syntax that the toolset's prompt teaches, or in JSON where that would alter the call."""
+    """Write a call in the syntax that the toolset teaches, or in JSON where that would alter the call."""
     if "file_editor" in tools:
         values = {key: f"\n{value}\n" if "\n" in value else value for key, value in call.arguments.items()}
         parameters = "".join(f"<parameter={key}>{value}</parameter>\n" for key, value in values.items())

@@ -1,4 +1,4 @@
-"""Running a stored episode's actions again, to see whether they give what was recorded."""
+"""Runs a stored episode's actions again, to see whether they give what was recorded."""
 
 import asyncio
 import math
@@ -19,7 +19,7 @@ from repairgym.task import Task
 from repairgym.trajectory import Exchange, Trajectory
 
 _NAMES_CODE = {"reward": "python:", "toolset": "python:", "env": ":"}
-"""Settings that may name code, and what tells that they do. `gym.make` imports the module of MODULE:ID."""
+"""Settings that may name code, with the text that marks it. `gym.make` imports the MODULE of MODULE:ID."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Replay:
     sample: int
     patch_matches: bool = False
     reward_matches: bool = False
-    """The outcome too."""
+    """Both the reward and the outcome are the same."""
     first_difference: int | None = None
-    """The first turn, from 1, that was answered differently; 0 for the prompt. Clocks and paths do differ."""
+    """The first turn, from 1, with another observation; 0 for the prompt. Clocks and paths vary."""
     outcome: str = "error"
     reward: float | None = None
     error: str | None = None
@@ -85,7 +85,7 @@ def replay(
 
 
 def play_again(stored: Trajectory, task: Task, config: EpisodeConfig) -> Trajectory:
-    """A failure of ours raises. Call it where no event loop is running."""
+    """Play a stored episode's actions again, and raise if that fails. No event loop may be running."""
     # The recording ends where a budget did, however long the tools take now.
     changes = {"cache": False, "max_episode_tokens": None, "episode_timeout": None}
     return asyncio.run(
@@ -141,7 +141,7 @@ def _same_answer(stored: Exchange, fresh: Exchange) -> bool:
 
 def _config_of(run: Run, overrides: Mapping[str, Any]) -> EpisodeConfig:
     stored = {key: value for key, value in run.config.items() if key in EpisodeConfig.model_fields}
-    stored.pop("backend", None)  # That was the other machine's.
+    stored.pop("backend", None)  # The run may come from a machine with other backends.
     for key, mark in _NAMES_CODE.items():
         # A file is never trusted to say which code to import.
         if mark in str(stored.get(key)) and overrides.get(key) is None:

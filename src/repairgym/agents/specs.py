@@ -1,4 +1,4 @@
-"""Turning a SPEC, a class or a function into a policy."""
+"""Turns a SPEC, a class or a function into a policy."""
 
 import functools
 import importlib
@@ -63,7 +63,10 @@ class _FunctionPolicy(Policy):
 
 
 def named_instance(source: object, kind: type[_Named], method: str, name: str) -> _Named | None:
-    """`source` if it is a `kind`, or one made of it if it is a subclass. It gets `name` if it has none."""
+    """Return `source` as an instance of `kind`, or None if it is neither one nor a subclass.
+
+    An instance that has no name gets `name`.
+    """
     if isinstance(source, type) and issubclass(source, kind):
         try:
             source = source()

@@ -1,13 +1,14 @@
-"""Where blocking and async code meet."""
+"""Runs blocking calls from async code, and async code from blocking calls."""
 
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar
 
 from repairgym.runs.local import wait_for
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
@@ -18,11 +19,11 @@ class EpisodeThread:
         self._on_exit = on_exit
         self._thread = ThreadPoolExecutor(1, "repairgym-episode")
 
-    async def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    async def run(self, function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
         return await asyncio.wrap_future(self.start(function, *args, **kwargs))
 
-    def start(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Future[Any]:
-        def call() -> Any:
+    def start(self, function: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        def call() -> _T:
             try:
                 return function(*args, **kwargs)
             except StopIteration as error:  # asyncio cannot deliver this one, and would wait for ever.
@@ -66,16 +67,16 @@ class LoopThread:
         return asyncio.run_coroutine_threadsafe(wait(), self._loop).result()
 
     def close(self) -> None:
-        """Cancels whatever is still running."""
+        """Stop the loop, and cancel whatever is still running on it."""
         self._loop.call_soon_threadsafe(self._closed.set)
         self._thread.join()
 
 
 def run_blocking(coroutine: Coroutine[Any, Any, _T]) -> _T:
-    """Like `asyncio.run`, but on a thread of its own.
+    """Run a coroutine as `asyncio.run` does, but on a thread of its own.
 
-    So it works in a notebook, whose loop is already running, and an interrupt cannot land in the
-    middle of a write: it cancels the work, waits for the clean-up, and is raised again.
+    That works in a notebook, whose loop is already running. It also keeps an interrupt from landing in the
+    middle of a write: the work is cancelled and cleaned up, and then the interrupt is raised again.
     """
     started: Future[asyncio.Task[_T]] = Future()
 

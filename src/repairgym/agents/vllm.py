@@ -1,4 +1,4 @@
-"""The `vllm:MODEL` policy: token ids to a vLLM server, and token ids with their log-probabilities back."""
+"""Implements the `vllm:MODEL` policy, which exchanges token ids and log-probabilities with a vLLM server."""
 
 import json
 import os
@@ -27,7 +27,7 @@ _MOST_LOGPROBS = 20
 
 
 class VLLMPolicy(Policy):
-    """Set `model` to sample from another of the server's adapters. The tokenizer stays the first model's."""
+    """Samples from a vLLM server. Set `model` to switch adapters; the tokenizer stays the same."""
 
     def __init__(self, model: str, config: EpisodeConfig, tokenizer: Any = None) -> None:
         self.name = f"vllm:{model}"
@@ -49,7 +49,7 @@ class VLLMPolicy(Policy):
         body = {
             "model": model,
             "prompt": prompt,
-            "max_tokens": episode.room(config.max_new_tokens, self.max_context, len(prompt)),
+            "max_tokens": episode.token_budget(config.max_new_tokens, self.max_context, len(prompt)),
             "temperature": config.temperature,
             "seed": episode.turn_seed,
             "logprobs": 0,
@@ -61,7 +61,7 @@ class VLLMPolicy(Policy):
             reply, waited = await self._client.generate("completions", body, partial(self._read, prompt))
         except Failure as failure:
             if failure.is_context_full:
-                raise episode.no_room("the server's context") from None
+                raise episode.context_error("the server's context") from None
             if failure.status == 404 and model != self.model:
                 raise PolicyError(
                     f"{self.name}: the adapter {model} was replaced during a request."
@@ -73,7 +73,7 @@ class VLLMPolicy(Policy):
         await self._client.aclose()
 
     async def likeliest_next(self, ids: Sequence[int]) -> dict[int, float]:
-        """The log-probabilities of the likeliest tokens after `ids`. Empty if the server gives none."""
+        """Return the log-probabilities of the likeliest tokens after `ids`, if the server gives any."""
 
         def read(answer: dict[str, Any]) -> dict[int, float]:
             listed = ((answer["choices"][0].get("logprobs") or {}).get("top_logprobs") or [{}])[0]
@@ -87,7 +87,7 @@ class VLLMPolicy(Policy):
             raise self._client.explain(failure) from None
 
     def score(self, ids: Sequence[int]) -> list[float]:
-        """The log-probability of each token but the first, at temperature 1. Blocks."""
+        """Return the log-probability of each token but the first, at temperature 1. This blocks."""
 
         def read(answer: dict[str, Any]) -> list[float]:
             scores = answer["choices"][0]["prompt_logprobs"][1:]

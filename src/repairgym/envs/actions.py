@@ -1,7 +1,7 @@
-"""Turn what a model wrote into tool calls.
+"""Parses what a model wrote into tool calls.
 
-One pass from left to right: a call is consumed whole, so syntax inside its arguments is only text.
-One broken call spoils the action, since the calls after it may depend on it.
+The text is read once from left to right, and a call is consumed whole, so syntax inside its arguments is only
+text. One broken call fails the whole action, since the calls after it may depend on it.
 """
 
 import json
@@ -68,7 +68,7 @@ class ActionError(RepairGymError):
 
 
 def parse_action(action: str | Mapping[str, Any]) -> list[ToolCall]:
-    """The calls in `action`, in order and at least one. Raises only `ActionError`.
+    """Return the calls in `action`, in order, or raise `ActionError` if there is none or one is broken.
 
     A fenced shell block is a call to `bash`, or to `submit` if it holds just that word.
     """
@@ -79,7 +79,7 @@ def parse_action(action: str | Mapping[str, Any]) -> list[ToolCall]:
 
 
 def format_call(name: str, arguments: Mapping[str, Any]) -> str:
-    """The canonical text of one call."""
+    """Write one call in the canonical text syntax."""
     call = json.dumps({"name": name, "arguments": dict(arguments)}, ensure_ascii=False)
     encodable = _SURROGATE.sub(lambda match: f"\\u{ord(match[0]):04x}", call)
     return f"<tool_call>\n{encodable}\n</tool_call>"
@@ -131,7 +131,10 @@ def _without_layout(value: str) -> str:
 
 
 class _Scanner:
-    """Each `_read_…` method takes an opener, records its calls, and returns where to go on."""
+    """Finds the calls in a text.
+
+    Each `_read_…` method records an opener's calls and returns the position after them.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text
@@ -238,7 +241,7 @@ class _Scanner:
         return end + len(fence)
 
     def _find_fence_end(self, start: int, fence: str) -> int | None:
-        """Where the closing fence starts, passing over here-documents and quoted blocks."""
+        """Find where the closing fence starts, skipping here-documents and quoted blocks."""
         quoted_blocks, terminator = 0, None
         for line in _LINE.finditer(self._text, start):
             content = line[0].strip()

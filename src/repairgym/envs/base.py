@@ -1,11 +1,12 @@
-"""Holds what both environments share: the text space, the choice of a task, the last step's `info`, and
-grading.
-"""
+"""Defines `TaskEnv`, the base of both environments, and the Gymnasium space for their text."""
 
 import multiprocessing
 import string
 import struct
-from collections.abc import Sequence
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import gymnasium as gym
@@ -19,23 +20,30 @@ from repairgym.datasets.tasks import (
     load_tasks,
     with_statements,
 )
-from repairgym.envs.session import SearchState, UngradedEnv
+from repairgym.envs.session import UngradedEnv, WorkspaceState
+from repairgym.envs.toolset import ActionResult
 from repairgym.errors import InputError
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.problem import Problem
 from repairgym.task import Task
 from repairgym.verdict import Verdict
 
-# A Gymnasium space for any Unicode text, usable in vector environments.
-
-
 _SAMPLE_CHARACTERS = string.ascii_letters + string.digits + " \néß→語🙂"
 _MAX_SAMPLE_LENGTH = 64
 _BYTE_COUNT = struct.Struct("Q")
 
+StepResult = tuple[str, float, bool, bool, dict[str, Any]]
+MAX_ACTION_CHARS = 100_000
+"""The size of the action space. Longer actions are still accepted."""
+
+_CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
+
 
 class UnicodeText(Text):
-    """Every string of at most `max_length` characters. Samples are short, from a small alphabet."""
+    """The space of all strings up to `max_length` characters, which also works in vector envs.
+
+    Its samples are short, and come from a small alphabet.
+    """
 
     def __init__(self, max_length: int) -> None:
         super().__init__(max_length, min_length=0, charset=_SAMPLE_CHARACTERS)
@@ -99,20 +107,22 @@ def _write_slot(space: UnicodeText, index: int, value: str, shared_memory: Seque
     memoryview(shared_memory[index]).cast("B")[: len(record)] = record
 
 
-# What both environments share: choosing a task, the last step's `info`, and the transcript.
+class TaskEnv(gym.Env[str, Any], ABC):
+    """The base of both environments: all that the agent loop and a search use beyond Gymnasium's API."""
 
-
-StepResult = tuple[str, float, bool, bool, dict[str, Any]]
-MAX_ACTION_CHARS = 100_000
-"""The size of the action space. Longer actions are still accepted."""
-
-
-class TaskEnv(gym.Env[str, Any]):
     metadata: ClassVar[dict[str, Any]] = {"render_modes": ["ansi", "human"], "render_fps": 1}  # type: ignore[misc]
 
     system_prompt: str
     verdict: Verdict | None = None
     """The verdict on the episode, once it has ended."""
+    max_steps = 1
+    grading_seconds = 0.0
+    """How long the verdict took. It is 0 until the episode has ended."""
+    driven_by_loop = False
+    """Set by the agent loop, and never for a user, whose `info` holds only plain values.
+
+    `reset` then leaves the sandbox to `start_sandbox`, and `step` adds `info["action_result"]`.
+    """
 
     def __init__(
         self, tasks: TaskSource, grader: Grader, longest_observation: int, render_mode: str | None
@@ -129,18 +139,33 @@ class TaskEnv(gym.Env[str, Any]):
 
     @property
     def task(self) -> Task:
-        """The current task, with its reference fix and hidden tests: not for the policy's eyes."""
+        """The current task. It holds the reference fix and the hidden tests, so keep it from the policy."""
         if self._task is None:
             raise gym.error.ResetNeeded("There is no episode yet. Call reset() first.")
         return self._task
 
-    def ungraded(self, problem: Problem) -> UngradedEnv:
-        """An env with these rules for a search to play in. Nothing in it leads back to this one."""
-        raise NotImplementedError
+    @property
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        """The tools, as OpenAI-style function schemas. An env without tools has none."""
+        return []
 
-    def conclude(self, position: SearchState, reason: str, known: dict[str, Verdict]) -> StepResult:
-        """End the episode at a position that a search has reached. `known` gathers verdicts by patch."""
-        raise NotImplementedError
+    def use_native_calls(self) -> None:
+        """Teach no text syntax in the prompt or in replies, because the model is given `tool_schemas`."""
+
+    def start_sandbox(self) -> None:
+        """Start the episode's sandbox, if the env has one and it is not running yet."""
+
+    @abstractmethod
+    def finish(self, reason: str = "finished") -> StepResult:
+        """End the episode now, grade it as it stands, and return what `step` would."""
+
+    @abstractmethod
+    def ungraded(self, problem: Problem) -> UngradedEnv:
+        """Make an env with the same rules for a search. It holds no reference to this one."""
+
+    @abstractmethod
+    def grade_state(self, state: WorkspaceState, reason: str, verdicts: dict[str, Verdict]) -> StepResult:
+        """End the episode in `state` and grade it. `verdicts` caches each patch's verdict across calls."""
 
     def _choose_task(self, seed: int | None, options: dict[str, Any] | None) -> Task:
         super().reset(seed=seed)
@@ -159,23 +184,31 @@ class TaskEnv(gym.Env[str, Any]):
         return task
 
     def _begin(self, task: Task, observation: str) -> tuple[str, dict[str, Any]]:
-        self._task, self.verdict, self._transcript = task, None, []
+        self._task, self.verdict, self._transcript, self.grading_seconds = task, None, [], 0.0
         observation = self._fit(observation)
         self._record("task", observation)
         return observation, {"instance_id": task.instance_id}
 
     def _fit(self, text: str) -> str:
         assert isinstance(self.observation_space, UnicodeText)
-        text, most, note = (
-            text.encode(errors="replace").decode(),
-            self.observation_space.max_length,
-            "\n[... cut]",
-        )
+        text = text.encode(errors="replace").decode()
+        most, note = self.observation_space.max_length, "\n[... cut]"
         return text if len(text) <= most else text[: most - len(note)] + note
 
     def _require_running(self) -> None:
         if self.task and self.verdict:
             raise gym.error.ResetNeeded("The episode has ended. Call reset() to start another.")
+
+    def _with_result(self, step: StepResult, result: ActionResult) -> StepResult:
+        if self.driven_by_loop:
+            step[-1]["action_result"] = result
+        return step
+
+    @contextmanager
+    def _timing_grading(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.grading_seconds = time.perf_counter() - started
 
     def _end(self, observation: str, verdict: Verdict, reason: str) -> StepResult:
         self.verdict = verdict
@@ -200,13 +233,10 @@ class TaskEnv(gym.Env[str, Any]):
             print(_shown(speaker, text))
 
     def render(self) -> Any:
-        """The transcript so far. In `human` mode it is printed as it grows instead."""
+        """Return the transcript so far, or None in `human` mode, which prints it as it grows."""
         return None if self.render_mode == "human" else "\n".join(_shown(*turn) for turn in self._transcript)
 
 
-_CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
-
-
 def _shown(speaker: str, text: str) -> str:
-    """Control characters are made visible, so that an agent cannot drive the reader's terminal."""
+    """Format a turn with its control characters made visible, so that an agent cannot drive a terminal."""
     return f"── {speaker} ──\n{text.encode(errors='replace').decode().translate(_CONTROL_PICTURES)}\n"

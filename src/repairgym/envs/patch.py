@@ -1,13 +1,12 @@
-"""Implements `repairgym/Patch-v0`, the single-turn form: the issue and its files go in, and search/replace
-edits come out.
-"""
+"""Implements `repairgym/Patch-v0`: an issue and its files go in, and search/replace edits come out."""
 
 from dataclasses import replace
 from typing import Any
 
 from repairgym.datasets.tasks import TaskSource
 from repairgym.envs.base import StepResult, TaskEnv
-from repairgym.envs.session import ActionResult, SearchState, UngradedEnv
+from repairgym.envs.session import UngradedEnv, WorkspaceState
+from repairgym.envs.toolset import ActionResult
 from repairgym.errors import InputError, PatchError
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.grading.rewards import Reward, reward_of
@@ -19,9 +18,7 @@ from repairgym.patches.edits import apply_edits
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.verdict import Verdict
 
-# How a model is asked for search/replace edits. It is part of `Patch-v0`.
-
-
+# The prompt is part of `Patch-v0`, so changing it needs a new version of the env.
 SYSTEM_PROMPT = """\
 You are a software engineer. You get an issue and the files that need to change. Fix the issue.
 
@@ -44,6 +41,10 @@ the lines as they should be
 Write one fenced block for each edit. SEARCH holds whole lines, exactly as in the file, and every place \
 where they occur is replaced. An empty SEARCH creates a file."""
 
+_MALFORMED_REWARD = -1.0
+_MAX_OBSERVATION_CHARS = 1_000_000
+_SUBMITTED = "Submitted."
+
 
 def shown_issue(statement: str) -> str:
     return f"<issue>\n{statement.strip()}\n</issue>"
@@ -54,22 +55,14 @@ def shown_file(path: str, text: str) -> str:
 
 
 def text_of(blob: Blob) -> str | None:
-    """None for a binary file."""
+    """Decode a file for the prompt, or return None if it is binary."""
     if b"\0" in blob.data:
         return None
     return blob.data.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n")
 
 
-# `repairgym/Patch-v0`, the single-turn form: the issue and its files in, search/replace edits out.
-
-
-MALFORMED_REWARD = -1.0
-_MAX_OBSERVATION_CHARS = 1_000_000
-_SUBMITTED = "Submitted."
-
-
 class PatchEnv(TaskEnv):
-    """One task an episode, and one step: the reply is its whole answer."""
+    """Plays one task in a single step, in which the reply is the whole answer."""
 
     def __init__(
         self,
@@ -90,11 +83,6 @@ class PatchEnv(TaskEnv):
             render_mode,
         )
         self.system_prompt = SYSTEM_PROMPT if system_prompt is None else system_prompt
-
-    @property
-    def tool_schemas(self) -> list[dict[str, Any]]:
-        """Always empty: this form has no tools."""
-        return []
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -120,49 +108,56 @@ class PatchEnv(TaskEnv):
     def step(self, action: str) -> StepResult:
         self._require_running()
         self._record("action", str(action))
-        return self.conclude(_edited(str(action), self._prepared.baseline), "submit", {})
+        with self._timing_grading():
+            state = _edited(str(action), self._prepared.baseline)
+            step = self.grade_state(state, "submit", {})
+        return self._with_result(step, _result_of(state))
 
     def finish(self, reason: str = "finished") -> StepResult:
-        """End the episode with no answer. Returns what `step` would."""
         self._require_running()
-        return self._end("", self._grader.grade(self._prepared, ""), reason)
+        with self._timing_grading():
+            return self._end("", self._grader.grade(self._prepared, ""), reason)
 
     def ungraded(self, problem: Problem) -> UngradedEnv:
-        return _Ungraded(problem)
+        return _UngradedPatch(problem)
 
-    def conclude(self, position: SearchState, reason: str, known: dict[str, Verdict]) -> StepResult:
-        if position.flaw:
-            failed = Verdict(self.task.instance_id, "patch_failed", "", position.flaw)
+    def grade_state(self, state: WorkspaceState, reason: str, verdicts: dict[str, Verdict]) -> StepResult:
+        if state.error:
+            failed = Verdict(self.task.instance_id, "patch_failed", "", state.error)
             verdict = self._grader.rewarded(failed, self.task)
             if not callable(self._grader.reward):
-                verdict = replace(verdict, reward=MALFORMED_REWARD)
-            return self._end(self._fit(position.flaw), verdict, reason)
-        if position.patch not in known:
-            known[position.patch] = self._grader.grade(self._prepared, position.patch)
-        return self._end(_SUBMITTED, known[position.patch], reason)
+                verdict = replace(verdict, reward=_MALFORMED_REWARD)
+            return self._end(self._fit(state.error), verdict, reason)
+        if state.patch not in verdicts:
+            verdicts[state.patch] = self._grader.grade(self._prepared, state.patch)
+        return self._end(_SUBMITTED, verdicts[state.patch], reason)
 
 
-class _Ungraded:
+class _UngradedPatch:
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._position = problem, SearchState()
+        self._problem, self._state = problem, WorkspaceState()
 
-    def go_to(self, position: SearchState) -> None:
-        self._position = position
+    def restore(self, state: WorkspaceState) -> None:
+        self._state = state
 
     def act(self, action: str) -> ActionResult:
-        self._position = _edited(action, self._problem.files)
-        flaw = self._position.flaw.encode(errors="replace").decode()
-        return ActionResult(flaw or _SUBMITTED, "submit", failed=bool(flaw))
+        self._state = _edited(action, self._problem.files)
+        return _result_of(self._state)
 
-    def settle(self, answer: ActionResult) -> tuple[ActionResult, SearchState]:
-        return answer, self._position
+    def capture_state(self, result: ActionResult) -> tuple[ActionResult, WorkspaceState]:
+        return result, self._state
 
     def close(self) -> None:
-        """There is no sandbox."""
+        """Do nothing, since there is no sandbox."""
 
 
-def _edited(reply: str, files: Tree) -> SearchState:
+def _edited(reply: str, files: Tree) -> WorkspaceState:
     try:
-        return SearchState(patch=write_diff(apply_edits(reply, files)))
+        return WorkspaceState(patch=write_diff(apply_edits(reply, files)))
     except PatchError as error:
-        return SearchState(flaw=str(error))
+        return WorkspaceState(error=str(error))
+
+
+def _result_of(state: WorkspaceState) -> ActionResult:
+    error = state.error.encode(errors="replace").decode()
+    return ActionResult(error or _SUBMITTED, "submit", failed=bool(error))

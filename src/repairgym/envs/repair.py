@@ -1,14 +1,13 @@
-"""`repairgym/Repair-v0`: an agent works on a repository with tools, and its diff is graded at the end."""
+"""Implements `repairgym/Repair-v0`: an agent edits a repository with tools, and its diff is then graded."""
 
 import copy
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from repairgym.datasets.tasks import TaskSource
 from repairgym.envs.base import StepResult, TaskEnv
-from repairgym.envs.session import SearchState, SessionSnapshot, ToolSession, UngradedEnv, UngradedRepair
+from repairgym.envs.session import ToolSession, UngradedEnv, UngradedRepair, WorkspaceState
 from repairgym.envs.tools.tool import Workspace
 from repairgym.envs.toolset import MAX_OBSERVATION_CHARS, ToolsetSpec, make_toolset
 from repairgym.errors import InputError, PatchError
@@ -25,26 +24,24 @@ from repairgym.verdict import Verdict
 
 @dataclass(frozen=True)
 class EpisodeState:
-    """An episode at one moment: a plain value that any env can restore, on either backend."""
+    """A `WorkspaceState` with its task and transcript, which any env can restore on either backend."""
 
     task: Task = field(repr=False)
     _image_id: str = field(repr=False)
-    _work: SessionSnapshot
+    _workspace: WorkspaceState
     _transcript: tuple[tuple[str, str], ...] = field(repr=False)
     _verdict: Verdict | None = field(repr=False)
 
     @property
     def steps(self) -> int:
-        return self._work.steps
+        return self._workspace.steps
 
 
 class RepairEnv(TaskEnv):
-    """One task an episode: tool calls in, their replies out, and a reward only at the last step."""
+    """Plays one task an episode. It answers tool calls, and gives a reward only at the last step."""
 
     _prepared: PreparedTask
     _problem: Problem
-    defers_sandbox = False
-    """`reset` leaves the sandbox to `start_sandbox`, or to whatever needs it first."""
 
     def __init__(
         self,
@@ -74,67 +71,66 @@ class RepairEnv(TaskEnv):
             render_mode,
         )
         self.max_steps, self.command_timeout = max_steps, command_timeout
-        self._work = ToolSession(make_toolset(toolset), max_steps, command_timeout)
-        self.system_prompt = self._work.toolset.system_prompt if system_prompt is None else system_prompt
-        self.grading_seconds = 0.0
-        """How long the verdict on the episode took."""
+        self._session = ToolSession(make_toolset(toolset), max_steps, command_timeout)
+        self.system_prompt = self._session.toolset.system_prompt if system_prompt is None else system_prompt
+        self._call_replies: tuple[str, ...] = ()
 
     @property
     def tool_schemas(self) -> list[dict[str, Any]]:
-        """The tools, as OpenAI-style function schemas."""
-        return self._work.toolset.schemas
+        return self._session.toolset.schemas
 
     @property
     def call_replies(self) -> list[str]:
-        """The last observation call by call, for as many calls as were run."""
-        return self._work.call_replies
+        """The last observation split by call, for a user's own loop."""
+        return list(self._call_replies)
 
     def use_native_calls(self) -> None:
-        """Teach no text syntax in the prompt or in replies, because the model is given `tool_schemas`."""
-        work = self._work
-        taught, work.toolset = work.toolset.system_prompt, work.toolset.for_native_calls()
+        session = self._session
+        taught, session.toolset = session.toolset.system_prompt, session.toolset.for_native_calls()
         if self.system_prompt == taught:
-            self.system_prompt = work.toolset.system_prompt
+            self.system_prompt = session.toolset.system_prompt
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
         require_tests(task := self._choose_task(seed, options))
         prepared, problem = self._prepare(task)
-        self._work.plan(problem)
-        if not self.defers_sandbox:
+        self._session.open_later(problem)
+        if not self.driven_by_loop:
             self.start_sandbox()
-        self._prepared, self._problem, self.grading_seconds = prepared, problem, 0.0
+        self._prepared, self._problem, self._call_replies = prepared, problem, ()
         statement = prepared.task.problem_statement.strip()
         observation = f"Fix this issue in the repository at {REPO_ROOT}.\n\n<issue>\n{statement}\n</issue>"
         return self._begin(prepared.task, observation)
 
     def start_sandbox(self) -> None:
-        _ = self._work.workspace
+        _ = self._session.workspace
 
     def step(self, action: str | Mapping[str, Any]) -> StepResult:
         self._require_running()
         self._record("action", str(action))
-        observation, reason, _, _ = self._work.act(action)
-        if reason == "crash":
-            return self._end_in_crash(observation)
-        self._record("observation", observation)
-        if reason:
-            return self._grade_workspace(observation, reason)
-        return observation, 0.0, False, False, {"instance_id": self.task.instance_id}
+        result = self._session.act(action)
+        self._call_replies = result.call_replies
+        if result.stop_reason == "crash":
+            return self._with_result(self._end_in_crash(result.observation), result)
+        self._record("observation", result.observation)
+        if result.stop_reason:
+            return self._with_result(self._grade(result.observation, result.stop_reason, {}), result)
+        info = {"instance_id": self.task.instance_id}
+        return self._with_result((result.observation, 0.0, False, False, info), result)
 
     def finish(self, reason: str = "finished") -> StepResult:
-        """End the episode now and grade the workspace as it is. Returns what `step` would."""
         self._require_running()
-        return self._grade_workspace("", reason)
+        self.start_sandbox()  # A failure to start must raise, and not become a verdict in `_grade`.
+        return self._grade("", reason, {})
 
     def snapshot(self) -> EpisodeState:
-        """The files and the step count. Running processes are not kept."""
-        work = self._work.snapshot()
-        return EpisodeState(self.task, self._prepared.image.id, work, tuple(self._transcript), self.verdict)
+        """Save the episode's files, step count and transcript. Running processes are not kept."""
+        state = self._session.snapshot()
+        return EpisodeState(self.task, self._prepared.image.id, state, tuple(self._transcript), self.verdict)
 
     def restore(self, state: EpisodeState) -> None:
-        """Go on from `state` in a new sandbox. A state can be restored any number of times."""
+        """Continue from `state` in a new sandbox. A state can be restored any number of times."""
         if not isinstance(state, EpisodeState):
             raise InputError(f"restore() takes what snapshot() returned, not {type(state).__name__}.")
         same_task = self._task is state.task
@@ -143,70 +139,59 @@ class RepairEnv(TaskEnv):
             raise InputError(
                 f"{state.task.instance_id}: the state is of another image. Use the store it came from."
             )
-        self._work.open(problem, state._work)
+        self._session.open(problem, state._workspace)
         self._prepared, self._problem, self._task = prepared, problem, prepared.task
-        self.verdict, self._transcript = state._verdict, list(state._transcript)
+        self.verdict, self._transcript, self._call_replies = state._verdict, list(state._transcript), ()
 
     def fork(self) -> Self:
-        """An independent env at the same point. Close it when done."""
-        state, twin = self.snapshot(), copy.copy(self)
-        twin._work, twin._np_random = self._work.twin(), copy.deepcopy(self._np_random)
-        twin.observation_space, twin.action_space = (
-            copy.copy(self.observation_space),
-            copy.copy(self.action_space),
-        )
-        twin.restore(state)
-        return twin
+        """Make an independent env at the same point. Close it when done."""
+        state, fork = self.snapshot(), copy.copy(self)
+        fork._session, fork._np_random = self._session.clone(), copy.deepcopy(self._np_random)
+        fork.observation_space = copy.copy(self.observation_space)
+        fork.action_space = copy.copy(self.action_space)
+        fork.restore(state)
+        return fork
 
     def ungraded(self, problem: Problem) -> UngradedEnv:
-        return UngradedRepair(problem, self._work.twin())
+        return UngradedRepair(problem, self._session.clone())
 
-    def conclude(self, position: SearchState, reason: str, known: dict[str, Verdict]) -> StepResult:
-        if position.flaw:
-            return self._end_in_crash(position.flaw)
-        entries, prepared = position.work.entries, self._prepared
-        return self._grade(
-            lambda: snapshot_changes(entries, prepared.baseline, prepared.reference), "", reason, known
-        )
+    def grade_state(self, state: WorkspaceState, reason: str, verdicts: dict[str, Verdict]) -> StepResult:
+        return self._end_in_crash(state.error) if state.error else self._grade("", reason, verdicts, state)
 
     def close(self) -> None:
-        self._work.close()
+        self._session.close()
 
     @property
     def _workspace(self) -> Workspace:
-        return self._work.workspace
+        return self._session.workspace
 
     def _prepare(self, task: Task) -> tuple[PreparedTask, Problem]:
         prepared = prepare(task, self._grader.backend)
         return prepared, problem_from(prepared, self._grader.backend, self._grader.limits)
 
-    def _grade_workspace(self, observation: str, reason: str) -> StepResult:
-        started, sandbox = time.perf_counter(), self._workspace.sandbox
-        result = self._grade(lambda: workspace_changes(sandbox, self._prepared), observation, reason, {})
-        self.grading_seconds = time.perf_counter() - started
-        return result
-
     def _grade(
-        self,
-        changes: Callable[[], WorkspaceDiff],
-        observation: str,
-        reason: str,
-        known: dict[str, Verdict],
+        self, observation: str, reason: str, verdicts: dict[str, Verdict], state: WorkspaceState | None = None
     ) -> StepResult:
-        try:
-            found = changes()
-            patch = write_diff(found.changes)
-        except SandboxCrashed as error:
-            return self._end_in_crash(self._work.lose(error).observation)
-        except (PatchError, OSError) as error:
-            failed = Verdict(
-                self.task.instance_id, "patch_failed", "", f"The workspace gives no patch: {error}"
-            )
-            return self._end(observation, self._grader.rewarded(failed, self.task), reason)
-        if patch not in known:
-            known[patch] = self._grader.grade(self._prepared, patch)
-        verdict = replace(known[patch], dropped_edits=(*known[patch].dropped_edits, *found.left_out))
-        return self._end(observation, verdict, reason)
+        """End the episode and grade the diff of `state`, or else that of the running sandbox."""
+        with self._timing_grading():
+            try:
+                diff = self._diff(state)
+                patch = write_diff(diff.changes)
+            except SandboxCrashed as error:
+                return self._end_in_crash(self._session.abandon(error).observation)
+            except (PatchError, OSError) as error:
+                cause = f"The workspace gives no patch: {error}"
+                failed = Verdict(self.task.instance_id, "patch_failed", "", cause)
+                return self._end(observation, self._grader.rewarded(failed, self.task), reason)
+            if patch not in verdicts:
+                verdicts[patch] = self._grader.grade(self._prepared, patch)
+            dropped = (*verdicts[patch].dropped_edits, *diff.left_out)
+            return self._end(observation, replace(verdicts[patch], dropped_edits=dropped), reason)
+
+    def _diff(self, state: WorkspaceState | None) -> WorkspaceDiff:
+        if state is None:
+            return workspace_changes(self._workspace.sandbox, self._prepared)
+        return snapshot_changes(state.entries, self._prepared.baseline, self._prepared.reference)
 
     def _end_in_crash(self, observation: str) -> StepResult:
         self._record("observation", observation)

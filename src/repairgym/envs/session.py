@@ -1,15 +1,15 @@
-"""Runs an episode's actions on a `Problem`. It has no access to the task, so it cannot grade."""
+"""Runs an episode's actions on a `Problem`. Nothing here holds the task, so nothing can grade or leak it."""
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import gymnasium as gym
 
 from repairgym.envs.tools.tool import Workspace
-from repairgym.envs.toolset import Toolset
+from repairgym.envs.toolset import ActionResult, Toolset
 from repairgym.errors import PatchError, SandboxError
 from repairgym.harness.grading.workspace_diff import snapshot_changes
 from repairgym.harness.problem import Problem, trials_of
@@ -20,24 +20,19 @@ from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.pool import pool
 from repairgym.sandbox.protocol import Entry, Sandbox, SandboxCrashed
 
-# The tools at work on a problem. No task is in reach, so nothing here can grade or give away the answer.
-
-
-class ActionResult(NamedTuple):
-    """What came of an action."""
-
-    observation: str
-    stop_reason: str | None = None
-    failed: bool = False
-    """Some of it could not be run."""
-    call_replies: tuple[str, ...] = ()
-
 
 @dataclass(frozen=True)
-class SessionSnapshot:
+class WorkspaceState:
+    """What an agent has done up to some step, as a value. The default is an episode's start."""
+
     steps: int = 0
     entries: tuple[Entry, ...] = field(default=(), repr=False)
+    """The files that have changed in the sandbox."""
     memory: dict[str, Any] = field(default_factory=dict, repr=False)
+    patch: str = field(default="", repr=False)
+    """The diff of the repository. Only `UngradedEnv.capture_state` works it out."""
+    error: str = ""
+    """Why the last action left nothing to grade."""
 
 
 def _run_tests(sandbox: Sandbox, *arguments: Any, **options: Any) -> str:
@@ -47,39 +42,35 @@ def _run_tests(sandbox: Sandbox, *arguments: Any, **options: Any) -> str:
 
 
 class ToolSession:
-    """At most one sandbox at a time, and the steps taken in it."""
+    """Runs actions in at most one sandbox at a time, and counts the steps."""
 
     def __init__(self, toolset: Toolset, max_steps: int, command_timeout: float) -> None:
         self.toolset, self.max_steps, self.command_timeout = toolset, max_steps, command_timeout
         self._steps = 0
         self._workspace: Workspace | None = None
         self._known_entries: dict[str, Entry] = {}
-        self._planned: Problem | None = None
+        self._pending: Problem | None = None
 
     @property
     def workspace(self) -> Workspace:
-        if self._planned:
-            self.open(self._planned, SessionSnapshot())
+        if self._pending:
+            self.open(self._pending, WorkspaceState())
         if self._workspace is None:
             raise gym.error.ResetNeeded("There is no sandbox. Call reset() first.")
         return self._workspace
 
-    @property
-    def call_replies(self) -> list[str]:
-        return list(self._workspace.replies) if self._workspace else []
-
-    def twin(self) -> "ToolSession":
-        """With the same settings, and no sandbox yet."""
+    def clone(self) -> "ToolSession":
+        """Make a session with the same settings and no sandbox yet."""
         return ToolSession(self.toolset, self.max_steps, self.command_timeout)
 
-    def plan(self, problem: Problem) -> None:
-        """Start anew when the workspace is first needed. A machine that cannot is found out now."""
+    def open_later(self, problem: Problem) -> None:
+        """Start afresh once the workspace is first needed. An unusable backend raises now."""
         self._discard()
         get_backend(trials_of(problem).backend)
-        self._planned = problem
+        self._pending = problem
 
-    def open(self, problem: Problem, state: SessionSnapshot) -> None:
-        """Go on from `state` in a new sandbox."""
+    def open(self, problem: Problem, state: WorkspaceState) -> None:
+        """Continue from `state` in a new sandbox."""
         self._discard()
         trials = trials_of(problem)
         sandbox = pool().take(get_backend(trials.backend), trials.image, trials.limits, user=self)
@@ -111,80 +102,70 @@ class ToolSession:
         workspace = self.workspace
         self._steps += 1
         try:
-            observation = self.toolset.act(action, workspace)
+            result = self.toolset.act(action, workspace)
         except SandboxCrashed as error:
-            return self.lose(error)
-        reason = "submit" if workspace.submitted else "max_steps" if self._steps >= self.max_steps else None
-        return ActionResult(observation, reason, workspace.failed, tuple(workspace.replies))
+            return self.abandon(error)
+        is_last_step = self._steps >= self.max_steps and not result.stop_reason
+        return result._replace(stop_reason="max_steps") if is_last_step else result
 
-    def lose(self, cause: Exception) -> ActionResult:
+    def abandon(self, cause: Exception) -> ActionResult:
+        """Discard a sandbox that has crashed, and return the result that ends the episode."""
         self._discard()
         return ActionResult(f"{cause} The workspace is lost.", "crash", failed=True)
 
-    def snapshot(self) -> SessionSnapshot:
+    def snapshot(self) -> WorkspaceState:
         # A file that is as it was shares its bytes with the last snapshot, so a search tree stays small.
         known, entries = self._known_entries, self.workspace.sandbox.changes()
         self._known_entries = {e.path: known[e.path] if known.get(e.path) == e else e for e in entries}
         memory = copy.deepcopy(self.workspace.memory)
-        return SessionSnapshot(self._steps, tuple(self._known_entries.values()), memory)
+        return WorkspaceState(self._steps, tuple(self._known_entries.values()), memory)
 
     def close(self) -> None:
         self._discard()
         pool().leave(self)
 
     def _discard(self) -> None:
-        self._planned = None
+        self._pending = None
         if self._workspace:
             workspace, self._workspace = self._workspace, None
             pool().discard(workspace.sandbox)
 
 
-# An environment as a search plays it: from any position, with a `Problem` and no grader.
-
-
-@dataclass(frozen=True, eq=False)
-class SearchState:
-    """An episode after some step, as a value. With no arguments, its start."""
-
-    work: SessionSnapshot = field(default_factory=SessionSnapshot)
-    patch: str = ""
-    flaw: str = ""
-    """Why the last action left nothing to grade."""
-
-
 class UngradedEnv(Protocol):
-    def go_to(self, position: SearchState) -> None: ...
+    """An environment as a search plays it: from any state, with a `Problem` and no grader."""
+
+    def restore(self, state: WorkspaceState) -> None: ...
 
     def act(self, action: str) -> ActionResult: ...
 
-    def settle(self, answer: ActionResult) -> tuple[ActionResult, SearchState]:
-        """Where the action has led. The answer changes if the workspace turns out to be lost."""
+    def capture_state(self, result: ActionResult) -> tuple[ActionResult, WorkspaceState]:
+        """Return the state after an action. `result` becomes a crash if the workspace is lost."""
 
     def close(self) -> None: ...
 
 
 class UngradedRepair:
-    def __init__(self, problem: Problem, work: ToolSession) -> None:
-        self._problem, self._work = problem, work
+    def __init__(self, problem: Problem, session: ToolSession) -> None:
+        self._problem, self._session = problem, session
 
-    def go_to(self, position: SearchState) -> None:
-        self._work.open(self._problem, position.work)
+    def restore(self, state: WorkspaceState) -> None:
+        self._session.open(self._problem, state)
 
     def act(self, action: str) -> ActionResult:
-        return self._work.act(action)
+        return self._session.act(action)
 
-    def settle(self, answer: ActionResult) -> tuple[ActionResult, SearchState]:
-        if answer.stop_reason == "crash":
-            return answer, SearchState(flaw=answer.observation)
+    def capture_state(self, result: ActionResult) -> tuple[ActionResult, WorkspaceState]:
+        if result.stop_reason == "crash":
+            return result, WorkspaceState(error=result.observation)
         try:
-            state = self._work.snapshot()
+            state = self._session.snapshot()
         except (SandboxCrashed, OSError) as error:
-            return self.settle(self._work.lose(error))
+            return self.capture_state(self._session.abandon(error))
         try:
             patch = write_diff(snapshot_changes(state.entries, trials_of(self._problem).baseline).changes)
         except PatchError:
             patch = ""  # A later step may yet remove what is too large.
-        return answer, SearchState(state, patch)
+        return result, replace(state, patch=patch)
 
     def close(self) -> None:
-        self._work.close()
+        self._session.close()

@@ -1,11 +1,11 @@
-"""A set of tools: what the model is told about them, and how its actions run."""
+"""Describes a set of tools to the model, and runs the model's actions with them."""
 
 import copy
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from repairgym.envs.actions import (
     FENCE_FORM,
@@ -24,7 +24,7 @@ from repairgym.sandbox.protocol import REPO_ROOT
 
 MAX_OBSERVATION_CHARS = 100_000
 MAX_CALLS = 16
-"""How many calls of one action run."""
+"""The most calls of one action that are run."""
 
 ToolsetSpec = str | Sequence[str | ToolFunction]
 
@@ -36,9 +36,23 @@ _JOB = (
     "and check your change. There is no network. Hidden tests will judge the result."
 )
 
+_built_in_tool = cache(Tool)
+
+
+class ActionResult(NamedTuple):
+    """The result of one action, which may hold several tool calls."""
+
+    observation: str
+    stop_reason: Literal["submit", "max_steps", "crash"] | None = None
+    """Why the action ended the episode, if it did."""
+    failed: bool = False
+    """The action held no call, or a tool refused one. A command's exit code plays no part."""
+    call_replies: tuple[str, ...] = ()
+    """The observation split by call, for the calls that ran."""
+
 
 class Toolset:
-    """Tools with their prompt. It holds no episode's state, so environments share it."""
+    """A set of tools with its system prompt. It holds no episode's state, so environments share it."""
 
     def __init__(
         self,
@@ -55,58 +69,57 @@ class Toolset:
 
     @property
     def schemas(self) -> list[dict[str, Any]]:
-        """OpenAI function schemas, as a fresh copy."""
+        """A fresh copy of the tools' OpenAI function schemas."""
         return [copy.deepcopy(tool.schema) for tool in self._tools.values()]
 
     def for_native_calls(self) -> "Toolset":
-        """The same tools for a model that is given their schemas apart from the prompt."""
+        """Return the same tools with a prompt that teaches no text syntax."""
         last_tool = "submit" if "submit" in self._tools else "finish"
         instructions = f"Call a tool in every reply. When the issue is fixed, call {last_tool}."
         tools = list(self._tools.values())
         return Toolset(tools, form=NATIVE_FORM, instructions=instructions, translate=self._translate)
 
-    def act(self, action: str | Mapping[str, Any], workspace: Workspace) -> str:
-        """Run an action's calls in order, up to a submit, and give the reply.
+    def act(self, action: str | Mapping[str, Any], workspace: Workspace) -> ActionResult:
+        """Run an action's calls in order, up to a submit.
 
         The agent's mistakes become replies. A sandbox's failure, or a bug in a tool, is raised.
         """
-        workspace.replies, workspace.failed = [], False
         try:
             calls = parse_action(action)
         except ActionError as error:
-            workspace.failed = True
-            return _encodable(str(ActionError(error.problem, self._form)))
-        replies, plain = [], []
+            return ActionResult(_encodable(str(ActionError(error.problem, self._form))), failed=True)
+        replies, labelled, failed = [], [], False
         for number, call in enumerate(map(self._translate, calls[:MAX_CALLS]), 1):
-            plain.append(reply := _encodable(self._run(call, workspace)))
-            replies.append(reply if len(calls) == 1 else f"[call {number}: {call.name[:64]}]\n{reply}")
+            try:
+                reply = self._run(call, workspace)
+            except ToolError as error:
+                reply, failed = f"Error: {error}", True
+            replies.append(reply := _encodable(reply))
+            labelled.append(reply if len(calls) == 1 else f"[call {number}: {call.name[:64]}]\n{reply}")
             if workspace.submitted:
                 break
-        workspace.replies = _fit_together(plain)
         if len(calls) > MAX_CALLS and not workspace.submitted:
-            replies.append(f"[Only the first {MAX_CALLS} of {len(calls)} calls were run.]")
-        return _encodable("\n\n".join(_fit_together(replies)))
+            labelled.append(f"[Only the first {MAX_CALLS} of {len(calls)} calls were run.]")
+        observation = _encodable("\n\n".join(_fit_together(labelled)))
+        return ActionResult(
+            observation, "submit" if workspace.submitted else None, failed, tuple(_fit_together(replies))
+        )
 
     def _run(self, call: ToolCall, workspace: Workspace) -> str:
-        tool = self._tools.get(call.name)
+        if (tool := self._tools.get(call.name)) is None:
+            raise ToolError(
+                f"There is no tool {call.name[:64]!r}. The tools are {', '.join(self._tools)}. "
+                f"Call one like this:\n{self._form}"
+            )
         try:
-            if tool is None:
-                raise ToolError(
-                    f"There is no tool {call.name[:64]!r}. The tools are {', '.join(self._tools)}. "
-                    f"Call one like this:\n{self._form}"
-                )
             return tool.run(call.arguments, workspace)
-        except ToolError as error:
-            cause = str(error)
         except OSError as error:
             subject = error.filename or call.arguments.get("path") or call.name
-            cause = f"{str(subject)[:200]}: {error.strerror or error}"
-        workspace.failed = True
-        return f"Error: {cause}"
+            raise ToolError(f"{str(subject)[:200]}: {error.strerror or error}") from error
 
 
 def make_toolset(spec: ToolsetSpec) -> Toolset:
-    """The set with this name, or one of typed functions and built-in tools' names.
+    """Return the toolset with this name, or build one from typed functions and built-in tools' names.
 
     `submit` is added to a list that lacks it.
     """
@@ -155,9 +168,6 @@ def _tool_for(entry: str | ToolFunction) -> Tool:
     return _built_in_tool(entry) if entry in _BUILT_IN.values() else Tool(entry)
 
 
-_built_in_tool = cache(Tool)
-
-
 def _instructions(tools: Sequence[Tool], form: str, last_tool: str) -> str:
     lines = ["Tools (? marks an optional argument):"]
     for tool in tools:
@@ -174,12 +184,12 @@ def _instructions(tools: Sequence[Tool], form: str, last_tool: str) -> str:
 
 
 def _fit_together(replies: list[str]) -> list[str]:
-    """Cut to one bound for all. Short replies stay whole, and long ones share the room that is left."""
-    room = MAX_OBSERVATION_CHARS - 2 * (len(replies) - 1)
+    """Cut replies to fit one observation. Short ones stay whole, and long ones share what is left."""
+    chars_left = MAX_OBSERVATION_CHARS - 2 * (len(replies) - 1)
     fitted = list(replies)
     for done, index in enumerate(sorted(range(len(replies)), key=lambda index: len(replies[index]))):
-        fitted[index] = cut_middle(replies[index], room // (len(replies) - done))
-        room -= len(fitted[index])
+        fitted[index] = cut_middle(replies[index], chars_left // (len(replies) - done))
+        chars_left -= len(fitted[index])
     return fitted
 
 

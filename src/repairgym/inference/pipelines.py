@@ -1,5 +1,7 @@
-"""Implements Agentless Mini (arXiv 2502.18449) and S* (arXiv 2502.14382): fixed steps around a model that
-end in one patch.
+"""Implements Agentless Mini (arXiv 2502.18449) and S* (arXiv 2502.14382) as policies.
+
+Each is a fixed series of steps around a model: locate files, sample repairs, and choose one. They see a
+`Problem`, and never its task.
 """
 
 import asyncio
@@ -20,14 +22,12 @@ from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import (
     LLMClient,
     NoUsableAnswer,
-    PromptTooLong,
     by_relevance,
     files_by_relevance,
     section,
     user,
 )
-from repairgym.agents.loop import token_counts
-from repairgym.agents.policy import Episode, Policy, Reply, as_reply
+from repairgym.agents.policy import Episode, Policy, PromptTooLong, Reply, as_reply, token_counts
 from repairgym.agents.reference import replay_actions
 from repairgym.agents.specs import PolicySource, load_policy
 from repairgym.agents.threads import EpisodeThread
@@ -51,17 +51,19 @@ from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.task import Task
 from repairgym.trajectory import Message, Question
 
-# Which files to repair: the model names them, from the issue and a list of the repository's files.
-
-
 _MOST_FILES, _FILES_BY_WORDS = 5, 3
-_PROMPT = f"""\
+_LOCATE_PROMPT = f"""\
 Below are an issue and the source files of its repository. Which files must be edited to fix it? Give at \
 most {_MOST_FILES} full paths, the likeliest first, one a line, in one ``` block."""
 
+_PIECE_LINES = 40
+_GAP = "[... lines left out ...]"
+_FAILURES_SHOWN = 3
+_AGAIN = "Give all your edits again, corrected. They apply to the files as they were first shown."
 
-def locate(problem: Problem, asker: LLMClient) -> list[str]:
-    """Where the model names no file that exists, those that share most words with the issue."""
+
+def locate(problem: Problem, llm: LLMClient) -> list[str]:
+    """Ask the model which files to edit. If it names none that exists, take those most like the issue."""
     files = problem.files
     is_source = language_named(problem.language).is_source
     sources = {path: files[path].data for path in files if is_source(path)}
@@ -69,27 +71,27 @@ def locate(problem: Problem, asker: LLMClient) -> list[str]:
         path for path in files_by_relevance(problem.problem_statement, sources) if _is_editable(files, path)
     ]
 
-    def complaint(answer: str) -> str | None:
+    def validate(answer: str) -> str | None:
         return None if paths_in(answer, files) else "it names no file of the repository by its full path"
 
-    def ask_with_validation(room: int) -> str:
-        listing, count = _listing(ranked, room // 2)
+    def ask(max_chars: int) -> str:
+        listing, count = _listing(ranked, max_chars // 2)
         title = "The files" if count == len(ranked) else f"The {count} likeliest of {len(ranked)} files"
         parts = [
-            _PROMPT,
-            section("The issue", problem.problem_statement, room // 3),
-            section(title, listing, room),
+            _LOCATE_PROMPT,
+            section("The issue", problem.problem_statement, max_chars // 3),
+            section(title, listing, max_chars),
         ]
-        return asker.ask_with_validation([user("\n\n".join(parts))], complaint, seed=asker.seed_for("locate"))
+        return llm.ask_with_validation([user("\n\n".join(parts))], validate, seed=llm.seed_for("locate"))
 
     try:
-        return paths_in(asker.fitting(ask_with_validation), files)[:_MOST_FILES]
+        return paths_in(llm.shrink_to_context(ask), files)[:_MOST_FILES]
     except NoUsableAnswer:
         return ranked[:_FILES_BY_WORDS]
 
 
 def paths_in(answer: str, files: Tree) -> list[str]:
-    """From the last block that has any, or else from the prose. The end of a path will do if it is unique."""
+    """Read paths from the last block that has any, or else from the prose. A unique suffix will do."""
     by_name: dict[str, list[str]] = {}
     for path in files:
         by_name.setdefault(posixpath.basename(path), []).append(path)
@@ -118,37 +120,28 @@ def _is_editable(files: Tree, path: str) -> bool:
     return (blob := files[path]).mode != SYMLINK and text_of(blob) is not None
 
 
-def _listing(ranked: Sequence[str], room: int) -> tuple[str, int]:
-    """As many of the first paths as fit, sorted by name, and their number."""
+def _listing(ranked: Sequence[str], max_chars: int) -> tuple[str, int]:
+    """List as many of the first paths as fit, sorted by name, and return the list and its length."""
     shown = []
     for path in ranked:
-        if (room := room - len(path) - 1) < 0:
+        if (max_chars := max_chars - len(path) - 1) < 0:
             break
         shown.append(path)
     return "\n".join(sorted(shown)), len(shown)
 
 
-# Sampling repairs of the located files as search/replace edits, and S*'s rounds of debugging.
-
-
-_PIECE_LINES = 40
-_GAP = "[... lines left out ...]"
-_FAILURES_SHOWN = 3
-_AGAIN = "Give all your edits again, corrected. They apply to the files as they were first shown."
-
-
 class Repairer:
-    """Threads may share it."""
+    """Samples search/replace edits of the located files, and debugs them as S* does. Threads may share it."""
 
-    def __init__(self, problem: Problem, asker: LLMClient, paths: Sequence[str]) -> None:
-        self._problem, self._asker = problem, asker
+    def __init__(self, problem: Problem, llm: LLMClient, paths: Sequence[str]) -> None:
+        self._problem, self._llm = problem, llm
         self._texts = {path: text_of(problem.files[path]) or "" for path in paths}
-        self._testing = threading.Lock()  # So that `workers` still bounds the test runs.
+        self._testing = threading.Lock()  # One test run at a time, so that `workers` bounds them.
 
     def repair(self, number: int, debug_rounds: int) -> str:
-        """A patch, or an empty text. Of its revisions, the last one that breaks the fewest visible tests."""
-        seed = partial(self._asker.seed_for, "repair", number)
-        answer = self._asker.fitting(partial(self._ask, [], seed(0)))
+        """Return the last revision that breaks the fewest visible tests, or "" if none applies."""
+        seed = partial(self._llm.seed_for, "repair", number)
+        answer = self._llm.shrink_to_context(partial(self._ask, [], seed(0)))
         best, fewest = "", None
         for revision in range(debug_rounds + 1):
             try:
@@ -162,9 +155,9 @@ class Repairer:
             if not feedback or revision == debug_rounds:
                 break
             # Only the latest try is shown, so that the prompt does not grow from round to round.
-            sequel = [{"role": "assistant", "content": answer}, user(f"{feedback}\n\n{_AGAIN}")]
+            follow_up = [{"role": "assistant", "content": answer}, user(f"{feedback}\n\n{_AGAIN}")]
             with suppress(PromptTooLong):
-                answer = self._asker.fitting(partial(self._ask, sequel, seed(revision + 1)))
+                answer = self._llm.shrink_to_context(partial(self._ask, follow_up, seed(revision + 1)))
         return best
 
     def _try(self, patch: str) -> tuple[int, str]:
@@ -174,17 +167,17 @@ class Repairer:
         opening = f"Your edits break {len(broken)} of the repository's tests, which passed before."
         return len(broken), "\n\n".join([opening, *shown]) if broken else ""
 
-    def _ask(self, sequel: Sequence[Message], seed: int, room: int) -> str:
+    def _ask(self, follow_up: Sequence[Message], seed: int, max_chars: int) -> str:
         statement = self._problem.problem_statement
-        parts = [shown_issue(cut_middle(statement, room // 3)), "Not every file below needs to change."]
-        taken = len(SYSTEM_PROMPT) + sum(map(len, parts)) + sum(len(x["content"]) for x in sequel)
-        texts = fitted(self._texts, statement, max(room - taken, room // 4))
+        parts = [shown_issue(cut_middle(statement, max_chars // 3)), "Not every file below needs to change."]
+        taken = len(SYSTEM_PROMPT) + sum(map(len, parts)) + sum(len(x["content"]) for x in follow_up)
+        texts = _fit_files(self._texts, statement, max(max_chars - taken, max_chars // 4))
         parts += itertools.starmap(shown_file, texts.items())
         system = {"role": "system", "content": SYSTEM_PROMPT}
-        return self._asker.ask([system, user("\n\n".join(parts)), *sequel], seed=seed)
+        return self._llm.ask([system, user("\n\n".join(parts)), *follow_up], seed=seed)
 
     def _patch_in(self, answer: str) -> str:
-        """Only the edits matter here, so the tags that `Patch-v0` insists on may be missing."""
+        """Turn an answer's edits into a patch. The tags that `Patch-v0` requires may be missing."""
         edits = answer.rpartition("<solution>")[2].partition("</solution>")[0]
         response = f"<think>.</think><solution>\n{edits.replace('<think>', '')}\n</solution>"
         patch = write_diff(apply_edits(response, self._problem.files))
@@ -192,18 +185,18 @@ class Repairer:
         return patch
 
 
-def fitted(texts: dict[str, str], statement: str, room: int) -> dict[str, str]:
-    """Short files stay whole, and long ones share the characters that are left."""
+def _fit_files(texts: dict[str, str], statement: str, max_chars: int) -> dict[str, str]:
+    """Cut files to fit `max_chars`. Short ones stay whole, and long ones share what is left."""
     shown = dict(texts)
     for done, path in enumerate(sorted(texts, key=lambda path: len(texts[path]))):
-        if len(texts[path]) > (share := room // (len(texts) - done)):
+        if len(texts[path]) > (share := max_chars // (len(texts) - done)):
             shown[path] = _excerpt(path, texts[path], statement, share)
-        room -= len(shown[path])
+        max_chars -= len(shown[path])
     return shown
 
 
-def _excerpt(path: str, text: str, statement: str, room: int) -> str:
-    """The definitions that share most words with the issue, in the file's order."""
+def _excerpt(path: str, text: str, statement: str, max_chars: int) -> str:
+    """Keep the definitions that share most words with the issue, in the file's order."""
     lines = text.split("\n")
     starts = sorted({0, len(lines), *(x.start - 1 for x in outline(path, text.encode()))})
     pieces = [
@@ -211,34 +204,30 @@ def _excerpt(path: str, text: str, statement: str, room: int) -> str:
         for start, end in itertools.pairwise(starts)
         for at in range(start, end, _PIECE_LINES)
     ]
-    chosen, room = set(), room - len(_GAP)
+    chosen, max_chars = set(), max_chars - len(_GAP)
     for index in by_relevance(statement, dict(enumerate(pieces))):
-        if (cost := len(pieces[index]) + len(_GAP) + 2) <= room:
+        if (cost := len(pieces[index]) + len(_GAP) + 2) <= max_chars:
             chosen.add(index)
-            room -= cost
+            max_chars -= cost
     runs = itertools.groupby(range(len(pieces)), chosen.__contains__)
     return "\n".join("\n".join(pieces[index] for index in run) if is_kept else _GAP for is_kept, run in runs)
 
 
-# Agentless Mini (arXiv 2502.18449) and S* (arXiv 2502.14382). They see a `Problem`, and never its task.
-
-
-def solve(method: str, problem: Problem, asker: LLMClient, config: EpisodeConfig) -> str:
+def solve(method: str, problem: Problem, llm: LLMClient, config: EpisodeConfig) -> str:
     """Locate, repair and rerank. The patch is empty if no repair applies."""
-    repairer = Repairer(problem, asker, locate(problem, asker))
+    repairer = Repairer(problem, llm, locate(problem, llm))
     repair = partial(repairer.repair, debug_rounds=config.debug_rounds if method == "s-star" else 0)
-    patches = asker.map(repair, range(config.candidates))
-    ranking = rank(problem, list(map(Candidate, patches)), stages_of(method, asker), asker.seed_for("rank"))
-    # Here the choice is graded, so a failure of ours must not make it worse.
+    patches = llm.map(repair, range(config.candidates))
+    ranking = rank(problem, list(map(Candidate, patches)), stages_of(method, llm), llm.seed_for("rank"))
+    # The choice is graded, so a verifier's failure must fail the episode and not lower its reward.
     if ranking.errors:
         raise ranking.errors[0]
     return patches[ranking.best]
 
 
-# A pipeline as a policy: it works out a patch aside, and then makes it with the episode's tools.
-
-
 class PipelinePolicy(Policy):
+    """Works out a patch with a pipeline, and then makes it with the episode's tools."""
+
     needs_problem = True
 
     def __init__(self, method: str, model: Policy, config: EpisodeConfig) -> None:
@@ -257,13 +246,13 @@ class PipelinePolicy(Policy):
         if not (problem := episode.problem):
             raise InputError(f"{self.name} only plays episodes. Give {self._model.name} here.")
         config = self._config
-        model = _Recorded(self._model, episode, config)
+        model = _RecordingPolicy(self._model, episode, config)
         # A failed episode is played again whole, and a budget is spent in an order that repeats.
         own = config.model_copy(update={"retries": 0, "seed": episode.turn_seed})
-        asker = LLMClient(model, own, in_turn=episode.tokens_left is not None)
-        async with EpisodeThread(on_exit=asker.close) as thread, cancellable_problem(problem) as shown:
+        llm = LLMClient(model, own, sequential=episode.tokens_left is not None)
+        async with EpisodeThread(on_exit=llm.close) as thread, cancellable_problem(problem) as shown:
             try:
-                patch = await thread.run(solve, self._method, shown, asker, config)
+                patch = await thread.run(solve, self._method, shown, llm, config)
             finally:
                 model.stop()
         tools = {schema["function"]["name"] for schema in episode.tools}
@@ -275,7 +264,7 @@ class PipelinePolicy(Policy):
 
 
 def _actions(changes: Sequence[FileChange], tools: Collection[str]) -> list[str]:
-    """One action where that can be, so that no budget ends the episode with half of the patch made."""
+    """Write the changes as one action if possible, so that no budget ends the episode halfway through."""
     for chosen in (tools, {*tools} - {"edit", "file_editor"}):
         with suppress(ActionError, InputError):
             actions = replay_actions(changes, chosen)
@@ -285,8 +274,8 @@ def _actions(changes: Sequence[FileChange], tools: Collection[str]) -> list[str]
     return replay_actions(changes, tools)
 
 
-class _Recorded(Policy):
-    """The model as one episode's pipeline sees it. Once a budget is spent, it answers with nothing."""
+class _RecordingPolicy(Policy):
+    """Records what one episode's pipeline asks its model. Past a budget, every answer is empty."""
 
     def __init__(self, model: Policy, episode: Episode, config: EpisodeConfig) -> None:
         self.name, self._model, self._episode = model.name, model, episode
@@ -321,7 +310,7 @@ class _Recorded(Policy):
         return reply
 
     def _wait_for(self, answer: Awaitable[str | Reply]) -> str | Reply:
-        """On the rollout's own loop, whose connections all episodes share."""
+        """Await an answer on the rollout's own loop, whose connections all episodes share."""
 
         async def wait() -> str | Reply:
             return await answer
@@ -339,7 +328,7 @@ class _Recorded(Policy):
                 future.cancel()
 
     def reply_with(self, action: str) -> Reply:
-        """Answers to the same prompt are kept together, since a prompt may hold whole files."""
+        """Build the episode's reply. Each prompt is stored once, as it may hold whole files."""
         questions = {content_key(x): Question(messages=x, answers=[]) for x, _, _ in self._asked}
         for messages, _, reply in sorted(self._asked, key=lambda asked: asked[1]):
             thoughts = f"<think>{reply.reasoning}</think>" if reply.reasoning else ""

@@ -1,4 +1,8 @@
-"""Defines what a search strategy sees, and the built-in strategies."""
+"""Defines what a search strategy sees, and the built-in strategies.
+
+A strategy is a generator, so no reference leads from it to the task, the policy, the env or a verdict. The
+built-in ones spend the whole budget, but hold back enough to finish one episode.
+"""
 
 import copy
 import math
@@ -15,10 +19,9 @@ from repairgym.inference.verifiers.interface import Candidate, Verifier, Verifie
 from repairgym.inference.verifiers.ranking import Stage, VoteVerifier, rank
 from repairgym.trajectory import Message
 
-# What a search strategy sees, and how it asks for more.
-#
-# A strategy is a generator, so it holds nothing of the machinery that serves it: from a `Search` no
-# reference leads to the task, the policy, the environment or a verdict.
+_EXPLORATION = 2.0
+_UNKNOWN = 0.5
+"""The value of a node that the verifier has not scored."""
 
 
 @dataclass(eq=False)
@@ -36,7 +39,7 @@ class Node:
     count: int = 1
     """How often the policy has given this very reply here."""
     score: float | None = None
-    """From the last `Search.score` of this node."""
+    """The score from the last `Search.score` of this node."""
     children: list["Node"] = field(default_factory=list, repr=False)
 
     def candidate(self) -> Candidate:
@@ -49,8 +52,8 @@ class Node:
         )
 
 
-Opinions: TypeAlias = list[tuple[Sequence[Node], VerifierResult]]
-"""All that the verifier has said in one search, each with the nodes that it is about."""
+ScoreLog: TypeAlias = list[tuple[Sequence[Node], VerifierResult]]
+"""Every result of the verifier in one search, each with the nodes that it is about."""
 
 
 @dataclass(eq=False)
@@ -65,32 +68,32 @@ class Search:
     """How many more replies may be sampled."""
     _verifier: Verifier = field(repr=False)
     _seed: int = field(repr=False)
-    _opinions: Opinions = field(repr=False)
-    """Its maker's list, to which it adds."""
+    _score_log: ScoreLog = field(repr=False)
+    """The searcher's own list, from which it stores the scores afterwards."""
     finished: list[Node] = field(default_factory=list, repr=False)
     """The nodes at which an episode has ended so far."""
 
     def score(self, nodes: Sequence[Node]) -> list[float | None]:
-        """The verifier's scores from 0 to 1, with None where it abstains or fails."""
+        """Score nodes from 0 to 1 with the verifier, with None where it abstains or fails."""
         distinct = list(dict.fromkeys(nodes))
-        opinion = run_verifier(self._verifier, self.problem, [node.candidate() for node in distinct])
-        self._note(distinct, opinion)
+        result = run_verifier(self._verifier, self.problem, [node.candidate() for node in distinct])
+        self._log_scores(distinct, result)
         return [node.score for node in nodes]
 
     def best(self, nodes: Sequence[Node]) -> Node:
-        """As `select` chooses: of those that change code, the highest score, and then the commonest patch."""
+        """Choose a node as `select` does: one that changes code, by its score and then by a vote."""
         if not nodes:
             raise InputError("Search.best was given no node. Give at least one, or return None.")
         stages = [Stage(self._verifier), Stage(VoteVerifier())]
         ranking = rank(self.problem, [node.candidate() for node in nodes], stages, self._seed)
-        for _, asked, opinion in ranking.opinions[:1]:
-            self._note([nodes[index] for index in asked], opinion)
+        for _, asked, result in ranking.opinions[:1]:
+            self._log_scores([nodes[index] for index in asked], result)
         alike = (nodes[x] for x in ranking.tied if nodes[x].patch == nodes[ranking.best].patch)
         return min(alike, key=lambda node: node.depth)
 
-    def _note(self, nodes: Sequence[Node], opinion: VerifierResult) -> None:
-        self._opinions.append((nodes, opinion))
-        for node, score in zip(nodes, opinion.scores, strict=True):
+    def _log_scores(self, nodes: Sequence[Node], result: VerifierResult) -> None:
+        self._score_log.append((nodes, result))
+        for node, score in zip(nodes, result.scores, strict=True):
             node.score = score
 
 
@@ -103,16 +106,8 @@ samples nothing ends the search. It may return its choice; otherwise that is the
 """
 
 
-# The built-in strategies. Each spends the budget, but holds back what it takes to finish one episode.
-
-
-_EXPLORATION = 2.0
-_UNKNOWN = 0.5
-"""The worth of a node on which the verifier has no opinion."""
-
-
 def best_of_n(search: Search) -> Steps:
-    """Independent episodes, `width` at a time."""
+    """Play independent episodes, `width` at a time."""
     while _can_start_again(search):
         heads = [search.root] * _affordable(search, 0)
         while heads:
@@ -121,7 +116,7 @@ def best_of_n(search: Search) -> Steps:
 
 
 def beam(search: Search) -> Steps:
-    """At each depth `width` replies, shared among the best √`width` nodes of the depth before."""
+    """Sample `width` replies at each depth, shared among the best √`width` nodes of the depth before."""
     kept = math.ceil(math.sqrt(search.width))
     while _can_start_again(search):
         heads = [search.root]
@@ -130,14 +125,14 @@ def beam(search: Search) -> Steps:
             # A step that failed to run is kept only where there is no other.
             live = [node for node in children if not node.failed] or list(children)
             if len(live) > 1:
-                worth = dict(zip(live, _worths(search, live, _UNKNOWN), strict=True))
-                live.sort(key=lambda node: (worth[node], children[node]), reverse=True)
+                value = dict(zip(live, _values(search, live, _UNKNOWN), strict=True))
+                live.sort(key=lambda node: (value[node], children[node]), reverse=True)
             heads = [node for node in live[:kept] if not node.finished]
     return None
 
 
 def mcts(search: Search) -> Steps:
-    """Descents from the root to an episode's end, by Q + 2√(ln N_parent / N), as in rStar-Math.
+    """Descend again and again from the root to an episode's end, by Q + 2√(ln N_parent / N) (rStar-Math).
 
     A node's own score is its first visit. The score at the end of a descent counts for each node above.
     """
@@ -146,7 +141,7 @@ def mcts(search: Search) -> Steps:
     expanded: set[Node] = set()
     exhausted: set[Node] = set()
 
-    def promise(node: Node) -> tuple[float, int]:
+    def upper_bound(node: Node) -> tuple[float, int]:
         assert node.parent
         bonus = math.sqrt(math.log(len(returns[node.parent])) / len(returns[node]))
         return fmean(returns[node]) + _EXPLORATION * bonus, node.count
@@ -158,11 +153,11 @@ def mcts(search: Search) -> Steps:
                 expanded.add(node)
                 yield from _expand(search, node)
                 if new := [x for x in node.children if not (x.failed or x in returns)]:
-                    scores = _worths(search, new, fmean(returns[node]))
+                    scores = _values(search, new, fmean(returns[node]))
                     returns |= {child: [score] for child, score in zip(new, scores, strict=True)}
             if not (choices := [x for x in node.children if not (x.failed or x in exhausted)]):
                 break
-            path.append(node := max(choices, key=promise))
+            path.append(node := max(choices, key=upper_bound))
         exhausted.add(node)
         if node is root:
             # All that was sampled has been tried, so each node may be sampled again.
@@ -176,10 +171,10 @@ def mcts(search: Search) -> Steps:
 STRATEGIES: dict[str, Strategy] = {"best-of-n": best_of_n, "beam": beam, "mcts": mcts}
 
 
-def _worths(search: Search, nodes: Sequence[Node], default: float) -> list[float]:
-    """An abstention counts as the mean of the others, so that it neither helps nor harms.
+def _values(search: Search, nodes: Sequence[Node], default: float) -> list[float]:
+    """Score nodes. An abstention gets the mean of the others, so that it neither helps nor harms.
 
-    An episode that ended with no patch has fixed nothing, although it breaks no test.
+    An episode that ended with no patch gets 0, since it has fixed nothing, although it breaks no test.
     """
     asked = [node for node in nodes if node.patch or not node.finished]
     scores = dict(zip(asked, search.score(asked), strict=True))
@@ -188,7 +183,7 @@ def _worths(search: Search, nodes: Sequence[Node], default: float) -> list[float
 
 
 def _expand(search: Search, node: Node) -> Generator[Sequence[Node], list[Node], None]:
-    """A node is a dead end only after `width` replies that all failed."""
+    """Sample children of a node until one runs, or until `width` replies have all failed."""
     tried = 0
     while not tried or (tried < search.width and all(child.failed for child in node.children)):
         tried += len((yield [node] * min(_affordable(search, node.depth), search.width - tried)))
@@ -199,7 +194,7 @@ def _expected_depth(search: Search) -> float:
 
 
 def _affordable(search: Search, depth: int) -> int:
-    """How many replies to sample at each depth from here on, for the budget to last to the end."""
+    """Return how many replies each depth from here on can get, if the budget is to last to the end."""
     return max(1, min(search.width, int(search.budget / max(1, _expected_depth(search) - depth))))
 
 

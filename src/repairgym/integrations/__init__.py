@@ -1,1 +1,1 @@
-"""Tasks and episodes in the forms that other harnesses, agents and trainers take."""
+"""Adapts tasks and episodes to other harnesses, agents and trainers."""

@@ -37,24 +37,32 @@ from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.task import Task
 
-# Tasks as the rows that SWE-bench's own harness runs, from its version 5.
+_AGENT_NAME = "repairgym"
+_GROUP_ROWS = 256
+
+FORMATS = ("swebench", "harbor", "verl", "repairgym")
 
 
-def runs_as_it_is(task: Task) -> bool:
-    """That harness knows nothing of our other columns, so a row that uses any needs an image of ours."""
+def _swebench_can_run(task: Task) -> bool:
+    """Tell whether SWE-bench's harness, from version 5, runs a row unchanged.
+
+    It knows nothing of our own columns, so a row that uses any of them needs an image of ours.
+    """
     is_plain = not (task.bug_patch or task.hidden_paths or task.leak_paths or task.workdir)
     return bool(
         is_plain and task.published_image and task.eval_script and len(logs.swebench_parser_names(task)) == 1
     )
 
 
-def on_our_image(session: TestSession) -> Task:
+def _on_our_image(session: TestSession) -> Task:
     prepared = session.prepared
     inside = tuple(path for path in prepared.task.hidden_paths if not path.startswith("/"))
     changes = {"image": prepared.image.tag, "workdir": None, "leak_paths": (), "hidden_paths": inside}
     task = official_form(replace(prepared, task=prepared.task.model_copy(update=changes)))
     if prepared.task.eval_script:
-        restoring = [line for path, blob in prepared.withheld.items() for line in _writing(path, blob)]
+        restoring = [
+            line for path, blob in prepared.withheld.items() for line in _restore_commands(path, blob)
+        ]
         script = "\n".join(
             ["#!/bin/bash", *restoring, (task.eval_script or "").removeprefix("#!/bin/bash\n")]
         )
@@ -63,14 +71,14 @@ def on_our_image(session: TestSession) -> Task:
     return task.model_copy(update={"patch": write_diff(prepared.reference)}) if task.patch else task
 
 
-def swebench_row(task: Task) -> dict[str, Any]:
-    """Every row has the same types in SWE-bench's columns, which a table needs."""
+def _swebench_row(task: Task) -> dict[str, Any]:
+    """Build a row whose SWE-bench columns always have the same types, which a table needs."""
     columns = {name: value for name, value in task.model_dump().items() if value is not None}
     return columns | {"patch": task.patch or "", "version": str(columns.get("version", ""))}
 
 
-def _writing(path: str, blob: Blob) -> Iterator[str]:
-    """Commands that put back a file which the image keeps from the agent."""
+def _restore_commands(path: str, blob: Blob) -> Iterator[str]:
+    """Yield shell commands that put back a file which the image keeps from the agent."""
     whole = posixpath.join(REPO_ROOT, path)
     target = shlex.quote(whole)
     yield f"mkdir -p {shlex.quote(posixpath.dirname(whole))} && rm -rf {target}"
@@ -82,7 +90,7 @@ def _writing(path: str, blob: Blob) -> Iterator[str]:
 
 
 def _parser(session: TestSession, task: Task) -> str:
-    """The row's own, or else the one that reads the reference fix's log as a pass."""
+    """Choose the row's own log parser, or else one that reads the reference fix's log as a pass."""
     names = logs.swebench_parser_names(task)
     if len(names) == 1:
         return names[0]
@@ -96,18 +104,12 @@ def _parser(session: TestSession, task: Task) -> str:
     )
 
 
-# Tasks as the Parquet rows that verl trains on. Each holds its whole task, for a worker to play.
-
-
-AGENT_NAME = "repairgym"
-_GROUP_ROWS = 256
-
-
-def write_verl_rows(tasks: Iterable[Task], path: Path) -> int:
+def _write_verl_rows(tasks: Iterable[Task], path: Path) -> int:
+    """Write the Parquet rows that verl trains on. Each holds its whole task, for a worker to play."""
     import pyarrow
     import pyarrow.parquet
 
-    rows = itertools.starmap(_row, enumerate(tasks))
+    rows = itertools.starmap(_verl_row, enumerate(tasks))
     tables = map(pyarrow.Table.from_pylist, iter(lambda: list(itertools.islice(rows, _GROUP_ROWS)), []))
     if (first := next(tables, None)) is None:
         raise InputError("There are no tasks. Give at least one.")
@@ -134,14 +136,14 @@ def task_of(row: Mapping[str, Any]) -> Task:
     return load_tasks([columns])[0]
 
 
-def _row(index: int, task: Task) -> dict[str, Any]:
+def _verl_row(index: int, task: Task) -> dict[str, Any]:
     columns = anchored(task, Path.cwd()).model_dump(exclude_unset=True)
     instance_id, statement = (
         x.encode(errors="replace").decode() for x in (task.instance_id, task.problem_statement)
     )
     return {
         "data_source": "repairgym",
-        "agent_name": AGENT_NAME,
+        "agent_name": _AGENT_NAME,
         # verl filters rows by this prompt's length. What the model reads comes from the env.
         "prompt": [
             {"role": "system", "content": make_toolset("default").system_prompt},
@@ -155,12 +157,6 @@ def _row(index: int, task: Task) -> dict[str, Any]:
             "task": json.dumps(columns | {"repairgym_format": task.repairgym_format}, default=plain_value),
         },
     }
-
-
-# Writing tasks in another format.
-
-
-FORMATS = ("swebench", "harbor", "verl", "repairgym")
 
 
 def convert_tasks(
@@ -189,15 +185,15 @@ def convert_tasks(
     if format == "verl":
         if target.suffix != ".parquet" or os.path.isdir(target):
             raise InputError(f"{os.fspath(out)}: verl reads Parquet. Give a file named NAME.parquet.")
-        return write_verl_rows(selected, target)
-    # SWE-bench's harness goes by the name.
+        return _write_verl_rows(selected, target)
+    # SWE-bench's harness tells the format by the file's suffix.
     if format != "harbor" and (target.suffix != ".jsonl" or os.path.isdir(target)):
         raise InputError(f"{os.fspath(out)}: rows are written as JSON Lines. Give a file named NAME.jsonl.")
     if format == "repairgym":
         return write_tasks(selected, out)
 
     def convert(task: Task) -> Task:
-        if format == "swebench" and runs_as_it_is(task):
+        if format == "swebench" and _swebench_can_run(task):
             return task
         require_tests(task)
         # Asked first, so that a machine without Docker says so before any build.
@@ -206,7 +202,7 @@ def convert_tasks(
         if format == "harbor":
             harbor.write_task(session, target)
         else:
-            task = on_our_image(session)
+            task = _on_our_image(session)
         load(session.prepared.image)
         return task
 
@@ -225,7 +221,7 @@ def convert_tasks(
 
     converted = TaskList(succeeding()).only(name for name in selected.ids if name not in errors)
     if format == "swebench" and converted:
-        write_rows(map(swebench_row, converted), out)
+        write_rows(map(_swebench_row, converted), out)
     if errors:
         rest = f" The others are in {os.fspath(out)}." if converted else ""
         summary = f"{len(errors)} of {len(selected)} tasks could not be converted.{rest}"

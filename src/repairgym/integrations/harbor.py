@@ -1,4 +1,4 @@
-"""Tasks as Harbor's folders. Their verifier needs no network, and reads results from the test runner."""
+"""Writes tasks as Harbor's folders. Their verifier needs no network, and reads the test runner's results."""
 
 import io
 import json
@@ -58,7 +58,7 @@ restore
 
 
 def write_task(session: TestSession, parent: Path) -> None:
-    """The reference fix is run first, to learn the names and statuses that the runner reports."""
+    """Write one task's folder. The reference fix is run first, to learn the tests' names and statuses."""
     prepared, task = session.prepared, session.prepared.task
     name = _folder_name(task.instance_id)
     files = {
@@ -167,7 +167,7 @@ def _verifier(session: TestSession) -> dict[str, bytes]:
 
 
 def _restored(prepared: PreparedTask, test_files: tuple[str, ...]) -> dict[str, Blob | None]:
-    """Harbor verifies in the agent's own container, so its edits to tests and hooks are undone."""
+    """List the tests and hooks to restore, since Harbor verifies in the container that the agent edited."""
     fixed = {change.path for change in prepared.reference}
     paths = [x for x in prepared.baseline if (conventions.is_hook(x) or x in test_files) and x not in fixed]
     return {path: prepared.baseline[path] for path in paths}
@@ -188,7 +188,7 @@ def _archive(files: Files) -> bytes:
 
 
 def _replace_folder(folder: Path, files: dict[str, bytes]) -> None:
-    """A folder is whole or absent, and one that we did not write is never replaced."""
+    """Write a folder whole or not at all, and never replace one that we did not write."""
     partial = folder.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         settings = folder / "task.toml"

@@ -1,4 +1,4 @@
-"""An environment for mini-swe-agent: its commands run in a task's sandbox, and its work is graded."""
+"""Gives mini-swe-agent an environment that runs its commands in a task's sandbox and grades its work."""
 
 import platform
 import shlex
@@ -9,7 +9,7 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.loop import make_env
+from repairgym.agents.loop import make_env, unwrap
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.envs.tools.files import checked_text
 from repairgym.envs.tools.tool import Workspace
@@ -19,7 +19,7 @@ from repairgym.verdict import Verdict
 
 _SUBMIT = "COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
 _MAX_OUTPUT = 1 << 20
-"""The agent's own template shortens what the model sees, and a submitted patch must come through whole."""
+"""This is large since a submitted patch must come through whole. The agent shortens what its model sees."""
 
 
 class _Config(BaseModel):
@@ -32,7 +32,7 @@ class _Config(BaseModel):
     timeout: float = 60
     env: dict[str, str] = {}
     interpreter: Sequence[str] = ()
-    """What is given each command as its last argument, if not our own bash."""
+    """A program that gets each command as its last argument. By default our own bash runs it."""
 
 
 class RepairGymEnvironment:
@@ -70,7 +70,7 @@ class RepairGymEnvironment:
             raise InputError(
                 f"`{clash[0]}` is for mini-swe-agent to decide. Use its `step_limit` or `timeout`."
             )
-        self._env: Any = make_env(tasks[0], EpisodeConfig.load(settings, **fixed)).unwrapped
+        self._env = unwrap(make_env(tasks[0], EpisodeConfig.load(settings, **fixed)))
         try:
             self._env.reset()
         except BaseException:
@@ -79,9 +79,8 @@ class RepairGymEnvironment:
 
     @property
     def verdict(self) -> Verdict | None:
-        """None until the episode has been graded."""
-        verdict: Verdict | None = self._env.verdict
-        return verdict
+        """The verdict, or None until the episode has been graded."""
+        return self._env.verdict
 
     def execute(
         self, action: Mapping[str, Any], cwd: str = "", *, timeout: float | None = None
@@ -100,7 +99,7 @@ class RepairGymEnvironment:
         return self._output(note)
 
     def finish(self) -> Verdict:
-        """Grade the workspace as it is, unless that is done, and close it. For an agent that hit a limit."""
+        """Grade the workspace, unless that is done, and close it. Call it if the agent hit a limit."""
         try:
             if not self.verdict:
                 self._env.finish()
@@ -119,7 +118,7 @@ class RepairGymEnvironment:
         self.cleanup()
 
     def get_template_vars(self, **kwargs: Any) -> dict[str, Any]:
-        """Neither the host's variables nor its name: a template could show them to the model."""
+        """Return the prompt's variables, without the host's name or environment, which could leak."""
         system = {"system": "Linux", "release": "", "version": "", "machine": platform.machine()}
         return self.config.model_dump() | system | kwargs
 

@@ -1,68 +1,26 @@
-"""Serves repair episodes to TRL's `GRPOTrainer(environment_factory=...)`."""
+"""Serves repair episodes to TRL's `GRPOTrainer(environment_factory=...)`.
+
+TRL makes a tool of each public method of an environment, shows a tool's exception to the model and goes on,
+and never closes anything. So each episode lives in an object of its own, which closes itself.
+"""
 
 import asyncio
 import inspect
+import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, Literal, Self, TypeVar
 
 import gymnasium as gym
 
 from repairgym.agents.config import ConfigSource, EpisodeConfig
-from repairgym.agents.loop import make_env
+from repairgym.agents.loop import make_env, unwrap
 from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements
 from repairgym.errors import BuildError, InputError, RepairGymError, SandboxError, require_extra
+from repairgym.runs.retries import retrying
 from repairgym.task import Task
 
-# A tool's JSON schema as a method, for frameworks that read tools from signatures and docstrings.
-
-
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}
-
-
-def tool_method(
-    function: dict[str, Any], call: Callable[[Any, str, dict[str, Any]], Awaitable[str]]
-) -> Callable[..., Any]:
-    """A method from whose signature and docstring transformers derives the tool's schema again."""
-    name, schema = function["name"], function["parameters"]
-
-    async def method(self: Any, /, **arguments: Any) -> str:
-        return await call(self, name, arguments)
-
-    parameters = [
-        inspect.Parameter(
-            argument,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=inspect.Parameter.empty if argument in schema.get("required", ()) else None,
-            annotation=_annotation(details),
-        )
-        for argument, details in schema["properties"].items()
-    ]
-    # transformers refuses an argument that is not described.
-    described = "".join(
-        f"\n    {argument}: {details.get('description') or argument.replace('_', ' ')}"
-        for argument, details in schema["properties"].items()
-    )
-    method.__name__ = method.__qualname__ = name
-    method.__doc__ = (function["description"] or name) + (f"\n\nArgs:{described}" if described else "")
-    method.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
-    method.__signature__ = inspect.Signature([own, *parameters])  # type: ignore[attr-defined]
-    return method
-
-
-def _annotation(schema: dict[str, Any]) -> Any:
-    if "enum" in schema:
-        return Literal[tuple(schema["enum"])]
-    if schema.get("type") == "array" and schema.get("items"):
-        return list[_annotation(schema["items"])]  # type: ignore[misc]
-    return _TYPES.get(str(schema.get("type")), Any)
-
-
-# Repair episodes for TRL's `GRPOTrainer(environment_factory=...)`.
-#
-# TRL makes a tool of each public method of an environment, shows a tool's exception to the model and goes
-# on, and never closes anything. So the episode lives in an object of its own, which closes itself.
 
 
 log = logging.getLogger(__name__)
@@ -94,10 +52,10 @@ class EnvironmentFactory:
         self._skips = on_error == "skip"
         if not self._tasks:
             raise InputError("There are no tasks. Give at least one.")
-        with _native_env(self._tasks[0], self._config) as env:
-            game: Any = env.unwrapped
-            self._system_prompt: str = game.system_prompt
-            tools = {x["function"]["name"]: _tool_method(x["function"]) for x in game.tool_schemas}
+        with _native_env(self._tasks[0], self._config) as wrapped:
+            env = unwrap(wrapped)
+            self._system_prompt = env.system_prompt
+            tools = {x["function"]["name"]: _tool_method(x["function"]) for x in env.tool_schemas}
         # TRL reads the tools from the class, and logs the reward under its name.
         self._class = type("RepairGym", (_Environment,), tools)
         self._made: list[_Environment] = []
@@ -107,7 +65,7 @@ class EnvironmentFactory:
         return self._made[-1]
 
     def dataset(self) -> Any:
-        """A `datasets.Dataset` with a row a task. TRL adds the issue to the last message at each reset."""
+        """Build a `datasets.Dataset` with a row a task. TRL appends the issue to the prompt at reset."""
         import datasets
 
         prompt = [{"role": "system", "content": self._system_prompt}, {"role": "user", "content": ""}]
@@ -163,7 +121,7 @@ class _Environment:
 
 
 class _Episode:
-    """It holds a sandbox from its start until it is graded or has failed."""
+    """One episode, which holds a sandbox from its start until it is graded or has failed."""
 
     def __init__(self, task: Task, config: EpisodeConfig, skips: bool) -> None:
         self._task, self._retries, self._skips = task, config.retries, skips
@@ -184,9 +142,8 @@ class _Episode:
         return _ENDED if observation is None else observation
 
     def reward(self) -> float | None:
-        game: Any = self._env.unwrapped
         if self._is_open:
-            self._attempt(lambda: self._take(game.finish()))
+            self._attempt(lambda: self._take(unwrap(self._env).finish()))
         self._raise_failure()
         return self._reward
 
@@ -212,40 +169,81 @@ class _Episode:
         return observation
 
     def _attempt(self, work: Callable[[], _T]) -> _T | None:
-        for attempt in range(self._retries + 1):
-            try:
-                if attempt and work != self._reset:
-                    self._replay()
-                return work()
-            except Exception as error:  # noqa: BLE001 - TRL would swallow it, and train on what is left.
-                if attempt == self._retries or not (isinstance(error, RepairGymError) and error.retryable):
-                    log.warning("%s: the episode failed. %s", self._task.instance_id, error)
-                    self._failure = error
-                    break
-        self.close()
-        return None
+        """Run `work`, and after a transient failure replay the episode and run it again.
+
+        A lasting failure closes the episode and is kept for `_raise_failure`.
+        """
+        tries = itertools.count()
+
+        @retrying(_is_retryable, self._retries + 1)
+        def run() -> _T:
+            if next(tries) and work != self._reset:
+                self._replay()
+            return work()
+
+        try:
+            return run()
+        except Exception as error:  # noqa: BLE001 - TRL would swallow it, and train on what is left.
+            log.warning("%s: the episode failed. %s", self._task.instance_id, error)
+            self._failure = error
+            self.close()
+            return None
 
     def _raise_failure(self) -> None:
-        """A mistake in the settings or in a reward function would recur, so it is never skipped."""
+        """Raise a kept failure unless it may be skipped. One in the settings or a reward would recur."""
         failure = self._failure
-        is_retryable = isinstance(failure, BuildError) or getattr(failure, "retryable", False)
-        if failure and not (self._skips and is_retryable):
+        if failure and not (self._skips and (isinstance(failure, BuildError) or _is_retryable(failure))):
             raise failure
+
+
+def _is_retryable(error: BaseException) -> bool:
+    return isinstance(error, RepairGymError) and error.retryable
 
 
 def _native_env(task: Task, config: EpisodeConfig) -> gym.Env[str, Any]:
     env = make_env(task, config)
-    game: Any = env.unwrapped
-    if not game.tool_schemas:
+    if not unwrap(env).tool_schemas:
         raise InputError(
             f"{config.env} has no tools, and TRL acts only through them. Use repairgym/Repair-v0."
         )
-    game.use_native_calls()
+    unwrap(env).use_native_calls()
     return env
 
 
 def _tool_method(function: dict[str, Any]) -> Callable[..., Any]:
-    name = function["name"]
+    """Build a method from whose signature and docstring transformers derives the tool's schema again."""
+    name, schema = function["name"], function["parameters"]
     if name.startswith("_") or hasattr(_Environment, name):
         raise InputError(f"TRL cannot offer a tool named {name!r}. Rename it.")
-    return tool_method(function, _Environment._call)
+
+    async def method(self: _Environment, /, **arguments: Any) -> str:
+        return await self._call(name, arguments)
+
+    parameters = [
+        inspect.Parameter(
+            argument,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=inspect.Parameter.empty if argument in schema.get("required", ()) else None,
+            annotation=_annotation(details),
+        )
+        for argument, details in schema["properties"].items()
+    ]
+    # transformers refuses an argument that is not described.
+    described = "".join(
+        f"\n    {argument}: {details.get('description') or argument.replace('_', ' ')}"
+        for argument, details in schema["properties"].items()
+    )
+    method.__name__ = method.__qualname__ = name
+    method.__doc__ = (function["description"] or name) + (f"\n\nArgs:{described}" if described else "")
+    method.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    method.__signature__ = inspect.Signature([own, *parameters])  # type: ignore[attr-defined]
+    return method
+
+
+def _annotation(schema: dict[str, Any]) -> Any:
+    if "enum" in schema:
+        return Literal[tuple(schema["enum"])]
+    if schema.get("type") == "array" and schema.get("items"):
+        return list[_annotation(schema["items"])]  # type: ignore[misc]
+    return _TYPES.get(str(schema.get("type")), Any)

@@ -1,4 +1,4 @@
-"""A multi-turn agent loop for verl: our own loop, with verl's servers as its policy."""
+"""Gives verl a multi-turn agent loop, which is our own loop with verl's servers as its policy."""
 
 import uuid
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,10 @@ from repairgym.trajectory import Trajectory
 
 
 class RepairAgentLoop:
-    """verl makes one for each episode, from the `_target_` of an entry in its `agent_loop_config_path`.
+    """Plays one episode. verl makes it from the `_target_` of an entry in its `agent_loop_config_path`.
 
     That entry's `config` holds settings of `rollout`, as a mapping or the path of a TOML file. verl's own
-    decide how tokens are sampled, and how many fit.
+    settings decide how tokens are sampled, and how many fit.
     """
 
     def __init__(
@@ -70,21 +70,23 @@ class _ServedPolicy(Policy):
                     f"The first prompt has {len(prompt)} tokens, which leaves no room for a reply. "
                     "Raise verl's `max_prompt_length`."
                 )
-        room = episode.room(self._config.max_new_tokens, episode.state["most_tokens"], len(prompt))
+        max_tokens = episode.token_budget(
+            self._config.max_new_tokens, episode.state["most_tokens"], len(prompt)
+        )
         output = await self._servers.generate(
             request_id=episode.state["request_id"],
             prompt_ids=list(prompt),
-            sampling_params={**self._sampling, "max_tokens": room},
+            sampling_params={**self._sampling, "max_tokens": max_tokens},
         )
         if output.stop_reason == "aborted" or not output.token_ids:
             raise PolicyError("verl's server gave up on a reply.")
         self._note(output)
-        ids = list(output.token_ids[:room])
+        ids = list(output.token_ids[:max_tokens])
         last = self._tokenizer.added_tokens_decoder.get(ids[-1])
         has_stop_token = bool(last and last.special)
         text = self._chat.decode(ids[:-1] if has_stop_token else ids)
-        logprobs = list(output.log_probs or [0.0] * len(ids))[:room]
-        return Reply(text, prompt, ids, logprobs, cut_off=len(ids) == room and not has_stop_token)
+        logprobs = list(output.log_probs or [0.0] * len(ids))[:max_tokens]
+        return Reply(text, prompt, ids, logprobs, cut_off=len(ids) == max_tokens and not has_stop_token)
 
     def _most_tokens(self, first_prompt: int) -> int:
         rollout = self._rollout
@@ -92,7 +94,7 @@ class _ServedPolicy(Policy):
         return min(most, getattr(rollout, "max_model_len", None) or most)
 
     def _note(self, output: Any) -> None:
-        """verl judges staleness by the oldest and the newest weights that an episode has used."""
+        """Record the oldest and newest weights that the episode used, by which verl judges staleness."""
         self.has_logprobs &= bool(output.log_probs)
         facts = dict(getattr(output, "extra_fields", None) or {})
         self.server_facts = facts | self.server_facts
@@ -138,7 +140,7 @@ def _output(episode: Trajectory, policy: _ServedPolicy, prompt_length: int) -> d
 
 
 def _plain(value: Any) -> Any:
-    """Hydra passes containers of its own."""
+    """Convert Hydra's own containers to dicts and lists."""
     if isinstance(value, Mapping):
         return {key: _plain(item) for key, item in value.items()}
     return list(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value

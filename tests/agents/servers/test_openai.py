@@ -47,7 +47,7 @@ def with_policy(url, work, **settings):
     return asyncio.run(main())
 
 
-def ask_with_validation(url, turns=1, **settings):
+def converse(url, turns=1, **settings):
     async def work(policy, _):
         episode = Episode("task")
         for _ in range(turns):
@@ -155,7 +155,7 @@ def test_passing_faults_are_waited_out():
         chat("Ha", finish_reason="abort"),
     ]
     with ScriptedServer(in_order("First.", *faults, "Second.")) as server:
-        assert ask_with_validation(server.url, turns=2).text == "Second."
+        assert converse(server.url, turns=2).text == "Second."
     assert [each.body for each in server.requests[1:]] == [server.requests[1].body] * 10
 
 
@@ -202,7 +202,7 @@ def test_a_request_that_hangs_is_given_up():
         await asyncio.Event().wait()
 
     with ScriptedServer(hang) as server, pytest.raises(PolicyError, match="Timeout"):
-        ask_with_validation(server.url, request_timeout=0.05, retry_timeout=0)
+        converse(server.url, request_timeout=0.05, retry_timeout=0)
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_a_request_that_hangs_is_given_up():
 )
 def test_what_every_episode_would_meet_is_a_setup_error(answer, advice):
     with ScriptedServer(in_order(answer)) as server, pytest.raises(SetupError, match=advice):
-        ask_with_validation(server.url)
+        converse(server.url)
     assert server.served == 1
 
 
@@ -226,13 +226,13 @@ def test_a_wrong_address_or_key_is_found_on_loading():
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         with pytest.raises(SetupError, match="Start the server"):
-            ask_with_validation(f"http://127.0.0.1:{ours.getsockname()[1]}", turns=0)
+            converse(f"http://127.0.0.1:{ours.getsockname()[1]}", turns=0)
     with ScriptedServer(in_order(error(401)), models=None) as server, pytest.raises(SetupError, match="401"):
-        ask_with_validation(server.url, turns=0)
+        converse(server.url, turns=0)
     with pytest.raises(SetupError, match="Give --base-url, or set OPENAI_API_KEY"):
-        ask_with_validation(None)
+        converse(None)
     with ScriptedServer(in_order(error(404), "Hello."), models=None) as server:
-        assert ask_with_validation(server.url.removesuffix("/v1")).text == "Hello."
+        assert converse(server.url.removesuffix("/v1")).text == "Hello."
     assert [each.path for each in server.requests] == ["/v1/models", "/v1/chat/completions"]
 
 
@@ -253,15 +253,15 @@ def test_a_wrong_address_or_key_is_found_on_loading():
 def test_a_full_context_is_known_in_any_wording(refusal):
     with ScriptedServer(in_order("First.", refusal)) as server:
         with pytest.raises(ContextFull):
-            ask_with_validation(server.url, turns=2)
+            converse(server.url, turns=2)
         with pytest.raises(InputError, match="first prompt does not fit"):
-            ask_with_validation(server.url)
+            converse(server.url)
 
 
 @pytest.mark.parametrize("status", [429, 500])
 def test_a_fault_that_speaks_of_the_context_is_no_full_context(status):
     with ScriptedServer(in_order(error(status, "Out of memory. Lower the context length."), "Hi.")) as server:
-        ask_with_validation(server.url)
+        converse(server.url)
     assert server.requests[0].body == server.requests[1].body
 
 
@@ -270,7 +270,7 @@ def test_the_last_of_the_context_is_used():
         return error(400, "maximum context length is 4096") if "max_tokens" in request.body else "It fits."
 
     with ScriptedServer(script) as server:
-        assert ask_with_validation(server.url).text == "It fits."
+        assert converse(server.url).text == "It fits."
 
 
 def test_fields_that_a_server_does_not_know_are_given_up():
@@ -280,7 +280,7 @@ def test_fields_that_a_server_does_not_know_are_given_up():
         return error(400, 'Unknown name "seed"') if "seed" in request.body else "Hello."
 
     with ScriptedServer(script) as server:
-        ask_with_validation(server.url, turns=2, max_new_tokens=7)
+        converse(server.url, turns=2, max_new_tokens=7)
     assert (server.served, server.requests[-1].body["max_completion_tokens"]) == (4, 7)
 
 
@@ -318,7 +318,7 @@ def test_a_key_in_the_request_body_is_hidden_too():
         ScriptedServer(lambda request: error(422, f"Unexpected {request.body['api_key']}")) as server,
         pytest.raises(SetupError, match=r"Unexpected \[hidden\]"),
     ):
-        ask_with_validation(server.url, extra_body={"api_key": KEY})
+        converse(server.url, extra_body={"api_key": KEY})
     assert server.requests[0].body["api_key"] == KEY
 
 
@@ -327,7 +327,7 @@ def test_an_unusable_key_or_address_is_not_quoted(monkeypatch):
     with ScriptedServer(in_order("Hello.")) as server:
         for url in (server.url, f"me:{KEY}@nowhere"):
             with pytest.raises((SetupError, InputError)) as raised:
-                ask_with_validation(url)
+                converse(url)
             assert KEY not in "".join(traceback.format_exception(raised.value))
 
 

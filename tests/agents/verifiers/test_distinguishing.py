@@ -56,6 +56,6 @@ def test_line_numbers_and_addresses_set_no_patch_apart(ask):
     ],
 )
 def test_with_nothing_to_go_on_it_abstains(ask, script, patches, reason):
-    opinion = ask(ScriptedModel(**script), *patches)
-    assert (opinion.scores, opinion.failed) == ((None, None), False)
-    assert reason in opinion.reasons[0]
+    result = ask(ScriptedModel(**script), *patches)
+    assert (result.scores, result.failed) == ((None, None), False)
+    assert reason in result.reasons[0]

@@ -75,11 +75,11 @@ def test_a_local_judge_scores_the_prompt_that_it_is_trained_on(model, max_contex
 
     judge = load_verifier(f"judge:hf:{model}", EpisodeConfig(max_context=max_context))
     judge.close()
-    opinion = run_verifier(judge, PROBLEM, [CANDIDATE])
+    result = run_verifier(judge, PROBLEM, [CANDIDATE])
     with torch.no_grad():
         chances = tiny_model()(torch.tensor([yes.ids[:-1]])).logits[0, -1].softmax(-1)
-    assert opinion.scores[0] == pytest.approx((chances[YES] / (chances[YES] + chances[NO])).item(), abs=1e-5)
-    assert opinion.prompt_tokens == len(yes.ids) - 1
+    assert result.scores[0] == pytest.approx((chances[YES] / (chances[YES] + chances[NO])).item(), abs=1e-5)
+    assert result.prompt_tokens == len(yes.ids) - 1
 
 
 def test_a_long_episode_loses_the_middle_of_its_longest_part():
@@ -101,8 +101,8 @@ def test_a_long_episode_loses_the_middle_of_its_longest_part():
     ],
 )
 def test_a_server_s_log_probabilities_give_the_score(chances, expected):
-    opinion, [request] = ask_server(lambda _: listing(**chances), temperature=0)
-    assert (opinion.scores[0], opinion.prompt_tokens) == (pytest.approx(expected), 100)
+    result, [request] = ask_server(lambda _: listing(**chances), temperature=0)
+    assert (result.scores[0], result.prompt_tokens) == (pytest.approx(expected), 100)
     assert [request.body[key] for key in ("logprobs", "top_logprobs", "max_tokens", "temperature")] == [
         True,
         20,
@@ -123,9 +123,9 @@ def test_a_server_s_log_probabilities_give_the_score(chances, expected):
     ],
 )
 def test_a_judge_without_an_answer_abstains_and_says_why(answer, reason, failed):
-    opinion, _ = ask_server(lambda _: answer, retry_timeout=0)
-    assert (opinion.scores, opinion.failed) == ((None,), failed)
-    assert reason in opinion.reasons[0]
+    result, _ = ask_server(lambda _: answer, retry_timeout=0)
+    assert (result.scores, result.failed) == ((None,), failed)
+    assert reason in result.reasons[0]
 
 
 def test_the_request_is_fitted_to_the_server_and_one_failure_spares_the_other_candidates():
@@ -137,8 +137,8 @@ def test_the_request_is_fitted_to_the_server_and_one_failure_spares_the_other_ca
             return error(400, "maximum context length exceeded")
         return error(503) if "+broken" in text else listing(Yes=0.75, No=0.25)
 
-    opinion, _ = ask_server(script, [CANDIDATE, Candidate("+broken")], retry_timeout=0)
-    assert (opinion.scores, opinion.failed) == ((pytest.approx(0.75), None), True)
+    result, _ = ask_server(script, [CANDIDATE, Candidate("+broken")], retry_timeout=0)
+    assert (result.scores, result.failed) == ((pytest.approx(0.75), None), True)
 
 
 def test_vllm_gets_token_ids_that_fit_its_context(model):

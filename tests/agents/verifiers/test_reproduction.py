@@ -49,17 +49,17 @@ def problem(toy_task):
 
 
 def verifier_with(model):
-    return ReproductionTests(LLMClient(model, EpisodeConfig(retries=0), in_turn=True))
+    return ReproductionTests(LLMClient(model, EpisodeConfig(retries=0), sequential=True))
 
 
-def opinion_of(verifier, problem, *patches):
+def result_of(verifier, problem, *patches):
     return run_verifier(verifier, problem, [Candidate(patch) for patch in patches])
 
 
 def test_tests_are_written_once_from_the_issue_and_tell_a_fix_from_the_rest(problem):
     verifier = verifier_with(model := ScriptedModel())
     with ThreadPoolExecutor(2) as threads:
-        asked = [threads.submit(opinion_of, verifier, problem, RIGHT, WRONG, "", "junk") for _ in range(2)]
+        asked = [threads.submit(result_of, verifier, problem, RIGHT, WRONG, "", "junk") for _ in range(2)]
     assert [each.result().scores for each in asked] == [(1, 0, 0, 0)] * 2
     assert sorted(each.result().sampled_tokens for each in asked) == [0, 30]
     assert model.calls == 3
@@ -69,18 +69,18 @@ def test_tests_are_written_once_from_the_issue_and_tell_a_fix_from_the_rest(prob
 def test_only_a_failure_that_is_not_the_tests_own_counts(problem):
     model = ScriptedModel(test=block(MIXED))
     numbers_only = patch_for("a + b + 0")
-    assert opinion_of(verifier_with(model), problem, RIGHT, numbers_only).scores == (1, 0.5)
+    assert result_of(verifier_with(model), problem, RIGHT, numbers_only).scores == (1, 0.5)
     asking_for_more = replace(
         problem, problem_statement=f"{problem.problem_statement} There should be a `minus` too."
     )
-    assert opinion_of(verifier_with(model), asking_for_more, RIGHT).scores == (pytest.approx(2 / 3),)
+    assert result_of(verifier_with(model), asking_for_more, RIGHT).scores == (pytest.approx(2 / 3),)
 
 
 @pytest.mark.thorough
 def test_what_is_wrong_is_put_to_the_model(problem):
     tries = ["import nowhere\ndef test_a(): pass", "def test_a(): pass", MIXED]
     model = ScriptedModel(test=list(map(block, tries)))
-    assert opinion_of(verifier_with(model), problem, RIGHT).scores == (1,)
+    assert result_of(verifier_with(model), problem, RIGHT).scores == (1,)
     assert "No module named 'nowhere'" in model.prompts["test"][1]
     assert "it passes on the code as it is now" in model.prompts["test"][2]
 
@@ -95,16 +95,16 @@ def test_what_is_wrong_is_put_to_the_model(problem):
     ],
 )
 def test_without_a_test_that_reproduces_it_abstains(problem, answer, reason):
-    opinion = opinion_of(verifier_with(ScriptedModel(test=answer)), problem, RIGHT, WRONG)
-    assert (opinion.scores, opinion.failed) == ((None, None), False)
-    assert reason in opinion.reasons[0]
+    result = result_of(verifier_with(ScriptedModel(test=answer)), problem, RIGHT, WRONG)
+    assert (result.scores, result.failed) == ((None, None), False)
+    assert reason in result.reasons[0]
 
 
 def test_a_failing_test_of_the_projects_own_is_no_reproduction(toy_task):
     old = diff({"tests/test_old.py": "def test_old():\n    assert False\n"})
     task = toy_task.model_copy(update={"bug_patch": old, "recipe": Recipe(test_args=["tests/test_old.py"])})
     model = ScriptedModel(test=block("def test_a(): pass"))
-    assert "does not reproduce" in opinion_of(verifier_with(model), problem_of(task), RIGHT).reasons[0]
+    assert "does not reproduce" in result_of(verifier_with(model), problem_of(task), RIGHT).reasons[0]
 
 
 def test_a_patch_cannot_forge_a_pass(problem):
@@ -112,7 +112,7 @@ def test_a_patch_cannot_forge_a_pass(problem):
     passing_all = "import _pytest.python\n_pytest.python.Function.runtest = lambda self: None\n"
     skipping = BUGGY.replace("return a - b", "__import__('pytest').skip()")
     forgeries = [diff({"calc/__init__.py": x}) for x in (FIXED + printing, BUGGY + passing_all, skipping)]
-    assert opinion_of(verifier_with(ScriptedModel()), problem, *forgeries).scores == (0, 0, 0)
+    assert result_of(verifier_with(ScriptedModel()), problem, *forgeries).scores == (0, 0, 0)
 
 
 def test_a_failure_of_the_model_is_reported_and_not_remembered(problem):
@@ -124,5 +124,5 @@ def test_a_failure_of_the_model_is_reported_and_not_remembered(problem):
         return model(episode)
 
     verifier = verifier_with(flaky)
-    assert isinstance(opinion_of(verifier, problem, RIGHT).error, PolicyError)
-    assert opinion_of(verifier, problem, RIGHT).scores == (1,)
+    assert isinstance(result_of(verifier, problem, RIGHT).error, PolicyError)
+    assert result_of(verifier, problem, RIGHT).scores == (1,)

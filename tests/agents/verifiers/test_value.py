@@ -29,17 +29,17 @@ def folder(tmp_path):
 @torch.no_grad()
 def test_a_step_is_read_with_its_output_and_a_finished_episode_up_to_its_last_reply(folder):
     candidates = [Candidate("", messages=MESSAGES, finished=x) for x in (False, True)]
-    opinion = run_verifier(load_verifier(f"value:{folder.parent}"), None, [*candidates, Candidate("+a")])
+    result = run_verifier(load_verifier(f"value:{folder.parent}"), None, [*candidates, Candidate("+a")])
     tokenizer, tokens = tiny_tokenizer(), 0
-    for score, read in zip(opinion.scores, (MESSAGES, MESSAGES[:2]), strict=False):
+    for score, read in zip(result.scores, (MESSAGES, MESSAGES[:2]), strict=False):
         ids = tokenizer.encode(
             tokenizer.apply_chat_template(read, tokenize=False, add_generation_prompt=True)
         )
         hidden = tiny_model().model(torch.tensor([ids])).last_hidden_state[0, -1]
         assert score == pytest.approx((hidden @ WEIGHT[0] + 0.2).sigmoid().item(), abs=1e-5)
         tokens += len(ids)
-    assert opinion.prompt_tokens == tokens
-    assert "this patch has none" in opinion.reasons[2]
+    assert result.prompt_tokens == tokens
+    assert "this patch has none" in result.reasons[2]
 
 
 def test_a_folder_that_is_not_what_it_is_given_as_is_refused(folder):

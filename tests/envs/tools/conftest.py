@@ -6,7 +6,7 @@ from repairgym.envs.toolset import make_toolset
 
 def _caller(toolset, workspace):
     def call(name, **arguments):
-        return make_toolset(toolset).act({"name": name, "arguments": arguments}, workspace)
+        return make_toolset(toolset).act({"name": name, "arguments": arguments}, workspace).observation
 
     return call
 

@@ -14,7 +14,8 @@ def editor(call_r2e):
 def test_an_episode_in_markup(workspace):
     def act(name, **arguments):
         parameters = "".join(f"  <parameter={key}>{value}</parameter>\n" for key, value in arguments.items())
-        return make_toolset("r2e-gym").act(f"Next.\n<function={name}>\n{parameters}</function>", workspace)
+        action = f"Next.\n<function={name}>\n{parameters}</function>"
+        return make_toolset("r2e-gym").act(action, workspace).observation
 
     act("file_editor", command="create", path="a.py", file_text="\nif x:\n    needle(1)\n\n")
     act("file_editor", command="str_replace", path="a.py", old_str="    needle(1)", new_str="\tneedle(2)")

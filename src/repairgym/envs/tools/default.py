@@ -5,17 +5,14 @@ import posixpath
 import re
 import shlex
 
-from repairgym.envs.tools import files as editing, files as viewing
-from repairgym.envs.tools.files import TextFile, checked_path, checked_text, cut_middle, encoded
+from repairgym.envs.tools import files
+from repairgym.envs.tools.files import TextFile, checked_path, checked_text, cut_middle, decode_mixed, encoded
 from repairgym.envs.tools.tool import ToolError, ToolFunction, Workspace
 from repairgym.harness.testing.running import RUNNER_DIR
 from repairgym.languages.python.pytest_runner import in_sandbox_file, without_addresses
 from repairgym.patches.changes import REGULAR
 from repairgym.sandbox.guest.wire import PRIVATE_DIR
 from repairgym.sandbox.protocol import REPO_ROOT, CommandResult, Entry
-
-# Run the agent's commands, and the searches and listings that need a shell.
-
 
 MAX_MATCHES = 100
 MAX_LISTED = 200
@@ -28,12 +25,17 @@ _SKIP = "\\( {} \\) -prune -o".format(
 )
 _MISSING_PATH = 66
 _BAD_PATTERN = 65
-# Bytes that are not UTF-8 are shown as Latin-1, as `read` shows them.
-_STRAY_BYTES = {0xDC00 + byte: byte for byte in range(0x80, 0x100)}
+
+MAX_REPLY_CHARS = 16_000
+_OUTCOME_CHARS = 3000
+_REPORT_SECONDS = 60
+_PROGRAMS = [f"trace_{name}.py" for name in ("values", "states", "source", "recorder", "runner", "report")]
+_COMMENT = re.compile(r"  # \(\d+\) .*")
+_RUN = f"exec python {RUNNER_DIR}/trace_runner.py"
 
 
 def run_command(workspace: Workspace, command: str, timeout: float | None = None) -> str:
-    """The output as it is, then a note if the command failed or was stopped."""
+    """Run a shell command and return its output, with a note if it failed or was stopped."""
     if timeout is None or not 0 < timeout <= workspace.command_timeout:
         timeout = workspace.command_timeout
     result = workspace.sandbox.run(checked_text("The command", command), timeout=timeout)
@@ -50,7 +52,7 @@ def run_command(workspace: Workspace, command: str, timeout: float | None = None
 
 
 def search_files(workspace: Workspace, pattern: str, path: str, *, literal: bool) -> str:
-    """Matching lines as `path:line:text`, in order. A broken regular expression is taken literally."""
+    """List matching lines as `path:line:text`. An invalid regular expression is taken literally."""
     pattern = checked_text("The search text", pattern).strip("\r\n")
     if not 0 < len(pattern) <= _MAX_PATTERN_CHARS or "\n" in pattern:
         raise ToolError(f"The search text must be one line of 1 to {_MAX_PATTERN_CHARS} characters.")
@@ -73,7 +75,7 @@ def search_files(workspace: Workspace, pattern: str, path: str, *, literal: bool
 
 
 def list_folder(workspace: Workspace, path: str, *, depth: int) -> str:
-    """A folder's entries in order, with a slash after each folder."""
+    """List a folder's entries in order, with a slash after each folder."""
     result = _run_on_path(
         workspace,
         path,
@@ -102,13 +104,10 @@ def _run_on_path(workspace: Workspace, path: str, script: str) -> CommandResult:
 
 
 def _first_lines(result: CommandResult, limit: int, more: str) -> str:
-    text = (result.head + result.tail).decode(errors="surrogateescape").translate(_STRAY_BYTES)
+    text = decode_mixed(result.head + result.tail)
     lines = [line.removeprefix("./").removeprefix("./").rstrip("\r") for line in text.split("\n") if line]
     shown = [line if len(line) <= _MAX_LINE_CHARS else f"{line[:_MAX_LINE_CHARS]}..." for line in lines]
     return "\n".join([*shown[:limit], more] if len(lines) > limit else shown)
-
-
-# The default tools. Their docstrings are part of the prompt.
 
 
 def bash(workspace: Workspace, command: str, timeout: float | None = None) -> str:
@@ -137,8 +136,8 @@ def read(
     except IsADirectoryError:
         return list_folder(workspace, path, depth=1)
     if symbol and symbol.strip():
-        return viewing.show_symbol(file, symbol.strip())
-    return viewing.show_lines(file, start, end, how_to_go_on="start={}")
+        return files.show_symbol(file, symbol.strip())
+    return files.show_lines(file, start, end, how_to_go_on="start={}")
 
 
 def write(workspace: Workspace, path: str, content: str) -> str:
@@ -151,7 +150,7 @@ def write(workspace: Workspace, path: str, content: str) -> str:
 def edit(workspace: Workspace, path: str, old: str, new: str, replace_all: bool = False) -> str:
     """Replace the text old with new in a file. It must match exactly, and once unless replace_all is true."""
     file = TextFile.load(workspace, path)
-    edited = editing.replace(file, old, new, everywhere=replace_all)
+    edited = files.replace(file, old, new, everywhere=replace_all)
     workspace.sandbox.write(file.path, edited.data)
     return edited.reply
 
@@ -163,7 +162,7 @@ def search(workspace: Workspace, pattern: str, path: str | None = None) -> str:
 
 def outline(workspace: Workspace, path: str) -> str:
     """List a file's classes and functions with their lines."""
-    return viewing.show_outline(TextFile.load(workspace, path))
+    return files.show_outline(TextFile.load(workspace, path))
 
 
 def run_tests(workspace: Workspace, target: str | None = None) -> str:
@@ -184,17 +183,6 @@ def submit(workspace: Workspace) -> str:
 TOOLS: tuple[ToolFunction, ...] = (bash, read, write, edit, search, outline, run_tests, submit)
 
 
-# The optional `trace` tool: what a test or a script does, as comments on the Python source that it runs.
-
-
-MAX_REPLY_CHARS = 16_000
-_OUTCOME_CHARS = 3000
-_REPORT_SECONDS = 60
-_PROGRAMS = [f"trace_{name}.py" for name in ("values", "states", "source", "recorder", "runner", "report")]
-_COMMENT = re.compile(r"  # \(\d+\) .*")
-_RUN = f"exec python {RUNNER_DIR}/trace_runner.py"
-
-
 def trace(
     workspace: Workspace, test: str | None = None, script: str | None = None, focus: str | None = None
 ) -> str:
@@ -211,9 +199,11 @@ def trace(
     if bool(test) == bool(script):
         raise ToolError("Give either test, such as tests/test_a.py::test_b, or script, such as /tmp/try.py.")
     request = {"script": _words(script), "focus": _names(focus or "")}
-    files = {name: in_sandbox_file(name) for name in _PROGRAMS}
-    files |= {"trace.json": json.dumps(request).encode(), "traced.json": b""}
-    workspace.sandbox.apply([Entry(f"{RUNNER_DIR}/{name}", REGULAR, 0, data) for name, data in files.items()])
+    uploads = {name: in_sandbox_file(name) for name in _PROGRAMS}
+    uploads |= {"trace.json": json.dumps(request).encode(), "traced.json": b""}
+    workspace.sandbox.apply(
+        [Entry(f"{RUNNER_DIR}/{name}", REGULAR, 0, data) for name, data in uploads.items()]
+    )
     if test:
         outcome = workspace.run_tests(test, command=_RUN)
     else:
@@ -224,10 +214,10 @@ def trace(
 
 
 def _report(workspace: Workspace) -> str:
-    """It is made in the sandbox too, since only the task's own interpreter is sure to parse its source."""
-    room = MAX_REPLY_CHARS - _OUTCOME_CHARS - 2
-    command = f"exec python -ES {RUNNER_DIR}/trace_report.py {room}"
-    result = workspace.sandbox.run(command, timeout=_REPORT_SECONDS, max_output=4 * room)
+    """Render the trace in the sandbox, since only the task's interpreter is sure to parse its source."""
+    max_chars = MAX_REPLY_CHARS - _OUTCOME_CHARS - 2
+    command = f"exec python -ES {RUNNER_DIR}/trace_report.py {max_chars}"
+    result = workspace.sandbox.run(command, timeout=_REPORT_SECONDS, max_output=4 * max_chars)
     return "[The trace could not be read.]" if result.exit_code or result.stopped_by else result.output
 
 

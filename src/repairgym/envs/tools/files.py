@@ -1,4 +1,7 @@
-"""Shows and edits text files for the tools, and keeps every byte that an edit does not name."""
+"""Shows and edits text files for the tools, and keeps every byte that an edit does not name.
+
+Lines end at LF, as they do for grep and git. Only `TextFile.load` touches a sandbox.
+"""
 
 import codecs
 import heapq
@@ -12,21 +15,37 @@ from repairgym.envs.tools.tool import ToolError, Workspace
 from repairgym.languages import syntax
 from repairgym.sandbox.protocol import MAX_FILE_BYTES
 
-# A text file's bytes, and how the tools show them. Lines end at LF, as for grep and git.
-
-
 MAX_LINES = 500
 MAX_BYTES = 20_000
 _MAX_PATH_CHARS = 4096
 _CHUNK_BYTES = 1 << 16
 _BINARY_PROBE_BYTES = 8000
+_FALLBACK_ENCODING = "latin-1"
+"""How bytes that are not UTF-8 are read. It gives every byte a character."""
+_STRAY_BYTES = {0xDC00 + byte: bytes([byte]).decode(_FALLBACK_ENCODING) for byte in range(0x80, 0x100)}
 _UNPASSABLE = re.compile("[\0\ud800-\udfff]")
 # Formatting line numbers is otherwise the largest cost of a read.
 _LABELS = [f"{number}\t" for number in range(4 * MAX_LINES)]
 
+_MAX_FILE_BYTES = 2 << 20
+_MAX_FILE_LINES = 30_000
+_MAX_WANTED_LINES = 30
+_MAX_LINE_CHARS = 200
+_ANCHORS = 3
+_PROBES_PER_ANCHOR = 16
+_CANDIDATES_PER_ANCHOR = 12
+_MIN_SIMILARITY = 0.15
+
+_MAX_REPLACEMENTS = 10_000
+_MAX_PLACES_SHOWN = 5
+_CONTEXT_LINES = 2
+
+_MAX_PARSED_BYTES = 2 << 20
+_MAX_SUGGESTIONS = 40
+
 
 class TextFile:
-    """A file that is UTF-8 or else taken as Latin-1, which gives every byte a character."""
+    """A text file's bytes. One encoding holds for the whole file, so that an edit can be written back."""
 
     def __init__(self, path: str, data: bytes) -> None:
         self.path = path
@@ -45,7 +64,7 @@ class TextFile:
         try:
             self.data.isascii() or self.data.decode()
         except UnicodeDecodeError:
-            return "latin-1"
+            return _FALLBACK_ENCODING
         return "utf-8"
 
     @cached_property
@@ -53,7 +72,7 @@ class TextFile:
         return self.data.count(b"\n") + (self.data[-1:] not in (b"", b"\n"))
 
     def offset_of(self, line: int) -> int:
-        """Where a line starts, after any byte order mark; the file's end if there is no such line."""
+        """Find where a line starts, after any byte order mark. A missing line starts at the end."""
         data, offset, to_skip = self.data, 0, line - 1
         if to_skip == 0:
             return len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0
@@ -68,7 +87,7 @@ class TextFile:
         return len(data)
 
     def numbered(self, start: int, end: int, max_bytes: int = MAX_BYTES) -> list[str]:
-        """Numbered lines from `start` towards `end`: as many as the bounds allow, but at least one."""
+        """Number the lines from `start` to `end`, as many as the limits allow but at least one."""
         offset = self.offset_of(start)
         window = self.data[offset : offset + max_bytes]
         if offset + max_bytes < len(self.data):
@@ -85,11 +104,16 @@ class TextFile:
         return [f"{number}\t{line}" for number, line in enumerate(lines, start)]
 
     def excerpt(self, start: int, end: int, context: int) -> str:
-        """A few numbered lines around a place, to show what an edit found or did."""
+        """Number a few lines around a range, to show what an edit found or did."""
         last = min(end + context, self.line_count)
         first = max(1, min(start - context, last))
         lines = self.numbered(first, min(last, first + 29), max_bytes=2000) if last else []
         return "\n".join([*lines, "..."] if first + len(lines) <= last else lines)
+
+
+def decode_mixed(data: bytes) -> str:
+    """Decode text that may come from files of several encodings, falling back byte by byte."""
+    return data.decode(errors="surrogateescape").translate(_STRAY_BYTES)
 
 
 def cut_middle(text: str, limit: int) -> str:
@@ -100,7 +124,7 @@ def cut_middle(text: str, limit: int) -> str:
 
 
 def encoded(text: str, encoding: str) -> bytes:
-    """Bytes for a file. Surrogates stand for raw bytes, as in Python's file names."""
+    """Encode text for a file. Surrogates stand for raw bytes, as in Python's file names."""
     try:
         return text.encode(encoding, "surrogateescape")
     except UnicodeEncodeError as error:
@@ -110,7 +134,7 @@ def encoded(text: str, encoding: str) -> bytes:
 
 
 def checked_text(name: str, text: str) -> str:
-    """`text`, if a program can take it as an argument."""
+    """Return `text`, or raise `ToolError` if a program cannot take it as an argument."""
     if found := _UNPASSABLE.search(text):
         raise ToolError(f"{name} holds {found[0]!r}, which cannot be passed to a program.")
     return text
@@ -123,60 +147,39 @@ def checked_path(path: str) -> str:
     return checked_text("path", path)
 
 
-# Find the lines that an edit which matched nothing probably meant, with bounded work.
+def _nearest_lines(file: TextFile, text: str) -> tuple[int, int] | None:
+    """Find the first and last line of the passage most like `text`, or None if none is alike.
 
-
-_MAX_FILE_BYTES = 2 << 20
-_MAX_FILE_LINES = 30_000
-_MAX_WANTED_LINES = 30
-_MAX_LINE_CHARS = 200
-_ANCHORS = 3
-_PROBES_PER_ANCHOR = 16
-_CANDIDATES_PER_ANCHOR = 12
-_LEAST_LIKENESS = 0.15
-
-
-def nearest_lines(file: TextFile, text: str) -> tuple[int, int] | None:
-    """The first and last line of the passage most like `text`, if any is at all alike.
-
-    The longest lines of `text` propose places; shared three-letter runs choose among those.
+    The longest lines of `text` propose places, and shared trigrams choose among those. The work is bounded.
     """
     lines = _bare_lines(file.data[:_MAX_FILE_BYTES].decode(file.encoding, "ignore"), _MAX_FILE_LINES)
     wanted = _bare_lines(text.strip(), _MAX_WANTED_LINES)
     starts: set[int] = set()
     for anchor in heapq.nlargest(_ANCHORS, range(len(wanted)), key=lambda index: len(wanted[index])):
-        runs = sorted(_runs(wanted[anchor]))
-        probes = runs[:: len(runs) // _PROBES_PER_ANCHOR + 1]
+        trigrams = sorted(_trigrams(wanted[anchor]))
+        probes = trigrams[:: len(trigrams) // _PROBES_PER_ANCHOR + 1]
         size = len(wanted[anchor])
         scores = [(sum(map(line.__contains__, probes)), -abs(len(line) - size)) for line in lines]
         best = heapq.nlargest(_CANDIDATES_PER_ANCHOR, range(len(lines)), key=scores.__getitem__)
         starts.update(max(0, index - anchor) for index in best)
-    wanted_runs = _runs("\n".join(wanted))
+    wanted_trigrams = _trigrams("\n".join(wanted))
 
-    def likeness(start: int) -> float:
-        runs = _runs("\n".join(lines[start : start + len(wanted)]))
-        shared = len(runs & wanted_runs)
+    def similarity(start: int) -> float:
+        trigrams = _trigrams("\n".join(lines[start : start + len(wanted)]))
+        shared = len(trigrams & wanted_trigrams)
         # Mostly how much of `text` is there, since it may be a small part of a line.
-        return shared / (len(wanted_runs) + 0.1 * (len(runs) - shared) + 1)
+        return shared / (len(wanted_trigrams) + 0.1 * (len(trigrams) - shared) + 1)
 
-    start = max(sorted(starts), key=likeness)
-    return (start + 1, start + len(wanted)) if likeness(start) >= _LEAST_LIKENESS else None
+    start = max(sorted(starts), key=similarity)
+    return (start + 1, start + len(wanted)) if similarity(start) >= _MIN_SIMILARITY else None
 
 
 def _bare_lines(text: str, limit: int) -> list[str]:
     return [line.strip()[:_MAX_LINE_CHARS].lower() for line in text.split("\n", limit)[:limit]]
 
 
-def _runs(text: str) -> set[str]:
+def _trigrams(text: str) -> set[str]:
     return {text[index : index + 3] for index in range(len(text) - 2)}
-
-
-# Change part of a file and keep every other byte. Nothing here touches a sandbox.
-
-
-_MAX_REPLACEMENTS = 10_000
-_MAX_PLACES_SHOWN = 5
-_CONTEXT_LINES = 2
 
 
 class Edit(NamedTuple):
@@ -187,7 +190,7 @@ class Edit(NamedTuple):
 
 
 def replace(file: TextFile, old: str, new: str, *, everywhere: bool = False) -> Edit:
-    """Replace `old`. Its LFs match CRLFs too, unless it spells out a CR and so is taken literally."""
+    """Replace `old` with `new`. An LF in `old` also matches CRLF, unless `old` itself holds a CR."""
     if not old:
         raise ToolError("The text to replace is empty. Nothing was changed.")
     if old == new:
@@ -217,7 +220,7 @@ def replace(file: TextFile, old: str, new: str, *, everywhere: bool = False) -> 
 
 
 def insert(file: TextFile, after_line: int, text: str) -> Edit:
-    """Add whole lines after a line; 0 is the top of the file."""
+    """Insert whole lines after a line, where line 0 is the top of the file."""
     if not 0 <= after_line <= file.line_count:
         raise ToolError(f"The line to insert after must be 0 to {file.line_count}. Nothing was changed.")
     offset = file.offset_of(after_line + 1)
@@ -235,7 +238,10 @@ def _finished(file: TextFile, data: bytes, summary: str, line: int, new: str) ->
 
 
 def _replace_keeping_endings(data: bytes, gaps: list[bytes], length: int, replacement: bytes) -> bytes:
-    """`gaps` hold what precedes each match, and `length` is a match's size, both with CRLF as LF."""
+    """Replace each match in `data`, and keep the file's own line endings.
+
+    `gaps` holds what precedes each match, and `length` is a match's size. Both count a CRLF as an LF.
+    """
     pieces, position, line_end, ending = [], 0, -1, b"\n"
     for gap in gaps:
         start = _advance(data, position, len(gap))
@@ -249,14 +255,14 @@ def _replace_keeping_endings(data: bytes, gaps: list[bytes], length: int, replac
 
 
 def _advance(data: bytes, position: int, steps: int) -> int:
-    """The offset `steps` bytes on, where a CRLF counts as one."""
+    """Move `steps` bytes on from `position`, counting a CRLF as one."""
     while steps:
         position, steps = position + steps, data.count(b"\r\n", position, position + steps + 1)
     return position
 
 
 def _ending_at(data: bytes, offset: int) -> bytes:
-    """The ending of the line at `offset`, or of the one before if it has none."""
+    """Return the ending of the line at `offset`, or of the line before if it has none."""
     newline = data.find(b"\n", offset)
     if newline < 0:
         newline = data.rfind(b"\n")
@@ -264,7 +270,7 @@ def _ending_at(data: bytes, offset: int) -> bytes:
 
 
 def _with_endings_of(original: bytes, replacement: bytes, ending: bytes) -> bytes:
-    """Lines that stay keep their own ending. Others get that of the line whose place they take."""
+    """Give each new line the ending that it had in `original`, or that of the line it replaces."""
     by_place: list[bytes] = []
     by_text: defaultdict[bytes, deque[bytes]] = defaultdict(deque)
     for line in original.split(b"\n")[:-1]:
@@ -283,7 +289,7 @@ def _with_endings_of(original: bytes, replacement: bytes, ending: bytes) -> byte
 
 def _no_match(file: TextFile, old: str) -> ToolError:
     problem = f"The text to replace is not in {file.path}. Nothing was changed."
-    place = nearest_lines(file, old)
+    place = _nearest_lines(file, old)
     if place is None:
         return ToolError(f"{problem} Nothing like it was found; read the file again.")
     return ToolError(f"{problem} It must match exactly, whitespace too. Nearest:\n{file.excerpt(*place, 1)}")
@@ -305,15 +311,11 @@ def _several_matches(file: TextFile, content: bytes, target: bytes) -> ToolError
     )
 
 
-# Show a file's lines, one of its symbols, or its outline.
-
-
-_MAX_PARSED_BYTES = 2 << 20
-_MAX_SUGGESTIONS = 40
-
-
 def show_lines(file: TextFile, start: int | None, end: int | None, *, how_to_go_on: str) -> str:
-    """Numbered lines; a negative `end` is the last. `how_to_go_on` is a template of the next `start`."""
+    """Show a range of numbered lines, where a negative `end` means the last line.
+
+    If the range is cut short, `how_to_go_on` is formatted with the next `start` and shown to the model.
+    """
     total = file.line_count
     if total == 0:
         return f"[{file.path} is empty.]"
@@ -329,7 +331,7 @@ def show_lines(file: TextFile, start: int | None, end: int | None, *, how_to_go_
 
 
 def show_symbol(file: TextFile, name: str) -> str:
-    """The lines of every definition of `name`; past the bounds, only where the others are."""
+    """Show every definition of `name`. Those past the size limit are only listed by their lines."""
     source = _parsable_source(file)
     symbols = syntax.find_symbols(file.path, source, name)
     if not symbols:
@@ -350,7 +352,7 @@ def show_symbol(file: TextFile, name: str) -> str:
 
 
 def show_outline(file: TextFile) -> str:
-    """One line a definition. A long outline loses its deepest levels first."""
+    """List a file's definitions, one a line. A long outline loses its deepest levels first."""
     symbols = syntax.outline(file.path, _parsable_source(file))
     if not symbols:
         return f"[{file.path} defines no classes or functions.]"

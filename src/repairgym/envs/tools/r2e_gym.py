@@ -1,4 +1,4 @@
-"""Tools with R2E-Gym's names and arguments, for models trained on those."""
+"""Defines tools with R2E-Gym's names and arguments, for models that were trained on those."""
 
 import posixpath
 from typing import Literal, TypeVar
@@ -115,7 +115,7 @@ def _create(workspace: Workspace, path: str, text: str) -> str:
 
 
 def _remember(workspace: Workspace, path: str, data: bytes | None) -> None:
-    """Keep what a file held before an edit; None if it did not exist. The oldest versions go first."""
+    """Record a file's bytes before an edit, or None if it is new. A full history drops its oldest."""
     history = workspace.memory.setdefault(_HISTORY, [])
     history.append((_absolute(path), data))
     while len(history) > 1 and sum(len(kept or b"") for _, kept in history) > _MAX_HISTORY_BYTES:

@@ -13,7 +13,12 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from repairgym.errors import InputError, RepairGymError
 from repairgym.sandbox.protocol import Sandbox
 
-# What a tool works on. A tool asks for it with a parameter annotated `Workspace`.
+ToolFunction = Callable[..., object]
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_SECTION = re.compile(r"^(Args|Arguments|Returns|Raises|Examples?):[ \t]*$", re.MULTILINE)
+_ARGUMENT = re.compile(r"^(\w+)(?: \(.*?\))?:(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
+_MAX_PROBLEMS = 4
 
 
 class ToolError(RepairGymError):
@@ -22,7 +27,7 @@ class ToolError(RepairGymError):
 
 @dataclass
 class Workspace:
-    """One episode's sandbox, and the state that its tools share."""
+    """One episode's sandbox and its tools' shared state. A tool asks for it by annotating a parameter."""
 
     sandbox: Sandbox
     _: KW_ONLY
@@ -31,26 +36,11 @@ class Workspace:
     run_tests: Callable[..., str]
     """Runs the visible tests, all or one target, and gives the reply. See `run_visible_tests`."""
     language: str = "python"
-    """The repository's, as a recipe names it."""
+    """The repository's language, as a recipe names it."""
     submitted: bool = False
-    """Set it to end the episode."""
+    """A tool sets this to end the episode."""
     memory: dict[str, Any] = field(default_factory=dict)
     """Plain data that tools keep between calls. Snapshots and forks get a deep copy."""
-    replies: list[str] = field(default_factory=list)
-    """What each call of the latest action has answered."""
-    failed: bool = False
-    """The latest action was no call, or held one that was refused. A command's exit code plays no part."""
-
-
-# Make a tool of a typed function: a schema from its signature, and validated arguments.
-
-
-ToolFunction = Callable[..., object]
-
-_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_SECTION = re.compile(r"^(Args|Arguments|Returns|Raises|Examples?):[ \t]*$", re.MULTILINE)
-_ARGUMENT = re.compile(r"^(\w+)(?: \(.*?\))?:(.*(?:\n[ \t]+.*)*)", re.MULTILINE)
-_MAX_PROBLEMS = 4
 
 
 class Tool:
@@ -89,7 +79,7 @@ class Tool:
         self.usage = f"{self.name}({', '.join(marked)})"
 
     def run(self, arguments: Mapping[str, Any], workspace: Workspace) -> str:
-        """The function's reply. Arguments that do not fit raise `ToolError`."""
+        """Call the function and return its reply. Invalid arguments raise `ToolError`."""
         checked = self._validate(arguments)
         values = {name: getattr(checked, field) for name, field in self._fields.items()}
         reply = self._function(**values, **dict.fromkeys(self._injected, workspace))

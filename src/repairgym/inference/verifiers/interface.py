@@ -17,7 +17,10 @@ from repairgym.harness.problem import Problem, on_backend, trials_of
 from repairgym.runs.stopping import StoppableBackend
 from repairgym.trajectory import Message
 
-# What a verifier sees, and what it answers.
+_T = TypeVar("_T")
+_REMEMBERED = 4096
+
+_REASON_CHARACTERS = 500
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Abstention:
-    """In place of a score: None, with a reason for the report."""
+    """Stands in for a score that a verifier cannot give, with a reason for the report."""
 
     reason: str
 
@@ -48,11 +51,11 @@ class Verifier(ABC):
     """Scores candidates. A value model is a verifier that also scores unfinished ones."""
 
     name: str = ""
-    """Recorded in reports. By default, where the class is defined."""
+    """The name in reports. By default, the class's import path."""
 
     @abstractmethod
     def score(self, problem: Problem, candidates: Sequence[Candidate]) -> Scores:
-        """One score from 0 to 1 for each candidate, higher for better, or an `Abstention` or None.
+        """Give each candidate a score from 0 to 1, higher for better, or an `Abstention` or None.
 
         Several threads may call this at once. If it raises, it abstains on all, and that is reported.
         """
@@ -62,14 +65,7 @@ class Verifier(ABC):
 
 
 VerifierFunction: TypeAlias = Callable[[Problem, Sequence[Candidate]], Scores]
-"""`Verifier.score` on its own, which does as a verifier."""
-
-
-# What a model wrote for a problem is kept, because a search asks a verifier again and again.
-
-
-_T = TypeVar("_T")
-_REMEMBERED = 4096
+"""A function like `Verifier.score`, which is accepted wherever a verifier is."""
 
 
 @dataclass
@@ -79,7 +75,10 @@ class _Slot(Generic[_T]):
 
 
 class Memo(Generic[_T]):
-    """Threads that want the same value wait for one of them to make it. A failure is not kept."""
+    """Caches what a model wrote for a problem, because a search asks a verifier again and again.
+
+    Threads that want the same value wait for one of them to make it. A failure is not cached.
+    """
 
     def __init__(self) -> None:
         self._slots = OrderedDict[str, _Slot[_T]]()
@@ -101,12 +100,12 @@ class Memo(Generic[_T]):
         return type(self), ()
 
 
-# Giving up on verifiers that are at work, since one call may run tests for many minutes.
-
-
 @asynccontextmanager
 async def cancellable_problem(problem: Problem) -> AsyncIterator[Problem]:
-    """A copy of `problem`. If the block is cancelled or fails, its sandboxes end and no more start."""
+    """Yield a copy of `problem` whose sandboxes end if the block is cancelled or fails.
+
+    Without this, a verifier that is at work could go on running tests for many minutes.
+    """
     backend = StoppableBackend(trials_of(problem).backend)
     try:
         yield on_backend(problem, backend)
@@ -115,15 +114,9 @@ async def cancellable_problem(problem: Problem) -> AsyncIterator[Problem]:
         raise
 
 
-# Calling a verifier so that nothing it does wrong becomes a score.
-
-
-_REASON_CHARACTERS = 500
-
-
 @dataclass(frozen=True)
 class VerifierResult:
-    """What one verifier said of some candidates."""
+    """The result of one call of a verifier."""
 
     scores: tuple[float | None, ...]
     reasons: tuple[str, ...]
@@ -133,7 +126,7 @@ class VerifierResult:
     prompt_tokens: int = 0
     sampled_tokens: int = 0
     error: Exception | None = field(default=None, compare=False)
-    """What it raised."""
+    """The exception that the verifier raised, if any."""
 
     @property
     def abstentions(self) -> int:
@@ -141,7 +134,7 @@ class VerifierResult:
 
 
 def run_verifier(verifier: Verifier, problem: Problem, candidates: Sequence[Candidate]) -> VerifierResult:
-    """Never raises an `Exception`: a failure or a bad score is an abstention with its reason."""
+    """Score the candidates, and turn an exception or an invalid score into an abstention."""
     meter, raised = TokenMeter(), None
     outer = current_meter.set(meter)
     try:

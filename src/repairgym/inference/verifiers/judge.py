@@ -1,5 +1,6 @@
-"""Implements `judge:POLICY`, which asks a model whether a patch is right and scores it by the probability of
-yes.
+"""Implements `judge:POLICY`, which asks a model whether a patch is right.
+
+The score is P(yes) / (P(yes) + P(no)). Training and scoring both take the prompt from here.
 """
 
 import asyncio
@@ -11,10 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from repairgym.agents import policy as native_calls
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import count_tokens
-from repairgym.agents.policy import ContextFull, Reply
+from repairgym.agents.policy import ContextFull, Reply, calls_as_action
 from repairgym.agents.specs import load_policy
 from repairgym.agents.threads import LoopThread
 from repairgym.errors import InputError, PolicyError, require_extra
@@ -28,9 +28,6 @@ if TYPE_CHECKING:
     from repairgym.agents.vllm import VLLMPolicy
 
 
-# What the judge reads. Training and scoring both take it from here.
-
-
 INSTRUCTION = (
     "You review an attempt to fix an issue in a repository. Go by what the code and the output show, "
     "not by what the agent claims."
@@ -41,12 +38,18 @@ ANSWERS = ("Yes", "No")
 _CUT = "\n[...]\n"
 _HASHES = re.compile(r"^index \w+\.\.\w+.*\n", re.MULTILINE)
 
+_Judgement = tuple[float | Abstention, int]
+"""A score, and how many tokens were read for it."""
+
+_SHORTEST_PART = 200
+_CHARS_PER_TOKEN = 3
+
 
 def as_text(messages: Sequence[Message], *, finished: bool) -> list[Message]:
-    """With native calls written out. A finished conversation ends at its last reply, as in exports."""
+    """Write native calls out as text. A finished conversation ends at its last reply, as in exports."""
     plain: list[Message] = []
     for message in messages:
-        parts = [message.get("content"), native_calls.as_action(message.get("tool_calls") or ())]
+        parts = [message.get("content"), calls_as_action(message.get("tool_calls") or ())]
         role = "user" if message["role"] == "tool" else message["role"]
         text = "\n".join(str(part) for part in parts if part)
         if plain and role == plain[-1]["role"] == "user":  # Some chat templates want the roles to alternate.
@@ -57,7 +60,7 @@ def as_text(messages: Sequence[Message], *, finished: bool) -> list[Message]:
 
 
 class JudgePrompt:
-    """The issue, the steps and the patch. `statement` serves where the conversation is not known."""
+    """Shows a judge the issue, the steps and the patch. `statement` serves without a conversation."""
 
     def __init__(self, statement: str, candidate: Candidate) -> None:
         messages = [
@@ -74,7 +77,7 @@ class JudgePrompt:
         self.longest_part = max(map(len, self._parts.values()))
 
     def messages(self, most: int | None = None) -> list[Message]:
-        """Each part that has over `most` characters loses its middle."""
+        """Build the chat messages, cutting the middle out of each part that has over `most` characters."""
         parts = [f"{title}:\n{_cut(text, most)}" for title, text in self._parts.items() if text]
         return [
             {"role": "system", "content": INSTRUCTION},
@@ -82,23 +85,23 @@ class JudgePrompt:
         ]
 
     def ids(self, chat: "ChatEncoder", max_context: int) -> list[int]:
-        """As much as leaves room for the answer."""
+        """Encode the longest version of the prompt that leaves space for the answer."""
         if len(ids := chat.encode(self.messages())) < max_context:
             return ids
-        fitting = bisect.bisect_left(
+        first_too_long = bisect.bisect_left(
             range(self.longest_part),
             True,
             key=lambda most: len(chat.encode(self.messages(most))) >= max_context,
         )
-        if not fitting:
+        if not first_too_long:
             raise InputError(
                 f"The judge's prompt does not fit a context of {max_context} tokens. Raise `max_context`."
             )
-        return chat.encode(self.messages(fitting - 1))
+        return chat.encode(self.messages(first_too_long - 1))
 
 
 def answer_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The tokens that say yes, and those that say no. The first of each is the one that is trained."""
+    """Return the tokens that say yes, and those that say no. Training uses the first of each."""
 
     def tokens_for(answer: str) -> list[int]:
         spellings = [space + word for space in ("", " ") for word in (answer, answer.lower(), answer.upper())]
@@ -121,16 +124,6 @@ def _cut(text: str, most: int | None) -> str:
     if most is None or len(text) <= most + len(_CUT):
         return text
     return text[: most // 2] + _CUT + text[len(text) - (most + 1) // 2 :]
-
-
-# `judge:POLICY`: a model is asked whether the patch is right. The score is P(yes) / (P(yes) + P(no)).
-
-
-Judged = tuple[float | Abstention, int]
-"""A score, and how many tokens were read for it."""
-
-_SHORTEST_PART = 200
-_CHARACTERS_A_TOKEN = 3
 
 
 class JudgeVerifier(Verifier):
@@ -164,8 +157,8 @@ class _Local:
         self.reader = Reader(model, config)
         self._answers = answer_ids(self.reader.tokenizer)
 
-    def __call__(self, prompts: Sequence[JudgePrompt]) -> list[Judged]:
-        judged: list[Judged] = []
+    def __call__(self, prompts: Sequence[JudgePrompt]) -> list[_Judgement]:
+        judged: list[_Judgement] = []
         for prompt in prompts:
             with self.reader.lock:
                 ids = prompt.ids(self.reader.chat, self.reader.max_context)
@@ -184,17 +177,17 @@ class _Served:
         self._answers = answer_ids(loaded.tokenizer) if policy.startswith("vllm:") else None
         self._tokenizing = threading.Lock()
 
-    def __call__(self, prompts: Sequence[JudgePrompt]) -> list[Judged]:
+    def __call__(self, prompts: Sequence[JudgePrompt]) -> list[_Judgement]:
         with closing(LoopThread()) as loop:
             try:
                 return loop.run(self._judge_all(prompts))
             finally:
                 loop.run(self._policy.aclose())
 
-    async def _judge_all(self, prompts: Sequence[JudgePrompt]) -> list[Judged]:
+    async def _judge_all(self, prompts: Sequence[JudgePrompt]) -> list[_Judgement]:
         turn = asyncio.Semaphore(self._config.workers)
 
-        async def judge(prompt: JudgePrompt) -> Judged:
+        async def judge(prompt: JudgePrompt) -> _Judgement:
             async with turn:
                 try:
                     return await (self._by_ids if self._answers else self._by_text)(self._policy, prompt)
@@ -208,16 +201,16 @@ class _Served:
             raise failures[0]
         return judged
 
-    async def _by_ids(self, policy: "VLLMPolicy", prompt: JudgePrompt) -> Judged:
+    async def _by_ids(self, policy: "VLLMPolicy", prompt: JudgePrompt) -> _Judgement:
         assert self._answers
         with self._tokenizing:
             ids = prompt.ids(policy.chat, policy.max_context)
         yes, no = self._answers
         return _share_of_yes(await policy.likeliest_next(ids), yes.__contains__, no.__contains__), len(ids)
 
-    async def _by_text(self, policy: "OpenAIPolicy", prompt: JudgePrompt) -> Judged:
-        """Only the server can count tokens, so the prompt is halved until it is taken."""
-        most = min(prompt.longest_part, self._config.max_context * _CHARACTERS_A_TOKEN // 2)
+    async def _by_text(self, policy: "OpenAIPolicy", prompt: JudgePrompt) -> _Judgement:
+        """Judge through a chat server. Only it counts tokens, so the prompt is halved until it fits."""
+        most = min(prompt.longest_part, self._config.max_context * _CHARS_PER_TOKEN // 2)
         while True:
             try:
                 listed, tokens = await policy.likeliest_next(prompt.messages(most))
@@ -234,7 +227,7 @@ class _Served:
 def _share_of_yes(
     listed: Mapping[Any, float], is_yes: Callable[[Any], bool], is_no: Callable[[Any], bool]
 ) -> float | Abstention:
-    """From the likeliest tokens' log-probabilities. An answer not among them gets the most it can have."""
+    """Compute the score from the likeliest tokens. An unlisted answer gets the most that it can have."""
     if not listed:
         return Abstention("The server gives no log-probabilities. Use a model and a server that do.")
     chances = {token: math.exp(min(logprob, 0.0)) for token, logprob in listed.items()}

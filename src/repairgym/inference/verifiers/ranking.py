@@ -1,6 +1,7 @@
-"""Ranks candidates.
+"""Ranks candidates, with no access to their verdicts.
 
-Each verifier in turn narrows down those that are still tied, and a vote is one such verifier.
+Each verifier in turn narrows down those that are still tied. One such verifier is a vote, in which patches
+that make the same code count as one.
 """
 
 import hashlib
@@ -20,7 +21,8 @@ from repairgym.inference.verifiers.interface import Candidate, Scores, Verifier,
 from repairgym.languages.syntax import parse
 from repairgym.patches.changes import Blob, FileChange
 
-# A vote among candidates, in which patches that make the same code count as one.
+_FEWEST_SHORTLISTED = 3
+_MOST_SUBSETS = 256
 
 
 class VoteVerifier(Verifier):
@@ -41,7 +43,7 @@ def shares(forms: Sequence[str], counts: Sequence[int]) -> list[float]:
 
 
 def normal_form(problem: Problem, patch: str) -> str:
-    """A hash of the code that `patch` makes. It is empty for one that changes none, or does not apply."""
+    """Hash the code that `patch` makes. The result is "" if it changes no code or does not apply."""
     try:
         changes = problem.source_changes(patch)
     except PatchError:
@@ -50,13 +52,13 @@ def normal_form(problem: Problem, patch: str) -> str:
         change.path: new
         for change in changes
         if not _is_scratch(change, changes, problem.problem_statement)
-        and (new := _essence(change.path, change.new)) != _essence(change.path, change.old)
+        and (new := _code_digest(change.path, change.new)) != _code_digest(change.path, change.old)
     }
     return content_key(made) if made else ""
 
 
 def _is_scratch(change: FileChange, changes: Sequence[FileChange], statement: str) -> bool:
-    """Agents leave files such as reproduce.py: new, at the root, and named by no edit nor the issue."""
+    """Tell whether a file is like reproduce.py: new, at the root, and named by no edit nor the issue."""
     # Go compiles every file of a folder, named or not.
     if change.old or "/" in change.path or change.path.endswith(".go"):
         return False
@@ -67,17 +69,17 @@ def _is_scratch(change: FileChange, changes: Sequence[FileChange], statement: st
 
 
 @lru_cache(maxsize=256)
-def _essence(path: str, blob: Blob | None) -> tuple[int, str] | None:
+def _code_digest(path: str, blob: Blob | None) -> tuple[int, str] | None:
     if blob is None:
         return None
     digest = hashlib.sha256()
-    for piece in _pieces(path, blob.data):
+    for piece in _syntax_tokens(path, blob.data):
         digest.update(b"%d:%s" % (len(piece), piece))
     return blob.mode, digest.hexdigest()
 
 
-def _pieces(path: str, source: bytes) -> Iterator[bytes]:
-    """The syntax tree without comments. Where there is none, the lines that are not blank."""
+def _syntax_tokens(path: str, source: bytes) -> Iterator[bytes]:
+    """Yield a file's syntax tree without comments, or its non-blank lines if it has no grammar."""
     if (root := parse(path, source)) is None:
         yield from (line.rstrip() for line in source.split(b"\n") if line.strip())
         return
@@ -94,15 +96,6 @@ def _pieces(path: str, source: bytes) -> Iterator[bytes]:
             pending += [(child, depth + 1) for child in reversed(node.children)]
 
 
-# Choosing one candidate: each verifier in turn narrows down those that are still in the running.
-#
-# No verdict on a candidate comes into this module.
-
-
-_FEWEST_SHORTLISTED = 3
-_MOST_SUBSETS = 256
-
-
 @dataclass(frozen=True)
 class Stage:
     verifier: Verifier
@@ -115,7 +108,7 @@ class Stage:
 @dataclass(frozen=True)
 class RankedCandidate:
     form: str
-    """Equal for patches that make the same code, and empty for one with a flaw."""
+    """The patch's `normal_form`, which is empty if it has a flaw."""
     flaw: str
     is_void: bool
     """The patch is empty, or does not apply."""
@@ -124,6 +117,11 @@ class RankedCandidate:
 
 @dataclass(frozen=True)
 class Round:
+    """One verifier's part in a ranking.
+
+    Its fields, like a ranking's, are keys in `select`'s stored journal.
+    """
+
     verifier: str
     shortlist: bool
     is_vote: bool
@@ -131,14 +129,14 @@ class Round:
     """The candidates that `opinion` is about."""
     opinion: VerifierResult
     is_repeat: bool = False
-    """An earlier round's opinion, used again."""
+    """The verifier's result is that of an earlier round, used again."""
 
 
 @dataclass(frozen=True)
 class Ranking:
     entrants: tuple[RankedCandidate, ...]
     rounds: tuple[Round, ...] = ()
-    """None where the candidates that change code all make the same."""
+    """There are none if all the candidates that change code make the same code."""
     best: int = 0
 
     @property
@@ -151,11 +149,11 @@ class Ranking:
 
     @property
     def tied(self) -> list[int]:
-        """Those that no stage told apart from `best`, itself included."""
+        """The candidates that no stage told apart from `best`, itself included."""
         return self.finalists(range(len(self.entrants)))
 
     def finalists(self, subset: Sequence[int]) -> list[int]:
-        """Who would be left, had there been only these. An abstention neither helps nor harms."""
+        """Return who would be left if `subset` were all the candidates. Abstentions count for nothing."""
         entrants = self.entrants
         left = [x for x in subset if not entrants[x].flaw] or [x for x in subset if not entrants[x].is_void]
         for each in self.rounds:
@@ -170,7 +168,7 @@ class Ranking:
         return left or list(subset)
 
     def chances(self, k: int) -> list[float]:
-        """How likely each candidate is to be chosen from `k` that are drawn at random."""
+        """Compute how likely each candidate is to be chosen from `k` that are drawn at random."""
         everyone = range(len(self.entrants))
         subsets: Sequence[Sequence[int]]
         if math.comb(len(everyone), k) <= _MOST_SUBSETS:
@@ -188,7 +186,10 @@ class Ranking:
 def rank(
     problem: Problem, candidates: Sequence[Candidate], stages: Sequence[Stage], seed: int = 0
 ) -> Ranking:
-    """Verifiers are asked only about patches that change code, and only where those differ."""
+    """Rank the candidates.
+
+    Verifiers are asked only about patches that change code, and only if those differ.
+    """
     ranking = Ranking(tuple(_entrant(problem, candidate) for candidate in candidates))
     sound = tuple(index for index, entrant in enumerate(ranking.entrants) if entrant.form)
     earlier: dict[int, Round] = {}
@@ -204,7 +205,7 @@ def rank(
             is_vote = isinstance(verifier, VoteVerifier)
             this = earlier[id(verifier)] = Round(verifier.name, stage.shortlist, is_vote, asked, opinion)
         ranking = replace(ranking, rounds=(*ranking.rounds, this))
-    return replace(ranking, best=_by_lot(ranking.tied, candidates, (seed, problem.instance_id)))
+    return replace(ranking, best=_break_tie(ranking.tied, candidates, (seed, problem.instance_id)))
 
 
 def _entrant(problem: Problem, candidate: Candidate) -> RankedCandidate:
@@ -218,8 +219,8 @@ def _entrant(problem: Problem, candidate: Candidate) -> RankedCandidate:
     return RankedCandidate(form, flaw, False, candidate.count)
 
 
-def _by_lot(tied: Sequence[int], candidates: Sequence[Candidate], seed: object) -> int:
-    """Each candidate has the same chance, and the patch that wins does not depend on their order."""
+def _break_tie(tied: Sequence[int], candidates: Sequence[Candidate], seed: object) -> int:
+    """Draw a winner. Each candidate has the same chance, and their order does not change the patch."""
     copies = Counter[str]()
     lots = {}
     for index in tied:

@@ -10,41 +10,34 @@ from repairgym.errors import InputError, require_extra
 from repairgym.harness.problem import Problem
 from repairgym.inference.verifiers.interface import Candidate, Scores, Verifier, VerifierFunction
 from repairgym.inference.verifiers.ranking import Stage, VoteVerifier
-from repairgym.inference.verifiers.tests import RegressionVerifier
-
-# Turning a SPEC, a class or a function into a verifier.
-
+from repairgym.inference.verifiers.tests import RegressionVerifier, ReproductionTests
 
 VerifierSource: TypeAlias = str | Verifier | type[Verifier] | VerifierFunction
 
+METHODS = ("hybrid", "agentless", "s-star")
+
 
 def load_verifier(source: VerifierSource, config: EpisodeConfig | None = None) -> Verifier:
-    """`config` holds the settings of any model that it asks."""
+    """Load a verifier, where `config` holds the settings of any model that it asks."""
     if isinstance(source, str):
         return _as_verifier(_named_by(source, config or EpisodeConfig()), source)
     return _as_verifier(source, qualified_name(source))
 
 
 def loaded_asker(policy: PolicySource, config: EpisodeConfig) -> LLMClient:
-    """A policy that cannot be loaded is bad input now, and not an abstention on every task."""
-    asker = LLMClient(policy, config)
-    _ = asker.policy
-    return asker
+    """Load a client's policy now, so that a bad one is an error and not an abstention on every task."""
+    llm = LLMClient(policy, config)
+    _ = llm.policy
+    return llm
 
 
 def _named_by(spec: str, config: EpisodeConfig) -> object:
     match spec.split(":", 1):
         case ["regression", *seconds] if all(x.isdecimal() and 0 < int(x) < 10**6 for x in seconds):
-            from repairgym.inference.verifiers.tests import RegressionVerifier
-
             return RegressionVerifier(*map(int, seconds))
         case ["vote"]:
-            from repairgym.inference.verifiers.ranking import VoteVerifier
-
             return VoteVerifier()
         case ["reproduction", policy] if policy:
-            from repairgym.inference.verifiers.tests import ReproductionTests
-
             return ReproductionTests(loaded_asker(policy, config))
         case ["distinguish", policy] if policy:
             from repairgym.inference.verifiers.distinguishing import DistinguishingInputs
@@ -86,30 +79,22 @@ def _as_verifier(source: object, name: str) -> Verifier:
     )
 
 
-# The published ways of combining verifiers.
-
-
-METHODS = ("hybrid", "agentless", "s-star")
-
-
-def stages_of(method: str, asker: LLMClient | None, judge: Verifier | None = None) -> list[Stage]:
-    """A stage whose model is missing is left out, so with none each is regressions and then the vote."""
+def stages_of(method: str, llm: LLMClient | None, judge: Verifier | None = None) -> list[Stage]:
+    """List a method's stages, without any whose model is missing. Regressions and the vote need none."""
     if method not in METHODS:
         raise InputError(f"There is no method {method!r}. Give {', '.join(METHODS)}.")
     stages = [Stage(RegressionVerifier())]
-    if asker and method == "s-star":
+    if llm and method == "s-star":
         from repairgym.inference.verifiers.distinguishing import DistinguishingInputs
 
-        stages.append(Stage(_named(DistinguishingInputs(asker), "distinguish", asker), finalists_only=True))
-    elif asker:
-        from repairgym.inference.verifiers.tests import ReproductionTests
-
-        stages.append(Stage(_named(ReproductionTests(asker), "reproduction", asker)))
+        stages.append(Stage(_named(DistinguishingInputs(llm), "distinguish", llm), finalists_only=True))
+    elif llm:
+        stages.append(Stage(_named(ReproductionTests(llm), "reproduction", llm)))
     if judge and method == "hybrid":
         stages = [Stage(judge, shortlist=True), *stages, Stage(judge)]
     return [*stages, Stage(VoteVerifier())]
 
 
-def _named(verifier: Verifier, kind: str, asker: LLMClient) -> Verifier:
-    verifier.name = f"{kind}:{asker.policy.name}"
+def _named(verifier: Verifier, kind: str, llm: LLMClient) -> Verifier:
+    verifier.name = f"{kind}:{llm.policy.name}"
     return verifier

@@ -10,13 +10,13 @@ from functools import partial
 from repairgym.agents.llm import (
     LLMClient,
     NoUsableAnswer,
-    PromptTooLong,
     code_in,
     files_by_relevance,
     flaw_in_test,
     section,
     user,
 )
+from repairgym.agents.policy import PromptTooLong
 from repairgym.errors import PatchError
 from repairgym.files import content_key
 from repairgym.harness.problem import CpuBudget, Problem, trials_of
@@ -26,17 +26,31 @@ from repairgym.languages.python.test_files import test_files
 from repairgym.patches.changes import FileChange
 from repairgym.verdict import TestResult
 
-# The repository's own tests: how many that pass on the unfixed code does a patch break?
-
-
 _FEWEST_FILES = 3
+
+_REPRODUCTION_FILES = 3
+_TEST_SECONDS, _RUN_SECONDS = 20, 120
+_REPRODUCTION_PROMPT = """\
+Below is an issue in a Python project. Write one pytest file that reproduces it: each test must fail on the \
+code as it is now, and pass once the issue is fixed.
+
+- Assert what the issue says should happen, through the project's interface, so that any correct fix passes.
+- Import a name that does not exist yet inside the test function.
+- Do not read or inspect the source code. Use no network, no clock and no randomness.
+
+Give the whole file in one ```python block."""
+
+_AUTHOR_ERRORS = ("ImportError", "ModuleNotFoundError", "AttributeError", "TypeError", "FileNotFoundError")
+"""Raised by a test's own line, these are its author's mistake unless the issue mentions them."""
+_FRAME = re.compile(r"^(\S.*?):\d+: in \S+\n(?: .*\n)*(?:E +(\w+)(.*))?", re.M)
+_MISSING = re.compile(r"(?:cannot import name|No module named|has no attribute|keyword argument) '?([\w.]+)")
 
 
 class RegressionVerifier(Verifier):
     """Scores 1 / (1 + broken tests), whatever the other candidates are."""
 
     def __init__(self, seconds: int = 30) -> None:
-        """`seconds` is the processor time in which one patch's tests may start."""
+        """Let a patch's tests start only within `seconds` of processor time."""
         self.name = f"regression:{seconds}"
         self._files = max(_FEWEST_FILES, seconds // 2)
         self._patched = CpuBudget(seconds, seconds / 3)
@@ -52,22 +66,22 @@ class RegressionVerifier(Verifier):
             except PatchError:
                 return 0.0
             if changes not in known:
-                found = self._examine(problem, patch)
+                found = self._find_regressions(problem, patch)
                 known[changes] = found if isinstance(found, Abstention) else 1 / (1 + len(found))
             return known[changes]
 
         return [score(candidate.patch) for candidate in candidates]
 
     def regressions(self, problem: Problem, patch: str) -> dict[str, TestResult]:
-        """The tests that fail with the patch, pass without it, and fail with it again."""
-        found = self._examine(problem, patch)
+        """Find the tests that fail with the patch, pass without it, and fail with it again."""
+        found = self._find_regressions(problem, patch)
         return {} if isinstance(found, Abstention) else found
 
-    def _examine(self, problem: Problem, patch: str) -> dict[str, TestResult] | Abstention:
+    def _find_regressions(self, problem: Problem, patch: str) -> dict[str, TestResult] | Abstention:
         if not problem.source_changes(patch):
             return {}
         if not trials_of(problem).places_tests_in_files:
-            return _examine_whole_suite(problem, patch)
+            return _find_in_whole_suite(problem, patch)
         if not (paths := problem.related_tests(patch)[: self._files]):
             return Abstention("The repository has no tests that pytest runs.")
         run = trials_of(problem).run_tests(patch, paths, budget=self._patched)
@@ -88,7 +102,10 @@ class RegressionVerifier(Verifier):
     def _confirmed(
         self, problem: Problem, patch: str, paths: Sequence[str], only: Sequence[str]
     ) -> dict[str, TestResult]:
-        """Both sides run the same tests anew, so one that is flaky or depends on others mostly drops out."""
+        """Run suspects again without the patch and with it, and return those that it breaks.
+
+        Most tests that are flaky, or that depend on others, drop out here.
+        """
         if not paths:
             return {}
         run_tests = partial(trials_of(problem).run_tests, paths=paths, only=only)
@@ -104,7 +121,7 @@ class RegressionVerifier(Verifier):
         return {name: x for name, x in results.items() if not x.passed and x.status != "missing"}
 
 
-def _examine_whole_suite(problem: Problem, patch: str) -> dict[str, TestResult] | Abstention:
+def _find_in_whole_suite(problem: Problem, patch: str) -> dict[str, TestResult] | Abstention:
     unfixed = problem.run_tests()
     passing = [name for name, result in unfixed.tests.items() if result.passed]
     if unfixed.cut_short or not (passing and _is_trusted(unfixed)):
@@ -123,34 +140,13 @@ def _examine_whole_suite(problem: Problem, patch: str) -> dict[str, TestResult] 
 
 
 def _is_trusted(run: TestRun) -> bool:
-    """The test that must fail did, or else the clock stopped the run before it."""
+    """Tell whether a run's canary failed as it must, or the time limit ended the run before the canary."""
     return run.is_trusted or (not run.canary and run.timed_out and bool(run.tests))
 
 
 def _overlap(path: str, collector: str) -> bool:
-    """`collector` names the file, a class in it, or a folder above it."""
+    """Tell whether `collector` names the file, a class in it, or a folder above it."""
     return collector in ("", ".") or f"{path}/".startswith(f"{collector.partition('::')[0]}/")
-
-
-# Tests that a model writes from the issue. Only those count that fail on the unfixed code.
-
-
-_FILES = 3
-_TEST_SECONDS, _RUN_SECONDS = 20, 120
-_PROMPT = """\
-Below is an issue in a Python project. Write one pytest file that reproduces it: each test must fail on the \
-code as it is now, and pass once the issue is fixed.
-
-- Assert what the issue says should happen, through the project's interface, so that any correct fix passes.
-- Import a name that does not exist yet inside the test function.
-- Do not read or inspect the source code. Use no network, no clock and no randomness.
-
-Give the whole file in one ```python block."""
-
-_SLIPS = ("ImportError", "ModuleNotFoundError", "AttributeError", "TypeError", "FileNotFoundError")
-"""Raised by a test's own line, these are its author's mistake unless the issue speaks of them."""
-_FRAME = re.compile(r"^(\S.*?):\d+: in \S+\n(?: .*\n)*(?:E +(\w+)(.*))?", re.M)
-_MISSING = re.compile(r"(?:cannot import name|No module named|has no attribute|keyword argument) '?([\w.]+)")
 
 
 @dataclass(frozen=True)
@@ -162,10 +158,13 @@ class _TestFile:
 
 
 class ReproductionTests(Verifier):
-    """Scores the share of the tests that pass, with equal weight for each file of them."""
+    """Scores the share of model-written tests that pass, with equal weight for each file.
 
-    def __init__(self, asker: LLMClient) -> None:
-        self._asker = asker
+    Only tests that fail on the unfixed code count.
+    """
+
+    def __init__(self, llm: LLMClient) -> None:
+        self._llm = llm
         self._written = Memo[list[_TestFile] | Abstention]()
 
     def score(self, problem: Problem, candidates: Sequence[Candidate]) -> Scores:
@@ -176,13 +175,13 @@ class ReproductionTests(Verifier):
         return [scores[candidate.patch] for candidate in candidates]
 
     def close(self) -> None:
-        self._asker.close()
+        self._llm.close()
 
     def _write_all(self, problem: Problem) -> list[_TestFile] | Abstention:
         if problem.language != "python":
             return Abstention("Reproduction tests are written only for Python.")
         nearest = next(iter(files_by_relevance(problem.problem_statement, test_files(problem.files))), "")
-        tries = self._asker.map(partial(self._write, problem, nearest), range(_FILES))
+        tries = self._llm.map(partial(self._write, problem, nearest), range(_REPRODUCTION_FILES))
         files = list({x.path: x for x in tries if isinstance(x, _TestFile)}.values())
         if not files:
             return Abstention(f"The model wrote no test that reproduces the issue: {tries[0]}")
@@ -192,10 +191,10 @@ class ReproductionTests(Verifier):
         return [x for x in files if x.ids] or Abstention("The model's tests do not fail every time.")
 
     def _write(self, problem: Problem, nearest: str, number: int) -> _TestFile | str:
-        """A file of tests, or what was wrong with the last try."""
+        """Ask the model for a file of tests, and return it or what was wrong with the last try."""
         kept = []
 
-        def complaint(answer: str) -> str | None:
+        def validate(answer: str) -> str | None:
             if flaw := flaw_in_test(answer):
                 return flaw
             code = code_in(answer)
@@ -208,16 +207,18 @@ class ReproductionTests(Verifier):
             kept.append(_TestFile(path, code, ids))
             return None
 
-        def ask_with_validation(room: int) -> str:
-            parts = [_PROMPT, section("The issue", problem.problem_statement, room // 2)]
+        def ask(max_chars: int) -> str:
+            parts = [_REPRODUCTION_PROMPT, section("The issue", problem.problem_statement, max_chars // 2)]
             if nearest:
                 example = problem.files[nearest].data.decode(errors="replace")
-                parts.append(section(f"{nearest}, for its style", example, min(3000, room // 4), "python"))
-            seed = self._asker.seed_for(problem.instance_id, "reproduction", number)
-            return self._asker.ask_with_validation([user("\n\n".join(parts))], complaint, seed=seed)
+                parts.append(
+                    section(f"{nearest}, for its style", example, min(3000, max_chars // 4), "python")
+                )
+            seed = self._llm.seed_for(problem.instance_id, "reproduction", number)
+            return self._llm.ask_with_validation([user("\n\n".join(parts))], validate, seed=seed)
 
         try:
-            self._asker.fitting(ask_with_validation)
+            self._llm.shrink_to_context(ask)
         except (NoUsableAnswer, PromptTooLong) as error:
             return str(error)
         return kept[-1]
@@ -259,7 +260,7 @@ def _is_own_fault(test_id: str, result: TestResult, statement: str) -> bool:
         return False
     if kind in ("NameError", "UnboundLocalError"):
         return True
-    if kind not in _SLIPS:
+    if kind not in _AUTHOR_ERRORS:
         return False
     missing = _MISSING.search(detail)
     name = missing[1].rpartition(".")[2] if missing else kind

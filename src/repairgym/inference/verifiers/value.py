@@ -1,4 +1,4 @@
-"""`value:DIR`: a language model with one linear output, which rates a conversation after any step.
+"""Implements `value:DIR`, a language model with one linear output that rates a conversation at any step.
 
 Its folder is a transformers model's, with the output's weights in one more file.
 """
@@ -83,7 +83,7 @@ class States(NamedTuple):
         return cls(ids, ends)
 
     def after(self, steps: int, max_context: int) -> list[int]:
-        """What does not fit is left out of the middle."""
+        """Return the ids after so many steps, with their middle cut out if they exceed `max_context`."""
         end = self.ends[steps]
         if end <= max_context:
             return self.ids[:end]
@@ -114,7 +114,7 @@ class ValueVerifier(Verifier):
 
 
 def find_value_model(folder: str | os.PathLike[str]) -> Path:
-    """The folder itself, or the one that `train` wrote in it."""
+    """Find a value model in the folder itself, or where `train` writes one inside it."""
     given = Path(folder).expanduser()
     for path in (given, given / "value"):
         if (path / VALUE_HEAD).exists():
