@@ -347,5 +347,5 @@ def load_agent(source: PolicySource, tasks: Sequence[Task], config: EpisodeConfi
     """Load what plays a rollout's episodes: a policy, or a pipeline around one."""
     match source.split(":", 1) if isinstance(source, str) else None:
         case [("agentless" | "s-star") as method, model] if model:
-            return PipelinePolicy(method, load_policy(model, (), config), config)
+            return PipelinePolicy(method, load_agent(model, (), config), config)
     return load_policy(source, tasks, config)
