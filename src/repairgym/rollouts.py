@@ -4,9 +4,9 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,33 +33,10 @@ from repairgym.harness.prepare import image_affinity_key, prepare, task_key
 from repairgym.images.published import is_image_cached
 from repairgym.inference.pipelines import load_agent
 from repairgym.inference.search import Searcher, check_search
-from repairgym.runs.jobs import check_executor, run_jobs
-from repairgym.runs.progress import Progress, Tally
+from repairgym.runs.driver import Driver, Progress, Tally
+from repairgym.runs.retries import retrying
 from repairgym.task import Task
 from repairgym.trajectory import Trajectory, Turn
-
-# Challenges the passes of a resumed run that were graded under earlier rules.
-
-
-def recheck_passes(folder: Path, tasks: TaskList, config: EpisodeConfig) -> dict[tuple[str, int], str]:
-    """Grade their patches again, and record the result. Gives the outcome of each, by task and sample."""
-    options = config.env_arguments()
-    options = {x: options[x] for x in ("backend", "reward", "limits", "cache", "full_suite") if x in options}
-    outcomes: dict[tuple[str, int], str] = {}
-    for episode in passes_before(folder, RULES_VERSION):
-        task = tasks.by_id(episode.instance_id)
-        verdict = grade(task, episode.patch, **options)
-        update: dict[str, object] = {"rules_version": RULES_VERSION}
-        if not verdict.resolved:
-            names = ("outcome", "reward", "reward_terms", "reason", "tampering")
-            update |= {name: getattr(verdict, name) for name in names} | summary_of_tests(verdict, task)
-        append_episode(folder, episode.model_copy(update=update))
-        outcomes[episode.instance_id, episode.sample] = verdict.outcome
-    return outcomes
-
-
-# One episode, tried again after a failure of ours, here or as a job on a cluster's node.
-
 
 _FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 30.0
@@ -67,106 +44,14 @@ _LONGEST_RETRY_SECONDS = 30.0
 logger = logging.getLogger(__name__)
 
 
+_Episode = tuple[str, int]
+"""A task's id and a sample."""
+
+
 class EpisodeResult(NamedTuple):
     trajectory: Trajectory
     task: Task | None = None
     """The task with its reference fix, where the row only pointed to it."""
-
-
-async def play_with_retries(
-    task: Task,
-    sample: int,
-    policy: Policy,
-    config: EpisodeConfig,
-    on_turn: Callable[[Turn], object] | None = None,
-    searcher: Searcher | None = None,
-) -> EpisodeResult:
-    """Raises only `SetupError`, which every episode would meet. Any other failure is an `error` episode."""
-    play = searcher.play if searcher else play_episode
-    attempts, pause = 0, _FIRST_RETRY_SECONDS
-    while True:
-        attempts += 1
-        try:
-            trajectory = await play(task, sample, policy, config, on_turn)
-            filled = None
-            if task.release_fix and task.patch is None:
-                filled = (await asyncio.to_thread(prepare, task, config.backend or "auto")).task
-            return EpisodeResult(trajectory.model_copy(update={"attempts": attempts}), filled)
-        except SetupError:
-            raise
-        # Whatever a user's policy or reward raises, the other episodes go on.
-        except (Exception, asyncio.CancelledError) as error:
-            if isinstance(error, asyncio.CancelledError) and _is_cancelled():
-                raise
-            logger.debug(
-                "%s, sample %d: attempt %d failed", task.instance_id, sample, attempts, exc_info=True
-            )
-            if attempts > config.retries or not (isinstance(error, RepairGymError) and error.retryable):
-                known = {"policy_version": policy.version, "is_reference": policy.is_reference}
-                lost = failed(task, sample, policy.name, error)
-                return EpisodeResult(lost.model_copy(update={"attempts": attempts, **known}))
-        await asyncio.sleep(pause)
-        pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
-
-
-def _is_cancelled() -> bool:
-    """Whether this task was asked to stop. A policy may also await something else that was."""
-    task = asyncio.current_task()
-    return bool(task and task.cancelling())
-
-
-def failed(task: Task, sample: int, policy: str, error: BaseException) -> Trajectory:
-    return Trajectory(
-        instance_id=task.instance_id,
-        repo=task.project,
-        sample=sample,
-        policy=policy,
-        outcome="error",
-        error=cause_of(error),
-    )
-
-
-class NodePlayer:
-    """Plays a task's id and sample. A node's episodes share one policy, verifier and event loop."""
-
-    _starting = threading.Lock()
-
-    def __init__(self, tasks: TaskList, policy: PolicySource, config: EpisodeConfig) -> None:
-        self._tasks, self._source, self._config = tasks, policy, config
-        self._started: tuple[Policy, Searcher | None, LoopThread] | None = None
-
-    def __call__(self, episode: tuple[str, int]) -> EpisodeResult:
-        policy, searcher, loop = self._start()
-        task = self._tasks.by_id(episode[0])
-        return loop.run(play_with_retries(task, episode[1], policy, self._config, searcher=searcher))
-
-    def is_cached(self, episode: tuple[str, int]) -> bool:
-        return is_image_cached(self._tasks.by_id(episode[0]))
-
-    def affinity(self, episode: tuple[str, int]) -> Hashable:
-        return image_affinity_key(self._tasks.by_id(episode[0]))
-
-    def _start(self) -> tuple[Policy, Searcher | None, LoopThread]:
-        with self._starting:
-            if not self._started:
-                try:
-                    policy = load_agent(self._source, self._tasks, self._config)
-                except RepairGymError as error:
-                    raise SetupError(f"The policy does not load on the node. {error}") from error
-                try:
-                    searcher = Searcher.load(self._config)
-                except RepairGymError as error:
-                    raise SetupError(f"The search does not load on the node. {error}") from error
-                self._started = policy, searcher, LoopThread()
-            return self._started
-
-
-# Many episodes at once, saved as they end, so that a run resumes.
-
-
-_Episode = tuple[str, int]
-"""A task's id and a sample."""
-_Record = Callable[[EpisodeResult], Awaitable[None]]
 
 
 def rollout(
@@ -205,7 +90,7 @@ async def arollout(
     on_progress: Callable[[Progress], object] | None = None,
     **settings: Any,
 ) -> Run:
-    """`rollout` on the caller's event loop. Cancelling it closes every env."""
+    """Run `rollout` on the caller's event loop. Cancelling it closes every env."""
     loaded = RolloutConfig.load(config, samples=samples, workers=workers, **settings)
     plan = await asyncio.to_thread(_plan, tasks, policy, loaded)
     # The caller's own policy may be serving other rollouts on this loop.
@@ -213,7 +98,7 @@ async def arollout(
 
 
 def fingerprint_tasks(tasks: Sequence[Task]) -> dict[str, str]:
-    """Gives what a run folder remembers of its tasks. An implied image follows from the rest of a row."""
+    """Hash each task for a run folder, leaving out an image that the rest of its row implies."""
     return {task.instance_id: task_key(without_implied_image(task))[:16] for task in tasks}
 
 
@@ -224,16 +109,17 @@ class _Plan:
     tasks: TaskList
     source: PolicySource
     config: RolloutConfig
+    driver: Driver
     policy: Policy | None
-    """None for a model that only a cluster's nodes load."""
+    """It is None if only Ray's nodes load the model."""
     searcher: Searcher | None
-    """None without a search, and likewise."""
+    """It is None if no search is set, or if only Ray's nodes load the verifier."""
     described: dict[str, Any]
 
 
 def _plan(task_source: TaskSource, source: PolicySource, config: RolloutConfig) -> _Plan:
-    """Find bad input before any work, the cheapest first."""
-    check_executor(config.executor)
+    """Load the tasks, the search and the policy, so that bad input is refused before any work."""
+    driver = Driver(config.workers, config.executor)
     # A shard may be empty, and that is no mistake.
     given = TaskList() if task_source == () else load_tasks(task_source)
     tasks = with_statements(given)
@@ -242,14 +128,13 @@ def _plan(task_source: TaskSource, source: PolicySource, config: RolloutConfig) 
         make_env(tasks[0], config).close()
     searcher = None if _is_for_nodes(config.verifier, config) else Searcher.load(config)
     policy = None if _is_for_nodes(source, config) else load_agent(source, tasks, config)
-    described = {"policy": policy.name if policy else source, **config.describe()}
-    return _Plan(
-        given, tasks, source, config, policy, searcher, described | {"tasks": fingerprint_tasks(given)}
-    )
+    name = policy.name if policy else source
+    described = {"policy": name, **config.describe(), "tasks": fingerprint_tasks(given)}
+    return _Plan(given, tasks, source, config, driver, policy, searcher, described)
 
 
 def _is_for_nodes(spec: object, config: RolloutConfig) -> bool:
-    """Whether `spec` loads a model's weights, and only a cluster will use them."""
+    """Say whether `spec` loads a model's weights, and only a cluster will use them."""
     kinds = spec.split(":")[:-1] if isinstance(spec, str) else []
     return config.executor != "local" and kinds[:1] != ["python"] and bool({"hf", "value"} & set(kinds))
 
@@ -262,14 +147,12 @@ async def _play_all(
     closes_policy: bool,
 ) -> Run:
     wanted = [(name, sample) for name in plan.tasks.ids for sample in range(plan.config.samples)]
+    tasks, driver, policy = plan.tasks, plan.driver, plan.policy
     in_memory: dict[_Episode, Trajectory] = {}
     filled: dict[str, Task] = {}
     with ExitStack() as stack:
         folder = None if out is None else stack.enter_context(lock_folder(out))
-        graded = resume_rollout(folder, plan.described, plan.given, may_change=OPERATIONAL) if folder else {}
-        if folder and "resolved" in graded.values() and plan.config.env.startswith("repairgym/"):
-            graded |= await asyncio.to_thread(recheck_passes, folder, plan.given, plan.config)
-        graded = {key: x for key, x in graded.items() if key[0] not in blank_statements(plan.given)}
+        graded = await _resume(folder, plan) if folder else {}
         tally = Tally(len(wanted), len(graded), sum(x == "resolved" for x in graded.values()), on_progress)
         # One thread, so that lines are written in turn and no episode waits for the disk.
         writer = stack.enter_context(ThreadPoolExecutor(1, "repairgym-writer"))
@@ -283,22 +166,54 @@ async def _play_all(
                 await asyncio.shield(asyncio.wrap_future(writer.submit(_save, folder, trajectory, task)))
             else:
                 in_memory[trajectory.instance_id, trajectory.sample] = trajectory
-            tally.add(trajectory)
+            tally.add(trajectory.outcome)
             if on_result:
                 on_result(trajectory)
 
-        play = _play_here if plan.config.executor == "local" else _play_on_cluster
+        def count(turn: Turn) -> None:
+            tally.add_tokens(turn.sampled_tokens)
+
+        async def record_from_node(episode: _Episode, played: EpisodeResult | RepairGymError) -> None:
+            if isinstance(played, RepairGymError):
+                task = tasks.by_id(episode[0])
+                played = EpisodeResult(_error_episode(task, episode[1], plan.described["policy"], played))
+            tally.add_tokens((played.trajectory.search or played.trajectory).sampled_tokens)
+            await record(played)
+
+        pending = [episode for episode in wanted if episode not in graded]
         try:
-            await play(plan, [episode for episode in wanted if episode not in graded], record, tally)
+            if driver.is_local:
+                assert policy
+                episodes = (
+                    play_with_retries(tasks.by_id(name), n, policy, plan.config, count, plan.searcher)
+                    for name, n in pending
+                )
+                await driver.run_coroutines(episodes, record)
+            else:
+                results = driver.run(
+                    NodePlayer(tasks, plan.source, plan.config),
+                    pending,
+                    is_cached=lambda episode: is_image_cached(tasks.by_id(episode[0])),
+                    affinity=lambda episode: image_affinity_key(tasks.by_id(episode[0])),
+                )
+                await driver.record_all(results, record_from_node)
         finally:
-            if closes_policy and plan.policy:
-                await plan.policy.aclose()
+            if closes_policy and policy:
+                await policy.aclose()
             if plan.searcher:
                 await asyncio.to_thread(plan.searcher.close)
         if folder:
             return await asyncio.to_thread(load_run, folder)
-    tasks = TaskList(filled.get(task.instance_id, task) for task in plan.tasks) if filled else plan.tasks
-    return Run(plan.described, None, [in_memory[episode] for episode in wanted], tasks)
+    played = TaskList(filled.get(task.instance_id, task) for task in tasks) if filled else tasks
+    return Run(plan.described, None, [in_memory[episode] for episode in wanted], played)
+
+
+async def _resume(folder: Path, plan: _Plan) -> dict[_Episode, str]:
+    """Prepare the folder, and give the outcomes of the episodes that need not be played again."""
+    graded = resume_rollout(folder, plan.described, plan.given, may_change=OPERATIONAL)
+    if "resolved" in graded.values() and plan.config.env.startswith("repairgym/"):
+        graded |= await asyncio.to_thread(_recheck_passes, folder, plan.given, plan.config)
+    return {key: outcome for key, outcome in graded.items() if key[0] not in blank_statements(plan.given)}
 
 
 def _save(folder: Path, trajectory: Trajectory, filled: Task | None) -> None:
@@ -307,50 +222,103 @@ def _save(folder: Path, trajectory: Trajectory, filled: Task | None) -> None:
     append_episode(folder, trajectory)
 
 
-async def _play_here(plan: _Plan, episodes: Sequence[_Episode], record: _Record, tally: Tally) -> None:
-    policy = plan.policy
-    assert policy
-    queue = iter(episodes)
-    fatal: list[SetupError] = []
+def _recheck_passes(folder: Path, tasks: TaskList, config: EpisodeConfig) -> dict[_Episode, str]:
+    """Grade again the passes from earlier rules, record them, and give their outcomes by task and sample."""
+    options = config.env_arguments()
+    options = {x: options[x] for x in ("backend", "reward", "limits", "cache", "full_suite") if x in options}
+    outcomes: dict[_Episode, str] = {}
+    for episode in passes_before(folder, RULES_VERSION):
+        task = tasks.by_id(episode.instance_id)
+        verdict = grade(task, episode.patch, **options)
+        update: dict[str, object] = {"rules_version": RULES_VERSION}
+        if not verdict.resolved:
+            names = ("outcome", "reward", "reward_terms", "reason", "tampering")
+            update |= {name: getattr(verdict, name) for name in names} | summary_of_tests(verdict, task)
+        append_episode(folder, episode.model_copy(update=update))
+        outcomes[episode.instance_id, episode.sample] = verdict.outcome
+    return outcomes
 
-    def count(turn: Turn) -> None:
-        tally.add_tokens(turn.sampled_tokens)
 
-    async def work() -> None:
-        while not fatal and (episode := next(queue, None)):
-            task = plan.tasks.by_id(episode[0])
-            try:
-                played = await play_with_retries(task, episode[1], policy, plan.config, count, plan.searcher)
-            except SetupError as error:
-                fatal.append(error)  # Episodes under way may still finish.
-            else:
-                await record(played)
+async def play_with_retries(
+    task: Task,
+    sample: int,
+    policy: Policy,
+    config: EpisodeConfig,
+    on_turn: Callable[[Turn], object] | None = None,
+    searcher: Searcher | None = None,
+) -> EpisodeResult:
+    """Play one episode, and start it again after a retryable error.
 
+    Only `SetupError` is raised, since every episode would meet it. Any other failure is an `error` episode.
+    """
+    failures = 0
+
+    def is_retryable(error: BaseException) -> bool:
+        nonlocal failures
+        failures += 1
+        logger.debug("%s, sample %d: attempt %d failed", task.instance_id, sample, failures, exc_info=error)
+        return isinstance(error, RepairGymError) and error.retryable
+
+    retried = retrying(is_retryable, config.retries + 1, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+    play = searcher.play if searcher else play_episode
     try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(plan.config.workers, len(episodes))):
-                group.create_task(work())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from failures.exceptions[0].__cause__
-    if fatal:
-        raise fatal[0]
+        trajectory = await retried(play)(task, sample, policy, config, on_turn)
+        filled = None
+        if task.release_fix and task.patch is None:
+            filled = (await asyncio.to_thread(prepare, task, config.backend or "auto")).task
+        return EpisodeResult(trajectory.model_copy(update={"attempts": failures + 1}), filled)
+    except SetupError:
+        raise
+    # Whatever a user's policy or reward raises, the other episodes go on.
+    except (Exception, asyncio.CancelledError) as error:
+        if isinstance(error, asyncio.CancelledError) and _is_cancelled():
+            raise
+        known = {"policy_version": policy.version, "is_reference": policy.is_reference}
+        lost = _error_episode(task, sample, policy.name, error)
+        return EpisodeResult(lost.model_copy(update={"attempts": max(failures, 1), **known}))
 
 
-async def _play_on_cluster(plan: _Plan, episodes: Sequence[_Episode], record: _Record, tally: Tally) -> None:
-    config, player = plan.config, NodePlayer(plan.tasks, plan.source, plan.config)
-    stopped = threading.Event()
-    results = run_jobs(
-        player, episodes, config.workers, config.executor, player.is_cached, player.affinity, stopped.is_set
+def _is_cancelled() -> bool:
+    """Say whether this asyncio task was cancelled, and not just something that a policy awaited."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
+
+
+def _error_episode(task: Task, sample: int, policy: str, error: BaseException) -> Trajectory:
+    return Trajectory(
+        instance_id=task.instance_id,
+        repo=task.project,
+        sample=sample,
+        policy=policy,
+        outcome="error",
+        error=cause_of(error),
     )
-    with closing(results), ThreadPoolExecutor(1, "repairgym-dispatch") as thread:
-        try:
-            while ended := await asyncio.wrap_future(thread.submit(lambda: next(results, None))):
-                (name, sample), played = ended
-                if isinstance(played, RepairGymError):
-                    played = EpisodeResult(
-                        failed(plan.tasks.by_id(name), sample, plan.described["policy"], played)
-                    )
-                tally.add_tokens((played.trajectory.search or played.trajectory).sampled_tokens)
-                await record(played)
-        finally:
-            stopped.set()
+
+
+class NodePlayer:
+    """Plays episodes on a Ray node, where they share one policy, one verifier and one event loop."""
+
+    _starting = threading.Lock()
+
+    def __init__(self, tasks: TaskList, policy: PolicySource, config: EpisodeConfig) -> None:
+        self._tasks, self._source, self._config = tasks, policy, config
+        self._started: tuple[Policy, Searcher | None, LoopThread] | None = None
+
+    def __call__(self, episode: _Episode) -> EpisodeResult:
+        policy, searcher, loop = self._start()
+        task = self._tasks.by_id(episode[0])
+        return loop.run(play_with_retries(task, episode[1], policy, self._config, searcher=searcher))
+
+    def _start(self) -> tuple[Policy, Searcher | None, LoopThread]:
+        with self._starting:
+            if not self._started:
+                try:
+                    policy = load_agent(self._source, self._tasks, self._config)
+                except RepairGymError as error:
+                    raise SetupError(f"The policy does not load on the node. {error}") from error
+                try:
+                    searcher = Searcher.load(self._config)
+                except RepairGymError as error:
+                    raise SetupError(f"The search does not load on the node. {error}") from error
+                self._started = policy, searcher, LoopThread()
+            return self._started

@@ -230,15 +230,15 @@ def test_a_folder_takes_more_samples_but_not_fewer(toy_task, tmp_path):
         rollout(toy_task, policy, samples=2, out=tmp_path)
 
 
-def test_what_every_episode_would_meet_stops_the_run_but_not_those_under_way(toy_task, tmp_path):
+def test_what_every_episode_would_meet_stops_the_run_but_not_those_under_way(toy_task, tmp_path, monkeypatch):
     refused = asyncio.Event()
+    # The failure is logged as it reaches the rollout, after its env has closed.
+    monkeypatch.setattr("repairgym.rollouts.logger.debug", lambda *_, **__: refused.set())
 
     async def act(episode):
         if episode.sample == 1:
-            refused.set()
             raise SetupError("The key is wrong.")
         await refused.wait()
-        await asyncio.sleep(1)
         return SUBMIT
 
     with pytest.raises(SetupError, match="key is wrong"):

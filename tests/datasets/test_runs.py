@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from repairgym.datasets.runs import append_episode, fill_in_tasks, load_run, lock_folder, resume_rollout
-from repairgym.errors import InputError
+from repairgym.errors import InputError, SetupError
 from repairgym.task import Task
 from repairgym.trajectory import TokenSequence, Trajectory
 
@@ -113,7 +113,20 @@ def test_results_bind_a_folder_to_its_settings(folder):
         resume(folder, tasks={"b": "1", "a": "changed"})
 
 
-def test_errors_alone_do_not(folder):
+def test_a_setting_that_is_newer_than_the_folder_is_refused_only_as_a_switch_that_is_on(folder):
+    append_episode(folder, episode("a"))
+    with pytest.raises(InputError, match="`full_suite` was None and is now True"):
+        resume(folder, full_suite=True)
+    assert resume(folder, full_suite=None, later_limit=5) == {("a", 0): "resolved"}
+
+
+def test_a_full_disk_is_the_machines_fault(folder):
+    (folder / "episodes.jsonl").symlink_to("/dev/full")
+    with pytest.raises(SetupError, match=r"No space left on device.*Free some space"):
+        append_episode(folder, episode("a"))
+
+
+def test_errors_alone_do_not_bind_a_folder(folder):
     append_episode(folder, episode("a", reward=None))
     resume(folder, seed=1)
     assert len(load_run(folder)) == 0

@@ -1,10 +1,11 @@
 import json
 import re
+import threading
 
 import pytest
 
 import repairgym
-from repairgym import InputError, Limits
+from repairgym import InputError, Limits, SandboxError
 from repairgym.cli.tasks import _summary
 from repairgym.datasets.formats import applying, eval_script
 from repairgym.harness.evaluation import validation
@@ -174,6 +175,37 @@ def test_it_bypasses_the_cache_and_resumes_by_content(toy_task, tmp_path, monkey
         validated(task.model_copy(update={"patch": diff({CALC: WRONG})}), tmp_path, repeats=2).outcome
         == "invalid"
     )
+
+
+def test_an_interruption_closes_the_sandboxes_of_the_other_tasks(toy_task, toy_image, tmp_path):
+    started, has_started = [], threading.Event()
+
+    class Watched:
+        def start(self, *given, **options):
+            started.append(repairgym.get_backend("native").start(*given, **options))
+            has_started.set()
+            return started[-1]
+
+    def interrupt(_):
+        assert has_started.wait(120)
+        raise KeyboardInterrupt
+
+    hangs = toy_task.model_copy(update={"patch": diff({CALC: "import time; time.sleep(999)\n"})})
+    tasks = [hangs, toy_task.model_copy(update={"instance_id": "no-fix", "patch": ""})]
+    with pytest.raises(KeyboardInterrupt):
+        repairgym.validate(
+            tasks, out=tmp_path / "valid.jsonl", backend=Watched(), workers=2, on_result=interrupt
+        )
+    with pytest.raises(SandboxError, match="closed"):
+        started[0].run("true", timeout=10)
+    assert json.loads((tmp_path / "valid.report.jsonl").read_text())["instance_id"] == "no-fix"
+
+
+def test_a_file_that_validate_did_not_write_is_left_alone(toy_task, tmp_path):
+    (tmp_path / "valid.jsonl").write_text("mine")
+    with pytest.raises(InputError, match="would be lost"):
+        validated(toy_task, tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
 def test_the_command_goes_on_past_a_task_that_cannot_be_built(toy_task, tmp_path):

@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from repairgym import BuildError, InputError, SandboxError, SetupError, evaluate, rollout, validate
+from repairgym import BuildError, InputError, SandboxError, SetupError, evaluate, rollout, select, validate
 from repairgym.runs.jobs import run_jobs
 from repairgym.store.scratch import Scratch
 
@@ -96,6 +96,22 @@ def test_eval_and_validate_give_the_in_process_results(ray_cluster, toy_task, tm
     ]
     assert [each.outcome for each in found] == ["valid", "invalid"]
     assert results(f"ray:{ray_cluster.address}") == expected
+
+
+def test_select_ranks_on_the_nodes_and_resumes_here(ray_cluster, toy_task, tmp_path):
+    def likes_sums_on_a_node(_, candidates):
+        assert "NODE_NAME" in os.environ
+        return [float("+    return a + b" in x.patch) for x in candidates]
+
+    def choose(executor):
+        options = {"verifiers": [likes_sums_on_a_node, "vote"], "executor": executor}
+        return select([toy_task], {"calc-1": [wrong, right, wrong]}, out=tmp_path / "out.jsonl", **options)
+
+    wrong, right = (diff({"calc/__init__.py": x}) for x in (BUGGY.replace("a - b", "a * b"), FIXED))
+    report = choose("ray")
+    assert (report["tasks"]["calc-1"]["chosen"], report["tasks"]["calc-1"]["failed_verifiers"]) == (1, [])
+    assert json.loads((tmp_path / "out.jsonl").read_text())["model_patch"] == right
+    assert choose("local") == report
 
 
 def test_a_rollout_gives_the_in_process_results_though_a_node_is_killed(ray_cluster, toy_task, tmp_path):

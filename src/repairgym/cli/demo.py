@@ -13,9 +13,6 @@ from repairgym.cli.episodes import play_with_progress
 from repairgym.cli.images import build_with_progress
 from repairgym.errors import install_command
 
-# `repairgym demo`: the whole flow on a few starter tasks, with no model.
-
-
 _TASKS = ("sqlparse-0.4.4-deepcopy", "sqlparse-0.4.4-nested-order", "tabulate-0.9.0-tuple-widths")
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEXT = """\
@@ -34,7 +31,7 @@ def _looks_and_leaves(episode: "repairgym.Episode") -> str:
 
 
 def _own_command() -> str:
-    """An environment that is not activated has no `repairgym` on the PATH, or has another one's there."""
+    """Say how to call this installation, which is not on the PATH unless its environment is activated."""
     found = shutil.which("repairgym")
     return (
         "repairgym"
@@ -43,23 +40,20 @@ def _own_command() -> str:
     )
 
 
-def demo(backend: options.Backend = "auto", workers: options.Workers = None) -> None:
+def demo(machine: options.Machine) -> None:
     """Build a few starter tasks, then play and grade episodes on them."""
     tasks = repairgym.load_tasks("starter", ids=_TASKS)
-    build_with_progress(tasks, backend, workers, as_json=False)
+    build_with_progress(tasks, as_json=False, **vars(machine))
     rows = []
     for name, policy in (("reference", "reference"), ("does nothing", _looks_and_leaves)):
         options.say(f"Playing with the policy: {name}")
-        for episode in play_with_progress(tasks, policy, backend=backend, workers=workers):
+        for episode in play_with_progress(tasks, policy, **vars(machine)):
             steps = len(episode.turns)
             reward = "none" if episode.reward is None else f"{episode.reward:.2f}"
             rows.append((episode.instance_id, name, steps, episode.outcome, reward))
     options.table(("task", "policy", "steps", "outcome", "reward"), rows)
     print(_NEXT.format(command=_own_command(), install=install_command("train"), model=_MODEL))
     raise typer.Exit(1 if any("error" in row for row in rows) else 0)
-
-
-# `repairgym doctor`.
 
 
 def doctor() -> None:

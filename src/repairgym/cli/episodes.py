@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,42 +16,37 @@ if TYPE_CHECKING:
     from repairgym.datasets.trees import SearchTotals
 
 
-# `repairgym rollout` and `repairgym replay`.
-
-
 _POLICIES = (
     "reference, hf:MODEL, vllm:MODEL, openai:MODEL or python:module:object. "
     "Put agentless: or s-star: before one to run that pipeline on it."
 )
 
 
+@dataclass(frozen=True, kw_only=True)
+class _RolloutSettings(options.Configured):
+    base_url: options.BaseUrl = None
+    samples: Annotated[int | None, typer.Option(help="Episodes for each task.")] = None
+    toolset: Annotated[str | None, typer.Option(help="default, default+trace, bash or r2e-gym.")] = None
+    tool_calls: Annotated[
+        str | None, typer.Option(help="How openai: calls tools: native, or text, which `train` needs.")
+    ] = None
+    search: Annotated[str | None, typer.Option(help="best-of-n, beam, mcts or python:module:object.")] = None
+    verifier: Annotated[
+        str | None, typer.Option(help="What guides the search. By default, regression.", metavar="SPEC")
+    ] = None
+    search_budget: Annotated[
+        int | None, typer.Option(help="The most replies that one search asks of the policy.")
+    ] = None
+    search_width: Annotated[int | None, typer.Option(help="Replies that a search samples at once.")] = None
+    full_suite: options.FullSuite = None
+
+
 def rollout(
     tasks: options.Tasks,
     policy: Annotated[str, typer.Option(help=_POLICIES, metavar="SPEC")],
     out: options.OutFolder,
-    base_url: options.BaseUrl = None,
-    samples: Annotated[int | None, typer.Option(help="Episodes for each task.")] = None,
-    toolset: Annotated[str | None, typer.Option(help="default, default+trace, bash or r2e-gym.")] = None,
-    tool_calls: Annotated[
-        str | None, typer.Option(help="How openai: calls tools: native, or text, which `train` needs.")
-    ] = None,
-    search: Annotated[
-        str | None,
-        typer.Option(help="best-of-n, beam, mcts or python:module:object."),
-    ] = None,
-    verifier: Annotated[
-        str | None, typer.Option(help="What guides the search. By default, regression.", metavar="SPEC")
-    ] = None,
-    search_budget: Annotated[
-        int | None, typer.Option(help="The most replies that one search asks of the policy.")
-    ] = None,
-    search_width: Annotated[int | None, typer.Option(help="Replies that a search samples at once.")] = None,
-    full_suite: options.FullSuite = None,
-    config: options.Config = None,
-    backend: options.ConfiguredBackend = None,
-    workers: options.Workers = None,
-    executor: options.ConfiguredExecutor = None,
     *,
+    settings: _RolloutSettings,
     choice: options.BuildChoice,
 ) -> None:
     """Play episodes with a policy, and store their trajectories."""
@@ -58,24 +54,7 @@ def rollout(
 
     selected = choice.load(tasks)
     with options.resumable():
-        run = play_with_progress(
-            selected,
-            policy,
-            out=out,
-            base_url=base_url,
-            samples=samples,
-            toolset=toolset,
-            tool_calls=tool_calls,
-            search=search,
-            verifier=verifier,
-            search_budget=search_budget,
-            search_width=search_width,
-            full_suite=full_suite,
-            config=config,
-            backend=backend,
-            workers=workers,
-            executor=executor,
-        )
+        run = play_with_progress(selected, policy, out=out, **vars(settings))
     outcomes, rewards, searches = Counter[str](), [], SearchTotals()
     tampering = 0
     for episode in run:
@@ -129,8 +108,8 @@ def replay(
     run: options.Run,
     ids: options.Ids = None,
     sample: Annotated[int | None, typer.Option(help="Only this sample of each task, from 0.")] = None,
-    backend: options.Backend = "auto",
-    workers: options.Workers = None,
+    *,
+    machine: options.Machine,
 ) -> None:
     """Run episodes' actions again, and say whether patch and reward match."""
     with options.progress("Replaying", None) as advance:
@@ -138,9 +117,8 @@ def replay(
             run,
             ids=options.names(ids),
             sample=sample,
-            backend=backend,
-            workers=workers,
             on_result=lambda each: advance(f"{_name(each)}: {_comparison(each)}"),
+            **vars(machine),
         )
     matching, errors = sum(each.matches for each in found), sum(bool(each.error) for each in found)
     counts = [len(found), matching, len(found) - matching - errors, errors]
@@ -167,7 +145,34 @@ def _comparison(found: "Replay") -> str:
     return f"{patch}; {reward}. The transcripts first differ {place}."
 
 
-# `repairgym export`.
+@dataclass(frozen=True, kw_only=True)
+class _Filters:
+    """The flags that decide which episodes an export holds, and how they are paired and split."""
+
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(help="Drop what overlaps this benchmark. May be repeated.", metavar="TASKS"),
+    ] = None
+    outcomes: Annotated[
+        list[str] | None, typer.Option(help=f"Only these, such as resolved. {options.COMMAS}")
+    ] = None
+    min_reward: Annotated[float | None, typer.Option(help="Drop lower rewards.")] = None
+    max_reward: Annotated[float | None, typer.Option(help="Drop higher rewards.")] = None
+    drop_truncated: Annotated[
+        bool, typer.Option("--drop-truncated", help="Drop episodes that a limit ended.")
+    ] = False
+    max_steps: Annotated[int | None, typer.Option(help="Drop episodes with more steps.")] = None
+    max_chars: Annotated[int | None, typer.Option(help="Drop episodes with more characters.")] = None
+    max_context: Annotated[int | None, typer.Option(help="Drop episodes with a longer context.")] = None
+    drop_duplicates: Annotated[
+        bool, typer.Option("--drop-duplicates", help="Drop episodes that repeat an earlier one.")
+    ] = False
+    max_per_task: Annotated[int | None, typer.Option(help="Keep only this many of a task's best.")] = None
+    min_margin: Annotated[float, typer.Option(help="The least gap in reward or value of a pair.")] = 0.5
+    test_fraction: Annotated[
+        float, typer.Option(help="Split into NAME-train and NAME-test, with this share of repositories.")
+    ] = 0.0
+    seed: Annotated[int, typer.Option(help="Decides the split.")] = 0
 
 
 def export(
@@ -182,55 +187,13 @@ def export(
     all_paths: Annotated[
         bool, typer.Option("--all-paths", help="Take each finished path of a search, not only its choice.")
     ] = False,
-    exclude: Annotated[
-        list[str] | None,
-        typer.Option(help="Drop what overlaps this benchmark. May be repeated.", metavar="TASKS"),
-    ] = None,
-    outcomes: Annotated[
-        list[str] | None, typer.Option(help=f"Only these, such as resolved. {options.COMMAS}")
-    ] = None,
-    min_reward: Annotated[float | None, typer.Option(help="Drop lower rewards.")] = None,
-    max_reward: Annotated[float | None, typer.Option(help="Drop higher rewards.")] = None,
-    drop_truncated: Annotated[
-        bool, typer.Option("--drop-truncated", help="Drop episodes that a limit ended.")
-    ] = False,
-    max_steps: Annotated[int | None, typer.Option(help="Drop episodes with more steps.")] = None,
-    max_chars: Annotated[int | None, typer.Option(help="Drop episodes with more characters.")] = None,
-    max_context: Annotated[int | None, typer.Option(help="Drop episodes with a longer context.")] = None,
-    drop_duplicates: Annotated[
-        bool, typer.Option("--drop-duplicates", help="Drop episodes that repeat an earlier one.")
-    ] = False,
-    max_per_task: Annotated[int | None, typer.Option(help="Keep only this many of a task's best.")] = None,
-    min_margin: Annotated[float, typer.Option(help="The least gap in reward or value of a pair.")] = 0.5,
-    test_fraction: Annotated[
-        float, typer.Option(help="Split into NAME-train and NAME-test, with this share of repositories.")
-    ] = 0.0,
-    seed: Annotated[int, typer.Option(help="Decides the split.")] = 0,
+    *,
+    filters: _Filters,
 ) -> None:
     """Write a run as a data set, with a card that describes it."""
-    report = repairgym.export(
-        run,
-        format=format,
-        out=out,
-        all_paths=all_paths,
-        exclude=exclude,
-        outcomes=options.names(outcomes),
-        min_reward=min_reward,
-        max_reward=max_reward,
-        drop_truncated=drop_truncated,
-        max_steps=max_steps,
-        max_chars=max_chars,
-        max_context=max_context,
-        drop_duplicates=drop_duplicates,
-        max_per_task=max_per_task,
-        min_margin=min_margin,
-        test_fraction=test_fraction,
-        seed=seed,
-    )
+    given: dict[str, Any] = vars(filters) | {"outcomes": options.names(filters.outcomes)}
+    report = repairgym.export(run, format=format, out=out, all_paths=all_paths, **given)
     options.say(str(report))
-
-
-# `repairgym view`.
 
 
 def view(

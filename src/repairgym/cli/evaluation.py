@@ -1,4 +1,7 @@
-"""Defines the commands for predictions: `eval`, `merge` and `select`."""
+"""Defines the commands for predictions: `eval`, `merge` and `select`.
+
+`eval` also reads a command line that was written for `python -m swebench.harness.run_evaluation`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,16 +19,13 @@ if TYPE_CHECKING:
     from repairgym.harness.evaluation.evaluate import Graded
 
 
-# Reading a command line that was written for `python -m swebench.harness.run_evaluation`.
-
-
-DEFAULT_DATASET = "SWE-bench/SWE-bench_Lite"
-ID_FLAGS = ("-i", "--instance_ids")
+_DEFAULT_DATASET = "SWE-bench/SWE-bench_Lite"
+_ID_FLAGS = ("-i", "--instance_ids")
 
 _SHORT_NAMES = {
     **dict.fromkeys(("swe-bench", "swebench", "swe_bench"), "SWE-bench/SWE-bench"),
     **dict.fromkeys(
-        ("lite", "swe-bench-lite", "swebench-lite", "swe_bench_lite", "swe-bench_lite"), DEFAULT_DATASET
+        ("lite", "swe-bench-lite", "swebench-lite", "swe_bench_lite", "swe-bench_lite"), _DEFAULT_DATASET
     ),
 }
 _KEPT = "images stay in the store until `repairgym images prune`"
@@ -44,6 +44,10 @@ _REFUSED_IF_TRUE = {
         "`repairgym merge DIR --out DIR` to grade nothing"
     ),
 }
+_VERIFIERS = (
+    "regression[:SECONDS], vote, reproduction:POLICY, distinguish:POLICY, judge:POLICY, value:DIR or "
+    "python:module:object. Repeat it for an order of your own, in place of --method."
+)
 
 
 class OfficialCommand(TyperCommand):
@@ -52,7 +56,7 @@ class OfficialCommand(TyperCommand):
 
 
 def _translated(arguments: list[str]) -> Iterator[str]:
-    """Gives each of `-i`'s values a flag of its own, and takes out the flags that mean nothing here."""
+    """Give each of `-i`'s values a flag of its own, and take out the flags that mean nothing here."""
     left = arguments[::-1]
     while left:
         flag, equals, value = (argument := left.pop()).partition("=")
@@ -63,7 +67,7 @@ def _translated(arguments: list[str]) -> Iterator[str]:
                 options.say(f"{flag} is ignored: {_IGNORED[flag]}.", "yellow")
             elif value.lower() not in ("no", "false", "f", "n", "0"):
                 raise InputError(f"{flag} is not supported: {_REFUSED_IF_TRUE[flag]}.")
-        elif argument in ID_FLAGS and left:
+        elif argument in _ID_FLAGS and left:
             yield from (argument, left.pop())
             while left and not left[-1].startswith("-"):
                 yield from (argument, left.pop())
@@ -72,7 +76,7 @@ def _translated(arguments: list[str]) -> Iterator[str]:
 
 
 def task_source(dataset_name: str, split: str | None) -> tuple[str, str | None]:
-    """What `-d` and `-s` mean to `load_tasks`. The official harness ignores the split of a file."""
+    """Turn `-d` and `-s` into a source and a split. As in the official harness, a file has no split."""
     path = Path(dataset_name).expanduser()
     if dataset_name.startswith("hf:"):
         return dataset_name, split
@@ -83,18 +87,22 @@ def task_source(dataset_name: str, split: str | None) -> tuple[str, str | None]:
     return f"hf:{_SHORT_NAMES.get(dataset_name.lower(), dataset_name)}", split
 
 
-# `repairgym eval` and `repairgym merge`.
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Choice(options.BuildChoice):
-    """With the official harness's names too."""
+    """The flags that choose tasks, with the official harness's names for them too."""
 
     split: Annotated[str | None, typer.Option("--split", "-s", help=options.SPLIT)] = None
     ids: Annotated[
         list[str] | None,
-        typer.Option("--ids", *ID_FLAGS, help=f"Only these tasks. {options.COMMAS} After -i, spaces do too."),
+        typer.Option(
+            "--ids", *_ID_FLAGS, help=f"Only these tasks. {options.COMMAS} After -i, spaces do too."
+        ),
     ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Execution(options.Execution):
+    workers: Annotated[int | None, typer.Option("--workers", "--max_workers", help=options.WORKERS)] = None
 
 
 def evaluate(
@@ -112,18 +120,13 @@ def evaluate(
     rules: Annotated[
         str, typer.Option(help="strict, or a leaderboard's: swebench or multi-swe-bench.")
     ] = "strict",
-    full_suite: Annotated[
-        bool,
-        typer.Option("--full-suite", help="Also run the other tests that pass with the reference patch."),
-    ] = False,
+    full_suite: options.FullSuite = False,
     timeout: Annotated[
         int | None,
         typer.Option("--timeout", "-t", help="Seconds for a patch's tests, one or all."),
     ] = None,
-    backend: options.Backend = "auto",
-    workers: Annotated[int | None, typer.Option("--workers", "--max_workers", help=options.WORKERS)] = None,
-    executor: options.Executor = "local",
     *,
+    execution: _Execution,
     choice: _Choice,
     dataset_name: Annotated[
         str | None,
@@ -141,20 +144,18 @@ def evaluate(
     from repairgym.harness.evaluation.evaluate import official_folder
 
     if tasks is not None and dataset_name is not None:
-        raise repairgym.InputError("The tasks are named twice. Give TASKS or --dataset_name, not both.")
+        raise InputError("The tasks are named twice. Give TASKS or --dataset_name, not both.")
     if tasks is None:
         if dataset_name is None and run_id is None:
-            raise repairgym.InputError("No tasks are named. Give a task file, `starter`, or hf:NAME.")
-        tasks, split = task_source(dataset_name or DEFAULT_DATASET, choice.split)
+            raise InputError("No tasks are named. Give a task file, `starter`, or hf:NAME.")
+        tasks, split = task_source(dataset_name or _DEFAULT_DATASET, choice.split)
         choice = replace(choice, split=split)
     if out is None and run_id is None:
         out, report_dir = report_dir, None
     if not (folder := out or (run_id and official_folder(run_id))):
-        raise repairgym.InputError("There is no folder for the results. Give --out DIR, or --run_id NAME.")
+        raise InputError("There is no folder for the results. Give --out DIR, or --run_id NAME.")
     if "gold" in predictions and len(predictions) > 1:
-        raise repairgym.InputError(
-            "`gold` cannot join other predictions. Give it alone, or ./gold for a file."
-        )
+        raise InputError("`gold` cannot join other predictions. Give it alone, or ./gold for a file.")
     # `evaluate` takes the shard itself, so that its report knows of the other shards' tasks.
     shard, selected = options.parse_shard(choice.shard), replace(choice, shard=None).load(tasks)
     with options.resumable(), options.outcomes("Grading", "predictions") as (show, say):
@@ -163,16 +164,14 @@ def evaluate(
             predictions[0] if len(predictions) == 1 else predictions,
             out=out,
             rules=rules,  # type: ignore[arg-type]  # Checked there.
-            full_suite=full_suite,
+            full_suite=bool(full_suite),
             timeout=timeout,
             shard=shard,
-            backend=backend,
-            workers=workers,
-            executor=executor,
             run_id=run_id,
             report_dir=report_dir,
             on_result=lambda graded: say(_summary(graded)),
             on_progress=show,
+            **vars(execution),
         )
     _finish(report, folder, every_task_selected=not (choice.ids or choice.limit))
 
@@ -201,28 +200,17 @@ def _finish(report: dict[str, Any], folder: Path, every_task_selected: bool) -> 
     )
     options.table(("repository", *kinds, "resolved of graded (95% interval)"), rows)
     if parts := report["security"]:
-        options.table(
-            ("security tasks", "pass the functional tests", "pass the security tests", "resolved"),
-            [
-                [
-                    parts["resolve_rate"]["tasks"],
-                    *(options.rate(parts[f"{kind}_rate"]) for kind in ("functional", "security", "resolve")),
-                ]
-            ],
-        )
+        headers = ("security tasks", "pass the functional tests", "pass the security tests", "resolved")
+        cells = [options.rate(parts[f"{kind}_rate"]) for kind in ("functional", "security", "resolve")]
+        options.table(headers, [[parts["resolve_rate"]["tasks"], *cells]])
     if (most := len(rates := report["pass_at_k"])) > 1:
         shown = [str(k) for k in sorted({1, 2, 5, 10, 50, 100, most}) if k <= most]
-        options.table(
-            ("k", "tasks", "pass@k (95% interval)"),
-            [[k, rates[k]["tasks"], options.rate(rates[k])] for k in shown],
-        )
+        rows = [[k, rates[k]["tasks"], options.rate(rates[k])] for k in shown]
+        options.table(("k", "tasks", "pass@k (95% interval)"), rows)
         options.say("The table by repository counts each task's first sample.")
     if bounds := report["resolve_rate_of_all"]:
-        rest = (
-            f", and up to {bounds['at_most']:.1%} once all have a verdict"
-            if len(set(bounds.values())) > 1
-            else ""
-        )
+        is_open = bounds["at_least"] != bounds["at_most"]
+        rest = f", and up to {bounds['at_most']:.1%} once all have a verdict" if is_open else ""
         resolved, total = report["resolved_instances"], report["total_instances"]
         options.say(
             f"Resolved under the {report['rules']} rules: {resolved} of all {total} tasks, "
@@ -252,15 +240,6 @@ def _finish(report: dict[str, Any], folder: Path, every_task_selected: bool) -> 
     raise typer.Exit(1 if report["errors"] or strict_failed else 0)
 
 
-# `repairgym select`.
-
-
-_VERIFIERS = (
-    "regression[:SECONDS], vote, reproduction:POLICY, distinguish:POLICY, judge:POLICY, value:DIR or "
-    "python:module:object. Repeat it for an order of your own, in place of --method."
-)
-
-
 def select(
     tasks: options.Tasks,
     predictions: Annotated[
@@ -280,10 +259,8 @@ def select(
     verifiers: Annotated[list[str] | None, typer.Option(help=_VERIFIERS, metavar="SPEC")] = None,
     seed: Annotated[int | None, typer.Option(help="For ties, and for the model's answers.")] = None,
     base_url: options.BaseUrl = None,
-    config: options.Config = None,
-    backend: options.ConfiguredBackend = None,
-    workers: options.Workers = None,
     *,
+    settings: options.Configured,
     choice: options.BuildChoice,
 ) -> None:
     """Choose one patch a task out of many, without the hidden tests."""
@@ -299,12 +276,10 @@ def select(
             policy=policy,
             judge=judge,
             verifiers=verifiers or None,
-            config=config,
             on_result=lambda chosen: advance(f"{chosen.instance_id}: {_selection_summary(chosen.details)}"),
             seed=seed,
             base_url=base_url,
-            backend=backend,
-            workers=workers,
+            **vars(settings),
         )
     totals = report["verifiers"]
     columns = ("scores", "abstentions", "failed_tasks", "prompt_tokens", "sampled_tokens")

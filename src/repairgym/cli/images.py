@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,34 +14,23 @@ if TYPE_CHECKING:
     from repairgym.images.built import ImageResult
 
 
-# `repairgym build`.
-
-
 def build(
     tasks: options.Tasks,
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each task.")] = False,
-    backend: options.Backend = "auto",
-    workers: options.Workers = None,
     policy: Annotated[
         str | None,
         typer.Option(help="A policy that proposes recipes where none is inferred.", metavar="SPEC"),
     ] = None,
     base_url: options.BaseUrl = None,
     *,
+    machine: options.Machine,
     choice: options.BuildChoice,
 ) -> None:
     """Build the tasks' images."""
-    build_with_progress(choice.load(tasks), backend, workers, as_json, policy, base_url)
+    build_with_progress(choice.load(tasks), as_json, policy=policy, base_url=base_url, **vars(machine))
 
 
-def build_with_progress(
-    tasks: "Sequence[repairgym.Task]",
-    backend: str,
-    workers: int | None,
-    as_json: bool,
-    policy: str | None = None,
-    base_url: str | None = None,
-) -> None:
+def build_with_progress(tasks: "Sequence[repairgym.Task]", as_json: bool, **settings: Any) -> None:
     with options.progress("Building", len(tasks)) as advance:
 
         def report(result: "ImageResult") -> None:
@@ -49,12 +38,7 @@ def build_with_progress(
             if as_json and result.image:
                 print(json.dumps({"instance_id": result.instance_id, "image": result.image}), flush=True)
 
-        repairgym.build(
-            tasks, backend=backend, workers=workers, policy=policy, base_url=base_url, on_result=report
-        )
-
-
-# `repairgym images`.
+        repairgym.build(tasks, on_result=report, **settings)
 
 
 def list_images(
@@ -75,9 +59,8 @@ def pull(
     source: Annotated[
         str, typer.Argument(metavar="TASKS|IMAGE", help="A task file, hf:NAME, or the name of one image.")
     ],
-    backend: options.Backend = "auto",
-    workers: options.Workers = None,
     *,
+    machine: options.Machine,
     choice: options.TaskChoice,
 ) -> None:
     """Bring the tasks' published images into the store, with their leaks removed. Needs no Docker."""
@@ -88,9 +71,8 @@ def pull(
     with options.progress("Pulling", total) as advance:
         tags = repairgym.pull_images(
             tasks or source,
-            backend=backend,
-            workers=workers,
             on_result=lambda result: advance(f"{result.instance_id}: {result.image or 'failed'}"),
+            **vars(machine),
         )
     options.table(("name", "image"), tags.items())
 

@@ -1,4 +1,7 @@
-"""The `repairgym` command. Exit status: 0 done, 1 some work ended in an error, 2 bad input, 130 stopped."""
+"""Defines the `repairgym` command.
+
+Its exit status is 0 when done, 1 if some work ended in an error, 2 for bad input and 130 when stopped.
+"""
 
 import errno
 import math
@@ -81,7 +84,7 @@ def _options(
         typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True),
     ] = False,
 ) -> None:
-    """Those that come before a command's name."""
+    """Declare the options that come before a command's name."""
 
 
 def main() -> None:
@@ -106,7 +109,7 @@ def main() -> None:
 
 
 def _stop_on_signals() -> None:
-    """A scheduler's SIGTERM stops a run as cleanly as Ctrl-C does.
+    """Make a scheduler's SIGTERM stop a run as cleanly as Ctrl-C does.
 
     Wrappers such as `timeout` deliver one signal twice, and the echo must not cut the clean-up short.
     """
@@ -119,7 +122,7 @@ def _stop_on_signals() -> None:
             raise KeyboardInterrupt
 
     signal.signal(signal.SIGTERM, interrupt)
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # As a shell has it for a background job.
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # A shell ignores it for a background job.
         signal.signal(signal.SIGINT, interrupt)
 
 

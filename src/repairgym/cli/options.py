@@ -1,4 +1,8 @@
-"""Holds what the commands share: their options, progress on stderr and tables on stdout."""
+"""Holds what the commands share: their options, progress on stderr and tables on stdout.
+
+A flag has the name of its keyword in Python. One that takes several names may be repeated, or have them
+separated by commas; one that takes several paths or SPECs, which may hold commas, is only repeated.
+"""
 
 import functools
 import inspect
@@ -19,7 +23,116 @@ from repairgym.errors import InputError
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from repairgym.runs.progress import Progress
+    from repairgym.runs.driver import Progress
+
+
+TASKS = "A task file, `starter`, or hf:NAME."
+SPLIT = "Which split of an hf: data set."
+WORKERS = "How many at once."
+RESUMES = "The same again resumes."
+COMMAS = "Separate with commas, or repeat."
+
+Tasks = Annotated[str, typer.Argument(metavar="TASKS", help=TASKS)]
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a rollout.")]
+Split = Annotated[str | None, typer.Option(help=SPLIT)]
+Ids = Annotated[list[str] | None, typer.Option(help=f"Only these tasks. {COMMAS}")]
+FullSuite = Annotated[
+    bool | None,
+    typer.Option("--full-suite", help="Also run the other tests that pass with the reference patch."),
+]
+Workers = Annotated[int | None, typer.Option(help=WORKERS)]
+BaseUrl = Annotated[str | None, typer.Option(help="The server of an openai: or vllm: policy.", metavar="URL")]
+OutFolder = Annotated[Path, typer.Option(help=f"The folder for the results. {RESUMES}", metavar="DIR")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """The flags that say how jobs run on this machine."""
+
+    backend: Annotated[str, typer.Option(help="auto, native or docker.")] = "auto"
+    workers: Workers = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Execution(Machine):
+    executor: Annotated[str, typer.Option(help="local, ray, or ray:ADDRESS for a running cluster.")] = "local"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Configured:
+    """The same flags for a command with a config file, which decides those that are left out."""
+
+    config: Annotated[
+        Path | None, typer.Option(help="A TOML file of settings; flags override it.", metavar="FILE")
+    ] = None
+    backend: Annotated[str | None, typer.Option(help="auto (the default), native or docker.")] = None
+    workers: Workers = None
+    executor: Annotated[str | None, typer.Option(help="local (the default), ray or ray:ADDRESS.")] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskChoice:
+    """The flags that choose tasks. Each field is the keyword of `load_tasks` of that name."""
+
+    split: Split = None
+    ids: Ids = None
+    limit: Annotated[int | None, typer.Option(help="Only the first N tasks.", metavar="N")] = None
+    shard: Annotated[str | None, typer.Option(help="Only part I of N, counting from 0.", metavar="I/N")] = (
+        None
+    )
+
+    def load(self, source: str) -> "Sequence[repairgym.Task]":
+        parsed: dict[str, Any] = vars(self) | {"ids": names(self.ids), "shard": parse_shard(self.shard)}
+        if not (tasks := repairgym.load_tasks(source, **parsed)):
+            say(f"Shard {self.shard} holds no task, so there is nothing to do.")
+            raise typer.Exit
+        return tasks
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildChoice(TaskChoice):
+    """The flags that choose tasks, and those that say what the tasks are built from."""
+
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="Build from source, in place of a row's image.")
+    ] = False
+    repos: Annotated[
+        Path | None, typer.Option(help="A folder of local clones to build from.", metavar="DIR")
+    ] = None
+
+
+def spread(command: Callable[..., None]) -> Callable[..., None]:
+    """Give typer a flag for each field of a parameter that is a dataclass, and the command that object."""
+    parameters: list[inspect.Parameter] = []
+    groups = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(kind := parameter.annotation, type) and is_dataclass(kind):
+            fields = inspect.signature(kind).parameters
+            groups[name] = kind, fields
+            parameters += fields.values()
+        else:
+            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
+
+    @functools.wraps(command)
+    def gathering(**given: Any) -> None:
+        for name, (kind, fields) in groups.items():
+            given[name] = kind(**{field: given.pop(field) for field in fields})
+        command(**given)
+
+    gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathering
+
+
+def names(given: list[str] | None) -> list[str] | None:
+    return [name.strip() for group in given for name in group.split(",") if name.strip()] if given else None
+
+
+def parse_shard(shard: str | None) -> tuple[int, int] | None:
+    part = re.fullmatch(r"(\d+)/(\d+)", shard or "")
+    if shard is not None and not part:
+        raise InputError(f"--shard is {shard!r}. Write it as I/N, such as 0/4.")
+    return (int(part[1]), int(part[2])) if part else None
 
 
 # Progress on stderr and tables on stdout. Text from tasks and models is never read as markup.
@@ -32,13 +145,13 @@ def _console(*, stderr: bool, width: int | None = None) -> "Console":
     return Console(markup=False, highlight=False, emoji=False, stderr=stderr, width=width)
 
 
-def _tamed(text: str) -> str:
-    """A test's output or a task's id must not steer the terminal, nor fail to encode."""
+def _escaped(text: str) -> str:
+    """Escape what could steer the terminal or fail to encode, as in a test's output or a task's id."""
     return re.sub(r"[\0-\10\13-\37\177-\237\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str, style: str | None = None) -> None:
-    _console(stderr=True).print(_tamed(text), style=style, soft_wrap=True)
+    _console(stderr=True).print(_escaped(text), style=style, soft_wrap=True)
 
 
 class _LogLines(logging.Handler):
@@ -54,7 +167,7 @@ def show_log() -> None:
 
 @contextmanager
 def progress_bar(doing: str) -> Iterator[Callable[[int, int | None, str], None]]:
-    """Gives a function that sets how many are done, of how many, and a note. Only a terminal shows it."""
+    """Give a function that sets how many are done, of how many, and a note. Only a terminal shows it."""
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
     err, note = _console(stderr=True), TextColumn("{task.fields[note]}")
@@ -68,7 +181,7 @@ def progress_bar(doing: str) -> Iterator[Callable[[int, int | None, str], None]]
 
 @contextmanager
 def progress(doing: str, total: int | None) -> Iterator[Callable[[str], None]]:
-    """Gives a function that reports one item as done: a line in a log, and a bar too on a terminal."""
+    """Give a function that reports one item as done: a line in a log, and a bar too on a terminal."""
     with progress_bar(doing) as update:
         counter = itertools.count(1)
         update(0, total, "")
@@ -84,7 +197,7 @@ def progress(doing: str, total: int | None) -> Iterator[Callable[[str], None]]:
 def outcomes(
     doing: str, things: str, has_tests: bool = True
 ) -> Iterator[tuple[Callable[["Progress"], None], Callable[[str], None]]]:
-    """Gives an `on_progress`, and a function that prints a line after the counts that it last got."""
+    """Give an `on_progress`, and a function that prints a line after the counts that it last got."""
     with progress_bar(doing) as update:
         counts = ""
 
@@ -118,7 +231,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     for header in headers:
         shown.add_column(header, overflow="fold")
     for row in rows:
-        shown.add_row(*(_tamed(str(cell)) for cell in row))
+        shown.add_row(*(_escaped(str(cell)) for cell in row))
     # In a pipe nothing is folded, so that grep and cut see whole values.
     _console(stderr=False, width=None if _console(stderr=False).is_terminal else 10_000).print(shown)
 
@@ -133,100 +246,3 @@ def rate(found: Mapping[str, float] | None) -> str:
 
 def megabytes(size: int) -> str:
     return f"{size / 1e6:,.1f} MB"
-
-
-# The options that several commands share.
-#
-# A flag has the name of its keyword in Python. One that takes several names may be repeated, or have them
-# separated by commas; one that takes several paths or SPECs, which may hold commas, is only repeated.
-
-
-TASKS = "A task file, `starter`, or hf:NAME."
-SPLIT = "Which split of an hf: data set."
-WORKERS = "How many at once."
-RESUMES = "The same again resumes."
-COMMAS = "Separate with commas, or repeat."
-
-Tasks = Annotated[str, typer.Argument(metavar="TASKS", help=TASKS)]
-Run = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a rollout.")]
-Split = Annotated[str | None, typer.Option(help=SPLIT)]
-Ids = Annotated[list[str] | None, typer.Option(help=f"Only these tasks. {COMMAS}")]
-Backend = Annotated[str, typer.Option(help="auto, native or docker.")]
-ConfiguredBackend = Annotated[str | None, typer.Option(help="auto (the default), native or docker.")]
-FullSuite = Annotated[
-    bool | None,
-    typer.Option("--full-suite", help="Also run the other tests that pass with the reference patch."),
-]
-Workers = Annotated[int | None, typer.Option(help=WORKERS)]
-Executor = Annotated[str, typer.Option(help="local, ray, or ray:ADDRESS for a running cluster.")]
-ConfiguredExecutor = Annotated[str | None, typer.Option(help="local (the default), ray or ray:ADDRESS.")]
-BaseUrl = Annotated[str | None, typer.Option(help="The server of an openai: or vllm: policy.", metavar="URL")]
-Config = Annotated[
-    Path | None, typer.Option(help="A TOML file of settings; flags override it.", metavar="FILE")
-]
-OutFolder = Annotated[Path, typer.Option(help=f"The folder for the results. {RESUMES}", metavar="DIR")]
-
-
-@dataclass(frozen=True, kw_only=True)
-class TaskChoice:
-    """The flags that choose tasks. Each field is the keyword of `load_tasks` of that name."""
-
-    split: Split = None
-    ids: Ids = None
-    limit: Annotated[int | None, typer.Option(help="Only the first N tasks.", metavar="N")] = None
-    shard: Annotated[str | None, typer.Option(help="Only part I of N, counting from 0.", metavar="I/N")] = (
-        None
-    )
-
-    def load(self, source: str) -> "Sequence[repairgym.Task]":
-        parsed: dict[str, Any] = vars(self) | {"ids": names(self.ids), "shard": parse_shard(self.shard)}
-        if not (tasks := repairgym.load_tasks(source, **parsed)):
-            say(f"Shard {self.shard} holds no task, so there is nothing to do.")
-            raise typer.Exit
-        return tasks
-
-
-@dataclass(frozen=True, kw_only=True)
-class BuildChoice(TaskChoice):
-    """With those that say what the tasks are built from."""
-
-    rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Build from source, in place of a row's image.")
-    ] = False
-    repos: Annotated[
-        Path | None, typer.Option(help="A folder of local clones to build from.", metavar="DIR")
-    ] = None
-
-
-def spread(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives typer a flag for each field of a parameter that is a dataclass, and the command that object."""
-    parameters: list[inspect.Parameter] = []
-    groups = {}
-    for name, parameter in inspect.signature(command).parameters.items():
-        if isinstance(kind := parameter.annotation, type) and is_dataclass(kind):
-            fields = inspect.signature(kind).parameters
-            groups[name] = kind, fields
-            parameters += fields.values()
-        else:
-            parameters.append(parameter.replace(kind=parameter.KEYWORD_ONLY))
-
-    @functools.wraps(command)
-    def gathering(**given: Any) -> None:
-        for name, (kind, fields) in groups.items():
-            given[name] = kind(**{field: given.pop(field) for field in fields})
-        command(**given)
-
-    gathering.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return gathering
-
-
-def names(given: list[str] | None) -> list[str] | None:
-    return [name.strip() for group in given for name in group.split(",") if name.strip()] if given else None
-
-
-def parse_shard(shard: str | None) -> tuple[int, int] | None:
-    part = re.fullmatch(r"(\d+)/(\d+)", shard or "")
-    if shard is not None and not part:
-        raise InputError(f"--shard is {shard!r}. Write it as I/N, such as 0/4.")
-    return (int(part[1]), int(part[2])) if part else None

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,14 +18,14 @@ if TYPE_CHECKING:
     from repairgym.mining.pipeline import Funnel, Outcome
 
 
-# `repairgym tasks`.
+_KINDS = "operator, boundary, condition, guard, statement, arguments, model, combined"
+
+_Day = Annotated[
+    str | None, typer.Option(help="Bounds the day of the fix, inclusively.", metavar="YYYY-MM-DD")
+]
 
 
-def list_tasks(
-    tasks: options.Tasks,
-    *,
-    choice: options.TaskChoice,
-) -> None:
+def list_tasks(tasks: options.Tasks, *, choice: options.TaskChoice) -> None:
     """List tasks, each with the first line of its problem statement."""
     selected = choice.load(tasks)
     titles = [(x.instance_id, x.problem_statement.strip().partition("\n")[0].strip()[:100]) for x in selected]
@@ -80,9 +81,8 @@ def convert(
         typer.Option(help="swebench (5.x rows), harbor (a folder a task), verl (Parquet rows) or repairgym."),
     ],
     out: Annotated[Path, typer.Option(help="The file to write, or for harbor a folder.")],
-    backend: options.Backend = "auto",
-    workers: options.Workers = None,
     *,
+    machine: options.Machine,
     choice: options.BuildChoice,
 ) -> None:
     """Write tasks for another harness, with the images that they need loaded into Docker."""
@@ -92,16 +92,12 @@ def convert(
             selected,
             format=format,
             out=out,
-            backend=backend,
-            workers=workers,
             on_result=lambda result: advance(
                 f"{result.instance_id}: {'failed' if result.error else 'converted'}"
             ),
+            **vars(machine),
         )
     options.say(f"Wrote {count} tasks to {out}.")
-
-
-# `repairgym validate`.
 
 
 def validate(
@@ -109,10 +105,8 @@ def validate(
     out: Annotated[Path, typer.Option(help=f"The JSON Lines file for the valid tasks. {options.RESUMES}")],
     repeats: Annotated[int, typer.Option(help="Runs with the reference patch, and as many without.")] = 3,
     timeout: Annotated[int | None, typer.Option(help="Seconds for one run, and for any one test.")] = None,
-    backend: options.Backend = "auto",
-    workers: options.Workers = None,
-    executor: options.Executor = "local",
     *,
+    execution: options.Execution,
     choice: options.BuildChoice,
 ) -> None:
     """Keep the tasks whose reference patch passes and whose empty patch fails."""
@@ -124,11 +118,9 @@ def validate(
             selected,
             out=out,
             repeats=repeats,
-            backend=backend,
-            workers=workers,
-            executor=executor,
             timeout=timeout,
             on_result=lambda found: advance(_summary(found)),
+            **vars(execution),
         )
     counts = Counter(map(_kind, results))
     kinds = ("valid as given", "lists filled in", "tests dropped", "invalid", "error")
@@ -158,31 +150,28 @@ def _summary(found: "Validation") -> str:
     return "\n".join(lines + ([f"  and {len(dropped) - 5} more"] if dropped[5:] else []))
 
 
-# `repairgym mine` and `repairgym synth`.
+@dataclass(frozen=True, kw_only=True)
+class _Making(options.Execution):
+    """The flags that `mine` and `synth` share."""
 
-
-_KINDS = "operator, boundary, condition, guard, statement, arguments, model, combined"
-
-_Out = Annotated[Path, typer.Option(help=f"The JSON Lines file for the tasks. {options.RESUMES}")]
-_Limit = Annotated[int | None, typer.Option(help="Stop at N valid tasks.", metavar="N")]
-_RecipeFile = Annotated[Path | None, typer.Option(help="A TOML file that says how to build.", metavar="FILE")]
-_Day = Annotated[
-    str | None, typer.Option(help="Bounds the day of the fix, inclusively.", metavar="YYYY-MM-DD")
-]
+    out: Annotated[Path, typer.Option(help=f"The JSON Lines file for the tasks. {options.RESUMES}")]
+    limit: Annotated[int | None, typer.Option(help="Stop at N valid tasks.", metavar="N")] = None
+    recipe: Annotated[
+        Path | None, typer.Option(help="A TOML file that says how to build.", metavar="FILE")
+    ] = None
+    base_url: options.BaseUrl = None
 
 
 def mine(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A git path or URL, OWNER/NAME, or pypi:NAME==OLD..NEW.")
     ],
-    out: _Out,
-    limit: _Limit = None,
+    making: _Making,
     timeout: Annotated[
         float, typer.Option(help="The most that one candidate may take, with its build.", metavar="SECONDS")
     ] = 1800,
     since: _Day = None,
     until: _Day = None,
-    recipe: _RecipeFile = None,
     issues: Annotated[
         Path | None, typer.Option(help="Problem statements from `gh issue list --json`.", metavar="FILE")
     ] = None,
@@ -190,77 +179,51 @@ def mine(
         str | None,
         typer.Option(help="A policy that writes statements, missing tests and recipes.", metavar="SPEC"),
     ] = None,
-    base_url: options.BaseUrl = None,
     no_tests: Annotated[
         bool, typer.Option("--no-tests", help="Build nothing: make similarity-only tasks for Patch-v0.")
     ] = False,
-    backend: options.Backend = "auto",
-    workers: options.Workers = None,
-    executor: options.Executor = "local",
 ) -> None:
     """Make validated tasks from a project's real fixes."""
-    with _factory_progress("Mining", limit, ("build", "tests", "reduction", "statement", "timeout")) as show:
+    stages = ("build", "tests", "reduction", "statement", "timeout")
+    with _pipeline_progress("Mining", making.limit, stages) as show:
         funnel = repairgym.mine(
             source,
-            out=out,
-            limit=limit,
             timeout=timeout,
             since=since,
             until=until,
-            recipe=recipe,
             issues=issues,
             policy=policy,
-            base_url=base_url,
             tests=not no_tests,
-            backend=backend,
-            workers=workers,
-            executor=executor,
             on_result=show,
+            **vars(making),
         )
-    _show_funnel(funnel, out)
+    _show_funnel(funnel, making.out)
 
 
 def synth(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A git path or URL, OWNER/NAME, or pypi:NAME==VERSION.")
     ],
-    out: _Out,
-    limit: _Limit = None,
+    making: _Making,
     seed: Annotated[int, typer.Option(help="Decides the order in which bugs are tried.")] = 0,
     kinds: Annotated[list[str] | None, typer.Option(help=f"Only these: {_KINDS}. {options.COMMAS}")] = None,
-    recipe: _RecipeFile = None,
     policy: Annotated[
         str | None, typer.Option(help="A policy that writes bugs and problem statements.", metavar="SPEC")
     ] = None,
-    base_url: options.BaseUrl = None,
-    backend: options.Backend = "auto",
-    workers: options.Workers = None,
-    executor: options.Executor = "local",
 ) -> None:
     """Make validated tasks by putting bugs into a project's working code."""
-    with _factory_progress("Injecting", limit) as show:
+    with _pipeline_progress("Injecting", making.limit) as show:
         funnel = repairgym.synth(
-            source,
-            out=out,
-            limit=limit,
-            seed=seed,
-            kinds=options.names(kinds),
-            recipe=recipe,
-            policy=policy,
-            base_url=base_url,
-            backend=backend,
-            workers=workers,
-            executor=executor,
-            on_result=show,
+            source, seed=seed, kinds=options.names(kinds), policy=policy, on_result=show, **vars(making)
         )
-    _show_funnel(funnel, out)
+    _show_funnel(funnel, making.out)
 
 
 @contextmanager
-def _factory_progress(
-    doing: str, limit: int | None, told: Container[str] = ()
+def _pipeline_progress(
+    doing: str, limit: int | None, shown_stages: Container[str] = ()
 ) -> Iterator[Callable[["Outcome"], None]]:
-    """Gives an `on_result`, which prints a line for each task, each error and each fall at a stage in `told`.
+    """Give an `on_result` that prints each task, each error, and each rejection at one of `shown_stages`.
 
     A run that is stopped prints its funnel.
     """
@@ -277,7 +240,7 @@ def _factory_progress(
                 options.say(f"[{tasks}{f' of at most {limit}' if limit else ''}] {outcome.task.instance_id}")
             elif outcome.stage == "error":
                 options.say(f"{outcome.candidate}: {outcome.detail}", "yellow")
-            elif outcome.stage in told:
+            elif outcome.stage in shown_stages:
                 name = outcome.candidate[:12] if outcome.candidate.isalnum() else outcome.candidate
                 options.say(f"{name}: {outcome.reason}")
 
@@ -299,7 +262,7 @@ def _print_funnel(funnel: "Funnel") -> None:
 
 
 def _show_funnel(funnel: "Funnel", out: Path) -> None:
-    """Ends the command, with status 1 if any candidate met an error."""
+    """Print the funnel and end the command, with status 1 if any candidate met an error."""
     from repairgym.runs.journal import journal_file
 
     _print_funnel(funnel)

@@ -1,4 +1,4 @@
-"""`repairgym train`."""
+"""Defines `repairgym train`."""
 
 import os
 from typing import TYPE_CHECKING, Annotated, Any
@@ -33,11 +33,8 @@ def train(
     ] = None,
     base_url: Annotated[str | None, typer.Option(help="A vLLM server to sample from.", metavar="URL")] = None,
     full_suite: options.FullSuite = None,
-    config: options.Config = None,
-    backend: options.ConfiguredBackend = None,
-    workers: options.Workers = None,
-    executor: options.ConfiguredExecutor = None,
     *,
+    settings: options.Configured,
     choice: options.BuildChoice,
 ) -> None:
     """Train a model with reinforcement learning on tasks, or on recorded episodes."""
@@ -45,7 +42,7 @@ def train(
 
     selected: Any = data
     if choice != options.BuildChoice():
-        if (chosen := TrainConfig.load(config, method=method).method) != "grpo":
+        if (chosen := TrainConfig.load(settings.config, method=method).method) != "grpo":
             raise repairgym.InputError(
                 f"--split, --ids, --limit, --shard, --rebuild and --repos choose tasks, but `{chosen}` "
                 "trains on episodes. Choose those with `repairgym export`."
@@ -58,15 +55,12 @@ def train(
             out=out,
             method=method,
             steps=steps,
-            config=config,
             on_result=lambda row: options.say(_describe(row)),
             preset=preset,
             held_out=held_out,
             base_url=base_url,
             full_suite=full_suite,
-            backend=backend,
-            workers=workers,
-            executor=executor,
+            **vars(settings),
         )
     if os.environ.get("RANK", "0") == "0":
         if result.model != result.value_model:

@@ -1,4 +1,4 @@
-"""Run folders.
+"""Reads and writes run folders.
 
 `run.json` says what the folder holds and with which settings. In a rollout's folder `episodes.jsonl`
 only grows: a line counts once it is whole, and replaces earlier lines of the same episode.
@@ -12,16 +12,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from repairgym.datasets.rows import Row
 from repairgym.datasets.sources import anchored
 from repairgym.datasets.tasks import TaskList, load_tasks, write_tasks
-from repairgym.errors import InputError, RepairGymError
+from repairgym.errors import InputError
 from repairgym.files import write_atomically
+from repairgym.store.disk import locked_for_run
+from repairgym.store.home import explaining_disk_errors
+from repairgym.store.log import AppendLog
 from repairgym.task import Task
 from repairgym.trajectory import Trajectory
 from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored, versioned
@@ -29,9 +31,9 @@ from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored, vers
 MANIFEST = "run.json"
 EPISODES = "episodes.jsonl"
 TASKS = "run-tasks.jsonl"
-"""Not `tasks.jsonl`, which is what a user's own file in that folder would be called."""
+"""The name avoids `tasks.jsonl`, which a user's own file in that folder may have."""
 _LOGIN = re.compile(r"(?i)(?<=://)(?<!ssh://)[^/]*@|(?<=ssh://)[^/]*:[^/]*@")
-"""In an address. A user's name for SSH is no secret, and the address needs it."""
+"""Matches the login in a URL. A bare SSH user name is left, since it is no secret and the URL needs it."""
 
 
 @dataclass(frozen=True)
@@ -62,13 +64,12 @@ class Run:
         if isinstance(episode, Trajectory):
             return episode
         assert self.path
-        with open(self.path / EPISODES, "rb") as file:
-            file.seek(episode)
-            return _parse_episode(file.readline(), file.name)
+        log = AppendLog(self.path / EPISODES)
+        return _parse_episode(log.line_at(episode), str(log.path))
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
-    """The episodes that `rollout` has recorded in a folder so far."""
+    """Read the episodes that `rollout` has recorded in a folder so far."""
     folder = Path(path).expanduser().absolute()
     manifest = read_manifest(folder)
     if manifest is None:
@@ -86,7 +87,7 @@ def load_run(path: str | os.PathLike[str]) -> Run:
 def resume_rollout(
     folder: Path, config: Mapping[str, Any], tasks: Sequence[Task], *, may_change: Sequence[str]
 ) -> dict[tuple[str, int], str]:
-    """Ready a locked folder. Gives, by task and sample, the outcomes that need no further try."""
+    """Prepare a locked folder for a rollout, and give its graded outcomes by task and sample."""
     is_foreign = (folder / EPISODES).exists() and not (folder / MANIFEST).exists()
     episodes = () if is_foreign else _scan(folder)
     graded = {
@@ -118,7 +119,7 @@ def fill_in_tasks(folder: Path, filled: Task) -> None:
 
 
 def _as_stored(task: Task) -> Task:
-    """A run folder is moved and handed on, so a path in it is absolute and an address has no login."""
+    """Make a task's paths absolute and drop any login, since a run folder may be moved and shared."""
     if task.source and _LOGIN.search(task.source):
         return task.model_copy(update={"source": _LOGIN.sub("", task.source)})
     return anchored(task, Path.cwd())
@@ -126,60 +127,36 @@ def _as_stored(task: Task) -> Task:
 
 def append_episode(folder: Path, trajectory: Trajectory) -> None:
     """Record an episode durably. The caller has locked the folder."""
-    line = json.dumps(trajectory.model_dump(), separators=(",", ":")).encode() + b"\n"
-    with _explaining_disk_errors(folder / EPISODES), open(folder / EPISODES, "a+b") as file:
-        _end_last_line(file)
-        file.write(line)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-@contextmanager
-def _explaining_disk_errors(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RepairGymError(f"{path}: {error.strerror}. Put that right and run again to resume.") from error
+    AppendLog(folder / EPISODES).append(json.dumps(trajectory.model_dump(), separators=(",", ":")))
 
 
 @contextmanager
 def lock_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Create the folder and keep other runs out of it. The lock ends with its process."""
     folder = Path(path).expanduser().absolute()
-    lock = FileLock(folder / ".lock", thread_local=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise InputError(
-            f"{path}: another run is writing here. Wait for it, or give another --out."
-        ) from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot write a run here ({error.strerror}). Give another --out.") from None
-    try:
+    with locked_for_run(folder / ".lock", path):
         yield folder
-    finally:
-        lock.release()
 
 
 def save_config(
     folder: Path, kind: str, config: Mapping[str, Any], *, has_results: bool, may_change: Sequence[str]
 ) -> None:
-    """Record a locked folder's settings, refusing any that its results were not made with."""
+    """Record a locked folder's settings, refusing any that its results were not made with.
+
+    A setting that is newer than the folder is not compared, unless it is a switch and is now on.
+    """
     config = _portable(config, folder)
     manifest = read_manifest(folder)
     if manifest is None and has_results:
         raise InputError(f"{folder}: there are results here but no {MANIFEST}. Give another --out.")
     if manifest and manifest["kind"] != kind:
         raise InputError(f"{folder}: this folder holds a {manifest['kind']} run. Give another --out.")
-    if manifest and "full_suite" in config:  # Format 1 runs may lack it, and then ran without.
-        manifest["config"].setdefault("full_suite", None)
     if manifest and has_results:
         saved = manifest["config"]
         changes = [
-            "the tasks differ" if key == "tasks" else f"`{key}` was {saved[key]!r} and is now {value!r}"
+            "the tasks differ" if key == "tasks" else f"`{key}` was {saved.get(key)!r} and is now {value!r}"
             for key, value in config.items()
-            if key in saved and key not in may_change and saved[key] != value
+            if (key in saved or value is True) and key not in may_change and saved.get(key) != value
         ]
         if changes:
             raise InputError(
@@ -187,12 +164,12 @@ def save_config(
                 f"Resume with the settings in {MANIFEST}, or give another --out."
             )
     if (current := versioned({"kind": kind, "config": config})) != manifest:
-        with _explaining_disk_errors(folder / MANIFEST):
+        with explaining_disk_errors(folder / MANIFEST):
             write_atomically(folder / MANIFEST, json.dumps(current, indent=2) + "\n")
 
 
 def _portable(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Stages name each other's models. Relative to the staged run's folder, those names survive a move."""
+    """Make the paths by which stages name each other's models relative, so that the run can be moved."""
     text = json.dumps(config)
     for parent in reversed(folder.parents[:2]):
         if (parent / MANIFEST).exists():
@@ -215,7 +192,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 class _Heading(BaseModel):
-    """Enough of an episode to place it. Reading no more makes a scan many times faster."""
+    """The few fields of an episode that a scan needs. Reading no others makes it many times faster."""
 
     repairgym_format: FormatVersion = FORMAT_VERSION
     instance_id: str
@@ -225,17 +202,12 @@ class _Heading(BaseModel):
 
 
 def _scan(folder: Path) -> Iterator[tuple[int, _Heading | Trajectory]]:
-    path, offset = folder / EPISODES, 0
-    if not path.exists():
-        return
-    with open(path, "rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip() and not _is_torn(line):
-                try:
-                    yield offset, _Heading.model_validate_json(line)
-                except ValidationError:  # Damage, or only a lone surrogate, which this parser refuses.
-                    yield offset, _parse_episode(line, f"{path}, line {number}")
-            offset += len(line)
+    log = AppendLog(folder / EPISODES)
+    for number, offset, line in log.lines():
+        try:
+            yield offset, _Heading.model_validate_json(line)
+        except ValidationError:  # The line is damaged, or has a lone surrogate, which this parser refuses.
+            yield offset, _parse_episode(line, f"{log.path}, line {number}")
 
 
 def _parse_episode(line: bytes, place: str) -> Trajectory:
@@ -251,31 +223,3 @@ def _parse_episode(line: bytes, place: str) -> Trajectory:
         return Trajectory.model_validate(fields)
     except ValidationError as error:
         raise Row(place, fields).invalid(error) from None
-
-
-def _is_torn(line: bytes) -> bool:
-    """A writer is still at it, or was killed. An editor that drops the last newline leaves whole JSON."""
-    if line.endswith(b"\n") or b"\r" in line:  # No writer of ours puts out a carriage return.
-        return False
-    try:
-        json.loads(line)
-    except (ValueError, RecursionError):
-        return True
-    return False
-
-
-def _end_last_line(file: BinaryIO) -> None:
-    """Cut it off if it is torn, and otherwise give it the newline that it lacks."""
-    size = end = file.seek(0, os.SEEK_END)
-    while end:
-        start = file.seek(max(0, end - 4096))
-        kept = file.read(end - start).rfind(b"\n") + 1
-        end = start + kept
-        if kept:
-            break
-    if end < size:
-        file.seek(end)
-        if _is_torn(file.read()):
-            file.truncate(end)
-        else:
-            file.write(b"\n")

@@ -1,4 +1,7 @@
-"""Implements `select`, which chooses one patch for each task without the hidden tests."""
+"""Implements `select`, which chooses one patch for each task without the hidden tests.
+
+Any verdicts on the candidates are kept apart as labels. They reach only the report, never the ranking.
+"""
 
 import json
 import logging
@@ -6,7 +9,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -17,30 +20,34 @@ from repairgym.agents.config import OPERATIONAL, ConfigSource, EpisodeConfig
 from repairgym.agents.specs import PolicySource
 from repairgym.datasets.predictions import PredictionSource, load_predictions
 from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, Run, load_run, read_manifest
-from repairgym.datasets.tasks import TaskList, TaskSource, load_tasks, write_rows
+from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import content_key, write_atomically
 from repairgym.harness.evaluation.folder import Folder
 from repairgym.harness.evaluation.report import CONFIDENCE, mean_difference, mean_rate, pass_at_k
-from repairgym.harness.prepare import require_tests, task_key
+from repairgym.harness.prepare import image_affinity_key, require_tests, task_key
 from repairgym.harness.problem import problem_of, without_answers
+from repairgym.images.published import is_image_cached
 from repairgym.inference.verifiers.interface import Candidate
 from repairgym.inference.verifiers.ranking import Ranking, Stage, rank
 from repairgym.inference.verifiers.specs import VerifierSource, load_verifier, loaded_asker, stages_of
-from repairgym.runs.jobs import run_jobs
-from repairgym.runs.journal import Journal, beside, journal_file
-from repairgym.runs.stopping import StoppableBackend
+from repairgym.runs.driver import Driver, LazyItems
+from repairgym.runs.jobs import check_executor
+from repairgym.runs.journal import Journal, beside, check_out_file, journal_file
 from repairgym.sandbox.backends import check_backend
+from repairgym.store.home import explaining_disk_errors
 from repairgym.task import Task
 from repairgym.trajectory import Message
 from repairgym.versions import FORMAT_VERSION
 
-# Reading candidates. Any verdicts on them come back apart, for the report alone.
+_VERSION = 1
+"""Part of each journal key. Raise it when the same candidates could be ranked differently."""
 
+_log = logging.getLogger(__name__)
 
 CandidateSource: TypeAlias = PredictionSource | Run
 Labels: TypeAlias = Mapping[str, Sequence[bool | None]]
-"""For each task, whether each of its offers resolved it. None where that is not known."""
+"""For each task, whether each of its candidates resolved it, or None where that is not known."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +67,151 @@ class CandidateRecord:
         return Candidate(self.patch, messages=self.read_messages())
 
 
+@dataclass(frozen=True)
+class Choice:
+    """What `on_result` gets for each task that has candidates."""
+
+    instance_id: str
+    details: dict[str, Any]
+    """The task's entry in the report."""
+    patch: str | None = None
+    error: str | None = None
+
+
+def select(
+    tasks: TaskSource,
+    predictions: CandidateSource,
+    *,
+    out: str | os.PathLike[str],
+    method: str | None = None,
+    policy: PolicySource | None = None,
+    judge: VerifierSource | None = None,
+    verifiers: Sequence[VerifierSource] | None = None,
+    config: ConfigSource = None,
+    on_result: Callable[[Choice], object] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Write one prediction a task to `out`, and give the report, which is also kept beside it.
+
+    `predictions` is what `evaluate` takes, or folders of `rollout` or `evaluate`. `method` is `hybrid`,
+    `agentless` or `s-star`, whose tests `policy` writes; `verifiers` gives an order of your own in its place.
+    `config` and `settings`, such as `executor`, are as in `rollout`. The same call resumes.
+    """
+    loaded, path = EpisodeConfig.load(config, **settings), Path(out).expanduser()
+    check_backend(loaded.backend or "auto")
+    check_executor(loaded.executor)
+    selected = load_tasks(tasks)
+    check_out_file(path, [selected.origin, *_input_files(predictions)])
+    offers, labels = read_offers(predictions)
+    ids = []
+    for task in selected:
+        ids.append(task.instance_id)
+        if task.similarity_only:
+            require_tests(task)
+    if not (offered := [name for name in ids if name in offers]):
+        raise InputError(
+            f"No candidate is for one of these tasks, whose ids look like {ids[0]!r}. "
+            "Check that both files belong to the same set."
+        )
+
+    rankings: dict[str, Ranking] = {}
+    entries: dict[str, dict[str, Any]] = {}
+    with ExitStack() as stack:
+        stages = _Stages((method, policy, judge, verifiers, loaded), stack)
+        journal = stack.enter_context(closing(Journal(journal_file(path))))
+        ranked = rank_tasks(selected.only(offered), offers, stages, loaded, journal)
+        for name, ended in stack.enter_context(closing(ranked)):
+            if isinstance(ended, RepairGymError):
+                choice = Choice(name, {"error": str(ended)}, error=str(ended))
+            else:
+                rankings[name], own = ended, offers[name]
+                choice = Choice(name, _describe_task(own, ended, labels[name]), own[ended.best].patch)
+            entries[name] = choice.details
+            if on_result:
+                on_result(choice)
+
+        chosen = {name: offers[name][rankings[name].best] for name in offered if name in rankings}
+        models = {offer.model for name in offered for offer in offers[name]}
+        model = (models.pop() if len(models) == 1 else "") or "selected"
+        rows = (
+            {"instance_id": x, "model_name_or_path": model, "model_patch": chosen[x].patch} for x in chosen
+        )
+        write_rows(rows, path)
+        report = {
+            "repairgym_format": FORMAT_VERSION,
+            "verifier_order": [stage.verifier.name for stage in stages],
+            "seed": loaded.seed,
+            "verifiers": describe_verifiers((stage.verifier.name for stage in stages), rankings.values()),
+            "rates": measure(rankings, labels),
+            "error_ids": [name for name in offered if name not in rankings],
+            "missing_ids": [name for name in ids if name not in offers],
+            "unmatched_ids": sorted(offers.keys() - set(ids)),
+            "tasks": {name: entries[name] for name in offered},
+        }
+        with explaining_disk_errors(report_file(path)):
+            write_atomically(report_file(path), json.dumps(report, indent=1) + "\n")
+    return report
+
+
+def report_file(out: Path) -> Path:
+    return beside(out, "report.json")
+
+
+def _input_files(predictions: CandidateSource) -> list[str]:
+    places = _paths_in(predictions.path or () if isinstance(predictions, Run) else predictions)
+    return [*places, *(os.path.join(x, name) for x in places for name in (EPISODES, MANIFEST, TASKS))]
+
+
+class _Stages(list[Stage]):
+    """The stages that `_load_stages` gives. A copy sent to a Ray node loads its own verifiers there."""
+
+    def __init__(self, sources: tuple[Any, ...], stack: ExitStack | None = None) -> None:
+        self._sources, self._stack = sources, stack or ExitStack()
+        super().__init__(_load_stages(*sources, stack=self._stack))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._sources,)
+
+
+def _load_stages(
+    method: str | None,
+    policy: PolicySource | None,
+    judge: VerifierSource | None,
+    verifiers: Sequence[VerifierSource] | None,
+    config: EpisodeConfig,
+    *,
+    stack: ExitStack,
+) -> list[Stage]:
+    if verifiers is not None:
+        if method or policy or judge:
+            raise InputError(
+                "--verifiers takes the place of --method, --policy and --judge. Give one or the other."
+            )
+        sources = verifiers if isinstance(verifiers, list | tuple) else [verifiers]
+        stages = [Stage(stack.enter_context(closing(load_verifier(x, config)))) for x in sources]  # type: ignore[arg-type]
+        names = [stage.verifier.name for stage in stages]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"Two verifiers are named {twice[0]}. Give each once, or another `name`.")
+        return stages
+    stages_of(method or "hybrid", None)  # A wrong name is refused before any model loads.
+    if method not in (None, "hybrid") and judge:
+        raise InputError(f"The method {method} has no judge. Leave out --judge, or use hybrid.")
+    if method and not (policy or judge):
+        _log.warning("No model is given, so %s is only the regression tests and the vote.", method)
+    asker = stack.enter_context(loaded_asker(policy, config)) if policy else None
+    if method in (None, "hybrid") and policy and not judge:
+        if not (isinstance(policy, str) and policy.startswith(("hf:", "vllm:", "openai:"))):
+            raise InputError("This policy cannot be hybrid's judge. Give --judge, or another --method.")
+        judge = f"judge:{policy}"
+    judging = stack.enter_context(closing(load_verifier(judge, config))) if judge else None
+    return stages_of(method or "hybrid", asker, judging)
+
+
+# Reading candidates.
+
+
 _Found: TypeAlias = Iterator[tuple[str, CandidateRecord, str]]
-"""The task's id, the offer, and its outcome or an empty string."""
+"""The task's id, the candidate, and its outcome or an empty string."""
 
 
 def read_offers(source: CandidateSource) -> tuple[dict[str, list[CandidateRecord]], Labels]:
@@ -74,7 +224,7 @@ def read_offers(source: CandidateSource) -> tuple[dict[str, list[CandidateRecord
     return offers, labels
 
 
-def paths_in(source: CandidateSource) -> list[str]:
+def _paths_in(source: CandidateSource) -> list[str]:
     places = source if isinstance(source, list | tuple) else [source]
     return [os.fspath(x) for x in places if isinstance(x, str | os.PathLike)]
 
@@ -83,7 +233,7 @@ def _found_in(source: CandidateSource) -> _Found:
     if isinstance(source, Run):
         yield from _in_run(source, str(source.path or "run"))
         return
-    paths = paths_in(source)
+    paths = _paths_in(source)
     if not paths or (isinstance(source, list | tuple) and len(paths) < len(source)):
         yield from _in_predictions(source, "predictions")
         return
@@ -104,16 +254,13 @@ def _found_in(source: CandidateSource) -> _Found:
 def _in_predictions(source: PredictionSource, name: str) -> _Found:
     for instance_id, predictions in load_predictions(source).items():
         for each in predictions:
-            yield (
-                instance_id,
-                CandidateRecord(name, each.sample, each.model, each.patch or "", each.refused),
-                "",
-            )
+            record = CandidateRecord(name, each.sample, each.model, each.patch or "", each.refused)
+            yield instance_id, record, ""
 
 
 def _in_run(run: Run, name: str) -> _Found:
     for index, episode in enumerate(run):
-        if episode.patch or episode.outcome != "error":  # One that broke off is no attempt.
+        if episode.patch or episode.outcome != "error":  # An episode that failed with no patch is left out.
             messages = partial(_messages, run, index)
             offer = CandidateRecord(
                 name, episode.sample, episode.policy, episode.patch, read_messages=messages
@@ -147,11 +294,7 @@ def _in_evaluation(folder: Folder, name: str) -> _Found:
             yield instance_id, offer, result.outcome
 
 
-# Ranking each task's candidates, in parallel. No verdict on a candidate comes into this module.
-
-
-_VERSION = 1
-"""Raise it when the same candidates could be ranked otherwise."""
+# Ranking each task's candidates.
 
 
 class _Entry(BaseModel):
@@ -161,6 +304,14 @@ class _Entry(BaseModel):
     ranking: Ranking
 
 
+@dataclass(frozen=True)
+class _Job:
+    key: str
+    task: Task
+    """The task without its answers."""
+    candidates: list[Candidate]
+
+
 def rank_tasks(
     tasks: Sequence[Task],
     offers: Mapping[str, Sequence[CandidateRecord]],
@@ -168,35 +319,43 @@ def rank_tasks(
     config: EpisodeConfig,
     journal: Journal,
 ) -> Generator[tuple[str, Ranking | RepairGymError], None, None]:
-    """Each task's id and ranking, as they finish. However this ends, no sandbox is left."""
-    backend = StoppableBackend(config.backend or "auto")
-    usual = EpisodeConfig().describe()  # Left out, so that a setting which a release adds changes no key.
+    """Yield each task's id and ranking as they finish, starting with those that the journal has."""
+    driver = Driver(config.workers, config.executor, config.backend or "auto")
+    # Defaults are left out, so that a setting which a release adds changes no key.
+    usual = EpisodeConfig().describe()
     settings = {x: y for x, y in config.describe().items() if x not in OPERATIONAL and y != usual.get(x)}
     method = [(x.verifier.name, x.shortlist, x.finalists_only) for x in stages]
-    known = dict(_rankings_in(journal))
+    known, backend = dict(_rankings_in(journal)), driver.backend
 
-    def job(task: Task) -> tuple[str, Ranking]:
+    def load_job(index: int) -> _Job:
+        task = without_answers(tasks[index])
         candidates = [offer.candidate() for offer in offers[task.instance_id]]
         attempts = [(x.patch, x.messages) for x in candidates]
-        key = content_key(_VERSION, task_key(without_answers(task)), attempts, method, settings)
-        if key in known:
-            return key, known[key]
-        backend.set_up()  # A machine that can run nothing is one error, and not an abstention on each task.
-        return key, rank(problem_of(task, backend, config.limits), candidates, stages, config.seed)
+        return _Job(content_key(_VERSION, task_key(task), attempts, method, settings), task, candidates)
 
-    try:
-        with closing(run_jobs(job, tasks, config.workers)) as finished:
-            for task, ended in finished:
-                if isinstance(ended, RepairGymError):
-                    yield task.instance_id, ended
-                    continue
-                key, ranking = ended
-                # Where a verifier failed, the next run asks again.
-                if key not in known and not any(x.opinion.failed for x in ranking.rounds):
-                    journal.add({"key": key, "ranking": asdict(ranking)})
-                yield task.instance_id, ranking
-    finally:
-        backend.stop()
+    def rank_one(job: _Job) -> Ranking:
+        ranking = rank(problem_of(job.task, backend, config.limits), job.candidates, stages, config.seed)
+        # A verifier's exception may not survive the way back from a node, and the reasons hold its text.
+        rounds = (replace(x, opinion=replace(x.opinion, error=None)) for x in ranking.rounds)
+        return replace(ranking, rounds=tuple(rounds))
+
+    def record(job: _Job, ended: Ranking | RepairGymError) -> None:
+        # Where a verifier failed, the next run asks again.
+        if isinstance(ended, Ranking) and not any(x.opinion.failed for x in ended.rounds):
+            journal.add({"key": job.key, "ranking": asdict(ended)})
+
+    finished = driver.run(
+        rank_one,
+        LazyItems(load_job, range(len(tasks))),
+        recall=lambda job: known.get(job.key),
+        record=record,
+        needs_sandbox=lambda _: True,
+        is_cached=lambda job: is_image_cached(job.task),
+        affinity=lambda job: image_affinity_key(job.task),
+    )
+    with driver, closing(finished):
+        for job, ended in finished:
+            yield job.task.instance_id, ended
 
 
 def _rankings_in(journal: Journal) -> Iterator[tuple[str, Ranking]]:
@@ -206,10 +365,10 @@ def _rankings_in(journal: Journal) -> Iterator[tuple[str, Ranking]]:
             yield entry.key, entry.ranking
 
 
-# What was chosen and why. Only here do verdicts meet the choices, after all of those are made.
+# The report.
 
 
-def describe_task(
+def _describe_task(
     offers: Sequence[CandidateRecord], ranking: Ranking, labels: Sequence[bool | None]
 ) -> dict[str, Any]:
     rows: list[dict[str, Any]] = [
@@ -255,7 +414,7 @@ def describe_verifiers(names: Iterable[str], rankings: Iterable[Ranking]) -> dic
 
 
 def measure(rankings: Mapping[str, Ranking], labels: Labels) -> dict[str, Any] | None:
-    """Rates over the tasks whose candidates all have a verdict."""
+    """Compute the resolve rates over the tasks whose candidates all have a verdict."""
     graded = [(x, list(map(bool, labels[name]))) for name, x in rankings.items() if None not in labels[name]]
     if not graded:
         return None
@@ -277,145 +436,3 @@ def measure(rankings: Mapping[str, Ranking], labels: Labels) -> dict[str, Any] |
         "best_at_k": {str(k): mean_rate(best_at(k, x, y) for x, y in graded if len(y) >= k) for k in sizes},
         "pass_at_k": {str(k): pass_at_k(tallies, k) for k in sizes},
     }
-
-
-# The call behind `repairgym select`.
-
-
-_log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Choice:
-    """What `on_result` gets for each task that has candidates."""
-
-    instance_id: str
-    details: dict[str, Any]
-    """The task's entry in the report."""
-    patch: str | None = None
-    error: str | None = None
-
-
-def select(
-    tasks: TaskSource,
-    predictions: CandidateSource,
-    *,
-    out: str | os.PathLike[str],
-    method: str | None = None,
-    policy: PolicySource | None = None,
-    judge: VerifierSource | None = None,
-    verifiers: Sequence[VerifierSource] | None = None,
-    config: ConfigSource = None,
-    on_result: Callable[[Choice], object] | None = None,
-    **settings: Any,
-) -> dict[str, Any]:
-    """Write one prediction a task to `out`, and give the report, which is also kept beside it.
-
-    `predictions` is what `evaluate` takes, or folders of `rollout` or `evaluate`. `method` is `hybrid`,
-    `agentless` or `s-star`, whose tests `policy` writes; `verifiers` gives an order of your own in its place.
-    `config` and `settings` are as in `rollout`. The same call resumes.
-    """
-    loaded, path = EpisodeConfig.load(config, **settings), Path(out).expanduser()
-    check_backend(loaded.backend or "auto")
-    if loaded.executor != "local":
-        raise InputError(f"`executor` is {loaded.executor!r}, but select runs on one machine. Use --shard.")
-    selected = load_tasks(tasks)
-    _refuse_to_overwrite(selected, predictions, path)
-    offers, labels = read_offers(predictions)
-    ids = []
-    for task in selected:
-        ids.append(task.instance_id)
-        if task.similarity_only:
-            require_tests(task)
-    if not (offered := [name for name in ids if name in offers]):
-        raise InputError(
-            f"No candidate is for one of these tasks, whose ids look like {ids[0]!r}. "
-            "Check that both files belong to the same set."
-        )
-
-    rankings: dict[str, Ranking] = {}
-    entries: dict[str, dict[str, Any]] = {}
-    with ExitStack() as stack:
-        stages = _stages(method, policy, judge, verifiers, loaded, stack)
-        journal = stack.enter_context(closing(Journal(journal_file(path))))
-        ranked = rank_tasks(selected.only(offered), offers, stages, loaded, journal)
-        for name, ended in stack.enter_context(closing(ranked)):
-            if isinstance(ended, RepairGymError):
-                choice = Choice(name, {"error": str(ended)}, error=str(ended))
-            else:
-                rankings[name], own = ended, offers[name]
-                choice = Choice(name, describe_task(own, ended, labels[name]), own[ended.best].patch)
-            entries[name] = choice.details
-            if on_result:
-                on_result(choice)
-
-        chosen = {name: offers[name][rankings[name].best] for name in offered if name in rankings}
-        models = {offer.model for name in offered for offer in offers[name]}
-        model = (models.pop() if len(models) == 1 else "") or "selected"
-        rows = (
-            {"instance_id": x, "model_name_or_path": model, "model_patch": chosen[x].patch} for x in chosen
-        )
-        write_rows(rows, path)
-        report = {
-            "repairgym_format": FORMAT_VERSION,
-            "verifier_order": [stage.verifier.name for stage in stages],
-            "seed": loaded.seed,
-            "verifiers": describe_verifiers((stage.verifier.name for stage in stages), rankings.values()),
-            "rates": measure(rankings, labels),
-            "error_ids": [name for name in offered if name not in rankings],
-            "missing_ids": [name for name in ids if name not in offers],
-            "unmatched_ids": sorted(offers.keys() - set(ids)),
-            "tasks": {name: entries[name] for name in offered},
-        }
-        write_atomically(report_file(path), json.dumps(report, indent=1) + "\n")
-    return report
-
-
-def report_file(out: Path) -> Path:
-    return beside(out, "report.json")
-
-
-def _refuse_to_overwrite(tasks: TaskList, predictions: CandidateSource, out: Path) -> None:
-    if os.path.isdir(out) or not out.name:
-        raise InputError(f"{out}: this is a folder. Give --out the name of a file, such as chosen.jsonl.")
-    if out.suffix.lower() in (".parquet", ".gz"):
-        raise InputError(f"{out}: select writes JSON Lines. Give --out a name such as chosen.jsonl.")
-    places = paths_in(predictions.path or () if isinstance(predictions, Run) else predictions)
-    in_runs = [os.path.join(place, name) for place in places for name in (EPISODES, MANIFEST, TASKS)]
-    for given in map(str, (*places, *in_runs, *([tasks.origin] if tasks.origin else []))):
-        with suppress(OSError):
-            if Path(given).expanduser().samefile(out):
-                raise InputError(f"{out}: this is an input, and would be lost. Give --out another file.")
-
-
-def _stages(
-    method: str | None,
-    policy: PolicySource | None,
-    judge: VerifierSource | None,
-    verifiers: Sequence[VerifierSource] | None,
-    config: EpisodeConfig,
-    stack: ExitStack,
-) -> list[Stage]:
-    if verifiers is not None:
-        if method or policy or judge:
-            raise InputError(
-                "--verifiers takes the place of --method, --policy and --judge. Give one or the other."
-            )
-        sources = verifiers if isinstance(verifiers, list | tuple) else [verifiers]
-        stages = [Stage(stack.enter_context(closing(load_verifier(x, config)))) for x in sources]  # type: ignore[arg-type]
-        names = [stage.verifier.name for stage in stages]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise InputError(f"Two verifiers are named {twice[0]}. Give each once, or another `name`.")
-        return stages
-    stages_of(method or "hybrid", None)  # A wrong name is refused before any model loads.
-    if method not in (None, "hybrid") and judge:
-        raise InputError(f"The method {method} has no judge. Leave out --judge, or use hybrid.")
-    if method and not (policy or judge):
-        _log.warning("No model is given, so %s is only the regression tests and the vote.", method)
-    asker = stack.enter_context(loaded_asker(policy, config)) if policy else None
-    if method in (None, "hybrid") and policy and not judge:
-        if not (isinstance(policy, str) and policy.startswith(("hf:", "vllm:", "openai:"))):
-            raise InputError("This policy cannot be hybrid's judge. Give --judge, or another --method.")
-        judge = f"judge:{policy}"
-    judging = stack.enter_context(closing(load_verifier(judge, config))) if judge else None
-    return stages_of(method or "hybrid", asker, judging)

@@ -1,4 +1,8 @@
-"""Turns candidates into a task file, and counts what became of each."""
+"""Turns the candidates of `mine` and `synth` into a task file, and counts what became of each.
+
+Outcomes are counted in the order of the items, whichever job ends first. So the task file and the funnel
+are the same for any number of workers, and whether or not the run was resumed.
+"""
 
 import hashlib
 import itertools
@@ -8,7 +12,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
@@ -17,24 +20,22 @@ from pydantic import BaseModel, ConfigDict
 from repairgym.datasets.tasks import write_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import content_key
-from repairgym.runs.jobs import check_executor, check_workers, run_jobs
-from repairgym.runs.journal import Journal, Place, journal_file
-from repairgym.runs.stopping import StoppableBackend
+from repairgym.runs.driver import Driver
+from repairgym.runs.journal import Journal, check_out_file, journal_file
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
 from repairgym.versions import FORMAT_VERSION, FormatVersion
 
-# What became of each candidate for a task, and the counts of that.
-
-
 ERROR, DUPLICATE = "error", "duplicate"
-"""The two stages that every factory has after its own."""
+"""The two stages that every pipeline has after its own."""
 TIMEOUT = "timeout"
 """The stage of a candidate that was stopped at its time limit. A higher limit tries it again."""
 
+log = logging.getLogger(__name__)
+
 
 class Outcome(BaseModel):
-    """One candidate: a task, or the stage at which it fell."""
+    """What became of one candidate: a task, or the stage at which it was rejected."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -61,17 +62,17 @@ class Outcome(BaseModel):
 
 
 class Funnel(BaseModel):
-    """How many candidates were looked at, how many fell at each stage and why, and how many became tasks."""
+    """Counts the candidates, those rejected at each stage with the reasons, and those that became tasks."""
 
     repairgym_format: FormatVersion = FORMAT_VERSION
     candidates: int = 0
     fell: dict[str, dict[str, int]] = {}
-    """By stage, in the order of the stages, and then by reason."""
+    """The numbers of rejected candidates by stage, in the order of the stages, and then by reason."""
     tasks: int = 0
 
     @property
     def errors(self) -> int:
-        """Candidates that met a failure of ours. The same call tries them again."""
+        """The number of candidates that met a failure of ours. The same call tries them again."""
         return sum(self.fell.get(ERROR, {}).values())
 
     def count(self, outcome: Outcome) -> None:
@@ -91,29 +92,26 @@ class Interrupted(KeyboardInterrupt):
         self.funnel = funnel
 
 
-# Every finished job's outcomes, as a journal has them.
-
-
-class Outcomes:
-    """By the job's key. Memory holds where each line is, not what it says."""
+class _JournalIndex:
+    """Finds a finished job's outcomes by its key. Only the offsets of the journal's lines are in memory."""
 
     def __init__(self, journal: Journal, timeout: float = 0) -> None:
         self._journal, self._timeout = journal, timeout
-        self._places: dict[str, Place] = {}
+        self._offsets: dict[str, int] = {}
         self._settled: set[str] = set()
         self.settings: set[str] = set()
         """The keys of the settings under which earlier runs wrote."""
-        for place, entry in journal.entries():
+        for offset, entry in journal.entries():
             with suppress(ValueError, TypeError, KeyError):  # It is damaged, so its job runs again.
-                self._note(entry["key"], _outcomes(entry), place, entry.get("timeout", 0))
+                self._note(entry["key"], _outcomes(entry), offset, entry.get("timeout", 0))
                 self.settings.add(entry["settings"])
 
     def is_settled(self, key: str) -> bool:
-        """Whether the job has finished with no failure of ours, or has had all the time that it may."""
+        """Say whether the job has finished with no failure of ours, or has had all the time that it may."""
         return key in self._settled
 
     def of(self, key: str) -> list[Outcome]:
-        return _outcomes(self._journal.read(self._places[key]))
+        return _outcomes(self._journal.read(self._offsets[key]))
 
     def add(self, key: str, settings: str, outcomes: Sequence[Outcome]) -> None:
         rows = [outcome.model_dump(exclude_unset=True) for outcome in outcomes]
@@ -122,8 +120,8 @@ class Outcomes:
             entry["timeout"] = self._timeout
         self._note(key, outcomes, self._journal.add(entry), self._timeout)
 
-    def _note(self, key: str, outcomes: Sequence[Outcome], place: Place, timeout: float) -> None:
-        self._places[key] = place
+    def _note(self, key: str, outcomes: Sequence[Outcome], offset: int, timeout: float) -> None:
+        self._offsets[key] = offset
         stages = {outcome.stage for outcome in outcomes}
         if ERROR in stages or (TIMEOUT in stages and timeout < self._timeout):
             self._settled.discard(key)
@@ -133,15 +131,6 @@ class Outcomes:
 
 def _outcomes(entry: dict[str, Any]) -> list[Outcome]:
     return [Outcome.model_validate(row) for row in entry["outcomes"]]
-
-
-# From candidates to a task file: the jobs, the journal, the limit and the funnel of `mine` and `synth`.
-#
-# Outcomes count in the order of the items, whichever job ends first. So the task file and the funnel are
-# the same for any number of workers, and whether or not the run was resumed.
-
-
-log = logging.getLogger(__name__)
 
 
 class Item(Protocol):
@@ -156,11 +145,11 @@ AnyItem = TypeVar("AnyItem", bound=Item)
 
 
 class TaskPipeline:
-    """Use it in a `with`, which writes the task file at its end, even where the run is cut short.
+    """Runs the jobs that make tasks. Use it in a `with`, whose end writes the task file even after an error.
 
     `settings` is whatever else decides a job's outcomes, as JSON-like values. `on_result` sees each outcome
     as it is counted, and may raise to end the run. Tasks with the same `identity` are duplicates.
-    Jobs start their sandboxes on the factory's `backend`, so that none is left after the `with`.
+    Jobs start their sandboxes on the pipeline's `backend`, so that none is left after the `with`.
     `timeout` is the time limit that the jobs keep to: one that ran out of a shorter time is tried again.
     """
 
@@ -180,25 +169,22 @@ class TaskPipeline:
     ) -> None:
         if limit is not None and not (isinstance(limit, int) and limit > 0):
             raise InputError(f"The limit is {limit!r}. Give 1 or more, or leave it out to make every task.")
-        check_workers(workers)
-        check_executor(executor)
-        self.out = _checked(Path(os.path.expanduser(out)))
+        self._driver = Driver(workers, executor, backend)
+        self.out = Path(os.path.expanduser(out))
+        check_out_file(self.out)
         self.funnel = Funnel(fell={stage: {} for stage in (*stages, TIMEOUT, DUPLICATE, ERROR)})
         self._settings, self.limit, self._on_result = content_key(settings), limit, on_result
         self.workers, self.executor, self._identity = workers, executor, identity
         self._timeout = timeout
         self._tasks: dict[str, tuple[str, int]] = {}
-        """Where the journal has each."""
-        self._stoppable = StoppableBackend(backend)
-        self.backend = self._stoppable if executor == "local" else backend  # Ray's workers are killed.
+        """For each task, the key of its job and its position among that job's outcomes."""
+        self.backend = self._driver.backend
         self._may_start = threading.Event()
-        self._closed = False
-        self._threads: set[threading.Thread] = set()
 
     def __enter__(self) -> Self:
         self._journal = Journal(journal_file(self.out))
         try:
-            self._known = Outcomes(self._journal, self._timeout)
+            self._known = _JournalIndex(self._journal, self._timeout)
         except BaseException:
             self._journal.close()
             raise
@@ -212,16 +198,11 @@ class TaskPipeline:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with closing(self._journal):
-            try:
-                if kind is None or self._tasks:
-                    self._write()
-            finally:
-                self._stoppable.stop()
-                self._closed = True
+        with closing(self._journal), self._driver:
+            if kind is None or self._tasks:
+                self._write()
         if kind is None:  # Someone who interrupts will not wait for a model's answer.
-            for thread in list(self._threads):
-                thread.join()
+            self._driver.join()
         self.funnel.fell = {
             stage: dict(sorted(reasons.items(), key=lambda each: (-each[1], each[0])))
             for stage, reasons in self.funnel.fell.items()
@@ -256,15 +237,13 @@ class TaskPipeline:
         if self.enough or not pending:
             return
         self._may_start.set()
-        work = partial(self._here, job) if self.executor == "local" else job
-        with closing(
-            run_jobs(work, list(pending.values()), self.workers, self.executor, affinity=affinity)
-        ) as results:
+        self._driver.workers = self.workers
+        finished = self._driver.run(
+            job, list(pending.values()), record=self._record, around=self._when_needed, affinity=affinity
+        )
+        with closing(finished):
             try:
-                for item, result in results:
-                    if isinstance(result, RepairGymError):
-                        result = [Outcome.of_error(item.key, result)]
-                    self._known.add(self._key(item), self._settings, result)
+                for item, _ in finished:
                     pending.pop(self._key(item), None)
                     count_finished()
                     if self.enough:
@@ -277,18 +256,21 @@ class TaskPipeline:
                         self._count(key)
                 raise
 
-    def _here(self, job: Callable[[AnyItem], Sequence[Outcome]], item: AnyItem) -> Sequence[Outcome]:
-        self._threads.add(threading.current_thread())
-        while not (self._closed or self._may_start.wait(0.05)):
+    def _record(self, item: Item, result: Sequence[Outcome] | RepairGymError) -> None:
+        outcomes = [Outcome.of_error(item.key, result)] if isinstance(result, RepairGymError) else result
+        self._known.add(self._key(item), self._settings, outcomes)
+
+    def _when_needed(self, job: Callable[[AnyItem], Sequence[Outcome]], item: AnyItem) -> Sequence[Outcome]:
+        """Hold a job back while a task that may reach the limit waits to be counted."""
+        while not (self._driver.stopped.is_set() or self._may_start.wait(0.05)):
             pass
-        self._stoppable.check()
         outcomes = job(item)
         if self.limit and any(outcome.task for outcome in outcomes):
-            self._may_start.clear()  # It may reach the limit, so nothing starts until it is counted.
+            self._may_start.clear()
         return outcomes
 
     def _write(self) -> None:
-        """The journal notes each file written. One that it does not know has been edited, and is kept."""
+        """Write the task file. If the journal lacks the old file's digest, it was edited and is backed up."""
         if self.out.is_file() and self.out.stat().st_size and not self._known.is_settled(_digest(self.out)):
             names = (self.out.with_name(f"{self.out.name}.{number}.bak") for number in itertools.count(1))
             backup = self.out.rename(next(name for name in names if not os.path.lexists(name)))
@@ -324,15 +306,3 @@ class TaskPipeline:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _checked(out: Path) -> Path:
-    if os.path.isdir(out) or not out.name:
-        raise InputError(f"{out}: this is a folder. Give --out the name of a file, such as tasks.jsonl.")
-    if out.suffix in (".json", ".parquet", ".gz"):
-        raise InputError(f"{out}: tasks are written as JSON Lines. Give --out a name that ends in .jsonl.")
-    if os.path.exists(out) and out.stat().st_size and not os.path.exists(journal_file(out)):
-        raise InputError(
-            f"{out} has no journal beside it, so its contents would be lost. Give another --out."
-        )
-    return out

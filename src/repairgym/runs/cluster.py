@@ -27,26 +27,44 @@ from repairgym.errors import InputError, RepairGymError, SandboxError, SetupErro
 from repairgym.runs.local import Item, Result, wait_for
 from repairgym.store.processes import tidy_up
 
-# Which node gets which item. An image is costly to make, so items go where theirs is.
+_OBJECT_STORE_BYTES = 1_000_000_000
+"""Only tasks, results and weights pass through Ray's store, which by default takes a third of the memory."""
+_QUESTIONS_AT_ONCE = 128
+_MOST_LOSSES = 3
+"""How often a job may lose its node. An item that was running each time may be the cause."""
+_NODE_POLL_SECONDS = 1.0
+_LEAVING_TIMEOUT = 10.0
+_NODE_WAIT_SECONDS = 300.0
+"""How long to wait for a node when the cluster has none left."""
+
+logger = logging.getLogger(__name__)
+_connecting = threading.Lock()
+_address: str | None = None
+
+
+# Placing items on nodes.
 
 
 @dataclass
 class _NodeLoad:
     slots: int
     asked: int = 0
-    """How many of the groups it has answered for."""
+    """The number of groups for which the node has said whether it has the image."""
     own: deque[int] = field(default_factory=deque)
-    """The groups that it holds and that may have items left."""
+    """The groups whose image it has, and that may have items left."""
     backlog: int = 0
-    """How many items wait in those."""
+    """The number of items that wait in those groups."""
 
 
 class Placement:
-    """Items are numbered in the order given. Those of equal affinity form a group, which needs one image."""
+    """Decides which node gets which item. An image is costly to make, so items go where theirs is.
 
-    def __init__(self, kins: Iterable[Hashable]) -> None:
+    Items are numbered in the order given. Those of equal affinity form a group, which needs one image.
+    """
+
+    def __init__(self, affinities: Iterable[Hashable]) -> None:
         numbers: dict[Hashable, int] = {}
-        self._group_of = [numbers.setdefault(affinity, len(numbers)) for affinity in kins]
+        self._group_of = [numbers.setdefault(affinity, len(numbers)) for affinity in affinities]
         self._waiting = [deque[int]() for _ in numbers]
         for index, group in enumerate(self._group_of):
             self._waiting[group].append(index)
@@ -64,7 +82,7 @@ class Placement:
         self._next_unheld = 0
 
     def questions(self, name: str, most: int) -> list[int]:
-        """An item of each of the next groups that the node has not answered for."""
+        """Give one item from each of the next groups whose image the node has not been asked about."""
         asked = self._nodes[name].asked
         return self._firsts[asked : asked + most]
 
@@ -76,7 +94,7 @@ class Placement:
             node.asked += 1
 
     def take(self, name: str, only_own: bool = False) -> int | None:
-        """The node's next item, or None if it had better wait."""
+        """Give the node's next item, or None if the node should wait."""
         node = self._nodes[name]
         if (group := self._own_group(node)) is None:
             if only_own or node.asked < len(self._firsts):
@@ -107,7 +125,7 @@ class Placement:
         return node.own[0] if node.own else None
 
     def _unheld_group(self) -> int | None:
-        """The first that every node has denied having."""
+        """Find the first group with items left whose image no node has."""
         while (group := self._next_unheld) < min(node.asked for node in self._nodes.values()):
             if self._waiting[group] and not self._holders[group]:
                 return group
@@ -115,7 +133,7 @@ class Placement:
         return None
 
     def _crowded_group(self) -> int | None:
-        """The last of the busiest node, if its work would wait there for more than one round."""
+        """Find the busiest node's last group, if its items would wait there for more than one round."""
         busiest = max(self._nodes.values(), key=lambda node: node.backlog / node.slots)
         if busiest.backlog <= busiest.slots:
             return None
@@ -125,12 +143,6 @@ class Placement:
 
 
 # Reaching a Ray cluster, or starting one on this machine.
-
-
-_OBJECT_STORE_BYTES = 1_000_000_000
-"""Only tasks, results and weights pass through it, and Ray would take a third of the memory."""
-_connecting = threading.Lock()
-_address: str | None = None
 
 
 def connect(address: str | None = None) -> None:
@@ -149,7 +161,7 @@ def connect(address: str | None = None) -> None:
 
 @contextmanager
 def starting_privately() -> Iterator[None]:
-    """Nodes started in here are on loopback, and contact no other host."""
+    """Make the nodes that start in this block listen on loopback, and contact no other host."""
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -171,7 +183,7 @@ def _join(address: str) -> None:
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would keep trying for many minutes."""
+    """Raise if nothing listens at `address`, where Ray itself would keep trying for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port
@@ -198,7 +210,10 @@ def _init(address: str, **options: Any) -> None:
 
 
 def _on_lasting_thread(start: Callable[[str], None], address: str) -> None:
-    """Ray's processes die with the thread that starts them, and on the main one it takes over SIGTERM."""
+    """Call `start` on a thread that never ends.
+
+    Ray's processes die with the thread that starts them, and on the main thread Ray takes over SIGTERM.
+    """
     started = Future[None]()
 
     def run() -> None:
@@ -214,18 +229,7 @@ def _on_lasting_thread(start: Callable[[str], None], address: str) -> None:
     wait_for(started)
 
 
-# Jobs on a Ray cluster: one process a node, whose threads share the job and the node's sandboxes.
-
-
-_QUESTIONS_AT_ONCE = 128
-_MOST_LOSSES = 3
-"""An item that was running each time a process died may be the cause."""
-_SURVEY_SECONDS = 1.0
-_LEAVING_TIMEOUT = 10.0
-_PATIENCE_SECONDS = 300.0
-"""For a cluster that has no node left to get one."""
-
-logger = logging.getLogger(__name__)
+# Running jobs. A node has one process, whose threads share the job and the node's sandboxes.
 
 
 def run_on_cluster(
@@ -257,18 +261,18 @@ def run_on_cluster(
 
 
 class _Worker:
-    """Runs on a node."""
+    """The actor that runs jobs on one node."""
 
     def start(self, work: bytes, release: str, folder: str) -> list[bool]:
         if (own := version("repairgym")) != release:
             raise SetupError(f"It has repairgym {own}. Install {release} there.")
         with suppress(OSError):  # Where it exists, relative paths mean what the user meant.
             os.chdir(folder)
-        self._job, self._is_at_home = cloudpickle.loads(work)
+        self._job, self._is_cached = cloudpickle.loads(work)
         return []
 
-    def holds(self, items: Sequence[object]) -> list[bool]:
-        return [self._is_at_home(item) for item in items]
+    def are_cached(self, items: Sequence[object]) -> list[bool]:
+        return [self._is_cached(item) for item in items]
 
     def run(self, item: object) -> object:
         try:
@@ -287,12 +291,15 @@ class _Node:
     slots: int
     actor: Any
     question: Any
-    """The call, to start or about items, whose answer is awaited."""
+    """The pending call to `start` or `are_cached`, if any."""
     running: dict[Any, int] = field(default_factory=dict)
 
 
-def _dismiss(nodes: Sequence[_Node]) -> None:
-    """A killed worker runs no exit handler. One that is still busy leaves its scratch to the node's next."""
+def _stop_workers(nodes: Sequence[_Node]) -> None:
+    """Have idle workers clean up, since a killed one runs no exit handler, and then kill them all.
+
+    A busy worker's scratch folder is removed by the next worker on its node.
+    """
     with suppress(RayError):
         if leaving := [node.actor.leave.remote() for node in nodes if not node.running]:
             ray.wait(leaving, num_returns=len(leaving), timeout=_LEAVING_TIMEOUT)
@@ -309,17 +316,17 @@ class _Dispatcher(Generic[Item, Result]):
         self._work, self._items, self._workers = work, items, workers
         self._placement, self._asks = placement, asks
         self._nodes: dict[str, _Node] = {}
-        self._unfit: dict[str, SetupError] = {}
+        self._unusable: dict[str, SetupError] = {}
         self._losses = Counter[int]()
         self._failed_starts = Counter[str]()
-        self._surveyed, self._last_staffed = float("-inf"), time.monotonic()
+        self._last_looked, self._last_had_worker = float("-inf"), time.monotonic()
 
     def advance(self) -> Iterator[tuple[Item, Result | RepairGymError]]:
-        """Fill free slots, and give what ends within a moment."""
-        if not self._nodes or time.monotonic() - self._surveyed > _SURVEY_SECONDS:
-            self._survey()
+        """Fill free slots, and yield the jobs that end within a moment."""
+        if not self._nodes or time.monotonic() - self._last_looked > _NODE_POLL_SECONDS:
+            self._find_nodes()
         for only_own, node in itertools.product((True, False), self._nodes.values()):
-            while node.id not in self._unfit and len(node.running) < node.slots:
+            while node.id not in self._unusable and len(node.running) < node.slots:
                 if (index := self._placement.take(node.id, only_own)) is None:
                     break
                 node.running[node.actor.run.remote(self._items[index])] = index
@@ -333,26 +340,26 @@ class _Dispatcher(Generic[Item, Result]):
                     yield self._items[index], result
 
     def stop(self) -> None:
-        _dismiss(list(self._nodes.values()))
+        _stop_workers(list(self._nodes.values()))
 
-    def _survey(self) -> None:
+    def _find_nodes(self) -> None:
         """Put a worker on each node that has CPUs, also on one that joins later."""
-        self._surveyed = time.monotonic()
+        self._last_looked = time.monotonic()
         alive = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]  # type: ignore[no-untyped-call]
         for node in alive:
-            if node["NodeID"] not in self._nodes.keys() | self._unfit.keys():
+            if node["NodeID"] not in self._nodes.keys() | self._unusable.keys():
                 slots = self._workers or max(1, int(node["Resources"]["CPU"]))
-                self._staff(node["NodeID"], node["NodeManagerHostname"], slots)
+                self._start_worker(node["NodeID"], node["NodeManagerHostname"], slots)
         if self._nodes:
-            self._last_staffed = self._surveyed
+            self._last_had_worker = self._last_looked
         elif alive:
-            raise self._unfit[alive[0]["NodeID"]]
-        elif self._surveyed - self._last_staffed > _PATIENCE_SECONDS:
+            raise self._unusable[alive[0]["NodeID"]]
+        elif self._last_looked - self._last_had_worker > _NODE_WAIT_SECONDS:
             raise SetupError("The Ray cluster has no node with a CPU. Add one, and run again to resume.")
         else:
-            time.sleep(_SURVEY_SECONDS)
+            time.sleep(_NODE_POLL_SECONDS)
 
-    def _staff(self, node_id: str, name: str, slots: int) -> None:
+    def _start_worker(self, node_id: str, name: str, slots: int) -> None:
         # It reserves no CPU: its threads mostly wait for sandboxes and model servers.
         here = NodeAffinitySchedulingStrategy(node_id, soft=False)
         options: Any = {"num_cpus": 0, "max_concurrency": slots + 1, "scheduling_strategy": here}
@@ -381,10 +388,10 @@ class _Dispatcher(Generic[Item, Result]):
                 self._placement.put_back(index)
         elif index is not None:
             ended.append((index, answer))
-        elif node.id not in self._unfit:
+        elif node.id not in self._unusable:
             self._ask(node, answer)
-        if node.id in self._unfit and not node.running:
-            _dismiss([self._nodes.pop(node.id)])
+        if node.id in self._unusable and not node.running:
+            _stop_workers([self._nodes.pop(node.id)])
         return ended
 
     def _ask(self, node: _Node, answers: list[bool]) -> None:
@@ -394,14 +401,14 @@ class _Dispatcher(Generic[Item, Result]):
                 node.id, [False] * len(self._placement.questions(node.id, len(self._items)))
             )
         elif indexes := self._placement.questions(node.id, _QUESTIONS_AT_ONCE):
-            node.question = node.actor.holds.remote([self._items[index] for index in indexes])
+            node.question = node.actor.are_cached.remote([self._items[index] for index in indexes])
 
     def _rule_out(self, node: _Node, error: SetupError) -> None:
-        """What runs there may finish. The error is raised only once no other node is left."""
-        if node.id not in self._unfit:
-            self._unfit[node.id] = error
+        """Give a node no more jobs, but let its own finish. `error` is raised once no node is left."""
+        if node.id not in self._unusable:
+            self._unusable[node.id] = error
             self._placement.remove_node(node.id)
-            if self._nodes.keys() - self._unfit.keys():
+            if self._nodes.keys() - self._unusable.keys():
                 logger.warning("The node %s gets no more work. %s", node.name, error)
 
     def _lose(self, node: _Node, error: RayError) -> list[tuple[int, Result | RepairGymError]]:
@@ -410,7 +417,7 @@ class _Dispatcher(Generic[Item, Result]):
         if self._failed_starts[node.id] >= _MOST_LOSSES:
             advice = "Install the same Python and repairgym there"
             self._rule_out(node, SetupError(f"No worker starts on {node.name}. {advice}. {cause}"))
-        if node.id not in self._unfit:
+        if node.id not in self._unusable:
             self._placement.remove_node(node.id)
         ray.kill(self._nodes.pop(node.id).actor)
         ended: list[tuple[int, Result | RepairGymError]] = []

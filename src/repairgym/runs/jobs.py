@@ -1,4 +1,4 @@
-"""Many jobs at once, on this process's threads or on a Ray cluster."""
+"""Runs many jobs at once, on this process's threads or on a Ray cluster."""
 
 from collections.abc import Callable, Generator, Hashable, Sequence
 
@@ -29,7 +29,7 @@ def run_jobs(
     affinity: Callable[[Item], Hashable] | None = None,
     is_stopped: Callable[[], bool] = lambda: False,
 ) -> Generator[tuple[Item, Result | RepairGymError], None, None]:
-    """Each item with its result or error, as they finish. One item's failure cancels nothing.
+    """Yield each item with its result or error, as they finish. One item's failure cancels no other.
 
     A `SetupError` would meet every item, so it is raised. When the caller stops, no further job starts.
     An item is only read when its turn comes, so `items` may be far larger than memory.

@@ -1,17 +1,16 @@
-"""The file beside an `--out` file that holds a JSON line for each finished job, for resuming."""
+"""Checks an `--out` file, and keeps the journal of finished jobs beside it, from which a run resumes."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from repairgym.errors import InputError, SetupError
-from repairgym.store.disk import acquire
+from repairgym.errors import InputError
+from repairgym.store.disk import locked_for_run
+from repairgym.store.log import AppendLog
 from repairgym.versions import parse_stored, versioned
-
-Place = tuple[int, int]
-"""Where a line starts, and its size."""
 
 
 def beside(out: Path, ending: str) -> Path:
@@ -22,46 +21,46 @@ def journal_file(out: Path) -> Path:
     return beside(out, "journal.jsonl")
 
 
-class Journal:
-    """Only added to, and by one process at a time."""
+def check_out_file(
+    out: Path, inputs: Iterable[str | Path | None] = (), journal_ending: str = "journal.jsonl"
+) -> None:
+    """Refuse an `--out` that cannot hold JSON Lines, or whose contents would be lost."""
+    if os.path.isdir(out) or not out.name:
+        raise InputError(f"{out}: this is a folder. Give --out the name of a file that ends in .jsonl.")
+    for given in filter(None, inputs):
+        with suppress(OSError):
+            if out.samefile(os.path.expanduser(given)):
+                raise InputError(f"{out}: this is an input, and would be lost. Give --out another file.")
+    if os.path.exists(journal := beside(out, journal_ending)):
+        return
+    if out.suffix.lower() in (".json", ".parquet", ".gz"):
+        raise InputError(f"{out}: this command writes JSON Lines. Give --out a name that ends in .jsonl.")
+    if os.path.exists(out) and out.stat().st_size:
+        raise InputError(
+            f"{out} has no {journal.name} beside it, so its contents would be lost. Give another --out."
+        )
+
+
+class Journal(AppendLog):
+    """A log with a versioned entry for each finished job. It keeps other runs out until it is closed."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            self._fd = acquire(path, wait=False)
-        except BlockingIOError:
-            raise InputError(f"{path}: another run is writing here. Wait, or give another --out.") from None
-        except OSError as error:
-            raise InputError(f"{path}: cannot write here ({error.strerror}). Give another --out.") from None
+        super().__init__(path)
+        self._lock = ExitStack()
+        self._lock.enter_context(locked_for_run(path, path))
 
     def close(self) -> None:
-        os.close(self._fd)
+        self._lock.close()
 
-    def entries(self) -> Iterator[tuple[Place, dict[str, Any]]]:
-        """A line that a kill or a full disk cut short is left out, so its job runs again."""
-        end = 0
-        with self.path.open("rb") as file:
-            for line in file:
-                start, end = end, end + len(line)
-                try:
-                    entry = parse_stored(line, self.path)
-                except (ValueError, RecursionError):
-                    continue
-                if isinstance(entry, dict):
-                    yield (start, len(line)), entry
+    def entries(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Yield each entry with its offset. A damaged one is left out, so that its job runs again."""
+        for _, offset, line in self.lines():
+            with suppress(ValueError, RecursionError):
+                if isinstance(entry := parse_stored(line, self.path), dict):
+                    yield offset, entry
 
-    def read(self, place: Place) -> Any:
-        start, size = place
-        return json.loads(os.pread(self._fd, size, start))
+    def read(self, offset: int) -> Any:
+        return json.loads(self.line_at(offset))
 
-    def add(self, entry: Mapping[str, object]) -> Place:
-        line = json.dumps(versioned(entry), default=str).encode() + b"\n"
-        try:
-            end = os.lseek(self._fd, 0, os.SEEK_END)
-            gap = b"\n" if end and os.pread(self._fd, 1, end - 1) != b"\n" else b""
-            left = gap + line
-            while left:
-                left = left[os.write(self._fd, left) :]
-        except OSError as error:
-            raise SetupError(f"Cannot write to {self.path}: {error.strerror}. Free some space.") from error
-        return end + len(gap), len(line)
+    def add(self, entry: Mapping[str, object]) -> int:
+        return self.append(json.dumps(versioned(entry), default=str))

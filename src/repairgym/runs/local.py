@@ -1,4 +1,4 @@
-"""Jobs on threads of this process. The work happens in sandboxes, so threads are enough."""
+"""Runs jobs on threads of this process. The work happens in sandboxes, so threads are enough."""
 
 import os
 import queue
@@ -21,14 +21,6 @@ def run_on_threads(
     finished = queue.SimpleQueue[tuple[Item, Result | RepairGymError] | BaseException]()
     stop = threading.Event()
 
-    def attempt(item: Item) -> Result | RepairGymError:
-        try:
-            return job(item)
-        except SetupError:
-            raise
-        except RepairGymError as error:
-            return error
-
     def work() -> None:
         try:
             while not stop.is_set():
@@ -37,7 +29,7 @@ def run_on_threads(
                 if index is None:
                     return
                 item = items[index]
-                finished.put((item, attempt(item)))
+                finished.put((item, result_or_error(job, item)))
         except BaseException as error:  # noqa: BLE001 - handed to the caller's thread.
             finished.put(error)
 
@@ -53,15 +45,25 @@ def run_on_threads(
         stop.set()
 
 
+def result_or_error(job: Callable[[Item], Result], item: Item) -> Result | RepairGymError:
+    """Run one job, and give its error as a value. A `SetupError` would meet every job, so it is raised."""
+    try:
+        return job(item)
+    except SetupError:
+        raise
+    except RepairGymError as error:
+        return error
+
+
 def wait_for(future: Future[Result]) -> Result:
-    """Wakes often, for the reason that `_next_from` gives."""
+    """Wait for a future, waking often so that Ctrl-C is noticed even if another thread receives it."""
     while not future.done():
         wait([future], timeout=0.05)
     return future.result()
 
 
 def _next_from(finished: queue.SimpleQueue[Item]) -> Item:
-    """The kernel may give Ctrl-C to another thread, and then this one only notices it on waking."""
+    """Wait for the next item, waking often as `wait_for` does."""
     while True:
         with suppress(queue.Empty):
             return finished.get(timeout=0.05)

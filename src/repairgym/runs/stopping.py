@@ -1,4 +1,4 @@
-"""A backend that another thread can stop, with every sandbox that it has started."""
+"""Wraps a backend so that another thread can stop it, with every sandbox that it has started."""
 
 import threading
 import weakref
@@ -10,12 +10,12 @@ from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend, Limits, Sandbox
 from repairgym.store.layers import Image
 
-_PATIENCE = 30
-"""Seconds to wait for sandboxes that are half started."""
+_START_TIMEOUT_SECONDS = 30
+"""How long `stop` waits for sandboxes that are still starting."""
 
 
 class Stopped(RepairGymError):
-    """Not a `SandboxError`, so nothing tries again."""
+    """The backend was stopped. This is not a `SandboxError`, so nothing tries again."""
 
 
 class StoppableBackend:
@@ -30,13 +30,13 @@ class StoppableBackend:
         return getattr(self.set_up(), name)
 
     def set_up(self) -> Backend:
-        """Only at first use, so that a run with nothing to test needs no backend."""
+        """Give the wrapped backend. It is set up at first use, so a run with nothing to test needs none."""
         return get_backend(self._backend)
 
     def check(self) -> None:
-        """Raises after `stop`. What a sandbox did from then on says nothing of the patch in it."""
+        """Raise `Stopped` after `stop`, since a closed sandbox says nothing about the patch in it."""
         if self._stopped:
-            raise Stopped("The evaluation was stopped.")
+            raise Stopped("The run was stopped.")
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> Sandbox:
         with self._changed:
@@ -49,7 +49,7 @@ class StoppableBackend:
                     self._started[id(sandbox)] = sandbox
                     return sandbox
             sandbox.close()
-            raise Stopped("The evaluation was stopped.")
+            raise Stopped("The run was stopped.")
         finally:
             with self._changed:
                 self._starting -= 1
@@ -63,4 +63,4 @@ class StoppableBackend:
             for sandbox in started:
                 threads.submit(sandbox.close)
         with self._changed:
-            self._changed.wait_for(lambda: not self._starting, _PATIENCE)
+            self._changed.wait_for(lambda: not self._starting, _START_TIMEOUT_SECONDS)

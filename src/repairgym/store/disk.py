@@ -6,16 +6,20 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from repairgym.errors import SetupError
+from repairgym.errors import InputError, SetupError
 
-# Locks between processes that the kernel releases when the holder dies.
+_FULL = re.compile(r"no space left|quota exceeded|enough free space", re.IGNORECASE)
+_LEAST_FREE_BYTES = 1 << 20
 
 
 def acquire(path: Path, *, shared: bool = False, wait: bool = True) -> int:
-    """Lock `path` until the returned descriptor is closed. Without `wait`, may raise BlockingIOError."""
+    """Lock `path` until the returned descriptor is closed, or this process dies.
+
+    Without `wait`, a lock that another holds raises BlockingIOError.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     try:
@@ -37,22 +41,28 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
         os.close(fd)
 
 
-# Surviving a full disk and a killed writer.
-
-
-_FULL = re.compile(r"no space left|quota exceeded|enough free space", re.IGNORECASE)
-_LEAST_FREE_BYTES = 1 << 20
+@contextmanager
+def locked_for_run(path: Path, out: object) -> Iterator[None]:
+    """Lock `path` to keep other runs out of `out`, or raise `InputError` if that cannot be done at once."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(path, wait=False))
+        except BlockingIOError:
+            raise InputError(f"{out}: another run is writing here. Wait, or give another --out.") from None
+        except OSError as error:
+            raise InputError(f"{out}: cannot write here ({error.strerror}). Give another --out.") from None
+        yield
 
 
 def blame_full_disk(said: str, folder: Path) -> None:
-    """Raise if a tool that worked in scratch `folder` failed for want of room, which is no task's fault."""
+    """Raise `SetupError` if a tool's output, or the free space in `folder`, shows that the disk is full."""
     if _FULL.search(said) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
         raise SetupError(f"The disk of {folder} is full. Free some space, or set REPAIRGYM_SCRATCH.")
 
 
 @contextmanager
 def partial_file(folder: Path) -> Iterator[Path]:
-    """An empty file to fill and rename. If its writer is killed, the next one in `folder` removes it."""
+    """Give an empty file to fill and rename. If its writer is killed, the next writer removes it."""
     remove_abandoned(folder)
     while True:
         fd = acquire(partial := folder / f".{secrets.token_hex(8)}.partial")

@@ -1,4 +1,4 @@
-"""The store in REPAIRGYM_HOME. Several processes may share it, and it may be read-only.
+"""Keeps the store in REPAIRGYM_HOME. Several processes may share it, and it may be read-only.
 
 Everything is written under a temporary name and then renamed, so an entry is whole or absent.
 """
@@ -30,13 +30,13 @@ def home_folder() -> Path:
 
 
 @contextmanager
-def explaining_disk_errors(folder: Path, variable: str) -> Iterator[None]:
+def explaining_disk_errors(place: Path, variable: str = "") -> Iterator[None]:
+    """Turn a failed write into a `SetupError`. `variable` is the environment variable that sets `place`."""
     try:
         yield
     except OSError as error:
-        raise SetupError(
-            f"Cannot write to {folder}: {error}. Free some space, or set {variable} to a writable folder."
-        ) from error
+        step = f"set {variable} to a writable folder" if variable else "make it writable, and run this again"
+        raise SetupError(f"Cannot write to {place}: {error}. Free some space, or {step}.") from error
 
 
 def _move(partial: Path, target: Path) -> None:
@@ -56,7 +56,7 @@ class Store:
         return self.root / "layers" / f"{layer.digest}.tar"
 
     def checked_file(self, layer: Layer) -> Path:
-        """The layer's file, for a caller that is about to read all of it anyway."""
+        """Give the layer's file after checking its digest, which reads all of it."""
         archive, advice = self.layer_file(layer), "Run `repairgym build` on the task to make it again."
         try:
             with archive.open("rb") as file:
@@ -71,7 +71,7 @@ class Store:
 
     @property
     def partial_folder(self) -> Path:
-        """Where every entry is written first, so that any writer finds what a killed one left."""
+        """The folder where every entry is written first, so that any writer finds what a killed one left."""
         return self.root / "partial"
 
     def add_layer(self, role: str, members: Iterable[Member]) -> Layer:
@@ -94,7 +94,7 @@ class Store:
         return sorted(path.stem for path in (self.root / kind).glob("*.json"))
 
     def get(self, kind: str, key: str, model: type[Record]) -> Record | None:
-        """A record, or None. Every record can be made again, so a damaged one counts as absent."""
+        """Read a record, or give None. Every record can be made again, so a damaged one counts as absent."""
         try:
             data = (file := self.record_file(kind, key)).read_bytes()
             parse_stored(data, file, SetupError)
@@ -116,7 +116,7 @@ class Store:
     def whole(
         self, kind: str, key: str, model: type[Record], layers: Callable[[Record], Iterable[Layer]]
     ) -> Record | None:
-        """The stored record, if its `layers` are there too."""
+        """Read a record, or give None unless its `layers` are in the store too."""
         record = self.get(kind, key, model)
         return record if record and all(self.layer_file(x).exists() for x in layers(record)) else None
 
@@ -128,7 +128,7 @@ class Store:
         make: Callable[[], Record],
         layers: Callable[[Record], Iterable[Layer]] = lambda _: (),
     ) -> Record:
-        """The whole stored record. If there is none, one caller makes it while the rest wait."""
+        """Read a record as `whole` does. If there is none, one caller makes it while the others wait."""
         if record := self.whole(kind, key, model, layers):
             return record
         with ExitStack() as locks:
@@ -142,5 +142,5 @@ class Store:
 
     @property
     def pruning_lock(self) -> Path:
-        """Shared by builds, whose layers no image refers to yet; pruning takes it alone."""
+        """The lock that builds share, since no image refers to their layers yet. Pruning takes it alone."""
         return self.root / "locks" / "pruning"

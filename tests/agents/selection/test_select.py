@@ -147,6 +147,7 @@ def test_bad_input_is_refused_and_nothing_is_lost(toy_task, tmp_path):
         "has no judge": {"method": "s-star", "judge": "vote"},
         "only replays fixes": {"policy": "reference"},
         "cannot be hybrid's judge": {"policy": lambda _: ""},
+        "no executor": {"executor": "slurm"},
         "not a setting": {"sead": 1},
     }
     for message, fault in faults.items():

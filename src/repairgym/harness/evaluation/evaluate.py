@@ -3,7 +3,7 @@
 import os
 import tempfile
 import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,181 +12,17 @@ from typing import Any
 
 from repairgym.datasets.predictions import PredictionSource, load_predictions
 from repairgym.datasets.tasks import TaskSource, checked_shard, load_tasks
-from repairgym.errors import BuildError, InputError, RepairGymError
+from repairgym.errors import BuildError, InputError, RepairGymError, SandboxError
 from repairgym.harness.evaluation.folder import Folder, merge
 from repairgym.harness.evaluation.plan import Job, Settings, make_plan, safe_name
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.prepare import PreparedTask, image_affinity_key, prepare, require_tests
 from repairgym.images.published import is_image_cached
-from repairgym.runs.jobs import check_executor, check_workers, run_jobs
-from repairgym.runs.progress import Progress, Tally
-from repairgym.runs.stopping import StoppableBackend
-from repairgym.sandbox.backends import get_backend
+from repairgym.runs.driver import Driver, Progress, Tally
 from repairgym.sandbox.protocol import Backend, Limits, with_timeout
+from repairgym.store.home import explaining_disk_errors
 from repairgym.task import Task
 from repairgym.verdict import Rules, Verdict
-
-# Grading one of a plan's jobs. It writes nothing to the evaluation's folder, so any node can do it.
-
-
-@dataclass(frozen=True)
-class JobResult:
-    task: Task
-    """With its reference fix and test lists filled in."""
-    verdict: Verdict
-
-
-@dataclass(frozen=True)
-class Failure:
-    reason: str
-    details: str
-
-    @classmethod
-    def of(cls, error: Exception) -> "Failure":
-        if isinstance(error, RepairGymError):
-            return cls(str(error), f"{error}\n")
-        reason = f"Unexpected {type(error).__name__}: {error}. Its traceback is in run_instance.log."
-        return cls(reason, "".join(traceback.format_exception(error)))
-
-
-def needs_sandbox(job: Job) -> bool:
-    return job.prediction is None or bool((job.prediction.patch or "").strip())
-
-
-@dataclass
-class Attempts:
-    tasks: Sequence[Task]
-    grader: Grader
-    _failed_builds: dict[str, str] = field(default_factory=dict)
-
-    def __call__(self, job: Job) -> dict[str, JobResult | Failure]:
-        """The result for each of the job's keys."""
-        if needs_sandbox(job):
-            get_backend(self.grader.backend)  # A node that can run nothing gets one error, not one a task.
-        return {key: self.attempt(job, key) for key in job.samples[0].keys}
-
-    def is_cached(self, job: Job) -> bool:
-        return is_image_cached(self.tasks[job.index])
-
-    def affinity(self, job: Job) -> Hashable:
-        return image_affinity_key(self.tasks[job.index])
-
-    def attempt(self, job: Job, key: str) -> JobResult | Failure:
-        grader = self.grader if key == job.samples[0].key else replace(self.grader, rules="strict")
-        try:
-            return self._grade(job, self.tasks[job.index], grader)
-        except Exception as error:  # noqa: BLE001 - recorded as this task's error, so that it stops no other.
-            return Failure.of(error)
-
-    def _grade(self, job: Job, task: Task, grader: Grader) -> JobResult:
-        given, name = job.prediction, task.instance_id
-        if given and given.refused:
-            refused = Verdict(name, "patch_failed", "", given.refused, rules=grader.rules)
-            return JobResult(task, grader.rewarded(refused, task))
-        if not needs_sandbox(job):
-            empty = Verdict(name, "empty_patch", "", "The patch is empty.", rules=grader.rules)
-            return JobResult(task, grader.rewarded(empty, task))
-        require_tests(task)
-        prepared = self._prepare(task)
-        if not (patch := given.patch if given else prepared.task.patch):
-            raise InputError(f"{name}: it has no `patch`, so `gold` has nothing to grade. Add one.")
-        return JobResult(prepared.task, grader.grade(prepared, patch))
-
-    def _prepare(self, task: Task) -> PreparedTask:
-        """A build that fails is not tried again for each of the task's samples."""
-        if reason := self._failed_builds.get(task.instance_id):
-            raise BuildError(reason)
-        try:
-            return prepare(task, self.grader.backend)
-        except BuildError as error:
-            self._failed_builds[task.instance_id] = str(error)
-            raise
-
-
-# Grading a plan's jobs in parallel, and recording each once, whatever other processes share the folder.
-
-
-class Runner:
-    def __init__(self, tasks: Sequence[Task], folder: Folder, on_done: Callable[[Job], object]) -> None:
-        self._tasks, self._folder, self._results, self._on_done = tasks, folder, folder.results, on_done
-
-    def run(self, jobs: Sequence[Job], grader: Grader, workers: int | None, executor: str) -> None:
-        """However this ends, no sandbox is left and nothing more is recorded."""
-        if executor == "local":
-            self._run_here(jobs, grader, workers)
-        else:
-            self._run_on_cluster(jobs, grader, workers, executor)
-
-    def _run_here(self, jobs: Sequence[Job], grader: Grader, workers: int | None) -> None:
-        backend = StoppableBackend(grader.backend)
-        attempts = Attempts(self._tasks, replace(grader, backend=backend))
-
-        def attempt(job: Job, key: str) -> JobResult | Failure:
-            found = attempts.attempt(job, key)
-            backend.check()
-            return found
-
-        try:
-            if any(map(needs_sandbox, jobs)):
-                backend.set_up()  # A machine that can run nothing gets one error, not one a task.
-            # What another process is grading is left for last, when it will mostly be done.
-            for wait in (False, True):
-                taken = []
-                with closing(run_jobs(partial(self._record, attempt, wait=wait), jobs, workers)) as finished:
-                    for job, done in finished:
-                        if isinstance(done, RepairGymError):
-                            raise done
-                        if done:
-                            self._on_done(job)
-                        else:
-                            taken.append(job)
-                jobs = taken
-        finally:
-            backend.stop()
-
-    def _run_on_cluster(
-        self, jobs: Sequence[Job], grader: Grader, workers: int | None, executor: str
-    ) -> None:
-        attempts = Attempts(self._tasks, grader)
-        with closing(
-            run_jobs(attempts, jobs, workers, executor, attempts.is_cached, attempts.affinity)
-        ) as ended:
-            for job, found in ended:
-                if isinstance(found, RepairGymError):
-                    found = dict.fromkeys(job.samples[0].keys, Failure.of(found))
-                self._record(partial(_look_up, found), job, wait=True)
-                self._on_done(job)
-
-    def _record(self, find: Callable[[Job, str], JobResult | Failure], job: Job, wait: bool) -> bool:
-        """False if another process has claimed the job."""
-        keys = job.samples[0].keys
-        with self._folder.explaining_disk_errors(), ExitStack() as claims:
-            try:
-                for key in keys:
-                    claims.enter_context(self._results.claim(key, wait=wait))
-            except BlockingIOError:
-                return False
-            for key in keys:
-                if not self._results.has_verdict(key):
-                    self._save(job, key, find(job, key))
-        self._folder.show(job.instance_id, job.samples)
-        return True
-
-    def _save(self, job: Job, key: str, found: JobResult | Failure) -> None:
-        task = found.task if isinstance(found, JobResult) else self._tasks[job.index]
-        patch = job.prediction.patch if job.prediction else task.patch
-        if isinstance(found, JobResult):
-            self._results.save_verdict(key, task, patch, found.verdict)
-        else:
-            self._results.save_error(key, patch, found.reason, found.details)
-
-
-def _look_up(found: dict[str, JobResult | Failure], _: Job, key: str) -> JobResult | Failure:
-    return found[key]
-
-
-# Grading predictions in bulk, and joining the reports of shards.
-
 
 Place = str | os.PathLike[str]
 
@@ -231,13 +67,12 @@ def evaluate(
     One task's failure is an `error` in the report, and stops no other.
     """
     index, count = checked_shard(shard)
-    check_workers(workers)
-    check_executor(executor)
+    driver = Driver(workers, executor, backend)
     if limits is None and timeout is None and (run_id or rules != "strict"):
         timeout = _OFFICIAL_TIMEOUT
     limits = with_timeout(limits, timeout)
     # The folder is the only cache, so that a new one means a new run of every test.
-    grader = Grader(backend, None, limits, False, rules, full_suite)
+    grader = Grader(driver.backend, None, limits, False, rules, full_suite)
     selected = load_tasks(tasks)
     given = None if predictions == "gold" else load_predictions(predictions)
     plan, jobs = make_plan(selected, given, Settings(rules, bool(full_suite), limits), (index, count))
@@ -251,14 +86,15 @@ def evaluate(
         try:
             folder.report_on(plan)  # From here on, not even SIGKILL leaves an earlier run's report in place.
             left, tally = _resume(folder, jobs, on_progress)
-
-            def record(job: Job) -> None:
-                for graded in _graded(folder, job):
-                    tally.add(graded)
-                    if on_result:
-                        on_result(graded)
-
-            Runner(selected, folder, record).run(left, grader, workers, executor)
+            with driver, closing(_run_jobs(driver, _JobGrader(selected, grader), left, folder)) as saved:
+                for job in saved:
+                    # The result is absent only while another process replaces an error.
+                    result = folder.results.get(job.samples[0].key)
+                    outcome, reason = (result.outcome, result.reason) if result else ("pending", "")
+                    for sample in job.samples:
+                        tally.add(outcome)
+                        if on_result:
+                            on_result(Graded(job.instance_id, sample.number, outcome, reason))
         finally:
             report = folder.report_on(plan)
     return report
@@ -295,23 +131,143 @@ def _folder(out: Place | None, run_id: str | None, report_dir: Place | None) -> 
 
 
 def _resume(
-    folder: Folder, jobs: list[Job], tell: Callable[[Progress], object] | None
+    folder: Folder, jobs: list[Job], on_progress: Callable[[Progress], object] | None
 ) -> tuple[list[Job], Tally]:
-    """The jobs that still lack a verdict, and the count of the others."""
+    """Give the jobs that still lack a verdict, and a tally of the others."""
     left = []
     done = resolved = 0
     for job in jobs:
-        results = [folder.results.get(key) for key in job.samples[0].keys]
+        results = [folder.results.get(key) for key in job.keys]
         if results[0] and all(result and result.outcome != "error" for result in results):
             done += len(job.samples)
             resolved += len(job.samples) * (results[0].outcome == "resolved")
         else:
             left.append(job)
-    return left, Tally(sum(len(job.samples) for job in jobs), done, resolved, tell)
+    return left, Tally(sum(len(job.samples) for job in jobs), done, resolved, on_progress)
 
 
-def _graded(folder: Folder, job: Job) -> list[Graded]:
-    # Absent only while another process replaces an error.
-    result = folder.results.get(job.samples[0].key)
-    outcome, reason = (result.outcome, result.reason) if result else ("pending", "")
-    return [Graded(job.instance_id, sample.number, outcome, reason) for sample in job.samples]
+@dataclass(frozen=True)
+class _Success:
+    task: Task
+    """The task with its reference fix and its test lists filled in."""
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class _Failure:
+    reason: str
+    details: str
+
+    @classmethod
+    def of(cls, error: Exception) -> "_Failure":
+        if isinstance(error, RepairGymError):
+            return cls(str(error), f"{error}\n")
+        reason = f"Unexpected {type(error).__name__}: {error}. Its traceback is in run_instance.log."
+        return cls(reason, "".join(traceback.format_exception(error)))
+
+
+_Results = dict[str, _Success | _Failure]
+"""A job's results by key."""
+
+
+def _needs_sandbox(job: Job) -> bool:
+    return job.prediction is None or bool((job.prediction.patch or "").strip())
+
+
+@dataclass
+class _JobGrader:
+    """Grades jobs. It writes nothing to the evaluation's folder, so it can run on any node."""
+
+    tasks: Sequence[Task]
+    grader: Grader
+    _failed_builds: dict[str, str] = field(default_factory=dict)
+
+    def __call__(self, job: Job) -> _Results:
+        results: _Results = {}
+        for key in job.keys:
+            grader = self.grader if key == job.samples[0].key else replace(self.grader, rules="strict")
+            try:
+                results[key] = self._grade(job, self.tasks[job.index], grader)
+            except Exception as error:  # noqa: BLE001 - recorded as this task's error, so that it stops no other.
+                results[key] = _Failure.of(error)
+        return results
+
+    def _grade(self, job: Job, task: Task, grader: Grader) -> _Success:
+        given, name = job.prediction, task.instance_id
+        if given and given.refused:
+            refused = Verdict(name, "patch_failed", "", given.refused, rules=grader.rules)
+            return _Success(task, grader.rewarded(refused, task))
+        if not _needs_sandbox(job):
+            empty = Verdict(name, "empty_patch", "", "The patch is empty.", rules=grader.rules)
+            return _Success(task, grader.rewarded(empty, task))
+        require_tests(task)
+        prepared = self._prepare(task)
+        if not (patch := given.patch if given else prepared.task.patch):
+            raise InputError(f"{name}: it has no `patch`, so `gold` has nothing to grade. Add one.")
+        return _Success(prepared.task, grader.grade(prepared, patch))
+
+    def _prepare(self, task: Task) -> PreparedTask:
+        """Prepare a task. A build that has failed is not tried again for the task's other samples."""
+        if reason := self._failed_builds.get(task.instance_id):
+            raise BuildError(reason)
+        try:
+            return prepare(task, self.grader.backend)
+        except BuildError as error:
+            self._failed_builds[task.instance_id] = str(error)
+            raise
+
+
+class _Claimed(RepairGymError):
+    """Another process that shares the folder is grading this job."""
+
+
+def _run_jobs(
+    driver: Driver, grade: _JobGrader, jobs: list[Job], folder: Folder
+) -> Generator[Job, None, None]:
+    """Grade the jobs, and yield each once it is saved. Those that another process has claimed come last."""
+    for wait in (False, True):
+        finished = driver.run(
+            grade,
+            jobs,
+            around=partial(_claim_and_save, folder, grade.tasks, wait),
+            needs_sandbox=_needs_sandbox,
+            is_cached=lambda job: is_image_cached(grade.tasks[job.index]),
+            affinity=lambda job: image_affinity_key(grade.tasks[job.index]),
+        )
+        jobs = []
+        with closing(finished):
+            for job, result in finished:
+                if isinstance(result, _Claimed):
+                    jobs.append(job)
+                elif isinstance(result, RepairGymError):
+                    raise result
+                else:
+                    yield job
+
+
+def _claim_and_save(
+    folder: Folder, tasks: Sequence[Task], wait: bool, grade: Callable[[Job], _Results], job: Job
+) -> _Results:
+    """Lock a job's keys against other processes, and grade and save those that still have no verdict."""
+    saved: _Results = {}
+    with explaining_disk_errors(folder.root), ExitStack() as claims:
+        try:
+            for key in job.keys:
+                claims.enter_context(folder.results.claim(key, wait=wait))
+        except BlockingIOError:
+            raise _Claimed from None
+        for key in job.keys:
+            if folder.results.has_verdict(key):
+                continue
+            try:
+                found = saved[key] = grade(replace(job, keys=(key,)))[key]
+            except SandboxError as error:  # The job's node was lost too often.
+                found = saved[key] = _Failure.of(error)
+            task = found.task if isinstance(found, _Success) else tasks[job.index]
+            patch = job.prediction.patch if job.prediction else task.patch
+            if isinstance(found, _Success):
+                folder.results.save_verdict(key, task, patch, found.verdict)
+            else:
+                folder.results.save_error(key, patch, found.reason, found.details)
+    folder.show(job.instance_id, job.samples)
+    return saved

@@ -1,4 +1,8 @@
-"""Keeps an evaluation's folder, whose state is a plan and results by key, and joins the folders of shards."""
+"""Keeps an evaluation's folder, and joins the folders of shards.
+
+A folder's state is a plan and results by key, and every other file is made from those. Several processes
+may share it: each result has a lock, and one more lock covers the plan and the reports.
+"""
 
 import json
 import tempfile
@@ -10,7 +14,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from repairgym.errors import InputError, SetupError
+from repairgym.errors import InputError
 from repairgym.files import replacing
 from repairgym.harness.evaluation.plan import STATE, Entry, Plan, Sample, model_name, safe_name, task_names
 from repairgym.harness.evaluation.report import (
@@ -25,12 +29,8 @@ from repairgym.harness.evaluation.report import (
     remove_result,
 )
 from repairgym.store.disk import locked
+from repairgym.store.home import explaining_disk_errors
 from repairgym.versions import parse_stored, versioned
-
-# An evaluation's folder. Its state is a plan and results by key; every other file is made from those.
-#
-# Several processes may share it: each result has a lock, and so has the plan with the reports.
-
 
 _PLAN = TypeAdapter(Plan)
 
@@ -58,7 +58,7 @@ class Folder:
             ) from None
 
     def create(self) -> None:
-        """Refuses a folder that cannot be used, before any work."""
+        """Create the folder, or refuse one that cannot be used, before any work."""
         with suppress(OSError, ValueError):  # A damaged plan is replaced, but not a later release's.
             parse_stored(self._plan_file.read_bytes(), self._plan_file)
         if any(self.root.glob("*/*/report.json")) and not (self.root / STATE).exists():
@@ -76,23 +76,14 @@ class Folder:
                 ) from None
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Holds the lock on everything but the results."""
-        with self.explaining_disk_errors(), locked(self.root / STATE / "lock"):
+    def _writing(self) -> Iterator[None]:
+        """Hold the lock on everything but the results."""
+        with explaining_disk_errors(self.root), locked(self.root / STATE / "lock"):
             yield
-
-    @contextmanager
-    def explaining_disk_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise SetupError(
-                f"Cannot write to {self.root}: {error}. Put that right, and run the same command to resume."
-            ) from error
 
     def report_on(self, plan: Plan) -> dict[str, Any]:
-        """Makes `plan` the folder's, with the other shards that are here, and updates every file."""
-        with self.writing():
+        """Store `plan`, joined with the other shards that are here, update all files, and give the report."""
+        with self._writing():
             plan = plan.with_shards_of(self.plan() if plan.other_shards else None)
             self._names = task_names([*plan.tasks, *plan.other_shards])
             rows = read_rows(plan, self.results)
@@ -108,8 +99,8 @@ class Folder:
         return report
 
     def show(self, instance_id: str, samples: Iterable[Sample]) -> None:
-        """Puts the files of a finished result where SWE-bench has them."""
-        with self.writing():
+        """Copy the files of a finished result to where SWE-bench has them."""
+        with self._writing():
             for sample in samples:
                 self._show(instance_id, sample)
 
@@ -137,7 +128,7 @@ class Folder:
             # Only a copy of one of this folder's own results is ours to remove.
             elif shown and self.results.folder(shown.key).exists():
                 remove_result(file.parent)
-                with suppress(OSError):  # Not empty.
+                with suppress(OSError):  # A folder that is not empty stays.
                     for folder in (place, *place.parents[:-1]):
                         (self.root / folder).rmdir()
         for row in wanted.values():
@@ -150,11 +141,8 @@ def _write_lines(path: Path, lines: Iterable[str]) -> None:
         file.writelines(f"{line}\n" for line in lines)
 
 
-# Joining the folders of shards into one.
-
-
 def merge(sources: Sequence[Folder], target: Folder) -> Plan:
-    """Copies the results to `target`, and gives the plan that covers them. A conflict changes nothing."""
+    """Copy the results to `target`, and give the plan that covers them. A conflict changes nothing."""
     plans = [(source, _plan_of(source)) for source in sources]
     merged = _merged_plan(plans)
     chosen: dict[str, tuple[Folder, Result]] = {}
@@ -172,7 +160,7 @@ def merge(sources: Sequence[Folder], target: Folder) -> Plan:
                         "`repairgym validate`, and leave one folder out."
                     )
     target.create()
-    with target.explaining_disk_errors():
+    with explaining_disk_errors(target.root):
         for key, (source, result) in chosen.items():
             with target.results.claim(key):
                 if not (result.outcome == "error" and target.results.has_verdict(key)):
@@ -212,7 +200,7 @@ def _merged_plan(plans: Sequence[tuple[Folder, Plan]]) -> Plan:
 
 
 def _refuse_conflict(name: str, known: tuple[Folder, Entry] | None, source: Folder, entry: Entry) -> None:
-    """Having no prediction for a task contradicts nothing."""
+    """Refuse two folders that differ in a task's row or predictions. Having no prediction is no conflict."""
     if known is None:
         return
     folder, other = known

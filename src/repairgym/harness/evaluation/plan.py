@@ -1,6 +1,7 @@
-"""Plans an evaluation.
+"""Plans an evaluation: which results it needs, under which keys, and where their files go.
 
-Each result has a key, which is a hash of all that its verdict depends on, and a place for its files.
+A result's key is a hash of all that its verdict depends on. A report reads results only through a plan's
+keys, so a stale result cannot enter it.
 """
 
 import re
@@ -22,47 +23,11 @@ from repairgym.task import Task
 from repairgym.verdict import Rules
 from repairgym.versions import FORMAT_VERSION, FormatVersion, without_defaults
 
-# Where each prediction's files go. Ids and model names are users' text, and must not escape or collide.
-
-
 STATE = "repairgym-state"
-_OURS = (STATE, "report.json", "verdicts.jsonl", "run.json")
-_LONGEST = 120
-"""Bytes. A model's name and a run's id must fit in one file name together."""
+_RESERVED_NAMES = (STATE, "report.json", "verdicts.jsonl", "run.json")
+_LONGEST_NAME = 120
+"""The most bytes in a name. A model's name and a run's id must fit in one file name together."""
 _NOT_PLAIN = re.compile(r"^\.|[/\\]|~[0-9a-f]{16}$|^$")
-
-
-def safe_name(text: str) -> str:
-    """The text itself where it is harmless. Different texts never get the same name."""
-    if text.isprintable() and len(text.encode()) <= _LONGEST and not _NOT_PLAIN.search(text):
-        return text
-    return _hashed(text)
-
-
-def model_name(model: str) -> str:
-    """As SWE-bench spells it. Two models may share one, since a task's samples have a folder each."""
-    name = (model or "None").replace("/", "__")
-    return _hashed(name) if name.casefold() in _OURS or name.endswith(".json") else safe_name(name)
-
-
-def task_names(instance_ids: Iterable[str]) -> dict[str, str]:
-    """Distinct even on a file system that ignores case or how an accent is spelled."""
-    names = {instance_id: safe_name(instance_id) for instance_id in instance_ids}
-    uses = Counter(map(_folded, names.values()))
-    return {text: name if uses[_folded(name)] == 1 else _hashed(text) for text, name in names.items()}
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFD", name).casefold()
-
-
-def _hashed(text: str) -> str:
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', text)[:60]}~{content_key(text)[:16]}"
-
-
-# What an evaluation covers, with a key for each result: a hash of all that the verdict depends on.
-#
-# A report only ever reads results through a plan's keys, so a stale one cannot enter it.
 
 
 Key = Annotated[str, StringConstraints(pattern="^[0-9a-f]{64}$")]
@@ -96,7 +61,7 @@ class Entry:
     repo: str
     task_key: Key
     samples: tuple[Sample, ...]
-    """Empty for a task with no prediction."""
+    """It is empty for a task with no prediction."""
 
 
 @dataclass(frozen=True)
@@ -106,11 +71,11 @@ class Plan:
     other_shards: dict[str, Entry] = field(default_factory=dict)
     """Tasks of the same selection that no shard in this plan has taken."""
     unmatched_ids: tuple[str, ...] = ()
-    """Of predictions for tasks outside the selection."""
+    """The ids in the predictions that belong to no selected task."""
     repairgym_format: FormatVersion = FORMAT_VERSION
 
     def with_shards_of(self, earlier: "Plan | None") -> "Plan":
-        """Takes in the tasks of other shards from a folder's plan, unless this one knows them to be stale."""
+        """Add the other shards' tasks from a folder's earlier plan, except those known to be stale."""
         if earlier is None or earlier.settings != self.settings:
             return self
         # A shard may have been given only its own predictions.
@@ -136,13 +101,15 @@ class Job:
     instance_id: str
     samples: tuple[Sample, ...]
     prediction: Prediction | None
-    """None for the reference fix."""
+    """It is None for the reference fix."""
+    keys: tuple[str, ...]
+    """The keys of the results to produce."""
 
 
 def make_plan(
     tasks: Iterable[Task], predictions: Predictions, settings: Settings, shard: tuple[int, int]
 ) -> tuple[Plan, list[Job]]:
-    """The plan, and its jobs with those that share an image together. No task is kept."""
+    """Give the plan and its jobs, ordered so that jobs with one image are together. No task is kept."""
     ours: dict[str, Entry] = {}
     others: dict[str, Entry] = {}
     by_image: dict[tuple[str, str], list[Job]] = {}
@@ -160,7 +127,7 @@ def make_plan(
         jobs: dict[str, Job] = {}
         for sample, prediction in samples:
             same = jobs[sample.key].samples if sample.key in jobs else ()
-            jobs[sample.key] = Job(index, name, (*same, sample), prediction)
+            jobs[sample.key] = Job(index, name, (*same, sample), prediction, sample.keys)
         by_image.setdefault((entry.repo, task.published_image or task.base_commit), []).extend(jobs.values())
     unmatched = tuple(sorted(name for name in predictions or () if name not in ours and name not in others))
     plan = Plan(settings, ours, others, unmatched)
@@ -178,3 +145,34 @@ def _sample(task: Task, row_key: str, prediction: Prediction | None, settings: S
         return content_key(row_key, patch, rules, settings.full_suite, limits, settings.rules_version)
 
     return Sample(number, model, key(settings.rules), None if settings.rules == "strict" else key("strict"))
+
+
+# File names. Ids and model names are users' text, and must neither escape the folder nor collide.
+
+
+def safe_name(text: str) -> str:
+    """Turn text into a file name, unchanged where it is harmless. Different texts never share a name."""
+    if text.isprintable() and len(text.encode()) <= _LONGEST_NAME and not _NOT_PLAIN.search(text):
+        return text
+    return _hashed(text)
+
+
+def model_name(model: str) -> str:
+    """Name a model's folder as SWE-bench does. Two models may share one, as each sample has its own."""
+    name = (model or "None").replace("/", "__")
+    return _hashed(name) if name.casefold() in _RESERVED_NAMES or name.endswith(".json") else safe_name(name)
+
+
+def task_names(instance_ids: Iterable[str]) -> dict[str, str]:
+    """Name each task's folder, distinctly even where the file system ignores case or Unicode forms."""
+    names = {instance_id: safe_name(instance_id) for instance_id in instance_ids}
+    uses = Counter(map(_folded, names.values()))
+    return {text: name if uses[_folded(name)] == 1 else _hashed(text) for text, name in names.items()}
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFD", name).casefold()
+
+
+def _hashed(text: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', text)[:60]}~{content_key(text)[:16]}"

@@ -1,4 +1,7 @@
-"""Defines an evaluation's results, and the report on them with pass@k and its confidence interval."""
+"""Stores an evaluation's results, and reports on them with SWE-bench's keys, pass@k and its interval.
+
+A report holds no time, path or order of work, so the same verdicts always give the same report.
+"""
 
 import json
 import math
@@ -20,11 +23,20 @@ from repairgym.task import Task
 from repairgym.verdict import Outcome, Verdict
 from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored, versioned
 
-# pass@k and its confidence interval. The resolve rate is pass@1 with one sample a task.
-
-
 CONFIDENCE = 0.95
 _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+
+VERDICT = "verdict.json"
+"""This file is written last and removed first, so the files beside it are whole and belong to it."""
+_LOG = "test_output.txt"
+_FILES = ("patch.diff", "report.json", "tests.json", _LOG, "run_instance.log")
+
+# SWE-bench counts a patch that does not apply, or hangs, as an error. Here errors are ours alone.
+_UNRESOLVED = ("unresolved", "patch_failed", "timeout")
+_NO_VERDICT = ("error", "pending")
+
+
+# Rates and their confidence intervals.
 
 
 class Rate(TypedDict):
@@ -35,7 +47,7 @@ class Rate(TypedDict):
 
 
 def pass_at_k(tallies: Iterable[tuple[int, int]], k: int) -> Rate | None:
-    """From each task's (samples, resolved samples). Tasks with fewer than `k` samples are left out.
+    """Estimate pass@k from each task's (samples, resolved samples), leaving out those with fewer than `k`.
 
     A task's estimate is the chance that `k` of its samples, drawn without replacement, hold a resolved one.
     """
@@ -47,14 +59,15 @@ def pass_at_k(tallies: Iterable[tuple[int, int]], k: int) -> Rate | None:
 
 
 def mean_rate(values: Iterable[float]) -> Rate | None:
-    """Of one value from 0 to 1 for each task."""
+    """Give the mean, with its confidence interval, of one value from 0 to 1 for each task."""
     # Agresti and Coull's interval, for any values from 0 to 1: the normal one, after z²/2 failures and as
     # many successes are added. Those keep it honest for few tasks, and where every task scores the same.
     return _interval(values, {0.0: _Z**2 / 2, 1.0: _Z**2 / 2})
 
 
 def mean_difference(differences: Iterable[float]) -> Rate | None:
-    """Of two rates on the same tasks. Agresti and Min's interval adds half a task of each of four kinds."""
+    """Give the mean difference of two rates on the same tasks, with its confidence interval."""
+    # Agresti and Min's interval adds half a task for each of the four pairs of outcomes.
     return _interval(differences, {-1.0: 0.5, 0.0: 1.0, 1.0: 0.5})
 
 
@@ -71,22 +84,16 @@ def _interval(values: Iterable[float], padding: dict[float, float]) -> Rate | No
 
 
 def _mean(weighted: Sequence[tuple[float, float]]) -> float:
-    """`fsum` is exact, so the order of the tasks plays no part."""
+    """Give the weighted mean. `fsum` is exact, so the order of the tasks plays no part."""
     return math.fsum(value * weight for value, weight in weighted) / math.fsum(x for _, x in weighted)
 
 
-# An evaluation's results: each under its key, with the files that SWE-bench writes for a task.
-
-
-VERDICT = "verdict.json"
-"""Written last and removed first, so the files beside it are whole and are its own."""
-_LOG = "test_output.txt"
-_FILES = ("patch.diff", "report.json", "tests.json", _LOG, "run_instance.log")
+# Results, each under its key, with the files that SWE-bench writes for a task.
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """A verdict without its bulk, or the error that stood in its way."""
+    """A verdict without its log and test results, or the error that prevented a verdict."""
 
     key: Key
     outcome: Outcome | Literal["error"]
@@ -105,7 +112,7 @@ _RESULT = TypeAdapter(Result)
 
 
 def read_result(folder: Path) -> Result | None:
-    """A damaged result counts as absent, and is graded again."""
+    """Read a result. A damaged one counts as absent, so that it is graded again."""
     try:
         return _RESULT.validate_python(parse_stored((folder / VERDICT).read_bytes(), folder / VERDICT))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError):
@@ -145,7 +152,7 @@ class Results:
         return result is not None and result.outcome != "error"
 
     def claim(self, key: str, *, wait: bool = True) -> AbstractContextManager[None]:
-        """Keeps other processes from grading the same thing. Without `wait`, may raise BlockingIOError."""
+        """Lock a key so that no other process grades it. Without `wait`, this may raise BlockingIOError."""
         return locked(self.folder(key) / "lock", wait=wait)
 
     def save_verdict(self, key: str, task: Task, patch: str | None, verdict: Verdict) -> None:
@@ -161,7 +168,7 @@ class Results:
         self._save(Result(key, verdict.outcome, verdict.reason, *details, *parts), files)
 
     def save_error(self, key: str, patch: str | None, reason: str, details: str) -> None:
-        """As in SWE-bench there is no report.json, whose `resolved: false` would blame the patch."""
+        """Save an error. As in SWE-bench it gets no report.json, whose `resolved` would blame the patch."""
         self._save(Result(key, "error", reason), {"patch.diff": patch or "", "run_instance.log": details})
 
     def _save(self, result: Result, files: Mapping[str, str]) -> None:
@@ -194,7 +201,7 @@ def _official_report(task: Task, patch: str | None, verdict: Verdict) -> dict[st
 
 def _tests_status(task: Task, verdict: Verdict) -> Iterator[tuple[str, dict[str, list[str]]]]:
     failing, listed = set(verdict.failing), {*task.fail_to_pass, *task.pass_to_pass}
-    # Those of the full suite, or of a set that has no such lists.
+    # These come from the full suite, or from a task set that has no test lists.
     unlisted = [name for name in verdict.failing if name not in listed]
     groups = {
         "FAIL_TO_PASS": task.fail_to_pass,
@@ -207,14 +214,7 @@ def _tests_status(task: Task, verdict: Verdict) -> Iterator[tuple[str, dict[str,
         yield group, {"success": success, "failure": failure}
 
 
-# The report on a plan: SWE-bench's keys, then rates, and whatever deserves a second look.
-#
-# It holds no time, path or order of work, so the same verdicts always give the same report.
-
-
-# SWE-bench counts a patch that does not apply, or hangs, as an error. Here errors are ours alone.
-_UNRESOLVED = ("unresolved", "patch_failed", "timeout")
-_NO_VERDICT = ("error", "pending")
+# The report on a plan.
 
 
 @dataclass(frozen=True, slots=True)
@@ -311,7 +311,7 @@ def _resolve_rate(outcomes: Collection[str]) -> Rate | None:
 
 
 def _bounds(outcomes: Collection[str]) -> dict[str, float] | None:
-    """A leaderboard's figure, if every task without a verdict failed, and if every one were resolved."""
+    """Give the resolve rate if every task without a verdict failed, and if every one were resolved."""
     if not outcomes:
         return None
     count = Counter(outcomes)
@@ -336,7 +336,7 @@ def _summary(outcomes: Collection[str]) -> dict[str, Any]:
 
 
 def _security(results: Mapping[str, Result]) -> dict[str, Any] | None:
-    """The two parts, over the tasks that have security tests and a verdict."""
+    """Give the functional and security pass rates of the tasks that have security tests and a verdict."""
     marked = {name: (bool(x.functional), x.security) for name, x in results.items() if x.security is not None}
     if not marked:
         return None

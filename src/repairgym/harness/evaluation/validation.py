@@ -1,5 +1,6 @@
-"""Implements `validate`, which keeps the tasks whose tests steadily pass with the reference fix and fail
-without it.
+"""Implements `validate`, which checks that each task can be trusted.
+
+A task is kept if its tests steadily pass with the reference fix, and steadily fail without it.
 """
 
 import os
@@ -14,7 +15,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from repairgym.datasets.tasks import TaskList, TaskSource, load_tasks, write_rows, write_tasks
+from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows, write_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import content_key
 from repairgym.harness.grading.grader import RULES_VERSION, check_security_tests, without_stray_marks
@@ -32,16 +33,14 @@ from repairgym.harness.testing.running import Suite
 from repairgym.harness.testing.session import Runner, TestSession, runners_for
 from repairgym.images.published import is_image_cached
 from repairgym.languages.python import conventions
-from repairgym.runs.jobs import check_executor, run_jobs
-from repairgym.runs.journal import Journal, beside
-from repairgym.sandbox.backends import check_backend
+from repairgym.runs.driver import Driver
+from repairgym.runs.journal import Journal, beside, check_out_file
 from repairgym.sandbox.protocol import Backend, Limits, with_timeout
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN, TestResult
 from repairgym.versions import FORMAT_VERSION, FormatVersion, without_defaults
 
-# Tells the listed tests that an environment has lost from those that would not run anywhere.
-
+_REPORT_ENDING = "report.jsonl"
 
 _NO_INTERNET = re.compile(
     r"Network is unreachable|Temporary failure in name resolution|Name or service not known|gaierror"
@@ -51,7 +50,7 @@ _OTHER_PLATFORM = re.compile(
     r"(?i)\b(windows|win32|mac ?os|os ?x|darwin|cygwin|\w*bsd|solaris|aix|linux|posix|unix|pypy|jython"
     r"|cpython|32.?bit|python ?2|py2\w*)\b"
 )
-_SKIPPED_FOR_WANT = re.compile(
+_SKIPPED_FOR_DEPENDENCY = re.compile(
     r"(?i)\b(requir|need(?!s? (--|to |an? |\w+ing\b|rew|refactor|fix|work|more))"
     r"|install|import|missing|unavailable|dependenc|cannot (find|load|connect)"
     r"|could ?n.t (find|load|connect)|not (be )?(available|found|present|running|built|compiled)"
@@ -70,82 +69,13 @@ _INTERPRETER = "Name the Python that they need in the recipe's `toolchain`."
 _UNKNOWN = (
     "They passed where the lists were made, so check the recipe's `date`, `dependencies` and `toolchain`."
 )
-_FAILS_FOR_WANT = (
+_FAILS_FOR_DEPENDENCY = (
     (r"cannot open shared object file|: command not found|unsupported locale setting", _LIBRARY),
     (r"FileNotFoundError: .*No such file or directory: '[\w+-]+'", _LIBRARY),
     (r"No module named|ImportError: |DistributionNotFound|PackageNotFoundError|VersionConflict", _PACKAGE),
     (r"fixture '\w+' not found|Missing optional dependency", _PACKAGE),
     (r"Connection refused|ConnectionRefusedError|could not connect to server", _SERVICE),
 )
-
-
-@dataclass(frozen=True)
-class Loss:
-    cause: str
-    next_step: str
-
-
-def needs_internet(result: TestResult) -> bool:
-    """No recipe can mend this, since sandboxes are offline."""
-    if result.status == "skipped":
-        return bool(_SKIPPED_OFFLINE.search(result.message))
-    return not result.passed and any(map(_NO_INTERNET.search, _said(result)))
-
-
-def _said(result: TestResult) -> list[str]:
-    """List the lines of a failure's message, without the source code that its traceback quotes."""
-    return [line for line in result.message.splitlines() if not line.startswith((" ", "\t", ">"))]
-
-
-def loss_of(result: TestResult, passed_elsewhere: bool) -> Loss | None:
-    """Says what the environment lacks, for a listed test with this result under the reference fix.
-
-    If the test is known to have passed elsewhere, any failure or skip is a loss. Otherwise its message must
-    name something that is wanting, and not a platform.
-    """
-    if result.passed or result.status == "xfailed" or needs_internet(result):
-        return None
-    if result.status == "skipped":
-        reason = " ".join(result.message.split())[:300]
-        return _loss_by_skip(reason) or (Loss(f"skipped: {reason}", _UNKNOWN) if passed_elsewhere else None)
-    for pattern, next_step in _FAILS_FOR_WANT:
-        if lines := [line for line in _said(result) if re.search(pattern, line)]:
-            return Loss(f"{result.status}: {lines[-1].removeprefix('E ').strip()[:300]}", next_step)
-    if not passed_elsewhere:
-        return None
-    detail = "no test of this name runs" if result.status == "missing" else last_words(result)
-    return Loss(f"{result.status}: {detail}", _UNKNOWN)
-
-
-def _loss_by_skip(reason: str) -> Loss | None:
-    if _OTHER_PLATFORM.search(reason):
-        return None
-    if _SKIPPED_FOR_INTERPRETER.search(reason):
-        return Loss(f"skipped: {reason}", _INTERPRETER)
-    if not _SKIPPED_FOR_WANT.search(reason):
-        return None
-    return Loss(f"skipped: {reason}", _SERVICE if _SKIPPED_FOR_SERVICE.search(reason) else _PACKAGE)
-
-
-def last_words(result: TestResult) -> str:
-    """The line of a failure's message that says most: pytest marks it, and a traceback ends with it."""
-    said = [line[1:].strip() for line in result.message.splitlines() if line.startswith("E ")]
-    return (said or result.message.strip().splitlines()[-1:] or [""])[0][:300]
-
-
-def explain(losses: Mapping[str, Loss], listed: int) -> str:
-    """Names the commonest causes, each with one of its tests, and what to do about them."""
-    common = Counter(losses.values()).most_common(3)
-    causes = (
-        f"\n{count} {loss.cause} ({next(name for name, x in losses.items() if x == loss)})"
-        for loss, count in common
-    )
-    steps = " ".join(dict.fromkeys(loss.next_step for loss, _ in common))
-    opening = f"The environment loses {len(losses)} of {listed} listed tests, even with the reference fix:"
-    return f"{opening}{''.join(causes)}\n{steps}"
-
-
-# Whether one task can be trusted: its tests, run again and again with the reference fix and without.
 
 
 class Fault(Enum):
@@ -168,10 +98,10 @@ class Validation(BaseModel):
     filled: bool = False
     """A list was missing, and was found by running the tests."""
     dropped_tests: dict[str, str] = {}
-    """Each with the reason."""
+    """The tests that were removed from the lists, each with the reason."""
     flaky_tests: tuple[str, ...] = ()
     passing_without_fix: tuple[str, ...] = ()
-    """Listed in FAIL_TO_PASS, and kept there, though they pass on the snapshot."""
+    """The tests that stay in FAIL_TO_PASS although they pass without the fix."""
     log_only: bool = False
     skipped_tests: dict[str, str] = {}
     """The tests that are skipped with the reference fix, each with the reason that it gives."""
@@ -185,8 +115,105 @@ class Validation(BaseModel):
     """The kind of `reason`, for mining. It is not stored."""
 
 
+def validate(
+    tasks: TaskSource,
+    *,
+    out: str | os.PathLike[str],
+    repeats: int = 3,
+    backend: str | Backend = "auto",
+    workers: int | None = None,
+    executor: str = "local",
+    limits: Limits | None = None,
+    timeout: int | None = None,
+    on_result: Callable[[Validation], object] | None = None,
+) -> list[Validation]:
+    """Write the valid tasks to `out` as JSON Lines, with their test lists filled in and cleaned.
+
+    The tests run `repeats` times with the reference patch and without, past the cache. What was found on
+    every task is returned, and kept beside `out` in a report from which the same call resumes.
+    `timeout` sets both timeouts of `limits`.
+    """
+    if not isinstance(repeats, int) or repeats < 1:
+        raise InputError(f"repeats is {repeats!r}. Give a whole number of at least 1.")
+    driver = Driver(workers, executor, backend)
+    selected, limits, path = load_tasks(tasks), with_timeout(limits, timeout), Path(out).expanduser()
+    check_out_file(path, [selected.origin], _REPORT_ENDING)
+    backend = driver.backend
+    stored: dict[str, Validation] = {}
+    results: dict[str, tuple[str, Validation]] = {}
+    filled: dict[str, Task] = {}
+
+    def key_of(task: Task) -> str:
+        has_list = "pass_to_pass" in task.model_fields_set
+        return content_key(
+            RULES_VERSION, task_key(task), task.location, has_list, repeats, without_defaults(limits)
+        )
+
+    def job(task: Task) -> tuple[Validation, Task | None]:
+        """Validate a task. If it is valid and only points to its fix, also give it with the fix filled in."""
+        found = stored.get(key_of(task)) or _validate_anew(task, backend, limits, repeats)
+        return found, prepare(task, backend).task if task.patch is None and found.outcome == "valid" else None
+
+    def recall(task: Task) -> tuple[Validation, None] | None:
+        found = None if task.patch is None else stored.get(key_of(task))
+        return (found, None) if found else None
+
+    def valid_tasks() -> Iterator[Task]:
+        for task in selected:
+            if (found := results[task.instance_id][1]).outcome == "valid":
+                yield with_lists(filled.get(task.instance_id, task), found)
+
+    with closing(Journal(report_file(path))) as journal:
+        for _, entry in journal.entries():
+            with suppress(ValueError, KeyError, TypeError):  # It is damaged, so its task is validated again.
+                if (found := Validation.model_validate(entry)).outcome != "error":
+                    stored[entry["key"]] = found
+        finished = driver.run(
+            job, selected, recall=recall, is_cached=is_image_cached, affinity=image_affinity_key
+        )
+        with driver, closing(finished):
+            for task, ended in finished:
+                if isinstance(ended, RepairGymError):
+                    ended = Validation(instance_id=task.instance_id, outcome="error", reason=str(ended)), None
+                found, whole = ended
+                if whole:
+                    filled[task.instance_id] = whole
+                results[task.instance_id] = (key := key_of(task), found)
+                if key not in stored:
+                    journal.add(_entry(key, found))
+                if on_result:
+                    on_result(found)
+        write_tasks(valid_tasks(), path)
+        ordered = [results[name] for name in selected.ids]
+        write_rows((_entry(*each) for each in ordered), journal.path)
+    return [found for _, found in ordered]
+
+
+def report_file(out: Path) -> Path:
+    return beside(out, _REPORT_ENDING)
+
+
+def _validate_anew(task: Task, backend: str | Backend, limits: Limits, repeats: int) -> Validation:
+    try:
+        # The copy remembers no earlier run of the reference patch.
+        session = TestSession(replace(prepare(task, backend)), backend, limits, cache=False)
+        return validate_task(session, repeats)
+    except InputError as error:  # The row is at fault, as when a patch does not apply.
+        return _invalid(task, str(error).removeprefix(f"{task.instance_id}: "))
+
+
+def _entry(key: str, found: Validation) -> dict[str, object]:
+    return found.model_dump(mode="json") | {"key": key}
+
+
+# Validating one task.
+
+
 def validate_task(session: TestSession, repeats: int, unfixed: TestRun | None = None) -> Validation:
-    """`unfixed` is from `run_unfixed`, and counts as the first of the runs without the fix."""
+    """Run a task's tests `repeats` times with the reference fix and without, and judge the task.
+
+    `unfixed` comes from `run_unfixed`, and counts as the first of the runs without the fix.
+    """
     task = session.prepared.task
     if not session.prepared.reference:
         return _invalid(task, "It has no reference fix: `patch` is empty.")
@@ -212,7 +239,7 @@ def run_unfixed(session: TestSession, runner: Runner = "structured") -> TestRun:
 
 
 def _suite(session: TestSession) -> Suite | None:
-    """Whole files, where a list has to be found."""
+    """Choose whole test files if a test list has to be found, and otherwise give None."""
     if not lacks_lists(session.prepared.task):
         return None
     if session.prepared.task.fail_to_pass:
@@ -257,7 +284,7 @@ def _validate_with(
 
 
 def _unavailable(task: Task, after: Sequence[TestRun], fill: bool) -> tuple[dict[str, object], str]:
-    """The report's fields on tests that never pass with the reference fix, and why any of them are lost."""
+    """Give the report's fields on tests that never pass with the fix, and a message if any are lost."""
     run, listed = after[0], listed_tests(task)
     stray = tuple(name for name in listed if _is_stray(task, name, run))
     known = {match for name in listed for match in run.matches(name)}
@@ -281,10 +308,10 @@ def _unavailable(task: Task, after: Sequence[TestRun], fill: bool) -> tuple[dict
     fields: dict[str, object] = {
         "skipped_tests": {name: x.message for name, x in results.items() if x.status == "skipped"},
         "lost_tests": {name: loss.cause for name, loss in losses.items()},
-        "internet_tests": tuple(name for name, result in results.items() if needs_internet(result)),
+        "internet_tests": tuple(name for name, result in results.items() if _needs_internet(result)),
         "stray_names": stray,
     }
-    return fields, explain(losses, len(listed)) if losses else ""
+    return fields, _explain_losses(losses, len(listed)) if losses else ""
 
 
 def _is_stray(task: Task, name: str, run: TestRun) -> bool:
@@ -300,9 +327,9 @@ def _passes(task: Task, run: TestRun, name: str) -> bool:
 
 
 def _passes_or_shares_a_name(task: Task, run: TestRun, name: str) -> bool:
-    """A name is listed if one test passed under it, though a namesake may be skipped everywhere."""
-    has_passing_namesake = any(run.tests[test].passed for test in run.matches(name))
-    return _passes(task, run, name) or (has_passing_namesake and run.result_of(name).status in NOT_RUN)
+    """Say whether a test of this name passes, even if another with the same name is skipped."""
+    has_passing_match = any(run.tests[test].passed for test in run.matches(name))
+    return _passes(task, run, name) or (has_passing_match and run.result_of(name).status in NOT_RUN)
 
 
 def _by_lists(task: Task, before: Sequence[TestRun], after: Sequence[TestRun], fill: bool) -> Validation:
@@ -352,7 +379,7 @@ def _by_lists(task: Task, before: Sequence[TestRun], after: Sequence[TestRun], f
 
 
 def _by_expected_results(task: Task, before: Sequence[TestRun], after: Sequence[TestRun]) -> Validation:
-    """The rule is an exact match, so no test can be dropped."""
+    """Judge a task by its expected results. They must match exactly, so no test can be dropped."""
     if flaky := _flaky(listed_tests(task), before, after):
         return _invalid(task, f"{flaky[0]} is flaky.").model_copy(update={"flaky_tests": flaky})
     if failing := failing_tests(task, after[0], None):
@@ -375,109 +402,79 @@ def _flaky(names: Sequence[str], *repeated: Sequence[TestRun]) -> tuple[str, ...
 def _why_it_fails(result: TestResult) -> str:
     if result.status == "missing":
         return "No test of this name runs with the reference fix."
-    if needs_internet(result):
+    if _needs_internet(result):
         return "It needs the network."
-    return f"With the reference fix its status is {result.status}. {last_words(result)}".strip()
+    return f"With the reference fix its status is {result.status}. {_main_error_line(result)}".strip()
 
 
 def _invalid(task: Task, reason: str, fault: Fault | None = None) -> Validation:
     return Validation(instance_id=task.instance_id, outcome="invalid", reason=reason.strip(), fault=fault)
 
 
-# `validate`: keep the tasks whose reference patch passes and whose empty patch fails.
+# Telling the listed tests that an environment has lost from those that would not run anywhere.
 
 
-def validate(
-    tasks: TaskSource,
-    *,
-    out: str | os.PathLike[str],
-    repeats: int = 3,
-    backend: str | Backend = "auto",
-    workers: int | None = None,
-    executor: str = "local",
-    limits: Limits | None = None,
-    timeout: int | None = None,
-    on_result: Callable[[Validation], object] | None = None,
-) -> list[Validation]:
-    """Write the valid tasks to `out` as JSON Lines, with their test lists filled in and cleaned.
+@dataclass(frozen=True)
+class Loss:
+    cause: str
+    next_step: str
 
-    The tests run `repeats` times with the reference patch and without, past the cache. What was found on
-    every task is returned, and kept beside `out` in a report from which the same call resumes.
-    `timeout` sets both timeouts of `limits`.
+
+def _needs_internet(result: TestResult) -> bool:
+    """Say whether a test failed or was skipped for lack of the internet, which no recipe can provide."""
+    if result.status == "skipped":
+        return bool(_SKIPPED_OFFLINE.search(result.message))
+    return not result.passed and any(map(_NO_INTERNET.search, _message_lines(result)))
+
+
+def _message_lines(result: TestResult) -> list[str]:
+    """List the lines of a failure's message, without the source code that its traceback quotes."""
+    return [line for line in result.message.splitlines() if not line.startswith((" ", "\t", ">"))]
+
+
+def loss_of(result: TestResult, passed_elsewhere: bool) -> Loss | None:
+    """Say what the environment lacks, for a listed test with this result under the reference fix.
+
+    If the test is known to have passed elsewhere, any failure or skip is a loss. Otherwise its message must
+    name something that is missing, and not a platform.
     """
-    if not isinstance(repeats, int) or repeats < 1:
-        raise InputError(f"repeats is {repeats!r}. Give a whole number of at least 1.")
-    check_backend(backend)
-    check_executor(executor)
-    selected, limits, path = load_tasks(tasks), with_timeout(limits, timeout), Path(out).expanduser()
-    _refuse_to_overwrite(selected, path)
-    stored: dict[str, Validation] = {}
-
-    def key_of(task: Task) -> str:
-        has_list = "pass_to_pass" in task.model_fields_set
-        return content_key(
-            RULES_VERSION, task_key(task), task.location, has_list, repeats, without_defaults(limits)
-        )
-
-    def vet_one(task: Task) -> Validation:
-        if (earlier := stored.get(key_of(task))) and earlier.outcome != "error":
-            return earlier
-        try:
-            # A copy, for which no earlier run of the reference patch is remembered.
-            return validate_task(
-                TestSession(replace(prepare(task, backend)), backend, limits, cache=False), repeats
-            )
-        except InputError as error:  # Such as a patch that does not apply.
-            reason = str(error).removeprefix(f"{task.instance_id}: ")
-            return Validation(instance_id=task.instance_id, outcome="invalid", reason=reason)
-
-    def job(task: Task) -> tuple[Validation, Task | None]:
-        """Also gives a task that only pointed to its fix, filled in."""
-        found = vet_one(task)
-        return found, prepare(task, backend).task if task.patch is None and found.outcome == "valid" else None
-
-    results: dict[str, tuple[str, Validation]] = {}
-    filled: dict[str, Task] = {}
-
-    def valid_tasks() -> Iterator[Task]:
-        for task in selected:
-            if (found := results[task.instance_id][1]).outcome == "valid":
-                yield with_lists(filled.get(task.instance_id, task), found)
-
-    with closing(Journal(report_file(path))) as journal:
-        for _, entry in journal.entries():
-            with suppress(ValueError, KeyError, TypeError):
-                stored[entry["key"]] = Validation.model_validate(entry)
-        with closing(
-            run_jobs(job, selected, workers, executor, is_image_cached, image_affinity_key)
-        ) as finished:
-            for task, ended in finished:
-                if isinstance(ended, RepairGymError):
-                    ended = Validation(instance_id=task.instance_id, outcome="error", reason=str(ended)), None
-                found, whole = ended
-                if whole:
-                    filled[task.instance_id] = whole
-                results[task.instance_id] = (key := key_of(task), found)
-                journal.add(_entry(key, found))
-                if on_result:
-                    on_result(found)
-        write_tasks(valid_tasks(), path)
-        ordered = [results[name] for name in selected.ids]
-        write_rows((_entry(*each) for each in ordered), journal.path)
-    return [found for _, found in ordered]
+    if result.passed or result.status == "xfailed" or _needs_internet(result):
+        return None
+    if result.status == "skipped":
+        reason = " ".join(result.message.split())[:300]
+        return _loss_by_skip(reason) or (Loss(f"skipped: {reason}", _UNKNOWN) if passed_elsewhere else None)
+    for pattern, next_step in _FAILS_FOR_DEPENDENCY:
+        if lines := [line for line in _message_lines(result) if re.search(pattern, line)]:
+            return Loss(f"{result.status}: {lines[-1].removeprefix('E ').strip()[:300]}", next_step)
+    if not passed_elsewhere:
+        return None
+    detail = "no test of this name runs" if result.status == "missing" else _main_error_line(result)
+    return Loss(f"{result.status}: {detail}", _UNKNOWN)
 
 
-def report_file(out: Path) -> Path:
-    return beside(out, "report.jsonl")
+def _loss_by_skip(reason: str) -> Loss | None:
+    if _OTHER_PLATFORM.search(reason):
+        return None
+    if _SKIPPED_FOR_INTERPRETER.search(reason):
+        return Loss(f"skipped: {reason}", _INTERPRETER)
+    if not _SKIPPED_FOR_DEPENDENCY.search(reason):
+        return None
+    return Loss(f"skipped: {reason}", _SERVICE if _SKIPPED_FOR_SERVICE.search(reason) else _PACKAGE)
 
 
-def _refuse_to_overwrite(tasks: TaskList, out: Path) -> None:
-    if out.is_dir() or not out.name:
-        raise InputError(f"{out}: this is a folder. Give --out the name of a file, such as valid.jsonl.")
-    with suppress(OSError):
-        if tasks.origin and tasks.origin.samefile(out):
-            raise InputError(f"{out}: the tasks that are dropped would be lost. Give --out another file.")
+def _main_error_line(result: TestResult) -> str:
+    """Pick the main line of a failure's message: the one that pytest marks, or a traceback's last."""
+    said = [line[1:].strip() for line in result.message.splitlines() if line.startswith("E ")]
+    return (said or result.message.strip().splitlines()[-1:] or [""])[0][:300]
 
 
-def _entry(key: str, found: Validation) -> dict[str, object]:
-    return found.model_dump(mode="json") | {"key": key}
+def _explain_losses(losses: Mapping[str, Loss], listed: int) -> str:
+    """Name the commonest causes, each with one of its tests, and what to do about them."""
+    common = Counter(losses.values()).most_common(3)
+    causes = (
+        f"\n{count} {loss.cause} ({next(name for name, x in losses.items() if x == loss)})"
+        for loss, count in common
+    )
+    steps = " ".join(dict.fromkeys(loss.next_step for loss, _ in common))
+    opening = f"The environment loses {len(losses)} of {listed} listed tests, even with the reference fix:"
+    return f"{opening}{''.join(causes)}\n{steps}"
