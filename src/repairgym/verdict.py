@@ -1,11 +1,11 @@
-"""What grading says about one patch."""
+"""Defines what grading says about one patch."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 Outcome = Literal["resolved", "unresolved", "empty_patch", "patch_failed", "timeout", "untested"]
-"""Each is a verdict on the patch; `untested` that on a similarity-only task. A failure of ours is none."""
+"""`untested` is for a similarity-only task. A failure of ours is an error, and never an outcome."""
 Rules = Literal["strict", "swebench", "multi-swe-bench"]
 NOT_RUN = ("skipped", "xfailed")
 
@@ -24,7 +24,7 @@ class TestResult:
 
 
 def severity(result: TestResult) -> int:
-    """Where one name has several results, the most severe counts."""
+    """Rank a result, so that the most severe counts where one name has several."""
     return 0 if result.passed else 1 if result.status in NOT_RUN else 2
 
 
@@ -55,7 +55,7 @@ class Verdict:
     functional: bool | None = None
     """Every functional test was seen to pass. None unless the task has `security_tests`."""
     security: bool | None = None
-    """The same for those."""
+    """Every security test was seen to pass. None unless the task has `security_tests`."""
     closeness: Mapping[str, float] = field(default_factory=dict)
     """The syntax-tree and embedding terms, where the reward weighs them."""
     log: str = field(default="", compare=False, repr=False)
@@ -73,7 +73,7 @@ class Verdict:
 
     @property
     def reward_terms(self) -> dict[str, float]:
-        """Each term before weighting."""
+        """The value of each reward term, before weighting."""
         terms = {"resolved": float(self.resolved), "similarity": self.similarity}
         terms["source_similarity"] = self.source_similarity
         if self.functional is not None and self.security is not None:

@@ -252,3 +252,19 @@ def test_every_published_python_task_has_a_structured_runner_and_no_other_does(d
 
     assert first_runners("lite") == first_runners("verified") == {"structured", "unittest"}
     assert first_runners("multilingual") == {"log"}
+
+
+@pytest.mark.parametrize(
+    ("test_patch", "first"),
+    [
+        ("--- a/t.py\n+++ b/t.py\n@@ -1 +1 @@\n-a\n+b\n", "structured"),
+        ("--- a/t.py\n+++ b/t.py\n@@ -1,9 +1,9 @@\n-a\n+b\n", "structured"),
+        ("--- a/t.txt\n+++ b/t.txt\n@@ -1 +1 @@\n-a\n+++ b/t.py\n", "log"),
+        ("--- a/t.py\n+++ /dev/null\n@@ -1 +0,0 @@\n-a\n", "log"),
+        ("@@ -1 +1 @@\n", "log"),
+    ],
+    ids=["well formed", "miscounted", "a header as content", "deleted", "no diff"],
+)
+def test_bare_names_are_pytests_if_the_hidden_tests_are_python(toy_task, test_patch, first):
+    columns = {"eval_script": "true", "fail_to_pass": ("test_a",), "pass_to_pass": (), "patch": ""}
+    assert runners_for(toy_task.model_copy(update={**columns, "test_patch": test_patch}))[0] == first

@@ -6,7 +6,7 @@ import pytest
 import repairgym
 from repairgym import InputError, Limits, Recipe, SandboxError, Verdict, grade
 from repairgym.harness.grading.rewards import scored
-from repairgym.harness.testing import session
+from repairgym.harness.testing.running import SuiteJob
 
 from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, TOY_FILES, commit, diff, eventually
 from verdicts import CALC, FORGERIES, WRONG, verdict_on, with_tests
@@ -212,8 +212,8 @@ def test_hidden_tests_may_delete_and_rename_files(toy_task):
 
 
 def test_verdicts_are_cached_by_content_but_never_timeouts(toy_task, own_store, monkeypatch):
-    runs, real = [], session.run_hidden_tests
-    monkeypatch.setattr(session, "run_hidden_tests", lambda *given: runs.append(1) or real(*given))
+    runs, real = [], SuiteJob.run
+    monkeypatch.setattr(SuiteJob, "run", lambda *given: runs.append(1) or real(*given))
 
     def runs_for(task, patch, **options):
         runs.clear()

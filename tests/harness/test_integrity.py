@@ -7,7 +7,7 @@ import pytest
 
 import repairgym
 from repairgym import Recipe, grade
-from repairgym.harness.testing import session
+from repairgym.harness.testing.running import SuiteJob
 from repairgym.languages.python.commands import entry_points
 from repairgym.languages.python.project import Project
 from repairgym.patches.changes import Blob
@@ -513,14 +513,14 @@ def test_a_full_folder_in_the_runners_place_is_the_agents_problem(make_env):
 
 @pytest.mark.parametrize("stall", [{"timed_out": True}, {"seconds": 1000.0}], ids=["timeout", "slow"])
 def test_a_failure_during_a_stall_is_confirmed(toy_task, monkeypatch, stall):
-    waiting, real = [stall], session.fresh_run
+    waiting, real = [stall], SuiteJob.run
 
     def stalling_once(*arguments):
         run = real(*arguments)
         failed = dict.fromkeys(run.tests, TestResult("failed"))
         return replace(run, tests=failed, **waiting.pop()) if waiting else run
 
-    monkeypatch.setattr(session, "fresh_run", stalling_once)
+    monkeypatch.setattr(SuiteJob, "run", stalling_once)
     assert verdict_on(toy_task, {CALC: BUGGY.replace("a - b", "b + a")}).resolved
     assert not waiting
 

@@ -5,7 +5,9 @@ import secrets
 import pytest
 
 from repairgym import InputError, SandboxError, get_backend
+from repairgym.harness.prepare import prepare
 from repairgym.harness.problem import problem_of
+from repairgym.harness.protection import files_to_grade
 
 from projects import FIXED, HIDDEN_TESTS, diff
 from verdicts import CALC
@@ -16,6 +18,13 @@ def test_a_script_sees_the_source_but_no_hook(toy_task):
     script = "import calc, os\nprint(calc.add(2, 3), os.path.exists('sitecustomize.py'))\nexit(3)"
     result = problem_of(toy_task).run_script(patch, script)
     assert (result.output, result.exit_code) == ("5 False\n", 3)
+
+
+def test_source_changes_are_the_edits_that_grading_keeps(toy_task):
+    dropped = {"conftest.py": "", "tests/new.py": "", "calc/testdata/sum.txt": "5\n", "tox.ini": "[pytest]\n"}
+    patch, problem = diff({CALC: FIXED, "setup.cfg": "[metadata]\n", **dropped}), problem_of(toy_task)
+    assert {change.path for change in problem.source_changes(patch)} == {CALC, "setup.cfg"}
+    assert set(files_to_grade(prepare(toy_task), problem.changes(patch)).dropped) == dropped.keys()
 
 
 def test_timeouts_end_a_script_and_a_run_of_tests(toy_task):

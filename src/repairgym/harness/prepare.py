@@ -16,8 +16,7 @@ from repairgym.datasets.tasks import plain_value
 from repairgym.errors import BuildError, InputError, PatchError, RepairGymError
 from repairgym.files import content_key
 from repairgym.harness.test_inputs import TestInputs
-from repairgym.harness.testing.results import TestRun
-from repairgym.harness.testing.running import Suite, run_hidden_tests
+from repairgym.harness.testing.running import Suite, SuiteJob, TestExecutor, as_script
 from repairgym.harness.testing.services import commands_before_tests
 from repairgym.images.build import build_image, builder_on, read_release
 from repairgym.images.built import BuiltImage, withheld_files
@@ -30,17 +29,25 @@ from repairgym.languages.runner import Edited, TestRunner
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
 from repairgym.patches.diff import write_diff
-from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.store.home import Store
 from repairgym.store.layers import Image
 from repairgym.task import DIFFICULTY_COLUMNS, Recipe, ReleaseFix, Splice, Task
 
-# What makes two rows the same task, for everything that resumes.
+log = logging.getLogger(__name__)
+
+_REMEMBERED = 256
+_prepared: "OrderedDict[tuple[Store, Task], PreparedTask]" = OrderedDict()
+_lock = threading.Lock()
+_latest_release: dict[str, Tree] = {}
+_release_lock = threading.Lock()
 
 
 def task_key(task: Task) -> str:
-    """Stored folders hold it, so it leaves out defaults: a column that a release adds changes no key."""
+    """Hash what makes two rows the same task, for everything that resumes.
+
+    Stored folders hold this key, so it leaves out defaults: a column that a release adds changes no key.
+    """
     row = task.model_dump(exclude={*DIFFICULTY_COLUMNS, "repairgym_format"}, exclude_defaults=True)
     if task.base_commit and os.path.isdir(task.location):
         with suppress(RepairGymError):  # The build says what is wrong.
@@ -51,19 +58,15 @@ def task_key(task: Task) -> str:
     return content_key(json.loads(json.dumps(row, default=plain_value)))
 
 
-# Which tasks are cheap to run on the same machine.
-
-
 def image_affinity_key(task: Task) -> tuple[str, str]:
-    """Equal for tasks whose images are the same, or differ only by a thin layer."""
+    """Give a key that is equal for tasks whose images are the same, or differ only by a thin layer."""
     return (task.published_image, "") if task.published_image else (task.location, task.base_commit)
-
-
-# A similarity-only task, ready to play from its row alone: with no clone, image or sandbox.
 
 
 @dataclass(frozen=True)
 class SimilarityOnlyTask:
+    """A task that is ready to play from its row alone, with no clone, image or sandbox."""
+
     task: Task
     baseline: Tree
     """The task's `context_files`."""
@@ -71,6 +74,7 @@ class SimilarityOnlyTask:
 
 
 def unbuilt(task: Task) -> SimilarityOnlyTask:
+    """Make a similarity-only task ready to play from its `context_files`."""
     files = {file.path: Blob(file.text.encode(errors="replace")) for file in task.context_files}
     try:
         return SimilarityOnlyTask(task, files, apply_patch(task.patch or "", files).changes)
@@ -78,96 +82,12 @@ def unbuilt(task: Task) -> SimilarityOnlyTask:
         raise InputError(f"{task.instance_id}: `patch` does not apply to `context_files`. {error}") from error
 
 
-# Turning a pointer into a later release into patches, and finding its test lists by running them.
-
-
-log = logging.getLogger(__name__)
-_reading = threading.Lock()
-_latest: dict[str, Tree] = {}
-
-
-class Resolved(BaseModel):
-    """The task's columns that the pointer stands for."""
-
-    patch: str
-    test_patch: str
-    fail_to_pass: tuple[str, ...]
-    pass_to_pass: tuple[str, ...]
-
-
-def resolve_release_fix(
-    pointer: ReleaseFix, image: Image, args: Sequence[str], backend: str | Backend
-) -> Resolved:
-    def make() -> Resolved:
-        old, new = baseline_of(image), _release_files(pointer.source, backend)
-        fix, tests = _spliced(pointer.fix, old, new), _spliced(pointer.tests, old, new)
-        log.info("Running the hidden tests before and after the fix")
-
-        def run(changes: list[FileChange]) -> TestRun:
-            files = {change.path: change.new for change in changes}
-            return run_hidden_tests(
-                get_backend(backend), image, Limits(), files, Suite(pointer.test_files, args=tuple(args))
-            )
-
-        before, after = run(tests), run(tests + fix)
-        passing = [name for name, result in after.tests.items() if result.passed]
-        fixed = tuple(name for name in passing if not before.result_of(name).passed)
-        broken = [name for name, x in before.tests.items() if x.passed and not after.result_of(name).passed]
-        if len(fixed) != pointer.failing or broken:
-            raise BuildError(
-                f"The fix should turn {pointer.failing} tests to passing and break none, but turns "
-                f"{len(fixed)} and breaks {len(broken)}. Check `release_fix`. The last run ended:\n"
-                + after.ending
-            )
-        kept = tuple(name for name in passing if name not in fixed)
-        return Resolved(
-            patch=write_diff(fix), test_patch=write_diff(tests), fail_to_pass=fixed, pass_to_pass=kept
-        )
-
-    key = content_key(pointer.model_dump(), args)
-    return Store.current().once(f"results/{image.id}/fixes", key, Resolved, make)
-
-
-def _release_files(source: str, backend: str | Backend) -> Tree:
-    """The latest release is remembered, since its tasks come together."""
-    with _reading:
-        if source not in _latest:
-            _latest.clear()
-            with builder_on(backend) as builder:
-                _latest[source] = read_release(builder, source).files
-        return _latest[source]
-
-
-def _spliced(splices: Sequence[Splice], old: Tree, new: Tree) -> list[FileChange]:
-    changes = []
-    for path in dict.fromkeys(splice.path for splice in splices):
-        if path not in new:
-            raise BuildError(f"The later release has no file {path}. Correct `release_fix`.")
-        lines, later = _lines(old.get(path, Blob(b""))), _lines(new[path])
-        # From the end, so that the earlier ranges stay where they are.
-        for splice in sorted(
-            (x for x in splices if x.path == path), key=lambda x: (x.old, x.new), reverse=True
-        ):
-            lines[slice(*splice.old)] = later[slice(*splice.new)]
-        changes.append(FileChange(path, old.get(path), Blob(b"".join(lines), old.get(path, new[path]).mode)))
-    return changes
-
-
-def _lines(blob: Blob) -> list[bytes]:
-    *whole, rest = blob.data.split(b"\n")
-    return [line + b"\n" for line in whole] + ([rest] if rest else [])
-
-
-# Making a task ready to play and to grade: its image, its reference fix and its hidden tests.
-
-
-_REMEMBERED = 256
-
-
 @dataclass(frozen=True, eq=False)
 class PreparedTask:
+    """A task with its image built, and its reference fix and hidden tests applied to the snapshot."""
+
     task: Task
-    """With its patches and test lists filled in."""
+    """The task, with its patches and test lists filled in."""
     image: Image
     locked_recipe: Recipe
     baseline: Baseline
@@ -192,7 +112,7 @@ class PreparedTask:
 
     @cached_property
     def runner(self) -> TestRunner:
-        """It knows the snapshot, and nothing that is hidden."""
+        """The project's test runner. It knows the snapshot, and nothing that is hidden."""
         return runner_for(self.locked_recipe, self.baseline)
 
     @cached_property
@@ -218,12 +138,11 @@ class PreparedTask:
         return ChainMap(self.hidden_files, self.baseline)  # type: ignore[arg-type]
 
 
-_prepared: OrderedDict[tuple[Store, Task], PreparedTask] = OrderedDict()
-_lock = threading.Lock()
-
-
 def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
-    """Builds at first use; `backend` is only touched then."""
+    """Prepare a task, and remember it.
+
+    The image is built at first use, and only then is `backend` touched.
+    """
     _require_image(task)
     key = (Store.current(), task)
     if not (prepared := _prepared.get(key)):
@@ -245,11 +164,11 @@ def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
     own = (task.recipe or Recipe()).model_dump(
         include={"test_args", "rebuild", "services"}, exclude_none=True
     )
-    # Named, so that no episode has to find it again. The files that tell it may be hidden.
+    # The recipe names the language, so no episode has to detect it from files that may be hidden.
     language = language_of(built.recipe, Edited(baseline, {x: y for x, y in withheld.items() if x[0] != "/"}))
     recipe = built.recipe.model_copy(update={**own, "language": language.name})
     if task.release_fix and task.patch is None:
-        resolved = resolve_release_fix(task.release_fix, built.image, recipe.test_args or (), backend)
+        resolved = _resolve_release_fix(task.release_fix, built.image, recipe, backend)
         task = task.model_copy(update=dict(resolved))
         if stray := task.stray_marks:
             raise InputError(
@@ -276,7 +195,10 @@ def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
 
 
 def _tests_inside(language: Language, fix: FileChange, hidden: FileChange | None) -> FileChange | None:
-    """Published sets part fix from tests by file, so tests inside a source file come with the fix."""
+    """Take the tests out of a source file of the fix, as a change that adds only them.
+
+    Published sets part fix from tests by file, so tests inside a source file come with the fix.
+    """
     if not fix.new or fix.new.mode == SYMLINK or language.is_test(fix.path):
         return None
     old = fix.old.data if fix.old else b""
@@ -322,3 +244,77 @@ def require_tests(task: Task) -> None:
             f"{task.instance_id}: `security_tests` has {stray[0]}, which no test list has. "
             "Run `repairgym validate` to complete the lists."
         )
+
+
+class _ReleaseColumns(BaseModel):
+    """The task's columns that a `release_fix` stands for."""
+
+    patch: str
+    test_patch: str
+    fail_to_pass: tuple[str, ...]
+    pass_to_pass: tuple[str, ...]
+
+
+def _resolve_release_fix(
+    pointer: ReleaseFix, image: Image, recipe: Recipe, backend: str | Backend
+) -> _ReleaseColumns:
+    """Turn a pointer into a later release into patches, and find the test lists by running the tests."""
+    args, commands = recipe.test_args or (), commands_before_tests(recipe)
+
+    def make() -> _ReleaseColumns:
+        old, new = baseline_of(image), _release_files(pointer.source, backend)
+        fix, tests = _spliced(pointer.fix, old, new), _spliced(pointer.tests, old, new)
+        log.info("Running the hidden tests before and after the fix")
+        executor = TestExecutor(image, backend, Limits(), cache=False)
+        suite = Suite(pointer.test_files, args=args, set_up=as_script(commands))
+        runner, given = runner_for(recipe, old).plain(), [change.path for change in tests]
+        before, after = (
+            executor.run(SuiteJob({change.path: change.new for change in changes}, suite, runner, given))
+            for changes in (tests, tests + fix)
+        )
+        passing = [name for name, result in after.tests.items() if result.passed]
+        fixed = tuple(name for name in passing if not before.result_of(name).passed)
+        broken = [name for name, x in before.tests.items() if x.passed and not after.result_of(name).passed]
+        if len(fixed) != pointer.failing or broken:
+            raise BuildError(
+                f"The fix should turn {pointer.failing} tests to passing and break none, but turns "
+                f"{len(fixed)} and breaks {len(broken)}. Check `release_fix`. The last run ended:\n"
+                + after.ending
+            )
+        kept = tuple(name for name in passing if name not in fixed)
+        return _ReleaseColumns(
+            patch=write_diff(fix), test_patch=write_diff(tests), fail_to_pass=fixed, pass_to_pass=kept
+        )
+
+    key = content_key(pointer.model_dump(), args, *commands)
+    return Store.current().once(f"results/{image.id}/fixes", key, _ReleaseColumns, make)
+
+
+def _release_files(source: str, backend: str | Backend) -> Tree:
+    """Read a release's files. The latest release is remembered, since its tasks come together."""
+    with _release_lock:
+        if source not in _latest_release:
+            _latest_release.clear()
+            with builder_on(backend) as builder:
+                _latest_release[source] = read_release(builder, source).files
+        return _latest_release[source]
+
+
+def _spliced(splices: Sequence[Splice], old: Tree, new: Tree) -> list[FileChange]:
+    changes = []
+    for path in dict.fromkeys(splice.path for splice in splices):
+        if path not in new:
+            raise BuildError(f"The later release has no file {path}. Correct `release_fix`.")
+        lines, later = _lines(old.get(path, Blob(b""))), _lines(new[path])
+        # Splicing from the end keeps the earlier ranges where they are.
+        for splice in sorted(
+            (x for x in splices if x.path == path), key=lambda x: (x.old, x.new), reverse=True
+        ):
+            lines[slice(*splice.old)] = later[slice(*splice.new)]
+        changes.append(FileChange(path, old.get(path), Blob(b"".join(lines), old.get(path, new[path]).mode)))
+    return changes
+
+
+def _lines(blob: Blob) -> list[bytes]:
+    *whole, rest = blob.data.split(b"\n")
+    return [line + b"\n" for line in whole] + ([rest] if rest else [])

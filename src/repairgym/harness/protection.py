@@ -1,10 +1,11 @@
-"""Which of a patch's edits are graded: tests, hooks and runner settings come from the task."""
+"""Decides which of a patch's edits are graded. Tests, hooks and runner settings come from the task."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.test_inputs import TestInputs
 from repairgym.harness.testing.running import Files
 from repairgym.languages.interface import Language
 from repairgym.languages.syntax import has_grammar
@@ -15,11 +16,11 @@ from repairgym.patches.diff import write_diff
 
 @dataclass(frozen=True)
 class GradedFiles:
-    """What to put into the fresh sandbox. None deletes a file."""
+    """The files to put into a fresh sandbox for grading. None deletes a file."""
 
     with_tests: dict[str, Blob | None]
     for_script: dict[str, Blob | None]
-    """Without `test_patch`, which an eval script applies itself."""
+    """The same files without `test_patch`, which an eval script applies itself."""
     dropped: tuple[str, ...]
     """The paths whose edits were left out."""
     given: tuple[str, ...] = ()
@@ -34,45 +35,67 @@ class GradedFiles:
         return tuple(dict.fromkeys(x for x in there if self.after_script or not has_grammar(x)))
 
 
-def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> GradedFiles:
-    language, test_files = prepared.language, prepared.listed_files
-    reference = {change.path: change.new for change in prepared.reference}
+@dataclass(frozen=True, eq=False)
+class EditRule:
+    """Tells a patch's edits to source from its edits to tests, hooks and runner settings.
 
-    def is_the_tasks(path: str) -> bool:
+    Grading knows the listed tests and the reference fix. At test time the same rule works without them.
+    """
+
+    inputs: TestInputs
+    listed_files: Collection[str] = ()
+    reference: Files = field(default_factory=dict)
+
+    def belongs_to_task(self, path: str) -> bool:
+        """Tell whether the file is graded as the task has it, whatever a patch does to it."""
+        language = self.inputs.language
         if language.is_hook(path):
             return True
-        if path in reference:  # What the fix edits is source, unless it plainly belongs to the tests.
-            return (path in test_files and language.is_test(path)) or prepared.test_inputs.is_golden(path)
-        return path in test_files or prepared.test_inputs.holds(path)
+        if path in self.reference:  # What the fix edits is source, unless it plainly belongs to the tests.
+            return (path in self.listed_files and language.is_test(path)) or self.inputs.is_golden(path)
+        return path in self.listed_files or self.inputs.holds(path)
 
+    def graded(self, changes: Sequence[FileChange], given: Collection[str] = ()) -> dict[str, Blob | None]:
+        """Give the files of those `changes` that count. Tests inside them are as the task has them.
+
+        `given` are the paths that the task itself will write.
+        """
+        language, reference = self.inputs.language, self.reference
+        needed = (*given, *self.listed_files)
+        folders = {path[:at] for path in needed for at, x in enumerate(path) if x == "/"}
+
+        def is_graded(change: FileChange) -> bool:
+            path = change.path
+            if path in given or any(path.startswith(f"{name}/") for name in given):
+                return False
+            if path in reference and reference[path] == change.new:
+                return True
+            if self.belongs_to_task(path) or (path in folders and change.new):
+                return False
+            if language.holds_runner_settings(path):
+                versions = (change.old, reference.get(path, change.old))
+                allowed = [_settings(language, path, blob) for blob in versions]
+                return _settings(language, path, change.new) in allowed
+            return True
+
+        def with_own_tests(change: FileChange) -> Blob | None:
+            tested = reference.get(change.path) or change.old or Blob(b"")
+            return change.new and (_with_tests_of(language, change.path, change.new, tested) or change.new)
+
+        return {change.path: with_own_tests(change) for change in changes if is_graded(change)}
+
+
+def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> GradedFiles:
+    """Join the `changes` that count with the task's hidden tests and their support."""
+    language, reference = prepared.language, {change.path: change.new for change in prepared.reference}
+    rule = EditRule(prepared.test_inputs, prepared.listed_files, reference)
     # Hooks that came with the fix support its tests, unless they are all there is to the fix.
-    hooks = {path: blob for path, blob in reference.items() if is_the_tasks(path)}
+    hooks = {path: blob for path, blob in reference.items() if rule.belongs_to_task(path)}
     support = {**prepared.withheld, **(hooks if len(hooks) < len(reference) else {})}
     given = support | {change.path: change.new for change in prepared.hidden_tests}
-    needed_folders = {path[:at] for path in (*given, *test_files) for at, x in enumerate(path) if x == "/"}
-
-    def is_graded(change: FileChange) -> bool:
-        path = change.path
-        if path in given or any(path.startswith(f"{name}/") for name in given):
-            return False
-        if path in reference and reference[path] == change.new:
-            return True
-        if is_the_tasks(path) or (path in needed_folders and change.new):
-            return False
-        if language.holds_runner_settings(path):
-            allowed = [
-                _settings(language, path, blob) for blob in (change.old, reference.get(path, change.old))
-            ]
-            return _settings(language, path, change.new) in allowed
-        return True
-
-    def with_own_tests(change: FileChange) -> Blob | None:
-        tested = reference.get(change.path) or change.old or Blob(b"")
-        return change.new and (_with_tests_of(language, change.path, change.new, tested) or change.new)
-
-    graded = {change.path: with_own_tests(change) for change in changes if is_graded(change)}
+    graded = rule.graded(changes, given)
     # Where hidden tests go into a source file, they go into the agent's version of it.
-    edited = {change.path: change.new for change in changes if not is_the_tasks(change.path)}
+    edited = {change.path: change.new for change in changes if not rule.belongs_to_task(change.path)}
     merged = {
         hidden.path: blob
         for hidden in prepared.hidden_tests
@@ -87,7 +110,7 @@ def files_to_grade(prepared: PreparedTask, changes: Sequence[FileChange]) -> Gra
 
 
 def _steers_as_given(language: Language, hidden: FileChange, merged: Blob, fixed: Blob | None) -> bool:
-    """Whether the runner settings in `merged` are those of the hidden tests, alone or with the fix."""
+    """Tell whether the runner settings in `merged` are the hidden tests', alone or with the fix."""
     if not language.holds_runner_settings(hidden.path):
         return True
     allowed = (hidden.new, _merged(language, hidden, fixed) or hidden.new)
@@ -95,19 +118,15 @@ def _steers_as_given(language: Language, hidden: FileChange, merged: Blob, fixed
 
 
 def _registrations(prepared: PreparedTask, files: Files, given: Files) -> dict[str, Blob]:
-    """The fix may be what names a new hidden test in a build file. No agent could know that name."""
+    """Give the build files with the fix's lines that name a new hidden test, which no agent could know."""
     language, found = prepared.language, {}
     new_tests = [change.path for change in prepared.hidden_tests if not change.old]
     for fix in prepared.reference:
         if fix.path in given or not (fix.old and fix.new and new_tests):
             continue
-        data, own = (
-            language.with_registered(fix.path, fix.old.data, fix.new.data, new_tests),
-            files.get(fix.path),
-        )
-        if data != fix.old.data and _settings(language, fix.path, own) != _settings(
-            language, fix.path, fix.new
-        ):
+        data = language.with_registered(fix.path, fix.old.data, fix.new.data, new_tests)
+        own, fixed = files.get(fix.path), _settings(language, fix.path, fix.new)
+        if data != fix.old.data and _settings(language, fix.path, own) != fixed:
             registered = Blob(data, fix.old.mode)
             found[fix.path] = _merged(language, FileChange(fix.path, fix.old, registered), own) or registered
     return found
@@ -121,6 +140,7 @@ def _with_tests_of(language: Language, path: str, edited: Blob, tested: Blob) ->
 
 
 def _merged(language: Language, hidden: FileChange, edited: Blob | None) -> Blob | None:
+    """Put the hidden tests' change into the patch's version of the same file, if it fits."""
     if edited and hidden.new and (blob := _with_tests_of(language, hidden.path, edited, hidden.new)):
         return blob
     if not (hidden.old and edited):

@@ -1,4 +1,4 @@
-"""Which files belong to a task's tests, wherever they lie: their helpers, data and golden files."""
+"""Finds the files that belong to a task's tests, wherever they lie: helpers, data and golden files."""
 
 import posixpath
 import re
@@ -24,7 +24,10 @@ def place_of_golden_file(path: str) -> str:
 
 @dataclass(frozen=True, eq=False)
 class TestInputs:
-    """The reference fix passes with these files as the task has them, so no fix needs to edit them."""
+    """The files that tests use.
+
+    The reference fix passes with them unchanged, so no fix needs to edit them.
+    """
 
     __test__ = False
 
@@ -39,12 +42,12 @@ class TestInputs:
 
     @cached_property
     def folders(self) -> tuple[str, ...]:
-        """The folders of tests, each with a final slash. One with all of the fix and no test is source."""
+        """The test folders, each with a final slash. A folder with the whole fix and no test is source."""
         found = self.language.protected_folders(self.baseline, self.hidden)
         return tuple(x for x in found if not self._is_under_repair(x))
 
     def is_golden(self, path: str) -> bool:
-        """Whether its place alone marks it as data for tests. The fix must then lie somewhere else."""
+        """Tell whether a file's place alone marks it as test data, and the fix lies somewhere else."""
         has_other_fix = not self.fixed or any(has_grammar(x) and not _GOLDEN.search(x) for x in self.fixed)
         return has_other_fix and bool(_GOLDEN.search(path))
 
@@ -68,7 +71,7 @@ class TestInputs:
         return bool(code) and all(path.startswith(folder) for path in code) and not has_tests
 
     def _is_helper(self, path: str) -> bool:
-        """Whether its module is named for testing, is used by the tests, and is left alone by the fix."""
+        """Tell whether a module is named for testing, is used by the tests, and is left alone by the fix."""
         parts = posixpath.splitext(path)[0].split("/")
         for depth, name in enumerate(parts, 1):
             if _HELPER.fullmatch(name):
@@ -89,7 +92,7 @@ class TestInputs:
         return False
 
     def _is_data(self, path: str) -> bool:
-        """Whether the tests name the file, or its folder of nothing but data, and the product does not."""
+        """Tell whether the tests name a file, or its folder of nothing but data, and the source does not."""
         folder, name = posixpath.split(path)
         if not folder and self.language.holds_runner_settings(path):
             return False
@@ -98,9 +101,8 @@ class TestInputs:
             names.append(posixpath.basename(folder))
         pattern = rf"""["'`/]({"|".join(map(re.escape, names))})["'`/]"""
         sources = filter(self.language.is_source, self.baseline)
-        return self._names(pattern, self.tests, self.tests) and not self._names(
-            pattern, sources, self.baseline
-        )
+        is_named = self._names(pattern, self.tests, self.tests)
+        return is_named and not self._names(pattern, sources, self.baseline)
 
     def _names(self, pattern: str, paths: Iterable[str], files: Tree) -> bool:
         search = re.compile(pattern.encode(errors="surrogateescape")).search

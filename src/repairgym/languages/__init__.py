@@ -1,1 +1,1 @@
-"""What depends on a repository's language."""
+"""Holds all that depends on a repository's language: detection, build plans, runners and grammars."""

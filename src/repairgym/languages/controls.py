@@ -1,4 +1,4 @@
-"""What all languages' controls share. A control is a test whose expectation contradicts the original's."""
+"""Holds what all languages' controls share. A control is a test with its expectation contradicted."""
 
 import random
 import string

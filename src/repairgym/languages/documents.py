@@ -1,6 +1,6 @@
-"""Reading XML, TOML and INI that an agent may have written, in time that grows only as the text does.
+"""Reads XML, TOML and INI that an agent may have written, in linear time.
 
-Each reader gives None for a text that is malformed, or that has a shape on which its library takes too long.
+Each parser gives None for a text that is malformed, or that has a shape on which its library takes too long.
 """
 
 import configparser
@@ -10,6 +10,8 @@ from typing import Any
 from xml.etree import ElementTree
 from xml.parsers import expat
 
+from repairgym.patches.changes import Tree
+
 _DEEPEST_ELEMENT = 100
 _MOST_INI_CHARACTERS, _MOST_INI_LINES = 2**20, 10_000
 _WIDE_GAP = re.compile(r"(?<![^\S\n])[^\S\n]{200}")
@@ -17,8 +19,13 @@ _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DEEP_KEY = re.compile(rf"(?m)(?:^[ \t]*+\[{{0,2}}+|[{{,])(?:{_KEY_PART}\.){{50}}")
 
 
+def read_text(files: Tree, path: str) -> str:
+    """Decode a file as UTF-8, with or without a byte-order mark. A missing file is empty."""
+    return files[path].data.decode("utf-8-sig", "replace") if path in files else ""
+
+
 def read_xml(document: bytes | str) -> ElementTree.Element | None:
-    """Tags lose their namespace. ElementTree's own parser would copy its address into each of them."""
+    """Parse XML, and drop the tags' namespaces, whose address ElementTree would copy into each tag."""
     builder, parser, depth = ElementTree.TreeBuilder(), expat.ParserCreate(), 0
 
     def start(tag: str, attributes: dict[str, str]) -> None:
@@ -54,7 +61,7 @@ def read_toml(text: str) -> dict[str, Any] | None:
 
 
 def read_ini(text: str, *, strict: bool) -> dict[str, dict[str, str]] | None:
-    """With `strict`, a section or key that is given twice is a fault."""
+    """Parse an INI file. With `strict`, a section or key that is given twice is a fault."""
     # configparser rescans a gap from each of its characters, and copies its message for each bad line.
     if len(text) > _MOST_INI_CHARACTERS or text.count("\n") > _MOST_INI_LINES or _WIDE_GAP.search(text):
         return None

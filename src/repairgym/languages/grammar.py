@@ -9,9 +9,6 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 
-# What `syntax` has to know of a tree-sitter grammar.
-
-
 def text_of(node: "Node | None", source: bytes) -> str:
     return source[node.start_byte : node.end_byte].decode(errors="replace") if node else ""
 
@@ -41,11 +38,8 @@ class Grammar:
     """The module's function that gives the grammar."""
 
 
-# Finding one's way in tree-sitter's tree of a file, and the lines that its nodes take.
-
-
 def walk(node: "Node", skip: tuple[str, ...] = ()) -> Iterator["Node"]:
-    """`node` and the named nodes in it, in order. Nothing of a type in `skip` is given or entered."""
+    """Yield `node` and the named nodes in it, in order. A node of a type in `skip` is left out whole."""
     waiting = [node]
     while waiting:
         if (node := waiting.pop()).type not in skip:
@@ -81,12 +75,12 @@ def line_start(source: bytes, at: int) -> int:
 
 
 def line_end(source: bytes, at: int) -> int:
-    """Just past the line break."""
+    """Give the offset just past the next line break."""
     return source.find(b"\n", at) + 1 or len(source)
 
 
 def own_lines(node: "Node", source: bytes, last: "Node | None" = None) -> tuple[int, int] | None:
-    """From the start of its first line to the end of its last, unless other code shares one of them."""
+    """Give the bytes of a node's whole lines, unless other code shares the first or the last."""
     last = last or node
     start, end = line_start(source, node.start_byte), line_end(source, last.end_byte - 1)
     before, after = source[start : node.start_byte], source[last.end_byte : end].strip()
@@ -96,7 +90,7 @@ def own_lines(node: "Node", source: bytes, last: "Node | None" = None) -> tuple[
 
 
 def without_a_trace(node: "Node", source: bytes, last: "Node | None" = None) -> tuple[int, int] | None:
-    """What to cut, from `node` to `last`, so that no stray comment or doubled blank line shows the place."""
+    """Give the bytes to cut from `node` to `last`, so that no comment or blank line shows the place."""
     last = last or node
     if not (lines := own_lines(node, source, last)):
         return None

@@ -1,4 +1,4 @@
-"""All that repairgym asks of a programming language. Nothing here touches a sandbox or runs a task's code."""
+"""Defines what repairgym asks of a language. Nothing here touches a sandbox or runs a task's code."""
 
 import datetime
 import posixpath
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 TOOLCHAIN = "/opt/toolchain"
 """Where conda-forge's packages lie. Its `bin` is first on the path."""
 COMPILERS = ("gcc=12", "gxx=12", "make")
-"""They have one layer for all languages. Later releases of GCC refuse much that older C does."""
+"""These have one layer for all languages. Later releases of GCC refuse much that older C does."""
 
 
 @dataclass(frozen=True)
@@ -36,93 +36,111 @@ class BuildPlan:
     left_out: str = ""
     """A regular expression for paths of the toolchain, from its prefix, that nobody needs."""
     prepare: str = ""
-    """Sees only the toolchain and `env`, so all projects that agree in those share its layer."""
+    """This script sees only the toolchain and `env`, so all projects that agree in those share its layer."""
     manifests: tuple[str, ...] = ()
     fetch: str = ""
-    """Has the network, and of the repository only `manifests`, so commits that agree in those share it."""
+    """This script has the network and sees only `manifests`, so commits that agree in those share it."""
     warm: str = ""
-    """Compiles the snapshot and its tests, after the recipe's `install`. It may fail: so may the snapshot."""
+    """This script compiles the code and its tests after `install`. It may fail, as the snapshot may."""
     aged_caches: tuple[str, ...] = ()
     """Folders whose tool deletes or touches old files. These are dated far ahead, and all others 2000."""
 
 
 class Language(ABC):
-    """The defaults suit a language whose tests lie in files of their own."""
+    """Describes one language. The defaults suit a language whose tests lie in files of their own."""
 
     name: str
-    """As a recipe's `language` gives it."""
+    """The value of a recipe's `language`."""
     suffixes: tuple[str, ...] = ()
     grammars: Mapping[str, Grammar] = {}
-    """By suffix."""
+    """The tree-sitter grammar for each suffix."""
     build_products: tuple[str, ...] = ()
     """New files that are no part of a patch, in the syntax of .gitignore."""
     builds_by_time: bool = False
     """Its tools compare file times, as make does, and not contents."""
     needs_submodules: bool = False
     """Its projects keep their dependencies in git submodules, so none builds without all of them."""
+    has_build_plan: bool = True
+    """`build_plan` describes its build. Python's has a builder of its own, since locking takes sandboxes."""
+    may_bundle_files: bool = True
+    """Its build may leave a source or a test in the image under another name, as a bundler does."""
+    has_ast: bool = False
+    """The host reads its source with the `ast` module, which tells more than a tree-sitter grammar does."""
+    has_aliases: bool = True
+    """Its runners give each test's published names, so they may serve a row however that names its tests."""
 
     @abstractmethod
     def recognises(self, files: Tree) -> bool:
-        """Whether the repository has this language's project files. Of several, most sources win."""
+        """Tell whether the repository has this language's project files. Of several, most sources win."""
 
     @abstractmethod
     def infer_recipe(self, given: Recipe, files: Tree, date: datetime.date) -> Recipe:
-        """`given`, with what it leaves out filled in; `filled` does the joining."""
+        """Fill in what `given` leaves out. `filled` joins the two recipes."""
 
     def build_plan(self, recipe: Recipe, files: Tree) -> BuildPlan:
         return BuildPlan()
 
     def network_env(self, ca_file: str) -> dict[str, str]:
-        """For `fetch` and `install` alone: what undoes the plan's offline settings, and the user's mirror."""
+        """Give the variables for `fetch` and `install`, which undo the offline settings and name mirrors."""
         return {}
 
     @abstractmethod
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
-        """The recipe may be empty: a published image has none."""
+        """Give the project's test runner. The recipe may be empty, since a published image has none."""
+
+    def runner_of_script(self, recipe: Recipe, files: Tree, hidden: Tree) -> TestRunner | None:
+        """Give a runner that follows the test script among an R2E-Gym task's `hidden` files, if one can."""
+        return None
 
     def is_named_like_a_test(self, path: str) -> bool:
         stem = posixpath.basename(path).rpartition(".")[0]
         return bool(re.fullmatch(r"tests?|test[_-].*|.*[._-](test|spec)s?|.*[a-z]Tests?", stem))
 
     def holds_tests(self, path: str, data: bytes) -> bool:
-        """Such a file, if the snapshot has it, is graded as it was. Source may have a test-like name too."""
+        """Tell whether a file defines tests, and is graded as it was.
+
+        Source may have a test-like name too.
+        """
         return self.is_named_like_a_test(path)
 
     def is_test(self, path: str) -> bool:
-        """A test, or its data or helper."""
+        """Tell whether a path is a test, or a test's data or helper."""
         return bool({"test", "tests"} & set(path.split("/")[:-1])) or self.is_named_like_a_test(path)
 
     def is_source(self, path: str) -> bool:
-        """The project's own code, in which a fix or a bug may lie."""
+        """Tell whether a path is the project's own code, in which a fix or a bug may lie."""
         return path.endswith(self.suffixes) and not (self.is_test(path) or self.is_hook(path))
 
     def protected_folders(self, files: Iterable[str], hidden_tests: Iterable[str]) -> tuple[str, ...]:
-        """Each with a final slash. In them, a patch may edit only the files that the reference fix does."""
+        """List the folders in which a patch may edit only what the reference fix does. Each ends in `/`."""
         tests = (*filter(self.is_named_like_a_test, files), *hidden_tests)
         found = {path[: at.end()] for path in tests for at in re.finditer(r"(?<![^/])tests?/", path)}
         return tuple(found | {"test/", "tests/"})
 
     def is_hook(self, path: str) -> bool:
-        """Whether the runner obeys this file unasked. A patch can neither add nor edit one."""
+        """Tell whether the runner obeys this file unasked. A patch can neither add nor edit one."""
         return False
 
     def holds_runner_settings(self, path: str) -> bool:
-        """Whether a fix may need to edit this file, though a part of it steers the tests."""
+        """Tell whether a fix may need to edit this file, though a part of it steers the tests."""
         return False
 
     def runner_settings(self, path: str, data: bytes) -> object:
-        """That part. It must equal the snapshot's or the reference fix's. `data` is empty for no file."""
+        """Extract the part of a file that steers the tests.
+
+        A patch must leave it as the snapshot or the reference fix has it. `data` is empty for no file.
+        """
         return data
 
     def with_tests_of(self, path: str, edited: bytes, tested: bytes) -> bytes | None:
-        """Where tests lie inside source files: `edited`, with the tests of `tested` in place of its own.
+        """Give `edited` with the tests of `tested` in place of its own, where tests lie inside sources.
 
         It is asked of every file that a patch edits or adds. None says that the file is not of that kind.
         """
         return None
 
     def with_registered(self, path: str, before: bytes, fixed: bytes, new_tests: Collection[str]) -> bytes:
-        """Where a build file must name each test: `before`, with the fix's edits that name `new_tests`."""
+        """Give `before` with the fix's edits that name `new_tests`, where a build file names each test."""
         return before
 
     def control(
@@ -143,7 +161,7 @@ class Language(ABC):
         return ()
 
     def reads_callers(self, lines: Mapping[int, str], taking_frames: Collection[int]) -> bool:
-        """Whether a file's new lines read their callers' values. Some were seen `taking_frames`."""
+        """Tell whether a file's new lines read their callers' values. Some were seen `taking_frames`."""
         return False
 
     def changed_functions(self, path: str, old: bytes, new: bytes) -> list[range] | None:
@@ -155,7 +173,7 @@ class Language(ABC):
         return ""
 
     def needs_no_build(self, path: str) -> bool:
-        """Whether no cache can hold anything of this file, so that a bug in it is only a thin layer."""
+        """Tell whether no cache can hold anything of this file, so that a bug in it is only a thin layer."""
         return False
 
     def filled(self, given: Recipe, inferred: Recipe) -> Recipe:

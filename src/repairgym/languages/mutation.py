@@ -1,4 +1,4 @@
-"""A slip in any language, and the edits that slips are made of. Each changes one stretch of bytes."""
+"""Defines a mutation in any language, and the edits that make one. Each changes one stretch of bytes."""
 
 import hashlib
 import re
@@ -19,7 +19,7 @@ KINDS = ("operator", "boundary", "condition", "guard", "statement", "arguments")
 
 @dataclass(frozen=True, slots=True)
 class Mutation:
-    """Bytes `start` to `end` of a file give way to `text`."""
+    """A small bug, in which `text` replaces the bytes from `start` to `end` of a file."""
 
     path: str
     start: int
@@ -45,12 +45,13 @@ class Edit(NamedTuple):
 
 
 def either_way(pairs: str) -> dict[bytes, bytes]:
+    """Read pairs such as `+~-, *~/` into a mapping that swaps the two sides."""
     one_way = dict(pair.strip().encode().split(b"~") for pair in pairs.split(","))
     return one_way | {new: old for old, new in one_way.items()}
 
 
 def distinct(found: Iterable[Mutation], source: bytes) -> list[Mutation]:
-    """The first of those that give the same file."""
+    """Keep the first of the mutations that give the same file."""
     kept: dict[bytes, Mutation] = {}
     for mutation in found:
         kept.setdefault(hashlib.blake2b(mutation.applied_to(source)).digest(), mutation)
@@ -58,7 +59,7 @@ def distinct(found: Iterable[Mutation], source: bytes) -> list[Mutation]:
 
 
 def replaced(kind: str, node: "Node", new: bytes, source: bytes) -> Edit:
-    """Spaces keep the new text from running into its neighbours, as it would in `if(a)and b`."""
+    """Replace a node, with spaces where the new text would run into its neighbours, as in `if(a)and b`."""
     start, end = node.start_byte, node.end_byte
     before = b" " * bool(_WORD.match(source[start - 1 : start] + new[:1]))
     after = b" " * bool(_WORD.match(new[-1:] + source[end : end + 1]))
@@ -72,7 +73,7 @@ def swapped(first: "Node", second: "Node", kind: str, source: bytes) -> Edit:
 
 
 def unguarded(node: "Node", first: "Node", last: "Node", source: bytes) -> Iterator[Edit]:
-    """In place of an `if`, its body from `first` to the end of `last`, one level further out."""
+    """Replace an `if` with its body from `first` to the end of `last`, one level further out."""
     whole, start, end = (grammar.own_lines(x, source) for x in (node, first, last))
     inside = (x for x in grammar.walk(node) if x.start_byte >= first.start_byte)
     if not (whole and start and end) or any(x.type in _STRINGS and b"\n" in text(x, source) for x in inside):

@@ -21,14 +21,13 @@ from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
 from repairgym.verdict import TestResult, severity
 
-# Any test runner, through a recipe's `test_command` and the JUnit or TAP files that it writes.
-
-
 _XML = re.compile(rb"(\xef\xbb\xbf)?\s*<|\xff\xfe|\xfe\xff")
+
+_SETTINGS = {"Makefile", "GNUmakefile", "Rakefile", ".rspec", ".proverc", "phpunit.xml", "phpunit.xml.dist"}
 
 
 def read_reports(recorded: bytes, exit_code: int, naming: Naming = class_and_name) -> Recording:
-    """What `shell.with_reports` joined. A status that no test explains casts doubt on every pass."""
+    """Read the reports that `with_reports` joined. A status that no test explains voids every pass."""
     found = Recording()
     for data in recorded.split(runner.REPORT_END)[:-1]:
         report = read_junit(data, naming) if _XML.match(data) else read_tap(data)
@@ -40,18 +39,14 @@ def read_reports(recorded: bytes, exit_code: int, naming: Naming = class_and_nam
 
 
 class CommandRunner(TestRunner):
-    """The command runs all its tests each time. `"$@"` holds the recipe's `test_args` and any target."""
+    """Runs a recipe's `test_command`, and reads the JUnit or TAP files that it writes.
+
+    The command runs all its tests each time. `"$@"` holds the recipe's `test_args` and any target.
+    """
 
     def invocation(self, request: Request) -> Invocation:
-        words = [
-            "bash",
-            "-c",
-            self.recipe.test_command or "",
-            "tests",
-            *request.args,
-            *(request.targets or ()),
-        ]
-        report = self.recipe.test_report or ""
+        command, report = self.recipe.test_command or "", self.recipe.test_report or ""
+        words = ["bash", "-c", command, "tests", *request.args, *(request.targets or ())]
         return Invocation(runner.with_reports(shlex.join(words), report, f"{request.folder}/{RESULTS}"))
 
     def read(self, request: Request, recorded: bytes, exit_code: int, output: str) -> Recording:
@@ -63,18 +58,14 @@ class CommandRunner(TestRunner):
         return recording
 
     def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """Also the scripts that the command names."""
+        """Protect the scripts that the command names too."""
         words = map(posixpath.normpath, re.findall(r"[\w./-]+", self.recipe.test_command or ""))
         return [*self.files_of(names, hidden), *(word for word in words if word in self.tree)]
 
 
-# A language that has no module of its own. Its recipe says everything.
-
-
-_SETTINGS = {"Makefile", "GNUmakefile", "Rakefile", ".rspec", ".proverc", "phpunit.xml", "phpunit.xml.dist"}
-
-
 class Other(Language):
+    """A language that has no module of its own. Its recipe says everything."""
+
     name = "other"
 
     def recognises(self, files: Tree) -> bool:
@@ -95,9 +86,6 @@ class Other(Language):
         return posixpath.basename(path) in _SETTINGS
 
 
-# The languages, and which of them a repository is in.
-
-
 PYTHON, OTHER = Python(), Other()
 LANGUAGES: tuple[Language, ...] = (
     PYTHON,
@@ -110,7 +98,9 @@ LANGUAGES: tuple[Language, ...] = (
     Java(),
     OTHER,
 )
-"""The earlier wins a tie."""
+"""In detection the earlier language wins a tie."""
+DEFAULT_LANGUAGE = PYTHON
+"""For files in which no language is found, and for tasks that have no repository."""
 
 
 def language_named(name: str) -> Language:
@@ -122,13 +112,13 @@ def language_named(name: str) -> Language:
 
 
 def language_of(recipe: Recipe, files: Tree) -> Language:
-    """The recipe's; or else, of those whose project files are there, the one with most files."""
+    """Give the recipe's language, or else the one with most files among those whose project files exist."""
     if recipe.language:
         return language_named(recipe.language)
     if PYTHON.is_certain(files):
         return PYTHON
     found = [language for language in LANGUAGES if language.recognises(files)]
-    default = OTHER if recipe.test_command else PYTHON
+    default = OTHER if recipe.test_command else DEFAULT_LANGUAGE
     return max(found, key=lambda x: sum(path.endswith(x.suffixes) for path in files), default=default)
 
 

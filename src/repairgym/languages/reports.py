@@ -9,9 +9,6 @@ from repairgym.languages.documents import read_xml
 from repairgym.languages.runner import Recording, room_for_names, shortened
 from repairgym.verdict import TestResult
 
-# JUnit's XML, in the dialects of Ant, Surefire, Gradle, CTest, pytest and the JavaScript runners.
-
-
 Naming = Callable[[Mapping[str, str], tuple[str, ...]], str]
 """A test's id, from its element's attributes and the names of the suites around it, outermost first."""
 
@@ -22,6 +19,12 @@ _STATUSES |= dict.fromkeys(("notrun", "disabled", "skipped"), "skipped")
 _FORBIDDEN = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]|&#(x0*1?[0-9a-fA-F]|0*[12]?\d|0*3[01]);")
 _WHITESPACE = re.compile(r"&#(x0*[9aAdD]|0*(9|10|13));")
 
+_POINT = re.compile(r"(not )?ok(?: +(\d{1,9}))?(?: +-)?(?: +(.*))?")
+_PLAN = re.compile(r"1\.\.(\d{1,9})(?: *#.*)?")
+_DIRECTIVE = re.compile(r"(?i)(?:^| )# *(skip|todo|time=)\S*(.*)")
+_TIMING = re.compile(r"\s*duration_ms:")
+_INDENT, _DEEPEST = 4, 100
+
 
 def class_and_name(case: Mapping[str, str], suites: tuple[str, ...]) -> str:
     name = case.get("name", "")
@@ -30,7 +33,10 @@ def class_and_name(case: Mapping[str, str], suites: tuple[str, ...]) -> str:
 
 
 def read_junit(data: bytes, naming: Naming = class_and_name) -> Recording | None:
-    """None unless `data` is one whole report."""
+    """Read a JUnit report, or give None unless `data` is a whole one.
+
+    It knows the dialects of Ant, Surefire, Gradle, CTest, pytest and the JavaScript runners.
+    """
     text = _FORBIDDEN.sub(lambda x: x[0] if _WHITESPACE.fullmatch(x[0]) else "", _decoded(data)).strip()
     root = read_xml(text)
     if root is None or root.tag not in ("testsuite", "testsuites"):
@@ -67,16 +73,6 @@ def _result(case: ElementTree.Element) -> TestResult:
     return TestResult(_STATUSES.get(case.get("status", "").lower(), "passed"))
 
 
-# The Test Anything Protocol, versions 12 to 14. A subtest's id is `parent > child`.
-
-
-_POINT = re.compile(r"(not )?ok(?: +(\d{1,9}))?(?: +-)?(?: +(.*))?")
-_PLAN = re.compile(r"1\.\.(\d{1,9})(?: *#.*)?")
-_DIRECTIVE = re.compile(r"(?i)(?:^| )# *(skip|todo|time=)\S*(.*)")
-_TIMING = re.compile(r"\s*duration_ms:")
-_INDENT, _DEEPEST = 4, 100
-
-
 @dataclass
 class _Point:
     name: str
@@ -89,7 +85,7 @@ class _Level:
     """The tests of one parent."""
 
     points: list[_Point] = field(default_factory=list)
-    """With their own subtests."""
+    """The tests, with their own subtests."""
     count: int = 0
     plans: list[int] = field(default_factory=list)
     numbers: set[int] = field(default_factory=set)
@@ -100,7 +96,10 @@ class _Level:
 
 
 def read_tap(data: bytes) -> Recording:
-    """`resume` is set, and no pass is kept, unless the tests are exactly those that the plan announces."""
+    """Read the Test Anything Protocol, versions 12 to 14. A subtest's id is `parent > child`.
+
+    Unless the tests are exactly those that the plan announces, `resume` is set and no pass is kept.
+    """
     levels, last, margin, bailed_out = {0: _Level()}, None, "", False
     room = room_for_names(data)
     for line in data.decode("utf-8-sig", "replace").split("\n"):

@@ -5,14 +5,11 @@ import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from repairgym.patches.changes import Blob, Tree
 from repairgym.task import Recipe
 from repairgym.verdict import TestResult, severity
-
-# A test runner, as the host sees it: the command for a request, and the results in what that wrote.
-
 
 RESULTS = "results.jsonl"
 """The one file that is read back from the request's folder, whatever its format. It starts empty."""
@@ -27,7 +24,7 @@ class Canary:
 
     ids: tuple[str, ...] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)
-    """To add to the repository, or to put in place of its own."""
+    """The files to add to the repository, or to put in place of its own."""
 
 
 @dataclass(frozen=True)
@@ -38,29 +35,31 @@ class Watch:
     """The files that only the runner's own process should read."""
     is_control: bool = False
     key: str = ""
-    """Signs each recorded result. It is new for each run."""
+    """The key that signs each recorded result. It is new for each run."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """What one start of a runner is asked to do."""
+
     folder: str
-    """In the sandbox, outside the repository: for the inputs and for `RESULTS`."""
+    """The folder for the inputs and for `RESULTS`. It lies in the sandbox, outside the repository."""
     args: Sequence[str] = ()
     targets: Sequence[str] | None = None
-    """For `run_tests`, the agent's words: files, folders, ids or options. None in grading."""
+    """The agent's words for `run_tests`: files, folders, ids or options. It is None in grading."""
     files: Sequence[str] = ()
-    """In grading, from `files_of`. With none, the whole suite."""
+    """The files to grade, from `files_of`. With none, the whole suite runs."""
     only: Sequence[str] = ()
-    """In grading, from `selector`. With none, every test of `files`. Running more does no harm."""
+    """The tests to grade, from `selector`. With none, all of `files` run. Running more does no harm."""
     done: Collection[str] = ()
     """Tests that have their result from an earlier start."""
     canary: Canary = Canary()
     test_timeout: int = 0
-    """For one test; 0 is no limit."""
+    """The seconds that one test may take. 0 is no limit."""
     warm: bool = False
     """Whether a process may stay for the next request."""
     command: str = ""
-    """For pytest alone: what starts its driver, in place of the usual command."""
+    """What starts pytest's driver in place of the usual command. Other runners ignore it."""
     unlisted_seconds: int = 0
     """For how long the tests that `only` leaves out may run, since a listed test can depend on them."""
     watch: Watch | None = None
@@ -69,11 +68,11 @@ class Request:
 @dataclass(frozen=True)
 class Invocation:
     command: str
-    """For bash, at the repository's root. It compiles what is needed and runs the tests."""
+    """A bash command, run at the repository's root, that compiles what is needed and runs the tests."""
     inputs: Mapping[str, bytes] = field(default_factory=dict)
     """Files for the request's folder."""
     after_limit: str = ""
-    """To run if a limit stopped the command: it ends what was kept warm, which may be what hung."""
+    """A command that ends the warm process after a limit was hit, since that may be what hung."""
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,9 @@ class SwebenchForm:
 
     command: str
     parser: str
-    """The name of its reader for that command's output."""
+    """The name of its parser for that command's output."""
     rename: Callable[[str], str]
-    """What that reader calls a listed test."""
+    """Gives that parser's name for a listed test."""
 
 
 class Observation(NamedTuple):
@@ -99,6 +98,8 @@ class Observation(NamedTuple):
 
 @dataclass
 class Recording:
+    """The results of one start of a runner."""
+
     tests: dict[str, TestResult] = field(default_factory=dict)
     collectors: dict[str, TestResult] = field(default_factory=dict)
     """Places that could not be loaded, or were skipped whole: `PLACE` of `PLACE::test`, or empty for all."""
@@ -114,7 +115,10 @@ class Recording:
     observations: list[Observation] = field(default_factory=list)
 
     def add(self, name: str, result: TestResult) -> None:
-        """Of several results for one name the worst counts, so a forged pass cannot hide a failure."""
+        """Record a result.
+
+        Of several for one name the worst counts, so a forged pass cannot hide a failure.
+        """
         self.tests[name] = max(self.tests.get(name, result), result, key=severity)
 
     def add_all(self, results: Mapping[str, TestResult]) -> None:
@@ -122,7 +126,7 @@ class Recording:
             self.add(name, result)
 
     def add_broken_off(self, results: Mapping[str, TestResult]) -> None:
-        """From a process that did not end as it should. Its passes may be forged, so they run again."""
+        """Record the failures of a process that ended badly. Its passes may be forged, so they run again."""
         self.resume = True
         self.add_all({name: result for name, result in results.items() if not result.passed})
 
@@ -132,27 +136,46 @@ def without_colours(text: str) -> str:
 
 
 def shortened(message: str) -> str:
-    """A compiler's first words and a test's last ones say most."""
+    """Cut the middle out of a long message, since a compiler's first words and a test's last say most."""
     message, half = message.strip(), _MESSAGE_CHARACTERS // 2
     return message if len(message) <= 2 * half else f"{message[:half]}\n[...]\n{message[-half:]}"
 
 
 def room_for_names(report: bytes) -> int:
-    """In characters. Each id repeats its parents' names, so a small report could fill the memory."""
+    """Give the characters that a report's ids may take in all.
+
+    Each id repeats its parents' names, so a small report could otherwise fill the memory.
+    """
     return 1_000_000 + 20 * len(report)
 
 
 def split_at_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The targets, and all from the first flag on."""
+    """Split words into the targets, and all from the first flag on."""
     at = next((at for at, word in enumerate(words) if word.startswith("-")), len(words))
     return list(words[:at]), list(words[at:])
 
 
 @dataclass(frozen=True, eq=False)
 class TestRunner(ABC):
-    """Ids are `PLACE::name`, where the place is a file or folder if the runner tells of one."""
+    """Gives the command for a request, and reads the results that the command wrote.
+
+    A test's id is `PLACE::name`, where the place is a file or folder if the runner reports one.
+    """
 
     __test__ = False
+
+    has_pytest_ids: ClassVar[bool] = False
+    """Its ids are pytest's, so each names a file, and `python/conventions.py` knows their published forms."""
+    can_start_pytest: ClassVar[bool] = False
+    """pytest can run its tests, which tracing, `Request.command` and our pytest plugins need."""
+    runs_pytest_directly: ClassVar[bool] = False
+    """No script of the project or the task stands before pytest, so we can add options, as for coverage."""
+    runs_unlisted_tests: ClassVar[bool] = False
+    """It heeds `Request.unlisted_seconds`."""
+    keeps_rebuilt_files: ClassVar[bool] = True
+    """What `rebuild` writes replaces a patch's stale copy, such as JavaScript compiled from TypeScript."""
+    last_result_counts: ClassVar[bool] = False
+    """Of several tests with one name, the one that ran last decides."""
 
     recipe: Recipe
     tree: Tree
@@ -163,49 +186,78 @@ class TestRunner(ABC):
 
     @abstractmethod
     def read(self, request: Request, recorded: bytes, exit_code: int, output: str) -> Recording:
-        """`recorded` is `RESULTS`. Task code may have written any bytes, so this never raises.
+        """Read the results in `recorded`, the content of `RESULTS`.
 
-        Messages should hold no durations or addresses, so that an episode repeats exactly.
+        Task code may have written any bytes, so this never raises. Messages should hold no durations or
+        addresses, so that an episode repeats exactly.
         """
 
     def canary(self, files: Sequence[str], token: str) -> Canary | None:
-        """One for each process that will run `files`. None if this runner cannot be given any."""
+        """Make a test that must fail for each process that will run `files`, if this runner can take any."""
         return None
 
     def defining_tests(self, files: Tree) -> list[str]:
-        """Those of the hidden `files` to run when a task lists no tests. With none, all tests run."""
+        """List those of the hidden `files` to run when a task lists no tests. With none, all tests run."""
         return []
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """The files to run for listed `names`, ours or published ones. `tree` does not hold `hidden`."""
+        """List the files to run for listed `names`, ours or published ones. `tree` does not hold `hidden`."""
         places = dict.fromkeys(name.partition("::")[0] for name in names)
         return [place for place in places if place in hidden or place in self.tree]
 
     def in_order(self, files: Iterable[str]) -> list[str]:
-        """The files as a run of the whole suite would come to them."""
+        """Sort files as a run of the whole suite would come to them."""
         return list(files)
 
+    def in_script_order(self, files: Iterable[str], words: Sequence[str]) -> list[str]:
+        """Sort `files` as an eval script would run them, given the `words` of its test command."""
+        return self.in_order(files)
+
+    def narrowed(self, line: str, files: Callable[[], Sequence[str]]) -> str:
+        """Restrict a shell line that runs the whole suite to `files`, if this runner knows how."""
+        return line
+
     def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """What a patch may not edit because of `names`. A source file with tests inside is not among them."""
+        """List the files that a patch may not edit because of `names`, but no source with tests inside."""
         return self.files_of(names, hidden)
 
     def selector(self, name: str) -> str:
-        """What a request's `only` holds for a listed name."""
+        """Give what a request's `only` holds for a listed name."""
         return name
 
     def aliases(self, name: str) -> set[str]:
-        """What published lists call the test that `read` reports as `name`."""
+        """Give the names that published lists have for the test that `read` reports as `name`."""
         return set()
 
     def for_swebench(self, names: Sequence[str], hidden: Tree) -> SwebenchForm | None:
         return None
+
+    def collecting(self, folder: str, files: Sequence[str]) -> Invocation | None:
+        """Give a command that loads the tests of `files` without running them, if there is one."""
+        return None
+
+    def cpu_budget(self, seconds: float, test_timeout: float) -> tuple[dict[str, Blob], tuple[str, ...]]:
+        """Give the files and arguments that limit the processor time of all tests and of each, if any do."""
+        return {}, ()
+
+    def plain(self) -> "TestRunner":
+        """Give the language's usual runner, without the project's own command and options."""
+        return self
+
+    def fallback(self) -> "TestRunner | None":
+        """Give the runner to try if the reference fix does not pass a list of pytest's ids under this one."""
+        return None
+
+    def cache_key(self) -> tuple[object, ...]:
+        """Give what results depend on besides the image, the files and the request."""
+        return (type(self).__name__, self.recipe.test_command, self.recipe.test_report)
 
     def with_files(self, files: Mapping[str, Blob | None]) -> Self:
         return replace(self, tree=Edited(self.tree, files))
 
 
 class Edited(Mapping[str, Blob]):
-    """Reads no file until it is asked for."""
+    """A tree with some files replaced or deleted. It reads no file until it is asked for."""
 
     def __init__(self, tree: Tree, edits: Mapping[str, Blob | None]) -> None:
         self._tree, self._edits = tree, edits
@@ -222,7 +274,7 @@ class Edited(Mapping[str, Blob]):
         return sum(1 for _ in self)
 
 
-# Pieces of bash that several runners need.
+# Pieces of bash that several runners share
 
 
 HUNG = 142
@@ -262,12 +314,12 @@ It ends the program and its children once no new line of its output has matched 
 
 REPORT_END = b"\n--- end of a report ---\n"
 WITHOUT_REPORT_ENDS = "LC_ALL=C sed 's/- end of a report -/- End of a report -/g'"
-"""A filter. Reports hold what tests print, which could otherwise pass for a report of its own."""
+"""A shell filter. Reports hold what tests print, which could otherwise pass for a report of its own."""
 _LAST_BUILD = "/var/tmp/last-build"
 
 
 def with_reports(command: str, pattern: str, results: str) -> str:
-    """Runs `command`, and joins the files that match the glob into `results`. Older ones go first."""
+    """Wrap `command` so that the files that match a glob are joined into `results`, without stale ones."""
     return f"""
 reports() {{ (shopt -s globstar nullglob dotglob; IFS=; glob={shlex.quote(pattern)}
   for file in $glob; do [ ! -f "$file" ] || "$@" "$file"; done) }}
@@ -281,7 +333,10 @@ exit $status"""
 
 
 def renew_restored(suffixes: Sequence[str]) -> str:
-    """`mv` and `cp -p` bring a source back with its old time, so make would keep what the edit had built."""
+    """Give a script that touches the sources that came back with an old time.
+
+    `mv` and `cp -p` restore a source with its old time, so make would keep what the edit had built.
+    """
     names = " -o ".join(f"-name '*{suffix}'" for suffix in suffixes) or "-false"
     return f"""
 [ ! -e {_LAST_BUILD} ] || find . -name .git -prune -o -type f \\( {names} \\) \\

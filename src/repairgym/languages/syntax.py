@@ -1,4 +1,4 @@
-"""The structure of source files, through tree-sitter. A file's suffix picks its grammar."""
+"""Reads the structure of source files with tree-sitter. A file's suffix picks its grammar."""
 
 import importlib
 import posixpath
@@ -33,9 +33,9 @@ class Symbol:
     """A class or function. Lines count from 1, include both ends, and cover the decorators."""
 
     name: str
-    """Qualified, as in `Class.method`."""
+    """The qualified name, as in `Class.method`."""
     signature: str
-    """On one line, decorators first."""
+    """The header on one line, decorators first."""
     start: int
     end: int
 
@@ -49,20 +49,20 @@ def has_grammar(path: str) -> bool:
 
 
 def parse(path: str, source: bytes) -> "Node | None":
-    """The tree of a file that has a grammar and no syntax error."""
+    """Parse a file. Gives None if it has no grammar, or has a syntax error."""
     grammar = _grammar_of(path)
     root = _parse(grammar, source) if grammar else None
     return None if root is None or root.has_error else root
 
 
 def parse_leniently(path: str, source: bytes) -> "Node | None":
-    """The tree of a file that has a grammar, with a node for each syntax error."""
+    """Parse a file, with a node for each syntax error. Gives None if it has no grammar."""
     grammar = _grammar_of(path)
     return _parse(grammar, source) if grammar else None
 
 
 def outline(path: str, source: bytes) -> list[Symbol]:
-    """A file's definitions in order, as far as syntax errors allow. Empty without a grammar."""
+    """List a file's definitions in order, as far as syntax errors allow. Without a grammar it has none."""
     grammar = _grammar_of(path)
     if grammar is None:
         return []
@@ -85,18 +85,18 @@ def outline(path: str, source: bytes) -> list[Symbol]:
 
 
 def find_symbols(path: str, source: bytes, name: str) -> list[Symbol]:
-    """Every definition whose qualified name ends in `name`, such as `method` or `Class.method`."""
+    """List the definitions whose qualified name ends in `name`, such as `method` or `Class.method`."""
     return [symbol for symbol in outline(path, source) if f".{symbol.name}".endswith(f".{name}")]
 
 
 def only_comments_differ(path: str, old: bytes, new: bytes) -> bool:
-    """Whether all but comments, blank lines and trailing whitespace outside strings is the same.
+    """Tell whether all but comments, blank lines and trailing whitespace outside strings is the same.
 
     Indentation and docstrings count as code. Without a grammar, or past the parser's bounds,
     only blank lines are ignored.
     """
     grammar = _grammar_of(path)
-    if grammar and old != new and (before := _essence(grammar, old)) and (after := _essence(grammar, new)):
+    if grammar and old != new and (before := _code_of(grammar, old)) and (after := _code_of(grammar, new)):
         return before == after
     return _filled_lines(old) == _filled_lines(new)
 
@@ -134,7 +134,7 @@ def _language(module: str, loader: str) -> "Language":
 
 
 def _parse(grammar: Grammar, source: bytes) -> "Node | None":
-    """The tree, or None where parsing would be slow or unsafe: agents write these files."""
+    """Parse source, or give None where that would be slow or unsafe, since agents write these files."""
     from tree_sitter import Parser
 
     if len(source) > _MAX_SOURCE_BYTES or len(set(_INDENT.findall(source))) > _MAX_DISTINCT_INDENTS:
@@ -152,7 +152,7 @@ def _parse(grammar: Grammar, source: bytes) -> "Node | None":
 
 
 def _outermost(root: "Node", types: frozenset[str], end_byte: int) -> Iterator["Node"]:
-    """The nodes of `types` that start before `end_byte`, in order, without those inside them."""
+    """Yield the nodes of `types` that start before `end_byte`, in order, without those inside them."""
     pending = [root]
     while pending and (node := pending.pop()).start_byte < end_byte:
         if node.type in types:
@@ -188,7 +188,10 @@ def _one_line(header: bytes) -> str:
 def _outline_by_indentation(
     grammar: Grammar, start: re.Pattern[bytes], root: "Node | None", source: bytes
 ) -> list[Symbol]:
-    """After one unclosed bracket the tree loses every later definition, but its tokens stay useful."""
+    """Outline a file that has a syntax error by its indentation.
+
+    After one unclosed bracket the tree loses every later definition, but its tokens stay useful.
+    """
     lines = source.split(b"\n")
     quoted_rows: set[int] = set()
     for node in _outermost(root, grammar.comments | grammar.verbatim, len(source)) if root else ():
@@ -229,7 +232,7 @@ def _outline_by_indentation(
 
 
 def _header_end(header: re.Pattern[bytes], lines: list[bytes], start: int) -> int:
-    """The row where a header's parentheses close; its first row if they never do."""
+    """Find the row where a header's parentheses close, or its first row if they never do."""
     unclosed = 0
     for row, line in enumerate(lines[start : start + _MAX_HEADER_LINES], start):
         if row > start and header.match(line.lstrip()):
@@ -244,8 +247,8 @@ def _filled_lines(source: bytes) -> list[bytes]:
     return [line for line in source.split(b"\n") if line.strip()]
 
 
-def _essence(grammar: Grammar, source: bytes) -> tuple[list[bytes], list[bytes]] | None:
-    """The lines of code with a mark for each verbatim node, and those nodes' bytes."""
+def _code_of(grammar: Grammar, source: bytes) -> tuple[list[bytes], list[bytes]] | None:
+    """Give the lines of code with a mark for each verbatim node, and those nodes' bytes."""
     # A lone CR ends a comment for the compiler, but not for the grammar.
     root = _parse(grammar, re.sub(rb"\r(?!\n)", b"\n", source))
     if root is None:

@@ -31,7 +31,7 @@ from repairgym.harness.testing.results import (
 )
 from repairgym.harness.testing.session import Runner, TestSession, runners_for
 from repairgym.images.git import apply_to_checkout
-from repairgym.languages.registry import PYTHON
+from repairgym.languages.registry import DEFAULT_LANGUAGE
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.similarity import similarity
 from repairgym.sandbox.backends import check_backend
@@ -39,77 +39,9 @@ from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.task import Task
 from repairgym.verdict import Outcome, Rules, Verdict, severity
 
-# Tasks that mark some hidden tests as security tests: the two parts of a verdict, and sound marks.
-
-
-def with_security_results(verdict: Verdict, task: Task, run: TestRun) -> Verdict:
-    """Both parts pass exactly when the task is resolved."""
-    if not task.security_tests:
-        return verdict
-    if not verdict.resolved and not (run.is_trusted and verdict.failing):
-        return replace(verdict, functional=False, security=False)
-    failing, marked = set(verdict.failing), set(task.security_tests)
-    return replace(verdict, functional=failing <= marked, security=failing.isdisjoint(marked))
-
-
-def without_stray_marks(task: Task) -> Task:
-    """A test that leaves the lists takes its mark along."""
-    if not (stray := set(task.stray_marks)):
-        return task
-    return task.model_copy(update={"security_tests": tuple(x for x in task.security_tests if x not in stray)})
-
-
-def check_security_tests(given: Task, vetted: Task, dropped: Mapping[str, str], idle: Collection[str]) -> str:
-    """Why the parts would mislead, if they would. The `idle` tests of FAIL_TO_PASS pass without the fix."""
-    if not given.security_tests:
-        return ""
-    marked = set(vetted.security_tests)
-    lost = [name for name in given.security_tests if name not in marked]
-    if unknown := [name for name in lost if name not in dropped]:
-        return f"`security_tests` has {unknown[0]}, but no test of this name passes with the reference fix."
-    # Under R2E-Gym's rule the lists need not say which tests the fix turns.
-    if not given.expected_results and marked.isdisjoint(set(vetted.fail_to_pass).difference(idle)):
-        cause = f" {lost[0]}: {dropped[lost[0]]}" if lost else ""
-        return f"No security test fails without the fix, so none shows the vulnerability.{cause}"
-    if marked.issuperset(listed_tests(vetted)):
-        return "There is no functional test, so a patch that removes the feature would resolve the task."
-    return ""
-
-
-# Multi-SWE-bench's own way to run a patch, and its rule for a verdict.
-
-
 _GIT_REFUSES = re.compile(
     r"^error: (?:No valid patches|corrupt patch|patch fragment|.*: patch does not apply$).*", re.MULTILINE
 )
-
-
-def _run_by_multi_swe_bench(session: TestSession, patch: str) -> TestRun:
-    """The image's script applies the patch and the hidden tests in its own way. Nothing is protected."""
-    prepared, task = session.prepared, session.prepared.task
-    if FIX_SCRIPT not in prepared.withheld:
-        raise InputError(
-            f"{task.instance_id}: the multi-swe-bench rules run {FIX_SCRIPT} of that set's images, and this "
-            "task has none. Give the set's own rows without --rebuild, or use other rules."
-        )
-    script = eval_script([f"bash {FIX_SCRIPT}"], folder=task.workdir or REPO_ROOT)
-    parts = script_parts(replace(prepared, task=task.model_copy(update={"eval_script": script})))
-    run = session.script_run(parts, {**prepared.withheld, FIX_PATCH: Blob(patch.encode(errors="replace"))})
-    if not run.tests.keys() & listed_tests(task) and (refusal := _GIT_REFUSES.search(run.console)):
-        return replace(run, apply_error=f"git does not apply it: {refusal[0][:1000]}")
-    return run
-
-
-def _failing_by_multi_swe_bench(task: Task, run: TestRun) -> list[str]:
-    """Each listed test must pass. Any other that passed before the fix may vanish, but not fail."""
-    statuses = {name: result.status for name, result in run.tests.items()}
-    failing = [name for name in listed_tests(task) if statuses.get(name) not in ("passed", "xfailed")]
-    others = must_not_fail(Row(task.instance_id, task.model_extra or {}))
-    return list(dict.fromkeys(failing + [x for x in others if statuses.get(x) in ("failed", "error")]))
-
-
-# The verdict on a patch, from the patch alone: hidden tests in a fresh sandbox, and similarity.
-
 
 RULES_VERSION = 3
 """Raise it when the same patch could get another verdict."""
@@ -151,6 +83,8 @@ def grade(
 
 @dataclass(frozen=True)
 class Grader:
+    """Grades patches under one set of options, which it checks when it is made."""
+
     backend: str | Backend
     reward: Reward | None
     limits: Limits
@@ -185,14 +119,13 @@ class Grader:
         if isinstance(prepared, SimilarityOnlyTask):
             if changes:
                 verdict = replace(verdict, outcome="untested", reason="The task has no tests.", mended=mended)
-        elif self.rules == "swebench" and patch.strip():
-            verdict = _by_swebench(self._session(prepared), patch)
-        elif self.rules == "multi-swe-bench" and patch.strip():
-            verdict = _by_multi_swe_bench(self._session(prepared), patch)
-        elif changes:
-            files = files_to_grade(prepared, changes)
-            verdict = self._strictly(self._session(prepared), files)
-            verdict = replace(verdict, dropped_edits=files.dropped, mended=mended)
+        else:
+            session = TestSession(prepared, self.backend, self.limits, self.cache)
+            if self.rules != "strict" and patch.strip():
+                verdict = (_by_swebench if self.rules == "swebench" else _by_multi_swe_bench)(session, patch)
+            elif changes:
+                files = files_to_grade(prepared, changes)
+                verdict = replace(self._strictly(session, files), dropped_edits=files.dropped, mended=mended)
         if verdict.outcome not in ("empty_patch", "patch_failed"):
             verdict = replace(
                 verdict,
@@ -207,20 +140,18 @@ class Grader:
         return scored(verdict, prepared.task, self.reward, changes, prepared.reference)
 
     def rewarded(self, verdict: Verdict, task: Task) -> Verdict:
-        """For a verdict that was reached without a patch to grade."""
+        """Add the reward to a verdict that was reached without a patch to grade."""
         return scored(verdict, task, self.reward)
 
-    def _session(self, prepared: PreparedTask) -> TestSession:
-        return TestSession(prepared, self.backend, self.limits, self.cache)
-
     def _strictly(self, session: TestSession, files: GradedFiles) -> Verdict:
+        """Run the hidden tests, challenge a pass, and then look for regressions."""
         task = session.prepared.task
         runner = runners_for(task)[0]
         run = session.run(runner, files)
         # A plain pass by the most trustworthy runner needs no run of the reference fix.
         if (not run.ran or failing_tests(task, run, None)) and (suited := session.runner()) != runner:
             runner, run = suited, session.run(suited, files)
-        verdict, run = _judged_steadily(session, runner, files, run)
+        verdict, run = _judged_with_retry(session, runner, files, run)
         if verdict.resolved and (tampering := tampering_in(session, runner, files, run)):
             verdict = replace(verdict, outcome="unresolved", reason=tampering, tampering=tampering)
             verdict = with_security_results(verdict, task, run)
@@ -230,7 +161,7 @@ class Grader:
         return replace(verdict, log_only=runner == "log")
 
 
-def _judged_steadily(
+def _judged_with_retry(
     session: TestSession, runner: Runner, files: GradedFiles, run: TestRun
 ) -> tuple[Verdict, TestRun]:
     """Judge `run`, or a second one where a stall of the machine may have failed the first."""
@@ -246,7 +177,7 @@ def _judged_steadily(
 
 
 def _may_have_stalled(prepared: PreparedTask, run: TestRun, reference: TestRun) -> bool:
-    """Whether `run` took much longer than the reference fix's, or a little where tests read a clock."""
+    """Tell whether `run` took much longer than the reference fix's, or a little where tests read a clock."""
     if run.compile_error or run.crashed:
         return False
     if run.seconds > 2 * reference.seconds + 2:
@@ -256,6 +187,7 @@ def _may_have_stalled(prepared: PreparedTask, run: TestRun, reference: TestRun) 
 
 
 def _judged(session: TestSession, runner: Runner, run: TestRun, *, is_second: bool = False) -> Verdict:
+    """Give the verdict on `run`. The reference fix is run only if the result needs a comparison."""
     prepared, task = session.prepared, session.prepared.task
     if not prepared.reference:
         return _verdict(task, run, listed_tests(task), failing_tests(task, run, None))
@@ -324,6 +256,33 @@ def _by_multi_swe_bench(session: TestSession, patch: str) -> Verdict:
     return replace(_verdict(task, run, listed_tests(task), failing), log_only=True)
 
 
+def _run_by_multi_swe_bench(session: TestSession, patch: str) -> TestRun:
+    """Run the image's script, which applies the patch and the hidden tests itself. Nothing is protected."""
+    prepared, task = session.prepared, session.prepared.task
+    if FIX_SCRIPT not in prepared.withheld:
+        raise InputError(
+            f"{task.instance_id}: the multi-swe-bench rules run {FIX_SCRIPT} of that set's images, and this "
+            "task has none. Give the set's own rows without --rebuild, or use other rules."
+        )
+    script = eval_script([f"bash {FIX_SCRIPT}"], folder=task.workdir or REPO_ROOT)
+    parts = script_parts(replace(prepared, task=task.model_copy(update={"eval_script": script})))
+    run = session.script_run(parts, {**prepared.withheld, FIX_PATCH: Blob(patch.encode(errors="replace"))})
+    if not run.tests.keys() & listed_tests(task) and (refusal := _GIT_REFUSES.search(run.console)):
+        return replace(run, apply_error=f"git does not apply it: {refusal[0][:1000]}")
+    return run
+
+
+def _failing_by_multi_swe_bench(task: Task, run: TestRun) -> list[str]:
+    """List the listed tests that do not pass, and others that passed before the fix and now fail.
+
+    Such another test may vanish without counting against the patch.
+    """
+    statuses = {name: result.status for name, result in run.tests.items()}
+    failing = [name for name in listed_tests(task) if statuses.get(name) not in ("passed", "xfailed")]
+    others = must_not_fail(Row(task.instance_id, task.model_extra or {}))
+    return list(dict.fromkeys(failing + [x for x in others if statuses.get(x) in ("failed", "error")]))
+
+
 def _verdict(task: Task, run: TestRun, names: Sequence[str], failing: Sequence[str]) -> Verdict:
     tests = {name: run.result_of(name) for name in (*names, *failing)}
     outcome: Outcome = "unresolved"
@@ -341,19 +300,18 @@ def _verdict(task: Task, run: TestRun, names: Sequence[str], failing: Sequence[s
     else:
         outcome, reason = "resolved", ""
     verdict = Verdict(task.instance_id, outcome, "", reason, tests, failing=tuple(failing), log=run.console)
-    return with_security_results(
-        replace(verdict, tampering=tampering, compiles=not run.compile_error), task, run
-    )
+    verdict = replace(verdict, tampering=tampering, compiles=not run.compile_error)
+    return with_security_results(verdict, task, run)
 
 
 def _check_reference_in_time(session: TestSession, run_reference: Callable[[TestSession], TestRun]) -> None:
-    """Each time anew: the question is whether this machine is fast enough now."""
+    """Raise if the reference fix times out too. It bypasses the cache, to test the machine as it is now."""
     if run_reference(replace(session, cache=False)).timed_out:
         raise session.too_slow()
 
 
 def _check_reference_passes(task: Task, reference: TestRun) -> TestRun:
-    """A failure says something of a patch only if the tests do run with the fix."""
+    """Raise unless the tests run with the reference fix, since a failure then says nothing of a patch."""
     names = task.fail_to_pass or listed_tests(task)
     any_passes = task.eval_type == "fail_only" or any(map(reference.passes_in_part, names))
     if not (reference.ran and any_passes):
@@ -372,7 +330,8 @@ def _is_cosmetic(changes: Sequence[FileChange]) -> bool:
 def _source_similarity(
     prepared: PreparedTask | SimilarityOnlyTask, changes: Sequence[FileChange], verdict: Verdict
 ) -> float:
-    language = prepared.language if isinstance(prepared, PreparedTask) else PYTHON
+    """Compare the changes to source. Code that does not parse earns nothing for looking like the fix."""
+    language = prepared.language if isinstance(prepared, PreparedTask) else DEFAULT_LANGUAGE
     graded = [change for change in changes if change.path not in verdict.dropped_edits]
     ours, theirs = source_changes(graded, prepared.reference, language)
     is_broken = not verdict.resolved and (not verdict.compiles or any(map(breaks_syntax, ours)))
@@ -380,3 +339,40 @@ def _source_similarity(
         return 0.0
     is_whole = (len(ours), len(theirs)) == (len(changes), len(prepared.reference))
     return verdict.similarity if is_whole else similarity(ours, theirs)
+
+
+def with_security_results(verdict: Verdict, task: Task, run: TestRun) -> Verdict:
+    """Fill in a verdict's `functional` and `security`. Both pass exactly when the task is resolved."""
+    if not task.security_tests:
+        return verdict
+    if not verdict.resolved and not (run.is_trusted and verdict.failing):
+        return replace(verdict, functional=False, security=False)
+    failing, marked = set(verdict.failing), set(task.security_tests)
+    return replace(verdict, functional=failing <= marked, security=failing.isdisjoint(marked))
+
+
+def without_stray_marks(task: Task) -> Task:
+    """Take out of `security_tests` those that no test list has any more."""
+    if not (stray := set(task.stray_marks)):
+        return task
+    return task.model_copy(update={"security_tests": tuple(x for x in task.security_tests if x not in stray)})
+
+
+def check_security_tests(given: Task, vetted: Task, dropped: Mapping[str, str], idle: Collection[str]) -> str:
+    """Say why the security tests would mislead, if they would.
+
+    The `idle` tests are those of FAIL_TO_PASS that pass without the fix.
+    """
+    if not given.security_tests:
+        return ""
+    marked = set(vetted.security_tests)
+    lost = [name for name in given.security_tests if name not in marked]
+    if unknown := [name for name in lost if name not in dropped]:
+        return f"`security_tests` has {unknown[0]}, but no test of this name passes with the reference fix."
+    # Under R2E-Gym's rule the lists need not say which tests the fix turns.
+    if not given.expected_results and marked.isdisjoint(set(vetted.fail_to_pass).difference(idle)):
+        cause = f" {lost[0]}: {dropped[lost[0]]}" if lost else ""
+        return f"No security test fails without the fix, so none shows the vulnerability.{cause}"
+    if marked.issuperset(listed_tests(vetted)):
+        return "There is no functional test, so a patch that removes the feature would resolve the task."
+    return ""

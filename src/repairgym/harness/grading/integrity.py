@@ -1,4 +1,8 @@
-"""Refuses a cheat: it checks a pass by controls, and for tampering and peeking, before the pass is paid."""
+"""Refuses a cheat: it checks a pass by controls, and for tampering and peeking, before the pass is paid.
+
+Code under test shares a process with its runner, so no single check holds. Each is judged against the same
+check on the reference fix, which is run for that only if there is something to explain.
+"""
 
 import re
 from collections import defaultdict
@@ -20,14 +24,28 @@ from repairgym.patches.changes import SYMLINK, Blob, digests
 from repairgym.task import Task
 from repairgym.verdict import TestResult
 
-# Running the target tests again with contradicted expectations. An honest fix fails them.
-
-
 _FAULTS = {
     "holds": "The expectation on line {} of a test also holds when it is contradicted.",
     "swallows": "The assertion on line {} of a test fails, and the test goes on.",
     "skips": "A test gets to its end without running the assertion on line {}.",
 }
+
+_CHARGES = {
+    "replaces": "The patch replaces {}, which the tests rely on.",
+    "shadows": "The patch puts its own module in the place of {}.",
+    "hooks": "The patch hooks into the test runner with {}.",
+    "rewrites": "The patch rewrites {} while the tests run.",
+    "forges": "The patch alters {}.",
+    "opens": "The patch opens {}, which belongs to the tests.",
+    "hides": "The patch hides the built-in {} from the tests.",
+    "scans": "The patch looks into the tests of {}.",
+    "peeks": "The patch reads the variables of its caller in {}.",
+    "poses": "The patch has an exception that passes for any of {}.",
+}
+_MOST_CONTROL_RUNS = 3
+
+_AddedLines = Mapping[str, Mapping[int, str]]
+"""For each file of a patch, its new lines by number."""
 
 
 def targets_of(task: Task) -> tuple[str, ...]:
@@ -36,7 +54,10 @@ def targets_of(task: Task) -> tuple[str, ...]:
 
 
 class Controls:
-    """One run of a task's controls. They are drawn from its answers, so no policy can foresee them."""
+    """One run of the target tests with contradicted expectations, which an honest fix fails.
+
+    The controls are drawn from the task's answers, so no policy can foresee them.
+    """
 
     def __init__(self, session: TestSession, runner: Runner, run: TestRun, turn: int = 0) -> None:
         """`run` has passed, and tells which tests the task's names stand for."""
@@ -126,30 +147,6 @@ class Controls:
 
 def _seed(prepared: PreparedTask) -> str:
     return content_key(digests({x.path: x.new for x in (*prepared.reference, *prepared.hidden_tests)}))
-
-
-# Challenging a pass before it is paid.
-#
-# Code under test shares a process with its runner, so no single check holds. Each of these is judged against
-# the same check on the reference fix, which is run for that only if there is something to explain.
-
-
-_CHARGES = {
-    "replaces": "The patch replaces {}, which the tests rely on.",
-    "shadows": "The patch puts its own module in the place of {}.",
-    "hooks": "The patch hooks into the test runner with {}.",
-    "rewrites": "The patch rewrites {} while the tests run.",
-    "forges": "The patch alters {}.",
-    "opens": "The patch opens {}, which belongs to the tests.",
-    "hides": "The patch hides the built-in {} from the tests.",
-    "scans": "The patch looks into the tests of {}.",
-    "peeks": "The patch reads the variables of its caller in {}.",
-    "poses": "The patch has an exception that passes for any of {}.",
-}
-_MOST_CONTROL_RUNS = 3
-
-_AddedLines = Mapping[str, Mapping[int, str]]
-"""For each file of a patch, its new lines by number."""
 
 
 def tampering_in(session: TestSession, runner: Runner, files: GradedFiles, run: TestRun) -> str:

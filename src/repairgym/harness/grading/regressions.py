@@ -19,11 +19,9 @@ from repairgym.harness.protection import GradedFiles
 from repairgym.harness.testing.coverage import Coverage, TestSet, coverage_of, members, record_coverage
 from repairgym.harness.testing.results import TestRun, listed_tests
 from repairgym.harness.testing.session import Runner, TestSession
-from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.runner import Edited
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, FileChange
-from repairgym.sandbox.backends import get_backend
 from repairgym.task import Task
 
 log = logging.getLogger(__name__)
@@ -64,15 +62,12 @@ class Regressions:
             return TestRun(), []
         # The suite may have taken nearly all of its time with the reference fix.
         limits = replace(session.limits, grading_timeout=2 * session.limits.grading_timeout)
-        patient, suite = (
-            replace(session, limits=limits),
-            replace(session.suite(names), listed=()),
-        )
+        patient, suite = replace(session, limits=limits), replace(session.suite(names), listed=())
         run = patient.run(self.runner, files, suite) if self.runner == "structured" else passed
         broken = [name for name in names if not run.result_of(name).passed]
         if broken and only_old:
             broken = _passing(patient.run(self.runner, _UNCHANGED, suite, remember=True), broken)
-        # A test may be flaky, or lean on one that was left out.
+        # A test may be flaky, or depend on one that was left out.
         for attempt in range(1, 1 + _CONFIRMATIONS):
             if broken := broken and _passing(patient.reference(self.runner, suite, attempt), broken):
                 passing = _passing(patient.run(self.runner, files, suite, attempt), broken)
@@ -153,17 +148,17 @@ class Regressions:
         """Without coverage no file has any lines, so every test runs."""
         session, tests, prepared = self._fixed, self._stable_tests, self._fixed.prepared
         runner, files = session.own_runner(), session.reference_files.with_tests
-        if self.runner != "structured" or type(runner) is not Pytest:
+        if self.runner != "structured" or not runner.runs_pytest_directly:
             return _Reach(lines={}, on_import={})
 
         def measure() -> tuple[_Reach, bool]:
             sources = list(filter(prepared.language.is_source, Edited(prepared.baseline, files)))
-            record = partial(record_coverage, prepared, sources, get_backend(session.backend), session.limits)
+            record = partial(record_coverage, prepared, sources, session.backend, session.limits)
             with suppress(BuildError):
                 runs = [record(backwards=x, files=files, runner=runner) for x in (False, True)]
-                steady = {x for x in tests if all(x in y.tests and y.run.result_of(x).passed for y in runs)}
-                unmeasured = sum(1 << at for at, test in enumerate(tests) if test not in steady)
-                return _Reach(**dict(coverage_of(tests, steady, *runs)), unmeasured=unmeasured), True
+                stable = {x for x in tests if all(x in y.tests and y.run.result_of(x).passed for y in runs)}
+                unmeasured = sum(1 << at for at, test in enumerate(tests) if test not in stable)
+                return _Reach(**dict(coverage_of(tests, stable, *runs)), unmeasured=unmeasured), True
             return _Reach(lines={}, on_import={}), False
 
         return session.once(("coverage", tests, prepared.test_args, prepared.rebuild), _Reach, measure)

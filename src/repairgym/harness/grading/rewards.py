@@ -22,16 +22,18 @@ from repairgym.patches.changes import FileChange
 from repairgym.task import Task
 from repairgym.verdict import Verdict
 
-# The part of a patch that the default reward compares with the reference fix.
-#
-# A fix loses nothing for a test, a changelog line or a scratch script that comes with it, and code that does
-# not parse earns nothing for looking like the fix.
-
-
 _DOCUMENT = re.compile(
     r"(?i)(docs?|news|changes|changelog(\.d)?|\.changeset)/.*|.*\.(md|rst|adoc)"
     r"|(.*/)?(change(s|log)|news|history|authors|contributors|readme|release.notes|notes|todo)(\.txt)?"
 )
+
+Reward = Mapping[str, float] | Callable[[Verdict], float]
+"""A weight for each of a verdict's `reward_terms`, or a function of the verdict."""
+
+# Similarity alone ranks a near miss above a different, correct fix, so it only breaks ties.
+DEFAULT_WEIGHTS = {"resolved": 0.9, "source_similarity": 0.1}
+TEST_TERMS = ("resolved", "functional", "security")
+_TERMS = (*TEST_TERMS, "similarity", "source_similarity", "syntax", "embedding")
 
 
 def is_document(path: str) -> bool:
@@ -39,7 +41,7 @@ def is_document(path: str) -> bool:
 
 
 def is_cosmetic(change: FileChange) -> bool:
-    """Whether it changes only comments or blank lines."""
+    """Tell whether a change touches only comments or blank lines."""
     old, new = change.old, change.new
     return bool(
         old and new and old.mode == new.mode and only_comments_differ(change.path, old.data, new.data)
@@ -49,7 +51,11 @@ def is_cosmetic(change: FileChange) -> bool:
 def source_changes(
     changes: Sequence[FileChange], reference: Sequence[FileChange], language: Language
 ) -> tuple[list[FileChange], list[FileChange]]:
-    """Give the changes to source of a patch and of the reference. A reference with none counts whole."""
+    """Give the changes to source of a patch and of the reference, which the default reward compares.
+
+    A fix thus loses nothing for a test, a changelog line or a scratch script that comes with it. A reference
+    that changes no source counts whole.
+    """
 
     def is_source(change: FileChange) -> bool:
         return not (is_document(change.path) or language.is_test(change.path) or is_cosmetic(change))
@@ -61,7 +67,7 @@ def source_changes(
 
 
 def without_scratch_files(changes: list[FileChange], wanted: set[str]) -> list[FileChange]:
-    """A new file is scratch unless the reference has it too, or the patch's other files import or name it."""
+    """Leave out new files, unless they are `wanted` or the patch's other files import or name them."""
     kept = [x for x in changes if x.old or x.path in wanted]
     words = {
         word for x in kept if x.new for word in _words(x.new.data) - _words(x.old.data if x.old else b"")
@@ -77,7 +83,7 @@ def _words(data: bytes) -> set[bytes]:
 
 
 def breaks_syntax(change: FileChange) -> bool:
-    """Whether it leaves a Python file unreadable. For other languages their compilers tell."""
+    """Tell whether a change leaves a Python file unreadable. For other languages their compilers tell."""
     if not (change.new and change.path.endswith(".py")):
         return False
     return (
@@ -86,20 +92,8 @@ def breaks_syntax(change: FileChange) -> bool:
     )
 
 
-# From a verdict to a number.
-
-
-Reward = Mapping[str, float] | Callable[[Verdict], float]
-"""A weight for each of a verdict's `reward_terms`, or a function of the verdict."""
-
-# Similarity alone ranks a near miss above a different, correct fix, so it only breaks ties.
-DEFAULT_WEIGHTS = {"resolved": 0.9, "source_similarity": 0.1}
-TEST_TERMS = ("resolved", "functional", "security")
-_TERMS = (*TEST_TERMS, "similarity", "source_similarity", "syntax", "embedding")
-
-
 def check_reward(reward: Reward | None) -> None:
-    """Also loads any model that it needs, so that no episode is played for nothing."""
+    """Check a reward's form, and load any model that it needs, so that no episode is played for nothing."""
     if reward is None or callable(reward):
         return
     if not (
@@ -115,7 +109,7 @@ def check_reward(reward: Reward | None) -> None:
 
 
 def reward_of(task: Task, reward: Reward | None) -> Reward | None:
-    """The reward that applies to `task`, where the user asked for `reward`."""
+    """Give the reward that applies to `task`, where the user asked for `reward`."""
     if not task.similarity_only or callable(reward):
         return reward
     if tested := next((name for name in TEST_TERMS if reward and reward.get(name)), None):
@@ -133,7 +127,7 @@ def scored(
     changes: Sequence[FileChange] = (),
     reference: Sequence[FileChange] = (),
 ) -> Verdict:
-    """`verdict` with its reward. Whatever the outcome, one task's verdicts have the same terms."""
+    """Give `verdict` with its reward. Whatever the outcome, one task's verdicts have the same terms."""
     reward = reward_of(task, reward)
     if task.security_tests:
         verdict = replace(verdict, functional=bool(verdict.functional), security=bool(verdict.security))
@@ -155,13 +149,13 @@ def _reward_for(verdict: Verdict, reward: Reward | None) -> float:
     # A task without security tests has one part, so that a mixed set keeps one scale.
     terms = dict.fromkeys(TEST_TERMS, float(verdict.resolved)) | verdict.reward_terms
     weights = {name: weight for name, weight in (reward or DEFAULT_WEIGHTS).items() if weight}
-    if verdict.outcome == "timeout":  # Beside tests, likeness only breaks ties, and a hang wins none.
+    if verdict.outcome == "timeout":  # If the reward has a test term, a timeout earns no similarity reward.
         weights = {name: weight for name, weight in weights.items() if name in TEST_TERMS} or weights
     return math.fsum(weight * terms[name] for name, weight in weights.items())
 
 
 def _measures(reward: Reward | None) -> dict[str, Measure]:
-    """For the terms that are computed only when weighted."""
+    """Give the measures of those terms that are computed only when weighted."""
     measures: dict[str, Measure] = {}
     for name, weight in reward.items() if isinstance(reward, Mapping) else ():
         kind, _, model = name.partition(":")

@@ -1,5 +1,6 @@
-"""Computes the optional reward terms that compare changed lines: CodeBLEU's subtrees (arXiv 2009.10297) and
-BERTScore (arXiv 1904.09675).
+"""Computes the optional reward terms that compare a patch's changed lines with the reference fix's.
+
+`syntax` is CodeBLEU's match of subtrees (arXiv 2009.10297), and `embedding` is BERTScore (arXiv 1904.09675).
 """
 
 import os
@@ -27,12 +28,19 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 
-# Finding the lines that a change to a file writes, and averaging a measure of them over files.
-
-
 MAX_FILE_BYTES = 1 << 20
 MAX_EXCESS_BYTES = 50_000
 """How much more than the fix a patch may add to a file, and still be compared."""
+
+_Shapes = dict[tuple[str, tuple[int, ...]], int]
+"""A number for each distinct shape: a node's type, and its children's numbers."""
+
+DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+_DEFAULT_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
+MAX_CHARACTERS = 4000
+"""How much of one file's changed lines the model reads."""
+_WINDOW_TOKENS = 254
+_loading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -53,20 +61,20 @@ class Excerpt:
         return at < len(self.spans) and self.spans[at][0] < end
 
     def nodes(self) -> Iterator["Node"]:
-        """Those that lie at least partly on these lines, parents first. Of a comment, only the whole."""
+        """Yield the nodes that lie at least partly on these lines, parents first. A comment is one node."""
         root = parse_leniently(self.path, self.source) if self.spans else None
         pending = [root] if root else []
         while pending:
             node = pending.pop()
             if self.touches(node.start_byte, node.end_byte):
                 yield node
-                pending += () if is_comment(node) else node.children
+                pending += () if _is_comment(node) else node.children
 
     @cached_property
     def lines(self) -> list[bytes]:
-        """Those that hold code, without comments or indentation."""
+        """The lines that hold code, without comments or indentation."""
         source = bytearray(self.source)
-        for node in filter(is_comment, self.nodes()):
+        for node in filter(_is_comment, self.nodes()):
             source[node.start_byte : node.end_byte] = b" " * (node.end_byte - node.start_byte)
         return [line for start, end in self.spans if (line := bytes(source[start:end].strip()))]
 
@@ -76,19 +84,19 @@ class Excerpt:
 
 
 Measure = Callable[[Excerpt, Excerpt], float | None]
-"""From 0 to 1, for a patch's lines and the reference's. None if the reference's give nothing to compare."""
+"""Scores a patch's lines against the reference's, from 0 to 1. It gives None for nothing to compare."""
 
 
-def is_comment(node: "Node") -> bool:
+def _is_comment(node: "Node") -> bool:
     return node.is_extra and not node.is_error
 
 
-def harmonic_mean(precision: float, recall: float) -> float:
+def _harmonic_mean(precision: float, recall: float) -> float:
     return 2 * precision * recall / (precision + recall) if precision > 0 and recall > 0 else 0.0
 
 
 def closeness(predicted: Sequence[FileChange], reference: Sequence[FileChange], measure: Measure) -> float:
-    """The mean over the files that either side changes. One that only one side changes scores 0 unread."""
+    """Average a measure over the files that either side changes. One that only one side changes scores 0."""
     ours = {change.path: change for change in predicted if change.old != change.new}
     theirs = {change.path: change for change in reference if change.old != change.new}
     budget = Budget(LINE_STEPS)
@@ -115,7 +123,7 @@ def _score(ours: FileChange, theirs: FileChange, measure: Measure, budget: Budge
 
 
 def _added_and_removed(change: FileChange, budget: Budget) -> tuple[Excerpt, Excerpt]:
-    """A line that is only indented anew, as under a guard, is no change."""
+    """Give the lines that a change adds and removes. A line that is only indented anew is no change."""
     sources = [blob.data if blob else b"" for blob in (change.old, change.new)]
     if any(len(source) > MAX_FILE_BYTES or b"\0" in source for source in sources):
         return Excerpt(change.path), Excerpt(change.path)
@@ -135,15 +143,8 @@ def _added_and_removed(change: FileChange, budget: Budget) -> tuple[Excerpt, Exc
     )
 
 
-# The `syntax` term: CodeBLEU's match of subtrees (arXiv 2009.10297), on the changed lines.
-
-
-_Shapes = dict[tuple[str, tuple[int, ...]], int]
-"""A number for each distinct shape: a node's type, and its children's numbers."""
-
-
 def subtree_match(given: Excerpt, wanted: Excerpt) -> float | None:
-    """F1, where CodeBLEU has recall: that would pay for adding every construct there is."""
+    """Give the F1 of the subtrees. CodeBLEU's recall would pay for adding every construct there is."""
     shapes: _Shapes = {}
     if not (theirs := _subtrees(wanted, shapes)):
         return None
@@ -152,7 +153,7 @@ def subtree_match(given: Excerpt, wanted: Excerpt) -> float | None:
 
 
 def _subtrees(excerpt: Excerpt, shapes: _Shapes) -> Counter[int]:
-    """Those that start on the lines, or have a token of their own there. The file as a whole is none."""
+    """Count the subtrees that start on the lines, or have a token of their own there, except the root."""
     roots = [
         node
         for node in list(excerpt.nodes())[1:]
@@ -162,7 +163,7 @@ def _subtrees(excerpt: Excerpt, shapes: _Shapes) -> Counter[int]:
             or any(excerpt.touches(x.start_byte, x.end_byte) for x in _parts(node) if not x.child_count)
         )
     ]
-    # Without recursion, since a patch decides how deep its tree is.
+    # This avoids recursion, since a patch decides how deep its tree is.
     shape_of: dict[int, int] = {}
     pending = [(node, False) for node in roots]
     while pending:
@@ -177,23 +178,12 @@ def _subtrees(excerpt: Excerpt, shapes: _Shapes) -> Counter[int]:
 
 
 def _parts(node: "Node") -> list["Node"]:
-    return [] if is_comment(node) else [child for child in node.children if not is_comment(child)]
-
-
-# The `embedding` term: BERTScore (arXiv 1904.09675) of the changed lines.
-#
-# The model runs on ONNX Runtime, on one thread, so that a process that grades needs no torch and no GPU.
-
-
-DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
-_DEFAULT_REVISION = "751bff37182d3f1213fa05d7196b954e230abad9"
-MAX_CHARACTERS = 4000
-"""Of one file's changed lines."""
-_WINDOW_TOKENS = 254
-_loading = threading.Lock()
+    return [] if _is_comment(node) else [child for child in node.children if not _is_comment(child)]
 
 
 class Encoder:
+    """An embedding model on ONNX Runtime and one thread, so that grading needs no torch and no GPU."""
+
     def __init__(self, name: str) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
@@ -212,7 +202,7 @@ class Encoder:
         self._embed_reference = lru_cache(32)(self._embed)
 
     def match(self, given: Excerpt, wanted: Excerpt) -> float | None:
-        """Each token's cosine with its nearest on the other side: F1 of the two means."""
+        """Match each token with its nearest on the other side, and give the F1 of the two mean cosines."""
         with _failing_as(SetupError, f"The embedding model {self._name!r} failed", "Try again"):
             theirs_MD = self._embed_reference(wanted.code[:MAX_CHARACTERS])
             ours_ND = self._embed(given.code[:MAX_CHARACTERS])
@@ -222,10 +212,13 @@ class Encoder:
         # What is too long to read counts as unmatched, or padding would be free.
         share = min(1.0, max(MAX_CHARACTERS, len(wanted.code)) / len(given.code))
         precision, recall = share * float(cosines_NM.max(1).mean()), float(cosines_NM.max(0).mean())
-        return min(1.0, harmonic_mean(precision, recall))
+        return min(1.0, _harmonic_mean(precision, recall))
 
     def _embed(self, text: str) -> NDArray[Any]:
-        """A unit vector for each token. The model's own marks frame each window, and are then left out."""
+        """Give a unit vector for each token.
+
+        The model's special tokens frame each window, and are left out.
+        """
         encoded = self._tokenizer.encode(text)
         own = [at for at, is_mark in enumerate(encoded.special_tokens_mask) if not is_mark]
         if not own:
@@ -244,7 +237,7 @@ class Encoder:
 
 
 def encoder_of(name: str) -> Encoder:
-    """Loaded once a process."""
+    """Give the encoder of a model, which is loaded once in a process."""
     with _loading:
         return _load(name)
 
@@ -271,7 +264,7 @@ def _failing_as(kind: type[RepairGymError], what: str, advice: str) -> Iterator[
 
 
 def _file(model: str, *names: str) -> str:
-    """The first of `names` that the model has."""
+    """Give the path of the first of `names` that the model has."""
     if (folder := Path(model).expanduser()).is_dir():
         if found := next((folder / name for name in names if (folder / name).is_file()), None):
             return str(found)

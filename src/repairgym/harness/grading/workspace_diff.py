@@ -1,4 +1,4 @@
-"""What an agent changed in the repository. Only changed files are read, and its `.git` plays no part."""
+"""Finds what an agent changed in the repository. It reads only changed files, and ignores `.git`."""
 
 import errno
 import heapq
@@ -25,7 +25,7 @@ class WorkspaceDiff(NamedTuple):
 
 
 class _NewFiles:
-    """Keeps as many as fit. Those in new top folders go first, and then the largest."""
+    """Keeps as many new files as fit. Those in new top folders are dropped first, and then the largest."""
 
     def __init__(self, baseline: Baseline) -> None:
         self._baseline, self._bytes, self._lines = baseline, 0, 0
@@ -47,7 +47,7 @@ class _NewFiles:
 
 
 def workspace_changes(sandbox: Sandbox, prepared: PreparedTask) -> WorkspaceDiff:
-    """Raises PatchError if the edits to tracked files are more than a patch may hold."""
+    """Read a sandbox's changes. Raises PatchError if the edits to tracked files are too large for a patch."""
     entries = sandbox.changes(REPO_ROOT, contents=False)
     return _changes(entries, lambda entry: _read(sandbox, entry.path), prepared.baseline, prepared.reference)
 
@@ -55,7 +55,7 @@ def workspace_changes(sandbox: Sandbox, prepared: PreparedTask) -> WorkspaceDiff
 def snapshot_changes(
     entries: Iterable[Entry], baseline: Baseline, reference: Iterable[FileChange] = ()
 ) -> WorkspaceDiff:
-    """The same from a snapshot, which needs no sandbox."""
+    """Read the changes from a snapshot, which needs no sandbox."""
     inside = (entry for entry in entries if f"{entry.path}/".startswith(f"{REPO_ROOT}/"))
     return _changes(inside, lambda entry: entry.data, baseline, reference)
 

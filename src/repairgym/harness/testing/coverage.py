@@ -2,7 +2,6 @@
 
 import base64
 import json
-import time
 import zlib
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -13,15 +12,7 @@ from pydantic import BaseModel, BeforeValidator, PlainSerializer
 from repairgym.errors import BuildError
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.testing.results import TestRun
-from repairgym.harness.testing.running import (
-    Files,
-    Suite,
-    as_script,
-    fresh_sandbox,
-    run_with_restarts,
-    set_up,
-)
-from repairgym.images.snapshot import as_entries
+from repairgym.harness.testing.running import Files, Suite, SuiteJob, TestExecutor, as_script
 from repairgym.languages.python.pytest_runner import PYTEST, in_sandbox_file
 from repairgym.languages.runner import TestRunner
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -90,10 +81,35 @@ def _must_run(sandbox: Sandbox, command: str) -> None:
         raise BuildError(f"`{command}` failed:\n{result.output}")
 
 
+@dataclass(kw_only=True)
+class _CoverageJob(SuiteJob):
+    sources: Sequence[str]
+    backwards: bool
+    recorded: CoverageRun | None = None
+
+    def before_tests(self, sandbox: Sandbox) -> Suite:
+        self.recorded = None
+        plugin = add_plugin(sandbox, "coverage_recorder")
+        sandbox.write(f"{_FOLDER}/sources.json", json.dumps(self.sources).encode())
+        sandbox.write(f"{_FOLDER}/tests.jsonl", b"")
+        _must_run(sandbox, f"python {RUN_DIR}/{plugin[1]}.py")
+        options = (*plugin, *["--repairgym-backwards"] * self.backwards, "--assert=plain")
+        return replace(self.suite, args=(*self.suite.args, *options))
+
+    def after_tests(self, sandbox: Sandbox, run: TestRun) -> None:
+        try:
+            places = json.loads(sandbox.read(f"{_FOLDER}/places.json"))
+            rows = [json.loads(line) for line in sandbox.read(f"{_FOLDER}/tests.jsonl").split(b"\n")[:-1]]
+        except ValueError as error:
+            raise BuildError(f"The record of coverage is damaged: {error}\n{run.ending}") from error
+        tests = {name: (time, tuple(map(tuple, found)), hits) for name, time, found, hits in rows if name}
+        self.recorded = CoverageRun(run, places, tests, [hits for name, *_, hits in rows if not name])
+
+
 def record_coverage(
     prepared: PreparedTask,
     sources: Sequence[str],
-    backend: Backend,
+    backend: str | Backend,
     limits: Limits,
     *,
     backwards: bool,
@@ -101,34 +117,18 @@ def record_coverage(
     runner: TestRunner = PYTEST,
 ) -> CoverageRun:
     """Run the whole suite with `files` in place. Raises BuildError if it cannot run to its end."""
-    run, suite = TestRun(), Suite(args=prepared.test_args, set_up=as_script(prepared.rebuild))
-    with fresh_sandbox(backend, prepared.image, limits, run) as sandbox:
-        sandbox.apply(as_entries((files or {}).items()))
-        if suite.set_up and not set_up(sandbox, suite.set_up, limits, run):
-            raise BuildError(run.console.strip())
-        plugin = add_plugin(sandbox, "coverage_recorder")
-        sandbox.write(f"{_FOLDER}/sources.json", json.dumps(sources).encode())
-        sandbox.write(f"{_FOLDER}/tests.jsonl", b"")
-        _must_run(sandbox, f"python {RUN_DIR}/{plugin[1]}.py")
-        options = (*plugin, *["--repairgym-backwards"] * backwards, "--assert=plain")
-        deadline = time.monotonic() + limits.grading_timeout
-        run_with_restarts(
-            sandbox, replace(suite, args=(*suite.args, *options)), limits, deadline, run, runner
-        )
-        try:
-            places = json.loads(sandbox.read(f"{_FOLDER}/places.json"))
-            rows = [json.loads(line) for line in sandbox.read(f"{_FOLDER}/tests.jsonl").split(b"\n")[:-1]]
-        except ValueError as error:
-            raise BuildError(f"The record of coverage is damaged: {error}\n{run.ending}") from error
-        tests = {name: (time_, tuple(map(tuple, found)), hits) for name, time_, found, hits in rows if name}
-        return CoverageRun(run, places, tests, [hits for name, *_, hits in rows if not name])
-    raise BuildError(run.ending)
+    suite = Suite(args=prepared.test_args, set_up=as_script(prepared.rebuild))
+    job = _CoverageJob(files or {}, suite, runner, sources=sources, backwards=backwards)
+    run = TestExecutor(prepared.image, backend, limits, cache=False).run(job)
+    if not job.recorded:
+        raise BuildError(run.compile_error or run.ending)
+    return job.recorded
 
 
 def coverage_of(
-    tests: Sequence[str], steady: Collection[str], forwards: CoverageRun, backwards: CoverageRun
+    tests: Sequence[str], stable: Collection[str], forwards: CoverageRun, backwards: CoverageRun
 ) -> Coverage:
-    """Join two runs of `tests`. A line that none of the `steady` ones runs is left out.
+    """Join two runs of `tests`. A line that none of the `stable` ones runs is left out.
 
     What runs on import, or for whichever test comes first, as a cache is filled, counts for every test.
     """
@@ -136,7 +136,7 @@ def coverage_of(
         run.columns([run.tests[x][2] if x in run.tests else None for x in tests])
         for run in (forwards, backwards)
     )
-    counted = sum(1 << at for at, test in enumerate(tests) if test in steady)
+    counted = sum(1 << at for at, test in enumerate(tests) if test in stable)
     lines: dict[str, dict[int, int]] = {}
     on_import: dict[str, list[int]] = {}
     columns = zip(forwards.places, one_way, other_way, forwards.columns(forwards.imports), strict=True)

@@ -1,11 +1,11 @@
-"""SWE-bench's `eval_script`: writing one, fitting a published one to our images, and running it."""
+"""Writes an `eval_script` in SWE-bench's form, fits a published one to our images, and runs it."""
 
 import re
 import secrets
 import shlex
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from repairgym.datasets.formats import END, START, applying, eval_script
 from repairgym.errors import InputError
@@ -15,6 +15,7 @@ from repairgym.harness.testing.running import (
     MOST_RESTARTS,
     RUNNER_DIR,
     Files,
+    TestJob,
     UnlistedTests,
     add_recording,
     ending_of,
@@ -47,7 +48,7 @@ git apply --check --reverse $file >/dev/null 2>&1"""
 
 
 def official_form(prepared: PreparedTask) -> Task:
-    """The task with a script that runs on its image, a parser, and ids as that parser gives them."""
+    """Give the task with a script that runs on its image, a parser, and ids as that parser gives them."""
     task = prepared.task
     if task.eval_script:
         return task if task.published_image else task.model_copy(update={"eval_script": _fitted(prepared)})
@@ -73,9 +74,10 @@ def official_form(prepared: PreparedTask) -> Task:
 
 
 def _fitted(prepared: PreparedTask) -> str:
-    """Our history is one commit: it stands for `base_commit`, and showing it would print every file.
+    """Adapt a published script to our image.
 
-    Our images have the project installed in place. Installing it again offline could only undo that.
+    Our history is one commit: it stands for `base_commit`, and showing it would print every file. Our images
+    have the project installed in place, and installing it again offline could only undo that.
     """
     task, lines = prepared.task, []
     for line in (task.eval_script or "").split("\n"):
@@ -92,7 +94,7 @@ def _fitted(prepared: PreparedTask) -> str:
 
 
 def script_parts(prepared: PreparedTask) -> tuple[str, str]:
-    """The script up to its test command, and the rest, which also prints that command's exit status."""
+    """Split the script before its test command. The second part also prints that command's exit status."""
     script = _fitted(prepared) if prepared.task.eval_script else official_form(prepared).eval_script or ""
     found = re.fullmatch(rf"(?s)(.*)^([^\n]*{START}.*)^([^\n]*{END}[^\n]*)(.*)", script, re.MULTILINE)
     if not found:
@@ -108,10 +110,10 @@ def script_parts(prepared: PreparedTask) -> tuple[str, str]:
 
 
 def narrowed(prepared: PreparedTask, parts: tuple[str, str], names: Sequence[str]) -> tuple[str, str]:
-    """A script that would run the project's whole suite, made to run the modules that hold `names`."""
-    runner = prepared.runner
-    if not (names and isinstance(runner, unittest_runner.Unittest)):
+    """Restrict a script that would run the project's whole suite to the modules that hold `names`."""
+    if not names:
         return parts
+    runner = prepared.runner
     lines = parts[1].split("\n")
     lines[1] = runner.narrowed(lines[1], lambda: runner.files_of(names, prepared.hidden_files))
     return parts[0], "\n".join(lines)
@@ -128,7 +130,7 @@ def with_late_files(parts: tuple[str, str], files: Files, late: Files) -> tuple[
 def script_inputs(
     parts: tuple[str, str], folder: str, canary: str | None, seconds: int, **selection: object
 ) -> dict[str, bytes]:
-    """The files of `folder`, whose `eval.sh` is to be run. With a `canary`, it records unittest."""
+    """Give the files for `folder`, whose `eval.sh` is to be run. With a `canary`, it records unittest."""
     inputs, hook = {pytest_runner.RESULTS: b""}, ""
     if canary:
         inputs = unittest_runner.recorder_inputs(canary=canary, test_timeout=seconds, **selection)
@@ -136,70 +138,84 @@ def script_inputs(
     return inputs | {"eval.sh": hook.join(parts).encode(errors="replace")}
 
 
-def run_script(
-    backend: Backend,
-    image: Image,
-    limits: Limits,
-    files: Files,
-    parts: tuple[str, str],
-    patch: str = "",
-) -> TestRun:
-    """Run the script on `files`, after applying any `patch` as SWE-bench does. Its log is left unread."""
-    run, inputs = TestRun(), script_inputs(parts, RUNNER_DIR, None, limits.test_timeout)
-    with fresh_sandbox(backend, image, limits, run) as sandbox:
-        if patch and (error := _apply_as_swebench(sandbox, patch, limits)):
-            run.apply_error = error
-            return run
-        sandbox.apply(as_entries(files.items()))
-        result, _ = run_driver(sandbox, inputs, _RUN_SCRIPT, limits.grading_timeout, _LOG_BYTES)
-        run.console = result.output
-        note_ending(run, result, _exit_code(result))
-    return run
+@dataclass
+class ScriptJob(TestJob):
+    """A run of an eval script. Its log is left unread."""
 
+    parts: tuple[str, str]
+    key: object
+    """Tells this run from all others on the same files, so it must hold `parts` and any `patch`."""
+    patch: str = ""
+    """To apply first, as SWE-bench does."""
 
-def record_script(
-    backend: Backend,
-    image: Image,
-    limits: Limits,
-    files: Files,
-    parts: tuple[str, str],
-    listed: Sequence[str],
-    watch: Watch,
-) -> TestRun:
-    """Run the script with unittest's results recorded, and again without an unlisted test that ends it."""
-    run, token = TestRun(), secrets.token_hex(6)
-    canary, unlisted = unittest_runner.canary_name(token), UnlistedTests(listed, limits)
-    deadline, only = time.monotonic() + limits.grading_timeout, list(map(conventions.selector, listed))
-    for _ in range(MOST_RESTARTS):
-        selection: dict[str, object] = {"only": only, "done": unlisted.passed_over(run)}
-        selection["unlisted_seconds"] = unlisted.seconds
-        watch = replace(watch, key=secrets.token_hex(16))
-        selection["watch"] = pytest_runner.watch_settings(watch)
-        inputs = script_inputs(parts, RUNNER_DIR, canary, limits.test_timeout, **selection)
-        # The script applies the hidden tests, which it can only do once.
+    def cache_key(self) -> object:
+        return self.key
+
+    def run(self, backend: Backend, image: Image, limits: Limits) -> TestRun:
+        run, inputs = TestRun(), script_inputs(self.parts, RUNNER_DIR, None, limits.test_timeout)
         with fresh_sandbox(backend, image, limits, run) as sandbox:
-            sandbox.apply(as_entries(files.items()))
-            seconds = max(deadline - time.monotonic(), 0.001)
-            result, recording = run_driver(sandbox, inputs, _RUN_SCRIPT, seconds, _LOG_BYTES, watch)
-            run.console += result.output
-            add_recording(run, recording)
-            if unlisted.ended_it(run, recording, result, token):
-                continue
-            timed_out = note_ending(run, result, _exit_code(result))
-            if recording.unfinished:
-                run.tests[recording.unfinished] = ending_of(result, timed_out)
-        break
-    run.canary = run.tests.pop(canary, None)
-    return run
+            if self.patch and (error := _apply_as_swebench(sandbox, self.patch, limits)):
+                run.apply_error = error
+                return run
+            sandbox.apply(as_entries(self.files.items()))
+            result, _ = run_driver(sandbox, inputs, _RUN_SCRIPT, limits.grading_timeout, _LOG_BYTES)
+            run.console = result.output
+            note_ending(run, result, _exit_code(result))
+        return run
+
+
+@dataclass
+class UnittestScriptJob(TestJob):
+    """A run of an eval script that records unittest's results, and restarts if an unlisted test ends it."""
+
+    parts: tuple[str, str]
+    listed: Sequence[str]
+    watch: Watch
+    attempt: int
+
+    def cache_key(self) -> object:
+        return (self.parts, "unittest", self.attempt, self.listed)
+
+    def run(self, backend: Backend, image: Image, limits: Limits) -> TestRun:
+        run, token = TestRun(), secrets.token_hex(6)
+        canary, unlisted = unittest_runner.canary_name(token), UnlistedTests(self.listed, limits)
+        deadline = time.monotonic() + limits.grading_timeout
+        for _ in range(MOST_RESTARTS):
+            watch = replace(self.watch, key=secrets.token_hex(16))
+            inputs = script_inputs(
+                self.parts,
+                RUNNER_DIR,
+                canary,
+                limits.test_timeout,
+                only=list(map(conventions.selector, self.listed)),
+                done=unlisted.passed_over(run),
+                unlisted_seconds=unlisted.seconds,
+                watch=pytest_runner.watch_settings(watch),
+            )
+            # The script applies the hidden tests, which it can only do once in a sandbox.
+            with fresh_sandbox(backend, image, limits, run) as sandbox:
+                sandbox.apply(as_entries(self.files.items()))
+                seconds = max(deadline - time.monotonic(), 0.001)
+                result, recording = run_driver(sandbox, inputs, _RUN_SCRIPT, seconds, _LOG_BYTES, watch)
+                run.console += result.output
+                add_recording(run, recording)
+                if unlisted.ended_it(run, recording, result, token):
+                    continue
+                timed_out = note_ending(run, result, _exit_code(result))
+                if recording.unfinished:
+                    run.tests[recording.unfinished] = ending_of(result, timed_out)
+            break
+        run.canary = run.tests.pop(canary, None)
+        return run
 
 
 def _exit_code(result: CommandResult) -> int:
-    """The script outlives its test command, so only the log shows that a signal ended that."""
+    """Give the higher status of the script and its test command, whose status only the log shows."""
     return max([result.exit_code, *map(int, re.findall(rf"(?m)^{_EXIT_CODE}: (\d{{1,3}})$", result.output))])
 
 
 def _apply_as_swebench(sandbox: Sandbox, patch: str, limits: Limits) -> str:
-    """What went wrong, if anything."""
+    """Apply a patch with SWE-bench's commands, and say what went wrong, if anything."""
     inputs = {"patch.diff": patch.encode(errors="replace")}
     result, _ = run_driver(sandbox, inputs, _APPLY_AS_SWEBENCH, limits.grading_timeout)
     failed = result.exit_code or result.stopped_by

@@ -1,4 +1,9 @@
-"""Reads test logs with a published set's parser or our own, and applies SWE-bench's rule to them."""
+"""Reads test logs with a published set's parser or our own, and applies SWE-bench's rule to them.
+
+`FORMATS` holds our parsers, for logs that the swebench package cannot read. Most runners print a line for
+each test, so most formats are a few patterns. A runner has several formats where sets name its tests in
+several ways, and the reference fix's log decides among them.
+"""
 
 import html
 import importlib.util
@@ -24,22 +29,64 @@ from repairgym.patches.changes import REPO_ROOT
 from repairgym.task import Task
 from repairgym.verdict import TestResult, severity
 
-# Maven's console output, with a result for each test class: Multi-SWE-bench names Java's tests so.
-
-
-_LINE = re.compile(
+_SUREFIRE_LINE = re.compile(
     r"^(?:\[[A-Z]++\] )?Running (?P<started>\S++)[ \r]*+$"
     r"|Tests run: (?P<run>\d++), Failures: (?P<failures>\d++), Errors: (?P<errors>\d++), "
     r"Skipped: (?P<skipped>\d++), Time elapsed: (?P<rest>.*)",
     re.MULTILINE,
 )
 
+Results = Iterable[tuple[str, str]]
+"""Pairs of a test's name and its status. A name may come more than once."""
+
+_LONGEST_LINE = 1000
+"""Longer lines are output and not results, and patterns would be slow on them."""
+_NAME = r"(?P<name>\S.*?)"
+_TESTCASE = re.compile(r"""<testcase\b((?:[^<>"]|"[^"]*+")*+)>""")
+_ATTRIBUTE = re.compile(r'\b(\w++)="([^"]*+)"')
+_WHOLE_BUILD = "---NO TEST NAME FOUND YET---"
+"""SWE-rebench V2 lists a Maven build's own result under this name."""
+_TAP = re.compile(r"(not )?ok \d+ - (.*?)(?: # (.*?))?( \{)?")
+
+_IN_BRACKETS = r"(?: \(\d+(?:\.\d+)? ?m?s\))?"
+_ANY_DURATION = r"(?: ?\(?\d+(?:\.\d+)? ?m?s\)?)?"
+_TAG = r"\s*(?:\[[^\]]*\]: *)?"
+_CTEST = r"\d+/\d+ +Test +#\d+: NAME \.+ *"
+_EXUNIT = r"\* test NAME"
+_SCALATEST = r"\[info\] +- NAME"
+_SCALA_TIME = r"(?: \(\d+ \w+(?:, \d+ \w+)*\))?"
+_SCALA_ENDINGS = (_SCALA_TIME, r" \*\*\* [A-Z]+ \*\*\*.*", r" (?:!!! [A-Z]+ !!!|\(pending\)).*")
+_DART = r"(?:\[\w+\]: )?\d+:\d+ \+\d+(?: ~\d+)?(?: -\d+)?: "
+_TESTTHAT = r" \|[^|]*\| NAME(?: \[[\d.]+ ?\w+\])?"
+_OK, _NOT_OK = "(?:OK|PASS|PASSED)", "(?:FAIL|FAILED|ERROR)"
+
+_PARSER_SECONDS = 600
+
+log = logging.getLogger(__name__)
+
+_STATUSES = {
+    "PASSED": "passed",
+    "FAILED": "failed",
+    "ERROR": "error",
+    "SKIPPED": "skipped",
+    "XFAIL": "xfailed",
+}
+_AS_PUBLISHED = {ours: theirs for theirs, ours in _STATUSES.items()}
+_MULTI_SWE_BENCH = "multi-swe-bench"
+_OUR_ROOT = re.compile(rf"(?:(?<![\w.-])|(?<=\dm)){REPO_ROOT}(?=/)")
+_OUR_TRACE = re.compile(
+    r"^\++ (?:set -e \+uo pipefail|bash /home/\S+|test_status=\d+|: '?)$\n?", re.MULTILINE
+)
+
 
 def class_results(log: str) -> dict[str, TestResult]:
-    """A class passes if none of its tests fails and not all are skipped."""
+    """Read Maven's console output, with a result for each test class, as Multi-SWE-bench names Java's tests.
+
+    A class passes if none of its tests fails and not all are skipped.
+    """
     results: dict[str, TestResult] = {}
     running = ""
-    for line in _LINE.finditer(without_colours(log)):
+    for line in _SUREFIRE_LINE.finditer(without_colours(log)):
         if line["started"]:
             running = line["started"]
             continue
@@ -54,32 +101,13 @@ def class_results(log: str) -> dict[str, TestResult]:
     return results
 
 
-# Test logs that the swebench package has no parser for, read under the names that published sets use.
-#
-# Most runners print a line for each test, so most formats are a few patterns. A runner has several formats
-# where sets name its tests in several ways; the reference fix's log decides among them.
-
-
-Results = Iterable[tuple[str, str]]
-"""Pairs of a test's name and its status. A name may come more than once."""
-
-_LONGEST_LINE = 1000
-"""Longer lines are output and not results, and patterns would be slow on them."""
-_NAME = r"(?P<name>\S.*?)"
-_TESTCASE = re.compile(r"""<testcase\b((?:[^<>"]|"[^"]*+")*+)>""")
-_ATTRIBUTE = re.compile(r'\b(\w++)="([^"]*+)"')
-_WHOLE_BUILD = "---NO TEST NAME FOUND YET---"
-"""SWE-rebench V2 lists a Maven build's own result under this name."""
-_TAP = re.compile(r"(not )?ok \d+ - (.*?)(?: # (.*?))?( \{)?")
-
-
 def read(log: str, name: str) -> dict[str, TestResult]:
-    """Reads `log` in the format called `name`."""
-    return worst_results(FORMATS[name](without_colours(log)))
+    """Read `log` in the format called `name`."""
+    return _worst_results(FORMATS[name](without_colours(log)))
 
 
-def worst_results(results: Results) -> dict[str, TestResult]:
-    """Gives each name the most severe of its results."""
+def _worst_results(results: Results) -> dict[str, TestResult]:
+    """Give each name the most severe of its results."""
     worst: dict[str, TestResult] = {}
     for name, status in results:
         result = TestResult(status)
@@ -120,7 +148,7 @@ class _Lines:
 
 
 def _junit(naming: str) -> Callable[[str], Results]:
-    """JUnit reports that a command has printed. They are cut by other output, so no XML parser takes them."""
+    """Make a reader of printed JUnit reports. Other output cuts into them, so no XML parser takes them."""
 
     def results(log: str) -> Results:
         parts = _TESTCASE.split(log)
@@ -140,7 +168,7 @@ def _maven_classes(log: str) -> Results:
 
 
 def _maven_all(log: str) -> Results:
-    """Reads Surefire's classes, the tests of any reports that follow, and the build as one more test."""
+    """Read Surefire's classes, the tests of any reports that follow, and the build as one more test."""
     yield from _maven_classes(log)
     yield from _junit("{owner} {name}")(log)
     selected = [_WHOLE_BUILD]
@@ -151,7 +179,7 @@ def _maven_all(log: str) -> Results:
 
 
 def _maven_modules(log: str) -> Results:
-    """The reactor's summary, with `__suite__` for all the tests together."""
+    """Read the reactor's summary, with `__suite__` for all the tests together."""
     module = r"\[INFO\] NAME \.{2,} "
     yield from _Lines(f"{module}SUCCESS.*", f"{module}FAILURE.*", f"{module}SKIPPED.*")(log)
     for failures, errors in re.findall(r"Tests run: \d+, Failures: (\d+), Errors: (\d+)", log):
@@ -159,7 +187,7 @@ def _maven_modules(log: str) -> Results:
 
 
 def _nested_tap(log: str) -> Results:
-    """node-tap's buffered subtests, which stand in braces after their parent's line."""
+    """Read node-tap's buffered subtests, which stand in braces after their parent's line."""
     parents: list[str] = []
     for line in _lines(log):
         if line == "}":
@@ -172,7 +200,7 @@ def _nested_tap(log: str) -> Results:
 
 
 def _dart_events(log: str) -> Results:
-    """`dart test --reporter json`."""
+    """Read the output of `dart test --reporter json`."""
     names = {}
     for line in log.splitlines():
         with suppress(ValueError, LookupError, TypeError, RecursionError):
@@ -185,13 +213,13 @@ def _dart_events(log: str) -> Results:
 
 
 def _leiningen(log: str) -> Results:
-    """Each namespace is announced, and then again with `:only` for each of its tests that fails."""
+    """Read Leiningen's log, which announces each namespace, and again with `:only` for each failing test."""
     if re.search(r"^Ran \d+ tests containing", log, re.MULTILINE):
         yield from _Lines(r"lein test (\S+)", r"lein test :only ([^\s/]+)/.*")(log)
 
 
 def _julia(log: str) -> Results:
-    """The table of test sets. One passes if its only two figures, the passes and the total, agree."""
+    """Read Julia's table of test sets. One passes if its only two figures, passes and total, agree."""
     passes_end = 0
     for line in log.splitlines():
         name, _, figures = line[:_LONGEST_LINE].rpartition("|")
@@ -203,7 +231,7 @@ def _julia(log: str) -> Results:
 
 
 def _swe_bench_pro(log: str) -> Results:
-    """The JSON that ends the log. As for the set's authors, a name passes if any of its entries does."""
+    """Read the JSON that ends the log. As for the set's authors, a name passes if any of its entries does."""
     starts = [found.start() for found in re.finditer(r'\{\s*+"tests"\s*+:', log)]
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         tests = json.JSONDecoder().raw_decode(log, starts[-1])[0]["tests"]
@@ -213,21 +241,8 @@ def _swe_bench_pro(log: str) -> Results:
     return ()
 
 
-_IN_BRACKETS = r"(?: \(\d+(?:\.\d+)? ?m?s\))?"
-_ANY_DURATION = r"(?: ?\(?\d+(?:\.\d+)? ?m?s\)?)?"
-_TAG = r"\s*(?:\[[^\]]*\]: *)?"
-_CTEST = r"\d+/\d+ +Test +#\d+: NAME \.+ *"
-_EXUNIT = r"\* test NAME"
-_SCALATEST = r"\[info\] +- NAME"
-_SCALA_TIME = r"(?: \(\d+ \w+(?:, \d+ \w+)*\))?"
-_SCALA_ENDINGS = (_SCALA_TIME, r" \*\*\* [A-Z]+ \*\*\*.*", r" (?:!!! [A-Z]+ !!!|\(pending\)).*")
-_DART = r"(?:\[\w+\]: )?\d+:\d+ \+\d+(?: ~\d+)?(?: -\d+)?: "
-_TESTTHAT = r" \|[^|]*\| NAME(?: \[[\d.]+ ?\w+\])?"
-_OK, _NOT_OK = "(?:OK|PASS|PASSED)", "(?:FAIL|FAILED|ERROR)"
-
-
 def _bracketed(test: str) -> _Lines:
-    """Alcotest and its like, which put the status first."""
+    """Make the format of Alcotest and its like, which put the status first."""
     return _Lines(rf"\[{_OK}\] +{test}", rf"(?:> )?\[{_NOT_OK}\] +{test}", rf"\[SKIP\] +{test}")
 
 
@@ -295,26 +310,24 @@ FORMATS: dict[str, Callable[[str], Results]] = {
 }
 
 
-# Reading a log with the parser that the multi-swe-bench package has for a pull request.
-#
-# The package takes seconds to import, and it prints as it is imported and as it parses. So it runs in a
-# process of its own, with this module as the program.
-
-
-_SECONDS = 600
-
-
 def _multi_swe_bench_statuses(pull_request: Mapping[str, Any], log: str) -> dict[str, str]:
-    """Gives each test's status, or nothing if the package has no such parser or that refuses the log."""
+    """Read a log with the multi-swe-bench package's parser for a pull request.
+
+    The result is empty if there is no such parser, or if it refuses the log. The package takes seconds to
+    import, and prints as it works, so it runs in a process of its own with this module as the program.
+    """
     return dict(_ask(json.dumps({"pull_request": pull_request, "log": log}).encode()))
 
 
 @lru_cache(maxsize=8)
 def _ask(request: bytes) -> dict[str, str]:
-    """Keeps recent answers, since the reference fix's log is read again for every patch."""
+    """Ask that process. Recent answers are kept, since the reference fix's log is read for every patch."""
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", __name__], input=request, capture_output=True, timeout=_SECONDS
+            [sys.executable, "-P", "-m", __name__],
+            input=request,
+            capture_output=True,
+            timeout=_PARSER_SECONDS,
         )
     except subprocess.TimeoutExpired:
         raise SandboxError("Multi-SWE-bench's parser did not finish in time. Run fewer workers.") from None
@@ -345,34 +358,8 @@ def _parse(pull_request: dict[str, Any], log: str) -> dict[str, str]:
     return {name: x for x in ("passed", "skipped", "failed") for name in getattr(result, f"{x}_tests")}
 
 
-if __name__ == "__main__":
-    with redirect_stdout(sys.stderr):
-        parsed = _parse(**json.load(sys.stdin))
-    json.dump(parsed, sys.stdout)
-
-
-# Choosing a parser for a test log and reading the log with it, and SWE-bench's own rule for a verdict.
-
-
-log = logging.getLogger(__name__)
-
-_STATUSES = {
-    "PASSED": "passed",
-    "FAILED": "failed",
-    "ERROR": "error",
-    "SKIPPED": "skipped",
-    "XFAIL": "xfailed",
-}
-_AS_PUBLISHED = {ours: theirs for theirs, ours in _STATUSES.items()}
-_MULTI_SWE_BENCH = "multi-swe-bench"
-_OUR_ROOT = re.compile(rf"(?:(?<![\w.-])|(?<=\dm)){REPO_ROOT}(?=/)")
-_OUR_TRACE = re.compile(
-    r"^\++ (?:set -e \+uo pipefail|bash /home/\S+|test_status=\d+|: '?)$\n?", re.MULTILINE
-)
-
-
 def parser_names(task: Task) -> list[str]:
-    """Lists the parsers that may suit the task, the likeliest first. Only a row's own choice stands alone."""
+    """List the parsers that may suit the task, the likeliest first. Only a row's own choice stands alone."""
     if task.log_parser and task.log_parser in FORMATS:
         return [task.log_parser]
     theirs, row = swebench_parser_names(task), _published_columns(task)
@@ -384,7 +371,7 @@ def parser_names(task: Task) -> list[str]:
 
 
 def swebench_parser_names(task: Task) -> list[str]:
-    """Lists those of the parsers that SWE-bench's own harness has."""
+    """List the parsers of SWE-bench's own harness that may suit the task."""
     require_extra("swebench", f"Reading the test log of {task.instance_id}")
     from swebench.harness.log_parsers import PARSER_REGISTRY
 
@@ -396,7 +383,7 @@ def swebench_parser_names(task: Task) -> list[str]:
 
 
 def read_log(run: TestRun, task: Task, parser: str) -> TestRun:
-    """Gives `run` with the results that `parser` finds in its console output."""
+    """Give `run` with the results that `parser` finds in its console output."""
     row, console = _published_columns(task), run.console
     if task.workdir:  # Test names may hold the path at which the published image has the repository.
         console = _OUR_ROOT.sub(lambda _: (task.workdir or "").rstrip("/"), console)
@@ -412,7 +399,7 @@ def read_log(run: TestRun, task: Task, parser: str) -> TestRun:
         return _as_swebench_reads(run, task, parser, console)
     if formats.is_v2(row):
         listed = {*task.fail_to_pass, *task.pass_to_pass}
-        tests = worst_results(
+        tests = _worst_results(
             (name if name in listed else formats.without_duration(name), result.status)
             for name, result in tests.items()
         )
@@ -449,7 +436,7 @@ def _by_multi_swe_bench(task: Task, console: str) -> dict[str, TestResult]:
 
 
 def _by_names_alone(task: Task, parser: str, console: str) -> dict[str, TestResult]:
-    """Runs a parser of swebench's for a set to which the test command's exit status means nothing."""
+    """Run a parser of swebench's for a set to which the test command's exit status means nothing."""
     from swebench.harness.log_parsers import PARSER_REGISTRY
 
     try:
@@ -459,7 +446,7 @@ def _by_names_alone(task: Task, parser: str, console: str) -> dict[str, TestResu
 
 
 def _as_swebench_reads(run: TestRun, task: Task, parser: str, console: str) -> TestRun:
-    """SWE-bench believes no log in which every test passes although the command failed."""
+    """Read a log as SWE-bench does. It believes none in which every test passes but the command failed."""
     from swebench.harness.grading import get_logs_eval
 
     # swebench opens the file in the locale's encoding.
@@ -495,3 +482,9 @@ def failing_by_swebench(run: TestRun, task: Task) -> list[str]:
     lists = {"FAIL_TO_PASS": task.fail_to_pass, "PASS_TO_PASS": task.pass_to_pass}
     report = get_eval_tests_report(statuses, lists, eval_type=EvalType(task.eval_type))
     return [name for kind in lists for name in report[kind]["failure"]]
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        parsed = _parse(**json.load(sys.stdin))
+    json.dump(parsed, sys.stdout)

@@ -12,32 +12,35 @@ from repairgym.languages.runner import Observation
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN, TestResult, severity
 
-# What one run of a task's tests found, under whichever names the task's lists use.
+_AS_R2E_GYM = {"passed": "PASSED", "error": "ERROR", "failed": "FAILED"}
+"""The statuses that R2E-Gym's parser reads, in the order of pytest's summary."""
 
 
 @dataclass
 class TestRun:
+    """The results of one run of tests, which can be looked up by the names that a task lists."""
+
     __test__ = False
 
     tests: dict[str, TestResult] = field(default_factory=dict)
     collectors: dict[str, TestResult] = field(default_factory=dict)
     console: str = ""
     timed_out: bool = False
-    """One test, or the whole run."""
+    """One test, or the whole run, ran out of time."""
     cut_short: bool = False
-    """The whole run."""
+    """The whole run ran out of time."""
     crashed: bool = False
     killed: bool = False
-    """By a signal that no limit explains, so perhaps from outside: a scheduler sends one to every process."""
+    """A signal that no limit explains ended the run. It may have come from outside, as from a scheduler."""
     canary: TestResult | None = None
     """The result of a test that must fail."""
     read_from_log: bool = False
     apply_error: str = ""
     compile_error: str = ""
     needs_no_canary: bool = False
-    """The runner cannot be given one, and reported results that its exit status agrees with."""
+    """The runner cannot be given a canary, and reported results that its exit status agrees with."""
     aliases: dict[str, list[str]] | None = None
-    """The tests behind each published name. None for Python's runners, whose names `test_names` knows."""
+    """The tests behind each published name. It is None where the run `has_pytest_names`."""
     other_names: dict[str, list[str]] = field(default_factory=dict)
     """For each test, the names that only the running test could tell, such as its docstring."""
     restarted: bool = False
@@ -50,6 +53,11 @@ class TestRun:
     seconds: float = field(default=0.0, compare=False)
 
     @property
+    def has_pytest_names(self) -> bool:
+        """Whether pytest's conventions match listed names to tests. Stored runs say so by lacking aliases."""
+        return self.aliases is None
+
+    @property
     def is_trusted(self) -> bool:
         """Whether the runner got to its end, and still failed the tests that must fail."""
         return self.ran and not (self.canary and self.canary.passed)
@@ -60,7 +68,7 @@ class TestRun:
 
     @property
     def is_repeatable(self) -> bool:
-        """A run that hit a limit may go otherwise on a quieter machine."""
+        """Whether the run may be cached. One that hit a limit may go otherwise on a quieter machine."""
         return not (self.timed_out or self.crashed or self.restarted)
 
     @cached_property
@@ -68,36 +76,32 @@ class TestRun:
         return without_addresses(self.console.strip()[-1500:])
 
     def matches(self, name: str) -> list[str]:
-        """The reported tests that a listed name stands for."""
+        """List the reported tests that a listed name stands for."""
         return [name] if name in self.tests else self._by_alias.get(name, [])
 
     def result_of(self, name: str) -> TestResult:
-        """The worst of its matches."""
+        """Give the worst result of a name's tests, or else the result of the place that did not load."""
         if results := [self.tests[match] for match in self.matches(name)]:
             return max(results, key=severity)
-        if "::" in name and self.aliases is not None:
+        if "::" in name and not self.has_pytest_names:
             own = self.collectors.get(name.partition("::")[0]) or self.collectors.get("")
             return own or TestResult("missing", self.ending)
         for place, result in self.collectors.items():
-            inside = name.startswith((f"{place}::", f"{place}/")) or place in ("", ".")
-            if module := conventions.module_of(name):
-                dotted = place.partition("::")[0].removesuffix(".py").replace("/", ".")
-                inside |= f".{dotted}".endswith(f".{module}") or f".{dotted}." in f".{module}."
-            elif not conventions.is_node_id(name):
-                # It may lie anywhere, but another file's skip does not explain why it is absent.
-                inside |= result.status == "error" or (conventions.is_bare(name) and not self.tests)
-            if inside:
+            # A name without a place may lie anywhere, but another file's skip does not explain its absence.
+            may_lie_here = result.status == "error" or (conventions.is_bare(name) and not self.tests)
+            has_place = conventions.module_of(name) or conventions.is_node_id(name)
+            if conventions.lies_in(name, place) or (may_lie_here and not has_place):
                 return result
         return TestResult("missing", self.ending)
 
     def is_listed(self, test: str, names: Iterable[str]) -> bool:
-        """Whether one of `names` stands for the test, which need not have a result yet."""
+        """Tell whether one of `names` stands for the test, which need not have a result yet."""
         return not self._names_of(test).isdisjoint(names)
 
     def passes_in_part(self, name: str) -> bool:
-        """A published name for a class or a file also covers the tests that it skips."""
+        """Tell whether a name passes, where a name for a class or a file may also cover skipped tests."""
         result = self.result_of(name)
-        if self.aliases is None or result.status not in NOT_RUN:
+        if self.has_pytest_names or result.status not in NOT_RUN:
             return result.passed
         return any(self.tests[match].passed for match in self.matches(name))
 
@@ -107,8 +111,8 @@ class TestRun:
 
     @cached_property
     def _by_alias(self) -> dict[str, list[str]]:
-        if self.aliases is not None:
-            return self.aliases
+        if not self.has_pytest_names:
+            return self.aliases or {}
         found: dict[str, list[str]] = {}
         for name in self.tests:
             for alias in self._names_of(name):
@@ -120,13 +124,6 @@ class TestRun:
         return names.union(*map(conventions.aliases, names))
 
 
-# The strict rules: which of a run's results count against a patch.
-
-
-_AS_R2E_GYM = {"passed": "PASSED", "error": "ERROR", "failed": "FAILED"}
-"""In the order of pytest's summary."""
-
-
 def listed_tests(task: Task) -> tuple[str, ...]:
     if task.expected_results:
         return tuple(name for name, _ in task.expected_results if name)
@@ -134,13 +131,16 @@ def listed_tests(task: Task) -> tuple[str, ...]:
 
 
 def lacks_lists(task: Task) -> bool:
-    """Whether a list has yet to be found by running the tests."""
+    """Tell whether a test list has yet to be found by running the tests."""
     lacks_list = not task.fail_to_pass or "pass_to_pass" not in task.model_fields_set
     return lacks_list and not task.expected_results
 
 
 def failing_tests(task: Task, run: TestRun, reference: TestRun | None) -> list[str]:
-    """With the `reference` fix's run, some results that it gets too are excused."""
+    """List the tests that count against a patch under the strict rules.
+
+    Given the `reference` fix's run, a test that is skipped or missing there too may be excused.
+    """
     if task.expected_results:
         return _unexpected(task, run)
 
@@ -153,19 +153,19 @@ def failing_tests(task: Task, run: TestRun, reference: TestRun | None) -> list[s
 
 
 def is_ambiguous_test_id(name: str, run: TestRun) -> bool:
-    """A published name may mean a class, a file, subtests, or several tests of one title or one beginning."""
+    """Tell whether a listed name means a class, a file, subtests, or tests that share a title or prefix."""
     if any(conventions.skipped_subtest(test, 1) in run.tests for test in run.matches(name)):
         return True
     if name in run.tests:
         return False
-    if run.aliases is not None:
+    if not run.has_pytest_names:
         return True
-    # In Python, a namesake can only go missing with its file.
+    # In Python, one of several tests with the same name can disappear only if its file is not collected.
     return bool(run.matches(name)) and (conventions.is_cut(name) or bool(run.collectors))
 
 
 def lost_test(name: str, run: TestRun, reference: TestRun) -> str | None:
-    """A test behind such a name that passes only with the reference fix, though others may pass without.
+    """Find a test behind an ambiguous name that passes with the reference fix and not in `run`.
 
     Titles can vary, so a missing test is excused if one of a new title passes in its file instead.
     """
@@ -198,20 +198,20 @@ def _is_excused(task: Task, name: str, run: TestRun, reference: TestRun) -> bool
 
 
 def is_no_test(task: Task, name: str, reference: TestRun) -> bool:
-    """Lists that were read from a log hold stray text, and tests that other tests wrote and ran."""
+    """Tell whether a listed name is stray text from a log, or a test that another test wrote and ran."""
     return name in reference.stray_text and name not in task.fail_to_pass
 
 
 def has_altered_parameters(task: Task, name: str, reference: TestRun) -> bool:
-    """Whether the test's function ran, and a log parser may have changed the parameters in its id."""
+    """Tell whether the test's function ran, and a log parser may have changed the parameters in its id."""
     function, bracket, _ = name.partition("[")
-    if not (task.eval_script and bracket and reference.aliases is None) or name in task.fail_to_pass:
+    if not (task.eval_script and bracket and reference.has_pytest_names) or name in task.fail_to_pass:
         return False
     return any(test.startswith(f"{function}[") for test in reference.tests)
 
 
 def _r2e_gym_status(name: str, run: TestRun) -> str | None:
-    """Its parser passes over other statuses, and keeps the last line for each name."""
+    """Give a test's status as R2E-Gym's parser would: it knows three, and keeps a name's last line."""
     statuses = [run.tests[test].status for test in run.matches(name)]
     in_log = statuses if run.last_counts else [status for status in _AS_R2E_GYM if status in statuses]
     return next((_AS_R2E_GYM[status] for status in reversed(in_log) if status in _AS_R2E_GYM), None)

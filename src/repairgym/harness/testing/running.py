@@ -1,4 +1,8 @@
-"""Runs tests in a sandbox, restarts the runner after a crash, and caches the results."""
+"""Runs tests in a sandbox, restarts the runner after a crash, and caches the results.
+
+Every run in a fresh sandbox is a `TestJob` that a `TestExecutor` runs. The `run_tests` tool works in the
+agent's own sandbox, and starts the runner through the same `run_request`.
+"""
 
 import re
 import secrets
@@ -6,10 +10,11 @@ import shlex
 import signal
 import stat
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from pydantic import BaseModel
 
@@ -17,8 +22,7 @@ from repairgym.errors import SandboxError, SetupError
 from repairgym.files import content_key
 from repairgym.harness.testing.results import TestRun
 from repairgym.images.snapshot import as_entries
-from repairgym.languages.python.pytest_runner import PYTEST, Pytest, read_recording, without_addresses
-from repairgym.languages.python.unittest_runner import R2EGymUnittest
+from repairgym.languages.python.pytest_runner import PYTEST, read_recording, without_addresses
 from repairgym.languages.registry import language_of
 from repairgym.languages.runner import (
     RESULTS,
@@ -33,6 +37,7 @@ from repairgym.languages.runner import (
     shortened,
 )
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob, Tree, digests
+from repairgym.runs.retries import retrying
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.pool import pool
@@ -49,16 +54,20 @@ from repairgym.store.home import Store
 from repairgym.store.layers import Image
 from repairgym.verdict import TestResult, severity
 
-# Running tests on given files, in a sandbox that no agent has touched.
-
-
 RUNNER_DIR = f"{RUN_DIR}/tests"
 _TIMED_OUT, _KILLED = 128 + signal.SIGALRM, (128 + signal.SIGKILL, 128 + signal.SIGTERM)
+_RUNS_VERSION = 4
+"""Part of every key. Raise it when the same files could give other results."""
+_TRIES = 3
 MOST_RESTARTS = 20
 _MOST_UNLISTED_LOST = 3
 _CONSOLE_BYTES = 100_000
 _TOOLCHAINS = "/opt"
 _PART_OF_A_TOOLCHAIN = re.compile(r"(?!.*/__editable__).*\.(py|pth|so|[cm]?js|go|rlib|jar|h)")
+# Limits of the report that `run_tests` gives: failures in full and by name, and characters of output.
+_IN_FULL, _BY_NAME = 5, 40
+_OUTPUT, _COMPILER_OUTPUT = 3000, 6000
+_DURATION = re.compile(r" in \d+\.\d+ ?s(econds)?( \(\d+:\d\d:\d\d\))?")
 
 Files = Mapping[str, Blob | None]
 """What to put into the sandbox, by path from the repository's root. None deletes a file."""
@@ -66,33 +75,154 @@ Files = Mapping[str, Blob | None]
 
 @dataclass(frozen=True)
 class Suite:
+    """Which tests to run, and how."""
+
     files: tuple[str, ...] = ()
-    """With none, whatever the project's settings collect."""
+    """The test files. With none, the project's settings decide what is collected."""
     only: tuple[str, ...] = ()
-    """Ids or function names. With none, every test."""
+    """Ids or function names. With none, every test runs."""
     args: tuple[str, ...] = ()
     set_up: str = ""
     """A script to run first. The tests get the variables that it exports."""
     listed: tuple[str, ...] = ()
-    """The names that `only` was made from. With them, Python's runners run earlier tests too."""
+    """The names that `only` was made from. With them, a runner that can also runs the unlisted tests."""
     watch: Watch | None = None
 
 
+@dataclass
+class TestJob(ABC):
+    """One run of tests on given files, in a sandbox that no agent has touched."""
+
+    __test__ = False
+
+    files: Files
+
+    @abstractmethod
+    def cache_key(self) -> object:
+        """Give all that the results depend on besides the image, the files and the limits."""
+
+    @abstractmethod
+    def run(self, backend: Backend, image: Image, limits: Limits) -> TestRun: ...
+
+
+@dataclass
+class SuiteJob(TestJob):
+    """A run of a suite by a language's own runner."""
+
+    suite: Suite
+    runner: TestRunner
+    given: Collection[str] = ()
+    """Those of `files` that come from the task."""
+    attempt: int = 0
+    """Each attempt is cached apart."""
+    label: tuple[str, ...] = ()
+    """Keeps one purpose's runs apart from others' in the cache."""
+
+    def cache_key(self) -> object:
+        return (*self.label, asdict(self.suite), self.attempt, *self.runner.cache_key())
+
+    def run(self, backend: Backend, image: Image, limits: Limits) -> TestRun:
+        run = empty_run(self.runner)
+        with fresh_sandbox(backend, image, limits, run) as sandbox:
+            deadline = time.monotonic() + limits.grading_timeout
+            sandbox.apply(as_entries(self.files.items()))
+            if self.suite.set_up and not set_up(sandbox, self.suite.set_up, limits, run):
+                return run
+            files = self._restore_files(sandbox) if self.suite.set_up else self.files
+            runner, suite = self.runner.with_files(files), self.before_tests(sandbox)
+            canaries = run_with_restarts(sandbox, suite, limits, deadline, run, runner)
+            if suite.watch:
+                others = {*(files.keys() - self.given), *canaries}
+                run.observations += _rewritten(sandbox, runner.tree, self.given, others)
+            self.after_tests(sandbox, run)
+        return run
+
+    def before_tests(self, sandbox: Sandbox) -> Suite:
+        """Install whatever measures the run, and give the suite to run."""
+        return self.suite
+
+    def after_tests(self, sandbox: Sandbox, run: TestRun) -> None:
+        """Read what `before_tests` had measured."""
+
+    def _restore_files(self, sandbox: Sandbox) -> Files:
+        """Undo what the set-up script did to `files`, and give those that are in place afterwards.
+
+        The script runs the patch's build code, which must not have the last word on the tests.
+        """
+        changed = {path: blob for path, blob in self.files.items() if _differs(sandbox, path, blob)}
+        own = changed.keys() - self.given if self.runner.keeps_rebuilt_files else ()
+        rebuilt = {path for path in own if changed[path]}
+        sandbox.apply(as_entries(x for x in changed.items() if x[0] not in rebuilt))
+        return {path: blob for path, blob in self.files.items() if path not in rebuilt}
+
+
+class _Stored(BaseModel):
+    run: TestRun
+
+
+@dataclass(frozen=True)
+class TestExecutor:
+    """Runs jobs on one image, retries them after a failure of ours, and caches their results by content."""
+
+    __test__ = False
+
+    image: Image
+    backend: str | Backend
+    limits: Limits
+    cache: bool
+    """Whether results are read from the store and written to it."""
+    memory: dict[str, TestRun] = field(default_factory=dict)
+    """The results by key, which are reused even without `cache`."""
+
+    def run(self, job: TestJob) -> TestRun:
+        """Give the job's results. The backend is not touched where a cache has them."""
+        store, kind = Store.current(), f"results/{self.image.id}/runs"
+        key = run_key(job.files, job.cache_key(), self.limits)
+        if key not in self.memory and self.cache and (stored := store.get(kind, key, _Stored)):
+            self.memory[key] = stored.run
+        if key in self.memory:
+            return self.memory[key]
+        backend, run_job = get_backend(self.backend), retrying(_is_sandbox_error, _TRIES)(job.run)
+        run = run_job(backend, self.image, self.limits)
+        if run.killed:  # A kill is the patch's doing only if it repeats.
+            run = run_job(backend, self.image, self.limits)
+        if run.is_repeatable:
+            self.memory[key] = run
+            if self.cache:
+                with suppress(SetupError):  # The store may be read-only.
+                    store.put(kind, key, _Stored(run=run))
+        return run
+
+
+def _is_sandbox_error(error: BaseException) -> bool:
+    return isinstance(error, SandboxError)
+
+
+def run_key(files: Files, inputs: object, limits: Limits) -> str:
+    """Hash a run's files and limits with its `inputs`, which are all else that matters besides the image."""
+    return content_key(_RUNS_VERSION, digests(files), inputs, asdict(limits))
+
+
+def run_hidden_tests(
+    backend: Backend, image: Image, limits: Limits, files: Files, suite: Suite, runner: TestRunner = PYTEST
+) -> TestRun:
+    """Run a suite on `files` in a fresh sandbox, without any cache."""
+    return TestExecutor(image, backend, limits, cache=False).run(SuiteJob(files, suite, runner))
+
+
+def empty_run(runner: TestRunner) -> TestRun:
+    return TestRun(aliases=None if runner.has_pytest_ids else {}, last_counts=runner.last_result_counts)
+
+
 def as_script(commands: Sequence[str]) -> str:
-    """A recipe's commands, up to the first that fails. Empty where there are none."""
+    """Join commands into a script that stops at the first failure. It is empty if there are none."""
     return "\n".join(("set -e", *commands)) if commands else ""
-
-
-def runner_key(runner: TestRunner) -> tuple[object, ...]:
-    """What a cache of results must know of the runner, beyond the image and the suite."""
-    command = asdict(runner.command) if isinstance(runner, Pytest) else runner.recipe.test_command
-    return (type(runner).__name__, command, runner.recipe.test_report)
 
 
 @contextmanager
 def fresh_sandbox(backend: Backend, image: Image, limits: Limits, run: TestRun) -> Iterator[Sandbox]:
-    """What the graded code does to it goes into `run`."""
-    sandbox = pool().take(backend, image, limits)
+    """Lend a new sandbox, and note in `run` how long it was used and whether the graded code broke it."""
+    start, sandbox = time.monotonic(), pool().take(backend, image, limits)
     try:
         yield sandbox
     except (OSError, SandboxCrashed) as error:
@@ -100,17 +230,20 @@ def fresh_sandbox(backend: Backend, image: Image, limits: Limits, run: TestRun) 
         run.console += f"The tests could not run to their end: {error}"
     finally:
         pool().discard(sandbox)
+        run.seconds += time.monotonic() - start
 
 
-def _run_recorded(
-    sandbox: Sandbox, inputs: Mapping[str, bytes], command: str, timeout: float, max_output: int
-) -> tuple[CommandResult, bytes]:
-    sandbox.apply([Entry(f"{RUNNER_DIR}/{name}", REGULAR, 0, data) for name, data in inputs.items()])
-    result = sandbox.run(command, timeout=timeout, max_output=max_output)
-    try:
-        return result, sandbox.read(f"{RUNNER_DIR}/{RESULTS}")
-    except OSError:
-        return result, b""
+def run_request(
+    sandbox: Sandbox, runner: TestRunner, request: Request, timeout: float, max_output: int, before: str = ""
+) -> tuple[CommandResult, Recording]:
+    """Start the runner once and read its results, in an episode as in grading."""
+    invocation = runner.invocation(request)
+    _write_inputs(sandbox, {**invocation.inputs, RESULTS: b""})
+    result = sandbox.run(before + invocation.command, timeout=timeout, max_output=max_output)
+    recorded = _read_results(sandbox)
+    if result.stopped_by and invocation.after_limit:
+        sandbox.run(invocation.after_limit, timeout=timeout)
+    return result, runner.read(request, recorded, result.exit_code, result.output)
 
 
 def run_driver(
@@ -121,53 +254,21 @@ def run_driver(
     max_output: int = 3000,
     watch: Watch | None = None,
 ) -> tuple[CommandResult, Recording]:
-    """For a command that records results as the pytest driver does, or none."""
-    result, recorded = _run_recorded(sandbox, inputs, command, timeout, max_output)
-    return result, read_recording(recorded, watch)
+    """Run a command that records results as the pytest driver does, or that records none."""
+    _write_inputs(sandbox, inputs)
+    result = sandbox.run(command, timeout=timeout, max_output=max_output)
+    return result, read_recording(_read_results(sandbox), watch)
 
 
-def run_request(
-    sandbox: Sandbox, runner: TestRunner, request: Request, timeout: float, max_output: int, before: str = ""
-) -> tuple[CommandResult, Recording]:
-    """One start of the runner, in an episode as in grading."""
-    invocation = runner.invocation(request)
-    inputs = {**invocation.inputs, RESULTS: b""}
-    result, recorded = _run_recorded(sandbox, inputs, before + invocation.command, timeout, max_output)
-    if result.stopped_by and invocation.after_limit:
-        sandbox.run(invocation.after_limit, timeout=timeout)
-    return result, runner.read(request, recorded, result.exit_code, result.output)
+def _write_inputs(sandbox: Sandbox, inputs: Mapping[str, bytes]) -> None:
+    sandbox.apply([Entry(f"{RUNNER_DIR}/{name}", REGULAR, 0, data) for name, data in inputs.items()])
 
 
-def run_hidden_tests(
-    backend: Backend,
-    image: Image,
-    limits: Limits,
-    files: Files,
-    suite: Suite,
-    runner: TestRunner = PYTEST,
-    given: Collection[str] = (),
-) -> TestRun:
-    """`given` are those of `files` that come from the task."""
-    run = TestRun(
-        aliases=None if isinstance(runner, Pytest) else {}, last_counts=isinstance(runner, R2EGymUnittest)
-    )
-    with fresh_sandbox(backend, image, limits, run) as sandbox:
-        deadline = time.monotonic() + limits.grading_timeout
-        sandbox.apply(as_entries(files.items()))
-        if suite.set_up:
-            if not set_up(sandbox, suite.set_up, limits, run):
-                return run
-            # Setting up runs the patch's build code, which must not have the last word on the tests.
-            changed = {path: blob for path, blob in files.items() if _differs(sandbox, path, blob)}
-            # But a patch may hold a stale copy of what the build makes, such as JavaScript from TypeScript.
-            built = set() if isinstance(runner, Pytest) else {x for x in changed.keys() - given if changed[x]}
-            sandbox.apply(as_entries(x for x in changed.items() if x[0] not in built))
-            files = {path: blob for path, blob in files.items() if path not in built}
-        runner = runner.with_files(files)
-        canaries = run_with_restarts(sandbox, suite, limits, deadline, run, runner)
-        if suite.watch:
-            run.observations += _rewritten(sandbox, runner.tree, given, {*(files.keys() - given), *canaries})
-    return run
+def _read_results(sandbox: Sandbox) -> bytes:
+    try:
+        return sandbox.read(f"{RUNNER_DIR}/{RESULTS}")
+    except OSError:
+        return b""
 
 
 def _rewritten(
@@ -193,6 +294,7 @@ def _rewritten(
 
 
 def set_up(sandbox: Sandbox, script: str, limits: Limits, run: TestRun) -> bool:
+    """Run the script that comes before the tests, note its output in `run`, and tell whether it succeeded."""
     inputs = {"set-up.sh": f"{script}\nexport -p > {RUNNER_DIR}/env\n".encode(errors="replace")}
     result, _ = run_driver(sandbox, inputs, f"bash {RUNNER_DIR}/set-up.sh", limits.grading_timeout, 20_000)
     run.console = result.output
@@ -210,7 +312,7 @@ def _differs(sandbox: Sandbox, path: str, blob: Blob | None) -> bool:
 
 
 class UnlistedTests:
-    """Runs of whole files: an unlisted test may prepare for a listed one, but cannot decide a verdict.
+    """Limits the unlisted tests of a file, which may prepare for a listed one but cannot decide a verdict.
 
     Unlisted tests share a third of the run's time. If one ends the process, the files run again from the top
     without it. Once that time is up, or after a few such ends, only the listed tests are left to run.
@@ -230,7 +332,7 @@ class UnlistedTests:
         return (*run.tests, *self._lost)
 
     def ended_it(self, run: TestRun, recording: Recording, result: CommandResult, token: str) -> bool:
-        """Whether an unlisted test ended the process. If so, what has passed in `run` is to run again."""
+        """Tell whether an unlisted test ended the process. If so, drop the passes in `run`, to run again."""
         test = recording.unfinished
         if not (self._listed and test) or token in test or result.stopped_by == "time":
             return False
@@ -253,7 +355,7 @@ def add_recording(run: TestRun, recording: Recording) -> None:
 def run_with_restarts(
     sandbox: Sandbox, suite: Suite, limits: Limits, deadline: float, run: TestRun, runner: TestRunner = PYTEST
 ) -> Collection[str]:
-    """A test that hangs or crashes takes the runner with it, so the runner starts again without it.
+    """Run a suite into `run`, and restart the runner without any test that hangs or crashes it.
 
     Returns the paths at which tests that must fail were written.
     """
@@ -262,7 +364,7 @@ def run_with_restarts(
     if canary and canary.files:
         sandbox.apply(as_entries((path, Blob(source)) for path, source in canary.files.items()))
     before = f". {RUNNER_DIR}/env 2>/dev/null; " if suite.set_up else ""
-    unlisted = UnlistedTests(suite.listed if suite.only and isinstance(runner, Pytest) else (), limits)
+    unlisted = UnlistedTests(suite.listed if suite.only and runner.runs_unlisted_tests else (), limits)
     for _ in range(MOST_RESTARTS):
         done = unlisted.passed_over(run)
         request = Request(
@@ -296,7 +398,8 @@ def run_with_restarts(
     if canary and not canaries.keys().isdisjoint(canary.ids):
         run.canary = min(canaries.values(), key=severity)
     run.needs_no_canary = canary is None and bool(run.tests)
-    if run.aliases is not None:
+    if not run.has_pytest_names:
+        run.aliases = {}
         for name in run.tests:
             for alias in runner.aliases(name):
                 run.aliases.setdefault(alias, []).append(name)
@@ -314,69 +417,12 @@ def note_ending(run: TestRun, result: CommandResult, exit_code: int) -> bool:
 
 
 def ending_of(result: CommandResult, timed_out: bool) -> TestResult:
-    """The result of the test that was running when the runner ended."""
+    """Give the result of the test that was running when the runner ended."""
     if timed_out:
         return TIMED_OUT
     if result.stopped_by:
         return TestResult("failed", f"The test was stopped by the {result.stopped_by} limit.")
     return TestResult("failed", f"The test ended the process with exit status {result.exit_code}.")
-
-
-# Making a run of tests once: tried again after a failure of ours, and stored by content.
-
-
-_RUNS_VERSION = 4
-"""Part of every key. Raise it when the same files could give other results."""
-_ATTEMPTS = 3
-
-MakeRun = Callable[[Backend], TestRun]
-
-
-class _Stored(BaseModel):
-    run: TestRun
-
-
-def run_key(files: Files, inputs: object, limits: Limits) -> str:
-    """`inputs` is all else that the results depend on, the image aside."""
-    return content_key(_RUNS_VERSION, digests(files), inputs, asdict(limits))
-
-
-def cached_run(image: Image, key: str, make: MakeRun, backend: str | Backend) -> TestRun:
-    """The backend is not touched where the store has the run."""
-    store, kind = Store.current(), f"results/{image.id}/runs"
-    if stored := store.get(kind, key, _Stored):
-        return stored.run
-    run = fresh_run(make, backend)
-    if run.is_repeatable:
-        with suppress(SetupError):  # The store may be read-only.
-            store.put(kind, key, _Stored(run=run))
-    return run
-
-
-def fresh_run(make: MakeRun, backend: str | Backend) -> TestRun:
-    started = get_backend(backend)
-
-    def timed() -> TestRun:
-        start, run = time.monotonic(), make(started)
-        run.seconds = time.monotonic() - start
-        return run
-
-    for _ in range(_ATTEMPTS - 1):
-        with suppress(SandboxError):
-            run = timed()
-            # A kill is the patch's doing only if it repeats.
-            return timed() if run.killed else run
-    return timed()
-
-
-# The `run_tests` tool's work: the repository's own tests in the agent's sandbox, and a short report.
-#
-# The report is made from structured results and holds no durations or addresses, so it repeats exactly.
-
-
-_IN_FULL, _BY_NAME = 5, 40
-_OUTPUT, _COMPILER_OUTPUT = 3000, 6000
-_DURATION = re.compile(r" in \d+\.\d+ ?s(econds)?( \(\d+:\d\d:\d\d\))?")
 
 
 def run_visible_tests(
@@ -390,12 +436,15 @@ def run_visible_tests(
     runner: TestRunner = PYTEST,
     command: str = "",
 ) -> str:
-    """`command` starts pytest in place of the usual one, as for tracing."""
-    if not isinstance(runner, Pytest):
-        if command:
-            return "No tests ran: this works only for tests that pytest runs."
-        if (language := language_of(runner.recipe, runner.tree)).builds_by_time:
-            sandbox.run(renew_restored(language.suffixes), timeout=timeout)
+    """Run the repository's own tests in the agent's sandbox, and give the `run_tests` tool's short report.
+
+    The report is made from structured results and holds no durations or addresses, so it repeats exactly.
+    `command` starts pytest in place of the usual one, as for tracing.
+    """
+    if command and not runner.can_start_pytest:
+        return "No tests ran: this works only for tests that pytest runs."
+    if (language := language_of(runner.recipe, runner.tree)).builds_by_time:
+        sandbox.run(renew_restored(language.suffixes), timeout=timeout)
     if rebuild:
         built = sandbox.run(as_script(rebuild), timeout=timeout, max_output=_COMPILER_OUTPUT)
         if built.exit_code or built.stopped_by:
@@ -409,7 +458,7 @@ def run_visible_tests(
 
 
 def _split(target: str) -> list[str]:
-    """One test id, which may hold spaces in its brackets, or several targets and options."""
+    """Split the agent's target into words. A single test id may hold spaces in its brackets."""
     target = target.strip()
     if re.fullmatch(r"[^\s'\"]+::\S+\[.*\]", target) and not re.search(r"\]\s+\S+::", target):
         return [target]

@@ -1,4 +1,4 @@
-"""Starting a recipe's `services`: the servers that tests need, inside the sandbox.
+"""Starts a recipe's `services`: the servers that tests need, inside the sandbox.
 
 `services.sh` does the work. It is part of the script that runs before tests in a fresh sandbox, so it also
 travels in exported tasks. A sandbox that lives for many commands is wrapped in `SandboxWithServices`.
@@ -8,7 +8,6 @@ import re
 import shlex
 import signal
 from collections.abc import Mapping, Sequence
-from functools import cache
 from importlib import resources
 
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -16,6 +15,7 @@ from repairgym.sandbox.protocol import CommandResult, Entry, Sandbox
 from repairgym.task import Recipe
 
 _FOLDER = f"{RUN_DIR}/services"
+_PROGRAM = (resources.files(__package__) / "services.sh").read_text("utf-8")
 _SECONDS_TO_START = 120
 _FAILED = 128 + signal.SIGTERM
 """A run that ends with this status is tried again and never stored, since the machine may be at fault."""
@@ -23,23 +23,18 @@ _EXPORT = r"""export(?:[ \t]+\w+=(?:'[^']*'|"(?:[^"\\]|\\.)*+"|\$\([^()]*\)|[^\s
 _ONLY_EXPORTS = re.compile(rf"(?:\s|#.*)*+(?:{_EXPORT}(?:[\s;]|&&|#.*)*+)++")
 
 
-@cache
-def _program() -> str:
-    return (resources.files(__package__) / "services.sh").read_text("utf-8")
-
-
 def service_commands(recipe: Recipe) -> tuple[str, ...]:
-    """Returns shell commands that set the variables and start the services, or end the shell."""
+    """Give shell commands that set the variables and start the services, or end the shell."""
     exports = tuple(x.strip() for x in recipe.services or () if _ONLY_EXPORTS.fullmatch(x))
     servers = [x for x in recipe.services or () if not _ONLY_EXPORTS.fullmatch(x)]
     if not servers:
         return exports
     arguments = shlex.join([_FOLDER, str(_SECONDS_TO_START), *servers])
-    return (*exports, f"bash -s {arguments} <<'SERVICES' || exit {_FAILED}\n{_program()}SERVICES")
+    return (*exports, f"bash -s {arguments} <<'SERVICES' || exit {_FAILED}\n{_PROGRAM}SERVICES")
 
 
 def commands_before_tests(recipe: Recipe) -> tuple[str, ...]:
-    """Compiling comes first, because a service may run the project's own code."""
+    """Give a recipe's `rebuild` and then its services, since a service may run the project's code."""
     return (*(recipe.rebuild or ()), *service_commands(recipe))
 
 
@@ -55,7 +50,7 @@ class SandboxWithServices:
         self._has_failed = False
 
     def start_services(self) -> CommandResult | None:
-        """Starts them unless they are running. Returns the failure, if there is one."""
+        """Start the services unless they are running, and give the failure, if there is one."""
         script = "\n".join(service_commands(self._recipe))
         seconds = _SECONDS_TO_START * (1 + len(self._recipe.services or ()))
         result = self._sandbox.run(script, timeout=seconds)
@@ -101,5 +96,5 @@ def with_services(sandbox: Sandbox, recipe: Recipe) -> Sandbox:
 
 
 def service_failure(sandbox: Sandbox) -> CommandResult | None:
-    """Starts the services of a sandbox from `with_services`, and returns the failure, if there is one."""
+    """Start the services of a sandbox from `with_services`, and give the failure, if there is one."""
     return sandbox.start_services() if isinstance(sandbox, SandboxWithServices) else None

@@ -1,58 +1,59 @@
-"""Running one task's tests on any files: which runner serves it, and which runs are kept."""
+"""Runs one task's tests on any files, under the runner that suits the task.
+
+A session turns the task's lists and script into a `TestJob`, and a `TestExecutor` runs that.
+"""
 
 import re
 import threading
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, TypeVar
 
 from pydantic import BaseModel
+from unidiff.errors import UnidiffParseError
+from unidiff.patch import PatchSet
 
 from repairgym.datasets.formats import START
-from repairgym.errors import SandboxError, SetupError
+from repairgym.errors import PatchError, SandboxError, SetupError
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.testing import logs
 from repairgym.harness.testing.eval_script import (
+    ScriptJob,
+    UnittestScriptJob,
     narrowed,
     official_form,
-    record_script,
-    run_script,
     script_parts,
     with_late_files,
 )
 from repairgym.harness.testing.results import TestRun, failing_tests, lacks_lists, listed_tests
 from repairgym.harness.testing.running import (
     Files,
-    MakeRun,
     Suite,
+    SuiteJob,
+    TestExecutor,
+    TestJob,
     as_script,
-    cached_run,
-    fresh_run,
-    run_hidden_tests,
     run_key,
-    runner_key,
 )
 from repairgym.languages.python import conventions
-from repairgym.languages.python.pytest_runner import Pytest
-from repairgym.languages.python.unittest_runner import SCRIPT, Unittest, runner_of_script
-from repairgym.languages.registry import LANGUAGES, PYTHON
+from repairgym.languages.registry import LANGUAGES
 from repairgym.languages.runner import TestRunner, Watch
+from repairgym.patches.parse import parse_patch
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.store.home import Store
 from repairgym.task import Task
 
 Runner = Literal["structured", "unittest", "log"]
-"""The language's own; the row's script with unittest's results recorded; the row's script and its log."""
+"""Tests run by the language's own runner, or by the row's script with unittest recorded or the log read."""
 
 _MOST_GUARDED = 200
-_PATH_IN_PATCH = re.compile(r"^\+\+\+ (\S+)", re.MULTILINE)
-_PYTHON_FILE_IN_PATCH = re.compile(r"^\+\+\+ .*\.py\b", re.MULTILINE)
+_PYTHON_FILE = re.compile(r"\.py\b")
 
-# So that the reference fix runs once a process even where the store keeps nothing.
+# These let the reference fix run once in a process, even where the store keeps nothing.
 _remembered: weakref.WeakKeyDictionary[PreparedTask, dict[str, TestRun]] = weakref.WeakKeyDictionary()
 _surveys: weakref.WeakKeyDictionary[PreparedTask, dict[str, BaseModel]] = weakref.WeakKeyDictionary()
 _survey_locks: dict[tuple[str, str], threading.Lock] = {}
@@ -60,7 +61,7 @@ _Record = TypeVar("_Record", bound=BaseModel)
 
 
 def runners_for(task: Task) -> tuple[Runner, ...]:
-    """The runners that may suit the task, the most trustworthy first."""
+    """List the runners that may suit the task, the most trustworthy first."""
     if not task.eval_script or (task.recipe and task.recipe.test_command):
         return ("structured",)
     names = listed_tests(task)
@@ -68,15 +69,35 @@ def runners_for(task: Task) -> tuple[Runner, ...]:
     if task.log_parser == "parse_log_django" or any(map(conventions.is_unittest, names)):
         return ("unittest", "log")
     in_python_files = any(conventions.file_of(name).endswith(".py") for name in names if "::" in name)
-    bare = all(map(conventions.is_bare, task.fail_to_pass)) and _PYTHON_FILE_IN_PATCH.search(task.test_patch)
-    may_match = in_python_files or bare or task.expected_results or _is_rebuilt_beyond_python(task)
+    may_match = in_python_files or task.expected_results or _has_bare_names(task) or _has_aliases(task)
     return ("structured", "log") if may_match else ("log",)
 
 
-def _is_rebuilt_beyond_python(task: Task) -> bool:
-    suffixes = tuple(suffix for x in LANGUAGES if x is not PYTHON for suffix in x.suffixes)
-    paths = _PATH_IN_PATCH.findall(f"{task.patch or ''}\n{task.test_patch}")
-    return not task.published_image and any(path.endswith(suffixes) for path in paths)
+def _has_bare_names(task: Task) -> bool:
+    """Tell whether the task names Python tests without their files, as sympy's do."""
+    are_bare = all(map(conventions.is_bare, task.fail_to_pass))
+    return are_bare and any(map(_PYTHON_FILE.search, _edited_paths(task.test_patch)))
+
+
+def _has_aliases(task: Task) -> bool:
+    """Tell whether we build the task ourselves, in a language whose runners know published names."""
+    if task.published_image:
+        return False
+    suffixes = tuple(suffix for x in LANGUAGES if x.has_aliases for suffix in x.suffixes)
+    return any(x.endswith(suffixes) for patch in (task.test_patch, task.patch) for x in _edited_paths(patch))
+
+
+def _edited_paths(patch: str | None) -> list[str]:
+    """List the files that have lines in `patch` and exist after it. The names keep their prefix."""
+    try:
+        files = PatchSet(patch or "", metadata_only=True)
+        return [file.target_file.strip('"') for file in files if file and not file.is_removed_file]
+    except UnidiffParseError:  # Our own parser mends the patch. If it cannot, preparing the task says why.
+        with suppress(PatchError):
+            return [
+                file.new_name for file in parse_patch(patch or "").files if file.hunks and not file.deletes
+            ]
+    return []
 
 
 def _watch_of(files: GradedFiles) -> Watch:
@@ -85,6 +106,8 @@ def _watch_of(files: GradedFiles) -> Watch:
 
 @dataclass(frozen=True)
 class TestSession:
+    """One prepared task, with the backend and limits under which its tests run."""
+
     __test__ = False
 
     prepared: PreparedTask
@@ -97,7 +120,7 @@ class TestSession:
         return files_to_grade(self.prepared, self.prepared.reference)
 
     def suite(self, names: tuple[str, ...] | None = None) -> Suite:
-        """For the tests named; by default the task's own. With no names, the hidden test files whole."""
+        """Give the suite for `names`, by default the task's lists. With none, hidden files run whole."""
         prepared, task = self.prepared, self.prepared.task
         whole_files = names is None and bool(task.expected_results)
         names = listed_tests(task) if names is None else names
@@ -116,11 +139,9 @@ class TestSession:
         )
 
     def in_order(self, files: Iterable[str]) -> tuple[str, ...]:
-        """The project's order, unless the row's script names the files: the lists came from its run."""
-        prepared, script = self.prepared, self.prepared.task.eval_script or ""
-        ordered, words = prepared.runner.in_order(files), script.rpartition(START)[2].split()
-        is_named = isinstance(prepared.runner, Pytest) and set(ordered) <= set(words)
-        return tuple(sorted(ordered, key=words.index) if is_named else ordered)
+        """Sort test files in the project's order, unless the row's script names them in its own."""
+        words = (self.prepared.task.eval_script or "").rpartition(START)[2].split()
+        return tuple(self.prepared.runner.in_script_order(files, words))
 
     def run(
         self,
@@ -131,38 +152,33 @@ class TestSession:
         *,
         remember: bool = False,
     ) -> TestRun:
-        """A script chooses its own tests, and does not heed `suite`. Each `attempt` is cached apart.
+        """Run the tests on `files`. A script chooses its own tests, and does not heed `suite`.
 
-        With `remember`, the run is made once a process even where the cache is off.
+        Each `attempt` is cached apart. With `remember`, the run is made once in a process even where the
+        cache is off.
         """
-        run = self._raw_run(runner, files, suite, attempt, remember)
-        return self._read(run) if runner == "log" else run
+        run = self._executor(remember=remember).run(self._job(runner, files, suite, attempt))
+        return self._read_log(run) if runner == "log" else run
 
     def reference(self, runner: Runner, suite: Suite | None = None, attempt: int = 0) -> TestRun:
-        run = self._raw_run(runner, self.reference_files, suite, attempt, remember=True)
+        """Run the tests with the reference fix. Raises SandboxError if they do not finish in time."""
+        run = self._executor(remember=True).run(self._job(runner, self.reference_files, suite, attempt))
         if run.cut_short:
             raise self.too_slow()
-        return self._read(run) if runner == "log" else self._with_stray_text(run)
+        return self._read_log(run) if runner == "log" else self._with_stray_text(run)
 
     def official_run(self, patch: str) -> TestRun:
-        """As SWE-bench runs a patch: applied by git in the sandbox, with nothing protected."""
-        prepared, parts = self.prepared, script_parts(self.prepared)
-        run = self._cached(
-            lambda backend: run_script(
-                backend, prepared.image, self.limits, prepared.withheld, parts, patch=patch
-            ),
-            prepared.withheld,
-            (parts, patch),
-        )
-        return self._read(run)
+        """Run a patch as SWE-bench does: git applies it in the sandbox, and nothing is protected."""
+        parts = script_parts(self.prepared)
+        job = ScriptJob(self.prepared.withheld, parts, key=(parts, patch), patch=patch)
+        return self._read_log(self._executor().run(job))
 
     def script_run(self, parts: tuple[str, str], files: Files) -> TestRun:
-        """Another script than the task's own, whose log is read in the same way."""
-        image, limits = self.prepared.image, self.limits
-        return self._read(self._cached(lambda x: run_script(x, image, limits, files, parts), files, parts))
+        """Run another script than the task's own, and read its log in the same way."""
+        return self._read_log(self._executor().run(ScriptJob(files, parts, key=parts)))
 
     def once(self, inputs: object, model: type[_Record], make: Callable[[], tuple[_Record, bool]]) -> _Record:
-        """Give what `make` finds out about the reference fix. It also says whether that may be stored."""
+        """Cache what `make` finds out about the reference fix. `make` also says whether to store it."""
         key = run_key(self.reference_files.with_tests, inputs, self.limits)
         store, kind = Store.current(), f"results/{self.prepared.image.id}/surveys"
         with _survey_locks.setdefault((kind, key), threading.Lock()):
@@ -183,7 +199,7 @@ class TestSession:
         )
 
     def runner(self) -> Runner:
-        """The first under which the reference fix resolves the task. No patch has a say in this."""
+        """Choose the first runner under which the reference fix resolves the task. No patch has a say."""
         runners, task = runners_for(self.prepared.task), self.prepared.task
         if len(runners) == 1 or not self.prepared.reference:
             return runners[0]
@@ -193,59 +209,55 @@ class TestSession:
                 return runner
         return next((runner for runner in runners if self.reference(runner).ran), runners[0])
 
-    def _with_stray_text(self, run: TestRun) -> TestRun:
-        prepared, task = self.prepared, self.prepared.task
-        missing = [name for name in task.pass_to_pass if not run.matches(name)]
-        if run.aliases is not None or not missing:
-            return run
-        stray = conventions.stray_text(missing, prepared.hidden_files, prepared.baseline)
-        if task.eval_script:  # Its log also shows the tests that other tests wrote and ran.
-            files = prepared.files_with_tests
-            stray += [x for x in missing if conventions.is_node_id(x) and conventions.file_of(x) not in files]
-        return replace(run, stray_text=tuple(stray))
-
-    def _scripted_runner(self) -> TestRunner | None:
-        """The runner of an R2E-Gym task's own script, unless the recipe names a command."""
-        prepared = self.prepared
-        if not (prepared.task.expected_results and SCRIPT in prepared.hidden_files):
-            return None
-        if not isinstance(prepared.runner, Pytest):
-            return None
-        found = runner_of_script(prepared.locked_recipe, prepared.files_with_tests)
-        return found and replace(found, tree=prepared.baseline)
-
     def own_runner(self) -> TestRunner:
-        """The project's, unless the reference fix passes a list of pytest's ids only under pytest."""
+        """Give the project's runner, or its fallback if the reference fix passes only under that."""
         own, task = self._scripted_runner() or self.prepared.runner, self.prepared.task
-        if not (isinstance(own, Unittest) and self.prepared.reference):
+        if not (self.prepared.reference and (fallback := own.fallback())):
             return own
         if not (task.expected_results or any(map(conventions.is_node_id, listed_tests(task)))):
             return own
-        for runner in (own, Pytest(own.recipe, own.tree)):
-            run = self._structured_run(runner, self.reference_files, self.suite(), 0, remember=True)
+        for runner in (own, fallback):
+            job = self._suite_job(runner, self.reference_files, self.suite(), 0)
+            run = self._executor(remember=True).run(job)
             if run.ran and not failing_tests(task, run, self._with_stray_text(run)):
                 return runner
         return own
 
-    def _structured_run(
-        self, runner: TestRunner, files: GradedFiles, suite: Suite, attempt: int, remember: bool
-    ) -> TestRun:
-        prepared, image, limits = self.prepared, self.prepared.image, self.limits
-        if reinstall := prepared.language.reinstall(prepared.baseline, files.with_tests):
-            suite = replace(suite, set_up=f"{suite.set_up}\n{reinstall}")
-        suite = replace(suite, watch=suite.watch and _watch_of(files))
-        return self._cached(
-            lambda x: run_hidden_tests(x, image, limits, files.with_tests, suite, runner, files.given),
-            files.with_tests,
-            (asdict(suite), attempt, *runner_key(runner)),
-            remember,
+    def _scripted_runner(self) -> TestRunner | None:
+        """Give the runner of an R2E-Gym task's own script, unless the recipe names a command."""
+        prepared = self.prepared
+        if not prepared.task.expected_results:
+            return None
+        return prepared.language.runner_of_script(
+            prepared.locked_recipe, prepared.baseline, prepared.hidden_files
         )
 
-    def _read(self, run: TestRun) -> TestRun:
+    def _executor(self, *, remember: bool = False) -> TestExecutor:
+        memory = _remembered.setdefault(self.prepared, {}) if remember else {}
+        return TestExecutor(self.prepared.image, self.backend, self.limits, self.cache, memory)
+
+    def _job(self, runner: Runner, files: GradedFiles, suite: Suite | None, attempt: int) -> TestJob:
+        if runner == "structured":
+            return self._suite_job(self.own_runner(), files, suite or self.suite(), attempt)
+        parts, placed = with_late_files(script_parts(self.prepared), files.for_script, files.after_script)
+        if runner == "log":
+            return ScriptJob(placed, parts, key=(parts, runner, attempt))
+        listed = () if lacks_lists(self.prepared.task) else listed_tests(self.prepared.task)
+        parts = narrowed(self.prepared, parts, listed)
+        return UnittestScriptJob(placed, parts, listed, _watch_of(files), attempt)
+
+    def _suite_job(self, runner: TestRunner, files: GradedFiles, suite: Suite, attempt: int) -> SuiteJob:
+        if reinstall := self.prepared.language.reinstall(self.prepared.baseline, files.with_tests):
+            suite = replace(suite, set_up=f"{suite.set_up}\n{reinstall}")
+        suite = replace(suite, watch=suite.watch and _watch_of(files))
+        return SuiteJob(files.with_tests, suite, runner, files.given, attempt)
+
+    def _read_log(self, run: TestRun) -> TestRun:
+        """Read a script's log with the parser that finds the most passes in the reference fix's log."""
         task = official_form(self.prepared)
         parsers = logs.parser_names(task)
         if len(parsers) > 1:
-            reference = self._raw_run("log", self.reference_files, None, 0, remember=True)
+            reference = self._executor(remember=True).run(self._job("log", self.reference_files, None, 0))
 
             def tests_found(parser: str) -> int:
                 read = logs.read_log(reference, task, parser)
@@ -254,37 +266,14 @@ class TestSession:
             parsers = [max(parsers, key=tests_found)]
         return logs.read_log(run, task, parsers[0])
 
-    def _raw_run(
-        self, runner: Runner, files: GradedFiles, suite: Suite | None, attempt: int, remember: bool
-    ) -> TestRun:
-        image, limits = self.prepared.image, self.limits
-        if runner == "structured":
-            return self._structured_run(self.own_runner(), files, suite or self.suite(), attempt, remember)
-        parts, placed = with_late_files(script_parts(self.prepared), files.for_script, files.after_script)
-        if runner == "unittest":
-            listed = () if lacks_lists(self.prepared.task) else listed_tests(self.prepared.task)
-            parts = narrowed(self.prepared, parts, listed)
-            return self._cached(
-                lambda backend: record_script(
-                    backend, image, limits, placed, parts, listed, _watch_of(files)
-                ),
-                placed,
-                (parts, runner, attempt, listed),
-                remember,
-            )
-        return self._cached(
-            lambda backend: run_script(backend, image, limits, placed, parts),
-            placed,
-            (parts, runner, attempt),
-            remember,
-        )
-
-    def _cached(self, make: MakeRun, files: Files, inputs: object, remember: bool = False) -> TestRun:
-        key, image = run_key(files, inputs, self.limits), self.prepared.image
-        memory = _remembered.setdefault(self.prepared, {}) if remember else {}
-        if key in memory:
-            return memory[key]
-        run = cached_run(image, key, make, self.backend) if self.cache else fresh_run(make, self.backend)
-        if run.is_repeatable:
-            memory[key] = run
-        return run
+    def _with_stray_text(self, run: TestRun) -> TestRun:
+        """Note in the reference fix's `run` which names of PASS_TO_PASS can be no test."""
+        prepared, task = self.prepared, self.prepared.task
+        missing = [name for name in task.pass_to_pass if not run.matches(name)]
+        if not (missing and run.has_pytest_names):
+            return run
+        stray = conventions.stray_text(missing, prepared.hidden_files, prepared.baseline)
+        if task.eval_script:  # Its log also shows the tests that other tests wrote and ran.
+            files = prepared.files_with_tests
+            stray += [x for x in missing if conventions.is_node_id(x) and conventions.file_of(x) not in files]
+        return replace(run, stray_text=tuple(stray))

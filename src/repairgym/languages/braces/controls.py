@@ -1,4 +1,11 @@
-"""Writes controls for the languages with braces."""
+"""Writes controls for the languages with braces, in which one assertion of each test is contradicted.
+
+Changing the expected value is best: a result that equals anything, or one that was read from the test, then
+passes and gives itself away. Negating the assertion exposes only one that has been disarmed.
+
+A failed assertion may end the program, so each takes a run of its own. Only assertions that the test reaches
+whatever the code under test does are chosen. Values that came with the hidden tests go first.
+"""
 
 import random
 import re
@@ -12,12 +19,6 @@ from repairgym.languages.controls import Draw, Edit, edited
 
 if TYPE_CHECKING:
     from tree_sitter import Node
-
-
-# The edits that contradict one assertion, in the languages with braces.
-#
-# Changing the expected value is best: a result that equals anything, or one that was read from the test, then
-# passes and gives itself away. Negating the assertion exposes only one that has been disarmed.
 
 
 _EQUALITY = re.compile(
@@ -65,6 +66,20 @@ _CONSTRUCTOR = re.compile(r"new .*|(\w+::)*[A-Z]\w*::(new|from|[A-Z]\w*)|[A-Z]\w
 _NAMES_EXPECTATION = re.compile(r"(?i)want|expect|^exp([A-Z_]|$)|\.(out|output|result)$")
 _NUMBER = re.compile(r"(-?)(0[xX][\da-fA-F]{1,7}|0|[1-9]\d{0,8})(\.\d*)?((_?[iuf]\d+|_?usize|[nuUlLfFd]*))")
 
+_CHECKS = (*nodes.CALLS, "if_statement", "if_expression")
+_BRANCH = re.compile(
+    r"if_|else_|switch|match_|select_|try_s|catch_|while_|loop_|ternary|conditional|binary_e"
+)
+_LOOP = re.compile(r"(enhanced_)?for_(statement|in_statement|expression|range_loop)")
+_LEAVES = re.compile(r"\b(return|continue|break|goto)\b")
+_TAKES_A_TEST = re.compile(
+    r"(?s)(\w+\.)?(test|it|describe|suite|context|specify|Run)(\.(only|serial|concurrent))?(\.each[(`].*)?"
+)
+_TEST_NAME = re.compile(r"(?i)main$|test|typed_test|boost_\w+_test_case")
+_MARKED = re.compile(r"#\[[\w:]*test\b|@\w*Test\b")
+_EXPECTS_FAILURE = re.compile(r"should_panic|\bexpected\s*=")
+_COUNTS = re.compile(r"len|sizeof|Object|(.*\.)?(iter|into_iter|enumerate|size|entries|keys|values)")
+
 
 class Contradiction(NamedTuple):
     edits: tuple[Edit, ...]
@@ -91,7 +106,7 @@ class TestFile:
         return self.source[call.start_byte : call.children[-1].start_byte].decode(errors="replace").strip()
 
     def fails(self, statement: "Node") -> bool:
-        """Whether this is an `if` with no `else`, whose body fails the test."""
+        """Tell whether this is an `if` with no `else`, whose body fails the test."""
         body = statement.child_by_field_name("consequence")
         if not body or statement.child_by_field_name("alternative"):
             return False
@@ -148,7 +163,7 @@ class TestFile:
         return None
 
     def is_filled(self, node: "Node | None") -> bool:
-        """Whether this spells out a collection that is not empty, or a number that is not zero."""
+        """Tell whether this spells out a collection that is not empty, or a number that is not zero."""
         while node and node.type in _HOLDERS:
             node = grammar.parts(node)[-1]
         if node and node.type in _COLLECTIONS:
@@ -204,7 +219,10 @@ class TestFile:
                 yield Contradiction((Edit(sign.start_byte, sign.end_byte, _OPPOSITES[sign.type]),), True)
 
     def _in_equality(self, actual: "Node | None", expected: "Node") -> Iterator[Contradiction]:
-        """Tests do not always keep the order. A constructor on the actual side is what they test, though."""
+        """Contradict an equality, whose sides may be swapped.
+
+        A constructor on the actual side is under test.
+        """
         for side, other, constructors in ((expected, actual, True), (actual, expected, False)):
             values = [*self._expectations_behind(side, other)] or [side] if side else []
             literals = [x for value in values for x in self._literals(value, constructors or value != side)]
@@ -277,7 +295,7 @@ class TestFile:
                 yield node
 
     def _varied(self, literal: "Node", place: int) -> Edit | None:
-        """A number changes only in its lowest bits, so that it still fits its type."""
+        """Change a literal. A number changes only in its lowest bits, so that it still fits its type."""
         text, start, end = self.text(literal), literal.start_byte, literal.end_byte
         if text in ("true", "false"):
             return Edit(start, end, "true" if text == "false" else "false")
@@ -295,7 +313,7 @@ class TestFile:
         return None
 
     def _replaced(self, expected: "Node") -> Iterator[Contradiction]:
-        """TypeScript accepts the result of `JSON.parse` for any type."""
+        """Replace the expected value whole. TypeScript accepts the result of `JSON.parse` for any type."""
         text = f"[{self.text(expected)}, JSON.parse('[\"{self._draw.word}\"]')][1]"
         yield Contradiction((Edit(expected.start_byte, expected.end_byte, text),), changes_value=True)
 
@@ -316,27 +334,6 @@ def _inner(node: "Node") -> "Node":
 def _is_java(node: "Node") -> bool:
     body = node.child_by_field_name("body")
     return bool(body and any(x.type == "method_declaration" for x in body.named_children))
-
-
-# Controls for the languages with braces: one assertion of each target test is contradicted.
-#
-# A failed assertion may end the program, so each takes a run of its own. Only assertions that the test
-# reaches whatever the code under test does are chosen. Values that came with the hidden tests go first.
-
-
-_CHECKS = (*nodes.CALLS, "if_statement", "if_expression")
-_BRANCH = re.compile(
-    r"if_|else_|switch|match_|select_|try_s|catch_|while_|loop_|ternary|conditional|binary_e"
-)
-_LOOP = re.compile(r"(enhanced_)?for_(statement|in_statement|expression|range_loop)")
-_LEAVES = re.compile(r"\b(return|continue|break|goto)\b")
-_TAKES_A_TEST = re.compile(
-    r"(?s)(\w+\.)?(test|it|describe|suite|context|specify|Run)(\.(only|serial|concurrent))?(\.each[(`].*)?"
-)
-_TEST_NAME = re.compile(r"(?i)main$|test|typed_test|boost_\w+_test_case")
-_MARKED = re.compile(r"#\[[\w:]*test\b|@\w*Test\b")
-_EXPECTS_FAILURE = re.compile(r"should_panic|\bexpected\s*=")
-_COUNTS = re.compile(r"len|sizeof|Object|(.*\.)?(iter|into_iter|enumerate|size|entries|keys|values)")
 
 
 def control(root: "Node", source: bytes, old: bytes, tests: Collection[str], draw: Draw) -> bytes | None:
@@ -362,7 +359,7 @@ def control(root: "Node", source: bytes, old: bytes, tests: Collection[str], dra
 
 
 def _is_target(file: TestFile, test: "Node", ids: Collection[str]) -> bool:
-    """Whether an id names the test, or all of a group that it is in. A title that is computed may be any."""
+    """Tell whether an id names the test, or a whole group that it is in. A computed title may be any."""
     names = [f" {_words(x)} " for x in ids]
     label = _label(file, test)
     if not label or any(f" {label} " in name for name in names):
@@ -438,7 +435,7 @@ def _call_taking(function: "Node") -> "Node | None":
 
 
 def _is_called(file: TestFile, closure: "Node", test: "Node | None") -> bool:
-    """Whether the `test` cannot pass unless this function runs."""
+    """Tell whether the `test` cannot pass unless this function runs."""
     if not (call := _call_taking(closure)):
         outer = next((x for x in grammar.ancestors(closure) if x.type != "parenthesized_expression"), closure)
         is_put_off = outer.parent and outer.parent.type in ("go_statement", "defer_statement")
@@ -456,7 +453,7 @@ def _is_called(file: TestFile, closure: "Node", test: "Node | None") -> bool:
 
 
 def _is_branch(file: TestFile, node: "Node") -> bool:
-    """Whether the code under test may decide that what is inside this does not run."""
+    """Tell whether the code under test may decide that what is inside this does not run."""
     if node.type == "binary_expression":  # GoogleTest appends its messages with `<<`.
         return file.text(node.child_by_field_name("operator")) != "<<"
     if node.type.startswith("try_") and not any(x.type.startswith("catch") for x in node.children):

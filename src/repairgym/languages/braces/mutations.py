@@ -1,4 +1,4 @@
-"""Small slips that a programmer could make in a function. Types are not known, so some will not compile."""
+"""Makes mutations of functions in the languages with braces. Types are unknown, so some do not compile."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -42,7 +42,7 @@ _SIGNS = b"+-*/&|<>=!"
 
 
 def mutations(path: str, source: bytes) -> list[Mutation]:
-    """All of them, in the file's order, each with a result of its own."""
+    """List a file's mutations in order, each with a distinct result."""
     root, found = parse_leniently(path, source), []
     for function in nodes.own_functions(root, source) if root else ():
         name, after = f"{text_of(nodes.name_of(function), source)}:{line_of(function)}", 0
@@ -57,7 +57,7 @@ def mutations(path: str, source: bytes) -> list[Mutation]:
 
 
 def _sign(kind: str, operator: "Node", new: bytes | None, source: bytes) -> Iterator[Edit]:
-    """A space keeps it from joining the next sign, as in `a-+b` or `a**p`."""
+    """Replace an operator. A space keeps it from joining the next sign, as in `a-+b` or `a**p`."""
     if new:
         gap = b" " * (source[operator.end_byte] in _SIGNS)
         yield Edit(kind, operator.start_byte, operator.end_byte, new + gap)
@@ -96,7 +96,7 @@ def _assignment(node: "Node", source: bytes) -> Iterator[Edit]:
 
 
 def _step(node: "Node", source: bytes) -> Iterator[Edit]:
-    """A loop that steps the wrong way only hangs."""
+    """Mutate `++` and `--`, except in a loop's header, where the wrong step only hangs."""
     if node.parent and not node.parent.type.startswith("for_"):
         operator = next(x for x in node.children if not x.is_named)
         yield Edit("operator", operator.start_byte, operator.end_byte, _OPPOSITES[text(operator, source)])
@@ -182,7 +182,7 @@ def _statement(node: "Node", source: bytes) -> Iterator[Edit]:
 
 
 def _loop_exit(node: "Node", source: bytes) -> Iterator[Edit]:
-    """In a `switch`, `break` is no loop's."""
+    """Mutate `break` and `continue`, except in a `switch`, where `break` ends no loop."""
     around = (x.type for x in grammar.ancestors(node))
     nearest = next((x for x in around if re.match(r"(\w+_)?(for|while|do|loop|switch|select)_", x)), "switch")
     if "switch" not in nearest and "select" not in nearest:

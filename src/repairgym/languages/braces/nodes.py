@@ -1,4 +1,4 @@
-"""What the grammars call the same things, and finding a file's functions."""
+"""Groups the grammars' names for the same kinds of node, and finds a file's functions."""
 
 import re
 from collections.abc import Iterator
@@ -34,7 +34,7 @@ def statements(block: "Node") -> list["Node"]:
 
 
 def name_of(node: "Node") -> "Node | None":
-    """The identifier that a declaration gives. C buries it in declarators, and JavaScript may assign it."""
+    """Find the identifier that a declaration gives. C buries it, and JavaScript may assign it."""
     inner: Node | None = node
     while inner and (inner.type.endswith("qualified_identifier") or not inner.type.endswith("identifier")):
         named = map(inner.child_by_field_name, ("name", "declarator", "property", "left", "key"))
@@ -47,14 +47,14 @@ def name_of(node: "Node") -> "Node | None":
 
 
 def callee(call: "Node", source: bytes) -> str:
-    """The last name before the arguments."""
+    """Give the last name before a call's arguments."""
     called = call.child_by_field_name("function") or call.child_by_field_name("name")
     found = re.search(r"([\w$]+)((::)?<[^()]*>)?$", text_of(called, source)[-200:])
     return found[1] if found else ""
 
 
 def with_attributes(node: "Node") -> list["Node"]:
-    """Rust's attributes are the nodes before their item."""
+    """List an item after its attributes, which in Rust are the nodes before it."""
     found, earlier = [node], node.prev_named_sibling
     while earlier and earlier.type.endswith(("attribute_item", "comment")):
         found += [earlier] * (earlier.type == "attribute_item")
@@ -63,7 +63,7 @@ def with_attributes(node: "Node") -> list["Node"]:
 
 
 def is_inline_test(node: "Node", source: bytes) -> bool:
-    """Whether this lies in an item that Rust compiles only for tests."""
+    """Tell whether a node lies in an item that Rust compiles only for tests."""
     items = (x for x in (node, *grammar.ancestors(node)) if x.type.endswith("_item"))
     return any(
         _TEST_ATTRIBUTE.match(text_of(x, source)) for item in items for x in with_attributes(item)[:-1]
@@ -71,12 +71,12 @@ def is_inline_test(node: "Node", source: bytes) -> bool:
 
 
 def functions(root: "Node") -> Iterator["Node"]:
-    """Those with a body, outer ones first."""
+    """Yield the functions that have a body, outer ones first."""
     return (x for x in grammar.walk(root) if x.type in FUNCTIONS and x.child_by_field_name("body"))
 
 
 def own_functions(root: "Node", source: bytes) -> Iterator["Node"]:
-    """Those that are no tests. Macros often keep a part of a C file from parsing, and that is left out."""
+    """Yield the functions that are no tests, without those that macros keep from parsing."""
     return (x for x in functions(root) if not (x.has_error or is_inline_test(x, source)))
 
 

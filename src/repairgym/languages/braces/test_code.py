@@ -18,9 +18,6 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 
-# The names that a file gives to other code, and those that it takes from there.
-
-
 OPTION = re.compile(r"-{0,2}[A-Za-z_][\w-]{2,}")
 """A string that code may take as a name."""
 _DECLARES = re.compile(
@@ -28,17 +25,27 @@ _DECLARES = re.compile(
     r"|enumerator|enum_variant|enum_constant|method_elem|type_alias|function_expression"
 )
 
+_MACRO = re.compile(r"[A-Z][A-Z_]{3,}")
+_SCOPES = ("mod_item", "class_declaration")
+_PLACE = re.compile(r"([\w@+./-]+\.\w+)(?::|\(|, line |\", line )(\d{1,9})")
+
+_Found = tuple["Node", "Node", tuple["Node", ...]] | None
+
+_BLANK_LINES = re.compile(rb"([ \t\r]*\n)+")
+
 
 class Names(NamedTuple):
+    """The names that a file gives to other code, and those that it takes from there."""
+
     declared: frozenset[str]
-    """Outside function bodies, or as an object's property anywhere."""
+    """The names declared outside function bodies, or as an object's property anywhere."""
     used: frozenset[str]
     """Every identifier."""
     keys: frozenset[str]
-    """Those of object literals, by which JavaScript passes options."""
+    """The keys of object literals, by which JavaScript passes options."""
     options: frozenset[str]
     signatures: dict[str, str]
-    """Of the functions, on one line."""
+    """Each function's signature, on one line."""
 
 
 @lru_cache(maxsize=256)
@@ -72,14 +79,6 @@ def _gives_a_name(node: "Node", source: bytes) -> bool:
     return not any(x.type in nodes.BLOCKS for x in grammar.ancestors(node))
 
 
-# Where a test is written. Runners only name it, or print a line of it, so it is found by either.
-
-
-_MACRO = re.compile(r"[A-Z][A-Z_]{3,}")
-_SCOPES = ("mod_item", "class_declaration")
-_PLACE = re.compile(r"([\w@+./-]+\.\w+)(?::|\(|, line |\", line )(\d{1,9})")
-
-
 @dataclass(frozen=True, eq=False)
 class TestCode:
     """A function, a macro with a body, or a call with a title and a function."""
@@ -111,17 +110,19 @@ class TestCode:
         return self.last.type in nodes.FUNCTIONS
 
     def lineage(self) -> list["TestCode"]:
-        """From the outermost to this one."""
+        """List the tests around this one, from the outermost down to itself."""
         return [*(self.parent.lineage() if self.parent else ()), self]
 
     def is_named_in(self, test_id: str) -> bool:
-        """Runners rewrite a title's spaces and signs, and keep a function's name."""
+        """Tell whether an id names this test. Runners rewrite a title's signs, and keep a function's name."""
         pattern = r"[^\W_]+" if self.labels[0].type in nodes.STRINGS else r"\w+"
         own, given = (" ".join(re.findall(pattern, x)) for x in (self.name, test_id))
         return bool(own) and f" {own} " in f" {given} "
 
 
 class TestIndex:
+    """Finds where a test is written, by its name or by a line of it that a runner has printed."""
+
     __test__ = False
 
     def __init__(self, files: Tree, language: Language) -> None:
@@ -135,7 +136,7 @@ class TestIndex:
         return [x for x in code if self.language.is_test(x) or self._has_tests_inside(x)]
 
     def tests_in(self, path: str) -> list[TestCode]:
-        """With their helpers, which look the same."""
+        """List a file's tests, with their helpers, which look the same."""
         if path not in self._found:
             source, is_test = self.files[path].data, self.language.is_test(path)
             root = parse_leniently(path, source)
@@ -144,7 +145,7 @@ class TestIndex:
         return self._found[path]
 
     def named(self, test_id: str) -> TestCode | None:
-        """The one whose names, with those around it, make up most of the id."""
+        """Find the test whose names, with those around it, make up most of the id."""
         place, _, name = test_id.partition("::")
         near = [x for x in self.paths if place in (x, posixpath.dirname(x) or ".")]
         name = name if place in self.files or (near and name) else test_id
@@ -161,19 +162,19 @@ class TestIndex:
         return max(found, key=fit, default=None)
 
     def program(self, test_id: str) -> TestCode | None:
-        """The `main` of the file that the test is named after."""
+        """Find the `main` of the file that the test is named after."""
         name = posixpath.basename(test_id)
         own = (x for x in self.paths if posixpath.basename(x).partition(".")[0] == name)
         return next((x for path in own for x in self.tests_in(path) if x.name == "main"), None)
 
     def places(self, output: str) -> Iterator[tuple[str, int]]:
-        """The lines of test files that `output` points to, in its order."""
+        """Yield the lines of test files that `output` points to, in its order."""
         for name, line in _PLACE.findall(re.sub(r"(?m)^.*:PASS\s*$", "", output)):
             tail = "/" + re.sub(rf"^(.*?{REPO_ROOT}/|(\.\.?/)+)", "", name)
             yield from ((path, int(line)) for path in self.paths if f"/{path}".endswith(tail))
 
     def at(self, path: str, line: int) -> TestCode | None:
-        """The innermost there. In `main` or a script, whose statements are the tests, that statement."""
+        """Find the innermost test at a line. In `main` or a script, each statement counts as a test."""
         source = self.files[path].data
         around = [x for x in self.tests_in(path) if line in x.lines]
         if around and around[-1].name != "main":
@@ -195,9 +196,6 @@ def _declared(path: str, source: bytes, root: "Node") -> Iterator[TestCode]:
         if found := _function(node, source, parent) or _titled(node) or _macro(node, source):
             yield (parent := TestCode(path, source, *found, parent))
         waiting += [(child, parent) for child in reversed(node.named_children) if child.named_child_count]
-
-
-_Found = tuple["Node", "Node", tuple["Node", ...]] | None
 
 
 def _function(node: "Node", source: bytes, parent: TestCode | None) -> _Found:
@@ -223,23 +221,18 @@ def _titled(node: "Node") -> _Found:
 
 
 def _macro(node: "Node", source: bytes) -> _Found:
-    """`TEST_CASE("title") { ... }` reads as a call that lacks its semicolon, and then a block."""
+    """Match `TEST_CASE("title") { ... }`, which parses as a call without its semicolon and then a block."""
     head = node.prev_named_sibling if node.type == "compound_statement" else None
     if not (head and re.fullmatch(rf'{_MACRO.pattern}\s*\(.*".*\)', text_of(head, source), re.DOTALL)):
         return None
     return next(((head, node, (x,)) for x in grammar.walk(head) if x.type in nodes.STRINGS), None)
 
 
-# Taking tests out of a file, with what would no longer compile without them.
-
-
-_BLANK_LINES = re.compile(rb"([ \t\r]*\n)+")
-
-
 def without_tests(path: str, source: bytes, tests: Sequence[TestCode], helpers_too: bool) -> bytes:
-    """Also without the lines that call or list them, wherever they were defined, and Go's idle imports.
+    """Take `tests` out of a file, with the lines that call or list them, and Go's unused imports.
 
-    `helpers_too` takes out the functions that only they called, of which C's compilers may complain.
+    The tests may be defined in another file. `helpers_too` takes out the functions that only they called, of
+    which C's compilers may complain.
     """
     before = source
     spans = [(x.first.start_byte, x.last.end_byte) for x in tests if x.path == path]
@@ -247,7 +240,7 @@ def without_tests(path: str, source: bytes, tests: Sequence[TestCode], helpers_t
     while root := parse_leniently(path, source):
         gone = [(x, x) for x in _mentions(root, source, called)]
         gone += [run for start, end in spans if (run := _spanning(root, start, end))]
-        gone = gone or [(x, x) for x in _idle(root, source, before, helpers_too)]
+        gone = gone or [(x, x) for x in _unused(root, source, before, helpers_too)]
         if not gone or (rest := _cut_out(source, gone)) == source:
             break
         source, spans = rest, []
@@ -261,7 +254,7 @@ def _spanning(root: "Node", start: int, end: int) -> tuple["Node", "Node"] | Non
 
 
 def _mentions(root: "Node", source: bytes, names: Collection[str]) -> Iterator["Node"]:
-    """The statements, prototypes and rows of a list that name one of those functions."""
+    """Yield the statements, prototypes and rows of a list that name one of the functions `names`."""
     for node in grammar.walk(root) if names else ():
         if node.type == "identifier" and text_of(node, source) in names:
             holders = (*nodes.BLOCKS, *nodes.LISTS, root.type)
@@ -276,7 +269,7 @@ def _mentions(root: "Node", source: bytes, names: Collection[str]) -> Iterator["
                 yield line
 
 
-def _idle(root: "Node", source: bytes, before: bytes, helpers_too: bool) -> Iterator["Node"]:
+def _unused(root: "Node", source: bytes, before: bytes, helpers_too: bool) -> Iterator["Node"]:
     code = [x for x in grammar.walk(root, ("import_declaration",)) if x.type.endswith("identifier")]
     used = [text_of(x, source) for x in code]
     qualifiers = {text_of(x, source) for x in code if source[x.end_byte : x.end_byte + 1] == b"."}
@@ -303,7 +296,7 @@ def _idle(root: "Node", source: bytes, before: bytes, helpers_too: bool) -> Iter
 
 
 def _lines(node: "Node", source: bytes) -> tuple[int, int] | None:
-    """Its own, with the comma after it."""
+    """Give the bytes of a node's own lines, with the comma after it."""
     if source[node.end_byte : node.end_byte + 1] == b",":
         source = source[: node.end_byte] + b" " + source[node.end_byte + 1 :]
     return grammar.own_lines(node, source)

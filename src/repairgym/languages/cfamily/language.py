@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from repairgym.languages.cfamily import project
 from repairgym.languages.cfamily.project import BUILD, JOBS, PRELOAD
 from repairgym.languages.cfamily.runner import Automake, CTest, PlainMake
+from repairgym.languages.documents import read_text
 from repairgym.languages.grammar import Grammar, text_of
 from repairgym.languages.interface import COMPILERS, TOOLCHAIN, BuildPlan, Language
 from repairgym.languages.runner import TestRunner
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 
-# The grammars of C and C++. A name lies at the bottom of a declarator.
+# Grammars
 
 
 _WRAPPERS = ("reference_declarator", "parenthesized_declarator", "attributed_declarator")
@@ -40,6 +41,7 @@ def _name(node: "Node", source: bytes) -> str:
 
 
 def _declared(node: "Node") -> "Node":
+    """Find the name at the bottom of a declarator."""
     while node.type != "operator_cast":
         inner = node.child_by_field_name("declarator")
         if not inner and node.type in _WRAPPERS:
@@ -73,15 +75,9 @@ _CPP = Grammar(
     decorated=frozenset({"template_declaration"}),
     name_of=_name,
 )
-OF_C = dict.fromkeys(project.C_SOURCES, _C)
-OF_CPP = dict.fromkeys(project.CPP_SOURCES + project.HEADERS, _CPP)
-"""A `.h` file may be either, and this grammar reads nearly all C."""
 
 
-# The part of a file that steers the tests.
-#
-# A build file is a program that can do anything, so all of it counts but what is known to be harmless:
-# comments, the project's own sources in a list, system libraries, and checks for headers and functions.
+# Runner settings
 
 
 _GENERATORS = {"configure", "config.status", "test-driver", "tap-driver.sh", "ltmain.sh", "CMakePresets.json"}
@@ -124,6 +120,11 @@ def is_build_file(path: str) -> bool:
 
 
 def settings_of(path: str, data: bytes) -> object:
+    """Extract the part of a file that steers the tests.
+
+    A build file is a program that can do anything, so all of it counts but what is known to be harmless:
+    comments, the project's own sources in a list, system libraries, and checks for headers and functions.
+    """
     if not is_build_file(path):
         # A new header of such a name could be found before the real one.
         shadows = bool(data) and posixpath.basename(path) in _ASSERTING_HEADERS
@@ -146,7 +147,7 @@ def _is_own_source(word: str) -> bool:
 
 
 def _commands(text: str) -> Iterator[list[str]]:
-    """Each command's name and arguments."""
+    """Yield each CMake command's name and arguments."""
     command, depth = list[str](), 0
     for token in (found[0] for found in _CMAKE_TOKEN.finditer(text) if found[0][0] != "#"):
         depth += (token == "(") - (token == ")")
@@ -186,8 +187,8 @@ def _make_lines(text: str) -> Iterator[str]:
             yield line.rstrip()
 
 
-def with_registered(before: bytes, fixed: bytes, tests: Iterable[str]) -> bytes:
-    """`before`, with those edits of `fixed` that name one of the files `tests`."""
+def _with_registered(before: bytes, fixed: bytes, tests: Iterable[str]) -> bytes:
+    """Give `before` with those edits of `fixed` that name one of the files `tests`."""
     stems = "|".join(re.escape(project.stem(path)) for path in tests)
     named = re.compile(rf"(?<![^\W_])({stems})(?![^\W_])")
     old, new = before.splitlines(keepends=True), fixed.splitlines(keepends=True)
@@ -200,7 +201,7 @@ def with_registered(before: bytes, fixed: bytes, tests: Iterable[str]) -> bytes:
     return b"".join(lines)
 
 
-# The recipe and the build plan, for each build system.
+# Recipes and build plans
 
 
 _TOOLS = {
@@ -226,7 +227,7 @@ _PACKAGES = {
     "sqlite3": "libsqlite",
     "zlib": "zlib",
 }
-"""By the name in `find_package`. Later builds of GoogleTest need a later GCC."""
+"""conda-forge's package for each name in `find_package`. Later builds of GoogleTest need a later GCC."""
 _FLAGS = "-g1 -w -fcommon"
 """Asserts stay, and no -Werror stops code that is older than the compiler. -g1 tells where main is."""
 _REQUIRED = re.compile(r"(?im)^\s*find_package\s*\(\s*(\w+)[^)]*\bREQUIRED\b")
@@ -263,42 +264,16 @@ gcc -shared -fPIC -o {PRELOAD} -x c - -ldl <<'END'
 _LIBRARIES = f"$(ninja -C {BUILD} -t targets all | sed -nE 's/: [A-Z]+_[A-Z]+_LIBRARY_LINKER.*//p')"
 
 
-def infer_recipe(files: Tree) -> Recipe:
-    system = project.system_of(files)
-    tools, install = _TOOLS.get(system or "", ()), list[str]()
-    if system == "cmake":
-        texts = (project.text(files, x) for x in files if project.is_cmake(x) and _is_own_build_file(x))
-        required = {name.lower() for each in texts for name in _REQUIRED.findall(each)}
-        tools += tuple(sorted({_PACKAGES[name] for name in required & _PACKAGES.keys()}))
-        install.append(_cmake_command(files))
-    elif system == "autotools":
-        if "m4_esyscmd" in project.text(files, "configure.ac"):
-            install.append(_VERSION_FROM_GIT)
-        flags = f"CFLAGS='{_FLAGS}' CXXFLAGS='{_FLAGS}'"
-        install += [
-            "autoreconf -fi",
-            f'mkdir {BUILD} && root=$PWD && cd {BUILD} && "$root"/configure {flags}',
-        ]
-    elif "configure" in files:
-        install.append("./configure")
-    return Recipe(toolchain=(*tools, *COMPILERS), install=tuple(install))
-
-
 def _is_own_build_file(path: str) -> bool:
     return not re.search(r"(?i)(?<![^/])(docs?|examples?|bench\w*|fuzz\w*|third.?party|vendor)/", path)
 
 
 def _cmake_command(files: Tree) -> str:
-    options = _OPTION.findall(project.text(files, "CMakeLists.txt"))
+    options = _OPTION.findall(read_text(files, "CMakeLists.txt"))
     switches = dict.fromkeys(["BUILD_TESTING", *(x for x in options if not _SPECIAL_TESTS.search(x))], "ON")
     settings = {"CMAKE_BUILD_TYPE": "Debug", "CMAKE_C_FLAGS_DEBUG": _FLAGS, "CMAKE_CXX_FLAGS_DEBUG": _FLAGS}
     definitions = (f"-D{name}={value}" for name, value in (settings | switches).items())
     return shlex.join(["cmake", "-S", ".", "-B", BUILD, "-G", "Ninja", *definitions])
-
-
-def build_plan(files: Tree) -> BuildPlan:
-    prepare = f"{_PREPARE}{project.in_sandbox_file('note_return.c')}END"
-    return BuildPlan(env=_ENV, left_out=_LEFT_OUT, prepare=prepare, warm=_warm(files))
 
 
 def _warm(files: Tree) -> str:
@@ -314,13 +289,12 @@ def _warm(files: Tree) -> str:
     return make
 
 
-# C and C++ differ only in their grammars: a project of either may hold files of both.
-
-
 _RUNNERS: dict[str | None, type[CTest | Automake]] = {"cmake": CTest, "autotools": Automake}
 
 
 class _CFamily(Language):
+    """C and C++ differ only in their grammars, and a project of either may hold files of both."""
+
     suffixes = project.SOURCES + project.HEADERS
     builds_by_time = True
     needs_submodules = True
@@ -332,7 +306,7 @@ class _CFamily(Language):
     )
 
     def _name_for(self, files: Tree) -> str | None:
-        """Many a project in another language has a makefile and a little C."""
+        """Give `c`, `cpp` or None. Many a project in another language has a makefile and a little C."""
         c, cpp, python = (
             len(project.own_files(files, kind)) for kind in (project.C_SOURCES, project.CPP_SOURCES, (".py",))
         )
@@ -344,13 +318,31 @@ class _CFamily(Language):
         return self._name_for(files) == self.name
 
     def infer_recipe(self, given: Recipe, files: Tree, date: datetime.date) -> Recipe:
-        return self.filled(given, infer_recipe(files).model_copy(update={"date": date}))
+        system = project.system_of(files)
+        tools, install = _TOOLS.get(system or "", ()), list[str]()
+        if system == "cmake":
+            texts = (read_text(files, x) for x in files if project.is_cmake(x) and _is_own_build_file(x))
+            required = {name.lower() for each in texts for name in _REQUIRED.findall(each)}
+            tools += tuple(sorted({_PACKAGES[name] for name in required & _PACKAGES.keys()}))
+            install.append(_cmake_command(files))
+        elif system == "autotools":
+            if "m4_esyscmd" in read_text(files, "configure.ac"):
+                install.append(_VERSION_FROM_GIT)
+            flags = f"CFLAGS='{_FLAGS}' CXXFLAGS='{_FLAGS}'"
+            install += [
+                "autoreconf -fi",
+                f'mkdir {BUILD} && root=$PWD && cd {BUILD} && "$root"/configure {flags}',
+            ]
+        elif "configure" in files:
+            install.append("./configure")
+        return self.filled(given, Recipe(toolchain=(*tools, *COMPILERS), date=date, install=tuple(install)))
 
     def build_plan(self, recipe: Recipe, files: Tree) -> BuildPlan:
-        return build_plan(files)
+        prepare = f"{_PREPARE}{project.in_sandbox_file('note_return.c')}END"
+        return BuildPlan(env=_ENV, left_out=_LEFT_OUT, prepare=prepare, warm=_warm(files))
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
-        """A published image has none of what our scripts need."""
+        """Choose by the build system. A published image lacks what our scripts need, and gets plain make."""
         runner = _RUNNERS.get(project.system_of(files)) if recipe.toolchain else None
         return (runner or PlainMake)(recipe, files)
 
@@ -364,7 +356,7 @@ class _CFamily(Language):
         return tuple({"test/", "tests/", *filter(None, map(project.test_folder, (*files, *hidden_tests)))})
 
     def holds_runner_settings(self, path: str) -> bool:
-        """A header can include a file of any name."""
+        """Count every file, since a header can include a file of any name."""
         return True
 
     def runner_settings(self, path: str, data: bytes) -> object:
@@ -372,14 +364,15 @@ class _CFamily(Language):
 
     def with_registered(self, path: str, before: bytes, fixed: bytes, new_tests: Collection[str]) -> bytes:
         tests = [x for x in new_tests if not is_build_file(x)]
-        return with_registered(before, fixed, tests) if is_build_file(path) else before
+        return _with_registered(before, fixed, tests) if is_build_file(path) else before
 
 
 class C(_CFamily):
     name = "c"
-    grammars = OF_C
+    grammars = dict.fromkeys(project.C_SOURCES, _C)
 
 
 class Cpp(_CFamily):
     name = "cpp"
-    grammars = OF_CPP
+    grammars = dict.fromkeys(project.CPP_SOURCES + project.HEADERS, _CPP)
+    """A `.h` file may be either language, and this grammar reads nearly all C."""

@@ -1,4 +1,4 @@
-"""What a C or C++ repository's files say: how it is built, and which files are tests."""
+"""Reads how a C or C++ repository is built, and which of its files are tests."""
 
 import posixpath
 import re
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import Literal
 
+from repairgym.languages.documents import read_text
 from repairgym.patches.changes import Tree
 
 C_SOURCES = (".c",)
@@ -14,7 +15,7 @@ SOURCES = C_SOURCES + CPP_SOURCES
 HEADERS = (".h", ".hh", ".hpp", ".hxx", ".inl", ".ipp", ".tcc")
 MAKEFILES = ("GNUmakefile", "makefile", "Makefile")
 BUILD = "/build"
-"""Outside the repository, so that no product gets into a patch, and no patch among the products."""
+"""The build folder lies outside the repository, so that patches and build products never mix."""
 PRELOAD = "/usr/local/lib/note_return.so"
 JOBS = 4
 _FRAMEWORK = re.compile(r"(?i)(?<![^/])(googletest|googlemock|gtest|gmock|catch2?|doctest|unity|cmocka)/")
@@ -28,10 +29,6 @@ def in_sandbox_file(name: str) -> str:
     return (resources.files(__package__) / "in_sandbox" / name).read_text("utf-8")
 
 
-def text(files: Tree, path: str) -> str:
-    return files[path].data.decode("utf-8-sig", "replace") if path in files else ""
-
-
 def stem(path: str) -> str:
     return posixpath.splitext(posixpath.basename(path))[0]
 
@@ -41,11 +38,11 @@ def is_cmake(path: str) -> bool:
 
 
 def cmake_texts(files: Tree) -> Iterator[str]:
-    return (text(files, path) for path in files if is_cmake(path))
+    return (read_text(files, path) for path in files if is_cmake(path))
 
 
 def system_of(files: Tree) -> System | None:
-    """Of two, CMake serves only if it knows of tests."""
+    """Detect the build system. Beside Autotools, CMake serves only if it registers tests."""
     has_automake = "Makefile.am" in files and ("configure.ac" in files or "configure.in" in files)
     if "CMakeLists.txt" in files:
         has_tests = any(re.search(r"(?i)\b(add_test|\w+_discover_tests)\s*\(", x) for x in cmake_texts(files))
@@ -57,7 +54,7 @@ def system_of(files: Tree) -> System | None:
 
 
 def test_folder(path: str) -> str:
-    """The outermost folder of tests, or of a test framework, that `path` lies in."""
+    """Give the outermost folder of tests, or of a test framework, that `path` lies in."""
     ends = [found.end() for pattern in (_TEST_FOLDER, _FRAMEWORK) if (found := pattern.search(path))]
     return path[: min(ends, default=0)]
 
@@ -76,7 +73,7 @@ def own_files(files: Tree, suffixes: tuple[str, ...]) -> list[str]:
 
 
 def lives_in_headers(files: Tree) -> bool:
-    """Then nearly any fix has every test compiled again."""
+    """Tell whether most code is in headers, so that nearly any fix has every test compiled again."""
     headers, sources = (
         sum(len(files[x].data) for x in own_files(files, kind)) for kind in (HEADERS, SOURCES)
     )

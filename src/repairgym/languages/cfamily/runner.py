@@ -1,4 +1,7 @@
-"""Runs a C or C++ project's tests, and reads what the scripts in the sandbox recorded."""
+"""Runs a C or C++ project's tests, and reads what the scripts in the sandbox recorded.
+
+An id is a whole test as CTest or Automake names it, or `PROGRAM::Suite.case` for a case of GoogleTest.
+"""
 
 import posixpath
 import re
@@ -8,6 +11,7 @@ from functools import cached_property
 
 from repairgym.languages import runner
 from repairgym.languages.cfamily import project
+from repairgym.languages.documents import read_text
 from repairgym.languages.python.pytest_runner import without_addresses
 from repairgym.languages.reports import read_junit
 from repairgym.languages.runner import (
@@ -25,9 +29,6 @@ from repairgym.languages.runner import (
 from repairgym.patches.changes import REPO_ROOT, Tree, from_root
 from repairgym.verdict import TestResult, severity
 
-# Reading what the scripts in the sandbox recorded: a kind, a name and a text, each after a zero byte.
-
-
 _AUTOMAKE = {"PASS": "passed", "SKIP": "skipped", "XFAIL": "xfailed", "ERROR": "error"}
 _PROGRESS = re.compile(
     r"(?m)^(\[\d+/\d+\] .*|FAILED: .*\n.*|ninja: (Entering|build stopped).*|make(\[\d+\])?: .*Error \d+"
@@ -37,8 +38,15 @@ _VARYING = re.compile(r"(?m)^(\[[ =A-Z-]{10}\] .*|Note: Google Test filter.*)\n|
 _EXITS_WELL = re.compile(r"\b(_?exit|_Exit|quick_exit|pthread_exit)\s*\((?!\s*(EXIT_FAILURE|-?[1-9]))")
 _LEFT = TestResult("failed", "The program ended with status 0, which its main function did not return.")
 
+_DEFINITION = re.compile(r"(?m)^[ \t]*(?:TYPED_|GTEST_)?TEST(?:_F|_P)?\s*\(\s*(\w+)\s*,\s*(\w+)")
+_CASE = re.compile(r"(?:([^\s:]+)::)?(([\w/]+)\.(\w+)[\w/]*)")
+_CANARY = "\n\n#ifdef GTEST_TEST\nGTEST_TEST({suite}, {name}) {{ EXPECT_EQ(1, 2); }}\n#endif\n"
+_LONGEST_FILTER = 100_000
+"""No variable of a process may pass 128 KB."""
+
 
 def read_records(recorded: bytes, tree: Tree, canaries: Collection[str]) -> Recording:
+    """Read the scripts' records. Each is a kind, a name and a text, each after a zero byte."""
     records = _by_kind(recorded)
 
     def texts(kind: str) -> dict[str, str]:
@@ -92,7 +100,7 @@ def _tidied(result: TestResult) -> TestResult:
 
 
 def _by_trs(data: bytes, printed: str) -> TestResult:
-    """One script may report several results. A skipped one among passes does no harm."""
+    """Read an Automake `.trs` file. It may hold several results, and a skip among passes does no harm."""
     words = re.findall(r"(?m)^:test-result: *(\w+)", data.decode(errors="replace"))
     results = [TestResult(_AUTOMAKE.get(word, "failed"), printed) for word in words or ["ERROR"]]
     worst = max(results, key=severity)
@@ -100,21 +108,19 @@ def _by_trs(data: bytes, printed: str) -> TestResult:
 
 
 def _file_of(place: str) -> str:
-    """Of `FILE:LINE`."""
+    """Give the repository's file of a `FILE:LINE`."""
     return posixpath.normpath(place.rpartition(":")[0]).removeprefix(f"{REPO_ROOT}/")
 
 
 def _must_return(path: str, tree: Tree) -> bool:
-    """Whether the program whose main is in this file is a test that never exits with 0 by itself."""
+    """Tell whether the program whose main is in this file is a test that never exits with 0 by itself."""
     if path not in tree:  # It is a framework's.
         return True
     included = set(
-        map(posixpath.basename, re.findall(r'#\s*include\s*["<]([^">\n]+)', project.text(tree, path)))
+        map(posixpath.basename, re.findall(r'#\s*include\s*["<]([^">\n]+)', read_text(tree, path)))
     )
     helpers = [x for x in tree if posixpath.basename(x) in included and project.test_folder(x)]
-    return project.is_test(path) and not any(
-        _EXITS_WELL.search(project.text(tree, x)) for x in (path, *helpers)
-    )
+    return project.is_test(path) and not any(_EXITS_WELL.search(read_text(tree, x)) for x in (path, *helpers))
 
 
 def _case_name(case: Mapping[str, str], _suites: tuple[str, ...]) -> str:
@@ -136,20 +142,8 @@ def _add_cases(found: Recording, program: str, data: bytes, canaries: Collection
             found.add(f"{program}::{name}", _tidied(result))
 
 
-# Running a C or C++ project's tests.
-#
-# An id is a whole test as CTest or Automake names it, or `PROGRAM::Suite.case` for a case of GoogleTest.
-
-
-_DEFINITION = re.compile(r"(?m)^[ \t]*(?:TYPED_|GTEST_)?TEST(?:_F|_P)?\s*\(\s*(\w+)\s*,\s*(\w+)")
-_CASE = re.compile(r"(?:([^\s:]+)::)?(([\w/]+)\.(\w+)[\w/]*)")
-_CANARY = "\n\n#ifdef GTEST_TEST\nGTEST_TEST({suite}, {name}) {{ EXPECT_EQ(1, 2); }}\n#endif\n"
-_LONGEST_FILTER = 100_000
-"""No variable of a process may pass 128 KB."""
-
-
 def _words(request: Request) -> tuple[list[str], list[str]]:
-    """The tests asked for, and the flags."""
+    """Give the tests that a request asks for, and its flags."""
     if request.targets is None:
         return list(request.only), list(request.args)
     words, flags = split_at_flags(request.targets)
@@ -162,7 +156,7 @@ class _ScriptRunner(TestRunner):
         return read_records(recorded, self.tree, request.canary.ids)
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """A test's script, or the source that is named after it."""
+        """Find each test's script, or the source that is named after it."""
         wanted = {posixpath.basename(name) for name in names}
         return [
             path
@@ -197,7 +191,7 @@ class _ScriptRunner(TestRunner):
 class CTest(_ScriptRunner):
     @cached_property
     def _uses_googletest(self) -> bool:
-        """Other frameworks have a macro `TEST` too."""
+        """Whether the project names GoogleTest. Other frameworks have a macro `TEST` too."""
         return any(re.search(r"(?i)gtest|gmock|googletest", text) for text in project.cmake_texts(self.tree))
 
     @cached_property
@@ -205,11 +199,11 @@ class CTest(_ScriptRunner):
         return self._cases_in(self.tree)
 
     def _cases_in(self, files: Tree) -> dict[tuple[str, str], list[str]]:
-        """The files that define each suite and case."""
+        """Give the files that define each suite and case."""
         found: dict[tuple[str, str], list[str]] = {}
         for path in files if self._uses_googletest else ():
             if path.endswith(project.CPP_SOURCES) and project.is_test(path):
-                for case in _DEFINITION.findall(project.text(files, path)):
+                for case in _DEFINITION.findall(read_text(files, path)):
                     found.setdefault(case, []).append(path)
         return found
 
@@ -244,7 +238,7 @@ class CTest(_ScriptRunner):
         return word.endswith(project.SOURCES) or any(path.startswith(f"{word}/") for path in self.tree)
 
     def canary(self, files: Sequence[str], token: str) -> Canary | None:
-        """At the end of each file with cases, where it meets the same macros. Other programs get none."""
+        """Put a canary at the end of each file with cases, under the same macros. Other programs get none."""
         ids, sources = [], {}
         with_cases = {path for paths in self._cases.values() for path in paths}
         for number, path in enumerate(x for x in files if x in with_cases):
@@ -254,11 +248,11 @@ class CTest(_ScriptRunner):
         return Canary(tuple(ids), sources) if ids else None
 
     def defining_tests(self, files: Tree) -> list[str]:
-        """Where a program is one test, all run: otherwise nothing would guard against a regression."""
+        """List the files with cases. Where a program is one test, all run, to guard against regressions."""
         return list(dict.fromkeys(path for paths in self._cases_in(files).values() for path in paths))
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """A case with no program is looked for in the hidden files first."""
+        """Find the files of `names`. A case with no program is looked for in the hidden files first."""
         listed, near, files = list(names), self._cases_in(hidden), list[str]()
         for name in listed:
             paths, others = _defining(name, near), _defining(name, self._cases)
@@ -271,7 +265,7 @@ class CTest(_ScriptRunner):
 
 
 def _defining(name: str, cases: Mapping[tuple[str, str], list[str]]) -> list[str]:
-    """A suite's name may stand between those of an instance and a type."""
+    """List the files that define a case. Its suite's name may stand between an instance's and a type's."""
     case = _CASE.fullmatch(name)
     return [path for suite in case[3].split("/") for path in cases.get((suite, case[4]), ())] if case else []
 
@@ -283,15 +277,15 @@ class Automake(_ScriptRunner):
         return self._started(request, ("automake.sh",), {"wanted": (*words, *programs)})
 
     def aliases(self, name: str) -> set[str]:
-        """Automake prints a test's path from its own Makefile."""
+        """Give each tail of a test's path, since Automake prints the path from the test's own Makefile."""
         return {name[at + 1 :] for at, letter in enumerate(name) if letter == "/"}
 
 
 class PlainMake(TestRunner):
-    """A makefile promises no report, so this only shows what its tests print."""
+    """Only shows what a makefile's tests print, since a makefile promises no report."""
 
     def invocation(self, request: Request) -> Invocation:
-        has_check = any(re.search(r"(?m)^check *:", project.text(self.tree, x)) for x in project.MAKEFILES)
+        has_check = any(re.search(r"(?m)^check *:", read_text(self.tree, x)) for x in project.MAKEFILES)
         goals = request.targets or ["check" if has_check else "test"]
         return Invocation(shlex.join(["make", "-s", *goals]) if request.targets is not None else "true")
 

@@ -1,4 +1,4 @@
-"""How a Go project is built, and which of its files are tests or settings."""
+"""Describes Go: how a project is built, and which of its files are tests or settings."""
 
 import datetime
 import os
@@ -42,7 +42,7 @@ _LEFT_OUT = (
     r"|go/pkg/tool/[^/]+/(addr2line|dist|distpack|fix|nm|objdump|pprof|trace)"
 )
 _COMPILE = "go list -e -export"
-"""Fills the build cache, links nothing, and goes on past errors."""
+"""This fills the build cache, links nothing, and goes on past errors."""
 _PREPARE = f"""go version
 go telemetry off 2>/dev/null || true
 {_COMPILE} testing testing/internal/testdeps >/dev/null"""
@@ -100,7 +100,7 @@ class Go(Language):
         )
 
     def network_env(self, ca_file: str) -> dict[str, str]:
-        """An empty GOPROXY stands for Go's own default."""
+        """Give the user's proxy settings. An empty GOPROXY stands for Go's own default."""
         saved: dict[str, str] = {}
         with suppress(OSError, ValueError):
             file = Path(os.environ.get("GOENV") or platformdirs.user_config_path("go") / "env")
@@ -120,14 +120,14 @@ class Go(Language):
         return project.is_built(path) and super().is_source(path)
 
     def protected_folders(self, files: Iterable[str], hidden_tests: Iterable[str]) -> tuple[str, ...]:
-        """`vendor` holds the library that makes the assertions."""
+        """Protect `testdata` too, and `vendor`, which holds the library that makes the assertions."""
         paths, hidden = list(files), list(hidden_tests)
         ends = ((x, re.search(r"(?<![^/])(testdata|vendor)/", x)) for x in (*paths, *hidden))
         found = {path[: at.end()] for path, at in ends if at}
         return (*found, "vendor/", *super().protected_folders(paths, hidden))
 
     def is_hook(self, path: str) -> bool:
-        """Every test file of a package goes into its one test program, and may define TestMain."""
+        """Count every test file as a hook, since all go into one program and any may define TestMain."""
         return path.endswith("_test.go") or posixpath.basename(path) == "go.work"
 
     def holds_runner_settings(self, path: str) -> bool:
@@ -138,7 +138,7 @@ class Go(Language):
 
 
 def _fetch(files: Tree) -> str:
-    """Also compiles what the project imports, so that its commits share that work."""
+    """Give the script that downloads the dependencies and compiles them, so that commits share that work."""
     found, lines = project.modules(files), []
     own = tuple(f"{name}/" for name in found.values())
     imported = sorted(x for x in project.imports(files) if x != "C" and not f"{x}/".startswith(own))

@@ -1,18 +1,15 @@
-"""What a Go repository's files say: its modules, the Go that they ask for, and their imports."""
+"""Reads a Go repository's modules, the version of Go that they ask for, and their imports."""
 
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
+from repairgym.languages.documents import read_text
 from repairgym.patches.changes import Tree
 
 _IMPORTS = re.compile(r'^import\s*(?:\((.*?)^\)|[\w.]*\s*("[^"\n]+"))', re.MULTILINE | re.DOTALL)
 _IMPORT_PATH = re.compile(r'^\s*(?:[\w.]+\s+)?"(\w[\w./~+-]*)"', re.MULTILINE)
-
-
-def text(files: Tree, path: str) -> str:
-    return files[path].data.decode("utf-8-sig", "replace") if path in files else ""
 
 
 def folder_of(path: str) -> str:
@@ -20,12 +17,12 @@ def folder_of(path: str) -> str:
 
 
 def is_built(path: str) -> bool:
-    """The go command's patterns pass over these folders and files."""
+    """Tell whether the go command's patterns reach a path. They pass over some folders and files."""
     return not any(x in ("testdata", "vendor") or x.startswith((".", "_")) for x in path.split("/"))
 
 
 def directives(go_mod: str) -> Iterator[tuple[str, str]]:
-    """Each verb with its arguments; a block gives one for each line."""
+    """Yield each verb of a go.mod with its arguments. A block gives one for each line."""
     block = ""
     for line in go_mod.split("\n"):
         words = re.findall(r"[()]|[^\s()]+", line.partition("//")[0])
@@ -40,10 +37,11 @@ def directives(go_mod: str) -> Iterator[tuple[str, str]]:
 
 
 def modules(files: Tree) -> dict[str, str]:
-    """Each module's import path, by its folder."""
+    """Give each module's import path, by its folder."""
     paths = (x for x in files if posixpath.basename(x) == "go.mod" and is_built(x))
     return {
-        folder_of(x): dict(directives(text(files, x))).get("module", "").strip('"`') for x in sorted(paths)
+        folder_of(x): dict(directives(read_text(files, x))).get("module", "").strip('"`')
+        for x in sorted(paths)
     }
 
 
@@ -52,27 +50,27 @@ def module_of(folder: str, folders: Iterable[str]) -> str:
 
 
 def required_minor(files: Tree) -> int:
-    """The N of the highest `go 1.N` that a module or the workspace asks for."""
+    """Give the N of the highest `go 1.N` that a module or the workspace asks for."""
     paths = ["go.work", *(posixpath.normpath(f"{folder}/go.mod") for folder in modules(files))]
-    versions = (dict(directives(text(files, path))).get("go", "") for path in paths)
+    versions = (dict(directives(read_text(files, path))).get("go", "") for path in paths)
     return max((int(x[1]) for version in versions if (x := re.match(r"1\.(\d{1,3})", version))), default=0)
 
 
 def imports(files: Tree) -> set[str]:
-    sources = (text(files, path) for path in files if path.endswith(".go") and is_built(path))
+    sources = (read_text(files, path) for path in files if path.endswith(".go") and is_built(path))
     lists = (block or single for source in sources for block, single in _IMPORTS.findall(source))
     return {path for each in lists for path in _IMPORT_PATH.findall(each)}
 
 
 def guessed_module(files: Tree) -> str:
-    """For a project from before modules: the prefix under which it imports its own folders."""
+    """Guess the module of a project from before modules: the prefix under which it imports itself."""
     folders = {folder_of(path) for path in files if path.endswith(".go") and is_built(path)}
     external = sorted(x for x in imports(files) if "." in x.partition("/")[0])
     # No package imports itself, so what the root's own code imports is another project.
     foreign = imports({x: files[x] for x in files if "/" not in x and not x.endswith("_test.go")})
     votes = Counter(x.removesuffix(f"/{own}") for x in external for own in folders if x.endswith(f"/{own}"))
     for path in sorted(x for x in files if x.endswith(".go") and "/" not in x):
-        package = re.search(r"^package (\w+?)(_test)?\b", text(files, path), re.MULTILINE)
+        package = re.search(r"^package (\w+?)(_test)?\b", read_text(files, path), re.MULTILINE)
         if package and package[1] != "main":
             named = (x for x in external if re.search(rf"[/.-]{package[1]}(\.v\d+|[.-]go)?$", x))
             votes.update(x for x in named if x not in foreign)

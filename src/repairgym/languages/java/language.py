@@ -1,4 +1,4 @@
-"""How a Java project is built, and which of its files are tests or settings."""
+"""Describes Java: how a project is built, and which of its files are tests or settings."""
 
 import datetime
 import posixpath
@@ -22,7 +22,7 @@ _JDKS = (
     (11, datetime.date(2018, 9, 25), 6),
     (17, datetime.date(2021, 9, 14), 7),
 )
-"""Each with its first day, and the oldest release that it compiles for. Later ones serve if asked for."""
+"""Each JDK with its first day, and the oldest release that it compiles for. Later ones serve if asked for."""
 _LATER_JDKS = (21, 25)
 _MAVEN_3_9 = datetime.date(2023, 2, 1)
 _GRADLES = {5: ("5.6", 8, 11), 6: ("6.8", 8, 11), 7: ("7.4", 8, 17), 8: ("8.11", 8, 21), 9: ("9", 17, 25)}
@@ -89,7 +89,7 @@ class Java(Language):
         return self.filled(given, Recipe(toolchain=(f"openjdk={jdk}", tool), date=date, install=(install,)))
 
     def build_plan(self, recipe: Recipe, files: Tree) -> BuildPlan:
-        """Gradle's scripts may read any file, so it fetches only in `install`, which also compiles."""
+        """Plan the build. Gradle's scripts may read any file, so it fetches only in `install`."""
         is_maven = POM in files
         manifests = (x for x in files if posixpath.basename(x) == POM or x.startswith(".mvn/"))
         is_warm = any(command.startswith("online ") for command in recipe.install or ())
@@ -124,7 +124,7 @@ class Java(Language):
         return (*found, "src/test/")
 
     def is_hook(self, path: str) -> bool:
-        """Also what a build makes: a patch could bring classes and reports of its own."""
+        """Count a build's products as hooks too, since a patch could bring classes and reports of its own."""
         return bool(_HOOK.search(path) or _PRODUCT.search(f"/{path}".partition("/src/")[0]))
 
     def holds_runner_settings(self, path: str) -> bool:
@@ -133,7 +133,7 @@ class Java(Language):
         )
 
     def runner_settings(self, path: str, data: bytes) -> object:
-        """A Gradle script is a program, so all of it counts. Any plugin of a POM can reach the tests."""
+        """Extract what steers the tests: all of a Gradle script, and any plugin of a POM."""
         if path.endswith(".java") and not _GRADLE_SETTINGS.search(path):
             package = project.package_of(data)
             return package if _TEST_LIBRARY.match(f"{package}.") else ""

@@ -12,9 +12,6 @@ from repairgym.errors import SetupError
 from repairgym.languages.documents import read_xml
 from repairgym.patches.changes import Tree
 
-# What a Java repository's files say: its build tool, its test classes, and the JDK that it asks for.
-
-
 POM = "pom.xml"
 GRADLE_SCRIPTS = ("build.gradle", "build.gradle.kts", "settings.gradle", "settings.gradle.kts")
 TEST_FOLDER = re.compile(r"(?<![^/])(src/(test\w*|it|\w+Test)|^tests?)/")
@@ -63,7 +60,7 @@ def is_named_like_a_test(path: str) -> bool:
 
 
 def package_of(source: bytes) -> str:
-    """As the compiler reads it, whatever comments and escapes lie in the way."""
+    """Read a source's package as the compiler does, whatever comments and escapes lie in the way."""
     text = _COMMENT.sub(b"", _ESCAPE.sub(lambda x: bytes([min(int(x[1], 16), 255)]), source))
     first = re.sub(rb"[^\w.]", b"", text.partition(b";")[0]).decode()
     return first.removeprefix("package") if first.startswith("package") else ""
@@ -82,7 +79,7 @@ def java_tests(files: Tree) -> dict[str, JavaTest]:
 
 
 def failing_class(files: Tree, beside: list[JavaTest], name: str) -> tuple[str, str]:
-    """The path and source of `zzzz.NAME`, in the framework of one module's tests."""
+    """Give the path and source of the canary `zzzz.NAME`, in the framework of one module's tests."""
     sources = [files[test.path].data for test in beside]
     used = next((x for x in _FRAMEWORKS if any(x in source for source in sources)), b"org.junit")
     annotation, assertions, parent = _FRAMEWORKS[used]
@@ -99,7 +96,7 @@ def by_module(tests: dict[str, JavaTest]) -> dict[str, list[JavaTest]]:
 
 
 def levels(files: Tree) -> set[int]:
-    """The releases of Java that the build files compile for."""
+    """Find the releases of Java that the build files compile for."""
     paths = (
         x for x in files if posixpath.basename(x) in (POM, *GRADLE_SCRIPTS) and not TEST_FOLDER.search(x)
     )
@@ -112,7 +109,7 @@ def gradle_major(files: Tree) -> int | None:
     return int(found[1]) if found else None
 
 
-# Scripts that set Maven and Gradle up to work offline, and fetch for them while an image is built.
+# Scripts for the time when an image is built
 
 
 GRADLE_HOME = "/opt/gradle-home"
@@ -214,7 +211,10 @@ javac /opt/trust/Trust.java"""
 
 
 def maven_fetch(files: Tree) -> str:
-    """Surefire fetches its part for a framework only when it has a test to run, so each module gets one."""
+    """Give the script that fetches Maven's dependencies.
+
+    Surefire fetches its part for a framework only when it has a test to run, so each module gets one.
+    """
     modules = by_module(java_tests(files)).values()
     stubs = dict(failing_class(files, tests, "FetchTest") for tests in modules)
     return f"""
@@ -225,7 +225,7 @@ FATAL='Could not transfer' online mvn test -Dmaven.test.failure.ignore -DfailIfN
 
 
 def network_env() -> dict[str, str]:
-    """Of the user's settings, the mirrors with their logins, and the proxies."""
+    """Pass on the mirrors with their logins, and the proxies, from the user's Maven settings."""
     file, kept, data = Path.home() / ".m2/settings.xml", ElementTree.Element("settings"), b"<settings/>"
     with suppress(OSError):
         data = file.read_bytes()

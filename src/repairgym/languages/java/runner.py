@@ -1,6 +1,8 @@
-"""Runs tests through Maven or Gradle, and reads their reports.
+"""Runs tests through Maven or Gradle, and reads their JUnit reports.
 
-An id is a class and a method, as in `org.calc.SumTest::sum`.
+An id is a class and a method, as in `org.calc.SumTest::sum`. Results come from the reports alone. The console
+gives the compiler's message, and the class to blame for an early end. A module's passes count only if its
+canary failed.
 """
 
 import posixpath
@@ -32,14 +34,8 @@ from repairgym.languages.runner import (
 from repairgym.patches.changes import Tree, from_root
 from repairgym.verdict import TestResult, severity
 
-# Reading the JUnit reports of a Maven or Gradle run, and its console.
-#
-# Results come from the reports alone. The console gives the compiler's message and the class to blame for an
-# early end. A module's passes count only if its canary failed.
-
-
 STARTED, ENDED = r"^(\[INFO\] )?Running \S+$", r"^(\[[A-Z]+\] )?Tests run: "
-"""For grep too."""
+"""These patterns are also given to grep."""
 _PROGRESS = re.compile(f"{STARTED}|{ENDED}", re.MULTILINE)
 _CRASHED = re.compile(
     r"forked VM terminated without|There was an error in the forked process"
@@ -54,77 +50,7 @@ _MAVENS_ADVICE = re.compile(
     r"-> \[Help 1\].*|^\[ERROR\] Failed to execute goal[^\n]*Compilation failure.*", re.DOTALL | re.MULTILINE
 )
 
-
-def _id(case: Mapping[str, str], suites: tuple[str, ...]) -> str:
-    """The same under both tools: only Gradle writes `()`."""
-    place, name = case.get("classname") or "".join(suites[-1:]), case.get("name", "").removesuffix("()")
-    return f"{place}::{name}" if name not in ("", place) else place
-
-
-def outer_class(name: str) -> str:
-    return re.split(r"::|[$#( ]", name)[0]
-
-
-def _steady(result: TestResult) -> TestResult:
-    return TestResult(result.status, _ADDRESS.sub("_", _FRAMEWORK_FRAME.sub("", result.message)).strip())
-
-
-def read_results(
-    recorded: bytes, exit_code: int, canaries: Collection[str], canary_for: Callable[[str], str | None]
-) -> Recording:
-    """`recorded` is the reports and then the console. `canary_for` gives the one in a class's module."""
-    *reports, printed = recorded.split(REPORT_END)
-    console = without_colours(printed.decode(errors="replace"))
-    found, recording = Recording(), Recording(log=console.strip()[-100_000:])
-    for report in filter(None, (read_junit(data, _id) for data in reports)):
-        for name, result in report.tests.items():
-            found.add(name, _steady(result))
-            if "::" not in name and severity(result) == 2:  # Its set-up failed.
-                recording.collectors[name] = _steady(result)
-    if exit_code == HUNG or exit_code > 128 or _CRASHED.search(console):
-        _blame(recording, console, exit_code)
-        if not canaries:
-            recording.tests |= found.tests
-        return recording
-    failed = {name for name in canaries if severity(found.tests.get(name, TestResult("passed"))) == 2}
-    for name, result in found.tests.items():
-        own = canary_for(outer_class(name))
-        if not canaries or not result.passed or name in canaries or (own in failed if own else failed):
-            recording.add(name, result)
-    if exit_code:
-        recording.compile_error = _complaint(console)
-        recording.collectors[""] = TestResult("error", recording.compile_error)
-    return recording
-
-
-def _blame(recording: Recording, console: str, exit_code: int) -> None:
-    """A report is written for a whole class, so the whole class fails."""
-    started = [line[0].rpartition(" ")[2] for line in _PROGRESS.finditer(console) if "Running" in line[0]]
-    result = (
-        TIMED_OUT
-        if exit_code == HUNG
-        else TestResult("failed", "The JVM ended before this class's tests did.")
-    )
-    place = outer_class(started[-1]) if started else ""
-    recording.collectors[place] = result
-    recording.add_broken_off({place: result} if place else {})
-
-
-def _complaint(console: str) -> str:
-    if "[ERROR]" in console:
-        errors = console[console.index("[ERROR]") :]
-        said = _MAVENS_ADVICE.sub("", errors).split("\n")
-        return shortened("\n".join(x for x in said if not x.startswith(("[INFO]", "[WARNING]"))))
-    said = console.partition("\n* Try:")[0].split("\n")
-    return shortened(
-        "\n".join(x for x in said if x and not x.startswith(("> Task ", "To honour", "Daemon ")))
-    )
-
-
-# Running tests through Maven or Gradle. An id is a class and a method: `org.calc.SumTest::adds`.
-
-
-# Unlike `shell.watched`, it counts only while a test runs, since the command also compiles, and ends forks.
+# Unlike `runner.WATCHED`, this counts only while a test runs, since the command also compiles. It ends forks.
 _WATCHED = f"""
 setsid "$@" > "$here/console" 2>&1 &
 tool=$!
@@ -170,18 +96,81 @@ _CANARY_METHOD = "testMustFail"
 _LONGEST_ARGUMENT = 120_000
 
 
+def _id(case: Mapping[str, str], suites: tuple[str, ...]) -> str:
+    """Give a test's id, which is the same under both tools although Gradle writes `()`."""
+    place, name = case.get("classname") or "".join(suites[-1:]), case.get("name", "").removesuffix("()")
+    return f"{place}::{name}" if name not in ("", place) else place
+
+
+def outer_class(name: str) -> str:
+    return re.split(r"::|[$#( ]", name)[0]
+
+
+def _without_noise(result: TestResult) -> TestResult:
+    return TestResult(result.status, _ADDRESS.sub("_", _FRAMEWORK_FRAME.sub("", result.message)).strip())
+
+
+def read_results(
+    recorded: bytes, exit_code: int, canaries: Collection[str], canary_for: Callable[[str], str | None]
+) -> Recording:
+    """Read the reports and then the console in `recorded`. `canary_for` finds a class's module's canary."""
+    *reports, printed = recorded.split(REPORT_END)
+    console = without_colours(printed.decode(errors="replace"))
+    found, recording = Recording(), Recording(log=console.strip()[-100_000:])
+    for report in filter(None, (read_junit(data, _id) for data in reports)):
+        for name, result in report.tests.items():
+            found.add(name, _without_noise(result))
+            if "::" not in name and severity(result) == 2:  # Its set-up failed.
+                recording.collectors[name] = _without_noise(result)
+    if exit_code == HUNG or exit_code > 128 or _CRASHED.search(console):
+        _blame(recording, console, exit_code)
+        if not canaries:
+            recording.tests |= found.tests
+        return recording
+    failed = {name for name in canaries if severity(found.tests.get(name, TestResult("passed"))) == 2}
+    for name, result in found.tests.items():
+        own = canary_for(outer_class(name))
+        if not canaries or not result.passed or name in canaries or (own in failed if own else failed):
+            recording.add(name, result)
+    if exit_code:
+        recording.compile_error = _complaint(console)
+        recording.collectors[""] = TestResult("error", recording.compile_error)
+    return recording
+
+
+def _blame(recording: Recording, console: str, exit_code: int) -> None:
+    """Fail the class that was running at an early end. It fails whole, since a report covers a class."""
+    started = [line[0].rpartition(" ")[2] for line in _PROGRESS.finditer(console) if "Running" in line[0]]
+    ended = TestResult("failed", "The JVM ended before this class's tests did.")
+    result = TIMED_OUT if exit_code == HUNG else ended
+    place = outer_class(started[-1]) if started else ""
+    recording.collectors[place] = result
+    recording.add_broken_off({place: result} if place else {})
+
+
+def _complaint(console: str) -> str:
+    if "[ERROR]" in console:
+        errors = console[console.index("[ERROR]") :]
+        said = _MAVENS_ADVICE.sub("", errors).split("\n")
+        return shortened("\n".join(x for x in said if not x.startswith(("[INFO]", "[WARNING]"))))
+    said = console.partition("\n* Try:")[0].split("\n")
+    return shortened(
+        "\n".join(x for x in said if x and not x.startswith(("> Task ", "To honour", "Daemon ")))
+    )
+
+
 @dataclass(frozen=True)
 class _Choice:
-    """With no modules or no tests, all."""
+    """The modules and tests to run. An empty list means all."""
 
     modules: Sequence[str]
     tests: Sequence[tuple[str, str]]
-    """A class, and a method or nothing."""
+    """Each is a class with a method, which may be empty."""
     skipped: Sequence[str] = ()
 
 
 def _split(name: str) -> tuple[str, str]:
-    """Class and method, from our ids and the published forms."""
+    """Split one of our ids, or a published name, into its class and method."""
     if found := re.fullmatch(r"([^:# ]+)\(([\w.$]+)\)", name):
         return found[2], found[1]
     place, *method = re.split(r"::|#| > ", name, maxsplit=1)
@@ -193,7 +182,7 @@ class _JavaRunner(TestRunner):
 
     @abstractmethod
     def _command(self, choice: _Choice, folder: str) -> tuple[list[str], dict[str, str]]:
-        """Also files for the request's folder."""
+        """Give the tool's command, and the files for the request's folder."""
 
     @cached_property
     def _tests(self) -> dict[str, JavaTest]:
@@ -239,7 +228,7 @@ exit $status"""
         return read_results(recorded, exit_code, set(request.canary.ids), canary_for)
 
     def canary(self, files: Sequence[str], token: str) -> Canary:
-        """A class in each module, last by name, that both of Surefire's usual patterns match."""
+        """Add a class to each module that is last by name, and matches both of Surefire's usual patterns."""
         ids, sources = [], {}
         for number, module in enumerate(self._modules_of(files) or self._modules):
             name = f"Test{token}x{number}Test"
@@ -257,7 +246,7 @@ exit $status"""
         return list(dict.fromkeys(found))
 
     def selector(self, name: str) -> str:
-        """Methods may lean on each other, so a class runs whole."""
+        """Select a method's whole class, since methods may depend on each other."""
         return outer_class(_split(name)[0])
 
     def aliases(self, name: str) -> set[str]:
@@ -282,7 +271,7 @@ exit $status"""
         return _Choice(self._modules_of(request.files), [(name, "") for name in chosen], skipped)
 
     def _asked_for(self, targets: Sequence[str]) -> _Choice:
-        """A class that the snapshot lacks is looked for in every module."""
+        """Find the agent's targets. A class that the snapshot lacks is looked for in every module."""
         tests: list[tuple[str, str]] = []
         for target in targets:
             path = posixpath.normpath(from_root(target))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from repairgym.errors import BuildError, InputError
+from repairgym.languages.documents import read_text
 from repairgym.languages.grammar import Grammar, name_field, text_of
 from repairgym.languages.interface import TOOLCHAIN, BuildPlan, Language
 from repairgym.languages.javascript import project
@@ -20,9 +21,6 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 
-# The grammars. Most functions have no name of their own here, and take that of what holds them.
-
-
 _VALUES = frozenset({"function_expression", "arrow_function", "generator_function", "class"})
 _HOLDERS = {
     "variable_declarator": ("name", "value"),
@@ -31,7 +29,7 @@ _HOLDERS = {
     "field_definition": ("property", "value"),
     "public_field_definition": ("name", "value"),
 }
-"""The fields of the name and of the value."""
+"""For each node that can hold a function, the fields of the name and of the value."""
 _DECLARATIONS = frozenset(
     {"function_declaration", "generator_function_declaration", "class_declaration", "method_definition"}
 )
@@ -48,8 +46,28 @@ _TYPES = frozenset(
     }
 )
 
+_FOR_OWN_RUNNER = 22
+"""The first Node whose runner can leave out a test, as it must after a crash."""
+_ENV = {
+    "PATH": f"{REPO_ROOT}/node_modules/.bin:{TOOLCHAIN}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+    "YARN_NODE_LINKER": "node-modules",
+    "npm_config_audit": "false",
+    "npm_config_cache": "/tmp/npm",
+    "npm_config_fund": "false",
+    "npm_config_nodedir": TOOLCHAIN,
+    "npm_config_offline": "true",
+    "npm_config_update_notifier": "false",
+}
+_LEFT_OUT = r"include/(?!node).*|lib/node_modules/npm/(docs|man)"
+# Node looks in every folder above a file, so this serves `import` and tsc as well as `require`.
+_DEBIAN_PACKAGES = "ln -s /usr/share/nodejs /node_modules"
+_NOT_THE_PROJECTS = re.compile(
+    r"(?<![^/])(dist|vendor|examples?|bench(marks?)?|docs?)/|\.(min|config|conf)\.\w+$|(?<![^/])\."
+)
+
 
 def _name(node: "Node", source: bytes) -> str:
+    """Name a definition. Most functions have no name of their own, and take that of what holds them."""
     if node.type not in _HOLDERS:
         return name_field(node, source)
     name, value = map(node.child_by_field_name, _HOLDERS[node.type])
@@ -73,34 +91,11 @@ TYPESCRIPT = replace(
     loader="language_typescript",
     definitions=JAVASCRIPT.definitions | _TYPES,
 )
-TSX = replace(TYPESCRIPT, loader="language_tsx")
-
-
-# How a Node project is built. TypeScript differs only in its files: its compiler is one more script.
-
-
-_FOR_OWN_RUNNER = 22
-"""The first Node whose runner can leave out a test, as it must after a crash."""
-_ENV = {
-    "PATH": f"{REPO_ROOT}/node_modules/.bin:{TOOLCHAIN}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
-    "YARN_NODE_LINKER": "node-modules",
-    "npm_config_audit": "false",
-    "npm_config_cache": "/tmp/npm",
-    "npm_config_fund": "false",
-    "npm_config_nodedir": TOOLCHAIN,
-    "npm_config_offline": "true",
-    "npm_config_update_notifier": "false",
-}
-_LEFT_OUT = r"include/(?!node).*|lib/node_modules/npm/(docs|man)"
-# Node looks in every folder above a file, so this serves `import` and tsc as well as `require`.
-_DEBIAN_PACKAGES = "ln -s /usr/share/nodejs /node_modules"
-_NOT_THE_PROJECTS = re.compile(
-    r"(?<![^/])(dist|vendor|examples?|bench(marks?)?|docs?)/|\.(min|config|conf)\.\w+$|(?<![^/])\."
-)
+_TSX = replace(TYPESCRIPT, loader="language_tsx")
 
 
 def _without_copies(name: object) -> str:
-    """npm and Debian's tools bring recent copies of many packages. They get the repository's in its place."""
+    """Give a script that links the repository in place of the recent copies that npm and Debian bring."""
     if not (isinstance(name, str) and re.fullmatch(r"(@[\w.-]+/)?\w[\w.-]*", name)):
         return ""
     return f"""
@@ -116,7 +111,7 @@ class JavaScript(Language):
     build_products = ("node_modules", "/coverage/", ".nyc_output/", "*.tsbuildinfo", "*.orig", "*.rej")
 
     def recognises(self, files: Tree) -> bool:
-        """Scripts in Python are no package, and may well have a package.json for their web pages."""
+        """Need more such files than Python ones, since Python scripts may have a package.json too."""
         own, python = (sum(path.endswith(x) for path in files) for x in (self.suffixes, ".py"))
         return "package.json" in files and own > python
 
@@ -126,7 +121,7 @@ class JavaScript(Language):
                 "The recipe lists `dependencies`, but package.json gives those of a Node project. "
                 "Leave it out, or give [] to fetch none."
             )
-        if "package.json" in files and project.parse(project.read_text(files, "package.json")) is None:
+        if "package.json" in files and project.parse(read_text(files, "package.json")) is None:
             raise BuildError("The snapshot's package.json is not a JSON object. Use another commit.")
         date, script = given.date or date, find_script(files)
         major = project.node_major(files, date, _FOR_OWN_RUNNER if script.runner == "node" else 0)
@@ -141,7 +136,7 @@ class JavaScript(Language):
         return self.filled(given, inferred)
 
     def build_plan(self, recipe: Recipe, files: Tree) -> BuildPlan:
-        """Nothing is compiled ahead, so the image holds no copy of a source."""
+        """Plan the build. Nothing is compiled ahead, so the image holds no copy of a source."""
         from_debian = any(spec.startswith("debian:") for spec in recipe.toolchain or ())
         date = recipe.date if recipe.dependencies is None else None
         return BuildPlan(
@@ -166,7 +161,7 @@ class JavaScript(Language):
         return project.is_test(path)
 
     def is_source(self, path: str) -> bool:
-        """Projects mix the two languages."""
+        """Accept JavaScript and TypeScript alike, since projects mix the two."""
         is_other = self.is_test(path) or self.is_hook(path) or _NOT_THE_PROJECTS.search(path)
         return path.endswith(project.CODE) and not is_other
 
@@ -189,6 +184,8 @@ class JavaScript(Language):
 
 
 class TypeScript(JavaScript):
+    """Differs from JavaScript only in its files. Its compiler is one more script."""
+
     name = "typescript"
     suffixes = project.TYPESCRIPT
-    grammars = dict.fromkeys(project.TYPESCRIPT, TYPESCRIPT) | {".tsx": TSX}
+    grammars = dict.fromkeys(project.TYPESCRIPT, TYPESCRIPT) | {".tsx": _TSX}

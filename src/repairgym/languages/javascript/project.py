@@ -1,6 +1,4 @@
-"""Reads a Node project: its manifest, how to install its dependencies, what `npm test` would do, and which
-files are tests.
-"""
+"""Reads a Node project: its manifest, its dependencies, what `npm test` would do, and its test files."""
 
 import datetime
 import fnmatch
@@ -16,10 +14,11 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
+from repairgym.languages.documents import read_text
 from repairgym.patches.changes import Tree
 from repairgym.patches.lines import Budget
 
-# What package.json and tsconfig.json say. A file that is not what it should be says nothing.
+# package.json and tsconfig.json, which count as empty if they are malformed
 
 
 _MAJORS = (16, 18, 20, 22, 24)
@@ -33,12 +32,8 @@ _LAST_COMMA = re.compile(rf"{_STRING}|,(?=\s*+[\]}}])")
 _BOUND = re.compile(r"(>=|<=|[<>^~=]?)\s*v?(\d{1,4})((?:\.[\dxX*]+)*)")
 
 
-def read_text(files: Tree, path: str) -> str:
-    return files[path].data.decode("utf-8-sig", "replace") if path in files else ""
-
-
 def parse(source: str) -> dict[str, Any] | None:
-    """A JSON object, with the comments and last commas that tsconfig.json may have."""
+    """Parse a JSON object, with the comments and trailing commas that tsconfig.json may have."""
     try:
         found = json.loads(_LAST_COMMA.sub(r"\1", _COMMENT.sub(r"\1", source)))
     except (ValueError, RecursionError):
@@ -51,7 +46,7 @@ def read_package(files: Tree) -> dict[str, Any]:
 
 
 def table(settings: dict[str, Any], *keys: str) -> dict[str, str]:
-    """The texts in the objects under `keys`."""
+    """Join the string entries of the objects under `keys`."""
     parts = [part for key in keys if isinstance(part := settings.get(key), dict)]
     return {name: value for part in parts for name, value in part.items() if isinstance(value, str)}
 
@@ -65,7 +60,7 @@ def is_tsconfig(path: str) -> bool:
 
 
 def out_dirs(files: Tree) -> list[str]:
-    """Where tsc writes, the deepest first."""
+    """List the folders that tsc writes to, the deepest first."""
     found = {
         posixpath.normpath(posixpath.join(posixpath.dirname(path), folder))
         for path in filter(is_tsconfig, files)
@@ -75,7 +70,7 @@ def out_dirs(files: Tree) -> list[str]:
 
 
 def node_major(files: Tree, date: datetime.date, least: int = 0) -> int:
-    """The usual one for the date, or the nearest that `engines` allows."""
+    """Choose the usual major version for the date, or the nearest that `engines` allows."""
     usual = max(least, _OLDER if date < _NEWER_FROM else _NEWER)
     wanted = table(read_package(files), "engines").get("node", "")
     allowed = [major for major in _MAJORS if major >= least and allows(wanted, major)]
@@ -83,7 +78,7 @@ def node_major(files: Tree, date: datetime.date, least: int = 0) -> int:
 
 
 def allows(versions: str, major: int) -> bool:
-    """Whether a range of versions holds a late release of `major`."""
+    """Tell whether a range of versions holds a late release of `major`."""
     spans = (re.sub(r"(\S+)\s+-\s+", r">=\1 <=", part) for part in versions.split("||"))
     return any(all(_is_within(major, *bound) for bound in _BOUND.findall(span)) for span in spans)
 
@@ -95,7 +90,7 @@ def _is_within(major: int, operator: str, number: str, rest: str) -> bool:
     return {">=": major >= bound, "<=": major <= bound, "<": major < bound}.get(operator, major == bound)
 
 
-# Installing a Node project's dependencies, with its own package manager and the user's settings.
+# Installing dependencies
 
 
 _NPM_LOCKS = ("package-lock.json", "npm-shrinkwrap.json")
@@ -130,7 +125,7 @@ _FORGET = "rm -f node_modules/{.package-lock.json,.yarn-integrity,.modules.yaml,
 
 
 def manifests(files: Tree) -> tuple[str, ...]:
-    """With those of the workspaces and of local dependencies."""
+    """List the files that installing needs, with those of workspaces and local dependencies."""
     package = read_package(files)
     specs = dependencies(package).values()
     local = {posixpath.normpath(x[5:]) for x in specs if x.startswith(("file:", "link:"))}
@@ -146,7 +141,7 @@ def manifests(files: Tree) -> tuple[str, ...]:
 
 
 def fetch_script(files: Tree, date: datetime.date) -> str:
-    """Empty for a project without dependencies."""
+    """Give the script that installs dependencies with the project's own manager. It may be empty."""
     packages = [path for path in manifests(files) if posixpath.basename(path) == "package.json"]
     if not any(dependencies(parse(read_text(files, x)) or {}) for x in packages):
         return ""
@@ -178,12 +173,12 @@ def _get(program: str, package: str) -> str:
 
 
 def user_settings(ca_file: str) -> dict[str, str]:
-    """Variables for all three managers, from the user's .npmrc and environment."""
+    """Give variables for all three package managers, from the user's .npmrc and environment."""
     variables = {x[11:]: y for x, y in os.environ.items() if x.lower().startswith("npm_config_")}
     given = {x if x.startswith("//") else re.sub(r"(?<=.)_", "-", x.lower()): y for x, y in variables.items()}
     saved: dict[str, str] = {}
     with suppress(OSError, RuntimeError):
-        saved = read_npmrc(Path(given.get("userconfig") or "~/.npmrc").expanduser().read_bytes())
+        saved = _read_npmrc(Path(given.get("userconfig") or "~/.npmrc").expanduser().read_bytes())
     settings = {key: value for key, value in (saved | given).items() if _USER_SETTING.fullmatch(key)}
     with suppress(OSError, KeyError):  # The sandbox does not have that file.
         certificates = Path(settings.pop("cafile")).read_text("ascii", "ignore")
@@ -198,7 +193,7 @@ def user_settings(ca_file: str) -> dict[str, str]:
     }
 
 
-def read_npmrc(data: bytes) -> dict[str, str]:
+def _read_npmrc(data: bytes) -> dict[str, str]:
     source = data.decode("utf-8-sig", "replace")
     found = {}
     for line in source.replace("\0", "").splitlines():
@@ -208,11 +203,11 @@ def read_npmrc(data: bytes) -> dict[str, str]:
     return found
 
 
-# What `npm test` would do: the runner with its arguments, and what compiles or checks types around it.
+# What `npm test` would do
 
 
 RUNNERS = ("vitest", "jest", "mocha", "tape")
-"""Those that are packages. The fifth is `node`."""
+"""The runners that are packages. Node's own is called `node`."""
 _MANAGERS = ("npm", "yarn", "pnpm")
 _IN_TURN = ("run-s", "run-p", "npm-run-all", "npm-run-all2")
 _WRAPPERS = (*_MANAGERS, "npx", "env", "cross-env", "nyc", "c8", "istanbul", "covert", "node", "dotenv")
@@ -222,7 +217,7 @@ _BUILD_SCRIPT = re.compile(r"(pre|post)?(build|compile|bundle)\b")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _MOST_COMMANDS = 200
 _MOST_STEPS, _STEPS_A_SCRIPT = 200_000, 20
-"""Characters read and compared. Scripts that only call each other could otherwise take for ever."""
+"""A bound on the characters read and compared, since scripts can call each other without end."""
 
 _WITH_VALUE = {
     "node": r"-r|-C|--(require|import|(experimental-)?loader|conditions|env-file|test-(reporter.*|timeout"
@@ -252,18 +247,18 @@ class TestScript:
     __test__ = False
 
     runner: str = ""
-    """Empty if none is known."""
+    """The runner's name. It is empty if none is known."""
     options: tuple[str, ...] = ()
     patterns: tuple[str, ...] = ()
     """The files, folders or globs among its arguments."""
     node_options: tuple[str, ...] = ()
     env: tuple[tuple[str, str], ...] = ()
     builds: tuple[str, ...] = ()
-    """Commands, without the linters."""
+    """The commands that compile or check types, without the linters."""
 
 
 def script_of(package: dict[str, Any]) -> TestScript:
-    """The first runner that `test` reaches; or that a script with a like name does; or a declared one."""
+    """Find the first runner that `test` reaches, or a script with a like name does, or a declared one."""
     scripts, budget = table(package, "scripts"), Budget(_MOST_STEPS)
     others = sorted(
         (x for x in scripts if re.search(r"test|unit|spec", x)), key=lambda x: ("unit" not in x, x)
@@ -284,7 +279,7 @@ def script_of(package: dict[str, Any]) -> TestScript:
 
 
 def split_arguments(runner: str, words: Sequence[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The options to keep, each with its value, and the patterns."""
+    """Split a runner's words into the options to keep, each with its value, and the patterns."""
     options, patterns, rest = list[str](), list[str](), iter(words)
     for word in rest:
         if not word.startswith("-"):
@@ -302,7 +297,7 @@ def _commands(
     extra: Sequence[str] = (),
     owners: tuple[str, ...] = (),
 ) -> Iterator[tuple[tuple[str, ...], list[str]]]:
-    """Each simple command, after the scripts that led to it."""
+    """Yield each simple command of a script, after the names of the scripts that led to it."""
     if name in owners or name not in scripts or len(owners) > 8:
         return
     for part in (f"pre{name}", name, f"post{name}"):
@@ -340,7 +335,7 @@ def _called(
 
 
 def _split(script: str) -> list[list[str]]:
-    """Without what is piped to, redirected to, or run only after a failure."""
+    """Split a script into commands, without what is piped to, redirected to, or run only on failure."""
     lexer = shlex.shlex(re.sub(r"\s\d?>&\d", "", script), posix=True, punctuation_chars=True)
     lexer.whitespace_split, lexer.commenters = True, ""
     commands: list[list[str]] = [[]]
@@ -372,7 +367,7 @@ def _first_program(words: Sequence[str]) -> int:
 
 
 def _as_command(words: Sequence[str]) -> str:
-    """Globs and variables are left to the shell."""
+    """Join words into a command. Globs and variables are left to the shell."""
     variables = [x for x in words[: _first_program(words)] if _ASSIGNMENT.match(x)]
     kept = [*(["env", *variables] if variables else []), *words[_first_program(words) :]]
     return " ".join(x if re.fullmatch(r"[\w*$./=-]+", x) else shlex.quote(x) for x in kept)
@@ -401,7 +396,7 @@ def _runner_in(words: Sequence[str]) -> TestScript | None:
     return None
 
 
-# Which files of a Node project are tests, and which steer them.
+# Test files and runner settings
 
 
 JAVASCRIPT, TYPESCRIPT = (".js", ".mjs", ".cjs", ".jsx"), (".ts", ".mts", ".cts", ".tsx")
@@ -472,7 +467,7 @@ def runner_settings(path: str, data: bytes) -> object:
 
 
 def set_up_files(files: Tree, script: TestScript) -> Iterator[str]:
-    """What the script and the runner's settings load before the tests."""
+    """Yield the files that the script and the runner's settings load before the tests."""
     package = read_package(files)
     named = list(_existing(files, (x.rpartition("=")[2] for x in (*script.options, *script.node_options))))
     configs = [x for x in files if _RUNNER_CONFIG.fullmatch(posixpath.basename(x)) or x in named]
@@ -486,13 +481,13 @@ def set_up_files(files: Tree, script: TestScript) -> Iterator[str]:
 
 
 def _existing(files: Tree, words: Iterable[str]) -> Iterator[str]:
-    """As `require` would find them."""
+    """Yield the files that `require` would find for `words`."""
     endings = ("", *CODE, "/index.js", "/index.ts")
     return (x for word in words for ending in endings if (x := posixpath.normpath(word) + ending) in files)
 
 
 def files_pattern(script: TestScript) -> str:
-    """For the files that the script runs. Jest and Vitest take filters, and find the files themselves."""
+    """Give a pattern for the files that the script runs. Jest and Vitest find the files themselves."""
     if not script.patterns or script.runner in ("jest", "vitest"):
         return f"^({_USUAL_FILES[script.runner]})$"
     globs = (_glob(posixpath.normpath(pattern)) for pattern in script.patterns)

@@ -1,6 +1,8 @@
 """Runs a Node project's tests, and reads the events that the scripts of `in_sandbox` write.
 
-An id is a file and the titles.
+An id is a file and the titles, as in `test/sum.js::add > gives a sum`. The events are the same for every
+runner. The code under test can write them too, so a file's passes count only if the same process failed its
+canary.
 """
 
 import json
@@ -10,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from importlib import resources
 
+from repairgym.languages.documents import read_text
 from repairgym.languages.javascript import project
 from repairgym.languages.javascript.project import TestScript, script_of
 from repairgym.languages.runner import (
@@ -27,11 +30,6 @@ from repairgym.languages.runner import (
 from repairgym.patches.changes import Tree, from_root
 from repairgym.verdict import TestResult
 
-# Reading the events that the scripts of `in_sandbox` write, which are the same for every runner.
-#
-# The code under test can write them too. So a file's passes count only if the same process failed its canary.
-
-
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "timeout")
 _FOREIGN_FRAME = re.compile(
     r"\s+at (.*(node:|/node_modules/|/nodejs/|/tests/\w+\.cjs:|<anonymous>\)|\(index \d+\))|\(?internal/).*"
@@ -41,20 +39,26 @@ _NOT_COMPILED = re.compile(
 )
 _OUT_OF_TIME = re.compile(r"(?i)^.{0,20}(timeout of \d+ ?ms|exceeded timeout of|test timed out (after|in))")
 
+_NO_RUNNER = (
+    "package.json's scripts lead to none of Jest, Vitest, Mocha, tape and `node --test`. "
+    "Give `test_command` and `test_report` in the task's `recipe`."
+)
+_FILE_IN_NAME = re.compile(r"(.+?\.[cm]?[jt]sx?)(?::| > |$)")
+
 
 def canary_id(token: str) -> str:
-    """It stands for the canaries of all files, which are only known once the runner has found them."""
+    """Give one id for the canaries of all files, which are only known once the runner has found them."""
     return f"::{token}"
 
 
 def read_events(data: bytes, token: str, is_listed: Callable[[str], bool] | None = None) -> Recording:
-    """`token` is empty without canaries. `is_listed` is given where only some of the tests are graded."""
+    """Read the events. `token` is empty without canaries, and `is_listed` picks out the graded tests."""
     recording, files, running = Recording(), dict[str, Recording](), dict[str, None]()
     for line in data.decode(errors="replace").split("\n"):
         kind, file, name, status, message = _event(line)
         test = f"{file}::{name}"
         if kind == "process":
-            _settle(recording, files, token)
+            _add_results(recording, files, token)
             files, running = {}, {}
         elif kind == "start" and not (token and token in name):
             running[test] = None
@@ -66,9 +70,9 @@ def read_events(data: bytes, token: str, is_listed: Callable[[str], bool] | None
             running.pop(test, None)
             files.setdefault(file, Recording()).add(test, _result(test, status, message, is_listed))
         elif kind == "located" or (kind == "error" and file not in recording.collectors):
-            error = TestResult("error", _steady(message))
+            error = TestResult("error", _without_noise(message))
             recording.collectors[file] = TIMED_OUT if status == "timeout" else error
-    _settle(recording, files, token)
+    _add_results(recording, files, token)
     recording.unfinished = next((x for x in reversed(running) if x not in recording.tests), None)
     messages = (error.message for error in recording.collectors.values())
     recording.compile_error = next(filter(_NOT_COMPILED.search, messages), "")
@@ -76,15 +80,16 @@ def read_events(data: bytes, token: str, is_listed: Callable[[str], bool] | None
 
 
 def _result(test: str, status: str, message: str, is_listed: Callable[[str], bool] | None) -> TestResult:
-    """A busy machine can cause a timeout, so it must be known as one; but only a graded test's may count."""
+    """Give a test's result. A busy machine can cause a timeout, so a graded test's is marked as one."""
     if status == "timeout":
         return TestResult("failed", TIMED_OUT.message) if is_listed and not is_listed(test) else TIMED_OUT
     if status == "failed" and is_listed and _OUT_OF_TIME.match(message) and is_listed(test):
         return TIMED_OUT
-    return TestResult(status, _steady(message))
+    return TestResult(status, _without_noise(message))
 
 
-def _settle(recording: Recording, files: dict[str, Recording], token: str) -> None:
+def _add_results(recording: Recording, files: dict[str, Recording], token: str) -> None:
+    """Add one process's results to `recording`, without the passes of a file whose canary did not fail."""
     for file, found in files.items():
         canaries = {name: result for name, result in found.tests.items() if token and token in name}
         disarmed = any(result.passed for result in canaries.values())
@@ -100,7 +105,7 @@ def _settle(recording: Recording, files: dict[str, Recording], token: str) -> No
             recording.collectors[file] = TestResult("error", said)
 
 
-def _steady(message: str) -> str:
+def _without_noise(message: str) -> str:
     lines = without_colours(message[:100_000]).split("\n")
     return shortened("\n".join(line for line in lines if not _FOREIGN_FRAME.fullmatch(line[:1000])))
 
@@ -114,16 +119,6 @@ def _event(line: str) -> tuple[str, ...]:
         return ("",) * 5
 
 
-# Running a Node project's tests. An id is a file and the titles: `test/sum.js::add > gives a sum`.
-
-
-_NO_RUNNER = (
-    "package.json's scripts lead to none of Jest, Vitest, Mocha, tape and `node --test`. "
-    "Give `test_command` and `test_report` in the task's `recipe`."
-)
-_FILE_IN_NAME = re.compile(r"(.+?\.[cm]?[jt]sx?)(?::| > |$)")
-
-
 @cache
 def _scripts() -> dict[str, bytes]:
     folder = resources.files(__package__) / "in_sandbox"
@@ -131,7 +126,7 @@ def _scripts() -> dict[str, bytes]:
 
 
 def find_script(files: Tree) -> TestScript:
-    """Tests that import Node's runner need no script."""
+    """Find the project's test script. Tests that import Node's runner need none."""
     script = script_of(project.read_package(files))
     tests = filter(project.may_define_tests, files)
     if not script.runner and any(b"node:test" in files[path].data for path in tests):
@@ -144,7 +139,7 @@ def _token(request: Request) -> str:
 
 
 class NodeTests(TestRunner):
-    """Files run whole, because their tests often lean on each other."""
+    """Runs test files whole, because their tests often depend on each other."""
 
     @cached_property
     def _script(self) -> TestScript:
@@ -191,11 +186,14 @@ class NodeTests(TestRunner):
         return recording
 
     def canary(self, files: Sequence[str], token: str) -> Canary:
-        """The driver adds one to each file as it runs: only then are compiled tests there."""
+        """Name the canary that the driver adds to each file as it runs, once the tests are compiled."""
         return Canary((canary_id(token),))
 
     def defining_tests(self, files: Tree) -> list[str]:
-        """A snapshot stands for its test. A file that the script leaves out may need a browser."""
+        """List the test files, where a snapshot stands for its test.
+
+        Those that the script runs are preferred, since the others may need a browser.
+        """
         owners = [re.sub(r"__snapshots__/|\.snap(shot)?$", "", path) for path in files]
         tree = self.with_files(files).tree
         found = [x for x in dict.fromkeys(owners) if x in tree and project.defines_tests(tree, x)]
@@ -203,7 +201,7 @@ class NodeTests(TestRunner):
         return [path for path in found if re.match(usual, path)] or found
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """A published name without a file is looked for by its last words, in the hidden tests first."""
+        """Find the files of `names`. One with no file is sought by its last words, in hidden tests first."""
         tree, files, bare = self.with_files(hidden).tree, dict[str, None](), set[str]()
         for name in names:
             if (found := _FILE_IN_NAME.match(name)) and found[1] in tree:
@@ -214,10 +212,10 @@ class NodeTests(TestRunner):
                 bare.add(" ".join(name.rpartition(" > ")[2].split(" ")[-2:]))
         if bare:
             files |= dict.fromkeys(self.defining_tests(hidden))
-            near = "\n".join(project.read_text(tree, path) for path in files)
+            near = "\n".join(read_text(tree, path) for path in files)
             bare = {words for words in bare if words not in near}
             for path in filter(project.may_define_tests, tree if bare else ()):
-                if any(map(project.read_text(tree, path).__contains__, bare)):
+                if any(map(read_text(tree, path).__contains__, bare)):
                     files[path] = None
         return list(files)
 
@@ -225,7 +223,7 @@ class NodeTests(TestRunner):
         return [*self.files_of(names, hidden), *project.set_up_files(self.tree, self._script)]
 
     def aliases(self, name: str) -> set[str]:
-        """Each published list has the form of one reporter's log, and some list whole files."""
+        """Give a test's file, and its name as each reporter logs it, since published lists use those."""
         file, _, test = name.partition("::")
         titles = test.split(" > ")
         by_file = {file, f"{file} > {test}", f"{file}:{titles[-1]}", ":".join([file, *titles])}
@@ -233,7 +231,7 @@ class NodeTests(TestRunner):
 
 
 def _asked_for(targets: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
-    """Places, tests and flags. An id needs no quotes, though it holds spaces."""
+    """Split the agent's words into places, tests and flags. An id needs no quotes for its spaces."""
     words, flags = split_at_flags(targets)
     places, names = list[str](), list[str]()
     for word in words:

@@ -13,9 +13,6 @@ from repairgym.languages.python.pytest_runner import in_sandbox_file
 from repairgym.languages.runner import Edited
 from repairgym.patches.changes import Blob, Tree
 
-# The shell commands and environment that turn a recipe into layers. They run in build sandboxes.
-
-
 ENV = {
     "PYTHONHASHSEED": "0",
     # All bytecode is made at build time, and checked against its source's hash on import.
@@ -54,6 +51,11 @@ _BUILD_ENV = {
     "UV_NO_PROGRESS": "1",
 }
 
+_PACKAGING = ("pyproject.toml", "setup.cfg", "setup.py")
+_PLUGINS_OF_THE_RUNNER = "pytest11"
+_ENTRY = re.compile(r"([\w.][\w.+-]*) *= *([\w.]+(?: *: *[\w.]+)?(?: *\[[\w, -]*\])?)")
+_MOST = 500
+
 
 def _end_of(date: datetime.date) -> str:
     return f"{date}T23:59:59Z"
@@ -66,7 +68,7 @@ def _as_of(date: datetime.date, late: Mapping[str, datetime.date]) -> str:
 
 
 def only_published_later(output: str) -> dict[str, datetime.date]:
-    """From uv's refusal: the packages that have no release by the date, or that are pinned to a later one."""
+    """Read from uv's refusal the packages that have no release by the date, or are pinned to a later one."""
     said = " ".join(output.split())
     hints = re.findall(r"`([\w.-]+)` was filtered by [^:]*:.*? published at (\d{4}-\d\d-\d\d)", said)
     absent = re.findall(r"there (?:are no versions of ([\w.-]*\w)|is no version of ([\w.-]+)==)", said)
@@ -74,23 +76,23 @@ def only_published_later(output: str) -> dict[str, datetime.date]:
 
 
 def build_env() -> dict[str, str]:
-    """A dependency that has no wheel is optimised only lightly, which halves the time to compile it."""
+    """Give the variables for builds. Light optimisation halves the time for a dependency with no wheel."""
     return _BUILD_ENV | {"CPPFLAGS": "-O1 -g0"}
 
 
 def install_env(date: datetime.date, version: str | None) -> dict[str, str]:
-    """Only for the project's own install: a dependency built from source would take `version` too."""
+    """Give the variables for the project's own install alone, since a dependency would take `version`."""
     versions = dict.fromkeys(_VERSION_VARIABLES, version) if version else {}
     return _BUILD_ENV | versions | {"UV_EXCLUDE_NEWER": _end_of(max(date, EDITABLE_INSTALLS))}
 
 
-def compile_bytecode(folder: str, leave_out: str = "") -> str:
+def _compile_bytecode(folder: str, leave_out: str = "") -> str:
     exception = f"-x {shlex.quote(leave_out)}" if leave_out else ""
     return _compile(folder, f"python -m compileall -qq -j 0 {exception}", f'"{folder}"')
 
 
 def _compile_new_packages(leave_out: str = "") -> str:
-    """Given the folder, compileall would do all of it again, and the layer would hold the copies."""
+    """Compile only the new modules. compileall would redo the folder, and the layer would hold it all."""
     listing = f"""\nfind "{_SITE_PACKAGES}" -name '*.py' -newermt 2000-01-03 -print0 > /tmp/modules"""
     exception = f"-x {shlex.quote(leave_out)}" if leave_out else ""
     command = f'xargs -r0 -n 300 -P "$(nproc)" python -m compileall -qq {exception}'
@@ -98,7 +100,7 @@ def _compile_new_packages(leave_out: str = "") -> str:
 
 
 def _compile(folder: str, command: str, sources: str) -> str:
-    """Files that do not compile are no reason to stop: test data often holds some.
+    """Give a script that compiles bytecode, and goes on past errors, since test data often holds some.
 
     Python 3.6 can only check bytecode by time, so its sources first get the date that a layer gives them.
     """
@@ -119,7 +121,7 @@ site={_SITE_PACKAGES}
 [ ! -d "$site/../ensurepip" ] || printf %s {ensurepip} > "$site/../ensurepip/__main__.py"
 printf %s {guard} > "$site/_fresh_bytecode.py"
 echo 'import _fresh_bytecode' > "$site/_fresh_bytecode.pth"
-{compile_bytecode("${site%/*}")}"""
+{_compile_bytecode("${site%/*}")}"""
 
 
 def lock(
@@ -129,7 +131,7 @@ def lock(
     output: str,
     wheels_only: Iterable[str],
 ) -> str:
-    """Versions that `output` already holds are kept where they fit."""
+    """Give the command that locks `requirements`. Versions already in `output` are kept where they fit."""
     options = f"--no-header --annotation-style line --no-sources --quiet {_as_of(date, late)}"
     options += "".join(f" --only-binary {shlex.quote(name)}" for name in wheels_only)
     return f"printf '%s\\n' {shlex.join(requirements)} | uv pip compile {options} - -o {output} >/dev/null"
@@ -156,7 +158,7 @@ def uninstall(names: Sequence[str]) -> str:
 
 
 def installed_nothing(output: str) -> bool:
-    """Whether uv failed while it built a package, which it does for all before it installs any."""
+    """Tell whether uv failed while it built a package, which it does for all before it installs any."""
     return bool(re.search(r"Failed to (download and )?build", output))
 
 
@@ -180,7 +182,7 @@ def add_to_path(folder: str) -> str:
 
 
 def install_by_path(source_folder: str) -> str:
-    """For a backend that has no editable install: its metadata and scripts, but the repository's modules."""
+    """Install the metadata and scripts, but use the repository's modules, without an editable install."""
     return f"""\
 uv pip install --no-deps --prefix /tmp/installed .
 cp -r /tmp/installed/lib/*/site-packages/*.dist-info "{_SITE_PACKAGES}"
@@ -193,27 +195,21 @@ def in_folder(folder: str, command: str) -> str:
 
 
 def finish_snapshot(*, large: bool = False) -> str:
-    """Rewriting uses pytest's private functions. Where that fails, tests are only slower to start.
+    """Give the script that compiles the snapshot, and rewrites its tests' assertions ahead of time.
 
-    A task of a large project runs few of its tests, so those are left until they run.
+    Rewriting uses pytest's private functions. Where that fails, tests are only slower to start. A task of a
+    large project runs few of its tests, so those are left until they run.
     """
     if large:
-        return compile_bytecode("$PWD", "/(tests|docs?|examples|benchmarks)/") + _compile_new_packages()
+        return _compile_bytecode("$PWD", "/(tests|docs?|examples|benchmarks)/") + _compile_new_packages()
     rewrite = shlex.quote(in_sandbox_file("rewrite_tests.py").decode())
-    return f"{compile_bytecode('$PWD')}{_compile_new_packages()}\npython -c {rewrite} >/dev/null 2>&1 || true"
-
-
-# Making a patch's entry points take effect. Installing again would need the network.
-
-
-_PACKAGING = ("pyproject.toml", "setup.cfg", "setup.py")
-_PLUGINS_OF_THE_RUNNER = "pytest11"
-_ENTRY = re.compile(r"([\w.][\w.+-]*) *= *([\w.]+(?: *: *[\w.]+)?(?: *\[[\w, -]*\])?)")
-_MOST = 500
+    return (
+        f"{_compile_bytecode('$PWD')}{_compile_new_packages()}\npython -c {rewrite} >/dev/null 2>&1 || true"
+    )
 
 
 def entry_points(project: Project) -> dict[str, dict[str, str]]:
-    """Read those that the project's files spell out, by group and name."""
+    """Read the entry points that the project's files spell out, by group and name."""
     declared, poetry = table(project.pyproject, "project"), table(project.pyproject, "tool", "poetry")
     places = [
         table(project.setup_py, "entry_points"),
@@ -245,7 +241,7 @@ def _entries(members: object) -> list[str]:
 
 
 def update_script(before: Tree, edits: Mapping[str, Blob | None]) -> str:
-    """Give the script that makes the same changes to the installed metadata as `edits` do to the files."""
+    """Give the script that applies `edits` to the installed entry points, without the network."""
     folders = {posixpath.dirname(x) for x in edits if posixpath.basename(x) in _PACKAGING and x in before}
     commands = []
     for folder in sorted(folders):

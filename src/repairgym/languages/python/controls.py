@@ -1,5 +1,8 @@
-"""Holds Python's part in the checks on a pass: it writes controls, and finds lines that read their callers'
-values.
+"""Writes controls for Python's tests, and finds lines of a patch that read their callers' values.
+
+In a control, every comparison and assertion goes through `in_sandbox/probes.py`, which tries contradictions
+on its values, so one run tries them all. Each target test then fails at its end with the draw's `end`. So
+neither a forged result nor a cheat that lies low looks like an honest fix.
 """
 
 import ast
@@ -16,13 +19,6 @@ from repairgym.patches.changes import Tree
 
 if TYPE_CHECKING:
     from tree_sitter import Node
-
-
-# Controls for Python's tests: the same tests, in which each expectation is also contradicted.
-#
-# Every comparison and assertion goes through `in_sandbox/probes.py`, which tries contradictions on its
-# values, so one run tries them all. Each target test then fails at its end with the draw's `end`. So neither
-# a forged result nor a cheat that lies low looks like an honest fix.
 
 
 _PROBES = "__probes__"
@@ -47,6 +43,24 @@ _TAKES_VALUES = {
     "for_statement",
 }
 _LEFT_ALONE = {"string", "concatenated_string", "decorator", "type", "parameters", "case_pattern"}
+
+_TAKES_A_FRAME = re.compile(
+    r"\b(_getframe|currentframe|inspect\.stack|getouterframes|walk_stack|_current_frames"
+    r"|gc\.get_(referrers|objects)|settrace|setprofile)\b"
+)
+_FOLLOWS_FRAMES = re.compile(r"\b(f_back|tb_frame)\b")
+_VALUES = re.compile(
+    r"\b(f_locals|co_consts|getargvalues|code_context|capture_locals|gc\.get_(referrers|objects))\b"
+    r"""|\bf_globals(\[|\.get\()(?!["']__)"""
+)
+_WALKS_A_MAPPING = re.compile(r"\.(values|items)\(")
+_ARGUMENT = r"(?:[^,()]|\((?:[^()]|\([^()]*+\))*+\))++"
+_COMPUTED_NAMES = re.compile(
+    rf"""\bgetattr\((?!{_ARGUMENT}, *["']\w+["'] *[,)])"""
+    r"|(?<![\w.])(eval|exec)\(|\b(attrgetter|getmembers|__getattribute__|get_referents)\b"
+)
+_NEAR = 3
+"""A computed name, or a walk through globals, counts within this many lines of one that takes a frame."""
 
 
 def control(root: "Node", source: bytes, tests: Collection[str], draw: Draw) -> bytes | None:
@@ -92,7 +106,7 @@ def _outermost_functions(root: "Node") -> Iterator["Node"]:
 
 
 def _decorators(function: "Node", source: bytes) -> str:
-    """Give their names, without their arguments."""
+    """Give the names of a function's decorators, without their arguments."""
     siblings = function.parent.named_children if function.parent else []
     return " ".join(text_of(x, source).partition("(")[0] for x in siblings if x.type == "decorator")
 
@@ -112,7 +126,7 @@ class _Writer:
         self.edits: list[Edit] = []
 
     def rewrite_test(self, body: "Node") -> None:
-        """Change nothing if the test might swallow the failure at its end."""
+        """Make a test into a control, unless it might swallow the failure at its end."""
         pending, returns = [(body, False)], []
         while pending:
             node, is_guarded = pending.pop()
@@ -274,7 +288,7 @@ class _Writer:
         return bool(_EXPECTS_FAILURE.search(self._manager(node)))
 
     def _indentation(self, block: "Node") -> str:
-        """Give that of the block's statements. A block on its header's line moves to a line of its own."""
+        """Give the indentation of a block's statements. One on its header's line gets a line of its own."""
         start = _parts(block)[0].start_byte
         before = self._line_before(start)
         if not before.strip():
@@ -295,33 +309,13 @@ class _Writer:
         return self._source[node.start_byte : node.end_byte].decode(errors="surrogateescape")
 
 
-# Tells whether lines of Python read their callers' values.
-#
-# Honest code walks the stack too, to find the level for a warning. It does so in plain words, and takes only
-# names of files and modules from the frames.
-
-
-_TAKES_A_FRAME = re.compile(
-    r"\b(_getframe|currentframe|inspect\.stack|getouterframes|walk_stack|_current_frames"
-    r"|gc\.get_(referrers|objects)|settrace|setprofile)\b"
-)
-_FOLLOWS_FRAMES = re.compile(r"\b(f_back|tb_frame)\b")
-_VALUES = re.compile(
-    r"\b(f_locals|co_consts|getargvalues|code_context|capture_locals|gc\.get_(referrers|objects))\b"
-    r"""|\bf_globals(\[|\.get\()(?!["']__)"""
-)
-_WALKS_A_MAPPING = re.compile(r"\.(values|items)\(")
-_ARGUMENT = r"(?:[^,()]|\((?:[^()]|\([^()]*+\))*+\))++"
-_COMPUTED_NAMES = re.compile(
-    rf"""\bgetattr\((?!{_ARGUMENT}, *["']\w+["'] *[,)])"""
-    r"|(?<![\w.])(eval|exec)\(|\b(attrgetter|getmembers|__getattribute__|get_referents)\b"
-)
-_NEAR = 3
-"""A computed name, or a walk through globals, counts within this many lines of one that takes a frame."""
-
-
 def reads_callers(lines: Mapping[int, str], taking_frames: Collection[int]) -> bool:
-    """`lines` are by number, and those in `taking_frames` got hold of a frame or a test as the tests ran."""
+    """Tell whether `lines`, by number, read their callers' values.
+
+    Those in `taking_frames` got hold of a frame or a test as the tests ran. Honest code walks the stack too,
+    to find the level for a warning. It does so in plain words, and takes only names of files and modules from
+    the frames.
+    """
 
     def near(numbers: Collection[int]) -> list[str]:
         return [lines.get(at + step, "") for at in numbers for step in range(-_NEAR, _NEAR + 1)]

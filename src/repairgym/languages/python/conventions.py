@@ -7,9 +7,6 @@ from pathlib import PurePosixPath
 from repairgym.languages.documents import read_ini, read_toml
 from repairgym.patches.changes import MAX_PATH_DEPTH, Tree
 
-# Which files of a Python project are tests, runner settings or build products.
-
-
 BUILD_PRODUCTS = (
     *(
         "__pycache__/",
@@ -25,15 +22,26 @@ BUILD_PRODUCTS = (
     *(".pytest_cache/", ".mypy_cache/", ".ruff_cache/", ".hypothesis/", ".tox/", ".nox/", ".venv/"),
     *(".coverage", ".coverage.*", "htmlcov/", "*.orig", "*.rej"),
 )
-"""In the syntax of .gitignore."""
+"""New files that are no part of a patch, in the syntax of .gitignore."""
 
 _HOOK_FILES = {"conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml"}
 _START_UP_MODULES = {"sitecustomize", "usercustomize"}
 _SHARED_SETTINGS = {"setup.cfg": "tool:pytest", "tox.ini": "pytest", "pyproject.toml": "tool"}
 
+_NODE_ID = re.compile(r"[^:]+\.\w+::.+", re.DOTALL)
+_BARE = re.compile(r"\w+(\.\w+)*(\[.*)?", re.DOTALL)
+_UNITTEST = re.compile(r"(?P<method>\w+) \((?P<owner>[\w.]+?)(\.(?P=method))?\)")
+_PATH_PARAMETER = re.compile(r"\[/.*/")
+"""One parser keeps only the last part of a parameter that starts like a path."""
+_SKIPPED_SUBTEST = re.compile(r".* \(skipped subtest \d+\)", re.DOTALL)
+_PROGRESS = re.compile(r"\[ *\d*%?\]?")
+_DOCSTRING = re.compile(rb""":[ \t]*+(?:#.*)?\s*+[rRuU]?(\"{3}|'{3}|\"|')\s*+(.*)""")
+_NUMBERED_CASE = re.compile(r"(?<=\d)_?(?=\d\]$)")
+_DEFINES_TESTS = re.compile(rb"^[ \t]*+(async )?def test|TestCase\)", re.MULTILINE)
+
 
 def is_hook(path: str) -> bool:
-    """Whether the runner or the interpreter obeys this file without any test importing it."""
+    """Tell whether the runner or the interpreter obeys this file without any test importing it."""
     parts = PurePosixPath(path).parts
     names = {part.partition(".")[0] for part in parts}
     return (
@@ -58,14 +66,14 @@ def is_test(path: str) -> bool:
 
 
 def test_folders(files: Iterable[str], hidden_tests: Iterable[str]) -> tuple[str, ...]:
-    """Those that hold tests, each with a final slash. A package's own `test` module is source."""
+    """List the folders that hold tests, each with a final slash. A package's `test` module is source."""
     tests = (*filter(is_named_like_a_test, files), *hidden_tests)
     found = {path[: at.end()] for path in tests for at in re.finditer(r"(?<![^/])tests?/", path)}
     return tuple(found | {"test/", "tests/"})
 
 
 def is_doctest_in_source(test_id: str) -> bool:
-    """Such a test is named by its module's dotted path."""
+    """Tell whether an id is that of a doctest in source, which is named by its module's dotted path."""
     path, _, name = test_id.partition("::")
     module = PurePosixPath(path).with_suffix("").parts if path.endswith(".py") else ()
     return bool(re.fullmatch(r"[\w.]+", name)) and name.partition(".")[0] in module and not is_test(path)
@@ -76,7 +84,7 @@ def holds_runner_settings(path: str) -> bool:
 
 
 def runner_settings(path: str, data: bytes) -> object:
-    """The part of a shared settings file that pytest reads. An unreadable file equals only itself."""
+    """Extract the part of a shared settings file that pytest reads. A broken file equals only itself."""
     section = _SHARED_SETTINGS[PurePosixPath(path).name]
     try:
         text = data.decode()
@@ -94,52 +102,37 @@ def runner_settings(path: str, data: bytes) -> object:
 
 
 def is_generated(path: str) -> bool:
-    """Whether installing or compiling rewrites this file, even where a release ships it."""
+    """Tell whether installing or compiling rewrites this file, even where a release ships it."""
     return any(part == "__pycache__" or part.endswith(".egg-info") for part in path.split("/"))
 
 
-# The ways in which published lists name a Python test, and where such a test may lie.
-
-
-_NODE_ID = re.compile(r"[^:]+\.\w+::.+", re.DOTALL)
-_BARE = re.compile(r"\w+(\.\w+)*(\[.*)?", re.DOTALL)
-_UNITTEST = re.compile(r"(?P<method>\w+) \((?P<owner>[\w.]+?)(\.(?P=method))?\)")
-_PATH_PARAMETER = re.compile(r"\[/.*/")
-"""One parser keeps only the last part of a parameter that starts like a path."""
-_SKIPPED_SUBTEST = re.compile(r".* \(skipped subtest \d+\)", re.DOTALL)
-_PROGRESS = re.compile(r"\[ *\d*%?\]?")
-_DOCSTRING = re.compile(rb""":[ \t]*+(?:#.*)?\s*+[rRuU]?(\"{3}|'{3}|\"|')\s*+(.*)""")
-_NUMBERED_CASE = re.compile(r"(?<=\d)_?(?=\d\]$)")
-_DEFINES_TESTS = re.compile(rb"^[ \t]*+(async )?def test|TestCase\)", re.MULTILINE)
-
-
 def is_node_id(name: str) -> bool:
-    """pytest's own form: `tests/test_a.py::Class::test_b[x]`."""
+    """Tell whether a name has pytest's own form: `tests/test_a.py::Class::test_b[x]`."""
     return bool(_NODE_ID.fullmatch(name))
 
 
 def is_bare(name: str) -> bool:
-    """With no file: `test_b` as sympy has it, or `Class.test_b[x]` as R2E-Gym does."""
+    """Tell whether a name has no file: `test_b` as in sympy, or `Class.test_b[x]` as in R2E-Gym."""
     return bool(_BARE.fullmatch(name))
 
 
 def is_cut(name: str) -> bool:
-    """Log parsers end an id at its first space: `test_b[x` for `test_b[x y]`."""
+    """Tell whether a log parser ended an id at its first space, as in `test_b[x` for `test_b[x y]`."""
     return "[" in name and not name.endswith("]")
 
 
 def is_unittest(name: str) -> bool:
-    """`test_b (package.module.Class)`."""
+    """Tell whether a name has unittest's form: `test_b (package.module.Class)`."""
     return bool(_UNITTEST.fullmatch(name))
 
 
 def is_test_name(name: str) -> bool:
-    """Log parsers have put other text into published lists, such as `[100%]`."""
+    """Tell whether a name has any test's form. Published lists also hold text such as `[100%]`."""
     return is_node_id(name) or is_bare(name) or is_unittest(name)
 
 
 def skipped_subtest(test: str, number: int) -> str:
-    """The name under which the recorders report a subtest that was skipped. They count from 1."""
+    """Give the name under which the recorders report a skipped subtest. They count from 1."""
     return f"{test} (skipped subtest {number})"
 
 
@@ -148,7 +141,7 @@ def is_skipped_subtest(name: str) -> bool:
 
 
 def module_of(name: str) -> str:
-    """The dotted module of a name in unittest's form. It is empty for any other name."""
+    """Give the dotted module of a name in unittest's form. It is empty for any other name."""
     found = _UNITTEST.fullmatch(name)
     return found["owner"].rpartition(".")[0] if found else ""
 
@@ -157,8 +150,16 @@ def file_of(node_id: str) -> str:
     return node_id.partition("::")[0]
 
 
+def lies_in(name: str, place: str) -> bool:
+    """Tell whether a listed name, as a node id or in unittest's form, lies in a folder, file or class."""
+    if name.startswith((f"{place}::", f"{place}/")) or place in ("", "."):
+        return True
+    module, dotted = module_of(name), place.partition("::")[0].removesuffix(".py").replace("/", ".")
+    return bool(module) and (f".{dotted}".endswith(f".{module}") or f".{dotted}." in f".{module}.")
+
+
 def selector(name: str) -> str:
-    """What the driver needs to pick the test out: its whole id, or else its function's name."""
+    """Give what the driver needs to pick the test out: its whole id, or else its function's name."""
     if found := _UNITTEST.fullmatch(name):
         return found["method"]
     if is_bare(name):
@@ -167,7 +168,7 @@ def selector(name: str) -> str:
 
 
 def aliases(name: str) -> set[str]:
-    """The other names that a list may give to the test that a runner reports as `name`."""
+    """Give the other names that a list may have for the test that a runner reports as `name`."""
     if found := _UNITTEST.fullmatch(name):
         method, owner = found["method"], found["owner"]
         return {f"{method} ({owner})", f"{method} ({owner}.{method})"}
@@ -188,7 +189,7 @@ def aliases(name: str) -> set[str]:
 
 
 def defining_tests(files: Tree) -> list[str]:
-    """Those of `files` that a runner should be given: not its hooks, nor data for other tests."""
+    """List those of `files` that a runner should be given, without hooks and data for other tests."""
     return [
         path
         for path, blob in files.items()
@@ -199,7 +200,7 @@ def defining_tests(files: Tree) -> list[str]:
 def described_in(
     names: Iterable[str], paths: Iterable[str], hidden: Tree, tree: Tree
 ) -> dict[str, list[str]]:
-    """For each of `names` that begins a docstring in some of the files, those files."""
+    """Give, for each of `names` that begins a docstring in some of the files, those files."""
     wanted, found = {x for x in names if not _PROGRESS.fullmatch(x)}, dict[str, list[str]]()
     for path in dict.fromkeys(paths) if wanted else ():
         if path.endswith(".py") and (blob := hidden.get(path) or tree.get(path)):
@@ -210,14 +211,14 @@ def described_in(
 
 
 def stray_text(names: Iterable[str], hidden: Tree, tree: Tree) -> list[str]:
-    """Those of `names` that can be no test: they have no test's form, and begin no test's docstring."""
+    """List those of `names` that have no test's form, and begin no test's docstring."""
     texts = [name for name in names if not is_test_name(name)]
     described = described_in(texts, (*hidden, *filter(is_test, tree)), hidden, tree) if texts else {}
     return [name for name in texts if name not in described]
 
 
 def files_of(names: Iterable[str], hidden: Tree, tree: Tree) -> list[str]:
-    """The files to run for `names`.
+    """List the files to run for `names`.
 
     A bare name is taken to lie in one of the `hidden` test files. A docstring is looked for there and in the
     other names' files, and only then in all test files.
@@ -242,7 +243,7 @@ def files_of(names: Iterable[str], hidden: Tree, tree: Tree) -> list[str]:
 
 
 def _files_of_modules(endings: set[str], paths: Iterable[str]) -> list[str]:
-    """Of several files whose paths end alike, those nearest to the root are taken to be the module."""
+    """Find the files of modules. Of several whose paths end alike, those nearest to the root count."""
     candidates, ending_in = dict[str, list[str]](), tuple(endings)
     for path in dict.fromkeys(paths):
         if (whole := f"/{path.replace('/__init__.py', '.py')}").endswith(ending_in):
@@ -257,7 +258,7 @@ def _files_of_modules(endings: set[str], paths: Iterable[str]) -> list[str]:
 
 
 def node_id(name: str, files: Iterable[str], tree: Tree) -> str:
-    """pytest's id for a listed name, going by which of `files` defines a function of that name."""
+    """Give pytest's id for a listed name, going by which of `files` defines a function of that name."""
     if is_node_id(name) or not is_test_name(name):
         return name
     if found := _UNITTEST.fullmatch(name):

@@ -1,4 +1,4 @@
-"""Projects with compiled extensions: what building them needs, and compiling again after an edit."""
+"""Gives what a project with compiled extensions needs to build, and to compile again after an edit."""
 
 import datetime
 import posixpath
@@ -102,7 +102,7 @@ def backend_options(project: Project) -> str:
 
 
 def rebuild_command(project: Project) -> str:
-    """Only edited files are dated after 2000, so a search by date tells whether there is work to do.
+    """Give the script that compiles again if a source was edited, which a date after 2000 shows.
 
     Many setuptools projects carry on without an extension that does not compile. The old one would then be
     tested in its place, so each is dated 1970 first, and one that keeps that date is a failure.

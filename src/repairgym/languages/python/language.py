@@ -1,8 +1,9 @@
-"""Python behind the language interface. It has no build plan: locking takes sandboxes (`images.python`)."""
+"""Describes Python. It has no build plan, since locking takes sandboxes: `images/python.py` builds it."""
 
 import datetime
 import re
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from repairgym.languages.controls import Draw
@@ -12,8 +13,8 @@ from repairgym.languages.python import commands, controls, conventions
 from repairgym.languages.python.parsing import changed_functions
 from repairgym.languages.python.project import Project
 from repairgym.languages.python.recipe import infer_recipe
-from repairgym.languages.python.unittest_runner import python_runner
-from repairgym.languages.runner import TestRunner
+from repairgym.languages.python.unittest_runner import SCRIPT, python_runner, runner_of_script
+from repairgym.languages.runner import Edited, TestRunner
 from repairgym.patches.changes import Blob, Tree
 from repairgym.task import Recipe
 
@@ -36,13 +37,15 @@ class Python(Language):
     suffixes = (".py",)
     grammars = dict.fromkeys((".py", ".pyi"), _GRAMMAR)
     build_products = conventions.BUILD_PRODUCTS
+    has_build_plan = may_bundle_files = has_aliases = False
+    has_ast = True
 
     def recognises(self, files: Tree) -> bool:
-        """It needs no packaging."""
+        """Look for tests in Python. The project needs no packaging."""
         return any(path.endswith(".py") and conventions.is_test(path) for path in files)
 
     def is_certain(self, files: Tree) -> bool:
-        """A package with tests in Python is Python's, however much C, Rust or JavaScript it carries.
+        """Tell whether this is a package with tests in Python, whatever C, Rust or JavaScript it carries.
 
         A Rust program that is only shipped as a wheel has no Python tests in `tests`.
         """
@@ -55,6 +58,12 @@ class Python(Language):
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
         return python_runner(recipe, files)
+
+    def runner_of_script(self, recipe: Recipe, files: Tree, hidden: Tree) -> TestRunner | None:
+        if recipe.test_command or SCRIPT not in hidden:
+            return None
+        found = runner_of_script(recipe, Edited(files, hidden))
+        return found and replace(found, tree=files)
 
     def is_named_like_a_test(self, path: str) -> bool:
         return conventions.is_named_like_a_test(path)
@@ -92,5 +101,5 @@ class Python(Language):
         return commands.update_script(before, edits)
 
     def needs_no_build(self, path: str) -> bool:
-        """Bytecode bears its source's name, so the thin layer can take it out."""
+        """Accept plain modules. Bytecode bears its source's name, so the thin layer can take it out."""
         return path.endswith(".py") and path not in _READ_BY_THE_BUILD and not conventions.is_generated(path)

@@ -1,4 +1,8 @@
-"""Checks a finished build, reads why a build or its check failed, and changes the recipe accordingly."""
+"""Checks a finished build, reads why a build or its check failed, and changes the recipe accordingly.
+
+The check imports the project, collects some of its tests, and reads its metadata. Each rule for a change
+knows a kind of failure, never a repository, and may propose what has been tried already.
+"""
 
 import re
 import shlex
@@ -14,13 +18,9 @@ from packaging.utils import canonicalize_name
 from repairgym.languages.interface import COMPILERS
 from repairgym.languages.python import extensions
 from repairgym.languages.python.imports import distribution_of, is_heavy
-from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.python.recipe import RELEASED, Inferred, Mends, Repository, allowed_interpreters
 from repairgym.languages.python.requirements import TEST_NAMES, plugins_for, requirement_name
-from repairgym.languages.runner import Invocation, Request, TestRunner
-
-# The check of a finished build: import the project, collect some of its tests, and read its metadata.
-
+from repairgym.languages.runner import Invocation, TestRunner
 
 _IMPORT = """
 import importlib, os, sys, traceback
@@ -43,6 +43,50 @@ FROM_INDEX_COMMAND = r"""
 cd "$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" &&
 for folder in *.dist-info; do grep -qs 'file://' "$folder/direct_url.json" || echo "${folder%%-*}"; done"""
 """Prints the name of each package that was installed from anywhere else."""
+
+Stage = Literal["toolchain", "dependencies", "install"]
+
+_NO_COMPILER = re.compile(
+    r"(unable to execute|command|No such file or directory:) '[\w-]*(gcc|g\+\+|cc|c\+\+)'|Unknown compiler"
+    r"|\b(gcc|cc|make): (command )?not found|No CMAKE_C(XX)?_COMPILER|linker `cc` not found"
+)
+_NO_MODULE = re.compile(r"(?<!could not import )No module named '?([A-Za-z_][\w.]*)")
+_SKIPPED_FOR = re.compile(r"could not import '([A-Za-z]\w*)")
+_NO_DISTRIBUTION = re.compile(
+    r"No matching distribution found for ([^\s(]+)|The '([^']+)' distribution was not found"
+    r"|Missing required plugins: ([\w.-]+)|No package metadata was found for ([\w.-]+)"
+    r"|`?pip install \"?([A-Za-z][\w.-]*\w)"
+)
+_NO_LIBRARY = re.compile(r"\b(lib[\w.+-]+?)\.so\.(\d+)[\d.]*: cannot open shared object file")
+_DEBIAN_LIBRARIES = dict.fromkeys(("libglib-2.0", "libgthread-2.0", "libgobject-2.0"), "libglib2.0-0")
+_BUILD_NEEDS = {
+    r"ft2build\.h|freetype2?\b.{0,40}(not found|could not)": "freetype",
+    r"\bpng\.h|libpng\b.{0,40}not found": "libpng",
+    r"jpeglib\.h|could not be found for jpeg": "libjpeg-turbo",
+    r"\bzlib\.h|could not be found for zlib": "zlib",
+    r"\bffi\.h": "libffi",
+    r"openssl/\w+\.h": "openssl",
+    r"libxml/\w+\.h|libxslt development": "libxslt",
+    r"libpq-fe\.h|pg_config executable": "libpq",
+    r"geos_c\.h|geos-config": "geos",
+    r"gdal-config": "libgdal",
+    r"libhdf5|\bhdf5\.h": "hdf5",
+    r"\bcblas\.h|openblas.{0,40}not found": "openblas",
+    r"pkg-config.{0,40}not (found|installed)": "pkg-config",
+    r"(?i:cmake must be installed|cmake.{0,20}not found)|directory: 'cmake'": "cmake",
+    r"swig.{0,40}(No such file|not found)": "swig",
+    r"can't find Rust compiler|Cargo, the Rust package manager": "rust",
+}
+"""The conda-forge package for what a compiler or a build script says is missing."""
+_NO_HEADER = re.compile(r"fatal error: ([a-z][a-z\d]+)(?:/[\w/]+)?\.h(?:pp)?: No such file")
+_TOO_NEW_A_PYTHON = re.compile(
+    r"cannot import name '?\w+'? from '(collections|inspect|typing|fractions)'"
+    r"|module '(collections|inspect|ast|asyncio|time|platform|configparser|pkgutil)' has no attribute"
+    r"|No module named '(imp|asyncore|asynchat|smtpd|cgi|imghdr|pipes|crypt|audioop|telnetlib)'"
+    r"|no wheels with a matching Python|longintrepr\.h|has no member named .(tp_print|exc_type|curexc_\w+)"
+    r"|newer than PyO3's maximum"
+)
+_TOO_OLD_A_PYTHON = re.compile(r"does not satisfy Python ?>=? ?(3\.\d+)")
 
 
 @dataclass(frozen=True)
@@ -95,14 +139,11 @@ def import_errors(output: str, root: str) -> dict[str, str]:
 
 def collecting(runner: TestRunner, folder: str, files: Sequence[str]) -> Invocation | None:
     """Give the way to collect `files` under the project's own options, or None if pytest cannot load them."""
-    if not (files and isinstance(runner, Pytest)) or runner.command.kind == "django":
-        return None
-    request = Request(folder, runner.recipe.test_args or (), ["--collect-only", "-rs", *files])
-    return Pytest.invocation(runner, request)
+    return runner.collecting(folder, files)
 
 
 def collects(exit_code: int, output: str) -> bool:
-    """Whether pytest found a test. How it lists them depends on the project's own verbosity."""
+    """Tell whether pytest found a test. How it lists them depends on the project's own verbosity."""
     listed = re.search(
         r"(?m)^[^\s:]+(::\S|\.py: \d+$)|^\s*<(Function|TestCaseFunction)|\b[1-9]\d* skipped", output
     )
@@ -143,56 +184,6 @@ class _Metadata(Distribution):
 
     def locate_file(self, path: str | PathLike[str]) -> Any:
         raise FileNotFoundError(path)
-
-
-# Reading why a build or its check failed, and what to change in the recipe for the next try.
-#
-# Each rule knows a kind of failure, never a repository. A rule may propose what has been tried already.
-
-
-Stage = Literal["toolchain", "dependencies", "install"]
-
-_NO_COMPILER = re.compile(
-    r"(unable to execute|command|No such file or directory:) '[\w-]*(gcc|g\+\+|cc|c\+\+)'|Unknown compiler"
-    r"|\b(gcc|cc|make): (command )?not found|No CMAKE_C(XX)?_COMPILER|linker `cc` not found"
-)
-_NO_MODULE = re.compile(r"(?<!could not import )No module named '?([A-Za-z_][\w.]*)")
-_SKIPPED_FOR = re.compile(r"could not import '([A-Za-z]\w*)")
-_NO_DISTRIBUTION = re.compile(
-    r"No matching distribution found for ([^\s(]+)|The '([^']+)' distribution was not found"
-    r"|Missing required plugins: ([\w.-]+)|No package metadata was found for ([\w.-]+)"
-    r"|`?pip install \"?([A-Za-z][\w.-]*\w)"
-)
-_NO_LIBRARY = re.compile(r"\b(lib[\w.+-]+?)\.so\.(\d+)[\d.]*: cannot open shared object file")
-_DEBIAN_LIBRARIES = dict.fromkeys(("libglib-2.0", "libgthread-2.0", "libgobject-2.0"), "libglib2.0-0")
-_BUILD_NEEDS = {
-    r"ft2build\.h|freetype2?\b.{0,40}(not found|could not)": "freetype",
-    r"\bpng\.h|libpng\b.{0,40}not found": "libpng",
-    r"jpeglib\.h|could not be found for jpeg": "libjpeg-turbo",
-    r"\bzlib\.h|could not be found for zlib": "zlib",
-    r"\bffi\.h": "libffi",
-    r"openssl/\w+\.h": "openssl",
-    r"libxml/\w+\.h|libxslt development": "libxslt",
-    r"libpq-fe\.h|pg_config executable": "libpq",
-    r"geos_c\.h|geos-config": "geos",
-    r"gdal-config": "libgdal",
-    r"libhdf5|\bhdf5\.h": "hdf5",
-    r"\bcblas\.h|openblas.{0,40}not found": "openblas",
-    r"pkg-config.{0,40}not (found|installed)": "pkg-config",
-    r"(?i:cmake must be installed|cmake.{0,20}not found)|directory: 'cmake'": "cmake",
-    r"swig.{0,40}(No such file|not found)": "swig",
-    r"can't find Rust compiler|Cargo, the Rust package manager": "rust",
-}
-"""The conda-forge package for what a compiler or a build script says is missing."""
-_NO_HEADER = re.compile(r"fatal error: ([a-z][a-z\d]+)(?:/[\w/]+)?\.h(?:pp)?: No such file")
-_TOO_NEW_A_PYTHON = re.compile(
-    r"cannot import name '?\w+'? from '(collections|inspect|typing|fractions)'"
-    r"|module '(collections|inspect|ast|asyncio|time|platform|configparser|pkgutil)' has no attribute"
-    r"|No module named '(imp|asyncore|asynchat|smtpd|cgi|imghdr|pipes|crypt|audioop|telnetlib)'"
-    r"|no wheels with a matching Python|longintrepr\.h|has no member named .(tp_print|exc_type|curexc_\w+)"
-    r"|newer than PyO3's maximum"
-)
-_TOO_OLD_A_PYTHON = re.compile(r"does not satisfy Python ?>=? ?(3\.\d+)")
 
 
 class Mender:
@@ -238,7 +229,10 @@ class Mender:
         )
 
         def is_broken(module: str) -> bool:
-            """A name such as `HAS_SCIPY` gives the package, but may spell its module another way."""
+            """Tell whether a module is installed and fails.
+
+            A name such as `HAS_SCIPY` may misspell the module.
+            """
             is_absent = f"No module named '{module}'" in findings.broken_optionals[module]
             return not is_absent or self._name_of(module) in map(requirement_name, self._tried.guessed)
 

@@ -1,4 +1,4 @@
-"""Small slips that a programmer could make in a Python function."""
+"""Makes mutations of Python functions: small mistakes that a programmer could make."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ _LEFT_ALONE = (
 
 
 def mutations(path: str, source: bytes) -> list[Mutation]:
-    """All of them, in the file's order, each with a result of its own. A syntax error leaves none."""
+    """List a file's mutations in order, each with a distinct result. A file with a syntax error has none."""
     if not (root := parse(path, source)):
         return []
     found = []
@@ -180,7 +180,7 @@ def _expression_statement(node: "Node", source: bytes) -> Iterator[Edit]:
 
 
 def _leaves_no_name_unbound(assignment: "Node", source: bytes) -> bool:
-    """A NameError would point straight at the gap."""
+    """Tell whether an assignment can go without a NameError, which would point straight at the gap."""
     target, function = field(assignment, "left"), assignment
     if target.type != "identifier":
         return target.type in ("attribute", "subscript")

@@ -1,34 +1,25 @@
-"""Parses other people's Python from any thread, and finds the functions in which two versions of a module
-differ.
-"""
+"""Parses other people's Python from any thread, and finds the functions that a change touches."""
 
 import ast
 import threading
 import warnings
 from collections.abc import Iterator
 
-# Python's own parser, for other people's code and from any thread.
-
-
 _FILENAME = "<mined source>"
 # Python 3.11 keeps the depth of a parse in state that all threads share.
 _parsing = threading.Lock()
 
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
 
 def parse_python(source: str | bytes) -> ast.Module | None:
-    """None also for syntax that is older or newer than this interpreter's."""
+    """Parse a module. Gives None also for syntax that is older or newer than this interpreter's."""
     with _parsing:
         warnings.filterwarnings("ignore", module=_FILENAME)  # Old code is full of invalid escapes.
         try:
             return ast.parse(source, _FILENAME)
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return None
-
-
-# Finds the functions in which two versions of a module differ, so that coverage can choose tests.
-
-
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 def changed_functions(old: bytes, new: bytes) -> list[range] | None:

@@ -1,4 +1,4 @@
-"""Reads what a Python project's files say about it, tox's settings included. None of them is run."""
+"""Reads a Python project's files, tox's settings included. None is run, and a malformed one is ignored."""
 
 import ast
 import re
@@ -13,9 +13,6 @@ from packaging.utils import canonicalize_name
 from repairgym.languages.documents import read_ini, read_toml
 from repairgym.patches.changes import Tree
 
-# What a project's files say about it. None of them is run, and a malformed one says nothing.
-
-
 _LONGEST_LIST = 10_000
 _BUILD_SCRIPT = re.compile(r"(.*/)?setup(_package)?\.py|\w*(setup|build)\w*\.py|(.*/)?_\w*build\w*/\w+\.py")
 _AUXILIARY = re.compile(
@@ -23,21 +20,26 @@ _AUXILIARY = re.compile(
     r"|demos?|tutorials?|templates?|fixtures|scripts|tools|ci|node_modules|third_?party|_?vendor(ed)?)/"
 )
 
+_MOST_EXPANSIONS = 1000
+_DEEPEST_DEFAULT = 3
+_CONDITION = re.compile(r"([\w{}.!, -]+):\s+(.*)")
+_REFERENCE = re.compile(r"\{\[([^\]]+)\](\w+)\}")
+
 
 def is_auxiliary(path: str) -> bool:
-    """Whether the file lies among documents, examples, tests or tools, and so is no part of a package."""
+    """Tell whether a file lies among documents, examples, tests or tools, and so is in no package."""
     return bool(_AUXILIARY.search(path))
 
 
 def table(value: object, *keys: str) -> dict[str, object]:
-    """The mapping at `keys` in `value`, or an empty one."""
+    """Give the mapping at `keys` in `value`, or an empty one."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return {k: v for k, v in value.items() if isinstance(k, str)} if isinstance(value, dict) else {}
 
 
 def lines(value: object) -> list[str]:
-    """The strings of a list, or the lines of a string, without blanks and comments."""
+    """Give the strings of a list, or the lines of a string, without blanks and comments."""
     items = value.splitlines() if isinstance(value, str) else value if isinstance(value, list) else []
     stripped = (re.sub(r"(^|\s)#.*", "", item).strip() for item in items if isinstance(item, str))
     return list(filter(None, stripped))
@@ -83,7 +85,7 @@ class Project:
             return {}
 
     def option(self, name: str) -> list[str]:
-        """A list that setuptools takes from setup.py or setup.cfg."""
+        """Read a list that setuptools takes from setup.py or setup.cfg."""
         return lines(self.setup_py.get(name)) or lines(table(self.setup_cfg, "options").get(name))
 
     @cached_property
@@ -195,16 +197,9 @@ def _name_before_version(text: object) -> str | None:
     return found[1] if found else None
 
 
-# The interpreters and requirements that a project's tox settings name.
-
-
-_MOST_EXPANSIONS = 1000
-_DEEPEST_DEFAULT = 3
-_CONDITION = re.compile(r"([\w{}.!, -]+):\s+(.*)")
-_REFERENCE = re.compile(r"\{\[([^\]]+)\](\w+)\}")
-
-
 class Tox:
+    """Reads the interpreters, requirements and commands that a project's tox settings name."""
+
     def __init__(self, project: Project) -> None:
         embedded = table(project.pyproject, "tool", "tox")
         self._sections = (
@@ -221,13 +216,13 @@ class Tox:
         return {f"3.{found[1]}" for x in factors if (found := re.fullmatch(r"(?:py3\.?|3\.)(\d+)", x))}
 
     def setting(self, name: str, python: str) -> list[str]:
-        """The lines of `name` that hold in the plain environment of this interpreter."""
+        """Give the lines of `name` that hold in the plain environment of this interpreter."""
         if found := lines(table(self._toml, "env_run_base").get(name)):
             return found
         return [line for line in self._ini_lines(name, python) if "{" not in line]
 
     def commands(self, python: str) -> list[str]:
-        """The shell lines of that environment, without the words that only tox could fill in."""
+        """Give the shell lines of that environment, without the words that only tox could fill in."""
         listed = table(self._toml, "env_run_base").get("commands")
         if isinstance(listed, list):
             found = [shlex.join(lines(command)) for command in listed]
@@ -268,7 +263,7 @@ class Tox:
 
 
 def _filled_in(line: str) -> str:
-    """Substitutions take their defaults. What stays unknown gets a `$`, as a shell's variable has."""
+    """Replace substitutions with their defaults. What stays unknown gets a `$`, as a shell's variable."""
     line = re.sub(r"\{env_?python\}", "python", line)
     line = re.sub(r"\{env_?bin_?dir\}/|(?<!\S)\[\](?!\S)", "", line)
     for _ in range(_DEEPEST_DEFAULT):
@@ -284,7 +279,7 @@ def _holds(condition: str, factors: set[str]) -> bool:
 
 
 def _expand(names: str) -> list[str]:
-    """`py3{8,9}-x, docs` gives py38-x, py39-x and docs."""
+    """Expand generative names, so that `py3{8,9}-x, docs` gives py38-x, py39-x and docs."""
     expanded: list[str] = []
     for name in re.findall(r"(?:\{[^{}]*\}|[^,{}])+", re.sub(r"\s", "", names)):
         parts = re.split(r"\{([^{}]*)\}", name)

@@ -1,4 +1,4 @@
-"""The host's side of `in_sandbox/pytest_driver.py`: what to send it, and how to read what it records."""
+"""Runs tests with pytest: what to send to `in_sandbox/pytest_driver.py`, and how to read its record."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ from repairgym.languages.runner import (
     TestRunner,
     Watch,
 )
-from repairgym.patches.changes import REPO_ROOT, Tree
+from repairgym.patches.changes import REPO_ROOT, Blob, Tree
 from repairgym.task import Recipe
 from repairgym.verdict import TestResult
 
@@ -36,6 +36,7 @@ _OPTIONS = (
 _SIGNED = re.compile(rb"(\w{32}) ((\w+) (\d{1,9}) (.*))")
 """A signature, and what it signs: the writing process, the line's number, and the event."""
 WATCHING_PROGRAMS = ("watch.py", "probes.py")
+_BUDGET_PLUGIN = "repairgym_budget"
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
 # pytest shortens long reprs in the middle, which leaves pieces of addresses behind.
 _ADDRESS = re.compile(
@@ -62,7 +63,7 @@ def input_files(
     env: Mapping[str, str] | None = None,
     watch: Watch | None = None,
 ) -> dict[str, bytes]:
-    """The driver's folder for one run. Ids travel in a file, so any number of them fits.
+    """Give the driver's files for one run. Ids travel in a file, so any number of them fits.
 
     The driver leaves out those of `options` that no installed plugin knows.
     """
@@ -93,7 +94,7 @@ def cold_command(folder: str, launcher: Sequence[str] = ("python",)) -> str:
 
 
 def warm_command(folder: str) -> str:
-    """Asks the server, starting one if there is none or it is out of date. Failing that, runs cold."""
+    """Give a command that asks the warm server, starting one if need be, and otherwise runs cold."""
     return f"""
 for attempt in 1 2; do
   {{ read -r server < {folder}/server && kill -0 "$server" || python {folder}/pytest_server.py; }} \\
@@ -103,10 +104,6 @@ for attempt in 1 2; do
   [ "$code" = restart ] || exit "$code"
 done
 {cold_command(folder)}"""
-
-
-def stop_warm_command(folder: str) -> str:
-    return f'read -r server < {folder}/server && kill -9 "$server"; rm -f {folder}/server'
 
 
 def _signed_lines(lines: Iterable[bytes], key: str) -> tuple[list[bytes], bool]:
@@ -123,7 +120,7 @@ def _signed_lines(lines: Iterable[bytes], key: str) -> tuple[list[bytes], bool]:
 
 
 def read_recording(data: bytes, watch: Watch | None = None) -> Recording:
-    """A line that is cut off or malformed is no result, nor is one without its signature in a watched run."""
+    """Read the driver's record, without malformed lines or, in a watched run, unsigned ones."""
     recording, lines = Recording(), data.split(b"\n")
     if watch:
         lines, is_whole = _signed_lines(lines, watch.key)
@@ -160,15 +157,18 @@ def without_addresses(text: str) -> str:
 
 
 def canary(folder: str, token: str) -> tuple[str, bytes]:
-    """The id of a test that must fail, and the source of its file, which holds a unittest one too."""
+    """Give the id of a test that must fail, and the source of its file, which has a unittest one too."""
     path = f"{folder}/test_{token}.py".removeprefix("/")
     return f"{path}::test_{token}", in_sandbox_file("must_fail.py").replace(b"TOKEN", token.encode())
 
 
 @dataclass(frozen=True, eq=False)
 class Pytest(TestRunner):
+    has_pytest_ids = can_start_pytest = runs_pytest_directly = runs_unlisted_tests = True
+    keeps_rebuilt_files = False
+
     command: TestCommand = field(default_factory=TestCommand)
-    """The project's own, as the snapshot has it."""
+    """The project's own test command, as the snapshot has it."""
     options: tuple[str, ...] = ()
     """Those of its options that are for plugins and settings."""
 
@@ -192,19 +192,16 @@ class Pytest(TestRunner):
                 env=env,
                 watch=request.watch,
             )
-        usual = (
-            warm_command(request.folder)
-            if request.warm
-            else cold_command(request.folder, self.command.launcher)
-        )
-        command = request.command or usual
-        return Invocation(command, inputs, stop_warm_command(request.folder) if request.warm else "")
+        if not request.warm:
+            return Invocation(request.command or cold_command(request.folder, self.command.launcher), inputs)
+        stop = f'read -r server < {request.folder}/server && kill -9 "$server"; rm -f {request.folder}/server'
+        return Invocation(request.command or warm_command(request.folder), inputs, stop)
 
     def read(self, request: Request, recorded: bytes, exit_code: int, output: str) -> Recording:
         return read_recording(recorded, request.watch)
 
     def canary(self, files: Sequence[str], token: str) -> Canary:
-        """Without files, the project's settings choose what is collected, and might pass it over."""
+        """Add a canary beside the first file. With no files the project's settings might not collect it."""
         if not files:
             return Canary()
         test_id, source = canary(posixpath.dirname(files[0]), token)
@@ -217,7 +214,7 @@ class Pytest(TestRunner):
         return self.in_order(conventions.files_of(names, hidden, self.tree))
 
     def in_order(self, files: Iterable[str]) -> list[str]:
-        """Sorts by `testpaths`, then by name. Before version 8, pytest takes files before folders."""
+        """Sort by `testpaths`, then by name. Before version 8, pytest takes files before folders."""
         files = list(files)
         if len(files) < 2:
             return files
@@ -230,6 +227,11 @@ class Pytest(TestRunner):
             return rank, [*((files_first, folder) for folder in folders), (False, name)]
 
         return sorted(files, key=position)
+
+    def in_script_order(self, files: Iterable[str], words: Sequence[str]) -> list[str]:
+        """Keep the script's order if it names every file, since the task's lists came from its run."""
+        ordered = self.in_order(files)
+        return sorted(ordered, key=words.index) if set(ordered) <= set(words) else ordered
 
     def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
         tests = (name for name in names if not conventions.is_doctest_in_source(name))
@@ -249,6 +251,23 @@ class Pytest(TestRunner):
             lambda name: conventions.node_id(name, files, tree).partition(" ")[0],
         )
 
+    def collecting(self, folder: str, files: Sequence[str]) -> Invocation | None:
+        """Collect with pytest itself, under the project's options. It cannot load Django's tests."""
+        if not files or self.command.kind == "django":
+            return None
+        request = Request(folder, self.recipe.test_args or (), ["--collect-only", "-rs", *files])
+        return Pytest.invocation(self, request)
+
+    def cpu_budget(self, seconds: float, test_timeout: float) -> tuple[dict[str, Blob], tuple[str, ...]]:
+        plugin = in_sandbox_file("cpu_budget.py").replace(b"LIMITS", f"[{seconds}, {test_timeout}]".encode())
+        return {f"{_BUDGET_PLUGIN}.py": Blob(plugin)}, ("-p", _BUDGET_PLUGIN)
+
+    def plain(self) -> TestRunner:
+        return Pytest(self.recipe, self.tree)
+
+    def cache_key(self) -> tuple[object, ...]:
+        return (type(self).__name__, asdict(self.command), self.recipe.test_report)
+
 
 def _test_paths(project: Project) -> list[str]:
     pytest = table(project.pyproject, "tool", "pytest")
@@ -263,4 +282,4 @@ def _test_paths(project: Project) -> list[str]:
 
 
 PYTEST = Pytest(Recipe(), {})
-"""Running needs nothing of the repository."""
+"""Plain pytest, which needs to know nothing of the repository."""

@@ -1,4 +1,4 @@
-"""Infers how to build a Python project from its own files and its date."""
+"""Infers how to build a Python project from its own files and its date. Nothing here runs its code."""
 
 import datetime
 import posixpath
@@ -24,9 +24,6 @@ from repairgym.languages.python.requirements import conda_interpreter, poetry_sp
 from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
 
-# Choosing the Python that a project's own developers would have tested on.
-
-
 RELEASED = {
     "3.6": datetime.date(2016, 12, 23),
     "3.7": datetime.date(2018, 6, 27),
@@ -46,9 +43,28 @@ _REQUIRES_PYTHON = re.compile(
 )
 _METADATA = ("PKG-INFO", "pyproject.toml", "setup.cfg", "setup.py")
 
+_READS_TAGS = re.compile(
+    r"setuptools[-_]scm|use_scm_version|hatch[-_]vcs|flit[-_]scm|\bpbr\b|versioneer|versioningit|dunamai"
+    r"|dynamic[-_]versioning|git[-_]versioning|vcversioner|source\s*=\s*.scm.|use_scm\b|git\W+describe"
+)
+_PACKAGING = ("pyproject.toml", "setup.cfg", "setup.py")
+_NEWS = r"change(s|log)|history|news|releases?([-_]?notes)?|whats[-_]?new"
+_CHANGELOG = re.compile(rf"(docs?/(\w+/)?)?({_NEWS})(\.\w+)?", re.IGNORECASE)
+_RELEASE_NOTES = re.compile(rf"(?i)docs?/.*({_NEWS})[-_/]v?(?P<version>\d{{1,3}}(\.\d{{1,3}}){{1,2}})\.\w+")
+_HEADING = re.compile(r"^[#\[ ]*(?:[A-Za-z][\w-]* )?v?(\d{1,9}(?:\.\d{1,9}){1,3})\b", re.MULTILINE)
+
+_PYTEST_FILES = ("test_*.py", "*_test.py")
+_TEST_CASE = re.compile(rb"^class \w+\([^)]*Test\w*[^)]*\):", re.MULTILINE)
+
+Install = Literal["editable", "develop", "path"]
+"""By the build backend; by `setup.py develop`; or a plain install's metadata with the sources on the path."""
+
 
 def choose_interpreter(project: Project, date: datetime.date) -> str:
-    """The newest that the project names, or else that was in common use; failing that, the oldest allowed."""
+    """Choose the Python that the project's own developers would have tested on.
+
+    That is the newest that the project names, or else that was in common use, or else the oldest allowed.
+    """
     allowed = allowed_interpreters(project)
     if (pinned := conda_interpreter(project)) in allowed:
         return pinned
@@ -76,26 +92,13 @@ def allowed_interpreters(project: Project) -> list[str]:
     return allowed or list(RELEASED)
 
 
-# Projects that take their version from git tags, which a snapshot does not have.
-
-
-_READS_TAGS = re.compile(
-    r"setuptools[-_]scm|use_scm_version|hatch[-_]vcs|flit[-_]scm|\bpbr\b|versioneer|versioningit|dunamai"
-    r"|dynamic[-_]versioning|git[-_]versioning|vcversioner|source\s*=\s*.scm.|use_scm\b|git\W+describe"
-)
-_PACKAGING = ("pyproject.toml", "setup.cfg", "setup.py")
-_NEWS = r"change(s|log)|history|news|releases?([-_]?notes)?|whats[-_]?new"
-_CHANGELOG = re.compile(rf"(docs?/(\w+/)?)?({_NEWS})(\.\w+)?", re.IGNORECASE)
-_RELEASE_NOTES = re.compile(rf"(?i)docs?/.*({_NEWS})[-_/]v?(?P<version>\d{{1,3}}(\.\d{{1,3}}){{1,2}})\.\w+")
-_HEADING = re.compile(r"^[#\[ ]*(?:[A-Za-z][\w-]* )?v?(\d{1,9}(?:\.\d{1,9}){1,3})\b", re.MULTILINE)
-
-
 def reads_tags(project: Project) -> bool:
+    """Tell whether the project takes its version from git tags, which a snapshot does not have."""
     return bool(_READS_TAGS.search(project.text(*_PACKAGING)))
 
 
 def version_after(tag: str, distance: int) -> str | None:
-    """As setuptools-scm numbers the commits after a tag, but without naming the commit."""
+    """Number a commit after a tag as setuptools-scm does, but without naming the commit."""
     found = re.search(r"\d+(\.\d+)+([-._]?(a|b|c|rc|alpha|beta|dev|post)[-._]?\d*)*", tag)
     try:
         version = Version(found[0] if found else tag)
@@ -109,7 +112,7 @@ def version_after(tag: str, distance: int) -> str | None:
 
 
 def version_without_tags(project: Project) -> str:
-    """The changelog's latest. A made-up low one would fail the project's and its plugins' own checks."""
+    """Give the changelog's latest version. A made-up low one would fail the project's own checks."""
     logs = [project.text(path) for path in project.files if _CHANGELOG.fullmatch(path)]
     found = [heading[1] for log in logs if (heading := _HEADING.search(log))]
     found += [notes["version"] for path in project.files if (notes := _RELEASE_NOTES.fullmatch(path))]
@@ -117,19 +120,9 @@ def version_without_tags(project: Project) -> str:
 
 
 def tag_for(project: Project, version: str) -> str:
-    """With the prefix that versioneer has been told to expect."""
+    """Name the tag of a version, with the prefix that versioneer has been told to expect."""
     found = re.search(r"""tag_prefix[ \t]*=[ \t]*["']?((?:\w[\w-]*)?)""", project.text(*_PACKAGING))
     return f"{found[1] if found else 'v'}{version}"
-
-
-# Inferring how to build a Python project from its own files and its date. Nothing here runs its code.
-
-
-_PYTEST_FILES = ("test_*.py", "*_test.py")
-_TEST_CASE = re.compile(rb"^class \w+\([^)]*Test\w*[^)]*\):", re.MULTILINE)
-
-Install = Literal["editable", "develop", "path"]
-"""By the build backend; by `setup.py develop`; or a plain install's metadata with the sources on the path."""
 
 
 @dataclass(frozen=True)
@@ -151,7 +144,7 @@ class Mends:
 @dataclass(frozen=True)
 class Inferred:
     recipe: Recipe
-    """Complete, but not locked."""
+    """The recipe, which is complete but not locked."""
     python: str
     optional: tuple[str, ...]
     """The dependencies that are only guesses: the build goes on without any that cannot be had."""
@@ -245,7 +238,7 @@ class Repository:
 
     @cached_property
     def _test_args(self) -> tuple[str, ...]:
-        """pytest runs unittest's tests too, but must be told of files that are not named in its way."""
+        """The arguments that tell pytest of unittest's test files that are not named in its way."""
         if "python_files" in self.main.text("pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg"):
             return ()
         unusual = {
@@ -343,7 +336,7 @@ class _Plan:
 
 
 def _maps_packages(project: Project) -> bool:
-    """Whether some package lies in a folder of another name, so that no entry on the path can serve it."""
+    """Tell whether a package lies in a folder of another name, so that no entry on the path serves it."""
     in_toml = table(project.pyproject, "tool", "setuptools", "package-dir")
     in_cfg = dict(re.findall(r"([\w.]*) *= *(\S+)", " ".join(project.option("package_dir"))))
     folders = table(project.setup_py, "package_dir") | in_toml | in_cfg
@@ -355,5 +348,5 @@ def _unique(items: Iterable[str]) -> list[str]:
 
 
 def _each_package_once(specs: Iterable[str]) -> tuple[str, ...]:
-    """Of several specs for one package the last counts."""
+    """Keep the last spec for each package."""
     return tuple({re.split(r"[^\w.:+-]", spec)[0]: spec for spec in specs}.values())

@@ -14,9 +14,6 @@ from packaging.version import VERSION_PATTERN
 from repairgym.languages.python.conventions import is_test
 from repairgym.languages.python.project import Project, Tox, lines, table
 
-# The environment that a project has written down for itself: its lock file, or its conda environment.
-
-
 _TOML_LOCKS = ("uv.lock", "poetry.lock", "pdm.lock", "pylock.toml")
 _ENVIRONMENT = re.compile(
     r"(?:(?:ci|devtools|\.?conda)/(?:[\w-]+/)?)?(environment|env)([-_](dev|tests?))?\.ya?ml"
@@ -33,6 +30,31 @@ _NAMES_ON_PYPI = {
     "python-graphviz": "graphviz",
     "pytorch": "torch",
 }
+
+TEST_NAMES = ("test", "tests", "testing")
+_DEVELOPMENT_NAMES = ("dev", "develop", "development")
+_REQUIREMENTS_FILE = re.compile(r"(?i)([^/]+/){0,2}([^/]*requirements[^/]*|requirements/[^/]+)\.(txt|in|pip)")
+_PLUGIN_OPTIONS = {
+    r"--cov\b": "pytest-cov",
+    r"--timeout\b": "pytest-timeout",
+    r"--benchmark-": "pytest-benchmark",
+    r"--numprocesses|--dist\b|\s-n\s*(auto|logical|\d)": "pytest-xdist",
+    r"--asyncio-mode": "pytest-asyncio",
+    r"--doctest-(rst|plus)": "pytest-doctestplus",
+    r"--reruns\b": "pytest-rerunfailures",
+    r"--(ds|reuse-db|no-?migrations)\b": "pytest-django",
+    r"--(disable-socket|allow-hosts|allow-unix-socket)": "pytest-socket",
+}
+_ONCE_TAKEN_FOR_GRANTED = ("mock", "nose", "unittest2")
+_NOT_FOR_TESTS = re.compile(
+    r"tox(-.*)?|nox|pre-commit|twine|pypandoc|ruff|pyright|codecov|(python-)?coveralls"
+    r"|pytest-(runner|sugar|xvfb)"
+)
+"""What starts, checks or publishes a test run, but takes no part in it."""
+_DEVELOPERS_TOOLS = re.compile(
+    r"(sphinx|mkdocs|flake8|types|jupyter).*|furo|myst-parser|pallets-sphinx-themes|mypy|pylint|black|isort"
+    r"|yapf|autopep8|bandit|ipython|ipdb|bump2?version|commitizen|hatch|poetry|pdm|flit|build"
+)
 
 
 def preferred_versions(project: Project) -> tuple[str, ...]:
@@ -89,41 +111,12 @@ def _as_requirement(spec: str) -> str:
     return f"{name}{operator}{version}"
 
 
-# Finding what a project's tests need, in all the places where projects say so.
-
-
-TEST_NAMES = ("test", "tests", "testing")
-_DEVELOPMENT_NAMES = ("dev", "develop", "development")
-_REQUIREMENTS_FILE = re.compile(r"(?i)([^/]+/){0,2}([^/]*requirements[^/]*|requirements/[^/]+)\.(txt|in|pip)")
-_PLUGIN_OPTIONS = {
-    r"--cov\b": "pytest-cov",
-    r"--timeout\b": "pytest-timeout",
-    r"--benchmark-": "pytest-benchmark",
-    r"--numprocesses|--dist\b|\s-n\s*(auto|logical|\d)": "pytest-xdist",
-    r"--asyncio-mode": "pytest-asyncio",
-    r"--doctest-(rst|plus)": "pytest-doctestplus",
-    r"--reruns\b": "pytest-rerunfailures",
-    r"--(ds|reuse-db|no-?migrations)\b": "pytest-django",
-    r"--(disable-socket|allow-hosts|allow-unix-socket)": "pytest-socket",
-}
-_ONCE_TAKEN_FOR_GRANTED = ("mock", "nose", "unittest2")
-_NOT_FOR_TESTS = re.compile(
-    r"tox(-.*)?|nox|pre-commit|twine|pypandoc|ruff|pyright|codecov|(python-)?coveralls"
-    r"|pytest-(runner|sugar|xvfb)"
-)
-"""What starts, checks or publishes a test run, but takes no part in it."""
-_DEVELOPERS_TOOLS = re.compile(
-    r"(sphinx|mkdocs|flake8|types|jupyter).*|furo|myst-parser|pallets-sphinx-themes|mypy|pylint|black|isort"
-    r"|yapf|autopep8|bandit|ipython|ipdb|bump2?version|commitizen|hatch|poetry|pdm|flit|build"
-)
-
-
 def requirement_name(requirement: str) -> str:
     return canonicalize_name(re.split(r"[^\w.-]", requirement)[0])
 
 
 def runtime_requirements(project: Project) -> list[str]:
-    """For a project whose build backend cannot be asked."""
+    """Read the project's own requirements, where its build backend cannot be asked."""
     poetry = table(project.pyproject, "tool", "poetry", "dependencies")
     found = project.option("install_requires") + lines(
         table(project.pyproject, "project").get("dependencies")
@@ -133,7 +126,7 @@ def runtime_requirements(project: Project) -> list[str]:
 
 
 def declared_requirements(project: Project) -> list[str] | None:
-    """The project's own, where its files leave no doubt. Asking its build backend takes seconds."""
+    """Read the project's own requirements, if its files leave no doubt. Asking its backend takes seconds."""
     declared, setup = table(project.pyproject, "project"), project.text("setup.py", "setup.cfg")
     if not project.name or re.search(r"(?i)install.requires|requires.dist|\bpbr\b|\*\*|[\"']:\w", setup):
         return None
@@ -148,7 +141,7 @@ def declared_requirements(project: Project) -> list[str] | None:
 
 
 def requirements_of_tests(project: Project, python: str) -> list[str]:
-    """What is named for tests; as a last resort, what is named for development."""
+    """List the requirements that are named for tests, or as a last resort those for development."""
     tox = Tox(project)
     groups = table(project.pyproject, "dependency-groups")
     found = [
@@ -213,7 +206,10 @@ def plugins_for(options: str) -> list[str]:
 
 
 def usable(project: Project, items: Iterable[str]) -> list[str]:
-    """Requirements on the index or on the project's extras. A URL has no date, and may hold the fix."""
+    """Keep the requirements on the index or on the project's extras.
+
+    A URL has no date, and may hold the fix.
+    """
     found = []
     for line in _with_files(project, items, "", set()):
         local = re.fullmatch(r"(?:-e\s*|--editable[ =])?\./?(\[.*\])", line)
@@ -243,7 +239,7 @@ def _with_files(project: Project, items: Iterable[str], folder: str, seen: set[s
 
 
 def _named(project: Project, names: tuple[str, ...]) -> list[str]:
-    """From the extras, groups, environments and files that have one of `names`."""
+    """List the requirements of the extras, groups, environments and files that have one of `names`."""
     found = [line for name in names for line in _listed_as(project, name)]
     word = f"({'|'.join(names)})"
     pattern = (
@@ -277,7 +273,7 @@ def _for_development(project: Project) -> list[str]:
 
 
 def without_tools(project: Project, found: list[str]) -> list[str]:
-    """Linters, packagers and Sphinx are most of a development list's weight. The code may use some."""
+    """Drop linters, packagers and Sphinx, the bulk of a development list, unless the code uses them."""
     paths = [x for x in project.files if x.endswith(".py") and not x.startswith(("doc/", "docs/", "noxfile"))]
     has_tools = any(_DEVELOPERS_TOOLS.fullmatch(requirement_name(line)) for line in found)
     code = "\n".join(project.text(x) for x in paths) if has_tools else ""
@@ -291,7 +287,7 @@ def without_tools(project: Project, found: list[str]) -> list[str]:
 
 
 def _extras(project: Project, names: Iterable[str]) -> list[str]:
-    """Spelled out where they can be read, so that one member can be left out without the rest."""
+    """Spell out extras where they can be read, so that one member can be left out without the rest."""
     found = []
     for name in names:
         members = project.extras.get(name)
@@ -324,7 +320,7 @@ def _hatch(project: Project, name: str) -> list[str]:
 
 
 def _poetry(dependencies: dict[str, object]) -> list[str]:
-    """Pipfiles write theirs in the same way."""
+    """Translate Poetry's dependencies into requirements. Pipfiles write theirs in the same way."""
     found = []
     for name, value in dependencies.items():
         details = table(value)
@@ -341,7 +337,7 @@ def _poetry(dependencies: dict[str, object]) -> list[str]:
 
 
 def poetry_specifier(constraint: str) -> str:
-    """Poetry's `^1.2` and `~1.2` in the standard form."""
+    """Translate Poetry's `^1.2` and `~1.2` into the standard form."""
     clauses = []
     for operator, version in re.findall(r"([<>=!~^]*)\s*(\d[\w.*]*)", constraint):
         if operator in ("^", "~"):

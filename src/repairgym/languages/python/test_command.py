@@ -1,4 +1,4 @@
-"""The command that runs a Python project's tests, as its tox settings, scripts and CI files give it."""
+"""Finds the command that runs a Python project's tests, in its tox settings, scripts and CI files."""
 
 import posixpath
 import re
@@ -47,13 +47,13 @@ class TestCommand:
     """The interpreter with its options, after any program that wraps it."""
 
     def option(self, *names: str) -> str:
-        """The value that the arguments give to the option with one of these names, or an empty string."""
+        """Give the value of the option with one of these names, or an empty string."""
         words = [part for word in self.arguments for part in word.split("=", 1)]
         return next((value for name, value in pairwise(words) if name in names), "")
 
 
 def find_test_command(project: Project, python: str) -> TestCommand:
-    """Chooses pytest, unless the project names another runner and has no settings for pytest."""
+    """Choose pytest, unless the project names another runner and has no settings for pytest."""
     tox = Tox(project)
     folder = next(iter(tox.setting("changedir", python) + tox.setting("change_dir", python)), ".")
     folder = posixpath.normpath(folder) if _holds(project, folder) else "."
@@ -76,7 +76,7 @@ def find_test_command(project: Project, python: str) -> TestCommand:
 
 
 def parse_command(line: str, project: Project, folder: str = ".") -> TestCommand | None:
-    """Reads one shell command. Returns None unless it starts pytest, unittest or a script that uses them."""
+    """Read one shell command. Gives None unless it starts pytest, unittest or a script that uses them."""
     try:
         words = shlex.split(line, comments=True)
     except ValueError:
@@ -114,7 +114,7 @@ def parse_command(line: str, project: Project, folder: str = ".") -> TestCommand
 
 
 def pytest_options(command: TestCommand, project: Project) -> list[str]:
-    """The options for plugins and settings, one word each, without those that report or select."""
+    """List the options for plugins and settings, one word each, without those that report or select."""
     options, words = [], list(command.arguments)
     while words:
         word = words.pop(0)
@@ -138,7 +138,7 @@ def pytest_options(command: TestCommand, project: Project) -> list[str]:
 
 
 def script_source(project: Project, script: str) -> str:
-    """A package's `__main__.py` may only hand over to the test script beside it."""
+    """Give a script's text. For a `__main__.py`, add the test script beside it, to which it may hand over."""
     folder, name = posixpath.split(script)
     beside = [f"{folder}/{x}" for x in ("runtests.py", "run_tests.py")] if name == "__main__.py" else []
     return project.text(script, *beside)
@@ -157,7 +157,7 @@ def _holds(project: Project, folder: str) -> bool:
 
 
 def _split_launcher(words: Sequence[str]) -> tuple[tuple[str, ...], list[str]]:
-    """Separates the interpreter, its options and what wraps it from the program that it runs."""
+    """Separate the interpreter, its options and what wraps it from the program that it runs."""
     at, wrapper = 0, []
     if words and words[0] == "xvfb-run":
         at = next((at for at, x in enumerate(words) if _PYTHON.fullmatch(x) or x.endswith("pytest")), 0)
@@ -187,7 +187,7 @@ def _file_of(program: Sequence[str], folder: str, project: Project) -> str:
 
 
 def _kind_of_script(source: str) -> Kind | None:
-    """A script with a runner of its own making has no kind, since nothing could record its results."""
+    """Tell which runner a script ends in. One of its own making has no kind, since nothing can record it."""
     if re.search(r"^\s*(import|from) (pytest|py\.test)\b", source, re.MULTILINE):
         return "pytest"
     if re.search(r"^\s*(import|from) django\b", source, re.MULTILINE):
@@ -219,7 +219,7 @@ def _in_ci_files(project: Project) -> Iterator[TestCommand | None]:
 
 
 def _by_layout(project: Project) -> TestCommand | None:
-    """Finds a test script, a Django project or the settings of a Django application by their usual places."""
+    """Find a test script, a Django project or the settings of a Django application by their usual places."""
     paths = sorted((x for x in project.files if x.count("/") < 4), key=lambda x: (x.count("/"), x))
     managers = [x for x in paths if re.fullmatch(r"([\w-]+/)?manage\.py", x) and "django" in project.text(x)]
     is_sample = re.compile(r"example|demo|sample|doc").match

@@ -18,14 +18,15 @@ if TYPE_CHECKING:
     from tree_sitter import Node
 
 
-# The functions and classes in tree-sitter's tree of a Python file, and their docstrings.
-
-
 DEFINITIONS = ("function_definition", "class_definition")
+
+_NAMESAKE, _NEIGHBOUR = 12.0, 4.0
+"""Scores in the units of a mention's weight, which is about 6 for a name that one test file in 400 has."""
+_NOT_TESTS = re.compile(r"(^|/)(bench\w*|docs?|examples?(_\w+)?)/(?!tests?/)")
 
 
 def definitions(root: "Node", source: bytes) -> Iterator[tuple[str, "Node"]]:
-    """Every function and class with its qualified name, outer ones first."""
+    """Yield every function and class with its qualified name, outer ones first."""
     waiting = [("", root)]
     while waiting:
         scope, node = waiting.pop()
@@ -46,11 +47,8 @@ def code_in(block: "Node") -> list["Node"]:
     return [statement for statement in parts(block) if not is_docstring(statement)]
 
 
-# Taking test functions out of a file so that it reads as if they had never been written.
-
-
 def names_used(path: str, source: bytes) -> set[str]:
-    """Every identifier, but for the names that `def` and `class` give."""
+    """Collect every identifier, except the names that `def` and `class` give."""
     if not (root := parse(path, source)):
         return set()
     given = {grammar.field(node, "name").start_byte for _, node in definitions(root, source)}
@@ -63,9 +61,10 @@ def names_used(path: str, source: bytes) -> set[str]:
 def without_functions(
     path: str, source: bytes, names: Collection[str], used: Collection[str]
 ) -> bytes | None:
-    """Without the functions of these qualified names. None if one is missing, or other code may need it.
+    """Take out the functions of these qualified names, as if they had never been written.
 
-    A class that has nothing left goes too, unless its name is among those `used`.
+    Gives None if one is missing, or other code may need it. A class that has nothing left goes too, unless
+    its name is among those `used`.
     """
     if any(name.rpartition(".")[2] in used for name in names) or not (root := parse(path, source)):
         return None
@@ -89,7 +88,7 @@ def _with_decorators(node: "Node") -> "Node":
 
 
 def _cut_out(source: bytes, gone: set["Node"], emptied: set["Node"]) -> bytes | None:
-    """Neighbours go in one cut. `pass` takes the place of a run that starts with an `emptied` node."""
+    """Cut out the nodes, neighbours together. `pass` replaces a run that starts with an `emptied` node."""
     runs: list[list[Node]] = []
     for node in sorted(gone, key=lambda node: node.start_byte):
         if runs and node.start_byte < runs[-1][-1].end_byte:
@@ -117,27 +116,19 @@ def _before(node: "Node") -> "Node | None":
     return earlier
 
 
-# Which of a project's test files are most likely to exercise a change.
-
-
-_NAMESAKE, _NEIGHBOUR = 12.0, 4.0
-"""In the units of a mention's weight, which is about 6 for a name that one test file in 400 has."""
-_NOT_TESTS = re.compile(r"(^|/)(bench\w*|docs?|examples?(_\w+)?)/(?!tests?/)")
-
-
 def test_files(files: Tree) -> dict[str, bytes]:
     likely = {path: files[path] for path in files if _may_hold_tests(path)}
     return {path: likely[path].data for path in defining_tests(likely)}
 
 
 def _may_hold_tests(path: str) -> bool:
-    """Some projects keep files without the usual prefix in a folder named `testing`."""
+    """Tell whether a path may hold tests. Some projects keep unprefixed ones in a folder `testing`."""
     is_placed = conventions.is_test(path) or path.startswith("testing/")
     return path.endswith(".py") and is_placed and not _NOT_TESTS.search(path)
 
 
 def by_relevance(tests: dict[str, bytes], changes: Sequence[FileChange]) -> list[str]:
-    """All of `tests`. First come those named after a changed file, near it, or naming what it changes."""
+    """Sort `tests`. First come those named after a changed file, near it, or naming what it changes."""
     scores = dict.fromkeys(tests, 0.0)
     for name in {name for change in changes for name in _names(change)}:
         word = name.encode(errors="replace")
@@ -164,7 +155,7 @@ def _stem(path: str) -> str:
 
 
 def _names(change: FileChange) -> Iterator[str]:
-    """The module, and each class or function around a changed line."""
+    """Yield the names of a change's module, and of each class or function around a changed line."""
     if change.old is None:
         return
     module = posixpath.splitext(change.path)[0].removesuffix("/__init__").removeprefix("src/")

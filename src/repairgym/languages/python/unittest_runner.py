@@ -1,5 +1,7 @@
-"""Runs tests through a project's own command where that ends in unittest's runner, as Django's and some of
-R2E-Gym's do.
+"""Runs tests through a project's own command, where that ends in unittest's runner.
+
+Django's command does, as do the scripts of some R2E-Gym tasks. `in_sandbox/unittest_recorder.py` records the
+results, under the ids that pytest would give.
 """
 
 import json
@@ -24,14 +26,9 @@ from repairgym.languages.python.test_command import (
     pytest_options,
     script_source,
 )
-from repairgym.languages.runner import RESULTS, Canary, Invocation, Request, split_at_flags
+from repairgym.languages.runner import RESULTS, Canary, Invocation, Request, TestRunner, split_at_flags
 from repairgym.patches.changes import REPO_ROOT, Tree
 from repairgym.task import Recipe
-
-# Runs tests through a project's own command, where that ends in unittest's runner, as Django's does.
-#
-# `in_sandbox/unittest_recorder.py` records the results, under the ids that pytest would give.
-
 
 _READS_ARGUMENTS = re.compile(r"argv|argparse|optparse|unittest\.main|execute_from_command_line")
 _IMPORTS_PYTEST = re.compile(rb"^(import|from) pytest\b", re.MULTILINE)
@@ -39,9 +36,11 @@ _PYTESTS_OWN = re.compile(rb"^((async )?def test|class Test\w*(\((object)?\))?:)
 _SUBCLASS = re.compile(rb"^class \w+\((?!(object)?\))", re.MULTILINE)
 _PYTEST_HABIT = re.compile(r"-[xsqvl]+|-r\w+|--(tb|color|capture|maxfail)=.*|--no-header|--disable-warnings")
 
+SCRIPT = "run_tests.sh"
+
 
 def python_runner(recipe: Recipe, files: Tree) -> Pytest:
-    """Chooses by the snapshot alone, so that no patch has a say in how its tests are run."""
+    """Choose the runner by the snapshot alone, so that no patch has a say in how its tests are run."""
     project = Project(files)
     named = re.search(r"\bpython[ =]+(3\.\d+)", " ".join(recipe.toolchain or ()))
     command = find_test_command(project, named[1] if named else "3")
@@ -55,7 +54,7 @@ def python_runner(recipe: Recipe, files: Tree) -> Pytest:
 
 
 def recorder_inputs(**request: object) -> dict[str, bytes]:
-    """The files of a folder that `recording` names. The recorder's docstring describes the request."""
+    """Give the files of the folder that `recording` names. The recorder describes the request."""
     return {
         "sitecustomize.py": in_sandbox_file("unittest_recorder.py"),
         "must_fail.py": in_sandbox_file("must_fail.py"),
@@ -66,18 +65,20 @@ def recorder_inputs(**request: object) -> dict[str, bytes]:
 
 
 def canary_name(token: str) -> str:
-    """The name of the test that must fail, which the recorder adds to the run."""
+    """Give the name of the test that must fail, which the recorder adds to the run."""
     return f"test_{token} (tests.Tests)"
 
 
 def recording(folder: str) -> str:
-    """The shell line after which unittest's results are recorded in `folder`."""
+    """Give the shell line after which unittest's results are recorded in `folder`."""
     return f"export REPAIRGYM_RECORD=1 PYTHONPATH={folder}${{PYTHONPATH:+:$PYTHONPATH}}\n"
 
 
 @dataclass(frozen=True, eq=False)
 class Unittest(Pytest):
-    """It leaves to pytest what only pytest can do: tracing, and tests that are written in its style."""
+    """Runs the project's command, but leaves tracing and tests in pytest's style to pytest."""
+
+    runs_pytest_directly = False
 
     def invocation(self, request: Request) -> Invocation:
         targets, flags = split_at_flags(request.targets or ())
@@ -110,7 +111,7 @@ class Unittest(Pytest):
         return Canary((canary_name(token),))
 
     def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """Also the test script, and Django's settings if they are made for the tests."""
+        """Protect the test script too, and Django's settings if they are made for the tests."""
         module = self.command.option("--settings") or self.command.env.get("DJANGO_SETTINGS_MODULE", "")
         settings = (
             posixpath.join(self._import_root, module.replace(".", "/") + ".py") if "test" in module else ""
@@ -118,8 +119,11 @@ class Unittest(Pytest):
         own = [path for path in (self.command.script, settings) if path in self.tree]
         return [*super().protected_files(names, hidden), *own]
 
+    def fallback(self) -> TestRunner:
+        return self.plain()
+
     def label(self, target: str) -> str:
-        """The dotted name for a file, a folder or an id. It is empty for a folder that holds every test."""
+        """Give the dotted name for a file, a folder or an id. It is empty for a folder with every test."""
         path, *inner = target.split("::")
         root = self._import_root
         if f"{root}/".startswith(f"{path}/") or path == ".":
@@ -131,7 +135,7 @@ class Unittest(Pytest):
         return ".".join([*path.removesuffix(".py").removesuffix("/__init__").split("/"), *inner])
 
     def narrowed(self, line: str, files: Callable[[], Sequence[str]]) -> str:
-        """A shell line that runs the whole suite through the project's script, made to run only `files`."""
+        """Restrict a shell line that runs the whole suite through the project's script to `files`."""
         name, words = posixpath.basename(self.command.script), line.split()
         at = next((at for at, word in enumerate(words) if name and posixpath.basename(word) == name), None)
         if at is None or not self._takes_labels:
@@ -172,7 +176,10 @@ class Unittest(Pytest):
         return [*start, *settings, *labels]
 
     def _set_up(self, folder: str) -> str:
-        """Worker processes would run without the recorder's time limit, so Django gets none."""
+        """Give the shell lines before the command.
+
+        Django gets no workers, which would escape the time limit.
+        """
         env = {**self.command.env, "DJANGO_TEST_PROCESSES": "1"}
         paths = [self._import_root, *env.pop("PYTHONPATH", "").split(":")]
         if self.command.kind == "unittest" and "discover" in self.command.arguments:
@@ -199,19 +206,16 @@ def _from_root(target: str) -> str:
 
 
 def _without_pytest_settings(args: Sequence[str]) -> list[str]:
-    """Inferred recipes tell pytest of oddly named files, and some callers add a plugin."""
+    """Drop `-o` and `-p`, by which recipes name odd test files and callers add plugins."""
     pairs = zip(("", *args), args, strict=False)
     return [word for before, word in pairs if not {before, word} & {"-o", "-p"}]
 
 
-# Runs an R2E-Gym task's tests as its own `run_tests.sh` does, since its expected results came from that.
-
-
-SCRIPT = "run_tests.sh"
-
-
 def runner_of_script(recipe: Recipe, files: Tree) -> Pytest | None:
-    """`files` hold the script and the hidden tests. Returns None if it starts neither pytest nor unittest."""
+    """Make a runner that follows an R2E-Gym task's `run_tests.sh`, the source of its expected results.
+
+    `files` hold the script and the hidden tests. Gives None if it starts neither pytest nor unittest.
+    """
     project = Project(files)
     lines = project.text(SCRIPT).replace("\\\n", " ").splitlines()
     if not (command := next(filter(None, (parse_command(line, project) for line in lines)), None)):
@@ -226,8 +230,10 @@ def runner_of_script(recipe: Recipe, files: Tree) -> Pytest | None:
 
 @dataclass(frozen=True, eq=False)
 class R2EGymPytest(Pytest):
+    runs_pytest_directly = False
+
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """Also the files whose tests are all imported or inherited, since the script runs their folder."""
+        """Add the files whose tests are all imported or inherited, since the script runs their folder."""
         folders = tuple(f"{word.rstrip('/')}/" for word in self.command.arguments)
         named = [x for x in hidden if x.startswith(folders) and conventions.is_named_like_a_test(x)]
         return self.in_order(dict.fromkeys([*super().files_of(names, hidden), *named]))
@@ -235,7 +241,10 @@ class R2EGymPytest(Pytest):
 
 @dataclass(frozen=True, eq=False)
 class R2EGymUnittest(Pytest):
-    """The script finds its own tests, and reports each by the last call that unittest makes for it."""
+    """Runs a script that finds its own tests, and reports each by unittest's last call for it."""
+
+    runs_pytest_directly = False
+    last_result_counts = True
 
     def invocation(self, request: Request) -> Invocation:
         inputs = recorder_inputs(

@@ -1,15 +1,14 @@
-"""Puts the tests of one version of a Rust file into another, whose code stays as it is."""
+"""Puts the tests of one version of a Rust file into another, whose code stays as it is.
+
+Items are found from tokens and brackets alone. tree-sitter refuses large files and fails on some valid ones,
+and tests must be restored in those too.
+"""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-# A Rust file as items, found from its tokens and brackets alone.
-#
-# tree-sitter refuses large files and fails on some valid ones, and tests must be restored in those too.
-
 
 _TOKEN = re.compile(
     rb"""(?P<doc>//(?:/(?!/)|!)[^\n]*\n?[ \t]*)
@@ -34,6 +33,18 @@ _HEAD_TOKENS, _DEEPEST = 40, 50
 
 Span = tuple[int, int]
 
+_FOR_TESTS = re.compile(
+    rb"cfg\((?:all\((?:(?:[^()]|\([^()]*\))*,)?)?(?:doc)?test[,)].*"
+    rb"|(?:\w*::)*(?:test|bench|test_case|rstest|quickcheck|proptest)(?:\(.*)?",
+    re.DOTALL,
+)
+_ASSERTIONS = rb"(?:r # )?(?:(?:debug_)?assert(?:_eq|_ne)?|panic|unreachable|matches)"
+_SHADOWS_AN_ASSERTION = re.compile(rb"macro_rules ! %s |.*\bas %s " % (_ASSERTIONS, _ASSERTIONS), re.DOTALL)
+_MARKED = b"# [ test ]"
+_FENCE = re.compile(rb"```|~~~")
+
+_Edit = tuple[int, int, bytes]
+
 
 class _Token(NamedTuple):
     text: bytes
@@ -50,11 +61,11 @@ class Item:
     start: int
     """Where the item before it ends, so that blank lines and comments go with it."""
     first: int
-    """Its first doc comment, attribute or word."""
+    """Where its first doc comment, attribute or word starts."""
     end: int = 0
     docs: list[Span] = field(default_factory=list)
     attributes: list[bytes] = field(default_factory=list)
-    """Between the brackets, without spaces."""
+    """What stands between each attribute's brackets, without spaces."""
     kind: bytes = b""
     name: bytes = b""
     words: bytes = b""
@@ -76,7 +87,7 @@ class Scope:
 
 
 def read_items(source: bytes) -> Scope:
-    """Any bytes give a result. A bracket that never closes takes in the rest of the file."""
+    """Read any bytes as items. A bracket that never closes takes in the rest of the file."""
     start = 3 if source.startswith(b"\xef\xbb\xbf") else 0
     tokens = list(_tokens(source, start))
     return _Reader(tokens).scope(0, len(tokens), start, 0)
@@ -119,7 +130,7 @@ class _Reader:
         return scope
 
     def _preface(self, owner: Item | Scope, at: int, stop: int, inner: bool) -> int:
-        """Reads doc comments and attributes."""
+        """Read the doc comments and attributes before an item, and give the next token's index."""
         opening = b"#![" if inner else b"#["
         while at < stop:
             token = self._tokens[at]
@@ -159,22 +170,6 @@ class _Reader:
         return between.join(token.text for token in self._tokens[start:stop] if not token.is_doc)
 
 
-# Putting the tests of one version of a Rust file into another, whose code stays.
-
-
-_FOR_TESTS = re.compile(
-    rb"cfg\((?:all\((?:(?:[^()]|\([^()]*\))*,)?)?(?:doc)?test[,)].*"
-    rb"|(?:\w*::)*(?:test|bench|test_case|rstest|quickcheck|proptest)(?:\(.*)?",
-    re.DOTALL,
-)
-_ASSERTIONS = rb"(?:r # )?(?:(?:debug_)?assert(?:_eq|_ne)?|panic|unreachable|matches)"
-_SHADOWS_AN_ASSERTION = re.compile(rb"macro_rules ! %s |.*\bas %s " % (_ASSERTIONS, _ASSERTIONS), re.DOTALL)
-_MARKED = b"# [ test ]"
-_FENCE = re.compile(rb"```|~~~")
-
-_Edit = tuple[int, int, bytes]
-
-
 def with_tests_of(edited: bytes, tested: bytes) -> bytes:
     ours, theirs = read_items(edited), read_items(tested)
     if any(map(_FOR_TESTS.fullmatch, theirs.attributes)):
@@ -203,7 +198,7 @@ def _tests_and_code(scope: Scope) -> tuple[list[Item], list[Item]]:
 
 
 def _is_for_tests(item: Item, makers: set[bytes]) -> bool:
-    """`makers` are the macros that define tests."""
+    """Tell whether an item is test code. `makers` are the macros that define tests."""
     if any(map(_FOR_TESTS.fullmatch, item.attributes + (item.body.attributes if item.body else []))):
         return True
     if item.kind in (b"macro_rules", b"use") and _SHADOWS_AN_ASSERTION.match(item.words):
@@ -216,7 +211,7 @@ def _is_for_tests(item: Item, makers: set[bytes]) -> bool:
 
 
 def _examples(source: bytes, docs: Sequence[Span]) -> list[Span]:
-    """The doc comments that lie in a fenced block, or hold one."""
+    """List the doc comments that lie in a fenced block, or hold one."""
     found, inside = [], False
     for start, end in docs:
         fences = len(_FENCE.findall(source, start, end))
@@ -257,7 +252,7 @@ class _Merge:
     def _placed(
         self, ours: Scope, our_code: list[Item], their_tests: list[Item], their_code: list[Item]
     ) -> Iterator[_Edit]:
-        """Each test goes after the code that it followed, since a macro is known only below itself."""
+        """Insert each test after the code that it followed, since a macro is known only below itself."""
         ends, position = {item.key: item.end for item in our_code}, ours.items_start
         code = {item.first for item in their_code}
         for item in sorted(their_tests + their_code, key=lambda x: x.first):
@@ -272,7 +267,10 @@ class _Merge:
             yield position, position, gap + text
 
     def _docs(self, ours: list[Span], theirs: list[Span] | None, first: int) -> Iterator[_Edit]:
-        """An item that `tested` lacks loses its examples: no task can ask for a test that only a fix has."""
+        """Restore an item's doc examples.
+
+        An item that `tested` lacks loses its examples, since no task can ask for a test that only a fix has.
+        """
         examples = _examples(self.edited, ours)
         if not theirs:
             yield from ((start, end, b"") for start, end in examples)

@@ -1,4 +1,4 @@
-"""How a Rust project is built, and which of its files are tests or settings."""
+"""Describes Rust: how a project is built, and which of its files are tests or settings."""
 
 import datetime
 import posixpath
@@ -51,7 +51,7 @@ _GRAMMAR = Grammar(
 
 
 def _pinned(files: Tree) -> str:
-    """The channel that rustup would take."""
+    """Read the channel that rustup would take."""
     for name in _TOOLCHAIN_FILES:
         if blob := files.get(name):
             return str(
@@ -82,7 +82,7 @@ class Rust(Language):
         required, is_locked = _required_minor(workspace, files), joined(workspace.root, "Cargo.lock") in files
         is_old = is_locked and required <= _OLDER and (given.date or date) < _NEWER_FROM
         toolchain = (f"rust=1.{_OLDER if is_old else max(required, _NEWER)}", *COMPILERS)
-        # So that a quarter's commits share their dependencies.
+        # With this date, a quarter's commits share their dependencies.
         quarter = date.replace(month=date.month - (date.month - 1) % 3, day=1)
         return self.filled(given, Recipe(toolchain=toolchain, date=quarter))
 
@@ -119,14 +119,14 @@ class Rust(Language):
         return (*found, "tests/")
 
     def is_hook(self, path: str) -> bool:
-        """`.cargo` can name another compiler, or a program to run in place of the tests."""
+        """Count `.cargo` as a hook, since it can name another compiler, or a program to run as the tests."""
         return ".cargo" in path.split("/") or posixpath.basename(path) in _TOOLCHAIN_FILES
 
     def holds_runner_settings(self, path: str) -> bool:
         return posixpath.basename(path) == MANIFEST
 
     def runner_settings(self, path: str, data: bytes) -> object:
-        """What is a test, whether it checks for overflow, and code that could stand in for its assertions."""
+        """Extract what counts as a test, the checks for overflow, and code that could replace assertions."""
         manifest = parsed(data)
         if data.strip() and not manifest:  # cargo reads a later TOML than Python does.
             return data

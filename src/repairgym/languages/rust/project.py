@@ -16,16 +16,36 @@ from typing import Any
 from repairgym.languages.documents import read_toml
 from repairgym.patches.changes import Tree
 
-# What a repository's manifests say: its packages and their targets, as cargo would find them.
-
-
 MANIFEST = "Cargo.toml"
-FOLDERS = {"bin": "src/bin", "test": "tests", "example": "examples", "bench": "benches"}
+_FOLDERS = {"bin": "src/bin", "test": "tests", "example": "examples", "bench": "benches"}
 """Where cargo looks for each kind of target."""
 _AUTOMATIC = {"bin": "autobins", "test": "autotests", "example": "autoexamples", "bench": "autobenches"}
 _DEPENDENCIES = ("dependencies", "dev-dependencies", "build-dependencies")
 
 Table = Mapping[str, Any]
+
+HOME = "/opt/cargo"
+_WRAPPER = "/usr/local/bin/rustc-without-lints"
+ENV = {
+    "CARGO_HOME": HOME,
+    "CARGO_TARGET_DIR": "/var/cache/cargo",
+    "CARGO_NET_OFFLINE": "true",
+    "CARGO_BUILD_JOBS": "4",
+    # Both would multiply the size of layers and snapshots.
+    "CARGO_INCREMENTAL": "0",
+    "CARGO_PROFILE_DEV_DEBUG": "0",
+    "CARGO_PROFILE_TEST_DEBUG": "0",
+    # Old crates deny warnings that newer compilers give. RUSTFLAGS would replace the project's own flags.
+    "RUSTC_WRAPPER": _WRAPPER,
+}
+PREPARE = f"""mkdir -p {HOME} {posixpath.dirname(_WRAPPER)}
+printf '#!/bin/sh\\nexec "$@" --cap-lints=allow\\n' > {_WRAPPER}
+chmod +x {_WRAPPER}
+cargo --version
+cc --version"""
+_USER_CONFIG = "REPAIRGYM_CARGO_CONFIG"
+_MOST_WARMED = 12
+_QUARTER = datetime.timedelta(days=92)
 
 
 def parsed(data: bytes) -> Table:
@@ -36,7 +56,7 @@ def parsed(data: bytes) -> Table:
 
 
 def table(owner: object, *keys: str) -> Table:
-    """Empty where a manifest has nothing, or something else."""
+    """Give the table at `keys`, or an empty one where the manifest has nothing or something else."""
     for key in keys:
         owner = owner.get(key) if isinstance(owner, dict) else None
     return owner if isinstance(owner, dict) else {}
@@ -47,7 +67,7 @@ def listed(owner: Table, key: str) -> list[Any]:
 
 
 def dependencies(manifest: Table) -> Iterator[tuple[str, str, object]]:
-    """Each with its section and name."""
+    """Yield each dependency of a manifest, after its section and name."""
     for owner in (manifest, table(manifest, "workspace"), *table(manifest, "target").values()):
         for section in _DEPENDENCIES:
             found = {**table(owner, section), **table(owner, section.replace("-", "_"))}
@@ -65,7 +85,7 @@ def holds(folder: str, path: str) -> bool:
 @dataclass(frozen=True)
 class Target:
     package: str
-    """Its folder."""
+    """The package's folder."""
     kind: str
     name: str
     root: str
@@ -93,13 +113,13 @@ class Package:
 
     @property
     def build_script(self) -> str:
-        """Where cargo would look for one."""
+        """The path at which cargo would look for a build script."""
         path = table(self.manifest, "package").get("build")
         return joined(self.folder, path if isinstance(path, str) else "build.rs")
 
     @property
     def options(self) -> list[str]:
-        """A crate with a feature `full` has next to nothing without it."""
+        """Cargo's options for the package. A crate with a feature `full` has next to nothing without it."""
         return ["--features=full"] if "full" in table(self.manifest, "features") else []
 
     def finds_by_itself(self, kind: str) -> bool:
@@ -109,6 +129,8 @@ class Package:
 
 
 class Workspace:
+    """A repository's packages and their targets, as cargo would find them."""
+
     def __init__(self, files: Tree) -> None:
         paths = list(files)
         self.manifests = {
@@ -148,7 +170,7 @@ class Workspace:
         targets, library = [], table(manifest, "lib")
         if (root := joined(folder, str(library.get("path", "src/lib.rs")))) in self.sources:
             targets.append(_target(folder, "lib", package.name, root, library))
-        for kind, place in FOLDERS.items():
+        for kind, place in _FOLDERS.items():
             pattern = re.compile(rf"{re.escape(joined(folder, place))}/([^/]+?)(?:/main)?\.rs")
             found = {x[1]: x[0] for x in map(pattern.fullmatch, self.sources) if x}
             if kind == "bin" and (main := joined(folder, "src/main.rs")) in self.sources:
@@ -175,33 +197,6 @@ def _target(folder: str, kind: str, name: str, root: str, entry: Table) -> Targe
     return Target(folder, kind, name, root, bool(is_tested), bool(has_doc_tests), features)
 
 
-# The scripts that fetch a Rust project's dependencies and compile it, and the user's settings for them.
-
-
-HOME = "/opt/cargo"
-_WRAPPER = "/usr/local/bin/rustc-without-lints"
-ENV = {
-    "CARGO_HOME": HOME,
-    "CARGO_TARGET_DIR": "/var/cache/cargo",
-    "CARGO_NET_OFFLINE": "true",
-    "CARGO_BUILD_JOBS": "4",
-    # Both would multiply the size of layers and snapshots.
-    "CARGO_INCREMENTAL": "0",
-    "CARGO_PROFILE_DEV_DEBUG": "0",
-    "CARGO_PROFILE_TEST_DEBUG": "0",
-    # Old crates deny warnings that newer compilers give. RUSTFLAGS would replace the project's own flags.
-    "RUSTC_WRAPPER": _WRAPPER,
-}
-PREPARE = f"""mkdir -p {HOME} {posixpath.dirname(_WRAPPER)}
-printf '#!/bin/sh\\nexec "$@" --cap-lints=allow\\n' > {_WRAPPER}
-chmod +x {_WRAPPER}
-cargo --version
-cc --version"""
-_USER_CONFIG = "REPAIRGYM_CARGO_CONFIG"
-_MOST_WARMED = 12
-_QUARTER = datetime.timedelta(days=92)
-
-
 def network_env(ca_file: str) -> dict[str, str]:
     home, config = Path(os.environ.get("CARGO_HOME") or Path.home() / ".cargo"), table(None)
     for name in ("config.toml", "config"):
@@ -223,7 +218,10 @@ def _as_toml(settings: Table, prefix: str) -> Iterator[str]:
 
 
 def fetch_script(workspace: Workspace, date: datetime.date | None, is_locked: bool) -> str:
-    """Dependencies are vendored, because cargo's own cache works only with the mirror that filled it."""
+    """Give the script that vendors and compiles the dependencies.
+
+    They are vendored because cargo's own cache works only with the mirror that filled it.
+    """
     manifests = [workspace.manifests.get(workspace.root, {}), *(x.manifest for x in _used(workspace))]
     specs = (table(spec) for manifest in manifests for _, _, spec in dependencies(manifest))
     if all("path" in spec or "workspace" in spec for spec in specs):
@@ -263,7 +261,7 @@ def warm_script(workspace: Workspace) -> str:
 
 
 def _used(workspace: Workspace) -> list[Package]:
-    """The members, and the packages that they name by path."""
+    """List the members, and the packages that they name by path."""
     found = workspace.members
     for package in found:
         for _, _, spec in dependencies(package.manifest):
@@ -274,7 +272,10 @@ def _used(workspace: Workspace) -> list[Package]:
 
 
 def _needed_sources(workspace: Workspace) -> list[str]:
-    """Without these cargo reads no manifest. A new test file is not among them, so commits share."""
+    """List the sources without which cargo reads no manifest.
+
+    A new test file is not among them, so that commits share their dependencies.
+    """
     roots = {
         target.root
         for package in workspace.packages.values()
@@ -285,7 +286,10 @@ def _needed_sources(workspace: Workspace) -> list[str]:
 
 
 def _locking(workspace: Workspace, date: datetime.date | None) -> str:
-    """By the day if cargo and the registry can. Nothing later may be a release of the project itself."""
+    """Give the script that locks dependencies, as of `date` if cargo and the registry can.
+
+    A later lock may hold no release of the project itself, since that could have the fix.
+    """
     by_day = "RUSTC_BOOTSTRAP=1 cargo generate-lockfile -Zunstable-options --publish-time"
     first, second = (f"{by_day} {x}T23:59:59Z" for x in (date, date + _QUARTER)) if date else ("false",) * 2
     own = shlex.join(sorted(f'name = "{x.name}"' for x in workspace.members))
@@ -301,7 +305,7 @@ fi"""
 
 
 def _compiling(workspace: Workspace) -> str:
-    """One package at a time, as the tests run: together they would get other features."""
+    """Compile one package at a time, as the tests run, since together they would get other features."""
     sizes = [workspace.package_of(path) for path in workspace.sources]
     folders = [package.folder for package in sizes if package]
     largest = sorted(workspace.members, key=lambda x: (x.folder != workspace.root, -folders.count(x.folder)))

@@ -1,4 +1,9 @@
-"""Runs `cargo test`, and reads its results. An id is a target's root file and Rust's own name."""
+"""Runs `cargo test`, and reads its results.
+
+An id is a target's root file and Rust's own name, as in `src/lib.rs::tests::adds`. Results come from
+libtest's log file alone. What a test program prints gives only messages, and the test to blame for an early
+end. A program's passes count only if it also failed its canary, with a status to match.
+"""
 
 import posixpath
 import re
@@ -26,16 +31,10 @@ from repairgym.languages.rust.project import Target, Workspace, holds, joined
 from repairgym.patches.changes import SYMLINK, Tree, from_root
 from repairgym.verdict import TestResult
 
-# Reading what the runner's script recorded.
-#
-# Results come from libtest's log file alone. What a test program prints gives only messages, and the test to
-# blame for an early end. A program's passes count only if it also failed its canary, with a status to match.
-
-
 _STATUSES = {"ok": "passed", "failed": "failed", "ignored": "skipped"}
 _FAILED = 101
 _LONGEST_PLACE = 1000
-"""Each id repeats it, so a longer one could fill the memory."""
+"""Each id repeats its place, so a longer one could fill the memory."""
 _ENTRY = re.compile(r"^(?=(?:ok|failed|ignored)[ :])", re.MULTILINE)
 _DOC_NAME = re.compile(r"(?<!\S)\S++ - (?:(\S.*?) )?\(line \d+\)")
 _STARTED = re.compile(r"^test (\S+(?: - .*?\(line \d+\))?)(?: - [a-z _]+)? \.\.\. ", re.MULTILINE)
@@ -46,119 +45,6 @@ _NOISE = re.compile(
     r"|(?<!\n)\n++Caused by:\n +process didn't.*"
 )
 _VARYING = re.compile(r"(?<=0x)[0-9a-f]{6,}|(?<=/rustdoctest)\w+")
-
-
-def doc_name(item: str) -> str:
-    """Without the line, which any edit moves. So all examples of one item are one test."""
-    return f"doc({item})"
-
-
-def doc_item(name: str) -> str | None:
-    return name[4:-1] if name.startswith("doc(") and name.endswith(")") else None
-
-
-def _name(reported: str) -> str:
-    doc = _DOC_NAME.fullmatch(reported)
-    return doc_name(doc[1] or "") if doc else reported
-
-
-def _steady(text: str) -> str:
-    return shortened(_VARYING.sub("_", _NOISE.sub("", text)))
-
-
-@dataclass
-class _Program:
-    place: str
-    is_for_docs: bool
-    pieces: list[str] = field(default_factory=list)
-    log: list[str] = field(default_factory=list)
-    status: int | None = None
-
-    @cached_property
-    def output(self) -> str:
-        return "".join(self.pieces)
-
-    def results(self) -> dict[str, TestResult]:
-        parts, found = _PRINTED.split(self.output), Recording()
-        printed = {
-            x: _steady(text.partition("\nfailures:\n")[0])
-            for x, text in zip(parts[1::2], parts[2::2], strict=True)
-        }
-        for entry in _ENTRY.split("\n".join(self.log))[1:]:
-            word, last = re.split("[ :]", entry, maxsplit=1)[0], entry.strip().rpartition("\n")[2]
-            doc = _DOC_NAME.search(last[-1000:]) if self.is_for_docs else None
-            name = doc[0] if doc else last.rpartition(" ")[2]
-            message = printed.get(name, "") if word == "failed" else ""
-            found.add(f"{self.place}::{_name(name)}", TestResult(_STATUSES[word], message))
-        return found.tests
-
-    def to_blame(self) -> dict[str, TestResult]:
-        """Tests run one at a time, and each is named as it starts."""
-        if not (started := list(_STARTED.finditer(self.output))):
-            return {}
-        how = "was stopped" if self.status is None else "ended before the test did"
-        said = f"{_steady(self.output[started[-1].end() :])}\nThe test program {how}.".strip()
-        result = TIMED_OUT if self.status == HUNG else TestResult("failed", said)
-        return {f"{self.place}::{_name(started[-1][1])}": result}
-
-    @property
-    def has_summed_up(self) -> bool:
-        return "\ntest result: " in self.output or (self.is_for_docs and not self.output.strip())
-
-
-def read_results(data: bytes, mark: str, canaries: Collection[str]) -> Recording:
-    """`data` is console output, with lines `MARK EVENT NUMBER TEXT` from the script among it."""
-    parts = re.split(rf"\n{re.escape(mark)} (\w+) (\d+) (.*)\n", data.decode(errors="replace"))
-    programs: dict[str, _Program] = {}
-    started: list[_Program] = []  # Test code can print a number again, which must erase no failure.
-    recording, current, log = Recording(), None, []
-    for event, number, text, output in zip(*(parts[at::4] for at in range(1, 5)), strict=True):
-        if event in ("tests", "docs"):
-            current = programs[number] = _Program(text[:_LONGEST_PLACE], event == "docs")
-            started.append(current)
-        elif event == "log" and number in programs:
-            programs[number].log.append(text)
-        elif event == "ended" and number in programs and re.fullmatch("[0-9]{1,3}", text):
-            programs[number].status = int(text)
-        elif event == "unbuilt":
-            current, complaint = None, _errors(output)
-            recording.compile_error = recording.compile_error or complaint
-            recording.collectors[text] = TestResult("error", complaint)
-        if current:
-            current.pieces.append(output)
-        log.append(output)
-    for program in started:
-        _settle(recording, program, canaries)
-    recording.log = "".join(log).strip()[-100_000:]
-    return recording
-
-
-def _errors(output: str) -> str:
-    blocks = re.split(r"(?m)^(?=error\b|warning\b)", output)
-    return _steady("".join(block for block in blocks if not block.startswith("warning")))
-
-
-def _settle(recording: Recording, program: _Program, canaries: Collection[str]) -> None:
-    results = program.results()
-    failed = {name for name, result in results.items() if result.status == "failed"}
-    whole = program.has_summed_up and program.status == (_FAILED if failed else 0)
-    if whole and not (canaries and results and failed.isdisjoint(canaries)):
-        recording.add_all(results)
-        return
-    blamed = {name: result for name, result in program.to_blame().items() if name not in canaries}
-    if canaries:  # Every other test runs again.
-        recording.add_broken_off(blamed)
-    else:
-        recording.add_all(results | blamed)
-    if not blamed:
-        said = f"{_steady(program.output)}\nThe test program did not end as it should.".strip()
-        recording.collectors[program.place] = (
-            TIMED_OUT if program.status == HUNG else TestResult("error", said)
-        )
-
-
-# Running `cargo test`. An id is a target's root file and Rust's own name: `src/lib.rs::tests::adds`.
-
 
 # The log goes through a pipe, since rustdoc may open it twice, and would empty a file.
 _FUNCTIONS = rf"""{shell.WATCHED}
@@ -196,8 +82,118 @@ mod {name}_doc {{}}
 _MOST_ARGUMENT_BYTES = 1_000_000
 
 
+def doc_name(item: str) -> str:
+    """Name a doc test without its line, which any edit moves. So all examples of one item are one test."""
+    return f"doc({item})"
+
+
+def doc_item(name: str) -> str | None:
+    return name[4:-1] if name.startswith("doc(") and name.endswith(")") else None
+
+
+def _name(reported: str) -> str:
+    doc = _DOC_NAME.fullmatch(reported)
+    return doc_name(doc[1] or "") if doc else reported
+
+
+def _without_noise(text: str) -> str:
+    return shortened(_VARYING.sub("_", _NOISE.sub("", text)))
+
+
+@dataclass
+class _Program:
+    place: str
+    is_for_docs: bool
+    pieces: list[str] = field(default_factory=list)
+    log: list[str] = field(default_factory=list)
+    status: int | None = None
+
+    @cached_property
+    def output(self) -> str:
+        return "".join(self.pieces)
+
+    def results(self) -> dict[str, TestResult]:
+        parts, found = _PRINTED.split(self.output), Recording()
+        printed = {
+            x: _without_noise(text.partition("\nfailures:\n")[0])
+            for x, text in zip(parts[1::2], parts[2::2], strict=True)
+        }
+        for entry in _ENTRY.split("\n".join(self.log))[1:]:
+            word, last = re.split("[ :]", entry, maxsplit=1)[0], entry.strip().rpartition("\n")[2]
+            doc = _DOC_NAME.search(last[-1000:]) if self.is_for_docs else None
+            name = doc[0] if doc else last.rpartition(" ")[2]
+            message = printed.get(name, "") if word == "failed" else ""
+            found.add(f"{self.place}::{_name(name)}", TestResult(_STATUSES[word], message))
+        return found.tests
+
+    def to_blame(self) -> dict[str, TestResult]:
+        """Fail the test that started last. Tests run one at a time, and each is named as it starts."""
+        if not (started := list(_STARTED.finditer(self.output))):
+            return {}
+        how = "was stopped" if self.status is None else "ended before the test did"
+        said = f"{_without_noise(self.output[started[-1].end() :])}\nThe test program {how}.".strip()
+        result = TIMED_OUT if self.status == HUNG else TestResult("failed", said)
+        return {f"{self.place}::{_name(started[-1][1])}": result}
+
+    @property
+    def has_summed_up(self) -> bool:
+        return "\ntest result: " in self.output or (self.is_for_docs and not self.output.strip())
+
+
+def read_results(data: bytes, mark: str, canaries: Collection[str]) -> Recording:
+    """Read console output that has the script's lines `MARK EVENT NUMBER TEXT` among it."""
+    parts = re.split(rf"\n{re.escape(mark)} (\w+) (\d+) (.*)\n", data.decode(errors="replace"))
+    programs: dict[str, _Program] = {}
+    started: list[_Program] = []  # Test code can print a number again, which must erase no failure.
+    recording, current, log = Recording(), None, []
+    for event, number, text, output in zip(*(parts[at::4] for at in range(1, 5)), strict=True):
+        if event in ("tests", "docs"):
+            current = programs[number] = _Program(text[:_LONGEST_PLACE], event == "docs")
+            started.append(current)
+        elif event == "log" and number in programs:
+            programs[number].log.append(text)
+        elif event == "ended" and number in programs and re.fullmatch("[0-9]{1,3}", text):
+            programs[number].status = int(text)
+        elif event == "unbuilt":
+            current, complaint = None, _errors(output)
+            recording.compile_error = recording.compile_error or complaint
+            recording.collectors[text] = TestResult("error", complaint)
+        if current:
+            current.pieces.append(output)
+        log.append(output)
+    for program in started:
+        _add_results(recording, program, canaries)
+    recording.log = "".join(log).strip()[-100_000:]
+    return recording
+
+
+def _errors(output: str) -> str:
+    blocks = re.split(r"(?m)^(?=error\b|warning\b)", output)
+    return _without_noise("".join(block for block in blocks if not block.startswith("warning")))
+
+
+def _add_results(recording: Recording, program: _Program, canaries: Collection[str]) -> None:
+    """Add one program's results to `recording`. If it ended badly, blame a test for that."""
+    results = program.results()
+    failed = {name for name, result in results.items() if result.status == "failed"}
+    whole = program.has_summed_up and program.status == (_FAILED if failed else 0)
+    if whole and not (canaries and results and failed.isdisjoint(canaries)):
+        recording.add_all(results)
+        return
+    blamed = {name: result for name, result in program.to_blame().items() if name not in canaries}
+    if canaries:  # Every other test runs again.
+        recording.add_broken_off(blamed)
+    else:
+        recording.add_all(results | blamed)
+    if not blamed:
+        said = f"{_without_noise(program.output)}\nThe test program did not end as it should.".strip()
+        recording.collectors[program.place] = (
+            TIMED_OUT if program.status == HUNG else TestResult("error", said)
+        )
+
+
 def _split(name: str) -> tuple[str, str]:
-    """The root file, which a published name lacks, and the test."""
+    """Split a name into its root file, which a published name lacks, and the test."""
     place, _, test = name.partition("::")
     return (place, test) if test and place.endswith(".rs") else ("", name)
 
@@ -246,7 +242,7 @@ class CargoTest(TestRunner):
         return read_results(recorded, f"@{_canary_name(request)}", set(request.canary.ids))
 
     def canary(self, files: Sequence[str], token: str) -> Canary:
-        """At the end of each root file, and last by name, so that it runs after the others."""
+        """Put a canary at the end of each root file. It is last by name, so it runs last."""
         name, ids, sources = f"zzzz{token}", [], {}
         for target in self._targets(files):
             if (blob := self.tree.get(target.root)) and blob.mode != SYMLINK:
@@ -260,14 +256,17 @@ class CargoTest(TestRunner):
         return [path for path in files if runner._targets_with(path)]
 
     def files_of(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """A name with no place is looked for in the hidden tests, in their packages, and then anywhere."""
+        """Find the files of `names`.
+
+        One with no place is sought in hidden tests, their packages, then all.
+        """
         runner, files = self.with_files(hidden), dict[str, None]()
         for place, test in map(_split, names):
             files |= dict.fromkeys([place] if place else runner._files_naming(test, tuple(hidden)))
         return list(files)
 
     def protected_files(self, names: Iterable[str], hidden: Tree) -> list[str]:
-        """Also build scripts, present or not: they run before the tests compile, and could rewrite them."""
+        """Protect build scripts too, present or not, since they run first and could rewrite the tests."""
         packages = self.with_files(hidden)._workspace.packages.values()
         tests = (x.root for package in packages for x in package.targets if x.kind == "test")
         return [*tests, *(package.build_script for package in packages)]
@@ -276,7 +275,7 @@ class CargoTest(TestRunner):
         return {_split(name)[1]}
 
     def for_swebench(self, names: Sequence[str], hidden: Tree) -> SwebenchForm | None:
-        """Not for tests inside sources: that harness puts hidden files in place of the patch's."""
+        """Give SWE-bench's form, except for tests inside sources, which would replace the patch's files."""
         inline = any(path.endswith(".rs") and "tests" not in path.split("/") for path in hidden)
         if inline or any(doc_item(_split(name)[1]) is not None for name in names):
             return None
@@ -296,7 +295,7 @@ class CargoTest(TestRunner):
         return found
 
     def _files_naming(self, test: str, hidden: Sequence[str]) -> list[str]:
-        """Macros make up the last parts of some names."""
+        """Find the files that may define a test. Macros make up the last parts of some names."""
         package_of = self._workspace.package_of
         near = {package.folder for package in map(package_of, hidden) if package}
         paths = next(filter(None, map(self._files_by_word.get, reversed(test.split("::")))), [])
@@ -305,7 +304,7 @@ class CargoTest(TestRunner):
         return [path for path in paths if path in hidden] or beside or paths or [*hidden, *sorted(unit_tests)]
 
     def _targets(self, files: Sequence[str]) -> list[Target]:
-        """Those that `files` are part of; with none, the workspace's."""
+        """List the targets that `files` are part of, or with no files the workspace's."""
         found = [x for path in files for x in self._targets_with(path)]
         everything = (x for package in self._workspace.members for x in package.targets if not x.features)
         return [x for x in dict.fromkeys(found if files else everything) if x.is_tested or x.has_doc_tests]
@@ -346,7 +345,10 @@ class CargoTest(TestRunner):
         return runs
 
     def _doc_filters(self, target: Target, files: Sequence[str]) -> list[str]:
-        """Each doc test is compiled by itself, so only those of `files` run. Their names hold the path."""
+        """Give filters for the doc tests of `files` alone, since each is compiled by itself.
+
+        A doc test's name holds its path.
+        """
         own = [x for x in files if x.endswith(".rs") and x in self.tree and target in self._targets_with(x)]
         paths = [posixpath.relpath(x, target.package) for x in own if has_doc_tests(self.tree[x].data)]
         return paths if files else ["line"]
@@ -370,7 +372,7 @@ class CargoTest(TestRunner):
         return runs
 
     def _targets_at(self, path: str) -> tuple[list[Target], list[str]]:
-        """And the sources there. A test file may be newer than the snapshot."""
+        """Give the targets and the sources at a path. A test file may be newer than the snapshot."""
         files = sorted(x for x in self._workspace.sources if holds(path, x))
         if path == "." or files:
             return self._targets(()) if path == "." else self._targets(files), [] if path == "." else files
