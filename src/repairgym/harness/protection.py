@@ -125,9 +125,10 @@ def _registrations(prepared: PreparedTask, files: Files, given: Files) -> dict[s
         if fix.path in given or not (fix.old and fix.new and new_tests):
             continue
         data = language.with_registered(fix.path, fix.old.data, fix.new.data, new_tests)
-        own, fixed = files.get(fix.path), _settings(language, fix.path, fix.new)
-        if data != fix.old.data and _settings(language, fix.path, own) != fixed:
-            registered = Blob(data, fix.old.mode)
+        if data == fix.old.data:
+            continue
+        own, registered = files.get(fix.path), Blob(data, fix.old.mode)
+        if _settings(language, fix.path, own) != _settings(language, fix.path, fix.new):
             found[fix.path] = _merged(language, FileChange(fix.path, fix.old, registered), own) or registered
     return found
 
