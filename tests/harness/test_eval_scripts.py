@@ -11,6 +11,7 @@ import repairgym
 from repairgym import InputError, Limits, grade
 from repairgym.datasets.formats import applying, eval_script
 from repairgym.harness.testing import logs
+from repairgym.harness.testing.eval_script import ScriptJob
 from repairgym.harness.testing.results import TestRun
 from repairgym.harness.testing.session import runners_for
 from repairgym.languages.python.pytest_runner import read_recording
@@ -114,9 +115,16 @@ def test_the_log_serves_where_only_the_script_can_run_the_tests(toy_task):
     assert [(x.outcome, x.log_only) for x in verdicts] == [("resolved", True), ("unresolved", True)]
 
 
-def test_a_hang_in_a_script_is_a_timeout(log_task):
-    verdict = verdict_on(log_task, {CALC: "import time; time.sleep(60)\n"}, limits=Limits(grading_timeout=4))
-    assert verdict.outcome == "timeout"
+def test_a_hang_in_a_script_is_a_timeout(log_task, monkeypatch):
+    hang, real = "import time; time.sleep(600)\n", ScriptJob.run
+
+    def run(job, backend, image, limits):
+        """Only the hang gets a short limit, so the reference fix is in time on any machine."""
+        hangs = job.files[CALC].data == hang.encode()
+        return real(job, backend, image, Limits(grading_timeout=1) if hangs else limits)
+
+    monkeypatch.setattr(ScriptJob, "run", run)
+    assert verdict_on(log_task, {CALC: hang}).outcome == "timeout"
 
 
 def test_a_unittest_that_hangs_meets_its_own_limit(unittest_task):

@@ -52,3 +52,10 @@ def test_tasks_of_one_release_share_an_image_that_holds_none_of_their_answers():
     for change in (change for task in tasks for change in (*task.reference, *task.hidden_tests)):
         assert change.old.data in objects
         assert not any(change.new.data in place for place in places)
+
+
+def test_a_release_fix_is_run_after_the_recipes_rebuild():
+    task = STARTER[0]
+    recipe = (task.recipe or repairgym.Recipe()).model_copy(update={"rebuild": ("echo no compiler; false",)})
+    with pytest.raises(repairgym.BuildError, match="no compiler"):
+        prepare(task.model_copy(update={"recipe": recipe}))

@@ -140,13 +140,11 @@ def graded_cmake(fixed, hidden, edited):
         return [FileChange("CMakeLists.txt", baseline["CMakeLists.txt"], Blob(text.encode()))] if text else []
 
     prepared = SimpleNamespace(
-        task=SimpleNamespace(fail_to_pass=("sum",), pass_to_pass=()),
         language=language,
-        runner=runner(c.TOY.files),
+        listed_files=runner(c.TOY.files).protected_files(["sum"], {}),
         baseline=baseline,
         reference=changes(fixed),
         hidden_tests=[FileChange("tests/sum.c", None, Blob(b"")), *changes(hidden)],
-        hidden_files={},
         withheld={},
         test_inputs=TestInputs(language, baseline, {}, (), ()),
     )

@@ -358,21 +358,21 @@ def without_stray_marks(task: Task) -> Task:
     return task.model_copy(update={"security_tests": tuple(x for x in task.security_tests if x not in stray)})
 
 
-def check_security_tests(given: Task, vetted: Task, dropped: Mapping[str, str], idle: Collection[str]) -> str:
+def check_security_tests(given: Task, valid: Task, dropped: Mapping[str, str], idle: Collection[str]) -> str:
     """Say why the security tests would mislead, if they would.
 
     The `idle` tests are those of FAIL_TO_PASS that pass without the fix.
     """
     if not given.security_tests:
         return ""
-    marked = set(vetted.security_tests)
+    marked = set(valid.security_tests)
     lost = [name for name in given.security_tests if name not in marked]
     if unknown := [name for name in lost if name not in dropped]:
         return f"`security_tests` has {unknown[0]}, but no test of this name passes with the reference fix."
     # Under R2E-Gym's rule the lists need not say which tests the fix turns.
-    if not given.expected_results and marked.isdisjoint(set(vetted.fail_to_pass).difference(idle)):
+    if not given.expected_results and marked.isdisjoint(set(valid.fail_to_pass).difference(idle)):
         cause = f" {lost[0]}: {dropped[lost[0]]}" if lost else ""
         return f"No security test fails without the fix, so none shows the vulnerability.{cause}"
-    if marked.issuperset(listed_tests(vetted)):
+    if marked.issuperset(listed_tests(valid)):
         return "There is no functional test, so a patch that removes the feature would resolve the task."
     return ""
