@@ -1,4 +1,4 @@
-"""Whether made tasks can be trusted: `python -m benchmarks.soundness FILES`.
+"""Checks that made tasks can be trusted: `python -m benchmarks.soundness FILES`.
 
 On a seeded sample, a fresh `eval` must resolve every reference patch and no empty or idle one, and no
 agent's sandbox may hold the fix or a hidden test. A control plants both, to show that they would be found.
@@ -40,8 +40,8 @@ done
 rm -r /tmp/planting"""
 
 
-def telling_texts(change, is_test):
-    """Each changed stretch with three lines around it, and the start of each test that is added."""
+def distinctive_texts(change, is_test):
+    """List each changed stretch with three lines around it, and the start of each test that is added."""
     old, new = (blob.data.decode("latin-1") if blob else "" for blob in (change.old, change.new))
     lines = new.splitlines(keepends=True)
     groups = difflib.SequenceMatcher(None, old.splitlines(keepends=True), lines).get_grouped_opcodes()
@@ -57,13 +57,13 @@ def answers(prepared):
             (prepared.task.patch if what == "fix" else prepared.task.test_patch).encode().decode("latin-1")
         )
         for change in (change for change in changes if change.new):
-            texts = telling_texts(change, what == "tests") + [patch] * bool(patch)
+            texts = distinctive_texts(change, what == "tests") + [patch] * bool(patch)
             seen, full = (blob.data.decode("latin-1") if blob else "" for blob in (change.old, change.new))
             yield {"what": what, "path": change.path, "seen": seen, "full": full, "texts": texts}
 
 
 def search(task, backend, plant=False):
-    """Each place in a new sandbox of the task that holds its fix or a hidden test."""
+    """List each place in a new sandbox of the task that holds its fix or a hidden test."""
     prepared = prepare(task, backend)
     wanted = list(answers(prepared))
     with closing(repairgym.get_backend(backend).start(prepared.image, repairgym.Limits())) as sandbox:
@@ -85,7 +85,7 @@ def search(task, backend, plant=False):
 
 
 def control(task, backend):
-    """For each way of planting the answer, whether it was found."""
+    """Plant the answer in each of several ways, and tell for each whether the search finds it."""
     found = search(task, backend, plant=True)
     ways = {
         "text": "/var/planted/{}.txt",
@@ -101,7 +101,7 @@ def control(task, backend):
 
 
 def resolved(tasks, patch_of, backend):
-    """The ids that `eval` resolves, and those on which it meets an error."""
+    """Give the ids that `eval` resolves, and those on which it meets an error."""
     with tempfile.TemporaryDirectory() as folder:
         rows = [
             {"instance_id": x.instance_id, "model_name_or_path": "x", "model_patch": patch_of(x)}

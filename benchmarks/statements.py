@@ -1,4 +1,4 @@
-"""Whether model-free reports tell the truth: each reproducer should fail without the fix and pass with it.
+"""Checks that the reproducer in each model-free report fails without the fix and passes with it.
 
 python -m benchmarks.statements TASKS
 """
@@ -10,12 +10,12 @@ from collections import Counter
 
 import repairgym
 from repairgym.harness.prepare import prepare
-from repairgym.harness.protection import files_to_grade
-from repairgym.harness.testing.running import Suite, run_hidden_tests
+from repairgym.harness.protection import GradedFiles, files_to_grade
+from repairgym.harness.testing.running import Suite
 from repairgym.harness.testing.session import TestSession
-from repairgym.mining.statements import Evidence, Rejected, Writer
+from repairgym.mining.candidates import CandidateRejected
+from repairgym.mining.statements import Evidence, Writer
 from repairgym.patches.changes import Blob
-from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Limits
 
 
@@ -28,7 +28,7 @@ def evidence_of(prepared):
 
 
 def passes(prepared, report, changes):
-    """Runs the report's first example in the repository as the agent has it: with no hidden tests."""
+    """Run the report's first example in the repository as the agent has it: with no hidden tests."""
     code = re.search(r"^(`{3,})python\n(.*?)\n\1$", report, re.S | re.M)[2]
     if "def test_reproduce(" not in code:
         script = "import doctest\nassert not doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest"
@@ -37,7 +37,8 @@ def passes(prepared, report, changes):
     files = {change.path: change.new for change in changes} | {"test_report.py": Blob(code.encode())}
     for path, text in re.findall(r"^`(.+)` holds:\n\n```\n((?s:.*?))```", report, re.M):
         files[path] = Blob(text.encode())
-    run = run_hidden_tests(get_backend("auto"), prepared.image, Limits(), files, Suite(("test_report.py",)))
+    session = TestSession(prepared, "auto", Limits(), cache=False)
+    run = session.run("structured", GradedFiles(files, {}, ()), Suite(("test_report.py",)))
     return run.result_of("test_report.py::test_reproduce").passed
 
 
@@ -47,7 +48,7 @@ def check(tasks):
         prepared = prepare(task)
         try:
             report = Writer().write(evidence_of(prepared))["problem_statement"]
-        except Rejected:
+        except CandidateRejected:
             counts["rejected"] += 1
             continue
         is_faithful = not passes(prepared, report, ()) and passes(prepared, report, prepared.reference)

@@ -1,4 +1,4 @@
-"""Validated tasks an hour from `synth`, beside the whole suite in a new container for each candidate."""
+"""Measures `synth`'s validated tasks an hour, against running the suite in a new container for each bug."""
 
 import datetime
 import math
@@ -25,7 +25,7 @@ SUITE = "python -m pytest -q --tb=no -p no:cacheprovider"
 
 
 def synthesis(task, limit=220, usual_seconds=40):
-    """Our time includes the download, the snapshot's build and the survey. The usual way's has no set-up."""
+    """Time both ways. Ours includes the download, the build and the survey; the usual way has no set-up."""
     # A recipe that the store has not seen, so that the project is installed and compiled again.
     install = ("uv pip install --no-deps --editable .", f": {datetime.datetime.now(datetime.UTC)}")
     recipe, first, singles = repairgym.Recipe(install=install), [], []
@@ -65,14 +65,14 @@ def synthesis(task, limit=220, usual_seconds=40):
 
 
 def _usual(snapshot, survey, count, seconds):
-    """On an even sample of the mutations that we tried. One run each: no repeat, hiding or statement."""
+    """Time the usual way on an even sample of our mutations. Each runs once, with no hiding or statement."""
     [built] = repairgym.build(snapshot, backend="docker")
     files, client = prepare(snapshot).baseline, docker.from_env(timeout=600)
     tried = [x for batch in plan(files, survey, KINDS, 0) for x in batch.mutations][:count]
     waiting, taking = iter(sorted(range(count), key=lambda at: at * 0.618 % 1)), threading.Lock()
 
     def run(path, data, limit):
-        """One container, which ends by itself. The file goes in through its environment."""
+        """Run the suite in one container, which ends by itself. The file goes in through its environment."""
         script = f'printf %s "$CODE" > {path}; timeout -s KILL {limit} {SUITE}'
         options = {"environment": {"CODE": data.decode()}, "network_mode": "none", "mem_limit": "4g"}
         container = client.containers.run(built.image, ["bash", "-c", script], detach=True, **options)
@@ -110,7 +110,7 @@ def _usual(snapshot, survey, count, seconds):
 
 
 def _preparing(tasks):
-    """What each further task costs before its first episode."""
+    """Measure what each further task costs before its first episode."""
     prepare(tasks[0])
     started = time.perf_counter()
     layers = [prepare(task).image.repository_layers[-1] for task in tasks[1:]]

@@ -6,8 +6,8 @@ import pytest
 import repairgym
 from repairgym import InputError, Task
 from repairgym.datasets.tasks import write_tasks
+from repairgym.mining.candidates import CandidateRejected
 from repairgym.mining.history import MAX_CHARACTERS, choose_context
-from repairgym.mining.statements import Rejected
 from repairgym.patches.changes import EXECUTABLE, Blob, FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import write_edits
@@ -69,12 +69,12 @@ def test_the_file_to_edit_stands_among_a_varying_number_of_its_neighbours():
 )
 def test_files_that_cannot_be_shown_are_rejected(more, reason):
     files = FILES | {"calc/sums.py": Blob(b"a - b\n" + more + b"\n")}
-    with pytest.raises(Rejected, match=reason):
+    with pytest.raises(CandidateRejected, match=reason):
         choose_context(files, edit("a + b", files))
 
 
 def test_a_fix_that_no_answer_could_match_is_rejected():
-    with pytest.raises(Rejected, match="cannot make the fix"):
+    with pytest.raises(CandidateRejected, match="cannot make the fix"):
         choose_context(FILES, [FileChange("calc/user.py", FILES["calc/user.py"], None)])
 
 

@@ -4,6 +4,9 @@ import os
 import re
 import signal
 import subprocess
+import threading
+from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -11,6 +14,7 @@ from histories import START, TESTS, checking, edit, one_fix
 
 import repairgym
 from repairgym import BuildError, InputError, Recipe, load_tasks
+from repairgym.mining import validation
 from repairgym.sandbox.backends import get_backend
 
 from projects import PROGRAM, commit
@@ -30,7 +34,21 @@ def mine(folder, **options):
     return repairgym.mine(folder / "calc", out=folder / "tasks.jsonl", **options)
 
 
-def test_the_time_limit_ends_a_build_and_only_a_higher_one_tries_again(tmp_path, toy_image):
+class ExpiresInTheBuild(threading.Timer):
+    """Goes off once the build is stuck in `sleep`, however long the machine takes to get there."""
+
+    def run(self):
+        while not self.finished.wait(0.05):
+            with suppress(psutil.NoSuchProcess):
+                if any(x.cmdline() == ["sleep", "98765"] for x in psutil.Process().children(recursive=True)):
+                    self.function()
+                    return
+
+
+def test_the_time_limit_ends_a_build_and_only_a_higher_one_tries_again(tmp_path, toy_image, monkeypatch):
+    monkeypatch.setattr(
+        validation, "threading", SimpleNamespace(Event=threading.Event, Timer=ExpiresInTheBuild)
+    )
     one_fix(tmp_path / "calc")
     recipe, backend = Recipe(install=["sleep 98765"]), Watched()
     assert mine(tmp_path, recipe=recipe, timeout=4).fell == {"timeout": {"out of time while building": 1}}

@@ -2,9 +2,10 @@ import random
 
 import pytest
 
-from repairgym.mining.fixes import is_cosmetic
-from repairgym.mining.layout import Layout, hunks_of, minimize, with_hunks
-from repairgym.mining.validation import rewritten_tests, timed_tests, with_tolerant_imports, without_tests
+from repairgym.mining.candidates import is_cosmetic
+from repairgym.mining.layout import Layout, hunks_of, with_hunks
+from repairgym.mining.releases import minimize, rewritten_tests, with_tolerant_imports, without_tests
+from repairgym.mining.validation import timed_tests
 from repairgym.patches.changes import Blob, FileChange
 
 LINES = [

@@ -1,9 +1,10 @@
 import pytest
 
 from repairgym.languages.registry import language_named
-from repairgym.mining.fixes import FILTER, Unfit, check_size, is_cosmetic
-from repairgym.mining.layout import Layout, parted, registrations
+from repairgym.mining.candidates import FILTER, CandidateRejected, changed_lines, check_size, is_cosmetic
+from repairgym.mining.layout import Layout, split_build_edits, split_inline_tests
 from repairgym.patches.changes import Blob, FileChange
+from repairgym.patches.diff import write_diff
 
 
 def change(path, old, new):
@@ -43,8 +44,13 @@ def test_the_roles_of_paths(language):
 def test_comments_and_version_numbers_are_no_fix():
     assert is_cosmetic(change("a.go", "package a\n", "// Package a adds.\npackage a // Here.\n"))
     for path, line in {"a.go": 'const Version = "1.%d"', "a.h": "#define A_VERSION_MINOR %d"}.items():
-        with pytest.raises(Unfit, match="only a version number"):
+        with pytest.raises(CandidateRejected, match="only a version number"):
             check_size([change(path, f"{line % 1}\n", f"{line % 2}\n")], FILTER)
+
+
+def test_changed_lines_are_found_whatever_the_path_and_the_text():
+    fix = [change("a b/c.sql", "same\n-- old\r\n", "same\n++ new"), change('é".bin', "\0", "\0\0")]
+    assert changed_lines(write_diff(fix)) == ["--- old\r", "+++ new"]
 
 
 def test_tests_inside_a_source_file_are_parted_from_its_fix():
@@ -53,12 +59,12 @@ def test_tests_inside_a_source_file_are_parted_from_its_fix():
         return f"fn f() -> i32 {{ {value} }}\n\n#[cfg(test)]\nmod tests {{\n{functions}}}\n"
 
     rust, old = language_named("rust"), source(1, "a")
-    assert parted(change("src/a.rs", old, source(2, "a", "b")), rust) == (
+    assert split_inline_tests(change("src/a.rs", old, source(2, "a", "b")), rust) == (
         change("src/a.rs", old, source(2, "a")),
         change("src/a.rs", old, source(1, "a", "b")),
     )
-    assert parted(only_code := change("src/a.rs", old, source(2, "a")), rust) == (only_code, None)
-    fix, tests = parted(change("src/b.rs", None, old), rust)
+    assert split_inline_tests(only_code := change("src/a.rs", old, source(2, "a")), rust) == (only_code, None)
+    fix, tests = split_inline_tests(change("src/b.rs", None, old), rust)
     assert (fix.new.data.strip(), tests) == (b"fn f() -> i32 { 1 }", None)
 
 
@@ -66,11 +72,11 @@ def test_a_build_files_lines_go_with_the_files_that_they_list():
     lines = "project(a VERSION {})\n\nadd_library(a\n  a.c\n{})\n\nenable_testing()\n{}"
     old, test = lines.format(1, "", ""), "add_executable(sum tests/sum.c)\n"
     build = change("CMakeLists.txt", old, lines.format(2, "  b.c\n", test))
-    assert registrations([build], [change("b.c", None, "")], [change("tests/sum.c", None, "")]) == (
+    assert split_build_edits([build], [change("b.c", None, "")], [change("tests/sum.c", None, "")]) == (
         [change("CMakeLists.txt", old, lines.format(1, "  b.c\n", ""))],
         [change("CMakeLists.txt", old, lines.format(1, "", test))],
     )
-    assert registrations([build], [change("b.c", "", " ")], []) == ([], [])
+    assert split_build_edits([build], [change("b.c", "", " ")], []) == ([], [])
 
 
 def test_a_package_that_is_all_compiled_code_has_sources():

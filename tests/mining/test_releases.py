@@ -7,7 +7,7 @@ import pytest
 import repairgym
 from repairgym import InputError, load_tasks
 from repairgym.images import pypi
-from repairgym.mining.fixes import changed_lines
+from repairgym.mining.candidates import changed_lines
 
 SPACER = "\n\n\ndef spacer():\n    pass\n\n\n"
 OLD = {

@@ -1,4 +1,4 @@
-"""How often each task was resolved, from the episodes of past runs."""
+"""Rates how often each task was resolved, from the episodes of past runs."""
 
 import logging
 import os
@@ -32,10 +32,10 @@ def rate_tasks(
     min_episodes: int | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> TaskList:
-    """The tasks with `resolve_rate`, `rated_episodes` and `rated_policy` from the rollouts in `runs`.
+    """Give the tasks with `resolve_rate`, `rated_episodes` and `rated_policy` from the rollouts in `runs`.
 
-    Episodes that ended in `error` do not count. A task that no run played keeps the columns it has.
-    Any bound, which includes its end, drops the tasks outside it and those that have no rate.
+    Episodes that ended in `error` do not count. A task that no run played keeps the columns it has. Any
+    bound, which includes its end, drops the tasks outside it and those that have no rate.
     """
     for name, bound in (("lowest", min_rate), ("highest", max_rate)):
         if bound is not None and not 0 <= bound <= 1:
@@ -91,7 +91,7 @@ def _tallies(sources: Iterable[RunSource]) -> dict[str, _Tally]:
 
 
 def _rated(task: Task, tally: _Tally | None) -> Task:
-    """Nothing can resolve a similarity-only task, so a rate of 0 would say nothing of it."""
+    """Add the rate to a task, unless it is similarity-only: nothing resolves one, so 0 would mislead."""
     if tally is None or task.similarity_only:
         return task
     columns = {

@@ -1,4 +1,8 @@
-"""Mines a git history: it reads and ranks the commits, and takes each from the filters to a task."""
+"""Mines a git history: it reads and ranks the commits, and takes each from the filters to a task.
+
+History is read with `git log`, `ls-tree` and `diff-tree`, through the handle that `images.git` hardens.
+GitPython's `Commit` objects cost a round trip to git each, and name parents that a shallow clone lacks.
+"""
 
 import datetime
 import hashlib
@@ -16,21 +20,29 @@ from repairgym.images import git as repositories
 from repairgym.languages.interface import Language
 from repairgym.languages.python import conventions
 from repairgym.languages.registry import LANGUAGES, OTHER, PYTHON, language_named, language_of
-from repairgym.mining.fixes import FILTER, Unfit, changed_lines, check_file_count, check_size, is_cosmetic
+from repairgym.mining.candidates import (
+    FILTER,
+    STATEMENT,
+    CandidateRejected,
+    changed_lines,
+    check_file_count,
+    check_size,
+    is_cosmetic,
+)
 from repairgym.mining.layout import (
     Layout,
     has_tests_inside,
     is_around_the_code,
     is_code,
     is_product,
-    parted,
-    registrations,
+    split_build_edits,
+    split_inline_tests,
 )
 from repairgym.mining.pipeline import Outcome
 from repairgym.mining.source import Repository
 from repairgym.mining.statements import Evidence
-from repairgym.mining.statements.evidence import Rejected, text_of, words
-from repairgym.mining.validation import CandidateValidator, stating
+from repairgym.mining.statements.evidence import text_of, words
+from repairgym.mining.validation import CandidateValidator
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, FileChange, Tree
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import write_edits
@@ -39,9 +51,7 @@ from repairgym.task import ContextFile, Recipe, Task
 if TYPE_CHECKING:
     import git
 
-
-# A repository's commits as candidates: what each changed, and which merge brought it in.
-
+log = logging.getLogger(__name__)
 
 _BOT = re.compile(
     r"\[bot\]|\b(bot|dependabot|renovate|pre-commit-ci|github-actions|weblate)\b", re.IGNORECASE
@@ -52,160 +62,6 @@ _MANIFESTS = ("*go.mod", "*Cargo.toml", "*package.json", "*pom.xml", "*.gradle",
 _MOST_MESSAGES = 20
 _MODES = {"120000": SYMLINK, "100755": EXECUTABLE}
 _NO_FILE = ("000000", "160000")
-
-
-@dataclass(frozen=True)
-class Commit:
-    """A merge counts as the whole branch that it brought in, against its first parent."""
-
-    id: str
-    parent: str
-    created_at: datetime.datetime
-    """When the earliest part of it was written."""
-    message: str
-    by_bot: bool
-    brings_nothing: bool
-    """It is a merge of commits that other candidates cover, as when a branch catches up."""
-    merges: tuple[tuple[str, str], ...]
-    """The merges that brought it in, each with its first parent."""
-
-    @property
-    def key(self) -> str:
-        return self.id
-
-
-@dataclass
-class _Node:
-    id: str
-    parents: list[str]
-    seconds: int
-    author: str
-    message: str
-    merge: "_Node | None" = None
-    brought: list["_Node"] = field(default_factory=list)
-
-    def merges(self) -> Iterator["_Node"]:
-        node = self
-        while node.merge:
-            yield (node := node.merge)
-
-
-def list_commits(run: "git.Git", head: str) -> list[Commit]:
-    """Those that have a parent, the latest first."""
-    options = ("-z", "--date-order", "--no-show-signature", "--encoding=UTF-8")
-    text = run.log(*options, "--format=%H %P%n%at%n%an <%ae>%n%B", head, "--", stdout_as_string=False)
-    nodes = {}
-    for record in filter(None, text.decode(errors="replace").split("\0")):
-        ids, seconds, author, message = [*record.split("\n", 3), ""][:4]
-        own, *parents = ids.split()
-        nodes[own] = _Node(own, parents, int(seconds or 0), author, message.strip())
-    _find_merges(nodes, head)
-    for node in nodes.values():
-        for merge in node.merges() if len(node.parents) < 2 else ():
-            merge.brought.append(node)
-    return [_commit(node) for node in nodes.values() if node.parents]
-
-
-def _find_merges(nodes: dict[str, _Node], head: str) -> None:
-    """Each commit belongs to the earliest merge that reaches it."""
-    unclaimed = dict(nodes)
-    branches: list[tuple[str, _Node | None]] = [(head, None)]
-    while branches:
-        tip, merge = branches.pop()
-        while node := unclaimed.pop(tip, None):
-            node.merge, tip = merge, next(iter(node.parents), "")
-            branches += [(side, node) for side in node.parents[1:]]
-
-
-def _commit(node: _Node) -> Commit:
-    parts = node.brought or [node]
-    messages = dict.fromkeys(x.message for x in (node, *reversed(node.brought[-_MOST_MESSAGES:])))
-    return Commit(
-        id=node.id,
-        parent=node.parents[0],
-        created_at=_moment(min(x.seconds for x in parts)),
-        message="\n\n".join(messages),
-        by_bot=all(_BOT.search(x.author) for x in parts),
-        brings_nothing=len(node.parents) > 1 and not node.brought,
-        merges=tuple((merge.id, merge.parents[0]) for merge in node.merges()),
-    )
-
-
-def dependency_day(run: "git.Git", commit: str, in_python: bool = True) -> datetime.date:
-    """The start of the commit's year, or the later day on which a requirement's bounds last changed.
-
-    On its own day nearly every commit would lock to other packages, and need a layer of its own.
-    In other languages any change to a manifest counts, since that makes a new layer anyway.
-    """
-
-    def latest(*options: str) -> datetime.date | None:
-        seconds = run.log("-1", "--no-show-signature", "--format=%ct", *options)
-        return _moment(int(seconds)).date() if seconds else None
-
-    start = (latest(commit, "--") or datetime.date.min).replace(month=1, day=1)
-    search = (
-        (f"-G{_LOWER_BOUND}", commit, "--", *_REQUIREMENT_FILES) if in_python else (commit, "--", *_MANIFESTS)
-    )
-    return max(start, latest(f"--since={start}T00:00:00Z", "--no-textconv", *search) or start)
-
-
-def _moment(seconds: int) -> datetime.datetime:
-    return datetime.datetime.fromtimestamp(min(seconds, 2**37), datetime.UTC)
-
-
-def paths_in(run: "git.Git", commit: str) -> list[str]:
-    names = run.ls_tree("-rz", "--full-tree", "--name-only", commit, stdout_as_string=False)
-    return list(names.decode(errors="surrogateescape").split("\0")[:-1])
-
-
-class FilesAt(Mapping[str, Blob]):
-    """A commit's files. One is only read when it is asked for."""
-
-    def __init__(self, run: "git.Git", commit: str) -> None:
-        listed = run.ls_tree("-rz", "--full-tree", commit, stdout_as_string=False)
-        rows = (row.split("\t", 1) for row in listed.decode(errors="surrogateescape").split("\0")[:-1])
-        self._run, self._facts = run, {path: x.split() for x, path in rows if not x.startswith(_NO_FILE)}
-
-    def __getitem__(self, path: str) -> Blob:
-        mode, _, blob_id = self._facts[path]
-        return _blob(self._run, path, mode, blob_id)
-
-    def __contains__(self, path: object) -> bool:
-        return path in self._facts
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._facts)
-
-    def __len__(self) -> int:
-        return len(self._facts)
-
-
-class Difference:
-    """Between two commits. A file is only read when it is asked for."""
-
-    def __init__(self, run: "git.Git", old: str, new: str) -> None:
-        raw = run.diff_tree("-r", "-z", "--no-renames", "--no-abbrev", old, new, stdout_as_string=False)
-        fields = raw.decode(errors="surrogateescape").split("\0")[:-1]
-        self._run = run
-        self._facts = {path: x[1:].split() for x, path in zip(fields[::2], fields[1::2], strict=True)}
-        self.paths = list(self._facts)
-
-    def change(self, path: str) -> FileChange:
-        old_mode, new_mode, old_id, new_id, _ = self._facts[path]
-        sides = ((old_mode, old_id), (new_mode, new_id))
-        old, new = (None if mode in _NO_FILE else _blob(self._run, path, mode, x) for mode, x in sides)
-        return FileChange(path, old, new)
-
-
-def _blob(run: "git.Git", path: str, mode: str, blob_id: str) -> Blob:
-    try:
-        return Blob(run.get_object_data(blob_id)[3], _MODES.get(mode, REGULAR))
-    except ValueError:
-        raise BuildError(f"The repository lacks the contents of {path}. Use a full clone.") from None
-
-
-# Choosing which commits to build first when only a few tasks are wanted. A build is the dearest step.
-
 
 _MOST_READ, _MOST_RANKED = 400, 12
 _LONG_TESTS = 60_000
@@ -228,23 +84,191 @@ _MAY_BE_SKIPPED = re.compile(
 )
 _COMPILED = (".c", ".cc", ".cpp", ".h", ".hpp", ".pyx", ".pxd", ".pxi", ".rs")
 
-Split = Callable[[Commit], tuple[Sequence[FileChange], Sequence[FileChange]]]
-"""Gives a commit's fix and tests, or raises if the commit does not pass the filter."""
+MAX_CHARACTERS = 100_000
+"""The most text in a task's `context_files`: about 25,000 tokens, which leaves room for a reply."""
+_MAX_FILES_READ = 200
+_MIN_DECOY_CHARACTERS = 200
+_IMPORT = re.compile(r"^\s*(?:from|import|use|#include)\b.*", re.M)
+
+_MOST_COSMETIC_FILES = 20
+_MOST_TEST_FILES = 200
+
+_FixAndTests = tuple[list[FileChange], list[FileChange]]
 
 
-def likeliest_first(commits: Sequence[Commit], split: Split) -> list[Commit]:
-    """Puts the latest commits that pass the filter in front, best first. The others keep their order."""
+# Reading the history.
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A candidate commit. A merge stands for its whole branch, compared with its first parent."""
+
+    id: str
+    parent: str
+    created_at: datetime.datetime
+    """The earliest author date of the commit, or of the branch that it merges."""
+    message: str
+    by_bot: bool
+    is_empty_merge: bool
+    """Whether it merges only commits that other candidates cover, as when a branch catches up."""
+    merges: tuple[tuple[str, str], ...]
+    """The merges that brought it in, each with its first parent."""
+
+    @property
+    def key(self) -> str:
+        return self.id
+
+
+@dataclass
+class _Node:
+    id: str
+    parents: list[str]
+    seconds: int
+    author: str
+    message: str
+    merge: "_Node | None" = None
+    merged: list["_Node"] = field(default_factory=list)
+
+    def merges(self) -> Iterator["_Node"]:
+        node = self
+        while node.merge:
+            yield (node := node.merge)
+
+
+def list_commits(run: "git.Git", head: str) -> list[Commit]:
+    """List the commits that `head` reaches and that have a parent, the latest first."""
+    options = ("-z", "--date-order", "--no-show-signature", "--encoding=UTF-8")
+    text = run.log(*options, "--format=%H %P%n%at%n%an <%ae>%n%B", head, "--", stdout_as_string=False)
+    nodes = {}
+    for record in filter(None, text.decode(errors="replace").split("\0")):
+        ids, seconds, author, message = [*record.split("\n", 3), ""][:4]
+        own, *parents = ids.split()
+        nodes[own] = _Node(own, parents, int(seconds or 0), author, message.strip())
+    _find_merges(nodes, head)
+    for node in nodes.values():
+        for merge in node.merges() if len(node.parents) < 2 else ():
+            merge.merged.append(node)
+    return [_commit(node) for node in nodes.values() if node.parents]
+
+
+def _find_merges(nodes: dict[str, _Node], head: str) -> None:
+    """Assign each commit to the earliest merge that reaches it."""
+    unclaimed = dict(nodes)
+    branches: list[tuple[str, _Node | None]] = [(head, None)]
+    while branches:
+        tip, merge = branches.pop()
+        while node := unclaimed.pop(tip, None):
+            node.merge, tip = merge, next(iter(node.parents), "")
+            branches += [(side, node) for side in node.parents[1:]]
+
+
+def _commit(node: _Node) -> Commit:
+    parts = node.merged or [node]
+    messages = dict.fromkeys(x.message for x in (node, *reversed(node.merged[-_MOST_MESSAGES:])))
+    return Commit(
+        id=node.id,
+        parent=node.parents[0],
+        created_at=_moment(min(x.seconds for x in parts)),
+        message="\n\n".join(messages),
+        by_bot=all(_BOT.search(x.author) for x in parts),
+        is_empty_merge=len(node.parents) > 1 and not node.merged,
+        merges=tuple((merge.id, merge.parents[0]) for merge in node.merges()),
+    )
+
+
+def dependency_day(run: "git.Git", commit: str, in_python: bool = True) -> datetime.date:
+    """Choose the date as of which a commit's dependencies are locked.
+
+    That is the start of the commit's year, or the later day on which a requirement's bounds last changed. On
+    its own day nearly every commit would lock to other packages, and need a layer of its own. In other
+    languages any change to a manifest counts, since that makes a new layer anyway.
+    """
+
+    def latest(*options: str) -> datetime.date | None:
+        seconds = run.log("-1", "--no-show-signature", "--format=%ct", *options)
+        return _moment(int(seconds)).date() if seconds else None
+
+    start = (latest(commit, "--") or datetime.date.min).replace(month=1, day=1)
+    search = (
+        (f"-G{_LOWER_BOUND}", commit, "--", *_REQUIREMENT_FILES) if in_python else (commit, "--", *_MANIFESTS)
+    )
+    return max(start, latest(f"--since={start}T00:00:00Z", "--no-textconv", *search) or start)
+
+
+def _moment(seconds: int) -> datetime.datetime:
+    return datetime.datetime.fromtimestamp(min(seconds, 2**37), datetime.UTC)
+
+
+def _paths_in(run: "git.Git", commit: str) -> list[str]:
+    names = run.ls_tree("-rz", "--full-tree", "--name-only", commit, stdout_as_string=False)
+    return list(names.decode(errors="surrogateescape").split("\0")[:-1])
+
+
+class _CommitFiles(Mapping[str, Blob]):
+    """The files of a commit. Each is read only when it is asked for."""
+
+    def __init__(self, run: "git.Git", commit: str) -> None:
+        listed = run.ls_tree("-rz", "--full-tree", commit, stdout_as_string=False)
+        rows = (row.split("\t", 1) for row in listed.decode(errors="surrogateescape").split("\0")[:-1])
+        self._run, self._facts = run, {path: x.split() for x, path in rows if not x.startswith(_NO_FILE)}
+
+    def __getitem__(self, path: str) -> Blob:
+        mode, _, blob_id = self._facts[path]
+        return _blob(self._run, path, mode, blob_id)
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._facts
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._facts)
+
+    def __len__(self) -> int:
+        return len(self._facts)
+
+
+class _CommitDiff:
+    """The changes between two commits. Each file is read only when it is asked for."""
+
+    def __init__(self, run: "git.Git", old: str, new: str) -> None:
+        raw = run.diff_tree("-r", "-z", "--no-renames", "--no-abbrev", old, new, stdout_as_string=False)
+        fields = raw.decode(errors="surrogateescape").split("\0")[:-1]
+        self._run = run
+        self._facts = {path: x[1:].split() for x, path in zip(fields[::2], fields[1::2], strict=True)}
+        self.paths = list(self._facts)
+
+    def change(self, path: str) -> FileChange:
+        old_mode, new_mode, old_id, new_id, _ = self._facts[path]
+        sides = ((old_mode, old_id), (new_mode, new_id))
+        old, new = (None if mode in _NO_FILE else _blob(self._run, path, mode, x) for mode, x in sides)
+        return FileChange(path, old, new)
+
+
+def _blob(run: "git.Git", path: str, mode: str, blob_id: str) -> Blob:
+    try:
+        return Blob(run.get_object_data(blob_id)[3], _MODES.get(mode, REGULAR))
+    except ValueError:
+        raise BuildError(f"The repository lacks the contents of {path}. Use a full clone.") from None
+
+
+# Ranking commits, for when only a few tasks are wanted.
+
+
+def likeliest_first(commits: Sequence[Commit], split: Callable[[Commit], _FixAndTests]) -> list[Commit]:
+    """Put the latest commits that pass the filter in front, best first, since builds are expensive.
+
+    The others keep their order. `split` gives a commit's fix and tests, or raises if the filter rejects it.
+    """
     scores: dict[str, int] = {}
     for commit in commits[:_MOST_READ]:
         with suppress(RepairGymError):
-            scores[commit.id] = _promise(commit.message, *split(commit))
+            scores[commit.id] = _score(commit.message, *split(commit))
         if len(scores) == _MOST_RANKED:
             break
     return sorted(commits, key=lambda commit: (commit.id not in scores, -scores.get(commit.id, 0)))
 
 
-def _promise(message: str, fix: Sequence[FileChange], tests: Sequence[FileChange]) -> int:
-    """Scores how likely it is that the tests fail without the fix, pass with it, and are quick to run."""
+def _score(message: str, fix: Sequence[FileChange], tests: Sequence[FileChange]) -> int:
+    """Score how likely it is that the tests fail without the fix, pass with it, and are quick to run."""
     lines = changed_lines(write_diff(tests))
     added, removed = ([x for x in lines if x[0] == sign] for sign in "+-")
     # A merge's own subject only names its branch.
@@ -265,48 +289,41 @@ def _promise(message: str, fix: Sequence[FileChange], tests: Sequence[FileChange
     return sum(weight for weight, is_present in signs if is_present)
 
 
-# The files that a similarity-only task shows: those to edit, hidden among others like them.
-
-
-MAX_CHARACTERS = 100_000
-"""About 25,000 tokens, which leaves room for a reply in the default context."""
-_MAX_FILES_READ = 200
-_MIN_DECOY_CHARACTERS = 200
-_IMPORT = re.compile(r"^\s*(?:from|import|use|#include)\b.*", re.M)
+# Choosing the files that a similarity-only task shows.
 
 
 def choose_context(
     files: Tree, fix: Sequence[FileChange], language: Language = PYTHON
 ) -> tuple[ContextFile, ...]:
-    """The files that `fix` edits and two to four related ones, sorted by path. Raises `Rejected`."""
+    """Choose the files to show, sorted by path: those that `fix` edits, and two to four related decoys."""
     try:
         write_edits(fix)
     except PatchError as error:
-        raise Rejected("search/replace edits cannot make the fix", str(error)) from None
+        raise CandidateRejected(STATEMENT, "search/replace edits cannot make the fix", str(error)) from None
     for change in fix:
         if change.old and not _is_text(change.old):
-            raise Rejected("a file to edit is not UTF-8", change.path)
+            raise CandidateRejected(STATEMENT, "a file to edit is not UTF-8", change.path)
     chosen = {change.path: change.old.data.decode() for change in fix if change.old}
-    room = MAX_CHARACTERS - sum(map(len, chosen.values()))
-    if room < 0:
-        raise Rejected("the files to edit are too long to show")
+    characters_left = MAX_CHARACTERS - sum(map(len, chosen.values()))
+    if characters_left < 0:
+        raise CandidateRejected(STATEMENT, "the files to edit are too long to show")
     related = _related(files, fix, language)
     # A fixed number would tell how many files to edit.
     wanted = 2 + hashlib.sha256(b"".join(x.new.data for x in fix if x.new)).digest()[0] % 3
     decoys: dict[str, str] = {}
     for path, text in related:
-        if len(decoys) < wanted and len(text) <= room:
+        if len(decoys) < wanted and len(text) <= characters_left:
             decoys[path] = text
-            room -= len(text)
+            characters_left -= len(text)
     if related and not decoys:
-        raise Rejected("the files to edit are too long to show")
+        raise CandidateRejected(STATEMENT, "the files to edit are too long to show")
     if not (chosen or decoys):
-        raise Rejected("there are no files to show")
+        raise CandidateRejected(STATEMENT, "there are no files to show")
     return tuple(ContextFile(path=path, text=text) for path, text in sorted((chosen | decoys).items()))
 
 
 def _related(files: Tree, fix: Sequence[FileChange], language: Language) -> list[tuple[str, str]]:
-    """Unchanged source files, the likeliest to be taken for the faulty one first."""
+    """List unchanged source files with their text, the likeliest to be mistaken for the faulty one first."""
     edited = {change.path: text_of(change.old or change.new) for change in fix}
     suffixes = {posixpath.splitext(path)[1] for path in edited}
     vocabulary = words("\n".join(edited.values()))
@@ -314,7 +331,7 @@ def _related(files: Tree, fix: Sequence[FileChange], language: Language) -> list
     modules = set(map(_module, edited))
 
     def nearness(path: str) -> int:
-        return -min(_steps(path, other) for other in edited)
+        return -min(_folder_distance(path, other) for other in edited)
 
     paths = [
         path
@@ -340,8 +357,8 @@ def _is_like_source(path: str, language: Language) -> bool:
     return not (conventions.is_test(path) or conventions.is_hook(path) or is_around_the_code(path))
 
 
-def _steps(path: str, other: str) -> int:
-    """How many folders lie between two files."""
+def _folder_distance(path: str, other: str) -> int:
+    """Count the folders that lie between two files."""
     ours, theirs = path.split("/")[:-1], other.split("/")[:-1]
     return len(ours) + len(theirs) - 2 * len(posixpath.commonprefix([ours, theirs]))
 
@@ -357,26 +374,21 @@ def _is_text(blob: Blob) -> bool:
         return False
 
 
-# The commits of a git history, each from the filters to a task.
-
-
-log = logging.getLogger(__name__)
-
-_MOST_COSMETIC_FILES = 20
-_MOST_TEST_FILES = 200
+# From a commit to a task.
 
 
 def language_at_head(found: Repository, recipe: Recipe | None) -> str:
-    """It holds for every commit, since an early one may lack the files by which it is known."""
+    """Name the language for every commit. An early commit may lack the files by which it is detected."""
     with repositories.opened(found.location) as run:
-        return language_of(recipe or Recipe(), FilesAt(run, found.head)).name
+        return language_of(recipe or Recipe(), _CommitFiles(run, found.head)).name
 
 
 def commits_to_mine(found: Repository, name: str, first: date, last: date, needs_tests: bool) -> list[Commit]:
+    """List the commits from `first` to `last`. Raises InputError if the repository can give no task."""
     language = language_named(name)
     with repositories.opened(found.location) as run:
         is_shallow = run.rev_parse("--is-shallow-repository") == "true"
-        commits, files = list_commits(run, found.head), FilesAt(run, found.head)
+        commits, files = list_commits(run, found.head), _CommitFiles(run, found.head)
         layout = Layout(files, language)
         has_tests = layout.has_tests or any(has_tests_inside(x, files[x], language) for x in layout.sources)
     if is_shallow:
@@ -407,103 +419,110 @@ def commits_to_mine(found: Repository, name: str, first: date, last: date, needs
 
 @dataclass(frozen=True)
 class MineCommit:
+    """The job that takes one commit to a task, or to the reason why it gives none."""
+
     repository: Repository
     recipe: Recipe | None
     language: str
-    prover: CandidateValidator
+    validator: CandidateValidator
     needs_tests: bool
-    """A fix that came without tests is of no use."""
+    """Whether a fix that came without tests is rejected."""
     similarity_only: bool
 
     def __call__(self, commit: Commit) -> list[Outcome]:
         base = self.base_task(commit)
         try:
-            fix, tests = self.filtered(commit)
+            fix, tests = self.fix_and_tests(commit)
             if self.similarity_only:
-                task = self._unbuilt(base, fix, commit.message)
+                task = self._similarity_only_task(base, fix, commit.message)
             else:
-                with self.prover.working_on(commit.id[:12]):
-                    dated = self._dated(base)
+                with self.validator.working_on(commit.id[:12]):
+                    dated = self._with_dependency_date(base)
                     if tests:
-                        task = self.prover.prove(dated, fix, tests, commit.message)
+                        task = self.validator.validate(dated, fix, tests, commit.message)
                     else:
-                        task = self.prover.prove_with_new_test(dated, fix, commit.message)
-        except Unfit as unfit:
-            return [unfit.outcome(commit.id)]
+                        task = self.validator.validate_with_new_test(dated, fix, commit.message)
+        except CandidateRejected as rejection:
+            return [rejection.outcome(commit.id)]
         columns = {"created_at": f"{commit.created_at:%Y-%m-%dT%H:%M:%SZ}", "fix_commit": commit.id}
         return [Outcome(candidate=commit.id, task=task.model_copy(update=columns))]
 
     def base_task(self, commit: Commit) -> Task:
-        """Named after the fix, since two commits may have one parent."""
+        """Make a task for the commit's parent.
+
+        It is named after the fix, since commits may share a parent.
+        """
         name = self.repository.snapshot_task(commit=commit.id).instance_id
         return self.repository.snapshot_task(self.recipe, commit.parent).model_copy(
             update={"instance_id": name}
         )
 
-    def _dated(self, base: Task) -> Task:
+    def _with_dependency_date(self, base: Task) -> Task:
         recipe, in_python = self.recipe or Recipe(), self.language == PYTHON.name
         with repositories.opened(base.location) as run:
             day = recipe.date or dependency_day(run, base.base_commit, in_python)
         known = {"date": day} if in_python else {"date": day, "language": self.language}
         return base.model_copy(update={"recipe": recipe.model_copy(update=known)})
 
-    def filtered(self, commit: Commit) -> tuple[list[FileChange], list[FileChange]]:
+    def fix_and_tests(self, commit: Commit) -> _FixAndTests:
+        """Split a commit that passes the filter. It is rejected if a merge that holds it passes too."""
         if commit.by_bot:
-            raise Unfit(FILTER, "by a bot")
-        if commit.brings_nothing:
-            raise Unfit(FILTER, "a merge of commits that are counted elsewhere")
+            raise CandidateRejected(FILTER, "by a bot")
+        if commit.is_empty_merge:
+            raise CandidateRejected(FILTER, "a merge of commits that are counted elsewhere")
         with repositories.opened(self.repository.location) as run:
             split = self._split(run, commit.parent, commit.id)
             for merge, parent in commit.merges:
-                with suppress(Unfit):
+                with suppress(CandidateRejected):
                     self._split(run, parent, merge)
                     break
             else:
                 return split
-        raise Unfit(FILTER, "part of a merge that is tried as a whole", merge)
+        raise CandidateRejected(FILTER, "part of a merge that is tried as a whole", merge)
 
-    def _split(self, run: "git.Git", old: str, new: str) -> tuple[list[FileChange], list[FileChange]]:
-        """The fix and the tests. Documentation, changelogs and packaging are in neither."""
-        difference, language = Difference(run, old, new), language_named(self.language)
+    def _split(self, run: "git.Git", old: str, new: str) -> _FixAndTests:
+        """Split a change into the fix and the tests. Documentation and packaging go into neither."""
+        difference, language = _CommitDiff(run, old, new), language_named(self.language)
         has_code = any(is_code(path, language) for path in difference.paths)
-        layout = Layout(difference.paths + paths_in(run, new) if has_code else (), language)
+        layout = Layout(difference.paths + _paths_in(run, new) if has_code else (), language)
         sources, data, tests, builds = (
             [path for path in difference.paths if layout.role(path) == role]
             for role in ("source", "data", "test", "build")
         )
         if not sources:
-            raise Unfit(FILTER, "no source file")
+            raise CandidateRejected(FILTER, "no source file")
         if self.needs_tests and not tests and language.with_tests_of(sources[0], b"", b"") is None:
-            raise Unfit(FILTER, "no tests")
+            raise CandidateRejected(FILTER, "no tests")
         check_file_count(len(sources) - _MOST_COSMETIC_FILES, FILTER)
         if len(tests) + len(data) > _MOST_TEST_FILES:
-            raise Unfit(FILTER, f"more than {_MOST_TEST_FILES} test and data files")
+            raise CandidateRejected(FILTER, f"more than {_MOST_TEST_FILES} test and data files")
         fix, changed = [], []
-        for change, inside in (parted(difference.change(path), language) for path in sources):
+        for change, inside in (split_inline_tests(difference.change(path), language) for path in sources):
             changed += [inside] if inside else []
             if not is_cosmetic(change):
                 fix.append(change)
                 check_file_count(len(fix), FILTER)
         if not fix:
             only_tests = not all(map(is_cosmetic, changed))
-            raise Unfit(FILTER, "only tests" if only_tests else "only comments, docstrings or layout")
+            raise CandidateRejected(
+                FILTER, "only tests" if only_tests else "only comments, docstrings or layout"
+            )
         fix += (change for change in map(difference.change, data) if change.old != change.new)
         check_size(fix, FILTER, language)
         changed += (change for change in map(difference.change, tests) if change.old != change.new)
         if all(not change.new or is_cosmetic(change) for change in changed):
             if self.needs_tests:
-                raise Unfit(FILTER, "no tests")
+                raise CandidateRejected(FILTER, "no tests")
             changed = []
-        for_fix, for_tests = registrations(list(map(difference.change, builds)), fix, changed)
+        for_fix, for_tests = split_build_edits(list(map(difference.change, builds)), fix, changed)
         return fix + for_fix, changed and changed + for_tests
 
-    def _unbuilt(self, base: Task, fix: list[FileChange], message: str) -> Task:
+    def _similarity_only_task(self, base: Task, fix: list[FileChange], message: str) -> Task:
         files = repositories.read_files(base.location, base.base_commit)
         language = language_named(self.language)
         evidence = Evidence(base.repo, files, fix, message=message, language=language)
-        with stating():
-            columns = {
-                "context_files": choose_context(files, fix, language),
-                **self.prover.writer.write(evidence),
-            }
+        columns = {
+            "context_files": choose_context(files, fix, language),
+            **self.validator.writer.write(evidence),
+        }
         return Task.model_validate(base.model_dump(exclude_unset=True) | columns | {"patch": write_diff(fix)})

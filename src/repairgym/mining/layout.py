@@ -2,10 +2,10 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, TypeVar
+from typing import Literal
 
 from repairgym.languages.interface import Language
 from repairgym.languages.python import conventions
@@ -14,118 +14,7 @@ from repairgym.languages.syntax import has_grammar
 from repairgym.patches.changes import SYMLINK, Blob, FileChange
 from repairgym.patches.lines import CONTEXT_LINES, LINE_STEPS, Budget, TrimmedMatcher, split_lines
 
-# A release's changes as hunks that can be taken one by one, and the search for the few that are needed.
-
-
-Part = TypeVar("Part")
 _DEFINITION = re.compile(r"( {4}|\t)?(@|(async +)?def |class )")
-
-
-@dataclass(frozen=True)
-class Hunk:
-    """Lines `start` to `end` of the old file give way to `text`. With no text, the whole file changes."""
-
-    path: str
-    start: int = 0
-    end: int = 0
-    text: str | None = None
-
-
-def hunks_of(change: FileChange) -> list[Hunk]:
-    """As in a unified diff, except that each new function, method or class starts a hunk of its own."""
-    if not (change.old and change.new) or change.old.mode != change.new.mode or b"\0" in change.old.data:
-        return [Hunk(change.path)]
-    old, new = _lines(change.old), _lines(change.new)
-    starts = [n for n, x in enumerate(new) if _DEFINITION.match(x) and not (n and _is_decorator(new[n - 1]))]
-    spans: list[list[int]] = []
-    for i, i_end, j, j_end in _edits(old, new, starts):
-        last = spans[-1] if spans else None
-        if last and i - last[1] <= 2 * CONTEXT_LINES and not any(last[3] <= n <= j for n in starts):
-            last[1], last[3] = i_end, j_end
-        else:
-            spans.append([i, i_end, j, j_end])
-    return [Hunk(change.path, i, i_end, "".join(new[j:j_end])) for i, i_end, j, j_end in spans]
-
-
-def edits_of(change: FileChange) -> list[tuple[Hunk, str]]:
-    """Each stretch of changed lines, with what it removes and what it adds."""
-    old, new = (_lines(blob or Blob(b"")) for blob in (change.old, change.new))
-    if not (change.old and change.new):
-        return [(Hunk(change.path), "".join(old + new))]
-    hunks = (
-        Hunk(change.path, i, i_end, "".join(new[j:j_end])) for i, i_end, j, j_end in _edits(old, new, [])
-    )
-    return [(x, "".join(old[x.start : x.end]) + (x.text or "")) for x in hunks]
-
-
-def new_lines(change: FileChange) -> set[int]:
-    """Those of the new file that the old one lacks, from 1. A bracket alone may belong to either."""
-    old, new = (_lines(blob or Blob(b"")) for blob in (change.old, change.new))
-    added = (at for _, _, start, end in _edits(old, new, []) for at in range(start, end))
-    return {at + 1 for at in added if re.search(r"\w", new[at])}
-
-
-def _edits(old: list[str], new: list[str], starts: list[int]) -> Iterator[tuple[int, int, int, int]]:
-    for tag, i, i_end, j, j_end in TrimmedMatcher(old, new, Budget(LINE_STEPS)).get_opcodes():
-        if tag == "equal":
-            continue
-        # Where old definitions go, nothing says which of the new ones stand for them.
-        cuts = [] if any(map(_DEFINITION.match, old[i:i_end])) else [n for n in starts if j < n < j_end]
-        for number, (start, end) in enumerate(pairwise([j, *cuts, j_end])):
-            yield i_end if number else i, i_end, start, end
-
-
-def with_hunks(changes: Iterable[FileChange], hunks: Sequence[Hunk]) -> list[FileChange]:
-    """What is left of `changes` when only `hunks` are taken. They come in the order of `hunks_of`."""
-    result = []
-    for change in changes:
-        own = [hunk for hunk in hunks if hunk.path == change.path]
-        if own and own[0].text is None:
-            result.append(change)
-        elif own and change.old:
-            lines = _lines(change.old)
-            for hunk in reversed(own):
-                lines[hunk.start : hunk.end] = [hunk.text or ""]
-            data = "".join(lines).encode("latin-1")
-            result.append(FileChange(change.path, change.old, Blob(data, change.old.mode)))
-    return result
-
-
-def minimize(parts: Sequence[Part], suffices: Callable[[list[Part]], bool]) -> list[Part]:
-    """A subset that suffices, and from which no single part can be taken. All of `parts` must suffice.
-
-    Earlier parts are tried first. It takes about 2k log(n/k) trials to find k parts among n.
-    """
-    kept = list(parts)
-
-    def drop(some: list[Part], is_needed: bool = False) -> bool:
-        """Takes out what it can of `some`, and says whether that was all."""
-        nonlocal kept
-        if not is_needed and suffices(rest := [part for part in kept if part not in some]):
-            kept = rest
-            return True
-        if len(some) > 1:
-            drop(some[len(some) // 2 :], is_needed=drop(some[: len(some) // 2]))
-        return False
-
-    if kept:
-        drop(kept)
-    # A part may have been needed only by one that went later.
-    while any([drop([part]) for part in kept]):  # noqa: C419 - every part gets its turn.
-        pass
-    return kept
-
-
-def _is_decorator(line: str) -> bool:
-    return line.lstrip().startswith("@")
-
-
-def _lines(blob: Blob) -> list[str]:
-    return split_lines(blob.data.decode("latin-1"))
-
-
-# What each path of a project is for, and parting the files that serve both the fix and its tests.
-
 
 Role = Literal["source", "data", "test", "build", "other"]
 """A fix is made of `source`, and of the `data` that lies beside it. A `build` file may list either."""
@@ -137,7 +26,7 @@ _AROUND_THE_CODE = re.compile(
     r"(\.|(docs?|examples?|samples?|demos?|bench(marks?)?|news|change(log|s)(\.d)?|releasenotes|requirements|ci)/"
     r"|(setup|noxfile|tasks|fabfile|versioneer)\.py$)|.*\.(md|rst|adoc)$|.*/(README|CHANGE|LICENSE)[^/.]*(\.txt)?$"
 )
-_NOT_WRITTEN_HERE = re.compile(
+_NOT_PRODUCT_SOURCE = re.compile(
     r"(benches|fuzz\w*|dist)/|(example|bench\w*)\.\w+$|(README|CHANGE|LICENSE|AUTHORS|NEWS|HISTORY)[^/]*$"
     r"|(.*/)?(node_modules|vendor|third_?party)/|.*(\.min\.js|\.map|[.-]lock(\.\w+)?|/go\.sum)$"
 )
@@ -159,16 +48,18 @@ def is_build_file(path: str) -> bool:
 
 
 def is_around_the_code(path: str) -> bool:
-    """Documentation, examples, packaging and the like."""
+    """Tell whether a path holds documentation, examples, packaging or the like."""
     return bool(_AROUND_THE_CODE.match(path))
 
 
 def is_product(path: str, language: Language) -> bool:
-    """Source that the project's own people write, and ship."""
-    return language.is_source(path) and not (_AROUND_THE_CODE.match(path) or _NOT_WRITTEN_HERE.match(path))
+    """Tell whether a path is source that the project itself writes and ships."""
+    return language.is_source(path) and not (_AROUND_THE_CODE.match(path) or _NOT_PRODUCT_SOURCE.match(path))
 
 
 class Layout:
+    """Gives each path of a project its `Role`."""
+
     def __init__(self, paths: Iterable[str], language: Language = PYTHON) -> None:
         self.language = language
         code = [path for path in paths if is_code(path, language)]
@@ -205,7 +96,7 @@ class Layout:
 
     def _role_elsewhere(self, path: str) -> Role | None:
         in_test_folder = self.language.is_test(posixpath.join(posixpath.dirname(path), "file"))
-        if not in_test_folder and (_AROUND_THE_CODE.match(path) or _NOT_WRITTEN_HERE.match(path)):
+        if not in_test_folder and (_AROUND_THE_CODE.match(path) or _NOT_PRODUCT_SOURCE.match(path)):
             return "other"
         if self.language.is_test(path):
             return "test"
@@ -220,10 +111,95 @@ def has_tests_inside(path: str, blob: Blob, language: Language) -> bool:
     return blob.mode != SYMLINK and language.with_tests_of(path, blob.data, b"") not in (None, blob.data)
 
 
-def parted(change: FileChange, language: Language) -> tuple[FileChange, FileChange | None]:
-    """The change to a source file's code, and that to the tests inside it. Both start from the old file.
+# Splitting a change.
 
-    A new file's tests are left out: they would only run if a patch chose the same name for it.
+
+@dataclass(frozen=True)
+class Hunk:
+    """Replaces lines `start` to `end` of the old file by `text`. With no text, the whole file changes."""
+
+    path: str
+    start: int = 0
+    end: int = 0
+    text: str | None = None
+
+
+def hunks_of(change: FileChange) -> list[Hunk]:
+    """Cut a change into hunks as a unified diff does, but start a new hunk at each new function or class."""
+    if not (change.old and change.new) or change.old.mode != change.new.mode or b"\0" in change.old.data:
+        return [Hunk(change.path)]
+    old, new = _lines(change.old), _lines(change.new)
+    starts = [n for n, x in enumerate(new) if _DEFINITION.match(x) and not (n and _is_decorator(new[n - 1]))]
+    spans: list[list[int]] = []
+    for i, i_end, j, j_end in _edits(old, new, starts):
+        last = spans[-1] if spans else None
+        if last and i - last[1] <= 2 * CONTEXT_LINES and not any(last[3] <= n <= j for n in starts):
+            last[1], last[3] = i_end, j_end
+        else:
+            spans.append([i, i_end, j, j_end])
+    return [Hunk(change.path, i, i_end, "".join(new[j:j_end])) for i, i_end, j, j_end in spans]
+
+
+def _changed_spans(change: FileChange) -> list[tuple[Hunk, str]]:
+    """List each span of changed lines as a hunk, with the text that it removes and adds."""
+    old, new = (_lines(blob or Blob(b"")) for blob in (change.old, change.new))
+    if not (change.old and change.new):
+        return [(Hunk(change.path), "".join(old + new))]
+    hunks = (
+        Hunk(change.path, i, i_end, "".join(new[j:j_end])) for i, i_end, j, j_end in _edits(old, new, [])
+    )
+    return [(x, "".join(old[x.start : x.end]) + (x.text or "")) for x in hunks]
+
+
+def new_lines(change: FileChange) -> set[int]:
+    """Give the numbers, from 1, of the added lines.
+
+    Those with no word, such as a lone bracket, are left out.
+    """
+    old, new = (_lines(blob or Blob(b"")) for blob in (change.old, change.new))
+    added = (at for _, _, start, end in _edits(old, new, []) for at in range(start, end))
+    return {at + 1 for at in added if re.search(r"\w", new[at])}
+
+
+def _edits(old: list[str], new: list[str], starts: list[int]) -> Iterator[tuple[int, int, int, int]]:
+    for tag, i, i_end, j, j_end in TrimmedMatcher(old, new, Budget(LINE_STEPS)).get_opcodes():
+        if tag == "equal":
+            continue
+        # Where old definitions go, nothing says which of the new ones stand for them.
+        cuts = [] if any(map(_DEFINITION.match, old[i:i_end])) else [n for n in starts if j < n < j_end]
+        for number, (start, end) in enumerate(pairwise([j, *cuts, j_end])):
+            yield i_end if number else i, i_end, start, end
+
+
+def with_hunks(changes: Iterable[FileChange], hunks: Sequence[Hunk]) -> list[FileChange]:
+    """Reduce `changes` to the given `hunks`, which must be in the order of `hunks_of`."""
+    result = []
+    for change in changes:
+        own = [hunk for hunk in hunks if hunk.path == change.path]
+        if own and own[0].text is None:
+            result.append(change)
+        elif own and change.old:
+            lines = _lines(change.old)
+            for hunk in reversed(own):
+                lines[hunk.start : hunk.end] = [hunk.text or ""]
+            data = "".join(lines).encode("latin-1")
+            result.append(FileChange(change.path, change.old, Blob(data, change.old.mode)))
+    return result
+
+
+def _is_decorator(line: str) -> bool:
+    return line.lstrip().startswith("@")
+
+
+def _lines(blob: Blob) -> list[str]:
+    return split_lines(blob.data.decode("latin-1"))
+
+
+def split_inline_tests(change: FileChange, language: Language) -> tuple[FileChange, FileChange | None]:
+    """Split the change to a source file into that to its code and that to the tests inside it.
+
+    Both start from the old file. A new file's tests are left out: they would only run if a patch chose the
+    same name for it.
     """
     path, old, new = change.path, change.old, change.new
     if not new or SYMLINK in (new.mode, (old or new).mode):
@@ -238,19 +214,26 @@ def parted(change: FileChange, language: Language) -> tuple[FileChange, FileChan
     return fix, None if tested in (None, old.data) else FileChange(path, old, Blob(tested or b"", old.mode))
 
 
-def registrations(
+def split_build_edits(
     builds: Sequence[FileChange], fix: Sequence[FileChange], tests: Sequence[FileChange]
 ) -> tuple[list[FileChange], list[FileChange]]:
-    """Of the edits to build files, those that list files which come or go: the fix's, and the tests'."""
+    """Keep the edits to build files that list an added or removed file: the fix's, and the tests'."""
     for_fix, for_tests = [], []
     for change in builds:
-        edits = edits_of(change)
-        of_tests = [x for x, text in edits if _lists(text, tests) or _REGISTERS_A_TEST.search(text)]
+        edits = _changed_spans(change)
+        of_tests = [
+            x
+            for x, text in edits
+            if _names_added_or_removed_file(text, tests) or _REGISTERS_A_TEST.search(text)
+        ]
         for_tests += with_hunks([change], of_tests)
-        for_fix += with_hunks([change], [x for x, text in edits if x not in of_tests and _lists(text, fix)])
+        for_fix += with_hunks(
+            [change],
+            [x for x, text in edits if x not in of_tests and _names_added_or_removed_file(text, fix)],
+        )
     return for_fix, for_tests
 
 
-def _lists(text: str, changes: Sequence[FileChange]) -> bool:
+def _names_added_or_removed_file(text: str, changes: Sequence[FileChange]) -> bool:
     stems = (posixpath.basename(x.path).partition(".")[0] for x in changes if not (x.old and x.new))
     return any(re.search(rf"(?<![^\W_]){re.escape(stem)}(?![^\W_])", text) for stem in stems if stem)

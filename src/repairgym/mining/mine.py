@@ -1,4 +1,4 @@
-"""`mine`: tasks from the real fixes in a git history, or between source releases."""
+"""Implements `mine`, which makes tasks from the real fixes in a git history or between source releases."""
 
 import datetime
 import logging
@@ -11,20 +11,13 @@ from functools import partial
 from repairgym.agents.specs import PolicySource
 from repairgym.errors import BuildError, InputError, SetupError
 from repairgym.harness.grading.grader import RULES_VERSION
-from repairgym.mining.fixes import BUILD, FILTER, STAGES, changed_lines
+from repairgym.mining.candidates import BUILD, FILTER, REDUCTION, STATEMENT, TESTS, changed_lines
 from repairgym.mining.history import MineCommit, commits_to_mine, language_at_head, likeliest_first
 from repairgym.mining.pipeline import ERROR, TIMEOUT, Funnel, Outcome, TaskPipeline
 from repairgym.mining.releases import mine_releases, pairs_to_mine
 from repairgym.mining.source import RecipeSource, Repository, read_recipe, read_source, unbuildable
 from repairgym.mining.statements import Writer
-from repairgym.mining.validation import (
-    BUILDING,
-    NEEDS_SERVER,
-    NO_TEST_RUNS,
-    SERVER_ADVICE,
-    CandidateValidator,
-    out_of_time,
-)
+from repairgym.mining.validation import SERVER_ADVICE, CandidateValidator, Reason
 from repairgym.sandbox.backends import check_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
@@ -33,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _MINING_VERSION = 1
 """Part of the journal's keys. Raise it when the same candidate could have another outcome."""
-_MOST_FAILURES, _MOST_ALIKE, _MOST_UNSERVED = 10, 3, 5
+_MOST_FAILURES, _MOST_ALIKE, _MOST_WITHOUT_SERVER = 10, 3, 5
 _LONGEST_TIMEOUT = 1_000_000
 
 
@@ -77,11 +70,11 @@ def mine(
     place = found.location if isinstance(found, Repository) else "pypi"
     building = given and given.model_dump(mode="json", exclude_defaults=True)
     inputs = (place, found.repo, building, writer.describe(), tests)
-    failures = _Failures(on_result, has_services=bool(given and given.services))
-    factory = TaskPipeline(
+    failures = _FailureWatcher(on_result, has_services=bool(given and given.services))
+    pipeline = TaskPipeline(
         out,
         settings=("mine", _MINING_VERSION, RULES_VERSION, inputs),
-        stages=STAGES,
+        stages=(FILTER, BUILD, TESTS, REDUCTION, STATEMENT),
         limit=limit,
         timeout=timeout,
         backend=backend,
@@ -90,52 +83,52 @@ def mine(
         on_result=failures.watch,
         identity=_identity,
     )
-    prover = CandidateValidator(factory.backend, writer, timeout)
+    validator = CandidateValidator(pipeline.backend, writer, timeout)
     if isinstance(found, Repository):
         needs_tests = tests and policy is None
         language = language_at_head(found, given)
-        job = MineCommit(found, given, language, prover, needs_tests, similarity_only=not tests)
+        job = MineCommit(found, given, language, validator, needs_tests, similarity_only=not tests)
         commits = commits_to_mine(found, language, first, last, needs_tests)
         if limit and tests:
             log.info("Looking for the likeliest fixes")
-            commits = likeliest_first(commits, job.filtered)
+            commits = likeliest_first(commits, job.fix_and_tests)
             if workers is None and executor == "local":  # Any further build would probably be thrown away.
-                factory.workers = min(limit, os.cpu_count() or 1)
+                pipeline.workers = min(limit, os.cpu_count() or 1)
         snapshots = {commit.id: partial(job.base_task, commit) for commit in commits}
-        work = partial(factory.run, job, commits)
+        work = partial(pipeline.run, job, commits)
     elif tests:
         pairs = pairs_to_mine(found, given)
         snapshots = {pair.name: partial(pair.base.model_copy) for pair in pairs}
-        work = partial(mine_releases, factory, pairs, prover, (first, last))
+        work = partial(mine_releases, pipeline, pairs, validator, (first, last))
     else:
         raise InputError("Only tests can tell a release's fixes apart. Give --no-tests a git repository.")
-    with closing(writer), factory:
+    with closing(writer), pipeline:
         try:
             work()
             failures.finish()
-        except _Hopeless as failed:
+        except _GiveUp as failed:
             outcome = failed.args[0]
             if outcome.stage == TIMEOUT:
                 raise BuildError(
                     f"{found.repo} does not build in {timeout:g} seconds. Raise --timeout."
                 ) from None
             task = snapshots[outcome.candidate]()
-            raise unbuildable(task, outcome.detail, factory.out, backend) from None
-    return factory.funnel
+            raise unbuildable(task, outcome.detail, pipeline.out, backend) from None
+    return pipeline.funnel
 
 
-class _Hopeless(Exception):
-    """Holds an outcome that shows why no candidate will become a task."""
+class _GiveUp(Exception):
+    """Ends the run. It holds an outcome that shows why no candidate will become a task."""
 
 
-class _Failures:
+class _FailureWatcher:
     """Ends the run when the first candidates all fail to build or need a server, or only errors come."""
 
     def __init__(self, on_result: Callable[[Outcome], object] | None, has_services: bool) -> None:
         self._on_result, self._has_services = on_result, has_services
-        self._unbuilt: list[Outcome] = []
+        self._failed_builds: list[Outcome] = []
         self._has_built = self._has_task = False
-        self._errors = self._unserved = 0
+        self._errors = self._without_server = 0
 
     def watch(self, outcome: Outcome) -> None:
         if self._on_result:
@@ -148,39 +141,43 @@ class _Failures:
                 f"The last was: {outcome.detail}"
             )
         self._has_task |= outcome.task is not None
-        if outcome.reason == NEEDS_SERVER:
+        if outcome.reason == Reason.NEEDS_SERVER:
             self._note_missing_server(outcome)
-        if outcome.stage != BUILD and outcome.reason != out_of_time(BUILDING):
+        if outcome.stage != BUILD and outcome.reason != Reason.BUILD_TIMED_OUT:
             self._has_built |= outcome.stage not in (FILTER, ERROR)
         elif not self._has_built:
-            self._unbuilt.append(outcome)
-            if sum(_cause(x) == _cause(outcome) for x in self._unbuilt) == _MOST_ALIKE:
-                raise _Hopeless(outcome)
-            if len(self._unbuilt) == _MOST_FAILURES:
-                raise _Hopeless(self._unbuilt[0])
+            self._failed_builds.append(outcome)
+            if sum(_cause(x) == _cause(outcome) for x in self._failed_builds) == _MOST_ALIKE:
+                raise _GiveUp(outcome)
+            if len(self._failed_builds) == _MOST_FAILURES:
+                raise _GiveUp(self._failed_builds[0])
 
     def finish(self) -> None:
-        failed = [outcome for outcome in self._unbuilt if outcome.stage == BUILD]
+        failed = [outcome for outcome in self._failed_builds if outcome.stage == BUILD]
         if failed and not self._has_built:
-            raise _Hopeless(failed[0])
+            raise _GiveUp(failed[0])
 
     def _note_missing_server(self, outcome: Outcome) -> None:
-        self._unserved += 1
+        self._without_server += 1
         said = f"Its tests need a server that is not running: {outcome.detail}\n{SERVER_ADVICE}"
-        if self._unserved == _MOST_UNSERVED and not (self._has_task or self._has_services):
-            raise _Hopeless(outcome.model_copy(update={"detail": said}))
-        if self._unserved == 1:
+        if self._without_server == _MOST_WITHOUT_SERVER and not (self._has_task or self._has_services):
+            raise _GiveUp(outcome.model_copy(update={"detail": said}))
+        if self._without_server == 1:
             log.warning("%s", said)
 
 
 def _cause(outcome: Outcome) -> tuple[str, str]:
-    """Tests that do not start may each lack something else, while a step that fails does so for all."""
-    said = re.findall(r"\w+Error: .*", outcome.detail) if outcome.reason == NO_TEST_RUNS else [""]
+    """Give a key that is equal for builds that failed alike.
+
+    A build step that fails does so for every commit, but tests that do not start may each lack something
+    else. Those are told apart by the last exception in the runner's output.
+    """
+    said = re.findall(r"\w+Error: .*", outcome.detail) if outcome.reason == Reason.NO_TEST_RUNS else [""]
     return outcome.reason, said[-1] if said else outcome.candidate
 
 
 def _identity(task: Task) -> object:
-    """A fix that was picked onto another branch, or reverted and made again, is the same task."""
+    """Give a key that is equal for a fix and its cherry-picks, or a fix that was reverted and made again."""
     return changed_lines(task.patch or ""), sorted(task.fail_to_pass)
 
 

@@ -1,12 +1,14 @@
-"""Mines source releases: it finds the tests that newly pass in each, and the least change that makes them
-pass.
-"""
+"""Mines source releases: finds the tests that newly pass in each, and the least change that they need."""
 
+import ast
 import datetime
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import TypeVar
 
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import content_key
@@ -17,19 +19,26 @@ from repairgym.images.build import builder_on, read_release
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python.conventions import defining_tests, file_of
 from repairgym.languages.python.parsing import parse_python
-from repairgym.mining.fixes import BUILD, FILTER, REDUCTION, TESTS, Unfit, check_size
-from repairgym.mining.layout import Hunk, Layout, hunks_of, is_code, minimize, with_hunks
+from repairgym.mining.candidates import (
+    BUILD,
+    FILTER,
+    REDUCTION,
+    TESTS,
+    CandidateRejected,
+    check_size,
+    compare_runs,
+)
+from repairgym.mining.layout import Hunk, Layout, hunks_of, is_code, with_hunks
 from repairgym.mining.pipeline import Outcome, TaskPipeline
 from repairgym.mining.source import Releases
+from repairgym.mining.statements.sources import Function, bound_name
 from repairgym.mining.validation import (
-    NO_TEST_RUNS,
     CandidateValidator,
-    building,
+    Reason,
     enter_phase,
+    find_test_functions,
     function_of,
-    rewritten_tests,
-    with_tolerant_imports,
-    without_tests,
+    rejecting_failed_builds,
 )
 from repairgym.patches.changes import SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
@@ -37,22 +46,25 @@ from repairgym.runs.jobs import run_jobs
 from repairgym.sandbox.protocol import Limits
 from repairgym.task import Recipe, Task
 
-# Two consecutive source releases: which tests newly pass, and the least of the change that each needs.
-
-
-NO_TESTS = "the newer release ships no tests"
+_NO_TESTS = "the newer release ships no tests"
 _MOST_TRIALS = 100
-# Half of a change may loop for ever.
+# With only part of a change applied, a test may loop for ever.
 _TRIAL_LIMITS = Limits(test_timeout=20)
+
+_Part = TypeVar("_Part")
+_Edit = tuple[ast.stmt, list[str]]
+"""A statement, and the lines to put in its place."""
 
 
 @dataclass(frozen=True)
 class Pair:
+    """Two consecutive source releases."""
+
     base: Task
-    """Names the older release."""
+    """A task that names the older release."""
     version: str
     source: str
-    """The newer release."""
+    """The newer release, as a task's `source`."""
 
     @property
     def name(self) -> str:
@@ -61,13 +73,13 @@ class Pair:
 
 @dataclass(frozen=True)
 class Group:
-    """The cases of one test function that newly pass. For a pair that has none, `fallen` says why."""
+    """The cases of one test function that newly pass. If the pair has none, `rejection` says why."""
 
     pair: Pair
     tests: tuple[str, ...] = ()
     companions: tuple[str, ...] = ()
-    """The tests of each trial. Groups that have the same ones share their trials through the cache."""
-    fallen: Outcome | None = None
+    """The tests to run in each trial. Groups that have the same ones share trials through the cache."""
+    rejection: Outcome | None = None
 
     @property
     def key(self) -> str:
@@ -75,51 +87,51 @@ class Group:
 
 
 @lru_cache(maxsize=8)
-def release_of(source: str, prover: CandidateValidator) -> Snapshot:
-    with building(), builder_on(prover.backend) as builder:
+def _release_of(source: str, validator: CandidateValidator) -> Snapshot:
+    with rejecting_failed_builds(), builder_on(validator.backend) as builder:
         return read_release(builder, source)
 
 
 class PatchMinimizer:
-    """The older release's image, on which the newer one's tests run with any part of its changes."""
+    """Finds minimal fixes by running the newer release's tests on the older, with some of the changes."""
 
-    def __init__(self, pair: Pair, prover: CandidateValidator) -> None:
-        self._pair, self._prover = pair, prover
-        self._newer = release_of(pair.source, prover)
+    def __init__(self, pair: Pair, validator: CandidateValidator) -> None:
+        self._pair, self._validator = pair, validator
+        self._newer = _release_of(pair.source, validator)
         new = self._newer.files
         if not Layout(new).has_tests:
-            raise Unfit(FILTER, NO_TESTS)
-        self._prepared = prover.prepared(pair.base)
+            raise CandidateRejected(FILTER, _NO_TESTS)
+        self._prepared = validator.prepared(pair.base)
         old = self._prepared.baseline
         layout = Layout([*old, *new])
         changes = [_change(path, old.get(path), new.get(path)) for path in sorted({*old, *new})]
         changes = [change for change in changes if change.old != change.new]
         self._source = [x for x in changes if layout.role(x.path) in ("source", "data")]
         if not self._source:
-            raise Unfit(FILTER, "no source file")
+            raise CandidateRejected(FILTER, "no source file")
         self._tests = [x for x in changes if layout.role(x.path) == "test"]
         self._tolerant = [with_tolerant_imports(x) for x in self._tests]
         self._rewritten = {name for change in self._tests for name in rewritten_tests(change)}
         self._hunks = [hunk for change in self._source for hunk in hunks_of(change)]
         enter_phase("running the newer release's tests")
         self._before, self._after = self._run(self._tolerant), self._run(self._tolerant + self._source)
-        self._tasks: dict[str, Task | Unfit] = {}
+        self._tasks: dict[str, Task | CandidateRejected] = {}
 
     def groups(self) -> list[Group]:
         before, after = self._before, self._after
-        if not any(result.passed for result in after.tests.values()):
+        if not _passing(after):
             cause = next(
                 (x.message for x in (*after.collectors.values(), *after.tests.values())), after.ending
             )
-            raise Unfit(TESTS if _passing(before) else BUILD, NO_TEST_RUNS, cause)
+            raise CandidateRejected(TESTS if _passing(before) else BUILD, Reason.NO_TEST_RUNS, cause)
         functions: dict[str, list[str]] = {}
-        for name in _passing(after):
-            # An old test in a file that could not be imported tells nothing of its own.
-            tells = name in before.tests or function_of(name) in self._rewritten
-            if tells and before.result_of(name).status in ("failed", "error", "timeout"):
+        for name in compare_runs(before, after).fail_to_pass:
+            # If its file could not be imported, an unchanged test has not failed on its own account.
+            is_informative = name in before.tests or function_of(name) in self._rewritten
+            if is_informative and before.result_of(name).status in ("failed", "error", "timeout"):
                 functions.setdefault(function_of(name), []).append(name)
         if not functions:
-            raise Unfit(TESTS, "no test newly passes")
+            raise CandidateRejected(TESTS, "no test newly passes")
         quick = [x for names in functions.values() for x in names if before.result_of(x).status != "timeout"]
         groups = []
         for function, names in functions.items():
@@ -129,27 +141,27 @@ class PatchMinimizer:
 
     def task_for(self, group: Group) -> Task:
         enter_phase("finding the least fix")
-        fix, run = self._reduced(group)
+        fix, run = self._minimal_fix(group)
         # The task depends on the fix alone, so groups that need the same fix give the same task.
         name = f"{self._pair.base.instance_id}-{content_key(write_diff(fix))[:8]}"
         if name not in self._tasks:
             base = self._pair.base.model_copy(update={"instance_id": name})
             columns = {"created_at": f"{self._newer.date}T00:00:00Z", "fix_release": self._pair.version}
             try:
-                task = self._prover.prove(base, fix, self._tests_for(fix, run), "")
+                task = self._validator.validate(base, fix, self._tests_for(fix, run), "")
                 self._tasks[name] = task.model_copy(update=columns)
-            except Unfit as unfit:
-                self._tasks[name] = unfit
-        if isinstance(found := self._tasks[name], Unfit):
+            except CandidateRejected as rejection:
+                self._tasks[name] = rejection
+        if isinstance(found := self._tasks[name], CandidateRejected):
             raise found
         return found
 
-    def _reduced(self, group: Group) -> tuple[list[FileChange], TestRun]:
-        """The fix, and the whole suite's run with it. Tests that it breaks join those it must pass."""
+    def _minimal_fix(self, group: Group) -> tuple[list[FileChange], TestRun]:
+        """Find the group's fix, and run the whole suite with it. Tests that it breaks become required too."""
         required, running = group.tests, group.companions
-        steady = [name for name in _passing(self._before) if self._after.result_of(name).passed]
+        stable = compare_runs(self._before, self._after).pass_to_pass
         position = {hunk: number for number, hunk in enumerate(self._hunks)}
-        # What uses a definition has to go before it can: re-exports, then each file from its end.
+        # A definition can only be dropped after its users: re-exports, then each file from its end.
         ordered = sorted(
             self._hunks, key=lambda x: (not x.path.endswith("__init__.py"), x.path, -position[x])
         )
@@ -163,24 +175,28 @@ class PatchMinimizer:
             if not hunks or not all(map(self._compiles, fix := fix_of(hunks))):
                 return False
             if (trials := trials + 1) > _MOST_TRIALS:
-                raise Unfit(REDUCTION, f"not done in {_MOST_TRIALS} trials")
+                raise CandidateRejected(REDUCTION, f"not done in {_MOST_TRIALS} trials")
             return self._passes(self._tolerant + fix, required, running)
 
         while True:
             if not suffices(ordered):
-                raise Unfit(REDUCTION, "its tests pass only within the whole suite")
+                raise CandidateRejected(REDUCTION, "its tests pass only within the whole suite")
             fix = fix_of(minimize(ordered, suffices))
             check_size(fix, REDUCTION)
             run = self._run(self._tolerant + fix)
-            if not (broken := [name for name in steady if not run.result_of(name).passed]):
+            if not (broken := [name for name in stable if not run.result_of(name).passed]):
                 return fix, run
             if broken[0] in required:
-                raise Unfit(REDUCTION, "its tests pass only outside the whole suite", broken[0])
+                raise CandidateRejected(REDUCTION, "its tests pass only outside the whole suite", broken[0])
             required, running = (*required, *broken), (*running, *broken)
 
     def _tests_for(self, fix: list[FileChange], run: TestRun) -> list[FileChange]:
-        """The files in which `fix` turns a test to passing, less other fixes' tests, and what they need."""
-        fixed = [x for x in _passing(run) if not self._before.result_of(x).passed]
+        """Choose the hidden tests for `fix`.
+
+        They are the files in which it turns a test to passing, without the tests of other fixes, and the
+        helpers and data that those files need.
+        """
+        fixed = compare_runs(self._before, run).fail_to_pass
         passing = set(map(function_of, _passing(run)))
         files = set(map(file_of, fixed))
         own = [without_tests(x, self._rewritten - passing) for x in self._tests if x.path in files]
@@ -203,8 +219,8 @@ class PatchMinimizer:
         return all(run.result_of(name).passed for name in required)
 
     def _run(self, changes: list[FileChange], names: Sequence[str] = ()) -> TestRun:
-        """With no names, the whole suite."""
-        session = TestSession(self._prepared, self._prover.backend, _TRIAL_LIMITS, cache=True)
+        """Run the named tests with `changes` applied, or with no names the whole suite."""
+        session = TestSession(self._prepared, self._validator.backend, _TRIAL_LIMITS, cache=True)
         suite = session.suite(tuple(names))
         if not names:
             layout, files = Layout(self._newer.files), self._newer.files
@@ -213,8 +229,33 @@ class PatchMinimizer:
         return session.run("structured", GradedFiles({x.path: x.new for x in changes}, {}, ()), suite)
 
 
+def minimize(parts: Sequence[_Part], suffices: Callable[[list[_Part]], bool]) -> list[_Part]:
+    """Find a subset that suffices, and from which no single part can be taken. All of `parts` must suffice.
+
+    Earlier parts are tried first. It takes about 2k log(n/k) trials to find k parts among n.
+    """
+    kept = list(parts)
+
+    def drop(some: list[_Part], is_needed: bool = False) -> bool:
+        """Drop as much of `some` as can go, and tell whether that was all of it."""
+        nonlocal kept
+        if not is_needed and suffices(rest := [part for part in kept if part not in some]):
+            kept = rest
+            return True
+        if len(some) > 1:
+            drop(some[len(some) // 2 :], is_needed=drop(some[: len(some) // 2]))
+        return False
+
+    if kept:
+        drop(kept)
+    # A part may have been needed only by one that was dropped later.
+    while any([drop([part]) for part in kept]):  # noqa: C419 - every part gets its turn.
+        pass
+    return kept
+
+
 def _change(path: str, old: Blob | None, new: Blob | None) -> FileChange:
-    """Modes and line ends differ with the machine that made a release, and would hide the real change."""
+    """Compare two releases' files, ignoring modes and line ends, which depend on who packed each release."""
     if not (old and new) or SYMLINK in (old.mode, new.mode):
         return FileChange(path, old, new)
     data = new.data
@@ -232,7 +273,117 @@ def _passing(run: TestRun) -> list[str]:
     return [name for name, result in run.tests.items() if result.passed]
 
 
-# A range of source releases: first each pair's groups of tests are found, and then each group is a job.
+# Fitting a release's test file to a fix that is only a part of the release.
+
+
+def rewritten_tests(change: FileChange) -> set[str]:
+    """Give the ids of the test functions that are new or changed."""
+    old, new = _modules(change)
+    before = {name: ast.dump(node) for name, node, _ in find_test_functions(old)}
+    return {
+        f"{change.path}::{name}"
+        for name, node, _ in find_test_functions(new)
+        if before.get(name) != ast.dump(node)
+    }
+
+
+def with_tolerant_imports(change: FileChange) -> FileChange:
+    """Wrap new imports in `try`, so that a missing name fails only the tests that use it."""
+    old, new = _modules(change)
+    known = {text for node in old.body for _, text in _imports(node)}
+    edits = [
+        (node, [line for _, x in _imports(node) for line in (f"try: {x}", "except ImportError: pass")])
+        for node in new.body
+        if any(text not in known for _, text in _imports(node))
+    ]
+    return _edited(change, edits)
+
+
+def without_tests(change: FileChange, unwanted: Collection[str]) -> FileChange:
+    """Remove the `unwanted` test functions, and the new imports and helpers that only they used."""
+    old, new = _modules(change)
+    edits: list[_Edit] = []
+    gone = [
+        (node, owner)
+        for name, node, owner in find_test_functions(new)
+        if f"{change.path}::{name}" in unwanted
+    ]
+    for node, owner in gone:
+        is_last = owner and node is owner.body[-1] and sum(x is owner for _, x in gone) == len(owner.body)
+        edits.append((node, [" " * node.col_offset + "pass"] if is_last else []))
+    known = {name for node in old.body for name in _defined(node)}
+    was_used = _words(change)
+    while edits:
+        change = _edited(change, edits)
+        module, used = _modules(change)[1], _words(change)
+        emptied = {owner.name for _, owner in gone if owner} - {
+            x.name for _, _, x in find_test_functions(module) if x
+        }
+        unused = {x for x in was_used if used.get(x) == 1 and (was_used[x] > 1 or x in emptied)} - known
+        edits = [edit for node in module.body if (edit := _without_names(node, unused, emptied))]
+        if _edited(change, edits) == change:
+            break
+    return change
+
+
+def _without_names(node: ast.stmt, unused: set[str], emptied: set[str]) -> _Edit | None:
+    if not unused & set(_defined(node)):
+        return None
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        node.names = [x for x in node.names if bound_name(x) not in unused]
+        return node, [ast.unparse(node)] if node.names else []
+    is_test = isinstance(node, ast.ClassDef | Function) and "test" in node.name.lower()
+    return None if is_test and not emptied & set(_defined(node)) else (node, [])
+
+
+def _modules(change: FileChange) -> tuple[ast.Module, ast.Module]:
+    old, new = (
+        (blob and change.path.endswith(".py") and parse_python(blob.data)) or ast.Module([], [])
+        for blob in (change.old, change.new)
+    )
+    return old, new
+
+
+def _imports(node: ast.stmt) -> list[tuple[str, str]]:
+    """List each name that a statement imports, with a statement that imports that name alone."""
+    if isinstance(node, ast.Import):
+        return [(bound_name(x), ast.unparse(ast.Import([x]))) for x in node.names]
+    if isinstance(node, ast.ImportFrom) and node.module != "__future__":
+        alone = [ast.unparse(ast.ImportFrom(node.module, [x], node.level)) for x in node.names]
+        return [(bound_name(x), text) for x, text in zip(node.names, alone, strict=True)]
+    return []
+
+
+def _defined(node: ast.stmt) -> list[str]:
+    match node:
+        case ast.ClassDef(name) | ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+            return [name]
+        case ast.Assign([ast.Name(name)]):
+            return [name]
+    return [name for name, _ in _imports(node)]
+
+
+def _words(change: FileChange) -> dict[str, int]:
+    """Count the words in the new file's text, since a fixture may be named in a string or an argument."""
+    return Counter(re.findall(r"\w+", change.new.data.decode(errors="replace") if change.new else ""))
+
+
+def _edited(change: FileChange, edits: list[_Edit]) -> FileChange:
+    """Apply `edits` to the new file, unless the result does not parse, as when statements share a line."""
+    if not (edits and change.new):
+        return change
+    lines = change.new.data.splitlines(keepends=True)
+    for node, text in sorted(edits, key=lambda edit: -edit[0].lineno):
+        start = min(x.lineno for x in [node, *getattr(node, "decorator_list", ())]) - 1
+        while not text and start and not lines[start - 1].strip():
+            start -= 1
+        ending = b"\r\n" if lines[start].endswith(b"\r\n") else b"\n"
+        lines[start : node.end_lineno] = [line.encode() + ending for line in text]
+    data = b"".join(lines)
+    return FileChange(change.path, change.old, Blob(data, change.new.mode)) if parse_python(data) else change
+
+
+# Mining a range of releases.
 
 
 def pairs_to_mine(found: Releases, recipe: Recipe | None) -> list[Pair]:
@@ -245,56 +396,62 @@ def pairs_to_mine(found: Releases, recipe: Recipe | None) -> list[Pair]:
 
 
 def mine_releases(
-    factory: TaskPipeline,
+    pipeline: TaskPipeline,
     pairs: list[Pair],
-    prover: CandidateValidator,
+    validator: CandidateValidator,
     period: tuple[datetime.date, datetime.date],
 ) -> None:
-    """With a limit, no more pairs are built ahead than keep the workers busy."""
-    batch = len(pairs) if factory.limit is None else factory.workers or os.cpu_count() or 1
-    look = partial(_survey, prover=prover, since=period[0], until=period[1])
+    """Find each pair's groups of tests, and then run each group as a job.
+
+    With a limit, no more pairs are built ahead than keep the workers busy.
+    """
+    batch = len(pairs) if pipeline.limit is None else pipeline.workers or os.cpu_count() or 1
+    find_groups = partial(_find_groups, validator=validator, since=period[0], until=period[1])
     for start in range(0, len(pairs), batch):
         some = pairs[start : start + batch]
-        surveyed = {
-            pair.name: result for pair, result in run_jobs(look, some, factory.workers, factory.executor)
+        found = {
+            pair.name: result
+            for pair, result in run_jobs(find_groups, some, pipeline.workers, pipeline.executor)
         }
         groups: list[Group] = []
         for pair in some:
-            if isinstance(result := surveyed[pair.name], RepairGymError):
-                result = [Group(pair, fallen=Outcome.of_error(pair.name, result))]
+            if isinstance(result := found[pair.name], RepairGymError):
+                result = [Group(pair, rejection=Outcome.of_error(pair.name, result))]
             groups += result
-        factory.run(partial(_mine_group, prover=prover), groups, affinity=lambda group: group.pair.name)
-        if factory.enough:
+        pipeline.run(
+            partial(_mine_group, validator=validator), groups, affinity=lambda group: group.pair.name
+        )
+        if pipeline.enough:
             return
     name = pairs[0].base.repo
-    if not factory.funnel.candidates:
+    if not pipeline.funnel.candidates:
         raise InputError(f"None of those releases of {name} is from that period. Change --since or --until.")
-    if factory.funnel.fell[FILTER].get(NO_TESTS) == factory.funnel.candidates:
+    if pipeline.funnel.fell[FILTER].get(_NO_TESTS) == pipeline.funnel.candidates:
         raise InputError(f"Those source releases of {name} ship no tests. Mine its git repository instead.")
 
 
 @lru_cache(maxsize=4)
-def _bench(pair: Pair, prover: CandidateValidator) -> PatchMinimizer:
-    return PatchMinimizer(pair, prover)
+def _minimizer_for(pair: Pair, validator: CandidateValidator) -> PatchMinimizer:
+    return PatchMinimizer(pair, validator)
 
 
-def _survey(
-    pair: Pair, prover: CandidateValidator, since: datetime.date, until: datetime.date
+def _find_groups(
+    pair: Pair, validator: CandidateValidator, since: datetime.date, until: datetime.date
 ) -> list[Group]:
     try:
-        with prover.working_on(pair.name):
-            if not since <= release_of(pair.source, prover).date <= until:
+        with validator.working_on(pair.name):
+            if not since <= _release_of(pair.source, validator).date <= until:
                 return []
-            return _bench(pair, prover).groups()
-    except Unfit as unfit:
-        return [Group(pair, fallen=unfit.outcome(pair.name))]
+            return _minimizer_for(pair, validator).groups()
+    except CandidateRejected as rejection:
+        return [Group(pair, rejection=rejection.outcome(pair.name))]
 
 
-def _mine_group(group: Group, prover: CandidateValidator) -> list[Outcome]:
-    if group.fallen:
-        return [group.fallen]
+def _mine_group(group: Group, validator: CandidateValidator) -> list[Outcome]:
+    if group.rejection:
+        return [group.rejection]
     try:
-        with prover.working_on(group.key):
-            return [Outcome(candidate=group.key, task=_bench(group.pair, prover).task_for(group))]
-    except Unfit as unfit:
-        return [unfit.outcome(group.key)]
+        with validator.working_on(group.key):
+            return [Outcome(candidate=group.key, task=_minimizer_for(group.pair, validator).task_for(group))]
+    except CandidateRejected as rejection:
+        return [rejection.outcome(group.key)]

@@ -18,12 +18,36 @@ from repairgym.sandbox.protocol import Backend
 from repairgym.task import Recipe, Task
 from repairgym.versions import FORMAT_VERSION, refuse_newer
 
-# Reading a SOURCE: a path, a git URL, GitHub's `owner/name`, or releases on the package index.
-
-
 _RELEASES = re.compile(r"pypi:([A-Za-z0-9][\w.-]*)(?:==([\w!+-]+(?:\.[\w!+-]+)*)(?:\.\.([\w.!+-]+))?)?")
 _LOGIN = re.compile(r"(?!ssh://[^/:@]*@)[\w+]+://[^/]*@|.*\?", re.IGNORECASE)
 _FORMS = "a git repository's path or URL, GitHub's OWNER/NAME, or pypi:NAME==VERSION"
+
+RecipeSource = Recipe | str | os.PathLike[str] | None
+_HEADING = """\
+# How to build {name}. A field that is commented out is inferred for each snapshot; it shows what was tried.
+# Take the # off those that you change, and pass this file with --recipe.
+repairgym_format = {version}
+"""
+_MEANINGS = {
+    "toolchain": "conda-forge packages: the interpreter, compilers and system libraries.",
+    "date": "Dependencies published after this day are not used.",
+    "dependencies": "Requirements to lock and install, with pytest. A dot is the project's own.",
+    "install": "Shell commands that install the project, with uv and the network.",
+    "rebuild": "Shell commands that run offline before any tests.",
+    "test_args": "Extra arguments for pytest.",
+    "services": "Shell commands that start servers for the tests, or `export NAME=VALUE`.",
+}
+_MEANINGS_BEYOND_PYTHON = {
+    "language": "The project's language.",
+    "toolchain": "conda-forge packages, or `debian:NAME`: compilers, build tools and system libraries.",
+    "date": _MEANINGS["date"],
+    "install": "Shell commands that set the project up, with the network.",
+    "rebuild": _MEANINGS["rebuild"],
+    "test_args": "Extra arguments for the test runner.",
+    "test_command": "A shell command in place of the language's runner. It needs `test_report`.",
+    "test_report": "The JUnit or TAP file that this command writes.",
+    "services": _MEANINGS["services"],
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +59,7 @@ class Repository:
     head: str
 
     def snapshot_task(self, recipe: Recipe | None = None, commit: str | None = None) -> Task:
-        """A task with no bug yet, which names the files of `commit`; by default the latest."""
+        """Make a task with no bug yet for the files of `commit`, by default the latest."""
         commit = commit or self.head
         return Task(
             instance_id=f"{self.repo.replace('/', '__')}-{commit[:12]}",
@@ -52,12 +76,12 @@ class Releases:
     repo: str
     """The package's name."""
     versions: tuple[str, ...]
-    """Those with a source release, oldest first."""
+    """The versions that have a source release, oldest first."""
     sources: tuple[str, ...]
-    """Each of them as a task's `source`, with its hash."""
+    """Each version as a task's `source`, with its hash."""
 
     def snapshot_task(self, recipe: Recipe | None = None, index: int = -1) -> Task:
-        """A task with no bug yet, which names the files of one release; by default the latest."""
+        """Make a task with no bug yet for the files of one release, by default the latest."""
         return Task(
             instance_id=f"{self.repo}-{self.versions[index]}",
             repo=self.repo,
@@ -68,7 +92,7 @@ class Releases:
 
 
 def read_source(source: str | os.PathLike[str]) -> Repository | Releases:
-    """`pypi:NAME` alone stands for every release."""
+    """Read a path, a git URL, GitHub's `owner/name`, or releases. `pypi:NAME` stands for every release."""
     text = os.fspath(source)
     try:
         return _releases(text) if text.startswith("pypi:") else _repository(text)
@@ -123,37 +147,6 @@ def _folder_name(location: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]+", "-", name).strip("-.") or "repository"
 
 
-# Recipe files: reading one, and writing one to edit when a project cannot be built.
-
-
-RecipeSource = Recipe | str | os.PathLike[str] | None
-_HEADING = """\
-# How to build {name}. A field that is commented out is inferred for each snapshot; it shows what was tried.
-# Take the # off those that you change, and pass this file with --recipe.
-repairgym_format = {version}
-"""
-_MEANINGS = {
-    "toolchain": "conda-forge packages: the interpreter, compilers and system libraries.",
-    "date": "Dependencies published after this day are not used.",
-    "dependencies": "Requirements to lock and install, with pytest. A dot is the project's own.",
-    "install": "Shell commands that install the project, with uv and the network.",
-    "rebuild": "Shell commands that run offline before any tests.",
-    "test_args": "Extra arguments for pytest.",
-    "services": "Shell commands that start servers for the tests, or `export NAME=VALUE`.",
-}
-_MEANINGS_BEYOND_PYTHON = {
-    "language": "The project's language.",
-    "toolchain": "conda-forge packages, or `debian:NAME`: compilers, build tools and system libraries.",
-    "date": _MEANINGS["date"],
-    "install": "Shell commands that set the project up, with the network.",
-    "rebuild": _MEANINGS["rebuild"],
-    "test_args": "Extra arguments for the test runner.",
-    "test_command": "A shell command in place of the language's runner. It needs `test_report`.",
-    "test_report": "The JUnit or TAP file that this command writes.",
-    "services": _MEANINGS["services"],
-}
-
-
 def read_recipe(recipe: RecipeSource) -> Recipe | None:
     if recipe is None or isinstance(recipe, Recipe):
         return recipe
@@ -164,23 +157,26 @@ def read_recipe(recipe: RecipeSource) -> Recipe | None:
         return Recipe.model_validate(fields) if fields else None
     except ValidationError as error:
         first = error.errors()[0]
-        said = first["msg"].replace("a valid tuple", "a list of strings")
+        problem = first["msg"].replace("a valid tuple", "a list of strings")
         field = f"`{first['loc'][0]}`: " if first["loc"] else ""
         raise InputError(
-            f"{name}: {field}{said}. A recipe's fields are {', '.join(Recipe.model_fields)}."
+            f"{name}: {field}{problem}. A recipe's fields are {', '.join(Recipe.model_fields)}."
         ) from None
 
 
-def unbuildable(task: Task, said: str, out: Path, backend: str | Backend) -> BuildError:
-    """The error to raise when `task` fails to build, or to run any test. Writes the files that it names."""
+def unbuildable(task: Task, problem: str, out: Path, backend: str | Backend) -> BuildError:
+    """Make the error for a task that fails to build or to run any test.
+
+    This also writes the two files that the error names: the log, and a recipe to edit.
+    """
     snapshot, given = read_snapshot(task, backend), task.recipe or Recipe()
     tried = language_of(given, snapshot.files).infer_recipe(given, snapshot.files, snapshot.date)
     log, recipe = beside(out, "build.log"), beside(out, "recipe.toml")
-    write_atomically(log, f"{said}\n".encode(errors="replace"))
+    write_atomically(log, f"{problem}\n".encode(errors="replace"))
     if not recipe.exists():  # It may hold the user's edits.
         write_atomically(recipe, _as_toml(task.repo, tried, given))
     return BuildError(
-        f"{task.repo} could not be made to run its tests. {said}\n\n"
+        f"{task.repo} could not be made to run its tests. {problem}\n\n"
         f"That log is in {log}. Edit {recipe}, and run the same command with --recipe {recipe}."
     )
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from repairgym.mining.statements import Evidence, Rejected, Writer
+from repairgym.mining.candidates import CandidateRejected
+from repairgym.mining.statements import Evidence, Writer
 from repairgym.patches.changes import Blob, FileChange
 
 FIX = FileChange(
@@ -41,5 +42,5 @@ def test_an_error_that_quotes_the_fix_is_left_out():
 
 
 def test_with_nothing_to_show_there_is_no_statement():
-    with pytest.raises(Rejected, match="no reproducer"):
+    with pytest.raises(CandidateRejected, match="no reproducer"):
         statement("tests/case.bin", None, "\0\1", "tests/case.bin::one")

@@ -4,7 +4,7 @@ import pytest
 
 from repairgym.languages.registry import language_named
 from repairgym.mining.statements import Evidence, Writer
-from repairgym.mining.statements.symptoms import CRASH, PANIC, WRONG_RESULT, read_complaints, read_output
+from repairgym.mining.statements.symptoms import CRASH, PANIC, WRONG_RESULT, read_compile_errors, read_output
 from repairgym.patches.changes import Blob, FileChange
 
 
@@ -179,5 +179,5 @@ def test_an_output_loses_its_places_and_stack(output, error, text):
     ],
 )
 def test_a_compiler_names_what_is_missing(output):
-    symptom = read_complaints(output)
+    symptom = read_compile_errors(output)
     assert (symptom.missing, "secret" in symptom.text) == ("plus", False)

@@ -8,7 +8,8 @@ import pytest
 from report_project import BUGGY_SHAPES, FIXED_SHAPES, HIDDEN, SUPPORT
 
 from repairgym.harness.testing.running import Suite, run_hidden_tests
-from repairgym.mining.statements import Evidence, Rejected, Writer
+from repairgym.mining.candidates import CandidateRejected
+from repairgym.mining.statements import Evidence, Writer
 from repairgym.mining.statements.reproducer import as_code
 from repairgym.mining.statements.symptoms import read_symptom
 from repairgym.patches.changes import Blob, FileChange
@@ -160,7 +161,7 @@ def test_a_projects_own_traceback_style_changes_nothing(toy_image, reports, styl
 def test_an_error_that_quotes_the_faulty_line_is_no_report():
     failures = {"tests/test_styles.py::test_cut": "E   RuntimeError: at `return a - b`"}
     assert write(failures)
-    with pytest.raises(Rejected, match="quotes the faulty line"):
+    with pytest.raises(CandidateRejected, match="quotes the faulty line"):
         write(failures, injected=True)
 
 
@@ -170,7 +171,7 @@ def test_a_syntax_error_does_not_show_its_line():
 
 
 def test_a_test_that_cannot_be_found_is_rejected_for_an_injected_bug():
-    with pytest.raises(Rejected, match="no reproducer"):
+    with pytest.raises(CandidateRejected, match="no reproducer"):
         write({"tests/cases.yaml::one": "E   boom"}, injected=True)
 
 
@@ -181,7 +182,7 @@ def test_damaged_output_gives_a_report_or_a_rejection(failures):
             start, end = sorted(rng.randrange(len(output) + 1) for _ in range(2))
             try:
                 report = write({name: f"{output[:start]}\n[...]\n{output[end:]}"})["problem_statement"]
-            except Rejected:
+            except CandidateRejected:
                 assert "::calc." in name
             else:
                 assert "To reproduce" in report or "no standalone reproducer" in report

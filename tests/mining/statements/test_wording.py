@@ -2,7 +2,8 @@
 
 import pytest
 
-from repairgym.mining.statements import Evidence, Rejected, Writer
+from repairgym.mining.candidates import CandidateRejected
+from repairgym.mining.statements import Evidence, Writer
 from repairgym.patches.changes import Blob, FileChange
 
 PATH = "tests/test_store.py"
@@ -78,7 +79,7 @@ def test_a_helpers_long_docstring_stays_a_docstring():
 def test_an_undefined_name_is_owned_up_to_or_rejected():
     source = "def test_it():\n    assert store.size(SAMPLE) == 2  # !"
     assert "This leaves out the definition of `SAMPLE`." in statement(source, {"test_it": WRONG})
-    with pytest.raises(Rejected, match="no reproducer"):
+    with pytest.raises(CandidateRejected, match="no reproducer"):
         statement(source, {"test_it": WRONG}, injected=True)
 
 
@@ -88,5 +89,5 @@ def test_each_bug_of_a_combination_gets_an_example():
     one, other = {f"{PATH}::test_a", f"{PATH}::test_b"}, {f"{PATH}::test_long"}
     report = statement(source, failures, injected=True, faults=(one, other))
     assert ["size('a')" in report, "size('b')" in report, "size('long')" in report] == [True, False, True]
-    with pytest.raises(Rejected, match="only one of the bugs"):
+    with pytest.raises(CandidateRejected, match="only one of the bugs"):
         statement(source.replace("'long'", "SAMPLE"), failures, injected=True, faults=(one, other))

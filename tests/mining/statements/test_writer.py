@@ -10,7 +10,8 @@ from agents.scripted_server import ScriptedServer
 import repairgym
 from repairgym import InputError, PolicyError, Task
 from repairgym.agents.policy import ContextFull, Episode
-from repairgym.mining.statements import Evidence, Rejected, Writer
+from repairgym.mining.candidates import CandidateRejected
+from repairgym.mining.statements import Evidence, Writer
 from repairgym.mining.statements.report import new_names
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
@@ -233,7 +234,7 @@ def test_a_fix_without_tests_gets_its_message_less_the_bookkeeping():
         ("Address the review comments on the last change", "says too little"),
         ("It has to return a + b here", "leaks the fix"),
     ]:
-        with pytest.raises(Rejected) as caught:
+        with pytest.raises(CandidateRejected) as caught:
             Writer().write(untested(message))
         assert reason in pickle.loads(pickle.dumps(caught.value)).reason
 
@@ -256,7 +257,7 @@ def test_a_model_written_test_makes_a_task_on_its_second_try(toy_task):
 
 def test_a_test_that_reads_the_source_is_rejected():
     answer = "```python\ndef test_a():\n    assert '+' in inspect.getsource(add)\n```"
-    with pytest.raises(Rejected, match="inspects the source"):
+    with pytest.raises(CandidateRejected, match="inspects the source"):
         Writer(policy=Scripted(answer)).write_test(untested(""))
 
 

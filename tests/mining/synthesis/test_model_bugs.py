@@ -1,7 +1,7 @@
 import pytest
 
 from repairgym.agents.llm import LLMClient
-from repairgym.mining.statements import Rejected
+from repairgym.mining.candidates import CandidateRejected
 from repairgym.mining.synthesis.model_bugs import ask_for_bug, functions_in
 
 SOURCE = b'''class Box:
@@ -60,14 +60,14 @@ def test_only_the_bug_is_taken_from_an_answer(code, line_end):
     ],
 )
 def test_another_answer_is_rejected(code, reason):
-    with pytest.raises(Rejected, match=reason):
+    with pytest.raises(CandidateRejected, match=reason):
         written(f"```python\n{code}```")
 
 
 def test_a_function_that_does_not_fit_the_context_falls_and_is_no_error():
     cramped = LLMClient(lambda episode: episode.room(10, max_context=8, prompt_tokens=9))
     [function] = functions_in("box.py", SOURCE)
-    with cramped, pytest.raises(Rejected, match="too long"):
+    with cramped, pytest.raises(CandidateRejected, match="too long"):
         ask_for_bug(cramped, function, "a slip", 0)
 
 
@@ -86,5 +86,5 @@ def test_a_bug_in_a_language_with_braces_loses_its_comments_and_keeps_its_first_
     bug = ask_for_bug(Answers("a + 1", "a - 1 // The bug."), function, "", 0)
     assert bug.applied_to(source) == source.replace(b"+", b"-")
     for old, new, reason in (("(a int)", "(a, b int)", "signature"), ("One more", "Two", "unchanged")):
-        with pytest.raises(Rejected, match=reason):
+        with pytest.raises(CandidateRejected, match=reason):
             ask_for_bug(Answers(old, new), function, "", 0)

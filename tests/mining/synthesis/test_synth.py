@@ -99,10 +99,10 @@ def test_a_file_with_no_other_test_is_hidden_whole_and_line_ends_are_kept(made):
     assert (task.hidden_paths, task.test_patch) == (("tests/test_command.py",), "")
 
 
-def test_a_test_that_is_not_steady_is_never_listed(made):
+def test_a_test_that_is_not_stable_is_never_listed(made):
     survey = SuiteCoverage.model_validate_json(made.out.with_name("tasks.survey.json").read_bytes())
     assert survey.can_swap
-    assert names(test.id for test in survey.tests if not test.steady) == {"test_leans_on_the_last"}
+    assert names(test.id for test in survey.tests if not test.stable) == {"test_leans_on_the_last"}
     listed = names(name for task in made.tasks for name in task.fail_to_pass + task.pass_to_pass)
     assert not listed & {"test_leans_on_the_last", "test_never_passes"}
 

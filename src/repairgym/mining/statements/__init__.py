@@ -1,6 +1,6 @@
-"""A task's issue statement: a real issue, a model's back-translation, or a report of what fails."""
+"""Gives a task its statement: a real issue, a model's back-translation, or a report of what fails."""
 
-from repairgym.mining.statements.evidence import Evidence, Rejected
+from repairgym.mining.statements.evidence import Evidence
 from repairgym.mining.statements.writer import Writer
 
-__all__ = ["Evidence", "Rejected", "Writer"]
+__all__ = ["Evidence", "Writer"]

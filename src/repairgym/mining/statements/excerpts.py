@@ -1,4 +1,4 @@
-"""A reproducer for a test that pytest does not run: the test's own code, less what is beside the point."""
+"""Cuts a reproducer from a test that pytest does not run: the test's own code, without what is irrelevant."""
 
 import posixpath
 import re
@@ -32,14 +32,14 @@ _Edit = tuple[int, int, bytes]
 @dataclass(frozen=True)
 class Excerpt:
     test: TestCode
-    fresh: Collection[int]
-    """The lines of its file that came with the fix."""
+    added: Collection[int]
+    """The lines of the test's file that came with the fix."""
     failing: Collection[int]
-    said: str
+    output: str
     """The test's id and its output, in which a table's failing row may be quoted."""
 
     def code(self) -> str:
-        """With the imports, tables and helpers that it uses, where they are new or short."""
+        """Give the test's code, with those of its imports, tables and helpers that are new or short."""
         outer = self.test.lineage()[0]
         shown = outer if outer.is_function and outer.name != "main" else self.test
         parts = {shown.first.start_byte: self._pruned(shown.first, shown.last, self._renamed())}
@@ -54,12 +54,12 @@ class Excerpt:
         return texts[0] + "".join(gap + text for gap, text in zip(gaps, texts[1:], strict=True))
 
     def calls(self) -> list[str]:
-        """What it calls; first on the lines that fail or are new, and then backwards from there."""
+        """List the test's calls: first on the lines that fail or are new, then backwards from there."""
         found = [
             (self.test.lines.start + self.test.text.count("\n", 0, call.start()), call[1])
             for call in re.finditer(r"([\w$]+)(?:::<[^()]*>)?\(", self.test.text)
         ]
-        marked = [x for x in (*self.failing, *sorted(self.fresh)) if x in self.test.lines]
+        marked = [x for x in (*self.failing, *sorted(self.added)) if x in self.test.lines]
         focus = marked[0] if marked else self.test.lines.stop
         return [name for line, name in sorted(found, key=lambda x: (x[0] > focus, abs(x[0] - focus)))]
 
@@ -80,7 +80,7 @@ class Excerpt:
         return [(x.start_byte, x.end_byte, anonymous(x)) for test in named for x in test.labels]
 
     def _statements_around(self, statement: "Node") -> dict[int, str]:
-        """In a script, the steps of the same paragraph."""
+        """Collect the earlier statements of the same paragraph, for a test that is a plain script."""
         found, source = dict[int, str](), self.test.source
         while (earlier := statement.prev_named_sibling) and len(found) < _SHORT_HELPER:
             if re.search(rb"\n\s*\n", source[earlier.end_byte : statement.start_byte]):
@@ -106,10 +106,13 @@ class Excerpt:
             return bool(given & last & used)
         if _SETS_UP.match(text_of(node, source)):
             return len(lines) <= _SHORT_TEST
-        if not re.search("declaration|_definition|_item|_def$", node.type) or not _given(node, source) & used:
+        if (
+            not re.search("declaration|_definition|_item|_def$", node.type)
+            or not _declared_names(node, source) & used
+        ):
             return False
-        is_new = any(line in self.fresh for line in lines)
-        return is_new or len(lines) <= _SHORT_HELPER or any(map(self._telling_rows, grammar.walk(node)))
+        is_new = any(line in self.added for line in lines)
+        return is_new or len(lines) <= _SHORT_HELPER or any(map(self._relevant_rows, grammar.walk(node)))
 
     def _pruned(self, first: "Node", last: "Node", edits: list[_Edit]) -> str:
         source, waiting, tables = self.test.source, [last], list[range]()
@@ -119,11 +122,11 @@ class Excerpt:
             if node.type.endswith("comment"):
                 start = len(source[: node.start_byte].rstrip(b" \t"))
                 edits.append((*(grammar.own_lines(node, source) or (start, node.end_byte)), b""))
-            elif not any(node.start_byte in x for x in tables) and (kept := self._telling_rows(node)):
+            elif not any(node.start_byte in x for x in tables) and (kept := self._relevant_rows(node)):
                 tables.append(range(node.start_byte, node.end_byte))
                 edits += self._without([x for x in grammar.parts(node) if x not in kept])
             elif node.type in nodes.BLOCKS and not any(node.start_byte in x for x in tables):
-                edits += self._without(self._idle_steps(node, is_long))
+                edits += self._without(self._irrelevant_steps(node, is_long))
             waiting += node.named_children
         position, kept_text = first.start_byte, []
         indent = re.sub(rb"\S", b" ", source[grammar.line_start(source, position) : position])
@@ -147,51 +150,51 @@ class Excerpt:
                 source[start : node.start_byte] + _GAP + b"\n",
             )
 
-    def _telling_rows(self, node: "Node") -> list["Node"]:
-        """Of a table of cases, the rows that are new or that the failure quotes."""
+    def _relevant_rows(self, node: "Node") -> list["Node"]:
+        """Choose, from a table of cases, the rows that are new or that the failure quotes."""
         rows = grammar.parts(node) if node.type in nodes.LISTS else []
         source = self.test.source
         if len(rows) < 3 or not (
-            _stand_apart(rows, node) and all(_COMPOSITE.match(source, x.start_byte) for x in rows)
+            _have_own_lines(rows, node) and all(_COMPOSITE.match(source, x.start_byte) for x in rows)
         ):
             return []
         literals = [
-            {_spelled(text_of(x, source)) for x in grammar.walk(row) if _is_literal(x)} for row in rows
+            {_normalized(text_of(x, source)) for x in grammar.walk(row) if _is_literal(x)} for row in rows
         ]
-        said = _spelled(self.said)
+        output = _normalized(self.output)
         quoted = [
-            sum(len(x) / sum(x in other for other in literals) for x in own if x.strip() and x in said)
+            sum(len(x) / sum(x in other for other in literals) for x in own if x.strip() and x in output)
             for own in literals
         ]
-        new = [x for x in rows if any(line in self.fresh for line in nodes.lines_of(x))]
+        new = [x for x in rows if any(line in self.added for line in nodes.lines_of(x))]
         ranked = [rows[at] for at in sorted(range(len(rows)), key=lambda at: -quoted[at])]
         if new:
             return [x for x in ranked if x in new][:_MOST_ROWS]
-        return ranked[:2] if max(quoted) and not self.fresh else []
+        return ranked[:2] if max(quoted) and not self.added else []
 
-    def _idle_steps(self, block: "Node", is_long: bool) -> list["Node"]:
-        """What follows the check of the last step that matters; and in a long test, the earlier checks."""
+    def _irrelevant_steps(self, block: "Node", is_long: bool) -> list["Node"]:
+        """List the steps after the last check that matters, and in a long test the earlier checks too."""
         steps, own = grammar.parts(block), self.test.lines if self.test.parent else ()
-        marks = {*self.failing, *self.fresh}
+        marks = {*self.failing, *self.added}
         marked = [at for at, x in enumerate(steps) if not marks.isdisjoint(nodes.lines_of(x))]
         marked = [at for at, x in enumerate(steps) if own and own[0] in nodes.lines_of(x)] or marked
-        if not marked or not _stand_apart(steps, None):
+        if not marked or not _have_own_lines(steps, None):
             return []
         checks = [at for at, x in enumerate(steps) if self._is_check(x)]
         end = next((at for at in checks if at >= marked[-1]), len(steps))
-        idle = [
+        earlier = [
             at for at in checks if at < marked[-1] and at not in marked and at - 1 not in marked
         ] * is_long
         repeats = any(re.match("(for|while|loop|do)_", x.type) for x in grammar.ancestors(block))
         later = [at for at in (checks if repeats else range(len(steps))) if at > end]
-        return [steps[at] for at in (*idle, *later)]
+        return [steps[at] for at in (*earlier, *later)]
 
     def _is_check(self, step: "Node") -> bool:
         return "declaration" not in step.type and bool(CHECK.search(text_of(step, self.test.source)))
 
 
-def _stand_apart(rows: list["Node"], around: "Node | None") -> bool:
-    """Whether each has lines of its own."""
+def _have_own_lines(rows: list["Node"], around: "Node | None") -> bool:
+    """Tell whether no row shares a line with another, or with the brackets around them."""
     starts = [*(x.start_point[0] for x in rows[1:]), around.end_point[0] if around else 1 << 30]
     first = rows[0]
     begins_a_line = not (before := first.prev_sibling) or before.end_point[0] < first.start_point[0]
@@ -208,7 +211,7 @@ def _stand_apart(rows: list["Node"], around: "Node | None") -> bool:
     )
 
 
-def _given(declaration: "Node", source: bytes) -> set[str]:
+def _declared_names(declaration: "Node", source: bytes) -> set[str]:
     inner = [
         x
         for x in grammar.walk(declaration, (*nodes.BLOCKS, *nodes.LISTS))
@@ -224,12 +227,12 @@ def _is_literal(node: "Node") -> bool:
     return node.type in nodes.STRINGS or bool(re.fullmatch(r"number\w*|(\w*int\w*|float)_literal", node.type))
 
 
-def _spelled(text: str) -> str:
-    """As runners quote it, which rewrite spaces and signs."""
+def _normalized(text: str) -> str:
+    """Keep only the words of a text, since runners rewrite spaces and signs when they quote it."""
     return " {} ".format(" ".join(re.findall(r"[^\W_]+", text)))
 
 
 def fence_of(path: str) -> str:
-    """What Markdown calls the file's language."""
+    """Name the file's language as a Markdown code fence does."""
     suffix = posixpath.splitext(path)[1][1:]
     return {"py": "python", "rs": "rust", "h": "c", "cc": "cpp", "mjs": "js", "cjs": "js"}.get(suffix, suffix)

@@ -7,10 +7,7 @@ from dataclasses import dataclass
 
 from repairgym.datasets.rows import read_rows
 from repairgym.errors import InputError
-from repairgym.mining.statements.evidence import Rejected
-
-# Real issues from a GitHub export, and the commits that name them.
-
+from repairgym.mining.candidates import STATEMENT, CandidateRejected
 
 _EXPORT = "gh issue list --state all --limit 100000 --json number,title,body,url"
 _URL = r"https?://(?:[\w.:-]+)/(?:repos/)?(?P<host_repo>[\w.-]+/[\w.-]+)/(?P<kind>issues|pull)/"
@@ -25,6 +22,15 @@ _CLOSES = re.compile(
 _AND = re.compile(r"(?:\s|,|&|and)*", re.I)
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)|(?P<kept>^```.*?^```)", re.S | re.M)
 
+_MIN_WORDS = 6
+_BOOKKEEPING = re.compile(
+    r"^(?:[\w-]+-(?:by|id|to|on): .*|\(cherry picked from .*|Merge (?:pull request|branch) .*|-{5,})$"
+    r"|\(?\b(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?|refs?|see):? (?:#\d+|https?://\S+)\)?(?=[.,]?\s*$)[.,]?"
+    r"| ?\(#\d+\)|^(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?) #\d+: +",
+    re.I | re.M,
+)
+_ABOUT_THE_REVIEW = re.compile(r"\b(code review|review(er'?s?)? (comment|feedback|suggestion)s?)\b", re.I)
+
 
 @dataclass(frozen=True)
 class Issue:
@@ -32,11 +38,14 @@ class Issue:
     text: str
     """The title, and then the body."""
     repo: str
-    """In lower case. Empty if the export has no `url`."""
+    """The repository's `owner/name` in lower case, or empty if the export has no `url`."""
 
 
 def read_issues(path: str | os.PathLike[str]) -> dict[tuple[str, int], Issue]:
-    """By repository and number. Pull requests are left out: they describe the fix."""
+    """Read an export's issues, by repository and number.
+
+    Pull requests are left out: they describe the fix.
+    """
     issues = {}
     for row in read_rows(path):
         if "number" not in row.fields or not {"title", "body"} <= row.fields.keys():
@@ -55,7 +64,7 @@ def read_issues(path: str | os.PathLike[str]) -> dict[tuple[str, int], Issue]:
 
 
 def linked_issues(message: str, project: str, issues: dict[tuple[str, int], Issue]) -> list[Issue]:
-    """Those that the commit closes; if it closes none, the first that it mentions."""
+    """List the issues that a commit closes, or if it closes none, the first that it mentions."""
     repos, project = {repo for repo, _ in issues}, project.lower()
     # A clone's folder and a fork have other names than the export, so one repository's export is trusted.
     by_name = [repo for repo in repos if repo.rpartition("/")[2] == project.rpartition("/")[2]]
@@ -72,7 +81,7 @@ def linked_issues(message: str, project: str, issues: dict[tuple[str, int], Issu
 
 
 def _references(message: str) -> Iterator[tuple[str, int, bool]]:
-    """Each one's repository if it names one, its number, and whether a closing keyword governs it."""
+    """Yield each reference's repository if it names one, its number, and whether a keyword closes it."""
     end, closes = 0, False
     for found in _REFERENCE.finditer(message):
         gap = message[end : found.start()]
@@ -81,21 +90,9 @@ def _references(message: str) -> Iterator[tuple[str, int, bool]]:
         yield (found["host_repo"] or found["repo"] or "").lower(), int(found["number"]), closes
 
 
-# A commit's message as a statement: the last resort for a fix that has no tests.
-
-
-_MIN_WORDS = 6
-_BOOKKEEPING = re.compile(
-    r"^(?:[\w-]+-(?:by|id|to|on): .*|\(cherry picked from .*|Merge (?:pull request|branch) .*|-{5,})$"
-    r"|\(?\b(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?|refs?|see):? (?:#\d+|https?://\S+)\)?(?=[.,]?\s*$)[.,]?"
-    r"| ?\(#\d+\)|^(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?) #\d+: +",
-    re.I | re.M,
-)
-_ABOUT_THE_REVIEW = re.compile(r"\b(code review|review(er'?s?)? (comment|feedback|suggestion)s?)\b", re.I)
-
-
 def from_message(message: str) -> str:
+    """Make a statement of a commit's message, as the last resort for a fix that has no tests."""
     text = re.sub(r"\n\s*\n", "\n\n", _BOOKKEEPING.sub("", message.replace("\r\n", "\n"))).strip()
     if len(text.split()) < _MIN_WORDS or _ABOUT_THE_REVIEW.search(text.partition("\n")[0]):
-        raise Rejected("the commit message says too little", text)
+        raise CandidateRejected(STATEMENT, "the commit message says too little", text)
     return text + "\n"

@@ -11,7 +11,8 @@ from itertools import islice
 from repairgym.agents.llm import fenced
 from repairgym.languages.braces.test_code import OPTION, Names, names_in
 from repairgym.languages.registry import PYTHON
-from repairgym.mining.statements.evidence import Evidence, Rejected, objection, text_of, words
+from repairgym.mining.candidates import STATEMENT, CandidateRejected
+from repairgym.mining.statements.evidence import Evidence, find_leak, text_of, words
 from repairgym.mining.statements.reproducer import Reproducer, cut_reproducer
 from repairgym.mining.statements.scenario import find_test
 from repairgym.mining.statements.sources import Function, Sources, bound, parse
@@ -19,11 +20,22 @@ from repairgym.mining.statements.symptoms import Symptom, read_symptom
 from repairgym.mining.statements.wording import Cases, Example, report_of_additions, section_of, title_of
 from repairgym.patches.changes import Blob
 
-# Names that a fix brings in and its tests call for. An agent cannot guess them.
+LEAKS = "the statement leaks the fix"
+_MAX_TESTS_TRIED = 24
+_INJECTED_CHOICE = 4
+"""How many examples to compare for an injected bug. Any shows it, and thousands are written an hour."""
+_MAX_EXAMPLES = 3
+_MAX_CODE_CHARACTERS = 6000
+_SHORT_REPORT = 2500
+_DOCTEST = re.compile(r"^(?:Expected(?::| nothing)|UNEXPECTED EXCEPTION: )", re.M)
 
 
 def new_names(evidence: Evidence) -> list[str]:
-    """Modules, functions, classes, attributes, keywords and option strings that no source file has yet."""
+    """List the names that the fix brings in and its tests use, which an agent cannot guess.
+
+    They are the modules, functions, classes, attributes, keywords and option strings that no source file has
+    yet.
+    """
     # Undoing a mutation seldom brings in even a word, and reading whole files is most of a report's cost.
     if evidence.injected and all(words(text_of(x.new)) <= words(text_of(x.old)) for x in evidence.fix):
         return []
@@ -32,12 +44,12 @@ def new_names(evidence: Evidence) -> list[str]:
     offered, needed = set[str](), set[str]()
     for change in evidence.fix:
         if change.path.endswith(".py"):
-            offered |= set(_offered(text_of(change.new))) - set(_offered(text_of(change.old)))
+            offered |= set(_defined_names(text_of(change.new))) - set(_defined_names(text_of(change.old)))
             if change.old is None:
                 offered.add(change.path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2])
     for change in evidence.tests if offered else ():
         if change.path.endswith(".py"):
-            needed |= set(_needed(text_of(change.new)))
+            needed |= set(_used_names(text_of(change.new)))
     # Python itself gives special methods their names.
     names = {x for x in offered & needed if not re.fullmatch(r"__\w+__", x) and not hasattr(builtins, x)}
     for path in evidence.files:
@@ -48,7 +60,7 @@ def new_names(evidence: Evidence) -> list[str]:
 
 
 def signatures(evidence: Evidence, names: Collection[str]) -> list[str]:
-    """Those that the tests need, new or changed. A call does not show the types that a compiler wants."""
+    """List the new or changed signatures that the tests need. A call does not show a compiler's types."""
     found, called = set[str](), set[str]()
     for test in evidence.tests if evidence.compile_error else ():
         called |= _names(test.path, test.new).used
@@ -66,7 +78,7 @@ def _names(path: str, blob: Blob | None) -> Names:
 
 
 def _new_beyond_python(evidence: Evidence) -> list[str]:
-    """Also a new file that the tests, or the build file that comes with them, refer to."""
+    """Find `new_names` in other languages, with any new file that the tests or their build file refer to."""
     names, files = set[str](), set[str]()
     for change in evidence.fix:
         old, new = _names(change.path, change.old), _names(change.path, change.new)
@@ -90,13 +102,13 @@ def mentions(text: str, name: str) -> bool:
 
 
 def _is_in_code(name: str, text: str) -> bool:
-    """A word in a comment or a docstring is not a name."""
+    """Tell whether a file uses `name` outside its comments and docstrings."""
     if not mentions(text, name):
         return False
-    return not parse(text) or name in _offered(text) or name in _needed(text)
+    return not parse(text) or name in _defined_names(text) or name in _used_names(text)
 
 
-def _offered(text: str) -> Iterator[str]:
+def _defined_names(text: str) -> Iterator[str]:
     tree = parse(text)
     for node in ast.walk(tree) if tree else ():
         if isinstance(node, ast.Module | ast.ClassDef):
@@ -109,7 +121,7 @@ def _offered(text: str) -> Iterator[str]:
             yield from _option(node)
 
 
-def _needed(text: str) -> Iterator[str]:
+def _used_names(text: str) -> Iterator[str]:
     tree = parse(text)
     for node in ast.walk(tree) if tree else ():
         match node:
@@ -126,28 +138,15 @@ def _option(node: ast.AST) -> Iterator[str]:
         yield node.value
 
 
-# The report that a user would file, made from the failing tests with no model.
-
-
-LEAKS = "the statement leaks the fix"
-_MAX_TESTS_TRIED = 24
-_INJECTED_CHOICE = 4
-"""Any of an injected bug's tests shows it, and thousands of these reports are written an hour."""
-_MAX_EXAMPLES = 3
-_MAX_CODE_CHARACTERS = 6000
-_SHORT_REPORT = 2500
-_DOCTEST = re.compile(r"^(?:Expected(?::| nothing)|UNEXPECTED EXCEPTION: )", re.M)
-
-
 def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
-    """Examples are chosen so as to show `new_names`, which the tests need."""
+    """Write a report from the failing tests. Its examples are chosen so as to show `new_names`."""
     candidates, problem = [], None
     most = _INJECTED_CHOICE if evidence.injected and not evidence.faults else None
     examples = _examples(evidence)
     if not evidence.by_pytest:
         examples = (x for x in Cases(evidence).examples() if len(x.reproducer.code) <= _MAX_CODE_CHARACTERS)
     for example in sorted(islice(examples, most), key=lambda example: example.rank):
-        if found := objection(section_of(example, evidence), evidence):
+        if found := find_leak(section_of(example, evidence), evidence):
             problem = problem or found
         else:
             candidates.append(example)
@@ -158,9 +157,11 @@ def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
     ):
         return text
     if not candidates and problem:
-        raise Rejected(LEAKS, problem)
+        raise CandidateRejected(STATEMENT, LEAKS, problem)
     if not candidates:
-        raise Rejected("no reproducer can be cut from the tests", next(iter(evidence.failures), ""))
+        raise CandidateRejected(
+            STATEMENT, "no reproducer can be cut from the tests", next(iter(evidence.failures), "")
+        )
 
     def unshown(examples: Sequence[Example]) -> int:
         return sum(not any(x.test_id in fault for x in examples) for fault in evidence.faults)
@@ -173,20 +174,25 @@ def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
         told = report if evidence.by_pytest else " ".join(x.reproducer.code for x in chosen)
         adds_name = (set(new_names) - words(told)) & words(example.reproducer.code)
         fits = len(chosen) < _MAX_EXAMPLES - evidence.injected and len(report + section) < _SHORT_REPORT
-        is_telling = example.rank[:4] <= first.rank[:4] and _differs(example, chosen, evidence.injected)
-        is_wanted = unshown([*chosen, example]) < unshown(chosen) if evidence.faults else fits and is_telling
-        if (adds_name or is_wanted) and not objection(report + section, evidence):
+        is_informative = example.rank[:4] <= first.rank[:4] and _differs(example, chosen, evidence.injected)
+        is_wanted = (
+            unshown([*chosen, example]) < unshown(chosen) if evidence.faults else fits and is_informative
+        )
+        if (adds_name or is_wanted) and not find_leak(report + section, evidence):
             report += f"\n\n{section}"
             chosen.append(example)
     if unshown(chosen):
-        raise Rejected("the statement would show only one of the bugs")
+        raise CandidateRejected(STATEMENT, "the statement would show only one of the bugs")
     if wanted := signatures(evidence, new_names):
         report += "\n\nIt calls for:\n\n" + fenced("\n".join(wanted), first.reproducer.fence)
     return report + "\n"
 
 
 def _differs(example: Example, chosen: Sequence[Example], injected: bool) -> bool:
-    """A real fix may serve each of its tests in another way. An injected bug is one fault."""
+    """Tell whether an example adds something to those chosen.
+
+    A real fix may serve each of its tests in another way, but an injected bug is one fault.
+    """
     if any(example.reproducer.code == other.reproducer.code for other in chosen):
         return False
     if injected:

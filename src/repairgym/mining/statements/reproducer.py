@@ -15,20 +15,25 @@ from repairgym.mining.statements.scenario import Scenario, find_test
 from repairgym.mining.statements.sources import Function, Sources, bound, dotted, globals_of, leaves, used
 from repairgym.mining.statements.symptoms import entered_function, failing_line
 
-# Syntax trees as readable code. `ast.unparse` alone puts a table or a page of text on one line.
-
-
 _WIDTH = 100
 _STEP = "    "
 
+_FURTHER_ASSERTIONS = 3
+_MARK = "  # <- fails here"
+_RECORDERS = {"capsys", "capsysbinary", "capfd", "capfdbinary", "caplog", "recwarn", "monkeypatch", "mocker"}
+"""With these fixtures, any step can affect any other."""
+_TEST_SUPPORT = {TEST_CASE, "tmp_path", *_RECORDERS}
+_TOOLS = {"pytest", "mock", "hypothesis", "tests", "test", *sys.stdlib_module_names}
+
 
 def as_code(statements: Sequence[ast.stmt]) -> list[str]:
+    """Format statements readably. `ast.unparse` alone puts a table or a page of text on one line."""
     texts = (ast.unparse(ast.fix_missing_locations(_laid_out(copy.deepcopy(x), 0))) for x in statements)
     return [re.sub(r"^( *class .*:\n)\n", r"\1", text, flags=re.M) for text in texts]
 
 
 def _verbatim(text: str) -> ast.expr:
-    """A node that unparses as `text`."""
+    """Make a node that unparses as `text`."""
     return ast.Name(text, ast.Load())
 
 
@@ -41,32 +46,32 @@ def _laid_out(statement: ast.stmt, depth: int) -> ast.stmt:
         case ast.Assert(test=ast.Compare(left=left, comparators=[right]) as test):
             if len(ast.unparse(test)) + 4 * depth + 7 > _WIDTH:
                 half = _WIDTH // 2
-                test.left, test.comparators = _broken(left, depth, half), [_broken(right, depth, half)]
+                test.left, test.comparators = _wrapped(left, depth, half), [_wrapped(right, depth, half)]
         case ast.Expr(value=ast.Constant()):
             pass  # A docstring keeps its own lines.
         case ast.Assign() | ast.Expr() | ast.Return() if statement.value:
-            statement.value = _broken(statement.value, depth, _WIDTH - 4 * depth - 12)
+            statement.value = _wrapped(statement.value, depth, _WIDTH - 4 * depth - 12)
     return statement
 
 
-def _broken(node: ast.expr, depth: int, room: int) -> ast.expr:
-    return node if _fits(node, room) else _verbatim(_lines(node, depth, room))
+def _wrapped(node: ast.expr, depth: int, width: int) -> ast.expr:
+    return node if _fits(node, width) else _verbatim(_lines(node, depth, width))
 
 
-def _fits(node: ast.expr, room: int) -> bool:
-    """Rows of text that their author set one below the other stay so."""
+def _fits(node: ast.expr, width: int) -> bool:
+    """Tell whether an expression can go on one line. Strings that were written one below the other cannot."""
     for rows in (x.elts for x in ast.walk(node) if isinstance(x, ast.List)):
         starts = {
             getattr(x, "lineno", 0) for x in rows if isinstance(x, ast.Constant) and isinstance(x.value, str)
         }
         if len(starts) == len(rows) > 2:
             return False
-    return len(ast.unparse(node)) <= room
+    return len(ast.unparse(node)) <= width
 
 
-def _lines(node: ast.expr, depth: int, room: int) -> str:
+def _lines(node: ast.expr, depth: int, width: int) -> str:
     flat = ast.unparse(node)
-    if _fits(node, room):
+    if _fits(node, width):
         return flat
 
     def inner(item: ast.expr) -> str:
@@ -100,17 +105,6 @@ def _lines(node: ast.expr, depth: int, room: int) -> str:
     return "\n".join([opening, *rows, _STEP * depth + closing])
 
 
-# A small program that shows a failure, cut from the test that found it.
-
-
-_FURTHER_ASSERTIONS = 3
-_MARK = "  # <- fails here"
-_RECORDERS = {"capsys", "capsysbinary", "capfd", "capfdbinary", "caplog", "recwarn", "monkeypatch", "mocker"}
-"""With these fixtures, any step can affect any other."""
-_PROPS = {TEST_CASE, "tmp_path", *_RECORDERS}
-_TOOLS = {"pytest", "mock", "hypothesis", "tests", "test", *sys.stdlib_module_names}
-
-
 @dataclass(frozen=True)
 class Reproducer:
     code: str
@@ -119,15 +113,15 @@ class Reproducer:
     failing: ast.stmt | None = None
     needs_pytest: bool = False
     undefined: tuple[str, ...] = ()
-    """The names that it uses and could not define."""
+    """The names that the code uses, and whose definitions were not found."""
     case: str = ""
-    """Where it keeps a whole table of cases, the id of the one that fails."""
+    """If the code keeps a whole table of cases, the id of the one that fails."""
     helpers: tuple[str, ...] = ()
     """The definitions in `code` that stand between its imports and its steps."""
     is_entered: bool = True
-    """No traceback shows that the error came from another call than that to `subject`."""
+    """False if a traceback shows that the error came from another call than that to `subject`."""
     fence: str = "python"
-    """What Markdown calls its language."""
+    """The code's language, as a Markdown code fence names it."""
 
 
 def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reproducer | None:
@@ -187,7 +181,7 @@ def _is_annotated(statement: ast.stmt) -> bool:
 
 
 def _with_expectations(rest: Sequence[ast.stmt], further: int) -> list[ast.stmt]:
-    """The failing step, and enough of what follows to say what should have come of it."""
+    """Keep the failing step, and enough of what follows to say what should have come of it."""
     first = next((at for at, step in enumerate(rest) if is_assertion(step)), 0)
     end = first + 1
     while end < min(len(rest), first + 1 + further) and is_assertion(rest[end]):
@@ -220,7 +214,7 @@ def _header(test: Scenario, arguments: Sequence[str]) -> str:
 
 
 def _subjects(steps: Sequence[ast.stmt], preamble: Preamble, local: set[str]) -> Iterator[str]:
-    """The calls into the project, from the failing step backwards."""
+    """Yield the calls into the project, from the failing step backwards."""
     aliases = {
         dotted(step.targets[0]): dotted(step.value)
         for step in steps
@@ -228,7 +222,7 @@ def _subjects(steps: Sequence[ast.stmt], preamble: Preamble, local: set[str]) ->
     }
     # The methods of a plain container, or of a helper's argument, say nothing of the project.
     literals = (ast.Dict, ast.List, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
-    props = _PROPS.union(
+    support = _TEST_SUPPORT.union(
         *(bound(x) for x in steps if isinstance(x, ast.Assign) and isinstance(x.value, literals))
     )
     for step in reversed(steps):
@@ -241,7 +235,7 @@ def _subjects(steps: Sequence[ast.stmt], preamble: Preamble, local: set[str]) ->
             if root in preamble.imported:
                 if preamble.imported[root] not in _TOOLS and name.rpartition(".")[2] != "raises":
                     yield name
-            elif isinstance(call.func, ast.Attribute) and root not in props | arguments:
+            elif isinstance(call.func, ast.Attribute) and root not in support | arguments:
                 is_own = root in local or root in preamble.defined or not hasattr(builtins, root)
                 if is_own and not hasattr(str, call.func.attr) and not call.func.attr.startswith("assert"):
                     yield call.func.attr

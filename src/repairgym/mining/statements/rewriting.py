@@ -20,11 +20,8 @@ from repairgym.mining.statements.sources import (
     used,
 )
 
-# Rewriting a test's code as a user would write it: with no test class and with plain assertions.
-
-
 TEST_CASE = "case"
-"""What stands for `self` where it cannot be done without."""
+"""The variable that replaces `self` where a real TestCase is needed."""
 
 _ASSERTIONS = {
     "0 == 1": "Equal Equals ListEqual DictEqual SetEqual TupleEqual SequenceEqual MultiLineEqual",
@@ -51,6 +48,11 @@ _FORMS = {
 }
 _DROPPED = ("self.addCleanup", "self.skipTest")
 
+_LONG_HELPER = 12
+_ALWAYS_KNOWN = {"pytest", "unittest", "tempfile", "pathlib"}
+
+_PURE = {"len", "str", "repr", "isinstance", "type", "bool", "int", "float", "hasattr", "hash", "id"}
+
 
 def is_assertion(statement: ast.AST) -> bool:
     match statement:
@@ -73,10 +75,10 @@ def plain(
     member: Callable[[str], str | None] = lambda _: None,
     is_equality: Callable[[str], bool] = lambda _: False,
 ) -> list[ast.stmt]:
-    """A copy of a statement from the file at `path`.
+    """Copy a statement from the test file at `path`, with no test class and with plain assertions.
 
-    `member` gives the variable that stands for an attribute of `self`, and `is_equality` says which
-    functions are just `assertEqual`.
+    `member` gives the variable that stands for an attribute of `self`, and `is_equality` says which functions
+    are just `assertEqual`.
     """
     # A test's docstring often tells of the fix. Those of its helpers may be what is tested.
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
@@ -166,14 +168,12 @@ class _Plain(ast.NodeTransformer):
         return self.generic_visit(node)
 
 
-# The imports and helpers that a piece of test code needs, to stand alone.
-
-
-_LONG_HELPER = 12
-_ALWAYS_KNOWN = {"pytest", "unittest", "tempfile", "pathlib"}
+# The imports and helpers that test code needs to stand alone.
 
 
 class Preamble:
+    """Collects the imports and definitions that come before a reproducer's steps."""
+
     def __init__(self, sources: Sources, hidden: Collection[str]) -> None:
         self._sources, self._hidden = sources, hidden
         self._imports: dict[str, set[str]] = {}
@@ -186,7 +186,7 @@ class Preamble:
         self.undefined: set[str] = set()
 
     def provide(self, names: Iterable[str], modules: Sequence[Module]) -> None:
-        """Each name comes from the first of `modules` that has it."""
+        """Import or define each name, from the first of `modules` that has it."""
         for name in sorted(names):
             if home := next((module for module in modules if name in module.statements), None):
                 self._take(home, name)
@@ -196,7 +196,7 @@ class Preamble:
                 self.undefined.add(name)
 
     def imports(self, code: str) -> str:
-        """For `code`, which holds the definitions too."""
+        """Write the import statements for `code`, which must hold the definitions too."""
         whole = self._imports.get("", set())
         # A test file imports submodules for its other tests, and their names could point to the fix.
         spare = {x for x in whole if x.partition(".")[0] in whole - {x} and " " not in x and x not in code}
@@ -266,14 +266,11 @@ def _is_long(statement: ast.stmt) -> bool:
     return isinstance(statement, Function | ast.ClassDef) and lines > _LONG_HELPER
 
 
-# Keeping only the steps that a failure depends on.
-
-
-_PURE = {"len", "str", "repr", "isinstance", "type", "bool", "int", "float", "hasattr", "hash", "id"}
+# The steps that a failure depends on.
 
 
 def needed_steps(earlier: Sequence[ast.stmt], shown: Sequence[ast.stmt]) -> list[ast.stmt]:
-    """Those of `earlier` that may bear on `shown`. Where in doubt, a step stays."""
+    """Keep the `earlier` steps that may bear on those `shown`. Where in doubt, a step stays."""
     variables = set[str]().union(*map(bound, earlier))
     steps = [*earlier, *shown]
     reads, writes = _through_helpers(steps)
@@ -294,7 +291,7 @@ def needed_steps(earlier: Sequence[ast.stmt], shown: Sequence[ast.stmt]) -> list
 
 
 def _through_helpers(steps: Sequence[ast.stmt]) -> tuple[list[set[str]], list[set[str]]]:
-    """The names that each step reads and those it sets, with what the helpers it calls do."""
+    """Give the names that each step reads and those that it sets, counting the helpers that it calls."""
     helpers = {step.name: step for step in steps if isinstance(step, Function | ast.ClassDef)}
     reads, writes = [], []
     for step in steps:
@@ -308,7 +305,7 @@ def _through_helpers(steps: Sequence[ast.stmt]) -> tuple[list[set[str]], list[se
 
 
 def _objects_touched(steps: Sequence[ast.stmt], reads: Sequence[set[str]]) -> list[set[int]]:
-    """For each step, the steps that made the objects it can reach. A constant is no such object."""
+    """Give, for each step, the steps that made the objects it can reach. Constants do not count."""
     reach: dict[str, set[int]] = {}
     touched = []
     for at, step in enumerate(steps):
@@ -334,7 +331,7 @@ def _may_alter(step: ast.stmt) -> bool:
 
 
 def _acts_globally(step: ast.stmt, variables: set[str]) -> bool:
-    """As `register(x)` and `settings.debug = True` do."""
+    """Tell whether a step may change global state, as `register(x)` and `settings.debug = True` do."""
     if is_assertion(step):
         return False
     match step:

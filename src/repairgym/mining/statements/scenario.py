@@ -25,10 +25,20 @@ from repairgym.mining.statements.sources import (
     used,
 )
 
-# The values that a parametrised test had, found from its id.
-
-
 Resolve = Callable[[str], ast.expr | None]
+
+_SET_UP = ("setUpClass", "setup_class", "setUp", "setup_method", "setup")
+_STAND_INS = {
+    "tmp_path": "tmp_path = pathlib.Path(tempfile.mkdtemp())",
+    "monkeypatch": "monkeypatch = pytest.MonkeyPatch()",
+    TEST_CASE: f"{TEST_CASE} = unittest.TestCase()",
+}
+_MARKS_THAT_ACT = ("asyncio", "anyio", "trio", "filterwarnings", "django_db")
+
+Classes = Sequence[tuple[Module, ast.ClassDef]]
+
+
+# Parameters.
 
 
 @dataclass(frozen=True)
@@ -42,7 +52,10 @@ def parameter_names(decorators: Sequence[ast.expr]) -> list[str]:
 
 
 def parameter_values(decorators: Sequence[ast.expr], label: str, resolve: Resolve) -> dict[str, ast.expr]:
-    """Empty unless just one case fits `label`, the part of the id in brackets. The lowest mark is first."""
+    """Find the values of the parametrised case whose id has `label` in its brackets.
+
+    The result is empty unless exactly one case fits. `decorators` start with the one nearest to the function.
+    """
     groups = [list(_cases(mark, resolve)) for mark in _marks(decorators)]
     # pytest numbers ids that would be equal.
     for text in (label, re.sub(r"_?\d$", "", label)):
@@ -110,7 +123,7 @@ def _cases(mark: ast.Call, resolve: Resolve) -> Iterator[_Case]:
 
 
 def _label(value: ast.expr, numbered: str) -> str:
-    """A pattern for what pytest makes of one value in an id."""
+    """Give a pattern for what pytest makes of one value in an id."""
     match value:
         case ast.Constant(value=str(text)):
             escaped = text.encode("unicode_escape").decode()
@@ -128,7 +141,7 @@ def _label(value: ast.expr, numbered: str) -> str:
     return ".*"
 
 
-# pytest's fixtures: finding them, and turning one into plain steps.
+# Fixtures.
 
 
 @dataclass(frozen=True)
@@ -150,14 +163,14 @@ class Fixture:
         return [name for name in arguments_of(self.function) if name != "request"]
 
     def as_parametrize(self) -> ast.expr | None:
-        """The mark that would give the ids which its `params` give."""
+        """Make the `parametrize` mark that would give the same ids as the fixture's `params`."""
         if not (params := self.option("params")):
             return None
         ids = [ast.keyword("ids", given)] if (given := self.option("ids")) else []
         return ast.Call(ast.Name("parametrize", ast.Load()), [ast.Constant(self.name), params], ids)
 
     def as_steps(self, param: ast.expr | None) -> list[ast.stmt] | None:
-        """Its body, if that runs straight to the one value which it gives."""
+        """Turn the fixture's body into plain steps, or give None unless it runs straight to its one value."""
         if isinstance(self.function, ast.AsyncFunctionDef):
             return None
         steps: list[ast.stmt] = []
@@ -181,7 +194,7 @@ def fixtures_in(module: Module, body: Iterable[ast.stmt]) -> Iterator[Fixture]:
 
 
 def asked_for(marks: Iterable[ast.expr]) -> Iterator[str]:
-    """The fixtures that `usefixtures` marks name."""
+    """Yield the fixtures that `usefixtures` marks name."""
     for mark in marks:
         if isinstance(mark, ast.Call) and last_name(mark) == "usefixtures":
             yield from (str(x.value) for x in mark.args if isinstance(x, ast.Constant))
@@ -199,7 +212,7 @@ class _WithoutRequest(ast.NodeTransformer):
         return self.generic_visit(node)
 
     def visit_If(self, node: ast.If) -> ast.AST | list[ast.stmt]:
-        """With `request.param` filled in, `if 'json' == 'json'` is just its first branch."""
+        """Keep only the branch taken, where filling in `request.param` gave `if 'json' == 'json'`."""
         self.generic_visit(node)
         match node.test:
             case ast.Compare(ast.Constant(left), [ast.Eq() | ast.NotEq() as sign], [ast.Constant(right)]):
@@ -210,18 +223,7 @@ class _WithoutRequest(ast.NodeTransformer):
         return None if dotted(node.value) == "request.addfinalizer" else self.generic_visit(node)
 
 
-# One test as a flat list of steps: its parameters, fixtures and set-up, and then its body.
-
-
-_SET_UP = ("setUpClass", "setup_class", "setUp", "setup_method", "setup")
-_STAND_INS = {
-    "tmp_path": "tmp_path = pathlib.Path(tempfile.mkdtemp())",
-    "monkeypatch": "monkeypatch = pytest.MonkeyPatch()",
-    TEST_CASE: f"{TEST_CASE} = unittest.TestCase()",
-}
-_MARKS_THAT_ACT = ("asyncio", "anyio", "trio", "filterwarnings", "django_db")
-
-Classes = Sequence[tuple[Module, ast.ClassDef]]
+# The whole test.
 
 
 def find_test(sources: Sources, test_id: str) -> "Scenario | None":
@@ -253,12 +255,12 @@ class Scenario:
     ) -> None:
         self.home, self.function = home, function
         self.modules = [home, module, *(place for place, _ in classes)]
-        """Where its names are looked up."""
+        """The modules in which the test's names are looked up."""
         self.arguments: list[str] = []
         """What pytest or a decorator still has to supply."""
         self.decorators: list[ast.expr] = []
         self.fixtures: list[ast.stmt] = []
-        """Those that could not be turned into steps."""
+        """The fixtures that could not be turned into steps."""
         self._sources, self._module, self._classes = sources, module, classes
         self._steps: list[ast.stmt] = []
         self._members: dict[str, list[ast.stmt]] = {}
@@ -271,7 +273,7 @@ class Scenario:
         return [x for each in statements for x in plain(each, place.path, self._variable_for, is_equality)]
 
     def set_up(self, label: str, body: Sequence[ast.stmt]) -> list[ast.stmt]:
-        """What runs before `body`, in the case whose id has `label` in its brackets."""
+        """List the steps that run before `body`, in the case whose id has `label` in its brackets."""
         marks = [*reversed(self.function.decorator_list)]
         marks += [mark for _, owner in self._classes for mark in reversed(owner.decorator_list)]
         given = parameter_names(marks)
@@ -303,7 +305,7 @@ class Scenario:
         return [*(_stand_in(TEST_CASE) if needs_case and self._classes else []), *steps]
 
     def _is_equality(self, module: Module, name: str) -> bool:
-        """Whether a helper of that name only asserts that its two arguments are equal."""
+        """Tell whether the helper of that name only asserts that its two arguments are equal."""
         found = self._sources.definition(module, name)
         if not (found and isinstance(helper := found[1], ast.FunctionDef)):
             return False
@@ -317,7 +319,10 @@ class Scenario:
         return found[1].value if found and isinstance(found[1], ast.Assign) else None
 
     def _variable_for(self, attribute: str) -> str | None:
-        """Empty for what only a real TestCase has; None where `self` is no test."""
+        """Name the variable that replaces an attribute of `self`.
+
+        The name is empty for what only a real TestCase has, and None if the test is no method.
+        """
         if not self._classes:
             return None
         found = _member(self._classes, attribute)
@@ -383,7 +388,7 @@ class Scenario:
 
     @cached_property
     def _fixtures(self) -> dict[str, Fixture]:
-        """The nearest of each name."""
+        """Give the fixtures by name. Of two with one name, that nearest to the test counts."""
         places = [self._module, *self._sources.conftests(self._module.path)]
         found = [x for module, owner in self._classes for x in fixtures_in(module, owner.body)]
         for place in places:

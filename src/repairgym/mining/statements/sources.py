@@ -1,4 +1,4 @@
-"""Test files as syntax trees, and where each name in them comes from. Nothing here runs their code."""
+"""Parses test files, and finds where each name in them comes from. Nothing here runs their code."""
 
 import ast
 import posixpath
@@ -16,12 +16,12 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 @lru_cache(maxsize=64)
 def parse(text: str) -> ast.Module | None:
-    """The tree is shared, so change only copies of it."""
+    """Parse Python, with a cache. The tree is shared, so change only copies of it."""
     return parse_python(text)
 
 
 def dotted(node: ast.AST) -> str:
-    """`a.b.c` of a name, or of a call to it; empty for anything else."""
+    """Spell a dotted name, or a call to one, as `a.b.c`. Any other node gives an empty string."""
     if isinstance(node, ast.Call):
         node = node.func
     parts = []
@@ -40,7 +40,7 @@ def bound_name(alias: ast.alias) -> str:
 
 
 def bound(node: ast.AST) -> set[str]:
-    """The names that a statement binds in its own scope."""
+    """Give the names that a statement binds in its own scope."""
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return {node.name}
@@ -55,7 +55,7 @@ def bound(node: ast.AST) -> set[str]:
 
 
 def used(node: ast.AST) -> set[str]:
-    """The names that a statement reads from its own scope or beyond."""
+    """Give the names that a statement reads from its own scope or beyond."""
     if isinstance(node, ast.Name):
         return set() if isinstance(node.ctx, ast.Store) else {node.id}
     names = set[str]().union(*map(used, ast.iter_child_nodes(node)))
@@ -83,7 +83,7 @@ def arguments_of(function: Function) -> list[str]:
 
 
 def leaves(node: ast.AST) -> bool:
-    """Whether this code only makes sense inside its function."""
+    """Tell whether code only makes sense inside its function, as `return`, `await` and `nonlocal` do."""
     if isinstance(node, Function | ast.Lambda):
         return any(isinstance(x, ast.Nonlocal) for x in ast.walk(node))
     is_exit = isinstance(node, ast.Return | ast.Yield | ast.YieldFrom | ast.Await)
@@ -95,7 +95,7 @@ def assignment(name: str, value: ast.expr) -> ast.stmt:
 
 
 def _changed(statement: ast.stmt) -> set[str]:
-    """The names that a statement binds, or whose objects it plainly alters: `a.b = 1`, `a.append(1)`."""
+    """Give the names that a statement binds, or whose objects it plainly alters: `a.b = 1`, `a.append(1)`."""
     names = bound(statement)
     if isinstance(statement, Function | ast.ClassDef):
         return names
@@ -115,7 +115,7 @@ class Module:
 
     @cached_property
     def statements(self) -> dict[str, list[ast.stmt]]:
-        """For each global name, the statements that make it what it is."""
+        """Give, for each global name, the statements that bind or alter it."""
         found: dict[str, list[ast.stmt]] = {}
         for statement in self.tree.body:
             if not (isinstance(statement, ast.If) and "__name__" in used(statement.test)):
@@ -139,14 +139,14 @@ class Sources:
         return self._modules[path]
 
     def conftests(self, path: str) -> Iterator[Module]:
-        """The nearest first."""
+        """Yield the `conftest.py` files that apply to `path`, the nearest first."""
         while path:
             path = posixpath.dirname(path)
             if module := self.module(posixpath.join(path, "conftest.py")):
                 yield module
 
     def helper_module(self, importer: Module, statement: ast.ImportFrom) -> Module | None:
-        """The file that `statement` imports from, if it belongs to the tests."""
+        """Find the file that `statement` imports from, if it belongs to the tests."""
         folder = posixpath.dirname(importer.path)
         for _ in range(statement.level - 1):
             folder = posixpath.dirname(folder)
@@ -167,7 +167,7 @@ class Sources:
         return ".".join([*folders[start:], *filter(None, [statement.module])])
 
     def definition(self, module: Module, name: str, depth: int = 0) -> tuple[Module, ast.stmt] | None:
-        """The statement that last binds `name`, followed through imports among the tests."""
+        """Find the statement that last binds `name`, following imports among the tests."""
         binders = [x for x in module.statements.get(name, ()) if name in bound(x)]
         for statement in binders[-1:] or module.statements.get("*", []):
             if not isinstance(statement, ast.ImportFrom):
@@ -179,7 +179,7 @@ class Sources:
         return None
 
     def lineage(self, module: Module, owner: ast.ClassDef) -> list[tuple[Module, ast.ClassDef]]:
-        """A class, and then those of its bases that the tests define."""
+        """List a class, and then those of its bases that the tests define."""
         found = [(module, owner)]
         for place, each in found:
             for base in each.bases:
@@ -190,7 +190,7 @@ class Sources:
 
 
 def named(body: Iterable[ast.stmt], name: str) -> ast.stmt | None:
-    """The last statement that binds `name`, looking inside conditions."""
+    """Find the last statement that binds `name`, looking inside conditions."""
     found = None
     for statement in body:
         if name in bound(statement):

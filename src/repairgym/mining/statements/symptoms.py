@@ -10,9 +10,6 @@ from repairgym.languages.python import conventions
 from repairgym.languages.runner import TIMED_OUT
 from repairgym.mining.statements.sources import parse
 
-# What a user would have seen of a failure: the error and its message, with no traceback.
-
-
 WRONG_RESULT, PANIC, CRASH, UNCOMPILED = "a wrong result", "a panic", "a crash", "a compile error"
 """What stands for the exception where a runner names none."""
 _MAX_LINES = 14
@@ -36,6 +33,38 @@ _REWRITES = [
     (re.compile(r", use -v+ to show"), ""),
 ]
 
+_PLACE = r"(?:file://)?[\w@+./-]+\.[a-z]{1,4}(?::\[?\d+(?:[:,]\d+)?\]?|\(\d+(?:,\d+)?\))"
+_STACK = re.compile(r"^(goroutine \S+ \[|stack backtrace:|\[signal ).*", re.M | re.S)
+_LOG_NOISE = re.compile(
+    r"\s*(at \S|note: run with|thread '.*' .*panicked at \S+:$|Error Trace:|Test:\s|\.\.\. \d+ more|\^+\s*$"
+    r"|Node\.js v|node:|The test (program|ended)|exit status|(ok|PASS(ED)?)\b|.*[: ](PASS(ED)?|ok|OK)\.?$"
+    rf"|\[ *(RUN|OK|PASSED|FAILED|-+|=+) *\]|---- .* ----$|{_PLACE}(: Failure)?:?$|[-=.~]{{5,}}$)"
+    r"|\d+ Tests \d+ Failures|(FAIL|Failed)\s*$|.*:IGNORE"
+)
+_LOCATED = re.compile(
+    rf"^(?:\S+: )?{_PLACE}: [^`\n]*: (?=Assertion `)|thread '[^']*'(?: \(\d+\))? panicked at |"
+    rf"^{_PLACE}:\w+:FAIL:? ?|(?:,? (?:at|in) |, )?\(?{_PLACE}\)?:? ?"
+    r"| \[recovered.*\]|\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f]"
+)
+_COMPILE_ERROR = re.compile(
+    rf"^(?:\[ERROR\] +)?(?:{_PLACE}:? +(?!note|warning)(?:(?:fatal )?error\b[ \w]*: )?|error\[\w+\]: )(.+)"
+    r"|(undefined reference to .+)|^(?:\[ERROR\])? +(symbol: .+)",
+    re.M,
+)
+_MISSING = re.compile(
+    r"(?:undefined: |has no field or method |unknown field |cannot find [\w ,]+ `|named [`'‘]|symbol: +\w+ "
+    r"|undefined reference to `|implicit declaration of function [‘']|unresolved import `|export named ')"
+    r"(?:\w+(?:\.|::))*(\w+)|(\w+)(?:['’] (?:undeclared|was not declared)| is not a (?:function|constructor))"
+)
+_LOGGED_ERROR = re.compile(r"^\s*(?:\w+\.)*((?:[A-Z]\w*)?(?:Error|Exception))\b(?: \[\w+\])?(?::|$)", re.M)
+_CRASHED = re.compile(
+    r"SIG(SEGV|BUS|FPE|ILL)|Segmentation fault|SEGFAULT|Sanitizer|status 13[569]|stack overflow"
+)
+_MOST_COMPILE_ERRORS = 5
+
+
+# Failures that pytest reports.
+
 
 @dataclass(frozen=True)
 class Symptom:
@@ -50,7 +79,7 @@ class Symptom:
         return self.error in ("AssertionError", "Failed", WRONG_RESULT)
 
     def compared(self) -> tuple[str, str] | None:
-        """The two values that should have been equal, if both are shown whole."""
+        """Give the two values that should have been equal, if both are shown whole."""
         first = self.text.partition("\n")[0].removeprefix("AssertionError: ").partition(" : ")[0]
         signs = (" == ", " is ") if first.startswith("assert ") else (" != ",)
         for sign in signs if self.error == "AssertionError" else ():
@@ -61,7 +90,7 @@ class Symptom:
 
 
 def _is_whole_value(text: str) -> bool:
-    """Whether this `repr` is all of a value. pytest and unittest shorten long ones."""
+    """Tell whether this `repr` is all of a value. pytest and unittest shorten long ones."""
     tree = None if re.search(r"\.\.\.|\[\d+ chars\]", text) else parse(text)
     if not (tree and len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr)):
         return False
@@ -92,13 +121,13 @@ def read_symptom(output: str, test_names: Collection[str]) -> Symptom:
 
 
 def failing_line(output: str, path: str, lines: range) -> int | None:
-    """Which of a test function's `lines` was running."""
+    """Find which of a test function's `lines` was running when it failed."""
     places = re.finditer(rf"""(?:^|/|File "){re.escape(path)}(?::|", line )(\d+)""", output, re.M)
     return next((int(place[1]) for place in places if int(place[1]) in lines), None)
 
 
 def entered_function(output: str) -> str:
-    """The first function outside the tests that a traceback goes through. pytest's long style names none."""
+    """Name the first function outside the tests in a traceback. pytest's long style names none."""
     frames = _FRAME.findall(_CHAINED.split(_CAPTURED.split(output)[0])[-1])
     own = (name for path, name in frames if not (conventions.is_test(path) or conventions.is_hook(path)))
     return next(own, "")
@@ -123,50 +152,23 @@ def clipped(lines: Sequence[str]) -> str:
     return "\n".join(short if len(short) <= _MAX_LINES else [*short[:_MAX_LINES], "..."])
 
 
-# What a user would have seen of a failure that pytest did not report: no test's name, place or stack.
+# Failures that other runners and compilers report.
 
 
-_PLACE = r"(?:file://)?[\w@+./-]+\.[a-z]{1,4}(?::\[?\d+(?:[:,]\d+)?\]?|\(\d+(?:,\d+)?\))"
-_STACK = re.compile(r"^(goroutine \S+ \[|stack backtrace:|\[signal ).*", re.M | re.S)
-_LOG_NOISE = re.compile(
-    r"\s*(at \S|note: run with|thread '.*' .*panicked at \S+:$|Error Trace:|Test:\s|\.\.\. \d+ more|\^+\s*$"
-    r"|Node\.js v|node:|The test (program|ended)|exit status|(ok|PASS(ED)?)\b|.*[: ](PASS(ED)?|ok|OK)\.?$"
-    rf"|\[ *(RUN|OK|PASSED|FAILED|-+|=+) *\]|---- .* ----$|{_PLACE}(: Failure)?:?$|[-=.~]{{5,}}$)"
-    r"|\d+ Tests \d+ Failures|(FAIL|Failed)\s*$|.*:IGNORE"
-)
-_LOCATED = re.compile(
-    rf"^(?:\S+: )?{_PLACE}: [^`\n]*: (?=Assertion `)|thread '[^']*'(?: \(\d+\))? panicked at |"
-    rf"^{_PLACE}:\w+:FAIL:? ?|(?:,? (?:at|in) |, )?\(?{_PLACE}\)?:? ?"
-    r"| \[recovered.*\]|\x1b\[[0-9;]*m|[\x00-\x08\x0b-\x1f]"
-)
-_COMPLAINT = re.compile(
-    rf"^(?:\[ERROR\] +)?(?:{_PLACE}:? +(?!note|warning)(?:(?:fatal )?error\b[ \w]*: )?|error\[\w+\]: )(.+)"
-    r"|(undefined reference to .+)|^(?:\[ERROR\])? +(symbol: .+)",
-    re.M,
-)
-_MISSING = re.compile(
-    r"(?:undefined: |has no field or method |unknown field |cannot find [\w ,]+ `|named [`'‘]|symbol: +\w+ "
-    r"|undefined reference to `|implicit declaration of function [‘']|unresolved import `|export named ')"
-    r"(?:\w+(?:\.|::))*(\w+)|(\w+)(?:['’] (?:undeclared|was not declared)| is not a (?:function|constructor))"
-)
-_LOGGED_ERROR = re.compile(r"^\s*(?:\w+\.)*((?:[A-Z]\w*)?(?:Error|Exception))\b(?: \[\w+\])?(?::|$)", re.M)
-_CRASHED = re.compile(
-    r"SIG(SEGV|BUS|FPE|ILL)|Segmentation fault|SEGFAULT|Sanitizer|status 13[569]|stack overflow"
-)
-_MOST_COMPLAINTS = 5
-
-
-def read_complaints(output: str, shown: Collection[str] = ()) -> Symptom:
-    """A compiler's headlines, without the lines that it quotes. Those about `shown` names come first."""
-    found = dict.fromkeys(" ".join("".join(x).split()) for x in _COMPLAINT.findall(output))
+def read_compile_errors(output: str, shown: Collection[str] = ()) -> Symptom:
+    """Take a compiler's headlines, without the lines that it quotes. Those about `shown` names come first."""
+    found = dict.fromkeys(" ".join("".join(x).split()) for x in _COMPILE_ERROR.findall(output))
     lines = [x for x in found if x != "too many errors"]
-    lines = sorted(lines, key=lambda line: _missing(line) not in shown)[:_MOST_COMPLAINTS]
+    lines = sorted(lines, key=lambda line: _missing(line) not in shown)[:_MOST_COMPILE_ERRORS]
     text = clipped(lines) or _cleaned(output, ())
     return Symptom(UNCOMPILED, text, _missing(text))
 
 
 def read_output(output: str, names: Collection[str], is_in_test: bool) -> Symptom:
-    """`names` are the test's own. `is_in_test` says that the first place in `output` is a line of a test."""
+    """Read the symptom from a runner's output, without the test's own `names`, its places or its stack.
+
+    `is_in_test` says that the first place in `output` is a line of a test.
+    """
     if output == TIMED_OUT.message:
         return Symptom("", "")
     text, raised = _cleaned(output, names), _LOGGED_ERROR.search(output)

@@ -13,7 +13,7 @@ from repairgym.languages.braces.test_code import TestCode, TestIndex, names_in
 from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.syntax import has_grammar
 from repairgym.mining.layout import is_build_file, new_lines
-from repairgym.mining.statements.evidence import Evidence, objection, parent_tests, text_of, words
+from repairgym.mining.statements.evidence import Evidence, find_leak, parent_tests, text_of, words
 from repairgym.mining.statements.excerpts import CHECK, Excerpt, fence_of
 from repairgym.mining.statements.reproducer import Reproducer
 from repairgym.mining.statements.sources import used
@@ -23,14 +23,11 @@ from repairgym.mining.statements.symptoms import (
     UNCOMPILED,
     WRONG_RESULT,
     Symptom,
-    read_complaints,
+    read_compile_errors,
     read_output,
     read_symptom,
 )
 from repairgym.patches.changes import FileChange
-
-# One failing test in a user's words: a title, the code, and what comes of it.
-
 
 _MAX_DATA_CHARACTERS = 2000
 _MISSING = re.compile(r"(?:cannot import name|No module named|has no attribute) '(?:[\w.]+\.)?(\w+)'")
@@ -41,6 +38,16 @@ _ENDINGS = {
     UNCOMPILED: ("Code that uses {} does not compile", "It should compile and pass, but the compiler says"),
 }
 
+_MOST_TESTS = 24
+_EVERYWHERE = {"new", "String", "Error", "toString", "to_string", "len", "Len", "main", "fmt", "from", "next"}
+
+_CONTEXT_LINES = 3
+_MOST_EXCERPTS, _MOST_CHARACTERS = 4, 4000
+_STRING_OR_COMMENT = re.compile(
+    r"""(?s)((\"\"\"|''').*?\2|"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')|#[^\n]*"""
+)
+_LEAD = "There is no standalone reproducer. These excerpts are from the test cases written for this:"
+
 
 @dataclass(frozen=True)
 class Example:
@@ -48,20 +55,21 @@ class Example:
     reproducer: Reproducer
     symptom: Symptom
     is_new: bool
-    """The fix came with this test or changed it, so the test is about the bug."""
+    """Whether the fix came with this test or changed it, so that the test is about the bug."""
 
     @property
     def test(self) -> str:
-        """Its id, without parameters."""
+        """Give the test's id, without parameters."""
         return self.test_id.partition("[")[0]
 
     @property
     def rank(self) -> tuple[bool, bool, bool, bool, int]:
+        """Give a sort key that puts the best example first."""
         code, missing = self.reproducer.code, _MISSING.search(self.symptom.text)
         # A file that cannot be imported fails all its tests, whatever they are about.
-        is_bystander = bool(missing and not self.reproducer.failing and missing[1] not in words(code))
+        is_unrelated = bool(missing and not self.reproducer.failing and missing[1] not in words(code))
         size = len(code) + 300 * self.reproducer.needs_pytest + 200 * (not self.reproducer.subject)
-        return is_bystander, bool(self.reproducer.undefined), not self.is_new, not self.symptom.error, size
+        return is_unrelated, bool(self.reproducer.undefined), not self.is_new, not self.symptom.error, size
 
 
 def title_of(example: Example, evidence: Evidence) -> str:
@@ -153,28 +161,24 @@ def _looks_expected(node: ast.expr) -> bool:
 
 
 def anonymous(text: str, evidence: Evidence) -> str:
-    """Without the hidden tests' names, which classes and messages carry along."""
+    """Replace the hidden tests' names, which class names and messages may hold."""
     for name in sorted(evidence.test_names & words(text)):
         text = re.sub(rf"(?<=['<])(?:\w+\.)*{re.escape(name)}\.(?=[A-Z_])", "", text)
         text = re.sub(rf"\b{re.escape(name)}\b", "Example" if name[0].isupper() else "example", text)
     return text
 
 
-# The examples for a report, where the tests are not pytest's.
-
-
-_MOST_TESTS = 24
-_EVERYWHERE = {"new", "String", "Error", "toString", "to_string", "len", "Len", "main", "fmt", "from", "next"}
+# Examples from tests that pytest does not run.
 
 
 class Cases:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence, self._index = evidence, TestIndex(evidence.files_with_tests, evidence.language)
         came_with_fix = () if evidence.injected else evidence.tests
-        self._fresh = {change.path: new_lines(change) for change in came_with_fix}
+        self._added = {change.path: new_lines(change) for change in came_with_fix}
 
     def examples(self) -> Iterator[Example]:
-        """Where a package did not compile, all its tests failed. Those that the fix touched come first."""
+        """Yield examples, first from tests that the fix touched: a compile error fails all of a package's."""
         failures = self._evidence.failures
         innermost = sorted(failures.keys() - parent_tests(failures))
         found = [(name, test) for name in innermost for test in self._tests_of(name)]
@@ -185,25 +189,28 @@ class Cases:
             yield from self._added_lines(min(failures))
 
     def _tests_of(self, test_id: str) -> list[TestCode]:
-        """Of a program that is one test, the parts that fail or that the fix touched."""
+        """Find a test's code.
+
+        For a program that is one test, find the parts that fail or that the fix touched.
+        """
         if test := self._index.named(test_id):
             return [test]
-        places, changed = self._places(test_id), [x for x in self._fresh if x in self._index.paths]
+        places, changed = self._places(test_id), [x for x in self._added if x in self._index.paths]
         own = [
             x
             for x in changed
             if x in dict(places) or posixpath.basename(x).partition(".")[0] in words(test_id)
         ]
         places += [
-            (path, line) for path in own or ([] if places else changed) for line in sorted(self._fresh[path])
+            (path, line) for path in own or ([] if places else changed) for line in sorted(self._added[path])
         ]
         found = {
-            (x.path, x.lines): x for place in places if (x := self._index.at(*place)) and self._checks(x)
+            (x.path, x.lines): x for place in places if (x := self._index.at(*place)) and self._is_a_check(x)
         }
         return list(found.values()) or list(filter(None, [self._index.program(test_id)]))
 
-    def _checks(self, test: TestCode) -> bool:
-        """It is no helper, import or line that only calls a test."""
+    def _is_a_check(self, test: TestCode) -> bool:
+        """Tell whether the code is more than a helper, an import or a line that only calls a test."""
         if test.labels:
             return not test.is_function or not re.match(r"(?i)_*(assert|expect|check|require)", test.name)
         called = words(test.text) & {
@@ -216,26 +223,26 @@ class Cases:
         return [] if output == self._evidence.compile_error else list(self._index.places(output))
 
     def _is_new(self, test: TestCode) -> bool:
-        return self._evidence.injected or not self._fresh.get(test.path, set()).isdisjoint(test.lines)
+        return self._evidence.injected or not self._added.get(test.path, set()).isdisjoint(test.lines)
 
     def _example(self, test_id: str, test: TestCode) -> Example:
         output, places = self._evidence.failures[test_id], self._places(test_id)
         failing = [line for path, line in places if path == test.path]
-        excerpt = Excerpt(test, self._fresh.get(test.path, ()), failing[:3], f"{test_id}\n{output}")
+        excerpt = Excerpt(test, self._added.get(test.path, ()), failing[:3], f"{test_id}\n{output}")
         is_in_test = bool(places and self._index.at(*places[0]))
         code = excerpt.code()
         symptom = self._symptom(output, code, [x.name.strip("\"'`") for x in test.lineage()], is_in_test)
-        is_bystander = bool(symptom.missing) and symptom.missing not in words(code)
+        is_unrelated = bool(symptom.missing) and symptom.missing not in words(code)
         reproducer = Reproducer(code, self._subject(excerpt, code), fence=fence_of(test.path))
-        return Example(test_id, reproducer, symptom, self._is_new(test) and not is_bystander)
+        return Example(test_id, reproducer, symptom, self._is_new(test) and not is_unrelated)
 
     def _symptom(self, output: str, code: str, names: list[str], is_in_test: bool) -> Symptom:
         if output and output == self._evidence.compile_error:
-            return read_complaints(output, words(code))
+            return read_compile_errors(output, words(code))
         return read_output(output, [x for x in names if x not in self._functions], is_in_test)
 
     def _subject(self, excerpt: Excerpt, code: str) -> str:
-        """The project's function that the test is about."""
+        """Name the project's function that the test is about."""
         shown = re.findall(r"([\w$]+)(?:::<[^()]*>)?\(", code)
         own = [x for x in (*excerpt.calls(), *shown) if x in self._functions and x in shown]
         if not self._evidence.injected:
@@ -255,31 +262,24 @@ class Cases:
         return set[str]().union(*(names_in(path, blob.data).signatures for path, blob in sources.items()))
 
     def _added_lines(self, test_id: str) -> Iterator[Example]:
-        """For tests that are data or documentation, or in a language that has no grammar here."""
-        for change in self._evidence.tests if self._fresh else ():
+        """Yield the added lines of tests that are data or documentation, or that have no grammar here."""
+        for change in self._evidence.tests if self._added else ():
             lines = text_of(change.new).split("\n")
-            added = [x for at, x in enumerate(lines, 1) if at in self._fresh[change.path]]
+            added = [x for at, x in enumerate(lines, 1) if at in self._added[change.path]]
             code = textwrap.dedent(re.sub(r"(?m)^\s*//[/!] ?", "", "\n".join(added))).strip("\n")
             if code and not is_build_file(change.path):
                 symptom = self._symptom(self._evidence.failures[test_id], code, [], True)
                 yield Example(test_id, Reproducer(code, fence=fence_of(change.path)), symptom, True)
 
 
-# The last resort for a real fix: what it added to the tests, where no reproducer can be cut from them.
-#
-# That is so for tests that are generated or are data files, and for very long ones.
-
-
-_CONTEXT_LINES = 3
-_MOST_EXCERPTS, _MOST_CHARACTERS = 4, 4000
-_STRING_OR_COMMENT = re.compile(
-    r"""(?s)((\"\"\"|''').*?\2|"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')|#[^\n]*"""
-)
-_LEAD = "There is no standalone reproducer. These excerpts are from the test cases written for this:"
+# The last resort: the lines that a real fix added to the tests.
 
 
 def report_of_additions(evidence: Evidence) -> str | None:
-    """Returns None if nothing that was added can be shown without giving the fix away."""
+    """Write a report from what the fix added to tests that are generated, are data or are very long.
+
+    Returns None if nothing that was added can be shown without giving the fix away.
+    """
     symptoms = {name: read_symptom(output, evidence.test_names) for name, output in evidence.failures.items()}
     name = min(symptoms, key=lambda x: (not symptoms[x].error, len(symptoms[x].text), x))
     example = Example(name, Reproducer(""), symptoms[name], is_new=True)
@@ -288,21 +288,21 @@ def report_of_additions(evidence: Evidence) -> str | None:
     def report(*parts: str) -> str:
         return anonymous("\n\n".join([title, _LEAD, *parts]), evidence) + "\n"
 
-    said = " ".join([*evidence.failures, *evidence.failures.values()])
+    outputs = " ".join([*evidence.failures, *evidence.failures.values()])
     for change in sorted(
-        evidence.tests, key=lambda x: x.path.rpartition("/")[2].partition(".")[0] not in said
+        evidence.tests, key=lambda x: x.path.rpartition("/")[2].partition(".")[0] not in outputs
     ):
         for code in _excerpts(change, evidence):
             more = [*shown, fenced(code, fence_of(change.path))]
             fits = not shown or (len(shown) < _MOST_EXCERPTS and len("".join(more)) <= _MOST_CHARACTERS)
-            if fits and not objection(report(*more), evidence):
+            if fits and not find_leak(report(*more), evidence):
                 shown = more
     texts = (report(*shown, *outcome_of(example)), report(*shown)) if shown else ()
-    return next((text for text in texts if not objection(text, evidence)), None)
+    return next((text for text in texts if not find_leak(text, evidence)), None)
 
 
 def _excerpts(change: FileChange, evidence: Evidence) -> Iterator[str]:
-    """Each run of added lines, with a few lines around it."""
+    """Yield each run of added lines, with a few lines around it."""
     if is_build_file(change.path) or evidence.language.is_hook(change.path):
         return
     text = text_of(change.new)
@@ -319,12 +319,15 @@ def _excerpts(change: FileChange, evidence: Evidence) -> Iterator[str]:
 
 
 def _holds_tests(text: str) -> bool:
-    """Any other Python file is data, as for a formatter, and its comments may be the point."""
+    """Tell a test file from Python that is data, as for a formatter, whose comments may be the point."""
     return bool(re.search(r"\bdef test|\b(pytest|unittest)\b", text))
 
 
 def _without_prose(text: str) -> list[str]:
-    """Comments, docstrings and the messages of assertions often explain the fix. Lines keep their numbers."""
+    """Blank out comments, docstrings and assertion messages, which often explain the fix.
+
+    Lines keep their numbers.
+    """
     lines = text.encode().split(b"\n")
     for node in ast.walk(parse_python(text.encode()) or ast.Module([], [])):
         match node:

@@ -23,7 +23,8 @@ from repairgym.agents.specs import PolicySource
 from repairgym.errors import InputError
 from repairgym.files import content_key
 from repairgym.languages.registry import OTHER
-from repairgym.mining.statements.evidence import Evidence, Rejected, leaked_lines, objection, text_of, words
+from repairgym.mining.candidates import STATEMENT, CandidateRejected
+from repairgym.mining.statements.evidence import Evidence, find_leak, leaked_lines, text_of, words
 from repairgym.mining.statements.excerpts import fence_of
 from repairgym.mining.statements.issues import from_message, linked_issues, read_issues
 from repairgym.mining.statements.report import LEAKS, mentions, new_names, write_report
@@ -32,8 +33,7 @@ from repairgym.patches.diff import write_diff
 from repairgym.task import StatementOrigin
 from repairgym.trajectory import Message
 
-# What a model is asked, and how its answers are read.
-
+log = logging.getLogger(__name__)
 
 _MAX_FAILURES = 5
 
@@ -59,8 +59,15 @@ without the fix and passes with it.
 
 Give the whole file in one ```{fence} block."""
 
+_MIN_WORDS = 8
+_MAX_FEEDBACK_CHARACTERS = 4000
 
-def issue_prompt(evidence: Evidence, new_names: Sequence[str]) -> str:
+_TEMPERATURE = 0.7
+_VERSION = 1
+"""Raise it when the same evidence could get another statement."""
+
+
+def _issue_prompt(evidence: Evidence, new_names: Sequence[str]) -> str:
     listed = ", ".join(f"`{name}`" for name in new_names)
     names = f"- Ask for these new names, spelled exactly so: {listed}.\n" if new_names else ""
     if evidence.faults:
@@ -72,14 +79,14 @@ def issue_prompt(evidence: Evidence, new_names: Sequence[str]) -> str:
     if evidence.tests and not evidence.injected:
         parts.append(section("The change to the tests", write_diff(evidence.tests), 8000, "diff"))
     elif evidence.failures:  # These tests are old and many, so a few reproducers stand for them.
-        with suppress(Rejected):
+        with suppress(CandidateRejected):
             parts.append(section("How the bug shows", write_report(evidence, new_names), 8000))
     for test_id, output in sorted(evidence.failures.items(), key=lambda x: (len(x[1]), x))[:_MAX_FAILURES]:
         parts.append(section(f"What {test_id} gives before the change", output, 2000))
     return "\n\n".join(parts)
 
 
-def test_prompt(evidence: Evidence, model_test: str | None, path: str) -> str:
+def _test_prompt(evidence: Evidence, model_test: str | None, path: str) -> str:
     file, fence = "one pytest file" if evidence.by_pytest else f"the test file `{path}`, one", fence_of(path)
     task = _TEST.format(project=evidence.project, kind=_kind(evidence), file=file, fence=fence)
     parts = [task, *_the_change(evidence)]
@@ -93,8 +100,8 @@ def test_prompt(evidence: Evidence, model_test: str | None, path: str) -> str:
     return "\n\n".join(parts)
 
 
-def nearest_test(evidence: Evidence) -> str | None:
-    """The test file whose path has most in common with the fixed files'."""
+def _nearest_test(evidence: Evidence) -> str | None:
+    """Find the test file whose path has most in common with those of the fixed files."""
     fixed = words(" ".join(change.path for change in evidence.fix).replace("_", " "))
     language = evidence.language
     tests = [x for x in evidence.files if language.is_named_like_a_test(x) and x.endswith(language.suffixes)]
@@ -103,7 +110,7 @@ def nearest_test(evidence: Evidence) -> str | None:
     return min(tests, key=lambda x: (-len(words(x.replace("_", " ")) & fixed), len(x), x), default=None)
 
 
-def issue_in(answer: str) -> str:
+def _issue_in(answer: str) -> str:
     found = re.findall(r"<issue>((?:(?!<issue>).)*?)</issue>", answer, re.S | re.I)
     return found[-1].strip() if found else ""
 
@@ -117,53 +124,44 @@ def _the_change(evidence: Evidence) -> list[str]:
     return [*message, section("The change", write_diff(evidence.fix), 14000, "diff")]
 
 
-# A model as the author of statements and tests. What it gets wrong is put to it, for another try.
-
-
-_MIN_WORDS = 8
-_MAX_FEEDBACK_CHARACTERS = 4000
-
-
 @contextmanager
-def _rejecting_long_prompts() -> Iterator[None]:
-    """Only a prompt's length is the candidate's fault. Any other error must be seen, and tried again."""
+def rejecting_long_prompts(stage: str) -> Iterator[None]:
+    """Reject the candidate if its prompt is too long. Any other error is not its fault, and is retried."""
     try:
         yield
     except PromptTooLong as error:
-        raise Rejected("the prompt is too long for the model", str(error)) from None
+        raise CandidateRejected(stage, "the prompt is too long for the model", str(error)) from None
 
 
-def ask(asker: LLMClient, messages: Sequence[Message], seed: int) -> str:
-    with _rejecting_long_prompts():
-        return asker.ask(messages, seed=seed)
+def _back_translate(llm: LLMClient, evidence: Evidence, new_names: Sequence[str]) -> str:
+    """Have the model write the issue, and reject the candidate if every try leaks or is empty.
 
-
-def back_translate(asker: LLMClient, evidence: Evidence, new_names: Sequence[str]) -> str:
-    """Raises `Rejected` if no try gives a fair statement. One that omits a new name is kept at a pinch."""
+    If no try asks for all of `new_names`, the last fair one is kept.
+    """
     fair: list[str] = []
 
-    def complaint(answer: str) -> str | None:
-        text = issue_in(answer)
+    def check(answer: str) -> str | None:
+        text = _issue_in(answer)
         if len(text.split()) < _MIN_WORDS:
             return "there is no issue between <issue> and </issue>"
-        if found := objection(text, evidence):
+        if found := find_leak(text, evidence):
             return found
         fair.append(text)
         missing = [name for name in new_names if not mentions(text, name)]
         return f"it does not ask for {', '.join(missing)}" if missing else None
 
     try:
-        _converse(asker, evidence, [user(issue_prompt(evidence, new_names))], complaint)
-    except Rejected:
+        _ask_with_validation(llm, evidence, [user(_issue_prompt(evidence, new_names))], check)
+    except CandidateRejected:
         if not fair:
             raise
     return fair[-1] + "\n"
 
 
-def write_test(asker: LLMClient, evidence: Evidence, earlier: FileChange | None, feedback: str) -> FileChange:
-    nearest = nearest_test(evidence)
+def _write_test(llm: LLMClient, evidence: Evidence, earlier: FileChange | None, feedback: str) -> FileChange:
+    nearest = _nearest_test(evidence)
     path = _new_test_file(evidence, nearest)
-    messages = [user(test_prompt(evidence, nearest, path))]
+    messages = [user(_test_prompt(evidence, nearest, path))]
     if earlier:
         messages.append(
             {"role": "assistant", "content": fenced(text_of(earlier.new).rstrip(), fence_of(path))}
@@ -179,14 +177,14 @@ def write_test(asker: LLMClient, evidence: Evidence, earlier: FileChange | None,
         return "it inspects the source code, so it would fail other correct fixes" if is_read else None
 
     if evidence.by_pytest:
-        code = code_in(_converse(asker, evidence, messages, flaw_in_test))
+        code = code_in(_ask_with_validation(llm, evidence, messages, flaw_in_test))
     else:
-        code = code_in(_converse(asker, evidence, messages, flaw), r"\S")
+        code = code_in(_ask_with_validation(llm, evidence, messages, flaw), r"\S")
     return FileChange(path, evidence.files.get(path), Blob(code.encode(errors="replace")))
 
 
 def _new_test_file(evidence: Evidence, nearest: str | None) -> str:
-    """Beside the nearest, and named in its manner, so that the runner finds it too."""
+    """Name a test file beside the nearest one and in its manner, so that the runner finds it too."""
     key, suffix = _key(evidence)[:8], posixpath.splitext(evidence.fix[0].path)[1]
     folder = posixpath.dirname(nearest) if nearest else "" if "tests" in evidence.files else "tests"
     if evidence.by_pytest:
@@ -203,30 +201,25 @@ def _new_test_file(evidence: Evidence, nearest: str | None) -> str:
     return posixpath.join(folder, marked)
 
 
-def _converse(
-    asker: LLMClient, evidence: Evidence, messages: list[Message], complaint: Callable[[str], str | None]
+def _ask_with_validation(
+    llm: LLMClient, evidence: Evidence, messages: list[Message], check: Callable[[str], str | None]
 ) -> str:
-    """The first answer that draws no complaint."""
+    """Give the first answer in which `check` finds no fault.
+
+    Each fault is put to the model for another try.
+    """
     try:
-        with _rejecting_long_prompts():
-            return asker.ask_with_validation(messages, complaint, seed=int(_key(evidence)[:7], 16))
+        with rejecting_long_prompts(STATEMENT):
+            return llm.ask_with_validation(messages, check, seed=int(_key(evidence)[:7], 16))
     except NoUsableAnswer as error:
-        raise Rejected("the model gave no usable answer", f"{asker.policy.name}: {error}") from None
+        raise CandidateRejected(
+            STATEMENT, "the model gave no usable answer", f"{llm.policy.name}: {error}"
+        ) from None
 
 
 def _key(evidence: Evidence) -> str:
     before, after = ({x.path: getattr(x, side) for x in evidence.fix} for side in ("old", "new"))
     return content_key(digests(before), digests(after))
-
-
-# Choosing how a task's statement is made, and recording it.
-
-
-log = logging.getLogger(__name__)
-
-_TEMPERATURE = 0.7
-_VERSION = 1
-"""Raise it when the same evidence could get another statement."""
 
 
 class Writer:
@@ -241,23 +234,23 @@ class Writer:
         if base_url and policy is None:
             raise InputError("A base URL was given, but no policy. Add one, such as --policy openai:MODEL.")
         self._issues = {} if issues is None else read_issues(issues)
-        self.asker: LLMClient | None = None
-        """For whoever else has questions, so that a local model is loaded once."""
+        self.llm: LLMClient | None = None
+        """Recipes and bugs are asked for through this client too, so a local model is loaded once."""
         self.author: str | None = None
         if policy is not None:
             config = EpisodeConfig.load(base_url=base_url, temperature=_TEMPERATURE, max_new_tokens=4096)
-            self.asker = LLMClient(policy, config)
+            self.llm = LLMClient(policy, config)
             # Loading shows a wrong policy before any build. Weights wait for the machine that needs them.
             is_heavy = isinstance(policy, str) and policy.startswith("hf:")
-            self.author = str(policy) if is_heavy else self.asker.policy.name
+            self.author = str(policy) if is_heavy else self.llm.policy.name
 
     def describe(self) -> dict[str, Any]:
-        """What decides the statements, as JSON values."""
+        """Give the settings that decide the statements, as JSON values."""
         issues = content_key(sorted((*key, x.text) for key, x in self._issues.items()))[:16]
         return {"statements": _VERSION, "issues": issues if self._issues else None, "policy": self.author}
 
     def write(self, evidence: Evidence) -> dict[str, Any]:
-        """The task's columns. Raises `Rejected` if no fair statement can be had."""
+        """Give the task's statement columns, or reject the candidate if no fair statement can be had."""
         names = new_names(evidence)
         text, origin, source = self._statement(evidence, names)
         columns: dict[str, Any] = {"problem_statement": text, "statement_origin": origin}
@@ -268,15 +261,18 @@ class Writer:
     def write_test(
         self, evidence: Evidence, earlier: FileChange | None = None, feedback: str = ""
     ) -> FileChange:
-        """A new test file for a fix that has none. The caller runs it, and says in `feedback` what failed."""
-        if not self.asker:
+        """Write a test file for a fix that has none.
+
+        The caller runs it, and says in `feedback` what failed.
+        """
+        if not self.llm:
             raise InputError("Only a model writes tests. Give a policy, such as --policy openai:MODEL.")
-        return write_test(self.asker, evidence, earlier, feedback)
+        return _write_test(self.llm, evidence, earlier, feedback)
 
     def close(self) -> None:
         """Release the policy's connections."""
-        if self.asker:
-            self.asker.close()
+        if self.llm:
+            self.llm.close()
 
     def _statement(self, evidence: Evidence, names: list[str]) -> tuple[str, StatementOrigin, str | None]:
         if issues := linked_issues(evidence.message, evidence.project, self._issues):
@@ -285,14 +281,14 @@ class Writer:
             if not leaked_lines(text, evidence.fix, evidence.tests):
                 return text, "issue", source
             log.info("%s quotes its fix, so it is not used.", source)
-        if self.asker:
+        if self.llm:
             try:
-                return back_translate(self.asker, evidence, names), "back-translation", self.author
-            except Rejected as rejection:
+                return _back_translate(self.llm, evidence, names), "back-translation", self.author
+            except CandidateRejected as rejection:
                 log.info("No back-translation: %s", rejection)
         if evidence.failures:
             return write_report(evidence, names), "failing-tests", None
         text = from_message(evidence.message)
         if lines := leaked_lines(text, evidence.fix, evidence.tests):
-            raise Rejected(LEAKS, f"it quotes the fix: {lines[0]}")
+            raise CandidateRejected(STATEMENT, LEAKS, f"it quotes the fix: {lines[0]}")
         return text, "commit-message", None

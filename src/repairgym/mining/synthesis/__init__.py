@@ -1,1 +1,1 @@
-"""Tasks from bugs that are put into working code."""
+"""Makes tasks by putting bugs into working code."""

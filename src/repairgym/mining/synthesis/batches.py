@@ -1,5 +1,6 @@
-"""Runs one job of `synth`: it tries a few bugs in one sandbox, and makes validated tasks of those that tests
-catch.
+"""Runs one job of `synth`: tries a few bugs in one sandbox, and makes validated tasks of those caught.
+
+A set of the survey's tests is an int here, in which bit n stands for test n.
 """
 
 import random
@@ -15,8 +16,9 @@ from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.languages.mutation import Mutation
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.runner import Edited
+from repairgym.mining.candidates import COVERING_TESTS, VALIDATION, CandidateRejected, compare_runs
 from repairgym.mining.pipeline import Outcome
-from repairgym.mining.statements import Evidence, Rejected, Writer
+from repairgym.mining.statements import Evidence, Writer
 from repairgym.mining.statements.evidence import parent_tests
 from repairgym.mining.synthesis import model_bugs
 from repairgym.mining.synthesis.hiding import GenericTestRemover, PytestTestRemover
@@ -29,12 +31,12 @@ from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
 
-# From a bug to a validated task: the tests that cover it first, then the task's own lists both ways.
-
-
 _MOST_PASSING = 30
 _TRACEBACKS, _TRACEBACKS_FOR_A_PART = 3, 2
 _ROUNDS = 3
+
+COMBINED = "combined"
+_MOST_COMBINED = 3
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,10 @@ class Bug:
 
     @cached_property
     def id(self) -> str:
-        """The same for the same code, however it came about, and no hint at the bug's place."""
+        """Hash the changed code.
+
+        The id is the same however that came about, and does not hint at its place.
+        """
         return content_key(digests(self.files))[:12]
 
     @property
@@ -62,56 +67,61 @@ class Bug:
         return [survey.covering(x.path, x.line) for x in self.parts]
 
     def can_swap(self, survey: SuiteCoverage) -> bool:
-        """A model may change a function's defaults, which are worked out on import."""
+        """Tell whether the bug can be tried without a new import.
+
+        It cannot if its line runs on import, or if a model wrote it: a model may change a function's
+        defaults, which are evaluated on import.
+        """
         return survey.can_swap and not any(
             x.kind == model_bugs.KIND or x.line in survey.on_import.get(x.path, ()) for x in self.parts
         )
 
 
 @dataclass(frozen=True)
-class Lists:
+class _TestLists:
     fail_to_pass: tuple[str, ...]
     pass_to_pass: tuple[str, ...]
     revealing: tuple[SurveyedTest, ...]
     """Every test that ever failed with the bug."""
     failures: dict[str, str]
-    """What a few of `fail_to_pass` printed."""
+    """The tracebacks of a few of `fail_to_pass`, for the statement."""
     faults: tuple[frozenset[str], ...]
-    """For each part of a combination, those of `failures` that are due to it alone."""
+    """For each part of a combination, the ids in `failures` that are due to it alone."""
     messages: dict[str, str]
-    """What the runner said of each of `fail_to_pass`, which for pytest is little."""
+    """The runner's message for each of `fail_to_pass`. For pytest it has no traceback."""
 
 
 def most_failures(tests: int) -> int:
-    """A bug that fails more is found at a glance, and hiding them all would gut the suite."""
+    """Give the most tests that a bug may fail. Beyond that it is obvious, and hiding them guts the suite."""
     return max(2, min(tests // 3, max(30, tests // 20)))
 
 
-def screen(trials: BugRunner, survey: SuiteCoverage, bug: Bug, tests: int) -> int:
-    """Those of `tests` that fail with the bug. Raises `Rejected` if that is none or too many."""
+def screen(runner: BugRunner, survey: SuiteCoverage, bug: Bug, tests: int) -> int:
+    """Find which of `tests` fail with the bug. It is rejected if that is none or too many."""
     most = most_failures(len(survey.tests))
-    trial = _checked(
-        trials.run(bug.files, survey.members(tests), swap=bug.can_swap(survey), stop_at=most + 1)
-    )
+    trial = runner.run(bug.files, survey.members(tests), swap=bug.can_swap(survey), stop_at=most + 1)
+    _require_finished(trial, COVERING_TESTS)
     failed = set(trial.failed)
     if len(failed) > most:
-        raise Rejected("it breaks too many tests")
-    if not trials.is_the_bugs_doing(trial):
-        return screen(trials, survey, bug, tests)
-    if not any(test.steady and test.id in failed for test in survey.tests):
-        raise Rejected("only flaky tests notice it" if failed else "no test notices it")
+        raise CandidateRejected(COVERING_TESTS, "it breaks too many tests")
+    if not runner.is_due_to_bug(trial):
+        return screen(runner, survey, bug, tests)
+    if not any(test.stable and test.id in failed for test in survey.tests):
+        raise CandidateRejected(
+            COVERING_TESTS, "only flaky tests notice it" if failed else "no test notices it"
+        )
     return sum(1 << at for at, test in enumerate(survey.tests) if test.id in failed)
 
 
 def confirm(
-    trials: BugRunner, survey: SuiteCoverage, bug: Bug, failed: int, alone: Sequence[int] = ()
-) -> Lists:
-    """Lists that hold when just they are run, as in grading. A test that does otherwise is dropped.
+    runner: BugRunner, survey: SuiteCoverage, bug: Bug, failed: int, alone: Sequence[int] = ()
+) -> _TestLists:
+    """Make test lists that hold when only they are run, as in grading. A test that does otherwise is dropped.
 
     `alone` has, for each part of a combination, the tests that only that part fails.
     """
     revealing = {test.id: test for test in survey.members(failed)}
-    failing = [test for test in revealing.values() if test.steady]
+    failing = [test for test in revealing.values() if test.stable]
     passing = _nearest_passing(survey, bug, failed)
     for _ in range(_ROUNDS):
         listed = [*failing, *passing]
@@ -120,51 +130,54 @@ def confirm(
             for own in alone
         )
         if not all(faults):
-            raise Rejected("one bug masks the other")
+            raise CandidateRejected(VALIDATION, "one bug masks the other")
         shown = sorted(frozenset[str]().union(*faults)) or _varied(failing, _TRACEBACKS)
-        before = _checked(trials.run(bug.files, listed, swap=bug.can_swap(survey), tracebacks=shown))
-        after = trials.run({}, listed)
-        still_failed, fixed, unharmed = set(before.failed), after.passed, before.passed
+        before = runner.run(bug.files, listed, swap=bug.can_swap(survey), tracebacks=shown)
+        _require_finished(before, VALIDATION)
+        after = runner.run({}, listed)
+        compared, still_failed = compare_runs(before, after), set(before.failed)
+        fixed = still_failed.intersection(compared.fail_to_pass)  # A test that the bug skips does not count.
         revealing |= {test.id: test for test in passing if test.id in still_failed}
-        failing = [test for test in failing if test.id in still_failed and test.id in fixed]
-        passing = [test for test in passing if test.id in unharmed and test.id in fixed]
-        if not failing or after.overran or after.import_error or after.compile_error:
+        failing = [test for test in failing if test.id in fixed]
+        passing = [test for test in passing if test.id in compared.pass_to_pass]
+        if not failing or after.aborted or after.import_error or after.compile_error:
             break
         if len(failing) + len(passing) == len(listed):
             fail_to_pass, pass_to_pass = (tuple(test.id for test in each) for each in (failing, passing))
             failures = {name: before.tests[name].message for name in shown}
             messages = {name: before.tests[name].message for name in fail_to_pass}
-            return Lists(fail_to_pass, pass_to_pass, tuple(revealing.values()), failures, faults, messages)
-    trials.close()  # A bug may have left something behind, which must not fell the next ones too.
-    raise Rejected("the results do not repeat")
+            return _TestLists(
+                fail_to_pass, pass_to_pass, tuple(revealing.values()), failures, faults, messages
+            )
+    runner.close()  # A bug may have left something behind, which must not fail the next ones too.
+    raise CandidateRejected(VALIDATION, "the results do not repeat")
 
 
 def _varied(tests: Sequence[SurveyedTest], count: int) -> list[str]:
-    """A case of each function comes before a second of any. A subtest says more than its test."""
+    """Choose `count` tests: a case of each function before a second of any, and no parent of a subtest."""
     parents = parent_tests(test.id for test in tests if ".py::" not in test.id)
     tests = [test for test in tests if test.id not in parents]
     firsts = {test.id.partition("[")[0]: test.id for test in reversed(tests)}
     return sorted((test.id for test in tests), key=lambda x: firsts[x.partition("[")[0]] != x)[:count]
 
 
-def _checked(trial: Trial) -> Trial:
-    if trial.overran:
-        raise Rejected("a test hangs, crashes or runs out of memory")
+def _require_finished(trial: Trial, stage: str) -> None:
+    if trial.aborted:
+        raise CandidateRejected(stage, "a test hangs, crashes or runs out of memory")
     if trial.compile_error:
-        raise Rejected("it does not compile", trial.compile_error[:1000])
+        raise CandidateRejected(stage, "it does not compile", trial.compile_error[:1000])
     if trial.import_error:
-        raise Rejected("it breaks importing", trial.import_error[-1000:])
-    return trial
+        raise CandidateRejected(stage, "it breaks importing", trial.import_error[-1000:])
 
 
 def _nearest_passing(survey: SuiteCoverage, bug: Bug, failed: int) -> list[SurveyedTest]:
-    """Those that a wrong fix would most likely break: half run the bug's lines, the rest its files."""
+    """Choose tests that a wrong fix would likely break: half run the bug's lines, the rest its files."""
     near = reduce(or_, bug.covering(survey))
     in_files = reduce(or_, (tests for path in bug.files for tests in survey.lines[path].values()))
     rng, chosen = random.Random(bug.id), set[str]()
 
     def add(tests: Sequence[SurveyedTest], total: int) -> None:
-        left = [test.id for test in tests if test.steady and test.id not in chosen]
+        left = [test.id for test in tests if test.stable and test.id not in chosen]
         chosen.update(rng.sample(left, min(len(left), max(total - len(chosen), 0))))
 
     add(survey.members(near & ~failed), _MOST_PASSING // 2)
@@ -173,29 +186,17 @@ def _nearest_passing(survey: SuiteCoverage, bug: Bug, failed: int) -> list[Surve
     return [test for test in survey.tests if test.id in chosen]
 
 
-# One job of `synth`: a few bugs, tried in one sandbox, and the rows for those that make tasks.
-
-
-COMBINED = "combined"
-MODEL, COVERING_TESTS, HIDING, VALIDATION, STATEMENT = STAGES = (
-    "model",
-    "covering tests",
-    "hiding",
-    "validation",
-    "statement",
-)
-_MOST_COMBINED = 3
-
-
 @dataclass(frozen=True)
 class Batch:
     mutations: tuple[Mutation, ...]
-    slip: str = ""
+    category: str = ""
     """If given, the mutations are whole functions, into which a model is to put this kind of bug."""
 
     @cached_property
     def key(self) -> str:
-        return content_key(self.slip, [(x.path, x.start, x.end, x.text.hex()) for x in self.mutations])[:16]
+        return content_key(self.category, [(x.path, x.start, x.end, x.text.hex()) for x in self.mutations])[
+            :16
+        ]
 
 
 @dataclass(frozen=True)
@@ -203,8 +204,8 @@ class TryBatch:
     snapshot: Task
     backend: str | Backend
     survey: SuiteCoverage
-    hider: PytestTestRemover | None
-    """For the tests of pytest."""
+    remover: PytestTestRemover | None
+    """None unless the tests are pytest's."""
     writer: Writer
     seed: int
     combine: bool
@@ -213,34 +214,34 @@ class TryBatch:
         prepared = prepare(self.snapshot, self.backend)
         files, outcomes = prepared.baseline, []
         kept: list[tuple[Bug, int]] = []
-        kind = ForkServerRunner if self.hider else RebuildRunner
-        trials = kind(prepared, get_backend(self.backend), self.survey.tests)
-        with closing(trials):
+        kind = ForkServerRunner if self.remover else RebuildRunner
+        runner = kind(prepared, get_backend(self.backend), self.survey.tests)
+        with closing(runner):
             for mutation in batch.mutations:
                 try:
-                    bug = Bug.of(files, self._written(mutation, batch.slip))
-                except Rejected as why:
-                    outcomes.append(Outcome.fell(Bug.of(files, mutation).name, MODEL, why.reason, why.detail))
+                    bug = Bug.of(files, self._rewritten_by_model(mutation, batch.category))
+                except CandidateRejected as rejection:
+                    outcomes.append(rejection.outcome(Bug.of(files, mutation).name))
                     continue
-                outcome, failed = self._try(trials, prepared, bug, bug.covering(self.survey)[0])
+                outcome, failed = self._try(runner, prepared, bug, bug.covering(self.survey)[0])
                 outcomes.append(outcome)
                 kept += [(bug, failed)] * bool(outcome.task)
             for (first, one), (second, other), shared in self._pairs(kept) if self.combine else ():
                 bug = Bug.of(files, *first.parts, *second.parts)
                 # A test that runs only one of the two does as it did with that one alone.
                 outcomes.append(
-                    self._try(trials, prepared, bug, one | other | shared, one & ~other, other & ~one)[0]
+                    self._try(runner, prepared, bug, one | other | shared, one & ~other, other & ~one)[0]
                 )
         return outcomes
 
-    def _written(self, mutation: Mutation, slip: str) -> Mutation:
-        if not (slip and self.writer.asker):
+    def _rewritten_by_model(self, mutation: Mutation, category: str) -> Mutation:
+        if not (category and self.writer.llm):
             return mutation
-        seed = int(content_key(self.seed, mutation.path, mutation.start, slip)[:7], 16)
-        return ask_for_bug(self.writer.asker, mutation, slip, seed)
+        seed = int(content_key(self.seed, mutation.path, mutation.start, category)[:7], 16)
+        return ask_for_bug(self.writer.llm, mutation, category, seed)
 
     def _pairs(self, kept: list[tuple[Bug, int]]) -> Iterator[tuple[tuple[Bug, int], tuple[Bug, int], int]]:
-        """Bugs in different files that the same tests run, so that one behaviour goes through both.
+        """Pair bugs in different files that the same tests run, so that one behaviour goes through both.
 
         Each must fail a test that the other does not, or the statement could not show both.
         """
@@ -259,45 +260,40 @@ class TryBatch:
                 yield first, second, shared
 
     def _try(
-        self, trials: BugRunner, prepared: PreparedTask, bug: Bug, tests: int, *alone: int
+        self, runner: BugRunner, prepared: PreparedTask, bug: Bug, tests: int, *alone: int
     ) -> tuple[Outcome, int]:
-        """With the tests that fail. `alone` are those that only one part of a combination fails."""
-        stage, files = COVERING_TESTS, prepared.baseline
+        """Give a bug's outcome, and the tests that it fails. `alone` is as for `confirm`."""
+        files = prepared.baseline
         try:
-            failed = screen(trials, self.survey, bug, tests)
-            stage = HIDING
+            failed = screen(runner, self.survey, bug, tests)
             revealing = self.survey.members(failed)
-            hiding = self.hider.hide(files, revealing) if self.hider else []
-            stage = VALIDATION
-            lists = confirm(trials, self.survey, bug, failed, alone)
-            if isinstance(trials, RebuildRunner):  # This takes runs of its own, so it comes last.
-                stage = HIDING
-                hiding = GenericTestRemover(prepared, trials, self.survey.tests).hide(
-                    bug.files, lists.messages
-                )
-            elif self.hider and len(lists.revealing) > len(revealing):
-                hiding = self.hider.hide(files, lists.revealing)
-            stage = STATEMENT
+            hiding = self.remover.hide(files, revealing) if self.remover else []
+            lists = confirm(runner, self.survey, bug, failed, alone)
+            if isinstance(runner, RebuildRunner):  # Its hiding takes runs of its own, so it comes last.
+                remover = GenericTestRemover(prepared, runner, self.survey.tests)
+                hiding = remover.hide(bug.files, lists.messages)
+            elif self.remover and len(lists.revealing) > len(revealing):
+                hiding = self.remover.hide(files, lists.revealing)
             return Outcome.kept(self._task(prepared, bug, lists, hiding)), failed
-        except Rejected as why:
-            return Outcome.fell(bug.name, stage, why.reason, why.detail), 0
+        except CandidateRejected as rejection:
+            return rejection.outcome(bug.name), 0
 
-    def _task(self, prepared: PreparedTask, bug: Bug, lists: Lists, hiding: list[FileChange]) -> Task:
+    def _task(self, prepared: PreparedTask, bug: Bug, lists: _TestLists, hiding: list[FileChange]) -> Task:
         files, language = prepared.baseline, prepared.language
         trimmed = [change for change in hiding if change.new]
         hidden_paths = tuple(change.path for change in hiding if not change.new)
         seen: dict[str, Blob | None] = {**bug.files, **{change.path: change.new for change in trimmed}}
         fix = []
         for path, blob in bug.files.items():
-            mended = files[path]
+            fixed = files[path]
             if (shown := seen[path] or blob) != blob:  # Its tests lie inside it.
-                mended = Blob(language.with_tests_of(path, mended.data, shown.data) or b"", mended.mode)
-            fix.append(FileChange(path, shown, mended))
+                fixed = Blob(language.with_tests_of(path, fixed.data, shown.data) or b"", fixed.mode)
+            fix.append(FileChange(path, shown, fixed))
         evidence = Evidence(
             project=self.snapshot.repo,
             files=Edited(files, seen | dict.fromkeys(hidden_paths)),
             fix=fix,
-            tests=_undone(hiding),
+            tests=_reversed(hiding),
             failures=lists.failures,
             injected=True,
             faults=lists.faults,
@@ -308,16 +304,16 @@ class TryBatch:
             "instance_id": f"{self.snapshot.instance_id}-{bug.id}",
             "bug_patch": write_diff([FileChange(path, files[path], blob) for path, blob in seen.items()]),
             "patch": write_diff(fix),
-            "test_patch": write_diff(_undone(trimmed)),
+            "test_patch": write_diff(_reversed(trimmed)),
             "hidden_paths": hidden_paths,
             "FAIL_TO_PASS": lists.fail_to_pass,
             "PASS_TO_PASS": lists.pass_to_pass,
             "bug_kind": COMBINED if len(bug.parts) > 1 else bug.parts[0].kind,
         }
-        if any(part.kind == MODEL for part in bug.parts):
+        if any(part.kind == model_bugs.KIND for part in bug.parts):
             row["bug_author"] = self.writer.author
         return Task.model_validate(row | self.writer.write(evidence))
 
 
-def _undone(changes: list[FileChange]) -> list[FileChange]:
+def _reversed(changes: list[FileChange]) -> list[FileChange]:
     return [FileChange(change.path, change.new, change.old) for change in changes]

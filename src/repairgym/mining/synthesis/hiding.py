@@ -13,17 +13,18 @@ from repairgym.languages.braces.test_code import TestCode, TestIndex, names_in, 
 from repairgym.languages.python import conventions
 from repairgym.languages.python.conventions import file_of
 from repairgym.languages.python.test_files import names_used, without_functions
+from repairgym.mining.candidates import HIDING, CandidateRejected
 from repairgym.mining.layout import is_build_file
-from repairgym.mining.statements import Rejected
 from repairgym.mining.synthesis.survey import SuiteCoverage
 from repairgym.mining.synthesis.trials import RebuildRunner, SurveyedTest
 from repairgym.patches.changes import Blob, FileChange, Tree
 from repairgym.verdict import severity
 
-# Keeping the tests that reveal a bug from the agent, who keeps all the others.
+_CANNOT_HIDE = "a test that reveals it cannot be hidden"
 
-
-CANNOT_HIDE = "a test that reveals it cannot be hidden"
+_EMPTY_PROGRAM = b"int main(void)\n{\n    return 0;\n}\n"
+_ROUNDS = 6
+"""The most rounds of hiding. A program that stops at its first failure shows only one test a round."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class PytestTestRemover:
     defined: dict[str, frozenset[str]]
     """The qualified names of each file's tests."""
     used: frozenset[str]
-    """The identifiers in the tests' files. What bears one of these names may be needed by another test."""
+    """The identifiers in the test files. Another test may need whatever has one of these names."""
 
     @classmethod
     def of(cls, files: Tree, survey: SuiteCoverage) -> "PytestTestRemover":
@@ -41,11 +42,11 @@ class PytestTestRemover:
         return cls({path: frozenset(names) for path, names in defined.items()}, frozenset(used))
 
     def hide(self, files: Tree, tests: Iterable[SurveyedTest]) -> list[FileChange]:
-        """Their functions go. A file goes whole if it has no other test, or if its tests are generated."""
+        """Remove the functions of `tests`, or the whole file if it has no other test or generates them."""
         tests = list(tests)
         for test in tests:
             if not test.definitions or any(path not in files for path, _ in test.definitions):
-                raise Rejected(CANNOT_HIDE, test.id)
+                raise CandidateRejected(HIDING, _CANNOT_HIDE, test.id)
         changes = {}
         for path, names in _by_file(tests).items():
             old, own = files[path], [test for test in tests if path in dict(test.definitions)]
@@ -56,12 +57,12 @@ class PytestTestRemover:
             if stands_alone and (rest is None or names == self.defined[path]):
                 changes[path] = FileChange(path, old, None)
             elif rest is None:
-                raise Rejected(CANNOT_HIDE, own[0].id)
+                raise CandidateRejected(HIDING, _CANNOT_HIDE, own[0].id)
             else:
                 changes[path] = FileChange(path, old, Blob(rest, old.mode))
             # A test that is made elsewhere may only have borrowed its function from this file.
             if rest is None and (borrowed := [test for test in own if file_of(test.id) != path]):
-                raise Rejected(CANNOT_HIDE, borrowed[0].id)
+                raise CandidateRejected(HIDING, _CANNOT_HIDE, borrowed[0].id)
         return list(changes.values())
 
 
@@ -73,45 +74,40 @@ def _by_file(tests: Iterable[SurveyedTest]) -> dict[str, set[str]]:
     return names
 
 
-# Hiding the tests that reveal a bug, where pytest is not there to say how they are defined.
-#
-# Code that is cut out may be missed by a compiler, so the agent's own tests are run before a hiding counts.
-
-
-_EMPTY_PROGRAM = b"int main(void)\n{\n    return 0;\n}\n"
-_ROUNDS = 6
-"""A program that stops at its first failure shows one test a round."""
-
-
 @dataclass(frozen=True)
 class GenericTestRemover:
+    """Removes tests under other runners than pytest, which do not say where a test is defined.
+
+    A compiler may need the code that was cut out, so the remaining tests are run before a removal counts.
+    """
+
     prepared: PreparedTask
-    trials: RebuildRunner
+    runner: RebuildRunner
     suite: Sequence[SurveyedTest]
 
     def hide(self, bug: Mapping[str, Blob], failures: Mapping[str, str]) -> list[FileChange]:
-        """Changes to the files with the bug, after which they compile and no test shows it."""
+        """Give changes to the files with the bug, after which they compile and no test shows it."""
         buggy: Tree = ChainMap(dict(bug), self.prepared.baseline)  # type: ignore[arg-type]
         edits: dict[str, Blob | None] = {}
-        steady = {test.id for test in self.suite if test.steady}
+        stable = {test.id for test in self.suite if test.stable}
         for _ in range(_ROUNDS):
             seen = {x: blob for x in self._paths if (blob := edits[x] if x in edits else buggy[x])}
             index = TestIndex(seen, self.prepared.language)
-            tests = list(_culprits(index, failures))
+            tests = list(_code_of_failing_tests(index, failures))
             for helpers_too in (False, True):
                 cut = self._cut(index, tests, helpers_too)
-                run = self.trials.as_the_agent({**bug, **edits, **cut})
+                run = self.runner.run_remaining_tests({**bug, **edits, **cut})
                 if not run.compile_error:
                     break
             if not cut or run.compile_error or run.timed_out:
-                raise Rejected(CANNOT_HIDE, run.compile_error or next(iter(failures)))
+                raise CandidateRejected(HIDING, _CANNOT_HIDE, run.compile_error or next(iter(failures)))
             edits |= cut
-            failures = {x: y.message for x, y in run.tests.items() if x in steady and severity(y) == 2}
+            failures = {x: y.message for x, y in run.tests.items() if x in stable and severity(y) == 2}
             if not failures:
                 if broken := [x.message for x in run.collectors.values() if x.status == "error"]:
-                    raise Rejected(CANNOT_HIDE, broken[0])
+                    raise CandidateRejected(HIDING, _CANNOT_HIDE, broken[0])
                 return [FileChange(path, buggy[path], blob) for path, blob in sorted(edits.items())]
-        raise Rejected("it breaks too many tests")
+        raise CandidateRejected(HIDING, "it breaks too many tests")
 
     @cached_property
     def _paths(self) -> list[str]:
@@ -128,11 +124,14 @@ class GenericTestRemover:
             elif any(test.path == path for test in tests) or any(name in old.data for name in names):
                 rest = without_tests(path, old.data, tests, helpers_too)
                 if rest != old.data:
-                    cut[path] = None if self._goes_whole(index, path, rest) else Blob(rest, old.mode)
+                    cut[path] = None if self._can_delete(index, path, rest) else Blob(rest, old.mode)
         return cut
 
-    def _goes_whole(self, index: TestIndex, path: str, rest: bytes) -> bool:
-        """If no test is left in it, and nothing else needs it. Its name would hint at the bug."""
+    def _can_delete(self, index: TestIndex, path: str, rest: bytes) -> bool:
+        """Tell whether no test is left in a file, and nothing else needs it.
+
+        Its name would hint at the bug.
+        """
         language, files = self.prepared.language, self.prepared.baseline
         left = TestIndex({path: Blob(rest)}, language)
         if not language.is_test(path) or re.search(rb"\bmain\s*\(|\bassert\b[.(]", rest):
@@ -141,7 +140,7 @@ class GenericTestRemover:
             return False
         used = set[str]().union(*(names_in(x, y.data).used for x, y in index.files.items() if x != path))
         file = posixpath.basename(path)
-        # By its name, as a module or class, or as a target.
+        # Another file may refer to it by its name, as a module or class, or as a build target.
         listed = rb"%s|(mod |/|\(|= \")%s(\.\w+)?[;'\" )]" % tuple(
             re.escape(x.encode(errors="replace")) for x in (file, file.rpartition(".")[0])
         )
@@ -151,14 +150,14 @@ class GenericTestRemover:
         )
 
 
-def _culprits(index: TestIndex, failures: Mapping[str, str]) -> Iterable[TestCode]:
-    """A group fails with its test, and keeps the others. A function goes with all its cases."""
+def _code_of_failing_tests(index: TestIndex, failures: Mapping[str, str]) -> Iterable[TestCode]:
+    """Find the code to remove. A group keeps its other tests, but a function goes with all its cases."""
     found = []
     for name, output in failures.items():
         located = (test for place in index.places(output) if (test := index.at(*place)))
         if not (test := index.named(name) or next(located, None) or index.program(name)):
             if not any(other.startswith(name) and other != name for other in failures):
-                raise Rejected(CANNOT_HIDE, name)
+                raise CandidateRejected(HIDING, _CANNOT_HIDE, name)
             continue
         outer = test.lineage()[0]
         found.append(outer if outer.is_function and outer.name != "main" else test)

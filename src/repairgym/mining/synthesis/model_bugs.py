@@ -1,4 +1,4 @@
-"""Asking a model to put a bug into one function."""
+"""Asks a model to put a bug into one function."""
 
 import ast
 import difflib
@@ -7,16 +7,16 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
 
-from repairgym.agents.llm import LLMClient, code_in as block_in
+from repairgym.agents.llm import LLMClient, code_in as block_in, user
 from repairgym.languages import grammar
 from repairgym.languages.braces import nodes
 from repairgym.languages.mutation import Mutation
 from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.python.test_files import code_in, definitions, is_docstring
 from repairgym.languages.syntax import only_comments_differ, parse, parse_leniently
-from repairgym.mining.statements import Rejected
+from repairgym.mining.candidates import MODEL, CandidateRejected
 from repairgym.mining.statements.excerpts import fence_of
-from repairgym.mining.statements.writer import ask
+from repairgym.mining.statements.writer import rejecting_long_prompts
 
 KIND = "model"
 BUG_CATEGORIES = (
@@ -24,13 +24,13 @@ BUG_CATEGORIES = (
     "a wrong assumption about the input, or state that is not kept up to date",
     "a refactoring that looks equivalent but is not",
 )
-"""Each function is asked for once with each of these."""
+"""The model is asked about each function once with each of these."""
 _LINES = range(3, 121)
 _MOST_CHANGED_LINES = 20
 _FENCED = re.compile(r"^[ \t]*```[\w+-]*[ \t]*\n(.*?)^[ \t]*```[ \t]*$", re.MULTILINE | re.DOTALL)
 _PROMPT = """\
 We make exercises in debugging. Rewrite this function from `{path}` so that it has one realistic bug, of the \
-kind that passes a code review: {slip}.
+kind that passes a code review: {category}.
 
 - Change only a few lines. Keep the name, the parameters and the docstring.
 - The function must still run, and give a wrong result for some inputs.
@@ -43,7 +43,7 @@ Answer with the whole function in one fenced code block.
 
 
 def functions_in(path: str, source: bytes) -> Iterator[Mutation]:
-    """For each function of a fair size, a mutation that spans it and changes nothing yet."""
+    """Yield, for each function of a fair size, a mutation that spans it and changes nothing yet."""
     if not path.endswith(".py"):
         yield from _functions_in_braces(path, source)
         return
@@ -68,29 +68,35 @@ def _functions_in_braces(path: str, source: bytes) -> Iterator[Mutation]:
             )
 
 
-def ask_for_bug(asker: LLMClient, function: Mutation, slip: str, seed: int) -> Mutation:
-    """Raises `Rejected` for an answer that is not this function with a few lines changed."""
+def ask_for_bug(llm: LLMClient, function: Mutation, category: str, seed: int) -> Mutation:
+    """Have the model rewrite a function. An answer that is more than a change to a few lines is rejected."""
     original = function.text.decode().replace("\r\n", "\n")
     shown = original.rstrip("\n") + "\n"
-    prompt = _PROMPT.format(path=function.path, slip=slip, fence=fence_of(function.path), function=shown)
-    answer = ask(asker, [{"role": "user", "content": prompt}], seed)
+    prompt = _PROMPT.format(
+        path=function.path, category=category, fence=fence_of(function.path), function=shown
+    )
+    with rejecting_long_prompts(MODEL):
+        answer = llm.ask([user(prompt)], seed=seed)
     in_python = function.path.endswith(".py")
     code = _read_python(original, answer) if in_python else _read_braces(function.path, original, answer)
     changed = difflib.ndiff(original.split("\n"), code.split("\n"))
     if sum(line[0] in "+-" for line in changed) > 2 * _MOST_CHANGED_LINES:
-        raise Rejected("too much was changed", code)
+        raise CandidateRejected(MODEL, "too much was changed", code)
     return replace(
         function, text=code.encode().replace(b"\n", b"\r\n" if b"\r\n" in function.text else b"\n")
     )
 
 
 def _read_braces(path: str, original: str, answer: str) -> str:
-    """The compiler judges the rest."""
+    """Take the function from an answer, without new comments.
+
+    Its syntax is left for the compiler to check.
+    """
     header, block = original.partition("\n")[0], block_in(answer, r"\S").encode(errors="replace").decode()
     if not block:
-        raise Rejected("the answer holds no function", answer[-1000:])
+        raise CandidateRejected(MODEL, "the answer holds no function", answer[-1000:])
     if not (found := re.search(rf"^([ \t]*){re.escape(header.strip())}", block, re.MULTILINE)):
-        raise Rejected("the signature was changed", block)
+        raise CandidateRejected(MODEL, "the signature was changed", block)
     code, indent = block[found.start() :].rstrip(), header[: len(header) - len(header.lstrip())]
     new = (code if found[1] == indent else textwrap.indent(textwrap.dedent(code), indent)).encode()
     root = parse_leniently(path, new)
@@ -100,7 +106,7 @@ def _read_braces(path: str, original: str, answer: str) -> str:
     ]
     code = _edited(new, [(start, end, b"") for start, end in spans])
     if only_comments_differ(path, original.encode(), code.encode()):
-        raise Rejected("the code is unchanged", code)
+        raise CandidateRejected(MODEL, "the code is unchanged", code)
     return code
 
 
@@ -110,17 +116,17 @@ def _read_python(original: str, answer: str) -> str:
     blocks = (_indented(x, indent) for x in reversed(_FENCED.findall(answer.replace("\r\n", "\n"))))
     code, after = next(((x, node) for x in blocks if (node := _function(x))), ("", None))
     if not (before and after):
-        raise Rejected("the answer holds no function", answer[-1000:])
-    if _outside(before) != _outside(after):
-        raise Rejected("the signature was changed", code)
+        raise CandidateRejected(MODEL, "the answer holds no function", answer[-1000:])
+    if _signature(before) != _signature(after):
+        raise CandidateRejected(MODEL, "the signature was changed", code)
     code = _with_only_the_bug(original, code)
-    if not (after := _function(code)) or _inside(after) == _inside(before):
-        raise Rejected("the code is unchanged", code)
+    if not (after := _function(code)) or _defaults_and_body(after) == _defaults_and_body(before):
+        raise CandidateRejected(MODEL, "the code is unchanged", code)
     return code
 
 
 def _indented(code: str, indent: str) -> str:
-    """From its `def` on. Models often add the decorators, and drop the indentation of a method."""
+    """Take the code from its `def` on, at `indent`. Models often add decorators, and unindent a method."""
     found = re.search(r"^([ \t]*)(async +)?def ", code, re.MULTILINE)
     code = code[found.start() :].rstrip() + "\n" if found else ""
     return code if found and found[1] == indent else textwrap.indent(textwrap.dedent(code), indent)
@@ -136,20 +142,23 @@ def _function(code: str) -> ast.FunctionDef | ast.AsyncFunctionDef | None:
     return None
 
 
-def _outside(function: ast.FunctionDef | ast.AsyncFunctionDef) -> object:
-    """Defaults are fair game."""
+def _signature(function: ast.FunctionDef | ast.AsyncFunctionDef) -> object:
+    """Give the function's kind, name and parameters. Defaults are left out, since a bug may change them."""
     return type(function), function.name, [x.arg for x in ast.walk(function.args) if isinstance(x, ast.arg)]
 
 
-def _inside(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
+def _defaults_and_body(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[str]:
     has_docstring = ast.get_docstring(function) is not None
     return list(map(ast.dump, [function.args, *function.body[has_docstring:]]))
 
 
 def _with_only_the_bug(original: str, code: str) -> str:
-    """Models explain their bugs whatever they are told, so new comments go and the docstring is put back."""
+    """Remove new comments and restore the docstring: models explain their bugs whatever they are told."""
     old, new = original.encode(), code.encode()
-    (old_comments, old_docstring), (comments, docstring) = _prose(old), _prose(new)
+    (old_comments, old_docstring), (comments, docstring) = (
+        _comments_and_docstring(old),
+        _comments_and_docstring(new),
+    )
     known = {old[start:end] for start, end in old_comments}
     edits = [(start, end, b"") for start, end in comments if new[start:end] not in known]
     if docstring:
@@ -158,7 +167,7 @@ def _with_only_the_bug(original: str, code: str) -> str:
 
 
 def _edited(new: bytes, edits: list[tuple[int, int, bytes]]) -> str:
-    """A line goes with a comment that was all of it."""
+    """Apply edits to spans of bytes. If a removed comment was all of its line, the line goes too."""
     for start, end, text in sorted(edits, reverse=True):
         line = grammar.line_start(new, start)
         if text:
@@ -170,8 +179,8 @@ def _edited(new: bytes, edits: list[tuple[int, int, bytes]]) -> str:
     return new.decode()
 
 
-def _prose(function: bytes) -> tuple[list[tuple[int, int]], tuple[int, int] | None]:
-    """Where its comments and its docstring are."""
+def _comments_and_docstring(function: bytes) -> tuple[list[tuple[int, int]], tuple[int, int] | None]:
+    """Give the byte spans of a function's comments, and that of its docstring."""
     head = b"if 1:\n" if function[:1].isspace() else b""
     nodes = list(grammar.walk(root)) if (root := parse("function.py", head + function)) else []
     bodies = [grammar.field(node, "body") for node in nodes if node.type == "function_definition"]

@@ -4,7 +4,6 @@ import logging
 import math
 import random
 import re
-import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,10 +14,12 @@ from pathlib import Path
 from repairgym.errors import BuildError
 from repairgym.files import content_key, write_atomically
 from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.protection import GradedFiles
 from repairgym.harness.testing.coverage import ANY_LINE, Coverage, coverage_of, members, record_coverage
 from repairgym.harness.testing.results import TestRun
-from repairgym.harness.testing.running import Suite, as_script, run_hidden_tests
+from repairgym.harness.testing.running import Suite, as_script
 from repairgym.harness.testing.services import service_commands
+from repairgym.harness.testing.session import TestSession
 from repairgym.languages.braces import mutations as in_braces
 from repairgym.languages.mutation import Mutation
 from repairgym.languages.python import conventions, mutations as in_python
@@ -33,19 +34,27 @@ from repairgym.runs.local import wait_for
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored
 
-# What a project's tests do on its unchanged code: which pass every time, and which statements each runs.
-
-
 log = logging.getLogger(__name__)
+
+_NOT_THE_PRODUCT = re.compile(
+    r"(docs?|examples?|benchmarks?|scripts|testing|build|\.[^/]+)/|(.*/)?(_?vendor(ed)?|_version\.py)\b"
+    r"|(setup|noxfile|versioneer)\.py"
+)
+_GENERATED = re.compile(rb"DO NOT EDIT|@generated")
+_CODE_LINE = re.compile(rb"""[\w][^"'\\]{25,}[;{)]""")
+_DISTINCTIVE_LINES = 3
+_MANY_TESTS = 20
 
 
 class SuiteCoverage(Coverage):
+    """What the tests do on the unchanged code: which pass every time, and which statements each runs."""
+
     repairgym_format: FormatVersion = FORMAT_VERSION
     key: str
     tests: tuple[SurveyedTest, ...]
-    """Those that passed the first run, in its order."""
+    """The tests that passed the first run, in its order."""
     can_swap: bool
-    """The tests also pass in a fork of a process that has collected them."""
+    """Whether the tests also pass in a fork of a process that has collected them."""
 
     def members(self, tests: int) -> list[SurveyedTest]:
         return members(tests, self.tests)
@@ -54,7 +63,10 @@ class SuiteCoverage(Coverage):
 def survey_tests(
     prepared: PreparedTask, sources: Sequence[str], backend: Backend, file: Path
 ) -> SuiteCoverage:
-    """Kept in `file`, so that a resumed run places the same bugs. Raises BuildError if no test passes."""
+    """Survey the tests, or raise BuildError if none passes.
+
+    The result is kept in `file`, so that a resumed run places the same bugs.
+    """
     key = content_key(
         prepared.image.id, prepared.test_args, sources, *(prepared.locked_recipe.services or ())
     )
@@ -70,20 +82,20 @@ def survey_tests(
 def _without_coverage(
     prepared: PreparedTask, sources: Sequence[str], backend: Backend, key: str
 ) -> SuiteCoverage:
-    """Any test may run any line. The second run compiles every source, and so bounds the time of a trial."""
+    """Run the suite twice, and assume that any test may run any line.
+
+    The second run compiles every source, and so bounds the time of a trial.
+    """
     log.info("Running the tests, to see which pass")
     files, suite = prepared.baseline, whole_suite(prepared)
-    first = run_hidden_tests(backend, prepared.image, Limits(), {}, suite, prepared.runner)
     touched = {path: Blob(files[path].data + b"\n", files[path].mode) for path in sources}
-    start = time.monotonic()
-    second = run_hidden_tests(backend, prepared.image, Limits(), touched, suite, prepared.runner)
-    seconds = time.monotonic() - start
+    first, second = _run(prepared, backend, suite, {}), _run(prepared, backend, suite, touched)
     tests = tuple(
-        SurveyedTest(id=name, seconds=seconds, definitions=(), steady=second.result_of(name).passed)
+        SurveyedTest(id=name, seconds=second.seconds, definitions=(), stable=second.result_of(name).passed)
         for name, result in first.tests.items()
         if result.passed
     )
-    if not (first.ran and any(test.steady for test in tests)):
+    if not (first.ran and any(test.stable for test in tests)):
         raise BuildError(f"No test passes. The run ended:\n{first.compile_error or first.ending}")
     lines = {path: {ANY_LINE: (1 << len(tests)) - 1} for path in sources}
     return SuiteCoverage(key=key, tests=tests, lines=lines, on_import={}, can_swap=False)
@@ -110,41 +122,39 @@ def _with_coverage(
     finally:
         threads.shutdown(wait=False)
     for test in twice:
-        test.steady = graded.result_of(test.id).passed
-    if not (graded.ran and any(test.steady for test in tests)):
+        test.stable = graded.result_of(test.id).passed
+    if not (graded.ran and any(test.stable for test in tests)):
         raise BuildError(f"No test passes when it is run as in grading. The run ended:\n{graded.ending}")
-    coverage = coverage_of([x.id for x in tests], {x.id for x in tests if x.steady}, forwards, backwards)
+    coverage = coverage_of([x.id for x in tests], {x.id for x in tests if x.stable}, forwards, backwards)
     return SuiteCoverage(key=key, tests=tuple(tests), can_swap=can_swap, **dict(coverage))
 
 
 def _can_swap(prepared: PreparedTask, backend: Backend, tests: Sequence[SurveyedTest]) -> bool:
-    """Whether a fork made after collecting passes them all. It has none of the threads that imports start."""
-    with closing(ForkServerRunner(prepared, backend, tests)) as trials:
-        trial = trials.run({}, tests, swap=True, stop_at=1)
+    """Tell whether all tests pass in a fork made after collecting. It lacks threads that imports start."""
+    with closing(ForkServerRunner(prepared, backend, tests)) as runner:
+        trial = runner.run({}, tests, swap=True, stop_at=1)
     return trial.swapped and len(trial.passed) == len(tests)
 
 
 def _as_graded(prepared: PreparedTask, backend: Backend, names: Sequence[str]) -> TestRun:
     files, set_up = tuple(dict.fromkeys(map(file_of, names))), service_commands(prepared.locked_recipe)
     suite = Suite(files, tuple(names), (*prepared.test_args, "--tb=no"), as_script(set_up))
-    return run_hidden_tests(backend, prepared.image, Limits(), {}, suite)
+    return _run(prepared, backend, suite, {})
+
+
+def _run(prepared: PreparedTask, backend: Backend, suite: Suite, files: Tree) -> TestRun:
+    session = TestSession(prepared, backend, Limits(), cache=False)
+    return session.run("structured", GradedFiles(dict(files), {}, ()), suite)
 
 
 # Where bugs may go, and in which order they are tried.
 
 
-_NOT_THE_PRODUCT = re.compile(
-    r"(docs?|examples?|benchmarks?|scripts|testing|build|\.[^/]+)/|(.*/)?(_?vendor(ed)?|_version\.py)\b"
-    r"|(setup|noxfile|versioneer)\.py"
-)
-_GENERATED = re.compile(rb"DO NOT EDIT|@generated")
-_CODE_LINE = re.compile(rb"""[\w][^"'\\]{25,}[;{)]""")
-_TELLING_LINES = 3
-_MANY_TESTS = 20
-
-
 def source_files(prepared: PreparedTask) -> list[str]:
-    """The project's own modules. One that has a twin is left out, since the twin would keep the answer."""
+    """List the project's own modules.
+
+    One with an identical copy is left out, since the copy shows the fix.
+    """
     language = prepared.language
     modules = {
         path: blob.data
@@ -167,13 +177,18 @@ def source_files(prepared: PreparedTask) -> list[str]:
 
 
 def without_bundled(paths: Sequence[str], files: Tree) -> list[str]:
-    """A bundle, source map or single header keeps each of its files' originals, and they keep its own."""
+    """Leave out files that a bundle, source map or single header repeats, and the bundle itself.
+
+    Either copy would show the fix for a bug in the other.
+    """
 
     def lines(path: str) -> set[bytes]:
         return {line.strip() for line in re.split(rb"\n|\\n", files[path].data)}
 
     longest = {
-        path: sorted(filter(_CODE_LINE.fullmatch, lines(path)), key=lambda x: (len(x), x))[-_TELLING_LINES:]
+        path: sorted(filter(_CODE_LINE.fullmatch, lines(path)), key=lambda x: (len(x), x))[
+            -_DISTINCTIVE_LINES:
+        ]
         for path in paths
     }
     holders = {line: set[str]() for own in longest.values() for line in own}
@@ -181,7 +196,9 @@ def without_bundled(paths: Sequence[str], files: Tree) -> list[str]:
         for line in lines(path) & holders.keys():
             holders[line].add(path)
     groups = (
-        set.intersection(*(holders[x] for x in own)) for own in longest.values() if len(own) == _TELLING_LINES
+        set.intersection(*(holders[x] for x in own))
+        for own in longest.values()
+        if len(own) == _DISTINCTIVE_LINES
     )
     copied = {path for group in groups if len(group) > 1 for path in group}
     return [path for path in paths if path not in copied]
@@ -199,7 +216,7 @@ def covered_files(survey: SuiteCoverage) -> list[str]:
 def place_mutations(
     files: Tree, survey: SuiteCoverage, kinds: Collection[str], seed: int
 ) -> tuple[list[Mutation], int]:
-    """Those that a test runs, in the order to try them; and how many of the others those files have."""
+    """List the mutations that a test runs, in the order to try them, and count the others in those files."""
     found = [
         x for path in covered_files(survey) for x in mutations(path, files[path].data) if x.kind in kinds
     ]
@@ -208,21 +225,21 @@ def place_mutations(
 
 
 def spread(candidates: Sequence[Mutation], survey: SuiteCoverage, seed: int) -> list[Mutation]:
-    """In a seeded order whose every beginning is spread over files, functions and kinds.
+    """Put mutations in a seeded order in which every prefix is spread over files, functions and kinds.
 
-    Functions take turns. One in a crowded file gets its turn less often, and so does a line that very
-    many tests run: a bug there is slow to try, and mostly breaks too much.
+    Functions take turns. One in a crowded file gets its turn less often, and so does a line that very many
+    tests run: a bug there is slow to try, and mostly breaks too much.
     """
     rng = random.Random(seed)
     by_function = defaultdict[tuple[str, str], list[Mutation]](list)
     for candidate in candidates:
         by_function[candidate.path, candidate.function].append(candidate)
-    crowds = Counter(path for path, _ in by_function)
+    functions_in_file = Counter(path for path, _ in by_function)
     turns = []
     for (path, _), own in by_function.items():
         for turn, candidate in enumerate(_kinds_in_turn(own, rng)):
             breadth = 1 + survey.covering(path, candidate.line).bit_count() / _MANY_TESTS
-            turns.append(((turn + rng.random()) * math.sqrt(crowds[path]) * breadth, candidate))
+            turns.append(((turn + rng.random()) * math.sqrt(functions_in_file[path]) * breadth, candidate))
     return [candidate for _, candidate in sorted(turns, key=lambda each: each[0])]
 
 

@@ -1,4 +1,4 @@
-"""`synth`: tasks from bugs that are put into a project's working code."""
+"""Implements `synth`, which makes tasks by putting bugs into a project's working code."""
 
 import logging
 import os
@@ -16,12 +16,13 @@ from repairgym.languages import mutation
 from repairgym.languages.mutation import Mutation
 from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.registry import language_of
+from repairgym.mining.candidates import COVERING_TESTS, HIDING, MODEL, STATEMENT, VALIDATION
 from repairgym.mining.layout import has_tests_inside, is_code
 from repairgym.mining.pipeline import Funnel, Outcome, TaskPipeline
 from repairgym.mining.source import RecipeSource, read_recipe, read_source, unbuildable
 from repairgym.mining.statements import Writer
 from repairgym.mining.synthesis import model_bugs
-from repairgym.mining.synthesis.batches import COMBINED, STAGES, Batch, TryBatch
+from repairgym.mining.synthesis.batches import COMBINED, Batch, TryBatch
 from repairgym.mining.synthesis.hiding import PytestTestRemover
 from repairgym.mining.synthesis.survey import (
     SuiteCoverage,
@@ -73,18 +74,18 @@ def synth(
     given, writer = read_recipe(recipe), Writer(policy=policy, base_url=base_url)
     snapshot = read_source(source).snapshot_task(given)
     inputs = (snapshot.model_dump_json(exclude_unset=True), seed, chosen, writer.describe())
-    factory = TaskPipeline(
+    pipeline = TaskPipeline(
         out,
         settings=("synth", _SYNTHESIS_VERSION, RULES_VERSION, inputs),
-        stages=STAGES,
+        stages=(MODEL, COVERING_TESTS, HIDING, VALIDATION, STATEMENT),
         limit=limit,
         backend=backend,
         workers=workers,
         executor=executor,
         on_result=on_result,
     )
-    with closing(writer), factory:
-        prepared, survey = _surveyed(snapshot, factory.backend, factory.out)
+    with closing(writer), pipeline:
+        prepared, survey = _surveyed(snapshot, pipeline.backend, pipeline.out)
         by_pytest = isinstance(prepared.runner, Pytest)
         batches = plan(prepared.baseline, survey, chosen, seed, _BATCH if by_pytest else _REBUILT_BATCH)
         if not batches:
@@ -92,10 +93,10 @@ def synth(
                 f"{snapshot.repo}: its tests run no code in which such a bug could go. They must call "
                 "functions that lie outside the test folders, in a language that has a grammar here."
             )
-        hider = PytestTestRemover.of(prepared.baseline, survey) if by_pytest else None
-        job = TryBatch(snapshot, factory.backend, survey, hider, writer, seed, COMBINED in chosen)
-        factory.run(job, batches)
-    return factory.funnel
+        remover = PytestTestRemover.of(prepared.baseline, survey) if by_pytest else None
+        job = TryBatch(snapshot, pipeline.backend, survey, remover, writer, seed, COMBINED in chosen)
+        pipeline.run(job, batches)
+    return pipeline.funnel
 
 
 def _checked_kinds(kinds: Iterable[str] | None, policy: object) -> list[str]:
@@ -136,17 +137,17 @@ def _surveyed(snapshot: Task, backend: str | Backend, out: Path) -> tuple[Prepar
 def plan(
     files: Tree, survey: SuiteCoverage, kinds: Collection[str], seed: int, size: int = _BATCH
 ) -> list[Batch]:
-    """Every batch in order. A model's take turns with the others."""
+    """List every batch in order. The batches for a model alternate with the others."""
     placed, unreached = place_mutations(files, survey, kinds, seed)
     log.info("The tests reach %d mutations, and miss %d more in the same files", len(placed), unreached)
     written = []
     if model_bugs.KIND in kinds:
         found = (x for path in covered_files(survey) for x in model_bugs.functions_in(path, files[path].data))
         functions = spread([x for x in found if survey.covering(x.path, x.line)], survey, seed)
-        slips, groups = model_bugs.BUG_CATEGORIES, _groups(functions, _MODEL_BATCH)
+        categories, groups = model_bugs.BUG_CATEGORIES, _groups(functions, _MODEL_BATCH)
         written = [
-            Batch(group, slips[(turn + at) % len(slips)])
-            for turn in range(len(slips))
+            Batch(group, categories[(turn + at) % len(categories)])
+            for turn in range(len(categories))
             for at, group in enumerate(groups)
         ]
     both = zip_longest(written, map(Batch, _groups(placed, size)))

@@ -1,5 +1,6 @@
-"""Tries one bug after another in a warm sandbox: in forks of pytest, or by rebuilding under any other
-runner.
+"""Tries one bug after another in a warm sandbox: in forks of pytest, or by rebuilding for other runners.
+
+A `TestSession` starts a fresh sandbox for each run, which is too slow for thousands of bugs.
 """
 
 import json
@@ -12,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from repairgym.errors import BuildError, PatchError, SandboxError
 from repairgym.harness.grading.workspace_diff import workspace_changes
@@ -36,27 +37,35 @@ from repairgym.languages.python.pytest_runner import RESULTS, Recording
 from repairgym.patches.changes import REGULAR, Blob
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import Backend, CommandResult, Entry, Limits, Sandbox, SandboxCrashed
-from repairgym.verdict import TestResult
 
-# One of a project's tests, and the sandbox that runs them.
+_EMPTY_TMP = Entry("/tmp", stat.S_IFDIR | 0o1777, 0, b"")
+
+_COLLECTED = f"{RUN_DIR}/collected"
+_CANNOT_SWAP = 99
+_LEAST_CPU_SECONDS, _LEAST_SECONDS = 0.3, 10
+_SLOWDOWN = 5
+
+_LEAST_REBUILD_SECONDS, _REBUILD_SLOWDOWN = 10, 3
 
 
 class SurveyedTest(BaseModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     id: str
     seconds: float
-    """Beyond pytest, those of a whole run, with the compiling of every source."""
+    """The test's duration. For other runners than pytest, the whole suite's, including a full rebuild."""
     definitions: tuple[tuple[str, str], ...]
-    """Each file and qualified name that defines it. A doctest has none, nor has any test beyond pytest."""
-    steady: bool = False
-    """It passed forwards, backwards and as graded. No other test is ever listed in a task."""
+    """Each file and qualified name that defines the test. Doctests and other runners' tests have none."""
+    stable: bool = Field(default=False, alias="steady")
+    """Whether the test passed forwards, backwards and as graded. No other is ever listed in a task."""
 
 
 def whole_suite(prepared: PreparedTask) -> Suite:
     return Suite(args=prepared.test_args, set_up=as_script(prepared.rebuild))
 
 
-def start_sandbox(prepared: PreparedTask, backend: Backend, limits: Limits) -> Sandbox:
-    """Starts one with the services running. Raises BuildError if they fail, which is then no bug's doing."""
+def _start_sandbox(prepared: PreparedTask, backend: Backend, limits: Limits) -> Sandbox:
+    """Start a sandbox with the services running. If they fail, that is a BuildError and no bug's fault."""
     with ExitStack() as on_failure:
         sandbox = with_services(backend.start(prepared.image, limits), prepared.locked_recipe)
         on_failure.callback(sandbox.close)
@@ -66,21 +75,14 @@ def start_sandbox(prepared: PreparedTask, backend: Backend, limits: Limits) -> S
     return sandbox
 
 
-# A warm sandbox in which one bug after another meets some of the tests.
+@dataclass
+class Trial(TestRun):
+    """One run of some tests, with a bug or without."""
 
-
-_EMPTY_TMP = Entry("/tmp", stat.S_IFDIR | 0o1777, 0, b"")
-
-
-@dataclass(frozen=True)
-class Trial:
-    tests: Mapping[str, TestResult]
-    """In the order in which they ran."""
     import_error: str = ""
-    overran: bool = False
-    """A test met a limit, or ended the process."""
+    aborted: bool = False
+    """Whether a test met a limit, or ended the process."""
     swapped: bool = False
-    compile_error: str = ""
 
     @property
     def failed(self) -> list[str]:
@@ -92,7 +94,7 @@ class Trial:
 
 
 class BugRunner(ABC):
-    """The sandbox starts at the first run, and again after a `close`."""
+    """Runs tests in one sandbox, which starts at the first run, and again after a `close`."""
 
     def __init__(self, prepared: PreparedTask, backend: Backend, suite: Sequence[SurveyedTest]) -> None:
         self._prepared, self._backend, self._suite = prepared, backend, suite
@@ -109,14 +111,15 @@ class BugRunner(ABC):
         tracebacks: Sequence[str] = (),
         stop_at: int = 0,
     ) -> Trial:
-        """With `files` in place of the snapshot's, until `stop_at` tests have failed. `tracebacks` are ids.
+        """Run `tests` with `files` in place of the snapshot's, until `stop_at` of them have failed.
 
-        With `swap`, the new code replaces that of functions already imported, if it can. That is only right
-        if no changed statement runs on import. Otherwise the project is imported anew, as in grading.
+        Only the ids in `tracebacks` get one. With `swap`, the new code replaces that of functions already
+        imported, if it can. That is only right if no changed statement runs on import. Otherwise the project
+        is imported anew, as in grading.
         """
 
-    def is_the_bugs_doing(self, trial: Trial) -> bool:
-        """False if the way in which the trial ran may have made it fail, so that it must run again."""
+    def is_due_to_bug(self, trial: Trial) -> bool:
+        """Give False if the way in which the trial ran may have made it fail, so that it must run again."""
         return True
 
     def close(self) -> None:
@@ -125,10 +128,13 @@ class BugRunner(ABC):
         self._sandbox = None
 
     def _ready(self, files: Files, swap: bool = False) -> Sandbox:
-        """None of the new code has run yet, so a failure here is no verdict on it."""
+        """Give the sandbox with `files` in place.
+
+        They have not run yet, so a failure is no verdict on them.
+        """
         is_new = self._sandbox is None
         try:
-            self._sandbox = self._sandbox or start_sandbox(self._prepared, self._backend, Limits())
+            self._sandbox = self._sandbox or _start_sandbox(self._prepared, self._backend, Limits())
             self._set_up(self._sandbox, is_new, swap)
             self._sandbox.apply(as_entries(files.items()))
         except (OSError, SandboxCrashed) as error:
@@ -139,32 +145,34 @@ class BugRunner(ABC):
         return self._sandbox
 
     def _set_up(self, sandbox: Sandbox, is_new: bool, swap: bool) -> None:  # noqa: B027 - only pytest has any.
-        """What a run needs done while the files are still the snapshot's."""
+        """Prepare the sandbox for a run, while its files are still the snapshot's."""
 
     def _tidy(self, sandbox: Sandbox) -> None:
-        """Build products stay. A file that comes back is dated now, so that they are made again."""
+        """Restore the snapshot's files.
+
+        Build products stay, but restored files are dated now, to be rebuilt.
+        """
         changes, left_out = workspace_changes(sandbox, self._prepared)
         undone = [*((change.path, change.old) for change in changes), *((path, None) for path in left_out)]
         sandbox.apply([*as_entries(undone), _EMPTY_TMP])
 
 
-# Trying bugs with pytest, each in a fork of a process that is already running.
+def trial_command(folder: str) -> str:
+    """Give the shell command that asks the fork server in `folder` for a trial, and exits as that did.
 
-
-_COLLECTED = f"{RUN_DIR}/collected"
-_CANNOT_SWAP = 99
-_ASK = f"""
-read -r server < {_COLLECTED}/server && kill -0 "$server" || exit {_CANNOT_SWAP}
-echo > {_COLLECTED}/requests
-read -r code < {_COLLECTED}/replies || exit {_CANNOT_SWAP}
-exit "$code"
+    It reads until the server closes the pipe. If it left sooner, on a busy machine the next command could
+    open the pipe first, and take that closing for the server's death.
+    """
+    return f"""
+read -r server < {folder}/server && kill -0 "$server" || exit {_CANNOT_SWAP}
+echo > {folder}/requests
+read -r -d '' code < {folder}/replies
+exit "${{code:-{_CANNOT_SWAP}}}"
 """
-_LEAST_CPU_SECONDS, _LEAST_SECONDS = 0.3, 10
-_SLOWDOWN = 5
 
 
 class ForkServerRunner(BugRunner):
-    """Each run is a fork: of a process that has pytest imported, or of one that has collected `suite`."""
+    """Runs each trial in a fork of a process that has imported pytest, or that has collected `suite`."""
 
     def __init__(self, prepared: PreparedTask, backend: Backend, suite: Sequence[SurveyedTest]) -> None:
         super().__init__(prepared, backend, suite)
@@ -201,20 +209,20 @@ class ForkServerRunner(BugRunner):
                 self._tidy(sandbox)
         except (OSError, PatchError, SandboxCrashed):
             self.close()
-            return Trial({}, overran=True)
+            return Trial({}, aborted=True)
         if result.stopped_by:
             self.close()
         if result.stopped_by or recording.unfinished or result.exit_code > 128:
-            return Trial(recording.tests, overran=True)
+            return Trial(recording.tests, aborted=True)
         errors = [x.message or name for name, x in recording.collectors.items() if x.status == "error"]
         if not (errors or recording.tests):
             errors.append(result.output or "No test ran.")
-        return Trial(recording.tests, next(iter(errors), ""), swapped=bool(swapped))
+        return Trial(recording.tests, import_error=next(iter(errors), ""), swapped=bool(swapped))
 
-    def is_the_bugs_doing(self, trial: Trial) -> bool:
-        """Whether what failed after a swap passes without it. If not, nothing is swapped from now on."""
+    def is_due_to_bug(self, trial: Trial) -> bool:
+        """Tell whether what failed after a swap passes without the bug. If not, stop swapping from now on."""
         failed = set(trial.failed)
-        if trial.swapped and (tests := [test for test in self._suite if test.steady and test.id in failed]):
+        if trial.swapped and (tests := [test for test in self._suite if test.stable and test.id in failed]):
             self._trusts_swaps = len(self.run({}, tests, swap=True).passed) == len(tests)
             return self._trusts_swaps
         return True
@@ -262,40 +270,35 @@ class ForkServerRunner(BugRunner):
         request = {"originals": originals, "tests": names, "options": options, "test_timeout": seconds}
         sandbox.write(f"{_COLLECTED}/trial.json", json.dumps(request).encode())
         sandbox.write(f"{_COLLECTED}/{RESULTS}", b"")
-        result = sandbox.run(_ASK, timeout=Limits().grading_timeout)
+        result = sandbox.run(trial_command(_COLLECTED), timeout=Limits().grading_timeout)
         if result.exit_code == _CANNOT_SWAP:
             return None
         return result, pytest_runner.read_recording(sandbox.read(f"{_COLLECTED}/{RESULTS}"))
 
 
 def _files_of(tests: Sequence[SurveyedTest]) -> list[str]:
-    """In the order in which grading runs them."""
+    """List the tests' files, in the order in which grading runs them."""
     return list(dict.fromkeys(file_of(test.id) for test in tests))
 
 
-# Trying bugs with any runner but pytest: in a warm sandbox, whose build tool compiles only what changed.
-
-
-_LEAST_REBUILD_SECONDS, _REBUILD_SLOWDOWN = 10, 3
-
-
 class RebuildRunner(BugRunner):
-    """Each run goes through the code that grading uses."""
+    """Runs trials with grading's own code, in a sandbox whose build tool compiles only what changed."""
 
     def run(self, files: Mapping[str, Blob], tests: Sequence[SurveyedTest], **_: object) -> Trial:
-        """These runners swap nothing, give every message, and run to the end."""
+        """Run `tests` to the end, with every message. These runners cannot swap code."""
         runner, names, whole = self._prepared.runner, [test.id for test in tests], whole_suite(self._prepared)
         only = tuple(dict.fromkeys(map(runner.selector, names)))
         run = self._run(files, Suite(tuple(runner.files_of(names, {})), only, whole.args, whole.set_up))
         found = {name: run.tests[name] for name in names if name in run.tests}
         if run.timed_out or run.compile_error:
-            return Trial(found, overran=run.timed_out, compile_error=run.compile_error)
+            return Trial(found, aborted=run.timed_out, compile_error=run.compile_error)
         errors = [x.message or place for place, x in run.collectors.items() if x.status == "error"]
         is_cut_off = len(found) < len(names) and (errors or not found)
-        return Trial(found, next(iter(errors), run.ending or "No test ran.") if is_cut_off else "")
+        error = next(iter(errors), run.ending or "No test ran.") if is_cut_off else ""
+        return Trial(found, import_error=error)
 
-    def as_the_agent(self, files: Files) -> TestRun:
-        """Whatever tests are left among `files`."""
+    def run_remaining_tests(self, files: Files) -> TestRun:
+        """Run whatever tests are left with `files` in place, as the agent would."""
         return self._run(files, whole_suite(self._prepared))
 
     def _run(self, files: Files, suite: Suite) -> TestRun:
