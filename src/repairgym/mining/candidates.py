@@ -3,7 +3,6 @@
 import ast
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from unidiff.patch import PatchSet
 
@@ -50,19 +49,10 @@ class CandidateRejected(RepairGymError):
         return Outcome.fell(candidate, self.stage, str(self.reason), self.detail)
 
 
-@dataclass(frozen=True)
-class RunComparison:
-    fail_to_pass: tuple[str, ...]
-    pass_to_pass: tuple[str, ...]
-
-
-def compare_runs(before: TestRun, after: TestRun) -> RunComparison:
-    """Sort the tests that pass after a fix by whether they passed before it. They keep their order."""
-    passing = [name for name, result in after.tests.items() if result.passed]
-    return RunComparison(
-        tuple(name for name in passing if not before.result_of(name).passed),
-        tuple(name for name in passing if before.result_of(name).passed),
-    )
+def compare_runs(before: TestRun, after: TestRun) -> tuple[list[str], list[str]]:
+    """Split the tests that pass after a fix into FAIL_TO_PASS and PASS_TO_PASS, in the order they ran."""
+    passed = {name: before.result_of(name).passed for name, result in after.tests.items() if result.passed}
+    return [name for name in passed if not passed[name]], [name for name in passed if passed[name]]
 
 
 def is_cosmetic(change: FileChange) -> bool:
@@ -95,9 +85,10 @@ def _ast_without_docstrings(source: bytes) -> str | None:
 
 def changed_lines(patch: str) -> list[str]:
     """List the lines that a patch from `write_diff` adds and removes, each with its sign."""
-    # unidiff misreads git's own headers for some paths with spaces or quotes, and has no need of them.
-    plain = (line for line in split_lines(patch) if line.startswith(("@@ ", "+", "-", " ", "\\")))
-    lines = (line for file in PatchSet(plain) for hunk in file for line in hunk)
+    # unidiff misreads git's own headers for some paths with spaces, so it gets each file without them.
+    sections = map(split_lines, patch.split("\ndiff --git "))
+    diffs = (PatchSet(x for x in lines if x.startswith(("@@ ", "+", "-", " ", "\\"))) for lines in sections)
+    lines = (line for diff in diffs for file in diff for hunk in file for line in hunk)
     return [str(line).removesuffix("\n") for line in lines if line.is_added or line.is_removed]
 
 

@@ -53,9 +53,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_BOT = re.compile(
-    r"\[bot\]|\b(bot|dependabot|renovate|pre-commit-ci|github-actions|weblate)\b", re.IGNORECASE
-)
+_BOT = re.compile(r"\[bot\]|\b(bot|dependabot|renovate|pre-commit-ci|github-actions|weblate)\b", re.I)
 _LOWER_BOUND = """([>=~]=|>) *[0-9]|["'][~^][0-9]"""
 _REQUIREMENT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "tox.ini", "Pipfile", "*requirements*")
 _MANIFESTS = ("*go.mod", "*Cargo.toml", "*package.json", "*pom.xml", "*.gradle", "*.gradle.kts")
@@ -189,10 +187,9 @@ def dependency_day(run: "git.Git", commit: str, in_python: bool = True) -> datet
         return _moment(int(seconds)).date() if seconds else None
 
     start = (latest(commit, "--") or datetime.date.min).replace(month=1, day=1)
-    search = (
-        (f"-G{_LOWER_BOUND}", commit, "--", *_REQUIREMENT_FILES) if in_python else (commit, "--", *_MANIFESTS)
-    )
-    return max(start, latest(f"--since={start}T00:00:00Z", "--no-textconv", *search) or start)
+    search, paths = ([f"-G{_LOWER_BOUND}"], _REQUIREMENT_FILES) if in_python else ([], _MANIFESTS)
+    changed = latest(f"--since={start}T00:00:00Z", "--no-textconv", *search, commit, "--", *paths)
+    return max(start, changed or start)
 
 
 def _moment(seconds: int) -> datetime.datetime:
@@ -254,10 +251,7 @@ def _blob(run: "git.Git", path: str, mode: str, blob_id: str) -> Blob:
 
 
 def likeliest_first(commits: Sequence[Commit], split: Callable[[Commit], _FixAndTests]) -> list[Commit]:
-    """Put the latest commits that pass the filter in front, best first, since builds are expensive.
-
-    The others keep their order. `split` gives a commit's fix and tests, or raises if the filter rejects it.
-    """
+    """Put the latest commits that `split` accepts in front, best first. The others keep their order."""
     scores: dict[str, int] = {}
     for commit in commits[:_MOST_READ]:
         with suppress(RepairGymError):
@@ -448,14 +442,10 @@ class MineCommit:
         return [Outcome(candidate=commit.id, task=task.model_copy(update=columns))]
 
     def base_task(self, commit: Commit) -> Task:
-        """Make a task for the commit's parent.
-
-        It is named after the fix, since commits may share a parent.
-        """
+        """Make a task for the commit's parent, named after the fix, since commits may share a parent."""
         name = self.repository.snapshot_task(commit=commit.id).instance_id
-        return self.repository.snapshot_task(self.recipe, commit.parent).model_copy(
-            update={"instance_id": name}
-        )
+        task = self.repository.snapshot_task(self.recipe, commit.parent)
+        return task.model_copy(update={"instance_id": name})
 
     def _with_dependency_date(self, base: Task) -> Task:
         recipe, in_python = self.recipe or Recipe(), self.language == PYTHON.name
@@ -503,10 +493,8 @@ class MineCommit:
                 fix.append(change)
                 check_file_count(len(fix), FILTER)
         if not fix:
-            only_tests = not all(map(is_cosmetic, changed))
-            raise CandidateRejected(
-                FILTER, "only tests" if only_tests else "only comments, docstrings or layout"
-            )
+            reason = "only comments, docstrings or layout" if all(map(is_cosmetic, changed)) else "only tests"
+            raise CandidateRejected(FILTER, reason)
         fix += (change for change in map(difference.change, data) if change.old != change.new)
         check_size(fix, FILTER, language)
         changed += (change for change in map(difference.change, tests) if change.old != change.new)
@@ -521,8 +509,6 @@ class MineCommit:
         files = repositories.read_files(base.location, base.base_commit)
         language = language_named(self.language)
         evidence = Evidence(base.repo, files, fix, message=message, language=language)
-        columns = {
-            "context_files": choose_context(files, fix, language),
-            **self.validator.writer.write(evidence),
-        }
+        shown = choose_context(files, fix, language)
+        columns = {"context_files": shown, **self.validator.writer.write(evidence)}
         return Task.model_validate(base.model_dump(exclude_unset=True) | columns | {"patch": write_diff(fix)})

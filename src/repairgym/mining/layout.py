@@ -111,9 +111,6 @@ def has_tests_inside(path: str, blob: Blob, language: Language) -> bool:
     return blob.mode != SYMLINK and language.with_tests_of(path, blob.data, b"") not in (None, blob.data)
 
 
-# Splitting a change.
-
-
 @dataclass(frozen=True)
 class Hunk:
     """Replaces lines `start` to `end` of the old file by `text`. With no text, the whole file changes."""
@@ -145,9 +142,7 @@ def _changed_spans(change: FileChange) -> list[tuple[Hunk, str]]:
     old, new = (_lines(blob or Blob(b"")) for blob in (change.old, change.new))
     if not (change.old and change.new):
         return [(Hunk(change.path), "".join(old + new))]
-    hunks = (
-        Hunk(change.path, i, i_end, "".join(new[j:j_end])) for i, i_end, j, j_end in _edits(old, new, [])
-    )
+    hunks = (Hunk(change.path, i, end, "".join(new[j:j_end])) for i, end, j, j_end in _edits(old, new, []))
     return [(x, "".join(old[x.start : x.end]) + (x.text or "")) for x in hunks]
 
 

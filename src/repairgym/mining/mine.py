@@ -169,8 +169,7 @@ class _FailureWatcher:
 def _cause(outcome: Outcome) -> tuple[str, str]:
     """Give a key that is equal for builds that failed alike.
 
-    A build step that fails does so for every commit, but tests that do not start may each lack something
-    else. Those are told apart by the last exception in the runner's output.
+    A failing step fails for every commit, but tests that do not start may each lack something else.
     """
     said = re.findall(r"\w+Error: .*", outcome.detail) if outcome.reason == Reason.NO_TEST_RUNS else [""]
     return outcome.reason, said[-1] if said else outcome.candidate

@@ -36,9 +36,9 @@ from repairgym.mining.validation import (
     CandidateValidator,
     Reason,
     enter_phase,
-    find_test_functions,
     function_of,
     rejecting_failed_builds,
+    tests_in,
 )
 from repairgym.patches.changes import SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
@@ -51,6 +51,7 @@ _MOST_TRIALS = 100
 # With only part of a change applied, a test may loop for ever.
 _TRIAL_LIMITS = Limits(test_timeout=20)
 
+_Period = tuple[datetime.date, datetime.date]
 _Part = TypeVar("_Part")
 _Edit = tuple[ast.stmt, list[str]]
 """A statement, and the lines to put in its place."""
@@ -120,12 +121,11 @@ class PatchMinimizer:
     def groups(self) -> list[Group]:
         before, after = self._before, self._after
         if not _passing(after):
-            cause = next(
-                (x.message for x in (*after.collectors.values(), *after.tests.values())), after.ending
-            )
+            cause = next((x.message for x in (after.collectors | after.tests).values()), after.ending)
             raise CandidateRejected(TESTS if _passing(before) else BUILD, Reason.NO_TEST_RUNS, cause)
         functions: dict[str, list[str]] = {}
-        for name in compare_runs(before, after).fail_to_pass:
+        fail_to_pass, _ = compare_runs(before, after)
+        for name in fail_to_pass:
             # If its file could not be imported, an unchanged test has not failed on its own account.
             is_informative = name in before.tests or function_of(name) in self._rewritten
             if is_informative and before.result_of(name).status in ("failed", "error", "timeout"):
@@ -159,7 +159,7 @@ class PatchMinimizer:
     def _minimal_fix(self, group: Group) -> tuple[list[FileChange], TestRun]:
         """Find the group's fix, and run the whole suite with it. Tests that it breaks become required too."""
         required, running = group.tests, group.companions
-        stable = compare_runs(self._before, self._after).pass_to_pass
+        _, stable = compare_runs(self._before, self._after)
         position = {hunk: number for number, hunk in enumerate(self._hunks)}
         # A definition can only be dropped after its users: re-exports, then each file from its end.
         ordered = sorted(
@@ -191,12 +191,8 @@ class PatchMinimizer:
             required, running = (*required, *broken), (*running, *broken)
 
     def _tests_for(self, fix: list[FileChange], run: TestRun) -> list[FileChange]:
-        """Choose the hidden tests for `fix`.
-
-        They are the files in which it turns a test to passing, without the tests of other fixes, and the
-        helpers and data that those files need.
-        """
-        fixed = compare_runs(self._before, run).fail_to_pass
+        """Choose the files in which `fix` makes a test pass, less other fixes' tests, and what they need."""
+        fixed, _ = compare_runs(self._before, run)
         passing = set(map(function_of, _passing(run)))
         files = set(map(file_of, fixed))
         own = [without_tests(x, self._rewritten - passing) for x in self._tests if x.path in files]
@@ -279,12 +275,8 @@ def _passing(run: TestRun) -> list[str]:
 def rewritten_tests(change: FileChange) -> set[str]:
     """Give the ids of the test functions that are new or changed."""
     old, new = _modules(change)
-    before = {name: ast.dump(node) for name, node, _ in find_test_functions(old)}
-    return {
-        f"{change.path}::{name}"
-        for name, node, _ in find_test_functions(new)
-        if before.get(name) != ast.dump(node)
-    }
+    before = {name: ast.dump(node) for name, node, _ in tests_in(old)}
+    return {f"{change.path}::{name}" for name, node, _ in tests_in(new) if before.get(name) != ast.dump(node)}
 
 
 def with_tolerant_imports(change: FileChange) -> FileChange:
@@ -303,11 +295,7 @@ def without_tests(change: FileChange, unwanted: Collection[str]) -> FileChange:
     """Remove the `unwanted` test functions, and the new imports and helpers that only they used."""
     old, new = _modules(change)
     edits: list[_Edit] = []
-    gone = [
-        (node, owner)
-        for name, node, owner in find_test_functions(new)
-        if f"{change.path}::{name}" in unwanted
-    ]
+    gone = [(node, owner) for name, node, owner in tests_in(new) if f"{change.path}::{name}" in unwanted]
     for node, owner in gone:
         is_last = owner and node is owner.body[-1] and sum(x is owner for _, x in gone) == len(owner.body)
         edits.append((node, [" " * node.col_offset + "pass"] if is_last else []))
@@ -316,9 +304,7 @@ def without_tests(change: FileChange, unwanted: Collection[str]) -> FileChange:
     while edits:
         change = _edited(change, edits)
         module, used = _modules(change)[1], _words(change)
-        emptied = {owner.name for _, owner in gone if owner} - {
-            x.name for _, _, x in find_test_functions(module) if x
-        }
+        emptied = {owner.name for _, owner in gone if owner} - {x.name for _, _, x in tests_in(module) if x}
         unused = {x for x in was_used if used.get(x) == 1 and (was_used[x] > 1 or x in emptied)} - known
         edits = [edit for node in module.body if (edit := _without_names(node, unused, emptied))]
         if _edited(change, edits) == change:
@@ -396,31 +382,22 @@ def pairs_to_mine(found: Releases, recipe: Recipe | None) -> list[Pair]:
 
 
 def mine_releases(
-    pipeline: TaskPipeline,
-    pairs: list[Pair],
-    validator: CandidateValidator,
-    period: tuple[datetime.date, datetime.date],
+    pipeline: TaskPipeline, pairs: list[Pair], validator: CandidateValidator, period: _Period
 ) -> None:
-    """Find each pair's groups of tests, and then run each group as a job.
-
-    With a limit, no more pairs are built ahead than keep the workers busy.
-    """
+    """Run each pair's groups of tests as jobs. With a limit, only one pair a worker is built ahead."""
     batch = len(pairs) if pipeline.limit is None else pipeline.workers or os.cpu_count() or 1
-    find_groups = partial(_find_groups, validator=validator, since=period[0], until=period[1])
+    find_groups = partial(_find_groups, validator=validator, period=period)
+    job = partial(_mine_group, validator=validator)
     for start in range(0, len(pairs), batch):
         some = pairs[start : start + batch]
-        found = {
-            pair.name: result
-            for pair, result in run_jobs(find_groups, some, pipeline.workers, pipeline.executor)
-        }
+        results = run_jobs(find_groups, some, pipeline.workers, pipeline.executor)
+        found = {pair.name: result for pair, result in results}
         groups: list[Group] = []
         for pair in some:
             if isinstance(result := found[pair.name], RepairGymError):
                 result = [Group(pair, rejection=Outcome.of_error(pair.name, result))]
             groups += result
-        pipeline.run(
-            partial(_mine_group, validator=validator), groups, affinity=lambda group: group.pair.name
-        )
+        pipeline.run(job, groups, affinity=lambda group: group.pair.name)
         if pipeline.enough:
             return
     name = pairs[0].base.repo
@@ -435,12 +412,10 @@ def _minimizer_for(pair: Pair, validator: CandidateValidator) -> PatchMinimizer:
     return PatchMinimizer(pair, validator)
 
 
-def _find_groups(
-    pair: Pair, validator: CandidateValidator, since: datetime.date, until: datetime.date
-) -> list[Group]:
+def _find_groups(pair: Pair, validator: CandidateValidator, period: _Period) -> list[Group]:
     try:
         with validator.working_on(pair.name):
-            if not since <= _release_of(pair.source, validator).date <= until:
+            if not period[0] <= _release_of(pair.source, validator).date <= period[1]:
                 return []
             return _minimizer_for(pair, validator).groups()
     except CandidateRejected as rejection:

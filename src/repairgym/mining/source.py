@@ -165,10 +165,7 @@ def read_recipe(recipe: RecipeSource) -> Recipe | None:
 
 
 def unbuildable(task: Task, problem: str, out: Path, backend: str | Backend) -> BuildError:
-    """Make the error for a task that fails to build or to run any test.
-
-    This also writes the two files that the error names: the log, and a recipe to edit.
-    """
+    """Make the error for a task that fails to build or run any test, and write the files that it names."""
     snapshot, given = read_snapshot(task, backend), task.recipe or Recipe()
     tried = language_of(given, snapshot.files).infer_recipe(given, snapshot.files, snapshot.date)
     log, recipe = beside(out, "build.log"), beside(out, "recipe.toml")

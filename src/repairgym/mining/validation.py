@@ -38,9 +38,7 @@ from repairgym.verdict import NOT_RUN
 log = logging.getLogger(__name__)
 
 _BUILDING = "building"
-
 _STOPWATCHES = ("perf_counter", "perf_counter_ns", "process_time", "process_time_ns", "timeit")
-
 SERVER_ADVICE = (
     "Start it with `services` in a --recipe file, as in "
     'toolchain = ["redis-server"] and services = ["redis-server"].'
@@ -52,8 +50,6 @@ _REFUSED = re.compile(
     r"(?m)^.*(?:[Cc]onnection refused|ECONNREFUSED|Connect call failed|Cannot assign requested address).*$"
 )
 _DOES_NOT_COMPILE = "the tests do not compile, even with the fix"
-_FAILS_FIXED = "the tests fail with the fix too"
-_BREAKS = "the fix breaks a test"
 _TRANSIENT_ERRORS = re.compile(
     r"could not be fetched from the package index|git could not read|Temporary failure in name resolution"
     r"|error sending request|Request failed after|operation timed out|No space left on device"
@@ -70,7 +66,7 @@ class Reason(StrEnum):
     NO_TEST_RUNS = "no test runs"
     NEEDS_SERVER = "the tests need a server"
     PASSES_UNFIXED = "the tests pass without the fix"
-    BUILD_TIMED_OUT = "out of time while building"
+    BUILD_TIMED_OUT = f"out of time while {_BUILDING}"
 
 
 @dataclass
@@ -111,10 +107,10 @@ def timed_tests(path: str, file: Blob) -> set[str]:
     while more := {node for node in functions if node not in timed and uses[node] & names}:
         timed |= more
         names |= {node.name for node in more}
-    return {f"{path}::{name}" for name, node, _ in find_test_functions(module) if node in timed}
+    return {f"{path}::{name}" for name, node, _ in tests_in(module) if node in timed}
 
 
-def find_test_functions(module: ast.Module) -> Iterator[tuple[str, ast.stmt, ast.ClassDef | None]]:
+def tests_in(module: ast.Module) -> Iterator[tuple[str, ast.stmt, ast.ClassDef | None]]:
     """Yield each test function's name within its file, its node, and its class if it has one."""
     for top in module.body:
         owner = top if isinstance(top, ast.ClassDef) else None
@@ -151,10 +147,8 @@ def _timed_among(names: Sequence[str], prepared: PreparedTask) -> set[str]:
 def _without_timed_tests(found: Validation, prepared: PreparedTask) -> Validation:
     """Drop the tests that read a stopwatch. They may pass here, and fail a right patch on a busy machine."""
     timed = _timed_among(found.fail_to_pass + found.pass_to_pass, prepared)
-    fixed, kept = (
-        tuple(name for name in names if name not in timed)
-        for names in (found.fail_to_pass, found.pass_to_pass)
-    )
+    fixed = tuple(name for name in found.fail_to_pass if name not in timed)
+    kept = tuple(name for name in found.pass_to_pass if name not in timed)
     if not fixed:
         raise CandidateRejected(TESTS, _ONLY_SPEED)
     return found.model_copy(update={"fail_to_pass": fixed, "pass_to_pass": kept})
@@ -191,9 +185,8 @@ class _ImpatientSession(TestSession):
         remember: bool = False,
     ) -> TestRun:
         seconds = min(self.limits.test_timeout, _LEAST_SECONDS + math.ceil(2 * self.seconds))
-        hurried = TestSession(
-            self.prepared, self.backend, replace(self.limits, test_timeout=seconds), self.cache
-        )
+        limits = replace(self.limits, test_timeout=seconds)
+        hurried = TestSession(self.prepared, self.backend, limits, self.cache)
         if suite is None and self.hanging:
             others = tuple(name for name in listed_tests(self.prepared.task) if name not in self.hanging)
             suite = replace(self.suite(others or (min(self.hanging),)), listed=())
@@ -201,10 +194,7 @@ class _ImpatientSession(TestSession):
 
 
 def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientSession:
-    """Run the hidden tests with the fix, and give a session that remembers the run.
-
-    Tests that wait for a server are rejected early, since clients retry for seconds in every test.
-    """
+    """Run the tests with the fix, and stop early if they wait for a server, which takes seconds a test."""
     session = TestSession(prepared, backend, Limits(), cache=False)
     suite = session.suite(())
 
@@ -230,20 +220,14 @@ def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientS
 
 def _refused_connections(run: TestRun) -> list[str]:
     """List each test that found nothing listening at an address, with the line of output that says so."""
-    said = {name: x.message for name, x in (run.collectors | run.tests).items() if not x.passed}
-    lines = {
-        name: _REFUSED.findall(text) for name, text in (said if run.tests else {"": run.console}).items()
-    }
-    return [
-        f"{name}: {x[-1].removeprefix('E ').strip()}".removeprefix(": ") for name, x in lines.items() if x
-    ]
+    failed = {name: x.message for name, x in (run.collectors | run.tests).items() if not x.passed}
+    outputs = failed if run.tests else {"": run.console}
+    found = {name and f"{name}: ": _REFUSED.findall(text) for name, text in outputs.items()}
+    return [label + lines[-1].removeprefix("E ").strip() for label, lines in found.items() if lines]
 
 
 def _require_hang(impatient: TestSession, name: str) -> None:
-    """Reject the candidate if the test passes without the fix under grading's longer time limit.
-
-    A test that was only slow would let any patch resolve the task.
-    """
+    """Reject a test that was only slow: under grading's longer limit, it would pass with any patch."""
     enter_phase("waiting out a test that hangs without the fix")
     patient = TestSession(impatient.prepared, impatient.backend, Limits(), cache=False)
     alone = replace(patient.suite((name,)), listed=())
@@ -292,9 +276,7 @@ class CandidateValidator:
             timer.cancel()
             timer.join()
         detail = f"It was stopped after {self.timeout:g} seconds. A higher --timeout tries it again."
-        reason = (
-            Reason.BUILD_TIMED_OUT if candidate.phase == _BUILDING else f"out of time while {candidate.phase}"
-        )
+        reason = f"out of time while {candidate.phase}"
         raise CandidateRejected(TIMEOUT, reason, detail)
 
     def prepared(self, task: Task) -> PreparedTask:
@@ -307,10 +289,7 @@ class CandidateValidator:
     def validate(
         self, base: Task, fix: Sequence[FileChange], tests: Sequence[FileChange], message: str
     ) -> Task:
-        """Make a task on the snapshot `base`.
-
-        It is rejected unless `tests` fail without `fix` and pass with it.
-        """
+        """Make a task on the snapshot `base`, if `tests` fail without `fix` and pass with it."""
         base = self.prepared(base).task
         task = base.model_copy(update={"patch": write_diff(fix), "test_patch": write_diff(tests)})
         try:
@@ -330,19 +309,17 @@ class CandidateValidator:
         hanging = frozenset(name for name, result in before.tests.items() if result.status == "timeout")
         found = validate_task(replace(session, hanging=hanging), 1, before)
         refusals = _refused_connections(session.first_run)
-        if refusals and found.outcome != "valid" and found.fault is not Fault.FIX_BREAKS_A_TEST:
+        if found.fault is Fault.FIX_BREAKS_A_TEST:
+            raise CandidateRejected(TESTS, "the fix breaks a test", found.reason)
+        if refusals and found.outcome != "valid":
             raise CandidateRejected(TESTS, Reason.NEEDS_SERVER, refusals[0])
         if found.fault is Fault.NO_TEST_RUNS:
             reason = _DOES_NOT_COMPILE if before.compile_error else Reason.NO_TEST_RUNS
             raise CandidateRejected(TESTS if before.tests else BUILD, reason, found.reason)
         if found.outcome != "valid":
-            raise CandidateRejected(
-                TESTS, _BREAKS if found.fault is Fault.FIX_BREAKS_A_TEST else _FAILS_FIXED, found.reason
-            )
-        if found.passing_without_fix:
-            raise CandidateRejected(
-                TESTS, "a test is flaky", f"{found.passing_without_fix[0]} can pass without the fix."
-            )
+            raise CandidateRejected(TESTS, "the tests fail with the fix too", found.reason)
+        if flaky := found.passing_without_fix:
+            raise CandidateRejected(TESTS, "a test is flaky", f"{flaky[0]} can pass without the fix.")
         found = _without_timed_tests(found, prepared)
         if hanging.issuperset(found.fail_to_pass):
             _require_hang(session, found.fail_to_pass[0])
@@ -353,37 +330,23 @@ class CandidateValidator:
             name: (name not in before.tests and before.compile_error) or before.result_of(name).message
             for name in found.fail_to_pass
         }
-        evidence = replace(
-            _evidence(prepared, fix, message),
-            tests=tests,
-            failures=failures,
-            compile_error=before.compile_error,
-        )
+        evidence = _evidence(prepared, fix, message)
+        evidence = replace(evidence, tests=tests, failures=failures, compile_error=before.compile_error)
         return with_lists(task, found).model_copy(update=self.writer.write(evidence))
 
     def validate_with_new_test(self, base: Task, fix: Sequence[FileChange], message: str) -> Task:
-        """Make a task with a test that the policy writes.
-
-        It has two tries, and is told why the first failed.
-        """
+        """Make a task with a test by the policy, which has two tries and is told why the first failed."""
         evidence = _evidence(self.prepared(base), fix, message)
         base = base.model_copy(update={"test_author": self.writer.author})
-        test = self.writer.write_test(evidence)
-        try:
-            return self.validate(base, fix, [test], message)
-        except CandidateRejected as rejection:
-            if rejection.stage == STATEMENT:
-                raise
-            passes = rejection.reason is Reason.PASSES_UNFIXED
-            feedback = (
-                "It passes without the fix." if passes else f"It fails with the fix:\n{rejection.detail}"
-            )
-        test = self.writer.write_test(evidence, test, feedback)
-        try:
-            return self.validate(base, fix, [test], message)
-        except CandidateRejected as rejection:
-            if rejection.stage == STATEMENT:
-                raise
-            raise CandidateRejected(
-                TESTS, f"model-written test: {rejection.reason}", rejection.detail
-            ) from rejection
+        test, feedback = None, ""
+        for _ in range(2):
+            test = self.writer.write_test(evidence, test, feedback)
+            try:
+                return self.validate(base, fix, [test], message)
+            except CandidateRejected as rejection:
+                if rejection.stage == STATEMENT:
+                    raise
+                reason, detail = rejection.reason, rejection.detail
+            passes = reason is Reason.PASSES_UNFIXED
+            feedback = "It passes without the fix." if passes else f"It fails with the fix:\n{detail}"
+        raise CandidateRejected(TESTS, f"model-written test: {reason}", detail)

@@ -101,10 +101,7 @@ def leaked_lines(statement: str, fix: Sequence[FileChange], tests: Sequence[File
 
 
 def find_leak(statement: str, evidence: Evidence) -> str | None:
-    """Say what a statement gives away, if anything.
-
-    It is for those whose writer saw the fix and the tests.
-    """
+    """Say what a statement gives away, if anything, given that its writer saw the fix and the tests."""
     if lines := leaked_lines(statement, evidence.fix, evidence.tests):
         return f"it quotes the fix: {lines[0]}"
     if names := sorted(evidence.test_names & words(statement)):

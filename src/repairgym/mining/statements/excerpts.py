@@ -68,13 +68,9 @@ class Excerpt:
             name = grammar.text(label, self.test.source)
             if label.type in nodes.STRINGS:
                 return b'"example"'
-            return (
-                b"TestExample"
-                if name.startswith(b"Test")
-                else b"Example"
-                if name[:1].isupper()
-                else b"example"
-            )
+            if name.startswith(b"Test"):
+                return b"TestExample"
+            return b"Example" if name[:1].isupper() else b"example"
 
         named = (test for test in self.test.lineage() if test.name != "main")
         return [(x.start_byte, x.end_byte, anonymous(x)) for test in named for x in test.labels]
@@ -136,9 +132,8 @@ class Excerpt:
                 position = end
         code = b"".join([indent, *kept_text, source[position : last.end_byte]]).decode(errors="replace")
         code = re.sub(r"(?m)^([ \t]*// \.\.\.\n)(\s*// \.\.\.\n)+", r"\1", code.replace("\r\n", "\n"))
-        return re.sub(
-            r"(?<=\{)\n\s*\n|\n\s*\n(?=\s*\})", "\n", re.sub(r"\n\s*\n", "\n\n", textwrap.dedent(code))
-        )
+        code = re.sub(r"\n\s*\n", "\n\n", textwrap.dedent(code))
+        return re.sub(r"(?<=\{)\n\s*\n|\n\s*\n(?=\s*\})", "\n", code)
 
     def _without(self, gone: list["Node"]) -> Iterator[_Edit]:
         source = self.test.source

@@ -159,9 +159,8 @@ def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
     if not candidates and problem:
         raise CandidateRejected(STATEMENT, LEAKS, problem)
     if not candidates:
-        raise CandidateRejected(
-            STATEMENT, "no reproducer can be cut from the tests", next(iter(evidence.failures), "")
-        )
+        test_id = next(iter(evidence.failures), "")
+        raise CandidateRejected(STATEMENT, "no reproducer can be cut from the tests", test_id)
 
     def unshown(examples: Sequence[Example]) -> int:
         return sum(not any(x.test_id in fault for x in examples) for fault in evidence.faults)
@@ -174,10 +173,8 @@ def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
         told = report if evidence.by_pytest else " ".join(x.reproducer.code for x in chosen)
         adds_name = (set(new_names) - words(told)) & words(example.reproducer.code)
         fits = len(chosen) < _MAX_EXAMPLES - evidence.injected and len(report + section) < _SHORT_REPORT
-        is_informative = example.rank[:4] <= first.rank[:4] and _differs(example, chosen, evidence.injected)
-        is_wanted = (
-            unshown([*chosen, example]) < unshown(chosen) if evidence.faults else fits and is_informative
-        )
+        is_useful = example.rank[:4] <= first.rank[:4] and _differs(example, chosen, evidence.injected)
+        is_wanted = unshown([*chosen, example]) < unshown(chosen) if evidence.faults else fits and is_useful
         if (adds_name or is_wanted) and not find_leak(report + section, evidence):
             report += f"\n\n{section}"
             chosen.append(example)

@@ -348,10 +348,9 @@ class Scenario:
             for other in used(member.value) - {attribute}:
                 if _member(self._classes, other):
                     self._variable_for(other)
-            is_wrapped = isinstance(member.value, ast.Call) and dotted(member.value) == "staticmethod"
-            value = (
-                member.value.args[0] if is_wrapped and isinstance(member.value, ast.Call) else member.value
-            )
+            value = member.value
+            if isinstance(value, ast.Call) and dotted(value) == "staticmethod":
+                value = value.args[0]
             return self.plain([assignment(name, value)], module)
         member = copy.deepcopy(member)
         if isinstance(member, Function | ast.ClassDef):

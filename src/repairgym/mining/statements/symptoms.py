@@ -63,9 +63,6 @@ _CRASHED = re.compile(
 _MOST_COMPILE_ERRORS = 5
 
 
-# Failures that pytest reports.
-
-
 @dataclass(frozen=True)
 class Symptom:
     error: str
@@ -150,9 +147,6 @@ def _explains_with(line: str, test_names: Collection[str]) -> bool:
 def clipped(lines: Sequence[str]) -> str:
     short = [x if len(x) <= _MAX_LINE_CHARACTERS else f"{x[:_MAX_LINE_CHARACTERS]}..." for x in lines]
     return "\n".join(short if len(short) <= _MAX_LINES else [*short[:_MAX_LINES], "..."])
-
-
-# Failures that other runners and compilers report.
 
 
 def read_compile_errors(output: str, shown: Collection[str] = ()) -> Symptom:

@@ -112,12 +112,11 @@ def section_of(example: Example, evidence: Evidence, earlier: Sequence[Example] 
     if reproducer.undefined:
         names = ", ".join(f"`{name}`" for name in reproducer.undefined)
         parts.append(f"This leaves out the definition of {names}.")
+    language = evidence.language
     quotes = "'" if evidence.by_pytest else "'\"`"
     for change in evidence.tests:
         stem = posixpath.splitext(posixpath.basename(change.path))[0]
-        is_data = not change.path.endswith(evidence.language.suffixes) and not evidence.language.is_hook(
-            change.path
-        )
+        is_data = not (change.path.endswith(language.suffixes) or language.is_hook(change.path))
         text = text_of(change.new) if is_data and change.new != evidence.files.get(change.path) else ""
         if 0 < len(text) <= _MAX_DATA_CHARACTERS and re.search(
             rf"[{quotes}/]{re.escape(stem)}[{quotes}.]", parts[1]
@@ -324,10 +323,7 @@ def _holds_tests(text: str) -> bool:
 
 
 def _without_prose(text: str) -> list[str]:
-    """Blank out comments, docstrings and assertion messages, which often explain the fix.
-
-    Lines keep their numbers.
-    """
+    """Blank out comments, docstrings and assertion messages, which often explain the fix, line for line."""
     lines = text.encode().split(b"\n")
     for node in ast.walk(parse_python(text.encode()) or ast.Module([], [])):
         match node:

@@ -134,10 +134,7 @@ def rejecting_long_prompts(stage: str) -> Iterator[None]:
 
 
 def _back_translate(llm: LLMClient, evidence: Evidence, new_names: Sequence[str]) -> str:
-    """Have the model write the issue, and reject the candidate if every try leaks or is empty.
-
-    If no try asks for all of `new_names`, the last fair one is kept.
-    """
+    """Have the model write a fair issue. One that omits some of `new_names` is kept if no try does better."""
     fair: list[str] = []
 
     def check(answer: str) -> str | None:
@@ -191,11 +188,8 @@ def _new_test_file(evidence: Evidence, nearest: str | None) -> str:
         return posixpath.join(folder, f"test_regression_{key}.py")
     if not nearest:
         beside = f"{posixpath.splitext(evidence.fix[0].path)[0]}_{key}_test{suffix}"
-        return (
-            beside
-            if evidence.language.is_hook(beside)
-            else posixpath.join(folder, f"regression_{key}_test{suffix}")
-        )
+        apart = posixpath.join(folder, f"regression_{key}_test{suffix}")
+        return beside if evidence.language.is_hook(beside) else apart
     name = posixpath.basename(nearest)
     marked = re.sub(r"(?=([._-](test|spec)s?|Tests?)?\.\w+$)", f"_{key}", name, count=1)
     return posixpath.join(folder, marked)
@@ -204,17 +198,13 @@ def _new_test_file(evidence: Evidence, nearest: str | None) -> str:
 def _ask_with_validation(
     llm: LLMClient, evidence: Evidence, messages: list[Message], check: Callable[[str], str | None]
 ) -> str:
-    """Give the first answer in which `check` finds no fault.
-
-    Each fault is put to the model for another try.
-    """
+    """Give the first answer in which `check` finds no fault. The model is told each fault, and retries."""
     try:
         with rejecting_long_prompts(STATEMENT):
             return llm.ask_with_validation(messages, check, seed=int(_key(evidence)[:7], 16))
     except NoUsableAnswer as error:
-        raise CandidateRejected(
-            STATEMENT, "the model gave no usable answer", f"{llm.policy.name}: {error}"
-        ) from None
+        detail = f"{llm.policy.name}: {error}"
+        raise CandidateRejected(STATEMENT, "the model gave no usable answer", detail) from None
 
 
 def _key(evidence: Evidence) -> str:

@@ -53,10 +53,7 @@ class Bug:
 
     @cached_property
     def id(self) -> str:
-        """Hash the changed code.
-
-        The id is the same however that came about, and does not hint at its place.
-        """
+        """Hash the changed code, so that equal bugs have equal ids, which do not hint at their place."""
         return content_key(digests(self.files))[:12]
 
     @property
@@ -67,18 +64,14 @@ class Bug:
         return [survey.covering(x.path, x.line) for x in self.parts]
 
     def can_swap(self, survey: SuiteCoverage) -> bool:
-        """Tell whether the bug can be tried without a new import.
-
-        It cannot if its line runs on import, or if a model wrote it: a model may change a function's
-        defaults, which are evaluated on import.
-        """
+        """Tell whether no change runs on import. A model's may, since it can change a function's defaults."""
         return survey.can_swap and not any(
             x.kind == model_bugs.KIND or x.line in survey.on_import.get(x.path, ()) for x in self.parts
         )
 
 
 @dataclass(frozen=True)
-class _TestLists:
+class _Lists:
     fail_to_pass: tuple[str, ...]
     pass_to_pass: tuple[str, ...]
     revealing: tuple[SurveyedTest, ...]
@@ -107,15 +100,14 @@ def screen(runner: BugRunner, survey: SuiteCoverage, bug: Bug, tests: int) -> in
     if not runner.is_due_to_bug(trial):
         return screen(runner, survey, bug, tests)
     if not any(test.stable and test.id in failed for test in survey.tests):
-        raise CandidateRejected(
-            COVERING_TESTS, "only flaky tests notice it" if failed else "no test notices it"
-        )
+        reason = "only flaky tests notice it" if failed else "no test notices it"
+        raise CandidateRejected(COVERING_TESTS, reason)
     return sum(1 << at for at, test in enumerate(survey.tests) if test.id in failed)
 
 
 def confirm(
     runner: BugRunner, survey: SuiteCoverage, bug: Bug, failed: int, alone: Sequence[int] = ()
-) -> _TestLists:
+) -> _Lists:
     """Make test lists that hold when only they are run, as in grading. A test that does otherwise is dropped.
 
     `alone` has, for each part of a combination, the tests that only that part fails.
@@ -135,20 +127,18 @@ def confirm(
         before = runner.run(bug.files, listed, swap=bug.can_swap(survey), tracebacks=shown)
         _require_finished(before, VALIDATION)
         after = runner.run({}, listed)
-        compared, still_failed = compare_runs(before, after), set(before.failed)
-        fixed = still_failed.intersection(compared.fail_to_pass)  # A test that the bug skips does not count.
+        fixed, unharmed = compare_runs(before, after)
+        still_failed = set(before.failed)  # A test that the bug only skips does not count.
         revealing |= {test.id: test for test in passing if test.id in still_failed}
-        failing = [test for test in failing if test.id in fixed]
-        passing = [test for test in passing if test.id in compared.pass_to_pass]
+        failing = [test for test in failing if test.id in fixed and test.id in still_failed]
+        passing = [test for test in passing if test.id in unharmed]
         if not failing or after.aborted or after.import_error or after.compile_error:
             break
         if len(failing) + len(passing) == len(listed):
             fail_to_pass, pass_to_pass = (tuple(test.id for test in each) for each in (failing, passing))
             failures = {name: before.tests[name].message for name in shown}
             messages = {name: before.tests[name].message for name in fail_to_pass}
-            return _TestLists(
-                fail_to_pass, pass_to_pass, tuple(revealing.values()), failures, faults, messages
-            )
+            return _Lists(fail_to_pass, pass_to_pass, tuple(revealing.values()), failures, faults, messages)
     runner.close()  # A bug may have left something behind, which must not fail the next ones too.
     raise CandidateRejected(VALIDATION, "the results do not repeat")
 
@@ -194,9 +184,8 @@ class Batch:
 
     @cached_property
     def key(self) -> str:
-        return content_key(self.category, [(x.path, x.start, x.end, x.text.hex()) for x in self.mutations])[
-            :16
-        ]
+        spans = [(x.path, x.start, x.end, x.text.hex()) for x in self.mutations]
+        return content_key(self.category, spans)[:16]
 
 
 @dataclass(frozen=True)
@@ -278,7 +267,7 @@ class TryBatch:
         except CandidateRejected as rejection:
             return rejection.outcome(bug.name), 0
 
-    def _task(self, prepared: PreparedTask, bug: Bug, lists: _TestLists, hiding: list[FileChange]) -> Task:
+    def _task(self, prepared: PreparedTask, bug: Bug, lists: _Lists, hiding: list[FileChange]) -> Task:
         files, language = prepared.baseline, prepared.language
         trimmed = [change for change in hiding if change.new]
         hidden_paths = tuple(change.path for change in hiding if not change.new)

@@ -72,9 +72,8 @@ def ask_for_bug(llm: LLMClient, function: Mutation, category: str, seed: int) ->
     """Have the model rewrite a function. An answer that is more than a change to a few lines is rejected."""
     original = function.text.decode().replace("\r\n", "\n")
     shown = original.rstrip("\n") + "\n"
-    prompt = _PROMPT.format(
-        path=function.path, category=category, fence=fence_of(function.path), function=shown
-    )
+    fence = fence_of(function.path)
+    prompt = _PROMPT.format(path=function.path, category=category, fence=fence, function=shown)
     with rejecting_long_prompts(MODEL):
         answer = llm.ask([user(prompt)], seed=seed)
     in_python = function.path.endswith(".py")
@@ -82,9 +81,8 @@ def ask_for_bug(llm: LLMClient, function: Mutation, category: str, seed: int) ->
     changed = difflib.ndiff(original.split("\n"), code.split("\n"))
     if sum(line[0] in "+-" for line in changed) > 2 * _MOST_CHANGED_LINES:
         raise CandidateRejected(MODEL, "too much was changed", code)
-    return replace(
-        function, text=code.encode().replace(b"\n", b"\r\n" if b"\r\n" in function.text else b"\n")
-    )
+    newline = b"\r\n" if b"\r\n" in function.text else b"\n"
+    return replace(function, text=code.encode().replace(b"\n", newline))
 
 
 def _read_braces(path: str, original: str, answer: str) -> str:
@@ -155,10 +153,8 @@ def _defaults_and_body(function: ast.FunctionDef | ast.AsyncFunctionDef) -> list
 def _with_only_the_bug(original: str, code: str) -> str:
     """Remove new comments and restore the docstring: models explain their bugs whatever they are told."""
     old, new = original.encode(), code.encode()
-    (old_comments, old_docstring), (comments, docstring) = (
-        _comments_and_docstring(old),
-        _comments_and_docstring(new),
-    )
+    old_comments, old_docstring = _comments_and_docstring(old)
+    comments, docstring = _comments_and_docstring(new)
     known = {old[start:end] for start, end in old_comments}
     edits = [(start, end, b"") for start, end in comments if new[start:end] not in known]
     if docstring:

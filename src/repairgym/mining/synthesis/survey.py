@@ -42,7 +42,7 @@ _NOT_THE_PRODUCT = re.compile(
 )
 _GENERATED = re.compile(rb"DO NOT EDIT|@generated")
 _CODE_LINE = re.compile(rb"""[\w][^"'\\]{25,}[;{)]""")
-_DISTINCTIVE_LINES = 3
+_SAMPLE_LINES = 3
 _MANY_TESTS = 20
 
 
@@ -63,10 +63,7 @@ class SuiteCoverage(Coverage):
 def survey_tests(
     prepared: PreparedTask, sources: Sequence[str], backend: Backend, file: Path
 ) -> SuiteCoverage:
-    """Survey the tests, or raise BuildError if none passes.
-
-    The result is kept in `file`, so that a resumed run places the same bugs.
-    """
+    """Survey the tests, or raise BuildError if none passes. `file` keeps the result for a resumed run."""
     key = content_key(
         prepared.image.id, prepared.test_args, sources, *(prepared.locked_recipe.services or ())
     )
@@ -82,10 +79,7 @@ def survey_tests(
 def _without_coverage(
     prepared: PreparedTask, sources: Sequence[str], backend: Backend, key: str
 ) -> SuiteCoverage:
-    """Run the suite twice, and assume that any test may run any line.
-
-    The second run compiles every source, and so bounds the time of a trial.
-    """
+    """Assume that any test runs any line. The second run compiles everything, to bound a trial's time."""
     log.info("Running the tests, to see which pass")
     files, suite = prepared.baseline, whole_suite(prepared)
     touched = {path: Blob(files[path].data + b"\n", files[path].mode) for path in sources}
@@ -147,14 +141,8 @@ def _run(prepared: PreparedTask, backend: Backend, suite: Suite, files: Tree) ->
     return session.run("structured", GradedFiles(dict(files), {}, ()), suite)
 
 
-# Where bugs may go, and in which order they are tried.
-
-
 def source_files(prepared: PreparedTask) -> list[str]:
-    """List the project's own modules.
-
-    One with an identical copy is left out, since the copy shows the fix.
-    """
+    """List the project's own modules, except those with an identical copy, which would show the fix."""
     language = prepared.language
     modules = {
         path: blob.data
@@ -177,18 +165,13 @@ def source_files(prepared: PreparedTask) -> list[str]:
 
 
 def without_bundled(paths: Sequence[str], files: Tree) -> list[str]:
-    """Leave out files that a bundle, source map or single header repeats, and the bundle itself.
-
-    Either copy would show the fix for a bug in the other.
-    """
+    """Leave out a bundle, source map or single header, and the files it repeats: each shows the other."""
 
     def lines(path: str) -> set[bytes]:
         return {line.strip() for line in re.split(rb"\n|\\n", files[path].data)}
 
     longest = {
-        path: sorted(filter(_CODE_LINE.fullmatch, lines(path)), key=lambda x: (len(x), x))[
-            -_DISTINCTIVE_LINES:
-        ]
+        path: sorted(filter(_CODE_LINE.fullmatch, lines(path)), key=lambda x: (len(x), x))[-_SAMPLE_LINES:]
         for path in paths
     }
     holders = {line: set[str]() for own in longest.values() for line in own}
@@ -196,9 +179,7 @@ def without_bundled(paths: Sequence[str], files: Tree) -> list[str]:
         for line in lines(path) & holders.keys():
             holders[line].add(path)
     groups = (
-        set.intersection(*(holders[x] for x in own))
-        for own in longest.values()
-        if len(own) == _DISTINCTIVE_LINES
+        set.intersection(*(holders[x] for x in own)) for own in longest.values() if len(own) == _SAMPLE_LINES
     )
     copied = {path for group in groups if len(group) > 1 for path in group}
     return [path for path in paths if path not in copied]

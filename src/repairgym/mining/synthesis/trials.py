@@ -10,7 +10,6 @@ import stat
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -44,7 +43,6 @@ _COLLECTED = f"{RUN_DIR}/collected"
 _CANNOT_SWAP = 99
 _LEAST_CPU_SECONDS, _LEAST_SECONDS = 0.3, 10
 _SLOWDOWN = 5
-
 _LEAST_REBUILD_SECONDS, _REBUILD_SLOWDOWN = 10, 3
 
 
@@ -62,17 +60,6 @@ class SurveyedTest(BaseModel):
 
 def whole_suite(prepared: PreparedTask) -> Suite:
     return Suite(args=prepared.test_args, set_up=as_script(prepared.rebuild))
-
-
-def _start_sandbox(prepared: PreparedTask, backend: Backend, limits: Limits) -> Sandbox:
-    """Start a sandbox with the services running. If they fail, that is a BuildError and no bug's fault."""
-    with ExitStack() as on_failure:
-        sandbox = with_services(backend.start(prepared.image, limits), prepared.locked_recipe)
-        on_failure.callback(sandbox.close)
-        if failure := service_failure(sandbox):
-            raise BuildError(failure.output.strip())
-        on_failure.pop_all()
-    return sandbox
 
 
 @dataclass
@@ -127,6 +114,15 @@ class BugRunner(ABC):
             self._sandbox.close()
         self._sandbox = None
 
+    def _start(self) -> Sandbox:
+        """Start a sandbox with the services running. Their failure is a BuildError, and no bug's fault."""
+        prepared = self._prepared
+        self._sandbox = with_services(self._backend.start(prepared.image, Limits()), prepared.locked_recipe)
+        if failure := service_failure(self._sandbox):
+            self.close()
+            raise BuildError(failure.output.strip())
+        return self._sandbox
+
     def _ready(self, files: Files, swap: bool = False) -> Sandbox:
         """Give the sandbox with `files` in place.
 
@@ -134,7 +130,7 @@ class BugRunner(ABC):
         """
         is_new = self._sandbox is None
         try:
-            self._sandbox = self._sandbox or _start_sandbox(self._prepared, self._backend, Limits())
+            self._sandbox = self._sandbox or self._start()
             self._set_up(self._sandbox, is_new, swap)
             self._sandbox.apply(as_entries(files.items()))
         except (OSError, SandboxCrashed) as error:
