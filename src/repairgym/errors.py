@@ -38,6 +38,10 @@ class BuildError(RepairGymError):
     """A task's image could not be built."""
 
 
+class SourceUnavailable(BuildError):
+    """A git repository or a release could not be read, perhaps only for now."""
+
+
 class UnknownPackage(BuildError):
     """A recipe's toolchain names a package that cannot be had, however often the build is tried."""
 

@@ -217,12 +217,14 @@ class Task(BaseModel):
     def _lists_its_security_tests(self) -> Self:
         # If `validate` has yet to fill in the lists, the check waits until it has.
         has_lists = self.fail_to_pass and "pass_to_pass" in self.model_fields_set
-        if (has_lists or self.expected_results or self.similarity_only) and (stray := self.stray_marks):
+        if (has_lists or self.expected_results or self.similarity_only) and (
+            stray := self.unlisted_security_tests
+        ):
             raise ValueError(f"`security_tests` has {stray[0]}, which no test list has; write it as they do")
         return self
 
     @property
-    def stray_marks(self) -> list[str]:
+    def unlisted_security_tests(self) -> list[str]:
         """List the `security_tests` that are in no test list, and that grading would therefore not run."""
         if not self.security_tests:
             return []

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from agents.tiny_model import ask_with_validation, sampled_ids, save_tiny_model, tiny_model, tiny_policy
+from agents.tiny_model import converse, sampled_ids, save_tiny_model, tiny_model, tiny_policy
 
 from repairgym.agents import hf
 from repairgym.agents.hf import sample
@@ -147,7 +147,7 @@ def test_no_cache_outlives_a_change_of_weights():
         fresh.add_reply(asyncio.run(policy.act(each)))
         assert_sampled_from(model, fresh.tokens[0])
     policy.model = tiny_model()
-    assert_sampled_from(policy.model, ask_with_validation(policy).tokens[0])
+    assert_sampled_from(policy.model, converse(policy).tokens[0])
 
 
 def test_caches_stay_within_their_bound_and_end_with_their_episodes():
@@ -163,7 +163,7 @@ def test_caches_stay_within_their_bound_and_end_with_their_episodes():
     assert_sampled_from(policy.model, episodes[0].tokens[0])
 
     last = weakref.ref(caches[-1])
-    ask_with_validation(policy, ["so that the sampler's thread has moved on"])
+    converse(policy, ["so that the sampler's thread has moved on"])
     del episodes, episode, caches
     assert last() is None
 
@@ -218,7 +218,7 @@ def test_broken_weights_are_an_error(temperature):
     model = tiny_model()
     model.lm_head.weight.data.fill_(math.nan)
     with pytest.raises(PolicyError, match="NaN"):
-        ask_with_validation(tiny_policy(model, temperature=temperature))
+        converse(tiny_policy(model, temperature=temperature))
 
 
 def test_each_token_gets_its_exact_share_of_the_draws():

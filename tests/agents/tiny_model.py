@@ -59,7 +59,7 @@ def tiny_policy(model=None, tokenizer=None, **settings):
     return HFPolicy(model or tiny_model(), tokenizer or tiny_tokenizer(), config, name="tiny")
 
 
-def ask_with_validation(policy, observations=("first", "second", "third"), seed=0):
+def converse(policy, observations=("first", "second", "third"), seed=0):
     """An episode in which the policy answers each observation."""
     episode = Episode("task", seed=seed, messages=[{"role": "system", "content": "Fix it."}])
     for observation in observations:

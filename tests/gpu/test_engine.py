@@ -1,6 +1,6 @@
 import pytest
 import torch
-from agents.tiny_model import ask_with_validation, tiny_policy
+from agents.tiny_model import converse, tiny_policy
 from gpu.models import save_small_model
 from rl.engine import two_processes
 from rl.engine.batches import (
@@ -43,7 +43,7 @@ def load(model, device):
 
 
 def sampled_group(policy):
-    episodes = [ask_with_validation(policy, ("first", "second"), seed) for seed in range(4)]
+    episodes = [converse(policy, ("first", "second"), seed) for seed in range(4)]
     return [Example(episode.tokens, (-1.0) ** at) for at, episode in enumerate(episodes)]
 
 

@@ -8,7 +8,7 @@ import typer
 import repairgym
 from repairgym import InputError, grade
 from repairgym.cli.evaluation import _finish
-from repairgym.harness.grading.grader import check_security_tests, without_stray_marks
+from repairgym.harness.grading.grader import check_security_tests, without_unlisted_security_tests
 from repairgym.harness.prepare import prepare
 
 from projects import BUGGY, HIDDEN_TESTS, SUBMIT, diff
@@ -158,5 +158,7 @@ def test_validation_drops_a_mark_with_its_test_and_a_task_that_shows_no_vulnerab
 def test_marks_that_would_mislead(marks, expected, toy_task):
     given = marked(toy_task, *marks.split())
     vetted = given.model_copy(update={"fail_to_pass": ("fixed", "idle"), "pass_to_pass": ("kept",)})
-    flaw = check_security_tests(given, without_stray_marks(vetted), {"flaky": "It is flaky."}, ["idle"])
+    flaw = check_security_tests(
+        given, without_unlisted_security_tests(vetted), {"flaky": "It is flaky."}, ["idle"]
+    )
     assert (expected in flaw, bool(flaw)) == (True, bool(expected))

@@ -10,8 +10,8 @@ from repairgym.cli.tasks import _summary
 from repairgym.datasets.formats import applying, eval_script
 from repairgym.harness.evaluation import validation
 from repairgym.harness.evaluation.validation import loss_of
-from repairgym.harness.testing import session
 from repairgym.harness.testing.results import TestRun
+from repairgym.harness.testing.running import SuiteJob
 from repairgym.verdict import TestResult
 
 from projects import FIXED, HIDDEN_TESTS, cli, diff
@@ -163,8 +163,8 @@ def test_an_invalid_task_is_dropped_with_the_reason(toy_task, tmp_path, reason, 
 
 def test_it_bypasses_the_cache_and_resumes_by_content(toy_task, tmp_path, monkeypatch):
     repairgym.grade(toy_task, toy_task.patch)
-    runs, real = [], session.run_hidden_tests
-    monkeypatch.setattr(session, "run_hidden_tests", lambda *given: runs.append(1) or real(*given))
+    runs, real = [], SuiteJob.run
+    monkeypatch.setattr(SuiteJob, "run", lambda *given: runs.append(1) or real(*given))
     task = toy_task.model_copy(update={"problem_statement": str(tmp_path)})
     first = validated(task, tmp_path, repeats=2)
     assert (first.outcome, first.fail_to_pass, len(runs)) == ("valid", task.fail_to_pass, 4)

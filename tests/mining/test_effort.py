@@ -14,6 +14,7 @@ from histories import START, TESTS, checking, edit, one_fix
 
 import repairgym
 from repairgym import BuildError, InputError, Recipe, load_tasks
+from repairgym.errors import SourceUnavailable
 from repairgym.mining import validation
 from repairgym.sandbox.backends import get_backend
 
@@ -122,7 +123,13 @@ def test_it_gives_up_when_three_builds_fail_alike(tmp_path):
     seen = []
     with pytest.raises(BuildError, match="no licence"):
         mine(tmp_path, recipe=Recipe(install=["echo no licence; false"]), on_result=seen.append)
-    assert [x.stage for x in seen] == ["build"] * 3
+    assert [(x.stage, x.reason) for x in seen] == [("build", "running `echo no licence; false` failed")] * 3
+
+
+@pytest.mark.parametrize("error", [SourceUnavailable("Any words."), BuildError("npm error EAI_AGAIN")])
+def test_a_build_that_the_network_fails_is_an_error_and_no_rejection(error):
+    with pytest.raises(BuildError), validation.rejecting_failed_builds():
+        raise error
 
 
 def test_with_a_limit_the_likeliest_fix_is_the_only_one_built(tmp_path, caplog):

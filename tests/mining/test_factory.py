@@ -29,7 +29,7 @@ def task(name):
 
 def evens(number):
     if number.value % 2:
-        return [Outcome.fell(number.key, "parity", "odd", "bytes \udcff")]
+        return [Outcome.rejected(number.key, "parity", "odd", "bytes \udcff")]
     return [Outcome.kept(task(f"n{number.value}"))]
 
 

@@ -16,7 +16,7 @@ from repairgym.inference.verifiers.interface import Candidate
 from repairgym.inference.verifiers.specs import load_verifier
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
-from repairgym.rl.offline.dataset import OfflineSample, read_lessons, siblings_in
+from repairgym.rl.offline.dataset import OfflineSample, read_samples, siblings_in
 from repairgym.rl.offline.methods import Encoder, Learner, prepare, with_advantages
 from repairgym.rl.transcripts import Transcriber
 from repairgym.trajectory import TokenSequence
@@ -43,7 +43,7 @@ def model(tmp_path_factory):
 
 
 def dataset_of(source, method, **settings):
-    return read_lessons(source, TrainConfig(method=method, **settings))
+    return read_samples(source, TrainConfig(method=method, **settings))
 
 
 def last_replies(dataset):
@@ -136,7 +136,7 @@ def test_a_step_s_advantage_is_the_critic_s_value_less_its_siblings_and_only_its
     critic = Learner(
         Engine.load_value_model(str(result.value_model), config.for_value_model(), "logit"), 1000
     )
-    groups, _ = prepare(with_advantages(read_lessons(EPISODES, config), critic, config), [critic], config)
+    groups, _ = prepare(with_advantages(read_samples(EPISODES, config), critic, config), [critic], config)
     assert [x.weight for [x] in groups] == pytest.approx(expected, abs=1e-5)
     trained = [tiny_tokenizer().decode(sampled_ids(*x.sequences)[:-1]) for [x] in groups]
     assert trained == ["look"] * 3 + ["quit", "fix", "zzz", "zzz"]
@@ -166,7 +166,7 @@ def test_dpo_rejects_each_worse_episode_once_within_its_own_prompt():
 def test_a_judge_sees_both_verdicts_equally_often():
     config = TrainConfig(method="judge")
     groups, _ = prepare(
-        read_lessons([*EPISODES, played("x")], config), [Learner(make_engine(), 1000)], config
+        read_samples([*EPISODES, played("x")], config), [Learner(make_engine(), 1000)], config
     )
     assert sorted(tiny_tokenizer().decode(sampled_ids(*x.sequences)) for [x] in groups) == list("NNNYYY")
 

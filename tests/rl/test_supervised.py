@@ -2,14 +2,14 @@ import json
 
 import pytest
 import torch
-from agents.tiny_model import ask_with_validation, sampled_ids, tiny_policy, tiny_tokenizer
+from agents.tiny_model import converse, sampled_ids, tiny_policy, tiny_tokenizer
 from rl.engine.batches import make_engine
 from rl.players import logged, stranger, weights
 
 import repairgym
 from repairgym import InputError, Trajectory
 from repairgym.rl.config import TrainConfig
-from repairgym.rl.offline.dataset import read_lessons
+from repairgym.rl.offline.dataset import read_samples
 from repairgym.rl.offline.methods import Learner, prepare
 from repairgym.rl.transcripts import Transcriber
 from repairgym.trajectory import TokenSequence
@@ -30,7 +30,7 @@ def episode(**fields):
 
 def sequences_of(episodes, max_length=1000, **settings):
     config = TrainConfig(method="sft", **settings)
-    groups, _ = prepare(read_lessons(episodes, config), [Learner(make_engine(), max_length)], config)
+    groups, _ = prepare(read_samples(episodes, config), [Learner(make_engine(), max_length)], config)
     return [example.sequences for [example] in groups]
 
 
@@ -101,7 +101,7 @@ def test_sampled_ids_are_trained_as_they_are_unless_another_tokenizer_made_them(
 
 @pytest.mark.parametrize("rewrite", [False, True])
 def test_the_transcriber_agrees_with_the_sampler(rewrite):
-    played = ask_with_validation(tiny_policy(rewrite_history=rewrite))
+    played = converse(tiny_policy(rewrite_history=rewrite))
     transcriber = Transcriber(tiny_tokenizer(), rewrite_history=rewrite)
     assert transcriber.agrees(episode(messages=played.messages, tokens=played.tokens))
 

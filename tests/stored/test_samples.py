@@ -43,7 +43,7 @@ def under_its_rules(original, monkeypatch):
     """Sets RULES_VERSION to the sample's, so that any other change to a key still shows."""
     [plan] = rows(original / "eval/repairgym-state/plan.json")
     version = plan["settings"]["rules_version"]
-    for module in ("harness.validation", "mining.mine"):
+    for module in ("harness.evaluation.validation", "mining.mine"):
         monkeypatch.setattr(import_module(f"repairgym.{module}"), "RULES_VERSION", version)
     monkeypatch.setattr(Settings.__init__, "__defaults__", (version,))
 
@@ -54,7 +54,7 @@ def stored_images(original, sample, monkeypatch):
     records = [row for file in original.glob("home/*/images/*") for row in rows(file)]
     monkeypatch.setenv("REPAIRGYM_HOME", str(sample / "home"))
     monkeypatch.delenv("REPAIRGYM_BASE_IMAGE", raising=False)
-    for module in ("store.conda", "images.steps", "images.pulled", "images.published"):
+    for module in ("store.programs", "images.steps", "images.registry", "images.published"):
         monkeypatch.setattr(f"repairgym.{module}.architecture", lambda: records[0]["image"]["architecture"])
     return {record["source"]: record for record in records}
 

@@ -61,22 +61,29 @@ MADE_BY_USERS = {
     "Task",
 }
 INTERNAL = {
-    "Episode": {"add_reply", "no_room", "problem", "room"},
+    "Episode": {"add_reply", "context_error", "problem", "token_budget"},
     "Funnel": {"count"},
     "Image": {"format", "layers", "repairgym_format", "repository_layers"},
     "ImageResult": {"of"},
-    "Outcome": {"fell", "kept", "of_error"},
-    "PatchEnv": {"conclude", "ungraded"},
+    "Outcome": {"kept", "of_error", "rejected"},
+    "PatchEnv": {
+        "driven_by_loop",
+        "grade_state",
+        "grading_seconds",
+        "max_steps",
+        "start_sandbox",
+        "ungraded",
+        "use_native_calls",
+    },
     "Policy": {"is_reference", "needs_problem"},
-    "RepairEnv": {"conclude", "defers_sandbox", "grading_seconds", "start_sandbox", "ungraded"},
+    "RepairEnv": {"driven_by_loop", "grade_state", "grading_seconds", "start_sandbox", "ungraded"},
     "Reply": {"questions"},
     "StepMetrics": {"as_line", "scalars"},
     "Validation": {"fault"},
-    "Task": {"counts_regressions", "location", "project", "published_image", "stray_marks"},
+    "Task": {"counts_regressions", "location", "project", "published_image", "unlisted_security_tests"},
     "TaskList": {"only", "origin"},
     "TreeNode": {"exchange"},
     "Verdict": {"closeness"},
-    "Workspace": {"failed", "replies"},
 }
 """Members that other modules of ours use, and that therefore have no underscore."""
 PARTLY_PUBLIC = {

@@ -57,7 +57,7 @@ def with_working_recipe(task: Task, llm: LLMClient, backend: str | Backend) -> T
 
     The accepted image is also stored as that of the task as given, so later commands need no model.
     """
-    by_rules, failure = _build(task, backend)
+    by_rules, failure, cause = _build(task, backend)
     if not failure:
         return task
     snapshot, given = read_snapshot(task, backend), task.recipe or Recipe()
@@ -70,7 +70,7 @@ def with_working_recipe(task: Task, llm: LLMClient, backend: str | Backend) -> T
             log.warning("%s: the model gave no usable recipe: %s", task.instance_id, error)
             break
         changed = task.model_copy(update={"recipe": given.model_copy(update=proposal)})
-        built, failure = _build(changed, backend)
+        built, failure, _ = _build(changed, backend)
         if built and not failure:
             keep_as_image_of(task, built.model_copy(update={"recipe": _with_rebuild(built.recipe, proposal)}))
             return changed
@@ -80,15 +80,15 @@ def with_working_recipe(task: Task, llm: LLMClient, backend: str | Backend) -> T
     raise BuildError(
         f"{task.instance_id}: {tries[0].failure}\n"
         f"None of the model's {len(tries) - 1} recipes did better. Set the task's `recipe` yourself."
-    )
+    ) from cause
 
 
-def _build(task: Task, backend: str | Backend) -> tuple[BuiltImage | None, str]:
+def _build(task: Task, backend: str | Backend) -> tuple[BuiltImage | None, str, Exception | None]:
     try:
         built = build_image(task, backend)
     except (BuildError, InputError) as error:
-        return None, str(error)
-    return built, built.problem
+        return None, str(error), error
+    return built, built.problem, None
 
 
 def _with_rebuild(recipe: Recipe, proposal: dict[str, object]) -> Recipe:

@@ -16,7 +16,7 @@ from repairgym.agents.policy import (
     ContextFull,
     Episode,
     Policy,
-    PromptTooLong as PromptTooLong,
+    PromptTooLong,
     Reply,
     as_reply,
     token_counts,

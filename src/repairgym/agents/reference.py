@@ -8,7 +8,7 @@ from repairgym.agents.policy import Episode, Policy
 from repairgym.envs.actions import ActionError, ToolCall, format_call, parse_action
 from repairgym.envs.toolset import MAX_CALLS
 from repairgym.errors import InputError
-from repairgym.harness.prepare import prepare, unbuilt
+from repairgym.harness.prepare import prepare, prepare_similarity_only
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import unique_replacements, write_edits
@@ -32,7 +32,9 @@ class ReferencePolicy(Policy):
     def act(self, episode: Episode) -> str:
         if episode.turn == 0:
             task = self._tasks[episode.instance_id]
-            changes = (unbuilt(task) if task.similarity_only else prepare(task, self._backend)).reference
+            changes = (
+                prepare_similarity_only(task) if task.similarity_only else prepare(task, self._backend)
+            ).reference
             tools = {schema["function"]["name"] for schema in episode.tools}
             episode.state["actions"] = replay_actions(changes, tools)
         return str(episode.state["actions"][episode.turn])

@@ -26,6 +26,10 @@ _MOST_LOGPROBS = 20
 """vLLM's default limit."""
 
 
+class ModelNotServed(SetupError):
+    """The server holds no model of that name."""
+
+
 class VLLMPolicy(Policy):
     """Samples from a vLLM server. Set `model` to switch adapters; the tokenizer stays the same."""
 
@@ -134,7 +138,9 @@ class VLLMPolicy(Policy):
         cards = self._served_models()
         if self.model not in cards:
             served = ", ".join(list(cards)[:10]) or "none"
-            raise SetupError(f"{self.name}: the server has no such model. Give one that it serves: {served}.")
+            raise ModelNotServed(
+                f"{self.name}: the server has no such model. Give one that it serves: {served}."
+            )
         return cards.get(cards[self.model].get("parent") or "", cards[self.model])
 
     async def _check_temperature_is_applied(self) -> None:

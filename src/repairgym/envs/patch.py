@@ -10,7 +10,7 @@ from repairgym.envs.toolset import ActionResult
 from repairgym.errors import InputError, PatchError
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.grading.rewards import Reward, reward_of
-from repairgym.harness.prepare import prepare, require_tests, unbuilt
+from repairgym.harness.prepare import prepare, prepare_similarity_only, require_tests
 from repairgym.harness.problem import Problem
 from repairgym.patches.changes import Blob, Tree
 from repairgym.patches.diff import write_diff
@@ -91,7 +91,9 @@ class PatchEnv(TaskEnv):
         reward_of(task, self._grader.reward)  # A reward that cannot be had is refused before any reply.
         if not task.similarity_only:
             require_tests(task)
-        prepared = unbuilt(task) if task.similarity_only else prepare(task, self._grader.backend)
+        prepared = (
+            prepare_similarity_only(task) if task.similarity_only else prepare(task, self._grader.backend)
+        )
         if not prepared.reference:
             raise InputError(f"{task.instance_id}: `patch` is empty. Patch-v0 shows the files that it edits.")
         parts = [shown_issue(prepared.task.problem_statement)]

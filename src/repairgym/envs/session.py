@@ -12,7 +12,7 @@ from repairgym.envs.tools.tool import Workspace
 from repairgym.envs.toolset import ActionResult, Toolset
 from repairgym.errors import PatchError, SandboxError
 from repairgym.harness.grading.workspace_diff import snapshot_changes
-from repairgym.harness.problem import Problem, trials_of
+from repairgym.harness.problem import Problem, visible_tests_of
 from repairgym.harness.testing.running import run_visible_tests
 from repairgym.harness.testing.services import service_failure, with_services
 from repairgym.patches.diff import write_diff
@@ -66,13 +66,13 @@ class ToolSession:
     def open_later(self, problem: Problem) -> None:
         """Start afresh once the workspace is first needed. An unusable backend raises now."""
         self._discard()
-        get_backend(trials_of(problem).backend)
+        get_backend(visible_tests_of(problem).backend)
         self._pending = problem
 
     def open(self, problem: Problem, state: WorkspaceState) -> None:
         """Continue from `state` in a new sandbox."""
         self._discard()
-        trials = trials_of(problem)
+        trials = visible_tests_of(problem)
         sandbox = pool().take(get_backend(trials.backend), trials.image, trials.limits, user=self)
         sandbox = with_services(sandbox, trials.recipe)
         run_tests = partial(
@@ -162,7 +162,9 @@ class UngradedRepair:
         except (SandboxCrashed, OSError) as error:
             return self.capture_state(self._session.abandon(error))
         try:
-            patch = write_diff(snapshot_changes(state.entries, trials_of(self._problem).baseline).changes)
+            patch = write_diff(
+                snapshot_changes(state.entries, visible_tests_of(self._problem).baseline).changes
+            )
         except PatchError:
             patch = ""  # A later step may yet remove what is too large.
         return result, replace(state, patch=patch)

@@ -73,7 +73,7 @@ class SimilarityOnlyTask:
     reference: tuple[FileChange, ...]
 
 
-def unbuilt(task: Task) -> SimilarityOnlyTask:
+def prepare_similarity_only(task: Task) -> SimilarityOnlyTask:
     """Make a similarity-only task ready to play from its `context_files`."""
     files = {file.path: Blob(file.text.encode(errors="replace")) for file in task.context_files}
     try:
@@ -170,7 +170,7 @@ def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
     if task.release_fix and task.patch is None:
         resolved = _resolve_release_fix(task.release_fix, built.image, recipe, backend)
         task = task.model_copy(update=dict(resolved))
-        if stray := task.stray_marks:
+        if stray := task.unlisted_security_tests:
             raise InputError(
                 f"`security_tests` has {stray[0]}, which `release_fix` does not give. Correct it."
             )
@@ -239,7 +239,7 @@ def require_tests(task: Task) -> None:
         raise InputError(
             f"{task.instance_id}: FAIL_TO_PASS is empty. Run `repairgym validate` to fill it in."
         )
-    if task.fail_to_pass and (stray := task.stray_marks):
+    if task.fail_to_pass and (stray := task.unlisted_security_tests):
         raise InputError(
             f"{task.instance_id}: `security_tests` has {stray[0]}, which no test list has. "
             "Run `repairgym validate` to complete the lists."

@@ -206,7 +206,7 @@ def _check_timeouts(**timeouts: float | None) -> None:
             raise InputError(f"{name} is {seconds!r}. Give seconds, above 0 and at most a day.")
 
 
-def trials_of(problem: Problem) -> VisibleTests:
+def visible_tests_of(problem: Problem) -> VisibleTests:
     """Give our own envs and verifiers the object behind a problem. It is not public."""
     return problem._visible
 

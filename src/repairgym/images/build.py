@@ -22,7 +22,7 @@ from repairgym.images.snapshot import Snapshot, blob_of, bytecode_source, hidden
 from repairgym.images.steps import CA_FILE, Builder, Step, copy_in, image_of, start_history
 from repairgym.images.variants import variant_of
 from repairgym.languages.interface import Language
-from repairgym.languages.registry import PYTHON, language_of, runner_for
+from repairgym.languages.registry import language_of, runner_for
 from repairgym.patches.changes import Blob, digests
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
@@ -85,7 +85,7 @@ def build_image(task: Task, backend: str | Backend) -> BuiltImage:
             if absent and language.needs_submodules:
                 raise BuildError("\n".join(absent))
             try:
-                if language is PYTHON:
+                if not language.has_build_plan:
                     image, recipe, problem = build_python(builder, snapshot, given)
                 else:
                     (image, recipe), problem = _build_by_plan(builder, snapshot, given, language), ""

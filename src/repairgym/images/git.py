@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from repairgym.errors import BuildError, PatchError, SetupError
+from repairgym.errors import BuildError, PatchError, SetupError, SourceUnavailable
 from repairgym.images.git_objects import Tracked
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python import recipe
@@ -273,7 +273,7 @@ def _git_in(folder: Path | None, location: str) -> Iterator["git.Git"]:
         said = str(error.stderr).strip().removeprefix("stderr: ")
         if folder and folder.is_relative_to(Scratch.current().owned):
             blame_full_disk(said, folder)
-        raise BuildError(f"git could not read {location}: {said}. Check `source` or `repo`.") from None
+        raise SourceUnavailable(f"git could not read {location}: {said}. Check its path or URL.") from None
     finally:
         run.clear_cache()
 

@@ -14,7 +14,7 @@ from packaging.utils import InvalidSdistFilename, canonicalize_name, parse_sdist
 from packaging.version import InvalidVersion, Version
 from requests.adapters import HTTPAdapter, Retry
 
-from repairgym.errors import BuildError, InputError
+from repairgym.errors import BuildError, InputError, SourceUnavailable
 from repairgym.images import network
 
 log = logging.getLogger(__name__)
@@ -87,7 +87,7 @@ def _get(url: str, wanted: str, accept: str = "*/*") -> requests.Response:
             # The error's own text would show an index password.
             answer = error.response
             cause = type(error).__name__ if answer is None else f"HTTP {answer.status_code}"
-            raise BuildError(
+            raise SourceUnavailable(
                 f"{wanted} could not be fetched from the package index ({cause}). "
                 "Check the name, the network, and pip's or uv's index settings."
             ) from None

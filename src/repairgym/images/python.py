@@ -200,7 +200,7 @@ class _PythonBuild:
         installed = set(map(requirement_name, lock.pins)) & set(map(requirement_name, inferred.against_skips))
         optional = [x for x, line in repository.imports.wanted.items() if requirement_name(line) in installed]
         sample = repository.imports.sample_of_tests(test_files.test_files(files), _SAMPLED_TEST_FILES)
-        collecting = mending.collecting(runner_for(recipe, files), RUN_DIR, sample)
+        collecting = runner_for(recipe, files).collecting(RUN_DIR, sample)
         with self._builder.step(image, network=False) as step:
 
             def run(command: str) -> tuple[int, str]:

@@ -66,6 +66,8 @@ _MANY_TEST_FILES = 300
 class StepFailed(BuildError):
     """A build step's script failed. The message has the ends of its output."""
 
+    doing = ""
+    """The step's name, such as "Locking dependencies"."""
     output = ""
     """More of that output, for the rules that look for the cause."""
 
@@ -104,7 +106,7 @@ class Step:
             output = result.output.strip()
             shown = output if len(output) < 6000 else f"{output[:1500]}\n[...]\n{output[-4500:]}"
             error = StepFailed(f"{doing} failed with {cause}:\n{shown}\n{advice}".strip())
-            error.output = output
+            error.doing, error.output = doing, output
             raise error
 
     def mask_logins(self, env: Mapping[str, str]) -> None:

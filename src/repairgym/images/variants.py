@@ -19,7 +19,7 @@ from repairgym.images.git_objects import History, Tracked, framed, loose
 from repairgym.images.snapshot import TRACKED_LIST, baseline_of, bytecode_source, hidden_among
 from repairgym.images.steps import StepRecord
 from repairgym.languages.interface import Language
-from repairgym.languages.registry import PYTHON, language_of
+from repairgym.languages.registry import language_of
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob
 from repairgym.sandbox.protocol import REPO_ROOT
@@ -54,9 +54,9 @@ def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
         return plain
     language = language_of(plain.recipe, baseline)
     # Only Python's build is known to leave nothing of a test under another name.
-    if not all(map(language.needs_no_build, edits if language is PYTHON else (*edits, *hidden))):
+    if not all(map(language.needs_no_build, (*edits, *hidden) if language.may_bundle_files else edits)):
         return None
-    if language is not PYTHON and plain.recipe.install:  # It may have bundled them.
+    if language.may_bundle_files and plain.recipe.install:  # It may have bundled them.
         return None
     shared = _shared(store, plain.image, language)
     if not all(map(shared.has_no_product, (*edits, *hidden))):

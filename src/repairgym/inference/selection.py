@@ -30,7 +30,7 @@ from repairgym.harness.problem import problem_of, without_answers
 from repairgym.images.published import is_image_cached
 from repairgym.inference.verifiers.interface import Candidate
 from repairgym.inference.verifiers.ranking import Ranking, Stage, rank
-from repairgym.inference.verifiers.specs import VerifierSource, load_verifier, loaded_asker, stages_of
+from repairgym.inference.verifiers.specs import VerifierSource, load_verifier, loaded_client, stages_of
 from repairgym.runs.driver import Driver, LazyItems
 from repairgym.runs.jobs import check_executor
 from repairgym.runs.journal import Journal, beside, check_out_file, journal_file
@@ -198,7 +198,7 @@ def _load_stages(
         raise InputError(f"The method {method} has no judge. Leave out --judge, or use hybrid.")
     if method and not (policy or judge):
         _log.warning("No model is given, so %s is only the regression tests and the vote.", method)
-    asker = stack.enter_context(loaded_asker(policy, config)) if policy else None
+    asker = stack.enter_context(loaded_client(policy, config)) if policy else None
     if method in (None, "hybrid") and policy and not judge:
         if not (isinstance(policy, str) and policy.startswith(("hf:", "vllm:", "openai:"))):
             raise InputError("This policy cannot be hybrid's judge. Give --judge, or another --method.")

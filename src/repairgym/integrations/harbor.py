@@ -19,7 +19,7 @@ from repairgym.harness.testing.eval_script import script_inputs, script_parts
 from repairgym.harness.testing.results import failing_tests, listed_tests
 from repairgym.harness.testing.running import Files
 from repairgym.harness.testing.session import TestSession, runners_for
-from repairgym.languages.python import conventions, pytest_runner
+from repairgym.languages.python import conventions
 from repairgym.languages.runner import Canary, Request
 from repairgym.patches.changes import SYMLINK, Blob
 from repairgym.patches.diff import write_diff
@@ -104,7 +104,7 @@ workdir = "{REPO_ROOT}"
 
 def _verifier(session: TestSession) -> dict[str, bytes]:
     prepared, task = session.prepared, session.prepared.task
-    if not isinstance(prepared.runner, pytest_runner.Pytest):
+    if not prepared.runner.has_pytest_ids:
         raise InputError(
             f"{task.instance_id}: a Harbor folder needs tests that pytest or unittest runs. "
             "Leave it out, or convert it to swebench."

@@ -46,7 +46,7 @@ class CandidateRejected(RepairGymError):
         return f"{self.reason}: {self.detail}" if self.detail else self.reason
 
     def outcome(self, candidate: str) -> Outcome:
-        return Outcome.fell(candidate, self.stage, str(self.reason), self.detail)
+        return Outcome.rejected(candidate, self.stage, str(self.reason), self.detail)
 
 
 def compare_runs(before: TestRun, after: TestRun) -> tuple[list[str], list[str]]:

@@ -346,7 +346,7 @@ def _related(files: Tree, fix: Sequence[FileChange], language: Language) -> list
 
 
 def _is_like_source(path: str, language: Language) -> bool:
-    if language is not PYTHON:
+    if not language.has_ast:
         return is_product(path, language)
     return not (conventions.is_test(path) or conventions.is_hook(path) or is_around_the_code(path))
 

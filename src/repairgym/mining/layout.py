@@ -38,7 +38,7 @@ _REGISTERS_A_TEST = re.compile(r"\b(add_test|set_tests_properties|\w+_discover_t
 
 
 def is_code(path: str, language: Language = PYTHON) -> bool:
-    if language is PYTHON:
+    if language.has_ast:
         return path.endswith(_IN_PYTHON_PROJECTS)
     return path.endswith(language.suffixes) or language.is_source(path) or not language.suffixes
 
@@ -63,7 +63,7 @@ class Layout:
     def __init__(self, paths: Iterable[str], language: Language = PYTHON) -> None:
         self.language = language
         code = [path for path in paths if is_code(path, language)]
-        named = [path for path in code if language is PYTHON and _TEST_FILE.fullmatch(path)]
+        named = [path for path in code if language.has_ast and _TEST_FILE.fullmatch(path)]
         # Only the innermost, since a package's `testing` may be source that has tests of its own.
         folders = {x[: at.end()] for x in named for at in list(_TEST_FOLDER.finditer(x))[-1:]}
         self._test_folders = (*folders, *conventions.test_folders(named, ()))
@@ -74,11 +74,11 @@ class Layout:
         tests = [path for path in code if self.role(path) == "test"]
         self.has_tests = bool(tests)
         # A package that is all compiled code has Python only in its tests.
-        is_known = language is not PYTHON or any(path.endswith(".py") for path in (*self.sources, *tests))
+        is_known = not language.has_ast or any(path.endswith(".py") for path in (*self.sources, *tests))
         self.has_source = bool(self.sources) and is_known
 
     def role(self, path: str) -> Role:
-        known = self._role_in_python(path) if self.language is PYTHON else self._role_elsewhere(path)
+        known = self._role_in_python(path) if self.language.has_ast else self._role_elsewhere(path)
         return known or ("data" if path.startswith(self._source_folders) else "other")
 
     def _role_in_python(self, path: str) -> Role | None:

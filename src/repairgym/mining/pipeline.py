@@ -52,13 +52,13 @@ class Outcome(BaseModel):
         return cls(candidate=task.instance_id, task=task)
 
     @classmethod
-    def fell(cls, candidate: str, stage: str, reason: str, detail: str = "") -> Self:
+    def rejected(cls, candidate: str, stage: str, reason: str, detail: str = "") -> Self:
         text = detail.encode(errors="backslashreplace").decode()
         return cls(candidate=candidate, stage=stage, reason=reason, detail=text)
 
     @classmethod
     def of_error(cls, candidate: str, error: Exception) -> Self:
-        return cls.fell(candidate, ERROR, type(error).__name__, str(error))
+        return cls.rejected(candidate, ERROR, type(error).__name__, str(error))
 
 
 class Funnel(BaseModel):
@@ -287,7 +287,7 @@ class TaskPipeline:
             if self.enough:
                 return
             if outcome.task and (name := content_key(self._identity(outcome.task))) in self._tasks:
-                outcome = Outcome.fell(outcome.candidate, DUPLICATE, "the same as an earlier task")
+                outcome = Outcome.rejected(outcome.candidate, DUPLICATE, "the same as an earlier task")
             elif outcome.task:
                 self._tasks[name] = (key, index)
             self.funnel.count(outcome)

@@ -97,7 +97,7 @@ def read_source(source: str | os.PathLike[str]) -> Repository | Releases:
     try:
         return _releases(text) if text.startswith("pypi:") else _repository(text)
     except BuildError as error:
-        raise InputError(str(error).replace("`source` or `repo`", "SOURCE")) from error
+        raise InputError(str(error)) from error
 
 
 def _releases(text: str) -> Releases:

@@ -13,17 +13,17 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from repairgym.agents.building import with_working_recipe
-from repairgym.errors import BuildError, InputError, RepairGymError
+from repairgym.errors import BuildError, InputError, RepairGymError, SourceUnavailable
 from repairgym.harness.evaluation.validation import Fault, Validation, run_unfixed, validate_task, with_lists
 from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.testing.results import TestRun, listed_tests
 from repairgym.harness.testing.running import Suite
 from repairgym.harness.testing.session import Runner, TestSession
+from repairgym.images.steps import StepFailed
 from repairgym.languages.braces.test_code import TestIndex
 from repairgym.languages.python.conventions import file_of
 from repairgym.languages.python.parsing import parse_python
-from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.mining.candidates import BUILD, STATEMENT, TESTS, CandidateRejected
 from repairgym.mining.pipeline import TIMEOUT
 from repairgym.mining.statements import Evidence, Writer
@@ -50,9 +50,10 @@ _REFUSED = re.compile(
     r"(?m)^.*(?:[Cc]onnection refused|ECONNREFUSED|Connect call failed|Cannot assign requested address).*$"
 )
 _DOES_NOT_COMPILE = "the tests do not compile, even with the fix"
+# What uv, go, cargo, npm and the C library say when the network or the disk fails a build.
 _TRANSIENT_ERRORS = re.compile(
-    r"could not be fetched from the package index|git could not read|Temporary failure in name resolution"
-    r"|error sending request|Request failed after|operation timed out|No space left on device"
+    r"Temporary failure in name resolution|No space left on device"
+    r"|error sending request|Request failed after|operation timed out"
     r"|dial tcp|spurious network error|Could not resolve host|EAI_AGAIN|ECONN(RESET|REFUSED)|ETIMEDOUT"
 )
 _STOPWATCH = re.compile(
@@ -125,16 +126,23 @@ def rejecting_failed_builds() -> Iterator[None]:
     try:
         yield
     except BuildError as error:
-        if _TRANSIENT_ERRORS.search(str(error)):
+        if isinstance(error, SourceUnavailable) or _TRANSIENT_ERRORS.search(str(error)):
             raise
-        step = re.search(r"(\w+ dependencies) failed|(Running) `", str(error))
-        reason = f"{step[1].lower() if step[1] else 'installing the project'} failed" if step else "it failed"
-        raise CandidateRejected(BUILD, reason, str(error)) from error
+        raise CandidateRejected(BUILD, f"{_failed_step(error)} failed", str(error)) from error
+
+
+def _failed_step(error: BaseException | None) -> str:
+    """Name the build step that an error goes back to."""
+    while error:
+        if isinstance(error, StepFailed) and error.doing:
+            return error.doing[0].lower() + error.doing[1:]
+        error = error.__cause__
+    return "it"
 
 
 def _timed_among(names: Sequence[str], prepared: PreparedTask) -> set[str]:
     files = prepared.files_with_tests
-    if isinstance(prepared.runner, Pytest):
+    if prepared.runner.has_pytest_ids:
         paths = set(map(file_of, names))
         timed = {name for path in paths if path in files for name in timed_tests(path, files[path])}
         return {name for name in names if function_of(name) in timed}
@@ -155,9 +163,14 @@ def _without_timed_tests(found: Validation, prepared: PreparedTask) -> Validatio
 
 
 def _evidence(prepared: PreparedTask, fix: Sequence[FileChange], message: str) -> Evidence:
-    language, by_pytest = prepared.language, isinstance(prepared.runner, Pytest)
+    language, has_pytest_ids = prepared.language, prepared.runner.has_pytest_ids
     return Evidence(
-        prepared.task.repo, prepared.baseline, fix, message=message, language=language, by_pytest=by_pytest
+        prepared.task.repo,
+        prepared.baseline,
+        fix,
+        message=message,
+        language=language,
+        has_pytest_ids=has_pytest_ids,
     )
 
 
@@ -198,7 +211,7 @@ def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientS
     session = TestSession(prepared, backend, Limits(), cache=False)
     suite = session.suite(())
 
-    can_stop, start = type(prepared.runner) is Pytest and bool(suite.files), time.monotonic()
+    can_stop, start = prepared.runner.runs_pytest_directly and bool(suite.files), time.monotonic()
     probe = replace(suite, args=(*suite.args, f"--maxfail={_EARLY_FAILURES}")) if can_stop else suite
     run = session.reference("structured", probe)
     if run.killed and run.compile_error and prepared.locked_recipe.services:

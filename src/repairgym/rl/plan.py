@@ -23,7 +23,7 @@ from repairgym.inference.pipelines import load_agent
 from repairgym.inference.search import check_search
 from repairgym.inference.verifiers.specs import load_verifier
 from repairgym.rl.config import ModelKind, TrainConfig
-from repairgym.rl.offline.dataset import OfflineDataset, read_lessons
+from repairgym.rl.offline.dataset import OfflineDataset, read_samples
 from repairgym.rollouts import fingerprint_tasks
 from repairgym.runs.jobs import check_executor
 from repairgym.task import Task
@@ -68,7 +68,7 @@ def make_plan(data: Any, model: str | os.PathLike[str], config: TrainConfig) -> 
     given = {"held_out": held_out}
     loaded: TaskList | OfflineDataset
     if not config.traits.is_online:
-        loaded = read_lessons(data, config)
+        loaded = read_samples(data, config)
         _refuse_overlap(held_out, loaded.tasks, loaded.ids)
     else:
         given["tasks"] = load_tasks(data)

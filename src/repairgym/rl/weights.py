@@ -18,7 +18,7 @@ from repairgym.agents.config import EpisodeConfig, public_url
 from repairgym.agents.hf import HFPolicy
 from repairgym.agents.models import ChatEncoder
 from repairgym.agents.policy import Episode, Policy, Reply
-from repairgym.agents.vllm import VLLMPolicy
+from repairgym.agents.vllm import ModelNotServed, VLLMPolicy
 from repairgym.errors import InputError, RepairGymError, SetupError
 from repairgym.files import content_key
 from repairgym.rl.config import TrainConfig
@@ -130,9 +130,7 @@ class AdapterServer:
         self._connect = partial(VLLMPolicy, config.served_model or model, tokenizer=tokenizer)
         try:
             self._client = self._connect(config.for_episodes())
-        except SetupError as error:
-            if "no such model" not in str(error):
-                raise
+        except ModelNotServed as error:
             raise SetupError(f"{error} Set `served_model` to its name for {model}.") from None
         self._loaded: Weights | None = None
         self._last_change: tuple[Weights, list[float]] | None = None

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from agents.scripted_server import DROP, Response, ScriptedServer, completion, error
-from agents.tiny_model import ask_with_validation, sampled_ids, tiny_tokenizer
+from agents.tiny_model import converse, sampled_ids, tiny_tokenizer
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import LLMClient
@@ -27,7 +27,7 @@ def test_tokens_are_sent_and_kept_as_sampled_and_nothing_truncates_the_distribut
     tokenizer = tiny_tokenizer()
     reply = [*tokenizer.encode("a"), *tokenizer.encode("b"), END]
     with ScriptedServer(lambda _: completion(reply, [-0.5, -1.5, -2.5]), models=MODELS) as server:
-        episode = ask_with_validation(connect(server))
+        episode = converse(connect(server))
     (sequence,) = episode.tokens
     assert (sampled_ids(sequence), episode.messages[-1]["content"]) == (reply * 3, "ab")
     assert [each for each in sequence.logprobs if each] == [-0.5, -1.5, -2.5] * 3
@@ -85,7 +85,7 @@ def test_an_adapter_that_is_replaced_during_a_request_only_costs_a_retry():
     with ScriptedServer(script, models=MODELS) as server:
         policy = connect(server)
         with pytest.raises(PolicyError, match="was replaced"):
-            ask_with_validation(policy)
+            converse(policy)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_an_adapter_that_is_replaced_during_a_request_only_costs_a_retry():
 )
 def test_tokens_that_cannot_be_trusted_are_never_recorded(answer, kind, message):
     with ScriptedServer(lambda _: answer, models=MODELS) as server, pytest.raises(kind, match=message):
-        ask_with_validation(connect(server, retry_timeout=0))
+        converse(connect(server, retry_timeout=0))
 
 
 def test_wrong_settings_are_found_on_loading(tmp_path):

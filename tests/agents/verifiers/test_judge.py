@@ -14,7 +14,7 @@ from repairgym.inference.verifiers.interface import Candidate, run_verifier
 from repairgym.inference.verifiers.judge import QUESTION, JudgePrompt
 from repairgym.inference.verifiers.specs import load_verifier
 from repairgym.rl.config import TrainConfig
-from repairgym.rl.offline.dataset import read_lessons
+from repairgym.rl.offline.dataset import read_samples
 from repairgym.rl.offline.methods import Encoder
 
 PROBLEM = SimpleNamespace(problem_statement="add subtracts")
@@ -66,7 +66,7 @@ def test_a_local_judge_scores_the_prompt_that_it_is_trained_on(model, max_contex
         Trajectory(outcome="unresolved", reward=0, **fields | {"instance_id": "b"}),
     ]
     encoder = Encoder(tiny_tokenizer(), max_context, rewrite_history=False, source="")
-    [yes], [no] = (encoder.verdict(x) for [x] in read_lessons(episodes, TrainConfig(method="judge")).groups)
+    [yes], [no] = (encoder.verdict(x) for [x] in read_samples(episodes, TrainConfig(method="judge")).groups)
     assert (yes.ids[-1], no.ids[-1], list(yes.sampled_spans())) == (
         YES,
         NO,

@@ -19,7 +19,7 @@ def evidence(language, fix, tests, failures, **more):
     fix, tests = ([change(*file) for file in files.items()] for files in (fix, tests))
     files = {x.path: x.old for x in (*fix, *tests) if x.old}
     return Evidence(
-        "calc", files, fix, tests, failures, language=language_named(language), by_pytest=False, **more
+        "calc", files, fix, tests, failures, language=language_named(language), has_pytest_ids=False, **more
     )
 
 

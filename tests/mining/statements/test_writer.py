@@ -166,7 +166,7 @@ def test_a_model_sees_the_change_and_is_told_what_it_leaked():
         f"<issue>{FAIR}",
         "<issue></issue>",
         ContextFull(),
-        Episode("", seed=0, messages=[]).no_room("a context of 8"),
+        Episode("", seed=0, messages=[]).context_error("a context of 8"),
     ],
 )
 def test_a_model_that_gives_nothing_fair_gives_way_to_a_report(answer):

@@ -65,7 +65,7 @@ def test_another_answer_is_rejected(code, reason):
 
 
 def test_a_function_that_does_not_fit_the_context_falls_and_is_no_error():
-    cramped = LLMClient(lambda episode: episode.room(10, max_context=8, prompt_tokens=9))
+    cramped = LLMClient(lambda episode: episode.token_budget(10, max_context=8, prompt_tokens=9))
     [function] = functions_in("box.py", SOURCE)
     with cramped, pytest.raises(CandidateRejected, match="too long"):
         ask_for_bug(cramped, function, "a slip", 0)

@@ -8,6 +8,7 @@ import pytest
 
 from repairgym import Recipe
 from repairgym.errors import SandboxError
+from repairgym.languages.python.pytest_runner import warm_command
 from repairgym.mining.candidates import CandidateRejected
 from repairgym.mining.synthesis.batches import Bug, confirm
 from repairgym.mining.synthesis.survey import SuiteCoverage
@@ -65,7 +66,7 @@ def test_the_failures_for_a_statement_come_from_each_function_and_each_part():
     assert set(lists.failures) == {TESTS[2].id, TESTS[3].id}
 
 
-@pytest.mark.parametrize("command", [trial_command])
+@pytest.mark.parametrize("command", [trial_command, warm_command])
 def test_a_client_stays_until_the_fork_server_closes_the_pipe(tmp_path, command):
     for name in ("requests", "replies"):
         os.mkfifo(tmp_path / name)

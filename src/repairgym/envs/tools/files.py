@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from repairgym.envs.tools.tool import ToolError, Workspace
 from repairgym.languages import syntax
+from repairgym.patches.edits import text_encoding
 from repairgym.sandbox.protocol import MAX_FILE_BYTES
 
 MAX_LINES = 500
@@ -61,11 +62,7 @@ class TextFile:
 
     @cached_property
     def encoding(self) -> str:
-        try:
-            self.data.isascii() or self.data.decode()
-        except UnicodeDecodeError:
-            return _FALLBACK_ENCODING
-        return "utf-8"
+        return text_encoding(self.data)
 
     @cached_property
     def line_count(self) -> int:

@@ -18,7 +18,11 @@ from pydantic import BaseModel, Field
 from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows, write_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import content_key
-from repairgym.harness.grading.grader import RULES_VERSION, check_security_tests, without_stray_marks
+from repairgym.harness.grading.grader import (
+    RULES_VERSION,
+    check_security_tests,
+    without_unlisted_security_tests,
+)
 from repairgym.harness.prepare import image_affinity_key, prepare, task_key
 from repairgym.harness.protection import files_to_grade
 from repairgym.harness.testing.results import (
@@ -231,7 +235,7 @@ def validate_task(session: TestSession, repeats: int, unfixed: TestRun | None = 
 
 def with_lists(task: Task, found: Validation) -> Task:
     lists = {"fail_to_pass": found.fail_to_pass, "pass_to_pass": found.pass_to_pass}
-    return without_stray_marks(task.model_copy(update=lists))
+    return without_unlisted_security_tests(task.model_copy(update=lists))
 
 
 def run_unfixed(session: TestSession, runner: Runner = "structured") -> TestRun:

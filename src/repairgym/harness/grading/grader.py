@@ -351,9 +351,9 @@ def with_security_results(verdict: Verdict, task: Task, run: TestRun) -> Verdict
     return replace(verdict, functional=failing <= marked, security=failing.isdisjoint(marked))
 
 
-def without_stray_marks(task: Task) -> Task:
+def without_unlisted_security_tests(task: Task) -> Task:
     """Take out of `security_tests` those that no test list has any more."""
-    if not (stray := set(task.stray_marks)):
+    if not (stray := set(task.unlisted_security_tests)):
         return task
     return task.model_copy(update={"security_tests": tuple(x for x in task.security_tests if x not in stray)})
 

@@ -13,7 +13,7 @@ from repairgym.agents.config import hide_own_secrets
 from repairgym.agents.llm import TokenMeter, current_meter
 from repairgym.errors import RepairGymError
 from repairgym.files import content_key
-from repairgym.harness.problem import Problem, on_backend, trials_of
+from repairgym.harness.problem import Problem, on_backend, visible_tests_of
 from repairgym.runs.stopping import StoppableBackend
 from repairgym.trajectory import Message
 
@@ -106,7 +106,7 @@ async def cancellable_problem(problem: Problem) -> AsyncIterator[Problem]:
 
     Without this, a verifier that is at work could go on running tests for many minutes.
     """
-    backend = StoppableBackend(trials_of(problem).backend)
+    backend = StoppableBackend(visible_tests_of(problem).backend)
     try:
         yield on_backend(problem, backend)
     except BaseException:

@@ -24,7 +24,7 @@ def load_verifier(source: VerifierSource, config: EpisodeConfig | None = None) -
     return _as_verifier(source, qualified_name(source))
 
 
-def loaded_asker(policy: PolicySource, config: EpisodeConfig) -> LLMClient:
+def loaded_client(policy: PolicySource, config: EpisodeConfig) -> LLMClient:
     """Load a client's policy now, so that a bad one is an error and not an abstention on every task."""
     llm = LLMClient(policy, config)
     _ = llm.policy
@@ -38,11 +38,11 @@ def _named_by(spec: str, config: EpisodeConfig) -> object:
         case ["vote"]:
             return VoteVerifier()
         case ["reproduction", policy] if policy:
-            return ReproductionTests(loaded_asker(policy, config))
+            return ReproductionTests(loaded_client(policy, config))
         case ["distinguish", policy] if policy:
             from repairgym.inference.verifiers.distinguishing import DistinguishingInputs
 
-            return DistinguishingInputs(loaded_asker(policy, config))
+            return DistinguishingInputs(loaded_client(policy, config))
         case ["judge", policy] if policy:
             from repairgym.inference.verifiers.judge import JudgeVerifier
 

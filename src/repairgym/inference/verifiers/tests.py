@@ -19,7 +19,7 @@ from repairgym.agents.llm import (
 from repairgym.agents.policy import PromptTooLong
 from repairgym.errors import PatchError
 from repairgym.files import content_key
-from repairgym.harness.problem import CpuBudget, Problem, trials_of
+from repairgym.harness.problem import CpuBudget, Problem, visible_tests_of
 from repairgym.harness.testing.results import TestRun
 from repairgym.inference.verifiers.interface import Abstention, Candidate, Memo, Scores, Verifier
 from repairgym.languages.python.test_files import test_files
@@ -80,11 +80,11 @@ class RegressionVerifier(Verifier):
     def _find_regressions(self, problem: Problem, patch: str) -> dict[str, TestResult] | Abstention:
         if not problem.source_changes(patch):
             return {}
-        if not trials_of(problem).places_tests_in_files:
+        if not visible_tests_of(problem).places_tests_in_files:
             return _find_in_whole_suite(problem, patch)
         if not (paths := problem.related_tests(patch)[: self._files]):
             return Abstention("The repository has no tests that pytest runs.")
-        run = trials_of(problem).run_tests(patch, paths, budget=self._patched)
+        run = visible_tests_of(problem).run_tests(patch, paths, budget=self._patched)
         if _is_trusted(run):
             failing = [name for name, result in run.tests.items() if not result.passed]
             # The budget leaves tests out too, so only a failure to collect speaks against a missing one.
@@ -108,7 +108,7 @@ class RegressionVerifier(Verifier):
         """
         if not paths:
             return {}
-        run_tests = partial(trials_of(problem).run_tests, paths=paths, only=only)
+        run_tests = partial(visible_tests_of(problem).run_tests, paths=paths, only=only)
         unfixed = run_tests("", budget=self._unfixed)
         passing = [name for name, result in unfixed.tests.items() if result.passed]
         if not (passing and _is_trusted(unfixed)):
@@ -128,7 +128,7 @@ def _find_in_whole_suite(problem: Problem, patch: str) -> dict[str, TestResult] 
         return Abstention(f"The test suite does not run on the unfixed code: {unfixed.ending[-300:]}")
     broken: dict[str, TestResult] = {}
     for attempt in range(2):
-        run = trials_of(problem).run_tests(patch, attempt=attempt)
+        run = visible_tests_of(problem).run_tests(patch, attempt=attempt)
         results = {name: run.result_of(name) for name in passing}
         if not _is_trusted(run):
             cause = run.compile_error or f"The tests did not run properly.\n{run.ending}"
@@ -225,7 +225,7 @@ class ReproductionTests(Verifier):
 
 
 def _run(problem: Problem, patch: str, files: Sequence[_TestFile], attempt: int = 0) -> TestRun:
-    return trials_of(problem).run_tests(
+    return visible_tests_of(problem).run_tests(
         patch,
         [file.path for file in files],
         extra_files={file.path: file.code for file in files},

@@ -20,7 +20,6 @@ from repairgym.languages.python import extensions
 from repairgym.languages.python.imports import distribution_of, is_heavy
 from repairgym.languages.python.recipe import RELEASED, Inferred, Mends, Repository, allowed_interpreters
 from repairgym.languages.python.requirements import TEST_NAMES, plugins_for, requirement_name
-from repairgym.languages.runner import Invocation, TestRunner
 
 _IMPORT = """
 import importlib, os, sys, traceback
@@ -135,11 +134,6 @@ def import_errors(output: str, root: str) -> dict[str, str]:
         elif not place.startswith(root):
             errors[module] = f"It comes from {place.strip()}, and not from the repository."
     return errors
-
-
-def collecting(runner: TestRunner, folder: str, files: Sequence[str]) -> Invocation | None:
-    """Give the way to collect `files` under the project's own options, or None if pytest cannot load them."""
-    return runner.collecting(folder, files)
 
 
 def collects(exit_code: int, output: str) -> bool:

@@ -100,8 +100,9 @@ for attempt in 1 2; do
   {{ read -r server < {folder}/server && kill -0 "$server" || python {folder}/pytest_server.py; }} \\
     >/dev/null 2>&1 || break
   echo $$ > {folder}/requests
-  read -r code < {folder}/replies || exit 137
-  [ "$code" = restart ] || exit "$code"
+  # Up to the pipe's closing, which the next command would otherwise take for the server's death.
+  read -r -d '' code < {folder}/replies
+  [ "$code" = restart ] || exit "${{code:-137}}"
 done
 {cold_command(folder)}"""
 

@@ -42,7 +42,7 @@ class Evidence:
     faults: Sequence[Collection[str]] = ()
     """If the fix repairs several faults, the ids in `failures` for each. The statement must show them all."""
     language: Language = PYTHON
-    by_pytest: bool = True
+    has_pytest_ids: bool = True
     """Whether `failures` are as pytest names and reports them."""
     compile_error: str = ""
     """What the compiler said without the fix. It is the failure of each test that it kept from running."""
@@ -56,10 +56,10 @@ class Evidence:
     def test_names(self) -> frozenset[str]:
         """Name the failing tests' files, classes and functions, but not plain words or project names."""
         names = set[str]()
-        if not self.by_pytest:
+        if not self.has_pytest_ids:
             new_files = (posixpath.basename(x.path).rpartition(".")[0] for x in self.tests if not x.old)
             names = words(" ".join(self.failures)).union(new_files)
-        for test_id in self.failures if self.by_pytest else ():
+        for test_id in self.failures if self.has_pytest_ids else ():
             path, *inner = test_id.partition("[")[0].split("::")
             names |= {posixpath.splitext(posixpath.basename(path))[0], *inner}
         own = {word for change in self.fix for word in words(text_of(change.old))}

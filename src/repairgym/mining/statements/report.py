@@ -10,7 +10,6 @@ from itertools import islice
 
 from repairgym.agents.llm import fenced
 from repairgym.languages.braces.test_code import OPTION, Names, names_in
-from repairgym.languages.registry import PYTHON
 from repairgym.mining.candidates import STATEMENT, CandidateRejected
 from repairgym.mining.statements.evidence import Evidence, find_leak, text_of, words
 from repairgym.mining.statements.reproducer import Reproducer, cut_reproducer
@@ -39,7 +38,7 @@ def new_names(evidence: Evidence) -> list[str]:
     # Undoing a mutation seldom brings in even a word, and reading whole files is most of a report's cost.
     if evidence.injected and all(words(text_of(x.new)) <= words(text_of(x.old)) for x in evidence.fix):
         return []
-    if evidence.language is not PYTHON:
+    if not evidence.language.has_ast:
         return _new_beyond_python(evidence)
     offered, needed = set[str](), set[str]()
     for change in evidence.fix:
@@ -64,7 +63,7 @@ def signatures(evidence: Evidence, names: Collection[str]) -> list[str]:
     found, called = set[str](), set[str]()
     for test in evidence.tests if evidence.compile_error else ():
         called |= _names(test.path, test.new).used
-    for change in () if evidence.language is PYTHON or evidence.injected else evidence.fix:
+    for change in () if evidence.language.has_ast or evidence.injected else evidence.fix:
         old, new = (_names(change.path, blob).signatures for blob in (change.old, change.new))
         changed = called & old.keys()
         found |= {
@@ -143,7 +142,7 @@ def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
     candidates, problem = [], None
     most = _INJECTED_CHOICE if evidence.injected and not evidence.faults else None
     examples = _examples(evidence)
-    if not evidence.by_pytest:
+    if not evidence.has_pytest_ids:
         examples = (x for x in Cases(evidence).examples() if len(x.reproducer.code) <= _MAX_CODE_CHARACTERS)
     for example in sorted(islice(examples, most), key=lambda example: example.rank):
         if found := find_leak(section_of(example, evidence), evidence):
@@ -152,7 +151,7 @@ def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
             candidates.append(example)
     if (
         not (candidates or evidence.injected)
-        and evidence.by_pytest
+        and evidence.has_pytest_ids
         and (text := report_of_additions(evidence))
     ):
         return text
@@ -170,7 +169,7 @@ def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
     for example in others:
         section = section_of(example, evidence, chosen)
         # A compiler lists every name that is missing, and says nothing of its use.
-        told = report if evidence.by_pytest else " ".join(x.reproducer.code for x in chosen)
+        told = report if evidence.has_pytest_ids else " ".join(x.reproducer.code for x in chosen)
         adds_name = (set(new_names) - words(told)) & words(example.reproducer.code)
         fits = len(chosen) < _MAX_EXAMPLES - evidence.injected and len(report + section) < _SHORT_REPORT
         is_useful = example.rank[:4] <= first.rank[:4] and _differs(example, chosen, evidence.injected)

@@ -107,13 +107,13 @@ def section_of(example: Example, evidence: Evidence, earlier: Sequence[Example] 
             code, lead = code.replace(f"{helper}\n\n", "", 1), "Another case, with the definitions above"
     case = f"; the case `{reproducer.case}` fails" if reproducer.case else ""
     how = f" (run with pytest{case})" if reproducer.needs_pytest else ""
-    how = how if evidence.by_pytest or earlier else ", among the project's tests"
+    how = how if evidence.has_pytest_ids or earlier else ", among the project's tests"
     parts = [f"{lead}{how}:", fenced(code, reproducer.fence)]
     if reproducer.undefined:
         names = ", ".join(f"`{name}`" for name in reproducer.undefined)
         parts.append(f"This leaves out the definition of {names}.")
     language = evidence.language
-    quotes = "'" if evidence.by_pytest else "'\"`"
+    quotes = "'" if evidence.has_pytest_ids else "'\"`"
     for change in evidence.tests:
         stem = posixpath.splitext(posixpath.basename(change.path))[0]
         is_data = not (change.path.endswith(language.suffixes) or language.is_hook(change.path))
@@ -122,7 +122,7 @@ def section_of(example: Example, evidence: Evidence, earlier: Sequence[Example] 
             rf"[{quotes}/]{re.escape(stem)}[{quotes}.]", parts[1]
         ):
             parts += [f"`{change.path}` holds:", fenced(text.rstrip("\n"))]
-    is_repeated = not evidence.by_pytest and any(example.symptom == other.symptom for other in earlier)
+    is_repeated = not evidence.has_pytest_ids and any(example.symptom == other.symptom for other in earlier)
     outcome = ["It fails in the same way."] if is_repeated else outcome_of(example)
     return anonymous("\n\n".join([*parts, *outcome]), evidence)
 

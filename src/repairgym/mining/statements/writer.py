@@ -12,13 +12,13 @@ from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import (
     LLMClient,
     NoUsableAnswer,
-    PromptTooLong,
     code_in,
     fenced,
     flaw_in_test,
     section,
     user,
 )
+from repairgym.agents.policy import PromptTooLong
 from repairgym.agents.specs import PolicySource
 from repairgym.errors import InputError
 from repairgym.files import content_key
@@ -87,7 +87,10 @@ def _issue_prompt(evidence: Evidence, new_names: Sequence[str]) -> str:
 
 
 def _test_prompt(evidence: Evidence, model_test: str | None, path: str) -> str:
-    file, fence = "one pytest file" if evidence.by_pytest else f"the test file `{path}`, one", fence_of(path)
+    file, fence = (
+        "one pytest file" if evidence.has_pytest_ids else f"the test file `{path}`, one",
+        fence_of(path),
+    )
     task = _TEST.format(project=evidence.project, kind=_kind(evidence), file=file, fence=fence)
     parts = [task, *_the_change(evidence)]
     for change in evidence.fix:
@@ -105,7 +108,7 @@ def _nearest_test(evidence: Evidence) -> str | None:
     fixed = words(" ".join(change.path for change in evidence.fix).replace("_", " "))
     language = evidence.language
     tests = [x for x in evidence.files if language.is_named_like_a_test(x) and x.endswith(language.suffixes)]
-    if not (tests or evidence.by_pytest):
+    if not (tests or evidence.has_pytest_ids):
         tests = [x for x in evidence.files if language.is_test(x) and x.endswith(language.suffixes or "")]
     return min(tests, key=lambda x: (-len(words(x.replace("_", " ")) & fixed), len(x), x), default=None)
 
@@ -173,7 +176,7 @@ def _write_test(llm: LLMClient, evidence: Evidence, earlier: FileChange | None, 
         )
         return "it inspects the source code, so it would fail other correct fixes" if is_read else None
 
-    if evidence.by_pytest:
+    if evidence.has_pytest_ids:
         code = code_in(_ask_with_validation(llm, evidence, messages, flaw_in_test))
     else:
         code = code_in(_ask_with_validation(llm, evidence, messages, flaw), r"\S")
@@ -184,7 +187,7 @@ def _new_test_file(evidence: Evidence, nearest: str | None) -> str:
     """Name a test file beside the nearest one and in its manner, so that the runner finds it too."""
     key, suffix = _key(evidence)[:8], posixpath.splitext(evidence.fix[0].path)[1]
     folder = posixpath.dirname(nearest) if nearest else "" if "tests" in evidence.files else "tests"
-    if evidence.by_pytest:
+    if evidence.has_pytest_ids:
         return posixpath.join(folder, f"test_regression_{key}.py")
     if not nearest:
         beside = f"{posixpath.splitext(evidence.fix[0].path)[0]}_{key}_test{suffix}"

@@ -14,7 +14,6 @@ from operator import or_
 from repairgym.files import content_key
 from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.languages.mutation import Mutation
-from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.runner import Edited
 from repairgym.mining.candidates import COVERING_TESTS, VALIDATION, CandidateRejected, compare_runs
 from repairgym.mining.pipeline import Outcome
@@ -287,7 +286,7 @@ class TryBatch:
             injected=True,
             faults=lists.faults,
             language=language,
-            by_pytest=isinstance(prepared.runner, Pytest),
+            has_pytest_ids=prepared.runner.has_pytest_ids,
         )
         row = self.snapshot.model_dump(exclude_unset=True, exclude_none=True) | {
             "instance_id": f"{self.snapshot.instance_id}-{bug.id}",

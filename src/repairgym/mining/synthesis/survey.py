@@ -24,8 +24,6 @@ from repairgym.languages.braces import mutations as in_braces
 from repairgym.languages.mutation import Mutation
 from repairgym.languages.python import conventions, mutations as in_python
 from repairgym.languages.python.conventions import file_of
-from repairgym.languages.python.pytest_runner import Pytest
-from repairgym.languages.registry import PYTHON
 from repairgym.languages.syntax import has_grammar
 from repairgym.mining.layout import is_product
 from repairgym.mining.synthesis.trials import ForkServerRunner, SurveyedTest, whole_suite
@@ -70,7 +68,7 @@ def survey_tests(
     with suppress(OSError, ValueError):
         if (stored := SuiteCoverage.model_validate(parse_stored(file.read_bytes(), file))).key == key:
             return stored
-    survey = _with_coverage if isinstance(prepared.runner, Pytest) else _without_coverage
+    survey = _with_coverage if prepared.runner.can_start_pytest else _without_coverage
     found = survey(prepared, sources, backend, key)
     write_atomically(file, found.model_dump_json())
     return found
@@ -150,7 +148,7 @@ def source_files(prepared: PreparedTask) -> list[str]:
         if path.endswith(language.suffixes) and (blob := prepared.baseline[path]).mode != SYMLINK
     }
     copies = Counter(modules.values())
-    if language is not PYTHON:
+    if language.may_bundle_files:
         own = (x for x, data in modules.items() if copies[data] == 1 and not _GENERATED.search(data, 0, 1000))
         found = [
             x for x in own if has_grammar(x) and is_product(x, language) and not _NOT_THE_PRODUCT.match(x)

@@ -14,7 +14,6 @@ from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.images.build import read_snapshot
 from repairgym.languages import mutation
 from repairgym.languages.mutation import Mutation
-from repairgym.languages.python.pytest_runner import Pytest
 from repairgym.languages.registry import language_of
 from repairgym.mining.candidates import COVERING_TESTS, HIDING, MODEL, STATEMENT, VALIDATION
 from repairgym.mining.layout import has_tests_inside, is_code
@@ -86,14 +85,14 @@ def synth(
     )
     with closing(writer), pipeline:
         prepared, survey = _surveyed(snapshot, pipeline.backend, pipeline.out)
-        by_pytest = isinstance(prepared.runner, Pytest)
-        batches = plan(prepared.baseline, survey, chosen, seed, _BATCH if by_pytest else _REBUILT_BATCH)
+        can_fork = prepared.runner.can_start_pytest
+        batches = plan(prepared.baseline, survey, chosen, seed, _BATCH if can_fork else _REBUILT_BATCH)
         if not batches:
             raise InputError(
                 f"{snapshot.repo}: its tests run no code in which such a bug could go. They must call "
                 "functions that lie outside the test folders, in a language that has a grammar here."
             )
-        remover = PytestTestRemover.of(prepared.baseline, survey) if by_pytest else None
+        remover = PytestTestRemover.of(prepared.baseline, survey) if can_fork else None
         job = TryBatch(snapshot, pipeline.backend, survey, remover, writer, seed, COMBINED in chosen)
         pipeline.run(job, batches)
     return pipeline.funnel

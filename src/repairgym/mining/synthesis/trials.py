@@ -24,6 +24,7 @@ from repairgym.harness.testing.running import (
     Files,
     Suite,
     as_script,
+    empty_run,
     run_driver,
     run_with_restarts,
     set_up,
@@ -300,7 +301,7 @@ class RebuildRunner(BugRunner):
     def _run(self, files: Files, suite: Suite) -> TestRun:
         seconds = _LEAST_REBUILD_SECONDS + math.ceil(_REBUILD_SLOWDOWN * self._slowest)
         # One hang uses up the run's time, so that no other test is waited for.
-        run, limits = TestRun(aliases={}), Limits(test_timeout=seconds, grading_timeout=seconds)
+        run, limits = empty_run(self._prepared.runner), Limits(test_timeout=seconds, grading_timeout=seconds)
         sandbox = self._ready(files)
         try:
             if not suite.set_up or set_up(sandbox, suite.set_up, limits, run):

@@ -118,7 +118,7 @@ class OfflineDataset:
         return str(self._digest.hexdigest()[:16]) + (self.for_critic.fingerprint if self.for_critic else "")
 
 
-def read_lessons(source: Any, config: TrainConfig) -> OfflineDataset:
+def read_samples(source: Any, config: TrainConfig) -> OfflineDataset:
     """Read a run, an export or trajectories as the samples of `config.method`. This loads no torch."""
     reader = _Reader(source, config)
     read = {

@@ -15,7 +15,7 @@ import sys
 from functools import partial
 from importlib.machinery import PathFinder
 from operator import is_
-from types import FrameType, FunctionType, ModuleType
+from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any, Callable, Dict, Iterable, List, Set, Tuple  # noqa: F401 - the type comments use them.
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
@@ -62,7 +62,7 @@ def _state(namespace: Any) -> Dict[str, Any]:
 
 
 def _function_in(value: Any) -> Any:
-    if type(value) in (staticmethod, classmethod):
+    if type(value) in (staticmethod, classmethod, MethodType):
         return value.__func__
     return value.fget if type(value) is property else value
 
@@ -302,7 +302,8 @@ class Watch:
         if type(module) is not ModuleType or self.in_repository(file):
             return
         is_runner = file.startswith(self._folder) or not _TEST_LIBRARIES.isdisjoint(name.split("."))
-        is_standard = file.startswith(_STANDARD_LIBRARY) and not _is_installed(file)
+        is_frozen = getattr(vars(module).get("__spec__"), "origin", "") == "frozen"
+        is_standard = is_frozen or (file.startswith(_STANDARD_LIBRARY) and not _is_installed(file))
         if not (is_runner or is_standard or name in sys.builtin_module_names):
             return
         self._modules[name] = module
