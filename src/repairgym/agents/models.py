@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import transformers
-
 from repairgym.agents.policy import Episode
 from repairgym.errors import InputError
 from repairgym.trajectory import Message
@@ -59,7 +57,9 @@ def read_model(name: str, dtype: Any) -> tuple[Any, Any]:
         tokenizer, base = _read_tokenizer(name), base_model_name(name)
         # An adapter names its base by this path, and is read from other working directories.
         source = str(Path(base).resolve()) if Path(base).is_dir() else base
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        from transformers import AutoModelForCausalLM
+
+        model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
         if base != name:
             import peft
 
@@ -104,8 +104,10 @@ def loading(name: str, advice: str = _GIVE_A_MODEL) -> Iterator[None]:
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
     """Hide the bars that transformers draws for loads and saves, but not those of downloads."""
+    from transformers.utils import logging
+
     # Early releases of transformers 5 lack this hook.
-    set_hook: Any = getattr(transformers.utils.logging, "set_tqdm_hook", lambda _: None)
+    set_hook: Any = getattr(logging, "set_tqdm_hook", lambda _: None)
     usual = set_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
     try:
         yield
@@ -115,7 +117,9 @@ def without_progress_bars() -> Iterator[None]:
 
 def _read_tokenizer(name: str) -> Any:
     has_its_own = Path(name, "tokenizer_config.json").exists()
-    return transformers.AutoTokenizer.from_pretrained(name if has_its_own else base_model_name(name))
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name if has_its_own else base_model_name(name))
 
 
 class ChatEncoder:

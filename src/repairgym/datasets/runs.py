@@ -153,6 +153,7 @@ def save_config(
         raise InputError(f"{folder}: this folder holds a {manifest['kind']} run. Give another --out.")
     if manifest and has_results:
         saved = manifest["config"]
+        config = {key: value for key, value in config.items() if key in saved or value is not None}
         changes = [
             "the tasks differ" if key == "tasks" else f"`{key}` was {saved.get(key)!r} and is now {value!r}"
             for key, value in config.items()

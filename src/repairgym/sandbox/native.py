@@ -331,11 +331,12 @@ class _Process:
                 joining, counter = cgroup.open_for_joining(), os.open(cgroup.oom_counter, os.O_RDONLY)
                 self.settings = GuestSettings(True, joining, counter)
                 fds = (*joining, counter)
-            rules = os.memfd_create("seccomp")
+            rules, writing = os.pipe()
             fds = (*fds, rules)
             for fd in fds:
                 handed_over.callback(os.close, fd)
-            os.pwrite(rules, _guest_filter(), 0)
+            with open(writing, "wb") as pipe:  # The filter is far smaller than a pipe's buffer.
+                pipe.write(_guest_filter())
             log = handed_over.enter_context(self._log.open("wb", buffering=0))
             self._process = subprocess.Popen(
                 [command[0], "--seccomp", str(rules), *command[1:]],

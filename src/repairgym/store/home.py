@@ -35,7 +35,7 @@ def explaining_disk_errors(place: Path, variable: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        step = f"set {variable} to a writable folder" if variable else "make it writable, and run this again"
+        step = f"set {variable} to a writable folder" if variable else "make it writable, and resume"
         raise SetupError(f"Cannot write to {place}: {error}. Free some space, or {step}.") from error
 
 
