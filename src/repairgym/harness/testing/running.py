@@ -56,7 +56,7 @@ from repairgym.verdict import TestResult, severity
 
 RUNNER_DIR = f"{RUN_DIR}/tests"
 _TIMED_OUT, _KILLED = 128 + signal.SIGALRM, (128 + signal.SIGKILL, 128 + signal.SIGTERM)
-_RUNS_VERSION = 4
+_RUNS_VERSION = 5
 """Part of every key. Raise it when the same files could give other results."""
 _TRIES = 3
 MOST_RESTARTS = 20

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import traceback
+from types import SimpleNamespace
 from typing import Any, Dict, Iterator, List, NoReturn, Set, Tuple
 
 HERE = os.path.dirname(os.path.abspath(__file__))
@@ -37,6 +38,13 @@ def in_repository(path: str) -> bool:
     return (os.path.realpath(path) + "/").startswith(REPO_ROOT + "/")
 
 
+def _statements(node: Any) -> Iterator[Any]:
+    yield node
+    for field in ("body", "handlers", "orelse", "finalbody", "cases"):
+        for child in getattr(node, field, ()):
+            yield from _statements(child)
+
+
 def _load_runner() -> None:
     """Import what pytest would in any case, and make it check its stored tests by content, not by time."""
     for name in [*("_pytest." + plugin for plugin in default_plugins), "pdb", "faulthandler"]:
@@ -55,6 +63,10 @@ def _load_runner() -> None:
         vars(rewrite)["_read_pyc"] = read_by_content
         # Captured output is read and cut three times a test, which is slow on a FUSE file system.
         vars(capture)["TemporaryFile"] = functools.partial(tempfile.TemporaryFile, dir="/dev/shm")
+        # For each line of a traceback, pytest walks every node of its file only to find the statements.
+        source: Any = sys.modules.get("_pytest._code.source")
+        if hasattr(source, "ast"):
+            source.ast = SimpleNamespace(**{**vars(source.ast), "walk": _statements})
     if hasattr(gc, "freeze"):
         gc.freeze()
 
@@ -266,6 +278,8 @@ def run(*plugins: object) -> NoReturn:
             for option in filter(_can_load, request["options"])
             for word in ([option] if option.startswith("--") else [option[:2], option[2:]])
         ]
+        if request["watch"] and request["watch"]["is_control"]:
+            request["args"].append("--assert=plain")  # Nobody reads why a control failed.
         os.makedirs(f"{HERE}/cache", exist_ok=True)  # Some plugins expect the folder to be there.
         sys.argv = [program, "-o", f"cache_dir={HERE}/cache", *root, *options, *request["args"], *files]
         code = int(pytest.main(sys.argv[1:], plugins=[Recorder(request), *plugins]))
