@@ -113,9 +113,9 @@ def _preparing(tasks):
     """Measure what each further task costs before its first episode."""
     prepare(tasks[0])
     started = time.perf_counter()
-    layers = [prepare(task).image.repository_layers[-1] for task in tasks[1:]]
+    layers = [prepare(task).image.layers[-2:] for task in tasks[1:]]
     milliseconds = (time.perf_counter() - started) * 1e3 / len(layers)
-    sizes = [Store.current().layer_file(layer).stat().st_size / 1e3 for layer in layers]
+    sizes = [sum(Store.current().layer_file(x).stat().st_size for x in own) / 1e3 for own in layers]
     shared = Store.current().layer_file(prepare(tasks[0]).image.repository_layers[0]).stat().st_size / 1e3
     return {"mean_ms": milliseconds, "mean_layer_kb": sum(sizes) / len(sizes), "snapshot_layer_kb": shared}
 

@@ -85,10 +85,11 @@ def test_no_id_of_the_original_history_is_left_to_check_a_guess_against(plain):
 
 
 def test_no_folder_of_objects_shows_that_it_lost_one(plain):
-    folders = "find .git/objects -mindepth 1 -type d -printf '%p %C@ %T@ %s\\n' | sort"
-    seen = run(with_bug(plain), folders)
-    assert seen.count("\n") == 256
-    assert seen == run(with_bug(plain, f"{BUGGY}# Another bug.\n"), folders)
+    task = with_bug(plain)
+    assert run(task, "find .git/objects -type d -empty") == ""
+    folders = run(task, "find /testbed/.git/objects -mindepth 1 -type d").split()
+    with tarfile.open(Store.current().layer_file(prepare(task).image.layers[-1])) as top:
+        assert {x[1:] for x in folders} == {x.name for x in top if x.name.count("/") == 3} != set()
 
 
 def test_no_module_of_a_small_package_stands_out(plain):
@@ -123,7 +124,7 @@ def test_a_further_bug_takes_kilobytes_and_no_sandbox(plain):
     task = with_bug(plain, f"{BUGGY}# {random.random()}\n")
     assert is_image_cached(task)
     image = prepare(task, NoSandboxes()).image
-    [own] = set(image.layers) - set(first.layers)
+    [own] = (x for x in set(image.layers) - set(first.layers) if x.role != "cover")
     assert Store.current().layer_file(own).stat().st_size <= 80 << 10
 
 

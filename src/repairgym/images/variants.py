@@ -63,23 +63,23 @@ def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
         return None
     if any(blob and blob.mode == SYMLINK for change in changes for blob in (change.old, change.new)):
         return None
-    history = _shared_layer(store, "history", plain.image, shared.tree.members_above(shared.packed))
-    cover = _shared_layer(store, "cover", plain.image, _object_folders(shared.tree))
+    history = _history_layer(store, plain.image, shared.tree.members_above(shared.packed))
     decoys = {other: baseline[other] for path in edits for other in shared.decoys.get(path, ())}
     tree = shared.changed(decoys | edits | dict.fromkeys(hidden))
     variant = store.add_layer("variant", tree.members_above(shared.tree))
+    cover = store.add_layer("cover", _object_folders(tree))
     layers = (*plain.image.layers, history, variant, cover)
     image = Image(architecture=plain.image.architecture, layers=layers, env=plain.image.env)
     withheld = withhold(store, {f"{REPO_ROOT}/{path}": blob for path, blob in hidden.items()})
     return plain.model_copy(update={"image": image, "withheld": withheld})
 
 
-def _shared_layer(store: Store, role: str, plain: Image, members: Iterable[Member]) -> Layer:
+def _history_layer(store: Store, plain: Image, members: Iterable[Member]) -> Layer:
     return store.once(
         "steps",
-        content_key(role, plain.layers[-1].digest),
+        content_key("history", plain.layers[-1].digest),
         StepRecord,
-        lambda: StepRecord(layer=store.add_layer(role, members)),
+        lambda: StepRecord(layer=store.add_layer("history", members)),
         lambda record: [record.layer],
     ).layer
 
@@ -90,7 +90,8 @@ def _object_folders(tree: FileTree) -> Iterator[Member]:
     A folder shows the inode of its highest layer. Without this one, the folders in which the variant has
     removed an object would give the first byte of the original's id.
     """
-    for path in (REPO_ROOT, _GIT, f"{_GIT}/objects", *(f"{_GIT}/objects/{x:02x}" for x in range(256))):
+    folders = sorted({posixpath.dirname(path) for path in tree.files(f"{_GIT}/objects")})
+    for path in (REPO_ROOT, _GIT, f"{_GIT}/objects", *folders):
         yield Member(path[1:], (tree.get(path) or Folder()).mode)
 
 
@@ -146,6 +147,9 @@ class _SharedBuild:
         history, tree = History(files, self._history.tags), self.tree.copy()
         for path in (self._objects - history.object_paths()) | self._head.keys():
             tree.remove(f"{_GIT}/{path}")
+            folder = posixpath.dirname(f"{_GIT}/{path}")
+            if path.startswith("objects/") and not tree.files(folder):
+                tree.remove(folder)
         for path in edits:
             for gone in (*self._bytecode.get(path, ()), f"{REPO_ROOT}/{path}"):
                 tree.remove(gone)
