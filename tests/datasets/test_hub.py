@@ -137,6 +137,24 @@ def test_offline_reads_the_cache_and_never_takes_another_split_instead(monkeypat
             ids_of(source)
 
 
+def test_the_cache_serves_what_it_holds_whole_while_the_hub_is_unreachable(hub):
+    ids_of("hf:acme/multi")
+    ids_of("hf:acme/bench", split="train")
+    hub.shutdown()
+    hub.socket.close()
+    assert ids_of("hf:acme/multi") == ["go-1", "java-1"]
+    for source in ("hf:acme/bench", "hf:acme/gym"):
+        with pytest.raises(InputError, match=r"could not be downloaded.*Check the connection"):
+            ids_of(source)
+
+
+def test_offline_takes_no_cached_folder_for_the_whole_set(monkeypatch):
+    ids_of("hf:acme/multi", split="java")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
+        ids_of("hf:acme/multi")
+
+
 @pytest.mark.parametrize(
     ("source", "split", "message"),
     [

@@ -1,6 +1,9 @@
 import gzip
 import json
+import os
 import random
+import subprocess
+import sys
 from contextlib import suppress
 
 import pyarrow
@@ -184,3 +187,76 @@ def test_an_oversized_parquet_row(tmp_path, small_limit, small_rows):
     pyarrow.parquet.write_table(table, tmp_path / "rows.parquet")
     with pytest.raises(InputError, match=f"row {small_rows + 1}: the row is over the limit"):
         list(read_rows(tmp_path / "rows.parquet"))
+
+
+def test_a_repeated_key_never_drops_a_value(tmp_path):
+    path = tmp_path / "rows.json"
+    path.write_text('{"a": [1], "a": [1]}\n{"task": {"model_patch": "x"}, "task": {"model_patch": "y"}}')
+    rows = read_rows(path)
+    assert next(rows).fields == {"a": [1]}
+    with pytest.raises(InputError, match="line 2: 'task' is given twice"):
+        next(rows)
+    pyarrow.parquet.write_table(pyarrow.table([[1], [2]], names=["a", "a"]), path)
+    with pytest.raises(InputError, match="2 columns named 'a'"):
+        next(read_rows(path))
+
+
+def test_only_the_rows_own_values_count_towards_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_VALUES", 100)
+    rows = [{"text": '\\"[{,' * 500, "ids": [0] * 80}] * 9
+    (tmp_path / "rows.json").write_text(json.dumps([*rows, {"ids": [0] * 101}]))
+    read = read_rows(tmp_path / "rows.json")
+    assert [next(read).fields for _ in rows] == rows
+    with pytest.raises(InputError, match="over the limit of 100 values"):
+        next(read)
+
+
+def repeated(text, times):
+    return pyarrow.DictionaryArray.from_arrays(pyarrow.repeat(pyarrow.scalar(0, "int32"), times), [text])
+
+
+def write_bomb(kind, path):
+    if kind in ("objects", "objects as text", "strings as text"):
+        many = {"objects": b'{"a": [%s{}]}', "objects as text": b'{"PASS_TO_PASS": "[%s{}]"}'}.get(
+            kind, b'{"PASS_TO_PASS": "[%s\'\']"}'
+        )
+        item = b"''," if kind == "strings as text" else b"{},"
+        path.write_bytes(gzip.compress(many % (item * (20 << 20)), 1))
+        return
+    column = {
+        "a shared text": lambda: repeated("x" * (8 << 20), 400),
+        "a shared text in a list": lambda: pyarrow.ListArray.from_arrays(
+            [0, 4000], repeated("x" * 2**20, 4000)
+        ),
+        "a long list": lambda: pyarrow.ListArray.from_arrays([0, 5 << 20], pyarrow.repeat(True, 5 << 20)),
+    }[kind]()
+    pyarrow.parquet.write_table(pyarrow.table({"a": column}), path, compression="zstd", store_schema=False)
+
+
+LOAD_UNDER_A_CAP = """
+import resource, sys, pyarrow.compute, pyarrow.parquet, repairgym
+held = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (held + (800 << 20),) * 2)
+for path in sys.argv[1:]:
+    try:
+        repairgym.load_tasks(path)
+    except repairgym.InputError as error:
+        print(error)
+"""
+
+
+def test_small_files_that_unpack_to_gigabytes_are_refused_under_a_memory_cap(tmp_path):
+    causes = {
+        "objects": "4,194,304 values",
+        "objects as text": "4,194,304 values",
+        "strings as text": "4,194,304 values",
+        "a shared text": "over 200 times its size",
+        "a shared text in a list": "134,217,728 characters",
+        "a long list": "4,194,304 values",
+    }
+    for kind in causes:
+        write_bomb(kind, tmp_path / kind)
+    command = [sys.executable, "-c", LOAD_UNDER_A_CAP, *causes]
+    environment = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system"}
+    said = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).splitlines()
+    assert [cause in line for cause, line in zip(causes.values(), said, strict=True)] == [True] * 6, said

@@ -1,5 +1,6 @@
 import datetime
 import json
+import random
 import subprocess
 import sys
 
@@ -41,6 +42,31 @@ def write(tmp_path):
 def test_test_lists_may_be_arrays_or_json_strings_and_unknown_columns_stay(write):
     [task] = load_tasks(write(row(FAIL_TO_PASS='["t.py::a"]', PASS_TO_PASS=["t.py::b"], version="1.0")))
     assert (task.fail_to_pass, task.pass_to_pass, task.version) == (("t.py::a",), ("t.py::b",), "1.0")
+
+
+def test_a_column_is_read_in_any_case_and_with_stray_spaces(write):
+    clean = row(FAIL_TO_PASS=["t.py::a"], PASS_TO_PASS=["t.py::b"], test_patch="x", hidden_paths=["t.py"])
+    rng = random.Random(0)
+    for _ in range(50):
+        spelt = {}
+        for name, value in clean.items():
+            letters = "".join(rng.choice([x.lower(), x.upper()]) for x in name)
+            pad = rng.choice(["", " ", "\t", "\xa0", "\ufeff"])
+            spelt[pad + letters.replace("_", rng.choice("_- ")) + rng.choice(["", " "])] = value
+        assert load_tasks(write(spelt)) == load_tasks([clean])
+
+
+def test_two_spellings_of_a_column_must_agree(write):
+    for other in (None, '["t.py::b"]'):
+        for columns in ({"PASS_TO_PASS": ["t.py::b"], "Pass_To_Pass": other}, {"Pass_To_Pass": other}):
+            assert load_tasks([row(**columns | {"PASS_TO_PASS": ["t.py::b"]})])[0].pass_to_pass == (
+                "t.py::b",
+            )
+    differing = row(PASS_TO_PASS=["t.py::b"], Pass_To_Pass=["t.py::c"])
+    with pytest.raises(InputError, match="'PASS_TO_PASS' and 'Pass_To_Pass' are one column"):
+        load_tasks(write(differing))
+    [stored] = load_tasks(write(differing | {"repairgym_format": 1}))
+    assert (stored.pass_to_pass, stored.Pass_To_Pass) == (("t.py::b",), ["t.py::c"])
 
 
 def test_nulls_in_a_table_mean_absent(tmp_path):

@@ -119,6 +119,7 @@ def _swe_bench_pro_columns(row: Row) -> dict[str, Any]:
 
 def with_scripts(row: Row, folder: Path) -> Row:
     """Adds the scripts that `folder` holds for the row, laid out as in the set's repository."""
+    row = row.with_columns(_COLUMNS)
     name = row.get("instance_id")
     if not (_is_swe_bench_pro(row) and isinstance(name, str) and name == Path(name).name):
         return row
@@ -447,7 +448,19 @@ _PATH_AND_COMMAND_COLUMNS = (
 """The columns that become paths and commands."""
 
 
+_COLUMNS = (
+    *(field.alias or name for name, field in Task.model_fields.items()),
+    *("version", "created_at", "environment_setup_commit", "install_config", "image_name", "docker_image"),
+    *("requirements", "interface", "selected_test_files_to_run", "dockerhub_tag", *_SCRIPTS),
+    *("org", "number", "base", "resolved_issues", "fix_patch", *(f"{kind}2p_tests" for kind in "fsnp")),
+    *("repo_name", "commit_hash", "expected_output_json", "parsed_commit_content"),
+    *("execution_result_content", "run_result", "test_patch_result", "number_interval", "tag"),
+)
+"""The columns that a task is read from, in any set."""
+
+
 def parse_task(row: Row) -> Task:
+    row = row.with_columns(_COLUMNS)
     is_prediction = not row.fields.keys().isdisjoint(("model_patch", "test_result", "git_patch", "prefix"))
     is_prediction |= "fix_patch" in row.fields and "base" not in row.fields
     if is_prediction and "problem_statement" not in row.fields:

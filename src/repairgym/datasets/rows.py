@@ -5,6 +5,7 @@ with a file or a field raises an `InputError` that names the place.
 """
 
 import codecs
+import functools
 import gzip
 import io
 import json
@@ -12,8 +13,10 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -25,19 +28,24 @@ from repairgym.versions import refuse_newer
 
 MAX_ROW = 128 * 2**20
 """The size of the largest row: in characters, or in bytes for a Parquet file."""
+MAX_VALUES = 2**22
+"""How many values a row may hold. Each takes far more memory than the text that spells it."""
 _MAX_EXPANSION = 200
-"""How many times its own size a gzip file may unpack to, once it is larger than two rows may be."""
+"""How many times its own size a file may unpack to, once it is larger than two rows may be."""
 
 _FORMATS = "Give a JSON Lines, JSON or Parquet file."
 _CHUNK = 1 << 20
 # Joining files leaves their byte-order marks between rows, and on Windows a Ctrl-Z at the end.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _LONGEST_TOKEN = len(r"\ud83d\ude00")
-_DECODER = json.JSONDecoder()
+_STRUCTURE = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{},]', re.DOTALL)
+_SEPARATORS = re.compile(r"[\s\ufeff_-]+")
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _PARQUET_MAGIC = b"PAR1"
 _BATCH_BYTES = 4_000_000
+_SMALL_CHUNK = 4_000_000
+"""A Parquet column that takes less than this on disk is measured before it is unpacked."""
 
 
 def oversized(patch: str | None) -> str:
@@ -65,6 +73,22 @@ class Row:
         """Return a field's value, or None if it has none. Data frames write that as NaN."""
         value = self.fields.get(field)
         return None if isinstance(value, float) and math.isnan(value) else value
+
+    def with_columns(self, known: Iterable[str]) -> "Row":
+        """Rename the fields that are known columns but for their case, spaces or hyphens."""
+        names, fields, spellings = {_folded(name): name for name in known}, {}, dict[str, str]()
+        is_ours = self.get("repairgym_format") is not None
+        for given, value in self.fields.items():
+            name = names.get(_folded(given), given)
+            # A row that we stored may carry another spelling along, as a column of the user's own.
+            if is_ours and name in self.fields:
+                name = given
+            earlier = spellings.get(name)
+            if earlier is None or self.get(earlier) is None:
+                fields[name], spellings[name] = value, given
+            elif self.get(given) is not None and not _same(value, fields[name]):
+                raise self.error(f"{earlier!r} and {given!r} are one column, but differ. Remove one of them.")
+        return replace(self, fields=fields)
 
     def text(self, field: str, default: str | None = None) -> str:
         value = self._required(field, default)
@@ -105,6 +129,8 @@ class Row:
 
     def _within(self, field: str, value: object) -> "Row":
         try:
+            if isinstance(value, str) and _has_too_many_values(value, 0):
+                raise _too_many_values(self.place)
             value = json.loads(value or "{}") if isinstance(value, str) else value
         except (ValueError, RecursionError) as error:
             raise self.error(f"`{field}` holds broken JSON ({error}). Correct or remove this row.") from None
@@ -154,6 +180,44 @@ def shorten(value: object) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+@functools.lru_cache(1024)
+def _folded(name: object) -> str:
+    return _SEPARATORS.sub("_", str(name)).strip("_").casefold()
+
+
+def _same(first: object, second: object) -> bool:
+    """Compare two values, of which either may be a list that is stored as text."""
+    with suppress(ValueError):
+        first, second = as_list(first), as_list(second)
+    return bool(first == second)
+
+
+def _without_lost_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a JSON object, and refuse one whose repeated key would drop a value."""
+    fields = dict(pairs)
+    for key, value in pairs if len(fields) < len(pairs) else ():
+        if fields[key] is not value and fields[key] != value:
+            raise ValueError(f"{shorten(key)} is given twice, with different values")
+    return fields
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_lost_keys)
+
+
+def _has_too_many_values(text: str, start: int) -> bool:
+    """Count the parts of the JSON value at `start` without parsing it, which takes far more memory."""
+    if len(text) - start <= MAX_VALUES:
+        return False
+    depth = values = 0
+    for token in _STRUCTURE.finditer(text, start):
+        mark = text[token.start()]
+        depth += (mark in "[{") - (mark in "]}")
+        values += mark not in "]}"
+        if values > MAX_VALUES or depth <= 0:
+            break
+    return values > MAX_VALUES
+
+
 class _JsonReader:
     """Reads JSON rows one at a time, whether they stand one a line, indented, or in a list.
 
@@ -191,6 +255,8 @@ class _JsonReader:
 
     def _row(self, place: str) -> Row:
         while True:
+            if _has_too_many_values(self._text, self._at):
+                raise _too_many_values(self._place())
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
@@ -255,11 +321,8 @@ class _JsonReader:
                 f"{self._name}, line {line}: this is not UTF-8 text. Save it as JSON or JSON Lines in UTF-8."
             ) from None
         self._unpacked += len(more)
-        if self._packed and self._unpacked > max(2 * MAX_ROW, _MAX_EXPANSION * self._packed()):
-            raise InputError(
-                f"{self._name}: it unpacks to over {_MAX_EXPANSION} times its size, as a "
-                "decompression bomb does. If you trust it, unpack it and give the result."
-            )
+        if self._packed:
+            _check_expansion(self._name, self._packed(), self._unpacked)
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(data)
@@ -276,6 +339,21 @@ def _too_large(place: str) -> InputError:
         f"{place}: the row is over the limit of {MAX_ROW:,} characters. "
         "Remove it, or if it holds many entries, write them one a line."
     )
+
+
+def _too_many_values(place: str) -> InputError:
+    return InputError(
+        f"{place}: the row is over the limit of {MAX_VALUES:,} values. "
+        "Remove it, or if it holds many entries, write them one a line."
+    )
+
+
+def _check_expansion(name: str, packed: int, unpacked: int) -> None:
+    if unpacked > max(2 * MAX_ROW, _MAX_EXPANSION * packed):
+        raise InputError(
+            f"{name}: it unpacks to over {_MAX_EXPANSION} times its size, as a "
+            "decompression bomb does. If you trust it, give its rows as plain JSON Lines."
+        )
 
 
 def read_rows(path: str | os.PathLike[str]) -> Iterator[Row]:
@@ -305,25 +383,79 @@ def _parquet_rows(name: str, file: io.BufferedReader) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
-    number = 0
+    number, unpacked, packed = 0, 0, os.fstat(file.fileno()).st_size
     try:
         # By default a whole row group is read at once, and one group often holds the whole set.
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        for column, count in Counter(table.schema_arrow.names).items():
+            if count > 1:
+                raise InputError(f"{name}: there are {count} columns named {shorten(column)}. Keep one.")
         for index in range(table.num_row_groups):
             group = table.metadata.row_group(index)
-            mean_size = group.total_byte_size // max(group.num_rows, 1)
-            if mean_size > MAX_ROW:
-                raise _too_large(f"{name}, row {number + 1}{' or a later one' * (group.num_rows > 1)}")
-            batch_size = max(1, min(64, _BATCH_BYTES // (mean_size + 1)))
+            chunks = [group.column(column) for column in range(group.num_columns)]
+            rows, values = max(group.num_rows, 1), sum(chunk.num_values for chunk in chunks)
+            place = f"{name}, row {number + 1}{' or a later one' * (rows > 1)}"
+            if values > MAX_VALUES * rows:
+                raise _too_many_values(place)
+            size = 0
+            for added in _chunk_sizes(file, table, index):
+                size += added
+                if size > MAX_ROW * rows:
+                    raise _too_large(place)
+                _check_expansion(name, packed, unpacked + size)
+            batch_size = max(1, min(64, _BATCH_BYTES * rows // (size + 1)))
+            # This encoding stores only how each text differs from the last, so no size can be foreseen.
+            if any("DELTA_BYTE_ARRAY" in chunk.encodings for chunk in chunks):
+                batch_size = 1
             for batch in table.iter_batches(batch_size, row_groups=[index], use_threads=False):
                 for offset in range(len(batch) if batch.nbytes > MAX_ROW else 0):
                     if batch.slice(offset, 1).nbytes > MAX_ROW:
                         raise _too_large(f"{name}, row {number + offset + 1}")
+                if values > MAX_VALUES and sum(map(len, _leaves(batch.columns))) > MAX_VALUES:
+                    raise _too_many_values(f"{name}, row {number + 1}{' or a later one' * (len(batch) > 1)}")
+                unpacked += batch.nbytes
+                _check_expansion(name, packed, unpacked)
                 for fields in batch.to_pylist():
                     number += 1
                     yield Row(f"{name}, row {number}", fields)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise _damaged(name, error) from None
+
+
+def _chunk_sizes(file: io.BufferedReader, table: Any, index: int) -> Iterator[int]:
+    """Yield sizes that add up to a row group's in memory, those that need no reading first.
+
+    The file states a repeated text's size only once, so such texts are counted while they are still shared.
+    """
+    import pyarrow.compute
+    import pyarrow.parquet
+
+    group, shared = table.metadata.row_group(index), []
+    for column in range(group.num_columns):
+        chunk = group.column(column)
+        yield chunk.total_uncompressed_size + chunk.num_values * max(table.schema.column(column).length, 4)
+        is_small = chunk.total_compressed_size < _SMALL_CHUNK
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page and is_small:
+            shared.append(column)
+    reader = pyarrow.parquet.ParquetReader()
+    reader.open(file, metadata=table.metadata, read_dictionary=shared, pre_buffer=False)
+    for column in shared:
+        for batch in reader.iter_batches(1 << 16, [index], [column], use_threads=False):
+            for leaf in filter(lambda x: pyarrow.types.is_dictionary(x.type), _leaves(batch.columns)):
+                lengths = pyarrow.compute.binary_length(leaf.dictionary)
+                repeated = pyarrow.compute.sum(lengths.take(leaf.indices), min_count=0).as_py()
+                yield max(repeated - leaf.dictionary.nbytes, 0)
+
+
+def _leaves(arrays: Iterable[Any]) -> Iterator[Any]:
+    """Yield the Arrow arrays of plain values that lie within lists, maps and structs."""
+    import pyarrow
+
+    for array in arrays:
+        if isinstance(array, pyarrow.StructArray):
+            yield from _leaves(array.flatten())
+        else:
+            yield from _leaves([array.values]) if hasattr(array, "values") else [array]
 
 
 def _damaged(name: str, cause: Exception) -> InputError:

@@ -1,6 +1,7 @@
 """Finds where tasks come from: a split's files on the Hugging Face Hub, and a snapshot's repository."""
 
 import glob
+import itertools
 import os
 import re
 from fnmatch import fnmatchcase
@@ -105,67 +106,55 @@ def _is_clone(path: Path) -> bool:
 
 
 def split_files(name: str, split: str | None) -> list[Path]:
-    """Download one split of a data set: by default `test`, or `train` where there is no `test`."""
-    from huggingface_hub import HfApi, errors
+    """Download one split of a data set: by default `test`, or `train` where there is no `test`.
 
-    wanted = (split,) if split else _DEFAULT_SPLITS
+    Where the Hub cannot be reached, the cache serves any split that it holds whole.
+    """
+    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
+
     try:
-        for candidate in wanted:
-            if files := _download(name, _patterns(candidate)):
-                return files
-        try:
-            listed = HfApi().list_repo_files(name, repo_type="dataset")
-        except errors.OfflineModeIsEnabled:
-            # The cache cannot tell a whole set without splits from some of its folders.
-            raise InputError(
-                f"hf:{name}: split {' or '.join(wanted)} is not in the cache. "
-                "Load it once without HF_HUB_OFFLINE, or name one of its files or folders as the split."
-            ) from None
-        splits = _split_names(listed)
-        if splits and not split and not _USUAL_SPLITS.intersection(splits):
-            # As on the Hub, where no file names a split, all of them are one.
-            return _download(name, [[f"*{suffix}"] for suffix in _SUFFIXES])
+        # Any download caches the list of the set's files.
+        snapshot_download(name, repo_type="dataset", allow_patterns=["README.md"])
+        listed = [file.path for file in get_cached_repo_tree(name, repo_type="dataset")]
+        chosen = _choose_files(name, split, listed)
+        folder = snapshot_download(name, repo_type="dataset", allow_patterns=list(map(glob.escape, chosen)))
+    except InputError:
+        raise
     except errors.HFValidationError:
         raise InputError(f"hf:{name}: this is not a data set's name. Write hf:OWNER/NAME.") from None
     except errors.RepositoryNotFoundError:
         raise InputError(
             f"hf:{name}: no such data set, or no access to it. Check the name, or run `hf auth login`."
         ) from None
-    except (OSError, errors.HfHubHTTPError) as error:
+    except Exception as error:  # The library passes on the errors of whichever HTTP client its version uses.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(
-            f"hf:{name}: could not be downloaded ({str(error).strip().splitlines()[0]}). "
+            f"hf:{name}: could not be downloaded ({cause}). "
             "Check the connection and HF_HUB_OFFLINE, or give the path of a local copy."
         ) from error
+    return [Path(folder, path) for path in chosen]
+
+
+def _choose_files(name: str, split: str | None, listed: list[str]) -> list[str]:
+    """Choose a split's files, all of one type. A set often holds the same rows in two types of file."""
+    splits, wanted = _split_names(listed), (split,) if split else _DEFAULT_SPLITS
     if not splits:
         raise InputError(
             f"hf:{name}: it has no Parquet or JSON Lines files. Download its task file and give that path."
         )
+    choices = [
+        [f"{folder}{glob.escape(candidate)}{rest}" for folder in ("", "*/") for rest in ("", "-*", "/*")]
+        for candidate in wanted
+    ]
+    if not split and not _USUAL_SPLITS.intersection(splits):
+        # As on the Hub, where no file names a split, all of them are one.
+        choices.append(["*"])
+    for stems, suffix in itertools.product(choices, _SUFFIXES):
+        if files := [path for path in listed if any(fnmatchcase(path, stem + suffix) for stem in stems)]:
+            return sorted(files, key=PurePosixPath)
     raise InputError(
         f"hf:{name}: there is no split {' or '.join(wanted)}. Choose one of: {', '.join(splits)}."
     )
-
-
-def _patterns(split: str) -> list[list[str]]:
-    """List the glob patterns that a split's files may match, for each type of file."""
-    stems = [f"{folder}{glob.escape(split)}{rest}" for folder in ("", "*/") for rest in ("", "-*", "/*")]
-    return [[stem + suffix for stem in stems] for suffix in _SUFFIXES]
-
-
-def _download(name: str, choices: list[list[str]]) -> list[Path]:
-    """Download the first choice that has files. A set often holds the same rows in two types of file."""
-    from huggingface_hub import snapshot_download
-
-    for patterns in choices:
-        # Asking for the card too keeps the library from warning about a default split that is absent.
-        folder = Path(snapshot_download(name, repo_type="dataset", allow_patterns=[*patterns, "README.md"]))
-        # The cached folder may hold other splits from earlier calls.
-        if files := sorted(
-            path
-            for path in folder.rglob("*")
-            if any(fnmatchcase(path.relative_to(folder).as_posix(), pattern) for pattern in patterns)
-        ):
-            return files
-    return []
 
 
 def _split_names(files: list[str]) -> list[str]:
