@@ -4,7 +4,7 @@
         rollout(tasks, "openai:scripted", base_url=server.url)
 
 The function, which may be `async` and must not block, returns text, `chat(...)`, `call(...)`,
-`completion(...)`, `error(...)`, a `Response` or `DROP`. It speaks bare HTTP/1.1 on one thread, so that
+`completion(...)`, `responded(...)`, `error(...)`, a `Response` or `DROP`. It speaks bare HTTP/1.1 on one thread, so that
 benchmarks measure the client.
 """
 
@@ -80,6 +80,21 @@ def completion(token_ids, logprobs=None, *, finish_reason="stop", **fields):
     logprobs = {"token_logprobs": [-1.0] * len(token_ids) if logprobs is None else logprobs}
     choice = {"index": 0, "token_ids": token_ids, "logprobs": logprobs, "finish_reason": finish_reason}
     return Response({"object": "text_completion", "choices": [{**choice, **fields}]})
+
+
+def responded(*output, status="completed", reason=None, tokens=(100, 10, 4), **fields):
+    """What /v1/responses answers. `tokens` are those read, those sampled, and the thoughts among them."""
+    usage = {
+        "input_tokens": tokens[0],
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens": tokens[1],
+        "output_tokens_details": {"reasoning_tokens": tokens[2]},
+        "total_tokens": tokens[0] + tokens[1],
+    }
+    echoed = {"model": "scripted", "tools": [], "tool_choice": "auto", "parallel_tool_calls": True}
+    ending = {"status": status, "error": None, "incomplete_details": reason and {"reason": reason}}
+    body = {"id": "resp_1", "object": "response", "created_at": 0, "output": list(output), "usage": usage}
+    return Response(body | echoed | ending | fields)
 
 
 def error(status, message="Scripted failure.", *, retry_after=None, **fields):

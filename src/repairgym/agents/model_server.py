@@ -41,7 +41,13 @@ _CONTEXT_FULL = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _NO_CREDIT = re.compile(r"insufficient[_ ](quota|balance|credit)|credit balance", re.IGNORECASE)
-_FILTERED = re.compile(r"content[_ ](filter|policy|management)|moderation|flagged", re.IGNORECASE)
+_OVER_RATE_LIMIT = re.compile(r"request too large for .* per (min|day)", re.IGNORECASE)
+"""One request alone exceeds the account's rate limit, so no wait helps."""
+_FILTERED = re.compile(
+    r"content[_ ](filter|policy|management)|moderation|flagged|(bio|misalignment)_policy", re.IGNORECASE
+)
+_FAILED_ENDING = re.compile(r"error|abort|cancel|fail|time_?out|interrupt|overload|insufficient")
+_FILTERED_ENDING = re.compile(r"content_filter|safety|sensitive|recitation|prohibited")
 _NO_TOOLS = re.compile(r"tool[_ -]choice|tool[_ -]call[_ -]parser|support tool|tools param", re.IGNORECASE)
 _QUOTED_CHARS = 500
 
@@ -56,6 +62,7 @@ _T = TypeVar("_T")
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
 _CONNECT_TRIES = 3
+_QUIET_TRIES = 5
 _NO_SERVER = (None, 502, 503, 504)
 """The statuses of no answer, and of a gateway with nothing behind it."""
 
@@ -120,6 +127,13 @@ class Failure(Exception):
     is_unreachable: bool = False
     is_server_down: bool = False
     """The retries are used up, and the server does not even answer a request for its models."""
+    is_final: bool = False
+    """The failure would recur, whatever its status suggests."""
+
+    @property
+    def message(self) -> str:
+        """The start of the server's message. Further on, it may quote the conversation."""
+        return _message_in(self.text)[:_QUOTED_CHARS]
 
     @property
     def is_context_full(self) -> bool:
@@ -135,10 +149,11 @@ class Failure(Exception):
     @property
     def is_retryable(self) -> bool:
         """Whether the same request may succeed later."""
-        if self.status is None:
-            return True
+        if self.status is None or self.status == 200:  # The text of a 200 may be the model's own.
+            return not self.is_final
         is_busy = self.status in (408, 409, 425, 429) or (self.status >= 500 and self.status != 501)
-        return is_busy and not (self.is_context_full or _NO_CREDIT.search(self.text))
+        is_lasting = self.is_final or self.is_context_full or _OVER_RATE_LIMIT.search(self.message)
+        return is_busy and not (is_lasting or _NO_CREDIT.search(self.text))
 
     def explain(self, name: str, address: Address, advice: str = "", *, has_answered: bool) -> RepairGymError:
         """Build the error to raise: a `SetupError`, which stops the run, if every episode would fail too."""
@@ -148,12 +163,16 @@ class Failure(Exception):
         said = f"{name}: {address.url} {what} ({cause})."
         if self.is_unreachable and not has_answered:
             return SetupError(f"{said} Start the server, or correct --base-url.")
+        if self.is_server_down and self.status == 200 and not has_answered:
+            return SetupError(f"{said} It lists no models either. Check --base-url.")
         if self.is_server_down:
             return SetupError(f"{said} It stayed down. Start it, then run the same command again to resume.")
         if self.is_retryable:
             return PolicyError(f"{said} Check the server, lower `workers` or raise `retry_timeout`.")
         if self.status == 402 or _NO_CREDIT.search(self.text):
             return SetupError(f"{said} Add credit to the account, then run the same command again.")
+        if _OVER_RATE_LIMIT.search(self.message):
+            return SetupError(f"{said} Raise the account's rate limit, or set `max_context` well below it.")
         if _FILTERED.search(self.text):
             return PolicyError(f"{said} The server's filter refused this episode.")
         if self.status == 401 or (self.status == 403 and not has_answered):
@@ -263,7 +282,7 @@ class Client:
 
     def __init__(self, name: str, address: Address, config: EpisodeConfig) -> None:
         self._name, self._address, self._config = name, address, config
-        self._has_answered = False
+        self.has_answered = self._has_warned = False
         self._connections = Connections(address, config.request_timeout)
 
     async def generate(
@@ -272,13 +291,8 @@ class Client:
         """Request a completion, and return what `read` makes of it and the seconds lost to failures."""
 
         async def attempt() -> _T:
-            text = await self._connections.send(path, body)
-            try:
-                result = read(_completion_in(text))
-            except (ValueError, LookupError, TypeError, AttributeError):
-                # From a server that has worked, this is transient. Otherwise it is another service.
-                raise Failure(None if self._has_answered else 200, f"not a completion: {text}") from None
-            self._has_answered = True
+            result = _read_json(await self._connections.send(path, body), read, "a completion")
+            self.has_answered = True
             return result
 
         try:
@@ -287,13 +301,39 @@ class Client:
             failure.is_server_down = failure.is_retryable and await self._is_down()
             raise
 
-    async def request(self, path: str, body: Mapping[str, Any] | None = None) -> str:
-        """Send a POST, or a GET without a body, with retries, and return the answer's text."""
-        return (await self._repeat(lambda: self._connections.send(path, body)))[0]
+    async def list_models(self) -> dict[str, dict[str, Any]]:
+        """Return the card of each model that the server lists, by name."""
 
-    async def probe(self, path: str) -> str:
-        """Send a GET, and retry only to connect, without waiting for a busy server."""
-        return (await self._repeat(lambda: self._connections.send(path, None), only_to_connect=True))[0]
+        def read(answer: dict[str, Any]) -> dict[str, dict[str, Any]]:
+            return {card["id"]: card for card in answer["data"]}
+
+        async def attempt() -> dict[str, dict[str, Any]]:
+            return _read_json(await self._connections.send("models", None), read, "a list of models")
+
+        try:
+            return (await self._repeat(attempt, only_to_connect=not self.has_answered))[0]
+        except Failure as failure:
+            if self.has_answered or failure.is_unreachable or not failure.is_retryable:
+                raise
+        return (await self._repeat(attempt))[0]
+
+    async def command(self, path: str, body: Mapping[str, Any], is_final: Callable[[Failure], bool]) -> None:
+        """Send a POST whose answer is a plain confirmation, and retry unless a failure `is_final`."""
+
+        async def attempt() -> None:
+            try:
+                text = (await self._connections.send(path, body)).lstrip()
+                if text.startswith(("{", "<")):
+                    _read_json(text, dict, "a confirmation")
+            except Failure as failure:
+                failure.is_final = is_final(failure)
+                raise
+
+        await self._repeat(attempt)
+
+    async def probe(self, path: str, body: Mapping[str, Any] | None = None) -> None:
+        """Send a POST, or a GET without a body, and retry only to connect, without waiting for a server."""
+        await self._repeat(lambda: self._connections.send(path, body), only_to_connect=True)
 
     def wait_for(self, work: Awaitable[_T]) -> _T:
         """Do `work`, which uses this client, and block until it ends."""
@@ -306,7 +346,7 @@ class Client:
                 loop.run(self.aclose())
 
     def explain(self, failure: Failure, advice: str = "") -> RepairGymError:
-        return failure.explain(self._name, self._address, advice, has_answered=self._has_answered)
+        return failure.explain(self._name, self._address, advice, has_answered=self.has_answered)
 
     async def aclose(self) -> None:
         await self._connections.aclose()
@@ -314,10 +354,12 @@ class Client:
     async def _is_down(self) -> bool:
         """Check whether the server is down, in which case every later episode would wait in vain."""
         try:
-            await self._connections.send("models", None)
+            listing = await self._connections.send("models", None)
         except Failure as failure:
             return failure.status in _NO_SERVER
-        return False
+        with suppress(Failure):
+            return _read_json(listing, lambda _: False, "a list of models")
+        return True
 
     async def _repeat(
         self, attempt: Callable[[], Awaitable[_T]], *, only_to_connect: bool = False
@@ -338,20 +380,46 @@ class Client:
                 pause = min(_FIRST_PAUSE * 2 ** min(tries - 1, 16), _LONGEST_PAUSE) * random.uniform(0.5, 1)
                 asked = failure.retry_after or 0
                 logger.debug("Try %d failed: %s", tries, self.explain(failure))
+                if tries == _QUIET_TRIES and not (self.has_answered or self._has_warned):
+                    # A wrong address may look like a failing gateway, and would hang in silence.
+                    self._has_warned = True
+                    logger.warning("%s Still trying; is --base-url right?", self.explain(failure))
                 await asyncio.sleep(min(max(asked, 0) + pause, left))
                 if asked > left:
                     raise
 
 
-def _completion_in(text: str) -> dict[str, Any]:
-    """Parse a completion, and raise the failures that gateways and engines report under status 200."""
-    answer: dict[str, Any] = json.loads(text)
-    if error := answer.get("error"):
-        code = error.get("code") if isinstance(error, dict) else None
-        raise Failure(code if isinstance(code, int) and 400 <= code < 600 else 500, text)
-    reason = answer["choices"][0].get("finish_reason")
-    if reason in ("abort", "error", "insufficient_system_resource"):
-        raise Failure(None, f"the reply ended in {reason}")
-    if reason == "content_filter":
-        raise Failure(200, "the reply ended in content_filter")
-    return answer
+def first_choice(answer: dict[str, Any]) -> dict[str, Any]:
+    """Return a completion's choice, or raise the failure that it reports under status 200."""
+    choice: dict[str, Any] = answer["choices"][0]
+    _raise_error_in(choice)
+    _raise_error_in(choice.get("message") or {})
+    reason = str(choice.get("finish_reason")).lower()
+    if _FILTERED_ENDING.search(reason):
+        raise Failure(200, f"a content filter ended the reply with {reason}", is_final=True)
+    if _FAILED_ENDING.search(reason):
+        raise Failure(200, f"the reply ended in {reason}")
+    return choice
+
+
+def _read_json(text: str, read: Callable[[dict[str, Any]], _T], expected: str) -> _T:
+    """Apply `read` to the body of a 200, which may be an error, a gateway's page or half an answer."""
+    try:
+        answer = json.loads(text)
+        _raise_error_in(answer)
+        return read(answer)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise Failure(200, f"not {expected}: {text}") from None
+
+
+def _raise_error_in(part: dict[str, Any]) -> None:
+    """Raise the `error` that a part of an answer holds, with the status that its code stands for."""
+    if not (error := part.get("error")):
+        return
+    code = str(error.get("code")) if isinstance(error, dict) else ""
+    text = json.dumps({"error": error})
+    if re.fullmatch(r"[45]\d\d", code):
+        raise Failure(int(code), text)
+    if code == "context_length_exceeded":
+        raise Failure(400, json.dumps({"code": code, "error": error}))
+    raise Failure(500, text, is_final=bool(_FILTERED.search(text)))

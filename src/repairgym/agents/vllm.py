@@ -1,14 +1,14 @@
 """Implements the `vllm:MODEL` policy, which exchanges token ids and log-probabilities with a vLLM server."""
 
-import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.model_server import Address, Client, Failure
+from repairgym.agents.model_server import Address, Client, Failure, first_choice
 from repairgym.agents.models import ChatEncoder, load_tokenizer
 from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.errors import InputError, PolicyError, SetupError
@@ -39,6 +39,7 @@ class VLLMPolicy(Policy):
         if not config.base_url:
             raise InputError(f"{self.name} has no server. Give --base-url, such as http://localhost:8000/v1.")
         self._client = Client(self.name, Address(config.base_url, "VLLM_API_KEY", config.extra_body), config)
+        self._has_given_ids = False
         card = self._base_model_card()
         self.max_context: int = min(config.max_context, card.get("max_model_len") or config.max_context)
         source = config.tokenizer or card.get("root") or model
@@ -80,7 +81,10 @@ class VLLMPolicy(Policy):
         """Return the log-probabilities of the likeliest tokens after `ids`, if the server gives any."""
 
         def read(answer: dict[str, Any]) -> dict[int, float]:
-            listed = ((answer["choices"][0].get("logprobs") or {}).get("top_logprobs") or [{}])[0]
+            choice = first_choice(answer)
+            listed = ((choice.get("logprobs") or {}).get("top_logprobs") or [{}])[0]
+            if not (listed or choice.get("text") or choice.get("token_ids")):
+                raise Failure(200, "the reply is empty")
             return {int(token.removeprefix("token_id:")): float(each) for token, each in listed.items()}
 
         body = {"model": self.model, "prompt": list(ids), "max_tokens": 1, "temperature": 1.0, **_UNTRUNCATED}
@@ -94,7 +98,7 @@ class VLLMPolicy(Policy):
         """Return the log-probability of each token but the first, at temperature 1. This blocks."""
 
         def read(answer: dict[str, Any]) -> list[float]:
-            scores = answer["choices"][0]["prompt_logprobs"][1:]
+            scores = first_choice(answer)["prompt_logprobs"][1:]
             return [float(at[str(token)]["logprob"]) for at, token in zip(scores, ids[1:], strict=True)]
 
         body = {"model": self.model, "prompt": list(ids), "max_tokens": 1, "prompt_logprobs": 0}
@@ -104,7 +108,7 @@ class VLLMPolicy(Policy):
         """Have the server load a LoRA adapter from a folder that it can read. Blocks."""
         body = {"lora_name": name, "lora_path": os.fspath(folder)}
         # A run that was killed may have left other weights under the name.
-        if name in self._served_models():
+        if name in self.served_models():
             self.unload_adapter(name)
         self._client.wait_for(self._manage("load_lora_adapter", body, done_if="already been loaded"))
 
@@ -112,30 +116,35 @@ class VLLMPolicy(Policy):
         self._client.wait_for(self._manage("unload_lora_adapter", {"lora_name": name}, done_if="be found"))
 
     async def _manage(self, path: str, body: dict[str, str], *, done_if: str) -> None:
+        def is_about_the_adapter(failure: Failure) -> bool:
+            # vLLM answers 500 for an adapter that it can never load, such as one of too high a rank.
+            return failure.status == 500 and bool(re.search("lora|adapter", failure.message, re.IGNORECASE))
+
         try:
-            await self._client.request(path, body)
+            await self._client.command(path, body, is_final=is_about_the_adapter)
         except Failure as failure:
             # An earlier try may have worked, and only its answer been lost.
             if done_if not in failure.text:
-                advice = "Start vLLM with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, on a "
-                raise self._client.explain(failure, advice + "machine that can read the folder.") from None
+                advice = (
+                    "Start vLLM with --enable-lora, a --max-lora-rank of at least `lora_rank` and "
+                    "VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, on a machine that can read the folder."
+                )
+                raise self._client.explain(failure, advice) from None
 
-    def _served_models(self) -> dict[str, dict[str, Any]]:
-        async def fetch() -> str:
+    def served_models(self) -> dict[str, dict[str, Any]]:
+        """Return the card of each model and adapter that the server holds, by name. This blocks."""
+
+        async def fetch() -> dict[str, dict[str, Any]]:
             try:
-                return await self._client.probe("models")
+                return await self._client.list_models()
             except Failure as failure:
-                if failure.is_unreachable or not failure.is_retryable:
-                    raise
-            return await self._client.request("models")
+                failure.is_server_down = failure.status == 200
+                raise
 
-        try:
-            return {card["id"]: card for card in json.loads(self._client.wait_for(fetch()))["data"]}
-        except (ValueError, LookupError, TypeError):
-            raise SetupError(f"{self.name}: the server lists no models. Check --base-url.") from None
+        return self._client.wait_for(fetch())
 
     def _base_model_card(self) -> dict[str, Any]:
-        cards = self._served_models()
+        cards = self.served_models()
         if self.model not in cards:
             served = ", ".join(list(cards)[:10]) or "none"
             raise ModelNotServed(
@@ -144,31 +153,38 @@ class VLLMPolicy(Policy):
         return cards.get(cards[self.model].get("parent") or "", cards[self.model])
 
     async def _check_temperature_is_applied(self) -> None:
-        def read(answer: dict[str, Any]) -> float:
-            return float(max(answer["choices"][0]["logprobs"]["top_logprobs"][0].values()))
+        def read(answer: dict[str, Any]) -> tuple[float, float]:
+            listed = first_choice(answer)["logprobs"]["top_logprobs"][0].values()
+            likeliest = sorted(map(float, listed), reverse=True)[:2]
+            return likeliest[0], likeliest[0] - likeliest[-1]
 
         prompt = self.chat.encode([{"role": "user", "content": "Pick a word."}])
-        body = {"model": self.model, "prompt": prompt, "max_tokens": 1, "logprobs": 1, **_UNTRUNCATED}
-        cold, hot = [
+        body = {"model": self.model, "prompt": prompt, "max_tokens": 1, "logprobs": 2, **_UNTRUNCATED}
+        (cold, cold_lead), (hot, hot_lead) = [
             (await self._client.generate("completions", body | {"temperature": temperature}, read))[0]
             for temperature in (0.5, 2.0)
         ]
-        if cold - hot < 0.05:
+        # A forced first token, such as <think>, stays certain when hot, but its lead falls to a quarter.
+        if cold - hot < 0.05 and cold_lead - 2 * hot_lead < 0.05:
             raise SetupError(
                 f"{self.name}: the server reports log-probabilities before temperature, which are not those "
                 "it samples from. Start it with `--logprobs-mode processed_logprobs`, or use temperature 1."
             )
 
     def _read(self, prompt: list[int], answer: dict[str, Any]) -> Reply:
-        choice = answer["choices"][0]
+        choice = first_choice(answer)
         ids = choice.get("token_ids")
-        if ids is None:
+        if ids is None and choice.get("text") and not self._has_given_ids:
             raise SetupError(
                 f"{self.name}: the server returns no token ids. Use vLLM 0.11 or later, or `openai:`."
             )
+        # A model that ends its turn at once still samples the token that ends it.
+        if not (ids and choice.get("finish_reason")):
+            raise Failure(200, "the reply has no tokens or no finish reason")
+        self._has_given_ids = True
         logprobs = [float(each) for each in choice["logprobs"]["token_logprobs"]]
-        if not ids or len(logprobs) != len(ids):
-            raise Failure(None, f"{len(ids)} tokens came with {len(logprobs)} log-probabilities")
+        if len(logprobs) != len(ids):
+            raise Failure(200, f"{len(ids)} tokens came with {len(logprobs)} log-probabilities")
         if choice.get("prompt_token_ids") not in (None, prompt):
             raise SetupError(
                 f"{self.name}: the server altered the prompt. Turn off `truncate_prompt_tokens`."

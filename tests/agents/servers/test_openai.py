@@ -147,16 +147,90 @@ def test_a_call_that_was_cut_off_does_not_run(toy_task):
     assert (trajectory.patch, trajectory.turns[0].cut_off, trajectory.truncated) == ("", True, False)
 
 
-def test_passing_faults_are_waited_out():
-    faults = [error(429), error(500), error(503), DROP, Response("<html>Bad gateway", 502), Response("{")]
-    faults += [
-        Response({"error": {"code": 502}}),
-        Response({"choices": []}),
-        chat("Ha", finish_reason="abort"),
-    ]
-    with ScriptedServer(in_order("First.", *faults, "Second.")) as server:
+def choice(**fields):
+    return Response({"choices": [{"message": {"content": ""}, **fields}]})
+
+
+FAULTS = {
+    "busy": error(429),
+    "crash": error(500),
+    "dropped": DROP,
+    "gateway": Response("<html>Bad gateway", 502),
+    "gateway's page": Response("<html>Please wait"),
+    "no body": Response(""),
+    "cut body": Response(json.dumps(chat("It raises on an insufficient balance.").body)[:-40]),
+    "no object": Response([None]),
+    "too deep": Response("[" * 100_000),
+    "no choices": Response({"choices": []}),
+    "no message": choice(message=None, finish_reason="stop"),
+    "error": Response({"error": {"code": 502}}),
+    "error as text": Response(chat("Ha").body | {"error": "Overloaded."}),
+    "error in the choice": choice(message={"content": "Ha"}, finish_reason="stop", error={"code": "x"}),
+    "error in the message": chat("Ha", error={"message": "Upstream failed."}),
+    "null content": chat(None, tokens=(100, 0)),
+    "blank content": chat("\n", tokens=(0, 0)),
+    "empty thought": chat("", reasoning_content="", tokens=(100, 0)),
+    "no usage": choice(finish_reason="stop"),
+    "no finish reason": Response(choice(finish_reason=None).body | {"usage": {"completion_tokens": 5}}),
+    "half a thought": choice(message={"content": None, "reasoning": "Let me"}),
+    "cut off before a token": chat("", finish_reason="length", tokens=(100, 0)),
+    "calls that are missing": chat(None, finish_reason="tool_calls"),
+    **{
+        reason: chat("Ha", calls=[("submit", {})], finish_reason=reason)
+        for reason in ("abort", "error", "ERROR", "network_error", "insufficient_system_resource")
+    },
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_a_fault_is_waited_out_at_the_first_request_and_at_a_later_one(fault):
+    with ScriptedServer(in_order(fault, "First.", fault, "Second.")) as server:
         assert converse(server.url, turns=2).text == "Second."
-    assert [each.body for each in server.requests[1:]] == [server.requests[1].body] * 10
+    bodies = [each.body for each in server.requests]
+    assert bodies == [bodies[0]] * 2 + [bodies[2]] * 2
+    assert bodies[2]["messages"][1]["content"] == "First."
+
+
+@pytest.mark.parametrize(
+    ("answer", "cut_off"),
+    [
+        (chat("", tokens=(100, 1)), False),
+        (chat(None, reasoning="Nothing to do.", tokens=(0, 0)), False),
+        (chat(None, refusal="No."), False),
+        (chat(None, finish_reason="length", tokens=(100, 2048)), True),
+        (choice(finish_reason="MAX_TOKENS"), True),
+        (Response(choice(finish_reason="length").body | {"usage": {"total_tokens": 2148}}), True),
+    ],
+)
+def test_a_model_that_ends_its_turn_at_once_or_only_thinks_has_had_its_turn(answer, cut_off):
+    with ScriptedServer(in_order(answer, error(400))) as server:
+        assert converse(server.url).cut_off == cut_off
+
+
+def test_a_text_may_lack_a_finish_reason_only_on_a_server_that_gives_none():
+    half = choice(message={"content": "Ha"})
+    with ScriptedServer(in_order(half, "Whole.", half, "Whole again.")) as server:
+        assert converse(server.url, turns=3).text == "Whole again."
+    assert [each.turn for each in server.requests] == [0, 1, 2, 2]
+
+
+def test_an_address_that_only_serves_pages_stops_the_run(caplog):
+    left = [Response("<html>Welcome</html>")] * 6
+    with ScriptedServer(lambda _: left.pop() if left else "Hello.") as server:
+        converse(server.url)
+    assert "is --base-url right?" in caplog.text
+    with (
+        ScriptedServer(in_order(Response("<html>Welcome</html>")), models=None) as server,
+        pytest.raises(SetupError, match=r"not a completion.*--base-url"),
+    ):
+        converse(server.url, retry_timeout=0)
+
+
+def test_a_judge_does_not_take_an_empty_answer_for_a_server_without_log_probabilities():
+    listed = {"content": [{"top_logprobs": [{"token": "Yes", "logprob": -0.5}]}]}
+    with ScriptedServer(in_order(FAULTS["null content"], choice(logprobs=listed))) as server:
+        found = with_policy(server.url, lambda x, _: x.likeliest_next([{"role": "user", "content": "Well?"}]))
+    assert found == ({"Yes": -0.5}, 0)
 
 
 def test_retry_after_is_honoured_and_costs_the_episode_no_time(toy_task, monkeypatch):
@@ -187,7 +261,9 @@ def test_each_form_of_retry_after_is_read():
     assert [retry_after({"retry-after": text}) for text in ("soon", "nan", "")] == [None] * 3
 
 
-@pytest.mark.parametrize("fault", [error(503), DROP, chat("", finish_reason="content_filter"), error(400)])
+@pytest.mark.parametrize(
+    "fault", [error(503), DROP, chat("", finish_reason="content_filter"), error(400), FAULTS["null content"]]
+)
 def test_a_server_that_keeps_failing_gives_no_reward(toy_task, fault):
     with ScriptedServer(in_order(call("bash", command="true"), fault)) as server:
         (trajectory,) = rollout(
@@ -213,7 +289,7 @@ def test_a_request_that_hangs_is_given_up():
         (error(429, "You exceeded your quota", code="insufficient_quota"), "Add credit"),
         (error(400, '"auto" tool choice requires --enable-auto-tool-choice'), 'tool_calls = "text"'),
         (Response({"detail": "Unexpected fields: {'top_k'}"}, 422), "top_k.*`extra_body`"),
-        (Response("<html>Welcome</html>"), "not a completion.*--base-url"),
+        (error(429, "Request too large for x in organization y on tokens per min (TPM)"), "rate limit"),
     ],
 )
 def test_what_every_episode_would_meet_is_a_setup_error(answer, advice):
@@ -231,6 +307,9 @@ def test_a_wrong_address_or_key_is_found_on_loading():
         converse(server.url, turns=0)
     with pytest.raises(SetupError, match="Give --base-url, or set OPENAI_API_KEY"):
         converse(None)
+    with ScriptedServer(in_order(error(401, "Invalid bearer token"), "Hello."), models=None) as server:
+        assert converse(server.url).text == "Hello."
+    assert server.requests[1].body["max_tokens"] == 1
     with ScriptedServer(in_order(error(404), "Hello."), models=None) as server:
         assert converse(server.url.removesuffix("/v1")).text == "Hello."
     assert [each.path for each in server.requests] == ["/v1/models", "/v1/chat/completions"]
@@ -240,6 +319,7 @@ def test_a_wrong_address_or_key_is_found_on_loading():
     "refusal",
     [
         error(400, "Too much.", code="context_length_exceeded"),
+        error(200, "Too much.", code="context_length_exceeded"),
         error(400, "This model's maximum context length is 1024 tokens."),
         error(400, "The input (9000 tokens) is longer than the model's context length (8192 tokens)."),
         error(500, "the request exceeds the available context size, try increasing it"),
@@ -282,6 +362,86 @@ def test_fields_that_a_server_does_not_know_are_given_up():
     with ScriptedServer(script) as server:
         converse(server.url, turns=2, max_new_tokens=7)
     assert (server.served, server.requests[-1].body["max_completion_tokens"]) == (4, 7)
+
+
+def test_a_temperature_is_given_up_only_if_the_model_takes_none(caplog):
+    def script(request):
+        if request.body.get("temperature", 1) > 2:
+            return error(400, "Invalid 'temperature': decimal above maximum value.")
+        if request.body.get("temperature", 1) != 1:
+            return error(400, "Unsupported value: 'temperature' does not support 0.7 with this model.")
+        return "Hello."
+
+    with ScriptedServer(script) as server:
+        converse(server.url, turns=2, temperature=0.7)
+        assert (server.served, caplog.text.count("takes no temperature of 0.7")) == (3, 1)
+        with pytest.raises(SetupError, match="above maximum"):
+            converse(server.url, temperature=3)
+
+
+@pytest.mark.parametrize("thought", ["Hm.", "", None])
+@pytest.mark.parametrize("tool_calls", ["native", "text"])
+def test_thoughts_go_back_on_every_reply_to_a_server_that_demands_them(toy_task, thought, tool_calls):
+    def script(request):
+        replies = [each for each in request.messages if each["role"] == "assistant"]
+        if any(not isinstance(each.get("reasoning_content"), str) for each in replies):
+            return error(400, "The `reasoning_content` in the thinking mode must be passed back to the API.")
+        if not replies:
+            return chat("", finish_reason="length", reasoning_content=thought)
+        return chat(calls=[("submit", {})])
+
+    with ScriptedServer(script) as server:
+        played = with_policy(server.url, lambda *x: play_episode(toy_task, 0, *x), tool_calls=tool_calls)
+    assert played.stop_reason == "submit"
+    assert server.requests[-1].messages[2]["reasoning_content"] == (thought or "")
+    assert server.served == (2 if tool_calls == "native" and thought is not None else 3)
+
+
+def count(messages):
+    return sum(len(each["content"]) for each in messages) // 4
+
+
+def dropping_old_messages(messages):
+    kept = list(messages)
+    while count(kept) > 2048 and len(kept) > 1:
+        del kept[0]
+    return count(kept)
+
+
+def grow(counter, turns, tokens=700, **settings):
+    """Add observations of `tokens` each, on a server that reports `counter(messages)` as the prompt's."""
+
+    async def work(policy, _):
+        episode = Episode("task")
+        for _ in range(turns):
+            episode.messages.append({"role": "user", "content": "word" * tokens})
+            episode.add_reply(await policy.act(episode))
+
+    with ScriptedServer(lambda request: chat("Yes.", tokens=(counter(request.messages), 1))) as server:
+        with_policy(server.url, work, **settings)
+    return server.served
+
+
+@pytest.mark.parametrize("counter", [dropping_old_messages, lambda x: min(count(x), 1500)])
+def test_a_server_that_truncates_in_silence_stops_the_run(counter):
+    assert grow(counter, turns=2) == 2
+    with pytest.raises(SetupError, match=r"cut a prompt down.*OLLAMA_CONTEXT_LENGTH"):
+        grow(counter, turns=3)
+    with pytest.raises(ContextFull):
+        grow(counter, turns=3, max_context=1500)
+
+
+def test_a_first_prompt_that_was_truncated_is_noticed():
+    with pytest.raises(SetupError, match="down to 1026 tokens"):
+        grow(lambda x: min(count(x), 1026), turns=1, tokens=5000)
+
+
+def test_a_count_that_falls_or_is_made_up_is_no_truncation():
+    def dropping_thoughts(messages):
+        return count(messages) + (3000 if len(messages) == 3 else 0)
+
+    assert grow(dropping_thoughts, turns=5) == 5 + 1
+    assert grow(lambda _: 1000, turns=5) == 5 + 2
 
 
 def test_secrets_reach_the_server_and_nothing_else(toy_task, tmp_path, monkeypatch, caplog):

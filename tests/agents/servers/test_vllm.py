@@ -1,5 +1,6 @@
 import asyncio
 import json
+import math
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 from agents.scripted_server import DROP, Response, ScriptedServer, completion, error
 from agents.tiny_model import converse, sampled_ids, tiny_tokenizer
 
+from repairgym.agents import model_server
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import LLMClient
 from repairgym.agents.models import ChatEncoder
@@ -17,6 +19,11 @@ from repairgym.trajectory import TokenSequence
 
 END = 0
 MODELS = [{"id": "base", "max_model_len": 4096}]
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(model_server, "_FIRST_PAUSE", 0.001)
 
 
 def connect(server, model="base", **settings):
@@ -38,10 +45,13 @@ def test_tokens_are_sent_and_kept_as_sampled_and_nothing_truncates_the_distribut
 
 
 @pytest.mark.parametrize("is_applied", [True, False])
-def test_a_server_that_leaves_temperature_out_of_log_probabilities_is_refused(is_applied):
+@pytest.mark.parametrize("logits", [(3, 2, 0), (3, 3, 0), (40, 0, 0)], ids=["open", "tied", "forced"])
+def test_a_server_that_leaves_temperature_out_of_log_probabilities_is_refused(is_applied, logits):
     def script(request):
-        best = -request.body["temperature"] if is_applied else -1.0
-        return Response({"choices": [{"logprobs": {"top_logprobs": [{"a": best, "b": -9.0}]}}]})
+        scaled = [each / (request.body["temperature"] if is_applied else 1) for each in logits]
+        total = math.log(sum(map(math.exp, scaled)))
+        listed = {str(at): each - total for at, each in enumerate(scaled[: request.body["logprobs"]])}
+        return Response({"choices": [{"logprobs": {"top_logprobs": [listed]}}]})
 
     with ScriptedServer(script, models=MODELS) as server:
         if is_applied:
@@ -75,6 +85,37 @@ def test_an_adapter_left_by_an_earlier_run_is_replaced_even_if_an_answer_is_lost
         with pytest.raises(SetupError, match="VLLM_ALLOW_RUNTIME_LORA_UPDATING"):
             policy.load_adapter("v2", "/adapters/v2")
     assert [each.path for each in server.requests[:2]] == ["/v1/unload_lora_adapter", "/v1/load_lora_adapter"]
+
+
+def test_an_adapter_that_can_never_load_is_not_tried_again():
+    answers = [Response("<html>Wait"), error(200), error(503), error(500, "LoRA rank 64 is greater than 16.")]
+    with (
+        ScriptedServer(lambda _: answers.pop(0), models=MODELS) as server,
+        pytest.raises(SetupError, match=r"rank 64.*--max-lora-rank"),
+    ):
+        connect(server).load_adapter("v1", "/adapters/v1")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        Response("<html>Please wait"),
+        Response({"choices": []}),
+        Response({"choices": [{"text": "", "finish_reason": "stop"}]}),
+        error(200),
+        completion([]),
+        completion([5], finish_reason=None),
+        completion([5], finish_reason="error"),
+        completion([5], error={"code": 502}),
+        completion([5], [None]),
+    ],
+)
+def test_an_empty_or_failed_answer_is_asked_for_again_but_a_turn_may_end_at_once(fault):
+    listing = Response({"data": MODELS})
+    answers = [fault, listing, *[fault, completion([END])] * 3]
+    with ScriptedServer(lambda _: answers.pop(0), models=None) as server:
+        episode = converse(connect(server))
+    assert (sampled_ids(episode.tokens[0]), answers) == ([END] * 3, [])
 
 
 def test_an_adapter_that_is_replaced_during_a_request_only_costs_a_retry():
