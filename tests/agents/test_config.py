@@ -31,6 +31,13 @@ def test_keywords_override_the_file_unless_they_are_none(tmp_path):
         ("[limits]\nmemory_mb = 1", "Limits.memory_mb is 1"),
         ('base_url = "localhost:8000"', "give an address such as http://"),
         ("[extra_body]\nmax_tokens = 5", "remove `max_tokens` and set `max_new_tokens`"),
+        (
+            "[extra_body]\ntop_p = 0.9\nsamples = 8",
+            r"`samples` is a setting, so move it above \[extra_body\]",
+        ),
+        ("max_steps = true", "`max_steps` is True: it should be a number"),
+        ("samples = true", "`samples` is True: it should be a number"),
+        ("[limits]\ntest_timeout = true", "each limit should be a number"),
         ("samples: 3", "not valid TOML"),
         (None, "No such file"),
     ],

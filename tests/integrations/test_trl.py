@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import shutil
+import threading
 
 import datasets
 import huggingface_hub.constants
@@ -253,6 +254,40 @@ def test_calls_keep_their_order_and_an_episode_ends_once(toy_task, watched):
             assert env.get_reward() == env.get_reward() == 1.0
         env.reset(instance_id="calc-1")
         assert watched.open
+
+
+def test_unsubmitted_episodes_are_graded_together(toy_task, watched):
+    barrier = threading.Barrier(3)
+
+    def reward(verdict):
+        barrier.wait(120)
+        return float(verdict.resolved)
+
+    with EnvironmentFactory(toy_task, backend=watched, reward=reward) as factory:
+        envs = [factory() for _ in range(3)]
+        for env in envs:
+            env.reset(instance_id="calc-1")
+        together(envs[1].edit(**EDIT))
+        assert [env.get_reward() for env in envs] == [0, 1, 0]
+        assert not watched.open
+
+
+def test_an_episode_can_go_on_after_another_was_graded(toy_task, watched):
+    barrier, graded = threading.Barrier(2), []
+
+    def reward(verdict):
+        if len(graded) < 2:
+            graded.append(verdict)
+            barrier.wait(120)
+        return float(verdict.resolved)
+
+    with EnvironmentFactory(toy_task, backend=watched, reward=reward) as factory:
+        done, busy = factory(), factory()
+        for env in (done, busy):
+            env.reset(instance_id="calc-1")
+        assert done.get_reward() == 0
+        together(busy.edit(**EDIT))
+        assert busy.get_reward() == 1
 
 
 @pytest.mark.parametrize(("failures", "on_error"), [(2, "raise"), (3, "raise"), (3, "skip")])

@@ -36,12 +36,14 @@ _ENV_SETTINGS = (
 )
 _REQUEST_FIELDS = {
     **dict.fromkeys(("model", "messages", "prompt", "tools", "stream"), ""),
-    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
     "n": "samples",
     "temperature": "temperature",
     "seed": "seed",
 }
 """Request fields that the policies fill in themselves, each with the setting that decides it."""
+_ALSO_REQUEST_FIELDS = ("length_penalty",)
+"""Settings whose names mean something else to a server."""
 
 
 def secrets_in(value: object, name: str = "") -> Iterator[str]:
@@ -147,12 +149,22 @@ class EpisodeConfig(BaseModel):
     workers: int = Field(default=4, ge=1)
     retries: int = Field(default=2, ge=0)
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _takes_no_truth_value_for_a_number(cls, value: Any, validate: Any) -> Any:
+        read = validate(value)
+        if isinstance(value, bool) and not isinstance(read, bool):
+            raise ValueError("it should be a number")
+        return read
+
     @field_validator("limits", mode="wrap")
     @classmethod
     def _name_unknown_limits(cls, value: Any, validate: Any) -> Any:
         known = list(Limits.__dataclass_fields__)
         if isinstance(value, Mapping) and (unknown := [key for key in value if key not in known]):
             raise ValueError(f"there is no limit `{unknown[0]}`; give any of {', '.join(known)}")
+        if isinstance(value, Mapping) and any(isinstance(each, bool) for each in value.values()):
+            raise ValueError("each limit should be a number")
         return validate(value)
 
     @field_validator("base_url")
@@ -168,6 +180,10 @@ class EpisodeConfig(BaseModel):
         for name, setting in _REQUEST_FIELDS.items():
             if name in fields:
                 raise ValueError(f"remove `{name}`" + (f" and set `{setting}`" if setting else ""))
+        # In TOML, a line added at the end of a file joins its last table, and a server would ignore it.
+        for name, value in fields.items():
+            if name in cls.model_fields and name not in _ALSO_REQUEST_FIELDS and not isinstance(value, dict):
+                raise ValueError(f"`{name}` is a setting, so move it above [extra_body]")
         return fields
 
     @classmethod

@@ -8,7 +8,10 @@ import asyncio
 import inspect
 import itertools
 import logging
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Literal, Self, TypeVar
 
 import gymnasium as gym
@@ -16,6 +19,7 @@ import gymnasium as gym
 from repairgym.agents.config import ConfigSource, EpisodeConfig
 from repairgym.agents.loop import make_env, unwrap
 from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements
+from repairgym.envs.repair import RepairEnv
 from repairgym.errors import BuildError, InputError, RepairGymError, SandboxError, require_extra
 from repairgym.runs.retries import retrying
 from repairgym.task import Task
@@ -59,9 +63,10 @@ class EnvironmentFactory:
         # TRL reads the tools from the class, and logs the reward under its name.
         self._class = type("RepairGym", (_Environment,), tools)
         self._made: list[_Environment] = []
+        self._ends_together = True
 
     def __call__(self) -> "_Environment":
-        self._made.append(self._class(self._begin))
+        self._made.append(self._class(self._begin, self._grade_others))
         return self._made[-1]
 
     def dataset(self) -> Any:
@@ -90,10 +95,27 @@ class EnvironmentFactory:
         [task] = load_tasks(self._tasks, ids=[instance_id])
         return _Episode(task, self._config, self._skips)
 
+    def _grade_others(self, asked: "_Episode") -> None:
+        """Start grading the other open episodes, whose rewards `GRPOTrainer` will ask for one by one.
+
+        An asynchronous trainer is still playing them. That shows at the next reward, and ends the guessing.
+        """
+        episodes = [x._episode for x in self._made if x._episode]
+        self._ends_together &= not any(x.has_gone_on for x in episodes)
+        if self._ends_together:
+            threads = ThreadPoolExecutor(self._config.workers, "repairgym-grading")
+            for episode in episodes:
+                if episode is not asked and not episode.seems_over:
+                    episode.seems_over = True
+                    threads.submit(episode.grade_early)
+            threads.shutdown(wait=False)
+
 
 class _Environment:
-    def __init__(self, begin: Callable[[str | None], "_Episode"]) -> None:
-        self._begin = begin
+    def __init__(
+        self, begin: Callable[[str | None], "_Episode"], grade_others: Callable[["_Episode"], None]
+    ) -> None:
+        self._begin, self._grade_others = begin, grade_others
         self._episode: _Episode | None = None
         self._one_at_a_time = asyncio.Lock()
 
@@ -103,7 +125,8 @@ class _Environment:
         return self._episode.start()
 
     def get_reward(self) -> float | None:
-        return self._running().reward()
+        self._grade_others(episode := self._running())
+        return episode.reward()
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
         # TRL starts the calls of all episodes together. Those of one episode must keep their order.
@@ -130,26 +153,44 @@ class _Episode:
         self._is_open = False
         self._reward: float | None = None
         self._failure: Exception | None = None
+        self._lock = threading.RLock()
+        self._early_reward: float | None = None
+        self.seems_over = self.has_gone_on = False
 
     def start(self) -> str:
-        observation = self._attempt(self._reset)
+        with self._lock:
+            observation = self._attempt(self._reset)
         self._raise_failure()
         return observation or _ENDED
 
     def call(self, action: dict[str, Any]) -> str:
-        observation = self._attempt(lambda: self._take(self._env.step(action))) if self._is_open else None
-        self._actions.append(action)
+        with self._lock:
+            self._early_reward, self.has_gone_on = None, self.seems_over
+            observation = self._attempt(lambda: self._take(self._env.step(action))) if self._is_open else None
+            self._actions.append(action)
         return _ENDED if observation is None else observation
 
+    def grade_early(self) -> None:
+        """Grade a fork, so that the episode can still go on. After a failure, `reward` grades it again."""
+        with self._lock, suppress(RepairGymError):
+            if self._is_open and not self.has_gone_on and isinstance(env := unwrap(self._env), RepairEnv):
+                with env.fork() as fork:
+                    self._early_reward = float(fork.finish()[1])
+
     def reward(self) -> float | None:
-        if self._is_open:
-            self._attempt(lambda: self._take(unwrap(self._env).finish()))
+        with self._lock:
+            if self._is_open and self._early_reward is not None:
+                self._reward = self._early_reward
+                self.close()
+            elif self._is_open:
+                self._attempt(lambda: self._take(unwrap(self._env).finish()))
         self._raise_failure()
         return self._reward
 
     def close(self) -> None:
-        self._is_open = False
-        self._env.close()
+        with self._lock:
+            self._is_open = False
+            self._env.close()
 
     def _reset(self) -> str:
         self._is_open = True

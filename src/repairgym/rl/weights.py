@@ -123,7 +123,7 @@ class NodePolicy(Policy):
 
 
 class AdapterServer:
-    """Keeps a vLLM server's LoRA adapter current. Each version has a new name, so no cache mixes two."""
+    """Keeps a vLLM server's LoRA adapter current. Other weights get another name, so no cache mixes two."""
 
     def __init__(self, folder: Path, model: str, tokenizer: Any, config: TrainConfig) -> None:
         self._folder, self._model, self._url = folder, model, public_url(config.base_url or "")
@@ -140,24 +140,24 @@ class AdapterServer:
         if weights is not self._loaded:
             self._sync(weights)
         policy = self._connect(config)
-        policy.model, policy.version = self._name(weights.version), weights.version
+        policy.model, policy.version = self._name(weights), weights.version
         policy.name = weights.label(self._model)
         return policy
 
     def close(self) -> None:
-        for path in self._folder.glob("*"):
-            self._remove(path)
+        self._unload_adapters()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _sync(self, weights: Weights) -> None:
         path = adapter_path(self._folder, weights.version)
-        self._client.load_adapter(path.name, str(path))
-        self._client.model = path.name
+        self._client.load_adapter(name := self._name(weights), str(path))
+        self._client.model = name
         self._check(weights, self._client.score(weights.probe.ids))
         self._loaded = weights
+        self._unload_adapters(but=name)
         for older in self._folder.glob("*"):
             if older < path:
-                self._remove(older)
+                shutil.rmtree(older, ignore_errors=True)
 
     def _check(self, weights: Weights, scores: list[float]) -> None:
         advice = (
@@ -179,15 +179,21 @@ class AdapterServer:
                 f"log-probabilities are still those of version {self._last_change[0].version}. {advice}"
             )
 
-    def _name(self, version: int) -> str:
-        return adapter_path(self._folder, version).name
+    def _name(self, weights: Weights) -> str:
+        """Name an adapter. vLLM's prefix cache outlives it, and a resumed run repeats its version."""
+        return f"{_run_name(self._folder)}-{weights.checksum[:8]}-v{weights.version:06d}"
 
-    def _remove(self, path: Path) -> None:
-        with suppress(RepairGymError):  # It may never have been loaded.
-            self._client.unload_adapter(path.name)
-        shutil.rmtree(path, ignore_errors=True)
+    def _unload_adapters(self, but: str = "") -> None:
+        with suppress(RepairGymError):  # The server may be gone.
+            for name in self._client.served_models():
+                if name.startswith(_run_name(self._folder)) and name != but:
+                    self._client.unload_adapter(name)
 
 
 def adapter_path(folder: Path, version: int) -> Path:
-    """Name a version's folder, and so its adapter on the server, which other runs may share."""
-    return folder / f"repairgym-{content_key(str(folder))[:8]}-v{version:06d}"
+    return folder / f"v{version:06d}"
+
+
+def _run_name(folder: Path) -> str:
+    """Tell a run's adapters from those of other runs, which may share the server."""
+    return f"repairgym-{content_key(str(folder))[:8]}"
