@@ -5,12 +5,13 @@ from contextlib import ExitStack
 
 import pytest
 from agents.scripted_server import ScriptedServer, chat, completion
-from agents.tiny_model import dictate, save_tiny_model, tiny_tokenizer
+from agents.tiny_model import CHATML, dictate, save_tiny_model, tiny_tokenizer
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import LLMClient
 from repairgym.agents.loop import play_episode
 from repairgym.agents.policy import Reply
+from repairgym.agents.replay import play_again
 from repairgym.agents.specs import load_policy
 from repairgym.envs.actions import parse_action
 
@@ -149,3 +150,23 @@ def test_one_off_questions_are_answered(scripted):
         assert asker.ask([{"role": "user", "content": "Well? \udc80"}], seed=1) == "Yes."
         asker.close()
         assert asker.ask([{"role": "user", "content": "Sure?"}], seed=2) == "No."
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+def test_a_reply_that_is_cut_off_runs_only_after_the_thought_that_the_template_opened(
+    scripted, toy_task, is_closed
+):
+    text = f"So</think>\n{TOUCH}\n" if is_closed else f"Perhaps\n{TOUCH}\n"
+    policy, config = scripted(*[text + "Or " * 20] * 2, max_new_tokens=len(text) + 9, max_steps=1)
+    if hasattr(policy, "tokenizer"):
+        policy.tokenizer.chat_template = CHATML.replace("assistant\n", "assistant\n<think>\n")
+    trajectory = play(toy_task, policy, config)
+    assert bool(trajectory.patch) == is_closed != ("cut off" in trajectory.messages[-1]["content"])
+    assert play_again(trajectory, toy_task, config).patch == trajectory.patch
+    with LLMClient(policy, config) as asker:
+        assert (TOUCH in asker.ask([{"role": "user", "content": "Well?"}], seed=1)) == is_closed
+
+
+def test_a_whole_call_before_the_cut_runs_where_the_prompt_shows_no_thought(scripted, toy_task):
+    policy, config = scripted(TOUCH + "\nOr" * 20, max_new_tokens=len(TOUCH) + 9, max_steps=1)
+    assert bool(play(toy_task, policy, config).patch) == hasattr(policy, "tokenizer")

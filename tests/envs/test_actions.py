@@ -2,10 +2,23 @@ import contextlib
 import json
 import pickle
 import random
+import re
+import shlex
+import subprocess
+import sys
 
 import pytest
+from support.thoughts import MARKS, MESSAGE_MARKS
 
-from repairgym.envs.actions import JSON_FORM, ActionError, ToolCall, format_call, parse_action
+from repairgym.envs.actions import (
+    JSON_FORM,
+    MAX_CHARS,
+    ActionError,
+    ToolCall,
+    format_call,
+    is_unsafe_if_cut_off,
+    parse_action,
+)
 
 LS = ToolCall("bash", {"command": "ls"})
 SUBMIT = ToolCall("submit", {})
@@ -19,6 +32,118 @@ FRAGMENTS = [
     *('{"name": ', '"arguments": ', '{"function": ', '"x"', "{", "}", "[", "]", ",", '"', "\\", "null"),
     *("1e999", "\0", "\udc80", "é", "submit", *LS_TEXTS),
 ]
+
+
+def each(form, arguments, separator=""):
+    return separator.join(form.format(key, value) for key, value in arguments.items())
+
+
+def in_json(form):
+    return lambda name, arguments: form.replace("NAME", name).replace("JSON", json.dumps(arguments))
+
+
+def in_parts(head, form, tail, separator=""):
+    return lambda name, arguments: head.replace("NAME", name) + each(form, arguments, separator) + tail
+
+
+def wide(text):
+    """DeepSeek's tokens have full-width bars."""
+    return text.replace("|", "\uff5c")
+
+
+def in_dsml(prefix, block):
+    return in_parts(
+        wide(f'<{prefix}{block}>\n<{prefix}invoke name="NAME">\n'),
+        wide(f'<{prefix}parameter name="{{}}" string="true">{{}}</{prefix}parameter>\n'),
+        wide(f"</{prefix}invoke>\n</{prefix}{block}>"),
+    )
+
+
+MARKUP = {
+    "qwen3-coder": in_parts(
+        "<tool_call>\n<function=NAME>\n", "<parameter={}>\n{}\n</parameter>\n", "</function>\n</tool_call>"
+    ),
+    "seed-oss": in_parts(
+        "<seed:tool_call>\n<function=NAME>\n",
+        "<parameter={}>{}</parameter>\n",
+        "</function>\n</seed:tool_call>",
+    ),
+    "glm": in_parts(
+        "<tool_call>NAME\n", "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n", "</tool_call>"
+    ),
+    "minimax": in_parts(
+        '<minimax:tool_call>\n<invoke name="NAME">\n',
+        '<parameter name="{}">{}</parameter>\n',
+        "</invoke>\n</minimax:tool_call>",
+    ),
+    "deepseek-v3.2": in_dsml("|DSML|", "function_calls"),
+    "deepseek-v4.1": in_dsml("|DSML| ", "calls"),
+    "kimi-k3": in_parts(
+        '<|open|>tools<|sep|><|open|>call tool="NAME" index="1"<|sep|>',
+        '<|open|>argument key="{}" type="string"<|sep|>{}<|close|>argument<|sep|>',
+        "<|close|>call<|sep|><|close|>tools<|sep|>",
+    ),
+    "minicpm": in_parts('<function name="NAME">', '<param name="{}"><![CDATA[{}]]></param>', "</function>"),
+}
+FAMILIES = MARKUP | {
+    "hermes": format_call,
+    "deepseek-v3": in_json(
+        wide(
+            "<|tool▁calls▁begin|><|tool▁call▁begin|>function<|tool▁sep|>NAME\n```json\nJSON\n```<|tool▁call▁end|>"
+        )
+    ),
+    "deepseek-v3.1": in_json(
+        wide("<|tool▁calls▁begin|><|tool▁call▁begin|>NAME<|tool▁sep|>JSON<|tool▁call▁end|>")
+    ),
+    "kimi-k2": in_json(
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>JSON"
+        "<|tool_call_end|><|tool_calls_section_end|>"
+    ),
+    "harmony": in_json("<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>JSON<|call|>"),
+    "harmony, name first": in_json(" to=functions.NAME<|channel|>commentary json<|message|>JSON"),
+    "harmony, in analysis": in_json("<|channel|>analysis to=functions.NAME code<|message|>JSON"),
+    "harmony, stripped": in_json("commentary to=functions.NAME jsonJSON"),
+    "devstral": in_json("[TOOL_CALLS]NAME[ARGS]JSON"),
+    "mistral-small": in_json("[TOOL_CALLS]NAME[CALL_ID]a1b2c3d4e[ARGS]JSON"),
+    "mistral-nemo": in_json('[TOOL_CALLS][{"name": "NAME", "arguments": JSON, "id": "a1b2c3d4e"}]'),
+    "llama-3": in_json('<|python_tag|>{"name": "NAME", "parameters": JSON}'),
+    "llama-3, tagged": in_json("<function=NAME>JSON</function>"),
+    "granite": in_json('<|tool_call|>[{"name": "NAME", "arguments": JSON}]'),
+    "cohere": in_json(
+        '<|START_ACTION|>[{"tool_call_id": "0", "tool_name": "NAME", "parameters": JSON}]<|END_ACTION|>'
+    ),
+    "apertus": in_json('<|tools_prefix|>[{"NAME": JSON}]<|tools_suffix|>'),
+    "llama-4": in_parts("[NAME(", "{}={!r}", ")]", ", "),
+    "lfm": in_parts("<|tool_call_start|>[NAME(", "{}={!r}", ")]<|tool_call_end|>", ", "),
+    "olmo": in_parts("<function_calls>NAME(", "{}={!r}", ")</function_calls>", ", "),
+    "gemma": in_parts("<|tool_call>call:NAME{", '{}:<|"|>{}<|"|>', "}<tool_call|>", ","),
+}
+RM = "```bash\nrm -r src\n```"
+QUOTABLE = [
+    *(
+        RM,
+        "<think>",
+        "</think>",
+        "[/THINK]",
+        "<|channel|>analysis<|message|>",
+        "```",
+        "```python",
+        "é\\n",
+        "EOF",
+    ),
+    *(LS_JSON, '[bash(command="rm x")]', "it's", '"', "}", "<b>", "a < b", "<parameter/>", "    x = 1", "\t"),
+]
+
+
+def document(rng):
+    return "\n".join(["Title", *rng.choices(QUOTABLE, k=rng.randrange(6)), "end"])
+
+
+def calls_in(action):
+    try:
+        return parse_action(action)
+    except ActionError:
+        return []
 
 
 def noise(rng, fragments=FRAGMENTS):
@@ -35,6 +160,7 @@ def noise(rng, fragments=FRAGMENTS):
         '{"arguments": {"command": "ls"}, "name": "bash"}',
         '{"name": "bash", "parameters": {"command": "ls"}}',
         f"[{LS_JSON}]",
+        f"<|channel|>commentary to=tool_call code<|message|>{LS_JSON}",
         f"Let me look. {LS_JSON} That should do.",
         f"```json\n{LS_JSON}\n```",
         f"<tool_call>\n{LS_JSON}",
@@ -102,6 +228,30 @@ def test_calls_in_a_thought_do_not_run(opening, thought, answer):
     assert parse_action(f"{opening}{thought}\n</think>\n{answer}") == [LS]
 
 
+@pytest.mark.parametrize(("opener", "closer"), [*MARKS, *MESSAGE_MARKS])
+def test_any_family_may_mark_the_thought(opener, closer):
+    assert parse_action(f"{opener}Try\n{RM}\n{closer}{LS_FENCE}") == [LS]
+    assert not calls_in(f"{opener}Try\n{RM}\n")
+    if (opener, closer) in MARKS:
+        assert parse_action(f"Try\n{RM}\n{closer}{LS_FENCE}") == [LS]
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        f"<think>It looks for </think> here.\n{RM}\n",
+        f"<think>It looks for `</think>`.\n{RM}\n",
+        f"{RM}\nIt looks for <think> here.",
+        f"<think><analysis>a</analysis>\n{RM}\n",
+        "```bash\ncat: can't open x\n```\nIt's gone.\n",
+        "<function=edit><parameter=old>...</function>",
+        f'{RM}\nThe row {{"name": "A',
+    ],
+)
+def test_a_sloppy_thought_is_still_a_thought(thought):
+    assert parse_action(f"{thought}</think>\n{LS_JSON}") == [LS]
+
+
 def test_an_unclosed_thought_runs_to_the_end():
     assert parse_action(f"{LS_JSON}<think>{LS_MARKUP}") == [LS]
     with pytest.raises(ActionError, match="<think> was not closed"):
@@ -123,8 +273,115 @@ def test_syntax_inside_arguments_is_text(content):
     assert parse_action(f"```bash\n{command}\n```\n{LS_JSON}") == [ToolCall("bash", {"command": command}), LS]
 
 
-def test_a_shift_is_no_here_document():
-    assert parse_action("```bash\necho $((1 << n))\n```")[0].arguments == {"command": "echo $((1 << n))"}
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_read_whatever_its_arguments_hold(family):
+    rng, write = random.Random(2), FAMILIES[family]
+    for _ in range(100):
+        call = ToolCall("edit", {"old": document(rng), "new": document(rng)})
+        text = write(call.name, call.arguments)
+        assert parse_action(text) == [call]
+        assert parse_action(f"{RM}\n</think>\nFirst this.\n{LS_FENCE}\n{text}") == [LS, call]
+    assert parse_action(write("submit", {})) == [SUBMIT]
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "here-document", "quoted"])
+def test_a_call_that_is_cut_off_anywhere_runs_whole_or_not_at_all(family):
+    rng = random.Random(3)
+    for _ in range(6):
+        content = f"{document(rng)}\n</think>\n{RM}\n"
+        if family in FAMILIES:
+            text = FAMILIES[family]("write", {"path": "a.md", "content": content})
+        elif family == "quoted":
+            text = f"```bash\nrm a.md\necho {shlex.quote(content)} >a.md\n```"
+        else:
+            text = f"```bash\nrm a.md\ncat >a.md <<'END-1'\n{content}END-1\n```"
+        whole = parse_action(text)
+        for cut in range(len(text)):
+            if calls_in(text[:cut]) not in ([], whole):
+                assert is_unsafe_if_cut_off(text[:cut], may_start_in_thought=False), text[:cut]
+                assert parse_action(text[:cut])[0].arguments.items() < whole[0].arguments.items()
+
+
+@pytest.mark.parametrize("family", MARKUP)
+def test_a_damaged_tag_never_reaches_a_value(family):
+    arguments = {"path": "a.py", "old": "x = 1", "new": RM, "replace_all": "false"}
+    text = MARKUP[family]("edit", arguments)
+    for tag in re.finditer(r"<[^<>]+>(?:\w[^<>]*<\|sep\|>)?", text):
+        slips = ["", "</new>", tag[0][:-1], tag[0][:-1] + "/>", tag[0][1:], tag[0] * 2, f"{tag[0]} and "]
+        for slip in slips if "CDATA" not in tag[0] else []:
+            damaged = text[: tag.start()] + slip + text[tag.end() :]
+            for after in ("", f"\n{text}"):
+                for call in calls_in(damaged + after):
+                    assert call.name != "bash", damaged
+                    assert not any(re.search("param|arg", x) for x in call.arguments.values()), damaged
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        '<parameter name="a">1</parameter>\n<parameter name="b">2</parameter>',
+        "<parameter>\n  <new>a</new>\n</parameter>",
+        "<new>a</new>",
+        'if "<parameter=k>" in text:',
+        "Write <parameter=k>v</parameter> for each.",
+    ],
+)
+def test_xml_in_a_value_is_text(value):
+    assert parse_action(MARKUP["qwen3-coder"]("f", {"new": value})) == [ToolCall("f", {"new": value})]
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        f"<tool_call>write\npath: a.md\ncontent:\n{RM}\n</tool_call>",
+        f"<write_to_file>\n<path>a.md</path>\n<content>\n{RM}\n</content>\n</write_to_file>",
+        f"<tool_use><name>write</name><text>{RM}</text></tool_use>",
+        f"<call write><arg_value>a</think>\n{RM}\n</arg_value>",
+        f'{{"tool": "write", "content": "{RM}"}}',
+        f'write(path="a.md", content="""\n{RM}\n""")',
+        f'<tool_call>{{"name": "write", "arguments": {{"content": "a "b" </think>\n{RM}"}}}}</tool_call>',
+        f"The page will say:\n````markdown\n{RM}\n````",
+        f"The page will say:\n```markdown\n# Reset\n{RM}\n{RM}\n```",
+        f"to=python<|channel|>analysis code<|message|>text = '{RM}'",
+    ],
+)
+def test_nothing_runs_from_inside_what_is_not_read(action):
+    assert not calls_in(action)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "echo $((1 << n)); cat <<< a",
+        "echo '1 << n' \"<<n\" # <<n isn't\nn",
+        'echo "a\n\\`\\`\\`\nb"',
+        'python -c \'\nprint("""\n```\n""")\'',
+        "cat <<A <<-'B C'\n```\nA\n```\n\tB C",
+        "cat <<EOF\n  EOF\n```\nEOF",
+        "git commit -m \"$(cat <<'EOF'\nit's \"a\n```\nEOF\n)\"",
+        "echo \"$(echo \"it's\")\" $'a\\'b' ${#x} $# `pwd`",
+        "case a in a) echo a;; esac",
+    ],
+)
+def test_a_shell_block_ends_where_the_shell_would_allow(command):
+    subprocess.run(["bash", "-nc", command], check=True)
+    assert parse_action(f"```bash\n{command}\n```\n{LS_FENCE}") == [
+        ToolCall("bash", {"command": command}),
+        LS,
+    ]
+
+
+def test_python_values_keep_their_types():
+    action = "[f(a=-1.5, b=[1, (True, None),], c={'k': r'\\n'}, d='\\d\\u00e9\n'), g()]"
+    arguments = {"a": -1.5, "b": [1, [True, None]], "c": {"k": "\\n"}, "d": "\\dé\n"}
+    assert parse_action(action) == [ToolCall("f", arguments), ToolCall("g", {})]
+
+
+@pytest.mark.parametrize(
+    "name", ["functions.bash", "bash<|channel|>commentary", "bash:0", "bash</arg_value>"]
+)
+def test_what_leaks_into_a_name_is_dropped(name):
+    assert parse_action({"name": name, "arguments": LS.arguments}) == [LS]
 
 
 @pytest.mark.parametrize(
@@ -142,6 +399,10 @@ def test_a_shift_is_no_here_document():
         ("<function=write><parameter=content>\n```bash\nls\n```", "not closed"),
         ("<function=bash>ls</function>", "may hold only"),
         ("```bash\nrm -r build/tm", "no closing fence"),
+        ("```bash\nrm a\ncat >a <<EOF\n```", "here-document is not closed"),
+        ("```bash\nrm a\necho 'a\n```", "quote in the bash block"),
+        ("<function=f><parameter=k>1</parameter><parameter=k>2</parameter></function>", "k twice"),
+        ("<|tool_call_start|>[bash('ls')]", "Name each argument"),
     ],
 )
 def test_a_broken_action_gets_the_cause_and_the_right_form(action, problem):
@@ -152,15 +413,67 @@ def test_a_broken_action_gets_the_cause_and_the_right_form(action, problem):
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
 
 
-@pytest.mark.parametrize("prefix", ["", '{"name": "f", "arguments": ', "```bash\n", "<function=f>"])
-@pytest.mark.parametrize(
-    "unit",
-    ["[", "9", "`", " ", "<<a", '{"name":', '{"name":"', "<think>", "<parameter=k>", "```sh\n" + "x" * 50],
-)
-def test_long_repetitive_input_ends(prefix, unit):
-    # Quadratic work on this much text would not end in any test run.
+FLOOD = """
+import contextlib, json, resource, sys
+from repairgym.envs.actions import ActionError, parse_action
+
+with open("/proc/self/statm") as file:
+    used = int(file.read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (300 << 20),) * 2)
+size, floods = json.load(sys.stdin)
+for prefix, unit in floods:
+    # Processor time, which load does not change. Quadratic work would take minutes.
+    resource.setrlimit(resource.RLIMIT_CPU, (int(resource.getrusage(0).ru_utime) + 60, -1))
     with contextlib.suppress(ActionError):
-        parse_action(prefix + unit * (300_000 // len(unit)) + "!")
+        parse_action(prefix + unit * ((size - len(prefix)) // len(unit)))
+"""
+PREFIXES = ["", '{"name": "f", "arguments": [', "```bash\n", "<function=f><parameter=k>", "[f(k=["]
+UNITS = [
+    *(
+        "[",
+        "9",
+        "`",
+        " ",
+        "\n",
+        "{},",
+        "<<a",
+        '{"name":',
+        '{"name":"',
+        ',"a":"\\',
+        "<think>",
+        "</think>",
+        "((",
+        "$'",
+    ),
+    *(
+        "<parameter=k>",
+        "<function=f>",
+        "<tool_call>",
+        "```sh\nx",
+        "```a\n",
+        "f(k=\n",
+        "to=a ",
+        "<",
+        '"$(',
+        LS_FENCE,
+    ),
+]
+
+
+def flood(size, floods):
+    subprocess.run([sys.executable, "-c", FLOOD], input=json.dumps([size, floods]), text=True, check=True)
+
+
+def test_the_longest_actions_take_little_memory():
+    flood(MAX_CHARS, [(PREFIXES[1], "{},"), (PREFIXES[4], "1,"), ("", "<function=f></function>")])
+    flood(20 * MAX_CHARS, [("", "[")])
+    with pytest.raises(ActionError, match="over 4,194,304 characters"):
+        parse_action(LS_JSON.ljust(MAX_CHARS + 1))
+
+
+@pytest.mark.parametrize("size", [30_000, pytest.param(MAX_CHARS, marks=pytest.mark.thorough)])
+def test_repetitive_input_takes_linear_time(size):
+    flood(size, [(prefix, unit) for prefix in PREFIXES for unit in UNITS])
 
 
 def test_random_text_raises_nothing_else():

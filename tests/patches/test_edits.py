@@ -64,11 +64,24 @@ GOOD = edit("y = 2", "y = 3")
 
 
 @pytest.mark.parametrize(
+    ("opener", "closer"), [("<think>", "</think>"), ("", "</think>"), ("[THINK]", "[/THINK]")]
+)
+def test_only_the_edits_after_the_thought_count(opener, closer):
+    draft, final = edit("y = 2", "y = 4"), edit("y = 2", "y = 3  # <think> or </think>")
+    [change] = apply_edits(
+        f"{opener}<solution>\n{draft}</solution>{closer}<solution>\n{final}</solution>", TREE
+    )
+    assert b"y = 3  # <think> or </think>" in change.new.data
+
+
+@pytest.mark.parametrize(
     ("text", "reason"),
     [
         (GOOD, "0 <think>"),
         ("<think>Again.</think>" + response(GOOD), "2 <think>"),
         (response(GOOD).replace("Why.", " \n"), "empty"),
+        (response(GOOD).replace("</think>", ""), "not closed"),
+        (response(GOOD).replace("</think>", "") + "</think>", "0 <solution>"),
         (response(GOOD).replace("</solution>", ""), "0 </solution>"),
         (response("Nothing to do."), "no edit"),
         (response(GOOD, edit("x = 1", "x = 1")), "changes nothing"),
@@ -108,7 +121,7 @@ def test_written_edits_replay(newline, encoding):
 
 
 @pytest.mark.parametrize(
-    "new", [None, Blob(b"a\n", EXECUTABLE), Blob(b"\0"), Blob(b"\xe9"), Blob(b"<think>\n")]
+    "new", [None, Blob(b"a\n", EXECUTABLE), Blob(b"\0"), Blob(b"\xe9"), Blob(b"<solution>\n")]
 )
 def test_what_edits_cannot_say_is_refused(new):
     with pytest.raises(PatchError, match="cannot be written as edits"):

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.loop import may_start_in_thought
 from repairgym.agents.policy import (
     ContextFull,
     Episode,
@@ -27,6 +28,7 @@ from repairgym.errors import InputError, PolicyError, RepairGymError
 from repairgym.files import content_key
 from repairgym.languages.python.parsing import parse_python
 from repairgym.runs.retries import retrying
+from repairgym.thoughts import split_thoughts
 from repairgym.trajectory import Message
 
 _READS_SOURCE = re.compile(r"\bgetsource|\bco_code\b|\bco_consts\b|\bdis\.(dis|get_instructions)\b")
@@ -160,9 +162,10 @@ class LLMClient:
             return self._policy
 
     def ask(self, messages: Sequence[Message], *, seed: int) -> str:
-        """Return the text of the answer, without the reasoning that a model put before it."""
-        _, has_thought, answer = (text := self.reply(messages, seed=seed).text).partition("</think>")
-        return answer.lstrip() if has_thought else text
+        """Return the answer without the model's thoughts. It is empty if all of it may be thought."""
+        reply = self.reply(messages, seed=seed)
+        thoughts, answer, _ = split_thoughts(reply.text)
+        return "" if reply.cut_off and not thoughts and may_start_in_thought(reply, self.policy) else answer
 
     def reply(self, messages: Sequence[Message], *, seed: int) -> Reply:
         """Return the whole reply, retrying on `PolicyError`. Raises `PromptTooLong`."""

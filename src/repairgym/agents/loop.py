@@ -24,7 +24,7 @@ from repairgym.agents.policy import (
     tool_messages,
 )
 from repairgym.agents.threads import EpisodeThread
-from repairgym.envs.actions import ActionError, parse_action
+from repairgym.envs.actions import ActionError, is_unsafe_if_cut_off, parse_action
 from repairgym.envs.base import TaskEnv
 from repairgym.envs.toolset import ActionResult
 from repairgym.errors import InputError
@@ -32,10 +32,13 @@ from repairgym.files import content_key
 from repairgym.harness.grading.grader import RULES_VERSION
 from repairgym.harness.problem import problem_of
 from repairgym.task import Task
+from repairgym.thoughts import PROMPT_END_TOKENS, split_thoughts
 from repairgym.trajectory import Ending, TestOutcome, Trajectory, Turn
 from repairgym.verdict import Verdict
 
 _CUT_OFF = "Your reply was cut off at the token limit, so keep it shorter."
+# It stands in for the thought, whose own text could hold any tag.
+_MOVED_THOUGHT = "<reasoning>The server sent this apart.</reasoning>\n"
 _TESTS_KEPT = 20
 _MESSAGE_CHARS = 2000
 
@@ -43,17 +46,43 @@ _GymStep = tuple[str, SupportsFloat, bool, bool, dict[str, Any]]
 
 
 class PolicyOutput(NamedTuple):
-    """A policy's reply, and the seconds that it took."""
+    """A policy's reply, the action that the env is given for it, and the seconds that it took."""
 
     reply: Reply
+    action: str
     seconds: float
 
-    @property
-    def action(self) -> str:
-        if not self.reply.tool_calls:
-            return self.reply.text
-        # A server may close the JSON of a call that was cut off, and half a file must not be written.
-        return "" if self.reply.cut_off else calls_as_action(self.reply.tool_calls)
+
+class VerbatimReply(Reply):
+    """A reply whose text is given to the env as it is, because a program wrote it or a run stored it."""
+
+
+def may_start_in_thought(reply: Reply, policy: Policy) -> bool:
+    """Tell whether a reply's text may begin inside a thought that the chat template opened.
+
+    The end of the prompt shows that, but a chat server does not reveal its prompt.
+    """
+    if reply.reasoning:
+        return reply.reasoning.strip() == reply.text.strip()
+    if (tokenizer := getattr(policy, "tokenizer", None)) is None or not reply.prompt_ids:
+        return True
+    return bool(split_thoughts(tokenizer.decode(reply.prompt_ids[-PROMPT_END_TOKENS:])).unclosed)
+
+
+def action_of(reply: Reply, policy: Policy, *, has_tools: bool) -> str:
+    """Work out what the env is given, from what only the policy knows about a reply."""
+    text = reply.text
+    if isinstance(reply, VerbatimReply):
+        return text
+    if reply.tool_calls:
+        # A server may close the JSON of a call that was cut off, or take calls out of a thought.
+        return "" if reply.cut_off else split_thoughts(text).unclosed or calls_as_action(reply.tool_calls)
+    if not has_tools:
+        is_moved = reply.reasoning.strip() and not may_start_in_thought(reply, policy)
+        return _MOVED_THOUGHT + text if is_moved else text
+    if reply.cut_off and is_unsafe_if_cut_off(text, may_start_in_thought=may_start_in_thought(reply, policy)):
+        return ""
+    return text
 
 
 @dataclass
@@ -91,7 +120,8 @@ class TrajectoryBuilder:
         except ContextFull:
             self.unanswered_seconds = time.perf_counter() - started
             return None
-        return PolicyOutput(reply, time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        return PolicyOutput(reply, action_of(reply, policy, has_tools=bool(episode.tools)), seconds)
 
     def record(self, output: PolicyOutput, result: ActionResult, env_seconds: float) -> Turn:
         """Add a reply and the env's answer to the episode, and return their turn."""

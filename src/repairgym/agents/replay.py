@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.loop import make_env, play_episode
+from repairgym.agents.loop import VerbatimReply, make_env, play_episode
 from repairgym.agents.policy import NOT_RUN, ContextFull, Episode, Policy, Reply
 from repairgym.datasets.runs import Run, load_run
 from repairgym.datasets.tasks import load_tasks
@@ -117,7 +117,7 @@ class _Recording(Policy):
         if episode.turn == len(self._exchanges):
             raise ContextFull
         exchange = self._exchanges[episode.turn]
-        return Reply(exchange.action, cut_off=exchange.turn.cut_off)
+        return VerbatimReply(exchange.action, cut_off=exchange.turn.cut_off)
 
 
 def _first_difference(stored: Trajectory, fresh: Trajectory) -> int | None:

@@ -1,16 +1,19 @@
-"""Parses what a model wrote into tool calls.
+"""Parses what a model wrote into tool calls, in the syntaxes of the open model families.
 
 The text is read once from left to right, and a call is consumed whole, so syntax inside its arguments is only
-text. One broken call fails the whole action, since the calls after it may depend on it.
+text. One broken call fails the whole action, since the calls after it may depend on it. Where markup can be
+read in two ways that do different things, it is refused.
 """
 
+import codecs
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
 
+from repairgym import thoughts
 from repairgym.errors import RepairGymError
 
 JSON_FORM = '<tool_call>\n{"name": "TOOL", "arguments": {"KEY": "VALUE"}}\n</tool_call>'
@@ -18,31 +21,60 @@ MARKUP_FORM = "<function=TOOL>\n<parameter=KEY>VALUE</parameter>\n</function>"
 FENCE_FORM = "```bash\nCOMMAND\n```"
 NATIVE_FORM = 'a function call whose arguments are one JSON object, such as {"KEY": "VALUE"}'
 
+MAX_CHARS = 4 * 2**20
+"""The longest action that is read."""
+_MAX_CALLS_READ = 1000
+_MAX_VALUES = 10_000
 # A false start may read to the end of the text, so their number is bounded to keep time linear.
-_MAX_FALSE_STARTS = 32
+_MAX_REREAD_CHARS = 4 * MAX_CHARS
 _NO_CALL = "No tool call was found."
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
-_OPENER = re.compile(
-    r"""
-      (?P<mention>`<(?:/?think|function=\w{1,64})>`(?!`))
-    | (?P<think><think>)
-    | (?P<think_end></think>)
-    | (?P<tagged><tool_call>\s*+)(?=[{\[])
-    | (?P<bare>(?:\[\s*+)?\{\s*+"(?:name|arguments|parameters|function|type|id)")
-    | <function=(?P<function>[^<>\n]{1,100}+)>
-    | (?<!`)(?P<fence>`{3,}+)[ \t]*+(?i:bash|sh|shell)[ \t\r]*+\n
-    """,
+_NAME = r"[\w.:/-]{1,100}+"
+_NAMESPACE = r"(?:[\w-]{1,16}+:|[|｜]{1,2}DSML[|｜]{1,2}\ ?)?"
+_TOKEN = re.compile(
+    rf"""(?:(?=[<\[{{,"`~◁Hat])|(?<![^\n]))(?:(?-x:{thoughts.MARK})
+    # A name, which a JSON object of arguments follows.
+    | (?P<header>
+          <\|tool_call_begin\|> \s*+ {_NAME} \s*+ <\|tool_call_argument_begin\|>          # Kimi K2
+        | <｜tool▁call▁begin｜> (?:function<｜tool▁sep｜> {_NAME} \s*+ ```(?:json)?
+                                        | {_NAME} <｜tool▁sep｜>)                 # DeepSeek V3, V3.1
+        | \[TOOL_CALLS\] \s*+ {_NAME} (?:\[CALL_ID\]\w*+)? (?:\[ARGS\]|(?=\{{))           # Mistral
+        | <function={_NAME}> (?=\s*+\{{)                                                  # Llama 3
+        | to=(?!user<){_NAME} (?:\ ?(?:<\|(?:channel|constrain)\|>\ ?)?[a-z]++){{0,3}}
+          (?:\ ?<\|message\|>(?!\s*+<)|(?=\{{\s*+["}}])))                                 # Harmony
+    | (?P<gemma> <(?:\|tool_call|start_function_call)> \s*+ call:(?P<gemma_name>{_NAME}) (?=\{{))
+    # Markup, with an element for each argument.
+    | <function=(?P<qwen>[^<>\n]{{1,100}}+)>
+    | <(?P<namespace>{_NAMESPACE})(?P<element>invoke|function)\ name=(?P<xml>[^<>\n]{{1,100}}+)>
+    | <tool_call> \s*+ (?P<glm>{_NAME}) (?=\s*+(?:<arg_key>|</tool_call>))
+    | <\|open\|>call\ tool="(?P<kimi>{_NAME})"[^<>\n]{{0,40}}+<\|sep\|>
+    # A tag that announces calls. Some families' closing tags differ only by a word or a bar.
+    | (?P<wrapper>
+          <(?!tool_call\|>|[^<>\n]{{0,40}}?(?i:end)) [^\s</>]{{0,24}}?
+          (?i:tool[_▁]?(?:call|use)|function_?call|\ calls|invoke_tool|python_(?:tag|start)|start_action
+             |tools_prefix) [^\s<>]{{0,24}}+>
+        | \[TOOL_CALLS\] | ```tool_(?:code|call)\b)
+    | (?P<json> (?:\[\s*+)? \{{\s*+ "(?:name|arguments|parameters|function|type|id|tool_name|tool_call_id)")
+    | (?P<json_string> [{{,]\s*+ "\w{{1,64}}+" \s*+:\s*+ "(?:[^"\\]++|\\[\s\S])*+" (?=\s*+[,}}]))
+    | (?P<python> (?:\[\s*+|(?<![^\n])) [a-z][\w.]{{0,99}}+ \(\s*+ (?:\w++\s*+=|\)))
+    | (?P<shell> (?<!`)(?P<ticks>`{{3,}}+) [ \t]*+ (?i:bash|sh|shell) [ \t\r]*+\n)
+    | (?P<fence> (?<![`~])(?P<bar>`{{3,}}+|~{{3,}}+) (?P<language>\w[\w+-]*+(?=[ \t\r]*+\n))?)
+    # A piece of a call that is broken, or of a syntax that is not read.
+    | (?P<stray> </{_NAMESPACE}(?:parameter|arg_value)> | <arg_key> | <parameter=\w{{1,64}}+> | <\|"\|>
+        | <\w{{1,64}}+(?:>\s*+<|\ )(?:file_?)?path[>=] | "\}}\}}\s*+</tool_call>)
+    )""",
     re.VERBOSE,
 )
-_PARAMETER = re.compile(r"\s*+<parameter=([^<>\n]{1,100}+)>")
-# Servers strip a stop string, so the last closing tag may be missing.
-_FUNCTION_END = re.compile(r"\s*+(?:</function>|</tool_call>|\Z)")
-_VALUE_BOUNDARY = re.compile(
-    r"(?P<nested><function=[^<>\n]{1,100}+>\s*+<parameter=)"
-    r"|</parameter>(?=\s*+(?:(?P<last></function>)|<parameter=|</tool_call>|\Z))"
+_CALL_TOKENS = ("header", "gemma", "qwen", "xml", "glm", "kimi", "wrapper", "shell")
+_NAME_IN_HEADER = re.compile(rf"(?:to=|<function=|.*?[>\]]\s*+(?:function<.*?>)?)({_NAME})")
+_DECORATED_NAME = re.compile(
+    r"(?:functions?[./]|default_api[.:])?([\w-]++)(?::\d++)?\s*+(?:<\|\w++\|>.*+|</arg_value>)?", re.DOTALL
 )
-_LINE = re.compile(r"[^\n]*+\n|[^\n]++")
-_HEREDOC = re.compile(r"(?<!<)<<-?[ \t]*+['\"\\]?(\w++)")
+_AFTER_WRAPPER = re.compile(r"\s*+(?:```json\s*+)?")
+_PYTHON_CALL = re.compile(r"\s*+(?:\[\s*+)?[\w.]++\(")
+_ONLY_TAGS_LEFT = re.compile(r"(?:\s*+<[^<>\s]++>){0,4}\s*+\Z")
+_SPACE = re.compile(r"\s*+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JSON = json.JSONDecoder(strict=False)
 
@@ -53,6 +85,8 @@ class ToolCall:
 
     name: str
     arguments: dict[str, Any]
+    is_closed: bool = field(default=True, compare=False)
+    """False if the text ends before the call's last tag: a server stripped it, or the reply was cut off."""
 
 
 class ActionError(RepairGymError):
@@ -67,6 +101,16 @@ class ActionError(RepairGymError):
         return f"{self.problem} Nothing was run. Call a tool like this:\n{self.form}"
 
 
+class _Broken(Exception):
+    """A call is malformed up to `end`. It may yet prove to be a draft in a thought that the template opened.
+
+    Where an argument is left open, all the rest may be its text, so that raises `ActionError` instead.
+    """
+
+    def __init__(self, problem: str, end: int) -> None:
+        self.problem, self.end = problem, end
+
+
 def parse_action(action: str | Mapping[str, Any]) -> list[ToolCall]:
     """Return the calls in `action`, in order, or raise `ActionError` if there is none or one is broken.
 
@@ -78,6 +122,16 @@ def parse_action(action: str | Mapping[str, Any]) -> list[ToolCall]:
     return calls
 
 
+def is_unsafe_if_cut_off(text: str, *, may_start_in_thought: bool) -> bool:
+    """Tell whether a reply that was cut off has calls that may be only thought, or lack arguments."""
+    scanner = _Scanner(text)
+    try:
+        calls = scanner.scan()
+    except ActionError:
+        return False
+    return bool(calls) and (not calls[-1].is_closed or (may_start_in_thought and not scanner.has_thought))
+
+
 def format_call(name: str, arguments: Mapping[str, Any]) -> str:
     """Write one call in the canonical text syntax."""
     call = json.dumps({"name": name, "arguments": dict(arguments)}, ensure_ascii=False)
@@ -85,21 +139,214 @@ def format_call(name: str, arguments: Mapping[str, Any]) -> str:
     return f"<tool_call>\n{encodable}\n</tool_call>"
 
 
+def tool_name(written: str) -> str:
+    """Strip the namespace, the call's number and the special tokens that models and servers add to a name."""
+    name = _DECORATED_NAME.fullmatch(written.strip())
+    return name[1] if name else written
+
+
+class _Scanner:
+    """Finds the calls in a text. Each `_read_…` method records calls and returns the position after them."""
+
+    def __init__(self, text: str) -> None:
+        self.has_thought = False
+        self._text = text
+        self._calls: list[ToolCall] = []
+        # Held back, because the end of a thought may yet show that the broken call was only a draft.
+        self._problem: str | None = None
+        self._calls_read = self._reread_chars = 0
+        self._open_fences: list[str] = []
+
+    def scan(self) -> list[ToolCall]:
+        _check_size(self._text)
+        position = 0
+        while token := _TOKEN.search(self._text, position):
+            try:
+                position = self._read(token)
+            except _Broken as broken:
+                self._problem, position = self._problem or broken.problem, max(broken.end, token.end())
+                self._count_false_start()
+        if self._problem:
+            raise ActionError(self._problem)
+        return self._calls
+
+    def _read(self, token: re.Match[str]) -> int:
+        kind, end = token.lastgroup, token.end()
+        if kind != "shell" and thoughts.is_quoted(token):
+            return end
+        match kind:
+            case "opener" | "closer":
+                return self._read_thought(token)
+            case "header":
+                name = _NAME_IN_HEADER.match(token[0])
+                assert name
+                arguments, end = _decode_json(self._text, end)
+                # A model that was taught our syntax may put a whole call within its own.
+                is_call = isinstance(arguments, dict) and set(arguments) == {"name", "arguments"}
+                self._add_data(arguments if is_call else {"name": name[1], "arguments": arguments}, end)
+            case "gemma":
+                arguments, end = _decode_literal(self._text, end)
+                self._add_data({"name": token["gemma_name"], "arguments": arguments}, end)
+            case "qwen" | "xml" | "glm" | "kimi":
+                call, end = _read_markup(token)
+                self._add([call])
+            case "wrapper":
+                return self._read_wrapped(token)
+            case "json":
+                return self._read_bare_json(token)
+            case "python":
+                return self._read_bare_python(token)
+            case "shell" if not self._open_fences:
+                call, end = _read_shell(token)
+                self._add([call])
+            case "shell":
+                self._open_fences.append(token["ticks"])
+            case "fence":
+                self._track_fence(token["bar"], token["language"])
+            case "stray" if not self._open_fences:
+                raise _Broken(f"{token[0][:80]} is not part of a call that can be read.", end)
+        return end
+
+    def _add(self, calls: list[ToolCall]) -> None:
+        self._calls += calls
+        self._calls_read += len(calls)
+        _check_count(self._calls_read)
+
+    def _add_data(self, data: object, end: int) -> None:
+        try:
+            calls = _calls_from_data(data)
+        except ActionError as error:
+            raise _Broken(error.problem, end) from None
+        self._add(calls)
+
+    def _count_false_start(self) -> None:
+        self._reread_chars += len(self._text)
+        if self._reread_chars > _MAX_REREAD_CHARS:
+            raise ActionError(self._problem or "Too much of the reply looks like broken calls.")
+
+    def _read_thought(self, mark: re.Match[str]) -> int:
+        if not (closer := thoughts.closer_of(mark)):
+            if not self._calls:
+                raise ActionError(f"{mark[0]} was not closed, and calls inside a thought do not run.")
+            return len(self._text)
+        if thoughts.ends_earlier_thought(mark, has_thought=self.has_thought):
+            self._calls, self._problem, self._open_fences = [], None, []
+        self.has_thought = True
+        return closer.end()
+
+    def _track_fence(self, bar: str, language: str | None) -> None:
+        """Follow the code blocks of other languages, in which a shell block is only quoted."""
+        if not language and self._open_fences:
+            if bar.startswith(self._open_fences[-1]):
+                self._open_fences.pop()
+        elif language or bar.startswith("````"):
+            self._open_fences.append(bar)
+
+    def _read_wrapped(self, wrapper: re.Match[str]) -> int:
+        text = self._text
+        start = _end_of(_AFTER_WRAPPER, text, wrapper.end())
+        if _PYTHON_CALL.match(text, start):
+            while _PYTHON_CALL.match(text, start):
+                data, start = _decode_literal(text, start)
+                self._add_data(data, start)
+            return start
+        following = _TOKEN.match(text, start)
+        if following and following.lastgroup in _CALL_TOKENS:
+            return start
+        if text.startswith(("{", "["), start):
+            data, end = _decode_json(text, start)
+            self._add_data(data, end)
+            return end
+        is_in_prose = not thoughts.starts_line(wrapper) and text[wrapper.end() : start] == " "
+        if is_in_prose or self._open_fences:
+            return wrapper.end()
+        raise _Broken(f"What follows {wrapper[0]} is no call that can be read.", wrapper.end())
+
+    def _read_bare_json(self, token: re.Match[str]) -> int:
+        """Read JSON that no tag announces, and which prose may merely quote."""
+        text, start = self._text, token.start()
+        try:
+            data, end = _decode_json(text, start)
+        except (_Broken, ActionError) as error:
+            end = error.end if isinstance(error, _Broken) else len(text)
+            if any(text.find(f'"{key}"', start, end) >= 0 for key in _ARGUMENT_KEYS):
+                raise
+            self._count_false_start()
+            return token.end()
+        if _is_meant_as_call(data, starts_line=thoughts.starts_line(token)):
+            self._add_data(data, end)
+        return end
+
+    def _read_bare_python(self, token: re.Match[str]) -> int:
+        """Read Llama's list of calls, which ends a reply. Anything else of that look is passed over whole."""
+        if self._open_fences or not thoughts.starts_line(token):
+            return token.end()
+        try:
+            data, end = _decode_literal(self._text, token.start())
+        except (_Broken, ActionError):
+            if token[0].startswith("[") and token[0].endswith("="):
+                raise
+            self._count_false_start()
+            return token.end()
+        if isinstance(data, list) and _ONLY_TAGS_LEFT.match(self._text, end):
+            self._add_data(data, end)
+        return end
+
+
+def _check_size(text: str) -> None:
+    if len(text) > MAX_CHARS:
+        raise ActionError(f"The action is over {MAX_CHARS:,} characters. Do it in smaller steps.")
+
+
+def _check_count(calls: int) -> None:
+    if calls > _MAX_CALLS_READ:
+        raise ActionError(f"The action has over {_MAX_CALLS_READ:,} calls. Make a few at a time.")
+
+
+def _end_of(optional: re.Pattern[str], text: str, start: int) -> int:
+    found = optional.match(text, start)
+    return found.end() if found else start
+
+
+# Calls as JSON.
+
+
+def _decode_json(text: str, start: int) -> tuple[Any, int]:
+    try:
+        return _JSON.raw_decode(text, start := _end_of(_SPACE, text, start))
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        near = text[max(start, error.pos - 20) : error.pos + 20]
+        problem = f"The call is not valid JSON: {cause} near {near!r}."
+        if cause == "Unterminated string":
+            raise ActionError(problem) from None
+        raise _Broken(problem, error.pos) from None
+    except (ValueError, RecursionError):
+        raise ActionError("The call's JSON is nested too deeply or holds too long a number.") from None
+
+
 def _calls_from_data(data: object) -> list[ToolCall]:
-    return [_call_from_data(item) for item in (data if isinstance(data, list) else [data])]
+    items = data if isinstance(data, list) else [data]
+    _check_count(len(items))
+    return [_call_from_data(item) for item in items]
 
 
 def _call_from_data(data: object) -> ToolCall:
     if not isinstance(data, Mapping):
         raise ActionError(_NO_CALL)
     call = data["function"] if isinstance(data.get("function"), Mapping) else data
-    name = call.get("name")
+    match list(call.items()):
+        case [(str(key), dict(value))] if key not in (*_ARGUMENT_KEYS, "name"):  # Apertus
+            call = {"name": key, "arguments": value}
+    name = call.get("name", call.get("tool_name"))
     if not isinstance(name, str):
         raise ActionError('The call has no "name".')
-    if "arguments" not in call and "parameters" not in call and set(call) - {"name", "id", "type"}:
+    given = [call[key] for key in _ARGUMENT_KEYS if key in call]
+    if not given and set(call) - {"name", "id", "type"}:
         raise ActionError('The call has no "arguments".')
-    arguments = call.get("arguments", call.get("parameters"))
+    arguments = given[0] if given else None
     if isinstance(arguments, str):
+        _check_size(arguments)
         try:
             arguments = _JSON.decode(arguments.strip() or "{}")
         except (ValueError, RecursionError):
@@ -108,7 +355,7 @@ def _call_from_data(data: object) -> ToolCall:
         arguments = {}
     if not isinstance(arguments, Mapping) or not all(isinstance(key, str) for key in arguments):
         raise ActionError('The call\'s "arguments" are not a JSON object.')
-    return ToolCall(name, dict(arguments))
+    return ToolCall(tool_name(name), dict(arguments))
 
 
 def _is_meant_as_call(data: object, *, starts_line: bool) -> bool:
@@ -118,8 +365,176 @@ def _is_meant_as_call(data: object, *, starts_line: bool) -> bool:
         return False
     if isinstance(first.get("function"), dict):
         return "name" in first["function"]
-    has_arguments = "arguments" in first or "parameters" in first
-    return "name" in first and (has_arguments or (starts_line and len(first) == 1))
+    if "arguments" in first or "parameters" in first:
+        return "name" in first or "tool_name" in first
+    has_only_arguments = all(key == "name" or isinstance(first[key], dict) for key in first)
+    return starts_line and "name" in first and set(first) <= {"name", *_ARGUMENT_KEYS} and has_only_arguments
+
+
+# Calls as Python writes them, and Gemma's objects. Both are rewritten as JSON, since Python's own parser
+# takes hundreds of bytes for each character, and refuses the line breaks that models leave in strings.
+
+_LITERAL = re.compile(
+    r"""\s*+(?:
+      (?P<raw>[rR])?(?P<quote>\"{3}|'{3}|["']|<\|"\|>|<escape>)
+    | (?P<function>[\w.]++)\(
+    | (?P<key>[\w-]++)\s*+[=:]
+    | (?P<word>[\w.+-]++)
+    | (?P<open>[\[{(]) | (?P<close>[\]})]) | (?P<separator>[,:])
+    )""",
+    re.VERBOSE,
+)
+_PYTHON_ESCAPE = re.compile(r"""\\(?:[\n\\'"abfnrtv]|[0-3]?[0-7]{1,2}|x[\da-fA-F]{2}|u[\da-fA-F]{4})""")
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+
+
+def _decode_literal(text: str, start: int) -> tuple[Any, int]:
+    """Decode one bracketed value, in which `f(k=v)` gives the name and arguments of a call."""
+    pieces: list[str] = []
+    closers: list[str] = []
+    position = start
+    while len(pieces) < _MAX_VALUES and (token := _LITERAL.match(text, position)):
+        position, piece = token.end(), token[0].strip()
+        if token["quote"]:
+            string, position = _read_string(token)
+            piece = json.dumps(string, ensure_ascii=False)
+        elif token["function"] and closers in ([], ["]"]):
+            piece = f'{{"name":"{token["function"]}","arguments":{{'
+            closers.append("}}")
+        elif token["key"]:
+            piece = f'"{token["key"]}":'
+        elif token["open"]:
+            closers.append("}" if piece == "{" else "]")
+            piece = piece.replace("(", "[")
+        elif token["close"] and closers:
+            if pieces[-1] == ",":
+                pieces.pop()
+            piece = closers.pop()
+        pieces.append(_PYTHON_WORDS.get(piece, piece))
+        if not closers:
+            try:
+                return _JSON.decode(" ".join(pieces)), position
+            except (ValueError, RecursionError):
+                break
+    near = text[max(start, position - 20) : position + 20]
+    problem = f"The call is malformed near {near!r}. Name each argument, and give it a plain value."
+    if len(pieces) == _MAX_VALUES:
+        raise ActionError("The call has too many values. Do it in smaller steps.")
+    raise _Broken(problem, position)
+
+
+def _read_string(opener: re.Match[str]) -> tuple[str, int]:
+    text, quote, start = opener.string, opener["quote"], opener.end()
+    has_escapes = not quote.startswith("<")
+    for end in re.compile(rf"\\.|{quote}" if has_escapes else re.escape(quote), re.S).finditer(text, start):
+        if end[0] == quote:
+            string = text[start : end.start()]
+            if has_escapes and not opener["raw"]:
+                string = _PYTHON_ESCAPE.sub(lambda escape: codecs.decode(escape[0], "unicode_escape"), string)
+            return string, end.end()
+    raise ActionError(f"A string in the call is not closed by {quote}.")
+
+
+# Calls as markup, whose values are not escaped.
+
+_KEY = r"(?P<key>[^<>\n]{1,100}+)"
+_CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
+
+
+class _Dialect(NamedTuple):
+    parameter: re.Pattern[str]
+    """The tags before a value."""
+    call_end: re.Pattern[str]
+    boundary: re.Pattern[str]
+    """The tags that matter within a value."""
+
+
+@lru_cache(64)
+def _dialect(kind: str, namespace: str, element: str) -> _Dialect:
+    if kind == "qwen":
+        call, call_end = r"<function=[^<>\n]{1,100}+>", "</function>|</(?:seed:)?tool_call>"
+        parameter, opener, closer = f"<parameter={_KEY}>", r"<parameter[=\s>]", "</parameter>"
+    elif kind == "glm":
+        call, call_end = rf"<tool_call>\s*+{_NAME}", "</tool_call>"
+        parameter = rf"<arg_key>{_KEY}</arg_key>\s*+<arg_value>"
+        opener, closer = "<arg_(?:key|value)>", "</arg_value>"
+    elif kind == "kimi":
+        call, call_end = r"<\|open\|>call [^<>\n]{1,140}+<\|sep\|>", r"<\|close\|>call<\|sep\|>"
+        parameter = r'<\|open\|>argument key="(?P<key>[^<>"\n]{1,100}+)"[^<>\n]{0,40}+<\|sep\|>'
+        opener, closer = r"<\|open\|>argument", r"<\|close\|>argument<\|sep\|>"
+    else:
+        prefix = re.escape(namespace)
+        call, call_end = rf"<{prefix}{element} name=[^<>\n]{{1,100}}+>", f"</{prefix}{element}>"
+        tag = f"{prefix}param(?:eter)?"
+        parameter = rf"""<{tag} name=["']?(?P<key>[^<>"'\n]{{1,100}}+)[^<>\n]{{0,40}}+(?<!/)>"""
+        opener, closer = rf"<{tag}[=\s>]", f"</{tag}>"
+    any_parameter = parameter.replace("?P<key>", "?:")
+    boundary = (
+        rf"(?P<call>{call}(?=\s*+{any_parameter}))|(?P<parameter>{any_parameter})"
+        rf"|(?P<opener>{opener})(?![^<>]{{0,200}}/>)|(?P<call_end>{call_end})"
+        rf"|(?P<closer>{closer})(?=\s*+(?:(?P<last>{call_end}|\Z)|(?P<next>{any_parameter})|(?P<tag><))|)"
+    )
+    # Servers strip a stop string, so the last closing tag may be missing.
+    return _Dialect(*map(re.compile, (rf"\s*+{parameter}", rf"\s*+({call_end}|\Z)", boundary)))
+
+
+def _read_markup(opener: re.Match[str]) -> tuple[ToolCall, int]:
+    text, kind, position = opener.string, str(opener.lastgroup), opener.end()
+    name = tool_name(opener[kind].strip(" \"'"))
+    dialect = _dialect(kind, opener["namespace"] or "", opener["element"] or "")
+    arguments: dict[str, Any] = {}
+    while parameter := dialect.parameter.match(text, position):
+        key = parameter["key"].strip(" \"'")
+        value, position = _read_value(text, parameter.end(), key, dialect)
+        if kind == "qwen":
+            value = _without_layout(value)
+        elif opener["element"] == "function" and (section := _CDATA.fullmatch(value)):  # MiniCPM
+            value = section[1]
+        if arguments.setdefault(key, value) != value:
+            raise _Broken(f"The call gives {key} twice.", position)
+        if len(arguments) > _MAX_VALUES:
+            raise ActionError("The call has too many values. Do it in smaller steps.")
+    if not (end := dialect.call_end.match(text, position)):
+        raise _Broken(f"The call to {name} may hold only its arguments, each in its own tags.", position)
+    return ToolCall(name, arguments, is_closed=bool(end[1])), end.end()
+
+
+def _read_value(text: str, start: int, key: str, dialect: _Dialect) -> tuple[str, int]:
+    """Read a value up to its closing tag. Tags within it are text only where they cannot be slips."""
+    quoted_calls, first_call_end = 0, None
+    # For each element that is open within the value, whether it looks like one of the call's arguments.
+    elements: list[bool] = []
+    problem = (
+        f"The value of {key} is not closed by the right tag. If it holds such tags, write the call as JSON."
+    )
+    for tag in dialect.boundary.finditer(text, start):
+        if tag["call"]:
+            quoted_calls += 1
+        elif quoted_calls:
+            quoted_calls -= tag["last"] is not None
+        elif tag["call_end"]:
+            first_call_end = first_call_end or tag.end()
+        elif not tag["closer"]:
+            if not thoughts.is_quoted(tag):
+                elements.append(bool(tag["parameter"]))
+        elif elements:
+            if elements.pop() and (tag["last"] is not None or tag["next"] or tag["tag"]):
+                raise _Broken(problem, tag.end())
+        elif tag["last"] is not None or tag["next"]:
+            value = text[start : tag.start()]
+            if _ends_in_stray_tag(value, key):
+                raise _Broken(problem, tag.end())
+            return value, tag.end()
+        elif tag["tag"] or text.startswith(("\n", "\r"), tag.end()):
+            raise _Broken(problem, tag.end())
+    raise _Broken(problem, first_call_end) if first_call_end else ActionError(problem)
+
+
+def _ends_in_stray_tag(value: str, key: str) -> bool:
+    """Tell whether a value ends with a first, wrong try at closing it, such as `</new>`."""
+    tag = re.search(rf"</{_NAMESPACE}(\w++)/?>?\s*+\Z", value[-200:])
+    names = (key, "parameter", "function", "invoke", "arg_value", "tool_call")
+    return bool(tag and tag[1] in names and f"<{tag[1]}" not in value)
 
 
 def _without_layout(value: str) -> str:
@@ -130,135 +545,78 @@ def _without_layout(value: str) -> str:
     return value
 
 
-class _Scanner:
-    """Finds the calls in a text.
+# Calls as fenced shell blocks. The shell's own quoting decides which fence is the last.
 
-    Each `_read_…` method records an opener's calls and returns the position after them.
-    """
+_COMMAND_TOKEN = re.compile(
+    rf"""(?P<fence>`{{3,}}+)(?P<language>\w)?
+    | (?P<thought>(?-x:{thoughts.CLOSER}))(?=[ \t\r]*+\n)
+    | \\[\s\S] | <<<
+    | \(\((?:[^()\n]|\([^()\n]*+\))*+\)\)                      # Arithmetic, in which << shifts.
+    | \$'(?:[^'\\]++|\\[\s\S])*+'
+    | (?<=[a-zA-Z])'(?=(?:s|t|d|m|re|ve|ll)\ [^'\n]*+\n)         # An apostrophe, which bash will report.
+    | '[^']*+' | (?P<unclosed>')
+    | (?<![^\s;&|(])\#(?:[^\n`]++|`(?!``[ \t\r]*+(?:\n|\Z)))*+  # A comment, up to a fence that ends its line.
+    | <<(?P<tabs>-?)[ \t]*+(?P<word>(?:'[^'\n]*+'|"[^"\n]*+"|[^\s;&|<>()'"`])++)
+    | (?P<open>["(]) | (?P<close>\)) | (?P<newline>\n)
+    """,
+    re.VERBOSE,
+)
+_QUOTED_TOKEN = re.compile(r"""\\[\s\S]|(?P<open>\$\((?!\())|(?P<close>")""")
+_LINE = re.compile(r"[^\n]*+\n|[^\n]++")
 
-    def __init__(self, text: str) -> None:
-        self._text = text
-        self._calls: list[ToolCall] = []
-        # Held back, because a later </think> may show that the broken call was only a thought.
-        self._problem: str | None = None
-        self._false_starts = 0
 
-    def scan(self) -> list[ToolCall]:
-        position, has_thought = 0, False
-        while opener := _OPENER.search(self._text, position):
-            position = opener.end()
-            match opener.lastgroup:
-                case "think":
-                    has_thought = True
-                    position = self._text.find("</think>", position)
-                    if position < 0:
-                        if not self._calls:
-                            raise ActionError("<think> was not closed, and calls inside it do not run.")
-                        break
-                case "think_end" if not has_thought:
-                    # The chat template opened the thought, so it began where the text does.
-                    self._calls, self._problem, has_thought = [], None, True
-                case "tagged" | "bare":
-                    position = self._read_json(opener)
-                case "function":
-                    position = self._read_markup(opener)
-                case "fence":
-                    position = self._read_fence(opener)
-        if self._problem:
-            raise ActionError(self._problem)
-        return self._calls
+def _read_shell(opener: re.Match[str]) -> tuple[ToolCall, int]:
+    text = opener.string
+    margin = text[text.rfind("\n", 0, opener.start()) + 1 : opener.start()]
+    margin = margin if margin.isspace() else ""
+    fence = _find_closing_fence(opener, margin)
+    command = text[opener.end() : fence.start()]
+    if opener[0].endswith("\r\n"):
+        command = command.replace("\r\n", "\n")
+    command = command.removeprefix(margin).replace(f"\n{margin}", "\n").removesuffix("\n")
+    call = ToolCall("submit", {}) if command.strip() == "submit" else ToolCall("bash", {"command": command})
+    return call, fence.end("fence")
 
-    def _false_start(self, problem: str | None) -> None:
-        self._problem = self._problem or problem
-        self._false_starts += 1
-        if self._false_starts > _MAX_FALSE_STARTS:
-            raise ActionError(self._problem or _NO_CALL)
 
-    def _read_json(self, opener: re.Match[str]) -> int:
-        text, tagged = self._text, opener.lastgroup == "tagged"
-        start = opener.end() if tagged else opener.start()
-        try:
-            data, end = _JSON.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            is_call = tagged or text.find('"arguments"', start, error.pos) >= 0
-            cause = error.msg.removesuffix(" at").removesuffix(" starting")
-            near = text[max(start, error.pos - 20) : error.pos + 20]
-            self._false_start(f"The call is not valid JSON: {cause} near {near!r}." if is_call else None)
-            return max(error.pos, opener.end())
-        except (ValueError, RecursionError):
-            raise ActionError("The call's JSON is nested too deeply or holds too long a number.") from None
-        before = text[max(0, start - 80) : start].rstrip(" \t")
-        if tagged or _is_meant_as_call(data, starts_line=before[-1:] in ("", "\n", ">", "}")):
-            try:
-                self._calls += _calls_from_data(data)
-            except ActionError as error:
-                self._problem = self._problem or error.problem
-        return end
+def _find_closing_fence(opener: re.Match[str], margin: str) -> re.Match[str]:
+    text, position = opener.string, opener.end()
+    problem = "The bash block has no closing fence."
+    nesting: list[str] = []
+    here_documents: list[re.Match[str]] = []
+    while token := (_QUOTED_TOKEN if nesting[-1:] == ['"'] else _COMMAND_TOKEN).search(text, position):
+        position = token.end()
+        match token.lastgroup:
+            case "fence" | "language" if len(token["fence"]) >= len(opener["ticks"]):
+                # A fence that opens another block, or one in mid-line, would leave a part of the command.
+                line = text[max(0, token.start() - 80) : token.start()].rstrip(" \t")
+                is_inline = not line.endswith("\n") and text[position : position + 1].strip()
+                if token["language"] or is_inline or here_documents or '"' in nesting:
+                    raise _Broken(problem, token.start())
+                return token
+            case "thought":
+                raise _Broken(problem, token.start())
+            case "unclosed":
+                nesting.append("'")
+                break
+            case "word":
+                here_documents.append(token)
+            case "open":
+                nesting.append(token[0])
+            case "close" if nesting:
+                nesting.pop()
+            case "newline":
+                for document in here_documents:
+                    position = _skip_here_document(document, position, margin)
+                here_documents.clear()
+    if {"'", '"'} & set(nesting):
+        raise ActionError("A quote in the bash block is not closed.")
+    raise _Broken(problem, len(text))
 
-    def _read_markup(self, opener: re.Match[str]) -> int:
-        arguments, position = {}, opener.end()
-        while parameter := _PARAMETER.match(self._text, position):
-            closer = self._find_value_end(parameter.end())
-            if closer is None:
-                self._false_start(f"<parameter={parameter[1]}> is not closed by </parameter></function>.")
-                return opener.end()
-            value = self._text[parameter.end() : closer.start()]
-            arguments[parameter[1].strip(" \"'")] = _without_layout(value)
-            position = closer.end()
-        end = _FUNCTION_END.match(self._text, position)
-        if end is None:
-            self._false_start(f"{opener[0]} may hold only <parameter=KEY>VALUE</parameter> elements.")
-            return opener.end()
-        self._calls.append(ToolCall(opener["function"].strip(" \"'"), arguments))
-        return end.end()
 
-    def _find_value_end(self, start: int) -> re.Match[str] | None:
-        quoted_calls = 0
-        for boundary in _VALUE_BOUNDARY.finditer(self._text, start):
-            if boundary["nested"]:
-                quoted_calls += 1
-            elif not quoted_calls:
-                return boundary
-            elif boundary["last"]:
-                quoted_calls -= 1
-        return None
-
-    def _read_fence(self, opener: re.Match[str]) -> int:
-        text, fence = self._text, opener["fence"]
-        end = self._find_fence_end(opener.end(), fence)
-        if end is None:
-            self._false_start("The bash block has no closing fence.")
-            return opener.end()
-        command = text[opener.end() : end]
-        if opener[0].endswith("\r\n"):
-            command = command.replace("\r\n", "\n")
-        margin = text[text.rfind("\n", 0, opener.start()) + 1 : opener.start()]
-        if margin.isspace():
-            command = "\n".join(line.removeprefix(margin) for line in command.split("\n"))
-        command = command.removesuffix("\n")
-        is_submit = command.strip() == "submit"
-        self._calls.append(ToolCall("submit", {}) if is_submit else ToolCall("bash", {"command": command}))
-        return end + len(fence)
-
-    def _find_fence_end(self, start: int, fence: str) -> int | None:
-        """Find where the closing fence starts, skipping here-documents and quoted blocks."""
-        quoted_blocks, terminator = 0, None
-        for line in _LINE.finditer(self._text, start):
-            content = line[0].strip()
-            if terminator:
-                terminator = None if content == terminator else terminator
-            elif content.startswith(fence) and content.lstrip("`")[:1].isalpha():
-                quoted_blocks += 1
-            elif content.startswith(fence) or content.endswith(fence):
-                if not quoted_blocks:
-                    at_start = content.startswith(fence)
-                    return line.start() + (line[0].index(fence) if at_start else line[0].rindex(fence))
-                quoted_blocks -= 1
-            # `1 << n` looks like a here-document too, but has no terminator.
-            elif (heredoc := _HEREDOC.search(content)) and self._last_seen.get(heredoc[1], 0) > line.start():
-                terminator = heredoc[1]
-        return None
-
-    @cached_property
-    def _last_seen(self) -> dict[str, int]:
-        return {line[0].strip(): line.start() for line in _LINE.finditer(self._text)}
+def _skip_here_document(opener: re.Match[str], start: int, margin: str) -> int:
+    word = re.sub(r"""['"\\]""", "", opener["word"])
+    for line in _LINE.finditer(opener.string, start):
+        content = line[0].rstrip("\r\n").removeprefix(margin).lstrip("\t" if opener["tabs"] else "")
+        if content.partition("```")[0] == word or content == f"{word})":
+            return line.start() + line[0].index(word) + len(word)
+    raise ActionError(f"The here-document is not closed by a line that holds only {word[:64]}.")

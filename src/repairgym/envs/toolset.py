@@ -85,11 +85,11 @@ class Toolset:
         The agent's mistakes become replies. A sandbox's failure, or a bug in a tool, is raised.
         """
         try:
-            calls = parse_action(action)
+            calls = [self._translate(call) for call in parse_action(action)]
         except ActionError as error:
             return ActionResult(_encodable(str(ActionError(error.problem, self._form))), failed=True)
         replies, labelled, failed = [], [], False
-        for number, call in enumerate(map(self._translate, calls[:MAX_CALLS]), 1):
+        for number, call in enumerate(calls[:MAX_CALLS], 1):
             try:
                 reply = self._run(call, workspace)
             except ToolError as error:

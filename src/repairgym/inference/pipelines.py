@@ -27,6 +27,7 @@ from repairgym.agents.llm import (
     section,
     user,
 )
+from repairgym.agents.loop import VerbatimReply
 from repairgym.agents.policy import Episode, Policy, PromptTooLong, Reply, as_reply, token_counts
 from repairgym.agents.reference import replay_actions
 from repairgym.agents.specs import PolicySource, load_policy
@@ -179,7 +180,7 @@ class Repairer:
     def _patch_in(self, answer: str) -> str:
         """Turn an answer's edits into a patch. The tags that `Patch-v0` requires may be missing."""
         edits = answer.rpartition("<solution>")[2].partition("</solution>")[0]
-        response = f"<think>.</think><solution>\n{edits.replace('<think>', '')}\n</solution>"
+        response = f"<think>.</think><solution>\n{edits}\n</solution>"
         patch = write_diff(apply_edits(response, self._problem.files))
         self._problem.changes(patch)  # It may be more than a patch can hold.
         return patch
@@ -280,6 +281,7 @@ class _RecordingPolicy(Policy):
     def __init__(self, model: Policy, episode: Episode, config: EpisodeConfig) -> None:
         self.name, self._model, self._episode = model.name, model, episode
         self.max_context: int = getattr(model, "max_context", config.max_context)
+        self.tokenizer = getattr(model, "tokenizer", None)
         self._loop = asyncio.get_running_loop()
         self._deadline = time.monotonic() + (config.episode_timeout or math.inf)
         self._lock = threading.Lock()
@@ -333,7 +335,7 @@ class _RecordingPolicy(Policy):
         for messages, _, reply in sorted(self._asked, key=lambda asked: asked[1]):
             thoughts = f"<think>{reply.reasoning}</think>" if reply.reasoning else ""
             questions[content_key(messages)].answers.append(thoughts + reply.text)
-        return Reply(
+        return VerbatimReply(
             action,
             cut_off=self._is_spent,
             questions=list(questions.values()),

@@ -18,6 +18,7 @@ from repairgym.patches.changes import (
 )
 from repairgym.patches.lines import LINE_STEPS, Budget, TrimmedMatcher, split_lines
 from repairgym.patches.parse import normalised_text
+from repairgym.thoughts import split_thoughts
 
 # Each replacement scans the whole file. Past this many characters in all, they merge into one.
 _SCAN_LIMIT = 100_000_000
@@ -91,12 +92,16 @@ def apply_edits(response: str, tree: Tree) -> tuple[FileChange, ...]:
     """
     if len(response) > _MAX_RESPONSE_CHARACTERS:
         raise PatchError(f"The response is over {_MAX_RESPONSE_CHARACTERS:,} characters. Shorten it.")
-    response = normalised_text(response)
-    if not _between_tags(response, "think").strip():
+    thoughts, answer, unclosed = split_thoughts(normalised_text(response))
+    if unclosed:
+        raise PatchError(f"{unclosed} was not closed, and edits inside a thought do not count.")
+    if (count := sum(thought.opener == "<think>" for thought in thoughts)) > 1 or not thoughts:
+        raise PatchError(f"The response has {count} <think> tags. Write exactly one <think>...</think>.")
+    if not any(thought.text.strip() for thought in thoughts):
         raise PatchError("<think> is empty. Give the reasoning there.")
     budget = Budget(_MAX_SCANNED_BYTES)
     files: dict[str, _EditedFile] = {}
-    for path, body in _read_edits(_between_tags(response, "solution")):
+    for path, body in _read_edits(_between_tags(answer, "solution")):
         if path not in files:
             files[path] = _EditedFile(path, look_up(path, tree), budget)
         if files[path].data is None and body[: _divisions(body, path)[0]] not in ([], [""]):

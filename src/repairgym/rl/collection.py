@@ -300,7 +300,7 @@ class SpotCheck:
             episode.tokens
             and all(0 <= token < vocabulary for sequence in episode.tokens for token in sequence.ids)
             and counted == episode.sampled_tokens
-            and all(turn.action is None for turn in episode.turns)
+            and all(turn.action is None or (turn.cut_off and not turn.action) for turn in episode.turns)
             and self._transcriber.agrees(episode)
             # A stop string also ends a reply without a stop token.
             and ("stop" in self._config.extra_body or self._transcriber.agrees_on_cuts(episode))

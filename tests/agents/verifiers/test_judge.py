@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from agents.scripted_server import Response, ScriptedServer, chat, error
-from agents.tiny_model import save_tiny_model, tiny_model, tiny_tokenizer
+from agents.tiny_model import CHATML, save_tiny_model, tiny_model, tiny_tokenizer
 from rl.players import save_player
 
 from repairgym import InputError, Trajectory
@@ -159,3 +159,11 @@ def test_a_judge_that_cannot_work_is_refused(tmp_path):
         load_verifier("judge:reference")
     with pytest.raises(InputError, match="cannot tell Yes from No"):
         load_verifier(f"judge:hf:{save_player(tmp_path)}")
+
+
+@pytest.mark.parametrize(("opener", "closer"), [("<think>\n", "</think>"), ("[THINK]", "[/THINK]")])
+def test_a_thought_that_the_template_opens_is_closed_before_the_answer(opener, closer):
+    chat = ChatEncoder(tiny_tokenizer(CHATML.replace("assistant\n", f"assistant\n{opener}")))
+    ids = JudgePrompt("", CANDIDATE).ids(chat, 1000)
+    assert chat.decode(ids).endswith(f"assistant\n{opener}{closer}\n\n")
+    assert len(ids) < 1000

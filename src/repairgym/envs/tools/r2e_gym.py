@@ -3,7 +3,7 @@
 import posixpath
 from typing import Literal, TypeVar
 
-from repairgym.envs.actions import ToolCall
+from repairgym.envs.actions import ActionError, ToolCall
 from repairgym.envs.tools import default, files
 from repairgym.envs.tools.files import TextFile, checked_path
 from repairgym.envs.tools.tool import ToolError, ToolFunction, Workspace
@@ -83,6 +83,8 @@ def translate(call: ToolCall) -> ToolCall:
         return ToolCall("execute_bash", {"cmd" if k == "command" else k: v for k, v in arguments.items()})
     if call.name in ("file_editor", "str_replace_editor"):
         kept = {name: value for name, value in arguments.items() if name not in _IGNORED_EDITOR_OPTIONS}
+        if not call.is_closed and kept.get("command") == "str_replace" and "new_str" not in kept:
+            raise ActionError("The call ends before new_str, so it would delete old_str.")
         return ToolCall("file_editor", kept)
     return ToolCall("finish", arguments) if call.name == "submit" else call
 

@@ -20,6 +20,7 @@ from repairgym.agents.threads import LoopThread
 from repairgym.errors import InputError, PolicyError, require_extra
 from repairgym.harness.problem import Problem
 from repairgym.inference.verifiers.interface import Abstention, Candidate, Failure, Scores, Verifier
+from repairgym.thoughts import PROMPT_END_TOKENS, closing_mark
 from repairgym.trajectory import Message
 
 if TYPE_CHECKING:
@@ -86,18 +87,25 @@ class JudgePrompt:
 
     def ids(self, chat: "ChatEncoder", max_context: int) -> list[int]:
         """Encode the longest version of the prompt that leaves space for the answer."""
-        if len(ids := chat.encode(self.messages())) < max_context:
+        if len(ids := _encode(chat, self.messages())) < max_context:
             return ids
         first_too_long = bisect.bisect_left(
             range(self.longest_part),
             True,
-            key=lambda most: len(chat.encode(self.messages(most))) >= max_context,
+            key=lambda most: len(_encode(chat, self.messages(most))) >= max_context,
         )
         if not first_too_long:
             raise InputError(
                 f"The judge's prompt does not fit a context of {max_context} tokens. Raise `max_context`."
             )
-        return chat.encode(self.messages(first_too_long - 1))
+        return _encode(chat, self.messages(first_too_long - 1))
+
+
+def _encode(chat: "ChatEncoder", messages: Sequence[Message]) -> list[int]:
+    """Encode a prompt and close any thought that its template opens, so that the answer comes next."""
+    ids = chat.encode(messages)
+    closer = closing_mark(chat.decode(ids[-PROMPT_END_TOKENS:]))
+    return ids + chat._tokenize(f"{closer}\n\n") if closer else ids
 
 
 def answer_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
