@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 
 _TAG = (
-    r"(?:\w{1,16}[:_|])?"
-    r"(?i:think(?:ing)?|thoughts?|reasoning|reflection|scratch_?pad|analysis|inner_monologue)"
-    r"(?:[:_]\w{1,16})?"
+    r"(?!(?<=\w<)[A-Z][a-z])"  # Not a type's parameter, as in Vec<Thought>.
+    r"(?i:(?:\w{1,16}[:_|])?think(?:ing)?(?::\w{1,16}|_fast|_faster)?"
+    r"|thoughts?|reasoning|reflection|scratch_?pad|analysis|inner_monologue)"
 )
 _FINAL_CHANNEL = r"<\|channel\|>final(?:<\|message\|>)?"
 # Each of these ends only thoughts, so alone it shows that the chat template opened one.
@@ -21,17 +21,17 @@ _PAIRS = {
     r"\[unused16\]": r"\[unused17\]",  # Pangu
     r"<\|inner_prefix\|>": r"<\|inner_suffix\|>",  # Apertus
     r"<\|begin_of_thought\|>": r"<\|end_of_thought\|>",  # OpenThinker
-    "Here is my thought process:": "Here is my response:",  # Granite
     "Here are my reasoning steps:": r"\[BEGIN FINAL RESPONSE\]",  # Apriel
     # Harmony, from a server that drops special tokens.
     r"\Aanalysis(?=[A-Z])": r"assistant(?:final|(?:commentary|analysis)(?= to=))",
 }
-# Each of these ends any message, so alone it shows nothing.
+# Each of these closers has other uses, so alone it shows nothing.
 _MESSAGES = {
     r"<\|channel\|>analysis(?! to=)(?:<\|message\|>)?": rf"<\|end\|>|<\|start\|>|{_FINAL_CHANNEL}",  # Harmony
     r"<\|think\|>": r"<\|end\|>",  # Solar
     r"<\|content_thinking\|>": r"<\|end_message\|>",  # Inkling
     r"to=self<\|message\|>": r"<\|eo[mt]\|>",  # Muse
+    "Here is my thought process:": "Here is my response:",  # Granite
 }
 _CLOSERS = [(re.compile(opener), re.compile(closer)) for opener, closer in (_PAIRS | _MESSAGES).items()]
 
@@ -47,7 +47,7 @@ _MARK_OR_CODE = re.compile(
     rf"(?=[<\[◁Hat`])(?:{MARK}|(?P<edit>^<<<<<<< SEARCH)|(?P<fence>(?<!`)`{{3,}}+)\w++[ \t\r]*+\n)", re.M
 )
 _EDIT_BOUNDARY = re.compile(r"^(?:<<<<<<< SEARCH|(?P<end>>>>>>>> REPLACE))", re.M)
-_FENCE_BOUNDARY = re.compile(r"^[ \t]*+`{3,}+(?P<end>[ \t\r]*+$)?", re.M)
+_FENCE_BOUNDARY = re.compile(r"^[ \t]*+`{3,}+(?P<end>[ \t\r]*+$)?|```\w++[ \t\r]*+\n", re.M)
 
 
 class Thought(NamedTuple):

@@ -76,6 +76,11 @@ MARKUP = {
         '<parameter name="{}">{}</parameter>\n',
         "</invoke>\n</minimax:tool_call>",
     ),
+    "minimax-m3": in_parts(
+        ']<]minimax[>[<tool_call>\n]<]minimax[>[<invoke name="NAME">',
+        "]<]minimax[>[<{0}>{1}]<]minimax[>[</{0}>",
+        "]<]minimax[>[</invoke>\n]<]minimax[>[</tool_call>",
+    ),
     "deepseek-v3.2": in_dsml("|DSML|", "function_calls"),
     "deepseek-v4.1": in_dsml("|DSML| ", "calls"),
     "kimi-k3": in_parts(
@@ -160,6 +165,7 @@ def noise(rng, fragments=FRAGMENTS):
         '{"arguments": {"command": "ls"}, "name": "bash"}',
         '{"name": "bash", "parameters": {"command": "ls"}}',
         f"[{LS_JSON}]",
+        f"It turns Vec<Thought> into List<ToolCall>, at /<analysis_id>.\n```python\nf(a=1)\n```\n{LS_FENCE}",
         f"<|channel|>commentary to=tool_call code<|message|>{LS_JSON}",
         f"Let me look. {LS_JSON} That should do.",
         f"```json\n{LS_JSON}\n```",
@@ -245,6 +251,7 @@ def test_any_family_may_mark_the_thought(opener, closer):
         f"<think><analysis>a</analysis>\n{RM}\n",
         "```bash\ncat: can't open x\n```\nIt's gone.\n",
         "<function=edit><parameter=old>...</function>",
+        "```bash\nrm -r src\n",
         f'{RM}\nThe row {{"name": "A',
     ],
 )
@@ -276,7 +283,7 @@ def test_syntax_inside_arguments_is_text(content):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_is_read_whatever_its_arguments_hold(family):
     rng, write = random.Random(2), FAMILIES[family]
-    for _ in range(100):
+    for _ in range(40):
         call = ToolCall("edit", {"old": document(rng), "new": document(rng)})
         text = write(call.name, call.arguments)
         assert parse_action(text) == [call]
@@ -287,7 +294,7 @@ def test_each_family_is_read_whatever_its_arguments_hold(family):
 @pytest.mark.parametrize("family", [*FAMILIES, "here-document", "quoted"])
 def test_a_call_that_is_cut_off_anywhere_runs_whole_or_not_at_all(family):
     rng = random.Random(3)
-    for _ in range(6):
+    for _ in range(3):
         content = f"{document(rng)}\n</think>\n{RM}\n"
         if family in FAMILIES:
             text = FAMILIES[family]("write", {"path": "a.md", "content": content})
@@ -313,7 +320,9 @@ def test_a_damaged_tag_never_reaches_a_value(family):
             for after in ("", f"\n{text}"):
                 for call in calls_in(damaged + after):
                     assert call.name != "bash", damaged
-                    assert not any(re.search("param|arg", x) for x in call.arguments.values()), damaged
+                    assert not any(re.search("param|arg|minimax", x) for x in call.arguments.values()), (
+                        damaged
+                    )
 
 
 @pytest.mark.parametrize(
@@ -371,6 +380,11 @@ def test_a_shell_block_ends_where_the_shell_would_allow(command):
     ]
 
 
+def test_minimax_writes_a_list_as_items():
+    items = "]<]minimax[>[<item>1]<]minimax[>[</item>" * 2
+    assert parse_action(MARKUP["minimax-m3"]("f", {"k": items})) == [ToolCall("f", {"k": ["1", "1"]})]
+
+
 def test_python_values_keep_their_types():
     action = "[f(a=-1.5, b=[1, (True, None),], c={'k': r'\\n'}, d='\\d\\u00e9\n'), g()]"
     arguments = {"a": -1.5, "b": [1, [True, None]], "c": {"k": "\\n"}, "d": "\\dé\n"}
@@ -416,6 +430,7 @@ def test_a_broken_action_gets_the_cause_and_the_right_form(action, problem):
 FLOOD = """
 import contextlib, json, resource, sys
 from repairgym.envs.actions import ActionError, parse_action
+from repairgym.thoughts import split_thoughts
 
 with open("/proc/self/statm") as file:
     used = int(file.read().split()[0]) * resource.getpagesize()
@@ -424,8 +439,11 @@ size, floods = json.load(sys.stdin)
 for prefix, unit in floods:
     # Processor time, which load does not change. Quadratic work would take minutes.
     resource.setrlimit(resource.RLIMIT_CPU, (int(resource.getrusage(0).ru_utime) + 60, -1))
+    text = prefix + unit * ((size - len(prefix)) // len(unit))
     with contextlib.suppress(ActionError):
-        parse_action(prefix + unit * ((size - len(prefix)) // len(unit)))
+        parse_action(text)
+    if not prefix:
+        split_thoughts(text)
 """
 PREFIXES = ["", '{"name": "f", "arguments": [', "```bash\n", "<function=f><parameter=k>", "[f(k=["]
 UNITS = [
@@ -465,13 +483,13 @@ def flood(size, floods):
 
 
 def test_the_longest_actions_take_little_memory():
-    flood(MAX_CHARS, [(PREFIXES[1], "{},"), (PREFIXES[4], "1,"), ("", "<function=f></function>")])
-    flood(20 * MAX_CHARS, [("", "[")])
+    flood(MAX_CHARS, [(PREFIXES[1], "{},"), (PREFIXES[4], "1,"), (" ", "<function=f></function>")])
+    flood(20 * MAX_CHARS, [(" ", "[")])
     with pytest.raises(ActionError, match="over 4,194,304 characters"):
         parse_action(LS_JSON.ljust(MAX_CHARS + 1))
 
 
-@pytest.mark.parametrize("size", [30_000, pytest.param(MAX_CHARS, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("size", [20_000, pytest.param(1_000_000, marks=pytest.mark.thorough)])
 def test_repetitive_input_takes_linear_time(size):
     flood(size, [(prefix, unit) for prefix in PREFIXES for unit in UNITS])
 

@@ -24,16 +24,18 @@ NATIVE_FORM = 'a function call whose arguments are one JSON object, such as {"KE
 MAX_CHARS = 4 * 2**20
 """The longest action that is read."""
 _MAX_CALLS_READ = 1000
-_MAX_VALUES = 10_000
+_MAX_VALUES = 2000
 # A false start may read to the end of the text, so their number is bounded to keep time linear.
-_MAX_REREAD_CHARS = 4 * MAX_CHARS
+_MAX_FALSE_STARTS, _MAX_REREAD_CHARS = 100, MAX_CHARS
 _NO_CALL = "No tool call was found."
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 _NAME = r"[\w.:/-]{1,100}+"
 _NAMESPACE = r"(?:[\w-]{1,16}+:|[|｜]{1,2}DSML[|｜]{1,2}\ ?)?"
+_MINIMAX = "]<]minimax[>["
+"""The token before each of MiniMax M3's tags."""
 _TOKEN = re.compile(
-    rf"""(?:(?=[<\[{{,"`~◁Hat])|(?<![^\n]))(?:(?-x:{thoughts.MARK})
+    rf"""(?:(?=[<\[\]{{,"`~◁Hat])|(?<![^\n]))(?:(?-x:{thoughts.MARK})
     # A name, which a JSON object of arguments follows.
     | (?P<header>
           <\|tool_call_begin\|> \s*+ {_NAME} \s*+ <\|tool_call_argument_begin\|>          # Kimi K2
@@ -49,6 +51,7 @@ _TOKEN = re.compile(
     | <(?P<namespace>{_NAMESPACE})(?P<element>invoke|function)\ name=(?P<xml>[^<>\n]{{1,100}}+)>
     | <tool_call> \s*+ (?P<glm>{_NAME}) (?=\s*+(?:<arg_key>|</tool_call>))
     | <\|open\|>call\ tool="(?P<kimi>{_NAME})"[^<>\n]{{0,40}}+<\|sep\|>
+    | {re.escape(_MINIMAX)}<invoke\ name="(?P<minimax>{_NAME})">
     # A tag that announces calls. Some families' closing tags differ only by a word or a bar.
     | (?P<wrapper>
           <(?!tool_call\|>|[^<>\n]{{0,40}}?(?i:end)) [^\s</>]{{0,24}}?
@@ -61,15 +64,18 @@ _TOKEN = re.compile(
     | (?P<shell> (?<!`)(?P<ticks>`{{3,}}+) [ \t]*+ (?i:bash|sh|shell) [ \t\r]*+\n)
     | (?P<fence> (?<![`~])(?P<bar>`{{3,}}+|~{{3,}}+) (?P<language>\w[\w+-]*+(?=[ \t\r]*+\n))?)
     # A piece of a call that is broken, or of a syntax that is not read.
-    | (?P<stray> </{_NAMESPACE}(?:parameter|arg_value)> | <arg_key> | <parameter=\w{{1,64}}+> | <\|"\|>
-        | <\w{{1,64}}+(?:>\s*+<|\ )(?:file_?)?path[>=] | "\}}\}}\s*+</tool_call>)
+    | (?P<stray> </{_NAMESPACE}(?:parameter|invoke|\w{{0,16}}arg_value)> | <\w{{0,16}}arg_key>
+        | <parameter=\w{{1,64}}+> | <\|"\|>
+        | <{_NAMESPACE}param(?:eter)?\ name="\w{{1,64}}+"(?:\ string="\w++")?> | <\|(?:open|close)\|>argument
+        | <\w{{1,64}}+(?:>\s*+<|\ )(?:file_?)?path[>=] | "\}}\}}\s*+</tool_call>
+        | {re.escape(_MINIMAX)}<(?!/?tool_call>))
     )""",
     re.VERBOSE,
 )
-_CALL_TOKENS = ("header", "gemma", "qwen", "xml", "glm", "kimi", "wrapper", "shell")
+_CALL_TOKENS = ("header", "gemma", "qwen", "xml", "glm", "kimi", "minimax", "wrapper", "shell")
 _NAME_IN_HEADER = re.compile(rf"(?:to=|<function=|.*?[>\]]\s*+(?:function<.*?>)?)({_NAME})")
 _DECORATED_NAME = re.compile(
-    r"(?:functions?[./]|default_api[.:])?([\w-]++)(?::\d++)?\s*+(?:<\|\w++\|>.*+|</arg_value>)?", re.DOTALL
+    r"(?:functions?[./]|default_api[.:])?([\w-]++)(?::\d++)?(?: ?<\|\w++\|>.*+|</arg_value>)?", re.DOTALL
 )
 _AFTER_WRAPPER = re.compile(r"\s*+(?:```json\s*+)?")
 _PYTHON_CALL = re.compile(r"\s*+(?:\[\s*+)?[\w.]++\(")
@@ -141,7 +147,7 @@ def format_call(name: str, arguments: Mapping[str, Any]) -> str:
 
 def tool_name(written: str) -> str:
     """Strip the namespace, the call's number and the special tokens that models and servers add to a name."""
-    name = _DECORATED_NAME.fullmatch(written.strip())
+    name = _DECORATED_NAME.fullmatch(written)
     return name[1] if name else written
 
 
@@ -154,7 +160,7 @@ class _Scanner:
         self._calls: list[ToolCall] = []
         # Held back, because the end of a thought may yet show that the broken call was only a draft.
         self._problem: str | None = None
-        self._calls_read = self._reread_chars = 0
+        self._calls_read = self._false_starts = 0
         self._open_fences: list[str] = []
 
     def scan(self) -> list[ToolCall]:
@@ -190,6 +196,9 @@ class _Scanner:
             case "qwen" | "xml" | "glm" | "kimi":
                 call, end = _read_markup(token)
                 self._add([call])
+            case "minimax":
+                call, end = _read_minimax(token)
+                self._add([call])
             case "wrapper":
                 return self._read_wrapped(token)
             case "json":
@@ -220,8 +229,8 @@ class _Scanner:
         self._add(calls)
 
     def _count_false_start(self) -> None:
-        self._reread_chars += len(self._text)
-        if self._reread_chars > _MAX_REREAD_CHARS:
+        self._false_starts += 1
+        if self._false_starts > min(_MAX_FALSE_STARTS, _MAX_REREAD_CHARS // len(self._text)):
             raise ActionError(self._problem or "Too much of the reply looks like broken calls.")
 
     def _read_thought(self, mark: re.Match[str]) -> int:
@@ -257,7 +266,9 @@ class _Scanner:
             data, end = _decode_json(text, start)
             self._add_data(data, end)
             return end
-        is_in_prose = not thoughts.starts_line(wrapper) and text[wrapper.end() : start] == " "
+        is_in_prose = (
+            not thoughts.starts_line(wrapper) and text[wrapper.end() : wrapper.end() + 1] in " .,:;)>`"
+        )
         if is_in_prose or self._open_fences:
             return wrapper.end()
         raise _Broken(f"What follows {wrapper[0]} is no call that can be read.", wrapper.end())
@@ -438,6 +449,7 @@ def _read_string(opener: re.Match[str]) -> tuple[str, int]:
 # Calls as markup, whose values are not escaped.
 
 _KEY = r"(?P<key>[^<>\n]{1,100}+)"
+_MINIMAX_TAG = re.compile(rf"\s*+{re.escape(_MINIMAX)}<(/?[\w-]{{1,100}}+)>")
 _CDATA = re.compile(r"<!\[CDATA\[(.*)\]\]>", re.DOTALL)
 
 
@@ -499,6 +511,23 @@ def _read_markup(opener: re.Match[str]) -> tuple[ToolCall, int]:
     return ToolCall(name, arguments, is_closed=bool(end[1])), end.end()
 
 
+def _read_minimax(opener: re.Match[str]) -> tuple[ToolCall, int]:
+    """Read a call whose elements are named after its arguments. A list is a series of `item` elements."""
+    text, position = opener.string, opener.end()
+    arguments: dict[str, Any] = {}
+    while len(arguments) < _MAX_VALUES and (tag := _MINIMAX_TAG.match(text, position)):
+        if (key := tag[1]) == "/invoke":
+            return ToolCall(tool_name(opener["minimax"]), arguments), tag.end()
+        if (end := text.find(closer := f"{_MINIMAX}</{key}>", tag.end())) < 0:
+            raise ActionError(f"The value of {key} is not closed by the right tag.")
+        value, position = text[tag.end() : end], end + len(closer)
+        items = [x.removesuffix(f"{_MINIMAX}</item>") for x in value.split(f"{_MINIMAX}<item>")[1:]]
+        if key in arguments or any(_MINIMAX in item for item in items or [value]):
+            break
+        arguments[key] = items or value
+    raise _Broken(f"The call to {opener['minimax']} may hold only plain values and lists of them.", position)
+
+
 def _read_value(text: str, start: int, key: str, dialect: _Dialect) -> tuple[str, int]:
     """Read a value up to its closing tag. Tags within it are text only where they cannot be slips."""
     quoted_calls, first_call_end = 0, None
@@ -525,7 +554,7 @@ def _read_value(text: str, start: int, key: str, dialect: _Dialect) -> tuple[str
             if _ends_in_stray_tag(value, key):
                 raise _Broken(problem, tag.end())
             return value, tag.end()
-        elif tag["tag"] or text.startswith(("\n", "\r"), tag.end()):
+        elif tag["tag"] or not (thoughts.is_quoted(tag) or text[tag.start() - 1] == text[tag.end()] == " "):
             raise _Broken(problem, tag.end())
     raise _Broken(problem, first_call_end) if first_call_end else ActionError(problem)
 
@@ -549,7 +578,7 @@ def _without_layout(value: str) -> str:
 
 _COMMAND_TOKEN = re.compile(
     rf"""(?P<fence>`{{3,}}+)(?P<language>\w)?
-    | (?P<thought>(?-x:{thoughts.CLOSER}))(?=[ \t\r]*+\n)
+    | (?P<thought>(?<=\n)(?-x:{thoughts.CLOSER})|(?-x:{thoughts.CLOSER})(?=[ \t\r]*+\n))
     | \\[\s\S] | <<<
     | \(\((?:[^()\n]|\([^()\n]*+\))*+\)\)                      # Arithmetic, in which << shifts.
     | \$'(?:[^'\\]++|\\[\s\S])*+'
