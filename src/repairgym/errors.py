@@ -5,6 +5,7 @@ the next step.
 """
 
 import importlib.util
+import re
 import shlex
 import sys
 from collections.abc import Collection
@@ -18,12 +19,27 @@ _MODULES_BY_EXTRA = {
     "train": _TRAIN,
     "trl": ("trl", "datasets", *_TRAIN),
 }
+_LOGIN = re.compile(
+    r"""(?<=://)(?<!ssh://)[^/\s]*@  # A token may stand alone, but SSH's user is no secret and is needed.
+    | (?<=ssh://)[^/\s:]*:[^/\s]*@
+    | (?<![^\s'"(])[^/\s:@'"(]+:[^/\s]+@(?=[\w.-]+(?::\d+)?/)  # An image's name has no scheme.
+    | (?<=\.git)\?[^\s'"]*[^\s'":.]""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def without_logins(text: str) -> str:
+    """Remove the login from each address in a text."""
+    return _LOGIN.sub("", text) if "@" in text or "?" in text else text
 
 
 class RepairGymError(Exception):
-    """Base of every error that repairgym raises on purpose."""
+    """Base of every error that repairgym raises on purpose. Reports store its message, so it has no login."""
 
     retryable = False
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_logins(x) if isinstance(x, str) else x for x in args))
 
 
 class InputError(RepairGymError):

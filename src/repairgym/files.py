@@ -1,9 +1,13 @@
-"""Reads TOML files, writes files atomically, and hashes plain values."""
+"""Reads TOML files and lists of ids, writes files atomically, and hashes plain values."""
 
+import csv
 import hashlib
+import io
 import json
 import os
+import re
 import secrets
+import shutil
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.errors import InputError
+
+_MOST_ID_BYTES = 32 * 2**20
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -23,16 +29,57 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{name}: this is not valid TOML in UTF-8 ({error}). Correct the file.") from None
 
 
+def read_ids(path: str | os.PathLike[str]) -> list[str]:
+    """Read task ids: a JSON list, a table's `instance_id` column, or ids between line ends and commas."""
+    name, advice = os.fspath(path), "Give a UTF-8 file with one id a line."
+    try:
+        with open(os.path.expanduser(name), "rb") as file:
+            data = file.read(_MOST_ID_BYTES + 1)
+        if len(data) > _MOST_ID_BYTES:
+            raise InputError(f"{name}: it is over the limit of {_MOST_ID_BYTES:,} bytes. {advice}")
+        # Joining files leaves their byte-order marks between lines, and on Windows a Ctrl-Z at the end.
+        text = re.sub("[\ufeff\x1a]", "", data.decode()).strip()
+        ids = json.loads(text) if text.startswith(("[", "{")) else _cells(text)
+    except OSError as error:
+        raise InputError(f"{name}: {error.strerror}. {advice}") from None
+    except (ValueError, csv.Error, RecursionError) as error:
+        raise InputError(f"{name}: this is no list of ids ({error}). {advice}") from None
+    if not (isinstance(ids, list) and ids and all(isinstance(x, str) and "\0" not in x for x in ids)):
+        raise InputError(f"{name}: it holds no list of ids. {advice}")
+    return ids
+
+
+def _cells(text: str) -> list[str]:
+    lines = (line for line in io.StringIO(text, newline=None) if not line.lstrip().startswith("#"))
+    table = ([cell.strip() for cell in row] for row in csv.reader(lines, skipinitialspace=True, strict=True))
+    rows = list(filter(any, table))
+    if rows and "instance_id" in (header := [cell.lower() for cell in rows[0]]):
+        column = header.index("instance_id")
+        rows = [row[column : column + 1] for row in rows[1:]]
+    return [cell for row in rows for cell in row if cell]
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path that then replaces `path`. Readers see the old file or the whole new one."""
+    """Yield a temporary path that then replaces `path`. Readers see the old file or the whole new one.
+
+    A folder can take a folder's place too, though for a moment neither is there.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         yield partial
-        os.replace(partial, path)
+        if partial.is_dir() and path.is_dir():
+            old = path.rename(partial.with_suffix(".old"))
+            partial.rename(path)
+            partial = old
+        else:
+            os.replace(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, data: bytes | str) -> None:

@@ -19,6 +19,7 @@ from repairgym.agents.threads import LoopThread, run_blocking
 from repairgym.datasets.runs import (
     Run,
     append_episode,
+    clear_rollout,
     fill_in_tasks,
     load_run,
     lock_folder,
@@ -62,6 +63,7 @@ def rollout(
     out: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     config: ConfigSource = None,
+    overwrite: bool = False,
     on_result: Callable[[Trajectory], object] | None = None,
     on_progress: Callable[[Progress], object] | None = None,
     **settings: Any,
@@ -70,12 +72,13 @@ def rollout(
 
     `config` is a mapping or a TOML file; keywords override it. With `out`, episodes are saved as they end,
     and the same call, or one with more `samples`, plays only those that are missing or ended in `error`.
+    `overwrite` removes the run that `out` holds, and starts anew.
     `on_result` gets each episode that this call plays, one at a time, once it is saved.
     Tasks with an empty statement are left out, and a warning gives their number.
     With `search`, each episode is the path that one search chose, and holds its tree.
     """
     plan = _plan(tasks, policy, RolloutConfig.load(config, samples=samples, workers=workers, **settings))
-    return run_blocking(_play_all(plan, out, on_result, on_progress, closes_policy=True))
+    return run_blocking(_play_all(plan, out, overwrite, on_result, on_progress, closes_policy=True))
 
 
 async def arollout(
@@ -86,6 +89,7 @@ async def arollout(
     out: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     config: ConfigSource = None,
+    overwrite: bool = False,
     on_result: Callable[[Trajectory], object] | None = None,
     on_progress: Callable[[Progress], object] | None = None,
     **settings: Any,
@@ -94,7 +98,9 @@ async def arollout(
     loaded = RolloutConfig.load(config, samples=samples, workers=workers, **settings)
     plan = await asyncio.to_thread(_plan, tasks, policy, loaded)
     # The caller's own policy may be serving other rollouts on this loop.
-    return await _play_all(plan, out, on_result, on_progress, closes_policy=plan.policy is not policy)
+    return await _play_all(
+        plan, out, overwrite, on_result, on_progress, closes_policy=plan.policy is not policy
+    )
 
 
 def fingerprint_tasks(tasks: Sequence[Task]) -> dict[str, str]:
@@ -142,6 +148,7 @@ def _is_for_nodes(spec: object, config: RolloutConfig) -> bool:
 async def _play_all(
     plan: _Plan,
     out: str | os.PathLike[str] | None,
+    overwrite: bool,
     on_result: Callable[[Trajectory], object] | None,
     on_progress: Callable[[Progress], object] | None,
     closes_policy: bool,
@@ -152,6 +159,8 @@ async def _play_all(
     filled: dict[str, Task] = {}
     with ExitStack() as stack:
         folder = None if out is None else stack.enter_context(lock_folder(out))
+        if folder and overwrite:
+            clear_rollout(folder, [plan.given])
         graded = await _resume(folder, plan) if folder else {}
         tally = Tally(len(wanted), len(graded), sum(x == "resolved" for x in graded.values()), on_progress)
         # One thread, so that lines are written in turn and no episode waits for the disk.

@@ -5,18 +5,21 @@ import datetime
 import json
 import math
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from repairgym.errors import without_logins
 from repairgym.versions import FORMAT_VERSION, FormatVersion
 
 OUR_IMAGES = "repairgym"
 """The repository part of the tags that our images have."""
 DIFFICULTY_COLUMNS = {"resolve_rate", "rated_episodes", "rated_policy"}
 """These columns describe past runs and not the task, so cache and resume keys leave them out."""
+_ADDRESSES = ("source", "image", "repo")
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _PYTHON_LIST = re.compile(rf"\s*+\[\s*+(?:{_QUOTED}\s*+(?:,\s*+|(?=\])))*+\]\s*+")
 
@@ -55,6 +58,13 @@ def _absolute(path: str) -> str:
     if not path.startswith("/"):
         raise ValueError("expected an absolute path")
     return path
+
+
+def public_address(address: str) -> str:
+    """Remove an address's login, and the query of a URL, which may hold a token."""
+    if re.match(r"(?i)https?://", address):
+        return re.sub(r"(?<=://)[^/]*@", "", address, count=1).partition("?")[0]
+    return without_logins(address)
 
 
 TestList = Annotated[tuple[str, ...], BeforeValidator(_as_test_list)]
@@ -131,7 +141,9 @@ StatementOrigin = Literal["issue", "back-translation", "failing-tests", "commit-
 class Task(BaseModel):
     """One bug to repair. Columns that repairgym does not know are kept as attributes."""
 
-    model_config = ConfigDict(frozen=True, extra="allow", validate_by_name=True, serialize_by_alias=True)
+    model_config = ConfigDict(
+        frozen=True, extra="allow", validate_by_name=True, serialize_by_alias=True, hide_input_in_errors=True
+    )
 
     instance_id: str = Field(min_length=1)
     repo: str = ""
@@ -223,6 +235,15 @@ class Task(BaseModel):
             raise ValueError(f"`security_tests` has {stray[0]}, which no test list has; write it as they do")
         return self
 
+    def without_login(self) -> Self:
+        """Give the task as any output may hold it. One that has no login is returned itself."""
+        given = {name: address for name in _ADDRESSES if (address := getattr(self, name))}
+        public = {name: public_address(address) for name, address in given.items()}
+        return self if public == given else self.model_copy(update=public)
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        yield from BaseModel.__repr_args__(self.without_login())
+
     @property
     def unlisted_security_tests(self) -> list[str]:
         """List the `security_tests` that are in no test list, and that grading would therefore not run."""
@@ -250,7 +271,8 @@ class Task(BaseModel):
     def project(self) -> str:
         """Return a name that all tasks of one repository share, whatever their commit or release."""
         # Episodes and exports carry this name, so a login in the address is left out.
-        return self.repo or re.sub(r"(?<=://)[^/]*@", "", self.source or self.image or "").partition("==")[0]
+        address = public_address(self.repo or self.source or self.image or "")
+        return address if self.repo else re.sub(r"(?<=://)[^/]*@", "", address).partition("==")[0]
 
     @property
     def location(self) -> str:

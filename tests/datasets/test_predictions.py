@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -35,15 +36,35 @@ def test_a_mapping_need_not_repeat_the_id_or_name_a_model(load):
     assert load({"a": {"model_patch": "x"}}) == {"a": [Prediction("a", "", "x")]}
 
 
-def test_the_last_duplicate_wins(load):
-    assert load(*ROWS, {**ROWS[0], "model_patch": "later"})["a"] == [Prediction("a", "m", "later")]
+def test_only_a_row_that_repeats_in_every_column_is_dropped_and_it_is_counted(load, caplog):
+    later, again = {**ROWS[0], "model_patch": "later"}, {**ROWS[0], "cost": {"usd": 2}}
+    loaded = load(*ROWS, later, dict(reversed(ROWS[0].items())), again, later)
+    first = ROWS[0]["model_patch"]
+    assert [(x.sample, x.patch) for x in loaded["a"]] == [(0, first), (1, "later"), (2, first)]
+    assert loaded.duplicates == 2
+    assert "duplicate rows, which are dropped: 2" in caplog.text
 
 
-def test_rows_with_distinct_sample_numbers_are_all_kept(load):
-    rows = [
-        {"instance_id": "a", "model_patch": x, "sample": n} for x, n in [("x", 2), ("y", "0"), ("z", 2.0)]
-    ]
-    assert load(*rows) == {"a": [Prediction("a", "", "y", 0), Prediction("a", "", "z", 2)]}
+def test_distinct_sample_numbers_are_kept(load):
+    rows = [{"instance_id": "a", "model_patch": x, "sample": n} for x, n in [("x", 2.0), ("y", "0")]]
+    assert load(*rows) == {"a": [Prediction("a", "", "y", 0), Prediction("a", "", "x", 2)]}
+
+
+def test_each_task_s_samples_follow_one_order_of_models(load):
+    pairs = [("a", "m"), ("a", "n"), ("b", "n"), ("b", "m")]
+    loaded = load(*({"instance_id": x, "model_name_or_path": y, "model_patch": ""} for x, y in pairs))
+    assert [[(x.sample, x.model) for x in each] for each in loaded.values()] == [[(0, "m"), (1, "n")]] * 2
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_row_is_a_sample_or_a_counted_duplicate(load, seed):
+    draw = random.Random(seed)
+    rows = [(*map(draw.choice, ("ab", "mn", "xy")), draw.choice([None, 0, 3])) for _ in range(seed + 1)]
+    columns = ("instance_id", "model_name_or_path", "model_patch", "sample")
+    loaded = load(*(dict(zip(columns, row, strict=True)) for row in rows))
+    kept = [x for samples in loaded.values() for x in samples]
+    assert sorted((x.instance_id, x.model, x.patch) for x in kept) == sorted(row[:3] for row in set(rows))
+    assert len({(x.instance_id, x.sample) for x in kept}) == len(rows) - loaded.duplicates
 
 
 def test_each_further_file_holds_further_samples(tmp_path):

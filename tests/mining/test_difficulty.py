@@ -88,9 +88,12 @@ def test_a_rate_changes_no_key(tasks, run, toy_image):
     assert prepare(rated[0]).image == toy_image
 
 
-def test_the_command_rates_and_filters_a_file_in_place(tasks, run, tmp_path):
+def test_the_command_rates_and_filters_a_file(tasks, run, tmp_path):
     write_tasks(tasks, file := tmp_path / "tasks.jsonl")
-    done = cli("tasks", "rate", file, "--runs", run, "--max-rate", "0.5", "--out", file)
-    assert rates(repairgym.load_tasks(file)) == {"fair": (0.25, 4, "small"), "hard": (0, 4, "small")}
+    done = cli("tasks", "rate", file, "--runs", run, "--max-rate", "0.5", "--out", tmp_path / "out.jsonl")
+    assert rates(repairgym.load_tasks(tmp_path / "out.jsonl")) == {
+        "fair": (0.25, 4, "small"),
+        "hard": (0, 4, "small"),
+    }
     assert "2 of 5 tasks have no resolve rate" in done.stderr
     assert "1 never resolved, 1 sometimes, 0 always" in done.stderr

@@ -112,21 +112,24 @@ def test_only_errors_are_tried_again(out):
     assert (funnel.errors, called, load_tasks(out).ids[2]) == (0, [4], "n4")
 
 
-def test_other_settings_do_the_work_anew_and_lose_nothing(out, caplog):
+def test_other_settings_need_overwrite_and_the_journal_loses_nothing(out):
     first, _ = run(out)
-    assert len(run(out, lambda number: [Outcome.kept(task("same"))], settings=2)[1]) == 12
-    assert "other settings" in caplog.text
+    with pytest.raises(InputError, match="other inputs or settings"):
+        run(out, settings=2)
+    assert len(run(out, lambda _: [Outcome.kept(task("same"))], settings=2, overwrite=True)[1]) == 12
     assert load_tasks(out).ids == ("same",)
-    assert run(out) == (first, [])
+    assert run(out, overwrite=True) == (first, [])
 
 
-def test_a_task_file_that_was_edited_is_kept(out):
+def test_a_task_file_that_was_edited_or_would_shrink_is_refused(out):
     run(out)
-    run(out, limit=1)
+    for narrower in ({"limit": 1}, {"wants": lambda task: task.instance_id != "n2"}):
+        with pytest.raises(InputError, match="higher --limit or another period"):
+            run(out, **narrower)
     out.write_text("edited")
-    run(out)
-    assert [path.read_text() for path in out.parent.glob("*.bak")] == ["edited"]
-    assert len(load_tasks(out)) == 6
+    with pytest.raises(InputError, match="changed since"):
+        run(out)
+    assert out.read_text() == "edited"
 
 
 def test_a_batch_is_cut_at_the_limit_and_duplicates_do_not_count(out):

@@ -24,6 +24,7 @@ from repairgym.harness.prepare import prepare
 from repairgym.images.published import import_key, is_image_cached
 from repairgym.images.registry import pull_key
 from repairgym.images.steps import Builder
+from repairgym.mining.pipeline import TaskPipeline
 from repairgym.mining.source import read_recipe
 from repairgym.mining.synthesis.survey import SuiteCoverage
 from repairgym.store.home import Store
@@ -163,6 +164,27 @@ def test_a_report_has_every_recorded_key_even_where_it_is_empty(moved_task, labe
 def test_a_stored_run_gives_the_same_export(name):
     write.export(name, "again")
     assert_holds(rows(f"again/{name}"), rows(f"exports/{name}"), ignoring=["version"])
+
+
+@pytest.mark.parametrize("name", write.EXPORTS)
+def test_a_stored_export_is_renewed_by_its_own_job_alone(original, name):
+    with pytest.raises(InputError, match="would be lost"):
+        repairgym.export(
+            write.EXPORTS[name], format=name.partition(".")[0], out=f"exports/{name}", max_steps=99
+        )
+    write.export(name)
+    assert_holds(rows(f"exports/{name}"), rows(original / "exports" / name), ignoring=["version"])
+
+
+def test_a_stored_conversion_is_renewed_by_its_own_job():
+    assert repairgym.convert_tasks([write.toy()], format="verl", out="verl.parquet") == 1
+
+
+def test_a_task_file_that_was_mined_under_earlier_rules_is_the_same_job(monkeypatch):
+    monkeypatch.setattr(TaskPipeline, "run", lambda *_: None)
+    with pytest.raises(InputError, match="would be lost"):
+        repairgym.mine(write.SOURCE, out="mined.jsonl", tests=False)
+    assert write.mine(NoSandboxes()).errors == 0
 
 
 def test_exports_are_read_back_for_training():

@@ -45,6 +45,7 @@ def rollout(
     tasks: options.Tasks,
     policy: Annotated[str, typer.Option(help=_POLICIES, metavar="SPEC")],
     out: options.OutFolder,
+    overwrite: options.Overwrite = False,
     *,
     settings: _RolloutSettings,
     choice: options.BuildChoice,
@@ -54,7 +55,7 @@ def rollout(
 
     selected = choice.load(tasks)
     with options.resumable():
-        run = play_with_progress(selected, policy, out=out, **vars(settings))
+        run = play_with_progress(selected, policy, out=out, overwrite=overwrite, **vars(settings))
     outcomes, rewards, searches = Counter[str](), [], SearchTotals()
     tampering = 0
     for episode in run:
@@ -115,7 +116,7 @@ def replay(
     with options.progress("Replaying", None) as advance:
         found = repairgym.replay(
             run,
-            ids=options.names(ids),
+            ids=options.task_ids(ids),
             sample=sample,
             on_result=lambda each: advance(f"{_name(each)}: {_comparison(each)}"),
             **vars(machine),
@@ -187,20 +188,22 @@ def export(
     all_paths: Annotated[
         bool, typer.Option("--all-paths", help="Take each finished path of a search, not only its choice.")
     ] = False,
+    overwrite: options.Overwrite = False,
     *,
     filters: _Filters,
 ) -> None:
     """Write a run as a data set, with a card that describes it."""
     given: dict[str, Any] = vars(filters) | {"outcomes": options.names(filters.outcomes)}
-    report = repairgym.export(run, format=format, out=out, all_paths=all_paths, **given)
+    report = repairgym.export(run, format=format, out=out, all_paths=all_paths, overwrite=overwrite, **given)
     options.say(str(report))
 
 
 def view(
     run: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of rollout, train or eval.")],
     out: Annotated[Path | None, typer.Option(help="The page to write; by default DIR/report.html.")] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Write a run as one HTML page, which needs no server or network."""
-    page = repairgym.view(run, out=out)
+    page = repairgym.view(run, out=out, overwrite=overwrite)
     options.say(f"Wrote {options.megabytes(page.stat().st_size)}. Open it in a browser:")
     print(page.as_uri())

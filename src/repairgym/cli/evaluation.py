@@ -94,9 +94,7 @@ class _Choice(options.BuildChoice):
     split: Annotated[str | None, typer.Option("--split", "-s", help=options.SPLIT)] = None
     ids: Annotated[
         list[str] | None,
-        typer.Option(
-            "--ids", *_ID_FLAGS, help=f"Only these tasks. {options.COMMAS} After -i, spaces do too."
-        ),
+        typer.Option("--ids", *_ID_FLAGS, help=f"{options.IDS} After -i, spaces do too."),
     ] = None
 
 
@@ -139,6 +137,7 @@ def evaluate(
         Path | None,
         typer.Option("--report_dir", help="Where the copy of the report, MODEL.RUN_ID.json, goes."),
     ] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Grade predictions, and write SWE-bench's reports. Takes the official harness's flags too."""
     from repairgym.harness.evaluation.evaluate import official_folder
@@ -169,6 +168,7 @@ def evaluate(
             shard=shard,
             run_id=run_id,
             report_dir=report_dir,
+            overwrite=overwrite,
             on_result=lambda graded: say(_summary(graded)),
             on_progress=show,
             **vars(execution),
@@ -179,9 +179,10 @@ def evaluate(
 def merge(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The --out folder of each shard.")],
     out: Annotated[Path, typer.Option(help="The folder for the joined results.")],
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Join the results of an evaluation's shards into one report."""
-    _finish(repairgym.merge_reports(folders, out=out), out, every_task_selected=True)
+    _finish(repairgym.merge_reports(folders, out=out, overwrite=overwrite), out, every_task_selected=True)
 
 
 def _summary(graded: "Graded") -> str:
@@ -259,6 +260,7 @@ def select(
     verifiers: Annotated[list[str] | None, typer.Option(help=_VERIFIERS, metavar="SPEC")] = None,
     seed: Annotated[int | None, typer.Option(help="For ties, and for the model's answers.")] = None,
     base_url: options.BaseUrl = None,
+    overwrite: options.Overwrite = False,
     *,
     settings: options.Configured,
     choice: options.BuildChoice,
@@ -279,6 +281,7 @@ def select(
             on_result=lambda chosen: advance(f"{chosen.instance_id}: {_selection_summary(chosen.details)}"),
             seed=seed,
             base_url=base_url,
+            overwrite=overwrite,
             **vars(settings),
         )
     totals = report["verifiers"]

@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import repairgym
-from repairgym.errors import InputError
+from repairgym.errors import InputError, without_logins
+from repairgym.files import read_ids
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -31,14 +33,18 @@ SPLIT = "Which split of an hf: data set."
 WORKERS = "How many at once."
 RESUMES = "The same again resumes."
 COMMAS = "Separate with commas, or repeat."
+IDS = f"Only these tasks, or those that a FILE or @FILE lists. {COMMAS}"
 
 Tasks = Annotated[str, typer.Argument(metavar="TASKS", help=TASKS)]
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a rollout.")]
 Split = Annotated[str | None, typer.Option(help=SPLIT)]
-Ids = Annotated[list[str] | None, typer.Option(help=f"Only these tasks. {COMMAS}")]
+Ids = Annotated[list[str] | None, typer.Option(help=IDS)]
 FullSuite = Annotated[
     bool | None,
     typer.Option("--full-suite", help="Also run the other tests that pass with the reference patch."),
+]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace what --out holds, even if this job did not write it.")
 ]
 Workers = Annotated[int | None, typer.Option(help=WORKERS)]
 BaseUrl = Annotated[str | None, typer.Option(help="The server of an openai: or vllm: policy.", metavar="URL")]
@@ -82,7 +88,7 @@ class TaskChoice:
     )
 
     def load(self, source: str) -> "Sequence[repairgym.Task]":
-        parsed: dict[str, Any] = vars(self) | {"ids": names(self.ids), "shard": parse_shard(self.shard)}
+        parsed: dict[str, Any] = vars(self) | {"ids": task_ids(self.ids), "shard": parse_shard(self.shard)}
         if not (tasks := repairgym.load_tasks(source, **parsed)):
             say(f"Shard {self.shard} holds no task, so there is nothing to do.")
             raise typer.Exit
@@ -115,6 +121,11 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def gathering(**given: Any) -> None:
+        if given.get("out") and (lists := list(filter(None, map(_ids_file, given.get("ids") or ())))):
+            from repairgym.datasets.outputs import refuse_inputs
+
+            if not os.path.isdir(out := Path(given["out"]).expanduser()):
+                refuse_inputs([out], lists)
         for name, (kind, fields) in groups.items():
             given[name] = kind(**{field: given.pop(field) for field in fields})
         command(**given)
@@ -126,6 +137,21 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
 
 def names(given: list[str] | None) -> list[str] | None:
     return [name.strip() for group in given for name in group.split(",") if name.strip()] if given else None
+
+
+def task_ids(given: list[str] | None) -> list[str] | None:
+    if not given:
+        return None
+    lists = (read_ids(file) if (file := _ids_file(value)) else names([value]) for value in given)
+    return [name for each in lists for name in each or ()]
+
+
+def _ids_file(value: str) -> str | None:
+    """Give the file that a value of `--ids` names. Without a folder or a suffix it needs `@`, or is an id."""
+    if value.startswith("@"):
+        return value[1:]
+    path = os.path.expanduser(value)
+    return path if re.search(r"/|\.[A-Za-z]+$", value) and os.path.exists(path) else None
 
 
 def parse_shard(shard: str | None) -> tuple[int, int] | None:
@@ -151,7 +177,7 @@ def _escaped(text: str) -> str:
 
 
 def say(text: str, style: str | None = None) -> None:
-    _console(stderr=True).print(_escaped(text), style=style, soft_wrap=True)
+    _console(stderr=True).print(_escaped(without_logins(text)), style=style, soft_wrap=True)
 
 
 class _LogLines(logging.Handler):

@@ -41,7 +41,7 @@ def show_task(
     from repairgym.datasets.tasks import plain_value
 
     [task] = repairgym.load_tasks(tasks, split=split, ids=[instance_id])
-    print(json.dumps(task.model_dump(exclude_none=True), indent=2, default=plain_value))
+    print(json.dumps(task.without_login().model_dump(exclude_none=True), indent=2, default=plain_value))
 
 
 def rate(
@@ -58,13 +58,20 @@ def rate(
         float | None, typer.Option(help="Drop tasks resolved more often, from 0 to 1.")
     ] = None,
     min_episodes: Annotated[int | None, typer.Option(help="Drop tasks with fewer episodes.", min=1)] = None,
+    overwrite: options.Overwrite = False,
     *,
     choice: options.TaskChoice,
 ) -> None:
     """Attach each task's resolve rate from rollouts, and filter by it."""
     selected = choice.load(tasks)
     kept = repairgym.rate_tasks(
-        selected, runs or (), min_rate=min_rate, max_rate=max_rate, min_episodes=min_episodes, out=out
+        selected,
+        runs or (),
+        min_rate=min_rate,
+        max_rate=max_rate,
+        min_episodes=min_episodes,
+        out=out,
+        overwrite=overwrite,
     )
     rates = [task.resolve_rate for task in kept if task.resolve_rate is not None]
     never, always = rates.count(0), rates.count(1)
@@ -81,6 +88,7 @@ def convert(
         typer.Option(help="swebench (5.x rows), harbor (a folder a task), verl (Parquet rows) or repairgym."),
     ],
     out: Annotated[Path, typer.Option(help="The file to write, or for harbor a folder.")],
+    overwrite: options.Overwrite = False,
     *,
     machine: options.Machine,
     choice: options.BuildChoice,
@@ -92,6 +100,7 @@ def convert(
             selected,
             format=format,
             out=out,
+            overwrite=overwrite,
             on_result=lambda result: advance(
                 f"{result.instance_id}: {'failed' if result.error else 'converted'}"
             ),
@@ -105,6 +114,7 @@ def validate(
     out: Annotated[Path, typer.Option(help=f"The JSON Lines file for the valid tasks. {options.RESUMES}")],
     repeats: Annotated[int, typer.Option(help="Runs with the reference patch, and as many without.")] = 3,
     timeout: Annotated[int | None, typer.Option(help="Seconds for one run, and for any one test.")] = None,
+    overwrite: options.Overwrite = False,
     *,
     execution: options.Execution,
     choice: options.BuildChoice,
@@ -117,6 +127,7 @@ def validate(
         results = repairgym.validate(
             selected,
             out=out,
+            overwrite=overwrite,
             repeats=repeats,
             timeout=timeout,
             on_result=lambda found: advance(_summary(found)),
@@ -160,6 +171,7 @@ class _Making(options.Execution):
         Path | None, typer.Option(help="A TOML file that says how to build.", metavar="FILE")
     ] = None
     base_url: options.BaseUrl = None
+    overwrite: options.Overwrite = False
 
 
 def mine(

@@ -33,6 +33,7 @@ def train(
     ] = None,
     base_url: Annotated[str | None, typer.Option(help="A vLLM server to sample from.", metavar="URL")] = None,
     full_suite: options.FullSuite = None,
+    overwrite: options.Overwrite = False,
     *,
     settings: options.Configured,
     choice: options.BuildChoice,
@@ -60,6 +61,7 @@ def train(
             held_out=held_out,
             base_url=base_url,
             full_suite=full_suite,
+            overwrite=overwrite,
             **vars(settings),
         )
     if os.environ.get("RANK", "0") == "0":

@@ -1,5 +1,7 @@
 """Loads predictions from JSON Lines, a JSON list, a JSON mapping by id, or Parquet."""
 
+import json
+import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,6 +10,9 @@ from typing import TypeAlias
 from repairgym.datasets import formats
 from repairgym.datasets.rows import Row, oversized, read_rows
 from repairgym.errors import InputError
+from repairgym.files import content_key
+
+log = logging.getLogger(__name__)
 
 _TASK_COLUMNS = {"problem_statement", "base_commit", "test_patch", "FAIL_TO_PASS", "fail_to_pass"}
 """A row with any of these columns is a task, so its `patch` is not a prediction."""
@@ -32,12 +37,15 @@ PredictionSource: TypeAlias = _Path | Sequence[_Path] | Mapping[str, _Patch | Se
 """A path, several paths, or by instance id a patch or a list of patches."""
 
 
-def load_predictions(source: PredictionSource) -> dict[str, list[Prediction]]:
-    """Load each instance's predictions, in the order of their sample numbers.
+class Predictions(dict[str, list[Prediction]]):
+    """Each instance's predictions, in the order of their sample numbers."""
 
-    As in SWE-bench, the last of several rows for one id wins, unless their `sample` numbers differ. Each
-    further file holds further samples.
-    """
+    duplicates = 0
+    """How many rows were dropped because they repeat an earlier row of their file in every column."""
+
+
+def load_predictions(source: PredictionSource) -> Predictions:
+    """Load predictions. Each row for a task is a sample, and each further file holds further samples."""
     if isinstance(source, Mapping):
         return _grouped(_in_memory(source))
     paths = [source] if isinstance(source, str | os.PathLike) else source
@@ -46,35 +54,55 @@ def load_predictions(source: PredictionSource) -> dict[str, list[Prediction]]:
             f"Cannot read predictions from a {type(source).__name__} like this. "
             "Give a path, a list of paths, or patches by instance id."
         )
-    return _grouped(_in_files(paths))
-
-
-def _grouped(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
-    by_id: dict[str, dict[int, Prediction]] = {}
-    for prediction in predictions:
-        by_id.setdefault(prediction.instance_id, {})[prediction.sample] = prediction
-    return {name: [samples[number] for number in sorted(samples)] for name, samples in by_id.items()}
-
-
-def _in_files(paths: Sequence[_Path]) -> Iterator[Prediction]:
-    first_sample = 0
+    loaded, first_sample = Predictions(), 0
     seen: set[str] = set()
     for path in paths:
         # If a file counted twice, one attempt would look like two that agree.
         if (real := os.path.realpath(os.path.expanduser(path))) in seen:
             raise InputError(f"{os.fspath(path)}: this file is given twice. Give each sample once.")
         seen.add(real)
-        samples = 0
-        for row in read_rows(path):
-            for prediction in map(_parse, _entries(row)):
-                samples = max(samples, prediction.sample + 1)
-                yield replace(prediction, sample=first_sample + prediction.sample)
-        if not samples:
-            raise InputError(
-                f"{os.fspath(path)}: there are no predictions. "
-                "Give rows with `instance_id` and `model_patch`."
+        found = _in_file(path)
+        for name, samples in found.items():
+            loaded.setdefault(name, []).extend(replace(x, sample=first_sample + x.sample) for x in samples)
+        loaded.duplicates += found.duplicates
+        first_sample += 1 + max(samples[-1].sample for samples in found.values())
+    return loaded
+
+
+def _grouped(predictions: Iterable[Prediction]) -> Predictions:
+    by_id = Predictions()
+    for prediction in predictions:
+        by_id.setdefault(prediction.instance_id, []).append(prediction)
+    return by_id
+
+
+def _in_file(path: _Path) -> Predictions:
+    """Read a file's samples. Where a task's rows lack distinct numbers, they are numbered model by model."""
+    name, count = os.fspath(path), 0
+    distinct: dict[str, Prediction] = {}
+    for row in read_rows(path):
+        for entry in _entries(row):
+            count += 1
+            distinct.setdefault(
+                content_key(json.dumps(entry.fields, sort_keys=True, default=str)), _parse(entry)
             )
-        first_sample += samples
+    if not distinct:
+        raise InputError(f"{name}: there are no predictions. Give rows with `instance_id` and `model_patch`.")
+    found, renumbered = _grouped(distinct.values()), 0
+    models = {model: rank for rank, model in enumerate(dict.fromkeys(x.model for x in distinct.values()))}
+    for samples in found.values():
+        if len({x.sample for x in samples}) == len(samples):
+            samples.sort(key=lambda x: x.sample)
+        else:
+            ordered = sorted(samples, key=lambda x: (models[x.model], x.sample))
+            samples[:] = (replace(x, sample=number) for number, x in enumerate(ordered))
+            renumbered += 1
+    if renumbered:
+        log.warning("%s: tasks with several rows, each of which counts as a sample: %d.", name, renumbered)
+    found.duplicates = count - len(distinct)
+    if found.duplicates:
+        log.warning("%s: duplicate rows, which are dropped: %d.", name, found.duplicates)
+    return found
 
 
 def _in_memory(patches: Mapping[str, object]) -> Iterator[Prediction]:

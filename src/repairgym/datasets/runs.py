@@ -6,8 +6,7 @@ only grows: a line counts once it is whole, and replaces earlier lines of the sa
 
 import json
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,6 +15,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from repairgym.datasets.outputs import OR_OVERWRITE, paths_among, refuse_inputs, remove
 from repairgym.datasets.rows import Row
 from repairgym.datasets.sources import anchored
 from repairgym.datasets.tasks import TaskList, load_tasks, write_tasks
@@ -32,8 +32,8 @@ MANIFEST = "run.json"
 EPISODES = "episodes.jsonl"
 TASKS = "run-tasks.jsonl"
 """The name avoids `tasks.jsonl`, which a user's own file in that folder may have."""
-_LOGIN = re.compile(r"(?i)(?<=://)(?<!ssh://)[^/]*@|(?<=ssh://)[^/]*:[^/]*@")
-"""Matches the login in a URL. A bare SSH user name is left, since it is no secret and the URL needs it."""
+EVALUATION_STATE = "repairgym-state"
+_OWN_FILES = (EPISODES, TASKS, MANIFEST)
 
 
 @dataclass(frozen=True)
@@ -84,16 +84,30 @@ def load_run(path: str | os.PathLike[str]) -> Run:
     return Run(manifest["config"], folder, [offsets[key] for key in order])
 
 
+def run_files(folders: Iterable[object]) -> list[Path]:
+    """List what a command reads of the folders of rollouts, evaluations or training runs."""
+    names = (*_OWN_FILES, EVALUATION_STATE, "verdicts.jsonl", "metrics.jsonl")
+    return [folder / name for folder in paths_among(folders) for name in names]
+
+
+def clear_rollout(folder: Path, inputs: Iterable[object]) -> None:
+    """Remove a locked folder's run, for `--overwrite`. Other files stay."""
+    refuse_inputs(files := [folder / name for name in _OWN_FILES], inputs)
+    remove(files)
+
+
 def resume_rollout(
     folder: Path, config: Mapping[str, Any], tasks: Sequence[Task], *, may_change: Sequence[str]
 ) -> dict[tuple[str, int], str]:
     """Prepare a locked folder for a rollout, and give its graded outcomes by task and sample."""
-    is_foreign = (folder / EPISODES).exists() and not (folder / MANIFEST).exists()
+    is_foreign = not (folder / MANIFEST).exists() and any(os.path.lexists(folder / x) for x in _OWN_FILES)
     episodes = () if is_foreign else _scan(folder)
     graded = {
         (each.instance_id, each.sample): each.outcome for _, each in episodes if each.outcome != "error"
     }
     saved = (read_manifest(folder) or {}).get("config", {})
+    if not graded and config.get("tasks") != saved.get("tasks"):
+        refuse_inputs([folder / TASKS], [tasks])
     if config.get("samples", 0) > saved.get("samples", 0):  # No sample depends on how many follow it.
         may_change = [*may_change, "samples"]
     save_config(folder, "rollout", config, has_results=is_foreign or bool(graded), may_change=may_change)
@@ -120,9 +134,7 @@ def fill_in_tasks(folder: Path, filled: Task) -> None:
 
 def _as_stored(task: Task) -> Task:
     """Make a task's paths absolute and drop any login, since a run folder may be moved and shared."""
-    if task.source and _LOGIN.search(task.source):
-        return task.model_copy(update={"source": _LOGIN.sub("", task.source)})
-    return anchored(task, Path.cwd())
+    return anchored(task.without_login(), Path.cwd())
 
 
 def append_episode(folder: Path, trajectory: Trajectory) -> None:
@@ -148,9 +160,9 @@ def save_config(
     config = _portable(config, folder)
     manifest = read_manifest(folder)
     if manifest is None and has_results:
-        raise InputError(f"{folder}: there are results here but no {MANIFEST}. Give another --out.")
+        raise InputError(f"{folder}: there are results here but no {MANIFEST}. {OR_OVERWRITE}")
     if manifest and manifest["kind"] != kind:
-        raise InputError(f"{folder}: this folder holds a {manifest['kind']} run. Give another --out.")
+        raise InputError(f"{folder}: this folder holds a {manifest['kind']} run. {OR_OVERWRITE}")
     if manifest and has_results:
         saved = manifest["config"]
         config = {key: value for key, value in config.items() if key in saved or value is not None}
@@ -162,7 +174,7 @@ def save_config(
         if changes:
             raise InputError(
                 f"{folder}: this run was started with other settings: {'; '.join(changes)}. "
-                f"Resume with the settings in {MANIFEST}, or give another --out."
+                f"Resume with the settings in {MANIFEST}, or give another --out. --overwrite starts anew."
             )
     if (current := versioned({"kind": kind, "config": config})) != manifest:
         with explaining_disk_errors(folder / MANIFEST):

@@ -18,11 +18,13 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from repairgym.agents.config import OPERATIONAL, ConfigSource, EpisodeConfig
 from repairgym.agents.specs import PolicySource
+from repairgym.datasets.outputs import Output, added_up, name_from
 from repairgym.datasets.predictions import PredictionSource, load_predictions
-from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, Run, load_run, read_manifest
+from repairgym.datasets.rows import read_rows
+from repairgym.datasets.runs import Run, load_run, read_manifest, run_files
 from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows
 from repairgym.errors import InputError, RepairGymError
-from repairgym.files import content_key, write_atomically
+from repairgym.files import content_key
 from repairgym.harness.evaluation.folder import Folder
 from repairgym.harness.evaluation.report import CONFIDENCE, mean_difference, mean_rate, pass_at_k
 from repairgym.harness.prepare import image_affinity_key, require_tests, task_key
@@ -33,12 +35,11 @@ from repairgym.inference.verifiers.ranking import Ranking, Stage, rank
 from repairgym.inference.verifiers.specs import VerifierSource, load_verifier, loaded_client, stages_of
 from repairgym.runs.driver import Driver, LazyItems
 from repairgym.runs.jobs import check_executor
-from repairgym.runs.journal import Journal, beside, check_out_file, journal_file
+from repairgym.runs.journal import Journal, beside, check_json_lines, claim_journal, journal_file
 from repairgym.sandbox.backends import check_backend
-from repairgym.store.home import explaining_disk_errors
 from repairgym.task import Task
 from repairgym.trajectory import Message
-from repairgym.versions import FORMAT_VERSION
+from repairgym.versions import FORMAT_VERSION, parse_stored
 
 _VERSION = 1
 """Part of each journal key. Raise it when the same candidates could be ranked differently."""
@@ -88,6 +89,7 @@ def select(
     judge: VerifierSource | None = None,
     verifiers: Sequence[VerifierSource] | None = None,
     config: ConfigSource = None,
+    overwrite: bool = False,
     on_result: Callable[[Choice], object] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -95,13 +97,14 @@ def select(
 
     `predictions` is what `evaluate` takes, or folders of `rollout` or `evaluate`. `method` is `hybrid`,
     `agentless` or `s-star`, whose tests `policy` writes; `verifiers` gives an order of your own in its place.
-    `config` and `settings`, such as `executor`, are as in `rollout`. The same call resumes.
+    `config` and `settings`, such as `executor`, are as in `rollout`. The same call resumes, and
+    shards of one source add up in one `out`.
     """
     loaded, path = EpisodeConfig.load(config, **settings), Path(out).expanduser()
     check_backend(loaded.backend or "auto")
     check_executor(loaded.executor)
     selected = load_tasks(tasks)
-    check_out_file(path, [selected.origin, *_input_files(predictions)])
+    check_json_lines(path)
     offers, labels = read_offers(predictions)
     ids = []
     for task in selected:
@@ -118,7 +121,19 @@ def select(
     entries: dict[str, dict[str, Any]] = {}
     with ExitStack() as stack:
         stages = _Stages((method, policy, judge, verifiers, loaded), stack)
-        journal = stack.enter_context(closing(Journal(journal_file(path))))
+        order = [stage.verifier.name for stage in stages]
+        places = _paths_in(predictions.path or () if isinstance(predictions, Run) else predictions)
+        output = Output(
+            path,
+            ("select", name_from(path, selected), order, loaded.seed),
+            files=[path, report_file(path)],
+            inputs=[selected, config, *(x for x in places if not os.path.isdir(x)), *run_files(places)],
+            overwrite=overwrite,
+            is_own=lambda: _is_selected(path, order, offers),
+            parts=dict.fromkeys(ids, content_key([name_from(path, x) for x in places])[:16]),
+        )
+        claim_journal(output, journal_file(path), "ranking")
+        journal = stack.enter_context(closing(Journal(journal_file(path), output.locked)))
         ranked = rank_tasks(selected.only(offered), offers, stages, loaded, journal)
         for name, ended in stack.enter_context(closing(ranked)):
             if isinstance(ended, RepairGymError):
@@ -133,23 +148,34 @@ def select(
         chosen = {name: offers[name][rankings[name].best] for name in offered if name in rankings}
         models = {offer.model for name in offered for offer in offers[name]}
         model = (models.pop() if len(models) == 1 else "") or "selected"
-        rows = (
-            {"instance_id": x, "model_name_or_path": model, "model_patch": chosen[x].patch} for x in chosen
-        )
-        write_rows(rows, path)
-        report = {
-            "repairgym_format": FORMAT_VERSION,
-            "verifier_order": [stage.verifier.name for stage in stages],
-            "seed": loaded.seed,
-            "verifiers": describe_verifiers((stage.verifier.name for stage in stages), rankings.values()),
-            "rates": measure(rankings, labels),
-            "error_ids": [name for name in offered if name not in rankings],
-            "missing_ids": [name for name in ids if name not in offers],
-            "unmatched_ids": sorted(offers.keys() - set(ids)),
-            "tasks": {name: entries[name] for name in offered},
+        rows = {
+            x: {"instance_id": x, "model_name_or_path": model, "model_patch": chosen[x].patch} for x in chosen
         }
-        with explaining_disk_errors(report_file(path)):
-            write_atomically(report_file(path), json.dumps(report, indent=1) + "\n")
+        with output.updating() as [partial_rows, partial_report]:
+            earlier = _read_report(path) if output.has_earlier(report_file(path)) else {}
+            names = added_up(selected, [*earlier.get("tasks", ()), *earlier.get("missing_ids", ())])
+            others = {x: earlier["tasks"][x] for x in set(names) - set(ids) if x in earlier["tasks"]}
+            if others and output.has_earlier(path):
+                rows |= {x: row.fields for row in read_rows(path) if (x := row.text("instance_id")) in others}
+            entries, rankings = entries | others, rankings | _rankings_of(others, journal)
+            labels = {
+                **labels,
+                **{x: [y["resolved"] for y in others[x].get("candidates", ())] for x in others},
+            }
+            report = {
+                "repairgym_format": FORMAT_VERSION,
+                "verifier_order": order,
+                "seed": loaded.seed,
+                "verifiers": describe_verifiers(order, rankings.values()),
+                "rates": measure(rankings, labels),
+                "error_ids": [name for name in names if "error" in entries.get(name, ())],
+                "missing_ids": [name for name in names if name not in entries],
+                "unmatched_ids": sorted(offers.keys() - set(names)),
+                "duplicate_predictions": offers.duplicates,
+                "tasks": {name: entries[name] for name in names if name in entries},
+            }
+            write_rows((rows[name] for name in names if name in rows), partial_rows)
+            partial_report.write_text(json.dumps(report, indent=1) + "\n", "ascii")
     return report
 
 
@@ -157,9 +183,31 @@ def report_file(out: Path) -> Path:
     return beside(out, "report.json")
 
 
-def _input_files(predictions: CandidateSource) -> list[str]:
-    places = _paths_in(predictions.path or () if isinstance(predictions, Run) else predictions)
-    return [*places, *(os.path.join(x, name) for x in places for name in (EPISODES, MANIFEST, TASKS))]
+def _read_report(out: Path) -> dict[str, Any]:
+    return dict(parse_stored(report_file(out).read_bytes(), report_file(out)))
+
+
+def _is_selected(out: Path, order: list[str], offers: Mapping[str, Sequence[CandidateRecord]]) -> bool:
+    """Tell whether `out` and its report hold a choice among these candidates, by these verifiers."""
+    try:
+        report = _read_report(out)
+        rows = [(x.text("instance_id"), x.get("model_patch")) for x in read_rows(out)] if out.exists() else []
+        return bool(report["verifier_order"] == order) and all(
+            offers[name][report["tasks"][name]["chosen"]].patch == patch for name, patch in rows
+        )
+    except (LookupError, TypeError):
+        return False
+
+
+def _rankings_of(entries: Mapping[str, Mapping[str, Any]], journal: Journal) -> dict[str, Ranking]:
+    """Find the rankings behind other shards' entries in the report."""
+    known = {_digest(ranking): ranking for _, ranking in _rankings_in(journal)} if entries else {}
+    return {name: known[x["ranking"]] for name, x in entries.items() if x.get("ranking") in known}
+
+
+def _digest(ranking: Ranking) -> str:
+    """Hash a ranking so that it is the same after a way through the journal, which turns 1 into 1.0."""
+    return content_key(json.loads(json.dumps(asdict(ranking), default=str), parse_int=float))[:16]
 
 
 class _Stages(list[Stage]):
@@ -214,10 +262,17 @@ _Found: TypeAlias = Iterator[tuple[str, CandidateRecord, str]]
 """The task's id, the candidate, and its outcome or an empty string."""
 
 
-def read_offers(source: CandidateSource) -> tuple[dict[str, list[CandidateRecord]], Labels]:
-    offers: dict[str, list[CandidateRecord]] = {}
+class Offers(dict[str, list[CandidateRecord]]):
+    """Each task's candidates."""
+
+    duplicates = 0
+    """How many duplicate rows the predictions files had."""
+
+
+def read_offers(source: CandidateSource) -> tuple[Offers, Labels]:
+    offers = Offers()
     labels: dict[str, list[bool | None]] = {}
-    for instance_id, offer, outcome in _found_in(source):
+    for instance_id, offer, outcome in _found_in(source, offers):
         offers.setdefault(instance_id, []).append(offer)
         is_graded = outcome not in ("", "error", "untested")
         labels.setdefault(instance_id, []).append(outcome == "resolved" if is_graded else None)
@@ -229,13 +284,13 @@ def _paths_in(source: CandidateSource) -> list[str]:
     return [os.fspath(x) for x in places if isinstance(x, str | os.PathLike)]
 
 
-def _found_in(source: CandidateSource) -> _Found:
+def _found_in(source: CandidateSource, offers: Offers) -> _Found:
     if isinstance(source, Run):
         yield from _in_run(source, str(source.path or "run"))
         return
     paths = _paths_in(source)
     if not paths or (isinstance(source, list | tuple) and len(paths) < len(source)):
-        yield from _in_predictions(source, "predictions")
+        yield from _in_predictions(source, "predictions", offers)
         return
     seen = set()
     for path in paths:
@@ -244,15 +299,17 @@ def _found_in(source: CandidateSource) -> _Found:
             raise InputError(f"{path}: this is given twice. Give each source of candidates once.")
         seen.add(real)
         if not os.path.isdir(real):
-            yield from _in_predictions(path, path)
+            yield from _in_predictions(path, path, offers)
         elif read_manifest(real):
             yield from _in_run(load_run(path), path)
         else:
             yield from _in_evaluation(Folder(real), path)
 
 
-def _in_predictions(source: PredictionSource, name: str) -> _Found:
-    for instance_id, predictions in load_predictions(source).items():
+def _in_predictions(source: PredictionSource, name: str, offers: Offers) -> _Found:
+    loaded = load_predictions(source)
+    offers.duplicates += loaded.duplicates
+    for instance_id, predictions in loaded.items():
         for each in predictions:
             record = CandidateRecord(name, each.sample, each.model, each.patch or "", each.refused)
             yield instance_id, record, ""
@@ -340,9 +397,10 @@ def rank_tasks(
         return replace(ranking, rounds=tuple(rounds))
 
     def record(job: _Job, ended: Ranking | RepairGymError) -> None:
-        # Where a verifier failed, the next run asks again.
-        if isinstance(ended, Ranking) and not any(x.opinion.failed for x in ended.rounds):
-            journal.add({"key": job.key, "ranking": asdict(ended)})
+        if isinstance(ended, Ranking):
+            # Where a verifier failed, no job has the entry's key, so the next run asks again.
+            has_failed = any(x.opinion.failed for x in ended.rounds)
+            journal.add({"key": "failed" if has_failed else job.key, "ranking": asdict(ended)})
 
     finished = driver.run(
         rank_one,
@@ -393,6 +451,7 @@ def _describe_task(
         "tied": ranking.tied,
         "failed_verifiers": [name for name, _, opinion in ranking.opinions if opinion.failed],
         "candidates": rows,
+        "ranking": _digest(ranking),
     }
 
 

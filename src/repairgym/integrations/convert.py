@@ -11,6 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from repairgym.datasets.outputs import TaskOutput, name_from, same_rows
+from repairgym.datasets.rows import read_rows
 from repairgym.datasets.sources import anchored
 from repairgym.datasets.tasks import (
     TaskList,
@@ -23,7 +25,6 @@ from repairgym.datasets.tasks import (
 )
 from repairgym.envs.toolset import make_toolset
 from repairgym.errors import InputError, RepairGymError, joined
-from repairgym.files import replacing
 from repairgym.harness.prepare import prepare, require_tests
 from repairgym.harness.testing import logs
 from repairgym.harness.testing.eval_script import official_form
@@ -41,6 +42,10 @@ _AGENT_NAME = "repairgym"
 _GROUP_ROWS = 256
 
 FORMATS = ("swebench", "harbor", "verl", "repairgym")
+_SET_FOR_SWEBENCH = (
+    *("image", "workdir", "leak_paths", "hidden_paths", "eval_script", "log_parser", "eval_type"),
+    *("patch", "version"),
+)
 
 
 def _swebench_can_run(task: Task) -> bool:
@@ -104,7 +109,15 @@ def _parser(session: TestSession, task: Task) -> str:
     )
 
 
-def _write_verl_rows(tasks: Iterable[Task], path: Path) -> int:
+def _write_swebench_rows(tasks: Iterable[Task], path: Path) -> int:
+    return write_rows(map(_swebench_row, tasks), path)
+
+
+def _read_verl_rows(path: Path) -> TaskList:
+    return TaskList(task_of(row.fields) for row in read_rows(path))
+
+
+def _write_verl_rows(tasks: Iterable[Task], path: Path) -> None:
     """Write the Parquet rows that verl trains on. Each holds its whole task, for a worker to play."""
     import pyarrow
     import pyarrow.parquet
@@ -113,17 +126,9 @@ def _write_verl_rows(tasks: Iterable[Task], path: Path) -> int:
     tables = map(pyarrow.Table.from_pylist, iter(lambda: list(itertools.islice(rows, _GROUP_ROWS)), []))
     if (first := next(tables, None)) is None:
         raise InputError("There are no tasks. Give at least one.")
-    count = 0
-    try:
-        with replacing(path) as partial, pyarrow.parquet.ParquetWriter(partial, first.schema) as writer:
-            for table in itertools.chain([first], tables):
-                writer.write_table(table)
-                count += len(table)
-    except OSError as error:
-        raise InputError(
-            f"{path}: could not be written ({error}). Check the path and the free space."
-        ) from None
-    return count
+    with pyarrow.parquet.ParquetWriter(path, first.schema) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
 
 
 def task_of(row: Mapping[str, Any]) -> Task:
@@ -159,6 +164,23 @@ def _verl_row(index: int, task: Task) -> dict[str, Any]:
     }
 
 
+def _output(tasks: TaskList, format: str, path: Path, overwrite: bool) -> TaskOutput:
+    read: Callable[[Path], TaskList] = _read_verl_rows if format == "verl" else load_tasks
+    writers: dict[str, Callable[[Iterable[Task], Path], object]]
+    writers = {"verl": _write_verl_rows, "swebench": _write_swebench_rows, "repairgym": write_tasks}
+
+    def is_own() -> bool:
+        rows = read(path)
+        if format != "swebench":
+            return same_rows(rows, (anchored(task, Path.cwd()) for task in tasks))
+        is_converted = all(row.eval_script for row in rows) and set(rows.ids) <= set(tasks.ids)
+        return is_converted and same_rows(rows, tasks.only(rows.ids), _SET_FOR_SWEBENCH)
+
+    return TaskOutput(
+        path, format, tasks, overwrite=overwrite, is_own=is_own, read=read, write=writers[format]
+    )
+
+
 def convert_tasks(
     tasks: TaskSource,
     *,
@@ -166,12 +188,14 @@ def convert_tasks(
     out: str | os.PathLike[str],
     backend: str | Backend = "auto",
     workers: int | None = None,
+    overwrite: bool = False,
     on_result: Callable[[ImageResult], object] | None = None,
 ) -> int:
     """Write tasks as `swebench` rows, `harbor` folders, `verl` rows or our own, and give their number.
 
     The images that the first two name are built on `backend` and loaded into Docker. A task that fails
     stops no other: the rest are written, and then `BuildError`, or `InputError` for bad rows, is raised.
+    Shards of one source add up in one `out`.
     """
     if format not in FORMATS:
         raise InputError(f"There is no task format {format!r}. Give one of {', '.join(FORMATS)}.")
@@ -182,15 +206,19 @@ def convert_tasks(
         selected = with_statements(selected)
     if format == "harbor" and os.path.isfile(target):
         raise InputError(f"{os.fspath(out)}: this is a file. Give a folder for the tasks' folders.")
-    if format == "verl":
-        if target.suffix != ".parquet" or os.path.isdir(target):
-            raise InputError(f"{os.fspath(out)}: verl reads Parquet. Give a file named NAME.parquet.")
-        return _write_verl_rows(selected, target)
+    if format == "verl" and (target.suffix != ".parquet" or os.path.isdir(target)):
+        raise InputError(f"{os.fspath(out)}: verl reads Parquet. Give a file named NAME.parquet.")
     # SWE-bench's harness tells the format by the file's suffix.
-    if format != "harbor" and (target.suffix != ".jsonl" or os.path.isdir(target)):
+    if format in ("swebench", "repairgym") and (target.suffix != ".jsonl" or os.path.isdir(target)):
         raise InputError(f"{os.fspath(out)}: rows are written as JSON Lines. Give a file named NAME.jsonl.")
-    if format == "repairgym":
-        return write_tasks(selected, out)
+    if format == "harbor":
+        job = ("harbor", name_from(target / "task", selected))
+        folders = {x: harbor.output_of(x, target, job, [selected], overwrite) for x in selected.ids}
+    else:
+        output = _output(selected, format, target, overwrite)
+        if format != "swebench":
+            output.write(selected)
+            return len(selected)
 
     def convert(task: Task) -> Task:
         if format == "swebench" and _swebench_can_run(task):
@@ -200,7 +228,7 @@ def convert_tasks(
         load = getattr(get_backend("docker"), "load")  # noqa: B009 - not every backend has it.
         session = TestSession(prepare(task, backend), backend, Limits(), cache=True)
         if format == "harbor":
-            harbor.write_task(session, target)
+            harbor.write_task(session, folders[task.instance_id])
         else:
             task = _on_our_image(session)
         load(session.prepared.image)
@@ -221,7 +249,7 @@ def convert_tasks(
 
     converted = TaskList(succeeding()).only(name for name in selected.ids if name not in errors)
     if format == "swebench" and converted:
-        write_rows(map(_swebench_row, converted), out)
+        output.write(converted, errors)
     if errors:
         rest = f" The others are in {os.fspath(out)}." if converted else ""
         summary = f"{len(errors)} of {len(selected)} tasks could not be converted.{rest}"

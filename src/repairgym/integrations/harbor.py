@@ -4,13 +4,12 @@ import io
 import json
 import posixpath
 import re
-import secrets
 import shlex
-import shutil
 import tarfile
 from importlib import resources
 from pathlib import Path
 
+from repairgym.datasets.outputs import Output
 from repairgym.errors import InputError
 from repairgym.files import content_key
 from repairgym.harness.prepare import PreparedTask
@@ -27,6 +26,10 @@ from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.versions import FORMAT_VERSION, versioned
 
 _MARK = "repairgym_format = "
+_OWN_FILE = re.compile(
+    r"instruction\.md|task\.toml|environment/Dockerfile|solution/(solve\.sh|fix\.patch)"
+    r"|tests/(test\.sh|files\.tar|expected\.json|judge\.py|runner/.+)"
+)
 _SOLVE = f"""#!/bin/bash
 set -e
 here=$(dirname "$(realpath "$0")")
@@ -57,7 +60,18 @@ restore
 (. "$RUNNER/env" 2>/dev/null; {})"""
 
 
-def write_task(session: TestSession, parent: Path) -> None:
+def output_of(instance_id: str, parent: Path, job: object, inputs: list[object], overwrite: bool) -> Output:
+    """Claim a task's folder."""
+    folder = parent / _folder_name(instance_id)
+
+    def is_own() -> bool:
+        files = (str(x.relative_to(folder)) for x in folder.rglob("*") if not x.is_dir())
+        return _MARK.encode() in (folder / "task.toml").read_bytes() and all(map(_OWN_FILE.fullmatch, files))
+
+    return Output(folder, job, inputs=inputs, overwrite=overwrite, is_own=is_own, is_folder=True)
+
+
+def write_task(session: TestSession, output: Output) -> None:
     """Write one task's folder. The reference fix is run first, to learn the tests' names and statuses."""
     prepared, task = session.prepared, session.prepared.task
     name = _folder_name(task.instance_id)
@@ -69,7 +83,13 @@ def write_task(session: TestSession, parent: Path) -> None:
         "solution/fix.patch": write_diff(prepared.reference),
     }
     encoded = {path: text.encode(errors="replace") for path, text in files.items()}
-    _replace_folder(parent / name, encoded | _verifier(session))
+    encoded |= _verifier(session)
+    with output.replacing() as [partial]:
+        for path, data in encoded.items():
+            (partial / path).parent.mkdir(parents=True, exist_ok=True)
+            (partial / path).write_bytes(data)
+            if path.endswith(".sh"):
+                (partial / path).chmod(0o755)
 
 
 def _folder_name(instance_id: str) -> str:
@@ -90,7 +110,7 @@ name = "repairgym/{name}"
 [metadata]
 {_MARK}{FORMAT_VERSION}
 instance_id = {quoted(task.instance_id)}
-repo = {quoted(task.repo)}
+repo = {quoted(task.without_login().repo)}
 
 [verifier]
 timeout_sec = {limits.grading_timeout}
@@ -185,25 +205,3 @@ def _archive(files: Files) -> bytes:
                 info.mode, info.size = blob.mode & 0o777, len(blob.data)
                 tar.addfile(info, io.BytesIO(blob.data))
     return buffer.getvalue()
-
-
-def _replace_folder(folder: Path, files: dict[str, bytes]) -> None:
-    """Write a folder whole or not at all, and never replace one that we did not write."""
-    partial = folder.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        settings = folder / "task.toml"
-        if folder.exists() and not (settings.is_file() and _MARK.encode() in settings.read_bytes()):
-            raise InputError(f"{folder} exists, and repairgym did not write it. Give another --out.")
-        for path, data in files.items():
-            (partial / path).parent.mkdir(parents=True, exist_ok=True)
-            (partial / path).write_bytes(data)
-            if path.endswith(".sh"):
-                (partial / path).chmod(0o755)
-        shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
-    except OSError as error:
-        raise InputError(
-            f"{folder}: could not be written ({error.strerror}). Check its permissions and the free space."
-        ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -5,9 +5,11 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from repairgym.datasets.runs import Run, load_run
-from repairgym.datasets.tasks import TaskList, TaskSource, load_tasks, write_tasks
+from repairgym.datasets.outputs import TaskOutput, name_from, same_rows
+from repairgym.datasets.runs import Run, load_run, run_files
+from repairgym.datasets.tasks import TaskList, TaskSource, load_tasks
 from repairgym.errors import InputError
 from repairgym.task import Task
 
@@ -31,6 +33,7 @@ def rate_tasks(
     max_rate: float | None = None,
     min_episodes: int | None = None,
     out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> TaskList:
     """Give the tasks with `resolve_rate`, `rated_episodes` and `rated_policy` from the rollouts in `runs`.
 
@@ -70,10 +73,18 @@ def rate_tasks(
             "%d of %d tasks have no resolve rate%s.", unrated, len(loaded), " and are dropped" * filters
         )
     if out is not None:
-        # `out` may be the file that the tasks came from.
         if not result:
             raise InputError("No task lies within these bounds, so nothing is written. Widen them.")
-        write_tasks(result, out)
+        path, folders = Path(out).expanduser(), [x.path if isinstance(x, Run) else x for x in sources]
+        output = TaskOutput(
+            path,
+            ("rate", [name_from(path, x) for x in folders], min_rate, max_rate, min_episodes),
+            loaded,
+            inputs=run_files(folders),
+            overwrite=overwrite,
+            is_own=lambda: same_rows(load_tasks(path), result),
+        )
+        output.write(result)
     return result
 
 

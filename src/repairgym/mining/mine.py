@@ -46,6 +46,7 @@ def mine(
     backend: str | Backend = "auto",
     workers: int | None = None,
     executor: str = "local",
+    overwrite: bool = False,
     on_result: Callable[[Outcome], object] | None = None,
 ) -> Funnel:
     """Write validated tasks to `out` as JSON Lines. The same call resumes.
@@ -82,6 +83,10 @@ def mine(
         executor=executor,
         on_result=failures.watch,
         identity=_identity,
+        earlier=[("mine", 1, rules, inputs) for rules in range(1, RULES_VERSION + 1)],
+        wants=lambda task: str(first) <= getattr(task, "created_at", str(first))[:10] <= str(last),
+        inputs=[recipe, issues, os.path.join(place, ".git")],
+        overwrite=overwrite,
     )
     validator = CandidateValidator(pipeline.backend, writer, timeout)
     if isinstance(found, Repository):

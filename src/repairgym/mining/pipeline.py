@@ -4,24 +4,23 @@ Outcomes are counted in the order of the items, whichever job ends first. So the
 are the same for any number of workers, and whether or not the run was resumed.
 """
 
-import hashlib
-import itertools
 import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from repairgym.datasets.tasks import write_tasks
+from repairgym.datasets.outputs import Output, digest_of, other_job
+from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import content_key
 from repairgym.runs.driver import Driver
-from repairgym.runs.journal import Journal, check_out_file, journal_file
+from repairgym.runs.journal import Journal, check_json_lines, claim_journal, journal_file, read_entries
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
 from repairgym.versions import FORMAT_VERSION, FormatVersion
@@ -151,6 +150,10 @@ class TaskPipeline:
     as it is counted, and may raise to end the run. Tasks with the same `identity` are duplicates.
     Jobs start their sandboxes on the pipeline's `backend`, so that none is left after the `with`.
     `timeout` is the time limit that the jobs keep to: one that ran out of a shorter time is tried again.
+
+    A task file that would lose tasks is refused: one that was made with other settings than these or the
+    `earlier` ones, under which earlier releases did the same job, or that has more tasks than `limit`, or one
+    that this run no longer `wants`.
     """
 
     def __init__(
@@ -166,12 +169,29 @@ class TaskPipeline:
         executor: str = "local",
         on_result: Callable[[Outcome], object] | None = None,
         identity: Callable[[Task], object] = lambda task: task.instance_id,
+        earlier: Sequence[object] = (),
+        wants: Callable[[Task], bool] = lambda _: True,
+        inputs: Iterable[object] = (),
+        overwrite: bool = False,
     ) -> None:
         if limit is not None and not (isinstance(limit, int) and limit > 0):
             raise InputError(f"The limit is {limit!r}. Give 1 or more, or leave it out to make every task.")
         self._driver = Driver(workers, executor, backend)
         self.out = Path(os.path.expanduser(out))
-        check_out_file(self.out)
+        check_json_lines(self.out)
+        alike = [*earlier, settings]
+        self.output = Output(
+            self.out,
+            alike[0],
+            inputs=inputs,
+            overwrite=overwrite,
+            is_own=lambda: _is_written(self.out, alike),
+        )
+        claim_journal(self.output, journal_file(self.out), "outcomes")
+        if self.output.has_earlier(self.out):
+            tasks = load_tasks(self.out)
+            if len(tasks) > (limit or len(tasks)) or not all(map(wants, tasks)):
+                raise other_job(self.out, "a higher --limit or another period")
         self.funnel = Funnel(fell={stage: {} for stage in (*stages, TIMEOUT, DUPLICATE, ERROR)})
         self._settings, self.limit, self._on_result = content_key(settings), limit, on_result
         self.workers, self.executor, self._identity = workers, executor, identity
@@ -190,11 +210,6 @@ class TaskPipeline:
             raise
         if self._settings in self._known.settings:
             log.info("Resuming from %s", self._journal.path)
-        elif self._known.settings:
-            log.warning(
-                "%s was made with other settings, and will be replaced. Those settings bring it back.",
-                self.out,
-            )
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -270,13 +285,11 @@ class TaskPipeline:
         return outcomes
 
     def _write(self) -> None:
-        """Write the task file. If the journal lacks the old file's digest, it was edited and is backed up."""
-        if self.out.is_file() and self.out.stat().st_size and not self._known.is_settled(_digest(self.out)):
-            names = (self.out.with_name(f"{self.out.name}.{number}.bak") for number in itertools.count(1))
-            backup = self.out.rename(next(name for name in names if not os.path.lexists(name)))
-            log.warning("%s has changed since it was written, and is kept as %s.", self.out, backup)
-        write_tasks(self._kept(), self.out)
-        if not self._known.is_settled(digest := _digest(self.out)):
+        with self.output.replacing() as [partial]:
+            write_tasks(self._kept(), partial)
+            digest = digest_of(partial)
+        # With this, a copy of the task file and its journal resumes too.
+        if not self._known.is_settled(digest):
             self._known.add(digest, self._settings, ())
 
     def _key(self, item: Item) -> str:
@@ -303,6 +316,9 @@ class TaskPipeline:
                 yield task
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _is_written(out: Path, settings: Iterable[object]) -> bool:
+    """Tell whether the journal has the task file's digest, from a run with one of these settings."""
+    digest, keys = digest_of(out), list(map(content_key, settings))
+    return any(
+        x.get("key") == digest and x.get("settings") in keys for _, x in read_entries(journal_file(out))
+    )

@@ -1,5 +1,6 @@
 """Reads the inputs of `mine` and `synth`: a SOURCE and a recipe file."""
 
+import itertools
 import json
 import os
 import re
@@ -28,6 +29,7 @@ _HEADING = """\
 # Take the # off those that you change, and pass this file with --recipe.
 repairgym_format = {version}
 """
+_LOG_HEADING = "The latest build by repairgym failed.\n\n"
 _MEANINGS = {
     "toolchain": "conda-forge packages: the interpreter, compilers and system libraries.",
     "date": "Dependencies published after this day are not used.",
@@ -168,14 +170,22 @@ def unbuildable(task: Task, problem: str, out: Path, backend: str | Backend) -> 
     """Make the error for a task that fails to build or run any test, and write the files that it names."""
     snapshot, given = read_snapshot(task, backend), task.recipe or Recipe()
     tried = language_of(given, snapshot.files).infer_recipe(given, snapshot.files, snapshot.date)
-    log, recipe = beside(out, "build.log"), beside(out, "recipe.toml")
-    write_atomically(log, f"{problem}\n".encode(errors="replace"))
-    if not recipe.exists():  # It may hold the user's edits.
+    text, recipe = f"{_LOG_HEADING}{problem}\n".encode(errors="replace"), beside(out, "recipe.toml")
+    logs = (beside(out, f"build.{number}.log" if number else "build.log") for number in itertools.count())
+    write_atomically(log := next(filter(_is_free_for_log, logs)), text)
+    if not os.path.lexists(recipe):  # It may hold the user's edits.
         write_atomically(recipe, _as_toml(task.repo, tried, given))
     return BuildError(
         f"{task.repo} could not be made to run its tests. {problem}\n\n"
         f"That log is in {log}. Edit {recipe}, and run the same command with --recipe {recipe}."
     )
+
+
+def _is_free_for_log(path: Path) -> bool:
+    if not path.is_file() or path.is_symlink():
+        return not os.path.lexists(path)
+    with path.open("rb") as file:
+        return file.read(len(_LOG_HEADING)) == _LOG_HEADING.encode()
 
 
 def _as_toml(name: str, tried: Recipe, given: Recipe) -> str:

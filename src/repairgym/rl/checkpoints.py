@@ -4,13 +4,14 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import BaseModel
 
-from repairgym.datasets.runs import append_episode, resume_rollout
+from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, append_episode, read_manifest, resume_rollout
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
 from repairgym.rl.metrics import METRICS, MetricsLog, StepMetrics
@@ -23,6 +24,17 @@ if TYPE_CHECKING:
 
 _PROGRESS = "progress.json"
 _STEP = "repairgym-step.txt"
+_WRITTEN = (
+    "checkpoint",
+    "model",
+    "adapter",
+    "value",
+    "critic",
+    "rollouts",
+    "held-out",
+    "tensorboard",
+    METRICS,
+)
 
 
 class TrainerState(BaseModel):
@@ -60,9 +72,7 @@ class TrainingFolder:
 
     def holds_files(self) -> bool:
         """Whether the folder has any file that training would overwrite."""
-        names = ("rollouts", "held-out", "tensorboard", "value", "critic", METRICS)
-        paths = (self.checkpoint, self.model, self.adapter, *(self.path / name for name in names))
-        return any(path.exists() for path in paths)
+        return any(os.path.lexists(self.path / name) for name in _WRITTEN)
 
     def roll_back(self) -> TrainerState:
         """Forget the steps after the checkpoint, and return those up to it."""
@@ -130,6 +140,17 @@ class TrainingFolder:
 
     def has_exported(self, step: int) -> bool:
         return (self.model / _STEP).exists() and (self.model / _STEP).read_text().strip() == str(step)
+
+
+def training_files(folder: Path, stages: Iterable[str]) -> list[Path]:
+    """List what training replaces in a folder and in those of its stages, each manifest last."""
+    with suppress(InputError):  # A manifest that is not ours names no stage.
+        earlier = (read_manifest(folder) or {}).get("config", {}).get("stages") or ()
+        stages = [*stages, *(name for name in earlier if re.fullmatch(r"[\w-]+", str(name)))]
+    names = [*_WRITTEN, EPISODES, TASKS]
+    # `recover` would bring back a folder that a killed run had set aside.
+    names += [*(_beside(folder / name, "old").name for name in _WRITTEN), MANIFEST]
+    return [place / name for place in (*(folder / stage for stage in stages), folder) for name in names]
 
 
 def _step_name(step: int) -> str:

@@ -14,6 +14,7 @@ import transformers
 
 from repairgym.agents.config import RolloutConfig
 from repairgym.agents.models import base_model_name, context_of, loading, refuse_value_model
+from repairgym.datasets.outputs import remove
 from repairgym.datasets.runs import MANIFEST, Run, load_run, lock_folder, read_manifest, save_config
 from repairgym.datasets.tasks import TaskList
 from repairgym.datasets.trees import SearchTotals
@@ -41,8 +42,8 @@ _WORK_PER_SAVE = 10
 logger = logging.getLogger(__name__)
 
 
-def run_plan(plan: TrainPlan, out: Path, on_result: OnResult) -> TrainResult:
-    """Lock the folder, roll it back to its checkpoint, load the models, and train."""
+def run_plan(plan: TrainPlan, out: Path, on_result: OnResult, replaced: Sequence[Path] = ()) -> TrainResult:
+    """Lock the folder, remove what is `replaced`, roll back to the checkpoint, load the models, and train."""
     processes = Processes()
     config = _fit_to_device(plan.config, processes)
     # This reads the models' configs, so a wrong name leaves no folder behind.
@@ -54,6 +55,7 @@ def run_plan(plan: TrainPlan, out: Path, on_result: OnResult) -> TrainResult:
         if processes.is_main:
             stack.enter_context(lock_folder(out))
             stack.callback(folder.log.close)
+            remove(replaced)
             if (read_manifest(out) or {}).get("config", {}).get("stages"):
                 raise InputError(
                     f"{out}: this folder holds a staged run. Give its --config, or another --out."
@@ -320,7 +322,9 @@ def _confirm_plan(plan: TrainPlan, out: Path, processes: Processes) -> None:
     save_config(out, "train", described, has_results=True, may_change=MAY_CHANGE)
 
 
-def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> TrainResult:
+def run_stages(
+    stages: Sequence[Stage], out: Path, on_result: OnResult, replaced: Sequence[Path] = ()
+) -> TrainResult:
     """Run the stages in order, each in a folder of its own, and link `model` to the result."""
     processes = Processes()
     trained = [(stage, stage.config) for stage in stages if isinstance(stage.config, TrainConfig)]
@@ -334,6 +338,7 @@ def run_stages(stages: Sequence[Stage], out: Path, on_result: OnResult) -> Train
         settled = 0
         if processes.is_main:
             stack.enter_context(lock_folder(out))
+            remove(replaced)
             settled = _open_folder(stages, out)
         settled = processes.broadcast(settled)
         for number, stage in enumerate(stages):

@@ -1,12 +1,13 @@
-"""Checks an `--out` file, and keeps the journal of finished jobs beside it, from which a run resumes."""
+"""Keeps the journal of finished jobs beside an `--out` file, from which a run resumes."""
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from repairgym.datasets.outputs import Output
 from repairgym.errors import InputError
 from repairgym.store.disk import locked_for_run
 from repairgym.store.log import AppendLog
@@ -21,46 +22,56 @@ def journal_file(out: Path) -> Path:
     return beside(out, "journal.jsonl")
 
 
-def check_out_file(
-    out: Path, inputs: Iterable[str | Path | None] = (), journal_ending: str = "journal.jsonl"
-) -> None:
-    """Refuse an `--out` that cannot hold JSON Lines, or whose contents would be lost."""
+def check_json_lines(out: Path, journal_ending: str = "journal.jsonl") -> None:
+    """Refuse an `--out` whose name promises another format, unless a run has already begun under it."""
     if os.path.isdir(out) or not out.name:
         raise InputError(f"{out}: this is a folder. Give --out the name of a file that ends in .jsonl.")
-    for given in filter(None, inputs):
-        with suppress(OSError):
-            if out.samefile(os.path.expanduser(given)):
-                raise InputError(f"{out}: this is an input, and would be lost. Give --out another file.")
-    if os.path.exists(journal := beside(out, journal_ending)):
-        return
-    if out.suffix.lower() in (".json", ".parquet", ".gz"):
+    if out.suffix.lower() in (".json", ".parquet", ".gz") and not os.path.exists(beside(out, journal_ending)):
         raise InputError(f"{out}: this command writes JSON Lines. Give --out a name that ends in .jsonl.")
-    if os.path.exists(out) and out.stat().st_size:
-        raise InputError(
-            f"{out} has no {journal.name} beside it, so its contents would be lost. Give another --out."
-        )
+
+
+def read_entries(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each entry with its offset. A damaged one is left out, so that its job runs again."""
+    for _, offset, line in AppendLog(path).lines():
+        with suppress(ValueError, RecursionError):
+            if isinstance(entry := parse_stored(line, path), dict):
+                yield offset, entry
+
+
+def claim_journal(output: Output, path: Path, field: str) -> None:
+    """Refuse a file at `path` that is not a journal whose entries have `field`."""
+
+    def is_own() -> bool:
+        if any({"key", field, "repairgym_format"} <= entry.keys() for _, entry in read_entries(path)):
+            return True
+        with path.open("rb") as file:  # A kill may have torn its only line.
+            return file.read(2) in (b"{", b'{"') and not any(AppendLog(path).lines())
+
+    output.claim(path, is_own)
 
 
 class Journal(AppendLog):
-    """A log with a versioned entry for each finished job. It keeps other runs out until it is closed."""
+    """A log with a versioned entry for each finished job.
 
-    def __init__(self, path: Path) -> None:
+    It keeps other runs out until it is closed, unless shards share it. They give the lock that they take
+    `in_turn` to add an entry.
+    """
+
+    def __init__(self, path: Path, in_turn: Callable[[], AbstractContextManager[None]] | None = None) -> None:
         super().__init__(path)
-        self._lock = ExitStack()
-        self._lock.enter_context(locked_for_run(path, path))
+        self._lock, self._in_turn = ExitStack(), in_turn or nullcontext
+        if not in_turn:
+            self._lock.enter_context(locked_for_run(path, path))
 
     def close(self) -> None:
         self._lock.close()
 
     def entries(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Yield each entry with its offset. A damaged one is left out, so that its job runs again."""
-        for _, offset, line in self.lines():
-            with suppress(ValueError, RecursionError):
-                if isinstance(entry := parse_stored(line, self.path), dict):
-                    yield offset, entry
+        return read_entries(self.path)
 
     def read(self, offset: int) -> Any:
         return json.loads(self.line_at(offset))
 
     def add(self, entry: Mapping[str, object]) -> int:
-        return self.append(json.dumps(versioned(entry), default=str))
+        with self._in_turn():
+            return self.append(json.dumps(versioned(entry), default=str))

@@ -9,6 +9,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -20,10 +21,11 @@ from pathlib import Path
 from string import Template
 from typing import Any, TextIO
 
-from repairgym.datasets.runs import Run, load_run, read_manifest
+from repairgym.datasets.outputs import Output, name_from
+from repairgym.datasets.runs import Run, load_run, read_manifest, run_files
 from repairgym.datasets.trees import SearchTotals
 from repairgym.errors import InputError
-from repairgym.files import content_key, replacing
+from repairgym.files import content_key
 from repairgym.harness.evaluation.folder import Folder
 from repairgym.task import Task
 from repairgym.versions import parse_stored
@@ -42,7 +44,9 @@ _HELD_OUT = "held_out"
 _SERIES_A_CHART = 6
 
 
-def view(run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None) -> Path:
+def view(
+    run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None, overwrite: bool = False
+) -> Path:
     """Write the page for the folder of a `rollout`, `train` or `eval`, finished or not, and return its path.
 
     By default that is `report.html` in the folder.
@@ -52,12 +56,28 @@ def view(run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = No
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{out}: a browser would not open this as a page. End the name of --out with .html.")
     blocks = _read(folder)
-    try:
-        with replacing(target) as partial, partial.open("w", encoding="utf-8", newline="\n") as page:
-            _write(page, blocks, target.parent)
-    except OSError as error:
-        raise InputError(f"{target}: cannot write the page ({error.strerror}). Give another --out.") from None
+    output = Output(
+        target,
+        ("view", name_from(target, folder)),
+        inputs=run_files([folder]),
+        overwrite=overwrite,
+        is_own=lambda: _is_page_of(target, folder),
+    )
+    with output.replacing() as [partial], partial.open("w", encoding="utf-8", newline="\n") as page:
+        _write(page, blocks, partial.parent)
     return target
+
+
+def _is_page_of(page: Path, folder: Path) -> bool:
+    """Tell whether a page shows a run of this folder's name, or lies in the folder and shows any."""
+    with page.open("rb") as file:
+        indexes = (re.match(rb'<template id="index">([^<]*)', line) for line in file)
+        index = next(filter(None, indexes), None)
+    try:
+        name = json.loads(zlib.decompress(base64.b64decode(index[1] if index else b"")))["name"]
+    except (zlib.error, KeyError, TypeError):
+        return False
+    return page.parent == folder or bool(name == folder.resolve().name)
 
 
 def _read(folder: Path) -> Iterable[_Block]:

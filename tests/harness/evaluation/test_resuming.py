@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from repairgym import InputError, Limits, SandboxError, SetupError, evaluate, get_backend
+from repairgym import InputError, Limits, SandboxError, SetupError, evaluate, get_backend, view
+from repairgym.datasets.predictions import Prediction
 from repairgym.harness.evaluation.evaluate import merge_reports
 
 from projects import FIXED, TOY_FILES, commit, diff, eventually, shell
@@ -85,7 +86,7 @@ def test_stale_results_leave_the_folder_before_any_grading(tasks, tmp_path):
             )
             assert [path.name for path in (tmp_path / "out/None").iterdir()] == ["calc-1"]
 
-    evaluate(tasks[:2], predictions, out=tmp_path / "out", on_progress=look)
+    evaluate(tasks[:2], predictions, out=tmp_path / "out", on_progress=look, overwrite=True)
     evaluate(tasks[:2], predictions, out=tmp_path / "fresh")
     assert files_in(tmp_path / "out") == files_in(tmp_path / "fresh")
 
@@ -145,6 +146,32 @@ def test_shards_give_the_unsharded_files_whether_they_share_a_folder_or_are_merg
     assert merge_reports([tmp_path / "2", tmp_path / "merged"], out=tmp_path / "merged") == whole
     assert files_in(tmp_path / "merged") == files_in(tmp_path / "shared") == files_in(tmp_path / "whole")
     assert (evaluate(tasks, predictions, out=tmp_path / "merged"), graded) == (whole, [])
+
+
+def by(model, names=("calc-0", "calc-1")):
+    return {name: Prediction(name, model, f"junk by {model}") for name in names}
+
+
+def test_models_and_selections_that_share_a_run_id_keep_their_folders(tasks, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for index in range(2):
+        for model in "AB":
+            assert evaluate(tasks[:2], by(model), run_id="r", shard=(index, 2))["partial"] == (index == 0)
+    folder = tmp_path / "logs/run_evaluation/r"
+    before = set(files_in(tmp_path).values())
+    assert evaluate(tasks[:1], by("A"), run_id="r")["total_instances"] == 1
+    assert len(list(folder.glob("[AB]/calc-[01]/patch.diff"))) == 4
+    assert before <= {path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+
+def test_without_a_run_id_a_folder_refuses_to_drop_a_model_or_a_task(tasks, tmp_path):
+    evaluate(tasks[:2], by("A"), out=tmp_path)
+    for fewer, predictions in ((tasks[:2], by("B")), (tasks[:1], by("A"))):
+        with pytest.raises(InputError, match=r"not given now, as for calc-. by A.*--overwrite"):
+            evaluate(fewer, predictions, out=tmp_path)
+    evaluate(tasks[:2], by("report.html"), out=tmp_path, overwrite=True)
+    assert not (tmp_path / "A").exists()
+    assert view(tmp_path).is_file()
 
 
 def test_a_shard_drops_what_it_knows_to_be_stale_in_another(tasks, tmp_path):

@@ -1,5 +1,6 @@
 """Implements `export`, which writes a run as training data."""
 
+import json
 import logging
 import os
 from collections import Counter
@@ -22,10 +23,18 @@ from repairgym.datasets.exports.selection import (
     repository_name,
     select_episodes,
 )
-from repairgym.datasets.exports.writers import WRITERS, ExportReport as ExportReport, ExportTotals, card_text
-from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, Run
+from repairgym.datasets.exports.writers import (
+    WRITERS,
+    ExportReport as ExportReport,
+    ExportTotals,
+    card_describes,
+    card_text,
+)
+from repairgym.datasets.outputs import Output, digest_of, name_from, other_job, real_path
+from repairgym.datasets.rows import read_rows
+from repairgym.datasets.runs import Run, run_files
 from repairgym.errors import InputError
-from repairgym.files import content_key, replacing
+from repairgym.files import content_key
 from repairgym.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
@@ -51,6 +60,7 @@ def export(
     test_fraction: float = 0.0,
     seed: int = 0,
     min_margin: float = 0.5,
+    overwrite: bool = False,
     **filters: Any,
 ) -> ExportReport:
     """Stream a run's graded episodes to a .jsonl, .json or .parquet file, whole or not at all, with a card.
@@ -70,8 +80,8 @@ def export(
         raise InputError(f"The format {format} holds every path of a search already. Leave out --all-paths.")
     chosen = Filters.load(**filters)
     episodes = open_episodes(run)
-    files = _files(out, bool(test_fraction), _inputs(episodes, chosen))
-    card = Path(f"{Path(out).expanduser().absolute()}.card.md")
+    path = Path(out).expanduser().absolute()
+    files, card = _files(path, bool(test_fraction)), Path(f"{path}.card.md")
     settings = chosen.describe() | ({"test_fraction": test_fraction, "seed": seed} if test_fraction else {})
     if drop_duplicates:
         settings["drop_duplicates"] = True
@@ -81,6 +91,22 @@ def export(
         form = replace(form, rows=partial(form.rows, min_margin=min_margin))
     if is_paired or format == "step-preferences":
         settings["min_margin"] = min_margin
+    stored = episodes if isinstance(episodes, Run) else Run({}, None, ())
+    policy = stored.config.get("policy")
+
+    def is_own() -> bool:
+        rows = {file.name: sum(1 for _ in read_rows(file)) for file in files.values()}
+        return card_describes(card.read_text("utf-8"), form, rows, settings, policy)
+
+    source = (name_from(path, stored.path), policy, stored.config.get("tasks"))
+    output = Output(
+        path,
+        ("export", format, json.dumps(settings, default=list), source),
+        files=[*files.values(), card],
+        inputs=[*chosen.benchmarks, *run_files([stored.path])],
+        overwrite=overwrite,
+        is_own=is_own,
+    )
 
     dropped: Counter[str] = Counter()
     selected = select_episodes(
@@ -95,19 +121,19 @@ def export(
     groups: Iterator[Group] = ((episode,) for episode in selected)
     if is_paired:
         groups = preference_pairs(selected, min_margin, dropped)
-    try:
-        with ExitStack() as finished:
-            partial_card = finished.enter_context(replacing(card))
-            partials = {split: finished.enter_context(replacing(path)) for split, path in files.items()}
-            summary = _write(groups, form, partials, Path(out).suffix.lower(), test_fraction, seed)
-            if summary.rowless:
-                dropped["no_steps"] = summary.rowless
-            _require_rows(summary, files, dropped)
-            report = ExportReport(files, card, dict(summary.rows), summary.outcomes.total(), dict(dropped))
-            text = card_text(Path(out).stem, form, report, summary, settings)
-            partial_card.write_text(text, "utf-8", errors="replace")
-    except OSError as error:
-        raise InputError(f"{out}: the export failed ({error}). Check the path and the free space.") from None
+    with output.replacing() as [*written, partial_card]:
+        partials = dict(zip(files, written, strict=True))
+        summary = _write(groups, form, partials, path.suffix.lower(), test_fraction, seed)
+        if summary.rowless:
+            dropped["no_steps"] = summary.rowless
+        _require_rows(summary, files, dropped)
+        if stored is not episodes:  # Only the rows tell whether loose episodes are the same ones again.
+            for split, file in files.items():
+                if output.has_earlier(file) and digest_of(file) != digest_of(partials[split]):
+                    raise other_job(file, "other episodes")
+        report = ExportReport(files, card, dict(summary.rows), summary.outcomes.total(), dict(dropped))
+        text = card_text(path.stem, form, report, summary, settings)
+        partial_card.write_text(text, "utf-8", errors="replace")
     if note := summary.native_calls_note(form):
         log.warning(note)
     return report
@@ -140,29 +166,13 @@ def _split_of(episode: Trajectory, test_fraction: float, seed: int) -> str:
     return "test" if draw < test_fraction else "train"
 
 
-def _inputs(episodes: object, filters: Filters) -> dict[str, str]:
-    """List the files that an export must not replace, each with what it is."""
-    sources = (x for x in filters.benchmarks if isinstance(x, str | os.PathLike))
-    inputs = {os.path.realpath(os.path.expanduser(x)): "the benchmark to exclude" for x in sources}
-    if isinstance(episodes, Run) and episodes.path:
-        folder = episodes.path
-        inputs |= {os.path.realpath(folder / name): "part of the run" for name in (EPISODES, MANIFEST, TASKS)}
-    return inputs
-
-
-def _files(out: str | os.PathLike[str], is_split: bool, inputs: dict[str, str]) -> dict[str, Path]:
-    path = Path(out).expanduser().absolute()
+def _files(path: Path, is_split: bool) -> dict[str, Path]:
     if path.suffix.lower() not in WRITERS:
-        raise InputError(f"{out}: give a file whose name ends in .jsonl, .json or .parquet.")
+        raise InputError(f"{path}: give a file whose name ends in .jsonl, .json or .parquet.")
     paths = (
         {x: path.with_stem(f"{path.stem}-{x}") for x in ("train", "test")} if is_split else {"train": path}
     )
-    for each in paths.values():
-        if what := inputs.get(os.path.realpath(each)):
-            raise InputError(f"{each}: this file is {what}. Give another --out.")
-        if os.path.exists(each) and not os.path.isfile(each):
-            raise InputError(f"{each}: this is not a plain file. Give another --out.")
-    return {split: Path(os.path.realpath(each)) for split, each in paths.items()}
+    return {split: real_path(each) for split, each in paths.items()}
 
 
 def _require_rows(summary: ExportTotals, files: dict[str, Path], dropped: Counter[str]) -> None:

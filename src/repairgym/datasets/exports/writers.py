@@ -241,9 +241,7 @@ def card_text(
         _table(("policy", "episodes"), summary.policies.most_common()),
         _table(("repository", "split", "episodes"), sorted(repositories, key=lambda row: -row[2])),
         f"## Selection\n\n{report.episodes} episodes are kept, and {sum(report.dropped.values())} dropped.",
-        _table(
-            ("setting", "value"), [(key, json.dumps(value, default=list)) for key, value in settings.items()]
-        ),
+        _settings_table(settings),
         _table(
             ("dropped", "episodes"), [(REASONS[x], report.dropped[x]) for x in REASONS if x in report.dropped]
         ),
@@ -251,6 +249,21 @@ def card_text(
         _table(("column", "type"), list(form.columns.items())),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def card_describes(
+    card: str, form: Format, rows: dict[str, int], settings: dict[str, Any], policy: str | None
+) -> bool:
+    """Tell whether a card is that of such an export, whose files have these numbers of rows."""
+    listed = re.search(r"(?m)^\| setting \| value \|(\n\|.*)*", card)
+    facts = [f" as `{form.name}` (format", *(f"| {_text(name)} | {count} |" for name, count in rows.items())]
+    facts += [f"| {_text(_without_folder(policy))} |"] if policy else []
+    return all(fact in card for fact in facts) and (listed[0] if listed else "") == _settings_table(settings)
+
+
+def _settings_table(settings: dict[str, Any]) -> str:
+    rows = [(key, json.dumps(value, default=list)) for key, value in settings.items()]
+    return _table(("setting", "value"), rows)
 
 
 def _without_folder(name: str) -> str:

@@ -55,6 +55,7 @@ def evaluate(
     executor: str = "local",
     run_id: str | None = None,
     report_dir: Place | None = None,
+    overwrite: bool = False,
     on_result: Callable[[Graded], object] | None = None,
     on_progress: Callable[[Progress], object] | None = None,
 ) -> dict[str, Any]:
@@ -81,8 +82,10 @@ def evaluate(
             f"No prediction is for one of these tasks, whose ids look like {selected[0].instance_id!r}. "
             "Check that both files belong to the same set."
         )
-    with _folder(out, run_id, report_dir) as folder:
-        folder.create()
+    plan = replace(plan, duplicate_predictions=given.duplicates if given else 0)
+    files = predictions if isinstance(predictions, list | tuple) else [predictions] if given else []
+    with _folder(out, run_id, report_dir, overwrite) as folder:
+        folder.create(plan, [selected, *files])
         try:
             folder.report_on(plan)  # From here on, not even SIGKILL leaves an earlier run's report in place.
             left, tally = _resume(folder, jobs, on_progress)
@@ -100,7 +103,7 @@ def evaluate(
     return report
 
 
-def merge_reports(folders: Iterable[Place], *, out: Place) -> dict[str, Any]:
+def merge_reports(folders: Iterable[Place], *, out: Place, overwrite: bool = False) -> dict[str, Any]:
     """Join the `out` folders of shards into the folder, and the report, that one run would have given.
 
     Different rules or limits, and different rows, predictions or verdicts for one task, are refused.
@@ -108,7 +111,7 @@ def merge_reports(folders: Iterable[Place], *, out: Place) -> dict[str, Any]:
     places = [folders] if isinstance(folders, str | os.PathLike) else list(folders)
     if not places:
         raise InputError("There are no folders to merge. Give the `out` folder of each shard.")
-    target = Folder(Path(out).expanduser())
+    target = Folder(Path(out).expanduser(), overwrite=overwrite)
     return target.report_on(merge([Folder(Path(place).expanduser()) for place in places], target))
 
 
@@ -117,14 +120,16 @@ def official_folder(run_id: str) -> Path:
 
 
 @contextmanager
-def _folder(out: Place | None, run_id: str | None, report_dir: Place | None) -> Iterator[Folder]:
+def _folder(
+    out: Place | None, run_id: str | None, report_dir: Place | None, overwrite: bool
+) -> Iterator[Folder]:
     reports = None if report_dir is None else Path(report_dir).expanduser()
     if run_id == "" or (reports and run_id is None):
         raise InputError("The run's id is missing. Give --run_id, which names the file in --report_dir.")
     if out is not None:
-        yield Folder(Path(out).expanduser(), run_id, reports)
+        yield Folder(Path(out).expanduser(), run_id, reports, overwrite)
     elif run_id:
-        yield Folder(official_folder(run_id), run_id, reports or Path())
+        yield Folder(official_folder(run_id), run_id, reports or Path(), overwrite)
     else:
         with tempfile.TemporaryDirectory(prefix="repairgym-", ignore_cleanup_errors=True) as temporary:
             yield Folder(Path(temporary))

@@ -11,20 +11,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated
 
-from pydantic import StringConstraints
+from pydantic import AfterValidator, StringConstraints
 
 from repairgym.datasets.predictions import Prediction
+from repairgym.datasets.runs import EVALUATION_STATE
 from repairgym.datasets.sources import without_implied_image
 from repairgym.files import content_key
 from repairgym.harness.grading.grader import RULES_VERSION
 from repairgym.harness.prepare import require_tests, task_key
 from repairgym.sandbox.protocol import Limits
-from repairgym.task import Task
+from repairgym.task import Task, public_address
 from repairgym.verdict import Rules
 from repairgym.versions import FORMAT_VERSION, FormatVersion, without_defaults
 
-STATE = "repairgym-state"
-_RESERVED_NAMES = (STATE, "report.json", "verdicts.jsonl", "run.json")
+STATE = EVALUATION_STATE
+_RESERVED_NAME = re.compile(rf"(?is){STATE}|.*\.(jsonl?|html)")
 _LONGEST_NAME = 120
 """The most bytes in a name. A model's name and a run's id must fit in one file name together."""
 _NOT_PLAIN = re.compile(r"^\.|[/\\]|~[0-9a-f]{16}$|^$")
@@ -58,7 +59,7 @@ class Sample:
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    repo: str
+    repo: Annotated[str, AfterValidator(public_address)]
     task_key: Key
     samples: tuple[Sample, ...]
     """It is empty for a task with no prediction."""
@@ -72,7 +73,21 @@ class Plan:
     """Tasks of the same selection that no shard in this plan has taken."""
     unmatched_ids: tuple[str, ...] = ()
     """The ids in the predictions that belong to no selected task."""
+    duplicate_predictions: int = 0
     repairgym_format: FormatVersion = FORMAT_VERSION
+
+    @property
+    def models(self) -> set[str]:
+        return {sample.model for entry in self.tasks.values() for sample in entry.samples}
+
+    def left_out(self, earlier: "Plan") -> list[tuple[str, str]]:
+        """List the pairs of task and model that an earlier plan has predictions for, and this one has not."""
+        entries = self.other_shards | self.tasks
+        ours = {(name, sample.model) for name, entry in entries.items() for sample in entry.samples}
+        # A shard may have been given only its own predictions.
+        unknown = {name for name, entry in self.other_shards.items() if not entry.samples}
+        theirs = ((name, sample.model) for name, entry in earlier.tasks.items() for sample in entry.samples)
+        return [pair for pair in theirs if pair not in ours and pair[0] not in unknown]
 
     def with_shards_of(self, earlier: "Plan | None") -> "Plan":
         """Add the other shards' tasks from a folder's earlier plan, except those known to be stale."""
@@ -119,7 +134,8 @@ def make_plan(
         row_key, name = task_key(without_implied_image(task)), task.instance_id
         given = [None] if predictions is None else predictions.get(name, ())
         samples = [(_sample(task, row_key, prediction, settings), prediction) for prediction in given]
-        entry = Entry(task.repo or task.source or task.image or "", row_key, tuple(x for x, _ in samples))
+        repo = public_address(task.repo or task.source or task.image or "")
+        entry = Entry(repo, row_key, tuple(x for x, _ in samples))
         if index % shard[1] != shard[0]:
             others[name] = entry
             continue
@@ -160,7 +176,7 @@ def safe_name(text: str) -> str:
 def model_name(model: str) -> str:
     """Name a model's folder as SWE-bench does. Two models may share one, as each sample has its own."""
     name = (model or "None").replace("/", "__")
-    return _hashed(name) if name.casefold() in _RESERVED_NAMES or name.endswith(".json") else safe_name(name)
+    return _hashed(name) if _RESERVED_NAME.fullmatch(name) else safe_name(name)
 
 
 def task_names(instance_ids: Iterable[str]) -> dict[str, str]:

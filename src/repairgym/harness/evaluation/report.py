@@ -29,7 +29,7 @@ _Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
 VERDICT = "verdict.json"
 """This file is written last and removed first, so the files beside it are whole and belong to it."""
 _LOG = "test_output.txt"
-_FILES = ("patch.diff", "report.json", "tests.json", _LOG, "run_instance.log")
+FILES = ("patch.diff", "report.json", "tests.json", _LOG, "run_instance.log")
 
 # SWE-bench counts a patch that does not apply, or hangs, as an error. Here errors are ours alone.
 _UNRESOLVED = ("unresolved", "patch_failed", "timeout")
@@ -123,7 +123,7 @@ def copy_result(source: Path, target: Path) -> None:
     if (result := read_result(source)) is None or result == read_result(target):
         return
     remove_result(target)
-    for name in (*_FILES, VERDICT):
+    for name in (*FILES, VERDICT):
         if (source / name).exists():
             with replacing(target / name) as partial:
                 try:
@@ -133,7 +133,7 @@ def copy_result(source: Path, target: Path) -> None:
 
 
 def remove_result(folder: Path) -> None:
-    for name in (VERDICT, *_FILES):
+    for name in (VERDICT, *FILES):
         (folder / name).unlink(missing_ok=True)
 
 
@@ -260,6 +260,7 @@ def make_report(plan: Plan, rows: Sequence[Row]) -> dict[str, Any]:
         "other_shard_instances": len(plan.other_shards),
         "pending_ids": sorted({row.instance_id for row in rows if not row.result}),
         "unmatched_ids": list(plan.unmatched_ids),
+        "duplicate_predictions": plan.duplicate_predictions,
         "outcomes": dict(sorted(Counter(row.outcome for row in rows).items())),
         "confidence": CONFIDENCE,
         "resolve_rate": _resolve_rate(outcomes.values()),

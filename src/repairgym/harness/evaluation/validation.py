@@ -15,7 +15,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from repairgym.datasets.tasks import TaskSource, load_tasks, write_rows, write_tasks
+from repairgym.datasets.outputs import TaskOutput, added_up, real_path, same_rows
+from repairgym.datasets.tasks import TaskList, TaskSource, load_tasks, write_rows
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import content_key
 from repairgym.harness.grading.grader import (
@@ -38,7 +39,7 @@ from repairgym.harness.testing.session import Runner, TestSession, runners_for
 from repairgym.images.published import is_image_cached
 from repairgym.languages.python import conventions
 from repairgym.runs.driver import Driver
-from repairgym.runs.journal import Journal, beside, check_out_file
+from repairgym.runs.journal import Journal, beside, check_json_lines, claim_journal, read_entries
 from repairgym.sandbox.protocol import Backend, Limits, with_timeout
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN, TestResult
@@ -129,19 +130,24 @@ def validate(
     executor: str = "local",
     limits: Limits | None = None,
     timeout: int | None = None,
+    overwrite: bool = False,
     on_result: Callable[[Validation], object] | None = None,
 ) -> list[Validation]:
     """Write the valid tasks to `out` as JSON Lines, with their test lists filled in and cleaned.
 
     The tests run `repeats` times with the reference patch and without, past the cache. What was found on
     every task is returned, and kept beside `out` in a report from which the same call resumes.
-    `timeout` sets both timeouts of `limits`.
+    Shards of one source add up in one `out`. `timeout` sets both timeouts of `limits`.
     """
     if not isinstance(repeats, int) or repeats < 1:
         raise InputError(f"repeats is {repeats!r}. Give a whole number of at least 1.")
     driver = Driver(workers, executor, backend)
     selected, limits, path = load_tasks(tasks), with_timeout(limits, timeout), Path(out).expanduser()
-    check_out_file(path, [selected.origin], _REPORT_ENDING)
+    check_json_lines(path, _REPORT_ENDING)
+    output = TaskOutput(
+        path, "validate", selected, overwrite=overwrite, is_own=lambda: _is_validated(path, selected)
+    )
+    claim_journal(output, report_file(path), "outcome")
     backend = driver.backend
     stored: dict[str, Validation] = {}
     results: dict[str, tuple[str, Validation]] = {}
@@ -167,7 +173,7 @@ def validate(
             if (found := results[task.instance_id][1]).outcome == "valid":
                 yield with_lists(filled.get(task.instance_id, task), found)
 
-    with closing(Journal(report_file(path))) as journal:
+    with closing(Journal(report_file(path), output.locked)) as journal:
         for _, entry in journal.entries():
             with suppress(ValueError, KeyError, TypeError):  # It is damaged, so its task is validated again.
                 if (found := Validation.model_validate(entry)).outcome != "error":
@@ -187,10 +193,35 @@ def validate(
                     journal.add(_entry(key, found))
                 if on_result:
                     on_result(found)
-        write_tasks(valid_tasks(), path)
-        ordered = [results[name] for name in selected.ids]
-        write_rows((_entry(*each) for each in ordered), journal.path)
-    return [found for _, found in ordered]
+        failed = {name for name, (_, found) in results.items() if found.outcome == "error"}
+        output.write(TaskList(valid_tasks()), failed)
+        with output.locked():
+            entries = {} if overwrite else _latest_entries(journal.path)
+            names = added_up(selected, entries)
+            entries |= {name: _entry(*each) for name, each in results.items()}
+            write_rows((entries[name] for name in names), real_path(journal.path))
+    return [results[name][1] for name in selected.ids]
+
+
+def _latest_entries(report: Path) -> dict[str, dict[str, object]]:
+    entries = (entry for _, entry in read_entries(report))
+    return {x["instance_id"]: x for x in entries if isinstance(x.get("instance_id"), str)}
+
+
+def _is_validated(out: Path, given: TaskList) -> bool:
+    """Tell whether a file holds what its report found valid, with the given tasks' rows unedited."""
+    rows, reported = load_tasks(out), _latest_entries(report_file(out))
+    source = load_tasks(given.origin) if given.origin and given.origin.is_file() else given
+    if not set(rows.ids) <= reported.keys() & set(source.ids):
+        return False
+
+    def is_unedited(row: Task) -> bool:
+        task = source.by_id(row.instance_id)
+        filled = ("patch", "test_patch") if task.patch is None else ()
+        found = Validation.model_validate(reported[row.instance_id])
+        return same_rows([row], [with_lists(task, found)], ignoring=("source", *filled))
+
+    return all(map(is_unedited, rows))
 
 
 def report_file(out: Path) -> Path:

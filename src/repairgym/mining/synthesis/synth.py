@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from itertools import chain, zip_longest
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 KINDS = (*mutation.KINDS, model_bugs.KIND, COMBINED)
 _SYNTHESIS_VERSION = 1
 """Part of the journal's keys. Raise it when the same bug could have another outcome."""
+_SURVEY, _SURVEY_OPENING = "survey.json", rb'\{\s*"repairgym_format":\s*\d+,\s*"key":'
 _BATCH, _REBUILT_BATCH, _MODEL_BATCH = 20, 8, 4
 
 
@@ -58,6 +60,7 @@ def synth(
     backend: str | Backend = "auto",
     workers: int | None = None,
     executor: str = "local",
+    overwrite: bool = False,
     on_result: Callable[[Outcome], object] | None = None,
 ) -> Funnel:
     """Write validated tasks to `out` as JSON Lines, each with a bug put into `source`. The same call resumes.
@@ -82,7 +85,12 @@ def synth(
         workers=workers,
         executor=executor,
         on_result=on_result,
+        earlier=[("synth", 1, rules, inputs) for rules in range(1, RULES_VERSION + 1)],
+        inputs=[recipe, os.path.join(snapshot.location, ".git")],
+        overwrite=overwrite,
     )
+    survey_file = beside(pipeline.out, _SURVEY)
+    pipeline.output.claim(survey_file, lambda: bool(re.match(_SURVEY_OPENING, survey_file.read_bytes())))
     with closing(writer), pipeline:
         prepared, survey = _surveyed(snapshot, pipeline.backend, pipeline.out)
         can_fork = prepared.runner.can_start_pytest
@@ -117,7 +125,7 @@ def _surveyed(snapshot: Task, backend: str | Backend, out: Path) -> tuple[Prepar
     try:
         prepared = prepare(snapshot, backend)
         sources = source_files(prepared)
-        return prepared, survey_tests(prepared, sources, get_backend(backend), beside(out, "survey.json"))
+        return prepared, survey_tests(prepared, sources, get_backend(backend), beside(out, _SURVEY))
     except BuildError as error:
         files = read_snapshot(snapshot, backend).files
         language = language_of(snapshot.recipe or Recipe(), files)
