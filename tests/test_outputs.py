@@ -3,13 +3,14 @@
 import json
 import os
 import random
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from histories import one_fix
+from histories import START, checking, edit
 from typer.testing import CliRunner
 
 import repairgym
@@ -19,7 +20,7 @@ from repairgym.datasets.rows import read_rows
 from repairgym.datasets.tasks import write_rows, write_tasks
 from repairgym.files import read_ids
 
-from projects import BUGGY, cli, diff
+from projects import BUGGY, cli, commit, diff
 from recorded import episode, write_run
 
 NAMES = [f"calc-{n}" for n in range(4)]
@@ -74,13 +75,19 @@ def work(inputs, tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def places(tmp_path_factory):
+def repo(tmp_path_factory):
+    commit(folder := tmp_path_factory.mktemp("repo"), START)
+    message = "Fix add, which subtracted its second argument and so gave a wrong sum for any pair of numbers"
+    edit(folder, "a - b", "a + b", {"tests/test_add.py": checking("add(2, 3) == 5")}, message)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
     from agents.tiny_model import save_tiny_model
 
-    folder = tmp_path_factory.mktemp("places")
-    one_fix(folder / "repo")
-    save_tiny_model(folder / "tiny")
-    return {"repo": folder / "repo", "model": folder / "tiny"}
+    save_tiny_model(folder := tmp_path_factory.mktemp("model") / "tiny")
+    return folder
 
 
 def job(line, other, out, reads, *, slow=False):
@@ -145,7 +152,7 @@ JOBS = [
 @pytest.mark.parametrize(("line", "other", "out", "reads"), JOBS)
 def test_no_byte_is_lost(line, other, out, reads, request):
     draw = random.Random(line)
-    line = line.format(**request.getfixturevalue("places")) if "{" in line else line
+    line = re.sub(r"{(\w+)}", lambda found: str(request.getfixturevalue(found[1])), line)
     assert run(line, "--out", f"made/{out}")
     made = contents(Path("made"))
     written = [x.relative_to("made") for x in made if not any(part.startswith(".") for part in x.parts)]
@@ -288,6 +295,7 @@ def test_four_models_in_one_file_are_four_samples(toy_task):
         "# failed\rcalc-1\rcalc-3\r",
         '"calc-1", calc-3,\n',
         '["calc-1",\n "calc-3"]',
+        "Failures\nnote;Instance Id\na,b;calc-1\n;calc-3\n",
         "note,Instance_ID\ncalc-0,calc-1\n,\nx,calc-3\n",
     ],
 )
@@ -316,7 +324,6 @@ def test_a_login_builds_its_task_and_is_in_no_output(toy_task, monkeypatch):
     served = {"COUNT": "1", "KEY_0": f"url.{toy_task.source}.insteadOf", "VALUE_0": source}
     for name, value in served.items():
         monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
-    monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
     row = next(read_rows("tasks.jsonl")).fields | {"source": source, "repo": ""}
     broken = [{"base_commit": "absent"}, {"image": f"{LOGIN}example.invalid/calc:1"}]
     write_rows(

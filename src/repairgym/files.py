@@ -17,6 +17,7 @@ from typing import Any
 from repairgym.errors import InputError
 
 _MOST_ID_BYTES = 32 * 2**20
+_ID_HEADER = re.compile(r"(?i)\binstance[_ ]id\b")
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -50,11 +51,13 @@ def read_ids(path: str | os.PathLike[str]) -> list[str]:
 
 
 def _cells(text: str) -> list[str]:
-    lines = (line for line in io.StringIO(text, newline=None) if not line.lstrip().startswith("#"))
-    table = ([cell.strip() for cell in row] for row in csv.reader(lines, skipinitialspace=True, strict=True))
-    rows = list(filter(any, table))
-    if rows and "instance_id" in (header := [cell.lower() for cell in rows[0]]):
-        column = header.index("instance_id")
+    lines = [line for line in io.StringIO(text, newline=None) if not line.lstrip().startswith("#")]
+    start = next((at for at, line in enumerate(lines) if _ID_HEADER.search(line)), None)
+    delimiter = "," if start is None else max(",;\t", key=lines[start].count)
+    table = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows = [[cell.strip() for cell in row] for row in table]
+    if start is not None:
+        column = [bool(_ID_HEADER.fullmatch(cell)) for cell in rows[0]].index(True)
         rows = [row[column : column + 1] for row in rows[1:]]
     return [cell for row in rows for cell in row if cell]
 

@@ -28,7 +28,7 @@ def rows(path):
 @pytest.fixture
 def exported(tmp_path):
     def exported(episodes, name="out.jsonl", **options):
-        report = export(episodes, out=tmp_path / name, **options)
+        report = export(episodes, out=tmp_path / name, overwrite=True, **options)
         return rows(report.files["train"]), report
 
     return exported
@@ -77,7 +77,7 @@ def test_an_error_is_in_no_format(exported, format, name):
 @both_files
 def test_messages_and_tokens_read_back(tmp_path, name):
     odd = ['{"command": "cut', '{"timeout": 1e999, "start": 100000000000000000000000}']
-    export([native_episode([*ARGUMENTS, *odd])], out=tmp_path / name)
+    export([native_episode([*ARGUMENTS, *odd])], out=tmp_path / name, overwrite=True)
     [read] = read_export(tmp_path / name)
     calls = [call["function"]["arguments"] for x in read.messages for call in x.get("tool_calls", ())]
     assert calls == [*ARGUMENTS, odd[0], {"timeout": "Infinity", "start": "100000000000000000000000"}]
@@ -85,7 +85,7 @@ def test_messages_and_tokens_read_back(tmp_path, name):
 
     rewritten = episode(tokens=[tokens(5, 6, 7), tokens(5, 8, 9, 150_000)])
     played = [rewritten, episode(sample=1), episode(sample=2, tokens=[tokens(1, 2, 3)])]
-    assert export(played, format="tokens", out=tmp_path / name).dropped == {"no_tokens": 1}
+    assert export(played, format="tokens", out=tmp_path / name, overwrite=True).dropped == {"no_tokens": 1}
     assert [row["labels"] for row in rows(tmp_path / name)][:2] == [[-100, 6, 7], [-100, -100, 9, 150_000]]
     assert [each.tokens for each in read_export(tmp_path / name)] == [rewritten.tokens, played[2].tokens]
 
@@ -253,7 +253,7 @@ def test_a_repository_stays_on_its_side_of_the_split(tmp_path):
     def sides(count, seed):
         owners = ("first/", "Fork/", "")
         episodes = [episode(f"{x}{n}", repo=f"{x}name{n}") for n in range(count) for x in owners]
-        report = export(episodes, out=tmp_path / "out.jsonl", test_fraction=0.25, seed=seed)
+        report = export(episodes, out=tmp_path / "out.jsonl", test_fraction=0.25, seed=seed, overwrite=True)
         assert [path.name for path in report.files.values()] == ["out-train.jsonl", "out-test.jsonl"]
         return [{row["repo"].rpartition("/")[2] for row in rows(path)} for path in report.files.values()]
 
@@ -272,17 +272,21 @@ def test_a_failed_export_leaves_the_old_file(tmp_path, name):
 
     (tmp_path / name).write_text("old")
     with pytest.raises(KeyboardInterrupt):
-        export(episodes(), out=tmp_path / name)
+        export(episodes(), out=tmp_path / name, overwrite=True)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "old")]
 
 
 @both_files
 def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch, name):
     monkeypatch.setattr("repairgym.datasets.exports.writers._GROUP_BYTES", 1_000_000)
-    export([episode()], out=tmp_path / name)
+    export([episode()], out=tmp_path / name, overwrite=True)
     tracemalloc.start()
     try:
-        export((episode(f"t{n}", replies=[f"{n}" + "x" * 200_000]) for n in range(100)), out=tmp_path / name)
+        export(
+            (episode(f"t{n}", replies=[f"{n}" + "x" * 200_000]) for n in range(100)),
+            out=tmp_path / name,
+            overwrite=True,
+        )
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()
@@ -294,10 +298,10 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch, name):
     [
         ("out.jsonl", {"format": "csv"}, "Give one of: messages"),
         ("out.csv", {}, "ends in .jsonl, .json or .parquet"),
-        ("episodes.jsonl", {}, "part of the run"),
-        ("run-tasks.jsonl", {}, "part of the run"),
-        ("folder.jsonl", {}, "not a plain file"),
-        ("run.json/out.jsonl", {}, "the export failed"),
+        ("episodes.jsonl", {}, "is an input"),
+        ("run-tasks.jsonl", {}, "is an input"),
+        ("folder.jsonl", {}, "is a folder"),
+        ("run.json/out.jsonl", {}, "cannot write here"),
         ("out.jsonl", {"outcomes": ["error"]}, "no outcome with a reward"),
         ("out.jsonl", {"min_reward": float("nan")}, "`min_reward` is nan"),
         ("out.jsonl", {"max_steps": 0}, "`max_steps` is 0"),

@@ -74,12 +74,12 @@ def test_steps_read_the_same_from_a_run_and_from_its_exports(tmp_path, name):
     pairs, out = list(read_step_pairs(run)), tmp_path / name
     assert [(reply(x), reply(y)) for x, y in pairs] == [("fix", "guess"), ("retry", "submit")] * 2
 
-    report = export(run, format="step-values", out=out)
+    report = export(run, format="step-values", out=out, overwrite=True)
     assert (report.rows, report.dropped) == ({"train": 12}, {"no_tree": 1})
     assert "| value | float64 |" in report.card.read_text("utf-8")
     assert (list(read_siblings(out)), list(read_step_pairs(out))) == (list(read_siblings(run)), pairs)
 
-    export(run, format="step-preferences", out=out)
+    export(run, format="step-preferences", out=out, overwrite=True)
     assert (list(read_step_pairs(out)), list(read_step_pairs(out, 0.8))) == (pairs, pairs[1::2])
     assert export(run, format="step-preferences", out=out, min_margin=0.8).rows == {"train": 2}
     with pytest.raises(InputError, match="Give the run, or export it as step-values"):
@@ -92,7 +92,7 @@ def test_steps_say_when_a_log_vouches_for_a_path_that_was_not_chosen(tmp_path, n
     row["search"]["nodes"][7]["ending"]["log_only"] = True
     run, out = [searched_episode("sound"), Trajectory(**row)], tmp_path / name
     for form in ("step-values", "step-preferences"):
-        export(run, format=form, out=out)
+        export(run, format=form, out=out, overwrite=True)
         marks = {(step.instance_id, step.log_only) for pair in read_step_pairs(out) for step in pair}
         assert marks == {("sound", False), ("logged", True)}
 
@@ -102,9 +102,9 @@ def test_all_paths_are_episodes_in_the_other_formats(tmp_path, name):
     run, out = [searched_episode()], tmp_path / name
     assert export(run, format="predictions", out=out, all_paths=True).dropped == {"error": 1}
     assert [x.sample for x in load_predictions(out)["a"]] == [0, 1, 2]
-    export(run, out=out, all_paths=True)
+    export(run, out=out, all_paths=True, overwrite=True)
     assert [x.patch for x in read_export(out)] == ["+fixed\n", "+guessed\n", "+retried\n"]
-    export(run, format="preference", out=out, all_paths=True)
+    export(run, format="preference", out=out, all_paths=True, overwrite=True)
     assert [(x.reward, x.messages[4]["content"]) for x in read_export(out)] == [(1, "fix"), (0, "guess")]
 
 

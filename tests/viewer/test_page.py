@@ -24,7 +24,7 @@ def test_bad_input_is_named_and_loses_nothing(write_run, tmp_path):
     recorded, written = episodes.read_bytes(), page.read_bytes()
     with pytest.raises(InputError, match=r"with \.html"):
         repairgym.view(folder, out=episodes)
-    with pytest.raises(InputError, match="cannot write the page"):
+    with pytest.raises(InputError, match="cannot write here"):
         repairgym.view(folder, out=episodes / "page.html")
     episodes.write_bytes(recorded + b"{oops\n")
     with pytest.raises(InputError, match="line 2"):

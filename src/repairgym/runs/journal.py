@@ -26,7 +26,9 @@ def check_json_lines(out: Path, journal_ending: str = "journal.jsonl") -> None:
     """Refuse an `--out` whose name promises another format, unless a run has already begun under it."""
     if os.path.isdir(out) or not out.name:
         raise InputError(f"{out}: this is a folder. Give --out the name of a file that ends in .jsonl.")
-    if out.suffix.lower() in (".json", ".parquet", ".gz") and not os.path.exists(beside(out, journal_ending)):
+    if os.path.isfile(journal := beside(out, journal_ending)):
+        next(read_entries(journal), None)  # A later release's is refused as such, and not as a stranger's.
+    elif out.suffix.lower() in (".json", ".parquet", ".gz"):
         raise InputError(f"{out}: this command writes JSON Lines. Give --out a name that ends in .jsonl.")
 
 
