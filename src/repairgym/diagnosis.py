@@ -3,19 +3,25 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from repairgym.errors import RepairGymError, SetupError, require_extra
 from repairgym.images.base import configured_base_image
+from repairgym.images.built import BuiltImage
 from repairgym.images.registry import find_skopeo
 from repairgym.sandbox.native import Cgroups, find_bubblewrap
 from repairgym.sandbox.protocol import Limits
-from repairgym.store.home import Store, home_folder
-from repairgym.store.programs import version_of
-from repairgym.store.scratch import Scratch
+from repairgym.store.home import Store, explaining_disk_errors, home_folder
+from repairgym.store.layers import Layer, StoreDamaged, forget_checks
+from repairgym.store.programs import is_sound_program, version_of
+from repairgym.store.scratch import Scratch, remove_tree
 
 _LEAST_FREE_GB = 2
+_DIGEST = "[0-9a-f]" * 64
+_PROGRAMS = {"bubblewrap": "bwrap", "skopeo": "skopeo"}
 
 
 @dataclass(frozen=True)
@@ -26,10 +32,14 @@ class Check:
     """What was found and, if the check failed, how to fix it."""
 
 
-def doctor() -> list[Check]:
-    """Check this machine. Episodes can run if the check `native` or the check `docker` is ok."""
+def doctor(*, verify: bool = False) -> list[Check]:
+    """Check this machine. Episodes can run if the check `native` or the check `docker` is ok.
+
+    With `verify`, the check `contents` reads the whole store, and restores or removes what is damaged.
+    """
     parts: dict[str, Callable[[], str]] = {
         "store": _store,
+        **({"contents": _contents} if verify else {}),
         "native": _native,
         "docker": _docker,
         "base image": _base_image,
@@ -54,6 +64,54 @@ def _store() -> str:
         raise SetupError(f"Only {free:.1f} GB is free in {scratch}. Make room, or set REPAIRGYM_SCRATCH.")
     access = "" if os.access(existing, os.W_OK) else " (read-only: only built tasks can be played)"
     return f"{home}{access}; scratch space in {scratch}, {free:.0f} GB free."
+
+
+def _contents() -> str:
+    store = Store.current()
+    with explaining_disk_errors(store.root, "REPAIRGYM_HOME"):
+        found = Counter([*_verified_layers(store), *_verified_records(store), *_verified_programs(store)])
+    damaged = [f"{count} {kind}" for (kind, is_sound), count in found.items() if not is_sound]
+    images = filter(None, (store.get("images", key, BuiltImage) for key in store.keys("images")))
+    lost = {x.source for x in images if not all(store.layer_file(y).exists() for y in x.stored_layers)}
+    lacking = f" Images that lack a layer, and are built again at their next use: {len(lost)}." * bool(lost)
+    if damaged:
+        raise SetupError(
+            f"Damaged, and now restored or removed: {', '.join(damaged)}.{lacking} Check the disk."
+        )
+    return f"All {found.total():,} layers, records and programs are sound.{lacking}"
+
+
+def _verified_layers(store: Store) -> Iterator[tuple[str, bool]]:
+    scratch = Scratch.current()
+    forget_checks()
+    for file in store.root.glob(f"layers/{_DIGEST}.tar"):
+        layer = Layer(role="", digest=file.stem)
+        try:
+            store.checked_file(layer)
+            yield "layers", True
+            if os.path.lexists(scratch.layer_folder(layer)):
+                yield "unpacked layers", not scratch.restore(store, layer, compare=True)[1]
+        except StoreDamaged:
+            yield "layers", False
+
+
+def _verified_records(store: Store) -> Iterator[tuple[str, bool]]:
+    for file in store.root.rglob(f"{_DIGEST}.json"):
+        with suppress(FileNotFoundError):  # A prune has just removed it.
+            try:
+                store.checked_record(file.parent.relative_to(store.root).as_posix(), file.stem)
+                yield "records", True
+            except ValueError:
+                file.unlink()
+                yield "records", False
+
+
+def _verified_programs(store: Store) -> Iterator[tuple[str, bool]]:
+    for package, program in _PROGRAMS.items():
+        if (prefix := store.root / "programs" / package).exists():
+            if not (is_sound := is_sound_program(prefix, program)):
+                remove_tree(prefix)
+            yield "programs", is_sound
 
 
 def _native() -> str:

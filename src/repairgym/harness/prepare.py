@@ -29,9 +29,10 @@ from repairgym.languages.runner import Edited, TestRunner
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
 from repairgym.patches.diff import write_diff
+from repairgym.runs.retries import retrying
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.store.home import Store
-from repairgym.store.layers import Image
+from repairgym.store.layers import Image, StoreDamaged
 from repairgym.task import DIFFICULTY_COLUMNS, Recipe, ReleaseFix, Splice, Task
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,9 @@ _prepared: "OrderedDict[tuple[Store, Task], PreparedTask]" = OrderedDict()
 _lock = threading.Lock()
 _latest_release: dict[str, Tree] = {}
 _release_lock = threading.Lock()
+
+retrying_after_damage = retrying(lambda error: isinstance(error, StoreDamaged), tries=4)
+"""Each try removes or restores the damage that it meets, and the next builds what is then missing."""
 
 
 def task_key(task: Task) -> str:
@@ -141,11 +145,12 @@ class PreparedTask:
 def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
     """Prepare a task, and remember it.
 
-    The image is built at first use, and only then is `backend` touched.
+    The image is built at first use, or again if a layer is lost. Only then is `backend` touched.
     """
     _require_image(task)
-    key = (Store.current(), task)
-    if not (prepared := _prepared.get(key)):
+    key = (store := Store.current(), task)
+    prepared = _prepared.get(key)
+    if not (prepared and all(store.layer_file(layer).exists() for layer in prepared.image.layers)):
         try:
             prepared = _prepare(task, backend)
         except (BuildError, InputError) as error:
@@ -157,8 +162,11 @@ def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
     return prepared
 
 
+@retrying_after_damage
 def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
     built = (import_image if task.published_image else build_image)(task, backend)
+    for layer in built.image.repository_layers:  # Their index may be in memory from another task.
+        Store.current().checked_file(layer)
     baseline, withheld = baseline_of(built.image), _withheld(task, built)
     # These play no part in the image, which other tasks may share.
     own = (task.recipe or Recipe()).model_dump(

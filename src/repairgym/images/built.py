@@ -18,7 +18,7 @@ from repairgym.images.steps import StepRecord
 from repairgym.patches.changes import SYMLINK, Blob
 from repairgym.store.disk import locked, remove_abandoned
 from repairgym.store.home import Store, explaining_disk_errors
-from repairgym.store.layers import Image, Layer, Member
+from repairgym.store.layers import Image, Layer, Member, reading
 from repairgym.store.scratch import Scratch, remove_tree, scratch_folder
 from repairgym.task import Recipe
 
@@ -67,7 +67,7 @@ def withhold(store: Store, files: Mapping[str, Blob]) -> Layer | None:
 def withheld_files(store: Store, built: BuiltImage) -> dict[str, Blob]:
     files: dict[str, Blob] = {}
     if built.withheld:
-        with tarfile.open(store.checked_file(built.withheld)) as tar:
+        with reading(store.layer_file(built.withheld)) as packed, tarfile.open(fileobj=packed) as tar:
             for info in tar:
                 if info.issym():
                     files[f"/{info.name}"] = Blob(os.fsencode(info.linkname), SYMLINK)
@@ -158,9 +158,10 @@ def prune_images(images: Iterable[str] = ()) -> int:
                     remove_tree(folder)
         keep = {digest for record in records.values() for digest in _digests(record)}
         keep |= Scratch.current().prune(keep)
-        for key in store.keys("steps"):
-            if (step := store.get("steps", key, StepRecord)) and step.layer.digest not in keep:
-                store.record_file("steps", key).unlink()
+        for kind in ("steps", "blobs"):
+            for key in store.keys(kind):
+                if (step := store.get(kind, key, StepRecord)) and step.layer.digest not in keep:
+                    store.record_file(kind, key).unlink()
         for path in store.root.glob(f"layers/{_DIGEST}.tar"):
             if path.stem not in keep:
                 path.unlink()

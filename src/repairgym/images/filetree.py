@@ -18,13 +18,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
-from repairgym.errors import BuildError, SetupError
+from repairgym.errors import BuildError
 from repairgym.images.snapshot import blob_of
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.guest.wire import PRIVATE_DIR
 from repairgym.sandbox.protocol import Entry
 from repairgym.store.home import Store
-from repairgym.store.layers import MTIME, WHITEOUT, Extent, Layer, Member
+from repairgym.store.layers import MTIME, WHITEOUT, Extent, Layer, Member, reading
 
 _MAX_SYMLINKS = 40
 
@@ -190,12 +190,9 @@ class FileTree:
 
     def stack(self, archive: Path) -> None:
         """Add one of the store's layers."""
-        try:
-            with tarfile.open(archive) as tar:
-                for info in tar:
-                    self._add(archive, info)
-        except (OSError, tarfile.TarError) as error:
-            raise SetupError(f"Cannot read the layer {archive}: {error}. Delete it and try again.") from error
+        with reading(archive) as packed, tarfile.open(fileobj=packed) as tar:
+            for info in tar:
+                self._add(archive, info)
 
     def _add(self, archive: Path, info: tarfile.TarInfo) -> None:
         path = f"/{info.name}"

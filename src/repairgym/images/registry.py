@@ -37,6 +37,9 @@ log = logging.getLogger(__name__)
 _OLDEST_SKOPEO = (1, 6)
 PAUSES: tuple[float, ...] = (2, 10, 45)
 """Seconds before each further try. After a 429, skopeo has already waited and asked again itself."""
+QUOTA_PAUSES: tuple[float, ...] = (600,) * 37
+"""Seconds before each further try once Docker Hub's quota of pulls is spent. It counts the last six hours."""
+_LARGE_BYTES = 1 << 20
 REBUILD = "or build the task from source with --rebuild"
 _POLICIES = ("~/.config/containers/policy.json", "/etc/containers/policy.json")
 _TRANSIENT_ERRORS = (
@@ -79,6 +82,10 @@ class RegistryBusy(BuildError):
     retryable = True
 
 
+class QuotaSpent(RegistryBusy):
+    """A registry allows no more pulls until earlier ones have aged."""
+
+
 def find_skopeo() -> str:
     """Return the path of the machine's own skopeo if it is new enough, or else of conda-forge's."""
     if (program := shutil.which("skopeo")) and version_of(program) >= _OLDEST_SKOPEO:
@@ -97,16 +104,18 @@ def run_skopeo(arguments: list[str], folder: Path) -> bytes:
 
     skopeo uses the user's own logins, certificates and proxies. A busy registry is asked again.
     """
-    pauses = list(PAUSES)
+    left: dict[type, list[float]] = {RegistryBusy: list(PAUSES), QuotaSpent: list(QUOTA_PAUSES)}
 
     def wait_if_busy(error: BaseException) -> bool:
-        if not (isinstance(error, RegistryBusy) and pauses):
+        if not (pauses := left.get(type(error))):
             return False
         log.warning("Trying again in %g s. %s", pauses[0], error)
         sleep(pauses.pop(0))
         return True
 
-    return retrying(wait_if_busy, tries=len(PAUSES) + 1)(_run_skopeo_once)(arguments, folder)
+    return retrying(wait_if_busy, tries=len(PAUSES) + len(QUOTA_PAUSES) + 1)(_run_skopeo_once)(
+        arguments, folder
+    )
 
 
 def _run_skopeo_once(arguments: list[str], folder: Path) -> bytes:
@@ -120,6 +129,8 @@ def _run_skopeo_once(arguments: list[str], folder: Path) -> bytes:
     said = _fatal_message(done.stderr)
     blame_full_disk(said, folder)
     words = re.sub(r"[\w.:-]{2,}/\S+", "", said)  # An image's name may hold any word.
+    if "pull rate limit" in words:
+        raise QuotaSpent(f"The registry's quota of pulls is spent. Log in to it, {REBUILD}. (skopeo: {said})")
     if re.search(_TRANSIENT_ERRORS, words, re.IGNORECASE):
         limited = re.search(r"too ?many ?requests|\b429\b", words, re.IGNORECASE)
         cause = "The registry limits our requests (429)" if limited else "The registry is failing"
@@ -224,37 +235,61 @@ def _through_skopeo(name: str, folder: Path) -> Source:
     address = name if name.startswith(_ON_DISK) else f"docker://{name}"
     # Like Docker, trust a registry on loopback. This also allows plain HTTP.
     trusting = ["--tls-verify=false"] if _LOOPBACK.match(name) else []
-    found = json.loads(
-        run_skopeo(["--command-timeout=5m", "inspect", "--no-tags", *trusting, address], folder)
-    )
-    layers = tuple(found["Layers"] or ())
+    source = [*(flag.replace("--", "--src-") for flag in trusting), address]
+    # Docker Hub would count a look at the manifest as a pull of its own. The look is there to spare the
+    # download of another processor's image, which is rare on x86-64.
+    if is_on_docker_hub(name) and architecture() == "amd64":
+        store = Store.current()
+        known = [x for x in store.keys("blobs") if store.whole("blobs", x, StepRecord, lambda y: [y.layer])]
+        layers, config = _copy(source, [f"sha256:{x}" for x in known], folder)
+        platform, env = f"{config['os']}/{config['architecture']}", (config.get("config") or {}).get("Env")
+    else:
+        inspecting = ["--command-timeout=5m", "inspect", "--no-tags", *trusting, address]
+        found = json.loads(run_skopeo(inspecting, folder))
+        layers = tuple(found["Layers"] or ())
+        platform, env = f"{found['Os']}/{found['Architecture']}", found["Env"]
     if not all(map(_DIGEST.fullmatch, layers)):
         raise BuildError("Its manifest names a layer by something that is no digest.")
-    arguments = [*(flag.replace("--", "--src-") for flag in trusting), address]
-    download = partial(_copied, arguments, layers, folder)
-    return Source(f"{found['Os']}/{found['Architecture']}", layers, tuple(found["Env"] or ()), download)
+    return Source(platform, layers, tuple(env or ()), partial(_copied, source, layers, folder))
+
+
+def is_on_docker_hub(name: str) -> bool:
+    """Tell whether a canonical name has no registry of its own."""
+    first, slash, _ = name.partition("/")
+    return not (name.startswith(_ON_DISK) or (slash and re.search(r"[.:]|^localhost$", first)))
+
+
+def _blob(folder: Path, digest: str) -> Path:
+    return folder / "layout/blobs" / digest.replace(":", "/")
+
+
+def _copy(source: list[str], unwanted: Collection[str], folder: Path) -> tuple[tuple[str, ...], Any]:
+    """Download an image without the blobs `unwanted`, and give its layers' digests and its configuration."""
+
+    def document(descriptor: Any) -> Any:
+        return json.loads(_blob(folder, descriptor["digest"]).read_bytes())
+
+    # skopeo downloads no blob that the target seems to have.
+    for digest in unwanted:
+        _blob(folder, digest).parent.mkdir(parents=True, exist_ok=True)
+        _blob(folder, digest).touch()
+    options = ("--quiet", "--remove-signatures", "--dest-oci-accept-uncompressed-layers")
+    run_skopeo(["copy", *options, *source, "oci:layout:image"], folder)
+    manifest = document(json.loads((folder / "layout/index.json").read_bytes())["manifests"][-1])
+    return tuple(layer["digest"] for layer in manifest["layers"] or ()), document(manifest["config"])
 
 
 @contextmanager
 def _copied(
     source: list[str], layers: tuple[str, ...], folder: Path, wanted: Collection[int]
 ) -> Iterator[_OpenLayer]:
-    def blob(digest: str) -> Path:
-        return folder / "layout/blobs" / digest.replace(":", "/")
-
-    def document(path: Path) -> Any:
-        return json.loads(path.read_bytes())
-
-    # skopeo downloads no blob that the target seems to have.
-    for digest in set(layers) - {layers[number] for number in wanted}:
-        blob(digest).parent.mkdir(parents=True, exist_ok=True)
-        blob(digest).touch()
-    options = ("--quiet", "--remove-signatures", "--dest-oci-accept-uncompressed-layers")
-    run_skopeo(["copy", *options, *source, "oci:layout:image"], folder)
-    manifest = document(blob(document(folder / "layout/index.json")["manifests"][0]["digest"]))
-    if tuple(layer["digest"] for layer in manifest["layers"]) != layers:
-        raise BuildError("It changed while it was being pulled. Try again.")
-    yield lambda number: blob(layers[number]).open("rb")
+    blobs = {layers[number]: _blob(folder, layers[number]) for number in wanted}
+    if lacking := [blob for blob in blobs.values() if not (blob.exists() and blob.stat().st_size)]:
+        for blob in lacking:
+            blob.unlink(missing_ok=True)
+        if _copy(source, set(layers) - blobs.keys(), folder)[0] != layers:
+            raise BuildError("It changed while it was being pulled. Try again.")
+    yield lambda number: blobs[layers[number]].open("rb")
 
 
 # Storing the layers as they were published. No task runs on them until they are adapted.
@@ -280,6 +315,7 @@ def pull(name: str) -> BuiltImage:
                         f"linux/{architecture()}. Use a matching machine, {REBUILD}."
                     )
                 layers = _stored_layers(store, source, folder)
+                _note_blobs(store, source, layers)
             except BuildError as error:
                 raise type(error)(f"Cannot pull {name}. {error}") from error
         env = tuple((key, value) for key, _, value in (pair.partition("=") for pair in source.env))
@@ -308,6 +344,16 @@ def _stored_layers(store: Store, source: Source, folder: Path) -> tuple[Layer, .
             make = partial(_convert, store, layers, group, open_layer, folder)
             layers.append(store.once("steps", key, StepRecord, make, lambda step: [step.layer]).layer)
     return tuple(layers)
+
+
+def _note_blobs(store: Store, source: Source, layers: tuple[Layer, ...]) -> None:
+    """Note the large blobs that the store has, so that a pull can leave them out before it sees a manifest.
+
+    A small one, such as the empty layer, recurs above other layers, and would then cost a second pull.
+    """
+    for digest, layer in zip(source.layers, layers, strict=False):
+        if digest.startswith("sha256:") and store.layer_file(layer).stat().st_size > _LARGE_BYTES:
+            store.put("blobs", digest.removeprefix("sha256:"), StepRecord(layer=layer))
 
 
 def _convert(

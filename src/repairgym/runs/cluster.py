@@ -25,7 +25,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from repairgym.errors import InputError, RepairGymError, SandboxError, SetupError
 from repairgym.runs.local import Item, Result, wait_for
-from repairgym.store.processes import tidy_up
+from repairgym.store.processes import tidy_up, usable_cpus
 
 _OBJECT_STORE_BYTES = 1_000_000_000
 """Only tasks, results and weights pass through Ray's store, which by default takes a third of the memory."""
@@ -173,7 +173,9 @@ def starting_privately() -> Iterator[None]:
 
 def _start(address: str) -> None:
     with starting_privately():
-        _init(address, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES)
+        _init(
+            address, num_cpus=usable_cpus(), include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES
+        )
 
 
 def _join(address: str) -> None:

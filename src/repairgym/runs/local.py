@@ -1,6 +1,5 @@
 """Runs jobs on threads of this process. The work happens in sandboxes, so threads are enough."""
 
-import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Sequence
@@ -9,6 +8,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from repairgym.errors import RepairGymError, SetupError
+from repairgym.store.processes import usable_cpus
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -35,7 +35,7 @@ def run_on_threads(
 
     try:
         # Daemons, so that Ctrl-C does not wait for a long build; sandboxes end with the process.
-        for _ in range(min(workers or os.cpu_count() or 1, len(items))):
+        for _ in range(min(workers or usable_cpus(), len(items))):
             threading.Thread(target=work, daemon=True).start()
         for _ in range(len(items)):
             if isinstance(result := _next_from(finished), BaseException):

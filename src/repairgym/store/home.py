@@ -1,13 +1,15 @@
 """Keeps the store in REPAIRGYM_HOME. Several processes may share it, and it may be read-only.
 
-Everything is written under a temporary name and then renamed, so an entry is whole or absent.
+Everything is written under a temporary name and then renamed, so an entry is whole or absent. Layers are
+named by their digest and records carry theirs, so later damage is noticed too.
 """
 
 import hashlib
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -18,10 +20,11 @@ from pydantic import BaseModel
 from repairgym.errors import SetupError
 from repairgym.files import content_key
 from repairgym.store.disk import locked, partial_file
-from repairgym.store.layers import Layer, Member, write_tar
-from repairgym.versions import parse_stored, versioned
+from repairgym.store.layers import Layer, Member, StoreDamaged, reading, write_tar
+from repairgym.versions import refuse_newer, versioned
 
 Record = TypeVar("Record", bound=BaseModel)
+_DIGEST = "repairgym_digest"
 
 
 def home_folder() -> Path:
@@ -56,18 +59,9 @@ class Store:
         return self.root / "layers" / f"{layer.digest}.tar"
 
     def checked_file(self, layer: Layer) -> Path:
-        """Give the layer's file after checking its digest, which reads all of it."""
-        archive, advice = self.layer_file(layer), "Run `repairgym build` on the task to make it again."
-        try:
-            with archive.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
-            raise SetupError(
-                f"Cannot read the {layer.role} layer {archive}: {error.strerror}. {advice}"
-            ) from error
-        if digest != layer.digest:
-            raise SetupError(f"The {layer.role} layer {archive} is damaged; delete it. {advice}")
-        return archive
+        """Give the layer's file after checking its digest. A damaged one is removed, and raises."""
+        with reading(archive := self.layer_file(layer)):
+            return archive
 
     @property
     def partial_folder(self) -> Path:
@@ -96,16 +90,29 @@ class Store:
     def get(self, kind: str, key: str, model: type[Record]) -> Record | None:
         """Read a record, or give None. Every record can be made again, so a damaged one counts as absent."""
         try:
-            data = (file := self.record_file(kind, key)).read_bytes()
-            parse_stored(data, file, SetupError)
-            return model.model_validate_json(data)
-        except (FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+            return model.model_validate_json(self.checked_record(kind, key))
+        except (FileNotFoundError, NotADirectoryError, ValueError):
             return None
         except OSError as error:
             raise SetupError(f"Cannot read the store: {error}. Check REPAIRGYM_HOME.") from error
 
+    def checked_record(self, kind: str, key: str) -> bytes:
+        """Read a record's JSON, or raise ValueError if it is damaged. The first release wrote no digests."""
+        data = (file := self.record_file(kind, key)).read_bytes()
+        try:
+            fields = json.loads(data)
+        except RecursionError:
+            fields = None
+        if not isinstance(fields, dict):
+            raise ValueError(file)
+        if _DIGEST in fields and fields.pop(_DIGEST) != content_key(kind, key, fields):
+            raise ValueError(file)
+        refuse_newer(fields, file, SetupError)
+        return data
+
     def put(self, kind: str, key: str, record: BaseModel) -> None:
-        text = json.dumps(versioned(record.model_dump(mode="json")))
+        fields = versioned(record.model_dump(mode="json"))
+        text = json.dumps({_DIGEST: content_key(kind, key, fields), **fields})
         with (
             explaining_disk_errors(self.root, "REPAIRGYM_HOME"),
             partial_file(self.partial_folder) as partial,
@@ -136,9 +143,21 @@ class Store:
                 locks.enter_context(locked(self.pruning_lock, shared=True))
                 locks.enter_context(locked(self.root / "locks" / content_key(kind, key)))
             if not (record := self.whole(kind, key, model, layers)):
+                if broken := self.get(kind, key, model):
+                    self.remove_damaged(layers(broken))  # Damage seldom stops at one file.
                 record = make()
                 self.put(kind, key, record)
         return record
+
+    def remove_damaged(self, layers: Iterable[Layer]) -> None:
+        for layer in layers:
+            with suppress(StoreDamaged):
+                self.checked_file(layer)
+
+    def forget_results(self) -> None:
+        """Remove what was found by running tests, as far as the store is writable."""
+        for folder in self.root.glob("results/*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     @property
     def pruning_lock(self) -> Path:

@@ -1,22 +1,26 @@
-"""Defines images, and writes their layers as plain OCI tar files.
+"""Defines images, writes their layers as plain OCI tar files, and checks those when they are read.
 
 Equal contents give equal bytes, whoever writes the layer and whenever.
 """
 
+import hashlib
 import io
 import os
 import posixpath
+import re
 import shutil
 import stat
 import tarfile
+import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from repairgym.errors import BuildError
+from repairgym.errors import BuildError, SandboxError, SetupError
 from repairgym.files import content_key
 from repairgym.task import OUR_IMAGES
 
@@ -28,6 +32,15 @@ MOUNT_POINTS = {".repairgym", ".repairgym/changes", "dev", "etc", "etc/hosts", "
 _MAX_NAME_BYTES = 255
 _MAX_PATH_BYTES = 3000
 """Linux allows 4,096, which must also hold the path of the scratch space."""
+RECHECK_SECONDS = 86_400
+"""Any write shows at once in a file's change time. A disk's own decay does not, so all is read again."""
+_LAYER_FILE = re.compile(r"[0-9a-f]{64}\.tar")
+_sound: dict[Path, tuple[tuple[int, ...], float]] = {}
+"""For each layer file that this process has hashed, its state then and the time."""
+
+
+class StoreDamaged(SandboxError):
+    """Something in the store was damaged. It has been restored or removed, so trying again can succeed."""
 
 
 class Layer(BaseModel):
@@ -65,6 +78,66 @@ class Image(BaseModel):
         return f"{OUR_IMAGES}:{self.id[:24]}"
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[BinaryIO]:
+    """Open a file. If it is a layer, check it against the digest in its name, before and after the block."""
+    if not _LAYER_FILE.fullmatch(path.name):
+        with path.open("rb") as file:
+            yield file
+        return
+    try:
+        file = path.open("rb")
+    except FileNotFoundError as error:
+        raise StoreDamaged(f"The layer {path} is missing. Try again, which builds it again.") from error
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    with file:
+        _check(path, file)
+        try:
+            yield file
+        finally:
+            _check(path, file)
+
+
+def _check(path: Path, file: BinaryIO) -> None:
+    """Hash a layer, unless this process has done so since it last changed. A damaged layer is removed."""
+    try:
+        status = os.fstat(file.fileno())
+        state = (status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+        known, since = _sound.get(path, ((), 0.0))
+        if state == known and time.monotonic() - since < RECHECK_SECONDS:
+            return
+        digest, offset = hashlib.sha256(), 0
+        while block := os.pread(file.fileno(), 1 << 20, offset):  # A buffer could hold older bytes.
+            digest.update(block)
+            offset += len(block)
+    except OSError as error:
+        raise _unreadable(path, error) from error
+    if digest.hexdigest() == path.stem:
+        _sound[path] = state, time.monotonic()
+        return
+    try:
+        if path.stat().st_ino == status.st_ino:  # Another process may have built it again already.
+            path.unlink()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise SetupError(
+            f"The layer {path} is damaged, and cannot be removed: {error.strerror}. "
+            "Run `repairgym build` on the task where the store is writable."
+        ) from error
+    raise StoreDamaged(f"The layer {path} was damaged, and is removed. Try again, which builds it again.")
+
+
+def forget_checks() -> None:
+    """Have each layer hashed again when it is next read."""
+    _sound.clear()
+
+
+def _unreadable(path: Path, error: OSError) -> SetupError:
+    return SetupError(f"Cannot read the layer {path}: {error.strerror}. Check its disk, or delete it.")
+
+
 class Extent(NamedTuple):
     """Bytes that stay on disk until they are needed."""
 
@@ -73,7 +146,7 @@ class Extent(NamedTuple):
     size: int
 
     def read(self) -> bytes:
-        with self.file.open("rb") as file:
+        with reading(self.file) as file:
             file.seek(self.offset)
             return file.read(self.size)
 
@@ -179,7 +252,7 @@ def write_tar(members: Iterable[Member], file: BinaryIO) -> None:
     def add(member: Member) -> None:
         checker.admit(info := _header(member))
         if isinstance(member.data, Extent):
-            with member.data.file.open("rb") as source:
+            with reading(member.data.file) as source:
                 source.seek(member.data.offset)
                 tar.addfile(info, source)
         else:
@@ -203,11 +276,11 @@ def unpack(archive: Path, target: Path) -> None:
     # Closed to other users, since a layer may have a /tmp. An overlay's root has the upper folder's mode.
     target.mkdir(mode=0o700)
     checker, times = _PathChecker(), {target: MTIME}
-    with tarfile.open(archive) as tar:
+    with reading(archive) as packed, tarfile.open(fileobj=packed) as tar:
         for info in tar:
             name = checker.admit(info)
             path = target / name
-            if name != info.name or (info.issym() and name in MOUNT_POINTS):
+            if _hides(info, name):
                 os.mknod(path, stat.S_IFCHR, 0)
             elif info.isdir():
                 path.mkdir()
@@ -225,3 +298,42 @@ def unpack(archive: Path, target: Path) -> None:
                 os.utime(path, (info.mtime, info.mtime))
     for folder, mtime in times.items():
         os.utime(folder, (mtime, mtime))
+
+
+def _hides(info: tarfile.TarInfo, name: str) -> bool:
+    return name != info.name or (info.issym() and name in MOUNT_POINTS)
+
+
+def is_unpacked(archive: Path, target: Path) -> bool:
+    """Tell whether `target` holds just what `unpack` would put there, byte for byte."""
+    checker, count = _PathChecker(), 0
+    with reading(archive) as packed, tarfile.open(fileobj=packed) as tar:
+        try:
+            for info in tar:
+                if not _is_in_place(tar, info, checker.admit(info), target):
+                    return False
+                count += 1
+            return count == sum(len(os.listdir(target / folder)) for folder in checker.folders)
+        except OSError:
+            return False
+
+
+def _is_in_place(tar: tarfile.TarFile, info: tarfile.TarInfo, name: str, target: Path) -> bool:
+    status = (path := target / name).lstat()
+    if _hides(info, name):
+        return stat.S_ISCHR(status.st_mode) and not status.st_rdev
+    if info.isdir():
+        return status.st_mode & ~stat.S_ISGID == stat.S_IFDIR | _folder_mode(info.mode)
+    if info.issym():
+        return os.readlink(bytes(path)) == os.fsencode(info.linkname)
+    if info.islnk():
+        return os.path.samestat(status, (target / info.linkname).lstat())
+    wanted = (stat.S_IFREG | info.mode & 0o755, info.size, info.mtime)
+    if (status.st_mode, status.st_size, status.st_mtime) != wanted:
+        return False
+    if not info.mode & stat.S_IRUSR and os.geteuid():
+        return status.st_ctime_ns <= target.stat().st_ctime_ns  # Nothing has touched it since unpacking.
+    source = tar.extractfile(info)
+    assert source
+    with path.open("rb") as file:
+        return all(block == file.read(len(block)) for block in iter(lambda: source.read(1 << 20), b""))

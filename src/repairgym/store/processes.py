@@ -1,9 +1,11 @@
-"""Ties the host's programs and temporary resources to the life of this process."""
+"""Ties the host's programs and temporary resources to the life of this process, and counts its CPUs."""
 
 import atexit
+import math
 import os
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 _exit_steps: list[Callable[[], object]] = []
@@ -48,3 +50,21 @@ def run_subprocess(
     finally:
         os.close(theirs)
         os.close(ours)
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """Count the CPUs that this process may use, under its affinity and the quotas of its cgroups."""
+    counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, own = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            # A parent's quota binds too, and a container may see its own cgroup as the root.
+            for group in (Path(own), *Path(own).parents):
+                folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
+                with suppress(OSError, ValueError):  # Without a quota, the file says `max` or -1.
+                    quota, period = (int(x) for name in names for x in (folder / name).read_text().split())
+                    counts += [math.ceil(quota / period)] if quota > 0 else []
+    return min(counts)

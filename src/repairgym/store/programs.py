@@ -4,6 +4,7 @@ Packages are only unpacked, and none of their scripts runs.
 """
 
 import asyncio
+import hashlib
 import logging
 import os
 import platform
@@ -16,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from repairgym.errors import BuildError, InputError, SetupError, UnknownPackage
+from repairgym.files import content_key
 from repairgym.store.disk import blame_full_disk, locked
 from repairgym.store.home import Store, explaining_disk_errors
 from repairgym.store.scratch import Scratch, remove_tree
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 # A spec can also name a channel, a URL or a file, and so any archive for the host to unpack.
 _NAME_AND_VERSION = re.compile(r"\w[\w .*+!<>=~,|()-]*(?<!\.conda)(?<!\.tar\.bz2)", re.ASCII)
+_DIGEST_FILE = "repairgym-digest"
 
 
 def architecture() -> str:
@@ -94,15 +97,38 @@ def version_of(program: str) -> tuple[int, ...]:
 
 
 def fetch_program(package: str, spec: str, program: str) -> str:
-    """Return the path of `program` in the store, fetching conda-forge's `package` at first use."""
+    """Return the path of `program` in the store. conda-forge's `package` is fetched if absent or damaged."""
     store = Store.current()
     prefix = store.root / "programs" / package
-    if not prefix.exists():
+    if not is_sound_program(prefix, program):
         with explaining_disk_errors(store.root, "REPAIRGYM_HOME"), locked(store.root / "locks" / package):
-            if not prefix.exists():
+            if not is_sound_program(prefix, program):
                 partial = prefix.with_suffix(".partial")
                 remove_tree(partial)
                 with installed([spec], str(prefix)) as (folder, _):
                     shutil.copytree(folder, partial, symlinks=True)
+                (partial / _DIGEST_FILE).write_text(_digest_of(partial))
+                remove_tree(prefix)
                 partial.rename(prefix)
     return str(prefix / "bin" / program)
+
+
+def is_sound_program(prefix: Path, program: str) -> bool:
+    """Check a fetched package against its digest. The first release kept none, so its programs are tried."""
+    try:
+        if (prefix / _DIGEST_FILE).exists():
+            return (prefix / _DIGEST_FILE).read_text() == _digest_of(prefix)
+        return bool(version_of(str(prefix / "bin" / program)))
+    except (OSError, ValueError):
+        return False
+
+
+def _digest_of(prefix: Path) -> str:
+    contents = {}
+    for path in prefix.rglob("*"):
+        if path.is_symlink():
+            contents[str(path.relative_to(prefix))] = str(path.readlink())
+        elif path.is_file() and path.name != _DIGEST_FILE:
+            with path.open("rb") as file:
+                contents[str(path.relative_to(prefix))] = hashlib.file_digest(file, "sha256").hexdigest()
+    return content_key(contents)

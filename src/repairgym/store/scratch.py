@@ -1,18 +1,33 @@
-"""Manages REPAIRGYM_SCRATCH, this machine's space for unpacked layers and each process's writable ones."""
+"""Manages REPAIRGYM_SCRATCH, this machine's space for unpacked layers and each process's writable ones.
 
+An unpacked layer is compared with its tar file once a boot and once a day, and then gets a seal: a hash of
+its files' change times, which no write can keep. Checking a seal reads no file, and so is cheap enough to
+follow every use of a sandbox whose outcome counts.
+"""
+
+import hashlib
+import logging
 import os
 import secrets
+import shutil
 import stat
+import subprocess
 import tempfile
 import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
+from repairgym.errors import SandboxError, SetupError
 from repairgym.store.disk import acquire, locked
 from repairgym.store.home import Store, explaining_disk_errors, home_folder
-from repairgym.store.layers import Layer, unpack
+from repairgym.store.layers import RECHECK_SECONDS, Image, Layer, StoreDamaged, is_unpacked, unpack
 from repairgym.store.processes import on_exit
+
+log = logging.getLogger(__name__)
 
 
 def remove_tree(root: str | Path) -> None:
@@ -69,7 +84,7 @@ class Scratch:
         self.owned = root / "processes" / secrets.token_hex(6)
         self._pid = os.getpid()
         self._held: set[str] = set()
-        self._unpacked: dict[str, Path] = {}
+        self._checked: set[str] = set()
         with explaining_disk_errors(root, "REPAIRGYM_SCRATCH"), locked(root / "locks" / "processes"):
             self._sweep()
             acquire(self.owned / "alive")
@@ -110,25 +125,81 @@ class Scratch:
                 print("", *new, sep="\n", file=in_use)
             self._held |= new
 
+    def layer_folder(self, layer: Layer) -> Path:
+        return self.root / "layers" / layer.digest
+
     def unpacked(self, store: Store, layer: Layer) -> Path:
         """Return the layer as a folder, which is safe from pruning for as long as this process lives."""
-        if layer.digest not in self._unpacked:
-            self.hold([layer])
-            target = self.root / "layers" / layer.digest
-            with (
-                explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"),
-                locked(self.root / "locks" / "layers"),
-            ):
-                if not target.exists():
-                    self._unpack(store.checked_file(layer), target)
-            self._unpacked[layer.digest] = target
-        return self._unpacked[layer.digest]
+        self._sealed(store, layer)
+        return self.layer_folder(layer)
 
-    def _unpack(self, archive: Path, target: Path) -> None:
+    @contextmanager
+    def mounting(self, store: Store, image: Image) -> Iterator["MountedLayers"]:
+        """Unpack an image for a sandbox that starts in the block. If it does not, look for damage."""
+        # An overlay refuses the same folder twice; the higher copy is the one that counts.
+        layers = list({layer.digest: layer for layer in image.layers[::-1]}.values())[::-1]
+        mounted = MountedLayers(self, store, {layer: self._sealed(store, layer) for layer in layers})
+        try:
+            yield mounted
+        except SandboxError:
+            mounted.check()
+            raise
+
+    def _sealed(self, store: Store, layer: Layer) -> str:
+        if layer.digest not in self._checked or not (seal := self.valid_seal(layer)):
+            seal = self.restore(store, layer)[0]
+        return seal
+
+    def valid_seal(self, layer: Layer) -> str:
+        """Give the layer's seal, or an empty string if the layer is due to be compared with its tar file."""
+        seal, is_recent = self._read_seal(layer)
+        return seal if is_recent else ""
+
+    def _read_seal(self, layer: Layer) -> tuple[str, bool]:
+        try:
+            with open(f"{self.root}/seals/{layer.digest}", errors="replace") as file:
+                seal, _, boot = file.read().partition(" ")
+                age = time.time() - os.fstat(file.fileno()).st_mtime
+        except OSError:
+            return "", False
+        # A power cut loses what was not yet written to the disk, and changes no time.
+        return seal, boot == _boot_id() and abs(age) < RECHECK_SECONDS
+
+    def restore(self, store: Store, layer: Layer, *, compare: bool = False) -> tuple[str, bool]:
+        """Make the unpacked layer sound. Give its seal, and whether a damaged copy was replaced.
+
+        With `compare`, even a valid seal is not trusted.
+        """
+        self.hold([layer])
+        target, seal_file = self.layer_folder(layer), self.root / "seals" / layer.digest
+        with (
+            explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"),
+            locked(self.root / "locks" / layer.digest),
+        ):
+            (old, is_recent), seal, is_damaged = self._read_seal(layer), _seal_of(target), False
+            if compare or not (is_recent and seal and seal == old):
+                seal_file.parent.mkdir(exist_ok=True)
+                seal_file.write_text(old)  # It is no longer valid, whatever fails below.
+                if not (seal and is_unpacked(store.layer_file(layer), target)):
+                    if is_damaged := os.path.lexists(target):
+                        log.warning("The unpacked layer %s is damaged. Unpacking it again.", target)
+                    if seal and seal == old:  # The seal hid the damage, so tests may have run on it.
+                        store.forget_results()
+                    seal = self._unpack(store.layer_file(layer), target)
+                seal_file.write_text(f"{seal} {_boot_id()}")
+        self._checked.add(layer.digest)
+        return seal, is_damaged
+
+    def _unpack(self, archive: Path, target: Path) -> str:
         with self.temporary_folder() as folder:
             unpack(archive, folder / "layer")
+            if not (seal := _seal_of(folder / "layer")):
+                raise SetupError("The native backend needs GNU find. Install findutils, or use docker.")
             target.parent.mkdir(exist_ok=True)
+            with suppress(FileNotFoundError):
+                target.rename(folder / "damaged")
             (folder / "layer").rename(target)
+        return seal
 
     def prune(self, keep: set[str]) -> set[str]:
         """Remove unpacked layers, except `keep` and those that living processes use, which are returned."""
@@ -140,7 +211,77 @@ class Scratch:
                     # Moved first, so that an interrupted removal leaves no half layer in place.
                     with self.temporary_folder() as trash:
                         folder.rename(trash / "layer")
+            for file in self.root.glob("seals/*"):
+                if file.name not in keep | in_use:
+                    file.unlink()
         return in_use
+
+
+@cache
+def _boot_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return "unknown"
+
+
+def _seal_of(folder: Path) -> str:
+    """Hash the names and change times beneath `folder`, or give an empty string if they cannot be listed.
+
+    A walk in Python would hold the interpreter's lock, and so hold up every other episode.
+    """
+    program = shutil.which("find") or "/usr/bin/find"
+    command = [program, str(folder), "-mindepth", "1", "-printf", "%C@%f/"]
+    try:
+        done = subprocess.run(command, env={}, capture_output=True, check=False, start_new_session=True)
+    except FileNotFoundError:
+        return ""
+    except OSError as error:
+        raise SandboxError(f"Cannot check the layer {folder}: {error}. Run fewer workers.") from error
+    if done.returncode < 0:
+        raise SandboxError(f"The check of the layer {folder} was killed. Check the machine's free memory.")
+    return "" if done.returncode else hashlib.sha256(done.stdout).hexdigest()
+
+
+@dataclass(frozen=True)
+class MountedLayers:
+    """The unpacked layers of one sandbox, lowest first, each with its seal when the sandbox started."""
+
+    scratch: Scratch
+    store: Store
+    seals: Mapping[Layer, str]
+
+    @property
+    def folders(self) -> list[Path]:
+        return list(map(self.scratch.layer_folder, self.seals))
+
+    @property
+    def are_current(self) -> bool:
+        """Whether no process has found a change in them so far. This takes no look at their files."""
+        return all(self.scratch.valid_seal(layer) == seal for layer, seal in self.seals.items())
+
+    def check(self) -> None:
+        """If any file has changed since the sandbox started, restore its layer and raise `StoreDamaged`."""
+        folder_of = self.scratch.layer_folder
+        if changed := [layer for layer, seal in self.seals.items() if _seal_of(folder_of(layer)) != seal]:
+            for layer in changed:
+                with suppress(StoreDamaged):  # Its tar file is damaged too, and the next try builds that.
+                    self.scratch.restore(self.store, layer)
+            raise StoreDamaged(
+                f"The unpacked layer {folder_of(changed[0])} changed under a sandbox, whose work is "
+                "therefore discarded. Try again, and run `repairgym doctor --verify` if this recurs."
+            )
+
+
+def mounted_layers(sandbox: object) -> MountedLayers | None:
+    """Give the unpacked layers that a sandbox runs on. Only the native backend's have any."""
+    mounted = getattr(sandbox, "mounted", None)
+    return mounted if isinstance(mounted, MountedLayers) else None
+
+
+def check_layers(sandbox: object) -> None:
+    """Raise `StoreDamaged` if a sandbox may have read damaged files. Call it before believing its work."""
+    if mounted := mounted_layers(sandbox):
+        mounted.check()
 
 
 os.register_at_fork(after_in_child=lambda: setattr(Scratch, "_creating", threading.Lock()))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import get_args
 
@@ -18,7 +19,13 @@ from repairgym.harness.grading.rewards import (
     scored,
     source_changes,
 )
-from repairgym.harness.prepare import PreparedTask, SimilarityOnlyTask, prepare, require_tests
+from repairgym.harness.prepare import (
+    PreparedTask,
+    SimilarityOnlyTask,
+    prepare,
+    require_tests,
+    retrying_after_damage,
+)
 from repairgym.harness.protection import GradedFiles, files_to_grade
 from repairgym.harness.testing import logs
 from repairgym.harness.testing.eval_script import official_form, script_parts
@@ -36,6 +43,7 @@ from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.similarity import similarity
 from repairgym.sandbox.backends import check_backend
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
+from repairgym.store.layers import StoreDamaged
 from repairgym.task import Task
 from repairgym.verdict import Outcome, Rules, Verdict, severity
 
@@ -107,6 +115,12 @@ class Grader:
             require_extra("swebench", f"`--rules {self.rules}`")
 
     def grade(self, prepared: PreparedTask | SimilarityOnlyTask, patch: str) -> Verdict:
+        """Give the verdict on `patch`. If the task's image proves damaged, it is built again first."""
+        with suppress(StoreDamaged):
+            return self._grade(prepared, patch)
+        return retrying_after_damage(lambda: self._grade(prepare(prepared.task, self.backend), patch))()
+
+    def _grade(self, prepared: PreparedTask | SimilarityOnlyTask, patch: str) -> Verdict:
         changes: Sequence[FileChange] = ()
         mended: tuple[str, ...] = ()
         left_out: tuple[str, ...] = ()
@@ -166,11 +180,15 @@ def _judged_with_retry(
 ) -> tuple[Verdict, TestRun]:
     """Judge `run`, or a second one where a stall of the machine may have failed the first."""
     verdict = _judged(session, runner, run)
-    if verdict.resolved or not session.prepared.reference:
+    if verdict.resolved or not (session.prepared.reference or run.timed_out):
         return verdict, run
     if run.timed_out or _may_have_stalled(session.prepared, run, session.reference(runner)):
         run = session.run(runner, files, attempt=1)
-        if run.timed_out and files.with_tests == session.reference_files.with_tests:
+        if (
+            run.timed_out
+            and session.prepared.reference
+            and files.with_tests == session.reference_files.with_tests
+        ):
             raise session.too_slow()
         verdict = _judged(session, runner, run, is_second=True)
     return verdict, run

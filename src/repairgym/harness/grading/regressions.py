@@ -139,7 +139,8 @@ class Regressions:
                     "%s: only the tests that end within `grading_timeout` are checked for regressions.",
                     self.session.prepared.task.instance_id,
                 )
-            return _Passing(tests=tuple(_passing(run, list(run.tests)))), not (run.cut_short or run.killed)
+            is_lasting = not (run.cut_short or run.killed or run.paused)
+            return _Passing(tests=tuple(_passing(run, list(run.tests)))), is_lasting
 
         return session.once(("passing", self.runner, asdict(whole)), _Passing, survey).tests
 

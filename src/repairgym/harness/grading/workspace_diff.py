@@ -13,6 +13,7 @@ from repairgym.images.snapshot import Baseline, blob_of
 from repairgym.patches.changes import Blob, FileChange, checked_path
 from repairgym.patches.parse import MAX_PATCH_CHARACTERS
 from repairgym.sandbox.protocol import REPO_ROOT, Entry, Sandbox
+from repairgym.store.scratch import check_layers
 
 _NEW_BYTES, _NEW_LINES, _NEW_FILES = 8 << 20, 400_000, 10_000
 """What new files may hold in all, which leaves the rest of a patch's limits to the edits."""
@@ -48,8 +49,11 @@ class _NewFiles:
 
 def workspace_changes(sandbox: Sandbox, prepared: PreparedTask) -> WorkspaceDiff:
     """Read a sandbox's changes. Raises PatchError if the edits to tracked files are too large for a patch."""
-    entries = sandbox.changes(REPO_ROOT, contents=False)
-    return _changes(entries, lambda entry: _read(sandbox, entry.path), prepared.baseline, prepared.reference)
+    try:
+        entries = sandbox.changes(REPO_ROOT, contents=False)
+        return _changes(entries, lambda x: _read(sandbox, x.path), prepared.baseline, prepared.reference)
+    finally:
+        check_layers(sandbox)  # The agent may have worked on damaged files, or copied them into its patch.
 
 
 def snapshot_changes(

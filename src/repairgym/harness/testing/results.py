@@ -32,6 +32,8 @@ class TestRun:
     crashed: bool = False
     killed: bool = False
     """A signal that no limit explains ended the run. It may have come from outside, as from a scheduler."""
+    paused: bool = False
+    """The sandbox, or a process in it, stood still for a while, which may be why a test did not pass."""
     canary: TestResult | None = None
     """The result of a test that must fail."""
     read_from_log: bool = False
@@ -67,9 +69,15 @@ class TestRun:
         return self.read_from_log or self.needs_no_canary or self.canary is not None
 
     @property
+    def is_flawless(self) -> bool:
+        """Whether the run got to its end with no test failing, so that no pause can have harmed it."""
+        results = (*self.tests.values(), *self.collectors.values())
+        return self.ran and not (self.timed_out or self.crashed or any(severity(x) == 2 for x in results))
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether the run may be cached. One that hit a limit may go otherwise on a quieter machine."""
-        return not (self.timed_out or self.crashed or self.restarted)
+        return not (self.timed_out or self.crashed or self.restarted or self.paused)
 
     @cached_property
     def ending(self) -> str:

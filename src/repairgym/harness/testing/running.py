@@ -52,11 +52,14 @@ from repairgym.sandbox.protocol import (
 )
 from repairgym.store.home import Store
 from repairgym.store.layers import Image
+from repairgym.store.scratch import check_layers
 from repairgym.verdict import TestResult, severity
 
 RUNNER_DIR = f"{RUN_DIR}/tests"
+_PAUSED = f"{RUN_DIR}/paused"
+"""The guest writes this file. So could a patch, which is why a pause is never an error."""
 _TIMED_OUT, _KILLED = 128 + signal.SIGALRM, (128 + signal.SIGKILL, 128 + signal.SIGTERM)
-_RUNS_VERSION = 5
+_RUNS_VERSION = 6
 """Part of every key. Raise it when the same files could give other results."""
 _TRIES = 3
 MOST_RESTARTS = 20
@@ -186,6 +189,9 @@ class TestExecutor:
         run = run_job(backend, self.image, self.limits)
         if run.killed:  # A kill is the patch's doing only if it repeats.
             run = run_job(backend, self.image, self.limits)
+        for _ in range(_TRIES - 1):
+            if run.paused and not run.is_flawless:
+                run = run_job(backend, self.image, self.limits)
         if run.is_repeatable:
             self.memory[key] = run
             if self.cache:
@@ -221,16 +227,23 @@ def as_script(commands: Sequence[str]) -> str:
 
 @contextmanager
 def fresh_sandbox(backend: Backend, image: Image, limits: Limits, run: TestRun) -> Iterator[Sandbox]:
-    """Lend a new sandbox, and note in `run` how long it was used and whether the graded code broke it."""
+    """Lend a new sandbox, and note in `run` how long it was used, and whether it broke or was paused.
+
+    Raises `StoreDamaged` if the sandbox's layers have changed, since the run then shows nothing.
+    """
     start, sandbox = time.monotonic(), pool().take(backend, image, limits)
     try:
         yield sandbox
+        with suppress(OSError):
+            sandbox.read(_PAUSED)
+            run.paused = True
     except (OSError, SandboxCrashed) as error:
         run.crashed = True
         run.console += f"The tests could not run to their end: {error}"
     finally:
         pool().discard(sandbox)
         run.seconds += time.monotonic() - start
+    check_layers(sandbox)
 
 
 def run_request(

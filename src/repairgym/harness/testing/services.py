@@ -12,6 +12,7 @@ from importlib import resources
 
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import CommandResult, Entry, Sandbox
+from repairgym.store.scratch import mounted_layers
 from repairgym.task import Recipe
 
 _FOLDER = f"{RUN_DIR}/services"
@@ -46,6 +47,7 @@ class SandboxWithServices:
 
     def __init__(self, sandbox: Sandbox, recipe: Recipe) -> None:
         self._sandbox, self._recipe = sandbox, recipe
+        self.mounted = mounted_layers(sandbox)
         self._variables: dict[str, str] | None = None
         self._has_failed = False
 
