@@ -1,4 +1,4 @@
-"""Play awkward episodes under kills and a full disk. Exits with 1 on a fault, or if some strike never hit."""
+"""Play episodes under kills, pauses, damage and a full disk. Exits with 1 on a fault or a missed strike."""
 
 import argparse
 import json

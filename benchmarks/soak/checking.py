@@ -72,7 +72,7 @@ def check_run(runner, before, findings):
             fault("doubled", sample)
         elif row["outcome"] == "error":
             findings.errors += 1
-            if row["reward"] is not None or not row["error"].startswith("SandboxError"):
+            if row["reward"] is not None or not row["error"].startswith(("SandboxError", "StoreDamaged")):
                 fault("unexplained errors", sample, row["error"])
         else:
             outcomes[sample], digests[sample] = row["outcome"], row_digest(line)

@@ -13,7 +13,7 @@ import psutil
 from docker.errors import APIError
 
 from benchmarks.soak import disk, subjects
-from benchmarks.soak.chaos import CALM_EPISODES, Chaos
+from benchmarks.soak.chaos import CALM_EPISODES, FLIPS, Chaos
 from benchmarks.soak.checking import Findings, check_run
 from benchmarks.soak.leftovers import containers_of, leftovers, living_descendants, reap_orphans
 from benchmarks.soak.runners import Runner
@@ -22,7 +22,7 @@ from repairgym.sandbox.docker import connect
 from repairgym.store.home import Store
 
 _FEWEST_EPISODES = 2 * (CALM_EPISODES + 2)
-_LIMITS = {"shell": "grading_timeout = 15", "pytest": ""}
+_LIMITS = {"shell": "grading_timeout = 15", "pytest": "test_timeout = 15"}
 _FULL = "full disk"
 _SPARE_BYTES = (0, 8 << 10, 600 << 10)
 """What each filling of the disk leaves free."""
@@ -46,12 +46,14 @@ def _each(episodes, *kinds):
 
 
 _STOPS = ("runner SIGKILL", "runner SIGTERM", "runner SIGINT")
+_KILL, _PAUSE = _STOPS[0], "paused sandboxes"
 PHASES = {
-    "native": Phase(855, _each(40, "guest") | _each(80, "bwrap") | _each(1500, *_STOPS) | {_STOPS[0]: 500}),
-    "pytest": Phase(20, _each(15, "guest") | _each(40, "bwrap") | _each(100, _STOPS[0]), subject="pytest"),
-    "docker": Phase(20, _each(10, "container") | _each(200, *_STOPS) | {_STOPS[0]: 50}, backend="docker"),
-    "ray": Phase(45, _each(40, "guest") | _each(100, "Ray worker") | _each(500, _STOPS[0]), on_ray=True),
-    "disk": Phase(60, _each(40, "guest") | _each(200, _FULL) | _each(300, _STOPS[0])),
+    "native": Phase(755, {"guest": 40, "bwrap": 80, _PAUSE: 150} | _each(1500, *_STOPS) | {_KILL: 500}),
+    "damage": Phase(100, _each(100, *FLIPS) | {"guest": 80, _KILL: 100}),
+    "pytest": Phase(20, {"guest": 15, "bwrap": 40, _PAUSE: 15, _KILL: 100}, subject="pytest"),
+    "docker": Phase(20, {"container": 10, _PAUSE: 15} | _each(200, *_STOPS) | {_KILL: 50}, backend="docker"),
+    "ray": Phase(45, {"guest": 40, "Ray worker": 100, _KILL: 500}, on_ray=True),
+    "disk": Phase(60, {"guest": 40, _FULL: 200, _KILL: 300}),
 }
 
 
@@ -77,7 +79,8 @@ def run_phase(name, episodes, seed, folder):
     started = os.times()
     strikes = {kind: math.ceil(episodes / every) for kind, every in phase.every.items()}
     with ExitStack() as stack:
-        site, holder = Site(folder / "site", folder / "site"), None
+        place = folder / ("damaged" if strikes.keys() & FLIPS.keys() else "site")
+        site, holder = Site(place, place), None
         if fillings := strikes.pop(_FULL, 0):
             layers = sum(Store.current().layer_file(layer).stat().st_size for layer in image.layers)
             size = 3 * layers + (32 << 20) + episodes * (64 << 10)
@@ -97,7 +100,9 @@ def run_phase(name, episodes, seed, folder):
             runners.append(stack.enter_context(closing(runner)))
         chaos = Chaos(site, runners[:1] if phase.on_ray else runners, strikes, chance, engine)
         filler, cached = _Filler(site, runners, fillings), site.cached_results()
+        stack.callback(chaos.resume)
         together = _play(name, runners, chaos, filler, holder)
+        chaos.resume()
 
         pids = [*chaos.workers, *(pid for runner in runners for pid in runner.pids)]
         findings = Findings()

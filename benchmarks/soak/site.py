@@ -20,20 +20,17 @@ class Site:
     """What a command needs before it to see `path`."""
 
     def stock(self, image):
-        """Copy an image from the current store, without any cached result."""
+        """Copy an image from the current store, without any cached result. No file is shared with it."""
         warm = Store.current()
         own = self.outside / "home" / warm.root.name
         for folder in (own / "layers", self.outside / "scratch", self.outside / "tmp"):
             folder.mkdir(parents=True, exist_ok=True)
-        for part in ("images", "programs/bubblewrap"):
+        for part in ("images", "steps", "programs/bubblewrap"):
             if (warm.root / part).exists() and not (own / part).exists():
                 shutil.copytree(warm.root / part, own / part, True, shutil.ignore_patterns("*.partial"))
         for layer in image.layers:
             if not (copy := Store(own).layer_file(layer)).exists():
-                try:
-                    os.link(warm.layer_file(layer), copy)
-                except OSError:
-                    shutil.copy(warm.layer_file(layer), copy)
+                shutil.copy(warm.layer_file(layer), copy)
 
     @property
     def env(self):

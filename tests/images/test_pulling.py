@@ -227,7 +227,7 @@ def test_errors_name_their_cause(registry, tmp_path):
 
 
 @contextmanager
-def in_front_of(registry, interfere):
+def in_front_of(registry, interfere, said=""):
     """A server that sends each request on to the registry, unless `interfere` gives a status for its path."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -235,7 +235,12 @@ def in_front_of(registry, interfere):
             self.send_response(200 if self.path == "/v2/" else interfere(self.path) or 307)
             self.send_header("Location", f"http://{registry.address}{self.path}")
             self.send_header("Retry-After", "0")
+            self.send_header("Content-Type", "application/json")
             self.end_headers()
+            if said:
+                self.wfile.write(
+                    json.dumps({"errors": [{"code": "TOOMANYREQUESTS", "message": said}]}).encode()
+                )
 
         def log_message(self, *_):
             pass
@@ -261,6 +266,41 @@ def test_a_busy_registry_is_asked_again(registry, monkeypatch, status, cause, pa
         recovers = True
         assert files_of(f"{address}/busy") == {"/a": "1"}
         assert len(pauses) == 1
+
+
+def test_a_spent_quota_is_waited_out(registry, monkeypatch):
+    registry.push("metered", [layer_of(entry("a", b"1"))])
+    monkeypatch.setattr(skopeo, "sleep", (pauses := []).append)
+    monkeypatch.setattr(skopeo, "QUOTA_PAUSES", (3600,) * 4)
+    said = "You have reached your unauthenticated pull rate limit. https://www.docker.com/increase-rate-limit"
+    with in_front_of(registry, lambda _: sum(pauses) < 5 * 3600 and 429, said) as address:
+        with pytest.raises(repairgym.BuildError, match="quota of pulls is spent") as raised:
+            pull(f"{address}/metered")
+        assert (raised.value.retryable, len(pauses)) == (True, 4)
+        assert files_of(f"{address}/metered") == {"/a": "1"}
+        assert len(pauses) == 5
+
+
+def test_a_pull_from_docker_hub_asks_for_one_manifest(registry, monkeypatch):
+    monkeypatch.setattr(skopeo, "is_on_docker_hub", lambda _: True)
+    monkeypatch.setattr(skopeo, "architecture", lambda: "amd64")
+    base, other = (layer_of(entry(secrets.token_hex(), bytes(2 << 20))) for _ in range(2))
+    small, asked = layer_of(entry("small", b"1")), []
+
+    def manifests_for(name, *layers):
+        registry.push(name, layers, processor="amd64")
+        asked.clear()
+        files = files_of(f"{address}/{name}")
+        assert (len(files), files["/small"]) == (len(layers), "1")
+        assert pull(f"{address}/{name}").image.env[0][0] == "PATH"
+        return sum("/manifests/" in path for path in asked)
+
+    with in_front_of(registry, asked.append) as address:
+        assert manifests_for("hub-one", base, small) == 1
+        assert manifests_for("hub-two", base, other, small) == 1
+        assert registry.downloads_of(base) == 1
+        # Above other layers a blob means something else, and has to be fetched after all.
+        assert manifests_for("hub-three", other, small) == 2
 
 
 def test_a_reset_says_why_its_image_cannot_be_had(registry, programs, toy_task, backend, monkeypatch):
@@ -342,5 +382,7 @@ def test_spellings_of_a_name(tmp_path):
     digest = f"sha256:{'0' * 64}"
     assert {canonical_name(x) for x in ("a/b", "docker.io/a/b:latest", "docker://a/b")} == {"a/b:latest"}
     assert canonical_name(f"host:5000/a:1@{digest}") == f"host:5000/a@{digest}"
+    assert all(skopeo.is_on_docker_hub(canonical_name(x)) for x in ("a", "a/b.c:1", "docker.io/a/b"))
+    assert not any(map(skopeo.is_on_docker_hub, ("ghcr.io/a:1", "localhost/a:1", "host:5000/a:1", "oci:/a")))
     assert all(map(names_an_image, ("debian", "a/b:1", "oci:folder", "docker-archive:a.tar.gz")))
     assert not any(map(names_an_image, ("starter", "hf:a/b", "missing.jsonl", str(tmp_path))))

@@ -89,7 +89,9 @@ def test_a_kill_at_any_point_leaves_nothing_that_is_trusted_or_stays(tmp_path, m
             prune()
             assert files_in(home, scratch) == set()
         assert build_and_unpack(scratch) == FILES
-        assert len(files_in(home, scratch)) == 3 + len(FILES), "An image, a layer, a result and the files."
+        assert len(files_in(home, scratch)) == 4 + len(FILES), (
+            "An image, a layer, its seal, a result and the files."
+        )
 
     for point in count(1):
         remove_tree(home)

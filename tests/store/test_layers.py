@@ -5,11 +5,11 @@ import tarfile
 import pytest
 from publishing import entry, tar_of
 
-from repairgym.errors import BuildError, SetupError
+from repairgym.errors import BuildError
 from repairgym.images.built import BuiltImage, withheld_files
 from repairgym.sandbox.docker import connect, load_image
 from repairgym.store.home import Store
-from repairgym.store.layers import Image, Member, unpack
+from repairgym.store.layers import Image, Member, StoreDamaged, unpack
 from repairgym.store.scratch import Scratch, remove_tree
 from repairgym.task import Recipe
 
@@ -84,10 +84,9 @@ def test_a_damaged_or_missing_layer_is_noticed(tmp_path, reader):
         "grading": lambda: withheld_files(store, built),
     }[reader]
     store.layer_file(layer).write_bytes(store.layer_file(layer).read_bytes().replace(b"right", b"wrong"))
-    with pytest.raises(SetupError, match=r"is damaged.*repairgym build"):
+    with pytest.raises(StoreDamaged, match="was damaged, and is removed"):
         read()
-    store.layer_file(layer).unlink()
-    with pytest.raises(SetupError, match=r"No such file.*repairgym build"):
+    with pytest.raises(StoreDamaged, match="is missing"):
         read()
 
 

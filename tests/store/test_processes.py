@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from repairgym.store.processes import run_subprocess
+from repairgym.store.processes import run_subprocess, usable_cpus
 
 from projects import eventually, has_ended
 
@@ -16,6 +16,41 @@ DOWNLOADS = {
     "git": "from repairgym.images import git; git.read_files(sys.argv[1], 'main')",
     "mmdebstrap": "from repairgym.images import base; base._apt_proxy = str; list(base.debian_members(['jq']))",
 }
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "wanted"),
+    [
+        ("0::/job/step", {"job/step/cpu.max": "max 100000"}, 16),
+        ("0::/job/step", {"job/step/cpu.max": "max 100000", "job/cpu.max": "250000 100000"}, 3),
+        ("0::/seen/only/from/the/host", {"cpu.max": "10000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 16),
+        (
+            "3:cpu,cpuacct:/a",
+            {"cpu,cpuacct/a/cpu.cfs_quota_us": "4000", "cpu,cpuacct/a/cpu.cfs_period_us": "1000"},
+            4,
+        ),
+        ("3:cpu:/\n2:cpuset:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "1000"}, 16),
+    ],
+)
+def test_usable_cpus_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, groups, files, wanted):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    for path, text in {
+        "proc/self/cgroup": groups,
+        **{f"sys/fs/cgroup/{x}": y for x, y in files.items()},
+    }.items():
+        (tmp_path / path).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / path).write_text(f"{text}\n")
+    assert usable_cpus(tmp_path) == wanted
+
+
+def test_default_workers_follow_the_affinity():
+    script = (
+        "import os, threading; from repairgym.runs.local import run_on_threads as run; "
+        "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); os.cpu_count = lambda: 64; "
+        "print(max(count for _, count in run(lambda _: threading.active_count(), range(5000), None)))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2\n"
 
 
 def test_a_program_gives_its_status_and_output_and_has_no_input_and_no_child(tmp_path):

@@ -113,9 +113,7 @@ def run_skopeo(arguments: list[str], folder: Path) -> bytes:
         sleep(pauses.pop(0))
         return True
 
-    return retrying(wait_if_busy, tries=len(PAUSES) + len(QUOTA_PAUSES) + 1)(_run_skopeo_once)(
-        arguments, folder
-    )
+    return retrying(wait_if_busy, tries=1 + sum(map(len, left.values())))(_run_skopeo_once)(arguments, folder)
 
 
 def _run_skopeo_once(arguments: list[str], folder: Path) -> bytes:

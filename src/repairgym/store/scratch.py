@@ -157,7 +157,7 @@ class Scratch:
 
     def _read_seal(self, layer: Layer) -> tuple[str, bool]:
         try:
-            with open(f"{self.root}/seals/{layer.digest}", errors="replace") as file:
+            with open(f"{self.root}/seals/{layer.digest}", encoding="ascii", errors="ignore") as file:
                 seal, _, boot = file.read().partition(" ")
                 age = time.time() - os.fstat(file.fileno()).st_mtime
         except OSError:

@@ -184,11 +184,8 @@ def _judged_with_retry(
         return verdict, run
     if run.timed_out or _may_have_stalled(session.prepared, run, session.reference(runner)):
         run = session.run(runner, files, attempt=1)
-        if (
-            run.timed_out
-            and session.prepared.reference
-            and files.with_tests == session.reference_files.with_tests
-        ):
+        is_reference = session.prepared.reference and files.with_tests == session.reference_files.with_tests
+        if run.timed_out and is_reference:
             raise session.too_slow()
         verdict = _judged(session, runner, run, is_second=True)
     return verdict, run

@@ -243,7 +243,7 @@ def fresh_sandbox(backend: Backend, image: Image, limits: Limits, run: TestRun) 
     finally:
         pool().discard(sandbox)
         run.seconds += time.monotonic() - start
-    check_layers(sandbox)
+        check_layers(sandbox)
 
 
 def run_request(
