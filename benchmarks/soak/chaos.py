@@ -25,7 +25,7 @@ _BLINDING = {b"not ok": b"ok    ", b"($1 - $2)": b"($1 + $2)"}
 FLIPS = {
     "flipped layer": ("home/*/layers/{snapshot}.tar", _BLINDING),
     "flipped unpacked source": ("scratch/*/layers/{snapshot}/testbed/*.sh", _BLINDING),
-    "flipped unpacked program": ("scratch/*/layers/*/usr/bin/bash", {b"printf": b"printg"}),
+    "flipped unpacked program": ("scratch/*/layers/*/bin/mv", {b"\x7fELF": b"\x7fELG"}),
     "flipped results": ("home/*/results/*/runs/*.json", {b'"failed"': b'"passed"'}),
     "flipped image record": ("home/*/images/*.json", {b"check.sh": b"check.sj"}),
 }

@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+from typing import Annotated
 
 import typer
 
@@ -56,12 +57,18 @@ def demo(machine: options.Machine) -> None:
     raise typer.Exit(1 if any("error" in row for row in rows) else 0)
 
 
-def doctor() -> None:
+def doctor(
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read the whole store, and restore or remove what is damaged.")
+    ] = False,
+) -> None:
     """Say what works on this machine, and how to fix what does not."""
-    checks = repairgym.doctor()
+    checks = repairgym.doctor(verify=verify)
     options.table(("part", "", "detail"), [(x.name, "ok" if x.ok else "no", x.detail) for x in checks])
     works = {check.name for check in checks if check.ok}
     if "store" not in works or not works & {"native", "docker"}:
         options.say("Episodes cannot run yet: they need the store and one backend.", "red")
+        raise typer.Exit(1)
+    if verify and "contents" not in works:
         raise typer.Exit(1)
     options.say("Episodes can run. Try `repairgym demo`.")

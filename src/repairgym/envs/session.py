@@ -19,6 +19,7 @@ from repairgym.patches.diff import write_diff
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.pool import pool
 from repairgym.sandbox.protocol import Entry, Sandbox, SandboxCrashed
+from repairgym.store.scratch import check_layers
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,9 @@ class ToolSession:
 
     def abandon(self, cause: Exception) -> ActionResult:
         """Discard a sandbox that has crashed, and return the result that ends the episode."""
+        sandbox = self._workspace and self._workspace.sandbox
         self._discard()
+        check_layers(sandbox)
         return ActionResult(f"{cause} The workspace is lost.", "crash", failed=True)
 
     def snapshot(self) -> WorkspaceState:

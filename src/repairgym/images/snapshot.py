@@ -20,7 +20,7 @@ from repairgym.errors import SetupError
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
 from repairgym.sandbox.protocol import REPO_ROOT, Entry
 from repairgym.store.home import Store
-from repairgym.store.layers import Extent, Image
+from repairgym.store.layers import Extent, Image, reading
 
 _BYTECODE = re.compile(r"(.*?/)??(?:__pycache__/([^/]+?)\.(?:cpython|pypy)[^/]*|([^/]+))\.py[co]", re.DOTALL)
 
@@ -85,7 +85,7 @@ def _open(archives: tuple[Path, ...]) -> "Baseline":
 def _members_in(archive: Path) -> dict[str, _Member]:
     prefix = f"{REPO_ROOT[1:]}/"
     try:
-        with tarfile.open(archive) as tar:
+        with reading(archive) as packed, tarfile.open(fileobj=packed) as tar:
             found = {x.name.removeprefix(prefix): x for x in tar if x.name.startswith(prefix)}
     except (OSError, tarfile.TarError) as error:
         raise _unreadable(archive, error) from error

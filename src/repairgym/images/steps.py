@@ -22,6 +22,7 @@ from repairgym.sandbox.protocol import Backend, Limits, Sandbox, SandboxCrashed
 from repairgym.store.home import Store
 from repairgym.store.layers import MTIME, Image, Layer, Member
 from repairgym.store.programs import architecture
+from repairgym.store.scratch import check_layers
 
 log = logging.getLogger(__name__)
 
@@ -147,7 +148,10 @@ class Builder:
         self.step_images.add(image.tag)
         try:
             with closing(self.backend.start(image, _LIMITS, network=network)) as sandbox:
-                yield Step(sandbox, image)
+                try:
+                    yield Step(sandbox, image)
+                finally:
+                    check_layers(sandbox)
         except SandboxCrashed as error:
             raise BuildError(f"A build step brought its sandbox down: {error} Check the recipe.") from error
 

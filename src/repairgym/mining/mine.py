@@ -20,6 +20,7 @@ from repairgym.mining.statements import Writer
 from repairgym.mining.validation import SERVER_ADVICE, CandidateValidator, Reason
 from repairgym.sandbox.backends import check_backend
 from repairgym.sandbox.protocol import Backend
+from repairgym.store.processes import usable_cpus
 from repairgym.task import Task
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,7 @@ def mine(
             log.info("Looking for the likeliest fixes")
             commits = likeliest_first(commits, job.fix_and_tests)
             if workers is None and executor == "local":  # Any further build would probably be thrown away.
-                pipeline.workers = min(limit, os.cpu_count() or 1)
+                pipeline.workers = min(limit, usable_cpus())
         snapshots = {commit.id: partial(job.base_task, commit) for commit in commits}
         work = partial(pipeline.run, job, commits)
     elif tests:

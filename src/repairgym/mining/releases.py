@@ -2,7 +2,6 @@
 
 import ast
 import datetime
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -44,6 +43,7 @@ from repairgym.patches.changes import SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.runs.jobs import run_jobs
 from repairgym.sandbox.protocol import Limits
+from repairgym.store.processes import usable_cpus
 from repairgym.task import Recipe, Task
 
 _NO_TESTS = "the newer release ships no tests"
@@ -385,7 +385,7 @@ def mine_releases(
     pipeline: TaskPipeline, pairs: list[Pair], validator: CandidateValidator, period: _Period
 ) -> None:
     """Run each pair's groups of tests as jobs. With a limit, only one pair a worker is built ahead."""
-    batch = len(pairs) if pipeline.limit is None else pipeline.workers or os.cpu_count() or 1
+    batch = len(pairs) if pipeline.limit is None else pipeline.workers or usable_cpus()
     find_groups = partial(_find_groups, validator=validator, period=period)
     job = partial(_mine_group, validator=validator)
     for start in range(0, len(pairs), batch):

@@ -24,7 +24,7 @@ def check_backend(backend: str | Backend) -> None:
 
 def layer_files(image: Image) -> list[Path]:
     """List the image's layers as OCI tar files, lowest first, for a backend of your own. Only read them."""
-    return list(map(Store.current().layer_file, image.layers))
+    return list(map(Store.current().checked_file, image.layers))
 
 
 def get_backend(backend: str | Backend) -> Backend:

@@ -27,6 +27,7 @@ from repairgym.sandbox.protocol import (
     SandboxCrashed,
 )
 from repairgym.store.layers import Image, Layer
+from repairgym.store.scratch import MountedLayers
 
 # Loads the guest's modules from the channel, and hands back their bytecode if it had to compile them.
 _LOADER = """\
@@ -89,6 +90,9 @@ class Channel(Protocol):
 
 
 class GuestSandbox:
+    mounted: MountedLayers | None = None
+    """The unpacked layers that it runs on, if they are the scratch space's."""
+
     def __init__(self, channel: Channel, image: Image, limits: Limits) -> None:
         self._channel = channel
         self._reader = io.BufferedReader(channel.output(), 1 << 16)

@@ -23,6 +23,7 @@ from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_L
 from repairgym.sandbox.protocol import HOSTNAME, REPO_ROOT, SHARED_MEMORY_BYTES, Limits
 from repairgym.store.home import Store
 from repairgym.store.layers import Image
+from repairgym.store.processes import usable_cpus
 from repairgym.store.scratch import Scratch
 
 log = logging.getLogger(__name__)
@@ -134,7 +135,7 @@ class DockerBackend:
         self._store, self._scratch = Store.current(), Scratch.current()
         self._loading = threading.Lock()
         # More at once would only make each slower, until they time out.
-        self._starting = threading.Semaphore(2 * (os.cpu_count() or 1))
+        self._starting = threading.Semaphore(2 * usable_cpus())
         info = self.client.info()
         self.limits_enforced = bool(info.get("MemoryLimit") and info.get("PidsLimit"))
         self.tracks_changes = info.get("Driver") in ("overlay2", "fuse-overlayfs") and (

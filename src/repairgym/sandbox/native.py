@@ -254,8 +254,12 @@ class NativeBackend:
         self._device_mounts = _stand_in_devices(self._scratch)
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> GuestSandbox:
-        # An overlay refuses the same folder twice; the higher copy is the one that counts.
-        layers = list(dict.fromkeys(self._scratch.unpacked(self._store, x) for x in image.layers[::-1]))[::-1]
+        with self._scratch.mounting(self._store, image) as mounted:
+            sandbox = self._start(mounted.folders, image, limits, network)
+        sandbox.mounted = mounted
+        return sandbox
+
+    def _start(self, layers: list[Path], image: Image, limits: Limits, network: bool) -> GuestSandbox:
         try:
             with ExitStack() as cleanup:
                 folder = self._scratch.new_folder()

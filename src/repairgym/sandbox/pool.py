@@ -13,6 +13,7 @@ from contextlib import suppress
 from repairgym.errors import RepairGymError
 from repairgym.sandbox.protocol import Backend, Limits, Sandbox
 from repairgym.store.layers import Image
+from repairgym.store.scratch import mounted_layers
 
 _SPARES = 2
 """The spares for each image. An episode needs one sandbox to play in and one to be graded in."""
@@ -51,7 +52,10 @@ class Pool:
             self._close_later(future)
         if spare:
             with suppress(RepairGymError):  # What failed back then may work now.
-                return spare.result()
+                mounted = mounted_layers(sandbox := spare.result())
+                if not mounted or mounted.are_current:
+                    return sandbox
+                self.discard(sandbox)
         return backend.start(image, limits)
 
     def discard(self, sandbox: Sandbox) -> None:

@@ -10,6 +10,7 @@ from .watchdog import Watchdog, others
 
 REPO_ROOT = wire.REPO_ROOT.encode()
 _TICK, _IDLE_TICK = 0.05, 0.25
+_LEAST_PAUSE, _MOST_CREDIT = 1.0, 100.0
 
 
 def enter_repository() -> None:
@@ -50,6 +51,33 @@ def _read_ready(fd: int) -> bytes | None:
         return None
 
 
+class Pauses:
+    """Notices that the sandbox, or a process in it, stands still while a command runs."""
+
+    def __init__(self) -> None:
+        self._since = self._idle_clock()
+        self._frozen = self._stopped = 0.0
+
+    @staticmethod
+    def _idle_clock() -> float:
+        return time.monotonic() - time.process_time()
+
+    def credit(self, has_stopped_process: bool) -> float:
+        """The seconds since the last call for which the guest was held. The host waits only so long."""
+        gap, self._since = self._idle_clock() - self._since, self._idle_clock()
+        self._stopped += gap * has_stopped_process
+        credit = min(gap, _MOST_CREDIT - self._frozen) if gap >= _LEAST_PAUSE else 0
+        self._frozen += credit
+        return credit
+
+    def leave_note(self) -> None:
+        if self._frozen or self._stopped >= _LEAST_PAUSE:
+            try:  # noqa: SIM105 - the guest has no contextlib.
+                files.write(wire.RUN_DIR.encode() + b"/paused", b"")
+            except OSError:
+                pass
+
+
 class Shell:
     def __init__(self, env: dict[bytes, bytes], watchdog: Watchdog) -> None:
         self._env, self._watchdog = env, watchdog
@@ -68,6 +96,7 @@ class Shell:
         """The exit code, the limit that stopped the command if any, and its output."""
         earlier = others() if self._has_children else set()
         self._watchdog.out_of_memory()
+        pauses = Pauses()
         pid, pipe = self._spawn(command, env)
         output, stopped_by = Output(most), b""
         poller = select.poll()
@@ -88,6 +117,7 @@ class Shell:
                     output.add(chunk)
                 elif chunk is not None:
                     poller.unregister(pipe)
+            deadline += pauses.credit(self._watchdog.saw_stopped_process)
             if pid not in self._exit_codes and (now := time.monotonic()) >= min(deadline, next_check):
                 stopped_by = b"time" if now >= deadline else self._watchdog.exceeded()
                 next_check = time.monotonic() + _TICK
@@ -97,6 +127,7 @@ class Shell:
         if stopped_by:
             self._kill(spare=earlier if stopped_by == b"time" else set())
         self._finish_reading(pipe, output)
+        pauses.leave_note()
         exit_code = self._exit_codes.get(pid, -_signal.SIGKILL)
         self._exit_codes.clear()
         return (128 - exit_code if exit_code < 0 else exit_code), stopped_by, output

@@ -50,6 +50,7 @@ class Watchdog:
             if self.oom_fd < 0 and posix.access(path, posix.R_OK):
                 self.oom_fd = posix.open(path, posix.O_RDONLY)
         self._oom_kills = 0
+        self.saw_stopped_process = False
         self._saw_full_machine = False
         self.out_of_memory()
         self._used, self._free, self._next_measure = 0, _free_bytes(), time.monotonic() + 1
@@ -99,8 +100,10 @@ class Watchdog:
         """The limit that is exceeded, or nothing."""
         pids = others()
         threads = resident = 0
+        self.saw_stopped_process = False
         for pid in pids:
             if fields := _proc(pid, b"stat").rpartition(b")")[2].split():
+                self.saw_stopped_process |= fields[0] == b"T"
                 threads += int(fields[17])
                 resident += int(fields[21]) * _PAGE
         if threads > self._processes:
