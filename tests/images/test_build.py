@@ -43,11 +43,15 @@ def test_docker_run_can_use_the_image(toy_task):
 def test_a_build_in_docker_runs_natively_and_keeps_set_up_edits_but_no_settings(
     toy_task, own_store, monkeypatch
 ):
-    monkeypatch.setenv("NO_PROXY", "a-setting-of-the-user.invalid")
+    monkeypatch.setenv("UV_INSECURE_HOST", "a-setting-of-the-user.invalid")
     bundle = own_store.parent / "ca.pem"
     bundle.write_bytes(Path(network.ca_bundle()).read_bytes() + b"\n# a-setting-of-the-user\n")
     monkeypatch.setattr(network, "ca_bundle", lambda: str(bundle))
-    install = (INSTALL, "echo edited >> README.md; rm -r docs/guide /usr/bin/yes", 'test -n "$NO_PROXY"')
+    install = (
+        INSTALL,
+        "echo edited >> README.md; rm -r docs/guide /usr/bin/yes",
+        'test -n "$UV_INSECURE_HOST"',
+    )
     task = with_recipe(toy_task, dependencies=("pytest", "six"), install=install)
     before = set(leftover_steps(get_backend("docker").client))
     prepared = prepare(task, "docker")

@@ -12,9 +12,7 @@ from contextlib import closing, suppress
 import pytest
 from publishing import entry, tar_of
 
-from repairgym import Recipe
 from repairgym.errors import BuildError, InputError, SandboxError
-from repairgym.harness.prepare import prepare
 from repairgym.images import git as repositories, pypi
 from repairgym.images.build import builder_on, read_release
 from repairgym.images.filetree import FileTree, apply_layer, tree_of
@@ -211,12 +209,3 @@ def test_a_repositorys_own_settings_run_no_command(tmp_path, outside):
 def test_a_source_or_a_revision_runs_no_command(outside, source, revision):
     with pytest.raises(BuildError):
         repositories.read_commit(source.format(outside), revision.format(outside))
-
-
-@pytest.mark.thorough
-def test_a_login_that_a_python_build_writes_down_is_masked(toy_task, own_store, monkeypatch):
-    # A variable that builds get, and in which an address has no effect.
-    monkeypatch.setenv("no_proxy", f"{os.environ.get('no_proxy', 'localhost')},http://me:hunter2@localhost")
-    recipe = Recipe(install=('echo "$no_proxy" > settings.txt',))
-    prepared = prepare(toy_task.model_copy(update={"recipe": recipe}), "native")
-    assert prepared.baseline["settings.txt"].data.endswith(b"http://xxxxxxxxxx@localhost\n")

@@ -296,7 +296,9 @@ def test_a_registry_out_of_reach_is_a_build_error(use_registry, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         use_registry(closed.getsockname()[1])
-        with pytest.raises(BuildError, match=r"(?s)Fetching dependencies failed.*ECONNREFUSED.*registry"):
+        with pytest.raises(
+            BuildError, match=r"(?s)Fetching dependencies failed.*Connection refused.*registry"
+        ):
             prepare(with_a_dependency(tmp_path, {}), "native")
 
 

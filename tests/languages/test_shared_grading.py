@@ -63,15 +63,21 @@ def test_a_test_may_change_its_title_but_not_vanish_from_its_file(tmp_path, monk
     assert (verdict.resolved, verdict.tests["Sums"].message.startswith("a::two")) == (resolved, not resolved)
 
 
-def test_logins_that_a_build_writes_down_are_in_no_layer(tmp_path, monkeypatch):
+class WithoutRelay:
+    def start(self, image, limits, *, network=False):
+        return get_backend("native").start(image, limits)
+
+
+@pytest.mark.parametrize(("backend", "login"), [("native", ""), (WithoutRelay(), "xxxxxxxxx@")])
+def test_logins_that_a_build_writes_down_are_in_no_layer(tmp_path, monkeypatch, backend, login):
     token = secrets.token_hex(12)
     env = {"MIRROR": f"https://me:{token[:6]}@mirror.invalid/", "MIRROR_TOKEN": token}
     monkeypatch.setattr(Other, "network_env", lambda *_: env)
     toy = varied({"NOTES": secrets.token_hex()}, install=('echo "$MIRROR $MIRROR_TOKEN" > settings',))
-    image = prepare(toy.task(tmp_path), "native").image
+    image = prepare(toy.task(tmp_path), backend).image
     with closing(get_backend("native").start(image, Limits())) as sandbox:
         seen = shell(sandbox, "cat settings; git show HEAD:settings")
-    assert seen == f"https://xxxxxxxxx@mirror.invalid/ {'x' * 24}\n" * 2
+    assert seen == f"https://{login}mirror.invalid/ {'x' * 24}\n" * 2
 
 
 @pytest.mark.thorough

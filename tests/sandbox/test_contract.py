@@ -1,15 +1,19 @@
 """What every backend's sandboxes must do."""
 
 import os
+import pickle
 import stat
-from contextlib import closing
+import tracemalloc
+from collections import Counter
+from contextlib import ExitStack, closing
 
 import pytest
 
 from repairgym.errors import SandboxError
+from repairgym.sandbox import client
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.docker import DockerBackend
-from repairgym.sandbox.protocol import MAX_FILE_BYTES, Limits
+from repairgym.sandbox.protocol import MAX_FILE_BYTES, Limits, restore_changes, save_changes
 
 from projects import shell
 
@@ -147,3 +151,67 @@ def test_only_what_changed_is_reported_even_with_size_and_time_kept(any_backend,
             (entry.path, entry.data) for entry in sandbox.changes("/testbed") if stat.S_ISREG(entry.mode)
         ]
     assert files == [("/testbed/README.md", b"# CALC\n")]
+
+
+def test_the_sandboxs_own_name_resolves(sandbox):
+    assert (
+        shell(sandbox, "python -c 'import socket as s; print(s.gethostbyname(s.gethostname()))'")
+        == "127.0.0.1\n"
+    )
+
+
+def test_large_and_sparse_files_are_saved_and_restored_outside_memory(sandbox, start_sandbox, monkeypatch):
+    monkeypatch.setattr(client, "_IN_MEMORY_BYTES", 1 << 20)
+    script = """set -e; mkdir -p /tmp/shut; cd /tmp/shut; truncate -s 100M hole; seq 3000000 > large
+        echo middle | dd of=hole bs=1 seek=50000001 conv=notrunc status=none; split -b 500000 large
+        chmod 400 hole; chmod 500 ."""
+    shell(sandbox, script)
+    other = start_sandbox("native")
+    tracemalloc.start()
+    try:
+        saved = save_changes(sandbox)
+        held, saving = tracemalloc.get_traced_memory()
+        restore_changes(other, saved)
+        restoring = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (held < 2 << 20, saving < 10 << 20, restoring < 40 << 20) == (True, True, True)
+    listing = "cd /tmp/shut; stat -c '%n %a %s %y' . *; cksum *"
+    assert shell(other, listing) == shell(sandbox, listing)
+    [hole] = [x for x in saved if x.path == "/tmp/shut/hole"]
+    assert (file := hole.data.extent.file).stat().st_blocks * 512 < 5 << 20
+    assert pickle.loads(pickle.dumps(hole)) == hole
+    assert [x.data for x in sandbox.changes("/tmp/shut/large")] == [sandbox.read("/tmp/shut/large")]
+    del saved, hole
+    assert not file.exists()
+
+
+def test_sandboxes_see_few_cores_and_spread_over_those_allowed(start_sandbox, backend, monkeypatch):
+    monkeypatch.setattr(client.Cores, "FEWEST", 1)
+    count = "nproc; grep -c ^processor /proc/cpuinfo; python -c 'import os; print(os.cpu_count(), *os.sched_getaffinity(0))'"
+    seen = [shell(start_sandbox(backend, processes=100), count).split() for _ in range(2)]
+    allowed = os.sched_getaffinity(0)
+    assert [x[0] for x in seen] == ["1", "1"]
+    assert len({int(x[3]) for x in seen} & allowed) == min(2, len(allowed))
+    assert len(allowed) == 1 or [x[1:3] for x in seen] == [["1", "1"]] * 2
+
+
+def test_cores_are_lent_evenly_and_only_where_there_are_many():
+    cores, allowed = client.Cores(), range(8, 72)
+    with ExitStack() as stack:
+        lent = [stack.enter_context(cores.take(allowed, Limits())) for _ in range(32)]
+    assert Counter(core for each in lent for core in each) == dict.fromkeys(allowed, 2)
+    with cores.take(allowed, Limits(processes=2048)) as many, cores.take(range(4), Limits()) as unpinned:
+        assert (len(many), unpinned) == (16, ())
+
+
+def test_an_engine_that_cannot_see_our_files_is_found_out(toy_image, monkeypatch):
+    backend = DockerBackend()
+    create = backend._create
+    monkeypatch.setattr(
+        backend, "_create", lambda *x: create(*x[:2], {a: b / "absent" for a, b in x[2].items()})
+    )
+    with closing(backend.start(toy_image, Limits())) as sandbox:
+        sandbox.write("note", b"new")
+        assert "/testbed/note" in [entry.path for entry in sandbox.changes("/testbed")]
+    assert not backend.tracks_changes

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from repairgym.errors import BuildError, InputError
-from repairgym.images import base, network
+from repairgym.images import base
 from repairgym.images.base import conda_layer
 from repairgym.images.filetree import File, FileTree, Folder, symlink, tree_of
 from repairgym.images.registry import REBUILD
@@ -177,15 +177,16 @@ def _add_pytest(
     builder: Builder, image: Image, tree: FileTree, env: Mapping[str, str], has_pip: bool
 ) -> None:
     """Install pytest with every installed package pinned, so that an old pytest is chosen over an upgrade."""
-    settings = {**env, "PIP_INDEX_URL": network.package_index(), "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
+    settings = {**env, "PIP_DISABLE_PIP_VERSION_CHECK": "1"}
     settings["PATH"] += f":{TOOLS}/bin"
     try:
         tools = [] if has_pip else [conda_layer(builder, "tools", commands.BUILD_TOOLS, TOOLS).layer]
         with builder.step(image_of([*image.layers, *tools], env)) as step:
+            settings["PIP_INDEX_URL"] = step.package_index
             step.run(
                 "Adding pytest", f"{_LINK_PYTHON}\n{_ADD_PYTEST}\n{_compile_missing()} || true", settings
             )
-            step.mask_logins(settings)
+            step.mask_logins()
             _take_changes(tree, step)
     except BuildError as error:
         log.warning("The image has no pytest, so tests run only through a row's eval_script. %s", error)

@@ -18,7 +18,7 @@ from repairgym.images.filetree import File, tree_of
 from repairgym.images.steps import Builder, StepRecord
 from repairgym.languages.interface import COMPILERS, TOOLCHAIN
 from repairgym.patches.changes import EXECUTABLE
-from repairgym.sandbox.guest.wire import PRIVATE_DIR, RUN_DIR, WRITABLE_LAYER
+from repairgym.sandbox.guest.wire import PRIVATE_DIR, PYTHON, RUN_DIR, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME
 from repairgym.store import programs as conda
 from repairgym.store.disk import blame_full_disk
@@ -48,7 +48,6 @@ _PACKAGES = (
     # Wheels take these libraries for granted, and the C library reads time zones from the system.
     *("libatomic1", "libgomp1", "libstdc++6", "tzdata"),
 )
-_GUEST_PYTHON = "3.12"
 _IMAGE_WITHOUT_APT = f"buildpack-deps:{SUITE}-scm"
 _FILE, _FOLDER, _LINK = stat.S_IFREG | 0o644, stat.S_IFDIR | 0o755, stat.S_IFLNK
 _KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
@@ -231,13 +230,16 @@ def guest_layer(builder: Builder) -> Layer:
     def make() -> StepRecord:
         return StepRecord(layer=builder.store.add_layer("guest", _guest_members()))
 
-    return builder.once(("guest", _GUEST_PYTHON), make).layer
+    return builder.once(("guest", PYTHON), make).layer
 
 
 def _guest_members() -> Iterator[Member]:
     """Yield the few files that CPython needs to start, under a prefix of their own."""
-    root, library = PRIVATE_DIR[1:], f"lib/python{_GUEST_PYTHON}"
-    with conda.installed([f"python={_GUEST_PYTHON}"], PRIVATE_DIR) as (prefix, _):
+    from repairgym.sandbox.relay import socket_module
+
+    root, library = PRIVATE_DIR[1:], f"lib/python{PYTHON}"
+    with conda.installed([f"python={PYTHON}"], PRIVATE_DIR) as (prefix, _):
+        socket_module(prefix)  # Stored now, it needs no second download.
         # The kernel lets nobody trace, or open the descriptors of, a program that cannot be read.
         yield Member(f"{root}/bin/guest", stat.S_IFREG | 0o111, (prefix / "bin/python").read_bytes())
         yield Member(f"{root}/{library}/os.py", _FILE)  # The landmark by which it finds its prefix.

@@ -19,7 +19,7 @@ from repairgym.images.built import BuiltImage, withhold
 from repairgym.images.git import apply_to_checkout, read_submodules
 from repairgym.images.python import build_python
 from repairgym.images.snapshot import Snapshot, blob_of, bytecode_source, hidden_among
-from repairgym.images.steps import CA_FILE, Builder, Step, copy_in, image_of, start_history
+from repairgym.images.steps import Builder, Step, copy_in, image_of, start_history
 from repairgym.images.variants import variant_of
 from repairgym.languages.interface import Language
 from repairgym.languages.registry import language_of, runner_for
@@ -182,7 +182,6 @@ def _build_by_plan(
     own, compilers = toolchain_layers(builder, specs, plan.left_out)
     layers = [*base_layers(builder), *(record.layer for record in (*compilers, *own))]
     offline = dict(image_of(layers, plan.env).env)
-    online = offline | language.network_env(CA_FILE)
     install, products = recipe.install or (), language.build_products
 
     def add_layer(role: str, inputs: object, work: Callable[[Step], None]) -> None:
@@ -198,19 +197,20 @@ def _build_by_plan(
             "Check that the package registry can be reached, or set a mirror (docs/reference/languages.md)."
         )
         copy_in(step, manifests)
-        step.run("Fetching dependencies", plan.fetch, online, advice)
-        step.mask_logins(online)
+        step.run("Fetching dependencies", plan.fetch, offline | step.settings_for(language), advice)
+        step.mask_logins()
         # The snapshot layer brings its own.
         step.run("Removing the manifests", shlex.join(["rm", "-f", "--", *manifests]))
 
     def install_snapshot(step: Step) -> None:
+        online = offline | step.settings_for(language)
         copy_in(step, files)
         for command in install:
             advice = "Set `install` or `toolchain` in the task's `recipe`, or check the network."
             step.run(f"Running `{command}`", command, online, advice)
         step.sandbox.write(f"{RUN_DIR}/warm.sh", plan.warm.encode(errors="surrogateescape"))
         step.run("Compiling the snapshot", f"bash {RUN_DIR}/warm.sh || true{_TIDY}", offline)
-        step.mask_logins(online)
+        step.mask_logins()
         start_history(step, files, {}, products=products)
 
     if plan.prepare:

@@ -34,14 +34,14 @@ _NETWORK_FAULT = re.compile(r"Request failed after|error sending request|HTTP st
 _RUNNER = re.compile(r"(?i)pytest|pip\b(?!-)")
 
 
-def is_network_fault(output: str) -> bool:
-    """Tell whether uv failed because the index did not answer."""
-    return bool(_NETWORK_FAULT.search(output))
+def is_network_fault(error: StepFailed) -> bool:
+    """Tell whether a step failed because the index did not answer uv, or because the relay refused."""
+    return bool(error.refusals or _NETWORK_FAULT.search(error.output))
 
 
 def _raise_network_fault(error: StepFailed) -> None:
     """Raise a transient error again. Working around it would leave a poorer image in the store for good."""
-    if is_network_fault(error.output):
+    if is_network_fault(error):
         raise error
 
 
@@ -264,7 +264,7 @@ class Dependencies:
             borrowed = toolchain_layers(self._builder, COMPILERS)[1] if lacks_compilers else []
             image = self._with_tools([*lower, *(record.layer for record in borrowed)])
             step = self._run(image, script + commands.compile_packages(), sandboxes)
-            step.mask_logins({})
+            step.mask_logins()
             return StepRecord(layer=self._builder.capture("dependencies", step, image))
 
         self.layers.append(self._builder.once(([x.digest for x in lower], new, gone, unbundling), make).layer)

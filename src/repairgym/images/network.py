@@ -1,4 +1,4 @@
-"""Reads the user's index, proxy and CA settings for downloads and builds. No layer stores them."""
+"""Reads the user's index, proxy and CA settings for downloads and builds, and grants them to a relay."""
 
 import configparser
 import os
@@ -8,11 +8,23 @@ import sys
 import tomllib
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+from urllib.parse import unquote, urlsplit
 
 import platformdirs
 
-_PASSED_ON = ("http_proxy", "https_proxy", "all_proxy", "no_proxy", "uv_http_timeout", "uv_insecure_host")
+from repairgym.errors import SetupError
+from repairgym.languages.interface import Relayed, basic_login
+
+if TYPE_CHECKING:
+    from repairgym.sandbox.relay import Relay
+
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+_PASSED_ON = ("uv_http_timeout", "uv_insecure_host")
+_URL = re.compile(r"""(https?://)(?:([^/\s"]*)@)?([^\s"'<>]+)""", re.IGNORECASE)
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 _CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "PIP_CERT", "GIT_SSL_CAINFO", "CURL_CA_BUNDLE")
 _LOGIN_IN_URL = re.compile(r"(?<=://)(?:[^/@:\s]*:[^/@\s]+|[^/@:\s]{16,})(?=@)")
 _LOGIN_NAME = re.compile(r"(?i)(auth|token|password)$")
@@ -78,3 +90,48 @@ def sandbox_env(ca_file: str) -> dict[str, str]:
     if extra := os.environ.get("UV_EXTRA_INDEX_URL") or _pip_setting("extra-index-url"):
         env["UV_EXTRA_INDEX_URL"] = " ".join(extra.split())
     return env
+
+
+def proxy_env() -> dict[str, str]:
+    """Return the user's proxy variables, for a backend that has a network of its own."""
+    return {name: value for name, value in os.environ.items() if name.lower() in _PROXIES}
+
+
+def grant(relay: "Relay", settings: Relayed) -> dict[str, str]:
+    """Add the user's indexes and their logins to a relay's grant. Return the variables, which hold none."""
+    from repairgym.sandbox.relay import Index
+
+    insecure = _hosts("UV_INSECURE_HOST")
+
+    def index(url: re.Match[str], login: str = "") -> Index:
+        user, _, password = map(unquote, (url[2] or "").partition(":"))
+        try:
+            is_insecure = urlsplit(plain := url[1] + url[3]).hostname in dict(insecure)
+            login = login or (basic_login(user, password) if url[2] else "")
+            return Index(plain, login, settings.verify and not is_insecure)
+        except ValueError:  # Its text could show a part of the password.
+            raise SetupError(
+                "The URL of one of your package indexes or mirrors is malformed. "
+                "Correct it, and write characters such as / and # in a password as %2F and %23."
+            ) from None
+
+    indexes = [index(url) for value in settings.env.values() for url in _URL.finditer(value)]
+    indexes += [index(url, login) for text, login in settings.logins.items() if (url := _URL.match(text))]
+    trusted = relay.grant.certificates or Path(ca_bundle()).read_text("ascii", "ignore")
+    relay.grant = replace(
+        relay.grant,
+        indexes=tuple(dict.fromkeys([*relay.grant.indexes, *indexes])),
+        hosts=tuple(_hosts("REPAIRGYM_BUILD_HOSTS")),
+        proxy=settings.proxy or relay.grant.proxy,
+        certificates="\n".join(dict.fromkeys(_CERTIFICATE.findall(trusted + settings.certificates))),
+    )
+    return {name: _URL.sub(r"\1\3", value) for name, value in settings.env.items()} | dict(settings.fixed)
+
+
+def _hosts(variable: str) -> list[tuple[str, int | None]]:
+    """Read a variable that lists `HOST`, `HOST:PORT` or URLs, with spaces or commas between them."""
+    words = os.environ.get(variable, "").replace(",", " ").split()
+    try:
+        return [(x.hostname or "", x.port) for x in (urlsplit(y if "//" in y else f"//{y}") for y in words)]
+    except ValueError as error:
+        raise SetupError(f"{variable} is malformed ({error}). List each as HOST or HOST:PORT.") from None

@@ -9,7 +9,6 @@ from repairgym.images.base import base_layers, conda_layer, locked_toolchain, to
 from repairgym.images.lockfile import Dependencies, Lock, is_network_fault, names_paths
 from repairgym.images.snapshot import Snapshot
 from repairgym.images.steps import (
-    CA_FILE,
     TOOLS,
     Builder,
     Step,
@@ -24,8 +23,7 @@ from repairgym.languages.python.mending import Mender, Stage
 from repairgym.languages.python.recipe import Inferred, Mends, Repository, tag_for
 from repairgym.languages.python.requirements import requirement_name
 from repairgym.languages.registry import runner_for
-from repairgym.languages.rust import project as rust
-from repairgym.languages.rust.language import LEFT_OUT as RUST_LEFT_OUT
+from repairgym.languages.rust.language import LEFT_OUT as RUST_LEFT_OUT, Rust
 from repairgym.patches.changes import digests
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import REPO_ROOT
@@ -65,7 +63,11 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
         except BuildError as error:
             output = error.output if isinstance(error, StepFailed) else ""
             # Mending a failure that is not the recipe's fault would leave a poorer image in the store.
-            if is_network_fault(output) or not isinstance(error, StepFailed | UnknownPackage):
+            if (
+                is_network_fault(error)
+                if isinstance(error, StepFailed)
+                else not isinstance(error, UnknownPackage)
+            ):
                 raise
             failures.append((build.stage, inferred.recipe, error))
             proposals = mender.after_failure(build.stage, output)
@@ -170,15 +172,16 @@ class _PythonBuild:
     def _snapshot_layer(self, lower: Sequence[Layer], recipe: Recipe) -> Layer:
         files, install = self._snapshot.files, recipe.install or ()
         env = commands.install_env(self._date, self._snapshot.version)
-        online = rust.network_env(CA_FILE) if "rust" in map(requirement_name, recipe.toolchain or ()) else {}
+        has_rust = "rust" in map(requirement_name, recipe.toolchain or ())
 
         def work(step: Step) -> None:
+            online = step.settings_for(Rust()) if has_rust else {}
             self._copy_snapshot(step, whole=True)
             for command in install:
                 advice = "Set `install` or `dependencies` in the task's `recipe`."
                 doing = "Installing the project" if "\n" in command else f"Running `{command}`"
                 step.run(doing, command, env | online, advice)
-            step.mask_logins(online)
+            step.mask_logins()
             commit_snapshot(step, files, self._tag)
 
         # Keyed by the files, not by their source's name, so that every way of naming them shares the layer.

@@ -14,13 +14,13 @@ from repairgym.errors import BuildError, PatchError
 from repairgym.files import content_key
 from repairgym.images import network
 from repairgym.images.snapshot import IGNORED_LIST, TRACKED_LIST, as_entries
-from repairgym.languages.interface import TOOLCHAIN
+from repairgym.languages.interface import TOOLCHAIN, Language, Relayed
 from repairgym.languages.python import commands, conventions
 from repairgym.patches.changes import Tree, checked_path
 from repairgym.sandbox.guest.wire import RUN_DIR
-from repairgym.sandbox.protocol import Backend, Limits, Sandbox, SandboxCrashed
+from repairgym.sandbox.protocol import Backend, Limits, Sandbox, SandboxCrashed, Spooled, save_changes
 from repairgym.store.home import Store
-from repairgym.store.layers import MTIME, Image, Layer, Member
+from repairgym.store.layers import MTIME, Extent, Image, Layer, Member
 from repairgym.store.programs import architecture
 from repairgym.store.scratch import check_layers
 
@@ -71,6 +71,8 @@ class StepFailed(BuildError):
     """The step's name, such as "Locking dependencies"."""
     output = ""
     """More of that output, for the rules that look for the cause."""
+    refusals: tuple[str, ...] = ()
+    """What the relay refused during the step."""
 
 
 class StepRecord(BaseModel):
@@ -84,12 +86,39 @@ def image_of(layers: Iterable[Layer], env: Mapping[str, str] | None = None) -> I
 
 
 class Step:
-    """A sandbox with the network and the user's package settings."""
+    """A sandbox with the user's package settings. If it has a relay, their logins stay on the host."""
 
-    def __init__(self, sandbox: Sandbox, image: Image) -> None:
+    def __init__(self, sandbox: Sandbox, image: Image, *, online: bool) -> None:
+        from repairgym.sandbox.relay import relay_of
+
         self.sandbox, self.image = sandbox, image
-        sandbox.write(CA_FILE, Path(network.ca_bundle()).read_bytes())
-        self._env = network.sandbox_env(CA_FILE) | {"PATH": f"{_ENV['PATH']}:{TOOLS}/bin"}
+        self._relay = relay_of(sandbox) if online else None
+        self._env = {"PATH": f"{_ENV['PATH']}:{TOOLS}/bin"}
+        self._secrets: dict[bytes, bytes] = {}
+        if online:
+            self._env |= self._pass_on(network.sandbox_env(CA_FILE), lambda env, _: Relayed(env))
+
+    @property
+    def package_index(self) -> str:
+        return self._env["UV_DEFAULT_INDEX"]
+
+    def settings_for(self, language: Language) -> dict[str, str]:
+        """Grant the user's mirrors for `language`, and return the variables that name them."""
+        return self._pass_on(language.network_env(CA_FILE), language.relayed)
+
+    def _pass_on(
+        self, env: dict[str, str], split: Callable[[dict[str, str], str], Relayed]
+    ) -> dict[str, str]:
+        bundle = Path(network.ca_bundle()).read_bytes()
+        if relay := self._relay:
+            settings = split(env, relay.address)
+            env = network.grant(relay, settings)
+            bundle = b"\n".join([bundle, settings.certificates.encode(), relay.certificate])
+        else:
+            env = network.proxy_env() | env
+        self.sandbox.write(CA_FILE, bundle)
+        self._secrets |= network.masks_for(env)
+        return env
 
     def run(self, doing: str, script: str, env: Mapping[str, str] | None = None, advice: str = "") -> None:
         log.info("%s", doing)
@@ -100,19 +129,24 @@ class Step:
             max_output=200_000,
             env=self._env | dict(env or {}),
         )
+        refusals, failures = self._relay.take_notes() if self._relay else ([], [])
         if result.exit_code or result.stopped_by:
             cause = (
                 f"the {result.stopped_by} limit" if result.stopped_by else f"exit status {result.exit_code}"
             )
             output = result.output.strip()
             shown = output if len(output) < 6000 else f"{output[:1500]}\n[...]\n{output[-4500:]}"
-            error = StepFailed(f"{doing} failed with {cause}:\n{shown}\n{advice}".strip())
-            error.doing, error.output = doing, output
+            error = StepFailed(
+                "\n".join([f"{doing} failed with {cause}:", shown, *refusals, *failures, advice]).strip()
+            )
+            error.doing, error.output, error.refusals = doing, output, tuple(refusals)
             raise error
+        for refusal in refusals:
+            log.warning("%s went on without a request. %s", doing, refusal)
 
-    def mask_logins(self, env: Mapping[str, str]) -> None:
-        """Mask logins in the files that the step wrote. Tools such as node-gyp record their variables."""
-        masks, masked = network.masks_for(self._env | dict(env)), []
+    def mask_logins(self) -> None:
+        """Mask the logins that a sandbox without a relay got. Tools such as node-gyp record them."""
+        masks, masked = self._secrets, []
         for entry in self.sandbox.changes() if masks else ():
             data = entry.data
             for login, mask in masks.items():
@@ -129,6 +163,10 @@ def copy_in(step: Step, tree: Tree) -> None:
     except PatchError as error:
         raise BuildError(f"The snapshot cannot be used. {error}") from error
     step.sandbox.apply(as_entries(files, MTIME))
+
+
+def _for_layer(data: bytes | Spooled) -> bytes | Extent:
+    return data.extent if isinstance(data, Spooled) else data
 
 
 class Builder:
@@ -149,7 +187,7 @@ class Builder:
         try:
             with closing(self.backend.start(image, _LIMITS, network=network)) as sandbox:
                 try:
-                    yield Step(sandbox, image)
+                    yield Step(sandbox, image, online=network)
                 finally:
                     check_layers(sandbox)
         except SandboxCrashed as error:
@@ -169,11 +207,13 @@ class Builder:
 
     def capture(self, role: str, step: Step, image: Image, ahead: Sequence[str] = ()) -> Layer:
         """Store what `step` changed in `image` as a layer. Files in the folders `ahead` are dated 2100."""
-        entries = [e for e in step.sandbox.changes() if not e.path.startswith(_LEFT_OUT) and e.path != TOOLS]
-        folders = {e.path: set(e.data.split(b"\0")) for e in entries if stat.S_ISDIR(e.mode)}
+        entries = [
+            e for e in save_changes(step.sandbox) if not e.path.startswith(_LEFT_OUT) and e.path != TOOLS
+        ]
+        folders = {e.path: set(bytes(e.data).split(b"\0")) for e in entries if stat.S_ISDIR(e.mode)}
         members = [Member(path[1:], 0) for path in self._deleted(image, folders)]
         members += [
-            Member(entry.path[1:], entry.mode, b"" if stat.S_ISDIR(entry.mode) else entry.data)
+            Member(entry.path[1:], entry.mode, b"" if stat.S_ISDIR(entry.mode) else _for_layer(entry.data))
             for entry in entries
             if stat.S_IFMT(entry.mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
             and entry.path not in ("/", "/root/.cache")

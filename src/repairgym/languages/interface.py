@@ -1,5 +1,6 @@
 """Defines what repairgym asks of a language. Nothing here touches a sandbox or runs a task's code."""
 
+import base64
 import datetime
 import posixpath
 import re
@@ -22,6 +23,30 @@ TOOLCHAIN = "/opt/toolchain"
 """Where conda-forge's packages lie. Its `bin` is first on the path."""
 COMPILERS = ("gcc=12", "gxx=12", "make")
 """These have one layer for all languages. Later releases of GCC refuse much that older C does."""
+HOST_ALIAS = "host.repairgym.invalid"
+"""The relay's name for a mirror on the host's loopback, for a tool that sends no `localhost` to a proxy."""
+
+
+def basic_login(user: str, password: str) -> str:
+    return (
+        "Authorization: Basic "
+        + base64.b64encode(f"{user}:{password}".encode(errors="surrogateescape")).decode()
+    )
+
+
+@dataclass(frozen=True)
+class Relayed:
+    """A user's package settings, split into what a sandbox with a relay gets and what stays on the host."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    """The sandbox's variables. The relay grants each URL in them, and takes any login out of it."""
+    fixed: Mapping[str, str] = field(default_factory=dict)
+    """More variables, which are passed on as they are."""
+    logins: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Further URLs to grant, each with the header that logs in, as `Name: value`, or an empty string."""
+    proxy: str = field(default="", repr=False)
+    certificates: str = ""
+    verify: bool = True
 
 
 @dataclass(frozen=True)
@@ -83,6 +108,10 @@ class Language(ABC):
     def network_env(self, ca_file: str) -> dict[str, str]:
         """Give the variables for `fetch` and `install`, which undo the offline settings and name mirrors."""
         return {}
+
+    def relayed(self, env: Mapping[str, str], relay: str) -> Relayed:
+        """Split what `network_env` gave, for a sandbox whose only way out is the proxy at the URL `relay`."""
+        return Relayed(env)
 
     @abstractmethod
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:

@@ -7,17 +7,25 @@ import errno
 import io
 import marshal
 import os
+import re
+import secrets
 import signal
 import socket
+import stat
+import threading
+import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
-from typing import NoReturn, Protocol, TypeVar, get_args
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn, Protocol, TypeVar, get_args
 
 from repairgym.errors import SandboxError
-from repairgym.sandbox.guest import wire
+from repairgym.sandbox.guest import streams, wire
 from repairgym.sandbox.protocol import (
     MAX_FILE_BYTES,
     CommandResult,
@@ -25,9 +33,14 @@ from repairgym.sandbox.protocol import (
     Limit,
     Limits,
     SandboxCrashed,
+    SavedEntry,
+    Spooled,
 )
 from repairgym.store.layers import Image, Layer
 from repairgym.store.scratch import MountedLayers
+
+if TYPE_CHECKING:
+    from repairgym.sandbox.relay import Relay
 
 # Loads the guest's modules from the channel, and hands back their bytecode if it had to compile them.
 _LOADER = """\
@@ -42,6 +55,10 @@ x.main(marshal.dumps(c) if type(m[0][1]) is str else b'')"""
 GUEST_COMMAND = (f"{wire.PRIVATE_DIR}/bin/guest", "-ISB", "-Xutf8", "-c", _LOADER)
 
 _Reply = TypeVar("_Reply")
+_Handlers = Mapping[bytes, Callable[..., None]]
+_IN_MEMORY_BYTES = 32 << 20
+"""The most that one snapshot's files take of the host's memory."""
+_BATCH_BYTES = 8 << 20
 _LIMITS: dict[bytes, Limit | None] = {b"": None} | {name.encode(): name for name in get_args(Limit)}
 _REPLY_TIMEOUT_SECONDS = 120.0
 """Seconds that a reply may take, beyond any command's own timeout, before the sandbox counts as hung."""
@@ -57,7 +74,7 @@ _open_sandboxes: "weakref.WeakSet[GuestSandbox]" = weakref.WeakSet()
 @cache
 def _guest_source() -> bytes:
     folder = resources.files("repairgym.sandbox.guest")
-    names = ("wire", "files", "watchdog", "shell", "server")
+    names = ("wire", "files", "watchdog", "streams", "shell", "server")
     return marshal.dumps([(name, (folder / f"{name}.py").read_text("utf-8")) for name in names], 2)
 
 
@@ -68,6 +85,50 @@ class GuestSettings:
     own_user_namespace: bool = False
     cgroup_fds: tuple[int, ...] = ()
     oom_fd: int = -1
+    cores: tuple[int, ...] = ()
+    """The cores that commands run on. Without any, they run on all."""
+
+
+class Cores:
+    """Gives each sandbox a few cores, the least used first.
+
+    Tools such as `go test` and Jest start a worker for each core that they see, which on a large machine
+    would take them past the limits on processes and memory.
+    """
+
+    FEWEST = 4
+    _PROCESSES_PER_CORE = 128
+
+    def __init__(self) -> None:
+        self._users: Counter[int] = Counter()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def take(self, allowed: Collection[int], limits: Limits) -> Iterator[tuple[int, ...]]:
+        """Lend some of `allowed`, or none if a sandbox may have them all."""
+        count, order = max(self.FEWEST, limits.processes // self._PROCESSES_PER_CORE), sorted(allowed)
+        start = secrets.randbelow(len(order))  # Other processes choose too, and must not all choose alike.
+        with self._lock:
+            order = sorted(order[start:] + order[:start], key=self._users.__getitem__)
+            self._users.update(cores := tuple(sorted(order[:count])) if count < len(order) else ())
+        try:
+            yield cores
+        finally:
+            self._users.subtract(cores)  # No lock, since the garbage collector may close a sandbox anywhere.
+
+
+def core_files(cores: Collection[int], folder: Path) -> dict[str, Path]:
+    """Write the kernel's lists of cores as if only `cores` were online. Return each by the path it covers.
+
+    Python's `os.cpu_count` and Node's `os.cpus` count these, whatever cores the process may run on.
+    """
+    found = {}
+    entries = {"cpuinfo": r"(?m)^processor\s*: (\d+)\n(?:.+\n)*\n?", "stat": r"(?m)^cpu(\d+) .*\n"}
+    for name, entry in entries.items() if cores else ():
+        text = re.sub(entry, lambda x: x[0] if int(x[1]) in cores else "", Path("/proc", name).read_text())
+        (folder / name).write_text(text)
+        found[f"/proc/{name}"] = folder / name
+    return found
 
 
 class Channel(Protocol):
@@ -89,24 +150,41 @@ class Channel(Protocol):
     def close(self) -> None: ...
 
 
+def _close(channel: Channel, relay: "Relay | None") -> None:
+    try:
+        channel.close()
+    finally:
+        if relay:
+            relay.close()
+
+
+def new_relay(network: bool) -> "Relay | None":
+    if not network:
+        return None
+    from repairgym.sandbox.relay import Relay  # Episodes need none of its libraries.
+
+    return Relay()
+
+
 class GuestSandbox:
     mounted: MountedLayers | None = None
     """The unpacked layers that it runs on, if they are the scratch space's."""
 
-    def __init__(self, channel: Channel, image: Image, limits: Limits) -> None:
-        self._channel = channel
+    def __init__(self, channel: Channel, image: Image, limits: Limits, relay: "Relay | None" = None) -> None:
+        self._channel, self._relay = channel, relay
         self._reader = io.BufferedReader(channel.output(), 1 << 16)
         self._largest_state = (2 * limits.disk_mb + 1024) << 20
         self._allowance = 0
         self._started = False
-        self._finalizer = weakref.finalize(self, channel.close)
+        self._finalizer = weakref.finalize(self, _close, channel, relay)
         _open_sandboxes.add(self)
         build = tuple(layer for layer in image.layers if layer.role != "variant")
         program = _bytecode.get(build) or _guest_source()
         extra = channel.settings
         numbers = (limits.memory_mb << 20, limits.processes, limits.disk_mb << 20, extra.oom_fd)
         settings = [b"%d" % number for number in (*numbers, extra.own_user_namespace)]
-        settings += [" ".join(map(str, extra.cgroup_fds)).encode(), *_pairs(dict(image.env))]
+        settings += [" ".join(map(str, extra.cgroup_fds)).encode(), relay.guest_module if relay else b""]
+        settings += [" ".join(map(str, extra.cores)).encode(), *_pairs(dict(image.env))]
         hello = len(program).to_bytes(8) + program + wire.encode(settings)
         _bytecode.setdefault(build, self._exchange(hello, _data))
         self._started = True
@@ -114,13 +192,16 @@ class GuestSandbox:
     def run(
         self, command: str, *, timeout: float, max_output: int = 16_000, env: Mapping[str, str] | None = None
     ) -> CommandResult:
-        request = [b"run", _encode(command), b"%f" % timeout, b"%d" % max_output, *_pairs(env or {})]
+        env = {**(env or {}), **(self._relay.env if self._relay else {})}
+        request = [b"run", _encode(command), b"%f" % timeout, b"%d" % max_output, *_pairs(env)]
         result = self._exchange(wire.encode(request), _result, max_output, timeout)
         if result.stopped_by == "memory":
             self._channel.out_of_memory()  # Clear it, so that a later crash is not blamed on it.
         return result
 
     def read(self, path: str) -> bytes:
+        if self._relay and path == wire.RELAY_NAME:
+            return self._relay.name
         request = [b"read", _encode(path), b"%d" % MAX_FILE_BYTES]
         return self._exchange(wire.encode(request), _data, MAX_FILE_BYTES)
 
@@ -128,20 +209,57 @@ class GuestSandbox:
         self._exchange(wire.encode([b"write", _encode(path), data]), _nothing)
 
     def changes(self, root: str = "/", *, contents: bool = True) -> list[Entry]:
-        entries = []
+        return [entry.loaded() for entry in self._changes(root, contents, self._largest_state)]
 
-        def collect(path: bytes, mode: bytes, mtime_ns: bytes, data: bytes) -> None:
-            entries.append(Entry(path.decode(errors="surrogateescape"), int(mode), int(mtime_ns), data))
+    def save_changes(self) -> list[SavedEntry]:
+        return self._changes("/", True, _IN_MEMORY_BYTES)
 
+    def _changes(self, root: str, contents: bool, room: int) -> list[SavedEntry]:
+        """Read the changes. Large files go to disk, and small ones too once they have filled `room`."""
+        entries: list[SavedEntry] = []
+        large: list[Spooled] = []
+
+        def pieces(offset: bytes, piece: bytes) -> Iterator[tuple[int, bytes]]:
+            end = 0
+            while True:
+                if int(offset) < end:
+                    raise ValueError("a file's pieces overlap")
+                self._spend(int(offset) - end)  # A hole counts in full, as it does in a layer.
+                yield int(offset), piece
+                if not piece:
+                    return
+                end = int(offset) + len(piece)
+                status, offset, piece = wire.decode(self._read_exactly)
+                if status != b"piece":
+                    raise ValueError("a file was cut short")
+
+        def add_entry(path: bytes, mode: bytes, mtime_ns: bytes, data: bytes) -> None:
+            nonlocal room
+            kept: bytes | Spooled = data
+            if stat.S_ISREG(int(mode)) and large:
+                kept = large.pop()
+            elif (room := room - len(data)) < 0 and stat.S_ISREG(int(mode)) and data:
+                kept = Spooled([(0, data), (len(data), b"")])
+            entries.append(SavedEntry(path.decode(errors="surrogateescape"), int(mode), int(mtime_ns), kept))
+
+        handlers: _Handlers = {b"entry": add_entry, b"piece": lambda *x: large.append(Spooled(pieces(*x)))}
         request = [b"changes", _encode(root), b"1" if contents else b""]
-        self._exchange(wire.encode(request), _nothing, self._largest_state, on_entry=collect)
+        self._exchange(wire.encode(request), _nothing, self._largest_state, handlers=handlers)
         return entries
 
-    def apply(self, entries: Sequence[Entry]) -> None:
-        request = [b"apply"]
-        for entry in entries:
-            request += [_encode(entry.path), b"%d" % entry.mode, b"%d" % entry.mtime_ns, entry.data]
-        self._exchange(wire.encode(request), _nothing)
+    def apply(self, entries: Sequence[Entry | SavedEntry]) -> None:
+        batch: list[bytes] = []
+        size = 0
+        for path, mode, number, data in _rows(entries):
+            if size > _BATCH_BYTES:
+                self._exchange(wire.encode([b"apply", b"", *batch]), _nothing)
+                batch, size = [], 0
+            batch += [_encode(path), b"%d" % mode, b"%d" % number, data]
+            size += len(data)
+        self._exchange(wire.encode([b"apply", b"last", *batch]), _nothing)
+
+    def restore_changes(self, entries: Sequence[SavedEntry]) -> None:
+        self.apply(entries)
 
     def close(self) -> None:
         self._finalizer()
@@ -152,17 +270,22 @@ class GuestSandbox:
         parse: Callable[..., _Reply],
         size: int = 0,
         seconds: float = 0,
-        on_entry: Callable[..., None] | None = None,
+        handlers: _Handlers | None = None,
     ) -> _Reply:
         if not self._finalizer.alive:
             raise SandboxError("The sandbox is closed. Call reset() for a new one.")
-        self._allowance = size + (1 << 20)
+        allowance = size + (1 << 20) + (streams.MOST_STREAMS * streams.CHUNK if self._relay else 0)
+        self._allowance, deadline = allowance, time.monotonic() + seconds + _REPLY_TIMEOUT_SECONDS
         try:
             self._channel.socket.settimeout(seconds + _REPLY_TIMEOUT_SECONDS)
             self._channel.socket.sendall(request)
             status, *fields = wire.decode(self._read_exactly)
-            while status == b"entry" and on_entry:
-                on_entry(*fields)
+            while status == b"relay" and self._relay and time.monotonic() < deadline:
+                self._channel.socket.sendall(wire.encode(self._relay.take_turn(fields)))
+                self._allowance = allowance
+                status, *fields = wire.decode(self._read_exactly)
+            while handlers and status in handlers:
+                handlers[status](*fields)
                 status, *fields = wire.decode(self._read_exactly)
             if status == b"ok":
                 return parse(*fields)
@@ -176,11 +299,14 @@ class GuestSandbox:
             raise SandboxError(f"The sandbox's file system failed: {cause}. Free some space and try again.")
         raise OSError(number, cause)
 
-    def _read_exactly(self, size: int) -> bytes:
+    def _spend(self, size: int) -> None:
         self._allowance -= size
         if self._allowance < 0:
             self.close()
             raise SandboxCrashed("The sandbox sent more data than its limits allow.")
+
+    def _read_exactly(self, size: int) -> bytes:
+        self._spend(size)
         data = self._reader.read(size)
         if len(data) < size:
             raise EOFError("the channel closed")
@@ -202,6 +328,15 @@ class GuestSandbox:
         stage = "was lost" if self._started else "did not start"
         cause = said.strip()[-2000:] or f"{error}; exit status {exit_code}"
         raise SandboxError(f"The sandbox {stage}: {cause}. Try again, or run `repairgym doctor`.") from error
+
+
+def _rows(entries: Iterable[Entry | SavedEntry]) -> Iterator[tuple[str, int, int, bytes]]:
+    for path, mode, mtime_ns, data in entries:
+        if isinstance(data, Spooled):
+            yield path, mode, mtime_ns, b""
+            yield from ((path, -1, offset, piece) for offset, piece in data.pieces())
+        else:
+            yield path, mode, mtime_ns, data
 
 
 def _nothing() -> None:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import socket
+import sys
 import tarfile
 import threading
 import time
@@ -18,7 +19,7 @@ from docker.errors import APIError, DockerException, ImageNotFound
 from docker.types import LogConfig, Mount
 
 from repairgym.errors import SandboxError, SetupError
-from repairgym.sandbox.client import GUEST_COMMAND, GuestSandbox, GuestSettings
+from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSettings, core_files, new_relay
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, REPO_ROOT, SHARED_MEMORY_BYTES, Limits
 from repairgym.store.home import Store
@@ -34,6 +35,7 @@ IMAGE_LABEL = "repairgym.image"
 LABEL = "repairgym.sandbox"
 _ENGINE_ERRORS = (DockerException, OSError)  # The errors of `requests` are OSErrors.
 _STDOUT = 1
+_ONLINE_CORES = "/sys/devices/system/cpu/online"
 
 
 # Loading the store's images into an engine, as `docker save` would write them.
@@ -133,14 +135,18 @@ class DockerBackend:
     def __init__(self) -> None:
         self.client = connect()
         self._store, self._scratch = Store.current(), Scratch.current()
-        self._loading = threading.Lock()
+        self._loading: dict[str, threading.Lock] = {}
         # More at once would only make each slower, until they time out.
         self._starting = threading.Semaphore(2 * usable_cpus())
         info = self.client.info()
         self.limits_enforced = bool(info.get("MemoryLimit") and info.get("PidsLimit"))
-        self.tracks_changes = info.get("Driver") in ("overlay2", "fuse-overlayfs") and (
-            info.get("Name") == socket.gethostname()
-        )
+        self._loads_whole = info.get("Driver") == "overlayfs"
+        """Whether it has containerd's store. The classic one reuses layers, so there images load in turn."""
+        self._cores, self._engine_cores = Cores(), int(info.get("NCPU") or 1)
+        self._is_here = info.get("Name") == socket.gethostname()
+        self._shares_files = None if self._is_here else False
+        """Whether the engine can mount our scratch space. The first container with a mount settles it."""
+        self.tracks_changes = self._is_here and info.get("Driver") in ("overlay2", "fuse-overlayfs")
         """Whether the guest can be shown its container's writable layer; otherwise it scans all files."""
         self._remove_never_started()
 
@@ -155,7 +161,7 @@ class DockerBackend:
     def load(self, image: Image) -> None:
         """Make sure that the engine has `image` under its tag."""
         try:
-            with self._loading:
+            with self._loading.setdefault(image.tag if self._loads_whole else "", threading.Lock()):
                 load_image(self.client, self._store, image)
         except _ENGINE_ERRORS as error:
             raise SandboxError(
@@ -168,43 +174,70 @@ class DockerBackend:
             self.client.remove_image(tag)
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> GuestSandbox:
+        relay = new_relay(network)
         self._scratch.hold(image.layers)
         try:
-            with self._starting, ExitStack() as cleanup:
-                link = None
-                if self.tracks_changes:
-                    link = cleanup.enter_context(self._scratch.temporary_folder()) / "changes"
-                    link.symlink_to(link.parent)
+            with self._starting, ExitStack() as on_failure:
+                is_here = self._is_here and sys.platform == "linux"
+                allowed = os.sched_getaffinity(0) if is_here else range(self._engine_cores)
+                cores = on_failure.enter_context(self._cores.take(allowed, limits))
+                shares_files = self._shares_files is not False
                 try:
-                    container = self._create(image, limits, network, link)
-                except ImageNotFound:
-                    self.load(image)
-                    container = self._create(image, limits, network, link)
-                with ExitStack() as on_failure:
-                    on_failure.callback(_remove, self.client, container)
-                    if link:
-                        # The layer's path is only known now, and the engine resolves mounts at the start.
-                        upper = self.client.inspect_container(container)["GraphDriver"]["Data"]["UpperDir"]
-                        link.unlink()
-                        link.symlink_to(upper)
-                    channel = _Container(self.client, container)
-                    on_failure.pop_all()
+                    channel = self._run(image, limits, cores, shares_files)
+                except APIError:
+                    if self._shares_files or not shares_files:
+                        raise
+                    # A container on the host's network has the engine's host name, but not its files.
+                    channel = self._run(image, limits, cores, False)
+                    self._shares_files = self.tracks_changes = False
+                if self._shares_files is None and channel.has_mounts:
+                    self._shares_files = True
+                channel.cleanup = on_failure.pop_all()
         except _ENGINE_ERRORS as error:
             raise SandboxError(
                 f"Docker did not start a container: {error}. Run `repairgym doctor`."
             ) from error
-        return GuestSandbox(channel, image, limits)
+        return GuestSandbox(channel, image, limits, relay)
 
-    def _create(self, image: Image, limits: Limits, network: bool, link: Path | None) -> str:
+    def _run(self, image: Image, limits: Limits, cores: tuple[int, ...], shares_files: bool) -> "_Container":
+        with ExitStack() as cleanup:
+            mounts: dict[str, Path] = {}
+            if shares_files and (self.tracks_changes or cores):
+                folder = cleanup.enter_context(self._scratch.temporary_folder())
+                mounts = core_files(cores, folder)
+                if cores:
+                    mounts[_ONLINE_CORES] = folder / "online"
+                    mounts[_ONLINE_CORES].write_text(",".join(map(str, cores)) + "\n")
+                if self.tracks_changes:
+                    mounts[WRITABLE_LAYER] = folder / "changes"
+                    mounts[WRITABLE_LAYER].symlink_to(folder)
+            try:
+                container = self._create(image, limits, mounts)
+            except ImageNotFound:
+                self.load(image)
+                container = self._create(image, limits, mounts)
+            with ExitStack() as on_failure:
+                on_failure.callback(_remove, self.client, container)
+                if link := mounts.get(WRITABLE_LAYER):
+                    # The layer's path is only known now, and the engine resolves mounts at the start.
+                    upper = self.client.inspect_container(container)["GraphDriver"]["Data"]["UpperDir"]
+                    link.unlink()
+                    link.symlink_to(upper)
+                channel = _Container(self.client, container, GuestSettings(cores=cores), bool(mounts))
+                on_failure.pop_all()
+        return channel
+
+    def _create(self, image: Image, limits: Limits, mounts: dict[str, Path]) -> str:
         host_config = self.client.create_host_config(
             auto_remove=True,
             cap_drop=["ALL"],
+            extra_hosts={HOSTNAME: "127.0.0.1"},
             init=False,
             log_config=LogConfig(type=LogConfig.types.NONE),
             mem_limit=(limits.memory_mb << 20) + MEMORY_SLACK,
             memswap_limit=(limits.memory_mb << 20) + MEMORY_SLACK,
-            mounts=[Mount(WRITABLE_LAYER, str(link), type="bind", read_only=True)] if link else None,
-            network_mode="host" if network else "none",
+            mounts=[Mount(path, str(x), type="bind", read_only=True) for path, x in mounts.items()],
+            network_mode="none",
             pids_limit=limits.processes + PROCESS_SLACK,
             security_opt=["no-new-privileges"],
             shm_size=SHARED_MEMORY_BYTES,
@@ -231,9 +264,10 @@ def _remove(client: docker.APIClient, container: str) -> None:
 
 
 class _Container:
-    settings = GuestSettings()
-
-    def __init__(self, client: docker.APIClient, container: str) -> None:
+    def __init__(
+        self, client: docker.APIClient, container: str, settings: GuestSettings, has_mounts: bool
+    ) -> None:
+        self.settings, self.has_mounts, self.cleanup = settings, has_mounts, ExitStack()
         self._client, self._id = client, container
         self._since = time.time()
         self._attached: Any = client.attach_socket(
@@ -288,6 +322,7 @@ class _Container:
         return code, self._stderr.decode(errors="replace")
 
     def close(self) -> None:
+        self.cleanup.close()
         _remove(self._client, self._id)
         self._attached._response.close()
         self.socket.close()

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.errors import BuildError, SandboxError, SetupError
-from repairgym.sandbox.client import GUEST_COMMAND, GuestSandbox, GuestSettings
+from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSettings, core_files, new_relay
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits
 from repairgym.store.home import Store, explaining_disk_errors
@@ -243,14 +243,13 @@ def _guest_filter() -> bytes:
 # Running sandboxes.
 
 _NOBODY = 65534
-_HOST_NETWORK = [x for path in ("/etc/resolv.conf", "/etc/hosts") for x in ("--ro-bind-try", path, path)]
 
 
 class NativeBackend:
     def __init__(self) -> None:
         self._bwrap = find_bubblewrap()
         self._store, self._scratch = Store.current(), Scratch.current()
-        self._cgroups = Cgroups()
+        self._cgroups, self._cores = Cgroups(), Cores()
         self._device_mounts = _stand_in_devices(self._scratch)
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> GuestSandbox:
@@ -260,33 +259,36 @@ class NativeBackend:
         return sandbox
 
     def _start(self, layers: list[Path], image: Image, limits: Limits, network: bool) -> GuestSandbox:
+        relay = new_relay(network)
         try:
             with ExitStack() as cleanup:
                 folder = self._scratch.new_folder()
                 cleanup.callback(remove_tree, folder)
                 if cgroup := self._cgroups.take(limits):
                     cleanup.callback(self._cgroups.give_back, cgroup, limits)
-                channel = _Process(self._command(layers, folder, network), folder, cgroup)
+                cores = cleanup.enter_context(self._cores.take(os.sched_getaffinity(0), limits))
+                channel = _Process(self._command(layers, folder, cores), folder, cgroup, cores)
                 channel.cleanup = cleanup.pop_all()
         except OSError as error:
             raise SandboxError(
                 f"The sandbox did not start: {error}. Try fewer at once, or run `repairgym doctor`."
             ) from error
-        return GuestSandbox(channel, image, limits)
+        return GuestSandbox(channel, image, limits, relay)
 
-    def _command(self, layers: list[Path], folder: Path, network: bool) -> list[str]:
+    def _command(self, layers: list[Path], folder: Path, cores: tuple[int, ...]) -> list[str]:
         upper, work = f"{folder}/upper", f"{folder}/work"
         os.mkdir(upper, 0o755)
         os.mkdir(work)
         return [
             *(self._bwrap, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"),
+            "--unshare-net",
             *("--disable-userns", "--cap-drop", "ALL", "--uid", "0", "--gid", "0"),
             *("--as-pid-1", "--hostname", HOSTNAME, "--chdir", "/"),
             *(argument for layer in layers for argument in ("--overlay-src", str(layer))),
             *("--overlay", upper, work, "/", "--ro-bind", upper, WRITABLE_LAYER),
-            *(_HOST_NETWORK if network else ("--unshare-net",)),
             # Read-only, because host root could otherwise change the modes of the host's /proc.
             *("--proc", "/proc", "--remount-ro", "/proc"),
+            *(x for path, file in core_files(cores, folder).items() for x in ("--ro-bind", str(file), path)),
             *("--dev", "/dev", *self._device_mounts),
             *("--size", str(SHARED_MEMORY_BYTES), "--tmpfs", "/dev/shm", "--remount-ro", "/dev"),
             *GUEST_COMMAND,
@@ -322,18 +324,20 @@ class _Output(socket.SocketIO):
 class _Process:
     """A running bubblewrap. The guest leaves when its stdin closes, so it cannot outlive us."""
 
-    def __init__(self, command: list[str], folder: Path, cgroup: Cgroup | None) -> None:
+    def __init__(
+        self, command: list[str], folder: Path, cgroup: Cgroup | None, cores: tuple[int, ...]
+    ) -> None:
         self.cleanup = ExitStack()
         self._cgroup, self._log = cgroup, folder / "log"
         self._oom_kills = cgroup.oom_kills() if cgroup else 0
         self.socket, theirs = socket.socketpair()
-        self.settings = GuestSettings(own_user_namespace=True)
+        self.settings = GuestSettings(own_user_namespace=True, cores=cores)
         with ExitStack() as handed_over:
             handed_over.enter_context(theirs)
             fds: tuple[int, ...] = ()
             if cgroup:
                 joining, counter = cgroup.open_for_joining(), os.open(cgroup.oom_counter, os.O_RDONLY)
-                self.settings = GuestSettings(True, joining, counter)
+                self.settings = GuestSettings(True, joining, counter, cores)
                 fds = (*joining, counter)
             rules, writing = os.pipe()
             fds = (*fds, rules)

@@ -1,12 +1,21 @@
 """Defines what the rest of repairgym asks of a sandbox, and of the backend that starts one."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Protocol
+from pathlib import Path
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from repairgym.errors import InputError, RepairGymError
 from repairgym.patches.changes import REPO_ROOT as REPO_ROOT
-from repairgym.store.layers import Image
+from repairgym.sandbox.guest.wire import PIECE
+from repairgym.store.home import explaining_disk_errors
+from repairgym.store.layers import Extent, Image
+from repairgym.store.scratch import Scratch
 
 HOSTNAME = "sandbox"
 SHARED_MEMORY_BYTES = 64 << 20
@@ -78,6 +87,69 @@ class Entry(NamedTuple):
     """A file's bytes, a symlink's target, or all names in a folder joined by NUL; others were deleted."""
 
 
+def _remove_own(file: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child shares its parent's files.
+        with suppress(OSError):
+            file.unlink()
+
+
+class Spooled:
+    """A file's bytes, which lie in the scratch space for as long as this value lives. Zeros take no room."""
+
+    def __init__(self, pieces: Iterable[tuple[int, bytes]]) -> None:
+        """Write the pieces, each at its offset. The last is empty, and marks the size."""
+        scratch, digest, size = Scratch.current(), hashlib.sha256(), 0
+        with explaining_disk_errors(scratch.root, "REPAIRGYM_SCRATCH"):
+            fd, name = tempfile.mkstemp(dir=scratch.owned)
+        weakref.finalize(self, _remove_own, Path(name), os.getpid())
+        with open(fd, "wb", buffering=0):
+            for size, piece in pieces:
+                digest.update(b"%d %d %b" % (size, len(piece), piece))
+                with explaining_disk_errors(scratch.root, "REPAIRGYM_SCRATCH"):
+                    os.ftruncate(fd, size)
+                    while piece:
+                        piece = piece[os.pwrite(fd, piece, os.fstat(fd).st_size) :]
+        self.extent, self._digest = Extent(Path(name), 0, size), digest.digest()
+
+    def pieces(self) -> Iterator[tuple[int, bytes]]:
+        zeros = bytes(PIECE)
+        with self.extent.file.open("rb") as file:
+            for offset in range(0, self.extent.size, PIECE):
+                if not zeros.startswith(piece := file.read(PIECE)):
+                    yield offset, piece
+        yield self.extent.size, b""
+
+    def __bytes__(self) -> bytes:
+        return self.extent.read()
+
+    def __len__(self) -> int:
+        return self.extent.size
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spooled) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Spooled, (list(self.pieces()),)
+
+    def __deepcopy__(self, memo: object) -> "Spooled":
+        return self
+
+
+class SavedEntry(NamedTuple):
+    """An `Entry` for keeping. Only a regular file's bytes may be spooled."""
+
+    path: str
+    mode: int
+    mtime_ns: int
+    data: bytes | Spooled
+
+    def loaded(self) -> Entry:
+        return Entry(self.path, self.mode, self.mtime_ns, bytes(self.data))
+
+
 class SandboxCrashed(RepairGymError):
     """What ran in the sandbox brought it down. That is a verdict, not a failure of ours."""
 
@@ -116,8 +188,33 @@ class Sandbox(Protocol):
         """End every process and discard all changes. Closing twice is harmless."""
 
 
+@runtime_checkable
+class Spooling(Protocol):
+    """A sandbox that can also move its changes without holding them in memory, as the built-in ones do."""
+
+    def save_changes(self) -> list[SavedEntry]: ...
+
+    def restore_changes(self, entries: Sequence[SavedEntry]) -> None: ...
+
+
+def save_changes(sandbox: Sandbox) -> list[SavedEntry]:
+    """List all of a sandbox's changes, with what is large left on disk if the sandbox can do that."""
+    if isinstance(sandbox, Spooling):
+        return sandbox.save_changes()
+    return [SavedEntry(*entry) for entry in sandbox.changes()]
+
+
+def restore_changes(sandbox: Sandbox, entries: Sequence[SavedEntry]) -> None:
+    if isinstance(sandbox, Spooling):
+        return sandbox.restore_changes(entries)
+    return sandbox.apply([entry.loaded() for entry in entries])
+
+
 class Backend(Protocol):
     """Starts sandboxes, for several threads at once. Pass your own as `backend=`."""
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> Sandbox:
-        """Start a sandbox of the image's `layer_files`, with its `env`. Only builds ask for `network`."""
+        """Start a sandbox of the image's `layer_files`, with its `env`.
+
+        Only builds ask for `network`. The built-in backends then give a relay, and never the host's network.
+        """

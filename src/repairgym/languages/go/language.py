@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ import platformdirs
 from repairgym.languages.go import project
 from repairgym.languages.go.runner import GoTest
 from repairgym.languages.grammar import Grammar, name_field, text_of
-from repairgym.languages.interface import COMPILERS, TOOLCHAIN, BuildPlan, Language
+from repairgym.languages.interface import COMPILERS, HOST_ALIAS, TOOLCHAIN, BuildPlan, Language, Relayed
 from repairgym.languages.runner import TestRunner
 from repairgym.patches.changes import Tree
 from repairgym.task import Recipe
@@ -106,6 +106,17 @@ class Go(Language):
             file = Path(os.environ.get("GOENV") or platformdirs.user_config_path("go") / "env")
             saved = dict(re.findall(r"(?m)^(\w+)=(.*)$", file.read_text("utf-8")))
         return {name: os.environ.get(name) or saved.get(name, "") for name in _USER_SETTINGS}
+
+    def relayed(self, env: Mapping[str, str], relay: str) -> Relayed:
+        """Grant the module proxies, and the hosts of private modules. Go sends no `localhost` to a proxy."""
+        parts = re.split(r"([,|])", env["GOPROXY"])
+        urls = [f"https://{x}" if "." in x and "://" not in x else x for x in map(str.strip, parts)]
+        proxies = "".join(re.sub(r"(://)([^/]*@)?", r"\1", x, count=1) for x in urls)
+        proxies = re.sub(r"(?<=://)(localhost|127\.[\d.]+|\[::1\])(?![\w.-])", HOST_ALIAS, proxies)
+        private = re.findall(r"(?<![^, ])([\w.-]+\.\w+)(?![^/, ])", f"{env['GOPRIVATE']},{env['GONOPROXY']}")
+        granted = [*(x for x in urls if x.startswith("http")), *(f"https://{host}/" for host in private)]
+        others = {name: value for name, value in env.items() if name != "GOPROXY"}
+        return Relayed(others, {"GOPROXY": proxies}, dict.fromkeys(granted, ""))
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
         return GoTest(recipe, files)

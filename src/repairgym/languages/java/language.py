@@ -4,12 +4,12 @@ import datetime
 import posixpath
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from xml.etree import ElementTree
 
 from repairgym.languages.documents import read_xml
 from repairgym.languages.grammar import Grammar
-from repairgym.languages.interface import BuildPlan, Language
+from repairgym.languages.interface import BuildPlan, Language, Relayed
 from repairgym.languages.java import project
 from repairgym.languages.java.project import GRADLE_SCRIPTS, POM, TEST_FOLDER
 from repairgym.languages.java.runner import Gradle, Maven
@@ -106,6 +106,9 @@ class Java(Language):
 
     def network_env(self, ca_file: str) -> dict[str, str]:
         return project.network_env()
+
+    def relayed(self, env: Mapping[str, str], relay: str) -> Relayed:
+        return project.relayed(env, relay)
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
         return (Maven if project.uses_maven(files) else Gradle)(recipe, files)

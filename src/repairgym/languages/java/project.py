@@ -1,15 +1,19 @@
 """Reads a Java repository's build tool and test classes, and sets Maven or Gradle up to work offline."""
 
+import os
 import posixpath
 import re
 import shlex
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote, urlsplit
 from xml.etree import ElementTree
 
 from repairgym.errors import SetupError
 from repairgym.languages.documents import read_xml
+from repairgym.languages.interface import Relayed, basic_login
 from repairgym.patches.changes import Tree
 
 POM = "pom.xml"
@@ -238,3 +242,38 @@ def network_env() -> dict[str, str]:
     logins = [x for x in settings.findall("servers/server") if x.findtext("id") in mirrors]
     ElementTree.SubElement(kept, "servers").extend(logins)
     return {_USER_SETTINGS: ElementTree.tostring(kept, "unicode")}
+
+
+def relayed(env: Mapping[str, str], relay: str) -> Relayed:
+    """Keep Maven's logins and proxies on the host. Java reads no `https_proxy`, so name the relay for it."""
+
+    def text(element: ElementTree.Element, name: str) -> str:
+        written = (element.findtext(name) or "").strip()
+        return re.sub(r"\$\{env\.(\w+)\}", lambda x: os.environ.get(x[1], ""), written)
+
+    settings, kept = ElementTree.fromstring(env[_USER_SETTINGS]), ElementTree.Element("settings")
+    servers, logins = {text(x, "id"): x for x in settings.findall("servers/server")}, {}
+    for mirror in settings.findall("mirrors/mirror"):
+        url, server = text(mirror, "url"), servers.get(text(mirror, "id"), ElementTree.Element("server"))
+        if text(mirror, "blocked") != "true":
+            user = text(server, "username")
+            logins[url] = basic_login(user, text(server, "password")) if user else ""
+            for header in server.findall("configuration/httpHeaders/property"):
+                if re.search(r"(?i)auth|token|key", name := text(header, "name")):
+                    logins[url] = f"{name}: {text(header, 'value')}"
+        for element in mirror.findall("url"):
+            element.text = re.sub(r"://[^/]*@", "://", url, count=1)
+    proxy = ""
+    for each in (x for x in settings.findall("proxies/proxy")[::-1] if text(x, "active") != "false"):
+        login = ":".join(quote(text(each, x), safe="") for x in ("username", "password"))
+        proxy = f"http://{login}@{text(each, 'host')}:{text(each, 'port') or 8080}"
+    kept.extend(settings.findall("mirrors"))
+    proxies, address, options = ElementTree.SubElement(kept, "proxies"), urlsplit(relay), []
+    for scheme in ("http", "https"):
+        ours = {"id": scheme, "protocol": scheme, "host": address.hostname, "port": address.port}
+        entry = ElementTree.SubElement(proxies, "proxy")
+        for name, value in ours.items():
+            ElementTree.SubElement(entry, name).text = str(value)
+        options += [f"-D{scheme}.proxyHost={address.hostname}", f"-D{scheme}.proxyPort={address.port}"]
+    fixed = {_USER_SETTINGS: ElementTree.tostring(kept, "unicode"), "JAVA_TOOL_OPTIONS": " ".join(options)}
+    return Relayed(fixed=fixed, logins=logins, proxy=proxy)

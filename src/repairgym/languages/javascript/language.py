@@ -3,14 +3,14 @@
 import datetime
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from repairgym.errors import BuildError, InputError
 from repairgym.languages.documents import read_text
 from repairgym.languages.grammar import Grammar, name_field, text_of
-from repairgym.languages.interface import TOOLCHAIN, BuildPlan, Language
+from repairgym.languages.interface import TOOLCHAIN, BuildPlan, Language, Relayed
 from repairgym.languages.javascript import project
 from repairgym.languages.javascript.runner import NodeTests, find_script
 from repairgym.languages.runner import TestRunner
@@ -150,6 +150,9 @@ class JavaScript(Language):
 
     def network_env(self, ca_file: str) -> dict[str, str]:
         return project.user_settings(ca_file)
+
+    def relayed(self, env: Mapping[str, str], relay: str) -> Relayed:
+        return project.relayed(env, relay)
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
         return NodeTests(recipe, files)

@@ -1,5 +1,6 @@
 """Reads a Node project: its manifest, its dependencies, what `npm test` would do, and its test files."""
 
+import base64
 import datetime
 import fnmatch
 import json
@@ -13,8 +14,10 @@ from dataclasses import dataclass, replace
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from repairgym.languages.documents import read_text
+from repairgym.languages.interface import Relayed, basic_login
 from repairgym.patches.changes import Tree
 from repairgym.patches.lines import Budget
 
@@ -191,6 +194,40 @@ def user_settings(ca_file: str) -> dict[str, str]:
         "npm_config_offline": "false",
         "YARN_CACHE_FOLDER": "/tmp/yarn",
     }
+
+
+def relayed(env: Mapping[str, str], relay: str) -> Relayed:
+    """Keep npm's logins, proxies and certificates on the host."""
+    on_host = re.compile(r"npm_config_(//.+|_auth.*|(https_|no)?proxy|always_auth|ca)")
+    kept = {name[11:]: value for name, value in env.items() if on_host.fullmatch(name)}
+    registries = [value for name, value in env.items() if re.fullmatch(r"npm_config_(@.+:)?registry", name)]
+
+    def login(prefix: str) -> str:
+        token, basic, user, password = (
+            kept.get(prefix + x) for x in ("_authToken", "_auth", "username", "_password")
+        )
+        if token := token or kept.get(f"{prefix}_authtoken"):
+            return f"Authorization: Bearer {token}"
+        with suppress(ValueError):
+            if user and password and not basic:
+                return basic_login(user, base64.b64decode(password).decode(errors="surrogateescape"))
+        return f"Authorization: Basic {basic}" if basic else ""
+
+    logins = {env.get("npm_config_registry", "https://registry.npmjs.org/"): login("")} if login("") else {}
+    for place in dict.fromkeys(name.rpartition(":")[0] for name in kept if name.startswith("//")):
+        # A project's own .npmrc or lock file may name a registry that the user has only a login for.
+        host = place[2:].partition("/")[0]
+        named = (x for x in map(urlsplit, registries) if x.netloc.rpartition("@")[2] == host)
+        logins[f"{next((x.scheme for x in named), 'https')}:{place}"] = login(f"{place}:")
+    proxies = ("npm_config_proxy", "npm_config_https_proxy", "YARN_HTTP_PROXY", "YARN_HTTPS_PROXY")
+    return Relayed(
+        {name: value for name, value in env.items() if not on_host.fullmatch(name)},
+        dict.fromkeys(proxies, relay) | {"NODE_USE_ENV_PROXY": "1"},
+        logins,
+        proxy=next((x for x in (kept.get("https_proxy"), kept.get("proxy")) if x and "://" in x), ""),
+        certificates=kept.get("ca", "").replace("\\n", "\n"),
+        verify=env.get("npm_config_strict_ssl") != "false",
+    )
 
 
 def _read_npmrc(data: bytes) -> dict[str, str]:

@@ -3,11 +3,11 @@
 import datetime
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from repairgym.languages.grammar import Grammar, name_field, text_of
-from repairgym.languages.interface import COMPILERS, BuildPlan, Language
+from repairgym.languages.interface import COMPILERS, BuildPlan, Language, Relayed
 from repairgym.languages.runner import TestRunner
 from repairgym.languages.rust import inline_tests, project
 from repairgym.languages.rust.project import MANIFEST, Workspace, dependencies, joined, listed, parsed, table
@@ -101,6 +101,9 @@ class Rust(Language):
 
     def network_env(self, ca_file: str) -> dict[str, str]:
         return project.network_env(ca_file)
+
+    def relayed(self, env: Mapping[str, str], relay: str) -> Relayed:
+        return project.relayed(env)
 
     def runner(self, recipe: Recipe, files: Tree) -> TestRunner:
         return CargoTest(recipe, files)

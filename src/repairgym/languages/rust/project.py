@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from repairgym.languages.documents import read_toml
+from repairgym.languages.interface import Relayed
 from repairgym.patches.changes import Tree
 
 MANIFEST = "Cargo.toml"
@@ -206,6 +207,15 @@ def network_env(ca_file: str) -> dict[str, str]:
     env = {name: x for name, x in os.environ.items() if name.startswith(("CARGO_HTTP_", "CARGO_NET_"))}
     env |= {"CARGO_NET_OFFLINE": "false", "CARGO_HTTP_CAINFO": ca_file}
     return env | {_USER_CONFIG: "\n".join(_as_toml(wanted, ""))}
+
+
+def relayed(env: Mapping[str, str]) -> Relayed:
+    """Keep cargo's own proxy on the host. Without one, cargo takes the relay from `https_proxy`."""
+    others, config = dict(env), dict(parsed(env[_USER_CONFIG].encode()))
+    config["http"] = http = dict(table(config, "http"))
+    saved = str(http.pop("proxy", ""))
+    proxy = others.pop("CARGO_HTTP_PROXY", saved)
+    return Relayed(others | {_USER_CONFIG: "\n".join(_as_toml(config, ""))}, proxy=proxy)
 
 
 def _as_toml(settings: Table, prefix: str) -> Iterator[str]:

@@ -89,15 +89,43 @@ def _child(folder: bytes, name: bytes) -> bytes:
     return folder.rstrip(b"/") + b"/" + name
 
 
-def content(path: bytes, mode: int) -> bytes:
-    """A file's bytes, even if its mode forbids reading."""
-    if mode & 0o400:
-        return read(path)
-    posix.chmod(path, 0o400)
+def content(path: bytes, mode: int, on_piece: "Callable[[int, bytes], None]") -> bytes:
+    """Return a small file's bytes, even if its mode forbids reading.
+
+    A large file goes to `on_piece`, with offsets. Its last piece is empty, and marks its size.
+    """
+    if not mode & 0o400:
+        posix.chmod(path, 0o400)
     try:
-        return read(path)
+        fd = posix.open(path, posix.O_RDONLY | posix.O_NONBLOCK)
     finally:
-        posix.chmod(path, mode & 0o7777)
+        if not mode & 0o400:
+            posix.chmod(path, mode & 0o7777)
+    try:
+        if (size := _regular_size(fd, None)) <= wire.PIECE:
+            return posix.read(fd, size)
+        zeros = bytes(wire.PIECE)
+        for offset in range(0, size, wire.PIECE):
+            piece = posix.pread(fd, min(wire.PIECE, size - offset), offset)
+            if not zeros.startswith(piece):
+                on_piece(offset, piece)
+        on_piece(size, b"")
+        return b""
+    finally:
+        posix.close(fd)
+
+
+def write_piece(path: bytes, offset: int, piece: bytes) -> None:
+    """Write into a file that `place` made. An empty piece sets its size."""
+    fd = posix.open(path, posix.O_WRONLY | posix.O_NONBLOCK | posix.O_NOFOLLOW)
+    try:
+        posix.lseek(fd, offset, 0)
+        if piece:
+            write_all(fd, piece)
+        else:
+            posix.ftruncate(fd, offset)
+    finally:
+        posix.close(fd)
 
 
 class Changes:
@@ -169,27 +197,30 @@ def remove(path: bytes) -> None:
         posix.unlink(path)
 
 
-def apply(entries: list[tuple[bytes, int, int, bytes]]) -> None:
-    for path, mode, _, data in entries:
-        kind = mode & KIND
-        if kind != FOLDER or _mode(path) & KIND != FOLDER:
-            remove(path)
-        if kind == FOLDER:
-            make_folder(path)
-            if _mode(path) & 0o700 != 0o700:
-                posix.chmod(path, 0o700)
-            for name in set(posix.listdir(path)).difference(data.split(b"\0")):
-                if _child(path, name) not in NOT_STATE:
-                    remove(_child(path, name))
-        elif kind == REGULAR:
-            write(path, data)
-        elif kind == SYMLINK:
-            make_folder(path.rpartition(b"/")[0])
-            posix.symlink(data, path)
-        elif kind == FIFO:
-            posix.mkfifo(path)
-    # Children first: a folder may end up closed, and filling it changes its time.
-    for path, mode, mtime_ns, _ in reversed(entries):
+def place(path: bytes, mode: int, data: bytes) -> None:
+    """Make one path. Its mode and time are left for `finish`, since more may be written first."""
+    kind = mode & KIND
+    if kind != FOLDER or _mode(path) & KIND != FOLDER:
+        remove(path)
+    if kind == FOLDER:
+        make_folder(path)
+        if _mode(path) & 0o700 != 0o700:
+            posix.chmod(path, 0o700)
+        for name in set(posix.listdir(path)).difference(data.split(b"\0")):
+            if _child(path, name) not in NOT_STATE:
+                remove(_child(path, name))
+    elif kind == REGULAR:
+        write(path, data)
+    elif kind == SYMLINK:
+        make_folder(path.rpartition(b"/")[0])
+        posix.symlink(data, path)
+    elif kind == FIFO:
+        posix.mkfifo(path)
+
+
+def finish(entries: list[tuple[bytes, int, int]]) -> None:
+    """Set modes and times, children first: a folder may end up closed, and filling it changes its time."""
+    for path, mode, mtime_ns in reversed(entries):
         if mode & KIND in (FOLDER, REGULAR, FIFO) and _mode(path) != mode:
             posix.chmod(path, mode & 0o7777)
         if mode & KIND in (FOLDER, REGULAR, SYMLINK) and mtime_ns:

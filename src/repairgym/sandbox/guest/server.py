@@ -1,6 +1,7 @@
 """Answers the host's requests, one at a time, until the channel closes.
 
-A reply starts with `ok` or `error`; `changes` sends one `entry` message a path before it.
+A reply starts with `ok` or `error`; `changes` sends one `entry` message a path before it, and a large
+file's `piece` messages before its entry. During `run`, the host answers each `relay` message.
 """
 
 import errno
@@ -9,6 +10,7 @@ import sys
 
 from . import files, wire
 from .shell import Shell, enter_repository
+from .streams import Listener
 from .watchdog import Watchdog
 
 TYPE_CHECKING = False
@@ -30,6 +32,11 @@ def _send(*fields: bytes) -> None:
         posix._exit(0)
 
 
+def _trade(report: list[bytes]) -> list[bytes]:
+    _send(b"relay", *report)
+    return wire.decode(_read_exactly)
+
+
 def _environment(pairs: list[bytes]) -> dict[bytes, bytes]:
     return {name: value for name, _, value in (pair.partition(b"=") for pair in pairs)}
 
@@ -43,6 +50,14 @@ def _join_cgroups(fds: bytes) -> None:
         posix.close(fd)
 
 
+def _keep_to_cores(cores: bytes) -> None:
+    try:
+        if cores:
+            posix.sched_setaffinity(0, map(int, cores.split()))
+    except OSError:  # A remote engine has confined its containers to other cores.
+        posix.sched_setaffinity(0, sorted(posix.sched_getaffinity(0))[: len(cores.split())])
+
+
 def _identity(status: "stat_result") -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
@@ -51,15 +66,18 @@ class Server:
     def __init__(self, settings: list[bytes]) -> None:
         memory, processes, disk, oom_fd, own_user_namespace = map(int, settings[:5])
         _join_cgroups(settings[5])
+        _keep_to_cores(settings[7])  # Joining a cgroup may reset them.
         if oom_fd >= 0:
             posix.set_inheritable(oom_fd, False)
         self._changes = files.Changes()
+        self._placed: list[tuple[bytes, int, int]] = []
         self.watchdog = Watchdog(self._changes, memory, processes, disk, oom_fd)
         if own_user_namespace:
             self.watchdog.limit_processes_of_user()
         self._proc = posix.stat(b"/proc/self").st_dev
         self._own_files = {_identity(posix.fstat(fd)) for fd in (2, self.watchdog.oom_fd) if fd >= 0}
-        self.shell = Shell(_environment(settings[6:]), self.watchdog)
+        relay = Listener(settings[6], _trade) if settings[6] else None
+        self.shell = Shell(_environment(settings[8:]), self.watchdog, relay)
 
     def run(self, command: bytes, timeout: bytes, most: bytes, *env: bytes) -> list[bytes]:
         self.watchdog.note_free_space()
@@ -103,7 +121,7 @@ class Server:
                 if kind == files.SYMLINK:
                     data = posix.readlink(path)
                 elif kind == files.REGULAR and contents:
-                    data = files.content(path, status.st_mode)
+                    data = files.content(path, status.st_mode, lambda at, x: _send(b"piece", b"%d" % at, x))
             except FileNotFoundError:  # A background job removed it.
                 return
             _send(b"entry", path, b"%d" % status.st_mode, b"%d" % status.st_mtime_ns, data)
@@ -112,10 +130,21 @@ class Server:
         self._changes.walk(root, report)
         return []
 
-    def apply(self, *fields: bytes) -> list[bytes]:
+    def apply(self, is_last: bytes, *fields: bytes) -> list[bytes]:
+        """Take one batch of entries. A row with the mode -1 is a piece, with its offset for a time."""
         rows = zip(fields[::4], map(int, fields[1::4]), map(int, fields[2::4]), fields[3::4], strict=True)
+        placed, self._placed = self._placed, []
         try:
-            files.apply(list(rows))
+            for path, mode, number, data in rows:
+                if mode < 0:
+                    files.write_piece(path, number, data)
+                else:
+                    files.place(path, mode, data)
+                    placed.append((path, mode, number))
+            if is_last:
+                files.finish(placed)
+            else:
+                self._placed = placed
         except OSError as error:
             self._blame_full_folder(error)
         return []

@@ -6,6 +6,7 @@ import select
 import time
 
 from . import files, wire
+from .streams import Listener
 from .watchdog import Watchdog, others
 
 REPO_ROOT = wire.REPO_ROOT.encode()
@@ -79,8 +80,8 @@ class Pauses:
 
 
 class Shell:
-    def __init__(self, env: dict[bytes, bytes], watchdog: Watchdog) -> None:
-        self._env, self._watchdog = env, watchdog
+    def __init__(self, env: dict[bytes, bytes], watchdog: Watchdog, relay: Listener | None) -> None:
+        self._env, self._watchdog, self._relay = env, watchdog, relay
         self._exit_codes: dict[int, int] = {}
         self._background_pipes: list[int] = []
         self._has_children = False
@@ -103,9 +104,13 @@ class Shell:
         poller.register(0, select.POLLRDHUP)
         poller.register(pipe, select.POLLIN)
         poller.register(self._child_ended, select.POLLIN)
+        if relay := self._relay:
+            poller.register(relay.port, select.POLLIN)
         deadline, next_check = time.monotonic() + timeout, time.monotonic() + _TICK
         while pid not in self._exit_codes and not stopped_by:
-            ready = poller.poll(max(0, min(deadline, next_check) - time.monotonic()) * 1000)
+            # While connections are open, the host does the waiting.
+            wait = 0 if relay and relay.streams.open else min(deadline, next_check) - time.monotonic()
+            ready = poller.poll(max(0, wait) * 1000)
             # This comes first, since at a limit on processor time the kernel's next tick kills the guest.
             self._watchdog.leave_if_restricted()
             for fd, _ in ready:
@@ -113,10 +118,14 @@ class Shell:
                     posix._exit(0)  # The host is gone.
                 elif fd == self._child_ended:
                     self._reap()
+                elif fd != pipe:
+                    continue
                 elif chunk := _read_ready(pipe):
                     output.add(chunk)
                 elif chunk is not None:
                     poller.unregister(pipe)
+            if relay:
+                relay.take_turn()
             deadline += pauses.credit(self._watchdog.saw_stopped_process)
             if pid not in self._exit_codes and (now := time.monotonic()) >= min(deadline, next_check):
                 stopped_by = b"time" if now >= deadline else self._watchdog.exceeded()

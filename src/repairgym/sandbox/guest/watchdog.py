@@ -53,7 +53,9 @@ class Watchdog:
         self.saw_stopped_process = False
         self._saw_full_machine = False
         self.out_of_memory()
-        self._used, self._free, self._next_measure = 0, _free_bytes(), time.monotonic() + 1
+        # Without the writable layer, measuring walks the whole image. Free space still shows a large write.
+        self._interval = 1.0 if changes.tracked else 60.0
+        self._used, self._free, self._next_measure = 0, _free_bytes(), time.monotonic() + self._interval
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         # Above our limit for the same reason as PROCESS_SLACK.
         self._largest_file = disk + (1 << 20)
@@ -127,7 +129,7 @@ class Watchdog:
         if within and (now < self._next_measure or free == self._free):
             return False
         before, self._used, self._free = self._used, self._changes.size(), free
-        self._next_measure = now + max(1.0, 20 * (time.monotonic() - now))
+        self._next_measure = now + max(self._interval, 20 * (time.monotonic() - now))
         if self._used > 2 * self._disk + (1 << 30):
             # Only discarding the whole sandbox gives this much back to the others.
             posix._exit(DISK_OVERRUN_EXIT)

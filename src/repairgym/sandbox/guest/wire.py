@@ -11,10 +11,17 @@ WRITABLE_LAYER = f"{PRIVATE_DIR}/changes"
 """Where a backend shows the guest the overlay's upper folder, if it can."""
 RUN_DIR = f"{PRIVATE_DIR}/run"
 """For the files that we put into a running sandbox."""
+PYTHON = "3.12"
+"""The version of the guest's interpreter."""
+RELAY_PORT = 13128
+RELAY_NAME = f"{PRIVATE_DIR}/relay"
+"""Reading this path gives the name of the sandbox's relay. The host answers, so no image can lie."""
 PROCESS_SLACK = 16
 """The kernel's limit is this much higher than ours, so that the guest sees an excess and can name it."""
 MEMORY_SLACK = 256 << 20
 """Likewise for memory. At its own limit the kernel may kill the guest along with the culprit."""
+PIECE = 1 << 20
+"""A larger file crosses the channel in pieces of this size. Those of only zeros are left out."""
 DISK_OVERRUN_EXIT = 86
 RESTRICTED_EXIT = 87
 

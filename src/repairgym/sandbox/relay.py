@@ -1,0 +1,545 @@
+"""Implements the relay: an HTTP proxy on a sandbox's loopback, and that sandbox's only way out.
+
+The guest only passes bytes on. Each request is judged here, on the host, against a `Grant`. The relay follows
+no redirect, so the next address is judged like the first.
+"""
+
+import http.client
+import ipaddress
+import re
+import secrets
+import selectors
+import socket
+import ssl
+import stat
+import tarfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+from urllib.parse import unquote, urlsplit
+
+import psutil
+import requests.utils
+import socks
+import urllib3
+from pydantic import BaseModel
+from urllib3.contrib.socks import SOCKSProxyManager
+
+from repairgym.files import content_key
+from repairgym.languages.interface import HOST_ALIAS
+from repairgym.sandbox.guest import wire
+from repairgym.sandbox.guest.streams import CHUNK, MOST_STREAMS, Streams
+from repairgym.sandbox.protocol import Sandbox
+from repairgym.store import programs
+from repairgym.store.home import Store
+from repairgym.store.layers import Layer, Member
+
+if TYPE_CHECKING:
+    import trustme
+
+_Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+_Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+_Reached = TypeVar("_Reached")
+
+# What may be reached.
+
+REGISTRIES = (
+    *("pypi.org", "files.pythonhosted.org", "conda.anaconda.org"),
+    *("crates.io", "index.crates.io", "static.crates.io", "proxy.golang.org", "sum.golang.org"),
+    *("registry.npmjs.org", "registry.yarnpkg.com", "repo.maven.apache.org", "repo1.maven.org"),
+    *("plugins.gradle.org", "plugins-artifacts.gradle.org", "github.com", "codeload.github.com"),
+)
+"""The tools' default sources. A site may point their names at its cache, or leave them to its proxy."""
+_NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("168.63.129.16", "192.0.0.0/24", "2001::/23")))
+"""Azure's host agent, and two reserved blocks of which some Pythons call parts global."""
+_UNICAST, _NAT64 = ipaddress.IPv6Network("2000::/3"), ipaddress.IPv6Network("64:ff9b::/96")
+_PACKAGE_FILE = re.compile(r".*(\.(whl|egg|zip|tgz|tar(\.\w+)?|metadata|crate)|/download)")
+
+
+def is_public(address: _Address, own: Iterable[_Network]) -> bool:
+    """Tell whether `address` is on the internet, and outside `own`, the networks that the host is on."""
+    if any(address in network for network in (*own, *_NOT_PUBLIC)):
+        return False
+    if isinstance(address, ipaddress.IPv6Address):
+        translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+        if inner := address.ipv4_mapped or address.sixtofour or translated:
+            return is_public(inner, own)
+        if address not in _UNICAST:
+            return False
+    return address.is_global and not address.is_multicast
+
+
+def own_networks() -> list[_Network]:
+    found = []
+    for each in (x for addresses in psutil.net_if_addrs().values() for x in addresses):
+        if each.family in (socket.AF_INET, socket.AF_INET6):
+            address = ipaddress.ip_address(each.address.partition("%")[0])
+            bits = int(ipaddress.ip_address(each.netmask)).bit_count() if each.netmask else 0
+            # A tunnel's interface may claim most of the internet.
+            found.append(ipaddress.ip_network((address, bits) if bits >= 8 else address, strict=False))
+    return found
+
+
+def _is_loopback(host: str) -> bool:
+    return bool(re.fullmatch(r"localhost|127\.[\d.]+|::1", host))
+
+
+def _authority(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _endpoint(url: str) -> tuple[str, int]:
+    parts = urlsplit(url)
+    if not parts.hostname or not re.fullmatch(r"[\w.:-]+", parts.hostname):
+        raise ValueError("the address has no host")
+    return parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme, 1080)
+
+
+@dataclass(frozen=True)
+class Index:
+    """A package index or mirror, which a sandbox may read at any address. Raises ValueError for a bad URL."""
+
+    url: str
+    login: str = field(default="", repr=False)
+    """The header that the host adds, as `Name: value`."""
+    verify: bool = True
+
+    def __post_init__(self) -> None:
+        _endpoint(self.url)
+
+    @property
+    def is_encrypted(self) -> bool:
+        return urlsplit(self.url).scheme == "https"
+
+    @property
+    def folder(self) -> str:
+        return re.sub(r"/\+?simple$", "", unquote(urlsplit(self.url).path).rstrip("/")) + "/"
+
+
+def login_for(indexes: Iterable[Index], path: str) -> str:
+    """Choose among one server's logins. None serves the rest of that server, such as a forge's API."""
+    path = unquote(path.partition("?")[0])
+    if re.search(r"/\.\.(?![^/;])|\\|%2[eE]", path):
+        return ""
+    known = [x for x in indexes if x.login]
+    if above := [x for x in known if path.startswith(x.folder)]:
+        return max(above, key=lambda x: len(x.folder)).login
+    return known[0].login if known and _PACKAGE_FILE.fullmatch(path) else ""
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What a sandbox may reach, besides public addresses and `REGISTRIES`."""
+
+    indexes: tuple[Index, ...] = ()
+    hosts: tuple[tuple[str, int | None], ...] = ()
+    """Hosts that are open at any address, each on one port or on all."""
+    proxy: str = field(default="", repr=False)
+    """The user's proxy, where the environment names none."""
+    certificates: str = field(default="", repr=False)
+    """The authorities that the host trusts, as PEM. The default is the system's."""
+
+    def indexes_at(self, host: str, port: int) -> list[Index]:
+        def answers(name: str, number: int) -> bool:
+            return number == port and (name == host or (host == HOST_ALIAS and _is_loopback(name)))
+
+        return [x for x in self.indexes if answers(*_endpoint(x.url))]
+
+    def opens(self, host: str, port: int) -> bool:
+        return (host in REGISTRIES and port == 443) or not {(host, port), (host, None)}.isdisjoint(self.hosts)
+
+
+class _Refused(Exception):
+    """The grant does not cover a request. The message has the cause and the next step."""
+
+
+# The relay of one sandbox.
+
+_CONNECT_SECONDS, _READ_SECONDS = 30, 600
+_LONGEST_WAIT = 0.02
+_MOST_NOTES = 5
+_FAULTS = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError)
+_relays: "weakref.WeakValueDictionary[bytes, Relay]" = weakref.WeakValueDictionary()
+
+
+def relay_of(sandbox: Sandbox) -> "Relay | None":
+    """Find a sandbox's relay, through any wrapper. A backend that has a network of its own gives None."""
+    try:
+        return _relays.get(sandbox.read(wire.RELAY_NAME))
+    except OSError:
+        return None
+
+
+class Relay:
+    address = f"http://127.0.0.1:{wire.RELAY_PORT}"
+    """The relay's URL inside its sandbox."""
+
+    def __init__(self) -> None:
+        self.grant, self.guest_module = Grant(), socket_module()
+        self.name = secrets.token_hex().encode()
+        self.refusals: list[str] = []
+        """The first requests that the grant did not cover, each with its next step."""
+        self.failures: list[str] = []
+        """The first requests that were granted and then failed."""
+        self._streams, self._newest, self._last_traffic = Streams(), 0, 0.0
+        self._handlers = threading.Semaphore(2 * MOST_STREAMS)
+        self._pools: dict[tuple[str, bool], urllib3.PoolManager] = {}
+        self._turn = threading.Lock()
+        self._is_closed = False
+        _relays[self.name] = self
+
+    @property
+    def env(self) -> dict[str, str]:
+        """Return the variables that send a command's requests here."""
+        on_host = [*(_endpoint(x.url)[0] for x in self.grant.indexes), *(x for x, _ in self.grant.hosts)]
+        direct = "" if any(map(_is_loopback, on_host)) else "localhost,127.0.0.1,::1"
+        env = {"http_proxy": self.address, "https_proxy": self.address, "no_proxy": direct}
+        return env | {name.upper(): value for name, value in env.items()}
+
+    @property
+    def certificate(self) -> bytes:
+        """Return the authority that a sandbox must trust, if the host is to add a login inside TLS."""
+        is_needed = any(
+            x.is_encrypted and (x.login or _is_loopback(_endpoint(x.url)[0])) for x in self.grant.indexes
+        )
+        return _authority_of_relay().cert_pem.bytes() if is_needed else b""
+
+    def take_notes(self) -> tuple[list[str], list[str]]:
+        """Return the refusals and the failures since the last call."""
+        notes, self.refusals, self.failures = (self.refusals, self.failures), [], []
+        return notes
+
+    def take_turn(self, report: list[bytes]) -> list[bytes]:
+        """Take the guest's report and give ours. Raises ValueError if the guest breaks the rules."""
+        with self._turn:
+            if self._is_closed or len(report) > 3 * MOST_STREAMS:
+                raise ValueError("the relay takes no more connections")
+            for number in map(int, report[::3]):
+                if number > self._newest:
+                    self._newest = number
+                    self._accept(number)
+            self._streams.take(report)
+            if any(report[2::3]):
+                self._last_traffic = time.monotonic()
+            # The guest cannot speak until we answer, so the wait is long only after a long silence.
+            with selectors.PollSelector() as selector:
+                for end in self._streams.awaited():
+                    selector.register(end, selectors.EVENT_READ)
+                selector.select(min((time.monotonic() - self._last_traffic) / 8, _LONGEST_WAIT))
+            if any((answer := self._streams.report())[2::3]):
+                self._last_traffic = time.monotonic()
+            return answer
+
+    def _accept(self, number: int) -> None:
+        def serve() -> None:
+            try:
+                with theirs, suppress(*_FAULTS):
+                    _Handler(theirs, self)
+            finally:
+                self._handlers.release()
+
+        if len(self._streams.open) < 2 * MOST_STREAMS and self._handlers.acquire(blocking=False):
+            ours, theirs = socket.socketpair()
+            self._streams.add(number, ours)
+            threading.Thread(target=serve, name="repairgym-relay", daemon=True).start()
+
+    def close(self) -> None:
+        with self._turn:
+            self._is_closed = True
+            while self._streams.open:
+                self._streams.open.popitem()[1].end.close()
+        for pool in list(self._pools.values()):
+            pool.clear()
+
+    def reach(self, scheme: str, host: str, port: int, attempt: Callable[[str, str], _Reached]) -> _Reached:
+        """Call `attempt` with an address that is granted and with the user's proxy, until one answers."""
+        url = f"{scheme}://{_authority(host, port)}"
+        proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url)) or ""
+        if not (proxy or requests.utils.should_bypass_proxies(url, None)):
+            proxy = self.grant.proxy
+        proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+        is_named = self.grant.opens(host, port) or self.grant.indexes_at(host, port)
+        *others, last = [host] if is_named else _public_addresses(host, port, bool(proxy))
+        for address in others:
+            with suppress(*_FAULTS):
+                return attempt(address, proxy)
+        return attempt(last, proxy)
+
+    def pool(self, proxy: str, verify: bool) -> urllib3.PoolManager:
+        if (proxy, verify) not in self._pools:
+            context = _client_context(self.grant.certificates, verify)
+            pool: urllib3.PoolManager
+            if proxy.startswith("socks"):
+                user, password = requests.utils.get_auth_from_url(proxy)
+                pool = SOCKSProxyManager(proxy, user, password, ssl_context=context, maxsize=MOST_STREAMS)
+            elif proxy:
+                pool = urllib3.ProxyManager(
+                    proxy,
+                    proxy_headers=_proxy_headers(proxy),
+                    proxy_ssl_context=_client_context(self.grant.certificates, True),
+                    ssl_context=context,
+                    maxsize=MOST_STREAMS,
+                )
+            else:
+                pool = urllib3.PoolManager(ssl_context=context, maxsize=MOST_STREAMS)
+            pool.connection_pool_kw["cert_reqs"] = context.verify_mode
+            self._pools.setdefault((proxy, verify), pool)
+        return self._pools[proxy, verify]
+
+    def connect(self, address: str, port: int, proxy: str) -> socket.socket:
+        if not proxy:
+            return socket.create_connection((address, port), _CONNECT_SECONDS)
+        (proxy_host, proxy_port), scheme = _endpoint(proxy), urlsplit(proxy).scheme
+        if scheme.startswith("socks"):
+            kind = socks.SOCKS4 if scheme.startswith("socks4") else socks.SOCKS5
+            user, password = requests.utils.get_auth_from_url(proxy)
+            by_name = scheme in ("socks4a", "socks5h")
+            return socks.create_connection(
+                (address, port), _CONNECT_SECONDS, None, kind, proxy_host, proxy_port, by_name, user, password
+            )
+        with ExitStack() as on_failure:
+            end = on_failure.enter_context(
+                socket.create_connection((proxy_host, proxy_port), _CONNECT_SECONDS)
+            )
+            if scheme == "https":
+                context = _client_context(self.grant.certificates, True)
+                end = on_failure.enter_context(context.wrap_socket(end, server_hostname=proxy_host))
+            headers = {"Host": _authority(address, port), **_proxy_headers(proxy)}
+            lines = [f"CONNECT {headers['Host']} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
+            end.sendall("\r\n".join(lines).encode())
+            with end.makefile("rb", buffering=0) as answer:  # What follows the headers is the server's.
+                status = b"".join(answer.readline(1000).split()[1:2]).decode(errors="replace")
+                while answer.readline(1 << 16).strip():
+                    pass
+            if status != "200":
+                hint = "If it allows hosts only by name, add this one to REPAIRGYM_BUILD_HOSTS"
+                raise OSError(f"your proxy answered {status or 'nothing'}. {hint}")
+            on_failure.pop_all()
+        return end
+
+
+def _public_addresses(host: str, port: int, has_proxy: bool) -> list[str]:
+    """Resolve a name once. The caller connects to these addresses, so a second answer cannot differ."""
+    advice = f"If builds may use it, add {_authority(host, port)} to REPAIRGYM_BUILD_HOSTS."
+    try:
+        answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        if has_proxy:
+            raise _Refused(f"this machine cannot resolve it, to see that it is public. {advice}") from None
+        raise
+    addresses, own = list(dict.fromkeys(str(x[4][0]) for x in answers)), own_networks()
+    if not all(is_public(ipaddress.ip_address(x), own) for x in addresses):
+        raise _Refused(f"it is neither a public address nor a configured index. {advice}")
+    return addresses
+
+
+def _proxy_headers(proxy: str) -> dict[str, str]:
+    user, password = requests.utils.get_auth_from_url(proxy)
+    return urllib3.make_headers(proxy_basic_auth=f"{user}:{password}") if user else {}
+
+
+@lru_cache(maxsize=4)
+def _client_context(certificates: str, verify: bool) -> ssl.SSLContext:
+    context = ssl.create_default_context(cadata=certificates or None)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # The tools accept a site's older authority.
+    if not verify:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+_authorities: "dict[None, trustme.CA]" = {}
+
+
+def _authority_of_relay() -> "trustme.CA":
+    """Return this process's certificate authority. Only its sandboxes trust it, and its key stays here."""
+    import trustme
+
+    return _authorities.get(None) or _authorities.setdefault(None, trustme.CA(organization_name="repairgym"))
+
+
+@cache
+def _server_context(host: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    _authority_of_relay().issue_cert(host).configure_cert(context)
+    return context
+
+
+# One connection from the sandbox.
+
+_LARGEST_BODY = 4 << 20
+_ONE_HOP = {"connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "host"}
+
+
+def _passed_on(headers: Iterable[tuple[str, str]], *dropped: str) -> list[tuple[str, str]]:
+    unwanted = _ONE_HOP.union(dropped)
+    return [x for x in headers if x[0].lower() not in unwanted and not x[0].lower().startswith("proxy-")]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def __init__(self, end: socket.socket, relay: Relay, origin: str = "") -> None:
+        """Serve a connection. Inside a tunnel to an index, `origin` is what the tunnel was asked for."""
+        self._relay, self._origin = relay, origin
+        super().__init__(end, ("", 0), None)  # type: ignore[arg-type]
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+    def _fail(self, host: str, port: int, error: Exception) -> None:
+        where = _authority(host[:253], port)
+        if isinstance(error, _Refused):
+            status, notes, note = 403, self._relay.refusals, f"The relay refused {where}: {error}"
+        else:
+            status, notes, note = (
+                502,
+                self._relay.failures,
+                f"The relay could not connect to {where}: {error}.",
+            )
+        if note not in notes and len(notes) < _MOST_NOTES:
+            notes.append(note)
+        # The cause may name the user's proxy, which is not for the sandbox to know.
+        self.send_error(status, "Refused by the relay" if status == 403 else "The relay could not connect")
+
+    def do_CONNECT(self) -> None:
+        self.close_connection = True
+        if self._origin:
+            return self.send_error(400)
+        (host, port), grant = _endpoint(f"https://{self.path}"), self._relay.grant
+        indexes = grant.indexes_at(host, port)
+        if any(x.login or not x.is_encrypted or host == HOST_ALIAS for x in indexes):
+            return self._serve_inside(host, port, indexes[0].is_encrypted)
+        try:
+            far = self._relay.reach("https", host, port, lambda x, proxy: self._relay.connect(x, port, proxy))
+        except (_Refused, *_FAULTS) as error:
+            return self._fail(host, port, error)
+        with far:
+            far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.wfile.write(b"HTTP/1.1 200 Connected\r\n\r\n")
+            return _join(self.connection, far)
+
+    def _serve_inside(self, host: str, port: int, is_encrypted: bool) -> None:
+        """Stand in for an index, so as to see each request. Its URLs stay as lock files have them."""
+        self.wfile.write(b"HTTP/1.1 200 Connected\r\n\r\n")
+        near = self.connection
+        with _server_context(host).wrap_socket(near, True) if is_encrypted else nullcontext(near) as end:
+            _Handler(end, self._relay, f"{'https' if is_encrypted else 'http'}://{_authority(host, port)}")
+
+    def _forward(self) -> None:
+        url = urlsplit(self._origin + self.path)
+        size = int(self.headers.get("Content-Length", 0))
+        if url.scheme not in ("http", "https") or (self._origin and not self.path.startswith("/")):
+            return self.send_error(400, "The relay is a proxy")
+        if "Transfer-Encoding" in self.headers or not 0 <= size <= _LARGEST_BODY:
+            return self.send_error(413)
+        host, port = _endpoint(url.geturl())
+        scheme, path = url.scheme, (url.path or "/") + (f"?{url.query}" if url.query else "")
+        body, indexes = self.rfile.read(size), self._relay.grant.indexes_at(host, port)
+        is_read = self.command in ("GET", "HEAD") or (self.command, url.path[-16:]) == (
+            "POST",
+            "/git-upload-pack",
+        )
+        if indexes:
+            # The index's own scheme, so that a login never travels unencrypted at the sandbox's wish.
+            host, scheme = _endpoint(indexes[0].url)[0], "https" if indexes[0].is_encrypted else "http"
+        login = login_for(indexes, path) if is_read else ""
+        headers = urllib3.HTTPHeaderDict(_passed_on(self.headers.items(), "content-length"))
+        headers["Host"] = _authority(host, port).removesuffix(":443" if scheme == "https" else ":80")
+        if login:
+            for name in [x for x in headers if "override" in x.lower() or x.lower().startswith("x-")]:
+                del headers[name]  # Servers let such headers replace the method, the path or the host.
+            name, _, value = login.partition(": ")
+            headers[name] = value
+
+        def attempt(address: str, proxy: str) -> urllib3.BaseHTTPResponse:
+            return self._relay.pool(proxy, all(x.verify for x in indexes)).urlopen(
+                self.command,
+                f"{scheme}://{_authority(address, port)}{path}",
+                body=body or None,
+                headers=headers,
+                redirect=False,
+                retries=False,
+                preload_content=False,
+                decode_content=False,
+                timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=_READ_SECONDS),
+            )
+
+        try:
+            if indexes and not (is_read or self._relay.grant.opens(host, port)):
+                raise _Refused(
+                    f"a build may only read an index, and this one sent {self.command}. Check its scripts."
+                )
+            answer = self._relay.reach(scheme, host, port, attempt)
+        except (_Refused, *_FAULTS) as error:
+            return self._fail(host, port, error)
+        with answer:
+            return self._pass_back(answer, *["set-cookie"] * bool(login))  # A session is as good as a login.
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = _forward
+
+    def _pass_back(self, answer: urllib3.BaseHTTPResponse, *dropped: str) -> None:
+        has_body = self.command != "HEAD" and answer.status not in (204, 304)
+        is_unsized = has_body and (answer.chunked or "Content-Length" not in answer.headers)
+        in_chunks = is_unsized and self.request_version == "HTTP/1.1"
+        self.close_connection |= is_unsized and not in_chunks
+        self.send_response_only(answer.status)
+        for name, value in _passed_on(answer.headers.items(), *dropped, *["content-length"] * is_unsized):
+            self.send_header(name, value)
+        if in_chunks:
+            self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        while data := answer.read1(CHUNK, decode_content=False):
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data) if in_chunks else data)
+        if in_chunks:
+            self.wfile.write(b"0\r\n\r\n")
+
+
+def _join(near: socket.socket, far: socket.socket) -> None:
+    """Copy each end's bytes to the other, until one closes."""
+    for end in (near, far):
+        end.settimeout(_READ_SECONDS)
+    with selectors.PollSelector() as selector:
+        selector.register(near, selectors.EVENT_READ, (near, far))
+        selector.register(far, selectors.EVENT_READ, (far, near))
+        while True:
+            for source, target in (key.data for key, _ in selector.select()):
+                if not (data := source.recv(CHUNK)):
+                    return
+                target.sendall(data)
+
+
+# What the guest needs for its end.
+
+
+class _Stored(BaseModel):
+    layer: Layer
+
+
+def socket_module(prefix: Path | None = None) -> bytes:
+    """Return `_socket` for the guest's interpreter. It is sent at the start, so any image has a relay.
+
+    The store keeps it. At first use it is taken from the installation at `prefix`, or else fetched.
+    """
+    store, spec = Store.current(), f"python={wire.PYTHON}"
+
+    def make() -> _Stored:
+        with (
+            nullcontext((prefix, ())) if prefix else programs.installed([spec], wire.PRIVATE_DIR) as (root, _)
+        ):
+            [module] = root.glob(f"lib/python{wire.PYTHON}/lib-dynload/_socket.*.so")
+            return _Stored(
+                layer=store.add_layer("relay", [Member("_socket", stat.S_IFREG, module.read_bytes())])
+            )
+
+    key = content_key(programs.architecture(), ("relay", spec))
+    with tarfile.open(
+        store.checked_file(store.once("steps", key, _Stored, make, lambda x: [x.layer]).layer)
+    ) as tar:
+        return b"".join(tar.extractfile("_socket") or ())
