@@ -104,7 +104,9 @@ def test_an_unreachable_registry_is_a_build_error(tmp_path, monkeypatch):
         for name, value in {"GOSUMDB": "off", "GOPRIVATE": "", "GONOPROXY": "", "GOENV": "off"}.items():
             monkeypatch.setenv(name, value)
         task = task_on(tmp_path, FILES | {"go.mod": f"{GO_MOD}\nrequire example.test/dep v1.0.0\n"})
-        with pytest.raises(BuildError, match=r"(?s)Fetching dependencies.*refused.*registry can be reached"):
+        with pytest.raises(
+            BuildError, match=r"(?s)Fetching dependencies.*relay could not connect.*registry can be reached"
+        ):
             prepare(task, "native")
 
 

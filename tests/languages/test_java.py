@@ -141,5 +141,7 @@ def test_an_unreachable_registry_is_a_build_error(tmp_path, tmp_path_factory, mo
         closed.bind(("127.0.0.1", 0))
         settings = f"<settings>{mirror(f'http://127.0.0.1:{closed.getsockname()[1]}')}</settings>"
         use_settings(tmp_path_factory.mktemp("home"), monkeypatch, settings)
-        with pytest.raises(BuildError, match=r"(?s)Fetching dependencies.*refused.*registry can be reached"):
+        with pytest.raises(
+            BuildError, match=r"(?s)Fetching dependencies.*relay could not connect.*registry can be reached"
+        ):
             prepare(task_on(tmp_path, TOY.files, recipe=without_debian), "native")

@@ -195,7 +195,9 @@ def test_an_unreachable_registry_is_a_build_error(tmp_path, tmp_path_factory, mo
             tmp_path_factory.mktemp("cargo"), monkeypatch, f"http://127.0.0.1:{closed.getsockname()[1]}/"
         )
         task = task_on(tmp_path, WITH_A_CRATE, recipe=Recipe(date=datetime.date(2023, 1, 1)))
-        with pytest.raises(BuildError, match=r"(?s)Fetching dependencies.*connect.*registry can be reached"):
+        with pytest.raises(
+            BuildError, match=r"(?s)Fetching dependencies.*relay could not connect.*registry can be reached"
+        ):
             prepare(task, "native")
 
 

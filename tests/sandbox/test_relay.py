@@ -19,6 +19,7 @@ from repairgym.errors import BuildError, SetupError
 from repairgym.images import network
 from repairgym.images.steps import Builder
 from repairgym.languages.interface import basic_login
+from repairgym.languages.registry import LANGUAGES
 from repairgym.sandbox import relay
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.streams import CHUNK, MOST_STREAMS
@@ -228,6 +229,7 @@ def test_a_host_that_the_user_names_is_open_and_gets_no_login(listen, step_on, m
     assert plain.seen == [("GET", "/a.whl", None)]
 
 
+@pytest.mark.filterwarnings("ignore:Unverified HTTPS")
 def test_a_login_goes_to_no_server_that_the_host_does_not_trust(listen, step_on, monkeypatch):
     use_index(monkeypatch, index := listen("https", trustme.CA()))
     with step_on() as step:
@@ -262,6 +264,42 @@ def test_the_users_proxy_is_used_with_its_login_on_the_host(listen, step_on, mon
         step.run("Looking", "! env | grep hunter")
     asked = [("CONNECT", site.address), ("CONNECT", index.address), ("GET", f"http://{site.address}/")]
     assert sorted(proxy.seen) == sorted((*x, LOGIN) for x in asked)
+
+
+MAVEN = """<settings><mirrors><mirror><id>m</id><url>https://m.test/r</url></mirror></mirrors>
+<servers><server><id>m</id><username>me</username><password>${env.SECRET}</password></server></servers>
+<proxies><proxy><host>p.test</host><port>8</port><username>u</username><password>hunter</password></proxy></proxies>
+</settings>"""
+NPM = "registry=https://m.test/r\n//m.test/:_auth=bWU6aHVudGVyLzI=\nhttps-proxy=http://u:hunter@p.test:8"
+CARGO = (
+    '[source.m]\nregistry="sparse+https://me:hunter%2F2@m.test/r/"\n[http]\nproxy="http://u:hunter@p.test:8"'
+)
+
+
+@pytest.mark.parametrize(
+    ("language", "file", "text"),
+    [
+        ("java", ".m2/settings.xml", MAVEN),
+        ("javascript", ".npmrc", NPM),
+        ("rust", ".cargo/config.toml", CARGO),
+        ("go", "go.env", "GOPROXY=https://me:hunter%2F2@m.test/r|other.test,direct"),
+    ],
+    ids=["java", "javascript", "rust", "go"],
+)
+def test_each_languages_logins_stay_on_the_host(step_on, tmp_path, monkeypatch, language, file, text):
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text(text)
+    with step_on() as step, monkeypatch.context() as patch:
+        patch.setattr(
+            "os.environ", {"HOME": str(tmp_path), "GOENV": str(tmp_path / file), "SECRET": "hunter/2"}
+        )
+        env = str(step.settings_for(next(x for x in LANGUAGES if x.name == language)))
+        grant = relay.relay_of(step.sandbox).grant
+    assert "https://m.test/r" in env
+    assert not [x for x in ("hunter", "bWU6", "p.test") if x in env]
+    assert login_for(grant.indexes_at("m.test", 443), "/r/package") == f"Authorization: {LOGIN}"
+    assert grant.proxy == ("" if language == "go" else "http://u:hunter@p.test:8")
+    assert not grant.indexes_at("p.test", 8)
 
 
 def test_a_sandbox_keeps_its_own_loopback_and_limits_beside_the_relay(toy_image):

@@ -412,8 +412,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.close_connection = True
         if self._origin:
             return self.send_error(400)
-        (host, port), grant = _endpoint(f"https://{self.path}"), self._relay.grant
-        indexes = grant.indexes_at(host, port)
+        host, _, number = self.path.rpartition(":")  # Older clients put no brackets around an IPv6 address.
+        host, port = _endpoint(f"https://{_authority(host.strip('[]'), int(number))}")
+        indexes = self._relay.grant.indexes_at(host, port)
         if any(x.login or not x.is_encrypted or host == HOST_ALIAS for x in indexes):
             return self._serve_inside(host, port, indexes[0].is_encrypted)
         try:
