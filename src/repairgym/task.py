@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import PurePosixPath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
 
 from repairgym.errors import without_logins
 from repairgym.versions import FORMAT_VERSION, FormatVersion
@@ -19,9 +19,15 @@ OUR_IMAGES = "repairgym"
 """The repository part of the tags that our images have."""
 DIFFICULTY_COLUMNS = {"resolve_rate", "rated_episodes", "rated_policy"}
 """These columns describe past runs and not the task, so cache and resume keys leave them out."""
+MAX_VALUES = 2**22
+"""How many values a row may hold. Each takes far more memory than the text that spells it."""
 _ADDRESSES = ("source", "image", "repo")
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _PYTHON_LIST = re.compile(rf"\s*+\[\s*+(?:{_QUOTED}\s*+(?:,\s*+|(?=\])))*+\]\s*+")
+
+
+class TooManyValues(ValueError):
+    """A list that is stored as text is too long to read."""
 
 
 def as_list(value: object) -> object:
@@ -30,18 +36,22 @@ def as_list(value: object) -> object:
         return value.tolist() if hasattr(value, "tolist") else value
     if not value.strip():
         return ()
+    if len(value) > MAX_VALUES and sum(map(value.count, ",[{")) > MAX_VALUES:
+        raise TooManyValues(f"it is over the limit of {MAX_VALUES:,} values")
     with suppress(ValueError, RecursionError):
         return json.loads(value)
     # NumPy prints an array without commas, and Python would join its strings into one.
     if _PYTHON_LIST.fullmatch(value):
         with suppress(ValueError, SyntaxError):
-            return ast.literal_eval(value.strip())
+            return [ast.literal_eval(item[0]) for item in re.finditer(_QUOTED, value)]
     raise ValueError("expected a list")
 
 
 def _as_test_list(value: object) -> object:
     try:
         return as_list(value)
+    except TooManyValues:
+        raise
     except ValueError:
         raise ValueError('expected a list of test ids, such as ["tests/test_a.py::test_b"]') from None
 
@@ -67,9 +77,12 @@ def public_address(address: str) -> str:
     return without_logins(address)
 
 
-TestList = Annotated[tuple[str, ...], BeforeValidator(_as_test_list)]
+_Item = TypeVar("_Item")
+# An error for each of a million wrong items would take gigabytes.
+_List = Annotated[tuple[_Item, ...], FailFast()]
+TestList = Annotated[_List[str], BeforeValidator(_as_test_list)]
 _Path = Annotated[str, AfterValidator(_plain_path)]
-_Paths = Annotated[tuple[_Path, ...], BeforeValidator(as_list)]
+_Paths = Annotated[_List[_Path], BeforeValidator(as_list)]
 
 
 class _Strict(BaseModel):
@@ -79,24 +92,24 @@ class _Strict(BaseModel):
 class Recipe(_Strict):
     """How to build a snapshot. A field left out is inferred from the repository and its date."""
 
-    toolchain: tuple[str, ...] | None = None
+    toolchain: _List[str] | None = None
     """conda-forge packages, such as `python=3.11`."""
     date: datetime.date | None = None
     """Dependencies published after this day are not used."""
-    dependencies: tuple[str, ...] | None = None
+    dependencies: _List[str] | None = None
     """Requirements to lock and install, the test runner included."""
-    install: tuple[str, ...] | None = None
+    install: _List[str] | None = None
     """Shell commands that install the repository itself."""
-    rebuild: tuple[str, ...] | None = None
+    rebuild: _List[str] | None = None
     """Shell commands that run offline before any tests, to compile what an edit has changed."""
-    test_args: tuple[str, ...] | None = None
+    test_args: _List[str] | None = None
     """Extra arguments for the test runner."""
     language: str | None = Field(default=None, exclude_if=lambda name: name is None)
     test_command: str | None = Field(default=None, exclude_if=lambda command: command is None)
     """A shell command in place of the language's own runner."""
     test_report: str | None = Field(default=None, exclude_if=lambda pattern: pattern is None)
     """The JUnit or TAP file that this command writes, or a glob for several."""
-    services: tuple[str, ...] | None = Field(default=None, exclude_if=lambda commands: commands is None)
+    services: _List[str] | None = Field(default=None, exclude_if=lambda commands: commands is None)
     """Shell commands that start the servers that tests need, or `export` variables for the tests."""
 
     @model_validator(mode="after")
@@ -120,9 +133,9 @@ class ReleaseFix(_Strict):
     """Where a task's fix and hidden tests lie in a later source release."""
 
     source: str
-    fix: tuple[Splice, ...]
-    tests: tuple[Splice, ...]
-    test_files: tuple[str, ...]
+    fix: _List[Splice]
+    tests: _List[Splice]
+    test_files: _List[str]
     """The files to run; their tests give FAIL_TO_PASS and PASS_TO_PASS."""
     failing: int
     """How many tests the fix must turn from failing to passing."""
@@ -173,16 +186,16 @@ class Task(BaseModel):
     log_parser: str | None = None
     """The name of the swebench package's parser for that script's output."""
     eval_type: Literal["pass_and_fail", "fail_only"] = "pass_and_fail"
-    expected_results: Annotated[tuple[tuple[str, str], ...], BeforeValidator(as_list)] = ()
+    expected_results: Annotated[_List[tuple[str, str]], BeforeValidator(as_list)] = ()
     """R2E-Gym's rule, in place of the two lists: exactly these tests run, each PASSED, FAILED or ERROR."""
     recipe: Recipe | None = None
     release_fix: ReleaseFix | None = None
-    context_files: Annotated[tuple[ContextFile, ...], BeforeValidator(as_list)] = ()
+    context_files: Annotated[_List[ContextFile], BeforeValidator(as_list)] = ()
     """Makes the task similarity-only: it is never built, and these files are all that Patch-v0 has."""
     statement_origin: StatementOrigin | None = None
     statement_source: str | None = None
     """The issues that `problem_statement` was taken from, or the policy that wrote it."""
-    unstated_names: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    unstated_names: Annotated[_List[str], BeforeValidator(as_list)] = ()
     """Names that the fix introduces and the tests need, but that the statement never gives."""
     test_author: str | None = None
     """The policy that wrote `test_patch`, for a fix that came without tests."""

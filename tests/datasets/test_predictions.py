@@ -28,6 +28,12 @@ def test_the_three_forms_agree(load):
     assert load(*ROWS) == load(ROWS) == load({row["instance_id"]: row for row in ROWS}) == EXPECTED
 
 
+@pytest.mark.parametrize("spell", [str.upper, " {} ".format, lambda name: name.replace("_", " ").title()])
+def test_columns_are_read_in_any_spelling(load, spell):
+    rows = [{spell(name): value for name, value in row.items()} for row in ROWS]
+    assert load(*rows) == load(dict(zip("ab", rows, strict=True))) == EXPECTED
+
+
 def test_one_row_is_not_taken_for_a_mapping(load):
     assert load(ROWS[0]) == {"a": EXPECTED["a"]}
 

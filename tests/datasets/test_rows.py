@@ -216,12 +216,17 @@ def repeated(text, times):
 
 
 def write_bomb(kind, path):
+    if kind == "wrong items":
+        path.write_bytes(
+            b'{"instance_id": "a", "problem_statement": "", "PASS_TO_PASS": [%s0]}' % (b"0," * (3 << 20))
+        )
+        return
     if kind in ("objects", "objects as text", "strings as text"):
         many = {"objects": b'{"a": [%s{}]}', "objects as text": b'{"PASS_TO_PASS": "[%s{}]"}'}.get(
             kind, b'{"PASS_TO_PASS": "[%s\'\']"}'
         )
         item = b"''," if kind == "strings as text" else b"{},"
-        path.write_bytes(gzip.compress(many % (item * (20 << 20)), 1))
+        path.write_bytes(gzip.compress(many % (item * (5 << 20)), 1))
         return
     column = {
         "a shared text": lambda: repeated("x" * (8 << 20), 400),
@@ -253,10 +258,11 @@ def test_small_files_that_unpack_to_gigabytes_are_refused_under_a_memory_cap(tmp
         "a shared text": "over 200 times its size",
         "a shared text in a list": "134,217,728 characters",
         "a long list": "4,194,304 values",
+        "wrong items": "`PASS_TO_PASS.0` is 0",
     }
     for kind in causes:
         write_bomb(kind, tmp_path / kind)
     command = [sys.executable, "-c", LOAD_UNDER_A_CAP, *causes]
     environment = os.environ | {"ARROW_DEFAULT_MEMORY_POOL": "system"}
     said = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).splitlines()
-    assert [cause in line for cause, line in zip(causes.values(), said, strict=True)] == [True] * 6, said
+    assert [cause in line for cause, line in zip(causes.values(), said, strict=True)] == [True] * 7, said

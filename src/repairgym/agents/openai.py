@@ -277,7 +277,7 @@ class OpenAIPolicy(Policy):
         padding in the first user message, which is the first to be dropped: a whole prompt must then grow.
         """
         known, tokens_before = episode.state.get("read", (0, 0))
-        chars = _shown_chars(episode.messages)
+        chars: float = _shown_chars(episode.messages)
         least = tokens_before + _shown_chars(episode.messages[known:]) / _MOST_CHARS_PER_TOKEN
         if not _SMALLEST_CONTEXT <= tokens < least or chars <= self._trusted_chars:
             return False

@@ -14,8 +14,15 @@ from repairgym.files import content_key
 
 log = logging.getLogger(__name__)
 
-_TASK_COLUMNS = {"problem_statement", "base_commit", "test_patch", "FAIL_TO_PASS", "fail_to_pass"}
+_TASK_COLUMNS = {"problem_statement", "base_commit", "test_patch", "FAIL_TO_PASS"}
 """A row with any of these columns is a task, so its `patch` is not a prediction."""
+_OWN_COLUMNS = ("instance_id", "model_patch", "fix_patch", "test_result")
+"""A row with none of these may be a mapping by id."""
+_COLUMNS = (
+    *_OWN_COLUMNS,
+    *("git_patch", "patch", "model_name_or_path", "prefix", "metadata", "sample", "org", "repo", "number"),
+    *("problem_statement", "base_commit", "test_patch", "FAIL_TO_PASS"),
+)
 
 
 @dataclass(frozen=True)
@@ -118,16 +125,15 @@ def _in_memory(patches: Mapping[str, object]) -> Iterator[Prediction]:
 
 def _entries(row: Row) -> Iterator[Row]:
     """Yield the row itself or, if it is a mapping by id, each of its entries."""
-    is_prediction = not row.fields.keys().isdisjoint(
-        ("instance_id", "model_patch", "fix_patch", "test_result")
-    )
-    if is_prediction or not any(isinstance(value, dict) for value in row.fields.values()):
-        yield row
+    is_mapping = any(isinstance(value, dict) for value in row.fields.values())
+    if not is_mapping or not row.with_columns(_OWN_COLUMNS).fields.keys().isdisjoint(_OWN_COLUMNS):
+        yield row.with_columns(_COLUMNS)
         return
     for key, fields in row.fields.items():
         if not isinstance(fields, dict):
             raise row.error(f"{key!r} does not hold a prediction. Give an object with `model_patch`.")
-        entry = Row(f"{row.place}, key {key!r}", {"instance_id": key, **fields})
+        entry = Row(f"{row.place}, key {key!r}", fields).with_columns(_COLUMNS)
+        entry = replace(entry, fields={"instance_id": key, **entry.fields})
         if entry.fields["instance_id"] != key:
             raise entry.error("the key and `instance_id` differ. Make them the same.")
         yield entry

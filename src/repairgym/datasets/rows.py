@@ -23,13 +23,11 @@ from pydantic import ValidationError
 
 from repairgym.errors import InputError
 from repairgym.patches.parse import MAX_PATCH_CHARACTERS
-from repairgym.task import as_list
+from repairgym.task import MAX_VALUES, TooManyValues, as_list
 from repairgym.versions import refuse_newer
 
 MAX_ROW = 128 * 2**20
 """The size of the largest row: in characters, or in bytes for a Parquet file."""
-MAX_VALUES = 2**22
-"""How many values a row may hold. Each takes far more memory than the text that spells it."""
 _MAX_EXPANSION = 200
 """How many times its own size a file may unpack to, once it is larger than two rows may be."""
 
@@ -121,6 +119,8 @@ class Row:
         value = self._required(field, ())
         try:
             items = as_list(value)
+        except TooManyValues:
+            raise _too_many_values(self.place) from None
         except ValueError:
             items = None
         if not isinstance(items, list | tuple):

@@ -10,6 +10,7 @@ from repairgym.errors import InputError
 from repairgym.mining.candidates import STATEMENT, CandidateRejected
 
 _EXPORT = "gh issue list --state all --limit 100000 --json number,title,body,url"
+_COLUMNS = ("number", "title", "body", "url", "html_url", "pull_request")
 _URL = r"https?://(?:[\w.:-]+)/(?:repos/)?(?P<host_repo>[\w.-]+/[\w.-]+)/(?P<kind>issues|pull)/"
 _REFERENCE = re.compile(
     rf"(?:{_URL}|(?<![\w/&#.-])(?:(?P<repo>[\w.-]+/[\w.-]+)#|#|gh-|issue ?#?))"
@@ -47,7 +48,7 @@ def read_issues(path: str | os.PathLike[str]) -> dict[tuple[str, int], Issue]:
     Pull requests are left out: they describe the fix.
     """
     issues = {}
-    for row in read_rows(path):
+    for row in (row.with_columns(_COLUMNS) for row in read_rows(path)):
         if "number" not in row.fields or not {"title", "body"} <= row.fields.keys():
             raise row.error(f"an issue needs `number`, `title` and `body`. Export them with `{_EXPORT}`.")
         url = re.match(_URL, row.text("html_url", "") or row.text("url", ""))
@@ -57,7 +58,8 @@ def read_issues(path: str | os.PathLike[str]) -> dict[tuple[str, int], Issue]:
         body = _COMMENT.sub(lambda found: found["kept"] or "", row.text("body", "").replace("\r\n", "\n"))
         text = f"{row.text('title').strip()}\n\n{body.strip()}".strip()
         issue = Issue(row.whole_number("number"), text, url["host_repo"].lower() if url else "")
-        issues[issue.repo, issue.number] = issue
+        if issues.setdefault((issue.repo, issue.number), issue) != issue:
+            raise row.error(f"issue {issue.number} is here twice, with different texts. Remove one of them.")
     if not issues:
         raise InputError(f"{os.fspath(path)}: there are no issues here. Export them with `{_EXPORT}`.")
     return issues
