@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, FailFast, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from repairgym.errors import without_logins
 from repairgym.versions import FORMAT_VERSION, FormatVersion
@@ -79,7 +79,7 @@ def public_address(address: str) -> str:
 
 _Item = TypeVar("_Item")
 # An error for each of a million wrong items would take gigabytes.
-_List = Annotated[tuple[_Item, ...], FailFast()]
+_List = Annotated[tuple[_Item, ...], Field(fail_fast=True)]
 TestList = Annotated[_List[str], BeforeValidator(_as_test_list)]
 _Path = Annotated[str, AfterValidator(_plain_path)]
 _Paths = Annotated[_List[_Path], BeforeValidator(as_list)]
