@@ -1,5 +1,6 @@
 """Damage to the store is mended or raised. It never becomes a verdict, and nothing is remembered from it."""
 
+import errno
 import fcntl
 import json
 import os
@@ -292,3 +293,14 @@ def test_a_damaged_snapshot_is_built_again_and_damaged_results_are_run_again(toy
     assert repairgym.grade(toy_task, WRONG).outcome == "unresolved"
     flip(Store.current().layer_file(prepare(toy_task).image.layers[-1]), b"a - b", b"a / b")
     assert repairgym.grade(toy_task, diff({"calc/__init__.py": FIXED})).resolved
+
+
+def test_a_spent_quota_gives_no_verdict(toy_task, monkeypatch):
+    prepare(toy_task)
+
+    def refuse(*_):
+        raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+
+    monkeypatch.setattr(os, "posix_fallocate", refuse)
+    with pytest.raises(repairgym.SetupError, match="quota"):
+        repairgym.grade(toy_task, WRONG, backend="native", cache=False)

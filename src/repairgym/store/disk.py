@@ -1,10 +1,12 @@
 """Makes writes survive other processes, a full disk and a killed writer."""
 
+import errno
 import fcntl
 import os
 import re
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +15,7 @@ from repairgym.errors import InputError, SetupError
 
 _FULL = re.compile(r"no space left|quota exceeded|enough free space", re.IGNORECASE)
 _LEAST_FREE_BYTES = 1 << 20
+_PROBE_BYTES = 1 << 18
 
 
 def acquire(path: Path, *, shared: bool = False, wait: bool = True) -> int:
@@ -58,6 +61,18 @@ def blame_full_disk(said: str, folder: Path) -> None:
     """Raise `SetupError` if a tool's output, or the free space in `folder`, shows that the disk is full."""
     if _FULL.search(said) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
         raise SetupError(f"The disk of {folder} is full. Free some space, or set REPAIRGYM_SCRATCH.")
+
+
+def blame_spent_quota(folder: Path) -> None:
+    """Raise `SetupError` if the user may write no more in `folder`. Its free space does not show that."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            os.posix_fallocate(probe.fileno(), 0, _PROBE_BYTES)
+    except OSError as error:
+        if error.errno == errno.EDQUOT:
+            raise SetupError(
+                f"Your disk quota for {folder} is spent. Free some space, or set REPAIRGYM_SCRATCH."
+            ) from None
 
 
 @contextmanager

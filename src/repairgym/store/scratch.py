@@ -22,7 +22,7 @@ from functools import cache
 from pathlib import Path
 
 from repairgym.errors import SandboxError, SetupError
-from repairgym.store.disk import acquire, locked
+from repairgym.store.disk import acquire, blame_spent_quota, locked
 from repairgym.store.home import Store, explaining_disk_errors, home_folder
 from repairgym.store.layers import RECHECK_SECONDS, Image, Layer, StoreDamaged, is_unpacked, unpack
 from repairgym.store.processes import on_exit
@@ -279,8 +279,9 @@ def mounted_layers(sandbox: object) -> MountedLayers | None:
 
 
 def check_layers(sandbox: object) -> None:
-    """Raise `StoreDamaged` if a sandbox may have read damaged files. Call it before believing its work."""
+    """Raise if a sandbox may have read damaged files or failed to write. Call it before believing it."""
     if mounted := mounted_layers(sandbox):
+        blame_spent_quota(mounted.scratch.owned)
         mounted.check()
 
 

@@ -241,9 +241,11 @@ def fresh_sandbox(backend: Backend, image: Image, limits: Limits, run: TestRun) 
         run.crashed = True
         run.console += f"The tests could not run to their end: {error}"
     finally:
-        pool().discard(sandbox)
         run.seconds += time.monotonic() - start
-        check_layers(sandbox)
+        try:
+            check_layers(sandbox)
+        finally:
+            pool().discard(sandbox)
 
 
 def run_request(
