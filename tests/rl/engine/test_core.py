@@ -174,6 +174,15 @@ def test_a_restored_engine_goes_on_exactly(settings, steps, folder, groups, tmp_
     assert_equal(second.weights(), first.weights())
 
 
+def test_an_adapter_resumes_only_on_the_weights_that_it_was_trained_on(tmp_path):
+    make_engine(**LORA).save(tmp_path)
+    make_engine(tiny_model().to(torch.bfloat16), **LORA).restore(tmp_path)
+    changed = tiny_model()
+    changed.get_input_embeddings().weight.data *= 1.01
+    with pytest.raises(InputError, match="whose weights have changed since"):
+        make_engine(changed, **LORA).restore(tmp_path)
+
+
 @pytest.mark.parametrize("fault", ["cannot be read", "other weights", "later release"])
 def test_a_wrong_state_is_refused_and_changes_nothing(fault, groups, tmp_path):
     saved, engine = make_engine(**LORA if fault == "other weights" else {}), make_engine()

@@ -62,6 +62,7 @@ class Engine:
         self.dtype: torch.dtype = model.dtype
         self._settings, self._model = settings, with_adapter(model, settings)
         self.is_lora = has_adapter(self._model)
+        frozen = parameters.fingerprint(x for x in self._model.parameters() if not x.requires_grad)
         self._is_sharded = settings.parallelism == "fsdp" and self.processes.count > 1
         self._outline = processes.with_weights(self._model, lambda _, weight: weight.to("meta"))
         if not self._is_sharded:
@@ -74,7 +75,7 @@ class Engine:
             [*self._model.named_parameters(), *self._scorer.value_head.named_parameters("value_head")]
         )
         is_replicated = self.processes.count > 1 and not self._is_sharded
-        self._parameters = Parameters(weights, settings, is_replicated=is_replicated)
+        self._parameters = Parameters(weights, settings, is_replicated=is_replicated, frozen=frozen)
 
     @classmethod
     def load(cls, name: str, settings: EngineSettings, device: str | torch.device | None = None) -> Self:

@@ -3,7 +3,8 @@
 A step of 1e-6 is below bfloat16's resolution for most weights, and would be rounded away.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -21,12 +22,15 @@ from repairgym.rl.engine.settings import EngineSettings
 from repairgym.versions import FORMAT_VERSION, refuse_newer
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_SAMPLED_VALUES = 4096
 
 
 class Parameters:
     def __init__(
-        self, weights: Mapping[str, Tensor], settings: EngineSettings, *, is_replicated: bool
+        self, weights: Mapping[str, Tensor], settings: EngineSettings, *, is_replicated: bool, frozen: str
     ) -> None:
+        """`frozen` is the `fingerprint` of the weights that are not trained."""
+        self.frozen = frozen
         self.live = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self.masters = {name: _master_of(weight) for name, weight in self.live.items()}
         self.optimizer = torch.optim.AdamW(
@@ -75,6 +79,15 @@ class Parameters:
             _assign(weights, present)
 
 
+def fingerprint(weights: Iterable[Tensor]) -> str:
+    """Hash a sample of each tensor. It is rounded first, so the dtype that it was loaded in plays no part."""
+    digest = hashlib.sha256()
+    for weight in weights:
+        sample = weight.detach().flatten()[:: weight.numel() // _SAMPLED_VALUES + 1]
+        digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
+    return digest.hexdigest()
+
+
 def _assign(weights: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for weight, value in zip(weights, values, strict=True):
         weight.copy_(value)
@@ -113,7 +126,7 @@ def save(parameters: Parameters, folder: Path, processes: Processes) -> None:
     """Save the weights and the optimizer. Tensors are stored whole, so any number of processes can resume."""
     states = {name: parameters.optimizer.state.get(master) for name, master in parameters.masters.items()}
     steps = max(int(state["step"]) if state else 0 for state in states.values())
-    metadata = {"repairgym_format": str(FORMAT_VERSION), "steps": str(steps)}
+    metadata = {"repairgym_format": str(FORMAT_VERSION), "steps": str(steps), "frozen": parameters.frozen}
 
     def write(kind: str, tensors: Mapping[str, Tensor]) -> None:
         gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
@@ -162,6 +175,11 @@ def _check(parameters: Parameters, folder: Path) -> int:
             raise InputError(
                 f"{path} holds other weights than are being trained. "
                 "Resume with the model and the LoRA settings that the run began with."
+            )
+        if metadata.get("frozen", parameters.frozen) != parameters.frozen:
+            raise InputError(
+                f"{path} was trained on a starting model whose weights have changed since. "
+                "Restore that model, or start again with another --out."
             )
     return steps
 
