@@ -202,6 +202,18 @@ def test_the_check_mends_a_package_in_a_subfolder_that_declares_nothing(toy_task
     assert seen.splitlines()[1:] == ["/testbed/lib/idna"]
 
 
+def test_no_packaging_tool_keeps_a_copy_of_the_project(toy_task, tmp_path):
+    files = {
+        "setup.py": "import setuptools\nsetuptools.setup(name='more-itertools', packages=['more_itertools'])"
+    }
+    files |= {"more_itertools/__init__.py": "", "tests/test_a.py": "def test_a():\n    pass\n"}
+    recipe = Recipe(dependencies=("pytest", "setuptools>=71"), date="2024-10-01")
+    task = task_on(toy_task, tmp_path, files, patch="", test_patch="", recipe=recipe)
+    seen = in_image(task, "find / -xdev -name more_itertools -printf '%y %P\\n' | sort").splitlines()
+    assert seen[0] == "d testbed/more_itertools"
+    assert {line[0] for line in seen[1:]} == {"l"}
+
+
 def test_a_policy_mends_what_no_rule_can_and_the_check_judges_it(toy_task, tmp_path, own_store):
     files = TOY_FILES | {"calc/__init__.py": f"open('/etc/calc.conf')\n{BUGGY}"}
     task = task_on(toy_task, tmp_path / "repo", files, patch="")

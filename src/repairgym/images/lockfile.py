@@ -255,7 +255,7 @@ class Dependencies:
         if not (new or gone):
             return
         names = sorted(set(map(requirement_name, gone)) - set(map(requirement_name, new)))
-        unbundling = commands.unbundle_from_pip(f"{REPO_ROOT}/{x}" for x in self._repository.modules.values())
+        unbundling = commands.unbundle(f"{REPO_ROOT}/{x}" for x in self._repository.modules.values())
         script = locker.install_command(new) + commands.uninstall(names) + unbundling
         lower = [*self.toolchain, *self.layers]
 

@@ -167,12 +167,14 @@ def compile_packages() -> str:
     return _compile_new_packages(_NEVER_IMPORTED)
 
 
-def unbundle_from_pip(sources: Iterable[str]) -> str:
-    """Replace pip's own copy of a module with a link to the repository's, since it may hold the fix."""
+def unbundle(sources: Iterable[str]) -> str:
+    """Replace packaging tools' copies of a module with links to the repository's: they may hold the fix."""
     return "".join(
         f"""
-copy="{_SITE_PACKAGES}/pip/_vendor/"{shlex.quote(path.rpartition("/")[2])}
-if [ -e "$copy" ] && [ ! -L "$copy" ]; then rm -r "$copy"; ln -s {shlex.quote(path)} "$copy"; fi"""
+for tool in pip/_vendor setuptools/_vendor pkg_resources/_vendor wheel/vendored; do
+  copy="{_SITE_PACKAGES}/$tool/"{shlex.quote(path.rpartition("/")[2])}
+  if [ -e "$copy" ] && [ ! -L "$copy" ]; then rm -r "$copy"; ln -s {shlex.quote(path)} "$copy"; fi
+done"""
         for path in sources
     )
 
