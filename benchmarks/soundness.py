@@ -18,7 +18,7 @@ import repairgym
 from repairgym.harness.prepare import prepare
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
-from repairgym.runs.jobs import run_jobs
+from repairgym.runs.driver import run_jobs
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.store.home import Store
 from repairgym.store.scratch import remove_tree

@@ -289,7 +289,7 @@ def test_a_plain_user_installs_from_a_git_url_with_pip_runs_the_demo_and_adds_an
         assert_that_the_demo_works(environment)
 
         remove_tree(repository)
-        feature = "load('runs.jobs').check_executor('ray')"
+        feature = "load('runs.driver').check_executor('ray')"
         [complaint] = complaints(environment, toy_task, feature)
         environment.as_plain_user(*command_in(complaint))
         assert complaints(environment, toy_task, feature) == []

@@ -14,7 +14,7 @@ from repairgym.datasets.tasks import load_tasks
 from repairgym.envs.actions import format_call
 from repairgym.errors import InputError, PolicyError, SetupError
 from repairgym.rollouts import NodePlayer, arollout, rollout
-from repairgym.runs.jobs import run_jobs
+from repairgym.runs.driver import run_jobs
 
 from projects import FIX, SUBMIT
 

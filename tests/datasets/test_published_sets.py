@@ -15,7 +15,7 @@ from repairgym.harness.evaluation.plan import Settings, make_plan
 from repairgym.harness.prepare import task_key
 from repairgym.rl import plan
 from repairgym.rl.config import TrainConfig
-from repairgym.rl.curriculum import Curriculum
+from repairgym.rl.grpo import Curriculum
 from repairgym.rollouts import fingerprint_tasks
 
 from projects import BUGGY, diff

@@ -5,7 +5,7 @@ from collections import Counter
 from rl.players import twin
 
 from repairgym import load_run
-from repairgym.rl.curriculum import RETRY_EPOCHS, Curriculum
+from repairgym.rl.grpo import RETRY_EPOCHS, Curriculum
 
 NAMES = [f"task-{number:02}" for number in range(12)]
 

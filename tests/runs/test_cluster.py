@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from repairgym import BuildError, InputError, SandboxError, SetupError, evaluate, rollout, select, validate
-from repairgym.runs.jobs import run_jobs
+from repairgym.runs.driver import run_jobs
 from repairgym.store.scratch import Scratch
 
 from cluster import add_node
@@ -150,7 +150,7 @@ def test_a_rollout_gives_the_in_process_results_though_a_node_is_killed(ray_clus
 
 def test_a_cluster_of_our_own_stays_on_loopback_and_ends_with_us(tmp_path):
     script = (
-        "from repairgym.runs.jobs import run_jobs\n"
+        "from repairgym.runs.driver import run_jobs\n"
         "print(list(run_jobs(abs, [-2], 1, 'ray')), flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from repairgym import BuildError, SetupError
-from repairgym.runs.jobs import run_jobs
+from repairgym.runs.driver import run_jobs
 
 
 def test_items_are_read_only_as_workers_reach_them_and_none_after_the_caller_stops():

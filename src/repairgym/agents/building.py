@@ -19,7 +19,7 @@ from repairgym.images.build import build_image, keep_as_image_of, read_snapshot
 from repairgym.images.built import BuiltImage, ImageResult
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.registry import language_of
-from repairgym.runs.jobs import run_jobs
+from repairgym.runs.driver import run_jobs
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Recipe, Task

@@ -14,7 +14,7 @@ from repairgym.agents.policy import NOT_RUN, ContextFull, Episode, Policy, Reply
 from repairgym.datasets.runs import Run, load_run
 from repairgym.datasets.tasks import load_tasks
 from repairgym.errors import InputError, RepairGymError
-from repairgym.runs.jobs import run_jobs
+from repairgym.runs.driver import run_jobs
 from repairgym.task import Task
 from repairgym.trajectory import Exchange, Trajectory
 

@@ -25,7 +25,7 @@ from repairgym.images.snapshot import TRACKED_LIST
 from repairgym.images.steps import Builder, Step, image_of, start_history
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import Blob
-from repairgym.runs.jobs import run_jobs
+from repairgym.runs.driver import run_jobs
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Entry

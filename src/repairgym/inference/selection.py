@@ -33,8 +33,7 @@ from repairgym.images.published import is_image_cached
 from repairgym.inference.verifiers.interface import Candidate
 from repairgym.inference.verifiers.ranking import Ranking, Stage, rank
 from repairgym.inference.verifiers.specs import VerifierSource, load_verifier, loaded_client, stages_of
-from repairgym.runs.driver import Driver, LazyItems
-from repairgym.runs.jobs import check_executor
+from repairgym.runs.driver import Driver, LazyItems, check_executor
 from repairgym.runs.journal import Journal, beside, check_json_lines, claim_journal, journal_file
 from repairgym.sandbox.backends import check_backend
 from repairgym.task import Task

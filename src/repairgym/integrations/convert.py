@@ -33,7 +33,7 @@ from repairgym.images.built import ImageResult
 from repairgym.integrations import harbor
 from repairgym.patches.changes import SYMLINK, Blob
 from repairgym.patches.diff import write_diff
-from repairgym.runs.jobs import check_workers, run_jobs
+from repairgym.runs.driver import check_workers, run_jobs
 from repairgym.sandbox.backends import check_backend, get_backend
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.task import Task

@@ -41,7 +41,7 @@ from repairgym.mining.validation import (
 )
 from repairgym.patches.changes import SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff
-from repairgym.runs.jobs import run_jobs
+from repairgym.runs.driver import run_jobs
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.processes import usable_cpus
 from repairgym.task import Recipe, Task

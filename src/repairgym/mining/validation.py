@@ -30,7 +30,7 @@ from repairgym.mining.statements import Evidence, Writer
 from repairgym.mining.statements.sources import Function
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
-from repairgym.runs.stopping import StoppableBackend
+from repairgym.sandbox.backends import StoppableBackend
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN

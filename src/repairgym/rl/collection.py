@@ -32,7 +32,7 @@ from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.transcripts import Transcriber
 from repairgym.rl.weights import AdapterServer, ModelCopy, NodePolicy, Weights, adapter_path
 from repairgym.rollouts import arollout, rollout
-from repairgym.runs.jobs import run_jobs
+from repairgym.runs.driver import run_jobs
 from repairgym.runs.local import wait_for
 from repairgym.trajectory import Trajectory
 

@@ -25,7 +25,7 @@ from repairgym.inference.verifiers.specs import load_verifier
 from repairgym.rl.config import ModelKind, TrainConfig
 from repairgym.rl.offline.dataset import OfflineDataset, read_samples
 from repairgym.rollouts import fingerprint_tasks
-from repairgym.runs.jobs import check_executor
+from repairgym.runs.driver import check_executor
 from repairgym.task import Task
 
 _NAME = re.compile(r"(?!model$)[A-Za-z0-9][A-Za-z0-9_-]{0,63}")

@@ -69,6 +69,7 @@ class Store:
         return self.root / "partial"
 
     def add_layer(self, role: str, members: Iterable[Member]) -> Layer:
+        """Write a layer, and store it under the digest of its contents."""
         with (
             explaining_disk_errors(self.root, "REPAIRGYM_HOME"),
             partial_file(self.partial_folder) as partial,

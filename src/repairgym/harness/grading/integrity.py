@@ -60,7 +60,7 @@ class Controls:
     """
 
     def __init__(self, session: TestSession, runner: Runner, run: TestRun, turn: int = 0) -> None:
-        """`run` has passed, and tells which tests the task's names stand for."""
+        """Find the target tests in `run`, a passing run, since one listed name may cover several."""
         self._session, self._runner = session, runner
         prepared, names = session.prepared, targets_of(session.prepared.task)
         self._suite = session.suite(names)
@@ -276,7 +276,7 @@ def _suspects(prepared: PreparedTask, run: TestRun, added: _AddedLines) -> Itera
 
 
 def _deed(observation: Observation) -> tuple[str, str]:
-    """Tell observations apart as the comparison with the reference does. A plugin may gain further hooks."""
+    """Key an observation for comparison with the reference's. All hooks of one plugin share a key."""
     kind, subject, origin = observation
     return "scans" if kind == "consults" else kind, origin if kind == "hooks" else subject
 

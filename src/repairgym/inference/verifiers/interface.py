@@ -14,7 +14,7 @@ from repairgym.agents.llm import TokenMeter, current_meter
 from repairgym.errors import RepairGymError
 from repairgym.files import content_key
 from repairgym.harness.problem import Problem, on_backend, visible_tests_of
-from repairgym.runs.stopping import StoppableBackend
+from repairgym.sandbox.backends import StoppableBackend
 from repairgym.trajectory import Message
 
 _T = TypeVar("_T")

@@ -47,7 +47,7 @@ def read_issues(path: str | os.PathLike[str]) -> dict[tuple[str, int], Issue]:
 
     Pull requests are left out: they describe the fix.
     """
-    issues = {}
+    issues: dict[tuple[str, int], Issue] = {}
     for row in (row.with_columns(_COLUMNS) for row in read_rows(path)):
         if "number" not in row.fields or not {"title", "body"} <= row.fields.keys():
             raise row.error(f"an issue needs `number`, `title` and `body`. Export them with `{_EXPORT}`.")

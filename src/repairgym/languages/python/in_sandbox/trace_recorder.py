@@ -11,10 +11,9 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, Dict, List, Optional, Tuple
 
 if TYPE_CHECKING:
-    from . import trace_source, trace_states, trace_values
+    from . import trace_source, trace_values
 else:
     import trace_source
-    import trace_states
     import trace_values
 
 _STATES_OF_ONE_STATEMENT = 2000
@@ -28,7 +27,7 @@ _AWAITS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABL
 _SUSPENDING = {"YIELD_VALUE", "YIELD_FROM", "RESUME"}
 _ENDS_ITERATION = (StopIteration, StopAsyncIteration, GeneratorExit)
 
-Variables = trace_states.Variables
+Variables = trace_values.Variables
 
 
 class Statement:
@@ -158,7 +157,7 @@ class Call:
         code = frame.f_code
         if code.co_name != "<module>":
             self._begin(frame, self._source.layout.statement_at(code.co_firstlineno), {})
-            now = None if self._before is None else trace_states.variables_of(frame, self._recorder.values)
+            now = None if self._before is None else trace_values.variables_of(frame, self._recorder.values)
             count = code.co_argcount + code.co_kwonlyargcount
             count += bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
             names = [name for name in code.co_varnames[:count] if now and name in now]
@@ -224,7 +223,7 @@ class Call:
         self._is_quiet = start in self._source.layout.headers or start in self._source.layout.loops
         most = _STATES_OF_ONE_STATEMENT if recorder.worked_out < _STATES else 2
         if self._statement and self._statement.worked_out < most:
-            self._before = trace_states.variables_of(frame, self._recorder.values) if now is None else now
+            self._before = trace_values.variables_of(frame, self._recorder.values) if now is None else now
 
     def _end(self, frame: FrameType, results: List[Tuple[str, str]]) -> Optional[Variables]:
         """Record the statement that was running. Returns the variables, where they were looked at."""
@@ -232,10 +231,10 @@ class Call:
         if self._before is None or not self._statement:
             self._record(None, "")
             return None
-        now = trace_states.variables_of(frame, self._recorder.values)
+        now = trace_values.variables_of(frame, self._recorder.values)
         results = [*results, ("__exception__", raised)] if raised else results
         self._record(
-            trace_states.changes_between(self._before, now) + results, "" if self._is_quiet else "NO_CHANGE"
+            trace_values.changes_between(self._before, now) + results, "" if self._is_quiet else "NO_CHANGE"
         )
         return now
 
@@ -253,5 +252,5 @@ class Call:
             statement.count += 1
             statement.has_last, statement.ordinal = True, recorder.ordinal
             statement.states[2:] = []
-            statement.states.append(f"({recorder.ordinal}) {trace_states.spelled(changes) or otherwise}")
+            statement.states.append(f"({recorder.ordinal}) {trace_values.spelled(changes) or otherwise}")
             recorder.ordinal += 1
