@@ -30,3 +30,14 @@ def test_a_reply_without_thoughts_is_unchanged():
 def test_an_unfinished_draft_does_not_hide_the_end_of_the_thought(draft):
     answer = "```python\n<<<<<<< SEARCH\na\n=======\nb\n>>>>>>> REPLACE\n```"
     assert split_thoughts(f"{draft}\n</think>\n{answer}").answer == answer
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "It drops the <reasoning> tag. Here is my thought process: none.",
+        "```md\n### a.md\n<<<<<<< SEARCH\na\n=======\n```\n</think>\n<thought>\n>>>>>>> REPLACE\n```",
+    ],
+)
+def test_a_mark_in_a_sentence_or_after_an_edit_s_own_fence_is_text(answer):
+    assert split_thoughts(f"<think>Hm.</think>{answer}").answer == answer

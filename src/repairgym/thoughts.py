@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 _TAG = (
     r"(?!(?<=\w<)[A-Z][a-z])"  # Not a type's parameter, as in Vec<Thought>.
-    r"(?i:(?:\w{1,16}[:_|])?think(?:ing)?(?::\w{1,16}|_fast|_faster)?"
+    r"(?i:(?:\w{1,16}[:_|])?think(?:ing)?(?::\w{1,16}|_fast|_faster|_never_used_\w{32})?"
     r"|thoughts?|reasoning|reflection|scratch_?pad|analysis|inner_monologue)"
 )
 _FINAL_CHANNEL = r"<\|channel\|>final(?:<\|message\|>)?"
@@ -31,7 +31,7 @@ _MESSAGES = {
     r"<\|think\|>": r"<\|end\|>",  # Solar
     r"<\|content_thinking\|>": r"<\|end_message\|>",  # Inkling
     r"to=self<\|message\|>": r"<\|eo[mt]\|>",  # Muse
-    "Here is my thought process:": "Here is my response:",  # Granite
+    r"\AHere is my thought process:": "Here is my response:",  # Granite
 }
 _CLOSERS = [(re.compile(opener), re.compile(closer)) for opener, closer in (_PAIRS | _MESSAGES).items()]
 
@@ -47,7 +47,10 @@ _MARK_OR_CODE = re.compile(
     rf"(?=[<\[◁Hat`])(?:{MARK}|(?P<edit>^<<<<<<< SEARCH)|(?P<fence>(?<!`)`{{3,}}+)\w++[ \t\r]*+\n)", re.M
 )
 _EDIT_BOUNDARY = re.compile(r"^(?:<<<<<<< SEARCH|(?P<end>>>>>>>> REPLACE))", re.M)
-_FENCE_BOUNDARY = re.compile(r"^[ \t]*+`{3,}+(?P<end>[ \t\r]*+$)?|```\w++[ \t\r]*+\n", re.M)
+# An edit has its own end, and its lines may hold fences.
+_FENCE_BOUNDARY = re.compile(r"^[ \t]*+`{3,}+(?P<end>[ \t\r]*+$)?|```\w++[ \t\r]*+\n|^<<<<<<< SEARCH", re.M)
+_STARTS_QUOTATION = re.compile(r"""(?<=[\s(\[=][`"'])|(?<=\W[bfr]["'])""")
+_AFTER_WORD = re.compile(r"(?<=[\w,] )")
 
 
 class Thought(NamedTuple):
@@ -75,7 +78,7 @@ def split_thoughts(reply: str) -> SplitReply:
             boundary = (_EDIT_BOUNDARY if mark["edit"] else _FENCE_BOUNDARY).search(reply, position)
             if boundary and boundary["end"] is not None:
                 position = boundary.end()
-        elif not is_quoted(mark):
+        elif not (is_quoted(mark) or is_mentioned_opener(mark)):
             parts.append(reply[kept_from : mark.start()])
             if not (closer := closer_of(mark)):
                 return SplitReply(thoughts, "".join(parts).lstrip(), mark[0])
@@ -123,7 +126,23 @@ def ends_earlier_thought(mark: re.Match[str], *, has_thought: bool) -> bool:
 def is_quoted(mark: re.Match[str]) -> bool:
     """Tell whether a mark stands between a pair of quotes or backticks, as when prose mentions it."""
     before, after = mark.string[mark.start() - 1 : mark.start()], mark.string[mark.end() : mark.end() + 2]
+    if before == "`" and re.match(r"[\w)`]", mark.string[max(0, mark.start() - 2) : mark.start() - 1]):
+        return False  # The backtick ends code, and the one after the mark starts other code.
     return before in ("`", '"', "'") and after[:1] == before and after != "``"
+
+
+def may_be_mentioned(mark: re.Match[str]) -> bool:
+    """Tell whether a mark starts a quotation or stands as a word of a sentence, which is weak evidence."""
+    text, start, end = mark.string, mark.start(), mark.end()
+    is_word = _AFTER_WORD.match(text, start) and text.startswith((" ", ".", ",", ")"), end)
+    return bool(is_word or _STARTS_QUOTATION.match(text, start))
+
+
+def is_mentioned_opener(mark: re.Match[str]) -> bool:
+    """Tell whether prose only names an opening tag, as in "it drops <think> tags", with no closer nearby."""
+    if not (mark["opener"] and re.fullmatch(r"<[\w:]++>", mark[0]) and may_be_mentioned(mark)):
+        return False
+    return f"</{mark[0][1:]}" not in mark.string[mark.end() : mark.end() + 200]
 
 
 def starts_line(mark: re.Match[str]) -> bool:

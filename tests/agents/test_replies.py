@@ -45,6 +45,7 @@ def test_a_patch_needs_a_thought_from_anywhere(toy_task, reply, outcome):
     [
         (Reply("<think>I could", tool_calls=[TOUCH]), False),
         (Reply("<think>I will.</think>", tool_calls=[TOUCH]), True),
+        (Reply("I will keep the <think> tag.", tool_calls=[TOUCH]), True),
         (Reply(FENCED, reasoning="I will.", cut_off=True), True),
         (Reply("</think><function=bash><parameter=command>echo x=1 >a.py</parameter>", cut_off=True), False),
     ],

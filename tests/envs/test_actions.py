@@ -259,6 +259,61 @@ def test_a_sloppy_thought_is_still_a_thought(thought):
     assert parse_action(f"{thought}</think>\n{LS_JSON}") == [LS]
 
 
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "The parser drops <think> tags, and the <analysis> element.",
+        "It starts with `<think>\\n`.",
+        "I see. Here is my thought process: look first.",
+        '```python\nif x.startswith("<think>\\n"):\n```',
+        "```xml\n<reflection>\n```",
+        'It takes <name> <path>, and shows `<Route path="/">`.',
+        'It reads <parameter name="x"> but not </parameter> here.',
+        'It gives {"type": "input", ...} and {"id": 1, "args": [...]}.',
+        "Use four backticks (````) there.",
+        '```python\nx = {"name": "f", "args": args}\n```',
+        f'```python\nPROMPT = """\n{format_call("submit", {})}\n<function=submit></function>\n"""\n```',
+        "The issue says:\n> ```bash\n> tests/run.sh\n> ```",
+        f"{RM}\nIt is `x`</think>`x` is wrong.",
+    ],
+)
+@pytest.mark.parametrize("answer", LS_TEXTS)
+def test_what_prose_quotes_neither_runs_nor_stops_the_call(prose, answer):
+    assert parse_action(f"{prose}\n{answer}") == [LS]
+
+
+@pytest.mark.parametrize("call", LS_TEXTS[:3])
+@pytest.mark.parametrize("form", ["```xml\nCALL\n```", "```python\nCALL\n```", "```python\nx = 1\nCALL"])
+def test_a_call_may_be_fenced_or_follow_a_fence_that_was_left_open(form, call):
+    assert parse_action(form.replace("CALL", call)) == [LS]
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "<think>It splits on </think> and so",
+        '<think>It has x.split("</think>\\n").',
+        "Let me <think> about it.",
+        '```python\nPROMPT = """',
+    ],
+)
+def test_a_cut_leaves_open_whether_a_call_was_only_thought_or_quoted(start):
+    assert is_unsafe_if_cut_off(f"{start}\n{LS_MARKUP}\n", may_start_in_thought=False)
+    assert not is_unsafe_if_cut_off(f"{start}\n</think>\n{LS_MARKUP}\n", may_start_in_thought=False)
+
+
+def test_arguments_after_an_early_brace_are_not_lost_in_silence():
+    head = '<tool_call>{"name": "f", "arguments": {"old": "a"}'
+    assert not parse_action(head + ', "new": "b"}</tool_call>')[0].is_closed
+    with pytest.raises(ActionError, match="closed before its last arguments"):
+        parse_action(head + '}, "new": "b"}}</tool_call>')
+
+
+def test_comments_of_c_sharp_are_text_in_an_invoke():
+    arguments = {"new": '/// <param name="x">The x.</param>'}
+    assert parse_action(MARKUP["minimax"]("f", arguments)) == [ToolCall("f", arguments)]
+
+
 def test_an_unclosed_thought_runs_to_the_end():
     assert parse_action(f"{LS_JSON}<think>{LS_MARKUP}") == [LS]
     with pytest.raises(ActionError, match="<think> was not closed"):
@@ -459,6 +514,8 @@ UNITS = [
         '{"name":"',
         ',"a":"\\',
         "<think>",
+        "a <think> ",
+        "```a\n<think>",
         "</think>",
         "((",
         "$'",

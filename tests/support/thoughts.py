@@ -5,6 +5,7 @@ MARKS = [
         (f"<{tag}>", f"</{tag}>")
         for tag in ("think", "thinking", "reasoning", "THOUGHT", "seed:think", "mm:think")
     ),
+    (f"<think_never_used_{'5' * 32}>", f"</think_never_used_{'5' * 32}>"),
     ("[THINK]", "[/THINK]"),
     ("◁think▷", "◁/think▷"),
     ("<|open|>think<|sep|>", "<|close|>think<|sep|>"),

@@ -29,6 +29,7 @@ _MAX_VALUES = 2000
 _MAX_FALSE_STARTS, _MAX_REREAD_CHARS = 100, MAX_CHARS
 _NO_CALL = "No tool call was found."
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_CALL_KEYS = {*_ARGUMENT_KEYS, "name", "id", "type", "tool_name", "tool_call_id"}
 
 _NAME = r"[\w.:/-]{1,100}+"
 _NAMESPACE = r"(?:[\w-]{1,16}+:|[|｜]{1,2}DSML[|｜]{1,2}\ ?)?"
@@ -67,7 +68,8 @@ _TOKEN = re.compile(
     | (?P<stray> </{_NAMESPACE}(?:parameter|invoke|\w{{0,16}}arg_value)> | <\w{{0,16}}arg_key>
         | <parameter=\w{{1,64}}+> | <\|"\|>
         | <{_NAMESPACE}param(?:eter)?\ name="\w{{1,64}}+"(?:\ string="\w++")?> | <\|(?:open|close)\|>argument
-        | <\w{{1,64}}+(?:>\s*+<|\ )(?:file_?)?path[>=] | "\}}\}}\s*+</tool_call>
+        | <[a-z]\w{{0,64}}+(?:\ (?:file_?)?path= | >\s*+<(?:file_?)?path>(?=[^<]{{1,300}}+</))
+        | "\}}\}}\s*+</tool_call>
         | {re.escape(_MINIMAX)}<(?!/?tool_call>))
     )""",
     re.VERBOSE,
@@ -79,6 +81,9 @@ _DECORATED_NAME = re.compile(
 )
 _AFTER_WRAPPER = re.compile(r"\s*+(?:```json\s*+)?")
 _PYTHON_CALL = re.compile(r"\s*+(?:\[\s*+)?[\w.]++\(")
+_MORE_ARGUMENTS = re.compile(r'[\s}]*+,\s*+"\w++"\s*+:')
+_STARTS_LIKE_CALL = re.compile(r"\s*+[<{\[]")
+_BLOCK_QUOTE = re.compile(r"\n[ \t]*+>[ \t>]*+\Z")
 _ONLY_TAGS_LEFT = re.compile(r"(?:\s*+<[^<>\s]++>){0,4}\s*+\Z")
 _SPACE = re.compile(r"\s*+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -92,7 +97,7 @@ class ToolCall:
     name: str
     arguments: dict[str, Any]
     is_closed: bool = field(default=True, compare=False)
-    """False if the text ends before the call's last tag: a server stripped it, or the reply was cut off."""
+    """False if arguments may be missing: the text ends before the last tag, or keys stand beside them."""
 
 
 class ActionError(RepairGymError):
@@ -135,7 +140,8 @@ def is_unsafe_if_cut_off(text: str, *, may_start_in_thought: bool) -> bool:
         calls = scanner.scan()
     except ActionError:
         return False
-    return bool(calls) and (not calls[-1].is_closed or (may_start_in_thought and not scanner.has_thought))
+    may_be_thought = scanner.may_be_in_thought or (may_start_in_thought and not scanner.has_thought)
+    return bool(calls) and (not calls[-1].is_closed or may_be_thought or scanner.has_calls_in_code)
 
 
 def format_call(name: str, arguments: Mapping[str, Any]) -> str:
@@ -156,12 +162,21 @@ class _Scanner:
 
     def __init__(self, text: str) -> None:
         self.has_thought = False
+        self.may_be_in_thought = False
+        """The last mark of a thought was of doubtful meaning, which only a later closer would settle."""
         self._text = text
         self._calls: list[ToolCall] = []
         # Held back, because the end of a thought may yet show that the broken call was only a draft.
         self._problem: str | None = None
         self._calls_read = self._false_starts = 0
         self._open_fences: list[str] = []
+        # The number of calls and the problem before the open code block, to which its end goes back.
+        self._before_code: tuple[int, str | None] | None = None
+
+    @property
+    def has_calls_in_code(self) -> bool:
+        """Whether calls stand in a code block that was not closed, and so may be only quoted."""
+        return self._before_code is not None and len(self._calls) > self._before_code[0]
 
     def scan(self) -> list[ToolCall]:
         _check_size(self._text)
@@ -186,7 +201,7 @@ class _Scanner:
             case "header":
                 name = _NAME_IN_HEADER.match(token[0])
                 assert name
-                arguments, end = _decode_json(self._text, end)
+                arguments, end = _decode_tagged_json(self._text, end)
                 # A model that was taught our syntax may put a whole call within its own.
                 is_call = isinstance(arguments, dict) and set(arguments) == {"name", "arguments"}
                 self._add_data(arguments if is_call else {"name": name[1], "arguments": arguments}, end)
@@ -205,14 +220,14 @@ class _Scanner:
                 return self._read_bare_json(token)
             case "python":
                 return self._read_bare_python(token)
-            case "shell" if not self._open_fences:
+            case "shell" if not (self._open_fences or _is_in_block_quote(token)):
                 call, end = _read_shell(token)
                 self._add([call])
             case "shell":
                 self._open_fences.append(token["ticks"])
             case "fence":
-                self._track_fence(token["bar"], token["language"])
-            case "stray" if not self._open_fences:
+                self._track_fence(token)
+            case "stray" if not (self._open_fences or thoughts.may_be_mentioned(token)):
                 raise _Broken(f"{token[0][:80]} is not part of a call that can be read.", end)
         return end
 
@@ -234,21 +249,37 @@ class _Scanner:
             raise ActionError(self._problem or "Too much of the reply looks like broken calls.")
 
     def _read_thought(self, mark: re.Match[str]) -> int:
+        if thoughts.is_mentioned_opener(mark):
+            self.may_be_in_thought = True
+            return mark.end()
         if not (closer := thoughts.closer_of(mark)):
+            if self._open_fences:
+                self.may_be_in_thought = True
+                self._count_false_start()
+                return mark.end()
             if not self._calls:
                 raise ActionError(f"{mark[0]} was not closed, and calls inside a thought do not run.")
             return len(self._text)
         if thoughts.ends_earlier_thought(mark, has_thought=self.has_thought):
-            self._calls, self._problem, self._open_fences = [], None, []
-        self.has_thought = True
+            self._calls, self._problem, self._open_fences, self._before_code = [], None, [], None
+        self.has_thought, self.may_be_in_thought = True, thoughts.may_be_mentioned(closer)
         return closer.end()
 
-    def _track_fence(self, bar: str, language: str | None) -> None:
-        """Follow the code blocks of other languages, in which a shell block is only quoted."""
+    def _track_fence(self, fence: re.Match[str]) -> None:
+        """Follow the code blocks of other languages, in which a shell block is only quoted.
+
+        So is any other call, unless the block starts like one, since models also put real calls in fences.
+        """
+        bar, language = fence["bar"], fence["language"]
         if not language and self._open_fences:
             if bar.startswith(self._open_fences[-1]):
                 self._open_fences.pop()
-        elif language or bar.startswith("````"):
+            if self._before_code and not self._open_fences:
+                (count, self._problem), self._before_code = self._before_code, None
+                del self._calls[count:]
+        elif language or (bar.startswith("````") and thoughts.starts_line(fence)):
+            if not (self._open_fences or _STARTS_LIKE_CALL.match(self._text, fence.end())):
+                self._before_code = len(self._calls), self._problem
             self._open_fences.append(bar)
 
     def _read_wrapped(self, wrapper: re.Match[str]) -> int:
@@ -263,7 +294,7 @@ class _Scanner:
         if following and following.lastgroup in _CALL_TOKENS:
             return start
         if text.startswith(("{", "["), start):
-            data, end = _decode_json(text, start)
+            data, end = _decode_tagged_json(text, start)
             self._add_data(data, end)
             return end
         is_in_prose = (
@@ -280,7 +311,9 @@ class _Scanner:
             data, end = _decode_json(text, start)
         except (_Broken, ActionError) as error:
             end = error.end if isinstance(error, _Broken) else len(text)
-            if any(text.find(f'"{key}"', start, end) >= 0 for key in _ARGUMENT_KEYS):
+            read = text[start:end]
+            is_named = 'name"' in read
+            if '"arguments"' in read or (is_named and any(f'"{key}"' in read for key in _ARGUMENT_KEYS)):
                 raise
             self._count_false_start()
             return token.end()
@@ -302,6 +335,10 @@ class _Scanner:
         if isinstance(data, list) and _ONLY_TAGS_LEFT.match(self._text, end):
             self._add_data(data, end)
         return end
+
+
+def _is_in_block_quote(token: re.Match[str]) -> bool:
+    return bool(_BLOCK_QUOTE.search("\n" + token.string[max(0, token.start() - 80) : token.start()]))
 
 
 def _check_size(text: str) -> None:
@@ -336,6 +373,13 @@ def _decode_json(text: str, start: int) -> tuple[Any, int]:
         raise ActionError("The call's JSON is nested too deeply or holds too long a number.") from None
 
 
+def _decode_tagged_json(text: str, start: int) -> tuple[Any, int]:
+    data, end = _decode_json(text, start)
+    if _MORE_ARGUMENTS.match(text, end):
+        raise _Broken("The call's JSON is closed before its last arguments.", end)
+    return data, end
+
+
 def _calls_from_data(data: object) -> list[ToolCall]:
     items = data if isinstance(data, list) else [data]
     _check_count(len(items))
@@ -366,7 +410,7 @@ def _call_from_data(data: object) -> ToolCall:
         arguments = {}
     if not isinstance(arguments, Mapping) or not all(isinstance(key, str) for key in arguments):
         raise ActionError('The call\'s "arguments" are not a JSON object.')
-    return ToolCall(tool_name(name), dict(arguments))
+    return ToolCall(tool_name(name), dict(arguments), is_closed=set(call) <= _CALL_KEYS)
 
 
 def _is_meant_as_call(data: object, *, starts_line: bool) -> bool:
@@ -477,7 +521,8 @@ def _dialect(kind: str, namespace: str, element: str) -> _Dialect:
     else:
         prefix = re.escape(namespace)
         call, call_end = rf"<{prefix}{element} name=[^<>\n]{{1,100}}+>", f"</{prefix}{element}>"
-        tag = f"{prefix}param(?:eter)?"
+        # Only MiniCPM shortens the tag, and C#'s comments are full of the short one.
+        tag = f"{prefix}param(?:eter)?" if element == "function" else f"{prefix}parameter"
         parameter = rf"""<{tag} name=["']?(?P<key>[^<>"'\n]{{1,100}}+)[^<>\n]{{0,40}}+(?<!/)>"""
         opener, closer = rf"<{tag}[=\s>]", f"</{tag}>"
     any_parameter = parameter.replace("?P<key>", "?:")
