@@ -202,7 +202,7 @@ def retry_after(headers: Mapping[str, str]) -> float | None:
 def _message_in(body: str) -> str:
     try:
         found = json.loads(body)
-    except ValueError:
+    except (ValueError, RecursionError):
         return body
     for key in ("error", "detail", "message"):
         if isinstance(found, dict) and found.get(key):
@@ -394,7 +394,9 @@ def first_choice(answer: dict[str, Any]) -> dict[str, Any]:
     choice: dict[str, Any] = answer["choices"][0]
     _raise_error_in(choice)
     _raise_error_in(choice.get("message") or {})
-    reason = str(choice.get("finish_reason")).lower()
+    # OpenRouter may say "stop" where the provider behind it named a failure.
+    reason = " ".join(str(choice.get(x) or "") for x in ("finish_reason", "native_finish_reason"))
+    reason = reason.strip().lower()
     if _FILTERED_ENDING.search(reason):
         raise Failure(200, f"a content filter ended the reply with {reason}", is_final=True)
     if _FAILED_ENDING.search(reason):

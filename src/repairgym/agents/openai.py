@@ -4,12 +4,13 @@ It speaks Chat Completions until a server asks for the Responses API. Requests a
 translated at the edge, so episodes have the same form under both.
 """
 
+import json
 import logging
 import math
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -237,18 +238,23 @@ class OpenAIPolicy(Policy):
         choice, usage = first_choice(answer), answer.get("usage") or {}
         message, reason = choice["message"], str(choice.get("finish_reason") or "").lower()
         content = message.get("content") or message.get("refusal") or ""
+        thought_in_parts = ""
         if not isinstance(content, str):
+            thought_in_parts = "".join(_thought_in(x) for x in content if x.get("type") == "thinking")
             content = "".join(part["text"] for part in content if part.get("type") == "text")
         thoughts = {x: message[x] for x in _REASONING_FIELDS if message.get(x) or message.get(x) == ""}
         reply = Reply(
             content,
             cut_off=reason in _CUT_OFF,
             tool_calls=[{**x, "function": {**x["function"]}} for x in message.get("tool_calls") or ()],
-            reasoning=next((text for text in thoughts.values() if text and isinstance(text, str)), ""),
+            reasoning=next((x for x in thoughts.values() if x and isinstance(x, str)), thought_in_parts),
             prompt_tokens=_prompt_tokens(answer),
             sampled_tokens=int(usage.get("completion_tokens") or 0),
         )
         unseen = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
+        # Some servers give whole calls no finish reason, but half a call shows a stream that broke off.
+        if not (reason or all(map(_is_whole, reply.tool_calls))):
+            raise Failure(200, "the reply has half a call and no finish reason")
         if not reply.tool_calls:
             has_text = bool(content.strip())
             if not reason and (self._gives_finish_reasons or not has_text):
@@ -257,7 +263,8 @@ class OpenAIPolicy(Policy):
             spent = (
                 reply.sampled_tokens or unseen or int(usage.get("total_tokens") or 0) > reply.prompt_tokens
             )
-            has_sampled = spent or any(thoughts.values()) or (reply.cut_off and not usage)
+            has_thought = reply.reasoning.strip() or thoughts.get("reasoning_details")
+            has_sampled = spent or has_thought or (reply.cut_off and not usage)
             if not has_text and (reason == "tool_calls" or not has_sampled):
                 raise Failure(200, "the reply is empty")
         self._gives_finish_reasons |= bool(reason)
@@ -320,6 +327,22 @@ class OpenAIPolicy(Policy):
 
 def _greeting() -> Episode:
     return Episode("", messages=[{"role": "user", "content": "Hi."}])
+
+
+def _thought_in(part: dict[str, Any]) -> str:
+    """Return the text of a `thinking` part, which Mistral divides into parts again."""
+    thought = part.get("thinking") or ""
+    return thought if isinstance(thought, str) else "".join(each.get("text", "") for each in thought)
+
+
+def _is_whole(call: Mapping[str, Any]) -> bool:
+    arguments = call["function"].get("arguments")
+    try:
+        if arguments and isinstance(arguments, str):
+            json.loads(arguments, strict=False)
+    except ValueError:
+        return False
+    return bool(call["function"].get("name"))
 
 
 def _prompt_tokens(answer: dict[str, Any]) -> int:

@@ -124,7 +124,8 @@ def test_malformed_calls_are_answered_and_do_not_poison_the_history(toy_task):
         assert function["name"].isidentifier()
     assert all(message["content"] or message["tool_calls"] for message in sent)
     observations = [exchange.observations[0]["content"] for exchange in trajectory.exchanges()]
-    assert all("one JSON object" in observations[at] for at in (0, 1, 2, 4, 5))
+    assert all("one JSON object" in observations[at] for at in (0, 1, 2, 5))
+    assert "command" in observations[4]
     assert not any("<tool_call>" in text for text in observations)
     assert '\\"ls' in trajectory.turns[0].action
     assert trajectory.stop_reason == "submit"
@@ -170,6 +171,11 @@ FAULTS = {
     "null content": chat(None, tokens=(100, 0)),
     "blank content": chat("\n", tokens=(0, 0)),
     "empty thought": chat("", reasoning_content="", tokens=(100, 0)),
+    "blank thought": chat("", reasoning="\n", tokens=(100, 0)),
+    "too deep an error": Response("[" * 100_000, 500),
+    "provider's error": choice(message={"content": "Ha"}, finish_reason="stop", native_finish_reason="error"),
+    "half a call": choice(message={"tool_calls": [{"function": {"name": "bash", "arguments": '{"comm'}}]}),
+    "call without a name": choice(message={"tool_calls": [{"function": {"name": "", "arguments": ""}}]}),
     "no usage": choice(finish_reason="stop"),
     "no finish reason": Response(choice(finish_reason=None).body | {"usage": {"completion_tokens": 5}}),
     "half a thought": choice(message={"content": None, "reasoning": "Let me"}),
@@ -212,6 +218,20 @@ def test_a_text_may_lack_a_finish_reason_only_on_a_server_that_gives_none():
     with ScriptedServer(in_order(half, "Whole.", half, "Whole again.")) as server:
         assert converse(server.url, turns=3).text == "Whole again."
     assert [each.turn for each in server.requests] == [0, 1, 2, 2]
+
+
+def test_a_whole_call_needs_no_finish_reason():
+    whole = choice(message={"tool_calls": [{"function": {"name": "submit", "arguments": "{}"}}]})
+    with ScriptedServer(in_order("First.", whole, error(400))) as server:
+        assert converse(server.url, turns=2).tool_calls
+
+
+@pytest.mark.parametrize("thought", ["Hm.", [{"type": "text", "text": "Hm."}]])
+def test_a_thought_may_be_a_part_of_the_content(thought):
+    parts = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": "Yes."}]
+    with ScriptedServer(in_order(chat(parts))) as server:
+        reply = converse(server.url)
+    assert (reply.reasoning, reply.text) == ("Hm.", "Yes.")
 
 
 def test_an_address_that_only_serves_pages_stops_the_run(caplog):
