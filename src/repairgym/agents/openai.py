@@ -77,7 +77,7 @@ class OpenAIPolicy(Policy):
         self._refused: set[str] = set()
         self._needs_all_thoughts = self._gives_finish_reasons = False
         self._most_logprobs = _MOST_LOGPROBS
-        self._trusted_chars = 0.0
+        self._trusted_chars, self._sees_tools = 0.0, False
         self._client.wait_for(self._check_server())
 
     async def act(self, episode: Episode) -> Reply:
@@ -98,6 +98,7 @@ class OpenAIPolicy(Policy):
                 limit = None
         if await self._was_truncated(episode, answer.reply.prompt_tokens):
             raise self._truncation_error(episode, answer.reply.prompt_tokens)
+        await self._check_tools_arrive(episode, answer.reply)
         episode.state.update(used=answer.used, read=(len(episode.messages), answer.reply.prompt_tokens))
         for name, kept in (("thoughts", answer.thoughts), ("items", answer.items)):
             if kept:
@@ -298,6 +299,24 @@ class OpenAIPolicy(Policy):
             chars = math.inf  # The server's counts have nothing to do with the prompt.
         self._trusted_chars = max(self._trusted_chars, chars * _RECHECK_GROWTH)
         return False
+
+    async def _check_tools_arrive(self, episode: Episode, reply: Reply) -> None:
+        """Before an episode first ends as idle, find out whether the chat template leaves the tools out."""
+        self._sees_tools |= bool(reply.tool_calls)
+        is_due = self.native_calls and episode.tools and episode.turn + 1 == self._config.max_idle_replies
+        if self._sees_tools or not is_due:
+            return
+        # A server whose counts are made up gives the longer prompt the same count.
+        bare = await self._count(_greeting())
+        if (
+            0 < bare < reply.prompt_tokens
+            and await self._count(replace(_greeting(), tools=episode.tools)) == bare
+        ):
+            raise SetupError(
+                f"{self.name}: the server drops the tools, since the model's chat template has no place "
+                'for them. Set `tool_calls = "text"`.'
+            )
+        self._sees_tools = True
 
     async def _count(self, episode: Episode) -> int:
         """Have the server count a prompt's tokens. The count is 0 if it refuses the prompt."""

@@ -464,6 +464,21 @@ def test_a_count_that_falls_or_is_made_up_is_no_truncation():
     assert grow(lambda _: 1000, turns=5) == 5 + 2
 
 
+@pytest.mark.parametrize("tokens_of_tools", [0, 500])
+def test_a_model_is_idle_only_if_it_was_shown_the_tools(toy_task, tokens_of_tools):
+    def script(request):
+        return chat(
+            "Well.", tokens=(count(request.messages) + 1 + tokens_of_tools * ("tools" in request.body), 1)
+        )
+
+    with ScriptedServer(script) as server:
+        if tokens_of_tools:
+            assert rollout(toy_task, "openai:scripted", base_url=server.url)[0].stop_reason == "idle"
+        else:
+            with pytest.raises(SetupError, match=r'drops the tools.*tool_calls = "text"'):
+                rollout(toy_task, "openai:scripted", base_url=server.url)
+
+
 def test_secrets_reach_the_server_and_nothing_else(toy_task, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\n")
     caplog.set_level(logging.DEBUG, "repairgym")

@@ -66,6 +66,9 @@ def test_a_real_model_plays_through_a_real_server(served, toy_task, tmp_path):
     assert (filled.stop_reason, filled.truncated, filled.outcome) == ("context_full", True, "empty_patch")
     assert CONTEXT / 2 < filled.turns[-1].prompt_tokens < CONTEXT
 
+    with pytest.raises(SetupError, match="drops the tools"):
+        rollout(toy_task, policy, base_url=url, **SHORT | {"max_idle_replies": 1})
+
     with LLMClient(policy, EpisodeConfig(base_url=url, temperature=0, max_new_tokens=10)) as asker:
         assert "Paris" in asker.ask([{"role": "user", "content": "What is the capital of France?"}], seed=0)
     with pytest.raises(SetupError, match="requested 'absent'"):
