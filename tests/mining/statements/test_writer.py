@@ -12,6 +12,7 @@ from repairgym import InputError, PolicyError, Task
 from repairgym.agents.policy import ContextFull, Episode
 from repairgym.mining.candidates import CandidateRejected
 from repairgym.mining.statements import Evidence, Writer
+from repairgym.mining.statements.issues import read_issues
 from repairgym.mining.statements.report import new_names
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
@@ -120,6 +121,19 @@ def test_a_templates_comments_go_but_those_in_code_stay(export):
 def test_a_bad_export_is_refused_at_once(export, rows, cause):
     with pytest.raises(InputError, match=cause):
         Writer(export(*rows))
+
+
+@pytest.mark.parametrize("spell", [str.upper, str.title, " {} ".format])
+def test_an_exports_columns_are_read_in_any_letter_case(export, spell):
+    rows = [issue(1), issue(2, kind="pull"), issue(3) | {"pull_request": {"url": "x"}}]
+    found = read_issues(export(*({spell(key): value for key, value in row.items()} for row in rows)))
+    assert {key: x.text for key, x in found.items()} == {("example/calc", 1): "Issue 1\n\nIt is wrong."}
+
+
+def test_an_issue_may_be_given_twice_only_with_the_same_text(export):
+    assert len(read_issues(export(issue(1), issue(1), issue(1, "Theirs", "other/lib")))) == 2
+    with pytest.raises(InputError, match="row 2: issue 1 is here twice, with different texts"):
+        read_issues(export(issue(1), issue(1, "Edited.")))
 
 
 def test_an_issue_that_holds_the_fix_gives_way_to_a_report(export):
