@@ -92,6 +92,7 @@ class TaskChoice:
         if not (tasks := repairgym.load_tasks(source, **parsed)):
             say(f"Shard {self.shard} holds no task, so there is nothing to do.")
             raise typer.Exit
+        tasks.id_files = tuple(Path(x).expanduser() for x in map(_ids_file, self.ids or ()) if x)
         return tasks
 
 
@@ -121,11 +122,6 @@ def spread(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def gathering(**given: Any) -> None:
-        if given.get("out") and (lists := list(filter(None, map(_ids_file, given.get("ids") or ())))):
-            from repairgym.datasets.outputs import refuse_inputs
-
-            if not os.path.isdir(out := Path(given["out"]).expanduser()):
-                refuse_inputs([out], lists)
         for name, (kind, fields) in groups.items():
             given[name] = kind(**{field: given.pop(field) for field in fields})
         command(**given)

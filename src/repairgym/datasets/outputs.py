@@ -34,11 +34,12 @@ def real_path(path: str | os.PathLike[str]) -> Path:
 
 
 def paths_among(values: Iterable[object]) -> Iterator[Path]:
-    """Yield the paths that a command's arguments name. For tasks, that is the file that they came from."""
+    """Yield the paths that a command's arguments name. For tasks, those are their source and lists of ids."""
     for value in values:
-        path = value.origin if isinstance(value, TaskList) else value
-        if isinstance(path, str | os.PathLike) and "\0" not in str(path):
-            yield Path(os.path.expanduser(path))
+        if isinstance(value, TaskList):
+            yield from filter(None, (value.origin, *value.id_files))
+        elif isinstance(value, str | os.PathLike) and "\0" not in str(value):
+            yield Path(os.path.expanduser(value))
 
 
 def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[object]) -> None:
@@ -78,7 +79,8 @@ def name_from(out: Path, source: object) -> str | None:
     """Name a job's input so that the name holds from any working folder, and after the two move together."""
     if (path := next(paths_among([source]), None)) is None:
         return None
-    if os.path.exists(path):
+    # Tasks never come from a folder, though one may have the name of their set.
+    if os.path.exists(path) and not (isinstance(source, TaskList) and os.path.isdir(path)):
         return os.path.relpath(real_path(path), real_path(out).parent)
     _, is_on_hub, name = str(path).rpartition("/hf:")
     return f"hf:{name}" if is_on_hub else path.name
@@ -146,7 +148,8 @@ class Output:
             what = "not a folder" if is_folder else "a folder" if os.path.isdir(path) else "not a plain file"
             raise InputError(f"{path}: this is {what}. Give another --out.")
         refuse_inputs([path], self._inputs)
-        for folder in map(real_path, self._inputs):
+        # The starter set has a name and no path, so a folder that is named after it is no input.
+        for folder in (real_path(x) for x in self._inputs if x.name != "starter"):
             if folder in real.parents and os.path.exists(real):
                 raise InputError(f"{path}: this is part of an input, and would be lost. Give another --out.")
         nearest = next(folder for folder in real.parents if os.path.exists(folder))

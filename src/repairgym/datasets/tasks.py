@@ -81,6 +81,8 @@ class TaskList(Sequence[Task]):
     ids: tuple[str, ...]
     origin: Path | None = None
     """The file that they were read from."""
+    id_files: tuple[Path, ...] = ()
+    """The files whose ids chose them. Like `origin`, these are inputs that no output may replace."""
     _blank: frozenset[str]
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
@@ -107,7 +109,7 @@ class TaskList(Sequence[Task]):
         """Select tasks by id, without decoding or copying any."""
         part = TaskList()
         part._spool, part._extents = self._spool, {name: self._extents[name] for name in ids}
-        part.ids, part.origin = tuple(part._extents), self.origin
+        part.ids, part.origin, part.id_files = tuple(part._extents), self.origin, self.id_files
         part._blank = self._blank
         return part
 
@@ -194,7 +196,7 @@ def load_tasks(
     loaded = tasks if isinstance(tasks, TaskList) else TaskList(tasks)
     selection.check(name)
     if isinstance(source, TaskList):
-        loaded.origin = source.origin
+        loaded.origin, loaded.id_files = source.origin, source.id_files
     elif isinstance(source, str | os.PathLike):
         loaded.origin = Path(os.path.expanduser(name)).absolute()
     return loaded
