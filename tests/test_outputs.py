@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from histories import START, checking, edit
+from typer.main import get_command
 from typer.testing import CliRunner
 
 import repairgym
@@ -149,6 +150,17 @@ JOBS = [
 ]
 
 
+def test_every_command_that_has_an_output_is_among_the_jobs():
+    def writers(command, words=()):
+        if any(x.name == "out" for x in command.params):
+            yield words
+        for name, inner in getattr(command, "commands", {}).items():
+            yield from writers(inner, (*words, name))
+
+    lines = [tuple(each.values[0].split()) for each in JOBS]
+    assert set(writers(get_command(app))) == {x[: 2 if x[0] == "tasks" else 1] for x in lines}
+
+
 @pytest.mark.parametrize(("line", "other", "out", "reads"), JOBS)
 def test_no_byte_is_lost(line, other, out, reads, request):
     draw = random.Random(line)
@@ -205,6 +217,9 @@ def test_no_byte_is_lost(line, other, out, reads, request):
         ("eval tasks.jsonl --run_id r -p x/A.r.json", "a.jsonl"),
         ("rollout --policy reference --limit 1 x/run-tasks.jsonl", "tasks.jsonl"),
         ("tasks convert --format harbor x/calc-0/tasks.jsonl", "tasks.jsonl"),
+        ("eval tasks.jsonl -p a.jsonl --ids x/report.json", "ids.txt"),
+        ("rollout tasks.jsonl --policy reference --ids x/run-tasks.jsonl", "ids.txt"),
+        ("tasks convert tasks.jsonl --format harbor --ids x/calc-0/ids.txt", "ids.txt"),
         ("train --model absent x/rollouts/tasks.jsonl", "tasks.jsonl"),
     ],
 )
@@ -216,6 +231,58 @@ def test_a_folder_s_file_that_is_an_input_is_never_replaced(line, place):
         result = CliRunner().invoke(app, [*line.split(), "--out", "x", *more])
         assert "an input, and would be lost" in str(result.exception)
     assert before.items() <= contents().items()
+
+
+@pytest.mark.parametrize(
+    ("line", "side_file"),
+    [("validate", "x.report.jsonl"), ("select -p a.jsonl --verifiers vote", "x.report.json")],
+)
+def test_a_list_of_ids_is_never_replaced_by_a_side_file(line, side_file):
+    shutil.copy("ids.txt", side_file)
+    assert not run(f"{line} tasks.jsonl --ids {side_file} --out x.jsonl --overwrite")
+    assert read_ids(side_file) == NAMES
+
+
+@pytest.mark.parametrize(
+    "line", ["tasks convert starter --format repairgym", "export first --exclude starter"]
+)
+def test_a_folder_that_is_named_after_the_starter_set_is_no_input(line):
+    for out in ("far/x.jsonl", "starter/x.jsonl") * 2:
+        assert run(line, "--out", out)
+
+
+def test_patches_in_memory_replace_only_a_choice_that_is_still_among_them():
+    def select(patches, **more):
+        repairgym.select("tasks.jsonl", patches, out="x.jsonl", verifiers=["vote"], **more)
+        return [row.get("model_patch") for row in read_rows("x.jsonl")]
+
+    first, second = (diff({CALC: BUGGY.replace("a - b", x)}) for x in ("a * b", "a + b"))
+    assert select({"calc-0": first}) == select({"calc-0": first}) == [first]
+    for others in ({"calc-0": second}, {"calc-1": first}):
+        with pytest.raises(InputError, match="other candidates for calc-0"):
+            select(others)
+    assert select({"calc-0": [first, second, second]}) == [second]
+    assert select({"calc-0": first}, overwrite=True) == [first]
+
+
+def test_two_models_shards_add_up_under_one_run_id_in_any_order():
+    for model, index in (("a", 1), ("b", 0), ("a", 0), ("b", 1), ("a", 1)):
+        assert run(f"eval tasks.jsonl -p {model}.jsonl --run_id r --shard {index}/2")
+    for model in "AB":
+        assert json.loads(Path(f"{model}.r.json").read_text())["submitted_ids"] == NAMES
+        assert sorted(os.listdir(f"logs/run_evaluation/r/{model}")) == NAMES
+
+
+@pytest.mark.parametrize(
+    ("line", "out"),
+    [("view first", "first/report.html"), ("eval tasks.jsonl -p a.jsonl --run_id r", "A.r.json")],
+)
+def test_a_file_where_an_output_goes_by_default_is_kept(line, out):
+    Path(out).write_text("mine")
+    assert not run(line)
+    assert Path(out).read_text() == "mine"
+    assert run(line, "--overwrite")
+    assert run(line)
 
 
 def test_an_output_that_was_edited_is_no_longer_the_job_s():

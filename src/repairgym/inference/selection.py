@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from repairgym.agents.config import OPERATIONAL, ConfigSource, EpisodeConfig
 from repairgym.agents.specs import PolicySource
-from repairgym.datasets.outputs import Output, added_up, name_from
+from repairgym.datasets.outputs import Output, added_up, name_from, other_job
 from repairgym.datasets.predictions import PredictionSource, load_predictions
 from repairgym.datasets.rows import read_rows
 from repairgym.datasets.runs import Run, load_run, read_manifest, run_files
@@ -131,6 +131,8 @@ def select(
             is_own=lambda: _is_selected(path, order, offers),
             parts=dict.fromkeys(ids, content_key([name_from(path, x) for x in places])[:16]),
         )
+        if not places and output.has_earlier(path):
+            _refuse_lost_choices(path, ids, offers)
         claim_journal(output, journal_file(path), "ranking")
         journal = stack.enter_context(closing(Journal(journal_file(path), output.locked)))
         ranked = rank_tasks(selected.only(offered), offers, stages, loaded, journal)
@@ -196,6 +198,17 @@ def _is_selected(out: Path, order: list[str], offers: Mapping[str, Sequence[Cand
         )
     except (LookupError, TypeError):
         return False
+
+
+def _refuse_lost_choices(
+    out: Path, ids: Sequence[str], offers: Mapping[str, Sequence[CandidateRecord]]
+) -> None:
+    """Refuse to drop a chosen patch that is no longer a candidate, since patches in memory have no name."""
+    wanted = set(ids)
+    for row in read_rows(out):
+        name, patch = row.text("instance_id"), row.get("model_patch")
+        if name in wanted and all(offer.patch != patch for offer in offers.get(name, ())):
+            raise other_job(out, f"other candidates for {name}")
 
 
 def _rankings_of(entries: Mapping[str, Mapping[str, Any]], journal: Journal) -> dict[str, Ranking]:
