@@ -66,7 +66,8 @@ def inputs(toy_task, toy_image, tmp_path_factory):
         repairgym.evaluate(tasks, folder / f"{name}.jsonl", out=folder / f"graded-{name}")
     (folder / "patch.toml").write_text('env = "repairgym/Patch-v0"\n')
     (folder / "ids.txt").write_text("\n".join(NAMES))
-    (folder / "recipe.toml").write_text('test_args = ["-x"]\n')
+    (folder / "seed.toml").write_text("seed = 1\n")
+    (folder / "recipe.toml").write_text('test_args = ["--strict-markers"]\n')
     return folder
 
 
@@ -142,7 +143,7 @@ JOBS = [
     ),
     job(
         "train first --method sft --steps 1 --model {model}",
-        ("--method sft", "--method judge"),
+        ("--steps", "--config seed.toml --steps"),
         "x",
         RUN,
         slow=True,
