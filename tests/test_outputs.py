@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from agents.scripted_server import ScriptedServer, error
 from histories import START, checking, edit
 from typer.main import get_command
 from typer.testing import CliRunner
@@ -387,13 +388,21 @@ def test_ids_come_from_files_and_the_command_line_together():
     assert json.loads(Path("x/report.json").read_text())["submitted_ids"] == ["calc-2", "calc-3"]
 
 
-def test_a_login_builds_its_task_and_is_in_no_output(toy_task, monkeypatch):
-    source = f"https://{LOGIN}example.invalid/calc.git"
+@pytest.fixture
+def empty_host():
+    """A server that has neither repositories nor images."""
+    with ScriptedServer(lambda _: error(404, "Not found.")) as server:
+        yield server.url.split("/")[2]
+
+
+def test_a_login_builds_its_task_and_is_in_no_output(toy_task, monkeypatch, empty_host):
+    source = f"https://{LOGIN}{empty_host}/calc.git"
     served = {"COUNT": "1", "KEY_0": f"url.{toy_task.source}.insteadOf", "VALUE_0": source}
     for name, value in served.items():
         monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
     row = next(read_rows("tasks.jsonl")).fields | {"source": source, "repo": ""}
-    broken = [{"base_commit": "absent"}, {"image": f"{LOGIN}example.invalid/calc:1"}]
+    broken = [{"base_commit": "absent"}, {"image": f"{LOGIN}{empty_host}/calc:1"}]
+    broken.append({"source": f"http://{empty_host}/calc?private_token=hunter2"})
     write_rows(
         [row, *(row | x | {"instance_id": y} for x, y in zip(broken, NAMES[1:], strict=False))], "t.jsonl"
     )

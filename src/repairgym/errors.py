@@ -23,6 +23,7 @@ _LOGIN = re.compile(
     r"""(?<=://)(?<!ssh://)[^/\s]*@  # A token may stand alone, but SSH's user is no secret and is needed.
     | (?<=ssh://)[^/\s:]*:[^/\s]*@
     | (?<![^\s'"(])[^/\s:@'"(]+:[^/\s]+@(?=[\w.-]+(?::\d+)?/)  # An image's name has no scheme.
+    | (?<=[\w/])\?[\w=&%.-]{0,200}?(?:token|key|secret|password)=[^\s'"]*[^\s'":.]
     | (?<=\.git)\?[^\s'"]*[^\s'":.]""",
     re.IGNORECASE | re.VERBOSE,
 )

@@ -239,7 +239,7 @@ def test_a_benchmarks_tasks_are_dropped_under_any_name(tmp_path, exported):
     assert report.dropped == {"overlap": 6}
     assert "benchmark.jsonl" in report.card.read_text("utf-8")
     assert str(tmp_path) not in report.card.read_text("utf-8")
-    with pytest.raises(InputError, match="the benchmark to exclude"):
+    with pytest.raises(InputError, match="this is an input"):
         export(run, out=tmp_path / "benchmark.jsonl", exclude=tmp_path / "benchmark.jsonl")
 
 

@@ -81,7 +81,9 @@ def test_steps_read_the_same_from_a_run_and_from_its_exports(tmp_path, name):
 
     export(run, format="step-preferences", out=out, overwrite=True)
     assert (list(read_step_pairs(out)), list(read_step_pairs(out, 0.8))) == (pairs, pairs[1::2])
-    assert export(run, format="step-preferences", out=out, min_margin=0.8).rows == {"train": 2}
+    assert export(run, format="step-preferences", out=out, min_margin=0.8, overwrite=True).rows == {
+        "train": 2
+    }
     with pytest.raises(InputError, match="Give the run, or export it as step-values"):
         list(read_siblings(out))
 

@@ -26,6 +26,7 @@ from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, FileCh
 from repairgym.store.disk import blame_full_disk
 from repairgym.store.processes import run_subprocess
 from repairgym.store.scratch import Scratch
+from repairgym.task import public_address
 
 if TYPE_CHECKING:
     import git
@@ -273,7 +274,8 @@ def _git_in(folder: Path | None, location: str) -> Iterator["git.Git"]:
         said = str(error.stderr).strip().removeprefix("stderr: ")
         if folder and folder.is_relative_to(Scratch.current().owned):
             blame_full_disk(said, folder)
-        raise SourceUnavailable(f"git could not read {location}: {said}. Check its path or URL.") from None
+        place = public_address(location)
+        raise SourceUnavailable(f"git could not read {place}: {said}. Check its path or URL.") from None
     finally:
         run.clear_cache()
 

@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 KINDS = (*mutation.KINDS, model_bugs.KIND, COMBINED)
 _SYNTHESIS_VERSION = 1
 """Part of the journal's keys. Raise it when the same bug could have another outcome."""
-_SURVEY, _SURVEY_OPENING = "survey.json", rb'\{\s*"repairgym_format":\s*\d+,\s*"key":'
+_SURVEY, _SURVEY_MARK = "survey.json", rb'"repairgym_format":\s*\d+,\s*"key":\s*"\w+",\s*"tests":'
 _BATCH, _REBUILT_BATCH, _MODEL_BATCH = 20, 8, 4
 
 
@@ -90,7 +90,7 @@ def synth(
         overwrite=overwrite,
     )
     survey_file = beside(pipeline.out, _SURVEY)
-    pipeline.output.claim(survey_file, lambda: bool(re.match(_SURVEY_OPENING, survey_file.read_bytes())))
+    pipeline.output.claim(survey_file, lambda: bool(re.search(_SURVEY_MARK, survey_file.read_bytes())))
     with closing(writer), pipeline:
         prepared, survey = _surveyed(snapshot, pipeline.backend, pipeline.out)
         can_fork = prepared.runner.can_start_pytest
