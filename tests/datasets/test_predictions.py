@@ -34,6 +34,13 @@ def test_columns_are_read_in_any_spelling(load, spell):
     assert load(*rows) == load(dict(zip("ab", rows, strict=True))) == EXPECTED
 
 
+def test_a_second_try_is_the_sample_that_rates_count(load):
+    rows = [
+        {"instance_id": "a", "model_name_or_path": x[0], "model_patch": x} for x in ("m1", "n1", "m2", "m3")
+    ]
+    assert [(x.sample, x.patch) for x in load(*rows)["a"]] == list(enumerate(["m3", "m1", "m2", "n1"]))
+
+
 def test_one_row_is_not_taken_for_a_mapping(load):
     assert load(ROWS[0]) == {"a": EXPECTED["a"]}
 
@@ -46,7 +53,7 @@ def test_only_a_row_that_repeats_in_every_column_is_dropped_and_it_is_counted(lo
     later, again = {**ROWS[0], "model_patch": "later"}, {**ROWS[0], "cost": {"usd": 2}}
     loaded = load(*ROWS, later, dict(reversed(ROWS[0].items())), again, later)
     first = ROWS[0]["model_patch"]
-    assert [(x.sample, x.patch) for x in loaded["a"]] == [(0, first), (1, "later"), (2, first)]
+    assert [(x.sample, x.patch) for x in loaded["a"]] == [(0, first), (1, first), (2, "later")]
     assert loaded.duplicates == 2
     assert "duplicate rows, which are dropped: 2" in caplog.text
 

@@ -31,7 +31,7 @@ def tasks():
 def predictions():
     files = sorted(Path(DATA).glob("predictions/*/*preds.json*"))
     assert len(files) == 4
-    return [x for file in files for [x] in load_predictions(file).values() if x.patch]
+    return [x for file in files for samples in load_predictions(file).values() for x in samples if x.patch]
 
 
 def tree_that_fits(files):

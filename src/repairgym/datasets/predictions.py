@@ -101,7 +101,11 @@ def _in_file(path: _Path) -> Predictions:
         if len({x.sample for x in samples}) == len(samples):
             samples.sort(key=lambda x: x.sample)
         else:
-            ordered = sorted(samples, key=lambda x: (models[x.model], x.sample))
+            # Rates count the first sample, and SWE-bench a model's last row, which is often a second try.
+            last = {(x.model, x.sample): x for x in samples}
+            ordered = sorted(
+                samples, key=lambda x: (models[x.model], x.sample, x is not last[x.model, x.sample])
+            )
             samples[:] = (replace(x, sample=number) for number, x in enumerate(ordered))
             renumbered += 1
     if renumbered:
