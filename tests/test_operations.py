@@ -159,7 +159,7 @@ def test_a_hang_that_the_patch_causes_is_its_own_failure(toy_task, backend):
 def test_many_resets_at_once_each_get_a_sandbox_of_their_own(toy_task, toy_image, backend, monkeypatch):
     count, starting, crowds = 12, set(), []
     if backend == "docker":
-        monkeypatch.setattr(os, "cpu_count", lambda: 1)
+        monkeypatch.setattr("repairgym.sandbox.docker.usable_cpus", lambda: 1)
         backend = type(get_backend("docker"))()
         create = backend.client.create_container
 

@@ -101,6 +101,7 @@ def test_a_failing_install_gets_its_log_and_status_1_while_other_tasks_are_built
 @pytest.mark.parametrize("command", ["validate", "select --predictions {tmp}/predictions.jsonl"])
 def test_part_of_a_task_file_is_never_written_over_the_whole(command, task_file, tmp_path):
     before = task_file.read_bytes()
+    (tmp_path / "predictions.jsonl").write_text('{"instance_id": "calc-0", "model_patch": ""}')
     arguments = [
         *command.format(tmp=tmp_path).split(),
         task_file,

@@ -99,13 +99,14 @@ def test_harbor_folders_have_safe_names_and_replace_only_our_own(toy_task, tmp_p
     odd = toy_task.model_copy(update={"instance_id": '../a "b"\n😀'})
     (tmp_path / "calc-1").mkdir()
     (tmp_path / "calc-1/notes").write_text("Mine.")
+    with pytest.raises(InputError, match="calc-1: this command did not write it"):
+        repairgym.convert_tasks([toy_task, odd], format="harbor", out=tmp_path)
     for _ in range(2):
-        with pytest.raises(InputError, match=r"(?s)1 of 2 tasks.*repairgym did not write it"):
-            repairgym.convert_tasks([toy_task, odd], format="harbor", out=tmp_path)
+        repairgym.convert_tasks([odd], format="harbor", out=tmp_path)
     [settings] = tmp_path.glob("*/task.toml")
     assert tomllib.loads(settings.read_text("utf-8"))["metadata"]["instance_id"] == odd.instance_id
     assert (tmp_path / "calc-1/notes").read_text() == "Mine."
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len([x for x in tmp_path.iterdir() if x.is_dir()]) == 2
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_the_command_passes_official_rows_through_and_keeps_them_when_another_fa
     failure = cli("tasks", "convert", source, "--format", "swebench", "--out", out, status=2)
     assert "calc-2: FAIL_TO_PASS is empty" in failure.stderr
     assert [task.image for task in repairgym.load_tasks(out)] == ["acme/calc:1"]
-    cli("tasks", "convert", source, "--format", "repairgym", "--out", out, "--rebuild")
+    cli("tasks", "convert", source, "--format", "repairgym", "--out", out, "--rebuild", "--overwrite")
     assert repairgym.load_tasks(out) == repairgym.load_tasks(source, rebuild=True)
 
 

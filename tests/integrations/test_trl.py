@@ -168,7 +168,7 @@ def test_dpo_takes_a_step_on_preferences(run, tokenizer, tmp_path):
 def test_dpo_takes_a_step_on_step_preferences(tokenizer, tmp_path, name):
     repairgym.export([searched_episode()], format="step-values", out=tmp_path / name)
     assert load(tmp_path / name)["value"][:] == [0.4375, 1, 0.25, 1, 0, 1]
-    repairgym.export([searched_episode()], format="step-preferences", out=tmp_path / name)
+    repairgym.export([searched_episode()], format="step-preferences", out=tmp_path / name, overwrite=True)
     trainer = trl.DPOTrainer(
         make_model(tokenizer),
         make_model(tokenizer),

@@ -104,10 +104,12 @@ def test_the_rows_hold_the_fix_alone_and_a_fresh_grading_agrees(mined):
 
 def test_the_command_resumes_and_splits_by_date(mined):
     whole, (merge, fix) = mined.out.read_bytes(), load_tasks(mined.out)
-    done = cli("mine", mined.folder, "--out", mined.out, "--issues", mined.issues, "--until", "2023-01-10")
+    narrower = ("mine", mined.folder, "--out", mined.out, "--issues", mined.issues, "--until", "2023-01-10")
+    assert "would be lost" in cli(*narrower, status=2).stderr
+    done = cli(*narrower, "--overwrite")
     assert (list(load_tasks(mined.out)), "Resuming" in done.stderr) == ([fix], True)
     assert re.search(r"candidates +tried +1\s+tasks +1", done.stdout)
-    mine(mined.folder, mined.out, issues=mined.issues, since="2023-01-11")
+    mine(mined.folder, mined.out, issues=mined.issues, since="2023-01-11", overwrite=True)
     assert list(load_tasks(mined.out)) == [merge]
     assert mine(mined.folder, mined.out, issues=mined.issues)[0] == mined.funnel
     assert mined.out.read_bytes() == whole

@@ -27,7 +27,7 @@ from repairgym.task import OUR_IMAGES
 MTIME = 946_684_800
 """Our files are dated 2000-01-01, so any later edit is newer than all that was built from them."""
 WHITEOUT = ".wh."
-MOUNT_POINTS = {".repairgym", ".repairgym/changes", "dev", "etc", "etc/hosts", "etc/resolv.conf", "proc"}
+MOUNT_POINTS = {".repairgym", ".repairgym/changes", "dev", "proc"}
 """bubblewrap makes these while it can still see the host's files, so a symlink there is not unpacked."""
 _MAX_NAME_BYTES = 255
 _MAX_PATH_BYTES = 3000

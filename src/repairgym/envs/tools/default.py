@@ -29,7 +29,7 @@ _BAD_PATTERN = 65
 MAX_REPLY_CHARS = 16_000
 _OUTCOME_CHARS = 3000
 _REPORT_SECONDS = 60
-_PROGRAMS = [f"trace_{name}.py" for name in ("values", "states", "source", "recorder", "runner", "report")]
+_PROGRAMS = [f"trace_{name}.py" for name in ("values", "source", "recorder", "runner", "report")]
 _COMMENT = re.compile(r"  # \(\d+\) .*")
 _RUN = f"exec python {RUNNER_DIR}/trace_runner.py"
 
