@@ -121,13 +121,14 @@ UNPACKED_DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", UNPACKED_DAMAGE)
-@pytest.mark.parametrize("when", ["mounted", "between processes", "before it had a seal"])
+@pytest.mark.parametrize("when", ["mounted", "watched", "between processes", "before it had a seal"])
 def test_a_damaged_unpacked_layer_is_restored(store, layer, damage, when):
     mounted = mount(store, layer)
     whole = contents(top := mounted.folders[0])
-    mounted.check()
+    for _ in range(5 if when == "watched" else 1):
+        mounted.check()
     UNPACKED_DAMAGE[damage](top)
-    if when == "mounted":
+    if when in ("mounted", "watched"):
         with pytest.raises(StoreDamaged, match="changed under a sandbox"):
             mounted.check()
     else:
@@ -293,6 +294,20 @@ def test_a_damaged_snapshot_is_built_again_and_damaged_results_are_run_again(toy
     assert repairgym.grade(toy_task, WRONG).outcome == "unresolved"
     flip(Store.current().layer_file(prepare(toy_task).image.layers[-1]), b"a - b", b"a / b")
     assert repairgym.grade(toy_task, diff({"calc/__init__.py": FIXED})).resolved
+
+
+@pytest.mark.parametrize(("most_watches", "walks"), [(100, 0), (2, 4)])
+def test_a_much_used_layer_is_not_walked_again_while_it_can_be_watched(
+    store, layer, monkeypatch, most_watches, walks
+):
+    monkeypatch.setattr(scratch_module, "_MOST_WATCHES", most_watches)
+    mounted, walked, seal_of = mount(store, layer), [], scratch_module._seal_of
+    for _ in range(3):
+        mounted.check()
+    monkeypatch.setattr(scratch_module, "_seal_of", lambda x: walked.append(x) or seal_of(x))
+    for _ in range(4):
+        mounted.check()
+    assert len(walked) == walks
 
 
 def test_a_spent_quota_gives_no_verdict(toy_task, monkeypatch):

@@ -2,7 +2,7 @@
 
 An unpacked layer is compared with its tar file once a boot and once a day, and then gets a seal: a hash of
 its files' change times, which no write can keep. Checking a seal reads no file, and so is cheap enough to
-follow every use of a sandbox whose outcome counts.
+follow every use of a sandbox whose outcome counts. For much-used layers, inotify spares even that.
 """
 
 import hashlib
@@ -15,11 +15,14 @@ import subprocess
 import tempfile
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+
+from inotify_simple import INotify, flags
 
 from repairgym.errors import SandboxError, SetupError
 from repairgym.store.disk import acquire, blame_spent_quota, locked
@@ -29,12 +32,18 @@ from repairgym.store.processes import on_exit
 
 log = logging.getLogger(__name__)
 
+_WRITES = flags.MODIFY | flags.ATTRIB | flags.CLOSE_WRITE | flags.CREATE | flags.DELETE
+_MOVES = flags.MOVED_FROM | flags.MOVED_TO | flags.MOVE_SELF | flags.DELETE_SELF
+_CHECKS_BEFORE_WATCHING = 3
+_MOST_WATCHES = 4096
+"""Each folder takes one, from an allowance that the user's other programs share."""
+
 
 def remove_tree(root: str | Path) -> None:
     """Remove what untrusted code left: any depth, any modes, and no symlink is followed."""
-    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    opening = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     try:
-        fd = os.open(root, flags)
+        fd = os.open(root, opening)
     except FileNotFoundError:
         return
     entered: list[tuple[str, list[str]]] = []
@@ -43,13 +52,13 @@ def remove_tree(root: str | Path) -> None:
         while names or entered:
             if not names:
                 name, names = entered.pop()
-                fd, left = os.open("..", flags, dir_fd=fd), fd
+                fd, left = os.open("..", opening, dir_fd=fd), fd
                 os.close(left)
                 os.rmdir(name, dir_fd=fd)
             elif stat.S_ISDIR(mode := os.lstat(name := names.pop(), dir_fd=fd).st_mode):
                 if mode & 0o700 != 0o700:
                     os.chmod(name, 0o700, dir_fd=fd)
-                fd, left = os.open(name, flags, dir_fd=fd), fd
+                fd, left = os.open(name, opening, dir_fd=fd), fd
                 os.close(left)
                 entered.append((name, names))
                 names = os.listdir(fd)
@@ -85,6 +94,7 @@ class Scratch:
         self._pid = os.getpid()
         self._held: set[str] = set()
         self._checked: set[str] = set()
+        self.seals = _PresentSeals()
         with explaining_disk_errors(root, "REPAIRGYM_SCRATCH"), locked(root / "locks" / "processes"):
             self._sweep()
             acquire(self.owned / "alive")
@@ -242,6 +252,45 @@ def _seal_of(folder: Path) -> str:
     return "" if done.returncode else hashlib.sha256(done.stdout).hexdigest()
 
 
+class _PresentSeals:
+    """Computes folders' seals, and remembers those of watched folders until the kernel reports a change."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._events: INotify | None = None
+        self._checks: Counter[Path] = Counter()
+        self._known: dict[Path, str] = {}
+        self._watches = 0
+
+    def of(self, folder: Path) -> str:
+        with self._lock:
+            if self._events and self._events.read(timeout=0):
+                self._events.close()
+                self._events, self._checks, self._known, self._watches = None, Counter(), {}, 0
+            if seal := (known := self._known).get(folder):
+                return seal
+            self._checks[folder] += 1
+            is_watched = self._checks[folder] == _CHECKS_BEFORE_WATCHING and self._watch(folder)
+        seal = _seal_of(folder)
+        if is_watched:
+            known[folder] = seal  # After a change meanwhile, nothing reads this dict again.
+        return seal
+
+    def _watch(self, folder: Path) -> bool:
+        """Watch a whole tree, and tell whether that was possible."""
+        folders = [inner for inner, _, _ in os.walk(folder)] if self._watches < _MOST_WATCHES else []
+        if not folders or self._watches + len(folders) > _MOST_WATCHES:
+            return False
+        self._watches += len(folders)
+        try:
+            self._events = self._events or INotify()
+            for inner in folders:
+                self._events.add_watch(inner, _WRITES | _MOVES)
+        except OSError:
+            return False
+        return True
+
+
 @dataclass(frozen=True)
 class MountedLayers:
     """The unpacked layers of one sandbox, lowest first, each with its seal when the sandbox started."""
@@ -261,8 +310,8 @@ class MountedLayers:
 
     def check(self) -> None:
         """If any file has changed since the sandbox started, restore its layer and raise `StoreDamaged`."""
-        folder_of = self.scratch.layer_folder
-        if changed := [layer for layer, seal in self.seals.items() if _seal_of(folder_of(layer)) != seal]:
+        folder_of, seal_of = self.scratch.layer_folder, self.scratch.seals.of
+        if changed := [layer for layer, seal in self.seals.items() if seal_of(folder_of(layer)) != seal]:
             for layer in changed:
                 with suppress(StoreDamaged):  # Its tar file is damaged too, and the next try builds that.
                     self.scratch.restore(self.store, layer)
