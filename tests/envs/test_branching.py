@@ -1,15 +1,34 @@
 import pickle
+import tracemalloc
 from contextlib import closing
 
 import pytest
 
 from repairgym import InputError
+from repairgym.harness.grading.workspace_diff import snapshot_changes
+from repairgym.harness.prepare import prepare
 
 from projects import FIX, SUBMIT, call
 
 
 def bash(env, command):
     return env.step(call("bash", command=command))[0]
+
+
+def test_a_sparse_file_costs_a_fork_and_its_diff_no_memory(make_env):
+    env = make_env()
+    env.step(FIX)
+    bash(env, "truncate -s 500M hole; echo end >> hole")
+    tracemalloc.start()
+    try:
+        with closing(env.unwrapped.fork()) as twin:
+            entries = twin.snapshot()._workspace.entries
+            changed = snapshot_changes(entries, prepare(twin.task).baseline)
+            assert tracemalloc.get_traced_memory()[1] < 50 << 20
+            assert bash(twin, "tail -c 4 hole") == "end\n"
+    finally:
+        tracemalloc.stop()
+    assert ([x.path for x in changed.changes], changed.left_out) == (["calc/__init__.py"], ("hole",))
 
 
 def test_twins_start_equal_and_then_part(make_env, backend):

@@ -18,7 +18,7 @@ from repairgym.harness.testing.services import service_failure, with_services
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.pool import pool
-from repairgym.sandbox.protocol import Entry, Sandbox, SandboxCrashed
+from repairgym.sandbox.protocol import Sandbox, SandboxCrashed, SavedEntry, restore_changes, save_changes
 from repairgym.store.scratch import check_layers
 
 
@@ -27,7 +27,7 @@ class WorkspaceState:
     """What an agent has done up to some step, as a value. The default is an episode's start."""
 
     steps: int = 0
-    entries: tuple[Entry, ...] = field(default=(), repr=False)
+    entries: tuple[SavedEntry, ...] = field(default=(), repr=False)
     """The files that have changed in the sandbox."""
     memory: dict[str, Any] = field(default_factory=dict, repr=False)
     patch: str = field(default="", repr=False)
@@ -49,7 +49,7 @@ class ToolSession:
         self.toolset, self.max_steps, self.command_timeout = toolset, max_steps, command_timeout
         self._steps = 0
         self._workspace: Workspace | None = None
-        self._known_entries: dict[str, Entry] = {}
+        self._known_entries: dict[str, SavedEntry] = {}
         self._pending: Problem | None = None
 
     @property
@@ -94,7 +94,7 @@ class ToolSession:
         self._steps, self._known_entries = state.steps, {entry.path: entry for entry in state.entries}
         try:
             if state.entries:
-                sandbox.apply(state.entries)
+                restore_changes(sandbox, state.entries)
         except OSError as error:
             self._discard()
             raise SandboxError(f"The state could not be restored: {error}. Check `limits`.") from error
@@ -118,7 +118,7 @@ class ToolSession:
 
     def snapshot(self) -> WorkspaceState:
         # A file that is as it was shares its bytes with the last snapshot, so a search tree stays small.
-        known, entries = self._known_entries, self.workspace.sandbox.changes()
+        known, entries = self._known_entries, save_changes(self.workspace.sandbox)
         self._known_entries = {e.path: known[e.path] if known.get(e.path) == e else e for e in entries}
         memory = copy.deepcopy(self.workspace.memory)
         return WorkspaceState(self._steps, tuple(self._known_entries.values()), memory)

@@ -12,7 +12,7 @@ from repairgym.harness.prepare import PreparedTask
 from repairgym.images.snapshot import Baseline, blob_of
 from repairgym.patches.changes import Blob, FileChange, checked_path
 from repairgym.patches.parse import MAX_PATCH_CHARACTERS
-from repairgym.sandbox.protocol import REPO_ROOT, Entry, Sandbox
+from repairgym.sandbox.protocol import MAX_FILE_BYTES, REPO_ROOT, Entry, Sandbox, SavedEntry
 from repairgym.store.scratch import check_layers
 
 _NEW_BYTES, _NEW_LINES, _NEW_FILES = 8 << 20, 400_000, 10_000
@@ -57,11 +57,18 @@ def workspace_changes(sandbox: Sandbox, prepared: PreparedTask) -> WorkspaceDiff
 
 
 def snapshot_changes(
-    entries: Iterable[Entry], baseline: Baseline, reference: Iterable[FileChange] = ()
+    entries: Iterable[SavedEntry], baseline: Baseline, reference: Iterable[FileChange] = ()
 ) -> WorkspaceDiff:
     """Read the changes from a snapshot, which needs no sandbox."""
-    inside = (entry for entry in entries if f"{entry.path}/".startswith(f"{REPO_ROOT}/"))
-    return _changes(inside, lambda entry: entry.data, baseline, reference)
+    inside = {entry.path: entry for entry in entries if f"{entry.path}/".startswith(f"{REPO_ROOT}/")}
+
+    def read(entry: Entry) -> bytes:
+        if len(data := inside[entry.path].data) > MAX_FILE_BYTES:
+            raise _too_large()
+        return bytes(data)
+
+    listed = (x._replace(data=b"") if stat.S_ISREG(x.mode) else x for x in inside.values())
+    return _changes((entry.loaded() for entry in listed), read, baseline, reference)
 
 
 def _changes(

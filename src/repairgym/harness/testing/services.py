@@ -11,7 +11,14 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 
 from repairgym.sandbox.guest.wire import RUN_DIR
-from repairgym.sandbox.protocol import CommandResult, Entry, Sandbox
+from repairgym.sandbox.protocol import (
+    CommandResult,
+    Entry,
+    Sandbox,
+    SavedEntry,
+    restore_changes,
+    save_changes,
+)
 from repairgym.store.scratch import mounted_layers
 from repairgym.task import Recipe
 
@@ -88,6 +95,12 @@ class SandboxWithServices:
 
     def apply(self, entries: Sequence[Entry]) -> None:
         self._sandbox.apply(entries)
+
+    def save_changes(self) -> list[SavedEntry]:
+        return save_changes(self._sandbox)
+
+    def restore_changes(self, entries: Sequence[SavedEntry]) -> None:
+        restore_changes(self._sandbox, entries)
 
     def close(self) -> None:
         self._sandbox.close()
