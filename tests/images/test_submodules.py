@@ -1,3 +1,6 @@
+import select
+import socket
+
 import pytest
 
 import repairgym
@@ -44,6 +47,13 @@ def test_a_repository_cannot_name_a_folder_of_this_machine(project, tmp_path):
     (outer / ".git/modules").mkdir()
     assert "no https address" in texts(outer.as_uri())
     assert "lacks it" in texts(outer)
+
+
+def test_a_repository_cannot_name_a_service_of_this_machine(project):
+    with socket.create_server(("127.0.0.1", 0)) as service:
+        outer = project(url=f"https://127.0.0.1:{service.getsockname()[1]}/x.git")
+        assert "REPAIRGYM_BUILD_HOSTS" in texts(outer.as_uri())
+        assert not select.select([service], [], [], 0)[0]
 
 
 def test_a_local_remote_gives_only_its_siblings(project):

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pathspec import GitIgnoreSpec
 
 from repairgym.errors import BuildError, PatchError, SetupError, SourceUnavailable
+from repairgym.images import network
 from repairgym.images.git_objects import Tracked
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python import recipe
@@ -348,7 +349,7 @@ def _folder(location: str, module: Submodule) -> str:
 def _url(location: str, module: Submodule) -> str:
     """Resolve a submodule's URL. The repository chooses it, so it must be https or relative to its own.
 
-    A relative `file:` URL may only name a sibling folder.
+    Another host must be one that a build may reach, and a relative `file:` URL may only name a sibling.
     """
     if module.url.startswith(("./", "../")) and (base := re.fullmatch(r"(\w+://[^/]*|[^/]*:)(.*)", location)):
         if location.startswith("file:") and not re.fullmatch(r"\.\./(?!\.\./?$)[^/]+/?", module.url):
@@ -360,4 +361,8 @@ def _url(location: str, module: Submodule) -> str:
             f"It lies at {module.url!r}, which is no https address. "
             "Clone the repository with its submodules, and build from that clone."
         )
+    own = re.match(r"(?:\w+://)?(?:[^/]*@)?([^/:]*)", location)
+    is_beside_parent = own and own[1] and url.startswith(f"https://{own[1]}/")
+    if not is_beside_parent and (cause := network.refusal_of(url)):
+        raise BuildError(f"It lies at {module.url!r}, and {cause}")
     return url

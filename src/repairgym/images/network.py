@@ -128,6 +128,13 @@ def grant(relay: "Relay", settings: Relayed) -> dict[str, str]:
     return {name: _URL.sub(r"\1\3", value) for name, value in settings.env.items()} | dict(settings.fixed)
 
 
+def refusal_of(url: str) -> str:
+    """Judge an address that a repository chose for the host to fetch, as a relay would judge it."""
+    from repairgym.sandbox import relay
+
+    return relay.refusal_of(url, relay.Grant(hosts=tuple(_hosts("REPAIRGYM_BUILD_HOSTS"))))
+
+
 def _hosts(variable: str) -> list[tuple[str, int | None]]:
     """Read a variable that lists `HOST`, `HOST:PORT` or URLs, with spaces or commas between them."""
     words = os.environ.get(variable, "").replace(",", " ").split()

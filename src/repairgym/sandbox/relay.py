@@ -340,6 +340,17 @@ def _public_addresses(host: str, port: int, has_proxy: bool) -> list[str]:
     return addresses
 
 
+def refusal_of(url: str, grant: Grant) -> str:
+    """Say why a build may not reach `url`, or return an empty string if it may."""
+    try:
+        host, port = _endpoint(url)
+        if not grant.opens(host, port):
+            _public_addresses(host, port, has_proxy=True)
+    except (_Refused, ValueError) as error:
+        return str(error)
+    return ""
+
+
 def _proxy_headers(proxy: str) -> dict[str, str]:
     user, password = requests.utils.get_auth_from_url(proxy)
     return urllib3.make_headers(proxy_basic_auth=f"{user}:{password}") if user else {}
