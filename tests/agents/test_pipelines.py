@@ -12,7 +12,6 @@ from repairgym.agents.llm import LLMClient
 from repairgym.agents.specs import load_policy
 from repairgym.errors import InputError
 from repairgym.inference.pipelines import PipelinePolicy, Repairer, locate, paths_in
-from repairgym.languages.python.language import Python
 from repairgym.patches.changes import Blob
 
 from projects import eventually
@@ -172,8 +171,8 @@ def test_paths_are_read_however_a_model_writes_them():
 @pytest.mark.thorough
 def test_a_large_repository_is_cut_to_a_context_that_only_the_server_knows():
     class Large:
-        language = Python()
-        statement = "frobnicate() loses the wombat. " + "It is bad. " * 3000
+        language = "python"
+        problem_statement = "frobnicate() loses the wombat. " + "It is bad. " * 3000
         files = {f"pkg/part_{n}/module_{n}.py": Blob(b"def other():\n    pass\n") for n in range(5000)}  # noqa: RUF012
         functions = [f"def function_{n}(x):\n    return x + {n}\n\n" for n in range(3000)]  # noqa: RUF012
         functions[1700] = "def frobnicate(wombat):\n    return a - b\n\n"

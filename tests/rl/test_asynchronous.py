@@ -112,6 +112,10 @@ def test_a_node_plays_with_the_weights_that_it_was_sent_or_not_at_all(player, to
     [sequence] = episode.tokens
     assert sum(sequence.logprobs) == pytest.approx(engine.logprobs([sequence])[0].sum().item(), abs=1e-5)
 
+    # Every reply of this model is cut off, and its call runs only if the prompt is seen to open no thought.
+    policy = NodePolicy(player, config, sent, config.for_episodes())
+    assert any(x.patch for x in repairgym.rollout(toy_task, policy, samples=8, config=config.for_episodes()))
+
     damaged = dataclasses.replace(sent, data=sent.data[:-1] + bytes([sent.data[-1] ^ 1]))
     with pytest.raises(SetupError, match="does not match its checksum"):
         play(player, damaged)

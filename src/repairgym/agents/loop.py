@@ -64,7 +64,7 @@ def may_start_in_thought(reply: Reply, policy: Policy) -> bool:
     """
     if reply.reasoning:
         return reply.reasoning.strip() == reply.text.strip()
-    if (tokenizer := getattr(policy, "tokenizer", None)) is None or not reply.prompt_ids:
+    if (tokenizer := policy.tokenizer) is None or not reply.prompt_ids:
         return True
     return bool(split_thoughts(tokenizer.decode(reply.prompt_ids[-PROMPT_END_TOKENS:])).unclosed)
 

@@ -136,6 +136,8 @@ class Policy(ABC):
     native_calls: bool = False
     """The model gets `Episode.tools` from the policy, so the prompt teaches it no text syntax."""
     needs_problem: bool = False
+    tokenizer: Any = None
+    """It decodes `Reply.prompt_ids`, whose end shows whether the chat template has opened a thought."""
 
     @abstractmethod
     def act(self, episode: Episode) -> str | Reply | Awaitable[str | Reply]:

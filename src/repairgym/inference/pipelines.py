@@ -281,7 +281,7 @@ class _RecordingPolicy(Policy):
     def __init__(self, model: Policy, episode: Episode, config: EpisodeConfig) -> None:
         self.name, self._model, self._episode = model.name, model, episode
         self.max_context: int = getattr(model, "max_context", config.max_context)
-        self.tokenizer = getattr(model, "tokenizer", None)
+        self.tokenizer = model.tokenizer
         self._loop = asyncio.get_running_loop()
         self._deadline = time.monotonic() + (config.episode_timeout or math.inf)
         self._lock = threading.Lock()

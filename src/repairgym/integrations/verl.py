@@ -54,7 +54,7 @@ class _ServedPolicy(Policy):
     def __init__(
         self, servers: Any, tokenizer: Any, sampling: dict[str, Any], rollout: Any, config: EpisodeConfig
     ) -> None:
-        self._servers, self._tokenizer, self._sampling = servers, tokenizer, sampling
+        self._servers, self.tokenizer, self._sampling = servers, tokenizer, sampling
         self._rollout, self._config, self._chat = rollout, config, ChatEncoder(tokenizer)
         self.has_logprobs = True
         self.server_facts: dict[str, Any] = {}
@@ -82,7 +82,7 @@ class _ServedPolicy(Policy):
             raise PolicyError("verl's server gave up on a reply.")
         self._note(output)
         ids = list(output.token_ids[:max_tokens])
-        last = self._tokenizer.added_tokens_decoder.get(ids[-1])
+        last = self.tokenizer.added_tokens_decoder.get(ids[-1])
         has_stop_token = bool(last and last.special)
         text = self._chat.decode(ids[:-1] if has_stop_token else ids)
         logprobs = list(output.log_probs or [0.0] * len(ids))[:max_tokens]

@@ -118,6 +118,7 @@ class NodePolicy(Policy):
                 except InputError as error:
                     raise SetupError(f"The model does not load on a node. {error}") from error
                 model = copy.load_weights(self._weights)
+                self.tokenizer = copy.tokenizer
                 self._policy = HFPolicy(model, copy.tokenizer, self._config, name=self.name)
             return self._policy
 
