@@ -15,7 +15,7 @@ from repairgym.envs.actions import format_call
 from repairgym.envs.repair import RepairEnv
 from repairgym.envs.session import ToolSession, UngradedRepair, WorkspaceState
 from repairgym.files import content_key
-from repairgym.sandbox.protocol import REPO_ROOT
+from repairgym.sandbox.protocol import REPO_ROOT, SavedEntry
 
 DEPTH, WIDTH, BUDGET = 10, 4, 64
 FILES = ("tokens", "sql", "lexer", "utils", "formatter", "engine/grouping")
@@ -33,7 +33,7 @@ class ReplayingSession(ToolSession):
         return super().act(action)
 
     def snapshot(self):
-        entries = tuple(self.workspace.sandbox.changes(REPO_ROOT))
+        entries = tuple(SavedEntry(*entry) for entry in self.workspace.sandbox.changes(REPO_ROOT))
         return WorkspaceState(entries=entries, memory={"actions": list(self._actions)})
 
 

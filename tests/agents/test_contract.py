@@ -158,7 +158,7 @@ def test_a_reply_that_is_cut_off_runs_only_after_the_thought_that_the_template_o
 ):
     text = f"So</think>\n{TOUCH}\n" if is_closed else f"Perhaps\n{TOUCH}\n"
     policy, config = scripted(*[text + "Or " * 20] * 2, max_new_tokens=len(text) + 9, max_steps=1)
-    if hasattr(policy, "tokenizer"):
+    if policy.tokenizer is not None:
         policy.tokenizer.chat_template = CHATML.replace("assistant\n", "assistant\n<think>\n")
     trajectory = play(toy_task, policy, config)
     assert bool(trajectory.patch) == is_closed != ("cut off" in trajectory.messages[-1]["content"])
@@ -169,4 +169,4 @@ def test_a_reply_that_is_cut_off_runs_only_after_the_thought_that_the_template_o
 
 def test_a_whole_call_before_the_cut_runs_where_the_prompt_shows_no_thought(scripted, toy_task):
     policy, config = scripted(TOUCH + "\nOr" * 20, max_new_tokens=len(TOUCH) + 9, max_steps=1)
-    assert bool(play(toy_task, policy, config).patch) == hasattr(policy, "tokenizer")
+    assert bool(play(toy_task, policy, config).patch) == (policy.tokenizer is not None)

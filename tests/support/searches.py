@@ -49,5 +49,5 @@ def search_run(task, search, policy=guess, **settings):
 
 def searched(task, search, policy=guess, **settings):
     [episode] = search_run(task, search, policy, **settings)
-    assert episode.error is None
+    assert episode.error is None, episode.error
     return episode
