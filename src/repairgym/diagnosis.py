@@ -15,7 +15,7 @@ from repairgym.images.registry import find_skopeo
 from repairgym.sandbox.native import Cgroups, find_bubblewrap
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.home import Store, explaining_disk_errors, home_folder
-from repairgym.store.layers import Layer, StoreDamaged, forget_checks
+from repairgym.store.layers import StoreDamaged, forget_checks
 from repairgym.store.programs import is_sound_program, version_of
 from repairgym.store.scratch import Scratch, remove_tree
 
@@ -72,7 +72,7 @@ def _contents() -> str:
         found = Counter([*_verified_layers(store), *_verified_records(store), *_verified_programs(store)])
     damaged = [f"{count} {kind}" for (kind, is_sound), count in found.items() if not is_sound]
     images = filter(None, (store.get("images", key, BuiltImage) for key in store.keys("images")))
-    lost = {x.source for x in images if not all(store.layer_file(y).exists() for y in x.stored_layers)}
+    lost = {x.source for x in images if not store.has_layers(x.stored_layers)}
     lacking = f" Images that lack a layer, and are built again at their next use: {len(lost)}." * bool(lost)
     if damaged:
         raise SetupError(
@@ -84,10 +84,9 @@ def _contents() -> str:
 def _verified_layers(store: Store) -> Iterator[tuple[str, bool]]:
     scratch = Scratch.current()
     forget_checks()
-    for file in store.root.glob(f"layers/{_DIGEST}.tar"):
-        layer = Layer(role="", digest=file.stem)
+    for layer in store.layers():
         try:
-            store.checked_file(layer)
+            store.verify(layer)
             yield "layers", True
             if os.path.lexists(scratch.layer_folder(layer)):
                 yield "unpacked layers", not scratch.restore(store, layer, compare=True)[1]

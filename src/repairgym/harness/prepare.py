@@ -150,7 +150,7 @@ def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
     _require_image(task)
     key = (store := Store.current(), task)
     prepared = _prepared.get(key)
-    if not (prepared and all(store.layer_file(layer).exists() for layer in prepared.image.layers)):
+    if not (prepared and store.has_layers(prepared.image.layers)):
         try:
             prepared = _prepare(task, backend)
         except (BuildError, InputError) as error:
@@ -165,8 +165,6 @@ def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
 @retrying_after_damage
 def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
     built = (import_image if task.published_image else build_image)(task, backend)
-    for layer in built.image.repository_layers:  # Their index may be in memory from another task.
-        Store.current().checked_file(layer)
     baseline, withheld = baseline_of(built.image), _withheld(task, built)
     # These play no part in the image, which other tasks may share.
     own = (task.recipe or Recipe()).model_dump(

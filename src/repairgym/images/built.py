@@ -1,12 +1,12 @@
 """Keeps the store's records of finished images, lists them, and removes what no image needs."""
 
 import os
-import stat
-import tarfile
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -15,10 +15,10 @@ from pydantic import BaseModel
 from repairgym.errors import InputError, RepairGymError, SetupError
 from repairgym.images.snapshot import blob_of
 from repairgym.images.steps import StepRecord
-from repairgym.patches.changes import SYMLINK, Blob
+from repairgym.patches.changes import Blob
 from repairgym.store.disk import locked, remove_abandoned
 from repairgym.store.home import Store, explaining_disk_errors
-from repairgym.store.layers import Image, Layer, Member, reading
+from repairgym.store.layers import Image, Layer, Member, StoreDamaged
 from repairgym.store.scratch import Scratch, remove_tree, scratch_folder
 from repairgym.task import Recipe
 
@@ -65,17 +65,8 @@ def withhold(store: Store, files: Mapping[str, Blob]) -> Layer | None:
 
 
 def withheld_files(store: Store, built: BuiltImage) -> dict[str, Blob]:
-    files: dict[str, Blob] = {}
-    if built.withheld:
-        with reading(store.layer_file(built.withheld)) as packed, tarfile.open(fileobj=packed) as tar:
-            for info in tar:
-                if info.issym():
-                    files[f"/{info.name}"] = Blob(os.fsencode(info.linkname), SYMLINK)
-                elif (file := tar.extractfile(info)) and (
-                    blob := blob_of(stat.S_IFREG | info.mode, file.read())
-                ):
-                    files[f"/{info.name}"] = blob
-    return files
+    members = store.members(built.withheld) if built.withheld else ()
+    return {f"/{x.path}": blob for x in members if (blob := blob_of(x.mode, x.read()))}
 
 
 @dataclass(frozen=True)
@@ -85,7 +76,7 @@ class StoredImage:
     recipe: Recipe
     """For an image that was built from source, its complete and locked recipe."""
     own_bytes: int
-    """The disk space, packed and unpacked, of the layers that no other image uses."""
+    """The disk space, stored and unpacked, of what no other image uses."""
     shared_bytes: int
 
 
@@ -95,7 +86,7 @@ class StoreListing:
     total_bytes: int
     """All that the store and the unpacked layers take. A Docker engine's copies are not counted."""
     unused_bytes: int
-    """The part of it in layers that no image uses."""
+    """The part of it that no image uses."""
 
 
 def list_images() -> StoreListing:
@@ -106,30 +97,46 @@ def list_images() -> StoreListing:
     for record in _records(store).values():
         built[record.image.id] = record
         layers[record.image.id] |= _digests(record)
-    users = Counter(digest for digests in layers.values() for digest in digests)
-    sizes: Counter[str] = Counter()
+    sizes = Counter(store.contents.sizes())
     for path in (*store.root.glob("layers/*"), *scratch_folder().glob("layers/*")):
-        sizes[path.name.removesuffix(".tar")] += _disk_use(path)
-    images = [
-        StoredImage(
-            record.image.tag,
-            record.source,
-            record.recipe,
-            own_bytes=sum(sizes[digest] for digest in layers[record.image.id] if users[digest] == 1),
-            shared_bytes=sum(sizes[digest] for digest in layers[record.image.id] if users[digest] > 1),
-        )
-        for record in sorted(built.values(), key=lambda record: record.source)
-    ]
-    return StoreListing(
-        images, _total(store), sum(size for digest, size in sizes.items() if digest not in users)
-    )
+        sizes[f"layer {path.name.partition('.')[0]}"] += _disk_use(path)
+    parts = {x.digest: _parts(store, x) for x in store.layers()}
+    users = Counter(digest for digests in layers.values() for digest in digests)
+    # Counting each part once for every image would take minutes where thousands share a large layer.
+    common = {part for digest, count in users.items() if count > 1 for part in parts.get(digest, ())}
+    rest = {x: {p for d in ds if users[d] == 1 for p in parts.get(d, ())} for x, ds in layers.items()}
+    owners = Counter(part for found in rest.values() for part in found)
+
+    @lru_cache(maxsize=8)
+    def in_layers(digests: frozenset[str]) -> tuple[set[str], int]:
+        found = {part for digest in digests for part in parts.get(digest, ())}
+        return found, sum(map(sizes.__getitem__, found))
+
+    def stored(record: BuiltImage) -> StoredImage:
+        below, shared = in_layers(frozenset(x for x in layers[record.image.id] if users[x] > 1))
+        others = rest[record.image.id] - below
+        own = sum(sizes[part] for part in others if owners[part] == 1 and part not in common)
+        shared += sum(map(sizes.__getitem__, others)) - own
+        return StoredImage(record.image.tag, record.source, record.recipe, own, shared)
+
+    images = list(map(stored, sorted(built.values(), key=lambda record: record.source)))
+    unused = sum(size for part, size in sizes.items() if part not in common and part not in owners)
+    return StoreListing(images, _total(store), unused)
+
+
+def _parts(store: Store, layer: Layer) -> set[str]:
+    """Name what a layer keeps on the disk: its own files, and its chunks."""
+    with suppress(StoreDamaged):
+        return {f"layer {layer.digest}", *map(sys.intern, store.chunks(layer))}
+    return set()
 
 
 def prune_images(images: Iterable[str] = ()) -> int:
-    """Remove the images named, then every layer that no image uses. Returns the bytes freed.
+    """Remove the images named, all that no image uses, and the unpacked layers. Returns the bytes freed.
 
     A name is a tag, or the source of any number of images. Only files that repairgym made are touched,
-    and a layer that a running process has used stays.
+    and a layer that a running process has used stays. Layers from the first release are converted, so that
+    they too share their files.
     """
     store, named = Store.current(), {images} if isinstance(images, str) else set(images)
     with explaining_disk_errors(store.root, "REPAIRGYM_HOME"), ExitStack() as stack:
@@ -157,17 +164,31 @@ def prune_images(images: Iterable[str] = ()) -> int:
                 with suppress(OSError):
                     remove_tree(folder)
         keep = {digest for record in records.values() for digest in _digests(record)}
-        keep |= Scratch.current().prune(keep)
+        keep |= (in_use := Scratch.current().prune())
         for kind in ("steps", "blobs"):
             for key in store.keys(kind):
                 if (step := store.get(kind, key, StepRecord)) and step.layer.digest not in keep:
                     store.record_file(kind, key).unlink()
-        for path in store.root.glob(f"layers/{_DIGEST}.tar"):
-            if path.stem not in keep:
-                path.unlink()
+        remove_tree(store.root / "failures")
+        _prune_layers(store, keep, in_use)
         remove_abandoned(store.partial_folder)
         _prune_engine(unwanted)
         return max(0, before - _total(store))
+
+
+def _prune_layers(store: Store, keep: set[str], in_use: set[str]) -> None:
+    """Remove the layers and chunks that are not needed, and convert the tar files that are not being read."""
+    needed: set[str] = set()
+    for layer in store.layers():
+        if layer.digest in keep:
+            needed |= _parts(store, layer)
+        else:
+            store.remove_layer(layer)
+    store.contents.remove_all_but(needed)
+    for layer in store.layers():
+        if layer.digest not in in_use:
+            with suppress(StoreDamaged):
+                store.convert(layer)
 
 
 def _prune_engine(tags: set[str]) -> None:

@@ -24,7 +24,7 @@ from repairgym.patches.changes import Blob
 from repairgym.sandbox.guest.wire import PRIVATE_DIR
 from repairgym.sandbox.protocol import Entry
 from repairgym.store.home import Store
-from repairgym.store.layers import MTIME, WHITEOUT, Extent, Layer, Member, reading
+from repairgym.store.layers import MTIME, WHITEOUT, Data, Extent, Layer, Member, pieces_of, size_of
 
 _MAX_SYMLINKS = 40
 
@@ -42,7 +42,7 @@ class File:
     """A regular file or a symlink. Two paths that hold the same object are hard links."""
 
     mode: int
-    data: bytes | Extent
+    data: Data
     mtime: int = MTIME
 
     @property
@@ -51,12 +51,12 @@ class File:
 
     @property
     def size(self) -> int:
-        return self.data.size if isinstance(self.data, Extent) else len(self.data)
+        return size_of(self.data)
 
     def read(self, most: int | None = None) -> bytes:
-        if isinstance(self.data, Extent):
-            return self.data._replace(size=min(most or self.size, self.size)).read()
-        return self.data[:most]
+        """Give the file's bytes, or its first `most`, which must be a few."""
+        pieces = pieces_of(self.data)
+        return b"".join(pieces) if most is None else next(iter(pieces), b"")[:most]
 
     def blob(self) -> Blob:
         blob = blob_of(self.mode, self.read())
@@ -188,39 +188,28 @@ class FileTree:
 
         return compare("", lower._root, self._root)
 
-    def stack(self, archive: Path) -> None:
+    def stack(self, members: Iterable[Member]) -> None:
         """Add one of the store's layers."""
-        with reading(archive) as packed, tarfile.open(fileobj=packed) as tar:
-            for info in tar:
-                self._add(archive, info)
-
-    def _add(self, archive: Path, info: tarfile.TarInfo) -> None:
-        path = f"/{info.name}"
-        parent, name = posixpath.split(path)
-        if name.startswith(WHITEOUT):
-            self.remove(posixpath.join(parent, name.removeprefix(WHITEOUT)))
-        elif info.isdir():
-            self.make_folder(path).mode = stat.S_IFDIR | info.mode
-        elif info.issym():
-            self.put(path, replace(symlink(info.linkname), mtime=int(info.mtime)))
-        elif info.islnk() and (original := self.file(f"/{info.linkname}")):
-            self.put(path, original)
-        else:
-            extent = Extent(archive, info.offset_data, info.size)
-            self.put(path, File(stat.S_IFREG | info.mode, extent, int(info.mtime)))
+        for name, mode, data, mtime, same_as in members:
+            if not mode:
+                self.remove(f"/{name}")
+            elif stat.S_ISDIR(mode):
+                self.make_folder(f"/{name}").mode = mode
+            else:
+                self.put(f"/{name}", (same_as and self.file(f"/{same_as}")) or File(mode, data, mtime))
 
 
 def tree_of(store: Store, layers: Iterable[Layer]) -> FileTree:
-    return _stacked(tuple(map(store.layer_file, layers))).copy()
+    return _stacked(store, tuple((layer, store.layer_file(layer)) for layer in layers)).copy()
 
 
 @lru_cache(maxsize=8)
-def _stacked(archives: tuple[Path, ...]) -> FileTree:
+def _stacked(store: Store, layers: tuple[tuple[Layer, Path], ...]) -> FileTree:
     """Read layers into a tree. It is cached, since tasks share images and each step extends the last."""
-    if not archives:
+    if not layers:
         return FileTree()
-    tree = _stacked(archives[:-1]).copy()
-    tree.stack(archives[-1])
+    tree = _stacked(store, layers[:-1]).copy()
+    tree.stack(store.members(layers[-1][0]))
     return tree
 
 

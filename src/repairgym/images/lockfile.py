@@ -1,4 +1,8 @@
-"""Locks a Python recipe's requirements to exact versions, and installs them as layers."""
+"""Locks a Python recipe's requirements to exact versions, and installs them as layers.
+
+Commits close in time ask for the same lock, so what is found for one is stored for the others: the lock, its
+layer, and the failures that made it leave optional requirements out.
+"""
 
 import datetime
 import logging
@@ -6,6 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from pydantic import BaseModel
 
@@ -31,6 +36,9 @@ _OUTDATED_SCRIPT = re.compile(r"\b(Attribute|Import|Syntax|Type)Error: ")
 """A setup.py that fails in this way was written for older build tools than uv can drive."""
 _TIME_TO_FIX_SETUP = datetime.timedelta(days=365)
 _NETWORK_FAULT = re.compile(r"Request failed after|error sending request|HTTP status server error")
+_NO_SOLUTION = re.compile(r"No\s+solution\s+found")
+_TOO_EARLY = re.compile(r"was\s+filtered\s+by\s+`exclude-newer")
+_UV_SETTINGS = re.compile(r"(?m)^\[*(tool\.)?uv\b")
 _RUNNER = re.compile(r"(?i)pytest|pip\b(?!-)")
 
 
@@ -70,14 +78,33 @@ class Lock(BaseModel):
         return set(found)
 
 
+class _Failure(BaseModel):
+    """A failure of uv's that a build went on from."""
+
+    output: str
+    late: dict[str, datetime.date]
+
+
+class _TooEarly(Exception):
+    """The requirements ask for a release that is later than the shared lock."""
+
+
+_Made = TypeVar("_Made")
+
+
 @dataclass(frozen=True)
 class _Locker:
     """Locks requirements with uv, in a sandbox that holds the snapshot and is thrown away afterwards."""
 
-    step: Step
+    image: Image
+    step: Callable[[], Step]
+    """Gives that sandbox, and starts it at the first call."""
+    has_uv_settings: bool
     own_names: Collection[str]
     """The repository's packages. An installed copy, old or new, must not stand beside them."""
     date: datetime.date
+    is_shared: bool
+    """Whether `date` is earlier than the commit's own."""
     preferred: Sequence[str]
     """Exact versions that are kept where they fit."""
     guessed: Sequence[str]
@@ -90,7 +117,7 @@ class _Locker:
         return max(self.date, commands.RUNNER_DATE)
 
     def lock_what_installs(
-        self, required: Sequence[str], optional: Sequence[str], install: Callable[[Lock], None]
+        self, required: Sequence[str], optional: Sequence[str], install: Callable[[Lock, Sequence[str]], None]
     ) -> tuple[Lock, dict[str, str]]:
         """Lock and `install`, leaving out each optional requirement that fails. Return those and why."""
         left_out: dict[str, str] = {}
@@ -98,10 +125,12 @@ class _Locker:
         while True:
             lock, kept = None, [x for x in optional if x not in left_out]
             try:
-                install(lock := self._lock(required, kept, keep_to_date))
+                install(lock := self._lock(required, kept, keep_to_date), kept)
                 return lock, left_out
             except StepFailed as error:
                 _raise_network_fault(error)
+                if self.is_shared and _TOO_EARLY.search(error.output):
+                    raise _TooEarly from error
                 blamed = _culprits(error.output, kept, lock)
                 if not blamed and lock and keep_to_date:
                     keep_to_date = False  # Releases from before our oldest interpreter may not build for it.
@@ -113,6 +142,26 @@ class _Locker:
 
     def install_command(self, pins: Sequence[str]) -> str:
         return commands.install_locked(pins, self.latest, self.late)
+
+    def unless_known_to_fail(
+        self, inputs: object, can_go_on: Callable[[str], object], make: Callable[[], _Made]
+    ) -> _Made:
+        """Call `make`, or repeat its stored failure. `can_go_on` judges uv's output.
+
+        A failure that ends the build is not stored, so that another try is a real one.
+        """
+        store, key = Store.current(), content_key(network.package_index(), inputs)
+        if (known := store.get("failures", key, _Failure)) and can_go_on(known.output):
+            self.late.update(known.late)
+            error = StepFailed(f"It failed in an earlier build:\n{known.output[-4500:]}")
+            error.output = known.output
+            raise error
+        try:
+            return make()
+        except StepFailed as error:
+            if can_go_on(error.output) and not is_network_fault(error):
+                store.put("failures", key, _Failure(output=error.output, late=self.late))
+            raise
 
     def _first_to_fail(self, required: Sequence[str], optional: Sequence[str]) -> list[str]:
         """Bisect for the optional requirement that fails. Raises if the required ones fail alone."""
@@ -132,30 +181,32 @@ class _Locker:
         wanted = [*required, *optional]
 
         def make() -> Lock:
-            self.step.sandbox.write(_OUTPUT, "\n".join(self.preferred).encode())
+            self.step().sandbox.write(_OUTPUT, "\n".join(self.preferred).encode())
             if keep_to_date:
                 self._prefer_project_date(required, optional)
             self._resolve(wanted, self.latest)
-            found = commands.locked_dependencies(self.step.sandbox.read(_OUTPUT).decode(errors="replace"))
+            found = commands.locked_dependencies(self.step().sandbox.read(_OUTPUT).decode(errors="replace"))
             others = {x: via for x, via in found.items() if requirement_name(x) not in self.own_names}
             trial = f"{self.install_command(list(others))} --dry-run --only-binary :all:"
             try:
-                self.step.run("Looking for wheels", trial, commands.build_env())
+                self.step().run("Looking for wheels", trial, commands.build_env())
             except StepFailed:
                 return Lock(needed_by=others, late=self.late, has_sources=True)
             return Lock(needed_by=others, late=self.late, has_sources=False)
 
-        if names_paths(wanted) or self._configures_uv():
+        if names_paths(wanted) or self.has_uv_settings:
             return make()
         inputs = (wanted, keep_to_date, str(self.date), str(self.late), sorted(self.own_names))
-        key = content_key(self.step.image.id, network.package_index(), inputs, self.preferred, self.guessed)
-        found = Store.current().once("resolutions", key, Lock, make)
+        key = content_key(self.image.id, network.package_index(), inputs, self.preferred, self.guessed)
+
+        def can_go_on(output: str) -> object:
+            return optional and (_NO_SOLUTION.search(output) or _DOES_NOT_BUILD.search(output))
+
+        found = Store.current().once(
+            "resolutions", key, Lock, lambda: self.unless_known_to_fail(key, can_go_on, make)
+        )
         self.late.update(found.late)
         return found
-
-    def _configures_uv(self) -> bool:
-        search = r"test -e uv.toml || grep -qsE '^\[*(tool\.)?uv\b' pyproject.toml"
-        return not self.step.sandbox.run(search, timeout=120).exit_code
 
     def _prefer_project_date(self, required: Sequence[str], optional: Sequence[str]) -> None:
         """Prefer versions from the project's own date, for a project that is older than our oldest pytest."""
@@ -171,7 +222,7 @@ class _Locker:
         guesses = _names(self.guessed)
         script = commands.lock(requirements, date, self.late, _OUTPUT, sorted(guesses))
         try:
-            self.step.run("Locking dependencies", script, commands.build_env(), _ADVICE)
+            self.step().run("Locking dependencies", script, commands.build_env(), _ADVICE)
         except StepFailed as error:
             later = commands.only_published_later(error.output)
             if (unbuilt := _DOES_NOT_BUILD.search(error.output)) and _OUTDATED_SCRIPT.search(error.output):
@@ -224,24 +275,49 @@ class Dependencies:
         """The installer's output for each optional requirement that has been left out."""
         self._pins: tuple[str, ...] = ()
         self._late: dict[str, datetime.date] = {}
+        self._needs_own_date = False
         self._after_failure: dict[str, Step] = {}
 
-    def install(self, inferred: Inferred, date: datetime.date, step: Step) -> Lock:
-        """Lock in `step`, which holds the snapshot, and add the layer that makes the image match."""
-        own_names = self._repository.own_names
+    def install(
+        self, inferred: Inferred, date: datetime.date, shared_date: datetime.date, step: Callable[[], Step]
+    ) -> Lock:
+        """Lock as of `shared_date`, or as of `date` if that is too early, and add the layer that matches.
+
+        `step` gives a sandbox that holds the snapshot. It is not called where the store has the answers.
+        """
+        own_names, root = self._repository.own_names, self._repository.root
         required = [*inferred.required, *([] if "pip" in own_names else ["pip"])]
         optional = [x for x in inferred.optional if x not in self.uninstallable]
         pinned = set(map(requirement_name, self._pins))
         preferred = sorted(self._pins)
         preferred += [x for x in self._repository.preferred_versions if requirement_name(x) not in pinned]
-        # Earlier pins hold the versions of the project's own day already.
-        day = max(date, commands.RUNNER_DATE) if self._pins else date
-        locker = _Locker(step, own_names, day, preferred, inferred.guessed, self._late)
-        with ExitStack() as sandboxes:
-            sandboxes.callback(self._after_failure.clear)
-            lock, left_out = locker.lock_what_installs(
-                required, optional, lambda lock: self._add_layer(locker, lock, sandboxes)
+        has_uv_settings = "uv.toml" in root.files or bool(_UV_SETTINGS.search(root.text("pyproject.toml")))
+
+        def lock_as_of(day: datetime.date) -> tuple[Lock, dict[str, str]]:
+            locker = _Locker(
+                self._with_tools(self.toolchain),
+                step,
+                has_uv_settings,
+                own_names,
+                # Earlier pins hold the versions of the project's own day already.
+                max(day, commands.RUNNER_DATE) if self._pins else day,
+                day < date,
+                preferred,
+                inferred.guessed,
+                self._late,
             )
+            with ExitStack() as sandboxes:
+                sandboxes.callback(self._after_failure.clear)
+                return locker.lock_what_installs(
+                    required, optional, lambda lock, kept: self._add_layer(locker, lock, kept, sandboxes)
+                )
+
+        try:
+            lock, left_out = lock_as_of(date if self._needs_own_date else shared_date)
+        except _TooEarly:
+            log.info("Locking as of %s, since the requirements ask for releases after %s", date, shared_date)
+            self._needs_own_date = True
+            lock, left_out = lock_as_of(date)
         self._pins = lock.pins
         self.uninstallable |= left_out
         if listed := [x for x in left_out if x not in (*inferred.against_skips, *inferred.guessed)]:
@@ -250,7 +326,7 @@ class Dependencies:
             )
         return lock
 
-    def _add_layer(self, locker: _Locker, lock: Lock, sandboxes: ExitStack) -> None:
+    def _add_layer(self, locker: _Locker, lock: Lock, optional: Sequence[str], sandboxes: ExitStack) -> None:
         new, gone = [x for x in lock.pins if x not in self._pins], sorted(set(self._pins) - set(lock.pins))
         if not (new or gone):
             return
@@ -267,7 +343,12 @@ class Dependencies:
             step.mask_logins()
             return StepRecord(layer=self._builder.capture("dependencies", step, image))
 
-        self.layers.append(self._builder.once(([x.digest for x in lower], new, gone, unbundling), make).layer)
+        def can_go_on(output: str) -> object:
+            return _culprits(output, optional, lock)
+
+        inputs = ([x.digest for x in lower], new, gone, unbundling)
+        made = self._builder.once(inputs, lambda: locker.unless_known_to_fail(inputs, can_go_on, make))
+        self.layers.append(made.layer)
 
     def _run(self, image: Image, script: str, sandboxes: ExitStack) -> Step:
         """A sandbox in which the install failed serves again, so that nothing is fetched or built twice."""

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache
 from typing import NamedTuple, get_args
 
 from repairgym.errors import BuildError, UnknownPackage
@@ -20,7 +22,7 @@ from repairgym.images.steps import (
 )
 from repairgym.languages.python import commands, mending, test_files
 from repairgym.languages.python.mending import Mender, Stage
-from repairgym.languages.python.recipe import Inferred, Mends, Repository, tag_for
+from repairgym.languages.python.recipe import Inferred, Mends, Repository, shared_lock_date, tag_for
 from repairgym.languages.python.requirements import requirement_name
 from repairgym.languages.registry import runner_for
 from repairgym.languages.rust.language import LEFT_OUT as RUST_LEFT_OUT, Rust
@@ -86,6 +88,10 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
         log.info("Trying again with %s", _difference(tried[-1], inferred.recipe))
     if working := [x for x in images if not x.problem]:
         return working[-1]
+    is_inferred = given.date is None and given.dependencies is None and given.install is None
+    if is_inferred and shared_lock_date(snapshot.date, inferred.python) < snapshot.date:
+        log.info("Trying again with the dependencies of the commit's own day")
+        return build_python(builder, snapshot, given.model_copy(update={"date": snapshot.date}), needed)
     if images:
         return max(images, key=lambda x: len(x.recipe.dependencies or ()))
     _, recipe, failure = max(reversed(failures), key=lambda x: get_args(Stage).index(x[0]))
@@ -132,9 +138,16 @@ class _PythonBuild:
             self._dependencies = Dependencies(self._builder, self._repository, toolchain, self._with_tools)
             self._installed = None
         self.stage, dependencies = "dependencies", self._dependencies
-        with self._builder.step(self._with_tools(toolchain)) as step:
-            self._copy_snapshot(step, whole=names_paths(recipe.dependencies or ()))
-            lock = dependencies.install(inferred, self._date, step)
+        with ExitStack() as sandboxes:
+
+            @cache
+            def for_locking() -> Step:
+                step = sandboxes.enter_context(self._builder.step(self._with_tools(toolchain)))
+                self._copy_snapshot(step, whole=names_paths(recipe.dependencies or ()))
+                return step
+
+            shared_date = self._given.date or shared_lock_date(self._date, inferred.python)
+            lock = dependencies.install(inferred, self._date, shared_date, for_locking)
         self.stage, lower, kept = "install", [*toolchain, *dependencies.layers], self._installed
         if not (kept and kept.install == install and kept.built_with <= set(lock.pins)):
             required = set(map(requirement_name, inferred.required))

@@ -23,7 +23,7 @@ from repairgym.images.steps import StepRecord
 from repairgym.runs.retries import retrying
 from repairgym.store.disk import blame_full_disk
 from repairgym.store.home import Store, explaining_disk_errors
-from repairgym.store.layers import Image, Layer
+from repairgym.store.layers import Image, Layer, size_of
 from repairgym.store.processes import run_subprocess
 from repairgym.store.programs import architecture, fetch_program, version_of
 from repairgym.store.scratch import Scratch
@@ -331,7 +331,7 @@ def _stored_layers(store: Store, source: Source, folder: Path) -> tuple[Layer, .
     keys = [content_key("published", source.layers[: group.stop]) for group in groups]
     layers: list[Layer] = []
     for key in keys:
-        if not (step := store.get("steps", key, StepRecord)) or not store.layer_file(step.layer).exists():
+        if not (step := store.whole("steps", key, StepRecord, lambda step: [step.layer])):
             break
         layers.append(step.layer)
     if (known := len(layers)) == len(groups):
@@ -350,8 +350,10 @@ def _note_blobs(store: Store, source: Source, layers: tuple[Layer, ...]) -> None
     A small one, such as the empty layer, recurs above other layers, and would then cost a second pull.
     """
     for digest, layer in zip(source.layers, layers, strict=False):
-        if digest.startswith("sha256:") and store.layer_file(layer).stat().st_size > _LARGE_BYTES:
-            store.put("blobs", digest.removeprefix("sha256:"), StepRecord(layer=layer))
+        if not digest.startswith("sha256:") or store.get("blobs", key := digest[7:], StepRecord):
+            continue
+        if sum(size_of(member.data) for member in store.members(layer)) > _LARGE_BYTES:
+            store.put("blobs", key, StepRecord(layer=layer))
 
 
 def _convert(

@@ -4,11 +4,9 @@ The host reads that layer from the store, where no agent can alter it.
 """
 
 import datetime
-import os
 import posixpath
 import re
 import stat
-import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -16,11 +14,10 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from repairgym.errors import SetupError
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
 from repairgym.sandbox.protocol import REPO_ROOT, Entry
 from repairgym.store.home import Store
-from repairgym.store.layers import Extent, Image, reading
+from repairgym.store.layers import Image, Layer, Member
 
 _BYTECODE = re.compile(r"(.*?/)??(?:__pycache__/([^/]+?)\.(?:cpython|pypy)[^/]*|([^/]+))\.py[co]", re.DOTALL)
 
@@ -28,8 +25,6 @@ TRACKED_LIST = ".git/repairgym-tracked"
 IGNORED_LIST = ".git/info/exclude"
 """Holds the patterns of the language's build products."""
 
-_Member = Blob | tuple[Extent, int]
-"""A symlink, or where a file's bytes lie and its mode."""
 _Rule = tuple[str, int | None]
 """A folder, and a pattern's number among its rules."""
 
@@ -74,46 +69,35 @@ def as_entries(files: Iterable[tuple[str, Blob | None]], mtime: int = 0) -> list
 
 
 def baseline_of(image: Image) -> "Baseline":
-    return _open(tuple(map(Store.current().layer_file, image.repository_layers)))
+    store, layers = Store.current(), image.repository_layers
+    return _open(store, layers, tuple(map(store.layer_file, layers)))
 
 
 @lru_cache(maxsize=256)
-def _open(archives: tuple[Path, ...]) -> "Baseline":
-    return Baseline(archives)
+def _open(store: Store, layers: tuple[Layer, ...], files: tuple[Path, ...]) -> "Baseline":
+    """Index the snapshot layer and any above it. `files` renew an entry once a layer has been converted."""
+    shared = (_shared_files_in(store, x, file) for x, file in zip(layers[:-1], files, strict=False))
+    return Baseline([*shared, _files_in(store, layers[-1])])
 
 
-def _members_in(archive: Path) -> dict[str, _Member]:
+def _files_in(store: Store, layer: Layer) -> dict[str, Member]:
     prefix = f"{REPO_ROOT[1:]}/"
-    try:
-        with reading(archive) as packed, tarfile.open(fileobj=packed) as tar:
-            found = {x.name.removeprefix(prefix): x for x in tar if x.name.startswith(prefix)}
-    except (OSError, tarfile.TarError) as error:
-        raise _unreadable(archive, error) from error
-    return {
-        path: Blob(os.fsencode(info.linkname), SYMLINK)
-        if info.issym()
-        else (Extent(archive, info.offset_data, info.size), info.mode)
-        for path, info in found.items()
-        if info.issym() or info.isfile()
-    }
+    files = (x for x in store.members(layer) if x.mode and not (stat.S_ISDIR(x.mode) or x.same_as))
+    return {x.path[len(prefix) :]: x for x in files if x.path.startswith(prefix)}
 
 
-_shared_members_in = lru_cache(maxsize=16)(_members_in)
-
-
-def _unreadable(archive: Path, error: Exception) -> SetupError:
-    return SetupError(f"Cannot read the layer {archive}: {error}. Delete it and build the task again.")
+@lru_cache(maxsize=16)
+def _shared_files_in(store: Store, layer: Layer, file: Path) -> dict[str, Member]:
+    return _files_in(store, layer)
 
 
 class Baseline(Mapping[str, Blob]):
     """Maps an image's tracked files to their contents, which are read on demand."""
 
-    def __init__(self, archives: Sequence[Path]) -> None:
-        """Index `archives`, which are the snapshot layer and any above it."""
-        self._members: dict[str, _Member] = {}
-        for archive in archives[:-1]:
-            self._members |= _shared_members_in(archive)
-        self._members |= _members_in(archives[-1])
+    def __init__(self, layers: Sequence[Mapping[str, Member]]) -> None:
+        self._members: dict[str, Member] = {}
+        for files in layers:
+            self._members |= files
         self._products = self.get(IGNORED_LIST, Blob(b"")).data.decode(errors="replace").splitlines()
         tracked = self[TRACKED_LIST].data.decode(errors="surrogateescape").split("\0")
         self._members = {path: self._members[path] for path in tracked if path in self._members}
@@ -122,13 +106,7 @@ class Baseline(Mapping[str, Blob]):
 
     def __getitem__(self, path: str) -> Blob:
         member = self._members[path]
-        if isinstance(member, Blob):
-            return member
-        extent, mode = member
-        try:
-            blob = blob_of(stat.S_IFREG | mode, extent.read())
-        except OSError as error:
-            raise _unreadable(extent.file, error) from error
+        blob = blob_of(member.mode, member.read())
         assert blob
         return blob
 

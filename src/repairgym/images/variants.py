@@ -109,7 +109,7 @@ class _SharedBuild:
 
     def __init__(self, store: Store, image: Image, language: Language) -> None:
         baseline, self.packed = baseline_of(image), FileTree()
-        self.packed.stack(store.layer_file(image.layers[-1]))
+        self.packed.stack(store.members(image.layers[-1]))
         self._bytecode = defaultdict[str, list[str]](list)
         built = []
         for path, file in self.packed.files().items():

@@ -17,7 +17,7 @@ from repairgym.sandbox.client import close_all
 from repairgym.sandbox.protocol import Backend, Limits, Sandbox
 from repairgym.store.home import Store, home_folder
 from repairgym.store.layers import Image
-from repairgym.store.scratch import scratch_folder
+from repairgym.store.scratch import Scratch, scratch_folder
 
 NAMES = ("auto", "native", "docker")
 _START_TIMEOUT_SECONDS = 30
@@ -31,8 +31,11 @@ def check_backend(backend: str | Backend) -> None:
 
 
 def layer_files(image: Image) -> list[Path]:
-    """List the image's layers as OCI tar files, lowest first, for a backend of your own. Only read them."""
-    return list(map(Store.current().checked_file, image.layers))
+    """List the image's layers as OCI tar files, lowest first, for a backend of your own.
+
+    They are written to the scratch space, and last as long as this process. Only read them.
+    """
+    return [Scratch.current().tar_file(Store.current(), layer) for layer in image.layers]
 
 
 def get_backend(backend: str | Backend) -> Backend:

@@ -9,7 +9,7 @@ import sys
 import tarfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSe
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, REPO_ROOT, SHARED_MEMORY_BYTES, Limits
 from repairgym.store.home import Store
-from repairgym.store.layers import Image
+from repairgym.store.layers import Image, Layer, tar_blocks, tar_size
 from repairgym.store.processes import usable_cpus
 from repairgym.store.scratch import Scratch
 
@@ -49,12 +49,8 @@ def load_image(client: docker.APIClient, store: Store, image: Image) -> None:
     # The classic image store never opens a layer that it has, so first try without the likely ones.
     if known := _layers_in_engine(client, image):
         with suppress(DockerException):
-            return _load(client, _archive(image, _files(store, image, known)))
-    return _load(client, _archive(image, _files(store, image, 0)))
-
-
-def _files(store: Store, image: Image, without: int) -> list[Path]:
-    return [store.checked_file(layer) for layer in image.layers[without:]]
+            return _load(client, _archive(store, image, image.layers[known:]))
+    return _load(client, _archive(store, image, image.layers))
 
 
 def leftover_steps(client: docker.APIClient) -> list[str]:
@@ -82,13 +78,9 @@ def _load(client: docker.APIClient, archive: Iterator[bytes]) -> None:
             raise DockerException(message["error"])
 
 
-def _archive(image: Image, files: list[Path]) -> Iterator[bytes]:
-    def header(name: str, size: int) -> bytes:
-        info = tarfile.TarInfo(name)
-        info.size = size
-        return info.tobuf(tarfile.GNU_FORMAT)
-
-    config = {
+def image_config(image: Image) -> dict[str, Any]:
+    """Give the image's OCI configuration."""
+    return {
         "architecture": image.architecture,
         "os": "linux",
         "created": "2000-01-01T00:00:00Z",
@@ -100,15 +92,22 @@ def _archive(image: Image, files: list[Path]) -> Iterator[bytes]:
         },
         "rootfs": {"type": "layers", "diff_ids": _diff_ids(image)},
     }
+
+
+def _archive(store: Store, image: Image, layers: Iterable[Layer]) -> Iterator[bytes]:
+    def header(name: str, size: int) -> bytes:
+        info = tarfile.TarInfo(name)
+        info.size = size
+        return info.tobuf(tarfile.GNU_FORMAT)
+
     names = [f"{layer.digest}.tar" for layer in image.layers]
     manifest = [{"Config": "config.json", "RepoTags": [image.tag], "Layers": names}]
-    for name, document in (("manifest.json", manifest), ("config.json", config)):
+    for name, document in (("manifest.json", manifest), ("config.json", image_config(image))):
         data = json.dumps(document).encode()
         yield header(name, len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE)
-    for path in files:
-        yield header(path.name, path.stat().st_size)
-        with path.open("rb") as file:
-            yield from iter(lambda: file.read(1 << 20), b"")
+    for layer in layers:
+        yield header(f"{layer.digest}.tar", tar_size(members := store.members(layer)))
+        yield from tar_blocks(members)
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 

@@ -12,7 +12,6 @@ import selectors
 import socket
 import ssl
 import stat
-import tarfile
 import threading
 import time
 import weakref
@@ -551,7 +550,5 @@ def socket_module(prefix: Path | None = None) -> bytes:
             )
 
     key = content_key(programs.architecture(), ("relay", spec))
-    with tarfile.open(
-        store.checked_file(store.once("steps", key, _Stored, make, lambda x: [x.layer]).layer)
-    ) as tar:
-        return b"".join(tar.extractfile("_socket") or ())
+    [module] = store.members(store.once("steps", key, _Stored, make, lambda x: [x.layer]).layer)
+    return module.read()

@@ -2,15 +2,20 @@
 
 Everything is written under a temporary name and then renamed, so an entry is whole or absent. Layers are
 named by their digest and records carry theirs, so later damage is noticed too.
+
+A layer is a manifest, which lists its members and the chunks of their bytes. The first release stored each as
+a tar file. Those are read as they are, until `Store.convert` gives them manifests.
 """
 
 import hashlib
 import json
 import os
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,12 +24,29 @@ from pydantic import BaseModel
 
 from repairgym.errors import SetupError
 from repairgym.files import content_key
+from repairgym.store.contents import DIGEST, Contents, chunks_of, compressed, decompressed
 from repairgym.store.disk import locked, partial_file
-from repairgym.store.layers import Layer, Member, StoreDamaged, reading, write_tar
+from repairgym.store.layers import (
+    Chunks,
+    Data,
+    Layer,
+    Member,
+    StoreDamaged,
+    completed,
+    members_in,
+    open_layer,
+    pieces_of,
+    remove_damaged,
+    size_of,
+    tar_ending,
+    tar_header,
+    tar_padding,
+)
 from repairgym.versions import refuse_newer, versioned
 
 Record = TypeVar("Record", bound=BaseModel)
 _DIGEST = "repairgym_digest"
+LARGEST_MANIFEST = 1 << 30
 
 
 def home_folder() -> Path:
@@ -55,13 +77,76 @@ class Store:
     def current(cls) -> "Store":
         return cls(home_folder() / "store-v1")
 
-    def layer_file(self, layer: Layer) -> Path:
-        return self.root / "layers" / f"{layer.digest}.tar"
+    @cached_property
+    def contents(self) -> Contents:
+        return Contents(f"{self.root}/contents", self.partial_folder)
 
-    def checked_file(self, layer: Layer) -> Path:
-        """Give the layer's file after checking its digest. A damaged one is removed, and raises."""
-        with reading(archive := self.layer_file(layer)):
-            return archive
+    def layer_file(self, layer: Layer) -> Path:
+        """Give the layer's manifest, or its tar file if it has only that."""
+        manifest = self._manifest_file(layer)
+        return manifest if manifest.exists() or not (tar := self._tar_file(layer)).exists() else tar
+
+    def _manifest_file(self, layer: Layer) -> Path:
+        return self.root / f"layers/{layer.digest}.json.zst"
+
+    def _tar_file(self, layer: Layer) -> Path:
+        return self.root / f"layers/{layer.digest}.tar"
+
+    def has_layers(self, layers: Iterable[Layer]) -> bool:
+        return all(self._manifest_file(x).exists() or self._tar_file(x).exists() for x in layers)
+
+    def layers(self) -> list[Layer]:
+        """List the stored layers. Only an image knows their roles."""
+        names = (x.name.removesuffix(".json.zst").removesuffix(".tar") for x in self.root.glob("layers/*.*"))
+        return [Layer(role="", digest=name) for name in sorted(set(filter(DIGEST.fullmatch, names)))]
+
+    def remove_layer(self, layer: Layer) -> None:
+        """Remove a layer, but not its chunks, which others may share."""
+        self._tar_file(layer).unlink(missing_ok=True)
+        self._manifest_file(layer).unlink(missing_ok=True)
+
+    def members(self, layer: Layer) -> list[Member]:
+        """List a layer's members, parents first. Their bytes are read, and checked, on demand."""
+        if (path := self.layer_file(layer)).suffix == ".tar":
+            return members_in(path)
+        with open_layer(path) as file:
+            frame, inode = file.read(), os.fstat(file.fileno()).st_ino
+        try:
+            return self.read_manifest(frame, layer, path)
+        except ValueError:
+            remove_damaged(path, inode)
+
+    def read_manifest(self, frame: bytes, layer: Layer, path: Path) -> list[Member]:
+        """List the members of the manifest that was read from `path`. Raises ValueError if it is damaged."""
+        fields = json.loads(decompressed(frame, LARGEST_MANIFEST) or b"")
+        refuse_newer(fields, path, SetupError)
+        if fields["digest"] != layer.digest:
+            raise ValueError(path)
+        contents = self.contents
+        return [
+            Member(name, mode, Chunks(contents, chunks, size, path), mtime)
+            if chunks
+            else Member(name, mode, os.fsencode(link), mtime)
+            if stat.S_ISLNK(mode)
+            else Member(name, mode, b"", mtime, link)
+            for name, mode, mtime, link, size, chunks in fields["members"]
+        ]
+
+    def manifest_of(self, layer: Layer) -> bytes:
+        return self._manifest_file(layer).read_bytes()
+
+    def chunks(self, layer: Layer) -> set[str]:
+        """Give the digests of a layer's chunks. A tar file has none."""
+        if self.layer_file(layer).suffix == ".tar":
+            return set()
+        return {x for each in self.members(layer) if isinstance(each.data, Chunks) for x in each.data.digests}
+
+    def verify(self, layer: Layer) -> None:
+        """Read the whole layer. A damaged one is removed, and raises."""
+        for member in self.members(layer):
+            if isinstance(member.data, Chunks):
+                for _ in member.data.pieces():
+                    pass
 
     @property
     def partial_folder(self) -> Path:
@@ -69,18 +154,42 @@ class Store:
         return self.root / "partial"
 
     def add_layer(self, role: str, members: Iterable[Member]) -> Layer:
-        """Write a layer, and store it under the digest of its contents."""
-        with (
-            explaining_disk_errors(self.root, "REPAIRGYM_HOME"),
-            partial_file(self.partial_folder) as partial,
-        ):
-            with partial.open("w+b") as file:
-                write_tar(members, file)
-                file.seek(0)
-                layer = Layer(role=role, digest=hashlib.file_digest(file, "sha256").hexdigest())
-                os.fsync(file.fileno())
-            _move(partial, self.layer_file(layer))
+        """Store the chunks that are new in a layer, and its manifest under the digest of its tar file."""
+        tar, size, rows = hashlib.sha256(), 0, []
+
+        def hashing(data: Data) -> Iterator[bytes]:
+            for piece in pieces_of(data):
+                tar.update(piece)
+                yield piece
+
+        with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
+            for member in completed(members):
+                tar.update(header := tar_header(member))
+                path, mode, data, mtime, link = member
+                if stat.S_ISLNK(mode):
+                    link, data = os.fsdecode(member.read()), b""
+                length = size_of(data)
+                chunks = (
+                    list(map(self.contents.put, chunks_of(path, length, hashing(data)))) if length else []
+                )
+                tar.update(padding := tar_padding(length))
+                size += len(header) + length + len(padding)
+                rows.append((path, mode, mtime, link, length, chunks))
+            tar.update(tar_ending(size))
+            layer = Layer(role=role, digest=tar.hexdigest())
+            manifest = json.dumps(versioned({"digest": layer.digest, "members": rows}), separators=(",", ":"))
+            with partial_file(self.partial_folder) as partial:
+                partial.write_bytes(compressed(manifest.encode()))
+                _move(partial, self._manifest_file(layer))
         return layer
+
+    def convert(self, layer: Layer) -> None:
+        """Replace a layer's tar file, if it has one, with a manifest. It stays until that is on the disk."""
+        archive = self._tar_file(layer)
+        # It can go only if its members give the same tar file again, bit for bit.
+        if archive.exists() and self.add_layer(layer.role, members_in(archive)) == layer:
+            os.sync()
+            archive.unlink(missing_ok=True)
 
     def record_file(self, kind: str, key: str) -> Path:
         return self.root / kind / f"{key}.json"
@@ -126,7 +235,7 @@ class Store:
     ) -> Record | None:
         """Read a record, or give None unless its `layers` are in the store too."""
         record = self.get(kind, key, model)
-        return record if record and all(self.layer_file(x).exists() for x in layers(record)) else None
+        return record if record and self.has_layers(layers(record)) else None
 
     def once(
         self,
@@ -139,21 +248,28 @@ class Store:
         """Read a record as `whole` does. If there is none, one caller makes it while the others wait."""
         if record := self.whole(kind, key, model, layers):
             return record
-        with ExitStack() as locks:
+        with self.adding(), ExitStack() as locks:
             with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
-                locks.enter_context(locked(self.pruning_lock, shared=True))
                 locks.enter_context(locked(self.root / "locks" / content_key(kind, key)))
             if not (record := self.whole(kind, key, model, layers)):
                 if broken := self.get(kind, key, model):
-                    self.remove_damaged(layers(broken))  # Damage seldom stops at one file.
+                    self._check_all(layers(broken))  # Damage seldom stops at one file.
                 record = make()
                 self.put(kind, key, record)
         return record
 
-    def remove_damaged(self, layers: Iterable[Layer]) -> None:
+    @contextmanager
+    def adding(self) -> Iterator[None]:
+        """Keep pruning away while layers are added that no record names yet."""
+        with ExitStack() as lock:
+            with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
+                lock.enter_context(locked(self.pruning_lock, shared=True))
+            yield
+
+    def _check_all(self, layers: Iterable[Layer]) -> None:
         for layer in layers:
             with suppress(StoreDamaged):
-                self.checked_file(layer)
+                self.verify(layer)
 
     def forget_results(self) -> None:
         """Remove what was found by running tests, as far as the store is writable."""

@@ -1,12 +1,15 @@
 """Manages REPAIRGYM_SCRATCH, this machine's space for unpacked layers and each process's writable ones.
 
-An unpacked layer is compared with its tar file once a boot and once a day, and then gets a seal: a hash of
+Unpacked layers are a cache, made on demand. Past REPAIRGYM_CACHE_GB, those that have been unused longest go.
+
+An unpacked layer is compared with the store once a boot and once a day, and then gets a seal: a hash of
 its files' change times, which no write can keep. Checking a seal reads no file, and so is cheap enough to
 follow every use of a sandbox whose outcome counts. For much-used layers, inotify spares even that.
 """
 
 import hashlib
 import logging
+import math
 import os
 import secrets
 import shutil
@@ -15,6 +18,7 @@ import subprocess
 import tempfile
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -25,9 +29,21 @@ from pathlib import Path
 from inotify_simple import INotify, flags
 
 from repairgym.errors import SandboxError, SetupError
+from repairgym.files import replacing
+from repairgym.store.contents import DIGEST
 from repairgym.store.disk import acquire, blame_spent_quota, locked
 from repairgym.store.home import Store, explaining_disk_errors, home_folder
-from repairgym.store.layers import RECHECK_SECONDS, Image, Layer, StoreDamaged, is_unpacked, unpack
+from repairgym.store.layers import (
+    RECHECK_SECONDS,
+    Image,
+    Layer,
+    Member,
+    StoreDamaged,
+    is_unpacked,
+    tar_blocks,
+    unpack,
+    unpacked_size,
+)
 from repairgym.store.processes import on_exit
 
 log = logging.getLogger(__name__)
@@ -37,6 +53,9 @@ _MOVES = flags.MOVED_FROM | flags.MOVED_TO | flags.MOVE_SELF | flags.DELETE_SELF
 _CHECKS_BEFORE_WATCHING = 3
 _MOST_WATCHES = 4096
 """Each folder takes one, from an allowance that the user's other programs share."""
+_CACHE_GB = 5
+_CACHE_SLACK = 1 / 20
+"""The share of the cache's limit that a process unpacks between two looks at the whole cache."""
 
 
 def remove_tree(root: str | Path) -> None:
@@ -74,6 +93,29 @@ def scratch_folder() -> Path:
     return (Path(named).expanduser().absolute() if named else home_folder() / "scratch") / "v1"
 
 
+def cache_limit() -> int:
+    """Give the bytes that unpacked layers may take, beyond any that are in use."""
+    text = os.environ.get("REPAIRGYM_CACHE_GB") or str(_CACHE_GB)
+    with suppress(ValueError):
+        if 0 <= (gigabytes := float(text)) < math.inf:
+            return int(gigabytes * 1e9)
+    raise SetupError(f"REPAIRGYM_CACHE_GB is {text!r}. Give a number of gigabytes, such as {_CACHE_GB}.")
+
+
+class _Lease:
+    """Keeps a layer in the cache for as long as this value lives. Its file's time is that of the last use."""
+
+    def __init__(self, file: Path) -> None:
+        os.utime(fd := acquire(file, shared=True))
+        weakref.finalize(self, self._end, fd)
+
+    @staticmethod
+    def _end(fd: int) -> None:
+        with suppress(OSError):
+            os.utime(fd)
+        os.close(fd)
+
+
 class Scratch:
     """One process's use of the scratch space. What a killed process left is removed by the next."""
 
@@ -94,6 +136,10 @@ class Scratch:
         self._pid = os.getpid()
         self._held: set[str] = set()
         self._checked: set[str] = set()
+        self._leases = weakref.WeakValueDictionary[str, _Lease]()
+        self._unpacked_since_trim = math.inf
+        self.trimming: threading.Thread | None = None
+        """The latest thread that brings the cache back within its limit."""
         self.seals = _PresentSeals()
         with explaining_disk_errors(root, "REPAIRGYM_SCRATCH"), locked(root / "locks" / "processes"):
             self._sweep()
@@ -124,7 +170,7 @@ class Scratch:
             remove_tree(folder)
 
     def hold(self, layers: Iterable[Layer]) -> None:
-        """Keep `layers`, packed and unpacked, from pruning for as long as this process lives."""
+        """Keep `layers` from pruning for as long as this process lives."""
         if new := {layer.digest for layer in layers} - self._held:
             with (
                 explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"),
@@ -138,17 +184,33 @@ class Scratch:
     def layer_folder(self, layer: Layer) -> Path:
         return self.root / "layers" / layer.digest
 
-    def unpacked(self, store: Store, layer: Layer) -> Path:
-        """Return the layer as a folder, which is safe from pruning for as long as this process lives."""
-        self._sealed(store, layer)
-        return self.layer_folder(layer)
+    def tar_file(self, store: Store, layer: Layer) -> Path:
+        """Give the layer as a tar file, which lasts as long as this process."""
+        self.hold([layer])
+        file = self.owned / f"{layer.digest}.tar"
+        with explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"):
+            if not file.exists():
+                with replacing(file) as partial, partial.open("wb") as tar:
+                    tar.writelines(tar_blocks(store.members(layer)))
+        return file
+
+    def _lease_file(self, digest: str) -> Path:
+        return self.root / f"locks/{digest}.lease"
+
+    def _lease(self, layer: Layer) -> _Lease:
+        """Give this process's lease on a layer. Its sandboxes share one, since each takes a descriptor."""
+        if not (lease := self._leases.get(layer.digest)):
+            with explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"):
+                lease = self._leases[layer.digest] = _Lease(self._lease_file(layer.digest))
+        return lease
 
     @contextmanager
     def mounting(self, store: Store, image: Image) -> Iterator["MountedLayers"]:
         """Unpack an image for a sandbox that starts in the block. If it does not, look for damage."""
         # An overlay refuses the same folder twice; the higher copy is the one that counts.
         layers = list({layer.digest: layer for layer in image.layers[::-1]}.values())[::-1]
-        mounted = MountedLayers(self, store, {layer: self._sealed(store, layer) for layer in layers})
+        leases = tuple(map(self._lease, layers))
+        mounted = MountedLayers(self, store, {layer: self._sealed(store, layer) for layer in layers}, leases)
         try:
             yield mounted
         except SandboxError:
@@ -161,7 +223,7 @@ class Scratch:
         return seal
 
     def valid_seal(self, layer: Layer) -> str:
-        """Give the layer's seal, or an empty string if the layer is due to be compared with its tar file."""
+        """Give the layer's seal, or an empty string if the layer is due to be compared with the store."""
         seal, is_recent = self._read_seal(layer)
         return seal if is_recent else ""
 
@@ -182,27 +244,33 @@ class Scratch:
         """
         self.hold([layer])
         target, seal_file = self.layer_folder(layer), self.root / "seals" / layer.digest
+        _lease, limit = self._lease(layer), cache_limit()
         with (
             explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"),
             locked(self.root / "locks" / layer.digest),
         ):
-            (old, is_recent), seal, is_damaged = self._read_seal(layer), _seal_of(target), False
+            (old, is_recent), is_damaged = self._read_seal(layer), False
+            seal = _seal_of(target) if target.exists() else ""
             if compare or not (is_recent and seal and seal == old):
                 seal_file.parent.mkdir(exist_ok=True)
                 seal_file.write_text(old)  # It is no longer valid, whatever fails below.
-                if not (seal and is_unpacked(store.layer_file(layer), target)):
+                members = store.members(layer)
+                self._lease_file(layer.digest).write_text(str(size := unpacked_size(members)))
+                if not (seal and is_unpacked(members, target)):
                     if is_damaged := os.path.lexists(target):
                         log.warning("The unpacked layer %s is damaged. Unpacking it again.", target)
                     if seal and seal == old:  # The seal hid the damage, so tests may have run on it.
                         store.forget_results()
-                    seal = self._unpack(store.layer_file(layer), target)
+                    seal = self._unpack(members, target)
+                    self._unpacked_since_trim += size
                 seal_file.write_text(f"{seal} {_boot_id()}")
+                self._trim_later(limit)
         self._checked.add(layer.digest)
         return seal, is_damaged
 
-    def _unpack(self, archive: Path, target: Path) -> str:
+    def _unpack(self, members: Iterable[Member], target: Path) -> str:
         with self.temporary_folder() as folder:
-            unpack(archive, folder / "layer")
+            unpack(members, folder / "layer")
             if not (seal := _seal_of(folder / "layer")):
                 raise SetupError("The native backend needs GNU find. Install findutils, or use docker.")
             target.parent.mkdir(exist_ok=True)
@@ -211,19 +279,49 @@ class Scratch:
             (folder / "layer").rename(target)
         return seal
 
-    def prune(self, keep: set[str]) -> set[str]:
-        """Remove unpacked layers, except `keep` and those that living processes use, which are returned."""
+    def _trim_later(self, limit: int) -> None:
+        """Trim the cache in the background, since removing a layer takes about as long as unpacking one."""
+        if self._unpacked_since_trim >= limit * _CACHE_SLACK:
+            self._unpacked_since_trim = 0
+            self.trimming = threading.Thread(target=self._trim, args=(limit,), name="repairgym-cache")
+            self.trimming.start()
+
+    def _trim(self, limit: int) -> None:
+        cached = []
+        for digest in self._cached():
+            # One that an earlier release unpacked has no size on record, until it is used or pruned.
+            with suppress(OSError, ValueError):
+                file = self._lease_file(digest)
+                cached.append((file.stat().st_mtime, digest, int(file.read_text())))
+        total = sum(size for *_, size in cached)
+        for _, digest, size in sorted(cached):
+            if total > limit:
+                with suppress(OSError, SetupError):
+                    total -= size * self._evict(digest)
+
+    def _cached(self) -> list[str]:
+        return [x.name for x in self.root.glob("layers/*") if DIGEST.fullmatch(x.name)]
+
+    def _evict(self, digest: str) -> bool:
+        """Remove an unpacked layer unless a sandbox is on it, and tell whether it is gone."""
+        with self.temporary_folder() as trash:
+            try:
+                with locked(self._lease_file(digest), wait=False), suppress(FileNotFoundError):
+                    (self.root / "seals" / digest).unlink(missing_ok=True)
+                    # Moved first, so that an interrupted removal leaves no half layer in place.
+                    (self.root / "layers" / digest).rename(trash / "layer")
+            except BlockingIOError:
+                return False
+        return True
+
+    def prune(self) -> set[str]:
+        """Remove the unpacked layers, except those that living processes have used, which are returned."""
         with locked(self.root / "locks" / "processes"), locked(self.root / "locks" / "layers"):
             self._sweep()
             in_use = {d for file in self.root.glob("processes/*/layers") for d in file.read_text().split()}
-            for folder in self.root.glob("layers/" + "[0-9a-f]" * 64):
-                if folder.name not in keep | in_use:
-                    # Moved first, so that an interrupted removal leaves no half layer in place.
-                    with self.temporary_folder() as trash:
-                        folder.rename(trash / "layer")
-            for file in self.root.glob("seals/*"):
-                if file.name not in keep | in_use:
-                    file.unlink()
+        sealed = (x.name for x in self.root.glob("seals/*") if DIGEST.fullmatch(x.name))
+        for digest in {*self._cached(), *sealed} - in_use:
+            self._evict(digest)
         return in_use
 
 
@@ -298,6 +396,7 @@ class MountedLayers:
     scratch: Scratch
     store: Store
     seals: Mapping[Layer, str]
+    leases: tuple[_Lease, ...]
 
     @property
     def folders(self) -> list[Path]:
@@ -313,7 +412,7 @@ class MountedLayers:
         folder_of, seal_of = self.scratch.layer_folder, self.scratch.seals.of
         if changed := [layer for layer, seal in self.seals.items() if seal_of(folder_of(layer)) != seal]:
             for layer in changed:
-                with suppress(StoreDamaged):  # Its tar file is damaged too, and the next try builds that.
+                with suppress(StoreDamaged):  # The store's is damaged too, and the next try builds that.
                     self.scratch.restore(self.store, layer)
             raise StoreDamaged(
                 f"The unpacked layer {folder_of(changed[0])} changed under a sandbox, whose work is "

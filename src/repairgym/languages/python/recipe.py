@@ -80,6 +80,15 @@ def choose_interpreter(project: Project, date: datetime.date) -> str:
     return adopted[-1] if adopted else allowed[0]
 
 
+def shared_lock_date(date: datetime.date, python: str) -> datetime.date:
+    """Give the day as of which all commits of a quarter lock their dependencies. It is never after `date`.
+
+    It follows from the commit alone, so an image is the same whichever tasks were built before it.
+    """
+    quarter = date.replace(month=date.month - (date.month - 1) % 3, day=1)
+    return min(date, max(quarter, RELEASED.get(python, date) + _TIME_FOR_WHEELS))
+
+
 def allowed_interpreters(project: Project) -> list[str]:
     found = _REQUIRES_PYTHON.search(project.text(*_METADATA))
     poetry = lines(table(project.pyproject, "tool", "poetry", "dependencies").get("python"))
