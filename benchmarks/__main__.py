@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import repairgym
-from benchmarks import endurance, loading, scale, speed, workload
+from benchmarks import endurance, large, loading, scale, speed, workload
 from benchmarks.timing import busy_cores
 
 # By name, since their modules need torch, a browser or more that `make bench` does not install.
@@ -47,8 +47,10 @@ def run(only):
         print("Other work is using this machine, so these figures are not to be trusted.", file=sys.stderr)
     results["speed"] = speed.run(task, only)
     modules = [importlib.import_module(f"benchmarks.{OTHERS[name]}") for name in only if name in OTHERS]
-    for measure in (each for module in (scale, endurance, loading, *modules) for each in module.MEASURES):
-        if measure.__name__ in only or (not only and measure in scale.MEASURES):
+    for measure in (
+        each for module in (scale, large, endurance, loading, *modules) for each in module.MEASURES
+    ):
+        if measure.__name__ in only or (not only and measure in (*scale.MEASURES, *large.MEASURES)):
             results[measure.__name__] = measure(task)
             print(measure.__name__, json.dumps(rounded(results[measure.__name__])), flush=True)
     return rounded(results)
@@ -57,7 +59,13 @@ def run(only):
 def main():
     names = [
         measure.__name__
-        for measure in (*speed.MEASURES, *scale.MEASURES, *endurance.MEASURES, *loading.MEASURES)
+        for measure in (
+            *speed.MEASURES,
+            *scale.MEASURES,
+            *large.MEASURES,
+            *endurance.MEASURES,
+            *loading.MEASURES,
+        )
     ]
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(

@@ -11,13 +11,13 @@ from pathlib import Path
 import docker
 
 import repairgym
+from benchmarks.large import stored_bytes
 from repairgym.harness.prepare import prepare
 from repairgym.languages.mutation import KINDS
 from repairgym.mining.source import read_source
 from repairgym.mining.synthesis.batches import most_failures
 from repairgym.mining.synthesis.survey import SuiteCoverage
 from repairgym.mining.synthesis.synth import plan
-from repairgym.store.home import Store
 
 SOURCE = "pypi:sqlparse==0.4.4"
 WORKERS = 2
@@ -112,12 +112,10 @@ def _usual(snapshot, survey, count, seconds):
 def _preparing(tasks):
     """Measure what each further task costs before its first episode."""
     prepare(tasks[0])
-    started = time.perf_counter()
-    layers = [prepare(task).image.layers[-2:] for task in tasks[1:]]
-    milliseconds = (time.perf_counter() - started) * 1e3 / len(layers)
-    sizes = [sum(Store.current().layer_file(x).stat().st_size for x in own) / 1e3 for own in layers]
-    shared = Store.current().layer_file(prepare(tasks[0]).image.repository_layers[0]).stat().st_size / 1e3
-    return {"mean_ms": milliseconds, "mean_layer_kb": sum(sizes) / len(sizes), "snapshot_layer_kb": shared}
+    size, started = stored_bytes(), time.perf_counter()
+    count = len([prepare(task) for task in tasks[1:]])
+    milliseconds = (time.perf_counter() - started) * 1e3 / count
+    return {"mean_ms": milliseconds, "mean_kb": (stored_bytes() - size) / 1e3 / count}
 
 
 MEASURES = (synthesis,)

@@ -19,6 +19,7 @@ from repairgym.store.scratch import remove_tree
 
 from cluster import two_nodes
 from projects import make_toy_task
+from stores import share_layers
 
 os.environ["REPAIRGYM_HOME"] = os.environ.get("REPAIRGYM_TEST_HOME") or platformdirs.user_cache_dir(
     "repairgym-tests"
@@ -115,22 +116,19 @@ def make_env(toy_task):
 def own_store(toy_image, tmp_path, monkeypatch):
     """A store of this test's own, that holds the toy task's image and what is needed to build another."""
     shared, store = Store.current(), Store(tmp_path / "home" / Store.current().root.name)
-    with suppress(FileNotFoundError):
-        shutil.copytree(
-            shared.root / "programs/bubblewrap", store.root / "programs/bubblewrap", symlinks=True
-        )
+    for program in ("programs/bubblewrap", "programs/ripgrep"):
+        with suppress(FileNotFoundError):
+            shutil.copytree(shared.root / program, store.root / program, symlinks=True)
     for key in shared.keys("images"):
         if (built := shared.get("images", key, BuiltImage)).image == toy_image:
             store.put("images", key, built)
     layers = set(toy_image.layers)
     for key in shared.keys("steps"):
-        if (step := shared.get("steps", key, StepRecord)).layer.role != "snapshot":
+        layer = (step := shared.get("steps", key, StepRecord)).layer
+        if layer in toy_image.layers[:-1] or layer.role in ("tools", "relay"):
             store.put("steps", key, step)
-            layers.add(step.layer)
-    (store.root / "layers").mkdir()
-    for layer in {x.digest: x for x in layers}.values():
-        link_or_copy = os.link if shared.root.stat().st_dev == tmp_path.stat().st_dev else shutil.copy
-        link_or_copy(shared.layer_file(layer), store.layer_file(layer))
+            layers.add(layer)
+    share_layers(shared, store, layers)
     # Unpacking and removing the same layers for each test would take longer than the test.
     monkeypatch.setenv("REPAIRGYM_SCRATCH", str(shared.root.parent / "scratch"))
     monkeypatch.setenv("REPAIRGYM_HOME", str(store.root.parent))

@@ -43,6 +43,9 @@ CALLS = {
     "tasks rate": "rate_tasks",
     "tasks convert": "convert_tasks",
     "images pull": "pull_images",
+    "images save": "save_images",
+    "images push": "push_images",
+    "images load": "load_images",
     "images prune": "prune_images",
 }
 FURTHER_KEYWORDS = {

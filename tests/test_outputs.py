@@ -125,6 +125,7 @@ JOBS = [
         "tasks.jsonl a.jsonl",
     ),
     job("eval tasks.jsonl -p a.jsonl", ("a.jsonl", "b.jsonl"), "x", "tasks.jsonl a.jsonl"),
+    job("images save tasks.jsonl", TO_OTHER, "x.tar", "tasks.jsonl", slow=True),
     job("merge graded-a", ("graded-a", "graded-b"), "x", ""),
     job(
         "rollout untested-tasks.jsonl --policy reference --config patch.toml",
@@ -160,7 +161,7 @@ def test_every_command_that_has_an_output_is_among_the_jobs():
             yield from writers(inner, (*words, name))
 
     lines = [tuple(each.values[0].split()) for each in JOBS]
-    assert set(writers(get_command(app))) == {x[: 2 if x[0] == "tasks" else 1] for x in lines}
+    assert set(writers(get_command(app))) == {x[: 2 if x[0] in ("tasks", "images") else 1] for x in lines}
 
 
 @pytest.mark.parametrize(("line", "other", "out", "reads"), JOBS)

@@ -3,6 +3,7 @@
 Only a runner's own descendants and containers, and the soak's own copy of the store, are ever a target.
 """
 
+import hashlib
 import os
 import signal
 import time
@@ -15,6 +16,7 @@ import psutil
 from docker.errors import APIError
 
 from benchmarks.soak.leftovers import containers_of
+from repairgym.store.contents import LARGEST_CHUNK, compressed, decompressed
 
 CALM_EPISODES = 14
 """At the end of each run. A strike that fell due among them might find the run over."""
@@ -23,7 +25,8 @@ _PAUSES = (1.5, 17, 0.3)
 _SHELL_SNAPSHOTS = "scratch/*/layers/*/testbed/calc.sh"
 _BLINDING = {b"not ok": b"ok    ", b"($1 - $2)": b"($1 + $2)"}
 FLIPS = {
-    "flipped layer": ("home/*/layers/{snapshot}.tar", _BLINDING),
+    "flipped chunk": ("home/*/contents/{chunk}", _BLINDING),
+    "flipped manifest": ("home/*/layers/{snapshot}.json.zst", {b"testbed/c": b"testbed/k"}),
     "flipped unpacked source": ("scratch/*/layers/{snapshot}/testbed/*.sh", _BLINDING),
     "flipped unpacked program": ("scratch/*/layers/*/bin/mv", {b"\x7fELF": b"\x7fELG"}),
     "flipped results": ("home/*/results/*/runs/*.json", {b'"failed"': b'"passed"'}),
@@ -33,13 +36,16 @@ FLIPS = {
 
 
 def flip(path, changes):
-    """Change bytes in place, keeping the file's size and time. Gives whether it had any of them."""
+    """Change bytes in place, keeping the file's time and, unless compressed, its size. Tell if any."""
     with suppress(OSError), path.open("r+b") as file:  # A runner may have removed it, or be running it.
         before, old = os.fstat(file.fileno()), file.read()
-        new = old
+        new = plain = decompressed(old, LARGEST_CHUNK) or old
         for right, wrong in changes.items():
             new = new.replace(right, wrong)
-        if new != old:
+        if new != plain:
+            if plain != old:  # It keeps its old checksum, as after any accident.
+                new = compressed(new)[:-4] + old[-4:]
+                file.truncate(len(new))
             os.pwrite(file.fileno(), new, 0)
             os.utime(file.fileno(), ns=(before.st_atime_ns, before.st_mtime_ns))
             return True
@@ -91,7 +97,11 @@ class Chaos:
 
     def _flip(self, pattern, changes):
         snapshots = {path.parent.parent.name for path in self._site.outside.glob(_SHELL_SNAPSHOTS)}
-        patterns = {pattern.format(snapshot=digest) for digest in snapshots}
+        chunks = set()
+        for script in self._site.outside.glob(_SHELL_SNAPSHOTS.replace("calc.sh", "*.sh")):
+            with suppress(OSError):
+                chunks.add(hashlib.sha256(script.read_bytes()).hexdigest())
+        patterns = {pattern.format(snapshot=x, chunk=f"{y[:2]}/{y[2:]}") for x in snapshots for y in chunks}
         return sum(flip(path, changes) for x in patterns for path in self._site.outside.glob(x)) > 0
 
     def _pause(self, runner, seconds):

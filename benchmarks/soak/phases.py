@@ -20,6 +20,7 @@ from benchmarks.soak.runners import Runner
 from benchmarks.soak.site import Site
 from repairgym.sandbox.docker import connect
 from repairgym.store.home import Store
+from repairgym.store.layers import unpacked_size
 
 _FEWEST_EPISODES = 2 * (CALM_EPISODES + 2)
 _LIMITS = {"shell": "grading_timeout = 15", "pytest": "test_timeout = 15"}
@@ -82,8 +83,8 @@ def run_phase(name, episodes, seed, folder):
         place = folder / ("damaged" if strikes.keys() & FLIPS.keys() else "site")
         site, holder = Site(place, place), None
         if fillings := strikes.pop(_FULL, 0):
-            layers = sum(Store.current().layer_file(layer).stat().st_size for layer in image.layers)
-            size = 3 * layers + (32 << 20) + episodes * (64 << 10)
+            layers = sum(unpacked_size(Store.current().members(layer)) for layer in image.layers)
+            size = 2 * layers + (32 << 20) + episodes * (64 << 10)
             site, holder = stack.enter_context(disk.small_disk(folder / "tmpfs", size))
         site.stock(image)
         engine = stack.enter_context(connect()) if phase.backend == "docker" else None

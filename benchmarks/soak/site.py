@@ -23,14 +23,14 @@ class Site:
         """Copy an image from the current store, without any cached result. No file is shared with it."""
         warm = Store.current()
         own = self.outside / "home" / warm.root.name
-        for folder in (own / "layers", self.outside / "scratch", self.outside / "tmp"):
+        for folder in (own, self.outside / "scratch", self.outside / "tmp"):
             folder.mkdir(parents=True, exist_ok=True)
-        for part in ("images", "steps", "programs/bubblewrap"):
+        for part in ("images", "steps", "programs/bubblewrap", "programs/ripgrep"):
             if (warm.root / part).exists() and not (own / part).exists():
                 shutil.copytree(warm.root / part, own / part, True, shutil.ignore_patterns("*.partial"))
         for layer in image.layers:
-            if not (copy := Store(own).layer_file(layer)).exists():
-                shutil.copy(warm.layer_file(layer), copy)
+            if not Store(own).has_layers([layer]):
+                Store(own).add_layer(layer.role, warm.members(layer))
 
     @property
     def env(self):

@@ -35,6 +35,7 @@ _HOMES = {
     "harness.problem": ("Problem",),
     "images.built": ("list_images", "prune_images"),
     "images.published": ("pull_images",),
+    "images.transfer": ("load_images", "push_images", "save_images"),
     "inference.selection": ("select",),
     "inference.strategies": ("Node", "Search"),
     "inference.verifiers.interface": ("Abstention", "Candidate", "Verifier"),
@@ -84,6 +85,11 @@ if TYPE_CHECKING:
     from repairgym.harness.problem import Problem as Problem
     from repairgym.images.built import list_images as list_images, prune_images as prune_images
     from repairgym.images.published import pull_images as pull_images
+    from repairgym.images.transfer import (
+        load_images as load_images,
+        push_images as push_images,
+        save_images as save_images,
+    )
     from repairgym.inference.selection import select as select
     from repairgym.inference.strategies import Node as Node, Search as Search
     from repairgym.inference.verifiers.interface import (

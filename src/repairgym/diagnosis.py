@@ -16,12 +16,12 @@ from repairgym.sandbox.native import Cgroups, find_bubblewrap
 from repairgym.sandbox.protocol import Limits
 from repairgym.store.home import Store, explaining_disk_errors, home_folder
 from repairgym.store.layers import StoreDamaged, forget_checks
-from repairgym.store.programs import is_sound_program, version_of
+from repairgym.store.programs import find_ripgrep, is_sound_program, version_of
 from repairgym.store.scratch import Scratch, remove_tree
 
 _LEAST_FREE_GB = 2
 _DIGEST = "[0-9a-f]" * 64
-_PROGRAMS = {"bubblewrap": "bwrap", "skopeo": "skopeo"}
+_PROGRAMS = {"bubblewrap": "bwrap", "ripgrep": "rg", "skopeo": "skopeo"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ def doctor(*, verify: bool = False) -> list[Check]:
         "docker": _docker,
         "base image": _base_image,
         "skopeo": _skopeo,
+        "ripgrep": _ripgrep,
         "git": _git,
         "training": _training,
     }
@@ -151,6 +152,10 @@ def _base_image() -> str:
 def _skopeo() -> str:
     program = find_skopeo()
     return f"{program}, version {'.'.join(map(str, version_of(program)))}, pulls published images."
+
+
+def _ripgrep() -> str:
+    return f"{find_ripgrep() / 'bin/rg'} speeds up the `search` tool."
 
 
 def _git() -> str:

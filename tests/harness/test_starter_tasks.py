@@ -3,9 +3,9 @@ import pytest
 
 import repairgym
 from repairgym.harness.prepare import prepare
-from repairgym.store.home import Store
 
 from projects import SUBMIT, call, diff
+from stores import tar_of_layer
 
 STARTER = repairgym.load_tasks("starter")
 
@@ -48,7 +48,7 @@ def test_tasks_of_one_release_share_an_image_that_holds_none_of_their_answers():
         env.reset()
         env.step(call("bash", command="git cat-file --batch-all-objects --batch > /tmp/objects"))
         objects = env.unwrapped._workspace.sandbox.read("/tmp/objects")
-    places = [objects, *(Store.current().layer_file(layer).read_bytes() for layer in tasks[0].image.layers)]
+    places = [objects, *(tar_of_layer(layer) for layer in tasks[0].image.layers)]
     for change in (change for task in tasks for change in (*task.reference, *task.hidden_tests)):
         assert change.old.data in objects
         assert not any(change.new.data in place for place in places)

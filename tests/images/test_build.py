@@ -14,11 +14,13 @@ from repairgym.harness.prepare import prepare
 from repairgym.images import base, network, pypi
 from repairgym.images.build import build_image
 from repairgym.images.git import read_commit
-from repairgym.images.steps import image_of
+from repairgym.images.steps import Step, image_of
 from repairgym.sandbox.docker import leftover_steps
 from repairgym.store.home import Store
 
+import projects
 from projects import TOY_FILES, commit, git, shell
+from stores import tar_of_layer
 
 INSTALL = "uv pip install --no-deps --editable ."
 
@@ -27,10 +29,10 @@ def with_recipe(task, **recipe):
     return task.model_copy(update={"recipe": Recipe(**recipe)})
 
 
-def test_the_recipe_is_inferred_and_locked_by_the_commits_date(toy_task):
+def test_the_recipe_is_inferred_and_locked_by_the_commits_quarter(toy_task):
     recipe = build_image(toy_task, "native").recipe
     assert recipe.toolchain[0].startswith("python=3.10.")
-    assert "pytest==7.3.1" in recipe.dependencies
+    assert "pytest==7.2.2" in recipe.dependencies
     assert all("==" in line and "calc" not in line for line in recipe.dependencies)
 
 
@@ -62,7 +64,7 @@ def test_a_build_in_docker_runs_natively_and_keeps_set_up_edits_but_no_settings(
         )
     assert seen == "# calc\nedited\nindex.txt\n"
     for layer in prepared.image.layers[-2:]:
-        data = Store.current().layer_file(layer).read_bytes()
+        data = tar_of_layer(layer)
         assert b"a-setting-of-the-user" not in data
     assert repairgym.grade(task, task.patch, backend="native").reward == 1.0
 
@@ -181,7 +183,11 @@ def test_debian_is_bootstrapped_where_the_registry_does_not_have_the_base(server
 
 
 def test_a_row_keeps_the_name_of_its_published_image(toy_task, toy_image, registry, own_store):
-    layers = [Store.current().layer_file(x) for x in toy_image.layers if x.role != "guest"]
+    layers = [
+        file
+        for x, file in zip(toy_image.layers, repairgym.layer_files(toy_image), strict=True)
+        if x.role != "guest"
+    ]
     name = registry.push("kept/calc", layers, (PATH,))
     reported = []
     [built] = repairgym.build(
@@ -190,3 +196,40 @@ def test_a_row_keeps_the_name_of_its_published_image(toy_task, toy_image, regist
         on_result=lambda result: reported.append(result.image),
     )
     assert (built.image, reported) == (name, [prepare(built).image.tag])
+
+
+def commit_on(folder, day, requirements, monkeypatch):
+    monkeypatch.setattr(projects, "DATE", f"{day}T12:00:00Z")
+    return commit(folder, TOY_FILES | {"requirements-test.txt": requirements, "README.md": day})
+
+
+def test_commits_of_a_quarter_share_one_lock_and_repeat_no_failure(
+    toy_task, own_store, tmp_path, monkeypatch
+):
+    def build(day):
+        # This release of psycopg2 cannot be locked without PostgreSQL's tools.
+        base_commit = commit_on(tmp_path / "repo", day, "psycopg2==2.7\n", monkeypatch)
+        task = toy_task.model_copy(update={"source": str(tmp_path / "repo"), "base_commit": base_commit})
+        steps.clear()
+        return build_image(task, "native").image
+
+    steps, run = [], Step.run
+    monkeypatch.setattr(
+        Step, "run", lambda step, doing, *rest: steps.append(doing) or run(step, doing, *rest)
+    )
+    first = build("2023-06-29")
+    assert steps.count("Locking dependencies") == 2
+    second = build("2023-04-02")
+    assert [x for x in steps if "dependencies" in x or "wheels" in x] == []
+    assert first.layers[:-1] == second.layers[:-1] == prepare(toy_task).image.layers[:-1]
+
+
+@pytest.mark.parametrize(
+    ("requirements", "recipe"), [("pytest>=7.3\n", None), ("", Recipe(date="2023-04-18"))]
+)
+def test_a_lock_is_of_the_day_itself_where_that_is_needed_or_given(
+    toy_task, tmp_path, monkeypatch, requirements, recipe
+):
+    base_commit = commit_on(tmp_path, "2023-04-18", requirements, monkeypatch)
+    task = toy_task.model_copy(update={"source": str(tmp_path), "base_commit": base_commit, "recipe": recipe})
+    assert "pytest==7.3.1" in build_image(task, "native").recipe.dependencies

@@ -21,7 +21,7 @@ from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.protocol import Limits
 from repairgym.store import programs
 from repairgym.store.home import Store
-from repairgym.store.layers import MOUNT_POINTS, Image, Member, unpack
+from repairgym.store.layers import MOUNT_POINTS, Image, Member, members_in, unpack
 from repairgym.store.scratch import remove_tree
 
 from projects import commit, git
@@ -60,9 +60,9 @@ def hostile_tar(rng, outside):
     return tar_of(*entries())
 
 
-def unpacked_safely(archive, target):
+def unpacked_safely(members, target):
     try:
-        unpack(archive, target)
+        unpack(members, target)
         found = {}
         for folder, folders, files in os.walk(target):
             for path in (os.path.join(folder, name) for name in (*folders, *files)):
@@ -79,7 +79,7 @@ def test_a_random_hostile_layer_is_refused_or_stays_in_its_folder(tmp_path, outs
     for _ in range(400):
         archive.write_bytes(hostile_tar(rng, outside))
         try:
-            unpacked_safely(archive, tmp_path / "target")
+            unpacked_safely(members_in(archive), tmp_path / "target")
         except BuildError:
             refused += 1
     assert 100 < refused < 380
@@ -100,7 +100,7 @@ def test_random_hostile_images_are_refused_or_stored_as_layers_that_unpack(tmp_p
             tree = tree_of(store, layers)
             assert {path: file.read() for path, file in tree.files().items()} == expected
             assert b"the host's" not in expected.values()
-            unpacked_safely(store.layer_file(layers[-1]), tmp_path / "target")
+            unpacked_safely(store.members(layers[-1]), tmp_path / "target")
             stored += 1
     assert stored > 50
 

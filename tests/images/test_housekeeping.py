@@ -7,9 +7,10 @@ import pytest
 
 import repairgym
 from repairgym.harness.prepare import prepare
+from repairgym.images.built import BuiltImage
 from repairgym.store.disk import locked
 from repairgym.store.home import Store
-from repairgym.store.layers import Member
+from repairgym.store.layers import Image, Member
 
 from projects import cli
 
@@ -20,7 +21,13 @@ def own_scratch(own_store, monkeypatch):
 
 
 def du(*paths):
-    listed = subprocess.run(["du", "-slcB1", *paths], capture_output=True, text=True, check=True).stdout
+    listed = subprocess.run(
+        ["du", "-slcB1", "--files0-from=-"],
+        input="\0".join(map(str, paths)),
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout
     return int(listed.splitlines()[-1].split()[0])
 
 
@@ -34,8 +41,10 @@ def test_the_listing_agrees_with_du(toy_task, own_store):
         for x in prepare(toy_task).image.layers
         for path in own_store.parent.glob(f"**/layers/{x.digest}*")
     ]
-    assert (image["own_bytes"], image["shared_bytes"]) == (du(*layers), 0)
-    assert "pytest==7.3.1" in image["recipe"]["dependencies"]
+    store = Store.current()
+    chunks = {store.contents.file(x) for layer in prepare(toy_task).image.layers for x in store.chunks(layer)}
+    assert (image["own_bytes"], image["shared_bytes"]) == (du(*layers, *chunks), 0)
+    assert "pytest==7.2.2" in image["recipe"]["dependencies"]
 
 
 def test_pruning_removes_unused_layers_and_nothing_else(toy_task, own_store):
@@ -82,3 +91,22 @@ def test_pruning_refuses_when_it_cannot_know_what_is_needed(own_store):
     (own_store / "images/damaged.json").write_text('{"image": 2}')
     with pytest.raises(repairgym.SetupError, match="is damaged"):
         repairgym.prune_images()
+
+
+def test_images_that_share_files_own_only_the_rest(tmp_path, monkeypatch):
+    def add(name):
+        files = [Member("same", 0o100644, same), Member("own", 0o100644, os.urandom(100_000))]
+        image = Image(architecture="amd64", layers=(store.add_layer("snapshot", files),), env=())
+        store.put("images", name, BuiltImage(image=image, source=name, recipe=repairgym.Recipe()))
+
+    def sizes():
+        return [(x.own_bytes // 100_000, x.shared_bytes // 100_000) for x in repairgym.list_images().images]
+
+    monkeypatch.setenv("REPAIRGYM_HOME", str(tmp_path / "empty"))
+    store, same = Store.current(), os.urandom(300_000)
+    add("first")
+    add("second")
+    assert sizes() == [(1, 3), (1, 3)]
+    assert repairgym.prune_images("first") // 100_000 == 1
+    assert sizes() == [(4, 0)]
+    store.verify(*store.layers())

@@ -9,9 +9,9 @@ import repairgym
 from repairgym import InputError, Limits, Recipe, get_backend
 from repairgym.harness.prepare import prepare
 from repairgym.images.git import read_commit
-from repairgym.store.home import Store
 
 from projects import BUGGY, FIXED, HIDDEN_TESTS, PYPROJECT, TOY_FILES, call, commit, diff, git, shell
+from stores import tar_of_layer
 
 MODULE = """#include <Python.h>
 static PyObject *add(PyObject *self, PyObject *args) {
@@ -165,7 +165,7 @@ def test_neither_an_injected_bugs_original_nor_a_hidden_file_is_in_the_image(toy
     files["tests_are_hidden.txt"] = ""
     bug = diff({"calc/__init__.py": BUGGY}, files)
     task = task_on(toy_task, tmp_path, files, bug_patch=bug, hidden_paths=("tests/",), test_patch="")
-    layer = Store.current().layer_file(prepare(task).image.layers[-1]).read_bytes()
+    layer = tar_of_layer(prepare(task).image.layers[-1])
     seen = layer + in_image(task, "git cat-file --batch-all-objects --batch").encode()
     assert b"tests_are_hidden.txt" in seen
     assert b"as it once was" not in seen

@@ -9,6 +9,7 @@ from repairgym.harness.prepare import prepare
 from repairgym.store.home import Store
 
 from projects import FIXED, TOY_FILES, call, commit, git, shell
+from stores import tar_of_layer
 
 EVERY_GIT_OBJECT = "git cat-file --batch-all-objects --batch"
 EVERY_FILE = "grep -rlsF --exclude-dir=proc --exclude-dir=sys --exclude-dir=dev"
@@ -67,7 +68,7 @@ def test_an_injected_bugs_original_survives_nowhere(make_env, backend, injected_
 
 def test_a_layer_below_the_snapshot_holds_nothing_of_the_project(toy_task):
     for layer in prepare(toy_task).image.layers[:-1]:
-        assert "Arithmetic – très".encode() not in Store.current().layer_file(layer).read_bytes()
+        assert "Arithmetic – très".encode() not in tar_of_layer(layer)
 
 
 def test_there_is_no_network_but_the_sandboxs_own_loopback(sandbox):

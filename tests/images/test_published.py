@@ -56,7 +56,7 @@ git rev-list --all --reflog --count; git status --short; git diff-files --name-o
 def publish(registry, toy_image):
     """Runs a script in a clone whose last commit is the fix, and pushes the result onto shared layers."""
     store, lower = Store.current(), toy_image.layers[:-1]
-    shared = [store.layer_file(layer) for layer in lower if layer.role != "guest"]
+    shared = repairgym.layer_files(image_of(layer for layer in lower if layer.role != "guest"))
     run = secrets.token_hex(4)  # The store may remember an earlier registry on this port.
 
     def publish(name, script, folder="/testbed", env=(PATH,)):
@@ -326,3 +326,23 @@ def test_an_implied_image_is_used_and_one_that_is_not_published_is_built(
     missing = toy_task.model_copy(update={"image": image.replace("calc-1", "calc-2"), "implied_image": True})
     assert import_image(missing, "native").image == prepare(toy_task).image
     assert "building from source, since its image cannot be had" in caplog.text
+
+
+def test_bugs_on_an_image_without_copies_share_its_snapshot(publish, backend, make_env):
+    class NoSandboxes:
+        def start(self, *arguments, **options):
+            raise AssertionError("A sandbox was started.")
+
+    image, _, _ = publish(f"editable-{backend}", f"{MINICONDA}\necho /testbed > $site/calc.pth; {COMPILE}")
+    row = classic_row("") | {"instance_id": "example__calc.0123abcd.func_basic__1", "image_name": image}
+    row |= {"patch": diff({SOURCE: BUGGY}, {SOURCE: FIXED}), "test_patch": ""}
+    [task] = repairgym.load_tasks([row])
+    env = make_env(backend, tasks=[task], command_timeout=300)
+    search = f"skipped={'lib' if backend == 'docker' else 'nothing'}{SEARCH}; git fsck --unreachable"
+    assert env.step(call("bash", command=search))[0] == "1\n"
+    assert env.step(call("run_tests"))[0] == "2 passed."
+    env.step(call("bash", command=f"printf %s {shlex.quote(task.patch)} | git apply"))
+    assert env.step(SUBMIT)[1] == 1.0
+    other = task.model_copy(update={"bug_patch": task.bug_patch.replace("a - b", "a * b")})
+    own = set(import_image(other, NoSandboxes()).image.layers) - set(prepare(task).image.layers)
+    assert {layer.role for layer in own} - {"cover"} == {"variant"}

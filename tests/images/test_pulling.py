@@ -27,9 +27,10 @@ from repairgym.images.registry import MAX_LAYERS, canonical_name, pull
 from repairgym.sandbox.docker import connect
 from repairgym.sandbox.native import find_bubblewrap
 from repairgym.store.home import Store
-from repairgym.store.scratch import Scratch
+from repairgym.store.layers import tar_size
 
 from projects import PROGRAM, cli, eventually
+from stores import unpacked
 
 FOLDER, SYMLINK, LINK = tarfile.DIRTYPE, tarfile.SYMTYPE, tarfile.LNKTYPE
 ENGINE = os.environ.get("DOCKER_HOST", "")
@@ -98,7 +99,7 @@ def test_layers_mean_what_they_mean_to_a_container_runtime(registry):
         "/file/now a folder": "é",
         "/across": "old",
     }
-    first, second = (Scratch.current().unpacked(Store.current(), x) for x in pull(name).image.layers)
+    first, second = (unpacked(Store.current(), x) for x in pull(name).image.layers)
     status = (first / "shut/twin").stat()
     assert (status.st_nlink, status.st_mode & 0o777, status.st_mtime) == (2, 0o600, TIME)
     assert (second / "opaque/sub/b").is_char_device()
@@ -111,7 +112,7 @@ def test_no_layer_writes_outside_the_store(registry, tmp_path):
     name = registry.push("escape", [layer_of(*escaping), layer_of(*writes)])
     assert {f"{tmp_path}/escaped", "/escaped"} <= files_of(name).keys()
     for layer in pull(name).image.layers:
-        Scratch.current().unpacked(Store.current(), layer)
+        unpacked(Store.current(), layer)
     assert not (tmp_path / "escaped").exists()
     assert (tmp_path / "host file").exists()
 
@@ -149,7 +150,7 @@ def test_a_layer_is_never_held_in_memory(registry):
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
-    assert Store.current().layer_file(layer).stat().st_size > 64 << 20
+    assert tar_size(Store.current().members(layer)) > 64 << 20
 
 
 def test_each_layer_is_downloaded_once_whoever_asks(registry):

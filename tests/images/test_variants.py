@@ -1,5 +1,4 @@
 import random
-import tarfile
 from contextlib import closing
 
 import pytest
@@ -13,9 +12,9 @@ from repairgym.images.snapshot import bytecode_source
 from repairgym.images.variants import decoy_groups
 from repairgym.languages.registry import PYTHON
 from repairgym.patches.changes import EXECUTABLE, REGULAR, Blob
-from repairgym.store.home import Store
 
 from projects import BUGGY, FIXED, HIDDEN_TESTS, TOY_FILES, VISIBLE_TESTS, commit, diff, git, shell
+from stores import paths_in, tar_of_layer
 
 ORIGINAL = FIXED.replace("a + b", "a + b + len('as it once was') * 0")
 REVEALING = "\n\ndef test_sum_of_four_and_five():\n    assert add(4, 5) == 9\n"
@@ -88,15 +87,14 @@ def test_no_folder_of_objects_shows_that_it_lost_one(plain):
     task = with_bug(plain)
     assert run(task, "find .git/objects -type d -empty") == ""
     folders = run(task, "find /testbed/.git/objects -mindepth 1 -type d").split()
-    with tarfile.open(Store.current().layer_file(prepare(task).image.layers[-1])) as top:
-        assert {x[1:] for x in folders} == {x.name for x in top if x.name.count("/") == 3} != set()
+    top = paths_in(prepare(task).image.layers[-1])
+    assert {x[1:] for x in folders} == {x for x in top if x.count("/") == 3} != set()
 
 
 def test_no_module_of_a_small_package_stands_out(plain):
     assert run(with_bug(plain), "ls calc/__pycache__") == ""
     variant = prepare(with_bug(plain)).image.repository_layers[-1]
-    with tarfile.open(Store.current().layer_file(variant)) as layer:
-        assert {f"testbed/{path}" for path in FILES if path.startswith("calc/")} <= set(layer.getnames())
+    assert {f"testbed/{path}" for path in FILES if path.startswith("calc/")} <= paths_in(variant)
 
 
 @pytest.mark.parametrize(("size", "groups"), [(4 << 10, [32, 38]), (200 << 10, [4] * 16 + [6])])
@@ -125,7 +123,7 @@ def test_a_further_bug_takes_kilobytes_and_no_sandbox(plain):
     assert is_image_cached(task)
     image = prepare(task, NoSandboxes()).image
     [own] = (x for x in set(image.layers) - set(first.layers) if x.role != "cover")
-    assert Store.current().layer_file(own).stat().st_size <= 80 << 10
+    assert len(tar_of_layer(own)) <= 80 << 10
 
 
 def test_a_build_that_copies_the_file_is_made_anew_for_the_bug(plain):

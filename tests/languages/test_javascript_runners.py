@@ -20,11 +20,11 @@ from repairgym import BuildError, Recipe
 from repairgym.harness.prepare import prepare
 from repairgym.harness.testing.session import TestSession
 from repairgym.sandbox.protocol import Limits
-from repairgym.store.home import Store
 
 from languages.toys import javascript, typescript
 from languages.toys.javascript import package
 from projects import SUBMIT, call
+from stores import tar_of_layer
 
 pytestmark = pytest.mark.thorough
 
@@ -280,7 +280,7 @@ def test_dependencies_are_fetched_once_and_are_no_part_of_a_patch(lock, registry
     task = with_a_dependency(tmp_path, files, toolchain)
     prepared = prepare(task, "native")
     assert not any("node_modules" in path for path in prepared.baseline)
-    dependencies = Store.current().layer_file(prepared.image.layers[-2]).read_bytes()
+    dependencies = tar_of_layer(prepared.image.layers[-2])
     assert registry.encode() not in dependencies
     assert TOKEN.encode() not in dependencies
     with gym.make("repairgym/Repair-v0", tasks=[task], backend="native", cache=False) as env:

@@ -8,7 +8,7 @@ import random
 import shutil
 import stat
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -19,10 +19,11 @@ from repairgym.images.filetree import tree_of
 from repairgym.images.steps import Builder, StepRecord
 from repairgym.store import programs, scratch as scratch_module
 from repairgym.store.home import Store
-from repairgym.store.layers import Image, Layer, Member, StoreDamaged
+from repairgym.store.layers import Layer, Member, StoreDamaged
 from repairgym.store.scratch import Scratch, remove_tree
 
-from projects import BUGGY, FIX, FIXED, SUBMIT, cli, diff
+from projects import BUGGY, FIX, FIXED, SUBMIT, call, cli, diff
+from stores import alter_chunk, as_first_release, chunk_file, mount, unpacked
 
 FILE = stat.S_IFREG | 0o644
 MEMBERS = [
@@ -38,11 +39,9 @@ WRONG = diff({"calc/__init__.py": BUGGY.replace("a - b", "a * b")})
 
 
 def flip(path, old=b"right", new=b"wrong"):
-    """Changes bytes and keeps the size and the time. A file that another store shares is copied first."""
+    """Changes bytes and keeps the size and the time."""
     before, data = path.stat(), path.read_bytes()
     assert old in data
-    if path.suffix == ".tar" and before.st_nlink > 1:
-        path.unlink()
     path.write_bytes(data.replace(old, new))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
@@ -69,11 +68,6 @@ def layer(store):
     return store.add_layer("snapshot", MEMBERS)
 
 
-def mount(store, layer):
-    with Scratch.current().mounting(store, Image(architecture="amd64", layers=(layer,), env=())) as mounted:
-        return mounted
-
-
 def test_a_damaged_record_is_absent_or_unchanged(store):
     store.put("steps", KEY, RECORD)
     whole, chance = (file := store.record_file("steps", KEY)).read_bytes(), random.Random(0)
@@ -87,7 +81,8 @@ def test_a_damaged_record_is_absent_or_unchanged(store):
 
 
 @pytest.mark.parametrize("damage", [flip, lambda path: os.truncate(path, 2000), os.unlink])
-def test_a_layer_that_is_damaged_after_it_was_indexed_gives_no_bytes(store, layer, damage):
+def test_a_tar_file_that_is_damaged_after_it_was_indexed_gives_no_bytes(store, layer, damage):
+    as_first_release(store, layer)
     file = tree_of(store, [layer]).file("/b/only")
     assert file.read() == b"right"
     damage(store.layer_file(layer))
@@ -95,17 +90,37 @@ def test_a_layer_that_is_damaged_after_it_was_indexed_gives_no_bytes(store, laye
         file.read()
     assert not store.layer_file(layer).exists()
     store.add_layer("snapshot", MEMBERS)
-    assert file.read() == b"right"
+    assert tree_of(store, [layer]).file("/b/only").read() == b"right"
+
+
+@pytest.mark.parametrize("damage", [alter_chunk, flip, lambda path: os.truncate(path, 0), os.unlink])
+def test_a_damaged_chunk_gives_no_bytes_and_building_one_layer_mends_all(store, layer, damage):
+    other, file = store.add_layer("snapshot", MEMBERS[3:]), tree_of(store, [layer]).file("/b/only")
+    damage(chunk_file(store, layer, "b/only"))
+    with pytest.raises(StoreDamaged, match="Try again"):
+        file.read()
+    assert not store.has_layers([layer])
+    store.add_layer("snapshot", MEMBERS)
+    assert file.read() == tree_of(store, [other]).file("/b/only").read() == b"right"
+
+
+def test_a_damaged_manifest_is_noticed_or_unchanged(store, layer):
+    whole, members = store.layer_file(layer).read_bytes(), store.members(layer)
+    for at in range(len(whole)):
+        for damaged in (whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :], whole[:at]):
+            store.layer_file(layer).write_bytes(damaged)
+            with suppress(StoreDamaged):
+                assert store.members(layer) == members
 
 
 def test_a_damaged_layer_in_a_read_only_store_is_the_machines_fault(store, layer, monkeypatch):
     def refuse(*_):
         raise OSError(30, "Read-only file system")
 
-    flip(store.layer_file(layer))
+    alter_chunk(chunk_file(store, layer, "b/only"))
     monkeypatch.setattr(type(store.root), "unlink", refuse)
     with pytest.raises(repairgym.SetupError, match=r"is damaged.*where the store is writable"):
-        store.checked_file(layer)
+        store.verify(layer)
 
 
 UNPACKED_DAMAGE = {
@@ -134,7 +149,7 @@ def test_a_damaged_unpacked_layer_is_restored(store, layer, damage, when):
     else:
         if when == "before it had a seal":
             remove_tree(Scratch.current().root / "seals")
-        Scratch(Scratch.current().root).unpacked(store, layer)
+        unpacked(store, layer, Scratch(Scratch.current().root))
     assert contents(top) == whole
     assert not mounted.are_current
     with pytest.raises(StoreDamaged):  # Whoever restored it, this sandbox has seen the damaged copy.
@@ -167,15 +182,15 @@ def test_decay_that_changes_no_time_is_found_and_results_are_forgotten(store, la
 def test_one_layer_unpacks_while_another_is_being_unpacked(store, layer, monkeypatch):
     other, real, free = store.add_layer("snapshot", MEMBERS[3:]), scratch_module.unpack, []
 
-    def unpack(archive, target):
-        if archive == store.layer_file(layer):
+    def unpack(members, target):
+        if members[0].path == "a":
             with (Scratch.current().root / "locks/layers").open() as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            free.append(Scratch.current().unpacked(store, other))
-        real(archive, target)
+            free.append(unpacked(store, other))
+        real(members, target)
 
     monkeypatch.setattr(scratch_module, "unpack", unpack)
-    threads = [threading.Thread(target=Scratch.current().unpacked, args=(store, layer)) for _ in range(3)]
+    threads = [threading.Thread(target=unpacked, args=(store, layer)) for _ in range(3)]
     for thread in threads:
         thread.start()
     for thread in threads:
@@ -213,14 +228,17 @@ def test_doctor_verifies_the_whole_store(store, layer, monkeypatch):
         [check] = [x for x in repairgym.doctor(verify=True) if x.name == "contents"]
         return check.ok, check.detail
 
-    for part in ("_native", "_docker", "_base_image", "_skopeo"):
+    for part in ("_native", "_docker", "_base_image", "_skopeo", "_ripgrep"):
         monkeypatch.setattr(f"repairgym.diagnosis.{part}", str)
-    other, top = store.add_layer("snapshot", MEMBERS[3:]), mount(store, layer).folders[0]
+    other, top = (
+        store.add_layer("snapshot", [Member("own", FILE, b"rightly")]),
+        mount(store, layer).folders[0],
+    )
     store.put("results/image/runs", KEY, RECORD)
     store.put("steps", KEY, RECORD)
     store.record_file("steps", "2" * 64).write_text(json.dumps(RECORD.model_dump()))
     assert verified() == (True, "All 6 layers, records and programs are sound.")
-    flip(store.layer_file(other))
+    alter_chunk(chunk_file(store, other, "own"))
     flip(top / "b/only")
     flip(store.record_file("results/image/runs", KEY), b"3.11", b"3.12")
     (store.root / "programs/skopeo/bin").mkdir(parents=True)
@@ -251,7 +269,18 @@ def source(own_store, own_scratch, toy_task, monkeypatch):
     """The toy task's source file, unpacked in a scratch space that only these tests use."""
     monkeypatch.setenv("REPAIRGYM_SCRATCH", str(own_scratch))
     snapshot = prepare(toy_task).image.layers[-1]
-    return Scratch.current().unpacked(Store.current(), snapshot) / "testbed/calc/__init__.py"
+    return unpacked(Store.current(), snapshot) / "testbed/calc/__init__.py"
+
+
+def source_chunk(task):
+    return chunk_file(Store.current(), prepare(task).image.layers[-1], "testbed/calc/__init__.py")
+
+
+def test_a_reset_builds_a_snapshot_again_that_proves_damaged_as_it_is_unpacked(toy_task, source, make_env):
+    remove_tree(source.parents[2])
+    (Scratch.current().root / "seals" / source.parents[2].name).unlink()
+    alter_chunk(source_chunk(toy_task), b"a - b", b"a + b")
+    assert make_env().step(call("bash", command="cat calc/__init__.py"))[0] == BUGGY
 
 
 def test_damage_during_a_test_run_decides_nothing(toy_task, source, monkeypatch):
@@ -292,7 +321,7 @@ def test_a_damaged_snapshot_is_built_again_and_damaged_results_are_run_again(toy
     for file in Store.current().root.glob("results/*/runs/*.json"):
         file.write_bytes(file.read_bytes().replace(b'"failed"', b'"passed"', 1))
     assert repairgym.grade(toy_task, WRONG).outcome == "unresolved"
-    flip(Store.current().layer_file(prepare(toy_task).image.layers[-1]), b"a - b", b"a / b")
+    alter_chunk(source_chunk(toy_task), b"a - b", b"a / b")
     assert repairgym.grade(toy_task, diff({"calc/__init__.py": FIXED})).resolved
 
 

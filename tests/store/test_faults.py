@@ -24,6 +24,7 @@ from repairgym.store.layers import Image, Member
 from repairgym.store.scratch import Scratch, remove_tree
 
 from projects import FIX, SUBMIT
+from stores import as_first_release, mount, unpacked
 
 FILES = {"a/one": b"1" * 20_000, "a/b/two": b"2"}
 _CHANGES = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod", "os.utime", "fcntl.flock"}
@@ -39,7 +40,9 @@ def build_and_unpack(scratch):
 
     built = store.once("images", "key", BuiltImage, make, lambda built: built.stored_layers)
     store.put(f"results/{built.image.id}/runs", "key", built)
-    folder = scratch.unpacked(store, built.image.layers[0])
+    folder = unpacked(store, built.image.layers[0], scratch)
+    if scratch.trimming:
+        scratch.trimming.join()
     return {str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*") if x.is_file()}
 
 
@@ -72,7 +75,7 @@ def files_in(home, scratch):
 
 @pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("job", ["build", "prune"])
+@pytest.mark.parametrize("job", ["build", "prune", "conversion"])
 def test_a_kill_at_any_point_leaves_nothing_that_is_trusted_or_stays(tmp_path, monkeypatch, job):
     monkeypatch.setenv("REPAIRGYM_HOME", str(home := tmp_path / "home"))
     monkeypatch.setattr(housekeeping, "_prune_engine", lambda _: None)
@@ -83,20 +86,31 @@ def test_a_kill_at_any_point_leaves_nothing_that_is_trusted_or_stays(tmp_path, m
     def prune():
         repairgym.prune_images([image.source for image in repairgym.list_images().images])
 
+    def build_as_first_release():
+        build()
+        as_first_release(Store.current(), *Store.current().layers())
+
     def recover():
         scratch = Scratch.current()
+        if job == "conversion":  # Nothing is built here, so the image must have come through whole.
+            [layer] = Store.current().get("images", "key", BuiltImage).image.layers
+            assert {x.path: x.read() for x in Store.current().members(layer) if x.data} == FILES
+            repairgym.prune_images()
+            assert Store.current().layer_file(layer).suffix == ".zst"
         if job == "prune" and point % 2:
             prune()
             assert files_in(home, scratch) == set()
         assert build_and_unpack(scratch) == FILES
-        assert len(files_in(home, scratch)) == 4 + len(FILES), (
-            "An image, a layer, its seal, a result and the files."
+        assert len(files_in(home, scratch)) == 4 + 2 * len(FILES), (
+            "An image, a layer, its seal, a result, and the files both stored and unpacked."
         )
 
     for point in count(1):
         remove_tree(home)
-        assert job == "build" or in_a_child(build)
-        finished = in_a_child(build if job == "build" else prune, killed_at=point)
+        assert job == "build" or in_a_child(build if job == "prune" else build_as_first_release)
+        finished = in_a_child(
+            {"build": build, "prune": prune, "conversion": repairgym.prune_images}[job], killed_at=point
+        )
         assert in_a_child(recover)
         if finished:
             break
@@ -122,8 +136,7 @@ def test_a_lock_that_cannot_be_had_is_the_machines_fault(tmp_path, monkeypatch):
 def fill_disks(small, task):
     """Runs where `small` is a file system of its own. Gives each kind of write's error."""
     image = prepare(task).image
-    for layer in image.layers:
-        Scratch.current().unpacked(Store.current(), layer)
+    mount(Store.current(), *image.layers)
     scratch = Scratch.current()
     scratch.owned = small  # The writable layers go there, and the unpacked ones stay where they are.
     backend = repairgym.get_backend("native")
@@ -142,12 +155,12 @@ def fill_disks(small, task):
         (small / "filler").write_bytes(bytes(os.statvfs(small).f_bavail * os.statvfs(small).f_frsize))
         git.read_commit(f"file://{task.source}", task.base_commit)
 
-    large, store = bytes(5 << 20), Store(small / "store")
+    large, store = os.urandom(5 << 20), Store(small / "store")
     record = BuiltImage(image=image, source="x" * len(large), recipe=repairgym.Recipe())
     writes = {
         "layer": lambda: store.add_layer("snapshot", [Member("large", stat.S_IFREG, large)]),
         "record": lambda: store.put("images", "key", record),
-        "unpacking": lambda: Scratch(small / "scratch").unpacked(Store.current(), image.layers[0]),
+        "unpacking": lambda: unpacked(Store.current(), image.layers[0], Scratch(small / "scratch")),
         "command": run("head -c 5M /dev/zero > large"),
         "command that tidies up": run("head -c 5M /dev/zero > large; sleep 1; rm large"),
         "write": lambda: in_sandbox(lambda sandbox: sandbox.write("large", large)),

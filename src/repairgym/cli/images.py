@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import repairgym
 from repairgym.cli import options
+from repairgym.errors import InputError
 
 if TYPE_CHECKING:
     from repairgym.images.built import ImageResult
@@ -77,10 +79,51 @@ def pull(
     options.table(("name", "image"), tags.items())
 
 
+def save(
+    tasks: options.Tasks,
+    out: Annotated[Path, typer.Option(help="The file to write, such as images.tar.", metavar="FILE")],
+    overwrite: options.Overwrite = False,
+    *,
+    choice: options.BuildChoice,
+) -> None:
+    """Write the built tasks' images to one file, for `images load`."""
+    tags = repairgym.save_images(choice.load(tasks), out=out, overwrite=overwrite)
+    print(f"Saved the images of {len(tags)} tasks in {options.megabytes(out.expanduser().stat().st_size)}.")
+
+
+def push(
+    tasks: options.Tasks,
+    repository: Annotated[str, typer.Argument(metavar="REGISTRY/NAME", help="A repository, without a tag.")],
+    *,
+    choice: options.BuildChoice,
+) -> None:
+    """Push the built tasks' images to a registry, for `images load` or any container runtime."""
+    chosen = choice.load(tasks)
+    with options.progress("Pushing", len(chosen)) as advance:
+        names = repairgym.push_images(
+            chosen, repository, on_result=lambda result: advance(result.instance_id)
+        )
+    options.table(("task", "image"), names.items())
+
+
+def load(
+    source: Annotated[
+        str, typer.Argument(metavar="FILE|REGISTRY/NAME", help="What `images save` or `images push` wrote.")
+    ],
+    tasks: Annotated[str | None, typer.Option(help=f"Only their images. {options.TASKS}")] = None,
+    *,
+    choice: options.BuildChoice,
+) -> None:
+    """Bring saved or pushed images into the store, so that their tasks need no build."""
+    if tasks is None and choice != options.BuildChoice():
+        raise InputError("These flags choose among tasks. Name the tasks with --tasks.")
+    print(f"Loaded {len(repairgym.load_images(source, tasks=choice.load(tasks) if tasks else None))} images.")
+
+
 def prune(
     images: Annotated[
         list[str] | None, typer.Argument(metavar="[IMAGE]...", help="Remove these first: tags, or sources.")
     ] = None,
 ) -> None:
-    """Remove the layers that no image uses."""
+    """Remove what no image uses, and the unpacked layers."""
     print(f"Freed {options.megabytes(repairgym.prune_images(images or ()))}.")

@@ -65,7 +65,14 @@ app.add_typer(
 app.add_typer(
     _group(
         "Look after the image store.",
-        {"list": images.list_images, "pull": images.pull, "prune": images.prune},
+        {
+            "list": images.list_images,
+            "pull": images.pull,
+            "save": images.save,
+            "push": images.push,
+            "load": images.load,
+            "prune": images.prune,
+        },
     ),
     name="images",
 )

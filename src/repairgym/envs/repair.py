@@ -14,7 +14,7 @@ from repairgym.errors import InputError, PatchError
 from repairgym.harness.grading.grader import Grader
 from repairgym.harness.grading.rewards import Reward
 from repairgym.harness.grading.workspace_diff import WorkspaceDiff, snapshot_changes, workspace_changes
-from repairgym.harness.prepare import PreparedTask, prepare, require_tests
+from repairgym.harness.prepare import PreparedTask, prepare, require_tests, retrying_after_damage
 from repairgym.harness.problem import Problem, problem_from
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits, SandboxCrashed
@@ -94,14 +94,19 @@ class RepairEnv(TaskEnv):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
         require_tests(task := self._choose_task(seed, options))
-        prepared, problem = self._prepare(task)
-        self._session.open_later(problem)
-        if not self.driven_by_loop:
-            self.start_sandbox()
+        prepared, problem = self._open(task)
         self._prepared, self._problem, self._call_replies = prepared, problem, ()
         statement = prepared.task.problem_statement.strip()
         observation = f"Fix this issue in the repository at {REPO_ROOT}.\n\n<issue>\n{statement}\n</issue>"
         return self._begin(prepared.task, observation)
+
+    @retrying_after_damage
+    def _open(self, task: Task) -> tuple[PreparedTask, Problem]:
+        prepared, problem = self._prepare(task)
+        self._session.open_later(problem)
+        if not self.driven_by_loop:
+            self.start_sandbox()
+        return prepared, problem
 
     def start_sandbox(self) -> None:
         _ = self._session.workspace

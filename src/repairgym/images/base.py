@@ -228,6 +228,7 @@ def _on_host(command: list[str], folder: Path) -> None:
 
 def guest_layer(builder: Builder) -> Layer:
     def make() -> StepRecord:
+        conda.ripgrep_files()  # Fetched now, it is there for machines that use the store offline.
         return StepRecord(layer=builder.store.add_layer("guest", _guest_members()))
 
     return builder.once(("guest", PYTHON), make).layer

@@ -61,7 +61,7 @@ def without_edits(task: Task) -> Task:
 
 def build_image(task: Task, backend: str | Backend) -> BuiltImage:
     """Build the task's image, unless the store has it. A stored image needs no network and no backend."""
-    from_pypi, revision = task.location.startswith("pypi:"), _revision(task)
+    from_pypi, revision = task.location.startswith("pypi:"), revision_of(task)
 
     def make() -> BuiltImage:
         if task.bug_patch or task.hidden_paths:
@@ -119,7 +119,7 @@ def _warn_once(message: str) -> None:
 
 def keep_as_image_of(task: Task, built: BuiltImage) -> None:
     """Store an image that another recipe built as the task's own."""
-    Store.current().put("images", image_key(task, _revision(task)), built)
+    Store.current().put("images", image_key(task, revision_of(task)), built)
 
 
 def read_snapshot(task: Task, backend: str | Backend) -> Snapshot:
@@ -130,7 +130,7 @@ def read_snapshot(task: Task, backend: str | Backend) -> Snapshot:
         return read_release(builder, task.location)
 
 
-def _revision(task: Task) -> str:
+def revision_of(task: Task) -> str:
     return (
         task.location if task.location.startswith("pypi:") else git.commit_id(task.location, task.base_commit)
     )

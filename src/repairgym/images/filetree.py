@@ -274,7 +274,7 @@ def _add(tree: FileTree, item: _Item) -> None:
 
 
 def _read(blob: IO[bytes], file: IO[bytes], spool: Path) -> Iterator[_Item]:
-    with tarfile.open(fileobj=_decompressed(blob), mode="r|", bufsize=1 << 16) as tar:
+    with tarfile.open(fileobj=decompressed_layer(blob), mode="r|", bufsize=1 << 16) as tar:
         for info in tar:
             path = _checked(info.name)
             mtime = int(info.mtime) if 0 <= info.mtime < _END_OF_TIME else 0
@@ -296,7 +296,7 @@ def _read(blob: IO[bytes], file: IO[bytes], spool: Path) -> Iterator[_Item]:
                 yield _Item(path, None)
 
 
-def _decompressed(blob: IO[bytes]) -> IO[bytes]:
+def decompressed_layer(blob: IO[bytes]) -> IO[bytes]:
     start = blob.read(4)
     blob.seek(0)
     if start.startswith(_GZIP):

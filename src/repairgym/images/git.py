@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, NamedTuple
 
 from pathspec import GitIgnoreSpec
@@ -25,6 +26,7 @@ from repairgym.languages.python.imports import projects_of
 from repairgym.patches.apply import Applied, apply_patch
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, FileChange, Tree
 from repairgym.store.disk import blame_full_disk
+from repairgym.store.home import explaining_disk_errors
 from repairgym.store.processes import run_subprocess
 from repairgym.store.scratch import Scratch
 from repairgym.task import public_address
@@ -185,17 +187,21 @@ def submodules(location: str, revision: str) -> list[Submodule]:
 
 
 def _files(run: "git.Git", commit: str, location: str) -> Tree:
-    files = {}
     # Not `git archive`, which leaves out and rewrites files that a checkout has as they are.
-    for row in run.ls_tree("-rz", "--full-tree", commit, stdout_as_string=False).split(b"\0")[:-1]:
-        facts, _, name = row.partition(b"\t")
-        (mode, kind, blob_id), path = facts.decode().split(), name.decode(errors="surrogateescape")
-        if kind == "blob":
-            try:
-                data = run.get_object_data(blob_id)[3]
-            except ValueError:
-                raise BuildError(f"{location} lacks the contents of {path}. Use a full clone.") from None
-            files[path] = Blob(data, {"120000": SYMLINK, "100755": EXECUTABLE}.get(mode, REGULAR))
+    listing = run.ls_tree("-rz", "--full-tree", commit, stdout_as_string=False)
+    rows = re.findall(rb"(?:^|\0)(\d+) blob (\w+)\t([^\0]+)", listing)
+    files, scratch = {}, Scratch.current()
+    with explaining_disk_errors(scratch.root, "REPAIRGYM_SCRATCH"), TemporaryFile(dir=scratch.owned) as ids:
+        ids.write(b"".join(blob_id + b"\n" for _, blob_id, _ in rows))
+        ids.seek(0)
+        # All are asked for at once, since a round trip for each takes twice as long.
+        process = run.cat_file("--batch", "--buffer", istream=ids, as_process=True)
+        for mode, _, name in rows:
+            path, header = name.decode(errors="surrogateescape"), process.stdout.readline().split()
+            if len(header) != 3 or len(data := process.stdout.read(int(header[2]))) != int(header[2]):
+                raise BuildError(f"{location} lacks the contents of {path}. Use a full clone.")
+            process.stdout.read(1)
+            files[path] = Blob(data, {b"120000": SYMLINK, b"100755": EXECUTABLE}.get(mode, REGULAR))
     attributes = Attributes(files)
     return {path: attributes.checked_out(path, blob) for path, blob in files.items()}
 

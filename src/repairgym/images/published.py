@@ -9,7 +9,7 @@ import os
 import posixpath
 import stat
 import struct
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from repairgym.datasets.sources import without_implied_image
@@ -21,8 +21,9 @@ from repairgym.images.build import build_image, builder_on, image_key, without_e
 from repairgym.images.built import BuiltImage, ImageResult, withhold
 from repairgym.images.filetree import File, FileTree, tree_of
 from repairgym.images.registry import canonical_name, is_image_name, pull, pull_key
-from repairgym.images.snapshot import TRACKED_LIST
+from repairgym.images.snapshot import TRACKED_LIST, baseline_of
 from repairgym.images.steps import Builder, Step, image_of, start_history
+from repairgym.images.variants import variant_of
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import Blob
 from repairgym.runs.driver import run_jobs
@@ -67,6 +68,8 @@ def _import_published(task: Task, backend: str | Backend) -> BuiltImage:
     name, workdir = canonical_name(task.published_image or ""), task.workdir or REPO_ROOT
 
     def make() -> BuiltImage:
+        if task.bug_patch and (variant := _as_variant(task, backend)):
+            return variant
         pulled = pull(name)
         with builder_on(backend) as builder:
             try:
@@ -76,6 +79,34 @@ def _import_published(task: Task, backend: str | Backend) -> BuiltImage:
 
     built = Store.current().once("images", import_key(task), BuiltImage, make, lambda x: x.stored_layers)
     return built.model_copy(update={"recipe": task.recipe or Recipe()})
+
+
+def _as_variant(task: Task, backend: str | Backend) -> BuiltImage | None:
+    """Put the task's bug over an import that all bugs on its image share, if a thin layer can hide it."""
+    if not all(posixpath.normpath(x).partition("/")[0] not in ("", ".", "..") for x in task.hidden_paths):
+        return None
+    plain = _import_published(without_edits(task), backend)
+    tree, baseline = tree_of(Store.current(), plain.image.layers), baseline_of(plain.image)
+    tracked = {f"{REPO_ROOT}/{path}" for path in baseline}
+    try:
+        applied = apply_patch(task.bug_patch, baseline)
+    except PatchError:  # The row may name the commit that has its bug already.
+        return None
+    if applied.mended or not all(change.path.endswith(".py") for change in applied.changes):
+        return None
+    # A thin layer hides only tracked files, and gives its own the time of ours.
+    hidden = (tree.files(tree.place_of(posixpath.normpath(f"{REPO_ROOT}/{x}"))) for x in task.hidden_paths)
+    if not all(path in tracked or adapt.is_git_or_cache(path) for files in hidden for path in files):
+        return None
+    if any((file := tree.file(x)) and file.mtime != MTIME for x in tracked if x.endswith(".py")):
+        return None
+
+    def has_copies(paths: Sequence[str]) -> bool:
+        originals = {x: file for path in paths if (file := tree.file(x := f"{REPO_ROOT}/{path}"))}
+        adapt.remove_originals(cleaned := tree.copy(), originals, tracked)
+        return any(cleaned.members_above(tree))
+
+    return variant_of(plain, task, has_copies)
 
 
 def _with_snapshot(builder: Builder, image: Image, task: Task, name: str) -> BuiltImage:

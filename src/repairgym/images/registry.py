@@ -1,4 +1,4 @@
-"""Pulls a published image into the store, from the local Docker engine or from a registry through skopeo."""
+"""Reaches registries through skopeo, and pulls a published image from one or from the local Docker engine."""
 
 import json
 import logging
@@ -6,9 +6,9 @@ import os
 import re
 import shutil
 import tarfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from time import sleep
@@ -46,6 +46,7 @@ _TRANSIENT_ERRORS = (
     r"toomanyrequests|too many requests|(status( code)?|StatusCode|from registry):? (429|5\d\d)\b"
     r"|connection reset|unexpected EOF"
 )
+_ABSENT = "There is no such image. Check its name"
 _CAUSES = {
     r"no image found in (manifest list|image index)": "It is for another processor. Use a matching machine",
     r"x509|tls: failed to verify": "The registry's certificate is not trusted. Set SSL_CERT_FILE to your CA",
@@ -55,9 +56,7 @@ _CAUSES = {
     r"unauthorized|denied|authentication required|forbidden|invalid username": (
         "Access is refused, or there is no such image. Check its name, run `skopeo login` or `docker login`"
     ),
-    r"manifest unknown|name unknown|not found|no such file|no descriptor found|StatusCode: 404": (
-        "There is no such image. Check its name"
-    ),
+    r"(manifest|name) unknown|not found|no such file|no descriptor found|(StatusCode:|registry) 404": _ABSENT,
 }
 
 _OpenLayer = Callable[[int], IO[bytes]]
@@ -84,6 +83,10 @@ class RegistryBusy(BuildError):
 
 class QuotaSpent(RegistryBusy):
     """A registry allows no more pulls until earlier ones have aged."""
+
+
+class NoSuchImage(BuildError):
+    """A registry or a file has no image of that name."""
 
 
 def find_skopeo() -> str:
@@ -134,7 +137,8 @@ def _run_skopeo_once(arguments: list[str], folder: Path) -> bytes:
         cause = "The registry limits our requests (429)" if limited else "The registry is failing"
         raise RegistryBusy(f"{cause}. Try later, log in to it, {REBUILD}. (skopeo: {said})")
     causes = (cause for pattern, cause in _CAUSES.items() if re.search(pattern, words, re.IGNORECASE))
-    raise BuildError(f"{next(causes, 'Try again')}, {REBUILD}. (skopeo: {said})")
+    cause = next(causes, "Try again")
+    raise (NoSuchImage if cause is _ABSENT else BuildError)(f"{cause}, {REBUILD}. (skopeo: {said})")
 
 
 def _env(folder: Path) -> dict[str, str]:
@@ -163,6 +167,7 @@ class Source:
     env: tuple[str, ...]
     download: Callable[[Collection[int]], AbstractContextManager[_OpenLayer]]
     """Takes the numbers of the layers that are wanted."""
+    labels: Mapping[str, str] = field(default_factory=dict)
 
 
 def is_image_name(text: str) -> bool:
@@ -187,7 +192,7 @@ def canonical_name(name: str) -> str:
 
 def _find_source(name: str, folder: Path) -> Source:
     """Find the image in the Docker engine, or else through skopeo. Downloads will go to `folder`."""
-    return (None if name.startswith(_ON_DISK) else _in_engine(name, folder)) or _through_skopeo(name, folder)
+    return (None if name.startswith(_ON_DISK) else _in_engine(name, folder)) or through_skopeo(name, folder)
 
 
 def _in_engine(name: str, folder: Path) -> Source | None:
@@ -229,26 +234,53 @@ def _saved(client: "docker.APIClient", image: str, archive: Path) -> Iterator[_O
         yield lambda number: open_member(names[number])
 
 
-def _through_skopeo(name: str, folder: Path) -> Source:
+def through_skopeo(name: str, folder: Path) -> Source:
     address = name if name.startswith(_ON_DISK) else f"docker://{name}"
-    # Like Docker, trust a registry on loopback. This also allows plain HTTP.
-    trusting = ["--tls-verify=false"] if _LOOPBACK.match(name) else []
-    source = [*(flag.replace("--", "--src-") for flag in trusting), address]
+    source = [*_trusting(name, "src-"), address]
     # Docker Hub would count a look at the manifest as a pull of its own. The look is there to spare the
     # download of another processor's image, which is rare on x86-64.
     if is_on_docker_hub(name) and architecture() == "amd64":
         store = Store.current()
         known = [x for x in store.keys("blobs") if store.whole("blobs", x, StepRecord, lambda y: [y.layer])]
         layers, config = _copy(source, [f"sha256:{x}" for x in known], folder)
-        platform, env = f"{config['os']}/{config['architecture']}", (config.get("config") or {}).get("Env")
+        platform, found = f"{config['os']}/{config['architecture']}", config.get("config") or {}
     else:
-        inspecting = ["--command-timeout=5m", "inspect", "--no-tags", *trusting, address]
-        found = json.loads(run_skopeo(inspecting, folder))
+        found = _inspect(name, address, folder)
         layers = tuple(found["Layers"] or ())
-        platform, env = f"{found['Os']}/{found['Architecture']}", found["Env"]
+        platform = f"{found['Os']}/{found['Architecture']}"
     if not all(map(_DIGEST.fullmatch, layers)):
         raise BuildError("Its manifest names a layer by something that is no digest.")
-    return Source(platform, layers, tuple(env or ()), partial(_copied, source, layers, folder))
+    download = partial(_copied, source, layers, folder)
+    return Source(platform, layers, tuple(found.get("Env") or ()), download, found.get("Labels") or {})
+
+
+def _trusting(name: str, side: str = "") -> list[str]:
+    """Give the option that trusts a registry on loopback, as Docker does. It also allows plain HTTP."""
+    return [f"--{side}tls-verify=false"] if _LOOPBACK.match(name) else []
+
+
+def _inspect(name: str, address: str, folder: Path) -> Any:
+    return json.loads(
+        run_skopeo(["--command-timeout=5m", "inspect", "--no-tags", *_trusting(name), address], folder)
+    )
+
+
+def labels_of(name: str, folder: Path) -> Mapping[str, str]:
+    return _inspect(name, f"docker://{name}", folder).get("Labels") or {}
+
+
+def tags_of(repository: str, folder: Path) -> list[str]:
+    """List a repository's tags. One that does not exist yet has none."""
+    listing = ["--command-timeout=5m", "list-tags", *_trusting(repository), f"docker://{repository}"]
+    try:
+        return list(json.loads(run_skopeo(listing, folder))["Tags"] or ())
+    except NoSuchImage:
+        return []
+
+
+def push(source: str, name: str, folder: Path) -> None:
+    """Copy the image that skopeo finds at `source`, from `folder`, to a registry."""
+    run_skopeo(["copy", "--quiet", *_trusting(name, "dest-"), source, f"docker://{name}"], folder)
 
 
 def is_on_docker_hub(name: str) -> bool:

@@ -58,8 +58,8 @@ _NEW_REPOSITORY = "\n".join(
         *(f"git config {name} {x}" for name, x in _GIT_SETTINGS.items()),
     ]
 )
-# Loose objects only live until they are packed.
-_QUICKLY = "-c core.looseCompression=0 -c pack.compression=1"
+# Loose objects only live until they are packed. A file that counts as big goes straight into a pack.
+_QUICKLY = "-c core.looseCompression=0 -c pack.compression=1 -c core.fsync=none"
 _DATES = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{MTIME} +0000")
 _MANY_TEST_FILES = 300
 
@@ -249,7 +249,7 @@ def commit_snapshot(step: Step, tracked: Iterable[str], tag: str | None = None) 
     large = sum(path.endswith(".py") and conventions.is_test(path) for path in sources) > _MANY_TEST_FILES
     script = f"""
 find . -name .git -prune -exec rm -rf {{}} +
-find . -exec touch -h -d @{MTIME} {{}} +
+find . ! -type d -exec touch -h -d @{MTIME} {{}} +
 {commands.finish_snapshot(large=large)}"""
     step.run("Compiling the snapshot", script)
     start_history(step, sources, {}, tag)
@@ -269,8 +269,8 @@ def start_history(
 {_NEW_REPOSITORY}
 mkdir .git/info
 printf '%s\\n' {shlex.join(_ignored(products, sources))} > {IGNORED_LIST}
+git {_QUICKLY} -c core.bigFileThreshold=0 add --all
 git {_QUICKLY} update-index --add --remove -z --stdin < {RUN_DIR}/sources
-git {_QUICKLY} add --all
 {_commit(tag)}
 git {_QUICKLY} repack -adq --window=0
 git ls-files -z > {TRACKED_LIST}"""

@@ -7,7 +7,7 @@ objects. Where the build may have made anything else out of such a file, there i
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 
@@ -40,8 +40,13 @@ large package is not rewritten whole.
 """
 
 
-def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
-    """Add the task's edits to `plain` as a thin layer. Returns None if the task needs a build of its own."""
+def variant_of(
+    plain: BuiltImage, task: Task, has_copies: Callable[[Sequence[str]], bool] = lambda _: False
+) -> BuiltImage | None:
+    """Add the task's edits to `plain` as a thin layer. Returns None if the task needs a build of its own.
+
+    `has_copies` tells whether the layers beneath the snapshot hold anything that was made from these files.
+    """
     store, baseline = Store.current(), baseline_of(plain.image)
     try:
         changes = apply_patch(task.bug_patch, baseline).changes
@@ -60,6 +65,8 @@ def variant_of(plain: BuiltImage, task: Task) -> BuiltImage | None:
         return None
     shared = _shared(store, plain.image, language)
     if not all(map(shared.has_no_product, (*edits, *hidden))):
+        return None
+    if has_copies([*edits, *hidden]):
         return None
     if any(blob and blob.mode == SYMLINK for change in changes for blob in (change.old, change.new)):
         return None

@@ -19,13 +19,15 @@ from docker.errors import APIError, DockerException, ImageNotFound
 from docker.types import LogConfig, Mount
 
 from repairgym.errors import SandboxError, SetupError
+from repairgym.files import write_atomically
 from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSettings, core_files, new_relay
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, REPO_ROOT, SHARED_MEMORY_BYTES, Limits
 from repairgym.store.home import Store
-from repairgym.store.layers import Image, Layer, tar_blocks, tar_size
+from repairgym.store.layers import Image, Layer, tar_blocks, tar_size, unpacked_size
 from repairgym.store.processes import usable_cpus
-from repairgym.store.scratch import Scratch
+from repairgym.store.scratch import Scratch, cache_limit, trim
+from repairgym.task import OUR_IMAGES
 
 log = logging.getLogger(__name__)
 
@@ -41,16 +43,19 @@ _ONLINE_CORES = "/sys/devices/system/cpu/online"
 # Loading the store's images into an engine, as `docker save` would write them.
 
 
-def load_image(client: docker.APIClient, store: Store, image: Image) -> None:
+def load_image(client: docker.APIClient, store: Store, image: Image) -> tuple[Layer, ...]:
+    """Load an image unless the engine has it, and give the layers that are new to the engine."""
     with suppress(ImageNotFound):
         client.inspect_image(image.tag)
-        return None
+        return ()
     log.info("Loading %s into Docker", image.tag)
     # The classic image store never opens a layer that it has, so first try without the likely ones.
     if known := _layers_in_engine(client, image):
         with suppress(DockerException):
-            return _load(client, _archive(store, image, image.layers[known:]))
-    return _load(client, _archive(store, image, image.layers))
+            _load(client, _archive(store, image, image.layers[known:]))
+            return image.layers[known:]
+    _load(client, _archive(store, image, image.layers))
+    return image.layers[known:]
 
 
 def leftover_steps(client: docker.APIClient) -> list[str]:
@@ -158,23 +163,46 @@ class DockerBackend:
                     self.client.remove_container(container["Id"], force=True)
 
     def load(self, image: Image) -> None:
-        """Make sure that the engine has `image` under its tag."""
+        """Make sure that the engine has `image` under its tag, and keeps it until it is pruned."""
+        self._marker(image.tag).unlink(missing_ok=True)
+        self._load(image)
+
+    def _load(self, image: Image) -> tuple[Layer, ...]:
         try:
             with self._loading.setdefault(image.tag if self._loads_whole else "", threading.Lock()):
-                load_image(self.client, self._store, image)
+                return load_image(self.client, self._store, image)
         except _ENGINE_ERRORS as error:
             raise SandboxError(
                 f"Docker could not load {image.tag}: {error}. Check its disk space."
             ) from error
 
-    def unload(self, tag: str) -> None:
-        """Remove one of our images from the engine, unless a container uses it."""
-        with suppress(*_ENGINE_ERRORS):
-            self.client.remove_image(tag)
+    def _marker(self, tag: str) -> Path:
+        """Give the file that marks an image as a mere cache, with its size and the time of its last use."""
+        return self._scratch.root / "engine" / tag
+
+    def _load_as_cache(self, image: Image) -> None:
+        """Load an image for a sandbox. Past the cache's limit, those that have been unused longest go."""
+        if not (new := self._load(image)):
+            return
+        size = sum(unpacked_size(self._store.members(layer)) for layer in new)
+        write_atomically(own := self._marker(image.tag), str(size))
+        trim(own.parent.glob(f"{OUR_IMAGES}:*"), cache_limit(), lambda x: x != own and self.unload(x.name))
+
+    def unload(self, tag: str) -> bool:
+        """Remove one of our images from the engine unless it is in use, and tell whether it is gone."""
+        try:
+            with suppress(ImageNotFound):
+                self.client.remove_image(tag)
+        except _ENGINE_ERRORS:
+            return False
+        self._marker(tag).unlink(missing_ok=True)
+        return True
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> GuestSandbox:
         relay = new_relay(network)
         self._scratch.hold(image.layers)
+        with suppress(FileNotFoundError):
+            os.utime(self._marker(image.tag))
         try:
             with self._starting, ExitStack() as on_failure:
                 is_here = self._is_here and sys.platform == "linux"
@@ -213,7 +241,7 @@ class DockerBackend:
             try:
                 container = self._create(image, limits, mounts)
             except ImageNotFound:
-                self.load(image)
+                self._load_as_cache(image)
                 container = self._create(image, limits, mounts)
             with ExitStack() as on_failure:
                 on_failure.callback(_remove, self.client, container)

@@ -132,9 +132,6 @@ class Store:
             for name, mode, mtime, link, size, chunks in fields["members"]
         ]
 
-    def manifest_of(self, layer: Layer) -> bytes:
-        return self._manifest_file(layer).read_bytes()
-
     def chunks(self, layer: Layer) -> set[str]:
         """Give the digests of a layer's chunks. A tar file has none."""
         if self.layer_file(layer).suffix == ".tar":

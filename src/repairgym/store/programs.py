@@ -14,6 +14,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 from repairgym.errors import BuildError, InputError, SetupError, UnknownPackage
@@ -111,6 +112,26 @@ def fetch_program(package: str, spec: str, program: str) -> str:
                 remove_tree(prefix)
                 partial.rename(prefix)
     return str(prefix / "bin" / program)
+
+
+def find_ripgrep() -> Path:
+    """Return the folder of conda-forge's ripgrep, which runs in any image with the library beside it."""
+    return Path(fetch_program("ripgrep", "ripgrep>=14", "rg")).parents[1]
+
+
+def ripgrep_files() -> dict[str, bytes]:
+    """Give ripgrep's files by path, or none on a machine that neither has them nor can fetch them."""
+    return _ripgrep_files(Store.current())
+
+
+@lru_cache(maxsize=1)
+def _ripgrep_files(store: Store) -> dict[str, bytes]:
+    try:
+        prefix = find_ripgrep()
+    except (BuildError, SetupError) as error:
+        log.info("`search` goes without ripgrep, and so is slower. %s", error)
+        return {}
+    return {path: (prefix / path).read_bytes() for path in ("lib/libgcc_s.so.1", "bin/rg")}
 
 
 def is_sound_program(prefix: Path, program: str) -> bool:

@@ -20,7 +20,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -100,6 +100,21 @@ def cache_limit() -> int:
         if 0 <= (gigabytes := float(text)) < math.inf:
             return int(gigabytes * 1e9)
     raise SetupError(f"REPAIRGYM_CACHE_GB is {text!r}. Give a number of gigabytes, such as {_CACHE_GB}.")
+
+
+def trim(entries: Iterable[Path], limit: int, evict: Callable[[Path], bool]) -> None:
+    """Evict from a cache until it fits `limit`, the longest unused first. `evict` tells whether it could.
+
+    Each entry is a file that holds a size, and has the time of the last use.
+    """
+    cached = []
+    for file in entries:
+        with suppress(OSError, ValueError):
+            cached.append((file.stat().st_mtime, file, int(file.read_text())))
+    total = sum(size for *_, size in cached)
+    for _, file, size in sorted(cached):
+        if total > limit and evict(file):
+            total -= size
 
 
 class _Lease:
@@ -287,17 +302,9 @@ class Scratch:
             self.trimming.start()
 
     def _trim(self, limit: int) -> None:
-        cached = []
-        for digest in self._cached():
-            # One that an earlier release unpacked has no size on record, until it is used or pruned.
-            with suppress(OSError, ValueError):
-                file = self._lease_file(digest)
-                cached.append((file.stat().st_mtime, digest, int(file.read_text())))
-        total = sum(size for *_, size in cached)
-        for _, digest, size in sorted(cached):
-            if total > limit:
-                with suppress(OSError, SetupError):
-                    total -= size * self._evict(digest)
+        # One that an earlier release unpacked has no size on record, until it is used or pruned.
+        with suppress(OSError, SetupError):
+            trim(map(self._lease_file, self._cached()), limit, lambda file: self._evict(file.stem))
 
     def _cached(self) -> list[str]:
         return [x.name for x in self.root.glob("layers/*") if DIGEST.fullmatch(x.name)]

@@ -1,6 +1,11 @@
+import random
+
 import pytest
 
+from repairgym.envs.tools import default
 from repairgym.envs.tools.default import MAX_MATCHES
+
+from projects import shell
 
 
 def test_matches_are_sorted_and_skip_what_is_not_source(call, native_sandbox):
@@ -59,3 +64,49 @@ def test_output_is_bounded_and_repeatable(call_on_each_backend):
     assert all(match.endswith("語...") and len(match) < 250 for match in matches)
     assert "Narrow the search" in note
     assert call("search", pattern="needle") == reply
+
+
+def test_ripgrep_picks_the_files_and_is_no_part_of_the_diff(call_on_each_backend, sandbox):
+    sandbox.write("/usr/local/bin/find", b"#!/bin/sh\n")
+    shell(sandbox, "chmod +x /usr/local/bin/find; echo needle7 > a.txt")
+    for pattern in (r"ne+dle\d", r"(?<=ne)edle(?!8)"):
+        assert call_on_each_backend("search", pattern=pattern) == "a.txt:1:needle7"
+    assert [x.path for x in sandbox.changes() if "ripgrep" in x.path] == []
+
+
+def test_replies_are_the_same_without_ripgrep(call, native_sandbox, monkeypatch):
+    rng, text = random.Random(0), [*"ab1 -&~<>[]{},^\\_", "é", "\t", "\v", "\r", "A"]
+    atoms = [
+        *"ab1 .-&~<^$|*+?é]}",
+        "[a-b]",
+        "[^a ]",
+        "[a&&b]",
+        "[[a]]",
+        "[a--]",
+        "[é]",
+        "[[:digit:]]",
+        "(a|b)",
+        "(?i)",
+    ]
+    atoms += [
+        *(f"\\{x}" for x in "<>bBsSwWdvhZz[.\\"),
+        "{,2}",
+        "{1}",
+        "{ 1 }",
+        "(?=a)",
+        r"\xc3",
+        "(?x)",
+        "(?U)",
+    ]
+    for number in range(40):
+        native_sandbox.write(f"d/{number % 3}/{number}", "".join(rng.choices(text, k=6)).encode() + b"\n")
+    native_sandbox.write("d/.ignore", b"*\n")
+    native_sandbox.write("d/marked", b"\xef\xbb\xbfab\n\xff\xfea\n")
+    shell(native_sandbox, "ln -s 0 d/link; mkfifo d/pipe")
+    patterns = ["".join(rng.choices(atoms, k=rng.randint(1, 3))) for _ in range(150)]
+    replies = [call("search", pattern=pattern, path="d") for pattern in patterns]
+    assert sum(reply.startswith("d/") for reply in replies) > 50
+    shell(native_sandbox, "rm -r /.repairgym/run/ripgrep")
+    monkeypatch.setattr(default, "ripgrep_files", dict)
+    for pattern, reply in zip(patterns, replies, strict=True):
+        assert call("search", pattern=pattern, path="d") == reply, pattern

@@ -4,15 +4,17 @@ import json
 import posixpath
 import re
 import shlex
+from contextlib import suppress
 
 from repairgym.envs.tools import files
 from repairgym.envs.tools.files import TextFile, checked_path, checked_text, cut_middle, decode_mixed, encoded
 from repairgym.envs.tools.tool import ToolError, ToolFunction, Workspace
 from repairgym.harness.testing.running import RUNNER_DIR
 from repairgym.languages.python.pytest_runner import in_sandbox_file, without_addresses
-from repairgym.patches.changes import REGULAR
-from repairgym.sandbox.guest.wire import PRIVATE_DIR
+from repairgym.patches.changes import EXECUTABLE, REGULAR
+from repairgym.sandbox.guest.wire import PRIVATE_DIR, RUN_DIR
 from repairgym.sandbox.protocol import REPO_ROOT, CommandResult, Entry
+from repairgym.store.programs import ripgrep_files
 
 MAX_MATCHES = 100
 MAX_LISTED = 200
@@ -25,6 +27,20 @@ _SKIP = "\\( {} \\) -prune -o".format(
 )
 _MISSING_PATH = 66
 _BAD_PATTERN = 65
+_NO_RIPGREP = 67
+_RIPGREP = f"{RUN_DIR}/ripgrep"
+"""Where a sandbox gets ripgrep at its first search. No image holds it, so every image can have it."""
+_RIPGREP_OPTIONS = " ".join(
+    [
+        "--no-config --no-ignore --hidden --no-unicode --encoding=none --files-with-matches --null",
+        *(f"--glob='!{name}'" for name in _SKIPPED_NAMES),
+    ]
+)
+_READ_ALIKE = re.compile(
+    r"""(?ax)( [\w ^$.|*+?)"'\#%,/:;<=>@!&~`-] | \((?!\?) | \(\?(:|i\)) | \\[bBdDsSwW.*+?()\[\]{}|^$\\]
+    | \[\^?(\w-\w|[\w "'.,:=()]|\\[dsw])+-?\] )++"""
+)
+"""Matches the patterns that mean to ripgrep's own, faster engine what they mean in Perl."""
 
 MAX_REPLY_CHARS = 16_000
 _OUTCOME_CHARS = 3000
@@ -57,16 +73,23 @@ def search_files(workspace: Workspace, pattern: str, path: str, *, literal: bool
     if not 0 < len(pattern) <= _MAX_PATTERN_CHARS or "\n" in pattern:
         raise ToolError(f"The search text must be one line of 1 to {_MAX_PATTERN_CHARS} characters.")
     grep = f"grep {'-F' if literal else '-P'} -e {shlex.quote(pattern)}"
+    every_file = f'find -H "$path" -mindepth $depth {_SKIP} -type f -print0'
+    engine = "-F" if literal else "--engine=auto" if _READ_ALIKE.fullmatch(pattern) else "--pcre2"
+    # ripgrep only picks the files for grep, so the reply is the same with it and without.
+    ripgrep = f'{_RIPGREP}/bin/rg {_RIPGREP_OPTIONS} {engine} -e {shlex.quote(pattern)} -- "$path"'
     # Sorting names rather than matches lets `head` end the search early.
-    result = _run_on_path(
-        workspace,
-        path or ".",
-        f"""{grep} /dev/null; [ $? = 2 ] && exit {_BAD_PATTERN}
+    script = f"""{grep} /dev/null; [ $? = 2 ] && exit {_BAD_PATTERN}
         depth=0; [ -d "$path" ] && depth=1
-        find -H "$path" -mindepth $depth {_SKIP} -type f -print0 2>/dev/null | sort -z 2>/dev/null |
-            xargs -0r {grep} -nHIs -- 2>&1 | cut -b -{4 * _MAX_LINE_CHARS + 8} 2>/dev/null |
-            head -n {MAX_MATCHES + 1}""",
-    )
+        {{ [[ $depth = 1 && $path != / ]] && {{ {ripgrep} || [ $? = 1 ]; }} || {every_file}; }} 2>/dev/null |
+            sort -zu 2>/dev/null | xargs -0r {grep} -nHIs -- 2>&1 |
+            cut -b -{4 * _MAX_LINE_CHARS + 8} 2>/dev/null | head -n {MAX_MATCHES + 1}"""
+    result = _run_on_path(workspace, path or ".", f"[ -e {_RIPGREP} ] || exit {_NO_RIPGREP}\n{script}")
+    if result.exit_code == _NO_RIPGREP:
+        with suppress(OSError):
+            workspace.sandbox.apply(
+                [Entry(f"{_RIPGREP}/{name}", EXECUTABLE, 0, data) for name, data in ripgrep_files().items()]
+            )
+        result = _run_on_path(workspace, path or ".", script)
     if result.exit_code == _BAD_PATTERN and not literal:
         note = "[That is not a valid regular expression, so it was taken as plain text.]"
         return f"{note}\n{search_files(workspace, pattern, path, literal=True)}"

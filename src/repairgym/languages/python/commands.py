@@ -86,17 +86,18 @@ def install_env(date: datetime.date, version: str | None) -> dict[str, str]:
     return _BUILD_ENV | versions | {"UV_EXCLUDE_NEWER": _end_of(max(date, EDITABLE_INSTALLS))}
 
 
-def _compile_bytecode(folder: str, leave_out: str = "") -> str:
+def _compile_bytecode(folder: str, leave_out: str = "", only: str = "") -> str:
+    """Compile the modules in `folder`, or `only` those that pass these tests of `find`."""
+    listing = f"""\nfind "{folder}" -name __pycache__ -prune -o -name '*.py' {only} -print0 > /tmp/modules"""
     exception = f"-x {shlex.quote(leave_out)}" if leave_out else ""
-    return _compile(folder, f"python -m compileall -qq -j 0 {exception}", f'"{folder}"')
+    # compileall's own workers would get every file of the tree, one at a time.
+    command = f'xargs -r0 -n 500 -P "$(nproc)" python -m compileall -qq -l {exception}'
+    return listing + _compile(folder, command, "< /tmp/modules")
 
 
 def _compile_new_packages(leave_out: str = "") -> str:
-    """Compile only the new modules. compileall would redo the folder, and the layer would hold it all."""
-    listing = f"""\nfind "{_SITE_PACKAGES}" -name '*.py' -newermt 2000-01-03 -print0 > /tmp/modules"""
-    exception = f"-x {shlex.quote(leave_out)}" if leave_out else ""
-    command = f'xargs -r0 -n 300 -P "$(nproc)" python -m compileall -qq {exception}'
-    return listing + _compile(_SITE_PACKAGES, command, "< /tmp/modules")
+    """Compile only the new modules. Otherwise the layer would hold the bytecode of all."""
+    return _compile_bytecode(_SITE_PACKAGES, leave_out, "-newermt 2000-01-03")
 
 
 def _compile(folder: str, command: str, sources: str) -> str:

@@ -54,7 +54,7 @@ def is_hook(path: str) -> bool:
 
 
 def in_test_folder(path: str) -> bool:
-    return bool({"test", "tests"} & set(PurePosixPath(path).parts[:-1]))
+    return bool({"test", "tests"} & set(path.split("/")[:-1]))
 
 
 def is_named_like_a_test(path: str) -> bool:

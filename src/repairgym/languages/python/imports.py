@@ -5,7 +5,8 @@ import re
 import sys
 from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
@@ -179,6 +180,28 @@ def imported_by(source: str, *, always: bool = False) -> set[str]:
     return {x or y for indent, x, y in _IMPORT.findall(source) if not (always and indent)}
 
 
+class _Uses(NamedTuple):
+    """What one file of tests needs."""
+
+    modules: frozenset[str]
+    """Those that it imports, or names to a helper that looks like a skip."""
+    or_skipped: tuple[str, ...]
+    """The modules that it gives to `importorskip`."""
+    plugins: tuple[str, ...]
+    programs: tuple[str, ...]
+
+
+@lru_cache(maxsize=4096)
+def _uses_in(text: str) -> _Uses:
+    """Search a file once for all the commits that have it. For a large project that takes seconds."""
+    return _Uses(
+        frozenset(imported_by(text) | {x or y.lower() for x, y in _SKIP_HELPER.findall(text)}),
+        tuple(_IMPORT_OR_SKIP.findall(text)),
+        tuple(plugin for plugin, use in _PLUGIN_USES.items() if re.search(use, text)),
+        tuple(x for x in _PROGRAMS if re.search(rf"""(which|executable\w*)\(["']{x}["']""", text)),
+    )
+
+
 class Imports:
     """Reads the imports of a repository's Python files, and finds the requirements that serve them."""
 
@@ -194,6 +217,10 @@ class Imports:
             for x in paths
             if conventions.is_test(x) or conventions.is_hook(x) or x.startswith("testing/")
         }
+
+    @cached_property
+    def _uses(self) -> list[_Uses]:
+        return list(map(_uses_in, self.tests.values()))
 
     def is_foreign(self, module: str) -> bool:
         """Tell whether the module could only come from another distribution."""
@@ -219,9 +246,9 @@ class Imports:
         code = (x for x in self._root.files if x.endswith(".py") and x.startswith(sources))
         used = {x for path in code for x in imported_by(self._root.text(path), always=True)}
         skipping: set[str] = set()
-        for text in self.tests.values():
-            used |= imported_by(text) | {x or y.lower() for x, y in _SKIP_HELPER.findall(text)}
-            skipping.update(_IMPORT_OR_SKIP.findall(text))
+        for uses in self._uses:
+            used |= uses.modules
+            skipping.update(uses.or_skipped)
         if not self.is_foreign("pytest"):  # The tests of `importorskip` itself make names up.
             skipping.clear()
         found = {
@@ -234,24 +261,15 @@ class Imports:
     @cached_property
     def plugins(self) -> list[str]:
         """The pytest plugins whose fixtures or marks the tests use."""
-        return [
-            self._declared.get(plugin, plugin)
-            for plugin, use in _PLUGIN_USES.items()
-            if any(re.search(use, text) for text in self.tests.values())
-        ]
+        used = {plugin for uses in self._uses for plugin in uses.plugins}
+        return [self._declared.get(plugin, plugin) for plugin in _PLUGIN_USES if plugin in used]
 
     @cached_property
     def programs(self) -> list[str]:
         """The conda-forge packages of the programs that the tests or their helpers look for."""
         helpers = self._root.text(*(x for x in self._root.files if re.search(r"/testing/\w+\.py$", x)))
-        return [
-            package
-            for program, package in _PROGRAMS.items()
-            if any(
-                re.search(rf"""(which|executable\w*)\(["']{program}["']""", text)
-                for text in (helpers, *self.tests.values())
-            )
-        ]
+        used = {program for uses in (_uses_in(helpers), *self._uses) for program in uses.programs}
+        return [package for program, package in _PROGRAMS.items() if program in used]
 
     def sample_of_tests(self, files: Collection[str], size: int) -> list[str]:
         """Choose a few of the test `files` that between them import most of what they all do.

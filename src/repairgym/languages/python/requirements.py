@@ -55,6 +55,7 @@ _DEVELOPERS_TOOLS = re.compile(
     r"(sphinx|mkdocs|flake8|types|jupyter).*|furo|myst-parser|pallets-sphinx-themes|mypy|pylint|black|isort"
     r"|yapf|autopep8|bandit|ipython|ipdb|bump2?version|commitizen|hatch|poetry|pdm|flit|build"
 )
+_LITERAL_LIST = re.compile(r"""install_requires\s*=\s*\[(\s*+('[^']*'|"[^"]*")\s*+,?)*\s*\]\s*[,)]""")
 
 
 def preferred_versions(project: Project) -> tuple[str, ...]:
@@ -128,8 +129,16 @@ def runtime_requirements(project: Project) -> list[str]:
 def declared_requirements(project: Project) -> list[str] | None:
     """Read the project's own requirements, if its files leave no doubt. Asking its backend takes seconds."""
     declared, setup = table(project.pyproject, "project"), project.text("setup.py", "setup.cfg")
-    if not project.name or re.search(r"(?i)install.requires|requires.dist|\bpbr\b|\*\*|[\"']:\w", setup):
+    if not project.name or re.search(r"(?i)requires.dist|\bpbr\b|\*\*|[\"']:\w", setup):
         return None
+    if mentions := re.findall(r"(?i)install.requires", setup):
+        listed = project.option("install_requires")
+        is_spelt_out = "install_requires" in table(project.setup_cfg, "options") or _LITERAL_LIST.search(
+            setup
+        )
+        is_all = len(mentions) == 1 and is_spelt_out and not (declared or _has_computed_extras(project))
+        is_plain = project.backend.startswith("setuptools")
+        return listed if is_all and is_plain and listed and usable(project, listed) == listed else None
     if not declared and project.backend.startswith("poetry"):
         return None if table(project.pyproject, "tool", "poetry", "dependencies").keys() - {"python"} else []
     if not declared:
