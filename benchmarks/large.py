@@ -54,7 +54,7 @@ def _commit(task, folder):
 
 
 def _first_reset(task, folder):
-    """The task's own layer is not unpacked, and the process has not read it. Its dependencies are unpacked."""
+    """The task's own layer is neither unpacked nor read yet. Its dependencies are unpacked."""
 
     def ours():
         Scratch.current()._evict(preparing.prepare(task).image.layers[-1].digest)

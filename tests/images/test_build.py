@@ -217,7 +217,7 @@ def test_commits_of_a_quarter_share_one_lock_and_repeat_no_failure(
     monkeypatch.setattr(
         Step, "run", lambda step, doing, *rest: steps.append(doing) or run(step, doing, *rest)
     )
-    first = build("2023-06-29")
+    first = build("2023-04-20")
     assert steps.count("Locking dependencies") == 2
     second = build("2023-04-02")
     assert [x for x in steps if "dependencies" in x or "wheels" in x] == []

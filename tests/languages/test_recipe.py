@@ -158,7 +158,7 @@ def test_plugins_that_the_options_need_are_required():
 def test_the_runners_own_repository_gets_no_other_copy():
     setup = "[metadata]\nname = pytest\n[options]\ninstall_requires = pluggy"
     files = {"setup.cfg": setup, "setup.py": "", "test-requirements.txt": "pytest==3"}
-    assert inferred(files).recipe.dependencies == (".",)
+    assert inferred(files).recipe.dependencies == ("pluggy",)
 
 
 def test_a_project_without_packaging_is_not_installed():

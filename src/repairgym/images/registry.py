@@ -56,7 +56,8 @@ _CAUSES = {
     r"unauthorized|denied|authentication required|forbidden|invalid username": (
         "Access is refused, or there is no such image. Check its name, run `skopeo login` or `docker login`"
     ),
-    r"(manifest|name) unknown|not found|no such file|no descriptor found|(StatusCode:|registry) 404": _ABSENT,
+    r"(manifest|name) (unknown|not known)|not found|no such file|no descriptor found"
+    r"|(StatusCode:|registry) 404": _ABSENT,
 }
 
 _OpenLayer = Callable[[int], IO[bytes]]

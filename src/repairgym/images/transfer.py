@@ -14,7 +14,7 @@ import shutil
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Annotated, Any, Literal
 
@@ -165,7 +165,9 @@ def push_images(
         scratch.temporary_folder() as folder,
         _naming(f"Cannot push to {repository}."),
     ):
-        layout, tags, pushed = _Layout(store, folder), registry.tags_of(repository, folder), set[str]()
+        layout, tags, pushed = _Layout(store, folder), list[str](), set[str]()
+        with suppress(BuildError):  # Some registries refuse to list a repository that is yet to be made.
+            tags = registry.tags_of(repository, folder)
         for instance_id, record in records.items():
             tag = record.built.image.tag.partition(":")[2]
             names[instance_id] = f"{repository}:{tag}"
