@@ -26,13 +26,13 @@ _SHORTEST_SECRET = 6
 ConfigSource: TypeAlias = "EpisodeConfig | Mapping[str, Any] | str | os.PathLike[str] | None"
 
 OPERATIONAL = (
-    *("backend", "executor", "workers", "retries", "cache"),
+    *("backend", "executor", "workers", "retries", "cache", "fail_fast"),
     *("base_url", "request_timeout", "retry_timeout", "batch_size", "kv_cache_mb"),
 )
 """Settings that decide how episodes are run but not what they are, so a resumed run may change them."""
 _ENV_SETTINGS = (
     *("backend", "max_steps", "command_timeout", "toolset"),
-    *("reward", "system_prompt", "limits", "cache", "full_suite"),
+    *("reward", "system_prompt", "limits", "cache", "full_suite", "fail_fast"),
 )
 _REQUEST_FIELDS = {
     **dict.fromkeys(("model", "messages", "prompt", "tools", "stream"), ""),
@@ -107,6 +107,8 @@ class EpisodeConfig(BaseModel):
     """Reuse the test results of a patch that was graded before."""
     full_suite: bool | None = None
     """A patch must also pass every other test that passes with the reference fix."""
+    fail_fast: bool | None = None
+    """Stop the hidden tests at the first failure, where the rest could not change the reward."""
 
     max_episode_tokens: int | None = Field(default=None, ge=1)
     """The most tokens sampled over all of an episode's replies."""

@@ -74,11 +74,12 @@ class PatchEnv(TaskEnv):
         limits: Limits | None = None,
         cache: bool = True,
         full_suite: bool = False,
+        fail_fast: bool = False,
         render_mode: str | None = None,
     ) -> None:
         super().__init__(
             tasks,
-            Grader(backend, reward, limits or Limits(), cache, full_suite=full_suite),
+            Grader(backend, reward, limits or Limits(), cache, full_suite=full_suite, fail_fast=fail_fast),
             _MAX_OBSERVATION_CHARS,
             render_mode,
         )

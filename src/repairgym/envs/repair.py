@@ -56,6 +56,7 @@ class RepairEnv(TaskEnv):
         limits: Limits | None = None,
         cache: bool = True,
         full_suite: bool = False,
+        fail_fast: bool = False,
         render_mode: str | None = None,
     ) -> None:
         if not isinstance(max_steps, int) or max_steps < 1:
@@ -66,7 +67,7 @@ class RepairEnv(TaskEnv):
             )
         super().__init__(
             tasks,
-            Grader(backend, reward, limits or Limits(), cache, full_suite=full_suite),
+            Grader(backend, reward, limits or Limits(), cache, full_suite=full_suite, fail_fast=fail_fast),
             MAX_OBSERVATION_CHARS,
             render_mode,
         )

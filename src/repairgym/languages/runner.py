@@ -36,6 +36,8 @@ class Watch:
     is_control: bool = False
     key: str = ""
     """The key that signs each recorded result. It is new for each run."""
+    decisive: tuple[str, ...] = ()
+    """The tests whose failure settles the verdict. A runner may end the run at the first that fails."""
 
 
 @dataclass(frozen=True)

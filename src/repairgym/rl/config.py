@@ -177,8 +177,10 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     def _fill_in_defaults(self) -> Self:
         small, usual = (rates[bool(self.lora_rank)] for rates in (_SMALL_RATES, _USUAL_RATES))
         rate = small if self.traits.is_online or self.traits.needs_reference else usual
-        defaults = {"learning_rate": rate, "value_learning_rate": usual}
+        defaults: dict[str, Any] = {"learning_rate": rate, "value_learning_rate": usual}
         defaults |= {**PRESETS.get(self.preset or "", {}), **self.traits.defaults}
+        if self.traits.is_online and self.env.startswith("repairgym/"):  # A user's env may not take it.
+            defaults["fail_fast"] = True
         # They do not count as given, so a config that is made from this one may choose another preset.
         vars(self).update({key: value for key, value in defaults.items() if key not in self.model_fields_set})
         return self

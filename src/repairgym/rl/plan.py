@@ -217,7 +217,9 @@ class _Planner:
         if own.get("search"):
             defaults = {"verifier": self._verifier}
         # The shared server is for training: it holds no merged model, and is no other policy's address.
-        config = RolloutConfig.load(shared.for_episodes(base_url=None), **defaults | own)
+        # What is exported from these episodes may read any test's result.
+        settings = shared.for_episodes(base_url=None, fail_fast=self._shared.get("fail_fast"))
+        config = RolloutConfig.load(settings, **defaults | own)
         if round_number:  # A policy that has not changed would play the same episodes again.
             config = RolloutConfig.load(config, seed=config.seed + round_number - 1)
         check_search(config, tasks)

@@ -99,6 +99,8 @@ class Grader:
     cache: bool
     rules: Rules = "strict"
     full_suite: bool = False
+    fail_fast: bool = False
+    """Whether the hidden tests stop at the first failure, where the rest could not change the reward."""
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -160,8 +162,10 @@ class Grader:
     def _strictly(self, session: TestSession, files: GradedFiles) -> Verdict:
         """Run the hidden tests, challenge a pass, and then look for regressions."""
         task = session.prepared.task
-        runner = runners_for(task)[0]
-        run = session.run(runner, files)
+        runner, decisive = runners_for(task)[0], self._decisive_tests(session)
+        run = session.run(runner := session.runner() if decisive else runner, files, decisive=decisive)
+        if early := _stopped_early(session, runner, run, decisive):
+            return early
         # A plain pass by the most trustworthy runner needs no run of the reference fix.
         if (not run.ran or failing_tests(task, run, None)) and (suited := session.runner()) != runner:
             runner, run = suited, session.run(suited, files)
@@ -173,6 +177,41 @@ class Grader:
             others, broken = Regressions(session, runner).broken_by(files, run, only_old=not self.full_suite)
             verdict = _with_other_tests(task, verdict, others, broken)
         return replace(verdict, log_only=runner == "log")
+
+    def _decisive_tests(self, session: TestSession) -> tuple[str, ...]:
+        """List the tests whose failure settles the reward: those that are listed, and pass with the fix.
+
+        A function or a security term may read any result, and a stall shows only in a whole run's time.
+        """
+        prepared, task = session.prepared, session.prepared.task
+        needs_all = callable(self.reward) or task.security_tests or task.expected_results
+        if not (self.fail_fast and prepared.reference and prepared.runner.has_pytest_ids) or needs_all:
+            return ()
+        if _reads_a_clock(prepared) or (runner := session.runner()) == "log":
+            return ()
+        reference = session.reference(runner)
+        matches = (test for name in listed_tests(task) for test in reference.matches(name))
+        return tuple(sorted({test for test in matches if reference.tests[test].passed}))
+
+
+def _stopped_early(
+    session: TestSession, runner: Runner, run: TestRun, decisive: Sequence[str]
+) -> Verdict | None:
+    """Give the verdict on a run that ended at a decisive failure. It holds only the tests that ran."""
+    task = session.prepared.task
+    failed = {
+        test for test in decisive if test in run.tests and run.tests[test].status in ("failed", "error")
+    }
+    if not failed or run.ran or not run.is_repeatable:
+        return None
+    if _may_have_stalled(session.prepared, run, _check_reference_passes(task, session.reference(runner))):
+        return None
+    names = [name for name in listed_tests(task) if run.matches(name)]
+    failing = [name for name in names if not failed.isdisjoint(run.matches(name))]
+    if not failing:
+        return None
+    reason = f"{failing[0]} does not pass ({run.result_of(failing[0]).status}), and no later test was run."
+    return replace(_verdict(task, run, names, failing), reason=reason)
 
 
 def _judged_with_retry(
@@ -198,7 +237,11 @@ def _may_have_stalled(prepared: PreparedTask, run: TestRun, reference: TestRun) 
     if run.seconds > 2 * reference.seconds + 2:
         return True
     is_slower = run.seconds > 1.25 * reference.seconds + 0.25
-    return is_slower and any(_READS_A_CLOCK.search(x.data) for x in prepared.test_inputs.tests.values())
+    return is_slower and _reads_a_clock(prepared)
+
+
+def _reads_a_clock(prepared: PreparedTask) -> bool:
+    return any(_READS_A_CLOCK.search(x.data) for x in prepared.test_inputs.tests.values())
 
 
 def _judged(session: TestSession, runner: Runner, run: TestRun, *, is_second: bool = False) -> Verdict:

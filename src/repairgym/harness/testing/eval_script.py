@@ -174,7 +174,7 @@ class UnittestScriptJob(TestJob):
     attempt: int
 
     def cache_key(self) -> object:
-        return (self.parts, "unittest", self.attempt, self.listed)
+        return (self.parts, "unittest", self.attempt, self.listed, self.watch.decisive)
 
     def run(self, backend: Backend, image: Image, limits: Limits) -> TestRun:
         run, token = TestRun(), secrets.token_hex(6)

@@ -100,8 +100,8 @@ def _edited_paths(patch: str | None) -> list[str]:
     return []
 
 
-def _watch_of(files: GradedFiles) -> Watch:
-    return Watch(files.guarded[:_MOST_GUARDED], is_control=bool(files.after_script))
+def _watch_of(files: GradedFiles, decisive: tuple[str, ...]) -> Watch:
+    return Watch(files.guarded[:_MOST_GUARDED], is_control=bool(files.after_script), decisive=decisive)
 
 
 @dataclass(frozen=True)
@@ -151,13 +151,14 @@ class TestSession:
         attempt: int = 0,
         *,
         remember: bool = False,
+        decisive: tuple[str, ...] = (),
     ) -> TestRun:
         """Run the tests on `files`. A script chooses its own tests, and does not heed `suite`.
 
         Each `attempt` is cached apart. With `remember`, the run is made once in a process even where the
-        cache is off.
+        cache is off. Python's runners end the run once one of the `decisive` tests has failed.
         """
-        run = self._executor(remember=remember).run(self._job(runner, files, suite, attempt))
+        run = self._executor(remember=remember).run(self._job(runner, files, suite, attempt, decisive))
         return self._read_log(run) if runner == "log" else run
 
     def reference(self, runner: Runner, suite: Suite | None = None, attempt: int = 0) -> TestRun:
@@ -236,20 +237,34 @@ class TestSession:
         memory = _remembered.setdefault(self.prepared, {}) if remember else {}
         return TestExecutor(self.prepared.image, self.backend, self.limits, self.cache, memory)
 
-    def _job(self, runner: Runner, files: GradedFiles, suite: Suite | None, attempt: int) -> TestJob:
+    def _job(
+        self,
+        runner: Runner,
+        files: GradedFiles,
+        suite: Suite | None,
+        attempt: int,
+        decisive: tuple[str, ...] = (),
+    ) -> TestJob:
         if runner == "structured":
-            return self._suite_job(self.own_runner(), files, suite or self.suite(), attempt)
+            return self._suite_job(self.own_runner(), files, suite or self.suite(), attempt, decisive)
         parts, placed = with_late_files(script_parts(self.prepared), files.for_script, files.after_script)
         if runner == "log":
             return ScriptJob(placed, parts, key=(parts, runner, attempt))
         listed = () if lacks_lists(self.prepared.task) else listed_tests(self.prepared.task)
         parts = narrowed(self.prepared, parts, listed)
-        return UnittestScriptJob(placed, parts, listed, _watch_of(files), attempt)
+        return UnittestScriptJob(placed, parts, listed, _watch_of(files, decisive), attempt)
 
-    def _suite_job(self, runner: TestRunner, files: GradedFiles, suite: Suite, attempt: int) -> SuiteJob:
+    def _suite_job(
+        self,
+        runner: TestRunner,
+        files: GradedFiles,
+        suite: Suite,
+        attempt: int,
+        decisive: tuple[str, ...] = (),
+    ) -> SuiteJob:
         if reinstall := self.prepared.language.reinstall(self.prepared.baseline, files.with_tests):
             suite = replace(suite, set_up=f"{suite.set_up}\n{reinstall}")
-        suite = replace(suite, watch=suite.watch and _watch_of(files))
+        suite = replace(suite, watch=suite.watch and _watch_of(files, decisive))
         return SuiteJob(files.with_tests, suite, runner, files.given, attempt)
 
     def _read_log(self, run: TestRun) -> TestRun:

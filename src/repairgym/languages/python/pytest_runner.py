@@ -85,7 +85,7 @@ def input_files(
 
 
 def watch_settings(watch: Watch | None) -> dict[str, object] | None:
-    """Give what `in_sandbox/watch.py` needs to know."""
+    """Give the settings for `in_sandbox/watch.py`, and `decisive` for the recorder."""
     return {"root": REPO_ROOT, **asdict(watch)} if watch else None
 
 

@@ -127,6 +127,7 @@ class Recorder:
         self._unlisted_until = self._now() + request["unlisted_seconds"]
         self._write, self._encode = os.write, json.JSONEncoder().encode  # Code under test may replace them.
         self._watch: Any = None
+        self._decisive = set(request["watch"].pop("decisive") if request["watch"] else ())
         if request["watch"]:
             os.remove(os.path.join(HERE, "request.json"))  # It holds the key.
             self._watch = self._start_watching(request.pop("watch"))
@@ -255,6 +256,8 @@ class Recorder:
         status, message = self._results.pop(nodeid, ("error", "No result was reported."))
         if status != "rerun":
             self._record("finished", nodeid, status, message)
+        if status in ("failed", "error") and nodeid in self._decisive:
+            os._exit(1)
 
 
 def run(*plugins: object) -> NoReturn:

@@ -6,7 +6,8 @@ It writes the lines that the pytest driver does. Published images go back to Pyt
 label on the command line; `filter` is for a command that ignores labels, and `walk_packages` for one that
 finds no tests in a package. With `last_call`, results are those of a runner that only notes the last call of
 `addSuccess`, `addFailure` or `addError` for each test, and takes unittest's stand-ins for tests of their own.
-`watch` has the settings for `watch.py`, if the run is to be watched for tampering.
+`watch` has the settings for `watch.py`, if the run is to be watched for tampering. A failure of one of
+its `decisive` tests ends the run.
 """
 
 import json
@@ -35,6 +36,7 @@ _MESSAGE_CHARACTERS = 4000
 with open(os.path.join(HERE, "request.json")) as _file:
     REQUEST = json.load(_file)
 _ONLY = set(REQUEST.get("only", ()))
+_DECISIVE = set(REQUEST["watch"].pop("decisive") if REQUEST.get("watch") else ())
 _BY_LAST_CALL = REQUEST.get("last_call", False)
 
 
@@ -205,6 +207,8 @@ class Recorder:
             _record("collected", _place_of(test._testMethodName), status, self._worst[1])
         else:
             _record("finished", _id(test), status, self._worst[1])
+            if status in ("failed", "error") and _id(test) in _DECISIVE:
+                os._exit(1)
 
 
 def _canary() -> Any:
