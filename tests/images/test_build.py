@@ -14,6 +14,7 @@ from repairgym.harness.prepare import prepare
 from repairgym.images import base, network, pypi
 from repairgym.images.build import build_image
 from repairgym.images.git import read_commit
+from repairgym.images.lockfile import Lock
 from repairgym.images.steps import Step, image_of
 from repairgym.sandbox.docker import leftover_steps
 from repairgym.store.home import Store
@@ -233,3 +234,16 @@ def test_a_lock_is_of_the_day_itself_where_that_is_needed_or_given(
     base_commit = commit_on(tmp_path, "2023-04-18", requirements, monkeypatch)
     task = toy_task.model_copy(update={"source": str(tmp_path), "base_commit": base_commit, "recipe": recipe})
     assert "pytest==7.3.1" in build_image(task, "native").recipe.dependencies
+
+
+def test_a_lock_without_a_requirement_keeps_what_the_others_need():
+    needed_by = {
+        "a==1": (),
+        "b==1": ("a", "c"),
+        "c==1": (),
+        "d==1": ("c",),
+        "e==1": ("d", "e"),
+        "f==1": ("calc",),
+    }
+    lock = Lock(needed_by=needed_by, late={}, has_sources=True)
+    assert lock.narrowed_to({"a", "calc"}).pins == ("a==1", "b==1", "f==1")

@@ -77,6 +77,11 @@ class Lock(BaseModel):
             found += [x for x in parents.get(each, ()) if x not in found]
         return set(found)
 
+    def narrowed_to(self, names: Collection[str]) -> "Lock":
+        """Keep the pins that `names` need. Fewer requirements allow the same versions, so uv is not asked."""
+        kept = {x: y for x, y in self.needed_by.items() if self.leading_to(requirement_name(x)) & set(names)}
+        return self.model_copy(update={"needed_by": kept})
+
 
 class _Failure(BaseModel):
     """A failure of uv's that a build went on from."""
@@ -122,10 +127,11 @@ class _Locker:
         """Lock and `install`, leaving out each optional requirement that fails. Return those and why."""
         left_out: dict[str, str] = {}
         keep_to_date = self.date < self.latest
+        lock: Lock | None = None
         while True:
-            lock, kept = None, [x for x in optional if x not in left_out]
+            kept = [x for x in optional if x not in left_out]
             try:
-                install(lock := self._lock(required, kept, keep_to_date), kept)
+                install(lock := lock or self._lock(required, kept, keep_to_date), kept)
                 return lock, left_out
             except StepFailed as error:
                 _raise_network_fault(error)
@@ -133,12 +139,19 @@ class _Locker:
                     raise _TooEarly from error
                 blamed = _culprits(error.output, kept, lock)
                 if not blamed and lock and keep_to_date:
-                    keep_to_date = False  # Releases from before our oldest interpreter may not build for it.
+                    # Releases from before our oldest interpreter may not build for it.
+                    lock, keep_to_date = None, False
                     continue
                 if not (blamed := blamed or ([] if lock else self._first_to_fail(required, kept))):
                     raise
                 log.info("Leaving out %s. %s", ", ".join(blamed), error)
                 left_out |= dict.fromkeys(blamed, error.output)
+                wanted = [*required, *(x for x in kept if x not in blamed)]
+                lock = (
+                    lock.narrowed_to({*_names(wanted), *self.own_names})
+                    if lock and not names_paths(wanted)
+                    else None
+                )
 
     def install_command(self, pins: Sequence[str]) -> str:
         return commands.install_locked(pins, self.latest, self.late)
