@@ -15,7 +15,6 @@ from repairgym.agents.config import OPERATIONAL, ConfigSource, EpisodeConfig, Ro
 from repairgym.agents.loop import make_env, play_episode, summary_of_tests
 from repairgym.agents.policy import Policy
 from repairgym.agents.specs import PolicySource
-from repairgym.agents.threads import LoopThread, run_blocking
 from repairgym.datasets.runs import (
     Run,
     append_episode,
@@ -36,6 +35,7 @@ from repairgym.inference.pipelines import load_agent
 from repairgym.inference.search import Searcher, check_search
 from repairgym.runs.driver import Driver, Progress, Tally
 from repairgym.runs.retries import retrying
+from repairgym.runs.threads import LoopThread, run_blocking
 from repairgym.task import Task
 from repairgym.trajectory import Trajectory, Turn
 

@@ -46,7 +46,7 @@ def test_usable_cpus_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, gr
 
 def test_default_workers_follow_the_affinity():
     script = (
-        "import os, threading; from repairgym.runs.local import run_on_threads as run; "
+        "import os, threading; from repairgym.runs.threads import run_on_threads as run; "
         "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); os.cpu_count = lambda: 64; "
         "print(max(count for _, count in run(lambda _: threading.active_count(), range(5000), None)))"
     )

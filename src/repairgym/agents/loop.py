@@ -23,7 +23,6 @@ from repairgym.agents.policy import (
     token_counts,
     tool_messages,
 )
-from repairgym.agents.threads import EpisodeThread
 from repairgym.envs.actions import ActionError, is_unsafe_if_cut_off, parse_action
 from repairgym.envs.base import TaskEnv
 from repairgym.envs.toolset import ActionResult
@@ -31,6 +30,7 @@ from repairgym.errors import InputError
 from repairgym.files import content_key
 from repairgym.harness.grading.grader import RULES_VERSION
 from repairgym.harness.problem import problem_of
+from repairgym.runs.threads import EpisodeThread
 from repairgym.task import Task
 from repairgym.thoughts import PROMPT_END_TOKENS, split_thoughts
 from repairgym.trajectory import Ending, TestOutcome, Trajectory, Turn

@@ -23,8 +23,8 @@ import certifi
 from requests.utils import get_environ_proxies, select_proxy
 
 from repairgym.agents.config import EpisodeConfig, hide_secrets, public_url, secrets_in
-from repairgym.agents.threads import LoopThread
 from repairgym.errors import PolicyError, RepairGymError, SetupError
+from repairgym.runs.threads import LoopThread
 
 _ACCOUNT_HEADERS = {
     "OPENAI_API_KEY": {"OPENAI_ORG_ID": "OpenAI-Organization", "OPENAI_PROJECT_ID": "OpenAI-Project"}

@@ -16,7 +16,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import repairgym
-from repairgym.cli import demo, episodes, evaluation, images, options, tasks, training
+from repairgym.cli import demo, episodes, evaluation, images, options, tasks
 from repairgym.cli.evaluation import OfficialCommand
 from repairgym.errors import InputError, RepairGymError
 
@@ -51,7 +51,7 @@ app = _group(
         "replay": episodes.replay,
         "export": episodes.export,
         "select": evaluation.select,
-        "train": training.train,
+        "train": episodes.train,
         "view": episodes.view,
     },
 )

@@ -31,7 +31,6 @@ from repairgym.agents.loop import VerbatimReply
 from repairgym.agents.policy import Episode, Policy, PromptTooLong, Reply, as_reply, token_counts
 from repairgym.agents.reference import replay_actions
 from repairgym.agents.specs import PolicySource, load_policy
-from repairgym.agents.threads import EpisodeThread
 from repairgym.envs.actions import ActionError, parse_action
 from repairgym.envs.patch import SYSTEM_PROMPT, shown_file, shown_issue, text_of
 from repairgym.envs.tools.files import cut_middle
@@ -48,6 +47,7 @@ from repairgym.languages.syntax import outline
 from repairgym.patches.changes import SYMLINK, FileChange, Tree
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import apply_edits
+from repairgym.runs.threads import EpisodeThread
 from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.task import Task
 from repairgym.trajectory import Message, Question

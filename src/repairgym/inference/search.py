@@ -25,7 +25,6 @@ from repairgym.agents.loop import (
 )
 from repairgym.agents.policy import Policy, token_counts
 from repairgym.agents.specs import import_object
-from repairgym.agents.threads import EpisodeThread
 from repairgym.datasets.trees import messages_along, patch_after, path_to, tokens_along
 from repairgym.envs.base import TaskEnv
 from repairgym.envs.session import UngradedEnv, WorkspaceState
@@ -36,6 +35,7 @@ from repairgym.harness.problem import problem_of
 from repairgym.inference.strategies import STRATEGIES, Node, ScoreLog, Search, Steps, Strategy
 from repairgym.inference.verifiers.interface import Verifier, cancellable_problem
 from repairgym.inference.verifiers.specs import load_verifier
+from repairgym.runs.threads import EpisodeThread
 from repairgym.task import Task
 from repairgym.trajectory import Ending, SearchTree, Trajectory, TreeNode, Turn
 from repairgym.verdict import Verdict

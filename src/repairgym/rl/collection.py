@@ -33,7 +33,7 @@ from repairgym.rl.transcripts import Transcriber
 from repairgym.rl.weights import AdapterServer, ModelCopy, NodePolicy, Weights, adapter_path
 from repairgym.rollouts import arollout, rollout
 from repairgym.runs.driver import run_jobs
-from repairgym.runs.local import wait_for
+from repairgym.runs.threads import wait_for
 from repairgym.trajectory import Trajectory
 
 _T = TypeVar("_T")

@@ -24,7 +24,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from repairgym.errors import InputError, RepairGymError, SandboxError, SetupError
-from repairgym.runs.local import Item, Result, wait_for
+from repairgym.runs.threads import Item, Result, wait_for
 from repairgym.store.processes import tidy_up, usable_cpus
 
 _OBJECT_STORE_BYTES = 1_000_000_000

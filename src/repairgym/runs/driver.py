@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any, Self
 
 from repairgym.errors import InputError, RepairGymError, SetupError, require_extra
-from repairgym.runs.local import Item, Result, result_or_error, run_on_threads
+from repairgym.runs.threads import Item, Result, result_or_error, run_on_threads
 from repairgym.sandbox.backends import StoppableBackend, check_backend, get_backend
 from repairgym.sandbox.protocol import Backend
 

@@ -16,10 +16,10 @@ from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import count_tokens
 from repairgym.agents.policy import ContextFull, Reply, calls_as_action
 from repairgym.agents.specs import load_policy
-from repairgym.agents.threads import LoopThread
 from repairgym.errors import InputError, PolicyError, require_extra
 from repairgym.harness.problem import Problem
 from repairgym.inference.verifiers.interface import Abstention, Candidate, Failure, Scores, Verifier
+from repairgym.runs.threads import LoopThread
 from repairgym.thoughts import PROMPT_END_TOKENS, closing_mark
 from repairgym.trajectory import Message
 

@@ -28,7 +28,7 @@ from repairgym.languages.syntax import has_grammar
 from repairgym.mining.layout import is_product
 from repairgym.mining.synthesis.trials import ForkServerRunner, SurveyedTest, whole_suite
 from repairgym.patches.changes import SYMLINK, Blob, Tree
-from repairgym.runs.local import wait_for
+from repairgym.runs.threads import wait_for
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored
 

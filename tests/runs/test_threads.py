@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from repairgym.agents.threads import EpisodeThread
+from repairgym.runs.threads import EpisodeThread
 
 
 def test_an_episode_that_is_cancelled_as_it_closes_waits_for_the_closing():
