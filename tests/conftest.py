@@ -35,6 +35,7 @@ FORKING = (
 """Before any worker has used Ray, whose native code can then crash a forked child."""
 STARTED_FIRST = (
     *FORKING,
+    "tests/languages/test_contract.py",
     "tests/test_install.py",
     "tests/docs/test_examples.py",
     "tests/images/test_inferred_builds.py",

@@ -219,8 +219,16 @@ def on_a_small_disk(folder, size, then, keeping=()):
 @pytest.mark.parametrize("backend", DOCKER_IS_SLOW)
 def test_a_disk_that_fills_in_a_build_keeps_no_half_layer(unbuilt, own_store, backend):
     entries = sorted(path for kind in ("images", "layers", "steps") for path in own_store.glob(f"{kind}/*"))
-    listing = "find $PWD -type f -size +0 ! -path '*/programs/*' ! -path '*/resolutions/*'"
-    prefix = on_a_small_disk(own_store, 16 << 10, listing, keeping=[*entries, *own_store.glob("programs")])
+    listing = (
+        "find $PWD -type f -size +0 ! -path '*/programs/*' ! -path '*/resolutions/*' ! -path '*/contents/*'"
+    )
+    prefix = on_a_small_disk(own_store, 4 << 10, listing, keeping=[*entries, *own_store.glob("programs")])
+    # The chunks stay on the real disk. The lock's record fills the small one, and leaves the manifest no room.
+    prefix[prefix.index("sh") : prefix.index("sh")] = [
+        "--bind",
+        own_store / "contents",
+        own_store / "contents",
+    ]
     done = cli("build", unbuilt, "--backend", backend, prefix=prefix, status=1)
     assert "Committing the snapshot" in done.stderr
     assert "No space left on device. Free some space, or set REPAIRGYM_HOME" in " ".join(done.stderr.split())

@@ -134,6 +134,7 @@ def test_the_other_recipes_of_the_manual(toy_task, backend, recipe, command, sai
     prepared = prepare(with_recipe(toy_task, recipe, date=datetime.date(2024, 6, 1)))
     started = get_backend(backend).start(prepared.image, Limits())
     with closing(with_services(started, prepared.locked_recipe)) as sandbox:
+        assert service_failure(sandbox) is None
         assert shell(sandbox, command).strip() == said
 
 

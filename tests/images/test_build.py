@@ -208,7 +208,7 @@ def test_commits_of_a_quarter_share_one_lock_and_repeat_no_failure(
     toy_task, own_store, tmp_path, monkeypatch
 ):
     def build(day):
-        # This release of psycopg2 cannot be locked without PostgreSQL's tools.
+        # This release of psycopg2 cannot be built without PostgreSQL's tools.
         base_commit = commit_on(tmp_path / "repo", day, "psycopg2==2.7\n", monkeypatch)
         task = toy_task.model_copy(update={"source": str(tmp_path / "repo"), "base_commit": base_commit})
         steps.clear()
@@ -219,7 +219,7 @@ def test_commits_of_a_quarter_share_one_lock_and_repeat_no_failure(
         Step, "run", lambda step, doing, *rest: steps.append(doing) or run(step, doing, *rest)
     )
     first = build("2023-04-20")
-    assert steps.count("Locking dependencies") == 2
+    assert steps.count("Locking dependencies") == 1
     second = build("2023-04-02")
     assert [x for x in steps if "dependencies" in x or "wheels" in x] == []
     assert first.layers[:-1] == second.layers[:-1] == prepare(toy_task).image.layers[:-1]

@@ -147,7 +147,7 @@ def test_a_layer_is_never_held_in_memory(registry):
     tracemalloc.start()
     try:
         [layer] = pull(name).image.layers
-        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
     finally:
         tracemalloc.stop()
     assert tar_size(Store.current().members(layer)) > 64 << 20

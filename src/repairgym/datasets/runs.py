@@ -165,7 +165,10 @@ def save_config(
         raise InputError(f"{folder}: this folder holds a {manifest['kind']} run. {OR_OVERWRITE}")
     if manifest and has_results:
         saved = manifest["config"]
-        config = {key: value for key, value in config.items() if key in saved or value is not None}
+        unbound = {
+            key for key, value in config.items() if value is None or (value is True and key in may_change)
+        }
+        config = {key: value for key, value in config.items() if key in saved or key not in unbound}
         changes = [
             "the tasks differ" if key == "tasks" else f"`{key}` was {saved.get(key)!r} and is now {value!r}"
             for key, value in config.items()

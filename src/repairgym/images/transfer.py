@@ -373,8 +373,8 @@ def _read_archive(
         kind, _, digest = info.name.partition(".")[0].partition("/")
         if kind == "contents":  # Any later layer may need it.
             chunk = decompressed(opened(info).read(2 * LARGEST_CHUNK), LARGEST_CHUNK)
-            with explaining_disk_errors(store.root, "REPAIRGYM_HOME"):
-                if chunk is None or store.contents.put(chunk) != digest:
+            with explaining_disk_errors(store.root, "REPAIRGYM_HOME"), store.contents.adding() as put:
+                if chunk is None or put(chunk) != digest:
                     raise ValueError(f"{info.name} does not match its digest")
         elif kind == "layers" and (layer := lacking.pop(digest, None)):
             if info.name.endswith(".tar"):

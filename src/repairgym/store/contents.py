@@ -8,8 +8,8 @@ import hashlib
 import os
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -98,15 +98,32 @@ class Contents:
                 f"Cannot read {self.file(digest)}: {error.strerror}. Check its disk, or delete it."
             ) from error
 
-    def put(self, data: bytes) -> str:
+    @contextmanager
+    def adding(self) -> Iterator[Callable[[bytes], str]]:
+        """Give a function that stores a chunk. If the disk fills, the new ones are removed again.
+
+        Another writer may have counted on one of them. Its layer is then found damaged, and built again.
+        """
+        new: list[str] = []
+        try:
+            yield lambda data: self._put(data, new)
+        except OSError:
+            for file in new:
+                with suppress(OSError):
+                    os.unlink(file)
+            raise
+
+    def _put(self, data: bytes, new: list[str]) -> str:
         """Store a chunk and give its digest. A damaged copy is replaced, for every layer that has it."""
         digest = hashlib.sha256(data).hexdigest()
         if self._unchecked(digest) == data:
             return digest
         file, frame = self.file(digest), compressed(data)
         try:
+            new.append(file)
             _create(file, frame)
         except FileExistsError:  # It is damaged, or another process is still writing it.
+            new.pop()
             with partial_file(self.partial_folder) as partial:
                 partial.write_bytes(frame)
                 partial.replace(file)

@@ -159,16 +159,14 @@ class Store:
                 tar.update(piece)
                 yield piece
 
-        with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
+        with explaining_disk_errors(self.root, "REPAIRGYM_HOME"), self.contents.adding() as put:
             for member in completed(members):
                 tar.update(header := tar_header(member))
                 path, mode, data, mtime, link = member
                 if stat.S_ISLNK(mode):
                     link, data = os.fsdecode(member.read()), b""
                 length = size_of(data)
-                chunks = (
-                    list(map(self.contents.put, chunks_of(path, length, hashing(data)))) if length else []
-                )
+                chunks = list(map(put, chunks_of(path, length, hashing(data)))) if length else []
                 tar.update(padding := tar_padding(length))
                 size += len(header) + length + len(padding)
                 rows.append((path, mode, mtime, link, length, chunks))

@@ -26,7 +26,10 @@ survey() {
     for thread in "$process"/task/*; do
       { read -r facts < "$thread/stat"; } 2>/dev/null || { busy=1; continue; }
       fields=(${facts##*) })
-      [[ ${fields[0]} == [RD] || $facts == *'(sleep)'* ]] && busy=1
+      # A thread that waits for a FUSE file system, such as Docker's, counts as asleep.
+      waits_in=
+      { read -r waits_in < "$thread/wchan"; } 2>/dev/null
+      [[ ${fields[0]} == [RD] || $facts == *'(sleep)'* || $waits_in =~ fuse_|request_wait_answer ]] && busy=1
       [[ ${thread##*/} == "${process##*/}" && ${fields[0]} != Z ]] || continue
       own+=("${process##*/}")
       [ "${fields[2]}" = "$job" ] && attached+="${process##*/} "
