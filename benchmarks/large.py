@@ -1,6 +1,7 @@
 """What a task costs on a repository of Django's size: to build, to store, to unpack and to search."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -12,8 +13,10 @@ from statistics import median
 import repairgym
 from benchmarks.contenders import Ours
 from benchmarks.timing import cpu_seconds, sample, summary
+from repairgym.envs.tools.default import _RIPGREP
 from repairgym.harness import prepare as preparing
 from repairgym.images import snapshot
+from repairgym.store import home
 from repairgym.store.home import Store
 from repairgym.store.programs import find_ripgrep
 from repairgym.store.scratch import Scratch
@@ -60,6 +63,7 @@ def _first_reset(task, folder):
         Scratch.current()._evict(preparing.prepare(task).image.layers[-1].digest)
         preparing._prepared.clear()
         snapshot._open.cache_clear()
+        home._recent_manifest.cache_clear()
         with closing(Ours(task, "native")) as contender:
             return timed(contender.reset)
 
@@ -91,7 +95,7 @@ def _first_reset(task, folder):
 
 
 def _search(task, folder):
-    """`rg` runs with its defaults on the host, in a plain checkout, and its output is read."""
+    """`rg` runs with its defaults: in the same sandbox, and on the host in a plain checkout."""
     results = {}
     with closing(Ours(task, "native")) as contender:
         contender.reset()
@@ -99,7 +103,10 @@ def _search(task, folder):
             command = [find_ripgrep() / "bin/rg", "-n", pattern, "."]
             sides = {
                 "ours_ms": lambda pattern=pattern: contender.step("search", {"pattern": pattern}),
-                "rg_ms": lambda command=command: subprocess.run(
+                "rg_in_sandbox_ms": lambda pattern=pattern: contender.step(
+                    "bash", {"command": f"{_RIPGREP}/bin/rg -n {shlex.quote(pattern)} . | wc -l"}
+                ),
+                "rg_on_host_ms": lambda command=command: subprocess.run(
                     command, cwd=folder / "tree", capture_output=True
                 ),
             }
@@ -107,7 +114,7 @@ def _search(task, folder):
                 {name: sample(side, 3, warm_up=1) for name, side in sides.items()} for _ in range(ROUNDS)
             ]
             row = {name: summary([x for each in rounds for x in each[name]])["median_ms"] for name in sides}
-            results[pattern] = row | {"ratio": row["ours_ms"] / row["rg_ms"]}
+            results[pattern] = row | {"ratios": [row["ours_ms"] / row[name] for name in list(sides)[1:]]}
     return results
 
 

@@ -13,6 +13,7 @@ from repairgym.store.home import Store
 from repairgym.store.layers import Image, Member
 
 from projects import cli
+from stores import as_first_release
 
 
 @pytest.fixture(autouse=True)
@@ -110,3 +111,14 @@ def test_images_that_share_files_own_only_the_rest(tmp_path, monkeypatch):
     assert repairgym.prune_images("first") // 100_000 == 1
     assert sizes() == [(4, 0)]
     store.verify(*store.layers())
+
+
+def test_a_task_in_the_first_release_s_tar_files_is_graded_before_and_after_they_are_converted(toy_task):
+    store, layer = Store.current(), prepare(toy_task).image.layers[-1]
+    as_first_release(store, layer)
+    assert prepare(toy_task).baseline.layer_files == (store.root / f"layers/{layer.digest}.tar",)
+    assert repairgym.grade(toy_task, toy_task.patch, backend="native", cache=False).resolved
+    repairgym.prune_images()
+    assert store.layer_file(layer).suffix == ".tar", "A running process has used it."
+    store.convert(layer)  # As a prune on another machine would, which does not see this process.
+    assert repairgym.grade(toy_task, toy_task.patch, backend="native", cache=False).resolved

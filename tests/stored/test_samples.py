@@ -30,6 +30,8 @@ from repairgym.mining.synthesis.survey import SuiteCoverage
 from repairgym.store.home import Store
 from repairgym.versions import FORMAT_VERSION
 
+from stores import tar_of_layer
+
 OTHERS_FORMATS = r"base/.*|.*/(model|adapter|value)/[^/]*|eval/.*/report\.json|chosen\.jsonl|verl\.parquet"
 """Those of transformers, peft, SWE-bench and verl."""
 
@@ -219,6 +221,17 @@ def test_the_store_lists_its_images_and_builds_none_again(stored_images):
     assert prepare(task, NoSandboxes()).baseline["calc.py"].data == b"one = 1\n"
     published = tasks.by_id("published")
     assert {pull_key(published.image), import_key(published)} < set(Store.current().keys("images"))
+
+
+def test_pruning_converts_the_store_and_keeps_every_image(stored_images):
+    def contents():
+        images = [(image.tag, image.recipe) for image in repairgym.list_images().images]
+        return images, [tar_of_layer(layer) for layer in Store.current().layers()]
+
+    [archive], before = Store.current().root.glob("layers/*"), contents()
+    assert before[1] == [archive.read_bytes()]
+    repairgym.prune_images()
+    assert (archive.exists(), contents()) == (False, before)
 
 
 def test_the_same_step_and_the_same_files_give_the_stored_layer(stored_images):

@@ -150,7 +150,8 @@ def prepare(task: Task, backend: str | Backend = "auto") -> PreparedTask:
     _require_image(task)
     key = (store := Store.current(), task)
     prepared = _prepared.get(key)
-    if not (prepared and store.has_layers(prepared.image.layers)):
+    is_readable = prepared and all(file.exists() for file in prepared.baseline.layer_files)
+    if not (prepared and is_readable and store.has_layers(prepared.image.layers)):
         try:
             prepared = _prepare(task, backend)
         except (BuildError, InputError) as error:

@@ -1,5 +1,6 @@
 """Builds a Python project: infers a recipe, builds its layers, checks the image, mends, and repeats."""
 
+import datetime
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -89,7 +90,7 @@ def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Co
     if working := [x for x in images if not x.problem]:
         return working[-1]
     is_inferred = given.date is None and given.dependencies is None and given.install is None
-    if is_inferred and shared_lock_date(snapshot.date, inferred.python) < snapshot.date:
+    if is_inferred and build.lock_date(inferred.python) < snapshot.date:
         log.info("Trying again with the dependencies of the commit's own day")
         return build_python(builder, snapshot, given.model_copy(update={"date": snapshot.date}), needed)
     if images:
@@ -146,7 +147,7 @@ class _PythonBuild:
                 self._copy_snapshot(step, whole=names_paths(recipe.dependencies or ()))
                 return step
 
-            shared_date = self._given.date or shared_lock_date(self._date, inferred.python)
+            shared_date = self.lock_date(inferred.python)
             lock = dependencies.install(inferred, self._date, shared_date, for_locking)
         self.stage, lower, kept = "install", [*toolchain, *dependencies.layers], self._installed
         if not (kept and kept.install == install and kept.built_with <= set(lock.pins)):
@@ -157,6 +158,11 @@ class _PythonBuild:
         findings = self._check(image, inferred, lock, dependencies.uninstallable)
         locked = recipe.model_copy(update={"toolchain": versions, "dependencies": lock.pins})
         return Built(image, locked, findings.problem), findings
+
+    def lock_date(self, python: str) -> datetime.date:
+        """Choose the day to lock as of. A lock file's versions may be as late as the commit."""
+        is_exact = self._given.date or self._repository.preferred_versions
+        return self._date if is_exact else shared_lock_date(self._date, python)
 
     def _with_tools(self, layers: Iterable[Layer]) -> Image:
         return image_of([*layers, self._tools], commands.ENV)

@@ -77,7 +77,7 @@ def baseline_of(image: Image) -> "Baseline":
 def _open(store: Store, layers: tuple[Layer, ...], files: tuple[Path, ...]) -> "Baseline":
     """Index the snapshot layer and any above it. `files` renew an entry once a layer has been converted."""
     shared = (_shared_files_in(store, x, file) for x, file in zip(layers[:-1], files, strict=False))
-    return Baseline([*shared, _files_in(store, layers[-1])])
+    return Baseline([*shared, _files_in(store, layers[-1])], files)
 
 
 def _files_in(store: Store, layer: Layer) -> dict[str, Member]:
@@ -94,7 +94,9 @@ def _shared_files_in(store: Store, layer: Layer, file: Path) -> dict[str, Member
 class Baseline(Mapping[str, Blob]):
     """Maps an image's tracked files to their contents, which are read on demand."""
 
-    def __init__(self, layers: Sequence[Mapping[str, Member]]) -> None:
+    def __init__(self, layers: Sequence[Mapping[str, Member]], layer_files: tuple[Path, ...]) -> None:
+        self.layer_files = layer_files
+        """The store's files that it reads through. Pruning replaces those that are tar files."""
         self._members: dict[str, Member] = {}
         for files in layers:
             self._members |= files

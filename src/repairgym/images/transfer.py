@@ -192,7 +192,7 @@ def _checked_repository(name: str) -> str:
     repository = name.removeprefix("docker://")
     host, _, path = repository.partition("/")
     # A bare name would send the hidden tests to Docker Hub.
-    names_host = re.search(r"[.:]|^localhost$", host) and not host.startswith((".", "oci", "docker-archive:"))
+    names_host = re.search(r"[.:]|^localhost$", host) and not re.match(r"\.|oci:|\w+-archive:", host)
     if not (names_host and path and registry.is_image_name(repository)) or re.search("[:@]", path):
         raise InputError(
             f"{name!r} is no repository. Write REGISTRY/NAME in lower case and without a tag, "
@@ -267,7 +267,8 @@ def load_images(source: str | os.PathLike[str], *, tasks: TaskSource | None = No
     wanted = None
     if tasks is not None:
         wanted = {x.instance_id: _keys(x) for x in load_tasks(tasks) if not x.similarity_only}
-    is_file = os.path.lexists(os.path.expanduser(name)) or not isinstance(source, str)
+    is_named_like_a_file = not isinstance(source, str) or name.endswith((".tar", ".gz"))
+    is_file = is_named_like_a_file or os.path.lexists(os.path.expanduser(name))
     if not is_file:
         try:
             name = _checked_repository(name)

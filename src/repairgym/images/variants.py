@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
+from pathlib import Path
 
 from repairgym.errors import PatchError
 from repairgym.files import content_key
@@ -63,7 +64,7 @@ def variant_of(
         return None
     if language.may_bundle_files and plain.recipe.install:  # It may have bundled them.
         return None
-    shared = _shared(store, plain.image, language)
+    shared = _shared(store, plain.image, language, baseline.layer_files)
     if not all(map(shared.has_no_product, (*edits, *hidden))):
         return None
     if has_copies([*edits, *hidden]):
@@ -107,7 +108,8 @@ def _stem(path: str) -> str:
 
 
 @lru_cache(maxsize=8)
-def _shared(store: Store, image: Image, language: Language) -> "_SharedBuild":
+def _shared(store: Store, image: Image, language: Language, files: tuple[Path, ...]) -> "_SharedBuild":
+    """Read a build once for all its bugs. `files` renew the entry once a layer has been converted."""
     return _SharedBuild(store, image, language)
 
 

@@ -15,7 +15,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -112,7 +112,7 @@ class Store:
         with open_layer(path) as file:
             frame, inode = file.read(), os.fstat(file.fileno()).st_ino
         try:
-            return self.read_manifest(frame, layer, path)
+            return list(_recent_manifest(self, frame, layer, path))
         except ValueError:
             remove_damaged(path, inode)
 
@@ -275,3 +275,7 @@ class Store:
     def pruning_lock(self) -> Path:
         """The lock that builds share, since no image refers to their layers yet. Pruning takes it alone."""
         return self.root / "locks" / "pruning"
+
+
+_recent_manifest = lru_cache(maxsize=4)(Store.read_manifest)
+"""Spares a task's first use the second reading, for its index and then for unpacking."""

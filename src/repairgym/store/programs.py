@@ -11,6 +11,7 @@ import platform
 import re
 import shutil
 import subprocess
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 # A spec can also name a channel, a URL or a file, and so any archive for the host to unpack.
 _NAME_AND_VERSION = re.compile(r"\w[\w .*+!<>=~,|()-]*(?<!\.conda)(?<!\.tar\.bz2)", re.ASCII)
 _DIGEST_FILE = "repairgym-digest"
+_fetching_ripgrep = threading.Lock()
 
 
 def architecture() -> str:
@@ -121,7 +123,8 @@ def find_ripgrep() -> Path:
 
 def ripgrep_files() -> dict[str, bytes]:
     """Give ripgrep's files by path, or none on a machine that neither has them nor can fetch them."""
-    return _ripgrep_files(Store.current())
+    with _fetching_ripgrep:  # Offline, every episode's thread would otherwise try in its turn.
+        return _ripgrep_files(Store.current())
 
 
 @lru_cache(maxsize=1)
