@@ -196,6 +196,7 @@ class _ImpatientSession(TestSession):
         attempt: int = 0,
         *,
         remember: bool = False,
+        decisive: tuple[str, ...] = (),
     ) -> TestRun:
         seconds = min(self.limits.test_timeout, _LEAST_SECONDS + math.ceil(2 * self.seconds))
         limits = replace(self.limits, test_timeout=seconds)
@@ -203,7 +204,7 @@ class _ImpatientSession(TestSession):
         if suite is None and self.hanging:
             others = tuple(name for name in listed_tests(self.prepared.task) if name not in self.hanging)
             suite = replace(self.suite(others or (min(self.hanging),)), listed=())
-        return hurried.run(runner, files, suite, attempt, remember=remember)
+        return hurried.run(runner, files, suite, attempt, remember=remember, decisive=decisive)
 
 
 def _run_with_fix(prepared: PreparedTask, backend: str | Backend) -> _ImpatientSession:
