@@ -83,8 +83,8 @@ def run_phase(name, episodes, seed, folder):
         place = folder / ("damaged" if strikes.keys() & FLIPS.keys() else "site")
         site, holder = Site(place, place), None
         if fillings := strikes.pop(_FULL, 0):
-            layers = sum(unpacked_size(Store.current().members(layer)) for layer in image.layers)
-            size = 2 * layers + (32 << 20) + episodes * (64 << 10)
+            # With much room to spare, the runners could finish in the time that it takes to fill it.
+            size = _room_for(image) + (48 << 20) + episodes * (64 << 10)
             site, holder = stack.enter_context(disk.small_disk(folder / "tmpfs", size))
         site.stock(image)
         engine = stack.enter_context(connect()) if phase.backend == "docker" else None
@@ -122,6 +122,16 @@ def run_phase(name, episodes, seed, folder):
         }
     hits = sum((runner.stops for runner in runners), chaos.hits + Counter({_FULL: filler.hits}))
     return PhaseResult(findings, hits, counts)
+
+
+def _room_for(image):
+    """Gives the bytes that an image takes, stored and unpacked."""
+    store = Store.current()
+    chunks = {digest for layer in image.layers for digest in store.chunks(layer)}
+    files = [*map(store.layer_file, image.layers), *map(store.contents.file, chunks)]
+    return sum(os.stat(file).st_blocks * 512 for file in files) + sum(
+        unpacked_size(store.members(layer)) for layer in image.layers
+    )
 
 
 def _play(name, runners, chaos, filler, holder):

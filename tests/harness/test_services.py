@@ -102,6 +102,12 @@ def test_nothing_runs_before_a_slow_server_is_ready(native_sandbox, services):
     assert shell(sandbox, f"{CONNECT} && pgrep -cx python") == "1\n"
 
 
+def test_the_process_that_a_server_forks_for_a_step_is_not_that_steps_daemon(native_sandbox):
+    server = "import os, socket; s = socket.create_server(('localhost', 7000)); s.accept(); os.system('sleep 1; :'); s.accept()"
+    sandbox = with_services(native_sandbox, Recipe(services=[f'python -c "{server}"', CONNECT]))
+    assert service_failure(sandbox) is None
+
+
 def test_a_service_that_fails_is_an_error_and_no_verdict(toy_task, make_env):
     task = with_recipe(toy_task, Recipe(services=["echo no licence; false"]))
     with pytest.raises(InputError, match=r"(?s)ended with exit status 1.*no licence.*`services`"):

@@ -1,6 +1,6 @@
 # Starts a recipe's services unless they are running, and returns once each is ready.
 # The arguments are a folder to work in, the seconds that one service may take, and the commands.
-folder=$1 patience=$2
+folder=$1 patience=$2 services=
 shift 2
 
 # Each line of `ready` has the processes that stand for one service. `kill` succeeds if any is alive.
@@ -17,19 +17,27 @@ stop_all() {
   rm -f "$folder/started"
 }
 
+from_earlier_service() {
+  local pid=$1 facts fields
+  while [ "$services" ] && ((pid > 1)) && { read -r facts < "/proc/$pid/stat"; } 2>/dev/null; do
+    fields=(${facts##*) })
+    pid=${fields[1]}
+    [[ " $services" == *" $pid "* ]] && return
+  done
+  return 1
+}
+
 # Sets `own` to the processes that are new since `earlier`, and `busy` if one of them is still at work.
+# What an earlier service starts is not among them, such as the process that serves a step's connection.
 # `attached` are those that have not left the command's process group, as a daemon does.
 survey() {
   own=() attached=' ' busy=
   for process in /proc/[0-9]*; do
-    [[ $earlier == *" $process "* ]] && continue
+    [[ $earlier == *" $process "* ]] || from_earlier_service "${process##*/}" && continue
     for thread in "$process"/task/*; do
       { read -r facts < "$thread/stat"; } 2>/dev/null || { busy=1; continue; }
       fields=(${facts##*) })
-      # A thread that waits for a FUSE file system, such as Docker's, counts as asleep.
-      waits_in=
-      { read -r waits_in < "$thread/wchan"; } 2>/dev/null
-      [[ ${fields[0]} == [RD] || $facts == *'(sleep)'* || $waits_in =~ fuse_|request_wait_answer ]] && busy=1
+      [[ ${fields[0]} == [RD] || $facts == *'(sleep)'* ]] && busy=1
       [[ ${thread##*/} == "${process##*/}" && ${fields[0]} != Z ]] || continue
       own+=("${process##*/}")
       [ "${fields[2]}" = "$job" ] && attached+="${process##*/} "
@@ -91,6 +99,7 @@ start() {
     fi
     ((SECONDS - began < patience)) || fail "did not listen on any port or socket within $patience seconds"
   done
+  services+="${own[*]} "
   echo "${own[*]}" >> "$folder/started"
   echo "$serving" >> "$folder/starting"
 }
