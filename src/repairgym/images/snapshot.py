@@ -88,6 +88,7 @@ def _files_in(store: Store, layer: Layer) -> dict[str, Member]:
 
 @lru_cache(maxsize=16)
 def _shared_files_in(store: Store, layer: Layer, file: Path) -> dict[str, Member]:
+    """Index a layer once for all the variants above it. `file` is only part of the cache's key."""
     return _files_in(store, layer)
 
 

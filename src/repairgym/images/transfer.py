@@ -192,7 +192,7 @@ def _checked_repository(name: str) -> str:
     repository = name.removeprefix("docker://")
     host, _, path = repository.partition("/")
     # A bare name would send the hidden tests to Docker Hub.
-    names_host = re.search(r"[.:]|^localhost$", host) and not re.match(r"\.|oci:|\w+-archive:", host)
+    names_host = not (registry.is_on_docker_hub(repository) or re.match(r"\.|oci:|\w+-archive:", host))
     if not (names_host and path and registry.is_image_name(repository)) or re.search("[:@]", path):
         raise InputError(
             f"{name!r} is no repository. Write REGISTRY/NAME in lower case and without a tag, "
@@ -277,7 +277,7 @@ def load_images(source: str | os.PathLike[str], *, tasks: TaskSource | None = No
                 f"{name}: there is no such file. Give a file from `repairgym images save`, or REGISTRY/NAME."
             ) from None
     with (
-        store.adding(),
+        store.without_pruning(),
         explaining_disk_errors(scratch.root, "REPAIRGYM_SCRATCH"),
         scratch.temporary_folder() as folder,
     ):

@@ -24,7 +24,7 @@ from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSe
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, REPO_ROOT, SHARED_MEMORY_BYTES, Limits
 from repairgym.store.home import Store
-from repairgym.store.layers import Image, Layer, tar_blocks, tar_size, unpacked_size
+from repairgym.store.layers import Image, Layer, tar_blocks, tar_padding, tar_size, unpacked_size
 from repairgym.store.processes import usable_cpus
 from repairgym.store.scratch import Scratch, cache_limit, trim
 from repairgym.task import OUR_IMAGES
@@ -109,7 +109,7 @@ def _archive(store: Store, image: Image, layers: Iterable[Layer]) -> Iterator[by
     manifest = [{"Config": "config.json", "RepoTags": [image.tag], "Layers": names}]
     for name, document in (("manifest.json", manifest), ("config.json", image_config(image))):
         data = json.dumps(document).encode()
-        yield header(name, len(data)) + data + bytes(-len(data) % tarfile.BLOCKSIZE)
+        yield header(name, len(data)) + data + tar_padding(len(data))
     for layer in layers:
         yield header(f"{layer.digest}.tar", tar_size(members := store.members(layer)))
         yield from tar_blocks(members)

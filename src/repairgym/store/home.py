@@ -243,7 +243,7 @@ class Store:
         """Read a record as `whole` does. If there is none, one caller makes it while the others wait."""
         if record := self.whole(kind, key, model, layers):
             return record
-        with self.adding(), ExitStack() as locks:
+        with self.without_pruning(), ExitStack() as locks:
             with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):
                 locks.enter_context(locked(self.root / "locks" / content_key(kind, key)))
             if not (record := self.whole(kind, key, model, layers)):
@@ -254,7 +254,7 @@ class Store:
         return record
 
     @contextmanager
-    def adding(self) -> Iterator[None]:
+    def without_pruning(self) -> Iterator[None]:
         """Keep pruning away while layers are added that no record names yet."""
         with ExitStack() as lock:
             with explaining_disk_errors(self.root, "REPAIRGYM_HOME"):

@@ -94,7 +94,7 @@ def scratch_folder() -> Path:
 
 
 def cache_limit() -> int:
-    """Give the bytes that unpacked layers may take, beyond any that are in use."""
+    """Give the bytes that unpacked layers may take. Those under a sandbox stay even past it."""
     text = os.environ.get("REPAIRGYM_CACHE_GB") or str(_CACHE_GB)
     with suppress(ValueError):
         if 0 <= (gigabytes := float(text)) < math.inf:
@@ -259,7 +259,8 @@ class Scratch:
         """
         self.hold([layer])
         target, seal_file = self.layer_folder(layer), self.root / "seals" / layer.digest
-        _lease, limit = self._lease(layer), cache_limit()
+        _lease = self._lease(layer)  # Until this returns, no trimming takes the layer away.
+        limit = cache_limit()
         with (
             explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"),
             locked(self.root / "locks" / layer.digest),
