@@ -4,6 +4,7 @@ import json
 import os
 import secrets
 import shlex
+import stat
 from contextlib import closing
 
 import pytest
@@ -14,7 +15,7 @@ from repairgym.datasets import formats
 from repairgym.harness.prepare import prepare
 from repairgym.images.built import BuiltImage
 from repairgym.images.published import import_image
-from repairgym.images.snapshot import as_entries
+from repairgym.images.snapshot import as_entries, bytecode_source
 from repairgym.images.steps import image_of
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.backends import get_backend
@@ -329,10 +330,6 @@ def test_an_implied_image_is_used_and_one_that_is_not_published_is_built(
 
 
 def test_bugs_on_an_image_without_copies_share_its_snapshot(publish, backend, make_env):
-    class NoSandboxes:
-        def start(self, *arguments, **options):
-            raise AssertionError("A sandbox was started.")
-
     image, _, _ = publish(f"editable-{backend}", f"{MINICONDA}\necho /testbed > $site/calc.pth; {COMPILE}")
     row = classic_row("") | {"instance_id": "example__calc.0123abcd.func_basic__1", "image_name": image}
     row |= {"patch": diff({SOURCE: BUGGY}, {SOURCE: FIXED}), "test_patch": ""}
@@ -344,5 +341,28 @@ def test_bugs_on_an_image_without_copies_share_its_snapshot(publish, backend, ma
     env.step(call("bash", command=f"printf %s {shlex.quote(task.patch)} | git apply"))
     assert env.step(SUBMIT)[1] == 1.0
     other = task.model_copy(update={"bug_patch": task.bug_patch.replace("a - b", "a * b")})
-    own = set(import_image(other, NoSandboxes()).image.layers) - set(prepare(task).image.layers)
+    own = set(import_image(other, backend).image.layers) - set(prepare(task).image.layers)
     assert {layer.role for layer in own} - {"cover"} == {"variant"}
+
+
+def test_no_module_of_a_large_imported_package_stands_out(publish):
+    modules = "for n in $(seq 12); do seq 9000 > /testbed/calc/part$n.py; done; git -C /testbed add calc"
+    commit = "git -C /testbed -c user.name=a -c user.email=a@localhost commit -qm Parts"
+    script = f"{MINICONDA}\necho /testbed > $site/calc.pth; {modules}; {commit}; {COMPILE}"
+    image, _, _ = publish("large-package", script)
+    row = classic_row("") | {"instance_id": "example__calc.0123abcd.func_basic__1", "image_name": image}
+    [task] = repairgym.load_tasks([row | {"patch": diff({SOURCE: BUGGY}, {SOURCE: FIXED}), "test_patch": ""}])
+    [variant] = (x for x in import_image(task, "native").image.layers if x.role == "variant")
+    files = {x.path: x.read() for x in Store.current().members(variant) if stat.S_ISREG(x.mode)}
+    sources = {path for path in files if path.endswith(".py")}
+    bytecode = {bytecode_source(path): data for path, data in files.items() if path.endswith(".pyc")}
+    assert len(sources) == 13
+    assert bytecode.keys() == sources
+    # The header of checked bytecode holds a hash of its source, so the bug's is not the original's.
+    [original] = (
+        x.read()
+        for x in Store.current().members(prepare(task).image.repository_layers[0])
+        if bytecode_source(x.path) == f"testbed/{SOURCE}"
+    )
+    assert bytecode[f"testbed/{SOURCE}"][:8] == original[:8]
+    assert bytecode[f"testbed/{SOURCE}"][8:16] != original[8:16]

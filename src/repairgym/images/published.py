@@ -21,7 +21,7 @@ from repairgym.images.build import build_image, builder_on, image_key, without_e
 from repairgym.images.built import BuiltImage, ImageResult, withhold
 from repairgym.images.filetree import File, FileTree, tree_of
 from repairgym.images.registry import canonical_name, is_image_name, pull, pull_key
-from repairgym.images.snapshot import TRACKED_LIST, baseline_of
+from repairgym.images.snapshot import TRACKED_LIST, as_entries, baseline_of, bytecode_source
 from repairgym.images.steps import Builder, Step, image_of, start_history
 from repairgym.images.variants import variant_of
 from repairgym.patches.apply import apply_patch
@@ -39,9 +39,9 @@ log = logging.getLogger(__name__)
 
 # Python 3.6 and older refuse the option, and so get no bytecode, which could be stale.
 _COMPILE = f"""
-git ls-files -z | {{ grep -z '\\.py$' || true; }} > {RUN_DIR}/modules
 xargs -r0 -n 200 -P "$(nproc)" python -m compileall -qq --invalidation-mode checked-hash -- \\
   < {RUN_DIR}/modules >/dev/null 2>&1 || true"""
+_LIST_MODULES = f"git ls-files -z | {{ grep -z '\\.py$' || true; }} > {RUN_DIR}/modules"
 
 _TASK_FILES = (".json", ".jsonl", ".gz", ".parquet")
 
@@ -106,7 +106,16 @@ def _as_variant(task: Task, backend: str | Backend) -> BuiltImage | None:
         adapt.remove_originals(cleaned := tree.copy(), originals, tracked)
         return any(cleaned.members_above(tree))
 
-    return variant_of(plain, task, has_copies)
+    def compile_edits(edits: Mapping[str, Blob | None]) -> dict[str, File]:
+        with Builder(Store.current(), get_backend(backend)).step(plain.image, network=False) as step:
+            step.sandbox.apply(as_entries(edits.items(), MTIME))
+            step.sandbox.write(f"{RUN_DIR}/modules", os.fsencode("\0".join(edits)))
+            step.run("Compiling the changed modules", _COMPILE, dict(plain.image.env))
+            written = {x.path.removeprefix(f"{REPO_ROOT}/"): x for x in step.sandbox.changes(REPO_ROOT)}
+        compiled = (x for path, x in written.items() if edits.get(bytecode_source(path) or ""))
+        return {x.path: File(x.mode, x.data) for x in compiled}
+
+    return variant_of(plain, task, has_copies, compile_edits)
 
 
 def _with_snapshot(builder: Builder, image: Image, task: Task, name: str) -> BuiltImage:
@@ -126,7 +135,7 @@ def _with_snapshot(builder: Builder, image: Image, task: Task, name: str) -> Bui
         step.sandbox.apply(list(_entries(in_sandbox, tree)))
         sources = [path.removeprefix(f"{REPO_ROOT}/") for path in sorted(tracked) if tree.file(path)]
         start_history(step, sources, env, checkout.tag)
-        step.run("Compiling the snapshot", _COMPILE, env)
+        step.run("Compiling the snapshot", _LIST_MODULES + _COMPILE, env)
         committed = [f"{REPO_ROOT}/{path}" for path in adapt.read_paths(step, TRACKED_LIST)]
         times = _times(published, committed, changed.keys() - hidden.keys() - answers.keys())
         _take_snapshot(tree, step, times)

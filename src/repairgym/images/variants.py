@@ -1,7 +1,7 @@
 """Stores a task's `bug_patch` and `hidden_paths` as a thin layer over a build that such tasks share.
 
-The layer is made on the host, with no sandbox. It hides each changed file's original, bytecode and git
-objects. Where the build may have made anything else out of such a file, there is no thin layer.
+The layer is made on the host. It hides each changed file's original, bytecode and git objects. Where the
+build may have made anything else out of such a file, there is no thin layer.
 """
 
 import posixpath
@@ -42,11 +42,15 @@ large package is not rewritten whole.
 
 
 def variant_of(
-    plain: BuiltImage, task: Task, has_copies: Callable[[Sequence[str]], bool] = lambda _: False
+    plain: BuiltImage,
+    task: Task,
+    has_copies: Callable[[Sequence[str]], bool] = lambda _: False,
+    compile_edits: Callable[[Mapping[str, Blob | None]], Mapping[str, File]] | None = None,
 ) -> BuiltImage | None:
     """Add the task's edits to `plain` as a thin layer. Returns None if the task needs a build of its own.
 
     `has_copies` tells whether the layers beneath the snapshot hold anything that was made from these files.
+    With `compile_edits`, which gives the edited files' bytecode, every module is a decoy and keeps its own.
     """
     store, baseline = Store.current(), baseline_of(plain.image)
     try:
@@ -72,8 +76,14 @@ def variant_of(
     if any(blob and blob.mode == SYMLINK for change in changes for blob in (change.old, change.new)):
         return None
     history = _history_layer(store, plain.image, shared.tree.members_above(shared.packed))
-    decoys = {other: baseline[other] for path in edits for other in shared.decoys.get(path, ())}
+    grouped = (other for path in edits for other in shared.decoys.get(path, ()))
+    decoys = {x: baseline[x] for x in (shared.decoys if compile_edits else grouped)}
     tree = shared.changed(decoys | edits | dict.fromkeys(hidden))
+    if compile_edits:
+        unchanged = shared.bytecode_of(decoys.keys() - edits.keys() - hidden.keys())
+        compiled = compile_edits({path: blob for path, blob in edits.items() if path not in hidden})
+        for path, file in {**unchanged, **compiled}.items():
+            tree.put(path, File(file.mode, file.data))
     variant = store.add_layer("variant", tree.members_above(shared.tree))
     cover = store.add_layer("cover", _object_folders(tree))
     layers = (*plain.image.layers, history, variant, cover)
@@ -149,6 +159,10 @@ class _SharedBuild:
         Copies, object files and extension modules bear their source's name. An archive may hold anything.
         """
         return not self._has_archive and _stem(path) not in self._built_stems
+
+    def bytecode_of(self, sources: Iterable[str]) -> dict[str, File]:
+        paths = (path for source in sources for path in self._bytecode.get(source, ()))
+        return {path: file for path in paths if (file := self.tree.file(path))}
 
     def changed(self, edits: Mapping[str, Blob | None]) -> FileTree:
         files = {path: file for path, file in self._history.files.items() if edits.get(path, True)}
