@@ -20,7 +20,7 @@ from repairgym.sandbox.docker import leftover_steps
 from repairgym.store.home import Store
 
 import projects
-from projects import TOY_FILES, commit, git, shell
+from projects import BUGGY, HIDDEN_TESTS, TOY_FILES, commit, diff, git, shell
 from stores import tar_of_layer
 
 INSTALL = "uv pip install --no-deps --editable ."
@@ -234,6 +234,38 @@ def test_a_lock_is_of_the_day_itself_where_that_is_needed_or_given(
     base_commit = commit_on(tmp_path, "2023-04-18", requirements, monkeypatch)
     task = toy_task.model_copy(update={"source": str(tmp_path), "base_commit": base_commit, "recipe": recipe})
     assert "pytest==7.3.1" in build_image(task, "native").recipe.dependencies
+
+
+@pytest.mark.parametrize("needs_new_release", ["the bug", "the tests"])
+def test_a_task_that_needs_a_release_of_its_quarter_is_judged_with_it(
+    toy_task, tmp_path, monkeypatch, needs_new_release
+):
+    # The quarter's lock has pytest 7.2.2, and the commit's day 7.3.1.
+    on_new = "import pytest; assert pytest.__version__ "
+    test = HIDDEN_TESTS + (
+        f"    {on_new}>= '7.3'\n"
+        if needs_new_release == "the tests"
+        else "\n\nimport pytest\nif pytest.__version__ < '7.3':\n    add = lambda a, b: a + b\n"
+    )
+    base_commit = commit_on(tmp_path / "repo", "2023-04-18", "", monkeypatch)
+    task = toy_task.model_copy(
+        update={
+            "source": str(tmp_path / "repo"),
+            "base_commit": base_commit,
+            "test_patch": diff({"tests/test_sum.py": test}),
+        }
+    )
+    harmless = diff({"calc/__init__.py": BUGGY + "unused = 1\n"})
+    assert [repairgym.grade(task, x).outcome for x in (harmless, task.patch)] == ["unresolved", "resolved"]
+    [found] = repairgym.validate([task], out=tmp_path / "valid.jsonl", repeats=1)
+    [row] = repairgym.load_tasks(tmp_path / "valid.jsonl")
+    assert (found.outcome, str(row.recipe.date)) == ("valid", "2023-04-18")
+
+
+def test_no_patch_is_paid_where_the_tests_pass_without_a_fix(toy_task):
+    lists = {"fail_to_pass": ("tests/test_calc.py::test_zero",), "pass_to_pass": ()}
+    with pytest.raises(InputError, match="pass without any fix"):
+        repairgym.grade(toy_task.model_copy(update=lists), diff({"calc/__init__.py": BUGGY + "unused = 1\n"}))
 
 
 def test_a_lock_without_a_requirement_keeps_what_the_others_need():

@@ -1,5 +1,6 @@
 """Makes a task ready to play and to grade: its identity, image, reference fix and hidden tests."""
 
+import datetime
 import json
 import logging
 import os
@@ -100,6 +101,8 @@ class PreparedTask:
     """From `test_patch`, the `hidden_paths` that lie in the repository, and tests inside the fix's files."""
     withheld: Mapping[str, Blob]
     """The task's `hidden_paths`. Those outside the repository are absolute."""
+    own_day: datetime.date | None = None
+    """The commit's day, if it shares the lock of an earlier one."""
 
     @property
     def test_args(self) -> tuple[str, ...]:
@@ -198,7 +201,23 @@ def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
     hidden |= {change.path: change for change in changes("test_patch", task.test_patch)}
     reference = changes("patch", task.patch)
     hidden |= {x.path: tests for x in reference if (tests := _tests_inside(language, x, hidden.get(x.path)))}
-    return PreparedTask(task, built.image, recipe, baseline, reference, tuple(hidden.values()), withheld)
+    test_changes = tuple(hidden.values())
+    return PreparedTask(task, built.image, recipe, baseline, reference, test_changes, withheld, built.own_day)
+
+
+def with_date(task: Task, date: datetime.date) -> Task:
+    return task.model_copy(update={"recipe": (task.recipe or Recipe()).model_copy(update={"date": date})})
+
+
+def on_its_own_day(prepared: PreparedTask, backend: str | Backend) -> PreparedTask | None:
+    """Prepare a task that does not work under a shared lock again, with the dependencies of its own day.
+
+    Its bug or its tests may need a release from between the two days. Returns None if no version changes.
+    """
+    if not prepared.own_day:
+        return None
+    dated = prepare(with_date(prepared.task, prepared.own_day), backend)
+    return dated if dated.locked_recipe.dependencies != prepared.locked_recipe.dependencies else None
 
 
 def _tests_inside(language: Language, fix: FileChange, hidden: FileChange | None) -> FileChange | None:

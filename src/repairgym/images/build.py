@@ -17,7 +17,7 @@ from repairgym.images import base, git
 from repairgym.images.base import base_layers, locked_toolchain, toolchain_layers
 from repairgym.images.built import BuiltImage, withhold
 from repairgym.images.git import apply_to_checkout, read_submodules
-from repairgym.images.python import build_python
+from repairgym.images.python import Built, build_python
 from repairgym.images.snapshot import Snapshot, blob_of, bytecode_source, hidden_among
 from repairgym.images.steps import Builder, Step, copy_in, image_of, start_history
 from repairgym.images.variants import variant_of
@@ -86,18 +86,19 @@ def build_image(task: Task, backend: str | Backend) -> BuiltImage:
                 raise BuildError("\n".join(absent))
             try:
                 if not language.has_build_plan:
-                    image, recipe, problem = build_python(builder, snapshot, given)
+                    made = build_python(builder, snapshot, given)
                 else:
-                    (image, recipe), problem = _build_by_plan(builder, snapshot, given, language), ""
+                    made = Built(*_build_by_plan(builder, snapshot, given, language), problem="")
             except BuildError as error:
                 error.args = ("\n".join([str(error), *absent]),)
                 raise
             return BuiltImage(
-                image=image,
+                image=made.image,
                 source=source,
-                recipe=recipe,
+                recipe=made.recipe,
                 withheld=withhold(builder.store, hidden),
-                problem=problem,
+                problem=made.problem,
+                own_day=made.own_day,
                 absent_submodules=tuple(absent),
             )
 

@@ -1,5 +1,6 @@
 """Keeps the store's records of finished images, lists them, and removes what no image needs."""
 
+import datetime
 import os
 import sys
 from collections import Counter, defaultdict
@@ -52,6 +53,8 @@ class BuiltImage(BaseModel):
     """Why the check after the build expects no test to run, if it does."""
     absent_submodules: tuple[str, ...] = ()
     """For each submodule that the image lacks, why it could not be read."""
+    own_day: datetime.date | None = None
+    """The commit's day, if it shares the lock of an earlier one."""
 
     @property
     def stored_layers(self) -> tuple[Layer, ...]:

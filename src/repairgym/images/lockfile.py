@@ -289,6 +289,8 @@ class Dependencies:
         self._pins: tuple[str, ...] = ()
         self._late: dict[str, datetime.date] = {}
         self._needs_own_date = False
+        self.date = datetime.date.max
+        """The day as of which the latest lock was made."""
         self._after_failure: dict[str, Step] = {}
 
     def install(
@@ -307,6 +309,7 @@ class Dependencies:
         has_uv_settings = "uv.toml" in root.files or bool(_UV_SETTINGS.search(root.text("pyproject.toml")))
 
         def lock_as_of(day: datetime.date) -> tuple[Lock, dict[str, str]]:
+            self.date = day
             locker = _Locker(
                 self._with_tools(self.toolchain),
                 step,

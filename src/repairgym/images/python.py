@@ -45,6 +45,8 @@ class Built(NamedTuple):
     """The complete, locked recipe."""
     problem: str
     """Why the check expects no test to run, or an empty string."""
+    own_day: datetime.date | None = None
+    """The commit's day, if the dependencies were locked as of an earlier one."""
 
 
 def build_python(builder: Builder, snapshot: Snapshot, given: Recipe, needed: Collection[str] = ()) -> Built:
@@ -157,7 +159,8 @@ class _PythonBuild:
         image = image_of([*lower, kept.layer], commands.ENV)
         findings = self._check(image, inferred, lock, dependencies.uninstallable)
         locked = recipe.model_copy(update={"toolchain": versions, "dependencies": lock.pins})
-        return Built(image, locked, findings.problem), findings
+        own_day = self._date if dependencies.date < self._date and lock.pins != recipe.dependencies else None
+        return Built(image, locked, findings.problem, own_day), findings
 
     def lock_date(self, python: str) -> datetime.date:
         """Choose the day to lock as of. A lock file's versions may be as late as the commit."""

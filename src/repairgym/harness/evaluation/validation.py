@@ -3,6 +3,7 @@
 A task is kept if its tests steadily pass with the reference fix, and steadily fail without it.
 """
 
+import datetime
 import os
 import re
 from collections import Counter
@@ -17,14 +18,21 @@ from pydantic import BaseModel, Field
 
 from repairgym.datasets.outputs import TaskOutput, added_up, real_path, same_rows
 from repairgym.datasets.tasks import TaskList, TaskSource, load_tasks, write_rows
-from repairgym.errors import InputError, RepairGymError
+from repairgym.errors import BuildError, InputError, RepairGymError
 from repairgym.files import content_key
 from repairgym.harness.grading.grader import (
     RULES_VERSION,
     check_security_tests,
     without_unlisted_security_tests,
 )
-from repairgym.harness.prepare import image_affinity_key, prepare, task_key
+from repairgym.harness.prepare import (
+    PreparedTask,
+    image_affinity_key,
+    on_its_own_day,
+    prepare,
+    task_key,
+    with_date,
+)
 from repairgym.harness.protection import files_to_grade
 from repairgym.harness.testing.results import (
     TestRun,
@@ -116,6 +124,8 @@ class Validation(BaseModel):
     """The tests that fail or are skipped for want of the public internet, which no sandbox has."""
     stray_names: tuple[str, ...] = ()
     """Listed names that can be no test. They stay in the list, and grading sets them aside."""
+    date: datetime.date | None = None
+    """The `date` that the task's recipe was given, since it is not valid under its quarter's lock."""
     fault: Fault | None = Field(default=None, exclude=True)
     """The kind of `reason`, for mining. It is not stored."""
 
@@ -229,12 +239,19 @@ def report_file(out: Path) -> Path:
 
 
 def _validate_anew(task: Task, backend: str | Backend, limits: Limits, repeats: int) -> Validation:
-    try:
+    def validate_in(prepared: PreparedTask) -> Validation:
         # The copy remembers no earlier run of the reference patch.
-        session = TestSession(replace(prepare(task, backend)), backend, limits, cache=False)
-        return validate_task(session, repeats)
+        return validate_task(TestSession(replace(prepared), backend, limits, cache=False), repeats)
+
+    try:
+        found = validate_in(prepared := prepare(task, backend))
     except InputError as error:  # The row is at fault, as when a patch does not apply.
         return _invalid(task, str(error).removeprefix(f"{task.instance_id}: "))
+    with suppress(BuildError, InputError):
+        dated = on_its_own_day(prepared, backend) if found.outcome == "invalid" and task.patch else None
+        if dated and (again := validate_in(dated)).outcome == "valid":
+            return again.model_copy(update={"date": prepared.own_day})
+    return found
 
 
 def _entry(key: str, found: Validation) -> dict[str, object]:
@@ -266,6 +283,7 @@ def validate_task(session: TestSession, repeats: int, unfixed: TestRun | None = 
 
 def with_lists(task: Task, found: Validation) -> Task:
     lists = {"fail_to_pass": found.fail_to_pass, "pass_to_pass": found.pass_to_pass}
+    task = with_date(task, found.date) if found.date else task
     return without_unlisted_security_tests(task.model_copy(update=lists))
 
 

@@ -8,7 +8,7 @@ from typing import get_args
 
 from repairgym.datasets.formats import FIX_PATCH, FIX_SCRIPT, eval_script, must_not_fail
 from repairgym.datasets.rows import Row
-from repairgym.errors import InputError, PatchError, require_extra
+from repairgym.errors import BuildError, InputError, PatchError, require_extra
 from repairgym.harness.grading.integrity import tampering_in
 from repairgym.harness.grading.regressions import Regressions
 from repairgym.harness.grading.rewards import (
@@ -22,6 +22,7 @@ from repairgym.harness.grading.rewards import (
 from repairgym.harness.prepare import (
     PreparedTask,
     SimilarityOnlyTask,
+    on_its_own_day,
     prepare,
     require_tests,
     retrying_after_damage,
@@ -56,6 +57,10 @@ RULES_VERSION = 3
 _READS_A_CLOCK = re.compile(
     rb"(?i)\btime\.(time|monotonic|perf_counter|since)|timeout|sleep|elapsed|deadline|\.now\("
 )
+
+
+class TaskNotWorking(InputError):
+    """In this image a task's tests cannot tell a fix from none, so no patch gets a verdict."""
 
 
 def grade(
@@ -118,9 +123,15 @@ class Grader:
 
     def grade(self, prepared: PreparedTask | SimilarityOnlyTask, patch: str) -> Verdict:
         """Give the verdict on `patch`. If the task's image proves damaged, it is built again first."""
-        with suppress(StoreDamaged):
-            return self._grade(prepared, patch)
-        return retrying_after_damage(lambda: self._grade(prepare(prepared.task, self.backend), patch))()
+        try:
+            with suppress(StoreDamaged):
+                return self._grade(prepared, patch)
+            return retrying_after_damage(lambda: self._grade(prepare(prepared.task, self.backend), patch))()
+        except TaskNotWorking:
+            with suppress(BuildError):
+                if isinstance(prepared, PreparedTask) and (dated := on_its_own_day(prepared, self.backend)):
+                    return self.grade(dated, patch)
+            raise
 
     def _grade(self, prepared: PreparedTask | SimilarityOnlyTask, patch: str) -> Verdict:
         changes: Sequence[FileChange] = ()
@@ -142,6 +153,8 @@ class Grader:
             elif changes:
                 files = files_to_grade(prepared, changes)
                 verdict = replace(self._strictly(session, files), dropped_edits=files.dropped, mended=mended)
+            if verdict.resolved:
+                _check_a_fix_is_needed(session)
         if verdict.outcome not in ("empty_patch", "patch_failed"):
             verdict = replace(
                 verdict,
@@ -272,7 +285,7 @@ def _judged(session: TestSession, runner: Runner, run: TestRun, *, is_second: bo
 def _require_own_failure(task: Task, failing: list[str], reference: TestRun, shared: list[str]) -> None:
     if failing and set(failing) <= set(shared):
         result = reference.result_of(failing[0])
-        raise InputError(
+        raise TaskNotWorking(
             f"{task.instance_id}: the patch fails only tests that the reference fix fails too, so it cannot "
             f"be judged. Run `repairgym validate` on the task. {failing[0]} is {result.status}:\n"
             + result.message[-1000:]
@@ -373,12 +386,31 @@ def _check_reference_passes(task: Task, reference: TestRun) -> TestRun:
     names = task.fail_to_pass or listed_tests(task)
     any_passes = task.eval_type == "fail_only" or any(map(reference.passes_in_part, names))
     if not (reference.ran and any_passes):
-        raise InputError(
+        raise TaskNotWorking(
             f"{task.instance_id}: the tests do not run even with the reference fix: "
             f"{names[0]} is {reference.result_of(names[0]).status}. Check the task's `recipe`, any "
             f"`eval_script` and `log_parser`, and the limits. The run ended:\n{reference.ending}"
         )
     return reference
+
+
+def _check_a_fix_is_needed(session: TestSession) -> None:
+    """Raise if the tests also pass without any fix, as when a rebuilt image lacks what triggers the bug.
+
+    The lists of a published image, and those that we find ourselves, were made where they now run.
+    """
+    task = session.prepared.task
+    if task.published_image or task.counts_regressions or task.release_fix or not task.fail_to_pass:
+        return
+    runner, unfixed = session.runner(), files_to_grade(session.prepared, ())
+    run = session.run(runner, unfixed, session.suite(task.fail_to_pass), remember=True)
+    if all(map(run.passes_in_part, task.fail_to_pass)) and not failing_tests(
+        task, session.run(runner, unfixed, remember=True), None
+    ):
+        raise TaskNotWorking(
+            f"{task.instance_id}: the tests pass without any fix, so a pass shows nothing. "
+            "Check FAIL_TO_PASS, and that the task's `recipe` has the versions under which the bug shows."
+        )
 
 
 def _is_cosmetic(changes: Sequence[FileChange]) -> bool:
