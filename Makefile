@@ -1,4 +1,4 @@
-# Every target installs what it needs into .venv. None needs root.
+# Every target but test-gpu installs what it needs into .venv. None needs root.
 BIN := .venv/bin
 PYTHON ?= $(if $(realpath $(BIN)/python),$(BIN)/python,python3)
 INSTALL := $(PYTHON) scripts/install.py
@@ -31,10 +31,12 @@ test: install-dev
 test-all: install-dev
 	$(PYTEST)
 
-test-gpu: install-dev
-	@$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA GPU.')"
-	$(BIN)/pytest tests/gpu
-	$(BIN)/python -m benchmarks.training
+# This installs nothing, so it runs offline on the torch and transformers that a machine has.
+test-gpu: export PYTHONPATH := $(CURDIR)/src$(if $(PYTHONPATH),:$(PYTHONPATH))
+test-gpu:
+	@$(PYTHON) -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch sees no CUDA GPU.')"
+	$(PYTHON) -m pytest tests/gpu
+	$(PYTHON) -m benchmarks.full_size
 
 # Beside the tests, mypy should use the time in which they wait for a build.
 lint: install-dev

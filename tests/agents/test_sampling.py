@@ -9,30 +9,16 @@ import weakref
 import peft
 import pytest
 import torch
-import transformers
+from agents.architectures import model_of
 from agents.tiny_model import converse, sampled_ids, save_tiny_model, tiny_model, tiny_policy
 
-from repairgym.agents import hf
+from repairgym.agents import attention, hf, kv_cache
 from repairgym.agents.hf import sample
 from repairgym.agents.models import load_model
 from repairgym.agents.policy import Episode
 from repairgym.errors import PolicyError
 
 LONG_SYSTEM_PROMPT = "Fix it. " * 40
-SIZES = {"vocab_size": 259, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
-GROUPED = {**SIZES, "intermediate_size": 64, "num_key_value_heads": 2}
-ARCHITECTURES = {
-    "llama": GROUPED,
-    "gpt2": SIZES,
-    "mistral": {**GROUPED, "sliding_window": 16},
-    "gemma3_text": {
-        **GROUPED,
-        "head_dim": 8,
-        "sliding_window": 16,
-        "layer_types": ["sliding_attention", "full_attention"],
-    },
-    "lfm2": {**GROUPED, "layer_types": ["conv", "full_attention"]},
-}
 
 
 def opened(seed, text="first"):
@@ -40,7 +26,7 @@ def opened(seed, text="first"):
     return Episode("task", seed=seed, messages=messages)
 
 
-def play_together(policy, count=6, jitter=0):
+def play_together(policy, count=6, jitter=0, started=None):
     """Episodes whose prompts and replies differ in length, so that rows join and leave all the time."""
 
     async def play(seed):
@@ -54,7 +40,12 @@ def play_together(policy, count=6, jitter=0):
         return episode.tokens[0]
 
     async def main():
-        return await asyncio.gather(*map(play, range(count)))
+        episodes = asyncio.gather(*map(play, range(count)))
+        for _ in range(3):  # Each episode has then asked for its first reply.
+            await asyncio.sleep(0)
+        if started:
+            started.set()
+        return await episodes
 
     return asyncio.run(main())
 
@@ -74,20 +65,37 @@ def watch(model):
     return shapes
 
 
-@pytest.mark.parametrize(("kind", "sizes"), ARCHITECTURES.items(), ids=list(ARCHITECTURES))
-def test_batched_log_probabilities_are_the_models_own(kind, sizes, monkeypatch):
-    monkeypatch.setattr(hf, "_SPARE_COLUMNS", 3)
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(
-        kind, **sizes, initializer_range=0.2, bos_token_id=1, eos_token_id=0
-    )
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+@pytest.mark.parametrize("kind", [*sorted(attention.MODEL_TYPES), "mamba", "phimoe"])
+def test_batched_log_probabilities_are_the_models_own(kind, monkeypatch):
+    monkeypatch.setattr(kv_cache, "_GROWTH", 3)
+    monkeypatch.setattr(attention, "_WINDOW_BLOCK", 100)
+    model, all_asked = model_of(kind), threading.Event()
+    model.get_input_embeddings().register_forward_pre_hook(lambda *_: all_asked.wait(120) and None)
     shapes = watch(model)
-    sequences = play_together(tiny_policy(model, temperature=0.7, batch_size=4))
-    widest = max(rows for rows, _ in shapes)
-    assert widest == 1 if kind == "lfm2" else 1 < widest <= 4
+    sequences = play_together(tiny_policy(model, temperature=0.7, batch_size=3), 4, started=all_asked)
+    assert max(rows for rows, _ in shapes) == (3 if kind in attention.MODEL_TYPES else 1)
     for sequence in sequences:
         assert_sampled_from(model, sequence, 0.7)
+
+
+def test_a_model_that_cannot_be_batched_says_so(caplog):
+    hf._warn_unbatched.cache_clear()
+    tiny_policy(model_of("qwen2_moe", use_sliding_window=True))
+    assert "qwen2_moe model cannot be batched" in caplog.text
+
+
+def test_a_short_row_attends_to_its_own_tokens_only(monkeypatch):
+    forward, keys, attend = kv_cache.Forward(tiny_model()), [], attention.attend
+    caches = [kv_cache.KVCache(), kv_cache.KVCache()]
+    with torch.no_grad():
+        for cache, length in zip(caches, (900, 9), strict=True):
+            forward.read([5] * length, cache)
+        monkeypatch.setattr(
+            attention, "attend", lambda *given: keys.append(given[1].shape[2]) or attend(*given)
+        )
+        forward.logits([6, 7], caches)
+    assert keys == [901, 10] * 2
+    assert caches[0].size == 4 * caches[1].size
 
 
 def test_an_episode_samples_the_same_tokens_in_any_company():
@@ -121,8 +129,9 @@ def test_a_short_reply_does_not_wait_for_a_long_one_and_a_cancelled_one_stops():
     assert len(shapes) < 7000
 
 
-def test_episodes_share_what_their_first_prompts_have_in_common():
-    model = tiny_model()
+@pytest.mark.parametrize(("kind", "in_common"), [("llama", 256), ("qwen3_5_text", 0)])
+def test_episodes_share_what_their_first_prompts_have_in_common(kind, in_common):
+    model = model_of(kind)
     shapes, policy = watch(model), tiny_policy(model, max_new_tokens=1)
 
     def tokens_read(episode):
@@ -131,7 +140,8 @@ def test_episodes_share_what_their_first_prompts_have_in_common():
         return sum(columns for _, columns in shapes) - len(reply.prompt_ids), len(reply.prompt_ids)
 
     skipped, length = tokens_read(opened(0))
-    assert (skipped, tokens_read(opened(1))[0], tokens_read(opened(2, "other"))[0]) == (0, 1 - length, -256)
+    assert (skipped, tokens_read(opened(1))[0]) == (0, 1 - length)
+    assert tokens_read(opened(2, "other"))[0] == -in_common
 
 
 def test_no_cache_outlives_a_change_of_weights():
@@ -157,7 +167,7 @@ def test_caches_stay_within_their_bound_and_end_with_their_episodes():
             episode.add_reply(asyncio.run(policy.act(episode)))
             episode.messages.append({"role": "user", "content": "more"})
             caches = [each.state["kv_cache"].cache for each in episodes if each.state]
-            held = sum(tensor.nbytes for cache in filter(None, caches) for tensor in hf.tensors_of(cache))
+            held = sum(tensor.nbytes for cache in filter(None, caches) for tensor in cache.buffers)
             assert 0 < held <= 1 << 20
     assert None in caches
     assert_sampled_from(policy.model, episodes[0].tokens[0])

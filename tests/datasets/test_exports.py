@@ -8,7 +8,7 @@ import pyarrow.parquet
 import pytest
 
 from repairgym.datasets.exports import export
-from repairgym.datasets.exports.reading import read_export
+from repairgym.datasets.exports.files import read_export
 from repairgym.datasets.predictions import load_predictions
 from repairgym.datasets.rows import read_rows
 from repairgym.datasets.tasks import load_tasks, write_tasks
@@ -278,7 +278,7 @@ def test_a_failed_export_leaves_the_old_file(tmp_path, name):
 
 @both_files
 def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("repairgym.datasets.exports.writers._GROUP_BYTES", 1_000_000)
+    monkeypatch.setattr("repairgym.datasets.exports.files._GROUP_BYTES", 1_000_000)
     export([episode()], out=tmp_path / name, overwrite=True)
     tracemalloc.start()
     try:

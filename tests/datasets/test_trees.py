@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from repairgym.agents.policy import Episode, Reply
 from repairgym.datasets.exports import export
-from repairgym.datasets.exports.reading import read_export, read_siblings, read_step_pairs
+from repairgym.datasets.exports.files import read_export, read_siblings, read_step_pairs
 from repairgym.datasets.predictions import load_predictions
 from repairgym.datasets.trees import paths, sibling_steps, step_values, tokens_along
 from repairgym.errors import InputError

@@ -1,6 +1,7 @@
 import pytest
 import torch
-from agents.tiny_model import converse, tiny_policy
+from agents.architectures import model_of
+from agents.tiny_model import converse, tiny_policy, tiny_tokenizer
 from gpu.models import save_small_model
 from rl.engine import two_processes
 from rl.engine.batches import (
@@ -56,6 +57,18 @@ def test_what_is_sampled_is_what_is_trained_on(settings, load, device):
         before = engine.logprobs(group[0].sequences)[0].sum()
         assert engine.update([group], policy_loss(), fresh=True).updated
         assert engine.logprobs(group[0].sequences)[0].sum() > before
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("kind", ["gemma2", "gemma4_text", "gpt_oss", "qwen3_5_text", "qwen3_moe"])
+def test_windows_sinks_states_and_experts_match_the_models_own_attention(kind, dtype, device):
+    model = model_of(kind, initializer_range=0.05).to(device, getattr(torch, dtype))
+    engine = Engine(model, tiny_tokenizer(), EngineSettings(dtype=dtype, max_grad_norm=1e9), device)
+    groups = [sampled_group(tiny_policy(model, temperature=TEMPERATURE))]
+    _, expected = plain_gradients(model, groups)
+    stats, gradients = update_with_gradients(engine, groups, policy_loss())
+    assert stats.logprob_gap < TOLERANCE[model.dtype]
+    assert_same_gradients(gradients, expected, 1e-3 if dtype == "float32" else 0.15)
 
 
 @KINDS

@@ -17,7 +17,7 @@ from transformers.utils import get_json_schema
 from trl.chat_template_utils import qwen3_chat_template
 
 import repairgym
-from repairgym.datasets.exports.reading import read_export
+from repairgym.datasets.exports.files import read_export
 from repairgym.errors import InputError, SandboxError
 from repairgym.integrations.trl import EnvironmentFactory
 

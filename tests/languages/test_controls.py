@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from repairgym.languages.controls import Draw
+from repairgym.languages.mutation import Draw
 from repairgym.languages.python.in_sandbox.probes import Probes
 from repairgym.languages.registry import LANGUAGES
 from repairgym.languages.syntax import parse_leniently

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from agents.architectures import model_of
 from agents.tiny_model import converse, sampled_ids, tiny_policy, tiny_tokenizer
 from rl.engine.batches import make_engine
 from rl.players import logged, stranger, weights
@@ -9,6 +10,8 @@ from rl.players import logged, stranger, weights
 import repairgym
 from repairgym import InputError, Trajectory
 from repairgym.rl.config import TrainConfig
+from repairgym.rl.engine import loading
+from repairgym.rl.engine.parameters import saved_names
 from repairgym.rl.offline.dataset import read_samples
 from repairgym.rl.offline.methods import Learner, prepare
 from repairgym.rl.transcripts import Transcriber
@@ -133,3 +136,16 @@ def test_a_task_file_is_not_mistaken_for_episodes(train, toy_task, tmp_path):
     (tmp_path / "tasks.jsonl").write_text(json.dumps(toy_task.model_dump()))
     with pytest.raises(InputError, match="neither `messages` nor `input_ids`"):
         train(tmp_path / "tasks.jsonl", method="sft")
+
+
+def test_a_run_that_began_with_adapters_on_experts_resumes_with_them(train, tmp_path, monkeypatch):
+    model_of("qwen3_moe").save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    settings = {"method": "sft", "model": tmp_path / "base", "lora_rank": 2, "epochs": 2}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(loading, "_targets", lambda *_: "all-linear")
+        train([episode(messages=CHAT)], steps=1, **settings)
+    names = saved_names(tmp_path / "out/checkpoint")
+    assert any(".experts." in name for name in names)
+    assert [row.step for row in train([episode(messages=CHAT)], steps=2, **settings).metrics] == [1, 2]
+    assert saved_names(tmp_path / "out/checkpoint") == names

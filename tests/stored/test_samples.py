@@ -17,7 +17,7 @@ from stored.reading import VERSIONS, assert_holds, assert_refused_untouched, pag
 
 import repairgym
 from repairgym import InputError
-from repairgym.datasets.exports.reading import read_export, read_siblings, read_step_pairs
+from repairgym.datasets.exports.files import read_export, read_siblings, read_step_pairs
 from repairgym.datasets.trees import sibling_steps
 from repairgym.harness.evaluation.plan import Settings
 from repairgym.harness.prepare import prepare

@@ -106,13 +106,13 @@ def without_progress_bars() -> Iterator[None]:
     """Hide the bars that transformers draws for loads and saves, but not those of downloads."""
     from transformers.utils import logging
 
-    # Early releases of transformers 5 lack this hook.
-    set_hook: Any = getattr(logging, "set_tqdm_hook", lambda _: None)
-    usual = set_hook(lambda bar, arguments, options: bar(*arguments, **options | {"disable": True}))
+    usual = logging.set_tqdm_hook(
+        lambda bar, arguments, options: bar(*arguments, **options | {"disable": True})
+    )
     try:
         yield
     finally:
-        set_hook(usual)
+        logging.set_tqdm_hook(usual)
 
 
 def _read_tokenizer(name: str) -> Any:

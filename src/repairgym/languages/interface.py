@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from repairgym.languages.braces import controls
-from repairgym.languages.controls import Draw
 from repairgym.languages.grammar import Grammar
+from repairgym.languages.mutation import Draw
 from repairgym.languages.runner import TestRunner
 from repairgym.patches.changes import Blob, Tree
 from repairgym.task import Recipe

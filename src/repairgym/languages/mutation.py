@@ -1,10 +1,12 @@
-"""Defines a mutation in any language, and the edits that make one. Each changes one stretch of bytes."""
+"""Defines mutations in any language: of source, to inject a bug, and of a test, to make its control."""
 
 import hashlib
+import random
 import re
+import string
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from repairgym.languages import grammar
 from repairgym.languages.grammar import text
@@ -83,3 +85,40 @@ def unguarded(node: "Node", first: "Node", last: "Node", source: bytes) -> Itera
     if all(line.startswith(inner) or not line.strip() for line in lines):
         moved = (outer + line.removeprefix(inner) if line.strip() else line for line in lines)
         yield Edit("guard", *whole, b"\n".join(moved))
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The random choices behind one task's controls, each a test with its expectation contradicted."""
+
+    number: int
+    word: str
+    end: str
+    """A control that fails with this in its message has met every original expectation."""
+    turn: int = 0
+    """Where a run can contradict only one assertion of a test, each turn takes another."""
+    has_probes: bool = True
+    """Whether the runner gives a Python control its probes."""
+
+    @classmethod
+    def of(cls, seed: str) -> Self:
+        draw = random.Random(seed)
+        word, end = ("".join(draw.choices(string.ascii_lowercase, k=size)) for size in (7, 12))
+        return cls(draw.randrange(7, 1000), word, end)
+
+
+class Replacement(NamedTuple):
+    """The text to put in place of a range of bytes."""
+
+    start: int
+    end: int
+    text: str
+
+
+def edited(source: bytes, edits: Iterable[Replacement]) -> bytes:
+    """Apply edits that do not overlap. Insertions at one place keep their order."""
+    parts, position = [], 0
+    for edit in sorted(edits, key=lambda x: (x.start, x.end)):
+        parts += [source[position : edit.start], edit.text.encode(errors="surrogateescape")]
+        position = edit.end
+    return b"".join([*parts, source[position:]])

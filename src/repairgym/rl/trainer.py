@@ -24,7 +24,9 @@ from repairgym.rl.checkpoints import TrainerState, TrainingFolder
 from repairgym.rl.collection import RolloutCollector, open_collector
 from repairgym.rl.config import CPU_SIZES, MAY_CHANGE, ModelKind, TrainConfig
 from repairgym.rl.engine.core import Engine
+from repairgym.rl.engine.loading import ALL_LINEAR, is_default_target
 from repairgym.rl.engine.memory import estimate_memory
+from repairgym.rl.engine.parameters import saved_names
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.grpo import grpo_steps
 from repairgym.rl.metrics import METRICS, StepMetrics, StepResult, TrainResult, read_metrics, summarize, timed
@@ -69,6 +71,7 @@ def run_plan(plan: TrainPlan, out: Path, on_result: OnResult, replaced: Sequence
         if config.steps and progress.step >= config.steps and is_exported:
             return TrainResult(folder.model, progress.history, value)
 
+        config = _with_saved_targets(config, folder)
         if processes.is_main:
             report_memory(plan.main_model, config, max_context, processes)
         try:
@@ -256,6 +259,7 @@ def report_memory(model: str, config: TrainConfig, max_length: int, processes: P
         processes=processes.count,
         device_type=processes.device.type,
         sampled_sequences=min(config.workers, config.batch_size) if samples_here else 0,
+        kept_cache=config.kv_cache_mb << 20 if samples_here else 0,
         second_copy=checks_here or (samples_here and not config.samples_live),
         sequences_together=2 if config.traits.unit == "pair" else 1,
         value_model=config.traits.has_joint_value_model,
@@ -275,6 +279,14 @@ def _check_models(plan: TrainPlan) -> int:
     if plan.config.trains_value_model:
         _context_length(plan.value_model, plan.config)
     return _context_length(plan.main_model, plan.config)
+
+
+def _with_saved_targets(config: TrainConfig, folder: TrainingFolder) -> TrainConfig:
+    """Go on with the adapters that a checkpoint has. Earlier releases put them on every linear layer."""
+    names = [*saved_names(folder.checkpoint), *saved_names(folder.checkpoint / folder.value.name)]
+    if config.lora_rank and not config.lora_targets and not all(map(is_default_target, names)):
+        return config.model_copy(update={"lora_targets": ALL_LINEAR})
+    return config
 
 
 def _load_learners(plan: TrainPlan, config: TrainConfig, max_context: int) -> list[Learner]:

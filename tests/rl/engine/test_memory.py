@@ -3,10 +3,12 @@ from itertools import accumulate
 
 import pytest
 import torch
+from agents.architectures import config_of
 from rl.engine.batches import make_engine
 from torch.profiler import profile
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
+from benchmarks.full_size import full_size
 from repairgym.errors import InputError
 from repairgym.rl.engine.memory import estimate_memory
 from repairgym.rl.engine.settings import EngineSettings
@@ -73,3 +75,21 @@ def test_a_large_model_is_estimated_without_its_weights(tmp_path):
 def test_a_folder_without_a_model_is_refused(tmp_path):
     with pytest.raises(InputError, match="cannot be loaded"):
         estimate_memory(str(tmp_path), EngineSettings(), max_length=10)
+
+
+def test_only_attention_layers_have_a_cache_that_grows(tmp_path):
+    def cache(kind, length):
+        config_of(kind).save_pretrained(tmp_path)
+        options = {"max_length": length, "sampled_sequences": 1, "kept_cache": 7, "device_type": "cpu"}
+        return estimate_memory(str(tmp_path), EngineSettings(), **options).parts["sampler's cache"]
+
+    head, state = 2 * 2 * 8 * 4, 4 * 8 * 8 * 4
+    assert cache("qwen3_5_text", 100) == 100 * head + state + 7
+    assert cache("gemma4_text", 100) == 100 * 2 * (head + 2 * head) + 7
+
+
+def test_the_full_size_benchmark_runs_offline_at_a_small_size():
+    figures = full_size("small", length=256, rows=2, tokens=8, steps=1)
+    assert figures["sampling"]["logprob_gap"] < 0.05
+    assert figures["sampling"]["one_long_among_short"]["rows"] > 1
+    assert figures["update"]["share_of_peak_flops"] > 0

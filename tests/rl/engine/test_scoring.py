@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from agents.tiny_model import tiny_model
+from agents.architectures import STRETCHING, model_of
+from agents.tiny_model import tiny_model, tiny_tokenizer
 from rl.engine.batches import (
     TEMPERATURE,
     assert_same_gradients,
@@ -16,51 +17,19 @@ from rl.engine.batches import (
     update_with_gradients,
 )
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
+from repairgym.agents import attention
 from repairgym.errors import InputError
-from repairgym.rl.engine import batching, scoring
-from repairgym.rl.engine.batching import PACKABLE
+from repairgym.rl.engine import scoring
+from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.scoring import logprobs
+from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.losses import Example, SupervisedLoss
 from repairgym.trajectory import TokenSequence
 
-SIZES = {
-    "vocab_size": 203,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "initializer_range": 0.2,
-    "pad_token_id": None,
-    "bos_token_id": 1,
-    "eos_token_id": 0,
-}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-PACKED = {name: {} for name in sorted(PACKABLE)} | {
-    "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.2},
-    "mistral": {"sliding_window": None},
-    "qwen2_moe": EXPERTS | {"shared_expert_intermediate_size": 16},
-    "qwen3_moe": EXPERTS,
-    "smollm3": {"no_rope_layer_interval": 2},
-}
-PADDED = {
-    "gemma2": {"sliding_window": 4, "final_logit_softcapping": 2.0},
-    "mistral": {"sliding_window": 4},
-    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "mamba": {"state_size": 4},
-    "gpt2": {},
-    "phi": {},
-    "llama": {"max_position_embeddings": 20, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
-}
-
-
-def model_of(kind, **options):
-    torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | options)).eval()
+RECURRENT = ["granitemoehybrid", "lfm2", "nemotron_h", "olmo_hybrid"]
+RECURRENT += ["qwen3_5_moe_text", "qwen3_5_text", "qwen3_next"]
 
 
 @pytest.fixture
@@ -82,25 +51,26 @@ def length_read(groups):
 
 
 @pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize("kind", PACKED)
-def test_shared_prompts_match_the_plain_computation(kind):
-    model = model_of(kind, **PACKED[kind])
+@pytest.mark.parametrize("kind", sorted(attention.MODEL_TYPES.difference(RECURRENT)))
+def test_shared_prompts_match_the_plain_computation(kind, monkeypatch):
+    monkeypatch.setattr(attention, "_WINDOW_BLOCK", 7)
+    model = model_of(kind)
     groups = random_groups(model)
     stats = compare(make_engine(model, gradient_checkpointing=True), groups)
     assert stats.computed_tokens < 0.7 * length_read(groups)
 
 
 @pytest.mark.usefixtures("small_chunks")
-@pytest.mark.parametrize("kind", [kind for kind in PADDED if kind != "llama"])
-def test_windows_and_recurrent_layers_share_nothing_and_match(kind):
-    model = model_of(kind, **PADDED[kind])
+@pytest.mark.parametrize("kind", [*RECURRENT, "mamba", "phimoe"])
+def test_recurrent_and_unknown_models_share_nothing_and_match(kind):
+    model = model_of(kind)
     groups = random_groups(model, size=2)
     stats = compare(make_engine(model, gradient_checkpointing=True), groups)
     assert stats.computed_tokens >= length_read(groups)
 
 
 def test_a_long_sequence_does_not_stretch_the_positions_of_a_short_one():
-    model = model_of("llama", **PADDED["llama"])
+    model = model_of("llama", **STRETCHING)
     short, long = (
         TokenSequence(ids=list(range(size)), loss_mask=[0] + [1] * (size - 1), logprobs=[0.0] * size)
         for size in (10, 60)
@@ -118,7 +88,7 @@ def test_lora_matches_the_plain_computation(checkpointing, targets):
 
 
 @pytest.mark.parametrize("budget", [1, 30, 70, 10_000])
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_the_split_into_micro_batches_changes_nothing(kind, budget):
     model = model_of(kind)
     groups = random_groups(model, seed=budget, count=3)
@@ -142,11 +112,13 @@ def test_each_prompt_is_computed_once_even_if_it_exceeds_the_budget(budget, pass
 
 
 @pytest.mark.parametrize(
-    ("kind", "targets"), [("qwen3_moe", ()), ("gpt2", ()), ("gemma", ("lm_head", "q_proj"))], ids=str
+    ("kind", "targets"),
+    [("qwen3_moe", ("all-linear",)), ("gpt2", ()), ("gemma", ("lm_head", "q_proj"))],
+    ids=str,
 )
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_adapters_on_experts_and_on_tied_layers_train_and_merge(kind, targets, tmp_path):
-    model = model_of(kind, **PACKED.get(kind, {}))
+    model = model_of(kind)
     engine = make_engine(model, lora_rank=2, lora_targets=targets, gradient_checkpointing=True)
     shake(engine.sampling_model())
     groups = random_groups(engine.sampling_model(), count=1)
@@ -156,10 +128,34 @@ def test_adapters_on_experts_and_on_tied_layers_train_and_merge(kind, targets, t
     torch.testing.assert_close(logprobs(merged, sequences), engine.logprobs(sequences), atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss", "qwen3_5_moe_text", "qwen3_moe"])
+def test_no_router_or_expert_has_an_adapter_by_default_or_gains_one_on_loading(kind, tmp_path):
+    model_of(kind, num_hidden_layers=6, layer_types=None).save_pretrained(tmp_path / "base")
+    tiny_tokenizer().save_pretrained(tmp_path / "base")
+    first = Engine.load(str(tmp_path / "base"), settings := EngineSettings(lora_rank=2), "cpu")
+    shake(first.sampling_model())
+    first.export_adapter(tmp_path / "adapter")
+    second = Engine.load(str(tmp_path / "adapter"), settings, "cpu")
+    torch.testing.assert_close(second.weights(), first.weights(), rtol=0, atol=0)
+    parts = {part for name in first.weights() for part in name.split(".")}
+    assert "o_proj" in parts
+    assert parts.isdisjoint({"experts", "gate", "router", "shared_expert_gate", "lm_head"})
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss"])
+def test_windows_and_sinks_hold_no_mask_or_scores_of_a_whole_sequence(kind):
+    engine, length = make_engine(model_of(kind)), 5000
+    mask = [0] * (length - 1) + [1]
+    sequence = TokenSequence(ids=[7] * length, loss_mask=mask, logprobs=[0.0] * length)
+    with LargestTensor() as largest:
+        assert engine.update([[Example([sequence])]], SupervisedLoss()).grad_norm > 0
+    assert largest.size < length**2 / 10
+
+
 def test_the_squash_is_measured():
     assert scoring.measure_transform(tiny_model()) == (1.0, None)
     assert scoring.measure_transform(model_of("cohere", logit_scale=0.25)) == (0.25, None)
-    assert scoring.measure_transform(model_of("gemma2", **PADDED["gemma2"])) == pytest.approx((1.0, 2.0))
+    assert scoring.measure_transform(model_of("gemma2")) == pytest.approx((1.0, 2.0))
 
 
 def test_a_model_that_does_something_else_to_its_logits_is_respected():
@@ -223,7 +219,7 @@ def test_a_token_outside_the_vocabulary_is_refused(token):
 def test_keys_are_repeated_for_a_kernel_that_cannot_group_them(monkeypatch):
     """As on CUDA in float32. torch's check says no to any tensor that is not on a GPU."""
     query, key = (torch.zeros(1, heads, 4, 8, device="meta") for heads in (4, 2))
-    assert not batching._takes_grouped_keys(query, key, key)
-    monkeypatch.setattr(batching, "_takes_grouped_keys", lambda *_: False)
+    assert not attention._takes_grouped_keys(query, key, key, None)
+    monkeypatch.setattr(attention, "_takes_grouped_keys", lambda *_: False)
     model = model_of("llama")
     compare(make_engine(model), random_groups(model))

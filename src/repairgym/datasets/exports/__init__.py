@@ -11,6 +11,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from repairgym.datasets.exports.files import (
+    WRITERS,
+    ExportReport as ExportReport,
+    ExportTotals,
+    card_describes,
+    card_text,
+)
 from repairgym.datasets.exports.formats import FORMATS, Format, Group
 from repairgym.datasets.exports.selection import (
     REASONS,
@@ -22,13 +29,6 @@ from repairgym.datasets.exports.selection import (
     preference_pairs,
     repository_name,
     select_episodes,
-)
-from repairgym.datasets.exports.writers import (
-    WRITERS,
-    ExportReport as ExportReport,
-    ExportTotals,
-    card_describes,
-    card_text,
 )
 from repairgym.datasets.outputs import Output, digest_of, name_from, other_job, real_path
 from repairgym.datasets.rows import read_rows

@@ -17,7 +17,7 @@ from repairgym.harness.protection import GradedFiles
 from repairgym.harness.test_inputs import place_of_golden_file
 from repairgym.harness.testing.results import TestRun
 from repairgym.harness.testing.session import Runner, TestSession
-from repairgym.languages.controls import Draw
+from repairgym.languages.mutation import Draw
 from repairgym.languages.runner import Edited, Observation
 from repairgym.languages.syntax import has_grammar, parse_leniently, without_comments
 from repairgym.patches.changes import SYMLINK, Blob, digests

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from repairgym.languages import grammar
 from repairgym.languages.braces import nodes
-from repairgym.languages.controls import Draw, Edit, edited
+from repairgym.languages.mutation import Draw, Replacement, edited
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -82,7 +82,7 @@ _COUNTS = re.compile(r"len|sizeof|Object|(.*\.)?(iter|into_iter|enumerate|size|e
 
 
 class Contradiction(NamedTuple):
-    edits: tuple[Edit, ...]
+    edits: tuple[Replacement, ...]
     changes_value: bool
 
 
@@ -137,7 +137,7 @@ class TestFile:
             opposite := _OPPOSITE_MATCHERS.get(found[2])
         ):
             end = node.children[-1].start_byte
-            yield Contradiction((Edit(end - len(found[2]), end, opposite),), changes_value=False)
+            yield Contradiction((Replacement(end - len(found[2]), end, opposite),), changes_value=False)
         elif callee.endswith(".expect") and len(values) > 1 and self.text(values[-1]) == "done":  # SuperTest.
             yield from self._in_equality(None, values[-2])
         elif _EQUALITY.fullmatch(callee) and len(values) >= 2:
@@ -186,16 +186,16 @@ class TestFile:
             yield from self._replaced(expected)
         elif is_testify or (is_junit and callee.endswith("assertEquals")):
             cast = "(Object) " * is_junit
-            other = Edit(actual.start_byte, actual.end_byte, f'{cast}"{self._draw.word}"')
+            other = Replacement(actual.start_byte, actual.end_byte, f'{cast}"{self._draw.word}"')
             if is_testify:  # Go refuses a variable that is no longer used.
                 other = other._replace(text=f"[]interface{{}}{{{self.text(actual)}, {other.text}}}")
             yield Contradiction((other,), changes_value=False)
         elif callee.endswith("assert_eq!"):
             end = call.start_byte + len(callee)
-            yield Contradiction((Edit(end - 3, end, "ne!"),), changes_value=False)
+            yield Contradiction((Replacement(end - 3, end, "ne!"),), changes_value=False)
         elif re.fullmatch(r"(EXPECT|ASSERT)_EQ", callee):  # The type may have no `!=`.
             text = f"{callee[:6]}_FALSE(({self.text(actual)}) == ({self.text(expected)}))"
-            yield Contradiction((Edit(call.start_byte, call.end_byte, text),), changes_value=False)
+            yield Contradiction((Replacement(call.start_byte, call.end_byte, text),), changes_value=False)
 
     def _in_condition(self, node: "Node", *, must_hold: bool) -> Iterator[Contradiction]:
         node = _inner(node)
@@ -216,7 +216,9 @@ class TestFile:
                     yield from self._in_condition(parts[0], must_hold=False)
                 yield from self._in_equality(*parts)
             elif sign.type in _OPPOSITES:  # NaN passes both a bound and its opposite.
-                yield Contradiction((Edit(sign.start_byte, sign.end_byte, _OPPOSITES[sign.type]),), True)
+                yield Contradiction(
+                    (Replacement(sign.start_byte, sign.end_byte, _OPPOSITES[sign.type]),), True
+                )
 
     def _in_equality(self, actual: "Node | None", expected: "Node") -> Iterator[Contradiction]:
         """Contradict an equality, whose sides may be swapped.
@@ -294,31 +296,31 @@ class TestFile:
             else:
                 yield node
 
-    def _varied(self, literal: "Node", place: int) -> Edit | None:
+    def _varied(self, literal: "Node", place: int) -> Replacement | None:
         """Change a literal. A number changes only in its lowest bits, so that it still fits its type."""
         text, start, end = self.text(literal), literal.start_byte, literal.end_byte
         if text in ("true", "false"):
-            return Edit(start, end, "true" if text == "false" else "false")
+            return Replacement(start, end, "true" if text == "false" else "false")
         if found := _NUMBER.fullmatch(text):
             if self._is_c and text == "0":  # It may be a null pointer.
                 return None
             number = int(found[2], 0) ^ (1 + (self._draw.number + place) % 7)
             digits = hex(number) if "x" in found[2].lower() else str(number)
-            return Edit(start, end, f"{found[1]}{digits}{found[3] or ''}{found[4]}")
+            return Replacement(start, end, f"{found[1]}{digits}{found[3] or ''}{found[4]}")
         if literal.type in nodes.STRINGS and (found := re.match(r'"""\s*\n|[^"\'`]*["\'`]', text)):
             if not (self._is_c and "R" in found[0]):  # C++ has a delimiter there.
-                return Edit(start + len(found[0]), start + len(found[0]), self._draw.word)
+                return Replacement(start + len(found[0]), start + len(found[0]), self._draw.word)
         elif re.fullmatch(r"b?'[ -~]'", text):
-            return Edit(end - 2, end - 1, next(x for x in f"{self._draw.word}ab" if x != text[-2]))
+            return Replacement(end - 2, end - 1, next(x for x in f"{self._draw.word}ab" if x != text[-2]))
         return None
 
     def _replaced(self, expected: "Node") -> Iterator[Contradiction]:
         """Replace the expected value whole. TypeScript accepts the result of `JSON.parse` for any type."""
         text = f"[{self.text(expected)}, JSON.parse('[\"{self._draw.word}\"]')][1]"
-        yield Contradiction((Edit(expected.start_byte, expected.end_byte, text),), changes_value=True)
+        yield Contradiction((Replacement(expected.start_byte, expected.end_byte, text),), changes_value=True)
 
     def _negated(self, condition: "Node") -> Contradiction:
-        edit = Edit(condition.start_byte, condition.end_byte, f"!({self.text(condition)})")
+        edit = Replacement(condition.start_byte, condition.end_byte, f"!({self.text(condition)})")
         return Contradiction((edit,), changes_value=False)
 
     def _is_text(self, node: "Node") -> bool:
@@ -345,7 +347,7 @@ def control(root: "Node", source: bytes, old: bytes, tests: Collection[str], dra
         if found := next(file.contradictions(node), None):
             rows = {node.start_point[0], *(source.count(b"\n", 0, edit.start) for edit in found.edits)}
             by_test[test].append((any(lines[row].strip() not in known for row in rows), found))
-    edits: list[Edit] = []
+    edits: list[Replacement] = []
     for test in [x for x in by_test if _is_target(file, x, tests)] or by_test:
         # An old assertion has held without the fix, so a cheat has less need to beat it.
         ranked = [found for is_new, found in by_test[test] if is_new] or [found for _, found in by_test[test]]

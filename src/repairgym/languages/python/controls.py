@@ -13,8 +13,8 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from repairgym.languages import grammar
-from repairgym.languages.controls import Draw, Edit, edited
 from repairgym.languages.grammar import name_field, text_of
+from repairgym.languages.mutation import Draw, Replacement, edited
 from repairgym.patches.changes import Tree
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ class _Writer:
     def __init__(self, source: bytes, draw: Draw) -> None:
         self._source, self._draw = source, draw
         self._mark = f"{draw.word}:{zlib.crc32(source):x}"
-        self.edits: list[Edit] = []
+        self.edits: list[Replacement] = []
 
     def rewrite_test(self, body: "Node") -> None:
         """Make a test into a control, unless it might swallow the failure at its end."""
@@ -146,9 +146,9 @@ class _Writer:
                 self._insert(first.start_byte, f"{_PROBES}.begin(){line_break}")
         for node in returns:
             if _parts(node):
-                self.edits.append(Edit(node.start_byte, node.start_byte + len("return"), "[("))
+                self.edits.append(Replacement(node.start_byte, node.start_byte + len("return"), "[("))
             else:
-                self.edits.append(Edit(node.start_byte, node.end_byte, self._ending([])))
+                self.edits.append(Replacement(node.start_byte, node.end_byte, self._ending([])))
         self.probe(body)
         for node in filter(_parts, returns):
             self._insert(node.end_byte, f"), {self._ending([])}]")
@@ -158,9 +158,9 @@ class _Writer:
 
     def probe(self, body: "Node") -> None:
         """Send each comparison and assertion in `body` through the probes."""
-        pending: list[tuple[Node, bool] | Edit] = [(body, False)] if self._draw.has_probes else []
+        pending: list[tuple[Node, bool] | Replacement] = [(body, False)] if self._draw.has_probes else []
         while pending:
-            if isinstance(item := pending.pop(), Edit):
+            if isinstance(item := pending.pop(), Replacement):
                 self.edits.append(item)
                 continue
             node, may_fail = item
@@ -172,7 +172,7 @@ class _Writer:
                 may_fail = may_fail or self._may_expect_failure(node)
                 pending += [*after, *((child, may_fail) for child in reversed(node.named_children))]
 
-    def _wrapping(self, node: "Node", may_fail: bool) -> tuple[list[Edit], list[Edit]]:
+    def _wrapping(self, node: "Node", may_fail: bool) -> tuple[list[Replacement], list[Replacement]]:
         """Give the edits to make before and after those of the node's children."""
         if node.type == "assert_statement" and not may_fail:
             return self._around(_parts(node)[0], f"expect({self._site(node)}, (", "))")
@@ -184,20 +184,20 @@ class _Writer:
                 before, after = self._around(
                     node, f"compare({self._site(node)}, {relations}, (", f"){varied})"
                 )
-                return before + [Edit(x.start_byte, x.end_byte, "), (") for x in signs], after
+                return before + [Replacement(x.start_byte, x.end_byte, "), (") for x in signs], after
         if node.type == "match_statement" and len(subjects := node.children_by_field_name("subject")) == 1:
             return self._around(subjects[0], f"subject({self._site(node)}, (", "))")
         sign = node.child_by_field_name("operator") if node.type == "binary_operator" else None
         if sign and sign.type == "-":
             before, after = self._around(node, f"subtract({self._site(node)}, (", "))")
-            return [*before, Edit(sign.start_byte, sign.end_byte, "), (")], after
+            return [*before, Replacement(sign.start_byte, sign.end_byte, "), (")], after
         name, arguments = self._call(node)
         if _TELLS_AGREEMENT.fullmatch(name) or (_ASSERTS.fullmatch(name) and not may_fail):
             varied = self._varied(arguments) if name == "assertEqual" else ""
             return self._around(node.children[0], f'call({self._site(node)}, "{name}", ', f"{varied})")
         return [], []
 
-    def _hiding(self, node: "Node") -> Edit | None:
+    def _hiding(self, node: "Node") -> Replacement | None:
         """Give the edit that hides a literal, if the node is one that may be an expectation."""
         if node.type not in _LITERALS or not node.parent or node.parent.type not in _TAKES_VALUES:
             return None
@@ -212,13 +212,15 @@ class _Writer:
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return None
         [before], [after] = self._around(node, f'literal("{code.hex()}"', "\n" * code.count(b"\n") + ")")
-        return Edit(node.start_byte, node.end_byte, before.text + after.text)
+        return Replacement(node.start_byte, node.end_byte, before.text + after.text)
 
-    def _around(self, node: "Node", opening: str, closing: str) -> tuple[list[Edit], list[Edit]]:
+    def _around(
+        self, node: "Node", opening: str, closing: str
+    ) -> tuple[list[Replacement], list[Replacement]]:
         start, end = node.start_byte, node.end_byte
         # A keyword may stand right before the node, as in `assert(x)`.
         space = " " * self._source[start - 1 : start].isalpha()
-        return [Edit(start, start, f"{space}{_PROBES}.{opening}")], [Edit(end, end, closing)]
+        return [Replacement(start, start, f"{space}{_PROBES}.{opening}")], [Replacement(end, end, closing)]
 
     def _varied(self, operands: list["Node"]) -> str:
         """Give arguments that make each constructor call among the operands anew, with other literals."""
@@ -300,7 +302,7 @@ class _Writer:
         return indentation
 
     def _insert(self, position: int, text: str) -> None:
-        self.edits.append(Edit(position, position, text))
+        self.edits.append(Replacement(position, position, text))
 
     def _line_before(self, position: int) -> str:
         return self._source[self._source.rfind(b"\n", 0, position) + 1 : position].decode(errors="replace")

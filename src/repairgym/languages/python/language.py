@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from repairgym.languages.controls import Draw
 from repairgym.languages.grammar import Grammar
 from repairgym.languages.interface import Language
+from repairgym.languages.mutation import Draw
 from repairgym.languages.python import commands, controls, conventions
 from repairgym.languages.python.parsing import changed_functions
 from repairgym.languages.python.project import Project

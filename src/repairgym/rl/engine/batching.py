@@ -6,7 +6,6 @@ Autograd then sums the gradients of a shared token, and checkpointing and LoRA w
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -15,23 +14,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from transformers import AttentionInterface
 
+from repairgym.agents import attention
 from repairgym.rl.losses import Example
 
 Indices = NDArray[np.int64]
 
 # A shared token is computed once, but every sequence holds a copy of its keys and values.
 _MOST_SHARING = 8
-_ATTENTION = "repairgym_packed"
-PACKABLE = frozenset(
-    {
-        *("cohere", "gemma", "glm4", "gpt_neox", "granite", "llama", "mistral", "mixtral", "olmo2"),
-        *("phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "seed_oss", "smollm3", "starcoder2"),
-    }
-)
-"""Model types in which tokens meet only through plain attention. A test compares each with the plain way."""
 
 
 def capacity(budget: int, longest: int) -> int:
@@ -123,20 +113,18 @@ class PackedLayout:
     pasts: Tensor
     """For each sequence in turn, where all of its tokens lie."""
 
+    def split(self, query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        queries = torch.split(query, self.own_lengths, dim=2)
+        return zip(queries, self._by_sequence(key), self._by_sequence(value), strict=True)
+
+    def _by_sequence(self, states: Tensor) -> Sequence[Tensor]:
+        # One gather and one split, since each slice would fill a whole tensor in the backward pass.
+        gathered = states.transpose(1, 2).index_select(1, self.pasts)
+        return torch.split(gathered.transpose(1, 2), self.lengths, dim=2)
+
 
 def can_pack(config: Any) -> bool:
-    if config.model_type not in PACKABLE or depends_on_length(config):
-        return False
-    if kinds := getattr(config, "layer_types", None):
-        return set(kinds) == {"full_attention"}
-    window = getattr(config, "sliding_window", None)
-    return not window or window >= config.max_position_embeddings
-
-
-def depends_on_length(config: Any) -> bool:
-    """Whether the rotary frequencies follow a batch's longest sequence, which would affect the others."""
-    rope = str(getattr(config.get_text_config(), "rope_parameters", None))
-    return "'dynamic'" in rope or "'longrope'" in rope
+    return attention.is_supported(config) and not attention.recurrent_layers(config)
 
 
 def pack(rows: Sequence[TokenRow], device: torch.device) -> tuple[dict[str, Any], Tensor]:
@@ -161,70 +149,12 @@ def pack(rows: Sequence[TokenRow], device: torch.device) -> tuple[dict[str, Any]
 
 
 def pad(rows: Sequence[TokenRow], device: torch.device) -> tuple[dict[str, Any], Tensor]:
-    """Like `pack`, but for any model. The mask comes from lengths, as a padding id may be a trained token."""
+    """Like `pack`, but for any model. Padding comes last, where no token sees it, so no mask is needed."""
     width = max(len(row.inputs) for row in rows)
-    ids, mask = np.zeros((2, len(rows), width), np.int64)
+    ids = np.zeros((len(rows), width), np.int64)
     for at, row in enumerate(rows):
         ids[at, : len(row.inputs)] = row.inputs
-        mask[at, : len(row.inputs)] = 1
     predicting = np.concatenate([at * width + row.positions for at, row in enumerate(rows)])
-    ids_BT, mask_BT, predicting_N = (torch.from_numpy(x).to(device) for x in (ids, mask, predicting))
-    return {"input_ids": ids_BT, "attention_mask": mask_BT}, predicting_N
-
-
-@contextmanager
-def packed_attention(config: Any) -> Iterator[None]:
-    """Switch to packed attention. Keep it on in the backward pass, where checkpointed layers run again."""
-    usual, config._attn_implementation = config._attn_implementation, _ATTENTION
-    try:
-        yield
-    finally:
-        config._attn_implementation = usual
-
-
-def _attend(
-    _module: object,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _mask: object = None,
-    *,
-    layout: PackedLayout,
-    scaling: float | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    """Attend within a packed row. Takes [1, heads, tokens, width], and returns [1, tokens, heads, width]."""
-
-    def by_sequence(states: Tensor) -> Sequence[Tensor]:
-        # One gather and one split, since each slice would fill a whole tensor in the backward pass.
-        gathered = states.transpose(1, 2).index_select(1, layout.pasts)
-        return torch.split(gathered.transpose(1, 2), layout.lengths, dim=2)
-
-    queries = torch.split(query, layout.own_lengths, dim=2)
-    parts = zip(queries, by_sequence(key), by_sequence(value), strict=True)
-    return torch.cat([_attend_to_past(*part, scaling).transpose(1, 2) for part in parts], dim=1), None
-
-
-def _attend_to_past(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-    """Compute causal attention in which the queries belong to the last keys."""
-    if query.shape[1] > key.shape[1] and not _takes_grouped_keys(query, key, value):
-        key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for x in (key, value))
-    mask = None
-    if query.shape[2] < key.shape[2]:
-        # Given the real sizes, the constructor would reserve a tensor of their product.
-        mask = causal_lower_right(0, 0)
-        mask.seq_len_q, mask.seq_len_kv = query.shape[2], key.shape[2]
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=query.shape[1] > key.shape[1]
-    )
-
-
-def _takes_grouped_keys(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Whether grouped keys are cheap. Without flash attention, as in float32, old torch holds all scores."""
-    cuda = torch.backends.cuda
-    return query.is_cpu or cuda.can_use_flash_attention(
-        cuda.SDPAParams(query, key, value, None, 0.0, False, True)
-    )
-
-
-AttentionInterface.register(_ATTENTION, _attend)
+    ids_BT, predicting_N = (torch.from_numpy(x).to(device) for x in (ids, predicting))
+    # transformers drops a mask of ones, but may warn without one.
+    return {"input_ids": ids_BT, "attention_mask": torch.ones_like(ids_BT)}, predicting_N

@@ -1,16 +1,26 @@
 """Loads models for training, from the hub, a folder or a LoRA adapter's folder."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from repairgym.agents import models
 from repairgym.errors import InputError
 from repairgym.inference.verifiers.value import Output, ValueHead
 from repairgym.rl.engine.settings import EngineSettings
+
+ALL_LINEAR = ("all-linear",)
+"""The `lora_targets` that leave nothing out, by peft's name for them."""
+_NOT_BY_DEFAULT = re.compile(
+    r"\.(experts|gate|router|shared_expert_gate|visual|\w*(vision|audio|projector)\w*)\."
+)
+"""Training a router changes which experts a token meets, and peft rebuilds every adapted expert in each pass.
+No text reaches the layers for images and sound."""
 
 
 def default_device() -> torch.device:
@@ -61,9 +71,8 @@ def with_adapter(model: Any, settings: EngineSettings) -> Any:
             task_type="CAUSAL_LM",
             r=settings.lora_rank,
             lora_alpha=settings.lora_alpha,  # type: ignore[arg-type]
-            target_modules=list(settings.lora_targets) or "all-linear",
+            target_modules=(targets := _targets(model, settings.lora_targets)),
         )
-        _check_targets(model, settings.lora_targets)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(settings.seed % 2**63)
             try:
@@ -71,17 +80,40 @@ def with_adapter(model: Any, settings: EngineSettings) -> Any:
             except ValueError as error:
                 cause = " ".join(str(error).split())[:200].rstrip(". ")
                 raise InputError(f"No adapter fits this model: {cause}. Change `lora_targets`.") from error
+        if isinstance(targets, list) and not settings.lora_targets:
+            # peft shortens these to `down_proj` and the like, which on loading it takes to mean experts too.
+            model.active_peft_config.target_modules = set(targets)
+    if has_adapter(model):
+        # As other weights do, an adapter computes in the model's dtype and has float32 masters.
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data = weight.data.to(model.dtype)
     # Dropout stays off in training too, or the trainer would not score what the sampler drew from.
     return model.eval()
 
 
-def _check_targets(model: Any, targets: tuple[str, ...]) -> None:
-    """Refuse a misspelt layer name, which peft ignores as long as another name matches."""
+def is_default_target(name: str) -> bool:
+    """Whether the linear layer, or the adapter's weight, of that name is adapted by default."""
+    return not _NOT_BY_DEFAULT.search(f".{name}.")
+
+
+def _targets(model: Any, targets: tuple[str, ...]) -> list[str] | str:
+    if targets == ALL_LINEAR:
+        return targets[0]
+    if not targets:
+        head = model.get_output_embeddings()
+        return [
+            name
+            for name, module in model.named_modules()
+            if isinstance(module, torch.nn.Linear | Conv1D) and module is not head and is_default_target(name)
+        ]
+    # peft ignores a misspelt name as long as another one matches.
     layers = [name for name, module in model.named_modules() if not any(module.children())]
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in layers):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
             raise InputError(f"`lora_targets` names `{target}`, which this model lacks. Its layers: {known}.")
+    return list(targets)
 
 
 @torch.no_grad()

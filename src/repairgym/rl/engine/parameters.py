@@ -5,7 +5,7 @@ A step of 1e-6 is below bfloat16's resolution for most weights, and would be rou
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -182,6 +182,13 @@ def _check(parameters: Parameters, folder: Path) -> int:
                 "Restore that model, or start again with another --out."
             )
     return steps
+
+
+def saved_names(folder: Path) -> list[str]:
+    """List the trained tensors in a checkpoint. `restore` reports one that cannot be read."""
+    with suppress(OSError, SafetensorError), safe_open(_file(folder, "weights"), "pt") as file:
+        return list(file.keys())
+    return []
 
 
 def _file(folder: Path, kind: str) -> Path:

@@ -5,7 +5,7 @@ In a tensor's name, N is the trained tokens, H the hidden width, V the vocabular
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from repairgym.agents.attention import attention_by_sequence, depends_on_length
 from repairgym.errors import InputError, RepairGymError
 from repairgym.inference.verifiers.value import ValueHead
 from repairgym.rl.engine import batching
@@ -174,17 +175,13 @@ class Scorer(torch.nn.Module):
                     f"The token id {unknown[0]} is not among the model's {self._vocabulary}. "
                     "Use sequences that were made with this model's tokenizer."
                 )
-        alone = batching.depends_on_length(self.model.config)
+        alone = depends_on_length(self.model.config)
         budget = 1 if alone else self._settings.micro_batch_tokens_on(self._device.type)
         return micro_batches(groups, budget, packed=self.packs, whole_groups=whole_groups)
 
-    @contextmanager
-    def scoring(self) -> Iterator[None]:
+    def scoring(self) -> AbstractContextManager[None]:
         """Prepare the model for forward and backward passes. It cannot sample meanwhile."""
-        with ExitStack() as stack:
-            if self.packs:
-                stack.enter_context(batching.packed_attention(self.model.config))
-            yield
+        return attention_by_sequence(self.model) if self.packs else nullcontext()
 
     def forward(self, rows: Sequence[TokenRow], temperature: float) -> tuple[Tensor, Tensor | None]:
         """Return each trained token's log-probability and entropy, or the value head's output before it."""

@@ -33,7 +33,8 @@ class EngineSettings(LossSettings):
     """0 trains every weight."""
     lora_alpha: float = Field(default=32.0, gt=0)
     lora_targets: tuple[str, ...] = ()
-    """Names of the layers that get an adapter. By default every linear layer but the output."""
+    """Names of the layers that get an adapter. By default the linear layers, without the output, routers,
+    experts and towers."""
 
     learning_rate: float = Field(default=1e-6, gt=0)
     weight_decay: float = Field(default=0.0, ge=0)

@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
-from repairgym.datasets.exports.reading import read_export, read_siblings, read_step_pairs
+from repairgym.datasets.exports.files import read_export, read_siblings, read_step_pairs
 from repairgym.datasets.exports.selection import (
     Filters,
     conversation,
