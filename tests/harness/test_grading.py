@@ -220,11 +220,12 @@ def test_verdicts_are_cached_by_content_but_never_timeouts(toy_task, own_store, 
         grade(task, patch, **options)
         return len(runs)
 
-    assert runs_for(toy_task, toy_task.patch) == 1
+    # The first pass under given limits also runs the tests without a fix.
+    assert runs_for(toy_task, toy_task.patch) == 2
     assert runs_for(toy_task, f"Here it is:\n```diff\n{toy_task.patch}```") == 0
     assert grade(toy_task, toy_task.patch) == grade(toy_task, toy_task.patch, cache=False)
     assert runs_for(toy_task, toy_task.patch, cache=False) == 1
-    assert runs_for(toy_task, toy_task.patch, limits=Limits(memory_mb=999)) == 1
+    assert runs_for(toy_task, toy_task.patch, limits=Limits(memory_mb=999)) == 2
     assert runs_for(toy_task, diff({CALC: WRONG})) == 1
     another_fix = diff({CALC: BUGGY.replace("a - b", "b + a")})
     assert [runs_for(toy_task, another_fix) for _ in range(2)] == [2, 0]

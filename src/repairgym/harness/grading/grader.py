@@ -128,7 +128,7 @@ class Grader:
                 return self._grade(prepared, patch)
             return retrying_after_damage(lambda: self._grade(prepare(prepared.task, self.backend), patch))()
         except TaskNotWorking:
-            with suppress(BuildError):
+            with suppress(BuildError, InputError):
                 if isinstance(prepared, PreparedTask) and (dated := on_its_own_day(prepared, self.backend)):
                     return self.grade(dated, patch)
             raise
