@@ -32,10 +32,15 @@ MODELS = {
 
 
 class FixedBatchTrainer(trl.GRPOTrainer):
-    """TRL's whole training loop, with given episodes in place of sampled ones. Masked ones have no loss."""
+    """TRL's whole training loop, with given episodes in place of sampled ones. Masked ones have no loss.
 
-    def __init__(self, model, examples, folder, *, steps, micro_batch, device, masked=(), **arguments):
-        self.examples, self.masked = examples, masked
+    `old` has the episodes' sequences with the old policy's log-probabilities. By default that is the model.
+    """
+
+    def __init__(
+        self, model, examples, folder, *, steps, micro_batch, device, masked=(), old=None, **arguments
+    ):
+        self.examples, self.masked, self.old = examples, masked, old
         arguments = trl.GRPOConfig(
             output_dir=str(folder),
             max_steps=steps,
@@ -53,6 +58,9 @@ class FixedBatchTrainer(trl.GRPOTrainer):
         )
         prompts = datasets.Dataset.from_dict({"prompt": ["unused"] * len(examples)})
         super().__init__(model, _no_reward, arguments, train_dataset=prompts, processing_class=_tokenizer())
+        # TRL weighs by importance only with vLLM, which given episodes never reach.
+        self.use_vllm, self.vllm_importance_sampling_mode = True, "token_truncate"
+        self.vllm_importance_sampling_clip_max = EngineSettings().importance_cap
 
     def _send_telemetry(self):
         pass
@@ -62,7 +70,7 @@ class FixedBatchTrainer(trl.GRPOTrainer):
         starts = [sequence.loss_mask.index(1) for sequence in sequences]
         device = self.accelerator.device
 
-        def column(field, is_prompt=False):
+        def column(field, is_prompt=False, sequences=sequences):
             rows = [torch.tensor(field(sequence)) for sequence in sequences]
             rows = [row[:at] if is_prompt else row[at:] for row, at in zip(rows, starts, strict=True)]
             return pad_sequence(rows, True, padding_side="left" if is_prompt else "right").to(device)
@@ -73,9 +81,11 @@ class FixedBatchTrainer(trl.GRPOTrainer):
             "completion_ids": column(lambda x: x.ids),
             "completion_mask": column(lambda x: [1] * len(x.ids)),
             "tool_mask": column(lambda x: x.loss_mask),
-            "old_per_token_logps": column(lambda x: x.logprobs),
+            "sampling_per_token_logps": column(lambda x: x.logprobs),
             "advantages": torch.tensor([example.weight for example in self.examples], device=device),
         }
+        if self.old:
+            batch["old_per_token_logps"] = column(lambda x: x.logprobs, sequences=self.old)
         batch["tool_mask"][list(self.masked)] = 0
         if self.beta:
             ids, mask = (
@@ -103,7 +113,7 @@ def make_group(length, vocabulary):
     rng, eighth = random.Random(0), length // 8
     prompt = rng.choices(range(1, vocabulary), k=4 * eighth)
     mask = [0] * 4 * eighth + [1] * eighth + [0] * 2 * eighth + [1] * eighth
-    # About what a new model gives, so that some tokens are clipped and some are not.
+    # About what a new model gives, so that some importance weights are capped and some are not.
     logprobs = [-torch.tensor(vocabulary).log().item() * trained for trained in mask]
     group = []
     for at in range(GROUP):

@@ -62,7 +62,7 @@ def test_the_examples_are_valid(name, toy_task):
 
 def test_the_example_chains_its_stages(toy_task, tmp_path):
     stages = plan_stages(toy_task, "first", TrainConfig.load(EXAMPLES / "stages.toml"), tmp_path)
-    cold, trained = tmp_path / "cold-start/model", tmp_path / "grpo/model"
+    cold, trained = tmp_path / "cold-start/adapter", tmp_path / "grpo/adapter"
     assert [x.model for x in stages] == ["reference", "first", str(cold), f"hf:{trained}", "Qwen/Qwen3-1.7B"]
     assert (stages[1].data, stages[4].data) == (tmp_path / "demonstrations", tmp_path / "samples")
     assert [stage.config.max_context for stage in stages] == [16384] * 5
@@ -71,7 +71,7 @@ def test_the_example_chains_its_stages(toy_task, tmp_path):
 def test_the_example_of_rounds_hands_on_its_policy_and_its_value_model(toy_task, tmp_path):
     stages = plan_stages(toy_task, "first", TrainConfig.load(EXAMPLES / "self-improvement.toml"), tmp_path)
     search, policy, ppm = stages[-3:]
-    assert (search.model, policy.model) == (f"hf:{tmp_path}/policy-3/model", f"{tmp_path}/policy-3/model")
+    assert (search.model, policy.model) == (f"hf:{tmp_path}/policy-3/adapter", f"{tmp_path}/policy-3/adapter")
     assert search.config.verifier == f"value:{ppm.config.value_model}" == f"value:{tmp_path}/ppm-3/value"
     assert policy.data == ppm.data == tmp_path / "search-4"
 

@@ -3,8 +3,9 @@ import itertools
 import pytest
 from agents.tiny_model import CHATML, sampled_ids, tiny_model, tiny_tokenizer
 
-from repairgym import Trajectory, load_run
+from repairgym import RepairGymError, Trajectory, load_run
 from repairgym.rl.config import TrainConfig
+from repairgym.rl.engine.core import Engine
 from repairgym.rl.grpo import group_examples, has_signal
 from repairgym.rl.losses import Example
 from repairgym.trajectory import TokenSequence
@@ -94,3 +95,13 @@ def test_what_was_sampled_is_trained_whatever_the_model_s_habits(train, tmp_path
     assert any(tokenizer.encode(tokenizer.decode(ids)) != ids for ids in replies)
     assert row.trained_tokens == row.sampled_tokens == sum(map(len, replies))
     assert row.logprob_gap < 1e-4
+
+
+def test_a_steps_episodes_are_saved_although_its_update_fails(train, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise RepairGymError("no update")
+
+    monkeypatch.setattr(Engine, "update", fail)
+    with pytest.raises(RepairGymError, match="no update"):
+        train(steps=1)
+    assert len(load_run(tmp_path / "out/rollouts/step-000001")) > 1

@@ -46,7 +46,7 @@ def test_stages_run_in_turn_and_resume(train, toy_task, player, stages, tmp_path
     assert [(row["stage"], row["step"]) for row in logged(out)] == expected
     assert [(row.stage, row.step) for row in result.metrics] == expected
     assert load_run(out / "rl/rollouts/step-000001")[0].policy == f"hf:{out}/cold/model"
-    assert {episode.policy for episode in load_run(out / "samples")} == {f"hf:{out}/rl/model"}
+    assert {episode.policy for episode in load_run(out / "samples")} == {f"hf:{out}/rl/adapter"}
     taught = [replies(episode) for episode in load_run(out / "samples") if episode.resolved]
     before, after = (load_run(out / f"small/held-out/step-{step:06}")[0] for step in (0, 40))
     assert replies(before) not in taught
@@ -179,3 +179,24 @@ def test_errors_in_a_rollout_stage_count_and_nothing_but_errors_stops_the_run(tr
     with pytest.raises(RepairGymError, match=r"Every episode of the stage played failed.*server is down"):
         train(twin(toy_task, "down"), "down", stages=stages)
     assert not (tmp_path / "down/sft").exists()
+
+
+def test_a_stage_gets_the_adapter_if_it_can_train_it_and_keeps_what_it_began_with(
+    train, toy_task, player, demonstration, tmp_path, monkeypatch
+):
+    ranks = {"full": 0, "first": 2, "same": 2, "wider": 4, "whole": 0}
+    stages = [{"name": x, "method": "sft", "data": demonstration, "lora_rank": ranks[x]} for x in ranks]
+
+    def starts(out):
+        planned = plan_stages(toy_task, player, TrainConfig(stages=stages), tmp_path / out)
+        return [stage.model.removeprefix(f"{tmp_path / out}/") for stage in planned[1:]]
+
+    assert starts("out") == ["full/model", "first/adapter", "same/model", "wider/adapter"]
+    train(stages=stages[:2], steps=1)
+    shutil.move(tmp_path / "out", tmp_path / "moved")
+    assert train(out="moved", stages=stages[:3], steps=1).metrics[-1].stage == "same"
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("repairgym.rl.plan._adapter_settings", lambda _: None)
+        train(out="old", stages=stages[:3], steps=1)
+    assert starts("old")[1] == "first/model"
+    assert train(out="old", stages=[*stages[:2], stages[2] | {"steps": 2}], steps=1).metrics[-1].step == 2

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from repairgym.trajectory import Message
 
 VALUE_HEAD = "repairgym-value.safetensors"
 """The file that makes a model's folder a value model's."""
+MERGED = "repairgym-merged.txt"
+"""The file that marks a model whose float32 weights hold a merged adapter."""
 
 _GIVE_A_MODEL = (
     "Give a causal language model's name on the Hugging Face hub, such as "
@@ -39,7 +41,10 @@ def load_model(name: str, dtype: str | None) -> tuple[Any, Any]:
 
 
 def merged(model: Any) -> Any:
-    """Merge an adapter into its base model's weights in place, and return that model."""
+    """Merge an adapter into its base model's weights in place, and return that model.
+
+    The adapted layers become float32, since most of a small update lies below bfloat16's resolution.
+    """
     import torch
 
     ends = head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
@@ -47,11 +52,26 @@ def merged(model: Any) -> Any:
         # Merging into a tied weight would change the other layer too.
         getattr(head, "base_layer", head).weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    for layer in model.modules():
+        if hasattr(layer, "base_layer"):
+            layer.float()
     return model.merge_and_unload()
 
 
-def read_model(name: str, dtype: Any) -> tuple[Any, Any]:
-    """Load a model and its tokenizer into host memory. An adapter gives a trainable peft model."""
+def round_stochastically(weight: Any, generator: Any) -> Any:
+    """Round float32 to bfloat16, up or down at random, so that a change below the resolution counts."""
+    import torch
+
+    bits = weight.detach().contiguous().view(torch.int32)
+    bits = bits + torch.randint(1 << 16, bits.shape, generator=generator, dtype=torch.int32)
+    return (bits & -(1 << 16)).view(torch.float32).bfloat16()
+
+
+def read_model(name: str, dtype: Any, *, merge: bool = False) -> tuple[Any, Any]:
+    """Load a model and its tokenizer into host memory. An adapter gives a trainable peft model.
+
+    With `merge` it is merged in. Where merged weights must be bfloat16, they are rounded stochastically.
+    """
     with loading(name), without_progress_bars():
         name = os.path.expanduser(name)
         tokenizer, base = _read_tokenizer(name), base_model_name(name)
@@ -60,11 +80,28 @@ def read_model(name: str, dtype: Any) -> tuple[Any, Any]:
         from transformers import AutoModelForCausalLM
 
         model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        dtypes = {key: weight.dtype for key, weight in model.named_parameters(remove_duplicate=False)}
+        if dtype == "bfloat16" and Path(source, MERGED).exists():
+            exact = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+            _set_rounded(model, exact, dtypes)
         if base != name:
             import peft
 
             model = peft.PeftModel.from_pretrained(model, name, is_trainable=True, torch_device="cpu")
+            if merge:
+                model = merged(model)
+                _set_rounded(model, model, dtypes)
     return model, tokenizer
+
+
+def _set_rounded(model: Any, exact: Any, dtypes: Mapping[str, Any]) -> None:
+    """Give `model` the weights of `exact` in these dtypes. Every process draws the same roundings."""
+    import torch
+
+    generator = torch.Generator().manual_seed(0)
+    for (key, weight), given in zip(model.named_parameters(), exact.parameters(), strict=True):
+        if given.dtype != dtypes[key]:
+            weight.data = round_stochastically(given, generator)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -89,7 +126,12 @@ def context_of(model_config: Any, max_context: int) -> int:
 def base_model_name(name: str) -> str:
     """Return the base model of an adapter's folder. Any other name is its own base."""
     file = Path(name, "adapter_config.json")
-    return str(json.loads(file.read_bytes())["base_model_name_or_path"]) if file.exists() else name
+    if not file.exists():
+        return name
+    base = Path(recorded := str(json.loads(file.read_bytes())["base_model_name_or_path"]))
+    # In a run that was moved, the base may be an earlier stage's model.
+    moved = file.resolve().parent.parent.parent.joinpath(*base.parts[-2:])
+    return str(moved) if base.is_absolute() and not base.exists() and moved.is_dir() else recorded
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from repairgym.datasets.tasks import TaskList
 from repairgym.errors import RepairGymError
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
-from repairgym.rl.engine.scoring import TOLERANCE, logprobs
+from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.transcripts import Transcriber
 from repairgym.rl.weights import AdapterServer, ModelCopy, NodePolicy, Weights, adapter_path
@@ -200,7 +200,7 @@ class BackgroundCollector:
     def verify(self, played: Round, oldest: int) -> None:
         played.screen(oldest, self._config.trust_logs)
         if played.weights and self._config.spot_check:
-            model, tolerance = self._copy.load_weights(played.weights), TOLERANCE[self._engine.dtype]
+            model, tolerance = self._copy.load_weights(played.weights), self._engine.tolerance
             SpotCheck(played, model, self._copy.tokenizer, tolerance).run(self._config.spot_check)
 
     def close(self) -> None:

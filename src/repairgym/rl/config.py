@@ -23,6 +23,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "deepswe": {"reward": {"resolved": 1.0}},
     "grpo": _GRPO,
     "swe-rl": _GRPO | {"env": "repairgym/Patch-v0", "reward": {"similarity": 1.0}},
+    "gspo": _GRPO | {"objective": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "kl_coef": 0.0},
+    "cispo": _GRPO | {"objective": "cispo", "kl_coef": 0.0, "normalization": "token"},
     "intellect-2": _GRPO
     | {
         "max_ratio": 4.0,
@@ -49,6 +51,7 @@ MAY_CHANGE = (
     *OPERATIONAL,
     *("steps", "epochs", "micro_batch_tokens", "gradient_checkpointing", "parallelism", "spot_check"),
     *("save_every", "save_episodes", "held_out_every", "patience", "trust_logs", "served_model"),
+    "logprob_tolerance",
 )
 """Settings in which a resumed run may differ."""
 
@@ -110,7 +113,7 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     """The settings of `train`. A preset and the method change defaults, never a setting that is given."""
 
     method: Literal["grpo", "sft", "judge", "dpo", "direct-advantage", "oreo", "ppm"] = "grpo"
-    preset: Literal["deepswe", "grpo", "swe-rl", "intellect-2"] | None = None
+    preset: Literal["deepswe", "grpo", "swe-rl", "gspo", "cispo", "intellect-2"] | None = None
     steps: int | None = Field(default=None, ge=1)
     """The total, earlier calls' steps included. By default 100 for GRPO; `epochs` decides otherwise."""
     warmup_steps: int = Field(default=0, ge=0)

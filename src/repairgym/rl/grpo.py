@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +14,7 @@ from repairgym.datasets.tasks import TaskList
 from repairgym.harness.grading.rewards import DEFAULT_WEIGHTS, TEST_TERMS
 from repairgym.rl.collection import RolloutCollector
 from repairgym.rl.config import TrainConfig
-from repairgym.rl.engine.core import Engine
+from repairgym.rl.engine.core import Engine, OldPolicy
 from repairgym.rl.losses import Example, PolicyLoss, group_advantages, is_flat
 from repairgym.rl.metrics import StepResult, summarize, summarize_updates, timed
 from repairgym.trajectory import Trajectory
@@ -46,8 +46,12 @@ def grpo_steps(
     steps: range,
     state: Any,
     max_context: int,
+    keep: Callable[[int, Sequence[Trajectory]], object],
 ) -> Iterator[StepResult]:
-    """Take these steps of GRPO. Step n trains version n − 1 of the weights into version n."""
+    """Take these steps of GRPO. Step n trains version n − 1 of the weights into version n.
+
+    `keep` gets each step's episodes before its update, so that they outlast one that fails.
+    """
     curriculum = Curriculum({x.instance_id: x.resolve_rate for x in tasks}, config.seed, config.resolve_rates)
     if state:
         curriculum.restore(state)
@@ -64,14 +68,16 @@ def grpo_steps(
                 job = partial(collect, ahead, collector, tasks, curriculum, config)
                 pending.append(collector.submit(job))
             batch = collector.wait(pending.popleft())
+        keep(step, batch.episodes)
 
         groups = batch.groups[engine.processes.rank :: engine.processes.count]
         versions = [episode.policy_version for episode in batch.episodes if episode.reward is not None]
         staleness = step - 1 - min(versions, default=step - 1)
         rate = config.learning_rate_at(step, steps[-1])
+        old: OldPolicy = {}
         with timed(seconds, "update"):
             passes = [
-                engine.update(groups, loss, learning_rate=rate, fresh=staleness == number == 0)
+                engine.update(groups, loss, learning_rate=rate, fresh=staleness == number == 0, old=old)
                 for number in range(config.updates_per_step)
             ]
 

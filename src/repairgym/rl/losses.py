@@ -15,6 +15,7 @@ from repairgym.trajectory import TokenSequence
 _SAME_REWARD = 1e-9
 # Beyond e^30 a ratio is clipped or ruinous anyway, and an infinite one would turn a clipped 0 into NaN.
 _MAX_LOG_RATIO = 30.0
+_DEFAULT_MAX_RATIO = 4.0
 
 
 def is_flat(rewards_G: Tensor) -> bool:
@@ -32,23 +33,27 @@ def group_advantages(rewards_G: Tensor, kind: Advantage) -> Tensor:
 
 
 def clipped_loss(
-    logprobs_N: Tensor,
-    sampled_logprobs_N: Tensor,
-    advantages_N: Tensor,
-    *,
-    clip_low: float,
-    clip_high: float,
-    max_ratio: float | None = None,
+    log_ratios_N: Tensor, advantages_N: Tensor, *, clip_low: float, clip_high: float, max_ratio: float
 ) -> tuple[Tensor, Tensor]:
-    """For each token, −min(min(ρ, max)A, clip(ρ, 1 − low, 1 + high)A), and whether a bound acted.
-
-    ρ is the token's probability now over its probability when sampled.
-    """
-    ratio_N = torch.exp((logprobs_N - sampled_logprobs_N).clamp(max=_MAX_LOG_RATIO))
-    bounded_N = ratio_N if max_ratio is None else ratio_N.clamp(max=max_ratio)
+    """For each token, −min(min(ρ, max)A, clip(ρ, 1 − low, 1 + high)A), and whether a bound acted."""
+    ratio_N = torch.exp(log_ratios_N.clamp(max=_MAX_LOG_RATIO))
+    bounded_N = ratio_N.clamp(max=max_ratio)
     clipped_N = ratio_N.clamp(1 - clip_low, 1 + clip_high)
     gain_N = torch.minimum(bounded_N * advantages_N, clipped_N * advantages_N)
     return -gain_N, gain_N != ratio_N * advantages_N
+
+
+def cispo_loss(
+    logprobs_N: Tensor, log_ratios_N: Tensor, advantages_N: Tensor, max_ratio: float
+) -> tuple[Tensor, Tensor]:
+    """For each token, −min(ρ, max)A ln π with no gradient through ρ, and whether the bound acted."""
+    ratio_N = log_ratios_N.detach().exp()
+    return -ratio_N.clamp(max=max_ratio) * advantages_N * logprobs_N, ratio_N > max_ratio
+
+
+def sequence_means(values_N: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Replace each token's value by the mean over its sequence."""
+    return torch.cat([part.mean().expand_as(part) for part in torch.split(values_N, list(lengths))])
 
 
 def kl_divergence(logprobs_N: Tensor, reference_logprobs_N: Tensor) -> Tensor:
@@ -80,6 +85,8 @@ class Scored:
 
     logprobs_N: Tensor
     """Under the present weights. Only this tensor has a gradient. A value model's outputs go here too."""
+    old_logprobs_N: Tensor
+    """As the trainer computed them before the first update on these episodes."""
     sampled_logprobs_N: Tensor
     reference_logprobs_N: Tensor | None
     weights_N: Tensor
@@ -126,7 +133,11 @@ class Loss:
 
 
 class PolicyLoss(Loss):
-    """GRPO, DeepSWE or INTELLECT-2, by its settings. `max_length` serves the constant normalization."""
+    """GRPO or one of its variants, by its settings. `max_length` serves the constant normalization.
+
+    The ratio ρ is against the old policy, so rounding in the sampler is never clipped as if it were learning.
+    A capped importance weight corrects for that rounding, and for the age of the sampler's weights.
+    """
 
     is_on_policy = True
 
@@ -140,15 +151,20 @@ class PolicyLoss(Loss):
 
     def __call__(self, scored: Scored, totals: Totals) -> tuple[Tensor, dict[str, Tensor]]:
         settings = self._settings
-        losses_N, clipped_N = clipped_loss(
-            scored.logprobs_N,
-            scored.sampled_logprobs_N,
-            scored.weights_N,
-            clip_low=settings.clip_low,
-            clip_high=settings.clip_high,
-            max_ratio=settings.max_ratio,
+        log_ratios_N, most = (
+            scored.logprobs_N - scored.old_logprobs_N,
+            settings.max_ratio or _DEFAULT_MAX_RATIO,
         )
-        measures = {"clip_share": clipped_N}
+        if settings.objective == "gspo":
+            log_ratios_N = sequence_means(log_ratios_N, scored.lengths)
+        if settings.objective == "cispo":
+            losses_N, clipped_N = cispo_loss(scored.logprobs_N, log_ratios_N, scored.weights_N, most)
+        else:
+            bounds = {"clip_low": settings.clip_low, "clip_high": settings.clip_high, "max_ratio": most}
+            losses_N, clipped_N = clipped_loss(log_ratios_N, scored.weights_N, **bounds)
+        importance_N = (scored.old_logprobs_N - scored.sampled_logprobs_N).exp()
+        losses_N = losses_N * importance_N.clamp(max=settings.importance_cap)
+        measures = {"clip_share": clipped_N, "capped_share": importance_N > settings.importance_cap}
         if scored.reference_logprobs_N is not None:
             measures["kl"] = kl_divergence(scored.logprobs_N, scored.reference_logprobs_N)
             losses_N = losses_N + settings.kl_coef * measures["kl"]

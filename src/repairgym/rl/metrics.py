@@ -38,6 +38,8 @@ class StepMetrics(BaseModel):
     entropy: float | None = None
     kl: float | None = None
     clip_share: float | None = None
+    capped_share: float | None = None
+    """The share of trained tokens whose importance weight met `importance_cap`."""
     accuracy: float | None = None
     """The share of pairs whose better side was ahead before the update."""
     value_loss: float | None = None
@@ -181,7 +183,7 @@ def summarize_updates(passes: Sequence[Any]) -> dict[str, Any]:
     first = passes[0]
     means = {
         name: None if getattr(first, name) is None else fmean(getattr(each, name) for each in passes)
-        for name in ("loss", "grad_norm", "entropy", "kl", "clip_share")
+        for name in ("loss", "grad_norm", "entropy", "kl", "clip_share", "capped_share")
     }
     if first.accuracy is not None:
         means["accuracy"] = first.accuracy

@@ -14,6 +14,7 @@ from typing import Any
 from repairgym.agents.config import RolloutConfig
 from repairgym.agents.loop import make_env
 from repairgym.datasets.exports.selection import Benchmarks
+from repairgym.datasets.runs import read_manifest
 from repairgym.datasets.tasks import TaskList, blank_statements, load_tasks, with_statements
 from repairgym.errors import InputError
 from repairgym.files import content_key
@@ -184,6 +185,10 @@ def _in_order(stages: Sequence[Mapping[str, Any]]) -> Iterator[tuple[int, int, M
             yield from ((number, round_number, stage) for number, stage in block)
 
 
+def _adapter_settings(config: TrainConfig) -> tuple[object, ...] | None:
+    return (config.lora_rank, config.lora_alpha, config.lora_targets) if config.lora_rank else None
+
+
 class _Planner:
     """Plans stages one by one. Each starts from the latest policy, episodes and verifier before it."""
 
@@ -193,6 +198,8 @@ class _Planner:
         # Tasks may be given as an iterator, and several stages read them.
         self._tasks = data if isinstance(data, str | os.PathLike) else load_tasks(data)
         self._out, self._policy = out, model
+        self._adapted: tuple[object, ...] | None = None
+        """The adapter settings of the stage that made `_policy`, if it has an adapter."""
         self._played: Stage | None = None
         self._verifier: str | None = None
         self._trained_by: dict[str, str] = {}
@@ -209,9 +216,24 @@ class _Planner:
             self._rollout(name, own, round_number) if is_rollout else self._training(name, own)
         )
 
+    def _latest_policy(self, name: str, config: TrainConfig | None = None) -> str:
+        """Name the latest policy for the stage `name`: its adapter, wherever that stage can take it."""
+        if not self._adapted or (config and _adapter_settings(config) not in (None, self._adapted)):
+            return self._policy
+        began = (read_manifest(self._out / name) or {}).get("config", {})
+        merged = Path(self._policy)
+        # Earlier releases handed on the merged model, and a stage must resume with what it began with.
+        if (
+            Path(str(began.get("model") or began.get("policy")).removeprefix("hf:")).parts[-2:]
+            == merged.parts[-2:]
+        ):
+            return self._policy
+        return str(merged.with_name("adapter"))
+
     def _rollout(self, name: str, own: dict[str, Any], round_number: int) -> Stage:
         del own["method"]
-        policy, tasks = str(own.pop("policy", f"hf:{self._policy}")), load_tasks(own.pop("data", self._tasks))
+        policy = str(own.pop("policy", f"hf:{self._latest_policy(name)}"))
+        tasks = load_tasks(own.pop("data", self._tasks))
         shared = TrainConfig.load(self._shared)
         defaults: dict[str, Any] = {"samples": 1 if policy == "reference" else shared.group_size}
         if own.get("search"):
@@ -240,7 +262,7 @@ class _Planner:
         earlier, is_judge = self._trained_by.get(config.method), config.traits.result is ModelKind.JUDGE
         if earlier and config.trains_value_model and "value_model" not in own:
             config = TrainConfig.load(config, value_model=earlier)
-        model = model_name(start or (earlier if earlier and is_judge else self._policy))
+        model = model_name(start or (earlier if earlier and is_judge else self._latest_policy(name, config)))
 
         if config.traits.is_online or data is not None:
             data = self._tasks if data is None else data
@@ -256,7 +278,7 @@ class _Planner:
 
         folder = self._out / name
         if config.trains_policy:
-            self._policy = str(folder / "model")
+            self._policy, self._adapted = str(folder / "model"), _adapter_settings(config)
         if config.trains_value_model:
             self._trained_by[config.method] = str(folder / "value")
             self._verifier = f"value:{folder / 'value'}"

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -119,7 +120,6 @@ class Trainer:
             self._report(self._record(0, {"loss": None, "held_out": self._evaluate(0)}))
         idle = 0
         for step in steps:
-            self._keep_episodes("rollouts", step.number, step.episodes, self._plan.data)
             self._stop_if_all_failed(step)
             if self._plan.held_out and (step.number % config.held_out_every == 0 or step.number == last):
                 step.measured["held_out"] = self._evaluate(step.number)
@@ -145,8 +145,10 @@ class Trainer:
         if isinstance(data, TaskList):
             assert config.steps
             steps, context = range(first, config.steps + 1), self._learners[0].max_length
-            resumed = self._progress.state
-            return grpo_steps(engine, self._collector, data, config, steps, resumed, context), config.steps
+            resumed, keep = self._progress.state, partial(self._keep_episodes, "rollouts", tasks=data)
+            return grpo_steps(
+                engine, self._collector, data, config, steps, resumed, context, keep
+            ), config.steps
         groups, update = prepare(data, self._learners, config)
         last = config.steps or config.epochs * steps_per_epoch(len(groups), config)
         return offline_steps(groups, update, config, range(first, last + 1), engine.processes), last
@@ -174,9 +176,9 @@ class Trainer:
         if self._is_main and self._on_result:
             self._on_result(row)
 
-    def _keep_episodes(self, kind: str, step: int, episodes: Sequence[Trajectory], source: object) -> None:
-        if self._is_main and self._config.save_episodes and episodes and isinstance(source, TaskList):
-            tasks = source.only(dict.fromkeys(episode.instance_id for episode in episodes))
+    def _keep_episodes(self, kind: str, step: int, episodes: Sequence[Trajectory], tasks: TaskList) -> None:
+        if self._is_main and self._config.save_episodes and episodes:
+            tasks = tasks.only(dict.fromkeys(episode.instance_id for episode in episodes))
             settings = self._config.for_episodes().describe()
             if kind == "held-out":
                 settings["temperature"] = self._config.held_out_temperature

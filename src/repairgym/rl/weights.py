@@ -16,7 +16,7 @@ import torch
 
 from repairgym.agents.config import EpisodeConfig, public_url
 from repairgym.agents.hf import HFPolicy
-from repairgym.agents.models import ChatEncoder
+from repairgym.agents.models import ChatEncoder, base_model_name
 from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.agents.vllm import ModelNotServed, VLLMPolicy
 from repairgym.errors import InputError, RepairGymError, SetupError
@@ -128,7 +128,9 @@ class AdapterServer:
 
     def __init__(self, folder: Path, model: str, tokenizer: Any, config: TrainConfig) -> None:
         self._folder, self._model, self._url = folder, model, public_url(config.base_url or "")
-        self._connect = partial(VLLMPolicy, config.served_model or model, tokenizer=tokenizer)
+        self._connect = partial(
+            VLLMPolicy, config.served_model or base_model_name(model), tokenizer=tokenizer
+        )
         try:
             self._client = self._connect(config.for_episodes())
         except ModelNotServed as error:

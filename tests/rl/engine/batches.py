@@ -68,8 +68,9 @@ def plain_gradients(model, groups):
     for example in examples:
         for sequence in example.sequences:
             sampled = torch.tensor(sequence.logprobs)[torch.tensor(sequence.loss_mask).bool()]
-            ratio = (plain_logprobs(model, sequence) - sampled.to(model.device)).exp()
-            total -= torch.minimum(ratio * example.weight, ratio.clamp(0.8, 1.28) * example.weight).sum()
+            now = plain_logprobs(model, sequence)
+            importance = (now.detach() - sampled.to(model.device)).exp().clamp(max=2)
+            total -= (importance * (now - now.detach()).exp() * example.weight).sum()
     total = total / (len(examples) * 40)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     return total.item(), torch.autograd.grad(total, weights, materialize_grads=True)

@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
 
 
 def load(folder, **settings):
-    return Engine.load(str(folder), EngineSettings(learning_rate=1e-2, **settings), "cpu")
+    return Engine.load(str(folder), EngineSettings(**{"learning_rate": 1e-2} | settings), "cpu")
 
 
 def assert_equal(ours, theirs):
@@ -273,3 +273,48 @@ def test_bad_input_names_the_cause(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     with pytest.raises(InputError, match='parallelism = "fsdp"'):
         Processes()
+
+
+def test_only_learning_is_clipped_and_never_the_samplers_rounding(groups):
+    engine, old = make_engine(learning_rate=0.05), {}
+    first, second = (engine.update(groups, policy_loss(), old=old) for _ in range(2))
+    assert first.logprob_gap > 0.1
+    assert first.clip_share == 0 < second.clip_share
+    assert first.capped_share == second.capped_share
+
+
+def test_the_tolerance_can_be_set(groups):
+    with pytest.raises(RepairGymError, match=r"`logprob_tolerance` is 0\.001"):
+        make_engine().update(groups, policy_loss(), fresh=True)
+    assert make_engine(logprob_tolerance=5).update(groups, policy_loss(), fresh=True).updated
+
+
+def test_a_small_update_in_bfloat16_outlasts_the_export_and_further_training(groups, tmp_path):
+    tiny_model().bfloat16().save_pretrained(base := save_tiny_model(tmp_path / "base"))
+    engine = load(base, dtype="bfloat16", learning_rate=1e-5, **LORA)
+    for _ in range(3):
+        engine.update(groups, policy_loss())
+    engine.export(tmp_path / "model")
+    engine.export_adapter(tmp_path / "adapter")
+
+    def gain(model):
+        return torch.cat(logprobs(model.float(), sequences_of(groups)))
+
+    before = gain(AutoModelForCausalLM.from_pretrained(base))
+    trained = gain(engine.sampling_model()) - before
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    assert saved.dtype == torch.float32
+    assert (gain(saved) - before - trained).norm() < 0.01 * trained.norm()
+
+    def change(model):
+        pairs = zip(model.parameters(), AutoModelForCausalLM.from_pretrained(base).parameters(), strict=True)
+        return torch.cat([(after.float() - before.float()).flatten() for after, before in pairs])
+
+    def share_kept(model):
+        return (change(model) @ change(saved) / change(saved).norm() ** 2).item()
+
+    assert share_kept(AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype="bfloat16")) < 0.5
+    for name in ("model", "adapter"):
+        model = load(tmp_path / name, dtype="bfloat16").sampling_model()
+        assert {(x.dtype, x.requires_grad) for x in model.parameters()} == {(torch.bfloat16, True)}
+        assert share_kept(model) == pytest.approx(1, abs=0.25)

@@ -1,5 +1,6 @@
 """Holds a model in training. Under several processes, each calls every method, with its own data."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repairgym.agents.models import merged, without_progress_bars
+from repairgym.agents.models import MERGED, merged, without_progress_bars
 from repairgym.errors import InputError, SetupError
 from repairgym.inference.verifiers.value import Output, ValueHead
 from repairgym.rl.engine import parameters, processes
@@ -18,10 +19,13 @@ from repairgym.rl.engine.batching import FILLER, TokenRow, rows_of, trained_toke
 from repairgym.rl.engine.loading import has_adapter, read_model, value_head_for, with_adapter
 from repairgym.rl.engine.parameters import Parameters
 from repairgym.rl.engine.processes import Processes
-from repairgym.rl.engine.scoring import Scorer, by_sequence, check_agreement, sequence_rows
+from repairgym.rl.engine.scoring import TOLERANCE, Scorer, by_sequence, check_agreement, sequence_rows
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.losses import Example, Loss, Scored, Totals
 from repairgym.trajectory import TokenSequence
+
+OldPolicy = dict[tuple[int, int, int], Tensor]
+"""Each sequence's log-probabilities before the first update on some groups, by its place among them."""
 
 
 class UpdateStats(NamedTuple):
@@ -33,6 +37,7 @@ class UpdateStats(NamedTuple):
     entropy: float | None = None
     kl: float | None = None
     clip_share: float | None = None
+    capped_share: float | None = None
     logprob_gap: float | None = None
     """The mean distance between the sampler's log-probabilities and the trainer's."""
     trained_tokens: int = 0
@@ -60,6 +65,7 @@ class Engine:
             model.get_output_embeddings().requires_grad_(False)
         self.tokenizer, self.processes = tokenizer, Processes(device)
         self.dtype: torch.dtype = model.dtype
+        self.tolerance = settings.logprob_tolerance or TOLERANCE[self.dtype]
         self._settings, self._model = settings, with_adapter(model, settings)
         self.is_lora = has_adapter(self._model)
         frozen = parameters.fingerprint(x for x in self._model.parameters() if not x.requires_grad)
@@ -95,10 +101,12 @@ class Engine:
         *,
         learning_rate: float | None = None,
         fresh: bool = False,
+        old: OldPolicy | None = None,
     ) -> UpdateStats:
         """Take one optimizer step on the groups of all processes, unless none gives a gradient.
 
         `fresh` says that the present weights sampled them. The sampler's log-probabilities must then agree.
+        Several updates on the same groups share one `old`, which the first of them fills.
         """
         examples = [example for group in groups for example in group]
         rows = [
@@ -111,11 +119,13 @@ class Engine:
         if not batch_count:
             return UpdateStats()
         try:
-            sums, counts = self._accumulate(groups, batches, loss, Totals(episodes, tokens))
+            sums, counts = self._accumulate(
+                groups, batches, loss, Totals(episodes, tokens), {} if old is None else old
+            )
             count, computed, total = int(sums.pop("count")), int(sums.pop("computed")), sums.pop("loss")
             means = {name: value / counts[name] for name, value in sums.items()}
             if fresh and loss.is_on_policy:
-                check_agreement(means["logprob_gap"], self.dtype)
+                check_agreement(means["logprob_gap"], self.tolerance)
             norm = self._parameters.step(
                 self._settings.learning_rate if learning_rate is None else learning_rate
             )
@@ -129,7 +139,12 @@ class Engine:
         return UpdateStats(True, total, norm, **means, trained_tokens=count, computed_tokens=computed)
 
     def _accumulate(
-        self, groups: Sequence[Sequence[Example]], batches: list[list[TokenRow]], loss: Loss, totals: Totals
+        self,
+        groups: Sequence[Sequence[Example]],
+        batches: list[list[TokenRow]],
+        loss: Loss,
+        totals: Totals,
+        old: OldPolicy,
     ) -> tuple[dict[str, float], dict[str, float]]:
         """Accumulate this process's gradients. Return each measure's sum and count over all processes."""
         references: Sequence[Tensor | None] = [None] * len(batches)
@@ -142,7 +157,7 @@ class Engine:
         with self._passes(len(batches)) as fillers, torch.enable_grad():
             for rows, reference_N in zip(batches, references, strict=True):
                 logprobs_N, entropy_N = self._scorer(rows, loss.temperature)
-                scored = _scored(groups, rows, logprobs_N, reference_N)
+                scored = _scored(groups, rows, logprobs_N, reference_N, old)
                 part, measures = loss(scored, totals)
                 torch.autograd.backward(part * scale)
                 measures |= {"loss": part} if entropy_N is None else {"loss": part, "entropy": entropy_N}
@@ -207,6 +222,8 @@ class Engine:
         if self.is_lora and self.processes.is_main:
             model = merged(model)
         self._write(model, folder)
+        if self.is_lora and self.dtype != torch.float32:
+            parameters.write_once(folder, lambda: _mark_as_float32(model.config, folder), self.processes)
         if self._output:
             weight_1H, bias_1 = (
                 processes.whole(self._scorer.value_head[x]).cpu() for x in ("weight", "bias")
@@ -238,6 +255,17 @@ class Engine:
         )
 
 
+def _mark_as_float32(config: Any, folder: Path) -> None:
+    """Have a merged model load in float32, although the layers without an adapter are stored in less."""
+    config = copy.deepcopy(config)
+    config.dtype = config.get_text_config().dtype = torch.float32
+    config.save_pretrained(folder)
+    (folder / MERGED).write_text(
+        "An adapter is merged into these weights. Load them in float32, or much of it is rounded away.\n"
+        "For half precision, serve the base model with the run's `adapter` folder.\n"
+    )
+
+
 def _added(parts: Sequence[Counter[str]]) -> dict[str, float]:
     return {name: sum(part[name] for part in parts) for name in set().union(*parts)}
 
@@ -247,6 +275,7 @@ def _scored(
     rows: Sequence[TokenRow],
     logprobs_N: Tensor,
     reference_N: Tensor | None,
+    old: OldPolicy,
 ) -> Scored:
     lengths = [len(row.targets) for row in rows]
     sampled = np.concatenate([row.sampled_logprobs for row in rows])
@@ -254,4 +283,8 @@ def _scored(
     columns = torch.from_numpy(np.vstack([sampled, by_row.repeat(lengths, axis=1)])).to(logprobs_N.device)
     sampled_N, weights_N, episode_tokens_N = columns
     places = [row.place for row in rows]
-    return Scored(logprobs_N, sampled_N, reference_N, weights_N, episode_tokens_N, lengths, places, groups)
+    present = torch.split(logprobs_N.detach(), lengths)
+    old_N = torch.cat([old.setdefault(place, own) for place, own in zip(places, present, strict=True)])
+    return Scored(
+        logprobs_N, old_N, sampled_N, reference_N, weights_N, episode_tokens_N, lengths, places, groups
+    )

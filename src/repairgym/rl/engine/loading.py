@@ -38,11 +38,10 @@ def load_model(
 
 def read_model(name: str, settings: EngineSettings, device_type: str) -> tuple[Any, Any]:
     """Read a model into host memory. Unless `lora_rank` is set, an adapter is merged into its base."""
-    model, tokenizer = models.read_model(name, settings.dtype_on(device_type))
+    model, tokenizer = models.read_model(name, settings.dtype_on(device_type), merge=not settings.lora_rank)
     if not has_adapter(model):
-        return model, tokenizer
-    if not settings.lora_rank:
-        return models.merged(model).requires_grad_(True), tokenizer
+        is_merged = models.base_model_name(name) != name
+        return model.requires_grad_(True) if is_merged else model, tokenizer
     if (rank := getattr(model.active_peft_config, "r", 0)) != settings.lora_rank:
         raise InputError(
             f"{name} is an adapter of rank {rank}, but `lora_rank` is {settings.lora_rank}. "

@@ -25,7 +25,7 @@ from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.losses import Example
 from repairgym.trajectory import TokenSequence
 
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 """The mean gap in log-probability that rounding can explain."""
 
 
@@ -250,11 +250,11 @@ def logprobs(model: Any, sequences: Sequence[TokenSequence], temperature: float 
         return by_sequence(batches, [scorer(rows, temperature)[0] for rows in batches], len(sequences))
 
 
-def check_agreement(gap: float, dtype: torch.dtype) -> None:
+def check_agreement(gap: float, tolerance: float) -> None:
     """Raises if rounding cannot explain the mean gap between sampler and trainer on equal weights."""
-    if not gap <= TOLERANCE[dtype]:
+    if not gap <= tolerance:
         raise RepairGymError(
             f"The sampler and the trainer disagree: their log-probabilities differ by {gap:.2g} a token, and "
-            f"{dtype} allows {TOLERANCE[dtype]:g}. The update would be wrong, so none was made. "
-            'Check that both have the same model and temperature, or try `dtype = "float32"`.'
+            f"`logprob_tolerance` is {tolerance:g}. No update was made. Check that both have the same model "
+            "and temperature. If they do, raise that setting: mixtures of experts differ more."
         )

@@ -13,10 +13,14 @@ class LossSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     advantage: Advantage = "leave-one-out"
+    objective: Literal["clip", "gspo", "cispo"] = "clip"
+    """Clip each token's ratio (PPO, GRPO), clip each sequence's (GSPO), or clip only its weight (CISPO)."""
     clip_low: float = Field(default=0.2, gt=0, lt=1)
     clip_high: float = Field(default=0.28, gt=0)
     max_ratio: float | None = Field(default=None, gt=1)
-    """Bounds the probability ratio where the advantage is negative too. INTELLECT-2 takes 4."""
+    """Bounds the probability ratio whatever the advantage's sign. By default 4, as in INTELLECT-2."""
+    importance_cap: float = Field(default=2.0, ge=1)
+    """Bounds the weight that corrects for a sampler whose probabilities are not the old policy's."""
     kl_coef: float = Field(default=0.0, ge=0)
     """The weight of the divergence from the starting model. GRPO takes 0.04."""
     normalization: Literal["constant", "episode", "token"] = "constant"
@@ -28,6 +32,8 @@ class EngineSettings(LossSettings):
     dtype: Literal["float32", "bfloat16"] | None = None
     """By default bfloat16 on a GPU and float32 on a CPU. The optimizer always works in float32."""
     seed: int = 0
+    logprob_tolerance: float | None = Field(default=None, gt=0)
+    """How far sampler and trainer may disagree a token, on equal weights. The default follows `dtype`."""
 
     lora_rank: int = Field(default=0, ge=0)
     """0 trains every weight."""
