@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTHON ?= $(if $(realpath $(BIN)/python),$(BIN)/python,python3)
 INSTALL := $(PYTHON) scripts/install.py
 # All but vLLM, whose wheel needs a GPU and pins its own torch.
-EXTRAS := embedding mini-swe-agent ray swebench train trl
+EXTRAS := embedding mini-swe-agent ray swebench train trl wandb
 # torch's threads spin on a busy core.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 # Tests and benchmarks start many interpreters, which should not each compile what they import.

@@ -11,7 +11,7 @@ from unittest import mock
 import repairgym
 from benchmarks import workload
 from benchmarks.timing import cpu_seconds
-from repairgym.envs.actions import format_call
+from repairgym.actions import format_call
 from repairgym.envs.repair import RepairEnv
 from repairgym.envs.session import ToolSession, UngradedRepair, WorkspaceState
 from repairgym.files import content_key

@@ -18,6 +18,7 @@ _MODULES_BY_EXTRA = {
     "swebench": ("swebench",),
     "train": _TRAIN,
     "trl": ("trl", "datasets", *_TRAIN),
+    "wandb": ("wandb",),
 }
 _LOGIN = re.compile(
     r"""(?<=://)(?<!ssh://)[^/\s]*@  # A token may stand alone, but SSH's user is no secret and is needed.

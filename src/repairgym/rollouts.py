@@ -23,6 +23,7 @@ from repairgym.datasets.runs import (
     load_run,
     lock_folder,
     passes_before,
+    read_manifest,
     resume_rollout,
 )
 from repairgym.datasets.sources import without_implied_image
@@ -33,8 +34,7 @@ from repairgym.harness.prepare import image_affinity_key, prepare, task_key
 from repairgym.images.published import is_image_cached
 from repairgym.inference.pipelines import load_agent
 from repairgym.inference.search import Searcher, check_search
-from repairgym.runs.driver import Driver, Progress, Tally
-from repairgym.runs.retries import retrying
+from repairgym.runs.driver import Driver, Progress, Tally, retrying
 from repairgym.runs.threads import LoopThread, run_blocking
 from repairgym.task import Task
 from repairgym.trajectory import Trajectory, Turn
@@ -77,7 +77,8 @@ def rollout(
     Tasks with an empty statement are left out, and a warning gives their number.
     With `search`, each episode is the path that one search chose, and holds its tree.
     """
-    plan = _plan(tasks, policy, RolloutConfig.load(config, samples=samples, workers=workers, **settings))
+    loaded = RolloutConfig.load(config, samples=samples, workers=workers, **settings)
+    plan = _plan(tasks, policy, loaded, None if overwrite else out)
     return run_blocking(_play_all(plan, out, overwrite, on_result, on_progress, closes_policy=True))
 
 
@@ -96,7 +97,7 @@ async def arollout(
 ) -> Run:
     """Run `rollout` on the caller's event loop. Cancelling it closes every env."""
     loaded = RolloutConfig.load(config, samples=samples, workers=workers, **settings)
-    plan = await asyncio.to_thread(_plan, tasks, policy, loaded)
+    plan = await asyncio.to_thread(_plan, tasks, policy, loaded, None if overwrite else out)
     # The caller's own policy may be serving other rollouts on this loop.
     return await _play_all(
         plan, out, overwrite, on_result, on_progress, closes_policy=plan.policy is not policy
@@ -123,8 +124,14 @@ class _Plan:
     described: dict[str, Any]
 
 
-def _plan(task_source: TaskSource, source: PolicySource, config: RolloutConfig) -> _Plan:
+def _plan(
+    task_source: TaskSource,
+    source: PolicySource,
+    config: RolloutConfig,
+    resumed: str | os.PathLike[str] | None,
+) -> _Plan:
     """Load the tasks, the search and the policy, so that bad input is refused before any work."""
+    config = config.as_begun([read_manifest(Path(resumed).expanduser())] if resumed else ())
     driver = Driver(config.workers, config.executor)
     # A shard may be empty, and that is no mistake.
     given = TaskList() if task_source == () else load_tasks(task_source)

@@ -273,6 +273,16 @@ class Trajectory(BaseModel):
             yield Exchange(self.messages[start], turn, self.messages[start + 1 : end])
 
 
+def truncation_warning(truncated: int, graded: int) -> str:
+    """Say so if limits ended over a quarter of the episodes. Otherwise return an empty string."""
+    if 4 * truncated <= graded:
+        return ""
+    return (
+        f"A limit cut {truncated} of {graded} episodes short. "
+        "Their `stop_reason` names it: raise `max_steps`, `max_context` or `max_new_tokens`."
+    )
+
+
 def _check_reward(outcome: str, reward: float | None) -> None:
     if (outcome == "error") != (reward is None):
         raise ValueError("an `error` has no reward, and every other outcome has one")

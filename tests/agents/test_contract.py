@@ -7,13 +7,13 @@ import pytest
 from agents.scripted_server import ScriptedServer, chat, completion
 from agents.tiny_model import CHATML, dictate, save_tiny_model, tiny_tokenizer
 
+from repairgym.actions import parse_action
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import LLMClient
 from repairgym.agents.loop import play_episode
 from repairgym.agents.policy import Reply
 from repairgym.agents.replay import play_again
 from repairgym.agents.specs import load_policy
-from repairgym.envs.actions import parse_action
 
 TOUCH, SUBMIT = "```sh\necho x=1 >a.py\n```", "```sh\nsubmit\n```"
 TOKENIZER = tiny_tokenizer()
@@ -140,7 +140,7 @@ def test_the_token_budget_is_exact_and_the_work_so_far_is_graded(scripted, toy_t
 
 def test_a_full_context_ends_the_episode_and_the_work_so_far_is_graded(scripted, toy_task):
     loud = "```sh\necho x=1 >a.py; seq 999\n```"
-    trajectory = play(toy_task, *scripted(loud, loud, max_context=1000))
+    trajectory = play(toy_task, *scripted(*[loud] * 5, max_context=1000, compact=False))
     assert (trajectory.stop_reason, trajectory.truncated) == ("context_full", True)
     assert trajectory.outcome == "unresolved"
 

@@ -10,7 +10,8 @@ from agents.tiny_model import (
     tiny_tokenizer,
 )
 
-from repairgym.agents.models import ChatEncoder, load_model
+from repairgym.agents.chat import ChatEncoder
+from repairgym.agents.models import load_model
 from repairgym.agents.policy import ContextFull
 from repairgym.errors import InputError
 

@@ -6,12 +6,12 @@ from contextlib import nullcontext
 import gymnasium as gym
 import pytest
 
+from repairgym.actions import format_call
 from repairgym.agents import loop
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import Policy, Reply
 from repairgym.agents.specs import load_policy
 from repairgym.envs import base
-from repairgym.envs.actions import format_call
 from repairgym.errors import InputError, SandboxError
 from repairgym.harness.grading.grader import Grader
 from repairgym.sandbox.backends import get_backend

@@ -7,11 +7,11 @@ import threading
 import gymnasium as gym
 import pytest
 
+from repairgym.actions import format_call
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import ContextFull, Policy, Reply
 from repairgym.datasets.runs import load_run
 from repairgym.datasets.tasks import load_tasks
-from repairgym.envs.actions import format_call
 from repairgym.errors import InputError, PolicyError, SetupError
 from repairgym.rollouts import NodePlayer, arollout, rollout
 from repairgym.runs.driver import run_jobs

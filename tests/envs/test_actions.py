@@ -10,7 +10,7 @@ import sys
 import pytest
 from support.thoughts import MARKS, MESSAGE_MARKS
 
-from repairgym.envs.actions import (
+from repairgym.actions import (
     JSON_FORM,
     MAX_CHARS,
     ActionError,
@@ -484,7 +484,7 @@ def test_a_broken_action_gets_the_cause_and_the_right_form(action, problem):
 
 FLOOD = """
 import contextlib, json, resource, sys
-from repairgym.envs.actions import ActionError, parse_action
+from repairgym.actions import ActionError, parse_action
 from repairgym.thoughts import split_thoughts
 
 with open("/proc/self/statm") as file:

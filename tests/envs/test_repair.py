@@ -1,6 +1,7 @@
 import json
 import os
 import warnings
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -171,3 +172,24 @@ def test_call_replies_hold_only_the_last_action(make_env):
     assert env.unwrapped.call_replies == ["a\n", "b\n"]
     env.reset()
     assert env.unwrapped.call_replies == []
+
+
+def test_the_persistent_shell_keeps_its_folder_and_variables_also_in_a_fork(make_env, backend):
+    env = make_env(toolset="persistent", backend=backend, command_timeout=20)
+    env.reset()
+
+    def run(command, env=env):
+        return env.step(call("bash", command=command))[0]
+
+    run(
+        "cd calc; plain='a \"b'; export sent=$'x\\ny'; list=(1 2); f() { echo F; }; PATH=/new:$PATH; unset HOME"
+    )
+    assert "Exit code 3" in run("set -eu; IFS=,; plain+=c; exit 3")
+    assert "syntax error" in run("if then")
+    run("cd /; kill -9 $$")
+    show = 'echo "$PWD $plain ${list[1]} $(f) ${PATH%%:*} ${HOME-none}"; printenv sent plain; true'
+    expected = '/testbed/calc a "bc 2 F /new none\nx\ny\n'
+    with closing(env.unwrapped.fork()) as fork:
+        assert run(show, fork) == run(show) == expected
+    env.reset()
+    assert run('echo "$PWD$plain"') == "/testbed\n"

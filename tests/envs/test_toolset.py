@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from repairgym.envs.actions import FENCE_FORM, JSON_FORM, MARKUP_FORM, format_call
+from repairgym.actions import FENCE_FORM, JSON_FORM, MARKUP_FORM, format_call
 from repairgym.envs.tools.tool import ToolError, Workspace
 from repairgym.envs.toolset import MAX_CALLS, MAX_OBSERVATION_CHARS, ActionResult, make_toolset
 from repairgym.errors import InputError, SandboxError

@@ -4,8 +4,8 @@ import json
 
 from set_rows import CLASSIC, ROWS
 
+from repairgym.actions import format_call
 from repairgym.datasets.formats import END, START
-from repairgym.envs.actions import format_call
 from repairgym.languages.runner import REPORT_END
 from repairgym.patches.changes import EXECUTABLE, SYMLINK, Blob, FileChange
 from repairgym.patches.diff import write_diff

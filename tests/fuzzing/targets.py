@@ -13,9 +13,9 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 from fuzzing import seeds
+from repairgym.actions import JSON_FORM, ActionError, format_call, parse_action
 from repairgym.datasets.predictions import load_predictions
 from repairgym.datasets.tasks import load_tasks, write_tasks
-from repairgym.envs.actions import JSON_FORM, ActionError, format_call, parse_action
 from repairgym.envs.tools import default, r2e_gym
 from repairgym.envs.tools.tool import Tool
 from repairgym.envs.toolset import MAX_OBSERVATION_CHARS, Toolset

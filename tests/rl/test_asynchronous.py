@@ -104,7 +104,9 @@ def test_a_node_plays_with_the_weights_that_it_was_sent_or_not_at_all(player, to
     sent = Weights.of(engine, 7, 512)
 
     def play(model, given):
-        policy = pickle.loads(pickle.dumps(NodePolicy(model, config, given, config.for_episodes())))
+        policy = pickle.loads(
+            pickle.dumps(NodePolicy(model, config, given, config.for_episodes(), engine.tokenizer))
+        )
         return repairgym.rollout(toy_task, policy, config=config.for_episodes())[0]
 
     episode = play(player, sent)
@@ -113,7 +115,7 @@ def test_a_node_plays_with_the_weights_that_it_was_sent_or_not_at_all(player, to
     assert sum(sequence.logprobs) == pytest.approx(engine.logprobs([sequence])[0].sum().item(), abs=1e-5)
 
     # Every reply of this model is cut off, and its call runs only if the prompt is seen to open no thought.
-    policy = NodePolicy(player, config, sent, config.for_episodes())
+    policy = NodePolicy(player, config, sent, config.for_episodes(), engine.tokenizer)
     assert any(x.patch for x in repairgym.rollout(toy_task, policy, samples=8, config=config.for_episodes()))
 
     damaged = dataclasses.replace(sent, data=sent.data[:-1] + bytes([sent.data[-1] ^ 1]))

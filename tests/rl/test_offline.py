@@ -12,13 +12,14 @@ from transformers import AutoModelForCausalLM
 
 import repairgym
 from repairgym import InputError, Trajectory
+from repairgym.agents.chat import Transcriber
+from repairgym.agents.config import EpisodeConfig
 from repairgym.inference.verifiers.interface import Candidate
 from repairgym.inference.verifiers.specs import load_verifier
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.offline.dataset import OfflineSample, read_samples, siblings_in
 from repairgym.rl.offline.methods import Encoder, Learner, prepare, with_advantages
-from repairgym.rl.transcripts import Transcriber
 from repairgym.trajectory import TokenSequence
 
 PROBLEM = SimpleNamespace(problem_statement="")
@@ -55,7 +56,7 @@ def preference(folder):
     """ln π(good) − ln π(bad)."""
     loaded, transcriber = (
         AutoModelForCausalLM.from_pretrained(folder),
-        Transcriber(tiny_tokenizer(), rewrite_history=False),
+        Transcriber(tiny_tokenizer(), EpisodeConfig()),
     )
     good, bad = (plain_logprobs(loaded, *transcriber.encode(x.messages), 1).sum().item() for x in (GOOD, BAD))
     return good - bad
@@ -144,9 +145,9 @@ def test_a_step_s_advantage_is_the_critic_s_value_less_its_siblings_and_only_its
 
 def test_a_step_is_trained_as_sampled_unless_another_tokenizer_made_its_ids():
     tokenizer = tiny_tokenizer()
-    encoder = Encoder(tokenizer, 1000, rewrite_history=False, source="")
+    encoder = Encoder(tokenizer, 1000, EpisodeConfig(), source="")
     episode = played("look", "ab", resolved=True)
-    [merged] = Transcriber(tokenizer, rewrite_history=False).encode(episode.messages)
+    [merged] = Transcriber(tokenizer, EpisodeConfig()).encode(episode.messages)
     apart = [*tokenizer.convert_tokens_to_ids(["a", "b"]), tokenizer.eos_token_id]
     for shift, expected in ((0, apart), (1, merged.ids[-2:])):
         ids = [token + shift for token in merged.ids[:-2] + apart]
@@ -173,9 +174,9 @@ def test_a_judge_sees_both_verdicts_equally_often():
 
 def test_a_state_beyond_the_context_is_cut_as_it_is_for_scoring():
     [[sample], _] = dataset_of([played("x" * 40, "y" * 40, resolved=True), LOST], "oreo").groups
-    [whole] = Encoder(tiny_tokenizer(), 1000, rewrite_history=False, source="").states(sample)
+    [whole] = Encoder(tiny_tokenizer(), 1000, EpisodeConfig(), source="").states(sample)
     ends = [start for start, _ in whole.sampled_spans()]
-    shared, cut = Encoder(tiny_tokenizer(), 100, rewrite_history=False, source="").states(sample)
+    shared, cut = Encoder(tiny_tokenizer(), 100, EpisodeConfig(), source="").states(sample)
     assert [start for start, _ in shared.sampled_spans()] == ends[:2]
     assert cut.ids[:-1] == whole.ids[:50] + whole.ids[-51:-1]
 

@@ -9,12 +9,13 @@ from rl.players import logged, stranger, weights
 
 import repairgym
 from repairgym import InputError, Trajectory
+from repairgym.agents.chat import Transcriber
+from repairgym.agents.config import EpisodeConfig
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine import loading
 from repairgym.rl.engine.parameters import saved_names
 from repairgym.rl.offline.dataset import read_samples
 from repairgym.rl.offline.methods import Learner, prepare
-from repairgym.rl.transcripts import Transcriber
 from repairgym.trajectory import TokenSequence
 
 CHAT = [
@@ -90,7 +91,7 @@ def test_text_is_laid_out_as_the_sampler_would_and_only_replies_are_trained():
 def test_sampled_ids_are_trained_as_they_are_unless_another_tokenizer_made_them():
     tokenizer = tiny_tokenizer()
     messages = [CHAT[1], {"role": "assistant", "content": "ab"}]
-    [merged] = Transcriber(tokenizer, rewrite_history=False).encode(messages)
+    [merged] = Transcriber(tokenizer, EpisodeConfig()).encode(messages)
     ids = [*merged.ids[:-2], *tokenizer.convert_tokens_to_ids(["a", "b"]), tokenizer.eos_token_id]
     split = TokenSequence(ids=ids, loss_mask=[*merged.loss_mask, 1], logprobs=[0.0] * len(ids))
     assert sequences_of([episode(messages=messages, tokens=[split])]) == [[split]]
@@ -105,7 +106,7 @@ def test_sampled_ids_are_trained_as_they_are_unless_another_tokenizer_made_them(
 @pytest.mark.parametrize("rewrite", [False, True])
 def test_the_transcriber_agrees_with_the_sampler(rewrite):
     played = converse(tiny_policy(rewrite_history=rewrite))
-    transcriber = Transcriber(tiny_tokenizer(), rewrite_history=rewrite)
+    transcriber = Transcriber(tiny_tokenizer(), EpisodeConfig(rewrite_history=rewrite))
     assert transcriber.agrees(episode(messages=played.messages, tokens=played.tokens))
 
 
@@ -124,7 +125,6 @@ def test_episodes_that_do_not_fit_are_left_out(caplog):
         ({"messages": CHAT[2:]}, "first message is a reply"),
         ({"messages": [{**CHAT[1], "content": [{"text": "x"}]}, CHAT[2]]}, "is not text"),
         ({"messages": CHAT[:2]}, "without a reply"),
-        ({"messages": [{**CHAT[2], "tool_calls": [{"function": {"name": "submit"}}]}]}, "native tool calls"),
     ],
 )
 def test_unusable_episodes_are_refused(fields, message):

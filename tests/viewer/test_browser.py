@@ -6,7 +6,7 @@ import re
 from playwright.sync_api import expect
 
 import repairgym
-from repairgym.envs.actions import format_call
+from repairgym.actions import format_call
 from repairgym.task import Task
 
 from recorded import episode, searched_episode

@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
 from pydantic_core import to_jsonable_python
 
+from repairgym.datasets.runs import predates_chat_formats
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import read_toml
 from repairgym.sandbox.protocol import Limits
@@ -34,6 +35,7 @@ _ENV_SETTINGS = (
     *("backend", "max_steps", "command_timeout", "toolset"),
     *("reward", "system_prompt", "limits", "cache", "full_suite", "fail_fast"),
 )
+_TEXT_TOOLSETS = ("bash", "r2e-gym")
 _REQUEST_FIELDS = {
     **dict.fromkeys(("model", "messages", "prompt", "tools", "stream"), ""),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
@@ -124,6 +126,12 @@ class EpisodeConfig(BaseModel):
     """The most tokens in a whole episode. A model's own limit holds where it is lower."""
     rewrite_history: bool = False
     """Render the whole conversation anew at each turn, as the chat template would have it."""
+    compact: bool | None = None
+    """Near `max_context`, shorten the history and go on. By default yes, for policies that count tokens."""
+    max_observation_chars: int | None = Field(default=None, ge=200)
+    """Cut the middle out of a longer answer from the tools."""
+    template_options: dict[str, JsonValue] | None = None
+    """Variables for the chat template, such as `enable_thinking` or `reasoning_effort`."""
     dtype: Literal["float32", "bfloat16"] | None = None
     seed: int = 0
     candidates: int = Field(default=8, ge=1)
@@ -134,7 +142,7 @@ class EpisodeConfig(BaseModel):
     base_url: str | None = Field(default=None, repr=False)
     """The address of the server behind `openai:` or `vllm:`."""
     tool_calls: Literal["native", "text"] | None = None
-    """How `openai:` calls tools. By default natively, unless the toolset is known for its text syntax."""
+    """How a model calls tools. By default natively if it can, unless the toolset has its own syntax."""
     extra_body: dict[str, JsonValue] = {}
     """Further fields for each request to a server."""
     tokenizer: str | None = None
@@ -219,6 +227,17 @@ class EpisodeConfig(BaseModel):
             return f"{', '.join(f'`{key}`' for key in keys)} are not settings of this command. {known}"
         close = difflib.get_close_matches(keys[0], cls.model_fields, n=1)
         return f"`{keys[0]}` is not a setting. " + (f"Did you mean `{close[0]}`?" if close else known)
+
+    @property
+    def prefers_native_calls(self) -> bool:
+        return self.tool_calls == "native" if self.tool_calls else self.toolset not in _TEXT_TOOLSETS
+
+    def as_begun(self, manifests: Iterable[Mapping[str, Any] | None]) -> Self:
+        """Keep a stored run's episodes alike, if it began before native calls and compaction existed."""
+        for saved in (manifest["config"] for manifest in manifests if manifest):
+            if predates_chat_formats(saved) and not str(saved.get("policy")).startswith("openai:"):
+                return self.load(self, tool_calls=self.tool_calls or "text", compact=bool(self.compact))
+        return self
 
     def env_arguments(self) -> dict[str, Any]:
         return {name: value for name in _ENV_SETTINGS if (value := getattr(self, name)) is not None}

@@ -13,16 +13,17 @@ from collections import deque
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.kv_cache import Forward, KVCache, Prefix, PrefixCache
-from repairgym.agents.models import ChatEncoder, context_of, load_model, refuse_value_model
+from repairgym.agents.models import context_of, load_model, refuse_value_model
 from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.errors import PolicyError
 
@@ -198,8 +199,9 @@ class HFPolicy(Policy):
         refuse_value_model(name.removeprefix("hf:"))
         self.name = name
         self.model, self.tokenizer, self._config = model, tokenizer, config
-        self._chat = ChatEncoder(tokenizer)
         self.max_context = context_of(model.config, config.max_context)
+        self._chat = ChatEncoder(tokenizer, config, self.max_context)
+        self.native_calls = self._chat.native_calls
         stops = model.generation_config.eos_token_id
         self._stop_ids = {tokenizer.eos_token_id, *(stops if isinstance(stops, list) else [stops])}
         self._sampler = Sampler(model, config, self._stop_ids)
@@ -208,7 +210,7 @@ class HFPolicy(Policy):
         config = self._config
         if self._sampler.model is not self.model:
             self._sampler = Sampler(self.model, config, self._stop_ids)
-        prompt = self._chat.prompt(episode, rewrite_history=config.rewrite_history)
+        prompt = self._chat.prompt(episode)
         request = Request(
             prompt,
             max_tokens=episode.token_budget(config.max_new_tokens, self.max_context, len(prompt)),
@@ -220,11 +222,11 @@ class HFPolicy(Policy):
         self._sampler.submit(request)
         await asyncio.wrap_future(request.done)
         ids = request.token_ids
-        cut_off = ids[-1] not in self._stop_ids
-        text = self._chat.decode(ids if cut_off else ids[:-1])
-        return Reply(
-            text, prompt, ids, request.logprobs, cut_off=cut_off, waited_seconds=request.queued_seconds
+        has_stop = ids[-1] in self._stop_ids
+        reply = self._chat.reply(
+            episode.tools, prompt, ids, request.logprobs, has_stop=has_stop, cut_off=not has_stop
         )
+        return replace(reply, waited_seconds=request.queued_seconds)
 
     async def aclose(self) -> None:
         await asyncio.wrap_future(self._sampler.drop_caches())

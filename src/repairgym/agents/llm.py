@@ -26,7 +26,7 @@ from repairgym.agents.specs import PolicySource, load_policy
 from repairgym.errors import InputError, PolicyError, RepairGymError
 from repairgym.files import content_key
 from repairgym.languages.python.parsing import parse_python
-from repairgym.runs.retries import retrying
+from repairgym.runs.driver import retrying
 from repairgym.runs.threads import LoopThread
 from repairgym.thoughts import split_thoughts
 from repairgym.trajectory import Message

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, SupportsFloat
 
 import gymnasium as gym
 
+from repairgym.actions import ActionError, is_unsafe_if_cut_off, parse_action
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import (
     ContextFull,
@@ -18,14 +19,11 @@ from repairgym.agents.policy import (
     Policy,
     Reply,
     as_reply,
-    calls_as_action,
-    is_too_deep,
     token_counts,
-    tool_messages,
 )
-from repairgym.envs.actions import ActionError, is_unsafe_if_cut_off, parse_action
+from repairgym.conversation import CUT_OFF, calls_as_action, is_too_deep, tool_messages
 from repairgym.envs.base import TaskEnv
-from repairgym.envs.toolset import ActionResult
+from repairgym.envs.toolset import ActionResult, fit_together
 from repairgym.errors import InputError
 from repairgym.files import content_key
 from repairgym.harness.grading.grader import RULES_VERSION
@@ -36,9 +34,9 @@ from repairgym.thoughts import PROMPT_END_TOKENS, split_thoughts
 from repairgym.trajectory import Ending, TestOutcome, Trajectory, Turn
 from repairgym.verdict import Verdict
 
-_CUT_OFF = "Your reply was cut off at the token limit, so keep it shorter."
 # It stands in for the thought, whose own text could hold any tag.
 _MOVED_THOUGHT = "<reasoning>The server sent this apart.</reasoning>\n"
+_FEWEST_CHARS = 200
 _TESTS_KEPT = 20
 _MESSAGE_CHARS = 2000
 
@@ -51,6 +49,8 @@ class PolicyOutput(NamedTuple):
     reply: Reply
     action: str
     seconds: float
+    tokenizer: Any = None
+    """It counts the tokens of the answer, where the reply has a `room`."""
 
 
 class VerbatimReply(Reply):
@@ -90,6 +90,7 @@ class TrajectoryBuilder:
     """Collects the messages and turns of an episode under way. A search has one for each branch."""
 
     episode: Episode
+    config: EpisodeConfig
     turns: list[Turn] = field(default_factory=list)
     waited: float = 0.0
     unanswered_seconds: float = 0.0
@@ -101,8 +102,9 @@ class TrajectoryBuilder:
             "env": sum((turn.env_seconds for turn in self.turns), 0.0),
         }
 
-    def spent_budget(self, config: EpisodeConfig) -> str | None:
+    def spent_budget(self) -> str | None:
         """Return the stop reason if a budget is spent. The env itself counts the steps."""
+        config = self.config
         if self.episode.tokens_left == 0:
             return "max_episode_tokens"
         most = config.episode_timeout
@@ -121,7 +123,9 @@ class TrajectoryBuilder:
             self.unanswered_seconds = time.perf_counter() - started
             return None
         seconds = time.perf_counter() - started
-        return PolicyOutput(reply, action_of(reply, policy, has_tools=bool(episode.tools)), seconds)
+        return PolicyOutput(
+            reply, action_of(reply, policy, has_tools=bool(episode.tools)), seconds, policy.tokenizer
+        )
 
     def record(self, output: PolicyOutput, result: ActionResult, env_seconds: float) -> Turn:
         """Add a reply and the env's answer to the episode, and return their turn."""
@@ -129,11 +133,14 @@ class TrajectoryBuilder:
         episode.add_reply(reply)
         calls = _calls_in(action) if episode.tools else []
         if reply.cut_off and episode.tools and not calls:
-            observation = f"{_CUT_OFF} {observation}"
+            observation = f"{CUT_OFF} {observation}"
         if reply.tool_calls:
-            episode.messages += tool_messages(episode.messages[-1], observation, result.call_replies)
+            answers = tool_messages(episode.messages[-1], observation, result.call_replies)
         else:
-            episode.messages.append({"role": "user", "content": observation})
+            answers = [{"role": "user", "content": observation}]
+        texts = [answer["content"] for answer in answers]
+        fitted = _fitted(texts, self.config.max_observation_chars, reply.room, output.tokenizer)
+        episode.messages += [answer | {"content": text} for answer, text in zip(answers, fitted, strict=True)]
 
         prompt_tokens, sampled_tokens = token_counts(reply)
         turn = Turn(
@@ -151,6 +158,19 @@ class TrajectoryBuilder:
         if episode.tokens_left is not None:
             episode.tokens_left = max(0, episode.tokens_left - sampled_tokens)
         return turn
+
+
+def _fitted(texts: list[str], most_chars: int | None, room: int | None, tokenizer: Any) -> list[str]:
+    """Cut the middle out of the answers to one reply, until they fit in characters and in tokens."""
+    chars = min(total := sum(map(len, texts)), most_chars or total)
+    while True:
+        fitted = fit_together(texts, chars) if chars < total else texts
+        if room is None or tokenizer is None or chars <= _FEWEST_CHARS * len(texts):
+            return fitted
+        tokens = sum(len(tokenizer.encode(x, add_special_tokens=False, verbose=False)) for x in fitted)
+        if tokens <= room:
+            return fitted
+        chars = max(chars * room * 19 // (tokens * 20), _FEWEST_CHARS * len(texts))
 
 
 async def play_episode(
@@ -173,7 +193,7 @@ async def play_episode(
             await asyncio.wrap_future(sandbox_start)
         step: _GymStep
         while True:
-            stop_reason = builder.spent_budget(config)
+            stop_reason = builder.spent_budget()
             output = None if stop_reason else await builder.ask(policy, thread)
             if not builder.turns:
                 reset_seconds += await asyncio.wrap_future(sandbox_start)
@@ -216,7 +236,7 @@ async def start_episode(
     episode.messages.append({"role": "user", "content": observation})
     if policy.needs_problem:
         episode.problem = await thread.run(problem_of, task, config.backend or "auto", config.limits)
-    return TrajectoryBuilder(episode)
+    return TrajectoryBuilder(episode, config)
 
 
 def make_env(task: Task, config: EpisodeConfig) -> gym.Env[str, Any]:

@@ -23,7 +23,6 @@ from repairgym.trajectory import Message
 _KEY = "OPENAI_API_KEY"
 _OPENAI = "https://api.openai.com/v1"
 _CHAT, _RESPONSES = "chat/completions", "responses"
-_TEXT_TOOLSETS = ("bash", "r2e-gym")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 _CUT_OFF = ("length", "model_length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
 # OpenAI's limit, and that of several other servers.
@@ -66,8 +65,7 @@ class OpenAIPolicy(Policy):
     def __init__(self, model: str, config: EpisodeConfig) -> None:
         self.name = f"openai:{model}"
         self.model, self._config = model, config
-        by_default = "text" if config.toolset in _TEXT_TOOLSETS else "native"
-        self.native_calls = (config.tool_calls or by_default) == "native"
+        self.native_calls = config.prefers_native_calls
         url = config.base_url or os.environ.get("OPENAI_BASE_URL")
         if not (url or os.environ.get(_KEY)):
             raise SetupError(f"{self.name} has no server. Give --base-url, or set {_KEY} to use OpenAI's.")
@@ -175,7 +173,8 @@ class OpenAIPolicy(Policy):
         extra: dict[str, Any] = dict(self._config.extra_body)
         if self._path == _CHAT:
             body |= {"messages": self._messages(episode, bool(tools)), "seed": episode.turn_seed}
-            optional = {"tools": tools, self._limit_field: limit}
+            options = self._config.template_options
+            optional = {"tools": tools, self._limit_field: limit, "chat_template_kwargs": options}
         else:
             body |= {"input": _as_input(episode), "store": False, "include": ["reasoning.encrypted_content"]}
             optional = {

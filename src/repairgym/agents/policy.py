@@ -1,22 +1,15 @@
 """Defines what a policy sees and what it answers, with OpenAI-style tool calls."""
 
-import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
-from repairgym.envs.actions import format_call
+from repairgym.conversation import for_history
 from repairgym.errors import InputError
 from repairgym.files import content_key
 from repairgym.harness.problem import Problem
 from repairgym.trajectory import Message, Question, TokenSequence
-
-NOT_RUN = "This call was not run."
-_MAX_DEPTH = 64
-_INVALID_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
 
 
 @dataclass(frozen=True)
@@ -43,6 +36,8 @@ class Reply:
     """Time spent in a queue or on a failing server, which `episode_timeout` leaves out."""
     questions: Sequence[Question] = ()
     """What a pipeline asked its model on the way to this reply."""
+    room: int | None = None
+    """How many of the policy's tokens the answer to this reply may take. A longer one is cut."""
 
 
 @dataclass
@@ -96,10 +91,12 @@ class Episode:
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
-            message["tool_calls"] = _for_history(reply.tool_calls, self.messages)
+            message["tool_calls"] = for_history(reply.tool_calls, self.messages)
         self.messages.append(message)
-        if not reply.token_ids:
-            return
+        if reply.token_ids:
+            self.add_tokens(reply)
+
+    def add_tokens(self, reply: Reply) -> None:
         prompt = list(reply.prompt_ids)
         loss_mask: list[int] = []
         logprobs: list[float] = []
@@ -167,78 +164,3 @@ def as_reply(answer: object, policy: Policy) -> Reply:
 def token_counts(reply: Reply) -> tuple[int, int]:
     """Count the tokens that the model read for a reply, and those that it sampled."""
     return len(reply.prompt_ids) or reply.prompt_tokens, len(reply.token_ids) or reply.sampled_tokens
-
-
-def calls_as_action(calls: Sequence[Mapping[str, Any]]) -> str:
-    """Write native calls as a text action. Malformed arguments stay, for the env to explain."""
-    texts = []
-    for call in calls:
-        name, arguments = _name(call), _arguments(call)
-        if isinstance(arguments, dict):
-            texts.append(format_call(name, arguments))
-        else:
-            texts.append(f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>")
-    return "\n".join(texts)
-
-
-def _for_history(calls: Sequence[Mapping[str, Any]], earlier: Sequence[Message]) -> list[dict[str, Any]]:
-    """Repair native calls for the chat history.
-
-    Servers refuse a history with a missing or repeated id, an odd name, or malformed arguments.
-    """
-    taken = {call["id"] for message in earlier for call in message.get("tool_calls", ())}
-    kept = []
-    for call in calls:
-        call_id, arguments = call.get("id"), _arguments(call)
-        if not (call_id and isinstance(call_id, str)) or call_id in taken:
-            call_id = f"call{len(taken):05}"  # Mistral's templates want nine letters and digits.
-        taken.add(call_id)
-        function = {"name": _INVALID_IN_NAME.sub("_", _name(call))[:64], "arguments": _strict_json(arguments)}
-        kept.append({**call, "id": call_id, "type": "function", "function": function})
-    return kept
-
-
-def tool_messages(reply: Message, observation: str, call_replies: Sequence[str]) -> list[Message]:
-    """Build a `tool` message for each call of `reply`. If no call ran, the observation says why."""
-    calls = reply["tool_calls"]
-    texts = call_replies if len(calls) > 1 and call_replies else [observation]
-    return [
-        {"role": "tool", "tool_call_id": call["id"], "content": texts[at] if at < len(texts) else NOT_RUN}
-        for at, call in enumerate(calls)
-    ]
-
-
-def is_too_deep(value: object, levels: int = _MAX_DEPTH) -> bool:
-    """Tell whether arguments are nested so deeply that saving or reading them may overflow the stack."""
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return not levels or any(is_too_deep(item, levels - 1) for item in items)
-
-
-def _strict_json(arguments: object) -> str:
-    with suppress(ValueError):
-        if isinstance(arguments, dict):
-            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-            return text.encode(errors="backslashreplace").decode()
-    return "{}"
-
-
-def _name(call: Mapping[str, Any]) -> str:
-    return str((call.get("function") or {}).get("name") or "unnamed")
-
-
-def _arguments(call: Mapping[str, Any]) -> object:
-    """Decode a call's arguments if they are a JSON object, and otherwise return them as they came.
-
-    Some servers send the object itself, and some encode it twice.
-    """
-    given = decoded = (call.get("function") or {}).get("arguments") or {}
-    with suppress(ValueError, RecursionError):
-        for _ in range(2):
-            if isinstance(decoded, str):
-                decoded = json.loads(decoded.strip() or "{}", strict=False)
-        if is_too_deep(decoded):
-            return "(nested too deeply)"
-        return {} if decoded is None else decoded if isinstance(decoded, dict) else given
-    return given

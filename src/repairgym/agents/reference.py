@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from repairgym.actions import ActionError, ToolCall, format_call, parse_action
 from repairgym.agents.policy import Episode, Policy
-from repairgym.envs.actions import ActionError, ToolCall, format_call, parse_action
 from repairgym.envs.toolset import MAX_CALLS
 from repairgym.errors import InputError
 from repairgym.harness.prepare import prepare, prepare_similarity_only

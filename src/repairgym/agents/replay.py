@@ -10,13 +10,13 @@ from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.loop import VerbatimReply, make_env, play_episode
-from repairgym.agents.policy import NOT_RUN, ContextFull, Episode, Policy, Reply
+from repairgym.agents.policy import ContextFull, Episode, Policy, Reply
 from repairgym.datasets.runs import Run, load_run
 from repairgym.datasets.tasks import load_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.runs.driver import run_jobs
 from repairgym.task import Task
-from repairgym.trajectory import Exchange, Trajectory
+from repairgym.trajectory import Trajectory
 
 _NAMES_CODE = {"reward": "python:", "toolset": "python:", "env": ":"}
 """Settings that may name code, with the text that marks it. `gym.make` imports the MODULE of MODULE:ID."""
@@ -117,7 +117,8 @@ class _Recording(Policy):
         if episode.turn == len(self._exchanges):
             raise ContextFull
         exchange = self._exchanges[episode.turn]
-        return VerbatimReply(exchange.action, cut_off=exchange.turn.cut_off)
+        calls = exchange.reply.get("tool_calls") or ()
+        return VerbatimReply(exchange.action, cut_off=exchange.turn.cut_off, tool_calls=calls)
 
 
 def _first_difference(stored: Trajectory, fresh: Trajectory) -> int | None:
@@ -126,17 +127,9 @@ def _first_difference(stored: Trajectory, fresh: Trajectory) -> int | None:
         return 0
     before, after = list(stored.exchanges()), list(fresh.exchanges())
     for number, (old, new) in enumerate(zip(before, after, strict=False), 1):
-        if not _same_answer(old, new):
+        if [x["content"] for x in old.observations] != [x["content"] for x in new.observations]:
             return number
     return None if len(before) == len(after) else len(after) + 1
-
-
-def _same_answer(stored: Exchange, fresh: Exchange) -> bool:
-    if not stored.reply.get("tool_calls"):
-        return stored.observations == fresh.observations
-    # Native calls were answered one by one, and their replay all at once.
-    answers = {each["content"] for each in stored.observations} - {NOT_RUN}
-    return all(answer in fresh.observations[0]["content"] for answer in answers)
 
 
 def _config_of(run: Run, overrides: Mapping[str, Any]) -> EpisodeConfig:

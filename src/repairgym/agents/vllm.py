@@ -7,9 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.model_server import Address, Client, Failure, first_choice
-from repairgym.agents.models import ChatEncoder, load_tokenizer
+from repairgym.agents.models import load_tokenizer
 from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.errors import InputError, PolicyError, SetupError
 
@@ -44,13 +45,14 @@ class VLLMPolicy(Policy):
         self.max_context: int = min(config.max_context, card.get("max_model_len") or config.max_context)
         source = config.tokenizer or card.get("root") or model
         self.tokenizer = load_tokenizer(source) if tokenizer is None else tokenizer
-        self.chat = ChatEncoder(self.tokenizer)
+        self.chat = ChatEncoder(self.tokenizer, config, self.max_context)
+        self.native_calls = self.chat.native_calls
         if config.temperature not in (0, 1):
             self._client.wait_for(self._check_temperature_is_applied())
 
     async def act(self, episode: Episode) -> Reply:
         config, model = self._config, self.model
-        prompt = self.chat.prompt(episode, rewrite_history=config.rewrite_history)
+        prompt = self.chat.prompt(episode)
         body = {
             "model": model,
             "prompt": prompt,
@@ -63,7 +65,9 @@ class VLLMPolicy(Policy):
             **config.extra_body,
         }
         try:
-            reply, waited = await self._client.generate("completions", body, partial(self._read, prompt))
+            reply, waited = await self._client.generate(
+                "completions", body, partial(self._read, episode, prompt)
+            )
         except Failure as failure:
             if failure.is_context_full:
                 raise episode.context_error("the server's context") from None
@@ -171,7 +175,7 @@ class VLLMPolicy(Policy):
                 "it samples from. Start it with `--logprobs-mode processed_logprobs`, or use temperature 1."
             )
 
-    def _read(self, prompt: list[int], answer: dict[str, Any]) -> Reply:
+    def _read(self, episode: Episode, prompt: list[int], answer: dict[str, Any]) -> Reply:
         choice = first_choice(answer)
         ids = choice.get("token_ids")
         if ids is None and choice.get("text") and not self._has_given_ids:
@@ -194,4 +198,4 @@ class VLLMPolicy(Policy):
         ends_turn = not cut_off and not isinstance(choice.get("stop_reason"), str)
         if self._config.temperature == 0:
             logprobs = [0.0] * len(ids)
-        return Reply(self.chat.decode(ids[:-1] if ends_turn else ids), prompt, ids, logprobs, cut_off=cut_off)
+        return self.chat.reply(episode.tools, prompt, ids, logprobs, has_stop=ends_turn, cut_off=cut_off)

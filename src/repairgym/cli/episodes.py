@@ -25,12 +25,23 @@ _POLICIES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class _RolloutSettings(options.Configured):
+class _SamplingSettings(options.Configured):
+    temperature: Annotated[float | None, typer.Option(help="By default 1.")] = None
+    max_new_tokens: Annotated[int | None, typer.Option(help="The most tokens in one reply.")] = None
+    max_context: Annotated[int | None, typer.Option(help="The most tokens that the model reads.")] = None
+    max_steps: Annotated[int | None, typer.Option(help="The most actions in an episode.")] = None
+    seed: Annotated[int | None, typer.Option(help="By default 0.")] = None
+    tool_calls: Annotated[
+        str | None, typer.Option(help="native, the default where the model has it, or text.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RolloutSettings(_SamplingSettings):
     base_url: options.BaseUrl = None
     samples: Annotated[int | None, typer.Option(help="Episodes for each task.")] = None
-    toolset: Annotated[str | None, typer.Option(help="default, default+trace, bash or r2e-gym.")] = None
-    tool_calls: Annotated[
-        str | None, typer.Option(help="How openai: calls tools: native, or text, which `train` needs.")
+    toolset: Annotated[
+        str | None, typer.Option(help="default, default+trace, persistent, bash or r2e-gym.")
     ] = None
     search: Annotated[str | None, typer.Option(help="best-of-n, beam, mcts or python:module:object.")] = None
     verifier: Annotated[
@@ -54,14 +65,16 @@ def rollout(
 ) -> None:
     """Play episodes with a policy, and store their trajectories."""
     from repairgym.datasets.trees import SearchTotals
+    from repairgym.trajectory import truncation_warning
 
     selected = choice.load(tasks)
     with options.resumable():
         run = play_with_progress(selected, policy, out=out, overwrite=overwrite, **vars(settings))
     outcomes, rewards, searches = Counter[str](), [], SearchTotals()
-    tampering = 0
+    tampering = truncated = 0
     for episode in run:
         tampering += bool(episode.tampering)
+        truncated += episode.truncated
         searches.add(episode)
         outcomes[episode.outcome] += 1
         rewards += [] if episode.reward is None else [episode.reward]
@@ -69,6 +82,8 @@ def rollout(
     options.table(["episodes", *outcomes, "mean reward"], [[len(run), *outcomes.values(), mean]])
     if tampering:
         options.say(f"Passes that were not believed: {tampering} (`tampering`).", "yellow")
+    if warning := truncation_warning(truncated, len(rewards)):
+        options.say(warning, "yellow")
     if searches.searches:
         _show_searches(searches)
     if searches.verifier_failed:
@@ -176,6 +191,9 @@ class _Filters:
         float, typer.Option(help="Split into NAME-train and NAME-test, with this share of repositories.")
     ] = 0.0
     seed: Annotated[int, typer.Option(help="Decides the split.")] = 0
+    tool_calls: Annotated[
+        str | None, typer.Option(help="Convert the calls to the native or the text form.")
+    ] = None
 
 
 def export(
@@ -223,7 +241,9 @@ def train(
     method: Annotated[
         str | None, typer.Option(help="grpo (the default), sft, judge, dpo, direct-advantage, oreo or ppm.")
     ] = None,
-    preset: Annotated[str | None, typer.Option(help="deepswe, grpo, swe-rl or intellect-2.")] = None,
+    preset: Annotated[
+        str | None, typer.Option(help="deepswe, grpo, swe-rl, intellect-2, gspo or cispo.")
+    ] = None,
     steps: Annotated[
         int | None, typer.Option(help="How many steps the folder should hold in the end.")
     ] = None,
@@ -234,7 +254,7 @@ def train(
     full_suite: options.FullSuite = None,
     overwrite: options.Overwrite = False,
     *,
-    settings: options.Configured,
+    settings: _SamplingSettings,
     choice: options.BuildChoice,
 ) -> None:
     """Train a model with reinforcement learning on tasks, or on recorded episodes."""

@@ -165,6 +165,13 @@ def save_config(
         raise InputError(f"{folder}: this folder holds a {manifest['kind']} run. {OR_OVERWRITE}")
     if manifest and has_results:
         saved = manifest["config"]
+        if predates_chat_formats(saved):
+            # These were not choices then. They stay unrecorded, so that the next resume sets them again.
+            implied = {"tool_calls": saved["tool_calls"] or "text", "compact": False}
+            config = {
+                key: None if implied.get(key, ()) == x != saved.get(key) else x for key, x in config.items()
+            }
+            config.pop("template_options", None)
         unbound = {
             key for key, value in config.items() if value is None or (value is True and key in may_change)
         }
@@ -182,6 +189,11 @@ def save_config(
     if (current := versioned({"kind": kind, "config": config})) != manifest:
         with explaining_disk_errors(folder / MANIFEST):
             write_atomically(folder / MANIFEST, json.dumps(current, indent=2) + "\n")
+
+
+def predates_chat_formats(saved: Mapping[str, Any]) -> bool:
+    """Whether a run's settings are from a release in which only `openai:` made native calls."""
+    return "tool_calls" in saved and "template_options" not in saved
 
 
 def _portable(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:

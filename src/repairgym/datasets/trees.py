@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -40,6 +40,7 @@ class Step(BaseModel):
     """The Monte-Carlo success rate after the step."""
     rollouts: int = Field(ge=1)
     """How many graded episodes `value` rests on."""
+    tools: list[dict[str, Any]] = []
     log_only: bool = False
     """Some path of this search is resolved only by console output, which a patch could have printed."""
 
@@ -208,6 +209,7 @@ def sibling_steps(episode: Trajectory) -> Iterator[list[Step]]:
                 value=values[index][0],
                 rollouts=values[index][1],
                 log_only=log_only,
+                tools=episode.tools,
             )
             steps.append(step)
         yield steps

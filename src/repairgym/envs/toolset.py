@@ -1,13 +1,12 @@
 """Describes a set of tools to the model, and runs the model's actions with them."""
 
 import copy
-import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from repairgym.envs.actions import (
+from repairgym.actions import (
     FENCE_FORM,
     JSON_FORM,
     MARKUP_FORM,
@@ -16,6 +15,7 @@ from repairgym.envs.actions import (
     ToolCall,
     parse_action,
 )
+from repairgym.conversation import SHELL_INSTRUCTIONS, labelled_answer, native_instructions, text_instructions
 from repairgym.envs.tools import default, r2e_gym
 from repairgym.envs.tools.files import cut_middle
 from repairgym.envs.tools.tool import Tool, ToolError, ToolFunction, Workspace
@@ -30,6 +30,7 @@ ToolsetSpec = str | Sequence[str | ToolFunction]
 
 # Where names clash, the default set's tool wins.
 _BUILT_IN = {function.__name__: function for function in (*r2e_gym.TOOLS, *default.TOOLS, default.trace)}
+_BUILT_IN["persistent_bash"] = default.persistent_bash
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _JOB = (
     f"You are fixing an issue in the repository at {REPO_ROOT}. Find the cause, change the source code, "
@@ -74,8 +75,7 @@ class Toolset:
 
     def for_native_calls(self) -> "Toolset":
         """Return the same tools with a prompt that teaches no text syntax."""
-        last_tool = "submit" if "submit" in self._tools else "finish"
-        instructions = f"Call a tool in every reply. When the issue is fixed, call {last_tool}."
+        instructions = native_instructions(self.schemas)
         tools = list(self._tools.values())
         return Toolset(tools, form=NATIVE_FORM, instructions=instructions, translate=self._translate)
 
@@ -95,14 +95,14 @@ class Toolset:
             except ToolError as error:
                 reply, failed = f"Error: {error}", True
             replies.append(reply := _encodable(reply))
-            labelled.append(reply if len(calls) == 1 else f"[call {number}: {call.name[:64]}]\n{reply}")
+            labelled.append(reply if len(calls) == 1 else labelled_answer(number, call.name, reply))
             if workspace.submitted:
                 break
         if len(calls) > MAX_CALLS and not workspace.submitted:
             labelled.append(f"[Only the first {MAX_CALLS} of {len(calls)} calls were run.]")
-        observation = _encodable("\n\n".join(_fit_together(labelled)))
+        observation = _encodable("\n\n".join(fit_together(labelled)))
         return ActionResult(
-            observation, "submit" if workspace.submitted else None, failed, tuple(_fit_together(replies))
+            observation, "submit" if workspace.submitted else None, failed, tuple(fit_together(replies))
         )
 
     def _run(self, call: ToolCall, workspace: Workspace) -> str:
@@ -134,7 +134,7 @@ def make_toolset(spec: ToolsetSpec) -> Toolset:
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"The toolset has two tools named {name!r}. Rename or remove one.")
-    return Toolset(tools, form=JSON_FORM, instructions=_instructions(tools, JSON_FORM, "submit"))
+    return Toolset(tools, form=JSON_FORM, instructions=text_instructions([tool.schema for tool in tools]))
 
 
 @cache
@@ -143,20 +143,18 @@ def _named_toolset(name: str) -> Toolset:
         return make_toolset(default.TOOLS)
     if name == "default+trace":
         return make_toolset([*default.TOOLS, default.trace])
+    if name == "persistent":
+        return make_toolset([default.persistent_bash if x is default.bash else x for x in default.TOOLS])
     if name == "bash":
-        instructions = (
-            f"Run a shell command by writing:\n{FENCE_FORM}\n"
-            f"Each block gets a new shell at {REPO_ROOT}, with no terminal or input.\n\n"
-            "When the issue is fixed, write:\n```bash\nsubmit\n```"
-        )
-        return Toolset([_tool_for("bash"), _tool_for("submit")], form=FENCE_FORM, instructions=instructions)
+        tools = [_tool_for("bash"), _tool_for("submit")]
+        return Toolset(tools, form=FENCE_FORM, instructions=SHELL_INSTRUCTIONS)
     if name == "r2e-gym":
         tools = [_tool_for(function) for function in r2e_gym.TOOLS]
-        instructions = _instructions(tools, MARKUP_FORM, "finish")
+        instructions = text_instructions([tool.schema for tool in tools], MARKUP_FORM)
         return Toolset(tools, form=MARKUP_FORM, instructions=instructions, translate=r2e_gym.translate)
     raise InputError(
         f"There is no toolset {name!r}. "
-        "Use 'default', 'default+trace', 'bash', 'r2e-gym', or a list of functions and names."
+        "Use 'default', 'default+trace', 'persistent', 'bash', 'r2e-gym', or a list of functions and names."
     )
 
 
@@ -168,27 +166,12 @@ def _tool_for(entry: str | ToolFunction) -> Tool:
     return _built_in_tool(entry) if entry in _BUILT_IN.values() else Tool(entry)
 
 
-def _instructions(tools: Sequence[Tool], form: str, last_tool: str) -> str:
-    lines = ["Tools (? marks an optional argument):"]
-    for tool in tools:
-        function = tool.schema["function"]
-        lines.append(f"- {tool.usage}: {' '.join(function['description'].split())}".removesuffix(": "))
-        for name, parameter in function["parameters"]["properties"].items():
-            notes = [parameter["description"]] if "description" in parameter else []
-            if "enum" in parameter:
-                notes.append(f"One of {json.dumps(parameter['enum'], ensure_ascii=False)}.")
-            if notes:
-                lines.append(f"    {name}: {' '.join(notes)}")
-    lines += ["", "Call a tool like this:", form, "", f"When the issue is fixed, call {last_tool}."]
-    return "\n".join(lines)
-
-
-def _fit_together(replies: list[str]) -> list[str]:
+def fit_together(replies: list[str], most_chars: int = MAX_OBSERVATION_CHARS) -> list[str]:
     """Cut replies to fit one observation. Short ones stay whole, and long ones share what is left."""
-    chars_left = MAX_OBSERVATION_CHARS - 2 * (len(replies) - 1)
+    chars_left = most_chars - 2 * (len(replies) - 1)
     fitted = list(replies)
     for done, index in enumerate(sorted(range(len(replies)), key=lambda index: len(replies[index]))):
-        fitted[index] = cut_middle(replies[index], chars_left // (len(replies) - done))
+        fitted[index] = cut_middle(replies[index], max(100, chars_left // (len(replies) - done)))
         chars_left -= len(fitted[index])
     return fitted
 

@@ -30,7 +30,7 @@ from repairgym.languages.runner import Edited, TestRunner
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, Blob, FileChange, Tree
 from repairgym.patches.diff import write_diff
-from repairgym.runs.retries import retrying
+from repairgym.runs.driver import retrying
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.store.home import Store
 from repairgym.store.layers import Image, StoreDamaged

@@ -20,7 +20,7 @@ from repairgym.images import network
 from repairgym.images.built import BuiltImage
 from repairgym.images.filetree import apply_layer, tree_of
 from repairgym.images.steps import StepRecord
-from repairgym.runs.retries import retrying
+from repairgym.runs.driver import retrying
 from repairgym.store.disk import blame_full_disk
 from repairgym.store.home import Store, explaining_disk_errors
 from repairgym.store.layers import Image, Layer, size_of

@@ -18,6 +18,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from repairgym.actions import ActionError, parse_action
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import (
     LLMClient,
@@ -31,7 +32,6 @@ from repairgym.agents.loop import VerbatimReply
 from repairgym.agents.policy import Episode, Policy, PromptTooLong, Reply, as_reply, token_counts
 from repairgym.agents.reference import replay_actions
 from repairgym.agents.specs import PolicySource, load_policy
-from repairgym.envs.actions import ActionError, parse_action
 from repairgym.envs.patch import SYSTEM_PROMPT, shown_file, shown_issue, text_of
 from repairgym.envs.tools.files import cut_middle
 from repairgym.envs.toolset import MAX_CALLS

@@ -222,7 +222,9 @@ class _Tree:
             state=policy_state,
             tokens_left=branch.tokens_left,
         )
-        return TrajectoryBuilder(episode, [each.turn for each in path if each.turn], branch.waited)
+        return TrajectoryBuilder(
+            episode, self._config, [each.turn for each in path if each.turn], branch.waited
+        )
 
     def _next_seed(self, parent: _Branch) -> int:
         """Choose a reply's seed. A node's first reply keeps the episode's, as in a plain episode."""
@@ -260,7 +262,7 @@ class _Tree:
             patch=None if patch == parent.state.patch else patch,
             failed=result.failed,
         )
-        reason = result.stop_reason or builder.spent_budget(self._config)
+        reason = result.stop_reason or builder.spent_budget()
         messages = copy.deepcopy(record.messages)
         node = Node(parent.node, len(builder.turns), messages, patch, bool(reason), result.failed)
         policy_state = {} if reason else episode.state

@@ -21,7 +21,7 @@ from repairgym.agents.loop import make_env, unwrap
 from repairgym.datasets.tasks import TaskSource, load_tasks, with_statements
 from repairgym.envs.repair import RepairEnv
 from repairgym.errors import BuildError, InputError, RepairGymError, SandboxError, require_extra
-from repairgym.runs.retries import retrying
+from repairgym.runs.driver import retrying
 from repairgym.task import Task
 
 _TYPES = {"string": str, "integer": int, "number": float, "boolean": bool, "array": list, "object": dict}

@@ -4,8 +4,8 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.models import ChatEncoder
 from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.errors import InputError, PolicyError, RepairGymError
 from repairgym.integrations.convert import task_of
@@ -32,10 +32,12 @@ class RepairAgentLoop:
         self._servers, self._tokenizer = server_manager, tokenizer
         self._rollout = trainer_config.config.actor_rollout_ref.rollout
         self._config = EpisodeConfig.load(_plain(config))
-        if self._config.rewrite_history:
-            raise InputError("verl trains on one sequence for each episode. Remove `rewrite_history`.")
-        if data_config and (options := data_config.config.get("apply_chat_template_kwargs")):
-            self._tokenizer = _WithTemplateOptions(tokenizer, _plain(options))
+        if self._config.rewrite_history or self._config.compact:
+            raise InputError(
+                "verl trains on one sequence for each episode. Remove `rewrite_history` and `compact`."
+            )
+        options = _plain(data_config.config.get("apply_chat_template_kwargs")) if data_config else None
+        self._config = EpisodeConfig.load(self._config, compact=False, template_options=options or None)
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         """Play the row's task, and give verl's `AgentLoopOutput`. An episode with no verdict raises."""
@@ -55,16 +57,18 @@ class _ServedPolicy(Policy):
         self, servers: Any, tokenizer: Any, sampling: dict[str, Any], rollout: Any, config: EpisodeConfig
     ) -> None:
         self._servers, self.tokenizer, self._sampling = servers, tokenizer, sampling
-        self._rollout, self._config, self._chat = rollout, config, ChatEncoder(tokenizer)
+        self._rollout, self._config, self._chat = rollout, config, ChatEncoder(tokenizer, config)
+        self.native_calls = self._chat.native_calls
         self.has_logprobs = True
         self.server_facts: dict[str, Any] = {}
 
     async def act(self, episode: Episode) -> Reply:
-        prompt = self._chat.prompt(episode, rewrite_history=False)
+        prompt = self._chat.prompt(episode)
         if not episode.tokens:
             self.server_facts = {}
             # One id keeps the episode on one server, whose cache holds its prefix.
             episode.state.update(request_id=uuid.uuid4().hex, most_tokens=self._most_tokens(len(prompt)))
+            self._chat = ChatEncoder(self.tokenizer, self._config, episode.state["most_tokens"])
             if len(prompt) >= episode.state["most_tokens"]:
                 raise InputError(
                     f"The first prompt has {len(prompt)} tokens, which leaves no room for a reply. "
@@ -84,9 +88,11 @@ class _ServedPolicy(Policy):
         ids = list(output.token_ids[:max_tokens])
         last = self.tokenizer.added_tokens_decoder.get(ids[-1])
         has_stop_token = bool(last and last.special)
-        text = self._chat.decode(ids[:-1] if has_stop_token else ids)
         logprobs = list(output.log_probs or [0.0] * len(ids))[:max_tokens]
-        return Reply(text, prompt, ids, logprobs, cut_off=len(ids) == max_tokens and not has_stop_token)
+        cut_off = len(ids) == max_tokens and not has_stop_token
+        return self._chat.reply(
+            episode.tools, prompt, ids, logprobs, has_stop=has_stop_token, cut_off=cut_off
+        )
 
     def _most_tokens(self, first_prompt: int) -> int:
         rollout = self._rollout
@@ -100,20 +106,6 @@ class _ServedPolicy(Policy):
         self.server_facts = facts | self.server_facts
         if facts.get("max_global_steps") is not None:
             self.server_facts["max_global_steps"] = facts["max_global_steps"]
-
-
-class _WithTemplateOptions:
-    def __init__(self, tokenizer: Any, options: dict[str, Any]) -> None:
-        self._tokenizer, self._options = tokenizer, options
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._tokenizer, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._tokenizer(*args, **kwargs)
-
-    def apply_chat_template(self, *args: Any, **kwargs: Any) -> Any:
-        return self._tokenizer.apply_chat_template(*args, **self._options | kwargs)
 
 
 def _output(episode: Trajectory, policy: _ServedPolicy, prompt_length: int) -> dict[str, Any]:

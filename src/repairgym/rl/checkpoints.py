@@ -14,10 +14,10 @@ from pydantic import BaseModel
 from repairgym.datasets.runs import EPISODES, MANIFEST, TASKS, append_episode, read_manifest, resume_rollout
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
-from repairgym.rl.metrics import METRICS, MetricsLog, StepMetrics
+from repairgym.rl.metrics import METRICS, WANDB, MetricsLog, StepMetrics
 from repairgym.task import Task
 from repairgym.trajectory import Trajectory
-from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored
+from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored, refuse_newer
 
 if TYPE_CHECKING:
     from repairgym.rl.engine.core import Engine
@@ -33,6 +33,7 @@ _WRITTEN = (
     "rollouts",
     "held-out",
     "tensorboard",
+    WANDB,
     METRICS,
 )
 
@@ -66,6 +67,16 @@ class TrainingFolder:
             if _beside(target, "old").exists() and not target.exists():
                 _beside(target, "old").rename(target)
             _remove_leftovers(target)
+
+    def refuse_newer(self) -> None:
+        """Refuse a later release's checkpoint before anything is written. Damage is reported on restoring."""
+        from safetensors import SafetensorError, safe_open
+
+        with suppress(OSError, ValueError):
+            parse_stored((self.checkpoint / _PROGRESS).read_bytes(), self.checkpoint / _PROGRESS)
+        for path in self.checkpoint.rglob("*.safetensors"):
+            with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
+                refuse_newer(file.metadata(), path)
 
     def has_weights(self) -> bool:
         return self.checkpoint.exists() or self.model.exists()
@@ -140,6 +151,13 @@ class TrainingFolder:
 
     def has_exported(self, step: int) -> bool:
         return (self.model / _STEP).exists() and (self.model / _STEP).read_text().strip() == str(step)
+
+
+def stored_manifests(folder: Path) -> list[dict[str, Any] | None]:
+    """Read the manifest of a run, and that of each of its stages."""
+    own = read_manifest(folder)
+    stages = own["config"].get("stages") or () if own else ()
+    return [own, *(read_manifest(folder / str(name)) for name in stages)]
 
 
 def training_files(folder: Path, stages: Iterable[str]) -> list[Path]:

@@ -18,10 +18,12 @@ from typing import Any, Protocol, TypeVar, cast
 
 import torch
 
+from repairgym.agents.chat import Transcriber
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.hf import HFPolicy
 from repairgym.agents.policy import Policy
 from repairgym.agents.replay import play_again
+from repairgym.conversation import calls_as_action
 from repairgym.datasets.exports.selection import prompt_of
 from repairgym.datasets.tasks import TaskList
 from repairgym.errors import RepairGymError
@@ -29,12 +31,11 @@ from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.engine.settings import EngineSettings
-from repairgym.rl.transcripts import Transcriber
 from repairgym.rl.weights import AdapterServer, ModelCopy, NodePolicy, Weights, adapter_path
 from repairgym.rollouts import arollout, rollout
 from repairgym.runs.driver import run_jobs
 from repairgym.runs.threads import wait_for
-from repairgym.trajectory import Trajectory
+from repairgym.trajectory import Exchange, Trajectory
 
 _T = TypeVar("_T")
 # One token may be off by this many tolerances, since rounding moves it far more than it moves the mean.
@@ -235,7 +236,7 @@ class ClusterCollector(BackgroundCollector):
     """Samples on a cluster's nodes, each of which loads the model."""
 
     def _policy(self, weights: Weights, config: EpisodeConfig) -> Policy:
-        return NodePolicy(self._model, self._settings, weights, config)
+        return NodePolicy(self._model, self._settings, weights, config, self._engine.tokenizer)
 
 
 class ServerCollector(BackgroundCollector):
@@ -267,7 +268,7 @@ class SpotCheck:
 
     def __init__(self, played: Round, model: Any, tokenizer: Any, tolerance: float) -> None:
         self._round, self._config, self._model, self._tolerance = played, played.config, model, tolerance
-        self._transcriber = Transcriber(tokenizer, rewrite_history=played.config.rewrite_history)
+        self._transcriber = Transcriber(tokenizer, played.config)
 
     def run(self, share: float) -> None:
         """Check a random share of the graded episodes, and all the others too if one of those fails."""
@@ -300,7 +301,7 @@ class SpotCheck:
             episode.tokens
             and all(0 <= token < vocabulary for sequence in episode.tokens for token in sequence.ids)
             and counted == episode.sampled_tokens
-            and all(turn.action is None or (turn.cut_off and not turn.action) for turn in episode.turns)
+            and all(map(_acts_as_written, episode.exchanges()))
             and self._transcriber.agrees(episode)
             # A stop string also ends a reply without a stop token.
             and ("stop" in self._config.extra_body or self._transcriber.agrees_on_cuts(episode))
@@ -354,6 +355,13 @@ class SpotCheck:
             case "context_full":  # A server's context may be shorter than the trainer's.
                 return bool(config.base_url) or len(self._transcriber.prompt(episode)) >= config.max_context
         return False
+
+
+def _acts_as_written(exchange: Exchange) -> bool:
+    reply, turn, _ = exchange
+    if calls := reply.get("tool_calls"):
+        return turn.action == calls_as_action(calls)
+    return turn.action is None or (turn.cut_off and not turn.action)
 
 
 def _log(episode: Trajectory) -> None:

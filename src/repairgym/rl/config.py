@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from repairgym.agents.config import OPERATIONAL, EpisodeConfig
-from repairgym.errors import InputError
+from repairgym.errors import InputError, require_extra
 from repairgym.rl.engine.settings import EngineSettings
 
 _GRPO = {
@@ -51,7 +51,7 @@ MAY_CHANGE = (
     *OPERATIONAL,
     *("steps", "epochs", "micro_batch_tokens", "gradient_checkpointing", "parallelism", "spot_check"),
     *("save_every", "save_episodes", "held_out_every", "patience", "trust_logs", "served_model"),
-    "logprob_tolerance",
+    *("logprob_tolerance", "wandb_project"),
 )
 """Settings in which a resumed run may differ."""
 
@@ -172,6 +172,8 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     save_every: int | None = Field(default=None, ge=1)
     """Steps between checkpoints. By default saving takes at most a tenth of the time."""
     save_episodes: bool = True
+    wandb_project: str | None = Field(default=None, min_length=1)
+    """Also report the metrics to this Weights & Biases project."""
 
     stages: tuple[dict[str, Any], ...] = ()
     """Each stage's own settings, which override the others here."""
@@ -195,10 +197,8 @@ class TrainConfig(EpisodeConfig, EngineSettings):
                 "A vLLM server gets new weights only as LoRA adapters, but every weight would be trained. "
                 "Set `lora_rank`, or leave out `base_url` to sample with transformers."
             )
-        if self.tool_calls == "native":
-            raise InputError(
-                "Training works on token ids, and native tool calls have none. Leave out `tool_calls`."
-            )
+        if self.wandb_project:
+            require_extra("wandb", "`wandb_project`")
         if reshaping := [key for key in _RESHAPE_SAMPLING if key in self.extra_body]:
             raise InputError(
                 f"`extra_body` sets `{reshaping[0]}`, but the loss is only right for samples from the "

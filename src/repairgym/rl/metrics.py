@@ -1,8 +1,9 @@
-"""Defines what a training step reports, and writes it to `metrics.jsonl` and TensorBoard."""
+"""Defines what a training step reports, and writes it to `metrics.jsonl`, TensorBoard and W&B."""
 
 import json
 import shutil
 import time
+import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,12 +14,13 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from repairgym.errors import InputError
+from repairgym.errors import InputError, SetupError
 from repairgym.files import write_atomically
 from repairgym.trajectory import Trajectory
 from repairgym.versions import parse_stored, versioned
 
 METRICS = "metrics.jsonl"
+WANDB = "weights-and-biases"
 
 
 class StepMetrics(BaseModel):
@@ -110,6 +112,34 @@ class MetricsLog:
     def __init__(self, folder: Path) -> None:
         self._file, self._events = folder / METRICS, folder / "tensorboard"
         self._writer: Any = None
+        self._wandb: Any = None
+
+    def report_to_wandb(self, project: str, settings: Mapping[str, Any]) -> None:
+        """Send the rows from now on to W&B too. A resumed run goes on in the same W&B run."""
+        import wandb
+
+        folder = self._file.parent
+        if not (id_file := folder / WANDB / "id.txt").exists():
+            id_file.parent.mkdir(exist_ok=True)
+            write_atomically(id_file, uuid.uuid4().hex[:12])
+        named: dict[str, Any] = {"project": project, "name": folder.name, "id": id_file.read_text().strip()}
+        # The console and the machine's details may hold text of the tasks, or secrets.
+        private = wandb.Settings(console="off", disable_git=True, x_disable_meta=True, save_code=False)
+        try:
+            self._wandb = wandb.init(
+                **named,
+                dir=id_file.parent,
+                config=dict(settings),
+                resume="allow",
+                reinit="create_new",
+                settings=private,
+            )
+        except wandb.Error as error:
+            raise SetupError(
+                f"W&B did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
+            ) from error
+        # W&B's own step cannot go back, as ours does to a checkpoint.
+        self._wandb.define_metric("*", step_metric="step")
 
     def rewrite(self, rows: Sequence[StepMetrics]) -> None:
         text = "".join(row.as_line() for row in rows)
@@ -124,10 +154,14 @@ class MetricsLog:
         with open(self._file, "a", encoding="ascii") as file:
             file.write(row.as_line())
         self._plot([row])
+        if self._wandb:
+            self._wandb.log({"step": row.step, **dict(row.scalars())})
 
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+        if self._wandb:
+            self._wandb.finish()
 
     def _plot(self, rows: Sequence[StepMetrics]) -> None:
         if not rows:

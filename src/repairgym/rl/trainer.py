@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import transformers
 
+from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import RolloutConfig
-from repairgym.agents.models import base_model_name, context_of, loading, refuse_value_model
+from repairgym.agents.models import base_model_name, context_of, load_tokenizer, loading, refuse_value_model
 from repairgym.datasets.outputs import remove
 from repairgym.datasets.runs import MANIFEST, Run, load_run, lock_folder, read_manifest, save_config
 from repairgym.datasets.tasks import TaskList
@@ -35,7 +36,7 @@ from repairgym.rl.offline.dataset import OfflineDataset
 from repairgym.rl.offline.methods import Learner, offline_steps, prepare, steps_per_epoch, with_advantages
 from repairgym.rl.plan import Stage, TrainPlan, make_plan, model_name
 from repairgym.rollouts import fingerprint_tasks, rollout
-from repairgym.trajectory import Trajectory
+from repairgym.trajectory import Trajectory, truncation_warning
 
 OnResult = Callable[[StepMetrics], object] | None
 
@@ -64,6 +65,7 @@ def run_plan(plan: TrainPlan, out: Path, on_result: OnResult, replaced: Sequence
                     f"{out}: this folder holds a staged run. Give its --config, or another --out."
                 )
             folder.recover()
+            folder.refuse_newer()
             has_results = folder.has_weights() if (out / MANIFEST).exists() else folder.holds_files()
             save_config(out, "train", plan.describe(config), has_results=has_results, may_change=MAY_CHANGE)
             progress = folder.roll_back()
@@ -75,6 +77,11 @@ def run_plan(plan: TrainPlan, out: Path, on_result: OnResult, replaced: Sequence
         config = _with_saved_targets(config, folder)
         if processes.is_main:
             report_memory(plan.main_model, config, max_context, processes)
+            if config.wandb_project:
+                folder.log.report_to_wandb(
+                    config.wandb_project,
+                    {"model": plan.model, **config.model_copy(update={"held_out": None}).describe()},
+                )
         try:
             if isinstance(plan.data, OfflineDataset) and plan.data.for_critic:
                 plan = replace(plan, data=_train_critic(plan, plan.data, folder, progress, on_result))
@@ -118,12 +125,19 @@ class Trainer:
         steps, last = self._steps()
         if self._plan.held_out and not progress.history:
             self._report(self._record(0, {"loss": None, "held_out": self._evaluate(0)}))
-        idle = 0
+        idle, has_warned = 0, False
         for step in steps:
             self._stop_if_all_failed(step)
             if self._plan.held_out and (step.number % config.held_out_every == 0 or step.number == last):
                 step.measured["held_out"] = self._evaluate(step.number)
             row, progress.state = self._record(step.number, step.measured), step.state
+            if (
+                self._is_main
+                and not has_warned
+                and (warning := truncation_warning(row.truncated, row.episodes - row.errors))
+            ):
+                logger.warning("%s%s", warning, " They carry no loss." * config.mask_truncated)
+                has_warned = True
             idle = 0 if row.updated else idle + 1
             is_stuck = idle == config.patience and row.step < last
             if row.step == last or is_stuck or self._is_time_to_save(row.step):
@@ -275,9 +289,12 @@ def report_memory(model: str, config: TrainConfig, max_length: int, processes: P
 
 
 def _check_models(plan: TrainPlan) -> int:
-    """Refuse a wrong model name, and return the context length of the main model."""
+    """Refuse a wrong model, or settings that its template lacks. Return the main model's context length."""
     if plan.config.traits.result is not ModelKind.VALUE:
         refuse_value_model(plan.model)
+    if plan.config.trains_policy:
+        _context_length(plan.model, plan.config)
+        ChatEncoder(load_tokenizer(plan.model), plan.config)
     if plan.config.trains_value_model:
         _context_length(plan.value_model, plan.config)
     return _context_length(plan.main_model, plan.config)

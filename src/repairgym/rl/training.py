@@ -10,7 +10,7 @@ from repairgym.datasets.outputs import refuse_inputs
 from repairgym.datasets.runs import Run, run_files
 from repairgym.datasets.tasks import TaskSource
 from repairgym.errors import require_extra
-from repairgym.rl.checkpoints import training_files
+from repairgym.rl.checkpoints import stored_manifests, training_files
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.metrics import StepMetrics, TrainResult
 from repairgym.rl.offline.dataset import EpisodeSource
@@ -37,6 +37,8 @@ def train(
     """
     loaded = TrainConfig.load(config, method=method, steps=steps, **settings)
     folder = Path(out).expanduser().absolute()
+    if not overwrite:
+        loaded = loaded.as_begun(stored_manifests(folder))
     stages = plan_stages(data, model, loaded, folder) if loaded.stages else []
     plan = None if stages else make_plan(data, model, loaded)
     files = training_files(folder, [stage.name for stage in stages])

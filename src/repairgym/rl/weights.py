@@ -14,9 +14,10 @@ from typing import Any, Self
 import safetensors.torch
 import torch
 
+from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig, public_url
 from repairgym.agents.hf import HFPolicy
-from repairgym.agents.models import ChatEncoder, base_model_name
+from repairgym.agents.models import base_model_name
 from repairgym.agents.policy import Episode, Policy, Reply
 from repairgym.agents.vllm import ModelNotServed, VLLMPolicy
 from repairgym.errors import InputError, RepairGymError, SetupError
@@ -102,10 +103,13 @@ class ModelCopy:
 class NodePolicy(Policy):
     """Carries the weights to a cluster's nodes, which share no folder. Each loads them at its first turn."""
 
-    def __init__(self, model: str, settings: EngineSettings, weights: Weights, config: EpisodeConfig) -> None:
+    def __init__(
+        self, model: str, settings: EngineSettings, weights: Weights, config: EpisodeConfig, tokenizer: Any
+    ) -> None:
         self.name, self.version = weights.label(model), weights.version
         self._model, self._settings, self._weights, self._config = model, settings, weights, config
         self._policy: HFPolicy | None = None
+        self.tokenizer, self.native_calls = tokenizer, ChatEncoder(tokenizer, config).native_calls
 
     async def act(self, episode: Episode) -> Reply:
         return await (self._policy or await asyncio.to_thread(self._load)).act(episode)
@@ -118,7 +122,6 @@ class NodePolicy(Policy):
                 except InputError as error:
                     raise SetupError(f"The model does not load on a node. {error}") from error
                 model = copy.load_weights(self._weights)
-                self.tokenizer = copy.tokenizer
                 self._policy = HFPolicy(model, copy.tokenizer, self._config, name=self.name)
             return self._policy
 

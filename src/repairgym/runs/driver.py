@@ -1,7 +1,8 @@
 """Drives the resumable batches of `validate`, `eval`, `select`, `mine`, `synth` and `rollout`.
 
 A command says what its job is, and how to recall and record a result. The driver skips what is finished,
-runs the rest on threads or on Ray, and leaves no sandbox behind however the batch ends.
+runs the rest on threads or on Ray, and leaves no sandbox behind however the batch ends. A job repeats what
+fails for a transient reason with `retrying`.
 """
 
 import asyncio
@@ -13,13 +14,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from math import inf
+from typing import Any, Self, TypeVar, cast
+
+import tenacity
 
 from repairgym.errors import InputError, RepairGymError, SetupError, require_extra
 from repairgym.runs.threads import Item, Result, result_or_error, run_on_threads
 from repairgym.sandbox.backends import StoppableBackend, check_backend, get_backend
 from repairgym.sandbox.protocol import Backend
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _WINDOW_SECONDS = 30.0
 _QUIET_SECONDS = 0.25
 """The least time between two reports of sampled tokens, which may come faster than anyone can read."""
@@ -264,3 +269,23 @@ def run_jobs(
 
     address = executor.partition(":")[2] or None
     return run_on_cluster(job, items, workers, address, is_cached, affinity, is_stopped)
+
+
+def retrying(
+    is_transient: Callable[[BaseException], bool],
+    tries: int,
+    first_wait: float = 0,
+    longest_wait: float = inf,
+) -> Callable[[_Function], _Function]:
+    """Give a decorator that calls a function, plain or async, up to `tries` times.
+
+    The wait between two tries starts at `first_wait` seconds, and doubles up to `longest_wait`.
+    The last error is raised as it is.
+    """
+    decorator = tenacity.retry(
+        retry=tenacity.retry_if_exception(is_transient),
+        stop=tenacity.stop_after_attempt(tries),
+        wait=tenacity.wait_exponential(multiplier=first_wait, max=longest_wait),
+        reraise=True,
+    )
+    return cast("Callable[[_Function], _Function]", decorator)

@@ -9,9 +9,9 @@ from agents.scripted_server import DROP, Response, ScriptedServer, completion, e
 from agents.tiny_model import converse, sampled_ids, tiny_tokenizer
 
 from repairgym.agents import model_server
+from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import LLMClient
-from repairgym.agents.models import ChatEncoder
 from repairgym.agents.policy import ContextFull, Episode
 from repairgym.agents.vllm import VLLMPolicy
 from repairgym.errors import InputError, PolicyError, SetupError

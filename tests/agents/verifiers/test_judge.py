@@ -8,8 +8,8 @@ from agents.tiny_model import CHATML, save_tiny_model, tiny_model, tiny_tokenize
 from rl.players import save_player
 
 from repairgym import InputError, Trajectory
+from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.models import ChatEncoder
 from repairgym.inference.verifiers.interface import Candidate, run_verifier
 from repairgym.inference.verifiers.judge import QUESTION, JudgePrompt
 from repairgym.inference.verifiers.specs import load_verifier
@@ -65,7 +65,7 @@ def test_a_local_judge_scores_the_prompt_that_it_is_trained_on(model, max_contex
         Trajectory(outcome="resolved", reward=1, **fields),
         Trajectory(outcome="unresolved", reward=0, **fields | {"instance_id": "b"}),
     ]
-    encoder = Encoder(tiny_tokenizer(), max_context, rewrite_history=False, source="")
+    encoder = Encoder(tiny_tokenizer(), max_context, EpisodeConfig(), source="")
     [yes], [no] = (encoder.verdict(x) for [x] in read_samples(episodes, TrainConfig(method="judge")).groups)
     assert (yes.ids[-1], no.ids[-1], list(yes.sampled_spans())) == (
         YES,

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from repairgym.conversation import in_native_form, in_text_form
 from repairgym.datasets.exports.files import (
     WRITERS,
     ExportReport as ExportReport,
@@ -60,6 +61,7 @@ def export(
     test_fraction: float = 0.0,
     seed: int = 0,
     min_margin: float = 0.5,
+    tool_calls: str | None = None,
     overwrite: bool = False,
     **filters: Any,
 ) -> ExportReport:
@@ -69,7 +71,8 @@ def export(
     `atif`. The filters are `exclude`, `outcomes`, `min_reward`, `max_reward`, `drop_truncated`, `max_steps`,
     `max_chars`, `max_context` and `max_per_task`. With `all_paths`, each finished path of a search is an
     episode. With `test_fraction`, that share of the repositories goes to NAME-test and the rest to
-    NAME-train. The rewards or values of a pair differ by `min_margin` or more.
+    NAME-train. The rewards or values of a pair differ by `min_margin` or more. `tool_calls` converts
+    the conversations of `messages` and `preference` to the `native` or the `text` form.
     """
     if format not in FORMATS:
         raise InputError(f"There is no export format {format!r}. Give one of: {', '.join(FORMATS)}.")
@@ -78,6 +81,10 @@ def export(
     form, is_paired = FORMATS[format], format == "preference"
     if all_paths and form.needs == "tree":
         raise InputError(f"The format {format} holds every path of a search already. Leave out --all-paths.")
+    if tool_calls and (tool_calls not in ("native", "text") or format not in ("messages", "preference")):
+        raise InputError(
+            "--tool-calls is native or text, and converts only the formats messages and preference."
+        )
     chosen = Filters.load(**filters)
     episodes = open_episodes(run)
     path = Path(out).expanduser().absolute()
@@ -87,6 +94,8 @@ def export(
         settings["drop_duplicates"] = True
     if all_paths:
         settings["all_paths"] = True
+    if tool_calls:
+        settings["tool_calls"] = tool_calls
     if format == "step-preferences":
         form = replace(form, rows=partial(form.rows, min_margin=min_margin))
     if is_paired or format == "step-preferences":
@@ -121,6 +130,8 @@ def export(
     groups: Iterator[Group] = ((episode,) for episode in selected)
     if is_paired:
         groups = preference_pairs(selected, min_margin, dropped)
+    if tool_calls:
+        groups = (tuple(_converted(x, is_native=tool_calls == "native") for x in group) for group in groups)
     with output.replacing() as [*written, partial_card]:
         partials = dict(zip(files, written, strict=True))
         summary = _write(groups, form, partials, path.suffix.lower(), test_fraction, seed)
@@ -137,6 +148,13 @@ def export(
     if note := summary.native_calls_note(form):
         log.warning(note)
     return report
+
+
+def _converted(episode: Trajectory, *, is_native: bool) -> Trajectory:
+    if not episode.tools:
+        return episode
+    messages = (in_native_form if is_native else in_text_form)(episode.messages, episode.tools)
+    return episode.model_copy(update={"messages": messages, "native_calls": is_native})
 
 
 def _write(

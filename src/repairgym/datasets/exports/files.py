@@ -208,8 +208,7 @@ class ExportTotals:
             return ""
         return (
             f"{self.native} of the {self.outcomes.total()} episodes have native tool calls. A chat template "
-            "with no place for tools drops them silently. For such a model, and to train a policy with "
-            "`repairgym train`, play with `--tool-calls text`."
+            "with no place for tools drops them silently. For such a model, export with `--tool-calls text`."
         )
 
 
@@ -396,6 +395,7 @@ def _step(row: Row, reply_column: str, prefix: str) -> Step:
         raise row.error(f"this row has no `{prefix}value`. Give the run, or export it as {kind}.")
     fields = {name: row.get(name) for name in ("instance_id", "sample", "parent", "prompt_ids", "log_only")}
     fields |= {name: row.get(prefix + name) for name in STEP_COLUMNS}
+    fields["tools"] = _objects(row, "tools")
     texts = {"prompt": "prompt", "completion": reply_column, "observations": f"{prefix}observations"}
     fields |= {name: _messages(row, column) for name, column in texts.items()}
     try:

@@ -51,6 +51,7 @@ _POINT = {name: _EPISODE[name] for name in ("sample", "policy", "policy_version"
     "prompt": "json[]",
     "prompt_ids": "int32[]",
     "log_only": "bool",
+    "tools": "json[]",
 }
 """What sibling steps share."""
 STEP_COLUMNS = {
@@ -122,7 +123,14 @@ def _preference(chosen: Trajectory, rejected: Trajectory) -> Iterator[Fields]:
 def _point(episode: Trajectory, step: Step) -> Fields:
     known = {name: value for name, value in _episode(episode).items() if name in _POINT}
     prompt = {"prompt": list(map(templated, step.prompt)), "prompt_ids": step.prompt_ids}
-    return {**_task(episode), **known, "parent": step.parent, **prompt, "log_only": step.log_only}
+    return {
+        **_task(episode),
+        **known,
+        "parent": step.parent,
+        **prompt,
+        "log_only": step.log_only,
+        "tools": step.tools,
+    }
 
 
 def _step(step: Step, reply_column: str, prefix: str) -> Fields:

@@ -25,6 +25,20 @@ _SKIPPED_PATHS = ("/proc", "/sys", "/dev", PRIVATE_DIR)
 _SKIP = "\\( {} \\) -prune -o".format(
     " -o ".join([f"-name '{name}'" for name in _SKIPPED_NAMES] + [f"-path {path}" for path in _SKIPPED_PATHS])
 )
+_SHELL_STATE = f"{RUN_DIR}/shell-state"
+_MAX_SHELL_BYTES = 30_000
+_SAVE_SHELL = f"""__own=" $(compgen -v) "; __given=$(compgen -e)
+__save() {{
+    local IFS=$' \\t\\n' __name
+    for __name in $(compgen -v); do
+        [[ $__name =~ ^(__|BASH|FUNCNAME$|PIPESTATUS$) || $__own = *[[:space:]]$__name[[:space:]]* ]] ||
+            declare -p "$__name"
+    done
+    for __name in $__given; do [[ $__name = SHLVL ]] || declare -p "$__name" || echo "unset $__name"; done
+    unset -f __save; declare -f; printf 'cd %q\\n' "$PWD"
+}}
+trap '{{ set +eux; __save; }} >{_SHELL_STATE} 2>/dev/null' EXIT"""
+"""Has a shell write, as it exits, the commands that bring a new one to its state."""
 _MISSING_PATH = 66
 _BAD_PATTERN = 65
 _NO_RIPGREP = 67
@@ -140,6 +154,27 @@ def bash(workspace: Workspace, command: str, timeout: float | None = None) -> st
         timeout: In seconds.
     """
     return run_command(workspace, command, timeout)
+
+
+def persistent_bash(workspace: Workspace, command: str, timeout: float | None = None) -> str:
+    """Run a shell command, with no terminal or input. The folder, variables and functions are kept.
+
+    Args:
+        timeout: In seconds.
+    """
+    state, command = map(
+        shlex.quote, (workspace.memory.get("shell", ""), checked_text("The command", command))
+    )
+    script = f"{_SAVE_SHELL}\neval {state} 2>/dev/null\neval {command}"
+    reply = run_command(workspace, script, timeout)
+    with suppress(OSError):  # A shell that was killed or replaced has saved nothing.
+        if len(saved := workspace.sandbox.read(_SHELL_STATE)) > _MAX_SHELL_BYTES:
+            return f"{reply}\n[The variables are too large to keep.]"
+        workspace.memory["shell"] = saved.replace(b"\0", b"").decode(errors="replace")
+    return reply
+
+
+persistent_bash.__name__ = "bash"  # A fenced shell block calls the tool of this name.
 
 
 def read(

@@ -3,7 +3,7 @@
 import posixpath
 from typing import Literal, TypeVar
 
-from repairgym.envs.actions import ActionError, ToolCall
+from repairgym.actions import ActionError, ToolCall
 from repairgym.envs.tools import default, files
 from repairgym.envs.tools.files import TextFile, checked_path
 from repairgym.envs.tools.tool import ToolError, ToolFunction, Workspace

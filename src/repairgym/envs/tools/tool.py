@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
+from repairgym.conversation import usage
 from repairgym.errors import InputError, RepairGymError
 from repairgym.sandbox.protocol import Sandbox
 
@@ -75,8 +76,7 @@ class Tool:
             ) from error
         self.schema = _function_schema(self.name, inspect.getdoc(function) or "", arguments)
         self._required = arguments.get("required", [])
-        marked = (name if name in self._required else f"{name}?" for name in self._fields)
-        self.usage = f"{self.name}({', '.join(marked)})"
+        self.usage = usage(self.schema["function"])
 
     def run(self, arguments: Mapping[str, Any], workspace: Workspace) -> str:
         """Call the function and return its reply. Invalid arguments raise `ToolError`."""

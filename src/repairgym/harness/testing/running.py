@@ -37,7 +37,7 @@ from repairgym.languages.runner import (
     shortened,
 )
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob, Tree, digests
-from repairgym.runs.retries import retrying
+from repairgym.runs.driver import retrying
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.pool import pool

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import count_tokens
-from repairgym.agents.policy import ContextFull, Reply, calls_as_action
+from repairgym.agents.policy import ContextFull, Reply
 from repairgym.agents.specs import load_policy
+from repairgym.conversation import calls_as_action
 from repairgym.errors import InputError, PolicyError, require_extra
 from repairgym.harness.problem import Problem
 from repairgym.inference.verifiers.interface import Abstention, Candidate, Failure, Scores, Verifier
@@ -24,7 +25,7 @@ from repairgym.thoughts import PROMPT_END_TOKENS, closing_mark
 from repairgym.trajectory import Message
 
 if TYPE_CHECKING:
-    from repairgym.agents.models import ChatEncoder
+    from repairgym.agents.chat import ChatEncoder
     from repairgym.agents.openai import OpenAIPolicy
     from repairgym.agents.vllm import VLLMPolicy
 
@@ -105,7 +106,7 @@ def _encode(chat: "ChatEncoder", messages: Sequence[Message]) -> list[int]:
     """Encode a prompt and close any thought that its template opens, so that the answer comes next."""
     ids = chat.encode(messages)
     closer = closing_mark(chat.decode(ids[-PROMPT_END_TOKENS:]))
-    return ids + chat._tokenize(f"{closer}\n\n") if closer else ids
+    return ids + chat.template.tokenize(f"{closer}\n\n") if closer else ids
 
 
 def answer_ids(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -13,10 +13,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.hf import Reader
 from repairgym.agents.llm import count_tokens
-from repairgym.agents.models import VALUE_HEAD, ChatEncoder
+from repairgym.agents.models import VALUE_HEAD
 from repairgym.agents.policy import Reply
 from repairgym.errors import InputError
 from repairgym.harness.problem import Problem

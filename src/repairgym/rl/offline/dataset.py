@@ -58,10 +58,11 @@ class OfflineSample(NamedTuple):
     """How often an epoch repeats it, unless it is in a pair. For a step, how often it was sampled."""
     values: Mapping[int, float] = {}
     """The success rate after each number of steps."""
+    tools: Sequence[dict[str, Any]] = ()
 
     @classmethod
     def of_episode(cls, episode: Trajectory, **known: Any) -> Self:
-        return cls(episode.instance_id, conversation(episode), episode.tokens, **known)
+        return cls(episode.instance_id, conversation(episode), episode.tokens, tools=episode.tools, **known)
 
     @classmethod
     def of_step(cls, step: Step) -> Self:
@@ -70,7 +71,14 @@ class OfflineSample(NamedTuple):
         tokens = (
             [TokenSequence(ids=ids, loss_mask=mask, logprobs=[0.0] * len(ids))] if prompt and reply else []
         )
-        return cls(step.instance_id, step.messages, tokens, finished=step.finished, times=step.count)
+        return cls(
+            step.instance_id,
+            step.messages,
+            tokens,
+            finished=step.finished,
+            times=step.count,
+            tools=step.tools,
+        )
 
 
 class CompressedList(Sequence[_T]):
@@ -109,7 +117,7 @@ class OfflineDataset:
         for sample in group:
             self.ids.add(sample.instance_id)
             # Defaults are left out of the hash, so stored runs still resume when a release adds a field.
-            fields = sample._asdict() | {"tokens": [x.ids for x in sample.tokens]}
+            fields = sample._asdict() | {"tokens": [x.ids for x in sample.tokens], "tools": ()}
             stated = {name: x for name, x in fields.items() if x != OfflineSample._field_defaults.get(name)}
             self._digest.update(json.dumps(stated, sort_keys=True).encode())
 
@@ -306,12 +314,6 @@ class _Reader:
 
     def _add(self, *group: OfflineSample) -> None:
         for sample in group:
-            if self._config.trains_policy and any(message.get("tool_calls") for message in sample.messages):
-                raise self._error(
-                    "this episode has native tool calls, but the trained model writes its calls as text. "
-                    "Play the episodes with `--tool-calls text`.",
-                    sample.instance_id,
-                )
             if any(message["role"] == "assistant" for message in sample.messages[:1]):
                 raise self._error(
                     "the first message is a reply. Correct or remove this episode.", sample.instance_id
@@ -378,7 +380,12 @@ class _EpisodePath:
             "completion_ids": sequence.ids[first:last] if sequence else [],
             "logprobs": sequence.logprobs[first:last] if sequence else [],
         }
-        parts |= {"instance_id": self.episode.instance_id, "patch": "", "finished": not later}
+        parts |= {
+            "instance_id": self.episode.instance_id,
+            "patch": "",
+            "finished": not later,
+            "tools": self.episode.tools,
+        }
         return Step.model_construct(**parts, **place)
 
     def key(self, turn: int) -> str:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid, pad
 
-from repairgym.agents.models import ChatEncoder
+from repairgym.agents.chat import ChatEncoder, Transcriber
+from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import Episode
 from repairgym.errors import InputError
 from repairgym.inference.verifiers.interface import Candidate
@@ -27,7 +28,6 @@ from repairgym.rl.engine.processes import Processes
 from repairgym.rl.losses import Example, Loss, Scored, SupervisedLoss, Totals
 from repairgym.rl.metrics import StepResult, summarize_updates, timed
 from repairgym.rl.offline.dataset import CompressedList, OfflineDataset, OfflineSample
-from repairgym.rl.transcripts import Transcriber
 from repairgym.trajectory import TokenSequence
 
 _LossResult = tuple[Tensor, dict[str, Tensor]]
@@ -44,17 +44,17 @@ logger = logging.getLogger(__name__)
 class Encoder:
     """Turns samples into token sequences for one model. `source` names the data in errors."""
 
-    def __init__(self, tokenizer: Any, max_length: int, *, rewrite_history: bool, source: str) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, config: EpisodeConfig, source: str) -> None:
         self._tokenizer, self.max_length, self._source = tokenizer, max_length, source
         self._chat = ChatEncoder(tokenizer)
-        self._transcriber = Transcriber(tokenizer, rewrite_history=rewrite_history)
+        self._transcriber = Transcriber(tokenizer, config, max_length)
 
     def replies(self, sample: OfflineSample) -> list[TokenSequence]:
         """Return the recorded ids if this tokenizer can have sampled them, or else encode the text."""
         transcriber = self._transcriber
         if sample.messages:
             is_own = sample.tokens and transcriber.agrees(_as_episode(sample))
-            return sample.tokens if is_own else transcriber.encode(sample.messages)
+            return sample.tokens if is_own else transcriber.encode(sample.messages, sample.tools)
         opening = transcriber.opening
         for sequence in sample.tokens:
             ids = sequence.ids
@@ -65,11 +65,17 @@ class Encoder:
                 )
         return sample.tokens
 
+    def with_own_steps(self, sample: OfflineSample) -> OfflineSample:
+        """Give a sample the steps that `replies` has, which are more if a template takes one call a reply."""
+        if sample.tokens and self._transcriber.agrees(_as_episode(sample)):
+            return sample
+        return sample._replace(messages=self._transcriber.converted(sample.messages, sample.tools))
+
     def last_reply(self, sample: OfflineSample) -> list[TokenSequence]:
         """Encode as `replies` does, with loss on the last reply alone."""
         if sample.tokens and self._transcriber.agrees_on_step(_as_episode(sample)):
             return sample.tokens
-        last = self._transcriber.encode(sample.messages)[-1]
+        last = self._transcriber.encode(sample.messages, sample.tools)[-1]
         *_, (start, end) = last.sampled_spans()
         return [_with_mask(last.ids, range(start, end))]
 
@@ -100,7 +106,9 @@ class Encoder:
 
 
 def _as_episode(sample: OfflineSample) -> Episode:
-    return Episode(sample.instance_id, messages=sample.messages, tokens=sample.tokens)
+    return Episode(
+        sample.instance_id, messages=sample.messages, tools=list(sample.tools), tokens=sample.tokens
+    )
 
 
 def _with_mask(ids: list[int], places: Iterable[int]) -> TokenSequence:
@@ -233,12 +241,7 @@ class Learner(NamedTuple):
     max_length: int
 
     def encoder(self, dataset: OfflineDataset, config: TrainConfig) -> Encoder:
-        return Encoder(
-            self.engine.tokenizer,
-            self.max_length,
-            rewrite_history=config.rewrite_history,
-            source=dataset.name,
-        )
+        return Encoder(self.engine.tokenizer, self.max_length, config, dataset.name)
 
 
 def prepare(
@@ -264,7 +267,7 @@ def prepare(
         return [Example(own.last_reply(group[0]), group[0].target)]
 
     def replies_and_states(group: list[OfflineSample]) -> Group:
-        [sample] = group
+        sample = own.with_own_steps(group[0])
         return [Example(own.replies(sample), sample.target), Example(others[0].states(sample), sample.target)]
 
     methods: dict[str, tuple[Callable[[list[OfflineSample]], Group], Update]] = {

@@ -133,6 +133,14 @@ def parse_action(action: str | Mapping[str, Any]) -> list[ToolCall]:
     return calls
 
 
+def read_calls(text: str) -> tuple[list[ToolCall], int]:
+    """Return what `parse_action` does, and where the first call's markup starts."""
+    scanner = _Scanner(text)
+    if not (calls := scanner.scan()):
+        raise ActionError(_NO_CALL)
+    return calls, scanner.start
+
+
 def is_unsafe_if_cut_off(text: str, *, may_start_in_thought: bool) -> bool:
     """Tell whether a reply that was cut off has calls that may be only thought, or lack arguments."""
     scanner = _Scanner(text)
@@ -164,6 +172,8 @@ class _Scanner:
         self.has_thought = False
         self.may_be_in_thought = False
         """The last mark of a thought was of doubtful meaning, which only a later closer would settle."""
+        self.start = 0
+        """Where the first call starts, with any tags and fences that stand right before it."""
         self._text = text
         self._calls: list[ToolCall] = []
         # Held back, because the end of a thought may yet show that the broken call was only a draft.
@@ -180,8 +190,12 @@ class _Scanner:
 
     def scan(self) -> list[ToolCall]:
         _check_size(self._text)
-        position = 0
+        position, announces = 0, False
         while token := _TOKEN.search(self._text, position):
+            is_announced = announces and not self._text[position : token.start()].strip()
+            if not (self._calls or is_announced):
+                self.start = token.start()
+            announces = token.lastgroup == "wrapper" or bool(token["language"])
             try:
                 position = self._read(token)
             except _Broken as broken:

@@ -1,0 +1,250 @@
+"""Converts a conversation between its two forms, so that any recorded episode suits any model.
+
+In the native form a reply holds structured calls and thoughts, and `tool` messages answer it. In the text
+form the system prompt teaches a syntax, and calls and their answers are ordinary text.
+"""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from repairgym.actions import (
+    FENCE_FORM,
+    JSON_FORM,
+    MARKUP_FORM,
+    ActionError,
+    ToolCall,
+    format_call,
+    read_calls,
+)
+from repairgym.patches.changes import REPO_ROOT
+from repairgym.thoughts import split_thoughts
+from repairgym.trajectory import Message
+
+Tools = Sequence[Mapping[str, Any]]
+"""Function schemas in OpenAI's form."""
+
+NOT_RUN = "This call was not run."
+CUT_OFF = "Your reply was cut off at the token limit, so keep it shorter."
+SHELL_INSTRUCTIONS = (
+    f"Run a shell command by writing:\n{FENCE_FORM}\n"
+    f"Each block gets a new shell at {REPO_ROOT}, with no terminal or input.\n\n"
+    "When the issue is fixed, write:\n```bash\nsubmit\n```"
+)
+_MAX_DEPTH = 64
+_INVALID_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_HARMONY_FRAME = re.compile(r"<\|start\|>assistant|<\|channel\|>\w*|<\|(?:message|end)\|>")
+
+
+def native_instructions(tools: Tools) -> str:
+    return f"Call a tool in every reply. When the issue is fixed, call {_last_tool(tools)}."
+
+
+def text_instructions(tools: Tools, form: str = JSON_FORM) -> str:
+    """Describe the tools and the syntax of a call, for a system prompt."""
+    lines = ["Tools (? marks an optional argument):"]
+    for function in (tool["function"] for tool in tools):
+        lines.append(
+            f"- {usage(function)}: {' '.join(function.get('description', '').split())}".removesuffix(": ")
+        )
+        for name, parameter in _properties(function).items():
+            notes = [parameter["description"]] if "description" in parameter else []
+            if "enum" in parameter:
+                notes.append(f"One of {json.dumps(parameter['enum'], ensure_ascii=False)}.")
+            if notes:
+                lines.append(f"    {name}: {' '.join(notes)}")
+    lines += ["", "Call a tool like this:", form, "", f"When the issue is fixed, call {_last_tool(tools)}."]
+    return "\n".join(lines)
+
+
+def usage(function: Mapping[str, Any]) -> str:
+    required = function.get("parameters", {}).get("required", ())
+    marked = (name if name in required else f"{name}?" for name in _properties(function))
+    return f"{function['name']}({', '.join(marked)})"
+
+
+def _properties(function: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(function.get("parameters", {}).get("properties", {}))
+
+
+def _last_tool(tools: Tools) -> str:
+    return "submit" if any(tool["function"]["name"] == "submit" for tool in tools) else "finish"
+
+
+def has_own_syntax(messages: Sequence[Message]) -> bool:
+    """Whether the prompt is that of a toolset which is known for its text syntax."""
+    return any(x in str(m.get("content")) for m in messages[:1] for x in (MARKUP_FORM, FENCE_FORM))
+
+
+def in_native_form(messages: Sequence[Message], tools: Tools) -> list[Message]:
+    """Give each call its structure and its own answer. A reply whose calls did not run stays text."""
+    taught = [SHELL_INSTRUCTIONS, *(text_instructions(tools, form) for form in (JSON_FORM, MARKUP_FORM))]
+    converted: list[Message] = []
+    has_new_calls = False
+    for at, message in enumerate(messages):
+        text, answer = (
+            message.get("content") or "",
+            "".join(x.get("content") or "" for x in messages[at + 1 : at + 2]),
+        )
+        if has_new_calls and message["role"] == "user":
+            converted += tool_messages(converted[-1], text, _answers_in(text, converted[-1]["tool_calls"]))
+            has_new_calls = False
+            continue
+        is_text_reply = message["role"] == "assistant" and not message.get("tool_calls")
+        read = native_reply(text, tools) if is_text_reply and not answer.startswith(CUT_OFF) else None
+        has_new_calls = read is not None
+        if read:
+            message = message | read | {"tool_calls": for_history(read["tool_calls"], converted)}
+        elif message["role"] == "system":
+            for instructions in taught:
+                text = text.replace(instructions, native_instructions(tools))
+            message = message | {"content": text}
+        converted.append(message)
+    return converted
+
+
+def in_text_form(messages: Sequence[Message], tools: Tools) -> list[Message]:
+    """Write native calls and their answers as the env takes and gives them, and teach that syntax."""
+    converted: list[Message] = []
+    is_native = any(message.get("tool_calls") for message in messages)
+    calls: Sequence[Mapping[str, Any]] = ()
+    answers: list[str] = []
+    for message in messages:
+        text = message.get("content") or ""
+        if message["role"] == "tool":
+            if answers:
+                converted.pop()
+            answers.append(text)
+            ran = [(_name(call), x) for call, x in zip(calls, answers, strict=False) if x != NOT_RUN]
+            labelled = (labelled_answer(at, *pair) for at, pair in enumerate(ran, 1))
+            converted.append({"role": "user", "content": "\n\n".join(labelled) if calls[1:] else text})
+            continue
+        calls, answers = message.get("tool_calls") or (), []
+        if calls:
+            text = "\n".join(filter(None, [text, calls_as_action(calls)]))
+        elif message["role"] == "system" and tools:
+            native, taught = native_instructions(tools), text_instructions(tools)
+            text = text.replace(native, taught)
+            text += f"\n\n{taught}" if is_native and taught not in text else ""
+        converted.append({k: v for k, v in message.items() if k != "tool_calls"} | {"content": text})
+    return converted
+
+
+def labelled_answer(number: int, name: str, answer: str) -> str:
+    """Mark the answer to one of several calls."""
+    return f"[call {number}: {name[:64]}]\n{answer}"
+
+
+def _answers_in(observation: str, calls: Sequence[Mapping[str, Any]]) -> list[str]:
+    answers: list[str] = []
+    rest = f"\n\n{observation}"
+    for number, call in enumerate(calls, 1):
+        before, label, after = rest.partition(f"\n\n{labelled_answer(number, _name(call), '')}")
+        if label:
+            answers, rest = [*answers, before], after
+    return [*answers[1:], rest] if answers else []
+
+
+def native_reply(text: str, tools: Tools) -> Message | None:
+    """Split a reply into its thoughts, prose and calls. Returns None if it has no call, or a broken one."""
+    try:
+        calls, start = read_calls(text)
+    except ActionError:
+        return None
+    thoughts, prose, _ = split_thoughts(text[:start])
+    functions = [{"name": call.name, "arguments": _typed_arguments(call, tools)} for call in calls]
+    reply = {
+        "content": _HARMONY_FRAME.sub("", prose).strip(),
+        "tool_calls": [{"function": x} for x in functions],
+    }
+    reasoning = "\n\n".join(thought.text.strip() for thought in thoughts).strip()
+    return reply | ({"reasoning_content": reasoning} if reasoning else {})
+
+
+def _typed_arguments(call: ToolCall, tools: Tools) -> dict[str, Any]:
+    """Give arguments their schema's types, since markup spells every value as text."""
+    functions = (tool["function"] for tool in tools)
+    known = next((_properties(x) for x in functions if x["name"] == call.name), {})
+    arguments = dict(call.arguments)
+    for key, value in call.arguments.items():
+        if isinstance(value, str) and known.get(key, {}).get("type") not in (None, "string"):
+            with suppress(ValueError, RecursionError):
+                arguments[key] = json.loads(value)
+    return arguments
+
+
+def calls_as_action(calls: Sequence[Mapping[str, Any]]) -> str:
+    """Write native calls as a text action. Malformed arguments stay, for the env to explain."""
+    texts = []
+    for call in calls:
+        name, arguments = _name(call), _arguments(call)
+        if isinstance(arguments, dict):
+            texts.append(format_call(name, arguments))
+        else:
+            texts.append(f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>")
+    return "\n".join(texts)
+
+
+def for_history(calls: Sequence[Mapping[str, Any]], earlier: Sequence[Message]) -> list[dict[str, Any]]:
+    """Repair native calls for the chat history.
+
+    Servers refuse a history with a missing or repeated id, an odd name, or malformed arguments.
+    """
+    taken = {call["id"] for message in earlier for call in message.get("tool_calls", ())}
+    kept = []
+    for call in calls:
+        call_id, arguments = call.get("id"), _arguments(call)
+        if not (call_id and isinstance(call_id, str)) or call_id in taken:
+            call_id = f"call{len(taken):05}"  # Mistral's templates want nine letters and digits.
+        taken.add(call_id)
+        function = {"name": _INVALID_IN_NAME.sub("_", _name(call))[:64], "arguments": _strict_json(arguments)}
+        kept.append({**call, "id": call_id, "type": "function", "function": function})
+    return kept
+
+
+def tool_messages(reply: Message, observation: str, call_replies: Sequence[str]) -> list[Message]:
+    """Build a `tool` message for each call of `reply`. If no call ran, the observation says why."""
+    calls = reply["tool_calls"]
+    texts = call_replies if len(calls) > 1 and call_replies else [observation]
+    return [
+        {"role": "tool", "tool_call_id": call["id"], "content": texts[at] if at < len(texts) else NOT_RUN}
+        for at, call in enumerate(calls)
+    ]
+
+
+def is_too_deep(value: object, levels: int = _MAX_DEPTH) -> bool:
+    """Tell whether arguments are nested so deeply that saving or reading them may overflow the stack."""
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return not levels or any(is_too_deep(item, levels - 1) for item in items)
+
+
+def _strict_json(arguments: object) -> str:
+    with suppress(ValueError):
+        if isinstance(arguments, dict):
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+            return text.encode(errors="backslashreplace").decode()
+    return "{}"
+
+
+def _name(call: Mapping[str, Any]) -> str:
+    return str((call.get("function") or {}).get("name") or "unnamed")
+
+
+def _arguments(call: Mapping[str, Any]) -> object:
+    """Decode a call's arguments if they are a JSON object, and otherwise return them as they came.
+
+    Some servers send the object itself, and some encode it twice.
+    """
+    given = decoded = (call.get("function") or {}).get("arguments") or {}
+    with suppress(ValueError, RecursionError):
+        for _ in range(2):
+            if isinstance(decoded, str):
+                decoded = json.loads(decoded.strip() or "{}", strict=False)
+        if is_too_deep(decoded):
+            return "(nested too deeply)"
+        return {} if decoded is None else decoded if isinstance(decoded, dict) else given
+    return given
