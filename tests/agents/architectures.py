@@ -1,7 +1,7 @@
 """A tiny model of each type whose attention we compute, with a window wherever the type can have one."""
 
 import torch
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SIZES = {
     "vocab_size": 259,
@@ -61,5 +61,33 @@ def config_of(kind, **options):
 
 
 def model_of(kind, **options):
+    if kind == "qwen3_vl_text":  # It has no output layer of its own.
+        return wrapped_model("qwen3_vl")
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(config_of(kind, **options)).eval()
+
+
+EYES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
+QWEN_EYES = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 1, "out_hidden_size": 32}
+SECTIONS = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+WRAPPERS = {
+    "gemma3": ("gemma3_text", {}, EYES),
+    "gemma4": (
+        "gemma4_text",
+        {"pad_token_id": 0},
+        EYES | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    ),
+    "mistral3": ("mistral", {}, EYES | {"head_dim": 8}),
+    "qwen3_5": ("qwen3_5_text", {}, QWEN_EYES),
+    "qwen3_vl": ("qwen3_vl_text", SECTIONS, QWEN_EYES | {"deepstack_visual_indexes": [0]}),
+}
+"""Models that also see: the type of the language model, its options, and those of the vision tower."""
+
+
+def wrapped_model(kind):
+    text, options, vision = WRAPPERS[kind]
+    config = CONFIG_MAPPING[kind](
+        text_config=config_of(text, **options).to_dict(), vision_config=dict(vision)
+    )
+    torch.manual_seed(0)
+    return AutoModelForImageTextToText.from_config(config).eval()

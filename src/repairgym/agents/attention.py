@@ -29,6 +29,7 @@ MODEL_TYPES = frozenset(
         *("lfm2", "llama", "minimax_m2", "ministral", "ministral3", "mistral", "mixtral", "nemotron_h"),
         *("olmo2", "olmo3", "olmo_hybrid", "olmoe", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3"),
         *("qwen3_5_moe_text", "qwen3_5_text", "qwen3_moe", "qwen3_next", "seed_oss", "smollm3", "starcoder2"),
+        "qwen3_vl_text",
     }
 )
 """Model types whose attention this computes. Tests compare each with the model's own.

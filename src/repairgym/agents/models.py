@@ -70,13 +70,13 @@ def read_model(name: str, dtype: Any, *, merge: bool = False) -> tuple[Any, Any]
         tokenizer, base = _read_tokenizer(name), base_model_name(name)
         # An adapter names its base by this path, and is read from other working directories.
         source = str(Path(base).resolve()) if Path(base).is_dir() else base
-        from transformers import AutoModelForCausalLM
+        from transformers import AutoConfig
 
-        model: Any = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        kind = auto_class(AutoConfig.from_pretrained(source))
+        model = kind.from_pretrained(source, dtype=dtype)
         dtypes = {key: weight.dtype for key, weight in model.named_parameters(remove_duplicate=False)}
         if dtype == "bfloat16" and Path(source, MERGED).exists():
-            exact = AutoModelForCausalLM.from_pretrained(source, dtype="float32")
-            _set_rounded(model, exact, dtypes)
+            _set_rounded(model, kind.from_pretrained(source, dtype="float32"), dtypes)
         if base != name:
             import peft
 
@@ -85,6 +85,17 @@ def read_model(name: str, dtype: Any, *, merge: bool = False) -> tuple[Any, Any]
                 model = merged(model)
                 _set_rounded(model, model, dtypes)
     return model, tokenizer
+
+
+def auto_class(config: Any) -> Any:
+    """Choose the class that builds a model. Some language models exist only inside one that also sees."""
+    import transformers
+
+    is_wrapped = (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    return transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
 
 
 def _set_rounded(model: Any, exact: Any, dtypes: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from repairgym.agents.attention import recurrent_layers
-from repairgym.agents.models import base_model_name, context_of, loading
+from repairgym.agents.models import auto_class, base_model_name, context_of, loading
 from repairgym.rl.engine.batching import capacity
 from repairgym.rl.engine.loading import default_device, with_adapter
 from repairgym.rl.engine.scoring import chunk_size
@@ -54,8 +54,7 @@ def estimate_memory(
     dtype = getattr(torch, settings.dtype_on(device_type))
     with loading(name), torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(base_model_name(name))
-        build: Any = transformers.AutoModelForCausalLM.from_config
-        model = build(config, dtype=dtype)
+        model = auto_class(config).from_config(config, dtype=dtype)
     with torch.device("meta"):
         model = with_adapter(model, settings)
     text, width = model.config.get_text_config(), dtype.itemsize
