@@ -4,6 +4,7 @@ In the native form a reply holds structured calls and thoughts, and `tool` messa
 form the system prompt teaches a syntax, and calls and their answers are ordinary text.
 """
 
+import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -82,25 +83,28 @@ def in_native_form(messages: Sequence[Message], tools: Tools) -> list[Message]:
     """Give each call its structure and its own answer. A reply whose calls did not run stays text."""
     taught = [SHELL_INSTRUCTIONS, *(text_instructions(tools, form) for form in (JSON_FORM, MARKUP_FORM))]
     converted: list[Message] = []
-    has_new_calls = False
-    for at, message in enumerate(messages):
-        text, answer = (
-            message.get("content") or "",
-            "".join(x.get("content") or "" for x in messages[at + 1 : at + 2]),
-        )
-        if has_new_calls and message["role"] == "user":
-            converted += tool_messages(converted[-1], text, _answers_in(text, converted[-1]["tool_calls"]))
-            has_new_calls = False
+    unanswered: list[dict[str, Any]] = []
+    is_new = False
+    for message, following in itertools.pairwise([*messages, {}]):
+        text = message.get("content") or ""
+        if is_new and message["role"] == "user":
+            converted += tool_messages(converted[-1], text, _answers_in(text, unanswered))
+            is_new = False
             continue
+        is_whole = not str(following.get("content")).startswith(CUT_OFF)
         is_text_reply = message["role"] == "assistant" and not message.get("tool_calls")
-        read = native_reply(text, tools) if is_text_reply and not answer.startswith(CUT_OFF) else None
-        has_new_calls = read is not None
-        if read:
-            message = message | read | {"tool_calls": for_history(read["tool_calls"], converted)}
+        read = native_reply(text, tools) if is_text_reply and is_whole else None
+        message, is_new = message | {"content": text} | (read or {}), bool(read)
+        if message.get("tool_calls"):
+            message["tool_calls"] = for_history(message["tool_calls"], converted)
+            unanswered = list(message["tool_calls"])
+        elif message["role"] == "tool" and unanswered:
+            # Data from elsewhere may have no ids, and then answers its calls in order.
+            call = next((x for x in unanswered if x["id"] == message.get("tool_call_id")), unanswered[0])
+            message["tool_call_id"] = unanswered.pop(unanswered.index(call))["id"]
         elif message["role"] == "system":
             for instructions in taught:
-                text = text.replace(instructions, native_instructions(tools))
-            message = message | {"content": text}
+                message["content"] = message["content"].replace(instructions, native_instructions(tools))
         converted.append(message)
     return converted
 
@@ -153,14 +157,17 @@ def native_reply(text: str, tools: Tools) -> Message | None:
         calls, start = read_calls(text)
     except ActionError:
         return None
-    thoughts, prose, _ = split_thoughts(text[:start])
+    thought, prose = thought_and_prose(text[:start])
     functions = [{"name": call.name, "arguments": _typed_arguments(call, tools)} for call in calls]
-    reply = {
-        "content": _HARMONY_FRAME.sub("", prose).strip(),
-        "tool_calls": [{"function": x} for x in functions],
-    }
-    reasoning = "\n\n".join(thought.text.strip() for thought in thoughts).strip()
-    return reply | ({"reasoning_content": reasoning} if reasoning else {})
+    reply = {"content": prose, "tool_calls": [{"function": function} for function in functions]}
+    return reply | ({"reasoning_content": thought} if thought else {})
+
+
+def thought_and_prose(text: str) -> tuple[str, str]:
+    """Split a text into what was thought and the rest, both without their markup."""
+    thoughts, prose, _ = split_thoughts(text)
+    *thought, prose = (_HARMONY_FRAME.sub("", x).strip() for x in (*(x.text for x in thoughts), prose))
+    return "\n\n".join(filter(None, thought)), prose
 
 
 def _typed_arguments(call: ToolCall, tools: Tools) -> dict[str, Any]:

@@ -172,7 +172,9 @@ def test_no_call_is_lost_in_a_template_that_takes_one_at_a_time(name):
     together = [*messages[:2], messages[2] | {"content": "Three.", "tool_calls": calls}, *messages[3::2]]
     [sequence] = Transcriber(tokenizer, EpisodeConfig()).encode(together, TOOLS)
     assert len(replies_of(sequence)) == (1 if name == "qwen3" else 3)
-    assert all(f"{call}" in tokenizer.decode(sampled_ids(sequence)) for call, _ in CALLS)
+    [unanswered] = Transcriber(tokenizer, EpisodeConfig()).encode(together[:3], TOOLS)
+    assert sampled_ids(unanswered) == sampled_ids(sequence)
+    assert all(call in tokenizer.decode(sampled_ids(sequence)) for call, _ in CALLS)
 
 
 def test_a_template_that_always_opens_the_next_reply_still_gives_the_stop_token():
@@ -242,3 +244,50 @@ def test_a_long_episode_is_compacted_into_sequences_that_fit(name):
         assert f"Output {first - 1}.{'o' * 600}" in prompt
     [whole] = Transcriber(tokenizer, config.model_copy(update={"compact": False})).encode(messages, TOOLS)
     assert len(whole.ids) > 9000
+
+
+def test_a_compacted_episode_is_known_as_the_models_own_under_any_context():
+    tokenizer, messages = tokenizer_of("mistral_medium_3_5"), recorded([("bash", {"command": "ls"})] * 20)
+    messages[3::2] = [x | {"content": "o" * 600} for x in messages[3::2]]
+    empty = [{"role": "assistant", "content": ""}, {"role": "user", "content": "No call."}]
+    messages[4:4] = empty
+    tokens = Transcriber(tokenizer, EpisodeConfig(max_context=9000)).encode(messages, TOOLS)
+    assert len(tokens) > 1
+    assert tokenizer.decode(replies_of(tokens[0])[1]) == "</s>"
+    episode, other = (
+        Episode("", messages=messages, tools=TOOLS, tokens=tokens),
+        Transcriber(tokenizer, EpisodeConfig()),
+    )
+    assert other.agrees(episode)
+    messages[-3] = messages[-3] | {"content": "forged"}
+    assert not other.agrees(episode)
+
+
+def test_a_harmony_reply_keeps_its_thought_in_another_format():
+    tokenizer = tokenizer_of("qwen3")
+    text = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Done."
+    [sequence] = Transcriber(tokenizer, EpisodeConfig()).encode(
+        [*opening(), {"role": "assistant", "content": text}], TOOLS
+    )
+    assert tokenizer.decode(sampled_ids(sequence)) == "<think>\nHm.\n</think>\n\nDone.<|im_end|>"
+
+
+@FAMILIES
+def test_calls_need_no_ids(name):
+    transcriber, messages = Transcriber(tokenizer_of(name), EpisodeConfig()), recorded()
+    bare = json.loads(re.sub(r'"(tool_call_)?id": "call\d+", ', "", json.dumps(messages)))
+    assert bare != messages
+    assert transcriber.encode(bare, TOOLS) == transcriber.encode(messages, TOOLS)
+
+
+def test_a_turn_is_closed_after_a_stop_string():
+    chat, episode = (
+        ChatEncoder(tokenizer_of("qwen3"), EpisodeConfig()),
+        Episode("", messages=opening(), tools=TOOLS),
+    )
+    ids = chat.template.tokenize(format_call("submit", {}))
+    episode.add_reply(
+        chat.reply(TOOLS, chat.prompt(episode), ids, [0.0] * len(ids), has_stop=False, cut_off=False)
+    )
+    episode.messages += tool_messages(episode.messages[-1], "Done.", ())
+    assert "</tool_call><|im_end|>\n<|im_start|>user" in chat.decode(chat.prompt(episode))

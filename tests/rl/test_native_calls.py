@@ -10,6 +10,7 @@ import repairgym
 from repairgym import load_run
 from repairgym.agents import hf
 from repairgym.datasets.rows import read_rows
+from repairgym.datasets.runs import EPISODES
 
 from projects import FIX, SUBMIT, call
 
@@ -51,7 +52,7 @@ def as_json(action):
 
 
 def test_grpo_checks_and_trains_on_a_compacted_episode(model, toy_task, dictate, tmp_path):
-    dictate(*[NOISE] * 4, FIX, SUBMIT, SUBMIT)
+    dictate(*[NOISE] * 4, FIX, SUBMIT, call("no such.tool"), SUBMIT)
     sizes = {"tasks_per_step": 1, "group_size": 2, "workers": 1, "spot_check": 1.0}
     [row] = repairgym.train(toy_task, model=model, out=tmp_path, steps=1, **sizes, **SETTINGS).metrics
     assert (row.updated, row.spot_checked, row.rejected, row.truncated) == (True, 2, {}, 0)
@@ -63,6 +64,9 @@ def test_grpo_checks_and_trains_on_a_compacted_episode(model, toy_task, dictate,
     reply, answer = long.messages[2:4]
     assert (reply["content"], reply["reasoning_content"], answer["role"]) == ("", "Hm.", "tool")
     assert "characters omitted" in answer["content"]
+    assert {(x.matches, x.first_difference) for x in repairgym.replay(tmp_path / "rollouts/step-000001")} == {
+        (True, None)
+    }
 
 
 def test_without_compaction_output_is_cut_to_the_room_left_or_to_the_setting(model, toy_task, dictate):
@@ -75,9 +79,10 @@ def test_without_compaction_output_is_cut_to_the_room_left_or_to_the_setting(mod
     assert len(play(max_observation_chars=300, max_steps=1).messages[3]["content"]) <= 300
 
 
-def test_a_run_from_before_native_calls_resumes_in_text(model, toy_task, dictate, tmp_path):
+@pytest.mark.parametrize("has_results", [True, False])
+def test_a_run_from_before_native_calls_resumes_in_text(has_results, model, toy_task, dictate, tmp_path):
     def play(samples, **settings):
-        dictate(SUBMIT)
+        dictate(SUBMIT, SUBMIT)
         return repairgym.rollout(
             toy_task, f"hf:{model}", samples=samples, out=tmp_path, **SETTINGS | settings
         )
@@ -88,6 +93,8 @@ def test_a_run_from_before_native_calls_resumes_in_text(model, toy_task, dictate
         del manifest["config"][name]
     manifest["config"]["tool_calls"] = None
     (tmp_path / "run.json").write_text(json.dumps(manifest))
+    if not has_results:
+        (tmp_path / EPISODES).unlink()
     play(2)
     assert [episode.native_calls for episode in play(3)] == [False] * 3
 

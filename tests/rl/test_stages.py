@@ -1,9 +1,11 @@
+import json
 import shutil
 
 import pytest
 from rl.players import ACTIONS, logged, save_player, stranger, twin, weights
 
 from repairgym import InputError, PolicyError, RepairGymError, load_run
+from repairgym.rl.checkpoints import stored_manifests
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.plan import plan_stages
 
@@ -200,3 +202,18 @@ def test_a_stage_gets_the_adapter_if_it_can_train_it_and_keeps_what_it_began_wit
         train(out="old", stages=stages[:3], steps=1)
     assert starts("old")[1] == "first/model"
     assert train(out="old", stages=[*stages[:2], stages[2] | {"steps": 2}], steps=1).metrics[-1].step == 2
+
+
+def test_an_older_stage_that_a_chat_server_played_keeps_its_native_calls(toy_task, player, tmp_path):
+    stages = [
+        {"name": "play", "method": "rollout", "policy": "openai:big"},
+        {"name": "learn", "method": "sft"},
+    ]
+    manifests = {"play": {"policy": "openai:big", "tool_calls": None}, "learn": {"tool_calls": None}}
+    for name, config in {"": {"stages": list(manifests)}, **manifests}.items():
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "run.json").write_text(
+            json.dumps({"repairgym_format": 1, "kind": "train", "config": config})
+        )
+    config = TrainConfig(stages=stages).as_begun(stored_manifests(tmp_path))
+    assert [x.config.tool_calls for x in plan_stages(toy_task, player, config, tmp_path)] == [None, "text"]

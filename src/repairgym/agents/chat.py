@@ -18,15 +18,17 @@ from repairgym.agents.policy import Episode, Reply
 from repairgym.conversation import (
     NOT_RUN,
     Tools,
+    calls_as_action,
     for_history,
     has_own_syntax,
     in_native_form,
     in_text_form,
     native_reply,
+    thought_and_prose,
 )
 from repairgym.datasets.exports.selection import templated
 from repairgym.errors import InputError
-from repairgym.thoughts import PROMPT_END_TOKENS, closing_mark, split_thoughts
+from repairgym.thoughts import closing_mark
 from repairgym.trajectory import Message, TokenSequence, Trajectory
 
 # Private-use characters, which no template treats specially.
@@ -96,9 +98,10 @@ class ChatTemplate:
         for own, real in zip(stand_in.get("tool_calls", ()), calls, strict=False):
             own["id"] = real["id"]
         tail = self._after(_REPLY, [_user("."), stand_in, *answers])
-        if calls or last_token in self.stops:  # The model has closed its reply itself.
-            closer = self._ending(bool(calls)).closer
-            return tail.partition(closer)[2] if closer and closer in tail else tail
+        has_stopped = last_token in self.stops or (calls and self._special.fullmatch(last_token))
+        if (calls or has_stopped) and (closer := self._ending(bool(calls)).closer) and closer in tail:
+            # The model has written all of its reply, though a stop string may have kept it from closing it.
+            return ("" if has_stopped else closer) + tail.partition(closer)[2]
         return tail
 
     def reply_text(self, reply: Message, before: Message) -> str:
@@ -109,10 +112,12 @@ class ChatTemplate:
             else [_user(_BEFORE)]
         )
         prompt, ending = self._after(_BEFORE, past), self._ending(bool(reply.get("tool_calls")))
-        thoughts, answer, _ = split_thoughts(reply["content"])
-        if thoughts and self._has_thoughts and not reply.get("reasoning_content"):
-            reply = reply | {"content": answer, "reasoning_content": thoughts[-1].text.strip()}
+        thought, prose = thought_and_prose(reply["content"])
+        if thought and self._has_thoughts and not reply.get("reasoning_content"):
+            reply = reply | {"content": prose, "reasoning_content": thought}
         thought, closer = reply.get("reasoning_content") or "", closing_mark(prompt)
+        if not (reply["content"] or thought or reply.get("tool_calls")):
+            return closer + ending.stop
         whole = self._after(_BEFORE, [*past, reply], opens_reply=False)
         if not whole.startswith(prompt) and not closer:  # The prompt has ruled a thought out.
             whole = self._after(_BEFORE, [*past, reply | {"reasoning_content": ""}], opens_reply=False)
@@ -250,9 +255,15 @@ def _variants(messages: Sequence[Message]) -> Iterator[Sequence[Message]]:
             else x
             for x in messages
         ]
-    if messages[0]["role"] == "system" and messages[1:]:
+    if any(map(_is_empty_reply, messages)):
+        yield from _variants([x | {"content": "(empty)"} if _is_empty_reply(x) else x for x in messages])
+    elif messages[0]["role"] == "system" and messages[1:]:
         system, first, *rest = messages
         yield from _variants([first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest])
+
+
+def _is_empty_reply(message: Message) -> bool:
+    return message["role"] == "assistant" and not (message["content"].strip() or "tool_calls" in message)
 
 
 def _with_arguments_as_text(message: Message) -> Message:
@@ -312,16 +323,34 @@ class ChatEncoder:
 
     def prompt(self, episode: Episode) -> list[int]:
         """Return the token ids that the model reads before its next reply."""
-        messages, tools = episode.messages, episode.tools if self.native_calls else ()
+        ids = self.whole_prompt(episode)
+        if not (self._compacts and len(ids) > self._longest_prompt and episode.turn):
+            return ids
+        first = replace(episode, messages=episode.messages[: _reply_places(episode.messages)[0]], tokens=[])
+        half = (self._longest_prompt + len(self.whole_prompt(first))) // 2
+        for compacted in self.compactions(episode):
+            if len(compacted) <= half:
+                break
+        return compacted if len(compacted) <= self._longest_prompt else ids
+
+    def whole_prompt(self, episode: Episode) -> list[int]:
+        """Return the next prompt without any further compaction."""
+        messages = episode.messages
         if self._config.rewrite_history or not episode.tokens:
-            ids = self.encode(messages, tools)
-        else:
-            last = _reply_places(messages)[-1]
-            ids = self.extend(episode.tokens[-1].ids, messages[last + 1 :], messages[last])
-        if self._compacts and len(ids) > self._longest_prompt and episode.turn:
-            compacted = self._compacted(messages, tools)
-            return compacted if len(compacted) <= self._longest_prompt else ids
-        return ids
+            return self.encode(messages, episode.tools if self.native_calls else ())
+        last = _reply_places(messages)[-1]
+        return self.extend(episode.tokens[-1].ids, messages[last + 1 :], messages[last])
+
+    def compactions(self, episode: Episode) -> Iterator[list[int]]:
+        """Yield ever shorter prompts: old outputs and thoughts go first, and then old turns."""
+        messages, starts = episode.messages, _reply_places(episode.messages)
+        turns = [messages[start:end] for start, end in itertools.pairwise([*starts, len(messages)])]
+        whole = kept = len(turns)
+        while kept:
+            old = [_shortened(x) for turn in turns[-kept:-whole] for x in turn]
+            shortened = [*messages[: starts[0]], *old, *itertools.chain(*turns[-whole:])]
+            yield self.encode(shortened, episode.tools if self.native_calls else ())
+            whole, kept = (whole * 2 // 3, kept) if whole > 1 else (1, kept * 2 // 3)
 
     def reply(
         self,
@@ -337,16 +366,7 @@ class ChatEncoder:
         text = self.decode(ids[:-1] if has_stop else ids)
         room = max(self._longest_prompt - len(prompt) - len(ids), self._compacts * self._max_context // 8)
         reply = Reply(text, prompt, ids, logprobs, cut_off=cut_off, room=room - _FRAME_TOKENS)
-        # Without its opener, a thought that the template began and the model never ended would be run.
-        is_thought = (
-            closing_mark(self.decode(prompt[-PROMPT_END_TOKENS:])) and not split_thoughts(text).thoughts
-        )
-        if (
-            not (tools and self.native_calls)
-            or cut_off
-            or is_thought
-            or not (read := native_reply(text, tools))
-        ):
+        if not (tools and self.native_calls) or cut_off or not (read := native_reply(text, tools)):
             return reply
         reasoning = read.get("reasoning_content", "")
         return replace(reply, text=read["content"], tool_calls=read["tool_calls"], reasoning=reasoning)
@@ -381,28 +401,15 @@ class ChatEncoder:
                     continue
                 fitted.append(waiting.pop(0))
             fitted.append(message)
+        # A recording may end at its last reply, without the answers between that reply's calls.
+        for reply in waiting if messages[-1].get("tool_calls") else ():
+            fitted += [_answer(_OMITTED) | {"tool_call_id": fitted[-1]["tool_calls"][0]["id"]}, reply]
         return fitted
-
-    def _compacted(self, messages: Sequence[Message], tools: Tools) -> list[int]:
-        """Shorten a conversation to half the room: old outputs and thoughts go first, then old turns."""
-        starts = _reply_places(messages)
-        opening, half = (
-            messages[: starts[0]],
-            (self._longest_prompt + len(self.encode(messages[: starts[0]], tools))) // 2,
-        )
-        turns = [messages[start:end] for start, end in itertools.pairwise([*starts, len(messages)])]
-        whole = kept = len(turns)
-        while True:
-            old = [_shortened(x) for turn in turns[-kept:-whole] for x in turn]
-            ids = self.encode([*opening, *old, *itertools.chain(*turns[-whole:])], tools)
-            if len(ids) <= half or kept == 1:
-                return ids
-            whole, kept = (whole * 2 // 3, kept) if whole > 1 else (1, kept * 2 // 3)
 
 
 def _shortened(message: Message) -> Message:
     if message["role"] == "assistant":
-        return message | {"content": split_thoughts(message["content"] or "").answer, "reasoning_content": ""}
+        return message | {"content": thought_and_prose(message["content"] or "")[1], "reasoning_content": ""}
     return message | {"content": min(message["content"], _OMITTED, key=len)}
 
 
@@ -435,26 +442,35 @@ class Transcriber:
     def encode(self, messages: Sequence[Message], tools: Tools = ()) -> list[TokenSequence]:
         """Encode replies that this model did not sample. Each is as the template writes it, to its stop."""
         chat, messages = self._chat_for(messages, tools), self.converted(messages, tools)
-        texts = (chat.template.reply_text(messages[at], messages[at - 1]) for at in _reply_places(messages))
-        return _lay_out(chat, messages, tools, list(map(chat.template.tokenize, texts)))
+        episode = Episode("", tools=list(map(dict, tools)))
+        for message in messages:
+            if message["role"] == "assistant":
+                ids = chat.template.tokenize(chat.template.reply_text(message, episode.messages[-1]))
+                episode.add_tokens(Reply("", chat.prompt(episode), ids, [0.0] * len(ids)))
+            episode.messages.append(message)
+        return episode.tokens
 
     def agrees(self, episode: Trajectory | Episode) -> bool:
         """Whether the token ids say what the messages say: the same replies, after the same prompts."""
         messages, tools = episode.messages, episode.tools
         if not all(isinstance(x.get(key), str) for x in messages for key in ("role", "content")):
             return False
-        replies, places = list(_sampled_runs(episode.tokens)), _reply_places(messages)
-        if len(replies) != len(places) or not all(0 <= x < 2**31 for reply in replies for x in reply):
+        spans, places = (
+            [(x, span) for x in episode.tokens for span in x.sampled_spans()],
+            _reply_places(messages),
+        )
+        if not (places and places[0] and len(spans) == len(places)):
             return False
-        chat = self._chat_for(messages, tools)
-        if not (
-            places
-            and places[0]
-            and all(self._spells(chat, tools, x, messages[at]) for x, at in zip(replies, places, strict=True))
-        ):
-            return False
-        expected = _lay_out(chat, messages, tools, replies)
-        return [(x.ids, x.loss_mask) for x in expected] == [(x.ids, x.loss_mask) for x in episode.tokens]
+        chat, again = self._chat_for(messages, tools), Episode("", tools=tools)
+        for (sequence, (start, end)), at in zip(spans, places, strict=True):
+            prompt, ids, again.messages = sequence.ids[:start], sequence.ids[start:end], messages[:at]
+            if not (all(0 <= x < 2**31 for x in ids) and self._spells(chat, tools, ids, messages[at])):
+                return False
+            # Any compaction will do, since the sampler's context may have been another than ours.
+            if prompt != chat.whole_prompt(again) and prompt not in chat.compactions(again):
+                return False
+            again.add_tokens(Reply("", prompt, ids, [0.0] * len(ids)))
+        return [(x.ids, x.loss_mask) for x in again.tokens] == [(x.ids, x.loss_mask) for x in episode.tokens]
 
     def agrees_on_step(self, step: Episode) -> bool:
         """Whether a step's tokens open with its first prompt, and their masked part spells its last reply."""
@@ -467,12 +483,24 @@ class Transcriber:
             and self._spells(chat, step.tools, reply, step.messages[places[-1]])
         )
 
+    def agrees_on_actions(self, episode: Trajectory) -> bool:
+        """Whether the env was given what the ids say. Check `agrees` first."""
+        for ids, (reply, turn, _) in zip(_sampled_runs(episode.tokens), episode.exchanges(), strict=True):
+            if reply.get("tool_calls"):
+                read = native_reply(self._texts(ids)[-1], episode.tools) or {}
+                allowed: list[str | None] = [calls_as_action(read["tool_calls"])]
+            else:
+                allowed = [None, ""] if turn.cut_off else [None]
+            if turn.action not in allowed:
+                return False
+        return True
+
     def agrees_on_cuts(self, episode: Trajectory) -> bool:
         """Whether just the replies without a stop token are marked `cut_off`. Check `agrees` first."""
         replies = zip(_sampled_runs(episode.tokens), episode.exchanges(), strict=True)
-        return all(
-            x.turn.cut_off == (self._chat.decode(ids) == x.reply["content"]) for ids, x in replies
-        ) and len(episode.turns) == len(_reply_places(episode.messages))
+        return [x.cut_off for x in episode.turns] == [
+            self._chat.decode(ids) == x.reply["content"] for ids, x in replies
+        ]
 
     def prompt(self, episode: Trajectory) -> list[int]:
         """Return what the model would read before one more reply."""
@@ -483,9 +511,12 @@ class Transcriber:
         keeps_syntax = has_own_syntax(messages) and not self._config.tool_calls
         return self._chat if tools and not keeps_syntax else self._text_chat
 
+    def _texts(self, ids: list[int]) -> list[str]:
+        """Decode a reply, and again without its last token if that may be a stop token."""
+        return list(map(self._chat.decode, (ids, ids[:-1]) if ids[-1] in self._special else (ids,)))
+
     def _spells(self, chat: ChatEncoder, tools: Tools, ids: list[int], message: Message) -> bool:
-        # A stop token is not part of the text.
-        texts = list(map(chat.decode, (ids, ids[:-1]) if ids[-1] in self._special else (ids,)))
+        texts = self._texts(ids)
         if not message.get("tool_calls"):
             return message["content"].encode(errors="replace").decode() in texts
         read = chat.native_calls and native_reply(texts[-1], tools)
@@ -495,17 +526,6 @@ class Transcriber:
 def _said(reply: Message) -> tuple[object, ...]:
     calls = for_history(reply["tool_calls"], ())
     return reply["content"], reply.get("reasoning_content"), [call["function"] for call in calls]
-
-
-def _lay_out(
-    chat: ChatEncoder, messages: Sequence[Message], tools: Tools, replies: Sequence[list[int]]
-) -> list[TokenSequence]:
-    episode, remaining = Episode("", tools=list(map(dict, tools))), iter(replies)
-    for message in messages:
-        if message["role"] == "assistant":
-            episode.add_tokens(Reply("", chat.prompt(episode), ids := next(remaining), [0.0] * len(ids)))
-        episode.messages.append(message)
-    return episode.tokens
 
 
 def _reply_places(messages: Sequence[Message]) -> list[int]:

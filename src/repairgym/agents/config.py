@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
 from pydantic_core import to_jsonable_python
 
-from repairgym.datasets.runs import predates_chat_formats
+from repairgym.datasets.runs import is_served_by_chat_api, predates_chat_formats
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import read_toml
 from repairgym.sandbox.protocol import Limits
@@ -235,7 +235,7 @@ class EpisodeConfig(BaseModel):
     def as_begun(self, manifests: Iterable[Mapping[str, Any] | None]) -> Self:
         """Keep a stored run's episodes alike, if it began before native calls and compaction existed."""
         for saved in (manifest["config"] for manifest in manifests if manifest):
-            if predates_chat_formats(saved) and not str(saved.get("policy")).startswith("openai:"):
+            if predates_chat_formats(saved) and not is_served_by_chat_api(saved):
                 return self.load(self, tool_calls=self.tool_calls or "text", compact=bool(self.compact))
         return self
 

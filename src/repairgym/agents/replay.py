@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
@@ -13,10 +14,11 @@ from repairgym.agents.loop import VerbatimReply, make_env, play_episode
 from repairgym.agents.policy import ContextFull, Episode, Policy, Reply
 from repairgym.datasets.runs import Run, load_run
 from repairgym.datasets.tasks import load_tasks
+from repairgym.envs.tools.files import OMISSION
 from repairgym.errors import InputError, RepairGymError
 from repairgym.runs.driver import run_jobs
 from repairgym.task import Task
-from repairgym.trajectory import Trajectory
+from repairgym.trajectory import Exchange, Trajectory
 
 _NAMES_CODE = {"reward": "python:", "toolset": "python:", "env": ":"}
 """Settings that may name code, with the text that marks it. `gym.make` imports the MODULE of MODULE:ID."""
@@ -127,9 +129,22 @@ def _first_difference(stored: Trajectory, fresh: Trajectory) -> int | None:
         return 0
     before, after = list(stored.exchanges()), list(fresh.exchanges())
     for number, (old, new) in enumerate(zip(before, after, strict=False), 1):
-        if [x["content"] for x in old.observations] != [x["content"] for x in new.observations]:
+        if not _same_answers(old, new):
             return number
     return None if len(before) == len(after) else len(after) + 1
+
+
+def _same_answers(stored: Exchange, fresh: Exchange) -> bool:
+    """Compare two turns' observations. The stored ones may have been cut to the room in a model's context."""
+    for old, new in zip_longest(stored.observations, fresh.observations, fillvalue={"content": ""}):
+        head, *rest = OMISSION.split(old["content"])
+        if not (
+            new["content"].startswith(head) and new["content"].endswith(rest[-1])
+            if rest
+            else new["content"] == head
+        ):
+            return False
+    return True
 
 
 def _config_of(run: Run, overrides: Mapping[str, Any]) -> EpisodeConfig:

@@ -163,15 +163,15 @@ def save_config(
         raise InputError(f"{folder}: there are results here but no {MANIFEST}. {OR_OVERWRITE}")
     if manifest and manifest["kind"] != kind:
         raise InputError(f"{folder}: this folder holds a {manifest['kind']} run. {OR_OVERWRITE}")
+    if manifest and predates_chat_formats(saved := manifest["config"]):
+        # These were not choices then. They stay unrecorded, so that the next resume sets them again.
+        implied = {"compact": False, "tool_calls": None if is_served_by_chat_api(saved) else "text"}
+        config = config | {
+            key: None for key, x in implied.items() if config.get(key, ()) == x != saved.get(key)
+        }
+        config.pop("template_options", None)
     if manifest and has_results:
         saved = manifest["config"]
-        if predates_chat_formats(saved):
-            # These were not choices then. They stay unrecorded, so that the next resume sets them again.
-            implied = {"tool_calls": saved["tool_calls"] or "text", "compact": False}
-            config = {
-                key: None if implied.get(key, ()) == x != saved.get(key) else x for key, x in config.items()
-            }
-            config.pop("template_options", None)
         unbound = {
             key for key, value in config.items() if value is None or (value is True and key in may_change)
         }
@@ -194,6 +194,10 @@ def save_config(
 def predates_chat_formats(saved: Mapping[str, Any]) -> bool:
     """Whether a run's settings are from a release in which only `openai:` made native calls."""
     return "tool_calls" in saved and "template_options" not in saved
+
+
+def is_served_by_chat_api(saved: Mapping[str, Any]) -> bool:
+    return str(saved.get("policy")).startswith("openai:")
 
 
 def _portable(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -23,7 +23,6 @@ from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.hf import HFPolicy
 from repairgym.agents.policy import Policy
 from repairgym.agents.replay import play_again
-from repairgym.conversation import calls_as_action
 from repairgym.datasets.exports.selection import prompt_of
 from repairgym.datasets.tasks import TaskList
 from repairgym.errors import RepairGymError
@@ -35,7 +34,7 @@ from repairgym.rl.weights import AdapterServer, ModelCopy, NodePolicy, Weights, 
 from repairgym.rollouts import arollout, rollout
 from repairgym.runs.driver import run_jobs
 from repairgym.runs.threads import wait_for
-from repairgym.trajectory import Exchange, Trajectory
+from repairgym.trajectory import Trajectory
 
 _T = TypeVar("_T")
 # One token may be off by this many tolerances, since rounding moves it far more than it moves the mean.
@@ -301,8 +300,8 @@ class SpotCheck:
             episode.tokens
             and all(0 <= token < vocabulary for sequence in episode.tokens for token in sequence.ids)
             and counted == episode.sampled_tokens
-            and all(map(_acts_as_written, episode.exchanges()))
             and self._transcriber.agrees(episode)
+            and self._transcriber.agrees_on_actions(episode)
             # A stop string also ends a reply without a stop token.
             and ("stop" in self._config.extra_body or self._transcriber.agrees_on_cuts(episode))
         ):
@@ -355,13 +354,6 @@ class SpotCheck:
             case "context_full":  # A server's context may be shorter than the trainer's.
                 return bool(config.base_url) or len(self._transcriber.prompt(episode)) >= config.max_context
         return False
-
-
-def _acts_as_written(exchange: Exchange) -> bool:
-    reply, turn, _ = exchange
-    if calls := reply.get("tool_calls"):
-        return turn.action == calls_as_action(calls)
-    return turn.action is None or (turn.cut_off and not turn.action)
 
 
 def _log(episode: Trajectory) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 from repairgym.agents.config import RolloutConfig
 from repairgym.agents.loop import make_env
 from repairgym.datasets.exports.selection import Benchmarks
-from repairgym.datasets.runs import read_manifest
+from repairgym.datasets.runs import is_served_by_chat_api, predates_chat_formats, read_manifest
 from repairgym.datasets.tasks import TaskList, blank_statements, load_tasks, with_statements
 from repairgym.errors import InputError
 from repairgym.files import content_key
@@ -216,17 +216,18 @@ class _Planner:
             self._rollout(name, own, round_number) if is_rollout else self._training(name, own)
         )
 
+    def _began_with(self, name: str) -> dict[str, Any]:
+        """Read the settings of a stage that has begun."""
+        return dict((read_manifest(self._out / name) or {}).get("config", {}))
+
     def _latest_policy(self, name: str, config: TrainConfig | None = None) -> str:
         """Name the latest policy for the stage `name`: its adapter, wherever that stage can take it."""
         if not self._adapted or (config and _adapter_settings(config) not in (None, self._adapted)):
             return self._policy
-        began = (read_manifest(self._out / name) or {}).get("config", {})
-        merged = Path(self._policy)
+        began, merged = self._began_with(name), Path(self._policy)
         # Earlier releases handed on the merged model, and a stage must resume with what it began with.
-        if (
-            Path(str(began.get("model") or began.get("policy")).removeprefix("hf:")).parts[-2:]
-            == merged.parts[-2:]
-        ):
+        start = Path(str(began.get("model") or began.get("policy")).removeprefix("hf:"))
+        if start.parts[-2:] == merged.parts[-2:]:
             return self._policy
         return str(merged.with_name("adapter"))
 
@@ -241,6 +242,8 @@ class _Planner:
         # The shared server is for training: it holds no merged model, and is no other policy's address.
         # What is exported from these episodes may read any test's result.
         settings = shared.for_episodes(base_url=None, fail_fast=self._shared.get("fail_fast"))
+        if predates_chat_formats(began := self._began_with(name)) and is_served_by_chat_api(began):
+            settings = settings.model_copy(update={"tool_calls": began["tool_calls"]})
         config = RolloutConfig.load(settings, **defaults | own)
         if round_number:  # A policy that has not changed would play the same episodes again.
             config = RolloutConfig.load(config, seed=config.seed + round_number - 1)

@@ -113,6 +113,10 @@ def decode_mixed(data: bytes) -> str:
     return data.decode(errors="surrogateescape").translate(_STRAY_BYTES)
 
 
+OMISSION = re.compile(r"\n\[\.\.\. \d+ characters omitted \.\.\.\]\n")
+"""What `cut_middle` leaves in place of the middle."""
+
+
 def cut_middle(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text

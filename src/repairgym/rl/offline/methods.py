@@ -53,8 +53,9 @@ class Encoder:
         """Return the recorded ids if this tokenizer can have sampled them, or else encode the text."""
         transcriber = self._transcriber
         if sample.messages:
-            is_own = sample.tokens and transcriber.agrees(_as_episode(sample))
-            return sample.tokens if is_own else transcriber.encode(sample.messages, sample.tools)
+            return (
+                sample.tokens if self._is_own(sample) else transcriber.encode(sample.messages, sample.tools)
+            )
         opening = transcriber.opening
         for sequence in sample.tokens:
             ids = sequence.ids
@@ -67,7 +68,7 @@ class Encoder:
 
     def with_own_steps(self, sample: OfflineSample) -> OfflineSample:
         """Give a sample the steps that `replies` has, which are more if a template takes one call a reply."""
-        if sample.tokens and self._transcriber.agrees(_as_episode(sample)):
+        if self._is_own(sample):
             return sample
         return sample._replace(messages=self._transcriber.converted(sample.messages, sample.tools))
 
@@ -75,9 +76,17 @@ class Encoder:
         """Encode as `replies` does, with loss on the last reply alone."""
         if sample.tokens and self._transcriber.agrees_on_step(_as_episode(sample)):
             return sample.tokens
-        last = self._transcriber.encode(sample.messages, sample.tools)[-1]
-        *_, (start, end) = last.sampled_spans()
-        return [_with_mask(last.ids, range(start, end))]
+        messages, tools = sample.messages, sample.tools
+        before = messages[: max(at for at, message in enumerate(messages) if message["role"] == "assistant")]
+        # Where a template takes one call a reply, the last reply has become several.
+        earlier = sum(x["role"] == "assistant" for x in self._transcriber.converted(before, tools))
+        own = []
+        for sequence in self._transcriber.encode(messages, tools):
+            spans = list(sequence.sampled_spans())
+            if trained := [at for span in spans[earlier:] for at in range(*span)]:
+                own.append(_with_mask(sequence.ids, trained))
+            earlier = max(0, earlier - len(spans))
+        return own
 
     def verdict(self, sample: OfflineSample) -> list[TokenSequence]:
         """Encode the judge's prompt, followed by the first token of the right answer."""
@@ -99,6 +108,10 @@ class Encoder:
         cut = [states.after(at, self.max_length) for at in steps[len(ends) :]]
         shared = [_with_mask([*states.ids[: ends[-1]], 0], ends)] if ends else []
         return shared + [_with_mask([*ids, 0], [len(ids)]) for ids in cut]
+
+    def _is_own(self, sample: OfflineSample) -> bool:
+        fits = sample.tokens and max(len(sequence.ids) for sequence in sample.tokens) <= self.max_length
+        return bool(fits and self._transcriber.agrees(_as_episode(sample)))
 
     @cached_property
     def _answers(self) -> tuple[list[int], list[int]]:
