@@ -105,7 +105,8 @@ def error(status, message="Scripted failure.", *, retry_after=None, **fields):
 class ScriptedServer:
     """`models` answers GET /v1/models at once; with None the script does. `delay` comes before other answers."""
 
-    def __init__(self, script, *, delay=0.0, models=({"id": "scripted"},), record=True):
+    def __init__(self, script, *, delay=0.0, models=({"id": "scripted"},), record=True, socket=None):
+        self._socket = socket
         self.script, self.delay, self.models, self._record = script, delay, models, record
         self.requests = []
         """Those that the script got, unless `record` is off."""
@@ -116,7 +117,8 @@ class ScriptedServer:
         started = Future()
         self._thread = threading.Thread(target=asyncio.run, args=[self._serve(started)], daemon=True)
         self._thread.start()
-        self.url = f"http://127.0.0.1:{started.result(60)}/v1"
+        address = started.result(60)
+        self.url = None if self._socket else f"http://127.0.0.1:{address[1]}/v1"
         return self
 
     def __exit__(self, *_):
@@ -127,8 +129,11 @@ class ScriptedServer:
 
     async def _serve(self, started):
         self._loop, self._stopped = asyncio.get_running_loop(), asyncio.Event()
-        server = await asyncio.start_server(self._converse, "127.0.0.1", 0, backlog=4096)
-        started.set_result(server.sockets[0].getsockname()[1])
+        if self._socket:
+            server = await asyncio.start_unix_server(self._converse, self._socket)
+        else:
+            server = await asyncio.start_server(self._converse, "127.0.0.1", 0, backlog=4096)
+        started.set_result(server.sockets[0].getsockname())
         await self._stopped.wait()
         server.close()
 

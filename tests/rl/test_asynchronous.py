@@ -16,6 +16,7 @@ from repairgym import SetupError, load_run
 from repairgym.rl import collection
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
+from repairgym.rl.engine.loading import load_model
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.engine.scoring import TOLERANCE, logprobs
 from repairgym.rl.trainer import report_memory
@@ -26,11 +27,11 @@ from projects import eventually
 
 def test_workers_play_during_an_update_but_never_too_far_ahead(train, player, tmp_path, monkeypatch):
     play, update = collection.BackgroundCollector.play, Engine.update
-    is_updating, played = threading.Event(), threading.Semaphore(0)
+    is_updating, played, calls = threading.Event(), threading.Semaphore(0), itertools.count()
     batches, ahead = [], []
 
     def play_during_the_first_update(collector, *arguments, **options):
-        assert not batches or is_updating.wait(300)
+        assert not next(calls) or is_updating.wait(300)
         batches.append(play(collector, *arguments, **options))
         played.release()
         return batches[-1]
@@ -58,6 +59,32 @@ def test_workers_play_during_an_update_but_never_too_far_ahead(train, player, tm
     assert first.policy != last.policy
 
 
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_slow_group_joins_a_later_step_with_the_weights_that_it_began_with(
+    train, player, tmp_path, monkeypatch, lora_rank
+):
+    play, rewards, seeds, taken = collection._play_one, itertools.count(), [], []
+
+    async def hold_back_the_first_group(task, sample, policy, config):
+        seeds.append(config.seed)
+        if config.seed == seeds[0] and sample == 0:
+            await asyncio.to_thread(eventually, lambda: len(taken) == 2, seconds=300)
+        return await play(task, sample, policy, config)
+
+    monkeypatch.setattr(collection, "_play_one", hold_back_the_first_group)
+    settings = {"group_size": 2, "learning_rate": 0.02, "reward": lambda _: next(rewards), "max_staleness": 2}
+    train(steps=4, lora_rank=lora_rank, on_result=taken.append, **settings)
+
+    assert [(row.episodes, row.errors, row.updated) for row in taken] == [(2, 0, True)] * 4
+    assert taken[2].staleness == 2
+    slow = load_run(tmp_path / "out/rollouts/step-000003")[0]
+    start, _ = load_model(player, TrainConfig(), "cpu")
+    assert slow.policy_version == 0
+    assert sum(slow.tokens[0].logprobs) == pytest.approx(
+        logprobs(start, slow.tokens)[0].sum().item(), abs=1e-4
+    )
+
+
 def test_a_copy_of_the_weights_trains_as_the_live_model_does(train):
     live = train(out="live", steps=2)
     copied = train(out="copied", steps=2, spot_check=0.5)
@@ -67,13 +94,13 @@ def test_a_copy_of_the_weights_trains_as_the_live_model_does(train):
 
 
 def test_an_interrupt_ends_the_workers_and_the_run_resumes(train, tmp_path, monkeypatch):
-    play, calls, cancelled = collection.arollout, [], threading.Event()
+    play, calls, cancelled = collection._play_one, [], threading.Event()
     is_hanging = threading.Event()
 
-    async def hang_after_one(*arguments, **options):
+    async def hang_after_a_group(*arguments):
         calls.append(None)
-        if len(calls) == 1:
-            return await play(*arguments, **options)
+        if len(calls) <= SETTINGS["group_size"]:
+            return await play(*arguments)
         try:
             is_hanging.set()
             await asyncio.Event().wait()
@@ -86,7 +113,7 @@ def test_an_interrupt_ends_the_workers_and_the_run_resumes(train, tmp_path, monk
 
     settings = {"steps": 2, "max_staleness": 1, "resample_rounds": 0}
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patched.setattr(collection, "arollout", hang_after_one)
+        patched.setattr(collection, "_play_one", hang_after_a_group)
         train(on_result=interrupt, **settings)
     assert cancelled.is_set()
     taken = []

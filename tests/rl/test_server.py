@@ -15,12 +15,12 @@ LORA = {"lora_rank": 2, "learning_rate": 0.02, "group_size": 6, "retry_timeout":
 def test_each_version_is_loaded_checked_sampled_from_and_unloaded(
     train, player, toy_task, tmp_path, monkeypatch, max_staleness
 ):
-    play = collection.arollout
+    play = collection.play_with_retries
     # As it would reach the nodes of a cluster.
     monkeypatch.setattr(
         collection,
-        "arollout",
-        lambda tasks, policy, **x: play(tasks, pickle.loads(pickle.dumps(policy)), **x),
+        "play_with_retries",
+        lambda task, sample, policy, config: play(task, sample, pickle.loads(pickle.dumps(policy)), config),
     )
     with StandIn(player, "base") as server:
         settings = {"base_url": server.url, "served_model": "base", "max_staleness": max_staleness}

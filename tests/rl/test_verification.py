@@ -178,21 +178,17 @@ def test_episodes_of_other_weights_are_rejected(fields, reasons):
 
 
 def test_rejected_episodes_are_counted_and_not_trained_on(train, monkeypatch, tmp_path):
-    play, update, trained = collection.arollout, Engine.update, []
+    play, update, trained = collection._play_one, Engine.update, []
 
-    async def cheat(*arguments, **options):
-        stale, boastful, *rest = await play(*arguments, **options)
-        return [
-            stale.model_copy(update={"policy_version": -2}),
-            boastful.model_copy(update={"reward": 7}),
-            *rest,
-        ]
+    async def cheat(*arguments):
+        episode = await play(*arguments)
+        return episode.model_copy(update={0: {"policy_version": -2}, 1: {"reward": 7}}.get(episode.sample))
 
     def watch(engine, groups, *arguments, **options):
         trained.extend(example for group in groups for example in group)
         return update(engine, groups, *arguments, **options)
 
-    monkeypatch.setattr(collection, "arollout", cheat)
+    monkeypatch.setattr(collection, "_play_one", cheat)
     monkeypatch.setattr(Engine, "update", watch)
     # By similarity, the group is trained on even if none of its episodes is resolved.
     settings = {"group_size": 8, "resample_rounds": 0, "reward": {"similarity": 1}}

@@ -1,4 +1,12 @@
-"""A server that answers as vLLM does, and really loads each adapter, with peft."""
+"""A server that answers as vLLM does, and really loads each adapter, with peft.
+
+As a program it takes the command line of `vllm serve`, and prints what it was started with and each request.
+"""
+
+import json
+import os
+import sys
+import threading
 
 import peft
 import torch
@@ -9,17 +17,35 @@ from transformers import AutoModelForCausalLM
 class StandIn(ScriptedServer):
     """With `deaf_after`, it keeps the weights of that many adapters, and only pretends to load later ones."""
 
-    def __init__(self, model, name=None, deaf_after=None):
+    def __init__(self, model, name=None, deaf_after=None, socket=None):
         self._folder, self._name, self._deaf_after = model, name or model, deaf_after
         self.served_models = {self._name: self._base()}
-        self.loaded = []
-        super().__init__(self._route, models=None)
+        self.loaded, self._is_asleep = [], False
+        super().__init__(self._route, models=None, socket=socket)
 
     def _base(self):
         return AutoModelForCausalLM.from_pretrained(self._folder)
 
     def _route(self, request):
-        return getattr(self, f"_{request.path.removeprefix('/v1/')}")(request.body)
+        route = request.path.removeprefix("/v1").strip("/").partition("?")[0]
+        if self._socket:
+            print(json.dumps({"route": route, "body": request.body}), flush=True)
+        if self._is_asleep and route != "wake_up":
+            return error(400, "The server is asleep.")
+        return getattr(self, f"_{route}")(request.body)
+
+    def _sleep(self, _):
+        self._is_asleep = True
+        return Response("")
+
+    def _wake_up(self, _):
+        self._is_asleep = False
+        return Response("")
+
+    def _collective_rpc(self, body):
+        assert body["method"] == "reload_weights"
+        self.served_models[self._name] = AutoModelForCausalLM.from_pretrained(body["kwargs"]["weights_path"])
+        return Response({"results": [None]})
 
     def _models(self, _):
         cards = [
@@ -61,3 +87,11 @@ class StandIn(ScriptedServer):
             fields["prompt_logprobs"] = [None, *later]
         reason = "stop" if ids[-1] == model.config.eos_token_id else "length"
         return completion(ids, logprobs, finish_reason=reason, prompt_token_ids=prompt, **fields)
+
+
+if __name__ == "__main__":
+    print(
+        json.dumps({"arguments": sys.argv[1:], "variables": dict(os.environ), "pid": os.getpid()}), flush=True
+    )
+    with StandIn(sys.argv[2], socket=sys.argv[sys.argv.index("--uds") + 1]):
+        threading.Event().wait()

@@ -15,6 +15,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -72,7 +73,11 @@ logger = logging.getLogger(__name__)
 class Address:
     """A server's URL and credentials. None of `secrets` may reach a file, a log or an error."""
 
-    def __init__(self, url: str, key_variable: str, extra_body: Mapping[str, object]) -> None:
+    def __init__(
+        self, url: str, key_variable: str, extra_body: Mapping[str, object], socket: Path | None = None
+    ) -> None:
+        """With a Unix `socket`, requests go there and not to the URL's host."""
+        self.socket = socket
         if (public := public_url(url)) is None:
             raise SetupError("The server's address is not usable. Give one such as http://localhost:8000/v1.")
         parts = urlsplit(url.strip())
@@ -253,10 +258,11 @@ class Connections:
     async def _hold_session(self) -> AsyncGenerator[aiohttp.ClientSession, None]:
         """Hold a session open in a generator, which an event loop closes when it ends."""
         uses_tls = self._address.url.startswith("https:")
+        pooling: dict[str, Any] = {"limit": 0, "keepalive_timeout": _IDLE_SECONDS}
         async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(
-                limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=_trusted() if uses_tls else True
-            ),
+            connector=aiohttp.UnixConnector(str(self._address.socket), **pooling)
+            if self._address.socket
+            else aiohttp.TCPConnector(**pooling, ssl=_trusted() if uses_tls else True),
             headers={
                 "Content-Type": "application/json",
                 "Accept": "application/json",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from repairgym.agents.chat import ChatEncoder
@@ -34,12 +35,15 @@ class ModelNotServed(SetupError):
 class VLLMPolicy(Policy):
     """Samples from a vLLM server. Set `model` to switch adapters; the tokenizer stays the same."""
 
-    def __init__(self, model: str, config: EpisodeConfig, tokenizer: Any = None) -> None:
+    def __init__(
+        self, model: str, config: EpisodeConfig, tokenizer: Any = None, socket: Path | None = None
+    ) -> None:
         self.name = f"vllm:{model}"
         self.model, self._config = model, config
         if not config.base_url:
             raise InputError(f"{self.name} has no server. Give --base-url, such as http://localhost:8000/v1.")
-        self._client = Client(self.name, Address(config.base_url, "VLLM_API_KEY", config.extra_body), config)
+        address = Address(config.base_url, "VLLM_API_KEY", config.extra_body, socket)
+        self._client = Client(self.name, address, config)
         self._has_given_ids = False
         card = self._base_model_card()
         self.max_context: int = min(config.max_context, card.get("max_model_len") or config.max_context)

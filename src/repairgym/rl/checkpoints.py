@@ -22,6 +22,7 @@ from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored, refu
 if TYPE_CHECKING:
     from repairgym.rl.engine.core import Engine
 
+VLLM_LOG = "vllm.log"
 _PROGRESS = "progress.json"
 _STEP = "repairgym-step.txt"
 _WRITTEN = (
@@ -33,6 +34,7 @@ _WRITTEN = (
     "rollouts",
     "held-out",
     "tensorboard",
+    VLLM_LOG,
     WANDB,
     METRICS,
 )

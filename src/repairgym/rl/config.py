@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from enum import Enum, auto
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from repairgym.agents.config import OPERATIONAL, EpisodeConfig
+from repairgym.agents.config import OPERATIONAL, EpisodeConfig, secrets_in
 from repairgym.errors import InputError, require_extra
 from repairgym.rl.engine.settings import EngineSettings
 
@@ -51,7 +51,7 @@ MAY_CHANGE = (
     *OPERATIONAL,
     *("steps", "epochs", "micro_batch_tokens", "gradient_checkpointing", "parallelism", "spot_check"),
     *("save_every", "save_episodes", "held_out_every", "patience", "trust_logs", "served_model"),
-    *("logprob_tolerance", "wandb_project"),
+    *("logprob_tolerance", "wandb_project", "sampler", "vllm_gpus", "vllm_options"),
 )
 """Settings in which a resumed run may differ."""
 
@@ -62,6 +62,7 @@ _RESHAPE_SAMPLING = (
     *("structured_outputs", "response_format", "use_beam_search", "logits_processors"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+_OWN_VLLM_OPTIONS = ("host", "port", "uds", "dtype", "logprobs_mode", "served_model_name", "tokenizer")
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -139,6 +140,12 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     patience: int = Field(default=10, ge=1)
     """Stop after this many steps in a row with nothing to learn from."""
 
+    sampler: Literal["vllm", "transformers"] | None = None
+    """What samples, without a `base_url`. By default a vLLM server of the run's own, where one can run."""
+    vllm_gpus: tuple[Annotated[int, Field(ge=0)], ...] = ()
+    """The GPUs of that server, as torch numbers them. By default it shares the main process's."""
+    vllm_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Further options of `vllm serve`, such as `enforce_eager`."""
     served_model: str | None = None
     """What the server at `base_url` calls the starting model, if not by the trainer's name for it."""
     max_staleness: int = Field(default=0, ge=0)
@@ -178,6 +185,11 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     stages: tuple[dict[str, Any], ...] = ()
     """Each stage's own settings, which override the others here."""
 
+    @field_validator("vllm_options")
+    @classmethod
+    def _spell_alike(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        return {name.lstrip("-").replace("-", "_"): value for name, value in options.items()}
+
     @model_validator(mode="after")
     def _fill_in_defaults(self) -> Self:
         small, usual = (rates[bool(self.lora_rank)] for rates in (_SMALL_RATES, _USUAL_RATES))
@@ -194,9 +206,10 @@ class TrainConfig(EpisodeConfig, EngineSettings):
         """Refuse the combinations that are not supported."""
         if self.base_url and self.plays and not self.lora_rank:
             raise InputError(
-                "A vLLM server gets new weights only as LoRA adapters, but every weight would be trained. "
-                "Set `lora_rank`, or leave out `base_url` to sample with transformers."
+                "The server at `base_url` gets new weights only as LoRA adapters, but every weight would be "
+                "trained. Set `lora_rank`, or leave out `base_url`: the run's own vLLM server takes both."
             )
+        self._check_sampler()
         if self.wandb_project:
             require_extra("wandb", "`wandb_project`")
         if reshaping := [key for key in _RESHAPE_SAMPLING if key in self.extra_body]:
@@ -206,6 +219,37 @@ class TrainConfig(EpisodeConfig, EngineSettings):
             )
         if self.resolve_rates and self.resolve_rates[0] > self.resolve_rates[1]:
             raise InputError(f"`resolve_rates` is {list(self.resolve_rates)}. Give the lower bound first.")
+
+    def _check_sampler(self) -> None:
+        if self.sampler == "transformers" and self.base_url:
+            raise InputError('`base_url` names a vLLM server, but `sampler` is "transformers". Remove one.')
+        if self.starts_vllm and self.executor != "local":
+            raise InputError(
+                "Other nodes cannot reach the run's own vLLM server. Start one yourself and give its "
+                "`base_url`, or leave out `executor`."
+            )
+        if len(set(self.vllm_gpus)) < len(self.vllm_gpus):
+            raise InputError(f"`vllm_gpus` is {list(self.vllm_gpus)}. Name each GPU once.")
+        if self.max_staleness and self.vllm_options.get("enable_sleep_mode"):
+            raise InputError("With `max_staleness`, vLLM samples during updates. Remove `enable_sleep_mode`.")
+        for name, value in self.vllm_options.items():
+            if name in _OWN_VLLM_OPTIONS:
+                raise InputError(f"`vllm_options` sets `{name}`, which the trainer decides. Remove it.")
+            if any(secrets_in(value, name)):
+                raise InputError(
+                    f"`vllm_options` sets `{name}`, which would be saved with the run. Use an environment "
+                    "variable, such as HF_TOKEN."
+                )
+
+    @property
+    def starts_vllm(self) -> bool:
+        """Whether the run samples with a vLLM server of its own."""
+        is_asked_for = self.sampler == "vllm" if self.sampler else bool(self.vllm_gpus)
+        return self.plays and is_asked_for and not self.base_url
+
+    @property
+    def uses_vllm(self) -> bool:
+        return self.starts_vllm or bool(self.base_url)
 
     @property
     def traits(self) -> Method:
@@ -232,7 +276,7 @@ class TrainConfig(EpisodeConfig, EngineSettings):
     @property
     def samples_live(self) -> bool:
         """Whether the model in training plays the episodes itself, so that no weights are sent."""
-        return self.executor == "local" and not (self.base_url or self.max_staleness or self.spot_check)
+        return self.executor == "local" and not (self.uses_vllm or self.max_staleness or self.spot_check)
 
     def learning_rate_at(self, step: int, last: int) -> float:
         if step <= self.warmup_steps:

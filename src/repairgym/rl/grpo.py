@@ -1,9 +1,10 @@
 """Implements GRPO: sample groups, compare each episode with its group, and follow the clipped gradient."""
 
 import random
-from collections import Counter, deque
+import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -27,15 +28,26 @@ RETRY_EPOCHS = 4
 
 @dataclass
 class Batch:
-    """The episodes that were played for one step."""
+    """The episodes that were played for one step, or for some of its groups."""
 
     episodes: list[Trajectory] = field(default_factory=list)
     groups: list[list[Example]] = field(default_factory=list)
     """The groups that are trained on, with each episode's advantage."""
     counts: Counter[str] = field(default_factory=Counter)
     rejected: Counter[str] = field(default_factory=Counter)
-    curriculum: dict[str, Any] = field(default_factory=dict)
-    """The curriculum's state after this batch. In asynchronous mode it has moved on since."""
+    version: int | None = None
+    """The oldest weights that played one of `groups`, or may still. It is None while no worker has begun."""
+
+    def add(self, other: "Batch") -> None:
+        # A task may come twice, and a run folder tells its episodes apart by number.
+        used = {x.instance_id: x.sample + 1 for x in self.episodes}
+        self.episodes += [
+            x.model_copy(update={"sample": used.get(x.instance_id, 0) + x.sample}) for x in other.episodes
+        ]
+        self.groups += other.groups
+        self.counts.update(other.counts)
+        self.rejected += other.rejected
+        self.version = min((x for x in (self.version, other.version) if x is not None), default=None)
 
 
 def grpo_steps(
@@ -56,23 +68,22 @@ def grpo_steps(
     if state:
         curriculum.restore(state)
     loss = PolicyLoss(config, temperature=config.temperature, max_length=max_context)
-    pending: deque[Future[Batch]] = deque()
+    stream = GroupStream(collector, tasks, curriculum, config)
 
     for step in steps:
         seconds: dict[str, float] = {}
         with timed(seconds, "sync"):
             collector.publish(step - 1)
         with timed(seconds, "rollout"):
-            # Batches are started no further ahead than they may be stale, so none is played in vain.
-            for ahead in range(step + len(pending), min(step + config.max_staleness + 1, steps.stop)):
-                job = partial(collect, ahead, collector, tasks, curriculum, config)
-                pending.append(collector.submit(job))
-            batch = collector.wait(pending.popleft())
+            # Groups are started no further ahead than they may be stale, so none is played in vain.
+            for ahead in range(step + stream.steps_ahead, min(step + config.max_staleness + 1, steps.stop)):
+                stream.start(ahead)
+            batch, state = stream.take(step)
         keep(step, batch.episodes)
 
         groups = batch.groups[engine.processes.rank :: engine.processes.count]
-        versions = [episode.policy_version for episode in batch.episodes if episode.reward is not None]
-        staleness = step - 1 - min(versions, default=step - 1)
+        assert batch.version is not None
+        staleness = step - 1 - batch.version
         rate = config.learning_rate_at(step, steps[-1])
         old: OldPolicy = {}
         with timed(seconds, "update"):
@@ -84,7 +95,7 @@ def grpo_steps(
         measured = summarize_updates(passes) | summarize(batch.episodes) | batch.counts
         measured |= {"learning_rate": rate, "staleness": staleness, "seconds": seconds}
         measured["rejected"] = dict(batch.rejected)
-        yield StepResult(step, measured, batch.episodes, batch.curriculum)
+        yield StepResult(step, measured, batch.episodes, state)
 
 
 class Curriculum:
@@ -150,32 +161,92 @@ class Curriculum:
         return random.Random(f"{self._seed}/{self._epoch}").sample(sorted(self._rates), len(self._rates))
 
 
-def collect(
-    step: int, collector: RolloutCollector, tasks: TaskList, curriculum: Curriculum, config: TrainConfig
-) -> Batch:
-    """Play a group for each of a step's tasks, and further tasks in place of the groups that are flat."""
-    batch, wanted = Batch(), min(config.tasks_per_step, len(tasks))
-    for attempt in range(1 + config.resample_rounds):
-        if not (names := curriculum.draw(wanted - len(batch.groups))):
-            break
-        played = collector.play(tasks.only(names), config.group_size, seed=hash((config.seed, step, attempt)))
-        collector.verify(played, oldest=step - 1 - config.max_staleness)
-        # A task may come again in a later round, and a run folder tells its episodes apart by number.
-        offset = attempt * config.group_size
-        batch.episodes += [x.model_copy(update={"sample": offset + x.sample}) for x in played.episodes]
-        batch.counts.update(groups=len(names), resampled_groups=len(names) if attempt else 0)
-        batch.counts.update(spot_checked=played.spot_checked)
-        batch.rejected += played.rejected
-        for name in names:
-            group = [x for x in played.episodes if x.instance_id == name and x.reward is not None]
-            curriculum.record(name, [episode.resolved for episode in group])
-            examples = group_examples(group, config)
-            if has_signal(group, examples, config):
-                batch.groups.append(examples)
-    batch.counts["flat_groups"] = batch.counts["groups"] - len(batch.groups)
-    batch.counts["tasks_set_aside"] = curriculum.set_aside
-    batch.curriculum = curriculum.state()
-    return batch
+class GroupStream:
+    """Starts each step's groups, and gives a step the first that end.
+
+    Where the collector streams, each group is a job of its own. A flat one is then replaced at once, and a
+    slow one joins a later step if `max_staleness` allows it. Otherwise a step's groups are one job.
+    """
+
+    def __init__(
+        self, collector: RolloutCollector, tasks: TaskList, curriculum: Curriculum, config: TrainConfig
+    ) -> None:
+        self._collector, self._tasks, self._curriculum, self._config = collector, tasks, curriculum, config
+        self._groups_a_step = min(config.tasks_per_step, len(tasks))
+        self._jobs_a_step = self._groups_a_step if collector.streams else 1
+        self._jobs: dict[Future[None], Batch] = {}
+        self._lock = threading.Lock()
+        """Guards the curriculum."""
+        self.steps_ahead = 0
+        """How many steps' groups were started and not yet taken."""
+
+    def start(self, step: int) -> None:
+        with self._lock:
+            names = self._curriculum.draw(self._groups_a_step)
+        for number in range(self._jobs_a_step):
+            batch = Batch()
+            job = partial(self._collect, batch, names[number :: self._jobs_a_step], step, number)
+            self._jobs[self._collector.submit(job)] = batch
+        self.steps_ahead += 1
+
+    def take(self, step: int) -> tuple[Batch, dict[str, Any]]:
+        """Wait for a step's groups. Return them with the curriculum's state, which may be further on."""
+        self.steps_ahead -= 1
+        return self._collector.receive(partial(self._take, step))
+
+    def _take(self, step: int) -> tuple[Batch, dict[str, Any]]:
+        while not (chosen := self._choose(step)):
+            wait([job for job in self._jobs if not job.done()], 0.05, FIRST_COMPLETED)
+        batch = Batch()
+        for job in chosen:
+            job.result()
+            batch.add(self._jobs.pop(job))
+        batch.counts["flat_groups"] = batch.counts["groups"] - len(batch.groups)
+        with self._lock:
+            batch.counts["tasks_set_aside"] = self._curriculum.set_aside
+            return batch, self._curriculum.state()
+
+    def _choose(self, step: int) -> list[Future[None]]:
+        """Choose the oldest jobs that have ended, unless another would then be too stale at its turn."""
+        ended = [job for job in self._jobs if job.done()]
+        failed = [job for job in ended if job.exception()]
+        versions = {job: step - 1 if x.version is None else x.version for job, x in self._jobs.items()}
+        chosen = sorted((x for x in ended if x not in failed), key=versions.__getitem__)[: self._jobs_a_step]
+        rest = sorted(version for job, version in versions.items() if job not in chosen)
+        can_wait = all(
+            step + at // self._jobs_a_step - version <= self._config.max_staleness
+            for at, version in enumerate(rest)
+        )
+        return chosen if len(chosen) == self._jobs_a_step and can_wait else failed
+
+    def _collect(self, batch: Batch, names: list[str], step: int, number: int) -> None:
+        """Play a group for each of these tasks, and further tasks in place of the groups that are flat."""
+        config, collector, wanted = self._config, self._collector, len(names)
+
+        def note_start(version: int) -> None:
+            batch.version = version if batch.version is None else batch.version
+
+        for attempt in range(rounds := 1 + config.resample_rounds):
+            if attempt:
+                with self._lock:
+                    names = self._curriculum.draw(wanted - len(batch.groups))
+            if not names:
+                break
+            if not batch.groups:
+                batch.version = None
+            seed = hash((config.seed, step, number * rounds + attempt))
+            played = collector.play(self._tasks.only(names), config.group_size, note_start, seed=seed)
+            collector.verify(played, oldest=step - 1 - config.max_staleness)
+            counts = Counter(groups=len(names), resampled_groups=len(names) if attempt else 0)
+            counts.update(spot_checked=played.spot_checked)
+            batch.add(Batch(played.episodes, [], counts, played.rejected))
+            for name in names:
+                group = [x for x in played.episodes if x.instance_id == name and x.reward is not None]
+                with self._lock:
+                    self._curriculum.record(name, [episode.resolved for episode in group])
+                examples = group_examples(group, config)
+                if has_signal(group, examples, config):
+                    batch.groups.append(examples)
 
 
 def group_examples(group: Group, config: TrainConfig) -> list[Example]:

@@ -35,7 +35,9 @@ from repairgym.rl.metrics import METRICS, StepMetrics, StepResult, TrainResult, 
 from repairgym.rl.offline.dataset import OfflineDataset
 from repairgym.rl.offline.methods import Learner, offline_steps, prepare, steps_per_epoch, with_advantages
 from repairgym.rl.plan import Stage, TrainPlan, make_plan, model_name
+from repairgym.rl.vllm_server import choose_sampler
 from repairgym.rollouts import fingerprint_tasks, rollout
+from repairgym.runs.threads import wait_for
 from repairgym.trajectory import Trajectory, truncation_warning
 
 OnResult = Callable[[StepMetrics], object] | None
@@ -75,6 +77,7 @@ def run_plan(plan: TrainPlan, out: Path, on_result: OnResult, replaced: Sequence
             return TrainResult(folder.model, progress.history, value)
 
         config = _with_saved_targets(config, folder)
+        config = choose_sampler(plan.model, config, max_context, processes)
         if processes.is_main:
             report_memory(plan.main_model, config, max_context, processes)
             if config.wandb_project:
@@ -170,11 +173,13 @@ class Trainer:
     def _evaluate(self, step: int) -> dict[str, float]:
         """Play the held-out tasks. The seed never changes, so scores differ by the weights alone."""
         collector, tasks = self._collector, self._plan.held_out
-        samples, settings = self._config.held_out_samples, {"temperature": self._config.held_out_temperature}
+        samples, temperature = self._config.held_out_samples, self._config.held_out_temperature
         with timed(self._seconds, "held_out"):
             collector.publish(step)
-            future = collector.submit(lambda: collector.play(tasks, samples, **settings).episodes)
-            episodes = collector.wait(future)
+            future = collector.submit(
+                lambda: collector.play(tasks, samples, temperature=temperature).episodes
+            )
+            episodes = collector.receive(partial(wait_for, future))
         self._keep_episodes("held-out", step, episodes, tasks)
         return _held_out_scores(episodes)
 
@@ -249,7 +254,7 @@ def _fit_to_device(config: TrainConfig, processes: Processes) -> TrainConfig:
     sizes = {key: value for key, value in CPU_SIZES.items() if key not in config.model_fields_set}
     if processes.device.type != "cpu" or not config.traits.is_online or not sizes:
         return config
-    if config.base_url or config.executor != "local":
+    if config.uses_vllm or config.executor != "local":
         return config  # The sampling is done elsewhere.
     if processes.is_main:
         listed = ", ".join(f"{key} = {value}" for key, value in sizes.items())
@@ -266,7 +271,7 @@ def _context_length(model: str, config: TrainConfig) -> int:
 
 
 def report_memory(model: str, config: TrainConfig, max_length: int, processes: Processes) -> None:
-    samples_here = config.plays and not config.base_url and config.executor == "local"
+    samples_here = config.plays and not config.uses_vllm and config.executor == "local"
     checks_here = config.traits.is_online and config.spot_check > 0
     estimate = estimate_memory(
         model,
@@ -277,6 +282,7 @@ def report_memory(model: str, config: TrainConfig, max_length: int, processes: P
         sampled_sequences=min(config.workers, config.batch_size) if samples_here else 0,
         kept_cache=config.kv_cache_mb << 20 if samples_here else 0,
         second_copy=checks_here or (samples_here and not config.samples_live),
+        versions=config.max_staleness + 1,
         sequences_together=2 if config.traits.unit == "pair" else 1,
         value_model=config.traits.has_joint_value_model,
     )

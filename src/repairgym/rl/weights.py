@@ -1,30 +1,23 @@
-"""Sends versions of the weights to samplers: in this process, on a cluster's nodes, or in a vLLM server."""
+"""Copies versions of the weights for samplers, in this process or on a cluster's nodes."""
 
 import asyncio
 import hashlib
-import shutil
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import safetensors.torch
 import torch
 
 from repairgym.agents.chat import ChatEncoder
-from repairgym.agents.config import EpisodeConfig, public_url
+from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.hf import HFPolicy
-from repairgym.agents.models import base_model_name
 from repairgym.agents.policy import Episode, Policy, Reply
-from repairgym.agents.vllm import ModelNotServed, VLLMPolicy
-from repairgym.errors import InputError, RepairGymError, SetupError
-from repairgym.files import content_key
-from repairgym.rl.config import TrainConfig
+from repairgym.errors import InputError, SetupError
 from repairgym.rl.engine.core import Engine
-from repairgym.rl.engine.loading import load_model, set_weights
+from repairgym.rl.engine.loading import load_model
+from repairgym.rl.engine.processes import with_weights
 from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.trajectory import TokenSequence
@@ -78,26 +71,44 @@ class ModelCopy:
     def __init__(self, name: str, settings: EngineSettings, device: torch.device | None = None) -> None:
         self._name = name
         self.model, self.tokenizer = load_model(name, settings, device)
-        self._checksum = ""
+        self._checksum, self._lock = "", threading.Lock()
 
     def load_weights(self, weights: Weights) -> Any:
-        if weights.checksum == self._checksum:
-            return self.model
-        self._checksum = ""
+        """Return a model with these weights, for one thread to use. Earlier ones keep their own.
+
+        All share the frozen tensors, and those of one version share the trained ones too.
+        """
+        with self._lock:
+            if weights.checksum != self._checksum:
+                self.model, self._checksum = self._checked(weights), weights.checksum
+            return with_weights(self.model, lambda _, weight: weight)
+
+    def _checked(self, weights: Weights) -> Any:
         if hashlib.sha256(weights.data).hexdigest() != weights.checksum:
             raise SetupError(
                 f"Version {weights.version} of the weights does not match its checksum, so it was damaged "
                 "on its way to a worker. Run again to resume."
             )
-        set_weights(self.model, safetensors.torch.load(weights.data))
-        [scores] = logprobs(self.model, [weights.probe], 1.0)
+        model = with_trained(self.model, safetensors.torch.load(weights.data))
+        [scores] = logprobs(model, [weights.probe], 1.0)
         if not (gap := weights.gap(scores.tolist())) <= weights.tolerance:
             raise SetupError(
                 f"With version {weights.version} of the weights, a worker's log-probabilities differ from "
                 f"the trainer's by {gap:.2g} a token. Check that {self._name} is the same model on each node."
             )
-        self._checksum = weights.checksum
-        return self.model
+        return model
+
+
+def with_trained(model: Any, trained: Mapping[str, torch.Tensor]) -> Any:
+    """Copy a model from `load_model`, with the tensors that `Engine.weights` gave in place of its own."""
+    own = dict(model.named_parameters())
+    for name, weight in trained.items():
+        if name not in own or own[name].shape != weight.shape:
+            raise InputError(
+                f"The weight `{name}` does not fit this model. Use the model and the LoRA settings "
+                "that it was trained with."
+            )
+    return with_weights(model, lambda name, like: trained.get(name, like).to(like))
 
 
 class NodePolicy(Policy):
@@ -124,82 +135,3 @@ class NodePolicy(Policy):
                 model = copy.load_weights(self._weights)
                 self._policy = HFPolicy(model, copy.tokenizer, self._config, name=self.name)
             return self._policy
-
-
-class AdapterServer:
-    """Keeps a vLLM server's LoRA adapter current. Other weights get another name, so no cache mixes two."""
-
-    def __init__(self, folder: Path, model: str, tokenizer: Any, config: TrainConfig) -> None:
-        self._folder, self._model, self._url = folder, model, public_url(config.base_url or "")
-        self._connect = partial(
-            VLLMPolicy, config.served_model or base_model_name(model), tokenizer=tokenizer
-        )
-        try:
-            self._client = self._connect(config.for_episodes())
-        except ModelNotServed as error:
-            raise SetupError(f"{error} Set `served_model` to its name for {model}.") from None
-        self._loaded: Weights | None = None
-        self._last_change: tuple[Weights, list[float]] | None = None
-        self.close()  # A run that was killed has left its adapters loaded.
-
-    def policy(self, weights: Weights, config: EpisodeConfig) -> VLLMPolicy:
-        if weights is not self._loaded:
-            self._sync(weights)
-        policy = self._connect(config)
-        policy.model, policy.version = self._name(weights), weights.version
-        policy.name = weights.label(self._model)
-        return policy
-
-    def close(self) -> None:
-        self._unload_adapters()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _sync(self, weights: Weights) -> None:
-        path = adapter_path(self._folder, weights.version)
-        self._client.load_adapter(name := self._name(weights), str(path))
-        self._client.model = name
-        self._check(weights, self._client.score(weights.probe.ids))
-        self._loaded = weights
-        self._unload_adapters(but=name)
-        for older in self._folder.glob("*"):
-            if older < path:
-                shutil.rmtree(older, ignore_errors=True)
-
-    def _check(self, weights: Weights, scores: list[float]) -> None:
-        advice = (
-            f"Check that it serves {self._model} in the trainer's `dtype`, that it can read {self._folder}, "
-            "and that the address leads to one server only."
-        )
-        if not (gap := weights.gap(scores)) <= weights.tolerance:
-            raise SetupError(
-                f"{self._url} does not answer with version {weights.version} of the weights: its "
-                f"log-probabilities differ from the trainer's by {gap:.2g} a token, and rounding explains "
-                f"{weights.tolerance:g}. {advice}"
-            )
-        # Early updates are far smaller than the tolerance, but they never leave every digit as it was.
-        if not self._last_change or scores != self._last_change[1]:
-            self._last_change = weights, scores
-        elif self._last_change[0].gap(weights.probe.logprobs[1:]) > weights.tolerance / 10:
-            raise SetupError(
-                f"{self._url} does not answer with version {weights.version} of the weights: its "
-                f"log-probabilities are still those of version {self._last_change[0].version}. {advice}"
-            )
-
-    def _name(self, weights: Weights) -> str:
-        """Name an adapter. vLLM's prefix cache outlives it, and a resumed run repeats its version."""
-        return f"{_run_name(self._folder)}-{weights.checksum[:8]}-v{weights.version:06d}"
-
-    def _unload_adapters(self, but: str = "") -> None:
-        with suppress(RepairGymError):  # The server may be gone.
-            for name in self._client.served_models():
-                if name.startswith(_run_name(self._folder)) and name != but:
-                    self._client.unload_adapter(name)
-
-
-def adapter_path(folder: Path, version: int) -> Path:
-    return folder / f"v{version:06d}"
-
-
-def _run_name(folder: Path) -> str:
-    """Tell a run's adapters from those of other runs, which may share the server."""
-    return f"repairgym-{content_key(str(folder))[:8]}"

@@ -4,10 +4,11 @@ import atexit
 import math
 import os
 import subprocess
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+_SECONDS_TO_STOP = 15
 _exit_steps: list[Callable[[], object]] = []
 
 # The watcher's read returns once our end of the pipe closes. It is forked twice, so that the
@@ -50,6 +51,35 @@ def run_subprocess(
     finally:
         os.close(theirs)
         os.close(ours)
+
+
+@contextmanager
+def start_subprocess(
+    command: Sequence[str], env: Mapping[str, str], log: Path
+) -> Iterator["subprocess.Popen[bytes]"]:
+    """Keep a server running meanwhile, with only these variables. It too ends when this process does.
+
+    At the end it is asked to stop, and then killed with all that it started.
+    """
+    theirs, ours = os.pipe()
+    with open(ours, "wb") as lifeline, open(theirs, "rb") as watched, log.open("wb") as output:
+        process = subprocess.Popen(
+            ["/bin/sh", "-c", _DIE_WITH_PARENT, "sh", *command],
+            env=env,
+            stdin=watched,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            yield process
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_SECONDS_TO_STOP)
+            lifeline.close()
+            process.kill()
+            process.wait()
 
 
 def usable_cpus(root: Path = Path("/")) -> int:

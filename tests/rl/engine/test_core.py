@@ -20,11 +20,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from repairgym.errors import InputError, RepairGymError
 from repairgym.rl.engine.core import Engine, UpdateStats
-from repairgym.rl.engine.loading import load_model, set_weights
+from repairgym.rl.engine.loading import load_model
 from repairgym.rl.engine.processes import Processes
 from repairgym.rl.engine.scoring import logprobs
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.losses import Example, SupervisedLoss
+from repairgym.rl.weights import with_trained
 
 LORA = {"lora_rank": 2}
 
@@ -226,8 +227,7 @@ def test_transformers_and_samplers_get_the_trained_model(settings, tied, groups,
 
     sampler, _ = load_model(start, EngineSettings(**settings), "cpu")
     assert not torch.allclose(logprobs(sampler, sequences)[0], expected[0], atol=1e-2)
-    set_weights(sampler, before)
-    assert_equal(logprobs(sampler, sequences), expected)
+    assert_equal(logprobs(with_trained(sampler, before), sequences), expected)
 
 
 def test_an_adapter_is_loaded_continued_or_merged(groups, tmp_path, monkeypatch):
@@ -268,7 +268,7 @@ def test_bad_input_names_the_cause(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="there is no adapter"):
         make_engine().export_adapter(tmp_path)
     with pytest.raises(InputError, match="does not fit this model"):
-        set_weights(tiny_model(), make_engine(**LORA).weights())
+        with_trained(tiny_model(), make_engine(**LORA).weights())
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
     with pytest.raises(InputError, match='parallelism = "fsdp"'):

@@ -202,7 +202,7 @@ class Engine:
         return self._copy(self.processes.device).to(self.processes.device)
 
     def weights(self) -> dict[str, Tensor]:
-        """Copy the trained tensors, in the form that `loading.set_weights` takes."""
+        """Copy the trained tensors, by their names in the model."""
         outline = dict(self._outline.named_parameters())
         return {
             name: processes.whole(weight).to("cpu", outline[name].dtype, copy=True)

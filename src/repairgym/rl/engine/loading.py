@@ -1,12 +1,10 @@
 """Loads models for training, from the hub, a folder or a LoRA adapter's folder."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from repairgym.agents import models
@@ -113,17 +111,3 @@ def _targets(model: Any, targets: tuple[str, ...]) -> list[str] | str:
             known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
             raise InputError(f"`lora_targets` names `{target}`, which this model lacks. Its layers: {known}.")
     return list(targets)
-
-
-@torch.no_grad()
-def set_weights(model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Copy what `Engine.weights` gave into a model from `load_model`: all of it, or nothing."""
-    parameters = dict(model.named_parameters())
-    for name, weight in weights.items():
-        if name not in parameters or parameters[name].shape != weight.shape:
-            raise InputError(
-                f"The weight `{name}` does not fit this model. Use the model and the LoRA settings "
-                "that it was trained with."
-            )
-    for name, weight in weights.items():
-        parameters[name].copy_(weight)

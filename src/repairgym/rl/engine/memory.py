@@ -22,6 +22,8 @@ class MemoryEstimate:
     parts: dict[str, int]
     total: int
     """The peak. It is less than the sum of the parts, which are not all held at once."""
+    between_updates: int
+    """What is held all the time."""
     available: int | None
     """All the memory of the device, if this machine has one."""
 
@@ -41,14 +43,15 @@ def estimate_memory(
     sampled_sequences: int = 0,
     kept_cache: int = 0,
     second_copy: bool = False,
+    versions: int = 1,
     sequences_together: int = 1,
     value_model: bool = False,
 ) -> MemoryEstimate:
     """Estimate the memory for sequences of up to `max_length` tokens.
 
     `sampled_sequences` are sampled at once on this device, which keeps `kept_cache` bytes between turns. A
-    `second_copy` of the model samples or checks episodes there, also during an update. A `value_model` of the
-    same size is trained in turn with this one.
+    `second_copy` of the model samples or checks episodes there, also during an update, and holds so many
+    `versions` of the trained weights. A `value_model` of the same size is trained in turn with this one.
     """
     device_type = device_type or default_device().type
     dtype = getattr(torch, settings.dtype_on(device_type))
@@ -98,10 +101,11 @@ def estimate_memory(
     cache = sum(max_length * layer.cached * width + layer.state * 4 for layer in layers)
     sampling = sampled_sequences * cache + kept_cache
     if second_copy or (sampled_sequences and shards > 1):
-        held["sampler's weights"] = every * width
+        held["sampler's weights"] = (every + (versions - 1) * trained) * width
     transient = (sum(updating.values()), sampling)
     total = sum(held.values()) + (sum(transient) if second_copy else max(transient))
-    return MemoryEstimate({**held, **updating, "sampler's cache": sampling}, total, _available(device_type))
+    parts = {**held, **updating, "sampler's cache": sampling}
+    return MemoryEstimate(parts, total, sum(held.values()), _available(device_type))
 
 
 @dataclass(frozen=True)
