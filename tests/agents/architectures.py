@@ -79,6 +79,7 @@ WRAPPERS = {
     ),
     "mistral3": ("mistral", {}, EYES | {"head_dim": 8}),
     "qwen3_5": ("qwen3_5_text", {}, QWEN_EYES),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}, QWEN_EYES),
     "qwen3_vl": ("qwen3_vl_text", SECTIONS, QWEN_EYES | {"deepstack_visual_indexes": [0]}),
 }
 """Models that also see: the type of the language model, its options, and those of the vision tower."""

@@ -2,8 +2,9 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ def load_model(name: str, dtype: str | None) -> tuple[Any, Any]:
     import torch
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model, tokenizer = read_model(name, dtype or ("auto" if device == "cuda" else "float32"))
+    model, tokenizer = read_model(name, dtype or ("auto" if device == "cuda" else "float32"), text_only=True)
     # Merging is faster, but in half precision it would round a small adapter away.
     if hasattr(model, "peft_config") and model.dtype == torch.float32:
         model = merged(model)
@@ -60,7 +61,7 @@ def round_stochastically(weight: Any, generator: Any) -> Any:
     return (bits & -(1 << 16)).view(torch.float32).bfloat16()
 
 
-def read_model(name: str, dtype: Any, *, merge: bool = False) -> tuple[Any, Any]:
+def read_model(name: str, dtype: Any, *, merge: bool = False, text_only: bool = False) -> tuple[Any, Any]:
     """Load a model and its tokenizer into host memory. An adapter gives a trainable peft model.
 
     With `merge` it is merged in. Where merged weights must be bfloat16, they are rounded stochastically.
@@ -70,9 +71,7 @@ def read_model(name: str, dtype: Any, *, merge: bool = False) -> tuple[Any, Any]
         tokenizer, base = _read_tokenizer(name), base_model_name(name)
         # An adapter names its base by this path, and is read from other working directories.
         source = str(Path(base).resolve()) if Path(base).is_dir() else base
-        from transformers import AutoConfig
-
-        kind = auto_class(AutoConfig.from_pretrained(source))
+        kind = auto_class(name, text_only=text_only)
         model = kind.from_pretrained(source, dtype=dtype)
         dtypes = {key: weight.dtype for key, weight in model.named_parameters(remove_duplicate=False)}
         if dtype == "bfloat16" and Path(source, MERGED).exists():
@@ -87,15 +86,40 @@ def read_model(name: str, dtype: Any, *, merge: bool = False) -> tuple[Any, Any]
     return model, tokenizer
 
 
-def auto_class(config: Any) -> Any:
-    """Choose the class that builds a model. Some language models exist only inside one that also sees."""
-    import transformers
+def auto_class(name: str, *, text_only: bool = False) -> Any:
+    """Choose the class that builds a model, which may be a multimodal one around a language model.
 
-    is_wrapped = (
-        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    )
-    return transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
+    `text_only` chooses the language model alone, where it can stand alone. For an adapter, its keys decide.
+    """
+    import transformers
+    from safetensors import safe_open
+
+    kind = type(transformers.AutoConfig.from_pretrained(base_model_name(name)))
+    if kind not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if (file := Path(name, "adapter_model.safetensors")).exists():
+        with safe_open(file, "np") as adapter:
+            text_only = are_of_text_model(adapter.keys())
+    if text_only and kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
+def are_of_text_model(weights: Iterable[str]) -> bool:
+    """Whether weights of these names belong to a language model that stands alone."""
+    return not any("language_model." in name for name in weights)
+
+
+def copy_processor(source: str, folder: Path) -> None:
+    """Copy the files that tell a server how a multimodal model reads images, video and sound."""
+    from transformers.utils import cached_file
+
+    for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
+        found = None
+        with suppress(OSError):  # Each model has only some of them.
+            found = cached_file(source, name)
+        if found:
+            shutil.copyfile(found, folder / name)
 
 
 def _set_rounded(model: Any, exact: Any, dtypes: Mapping[str, Any]) -> None:

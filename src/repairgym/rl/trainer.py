@@ -15,7 +15,15 @@ import transformers
 
 from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import RolloutConfig
-from repairgym.agents.models import base_model_name, context_of, load_tokenizer, loading, refuse_value_model
+from repairgym.agents.models import (
+    are_of_text_model,
+    auto_class,
+    base_model_name,
+    context_of,
+    load_tokenizer,
+    loading,
+    refuse_value_model,
+)
 from repairgym.datasets.outputs import remove
 from repairgym.datasets.runs import MANIFEST, Run, load_run, lock_folder, read_manifest, save_config
 from repairgym.datasets.tasks import TaskList
@@ -76,7 +84,7 @@ def run_plan(plan: TrainPlan, out: Path, on_result: OnResult, replaced: Sequence
         if config.steps and progress.step >= config.steps and is_exported:
             return TrainResult(folder.model, progress.history, value)
 
-        config = _with_saved_targets(config, folder)
+        config = _with_saved_parts(_with_saved_targets(config, folder), plan.main_model, folder.checkpoint)
         config = choose_sampler(plan.model, config, max_context, processes)
         if processes.is_main:
             report_memory(plan.main_model, config, max_context, processes)
@@ -89,7 +97,7 @@ def run_plan(plan: TrainPlan, out: Path, on_result: OnResult, replaced: Sequence
             if isinstance(plan.data, OfflineDataset) and plan.data.for_critic:
                 plan = replace(plan, data=_train_critic(plan, plan.data, folder, progress, on_result))
                 gc.collect()  # The policy needs the critic's memory.
-            learners = _load_learners(plan, config, max_context)
+            learners = _load_learners(plan, config, max_context, folder)
             collector = open_collector(learners[0].engine, plan.model, config, max_context, out)
             with closing(collector):
                 Trainer(plan, config, learners, collector, folder, progress, on_result).fit()
@@ -314,13 +322,26 @@ def _with_saved_targets(config: TrainConfig, folder: TrainingFolder) -> TrainCon
     return config
 
 
-def _load_learners(plan: TrainPlan, config: TrainConfig, max_context: int) -> list[Learner]:
+def _with_saved_parts(config: TrainConfig, model: str, checkpoint: Path) -> TrainConfig:
+    """Go on with the language model alone if the checkpoint has only that, as earlier releases saved it."""
+    names = saved_names(checkpoint)
+    if not names or auto_class(model) is auto_class(model, text_only=True):
+        return config
+    return config.model_copy(update={"text_only": are_of_text_model(names)})
+
+
+def _load_learners(
+    plan: TrainPlan, config: TrainConfig, max_context: int, folder: TrainingFolder
+) -> list[Learner]:
     """Load the main model, and for OREO the value model beside it."""
     if config.traits.result is ModelKind.VALUE:
         return [Learner(Engine.load_value_model(plan.value_model, config, "logit"), max_context)]
     learners = [Learner(Engine.load(plan.model, config), max_context)]
     if config.traits.has_joint_value_model:
-        engine = Engine.load_value_model(plan.value_model, config.for_value_model(), "reward")
+        own = _with_saved_parts(
+            config.for_value_model(), plan.value_model, folder.checkpoint / folder.value.name
+        )
+        engine = Engine.load_value_model(plan.value_model, own, "reward")
         learners.append(Learner(engine, _context_length(plan.value_model, config)))
     return learners
 

@@ -18,7 +18,7 @@ import torch
 
 from repairgym.agents.config import EpisodeConfig, hide_own_secrets, public_url
 from repairgym.agents.model_server import Address, Client, Failure
-from repairgym.agents.models import base_model_name
+from repairgym.agents.models import auto_class, base_model_name
 from repairgym.agents.vllm import ModelNotServed, VLLMPolicy
 from repairgym.errors import InputError, RepairGymError, SetupError
 from repairgym.files import content_key
@@ -61,6 +61,8 @@ def choose_sampler(model: str, config: TrainConfig, max_context: int, processes:
         and config.dtype_on("cuda") == "bfloat16"
         and config.executor == "local"
         and find_vllm()
+        # vLLM loads a multimodal model whole, and ignores weights that are named as in its language model.
+        and auto_class(model, text_only=config.text_only) is auto_class(base_model_name(model))
     )
     chosen = config.model_copy(update={"sampler": config.sampler or "vllm"}) if is_possible else config
     if not chosen.starts_vllm or processes.device.type != "cuda":

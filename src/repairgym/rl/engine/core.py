@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from repairgym.agents.models import MERGED, merged, without_progress_bars
+from repairgym.agents.models import MERGED, copy_processor, merged, without_progress_bars
 from repairgym.errors import InputError, SetupError
 from repairgym.inference.verifiers.value import Output, ValueHead
 from repairgym.rl.engine import parameters, processes
@@ -222,6 +222,8 @@ class Engine:
         if self.is_lora and self.processes.is_main:
             model = merged(model)
         self._write(model, folder)
+        if model.config.get_text_config() is not model.config:
+            parameters.write_once(folder, lambda: copy_processor(model.name_or_path, folder), self.processes)
         if self.is_lora and self.dtype != torch.float32:
             parameters.write_once(folder, lambda: _mark_as_float32(model.config, folder), self.processes)
         if self._output:

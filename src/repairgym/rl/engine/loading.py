@@ -36,7 +36,9 @@ def load_model(
 
 def read_model(name: str, settings: EngineSettings, device_type: str) -> tuple[Any, Any]:
     """Read a model into host memory. Unless `lora_rank` is set, an adapter is merged into its base."""
-    model, tokenizer = models.read_model(name, settings.dtype_on(device_type), merge=not settings.lora_rank)
+    model, tokenizer = models.read_model(
+        name, settings.dtype_on(device_type), merge=not settings.lora_rank, text_only=settings.text_only
+    )
     if not has_adapter(model):
         is_merged = models.base_model_name(name) != name
         return model.requires_grad_(True) if is_merged else model, tokenizer

@@ -57,7 +57,7 @@ def estimate_memory(
     dtype = getattr(torch, settings.dtype_on(device_type))
     with loading(name), torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(base_model_name(name))
-        model = auto_class(config).from_config(config, dtype=dtype)
+        model = auto_class(name, text_only=settings.text_only).from_config(config, dtype=dtype)
     with torch.device("meta"):
         model = with_adapter(model, settings)
     text, width = model.config.get_text_config(), dtype.itemsize

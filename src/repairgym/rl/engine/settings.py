@@ -34,6 +34,8 @@ class EngineSettings(LossSettings):
     seed: int = 0
     logprob_tolerance: float | None = Field(default=None, gt=0)
     """How far sampler and trainer may disagree a token, on equal weights. The default follows `dtype`."""
+    text_only: bool = False
+    """Of a multimodal model, load and save only the language model, where that can stand alone."""
 
     lora_rank: int = Field(default=0, ge=0)
     """0 trains every weight."""
