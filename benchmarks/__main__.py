@@ -16,6 +16,8 @@ from benchmarks.timing import busy_cores
 OTHERS = {
     "rollout_rate": "rollouts",
     "sampling": "sampling",
+    "busy_workers": "collecting",
+    "long_episodes": "collecting",
     "search_by_forking": "search",
     "exporting": "exporting",
     "view_large_run": "viewing",
@@ -46,7 +48,7 @@ def run(only):
     if results["machine"]["busy_cores_at_start"] > 0.25:
         print("Other work is using this machine, so these figures are not to be trusted.", file=sys.stderr)
     results["speed"] = speed.run(task, only)
-    modules = [importlib.import_module(f"benchmarks.{OTHERS[name]}") for name in only if name in OTHERS]
+    modules = {importlib.import_module(f"benchmarks.{OTHERS[name]}") for name in only if name in OTHERS}
     for measure in (
         each for module in (scale, large, endurance, loading, *modules) for each in module.MEASURES
     ):

@@ -4,17 +4,16 @@ With REPAIRGYM_TEST_DEVICE=cpu the same tests run on a CPU.
 """
 
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 import pytest
 import torch
+
+from repairgym.rl.vllm_server import find_vllm
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -28,7 +27,7 @@ def device():
 @pytest.fixture
 def start_vllm():
     """Gives a function that serves a model's folder on the loopback address, and returns the base URL."""
-    program = shutil.which("vllm", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    program = find_vllm()
     if not program:
         pytest.skip("needs vLLM")
     env = os.environ | {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

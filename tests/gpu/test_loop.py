@@ -5,6 +5,7 @@ import torch
 from rl.players import ANSWERS, save_player, weights
 
 import repairgym
+from repairgym.rl.vllm_server import find_vllm
 
 from projects import BUGGY, FIXED, diff
 
@@ -17,6 +18,7 @@ TASK = {
 }
 SETTINGS = {
     "preset": "swe-rl",
+    "sampler": "transformers",
     "system_prompt": "Fix it.",
     "group_size": 16,
     "max_new_tokens": 1,
@@ -57,6 +59,7 @@ def test_a_second_copy_samples_while_the_first_trains(model, tmp_path):
 
 def test_vllm_gets_each_version_and_loads_the_result(model, tmp_path, start_vllm):
     settings = SETTINGS | {"lora_rank": 8, "dtype": "bfloat16", "learning_rate": 1e-3, "temperature": 0.8}
+    settings["sampler"] = None
     url = start_vllm(model, length=512)
     result = repairgym.train([TASK], model=model, out=tmp_path / "out", steps=3, base_url=url, **settings)
     assert [row.errors for row in result.metrics] == [0] * 3
@@ -66,3 +69,15 @@ def test_vllm_gets_each_version_and_loads_the_result(model, tmp_path, start_vllm
     played = {"env": "repairgym/Patch-v0", "system_prompt": "Fix it.", "max_new_tokens": 1}
     [episode] = repairgym.rollout([TASK], f"vllm:{merged}", base_url=start_vllm(merged, length=512), **played)
     assert episode.sampled_tokens == 1
+
+
+@pytest.mark.parametrize("lora_rank", [0, 8])
+def test_the_runs_own_vllm_shares_the_gpu(model, tmp_path, device, lora_rank):
+    if not find_vllm():
+        pytest.skip("needs vLLM")
+    settings = SETTINGS | {"lora_rank": lora_rank, "dtype": "bfloat16", "learning_rate": 1e-3}
+    settings |= {"sampler": "vllm" if device == "cpu" else None, "vllm_options": {"enforce_eager": True}}
+    result = repairgym.train([TASK], model=model, out=tmp_path / "out", steps=3, **settings)
+    assert [row.errors for row in result.metrics] == [0] * 3
+    assert sum(row.updated for row in result.metrics) >= 2
+    assert ("/wake_up" in (tmp_path / "out/vllm.log").read_text()) == (device != "cpu")

@@ -117,11 +117,16 @@ def test_a_server_that_dies_stops_the_run_which_then_resumes(train, install, tmp
     assert [row.step for row in taken] == [2]
 
 
-def test_a_server_that_cannot_start_gives_its_reason(train, install, monkeypatch):
-    install(
-        "echo loading; echo 'ValueError: no memory for the cache.'; echo 'RuntimeError: see above'; exit 3"
+def test_a_server_that_cannot_start_gives_its_reason(train, install, monkeypatch, tmp_path):
+    (tmp_path / "output").write_text(
+        "(APIServer pid=1) WARNING 01-01 10:00:00 [a.py:2] This can cause `OSError: Too many open files`.\n"
+        "(Worker pid=2) ERROR 01-01 10:00:01 [b.py:3] a.ValidationError: 1 validation error\n"
+        "(Worker pid=2) ERROR 01-01 10:00:01 [b.py:3]   Sleep mode is not supported.\n"
+        "RuntimeError: The engine did not start.\n"
     )
-    with pytest.raises(SetupError, match=r"status 3 \(ValueError: no memory for the cache\).*vllm\.log"):
+    install(f"cat {tmp_path}/output; exit 3")
+    cause = r"status 3 \(a.ValidationError: 1 validation error Sleep mode is not supported\).*vllm\.log"
+    with pytest.raises(SetupError, match=cause):
         train(**OWN)
     monkeypatch.setattr(vllm_server, "find_vllm", lambda: None)
     with pytest.raises(InputError, match=r"repairgym\[vllm\]"):

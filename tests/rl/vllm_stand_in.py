@@ -75,18 +75,22 @@ class StandIn(ScriptedServer):
         if (model := self.served_models.get(body["model"])) is None:
             return error(404, f"The model `{body['model']}` does not exist.")
         prompt, temperature = body["prompt"], body.get("temperature", 1.0)
+        if isinstance(prompt[0], list):
+            tops = [
+                model(torch.tensor([x])).logits[0, -1].log_softmax(-1).topk(body["logprobs"]) for x in prompt
+            ]
+            listed = [{f"token_id:{x}": float(value) for value, x in zip(*top, strict=True)} for top in tops]
+            choices = [{"index": at, "logprobs": {"top_logprobs": [x]}} for at, x in enumerate(listed)]
+            return Response({"choices": choices})
         generator = torch.Generator().manual_seed(body.get("seed", 0))
-        ids, logprobs, fields = [], [], {}
+        ids, logprobs = [], []
         while len(ids) < body["max_tokens"] and ids[-1:] != [model.config.eos_token_id]:
             scores = model(torch.tensor([prompt + ids])).logits[0].log_softmax(-1)
             chances = (scores[-1] / (temperature or 1e-4)).softmax(-1)
             ids.append(int(torch.multinomial(chances, 1, generator=generator)))
             logprobs.append(float(scores[-1, ids[-1]]))
-        if "prompt_logprobs" in body:
-            later = [{str(x): {"logprob": float(scores[at, x])}} for at, x in enumerate(prompt[1:])]
-            fields["prompt_logprobs"] = [None, *later]
         reason = "stop" if ids[-1] == model.config.eos_token_id else "length"
-        return completion(ids, logprobs, finish_reason=reason, prompt_token_ids=prompt, **fields)
+        return completion(ids, logprobs, finish_reason=reason, prompt_token_ids=prompt)
 
 
 if __name__ == "__main__":

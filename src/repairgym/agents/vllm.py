@@ -90,27 +90,36 @@ class VLLMPolicy(Policy):
 
         def read(answer: dict[str, Any]) -> dict[int, float]:
             choice = first_choice(answer)
-            listed = ((choice.get("logprobs") or {}).get("top_logprobs") or [{}])[0]
-            if not (listed or choice.get("text") or choice.get("token_ids")):
+            if not ((listed := _likeliest_in(choice)) or choice.get("text") or choice.get("token_ids")):
                 raise Failure(200, "the reply is empty")
-            return {int(token.removeprefix("token_id:")): float(each) for token, each in listed.items()}
+            return listed
 
-        body = {"model": self.model, "prompt": list(ids), "max_tokens": 1, "temperature": 1.0, **_UNTRUNCATED}
-        body |= {"logprobs": _MOST_LOGPROBS, "return_tokens_as_token_ids": True}
+        body = self._ask_for_likeliest(list(ids))
         try:
             return (await self._client.generate("completions", body, read))[0]
         except Failure as failure:
             raise self._client.explain(failure) from None
 
-    def score(self, ids: Sequence[int]) -> list[float]:
-        """Return the log-probability of each token but the first, at temperature 1. This blocks."""
+    def likeliest_along(self, ids: Sequence[int], **fields: object) -> list[dict[int, float]]:
+        """Return `likeliest_next` before each token but the first. `fields` join the request. This blocks."""
 
-        def read(answer: dict[str, Any]) -> list[float]:
-            scores = first_choice(answer)["prompt_logprobs"][1:]
-            return [float(at[str(token)]["logprob"]) for at, token in zip(scores, ids[1:], strict=True)]
+        def read(answer: dict[str, Any]) -> list[dict[int, float]]:
+            choices = {choice["index"]: choice for choice in answer["choices"]}
+            if not all(listed := [_likeliest_in(choices[at]) for at in range(len(prompts))]):
+                raise Failure(200, "the reply has no log-probabilities")
+            return listed
 
-        body = {"model": self.model, "prompt": list(ids), "max_tokens": 1, "prompt_logprobs": 0}
+        # `prompt_logprobs` would be cheaper, but it crashes vLLM 0.32 in a batch with adapters' replies.
+        prompts = [list(ids[:length]) for length in range(1, len(ids))]
+        body = self._ask_for_likeliest(prompts) | fields
         return self._client.wait_for(self._client.generate("completions", body, read))[0]
+
+    def _ask_for_likeliest(self, prompt: object) -> dict[str, Any]:
+        body = {"model": self.model, "prompt": prompt, "max_tokens": 1, "temperature": 1.0, **_UNTRUNCATED}
+        return body | {
+            "logprobs": min(_MOST_LOGPROBS, len(self.tokenizer)),
+            "return_tokens_as_token_ids": True,
+        }
 
     def load_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
         """Have the server load a LoRA adapter from a folder that it can read. Blocks."""
@@ -203,3 +212,8 @@ class VLLMPolicy(Policy):
         if self._config.temperature == 0:
             logprobs = [0.0] * len(ids)
         return self.chat.reply(episode.tools, prompt, ids, logprobs, has_stop=ends_turn, cut_off=cut_off)
+
+
+def _likeliest_in(choice: dict[str, Any]) -> dict[int, float]:
+    listed = ((choice.get("logprobs") or {}).get("top_logprobs") or [{}])[0]
+    return {int(token.removeprefix("token_id:")): float(each) for token, each in listed.items()}

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +44,8 @@ _OF_THE_LAUNCHER = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MAS
 """With these variables, vLLM's workers would try to join the trainer's processes."""
 _OVERHEAD = 3e9
 """The bytes that a process takes on a GPU beside its tensors: CUDA's context, kernels and graphs."""
-_QUOTED_LINES = 3
+_LOG_PREFIX = re.compile(r"^(\(\w+ pid=\d+\) )?(ERROR [\d-]+ [\d:]+ \[\S+\] )?")
+_EXCEPTION = re.compile(r"[\w.]*(Error|Exception): ")
 _WHAT_NEXT = 'Run again to resume, with other `vllm_options` or with `sampler = "transformers"`.'
 
 logger = logging.getLogger(__name__)
@@ -188,14 +191,19 @@ class ManagedServer:
     def _raise_if_ended(self, seconds: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             status = self._process.wait(seconds)
-            lines = self._log.read_text(errors="replace").splitlines()
-            # The first error is the cause, and the later ones are those of the processes that waited for it.
-            errors = [line for line in lines if "Error: " in line or "error: " in line]
-            cause = " ".join(" ".join(errors[:1] or lines[-_QUOTED_LINES:]).split())[:500].rstrip(".")
+            cause = hide_own_secrets(_cause_in(self._log.read_text(errors="replace")))
             raise SetupError(
-                f"vLLM ended with status {status} ({hide_own_secrets(cause)}). Its output is in {self._log}. "
-                f"{_WHAT_NEXT}"
+                f"vLLM ended with status {status} ({cause[:500]}). Its output is in {self._log}. {_WHAT_NEXT}"
             ) from None
+
+
+def _cause_in(log: str) -> str:
+    """Quote a log's first exception, as later ones are those of processes that waited, or else its end."""
+    lines = [_LOG_PREFIX.sub("", line) for line in log.splitlines()]
+    quoted = lines[-1:]
+    if starts := [at for at, line in enumerate(lines) if _EXCEPTION.match(line)]:
+        quoted = [lines[starts[0]], *takewhile(lambda line: line.startswith(" "), lines[starts[0] + 1 :])]
+    return " ".join(" ".join(quoted).split()).rstrip(".")
 
 
 def _flags(options: Mapping[str, Any]) -> Iterator[str]:
@@ -237,17 +245,15 @@ class WeightSync:
         except ModelNotServed as error:
             raise SetupError(f"{error} Set `served_model` to its name for {model}.") from None
         self._version = -1
-        self._last_change: tuple[Weights, list[float]] | None = None
+        self._last_change: tuple[Weights, list[dict[int, float]]] | None = None
         self.close()  # A run that was killed has left its adapters loaded.
 
     def policy(self, weights: Weights, config: EpisodeConfig) -> VLLMPolicy:
         if weights.version != self._version:
             self._sync(weights)
-        if not self._is_lora:
-            # vLLM's prefix cache outlives the weights that filled it.
-            salted = config.extra_body | {"cache_salt": weights.checksum}
-            config = config.model_copy(update={"extra_body": salted})
-        policy = self._connect(config)
+        policy = self._connect(
+            config.model_copy(update={"extra_body": config.extra_body | self._salt(weights)})
+        )
         policy.model, policy.version = self._name(weights), weights.version
         policy.name = weights.label(self._model)
         return policy
@@ -282,10 +288,17 @@ class WeightSync:
             assert self._managed
             self._managed.reload(path)
         self._client.model = name
-        self._check(weights, self._client.score(weights.probe.ids))
+        self._check(weights, self._client.likeliest_along(weights.probe.ids, **self._salt(weights)))
         self._version = weights.version
 
-    def _check(self, weights: Weights, scores: list[float]) -> None:
+    def _salt(self, weights: Weights) -> dict[str, str]:
+        """Keep versions apart in vLLM's prefix cache, which outlives the weights that filled it."""
+        return {} if self._is_lora else {"cache_salt": weights.checksum}
+
+    def _check(self, weights: Weights, likeliest: list[dict[int, float]]) -> None:
+        probe = zip(weights.probe.ids[1:], weights.probe.logprobs[1:], likeliest, strict=True)
+        # Of a token that the server does not list, we know only that it is less likely than those.
+        scores = [listed.get(token, min(expected, *listed.values())) for token, expected, listed in probe]
         advice = (
             f"Check that it serves {self._model} in the trainer's `dtype`, that it can read {self._folder}, "
             "and that the address leads to one server only."
@@ -299,8 +312,8 @@ class WeightSync:
                 f"{weights.tolerance:g}. {advice}"
             )
         # Early updates are far smaller than the tolerance, but they never leave every digit as it was.
-        if not self._last_change or scores != self._last_change[1]:
-            self._last_change = weights, scores
+        if not self._last_change or likeliest != self._last_change[1]:
+            self._last_change = weights, likeliest
         elif self._last_change[0].gap(weights.probe.logprobs[1:]) > weights.tolerance / 10:
             raise SetupError(
                 f"{self._server} does not answer with version {weights.version} of the weights: its "

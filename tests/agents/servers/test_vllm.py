@@ -63,11 +63,13 @@ def test_a_server_that_leaves_temperature_out_of_log_probabilities_is_refused(is
 
 
 def test_scores_come_from_the_chosen_adapter():
-    scores = [None, {"8": {"logprob": -2.0}, "3": {"logprob": -0.1}}, {"9": {"logprob": -3.0}}]
-    with ScriptedServer(lambda _: completion([1], prompt_logprobs=scores), models=MODELS) as server:
+    listed = [{"token_id:8": -2.0, "token_id:3": -0.1}, {"token_id:9": -3.0}]
+    choices = [{"index": at, "logprobs": {"top_logprobs": [listed[at]]}} for at in (1, 0)]
+    with ScriptedServer(lambda _: Response({"choices": choices}), models=MODELS) as server:
         policy = connect(server)
         policy.model = "v2"
-        assert policy.score([7, 8, 9]) == [-2.0, -3.0]
+        assert policy.likeliest_along([7, 8, 9]) == [{8: -2.0, 3: -0.1}, {9: -3.0}]
+    assert server.requests[0].body["prompt"] == [[7], [7, 8]]
     assert (server.requests[0].body["model"], policy.name) == ("v2", "vllm:base")
 
 
