@@ -14,7 +14,8 @@ from repairgym.images.built import BuiltImage
 from repairgym.images.registry import find_skopeo
 from repairgym.sandbox.native import Cgroups, find_bubblewrap
 from repairgym.sandbox.protocol import Limits
-from repairgym.store.home import Store, explaining_disk_errors, home_folder
+from repairgym.store.disk import explaining_disk_errors
+from repairgym.store.home import Store, home_folder
 from repairgym.store.layers import StoreDamaged, forget_checks
 from repairgym.store.programs import find_ripgrep, is_sound_program, version_of
 from repairgym.store.scratch import Scratch, remove_tree

@@ -10,9 +10,9 @@ import pytest
 from rl.players import twin
 
 from repairgym import SetupError, Trajectory, load_tasks
-from repairgym.rl.collection import Round
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.grpo import Curriculum, GroupStream
+from repairgym.rl.verification import Round
 from repairgym.trajectory import TokenSequence
 
 TOKENS = [TokenSequence(ids=[1, 2], loss_mask=[0, 1], logprobs=[0.0, -1.0])]

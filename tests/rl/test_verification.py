@@ -11,11 +11,11 @@ from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.hf import HFPolicy
 from repairgym.datasets.tasks import TaskList
 from repairgym.rl import collection
-from repairgym.rl.collection import Round, SpotCheck
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.loading import load_model
 from repairgym.rl.engine.scoring import logprobs
+from repairgym.rl.verification import Round, SpotCheck
 
 from projects import FIX
 

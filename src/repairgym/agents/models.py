@@ -112,7 +112,7 @@ def are_of_text_model(weights: Iterable[str]) -> bool:
 
 def copy_processor(source: str, folder: Path) -> None:
     """Copy the files that tell a server how a multimodal model reads images, video and sound."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
         found = None

@@ -16,7 +16,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import repairgym
-from repairgym.cli import demo, episodes, evaluation, images, options, tasks
+from repairgym.cli import episodes, evaluation, machine, options, tasks
 from repairgym.cli.evaluation import OfficialCommand
 from repairgym.errors import InputError, RepairGymError
 
@@ -39,9 +39,9 @@ def _group(summary: str, commands: Mapping[str, Callable[..., None]]) -> typer.T
 app = _group(
     "The gym where language-model agents learn to repair real software.",
     {
-        "doctor": demo.doctor,
-        "demo": demo.demo,
-        "build": images.build,
+        "doctor": machine.doctor,
+        "demo": machine.demo,
+        "build": machine.build,
         "validate": tasks.validate,
         "eval": evaluation.evaluate,
         "merge": evaluation.merge,
@@ -66,12 +66,12 @@ app.add_typer(
     _group(
         "Look after the image store.",
         {
-            "list": images.list_images,
-            "pull": images.pull,
-            "save": images.save,
-            "push": images.push,
-            "load": images.load,
-            "prune": images.prune,
+            "list": machine.list_images,
+            "pull": machine.pull,
+            "save": machine.save,
+            "push": machine.push,
+            "load": machine.load,
+            "prune": machine.prune,
         },
     ),
     name="images",

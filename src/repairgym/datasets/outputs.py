@@ -18,8 +18,7 @@ from pydantic import BaseModel
 from repairgym.datasets.tasks import TaskList, load_tasks, plain_value, write_tasks
 from repairgym.errors import InputError
 from repairgym.files import content_key, replacing
-from repairgym.store.disk import locked
-from repairgym.store.log import AppendLog
+from repairgym.store.disk import AppendLog, locked
 from repairgym.task import Task
 from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored
 

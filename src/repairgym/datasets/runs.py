@@ -21,9 +21,7 @@ from repairgym.datasets.sources import anchored
 from repairgym.datasets.tasks import TaskList, load_tasks, write_tasks
 from repairgym.errors import InputError
 from repairgym.files import write_atomically
-from repairgym.store.disk import locked_for_run
-from repairgym.store.home import explaining_disk_errors
-from repairgym.store.log import AppendLog
+from repairgym.store.disk import AppendLog, explaining_disk_errors, locked_for_run
 from repairgym.task import Task
 from repairgym.trajectory import Trajectory
 from repairgym.versions import FORMAT_VERSION, FormatVersion, parse_stored, versioned

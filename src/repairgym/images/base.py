@@ -21,8 +21,7 @@ from repairgym.patches.changes import EXECUTABLE
 from repairgym.sandbox.guest.wire import PRIVATE_DIR, PYTHON, RUN_DIR, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME
 from repairgym.store import programs as conda
-from repairgym.store.disk import blame_full_disk
-from repairgym.store.home import explaining_disk_errors
+from repairgym.store.disk import blame_full_disk, explaining_disk_errors
 from repairgym.store.layers import Layer, Member, members_of
 from repairgym.store.processes import run_subprocess
 from repairgym.store.scratch import Scratch

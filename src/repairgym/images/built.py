@@ -17,8 +17,8 @@ from repairgym.errors import InputError, RepairGymError, SetupError
 from repairgym.images.snapshot import blob_of
 from repairgym.images.steps import StepRecord
 from repairgym.patches.changes import Blob
-from repairgym.store.disk import locked, remove_abandoned
-from repairgym.store.home import Store, explaining_disk_errors
+from repairgym.store.disk import explaining_disk_errors, locked, remove_abandoned
+from repairgym.store.home import Store
 from repairgym.store.layers import Image, Layer, Member, StoreDamaged
 from repairgym.store.scratch import Scratch, remove_tree, scratch_folder
 from repairgym.task import Recipe

@@ -25,8 +25,7 @@ from repairgym.languages.python import recipe
 from repairgym.languages.python.imports import projects_of
 from repairgym.patches.apply import Applied, apply_patch
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, FileChange, Tree
-from repairgym.store.disk import blame_full_disk
-from repairgym.store.home import explaining_disk_errors
+from repairgym.store.disk import blame_full_disk, explaining_disk_errors
 from repairgym.store.processes import run_subprocess
 from repairgym.store.scratch import Scratch
 from repairgym.task import public_address

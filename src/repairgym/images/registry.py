@@ -21,8 +21,8 @@ from repairgym.images.built import BuiltImage
 from repairgym.images.filetree import apply_layer, tree_of
 from repairgym.images.steps import StepRecord
 from repairgym.runs.driver import retrying
-from repairgym.store.disk import blame_full_disk
-from repairgym.store.home import Store, explaining_disk_errors
+from repairgym.store.disk import blame_full_disk, explaining_disk_errors
+from repairgym.store.home import Store
 from repairgym.store.layers import Image, Layer, size_of
 from repairgym.store.processes import run_subprocess
 from repairgym.store.programs import architecture, fetch_program, version_of

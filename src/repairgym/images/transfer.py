@@ -30,7 +30,8 @@ from repairgym.images.built import BuiltImage, ImageResult
 from repairgym.images.filetree import decompressed_layer
 from repairgym.images.published import import_key
 from repairgym.store.contents import DIGEST, LARGEST_CHUNK, compressed, decompressed
-from repairgym.store.home import LARGEST_MANIFEST, Store, explaining_disk_errors
+from repairgym.store.disk import explaining_disk_errors
+from repairgym.store.home import LARGEST_MANIFEST, Store
 from repairgym.store.layers import Chunks, Layer, Member, StoreDamaged, members_in, reading, tar_blocks
 from repairgym.store.programs import architecture
 from repairgym.store.scratch import Scratch

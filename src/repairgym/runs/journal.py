@@ -9,8 +9,7 @@ from typing import Any
 
 from repairgym.datasets.outputs import Output
 from repairgym.errors import InputError
-from repairgym.store.disk import locked_for_run
-from repairgym.store.log import AppendLog
+from repairgym.store.disk import AppendLog, locked_for_run
 from repairgym.versions import parse_stored, versioned
 
 

@@ -23,7 +23,8 @@ from repairgym.errors import BuildError, SandboxError, SetupError
 from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSettings, core_files, new_relay
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits
-from repairgym.store.home import Store, explaining_disk_errors
+from repairgym.store.disk import explaining_disk_errors
+from repairgym.store.home import Store
 from repairgym.store.layers import Image
 from repairgym.store.processes import on_exit
 from repairgym.store.programs import fetch_program, version_of

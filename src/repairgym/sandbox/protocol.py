@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 from repairgym.errors import InputError, RepairGymError
 from repairgym.patches.changes import REPO_ROOT as REPO_ROOT
 from repairgym.sandbox.guest.wire import PIECE
-from repairgym.store.home import explaining_disk_errors
+from repairgym.store.disk import explaining_disk_errors
 from repairgym.store.layers import Extent, Image
 from repairgym.store.scratch import Scratch
 

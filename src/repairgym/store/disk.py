@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import json
 import os
 import re
 import secrets
@@ -9,7 +10,9 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from repairgym.errors import InputError, SetupError
 
@@ -57,6 +60,16 @@ def locked_for_run(path: Path, out: object) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def explaining_disk_errors(place: Path, variable: str = "") -> Iterator[None]:
+    """Turn a failed write into a `SetupError`. `variable` is the environment variable that sets `place`."""
+    try:
+        yield
+    except OSError as error:
+        step = f"set {variable} to a writable folder" if variable else "make it writable, and resume"
+        raise SetupError(f"Cannot write to {place}: {error}. Free some space, or {step}.") from error
+
+
 def blame_full_disk(said: str, folder: Path) -> None:
     """Raise `SetupError` if a tool's output, or the free space in `folder`, shows that the disk is full."""
     if _FULL.search(said) or shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
@@ -94,3 +107,68 @@ def remove_abandoned(folder: Path) -> None:
     for partial in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
         with suppress(OSError), locked(partial, wait=False):
             partial.unlink()
+
+
+@dataclass
+class AppendLog:
+    """A JSON Lines file that only grows. Anyone may read it, and whoever appends holds the run's lock.
+
+    The last line is torn if a kill or a full disk cut it short, or if it is still being written.
+    Readers skip a torn line, and the next `append` removes it.
+    """
+
+    path: Path
+
+    def lines(self) -> Iterator[tuple[int, int, bytes]]:
+        """Yield the number, the offset and the text of each line that is neither blank nor torn."""
+        if not self.path.exists():
+            return
+        offset = 0
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if line.strip() and not _is_torn(line):
+                    yield number, offset, line
+                offset += len(line)
+
+    def line_at(self, offset: int) -> bytes:
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            return file.readline()
+
+    def append(self, text: str) -> int:
+        """Add a line, wait until it is on the disk, and give its offset."""
+        with explaining_disk_errors(self.path), self.path.open("a+b") as file:
+            _end_last_line(file)
+            offset = file.seek(0, os.SEEK_END)
+            file.write(text.encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+        return offset
+
+
+def _is_torn(line: bytes) -> bool:
+    """Tell a torn line from one whose newline an editor dropped, which is still whole JSON."""
+    if line.endswith(b"\n") or b"\r" in line:  # We never write a carriage return.
+        return False
+    try:
+        json.loads(line)
+    except (ValueError, RecursionError):
+        return True
+    return False
+
+
+def _end_last_line(file: BinaryIO) -> None:
+    """Cut the last line off if it is torn, and otherwise add any newline that it lacks."""
+    size = end = file.seek(0, os.SEEK_END)
+    while end:
+        start = file.seek(max(0, end - 4096))
+        kept = file.read(end - start).rfind(b"\n") + 1
+        end = start + kept
+        if kept:
+            break
+    if end < size:
+        file.seek(end)
+        if _is_torn(file.read()):
+            file.truncate(end)
+        else:
+            file.write(b"\n")

@@ -25,7 +25,7 @@ from pydantic import BaseModel
 from repairgym.errors import SetupError
 from repairgym.files import content_key
 from repairgym.store.contents import DIGEST, Contents, chunks_of, compressed, decompressed
-from repairgym.store.disk import locked, partial_file
+from repairgym.store.disk import explaining_disk_errors, locked, partial_file
 from repairgym.store.layers import (
     Chunks,
     Data,
@@ -52,16 +52,6 @@ LARGEST_MANIFEST = 1 << 30
 def home_folder() -> Path:
     named = os.environ.get("REPAIRGYM_HOME")
     return Path(named or platformdirs.user_cache_dir("repairgym")).expanduser().absolute()
-
-
-@contextmanager
-def explaining_disk_errors(place: Path, variable: str = "") -> Iterator[None]:
-    """Turn a failed write into a `SetupError`. `variable` is the environment variable that sets `place`."""
-    try:
-        yield
-    except OSError as error:
-        step = f"set {variable} to a writable folder" if variable else "make it writable, and resume"
-        raise SetupError(f"Cannot write to {place}: {error}. Free some space, or {step}.") from error
 
 
 def _move(partial: Path, target: Path) -> None:

@@ -20,8 +20,8 @@ from pathlib import Path
 
 from repairgym.errors import BuildError, InputError, SetupError, UnknownPackage
 from repairgym.files import content_key
-from repairgym.store.disk import blame_full_disk, locked
-from repairgym.store.home import Store, explaining_disk_errors
+from repairgym.store.disk import blame_full_disk, explaining_disk_errors, locked
+from repairgym.store.home import Store
 from repairgym.store.scratch import Scratch, remove_tree
 
 log = logging.getLogger(__name__)

@@ -31,8 +31,8 @@ from inotify_simple import INotify, flags
 from repairgym.errors import SandboxError, SetupError
 from repairgym.files import replacing
 from repairgym.store.contents import DIGEST
-from repairgym.store.disk import acquire, blame_spent_quota, locked
-from repairgym.store.home import Store, explaining_disk_errors, home_folder
+from repairgym.store.disk import acquire, blame_spent_quota, explaining_disk_errors, locked
+from repairgym.store.home import Store, home_folder
 from repairgym.store.layers import (
     RECHECK_SECONDS,
     Image,

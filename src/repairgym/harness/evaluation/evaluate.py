@@ -20,7 +20,7 @@ from repairgym.harness.prepare import PreparedTask, image_affinity_key, prepare,
 from repairgym.images.published import is_image_cached
 from repairgym.runs.driver import Driver, Progress, Tally
 from repairgym.sandbox.protocol import Backend, Limits, with_timeout
-from repairgym.store.home import explaining_disk_errors
+from repairgym.store.disk import explaining_disk_errors
 from repairgym.task import Task
 from repairgym.verdict import Rules, Verdict
 

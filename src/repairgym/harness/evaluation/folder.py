@@ -40,8 +40,7 @@ from repairgym.harness.evaluation.report import (
     read_rows,
     remove_result,
 )
-from repairgym.store.disk import locked
-from repairgym.store.home import explaining_disk_errors
+from repairgym.store.disk import explaining_disk_errors, locked
 from repairgym.versions import parse_stored, versioned
 
 _PLAN = TypeAdapter(Plan)
