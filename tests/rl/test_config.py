@@ -78,4 +78,5 @@ def test_the_example_of_rounds_hands_on_its_policy_and_its_value_model(toy_task,
 
 def test_the_example_for_accelerate_is_valid():
     config = load_config_from_file(str(EXAMPLES / "eight-gpus.accelerate.yaml"))
-    assert (config.num_processes, config.gpu_ids, config.fsdp_config) == (4, "0,1,2,3", {})
+    assert (config.num_processes, config.gpu_ids, config.fsdp_config) == (4, None, {})
+    assert min(TrainConfig.load(EXAMPLES / "eight-gpus.toml").vllm_gpus) == config.num_processes

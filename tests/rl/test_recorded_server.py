@@ -4,6 +4,7 @@ Of each version's replies, the file has one. FOLDER and RUN stand for the run's 
 """
 
 import asyncio
+import gzip
 import json
 from pathlib import Path
 
@@ -19,13 +20,14 @@ from repairgym.rl.weights import Weights
 from repairgym.trajectory import TokenSequence
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXCHANGES = Path(__file__).with_name("vllm_exchanges.jsonl.gz")
 
 
 @pytest.mark.parametrize(("case", "versions"), [("lora", 2), ("full", 1)])
 def test_the_requests_are_those_that_vllm_took_and_its_answers_are_read(
     case, versions, tmp_path, monkeypatch
 ):
-    text = Path(__file__).with_name("vllm_exchanges.jsonl").read_text().replace("FOLDER", str(tmp_path / "v"))
+    text = gzip.decompress(EXCHANGES.read_bytes()).decode().replace("FOLDER", str(tmp_path / "v"))
     left = [x for x in map(json.loads, text.splitlines()) if x["case"] == case]
     probes = [x for x in left if "return_tokens_as_token_ids" in (x["request"] or {})]
     samples = [x for x in left if "seed" in (x["request"] or {})]
