@@ -80,4 +80,4 @@ def test_the_runs_own_vllm_shares_the_gpu(model, tmp_path, device, lora_rank):
     result = repairgym.train([TASK], model=model, out=tmp_path / "out", steps=3, **settings)
     assert [row.errors for row in result.metrics] == [0] * 3
     assert sum(row.updated for row in result.metrics) >= 2
-    assert ("/wake_up" in (tmp_path / "out/vllm.log").read_text()) == (device != "cpu")
+    assert ("POST /wake_up" in (tmp_path / "out/vllm.log").read_text()) == (device != "cpu")
