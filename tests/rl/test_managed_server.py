@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import transformers
 from rl.players import stranger, weights
 
 from repairgym import InputError, SetupError, load_run
+from repairgym.agents.models import read_model
 from repairgym.rl import vllm_server
 from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine import memory
@@ -115,6 +117,44 @@ def test_a_server_that_dies_stops_the_run_which_then_resumes(train, install, tmp
     taken = []
     train(steps=2, lora_rank=2, on_result=taken.append, **OWN | {"sampler": "transformers"})
     assert [row.step for row in taken] == [2]
+
+
+def test_a_merged_model_is_served_as_the_trainer_rounds_it(train, install, tmp_path):
+    half = OWN | {"lora_rank": 2, "dtype": "bfloat16", "logprob_tolerance": 1}
+    merged = shutil.move(train(steps=1, **half | {"sampler": "transformers"}).model, tmp_path / "merged")
+    shutil.rmtree(tmp_path / "out")
+    install()
+    served = []
+
+    def look(_):
+        folder = logged(tmp_path / "out")[0]["arguments"][1]
+        served.append(transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16"))
+
+    train(model=merged, steps=1, on_result=look, **half)
+    own = read_model(str(merged), "bfloat16")[0].state_dict()
+    nearest = transformers.AutoModelForCausalLM.from_pretrained(merged, dtype="bfloat16").state_dict()
+    assert all(torch.equal(own[name], x) for name, x in served[0].state_dict().items())
+    assert not all(torch.equal(own[name], x) for name, x in nearest.items())
+    assert not (tmp_path / "out/.served").exists()
+    with pytest.raises(InputError, match="would round much of it away"):
+        train(model=merged, steps=2, base_url="http://127.0.0.1:1/v1", **half)
+
+
+def test_writing_the_model_of_a_checkpoint_needs_no_server(train, install):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        train(steps=3, on_result=stop, **OWN | {"sampler": "transformers"})
+    install("exit 1")
+    assert (train(steps=1, **OWN).model / "config.json").exists()
+
+
+def test_a_later_stage_that_lacks_vllm_is_refused_before_the_first(train, monkeypatch, tmp_path):
+    monkeypatch.setattr(vllm_server, "find_vllm", lambda: None)
+    with pytest.raises(InputError, match=r"repairgym\[vllm\]"):
+        train(stages=[{"name": "a", "steps": 1}, {"name": "b", "steps": 1, "sampler": "vllm"}])
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_server_that_cannot_start_gives_its_reason(train, install, monkeypatch, tmp_path):

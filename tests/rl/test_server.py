@@ -2,6 +2,7 @@ import pickle
 
 import pytest
 import torch
+from agents.scripted_server import error
 from rl.players import stranger, weights
 from rl.vllm_stand_in import StandIn
 
@@ -71,3 +72,16 @@ def test_a_run_that_plays_nothing_leaves_the_server_alone(train, player, demonst
     with StandIn(player, "teacher") as server:
         assert train(demonstration, method="sft", base_url=server.url).metrics[0].updated
     assert not server.requests
+
+
+def test_a_stopped_run_does_not_wait_for_a_server_that_is_gone(train, player):
+    with StandIn(player) as server:
+
+        def stop(_):
+            server.requests.clear()
+            server._models = lambda _: error(503, "Going down.")
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            train(steps=3, base_url=server.url, on_result=stop, **LORA | {"retry_timeout": 30})
+    assert [x.path for x in server.requests] == ["/v1/models"] * 2  # A try to connect, and one for the list.

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import threading
+from itertools import pairwise
 
 import peft
 import torch
@@ -97,5 +98,6 @@ if __name__ == "__main__":
     print(
         json.dumps({"arguments": sys.argv[1:], "variables": dict(os.environ), "pid": os.getpid()}), flush=True
     )
-    with StandIn(sys.argv[2], socket=sys.argv[sys.argv.index("--uds") + 1]):
+    after = dict(pairwise(sys.argv))
+    with StandIn(after["serve"], after.get("--served-model-name"), socket=after["--uds"]):
         threading.Event().wait()

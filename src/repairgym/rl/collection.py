@@ -23,7 +23,14 @@ from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.settings import EngineSettings
 from repairgym.rl.verification import Round, SpotCheck, log_episode
-from repairgym.rl.vllm_server import ManagedServer, WeightSync, serving_options, version_path
+from repairgym.rl.vllm_server import (
+    ManagedServer,
+    WeightSync,
+    rounded_copy,
+    serving_options,
+    version_path,
+    would_round_the_base,
+)
 from repairgym.rl.weights import ModelCopy, NodePolicy, Weights
 from repairgym.rollouts import arollout, play_with_retries, rollout
 from repairgym.runs.threads import LoopThread
@@ -284,13 +291,16 @@ class ServerCollector(BackgroundCollector):
     def __init__(self, engine: Engine, model: str, config: TrainConfig, max_context: int, out: Path) -> None:
         self._folder, self._holds_several_versions = out / ".adapters", engine.is_lora
         self._managed: ManagedServer | None = None
-        _free_cached_memory(engine, config)
+        if config.starts_vllm:
+            _free_cached_memory(engine)
         with ExitStack() as stack:
             if engine.processes.is_main and config.starts_vllm:
-                options = serving_options(config, config.dtype_on(engine.processes.device.type), max_context)
-                self._managed = ManagedServer(
-                    base_model_name(model), options, config.vllm_gpus, out / VLLM_LOG
-                )
+                served, device_type = base_model_name(model), engine.processes.device.type
+                options = serving_options(config, config.dtype_on(device_type), max_context)
+                if would_round_the_base(model, config, device_type):
+                    options["served_model_name"] = served
+                    served = stack.enter_context(rounded_copy(served, out / ".served"))
+                self._managed = ManagedServer(served, options, config.vllm_gpus, out / VLLM_LOG)
                 stack.callback(self._managed.close)
             if engine.processes.is_main:
                 self._sync = WeightSync(self._folder, model, engine.tokenizer, config, self._managed)
@@ -302,7 +312,8 @@ class ServerCollector(BackgroundCollector):
 
     def publish(self, version: int) -> None:
         super().publish(version)
-        _free_cached_memory(self._engine, self._config)
+        if self._config.vllm_options.get("enable_sleep_mode"):
+            _free_cached_memory(self._engine)
         if self._managed:
             self._managed.wake()
 
@@ -332,9 +343,8 @@ class ServerCollector(BackgroundCollector):
         return policy
 
 
-def _free_cached_memory(engine: Engine, config: TrainConfig) -> None:
-    """Give back what torch has cached on the GPUs, if a server on the same ones is about to take it."""
-    if config.vllm_options.get("enable_sleep_mode"):
-        gc.collect()
-        torch.cuda.empty_cache()
-        engine.processes.wait()
+def _free_cached_memory(engine: Engine) -> None:
+    """Give back what torch has cached on the GPUs, for a server that is about to start or wake."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    engine.processes.wait()

@@ -43,7 +43,7 @@ from repairgym.rl.metrics import METRICS, StepMetrics, StepResult, TrainResult, 
 from repairgym.rl.offline.dataset import OfflineDataset
 from repairgym.rl.offline.methods import Learner, offline_steps, prepare, steps_per_epoch, with_advantages
 from repairgym.rl.plan import Stage, TrainPlan, make_plan, model_name
-from repairgym.rl.vllm_server import choose_sampler
+from repairgym.rl.vllm_server import check_server, choose_sampler
 from repairgym.rollouts import fingerprint_tasks, rollout
 from repairgym.runs.threads import wait_for
 from repairgym.trajectory import Trajectory, truncation_warning
@@ -81,8 +81,11 @@ def run_plan(plan: TrainPlan, out: Path, on_result: OnResult, replaced: Sequence
             progress = folder.roll_back()
         # A network folder may look different to each process, and all must take the same branch.
         progress, is_exported = processes.broadcast((progress, folder.has_exported(progress.step)))
-        if config.steps and progress.step >= config.steps and is_exported:
-            return TrainResult(folder.model, progress.history, value)
+        if config.steps and progress.step >= config.steps:
+            if is_exported:
+                return TrainResult(folder.model, progress.history, value)
+            # Only the model is left to write, which needs no server.
+            config = config.model_copy(update={"sampler": "transformers", "base_url": None})
 
         config = _with_saved_parts(_with_saved_targets(config, folder), plan.main_model, folder.checkpoint)
         config = choose_sampler(plan.model, config, max_context, processes)
@@ -281,16 +284,17 @@ def _context_length(model: str, config: TrainConfig) -> int:
 def report_memory(model: str, config: TrainConfig, max_length: int, processes: Processes) -> None:
     samples_here = config.plays and not config.uses_vllm and config.executor == "local"
     checks_here = config.traits.is_online and config.spot_check > 0
+    versions = config.max_staleness + 1  # Each that samples has its own batch and cache.
     estimate = estimate_memory(
         model,
         config,
         max_length=max_length,
         processes=processes.count,
         device_type=processes.device.type,
-        sampled_sequences=min(config.workers, config.batch_size) if samples_here else 0,
-        kept_cache=config.kv_cache_mb << 20 if samples_here else 0,
+        sampled_sequences=min(config.workers, versions * config.batch_size) if samples_here else 0,
+        kept_cache=versions * config.kv_cache_mb << 20 if samples_here else 0,
         second_copy=checks_here or (samples_here and not config.samples_live),
-        versions=config.max_staleness + 1,
+        versions=versions,
         sequences_together=2 if config.traits.unit == "pair" else 1,
         value_model=config.traits.has_joint_value_model,
     )
@@ -387,6 +391,7 @@ def run_stages(
     processes = Processes()
     trained = [(stage, stage.config) for stage in stages if isinstance(stage.config, TrainConfig)]
     for stage, config in trained:
+        check_server(config, processes.device.type)
         for name in (stage.model, model_name(config.value_model or stage.model)):
             if out not in Path(name).parents:
                 _context_length(name, config)  # It refuses a wrong name.

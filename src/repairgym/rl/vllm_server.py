@@ -20,7 +20,14 @@ import torch
 
 from repairgym.agents.config import EpisodeConfig, hide_own_secrets, public_url
 from repairgym.agents.model_server import Address, Client, Failure
-from repairgym.agents.models import auto_class, base_model_name
+from repairgym.agents.models import (
+    MERGED,
+    auto_class,
+    base_model_name,
+    copy_processor,
+    read_model,
+    without_progress_bars,
+)
 from repairgym.agents.vllm import ModelNotServed, VLLMPolicy
 from repairgym.errors import InputError, RepairGymError, SetupError
 from repairgym.files import content_key
@@ -56,8 +63,46 @@ def find_vllm() -> str | None:
     return shutil.which("vllm", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]))
 
 
+def check_server(config: TrainConfig, device_type: str) -> None:
+    """Refuse settings that ask for a server of the run's own, where this machine cannot start it."""
+    if not config.starts_vllm:
+        return
+    if not find_vllm():
+        raise InputError(
+            'These settings ask for vLLM, which is missing. Install it with: pip install "repairgym[vllm]"'
+        )
+    last = max(config.vllm_gpus, default=0)
+    if device_type == "cuda" and last >= (count := torch.cuda.device_count()):
+        raise InputError(f"`vllm_gpus` names GPU {last}, but torch sees {count}. Count from 0.")
+
+
+def would_round_the_base(model: str, config: TrainConfig, device_type: str) -> bool:
+    """Whether vLLM would round a merged adapter out of the frozen weights, which no sync replaces."""
+    is_merged = Path(base_model_name(model), MERGED).exists()
+    return is_merged and bool(config.lora_rank) and config.dtype_on(device_type) == "bfloat16"
+
+
+@contextmanager
+def rounded_copy(base: str, folder: Path) -> Iterator[str]:
+    """Keep a merged model in `folder`, rounded to bfloat16 as the trainer rounds it."""
+    try:
+        with without_progress_bars():
+            for part in read_model(base, "bfloat16"):
+                part.save_pretrained(folder)
+        copy_processor(base, folder)
+        yield str(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def choose_sampler(model: str, config: TrainConfig, max_context: int, processes: Processes) -> TrainConfig:
     """Decide whether the run starts a vLLM server, and how much of a GPU that it shares the server takes."""
+    check_server(config, processes.device.type)
+    if config.base_url and config.plays and would_round_the_base(model, config, processes.device.type):
+        raise InputError(
+            f"An adapter is merged into {base_model_name(model)}, and the server at `base_url` would round "
+            "much of it away. Start from that run's `adapter` folder, or leave out `base_url`."
+        )
     is_possible = (
         processes.device.type == "cuda"
         and processes.count == 1
@@ -72,8 +117,6 @@ def choose_sampler(model: str, config: TrainConfig, max_context: int, processes:
         return chosen
     own = processes.gather(processes.device.index or 0)
     gpus = chosen.vllm_gpus or (own[0],)
-    if max(gpus) >= (count := torch.cuda.device_count()):
-        raise InputError(f"`vllm_gpus` names GPU {max(gpus)}, but torch sees {count}. Count from 0.")
     options: dict[str, Any] = {}
     if set(gpus) & set(own):
         share, needed = _share_of_the_gpu(model, chosen, max_context, processes.count)
@@ -92,7 +135,10 @@ def _share_of_the_gpu(model: str, config: TrainConfig, max_context: int, count: 
     """Estimate the share that the trainer leaves while vLLM is awake, and the least that vLLM needs."""
     estimate = partial(estimate_memory, model, config, max_length=max_context, device_type="cuda")
     trainer = estimate(
-        processes=count, second_copy=config.spot_check > 0, value_model=config.traits.has_joint_value_model
+        processes=count,
+        second_copy=config.spot_check > 0,
+        versions=config.max_staleness + 1,
+        value_model=config.traits.has_joint_value_model,
     )
     server = estimate(second_copy=True, sampled_sequences=1).parts
     assert trainer.available
@@ -128,8 +174,8 @@ class ManagedServer:
 
     def __init__(self, model: str, options: Mapping[str, Any], gpus: Sequence[int], log: Path) -> None:
         """Start the server, and wait until it answers. `gpus` are numbered as torch numbers them here."""
-        if not (program := find_vllm()):
-            raise InputError('`sampler = "vllm"` needs vLLM. Install it with: pip install "repairgym[vllm]"')
+        program = find_vllm()
+        assert program
         self._log, self._sleeps, self._is_asleep = log, bool(options.get("enable_sleep_mode")), False
         with ExitStack() as stack:
             self.socket = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="repairgym-")), "vllm")
@@ -244,6 +290,9 @@ class WeightSync:
             self._client = self._connect(config.for_episodes())
         except ModelNotServed as error:
             raise SetupError(f"{error} Set `served_model` to its name for {model}.") from None
+        # Unloading is worth no wait for a server that is gone.
+        hasty = config.for_episodes(retry_timeout=0, temperature=1)
+        self._unloader = self._client if managed else self._connect(hasty)
         self._version = -1
         self._last_change: tuple[Weights, list[dict[int, float]]] | None = None
         self.close()  # A run that was killed has left its adapters loaded.
@@ -261,9 +310,9 @@ class WeightSync:
     def drop_before(self, version: int) -> None:
         """Unload and delete the earlier versions."""
         with suppress(RepairGymError):  # The server may be gone.
-            for name in self._client.served_models() if self._is_lora else ():
+            for name in self._unloader.served_models() if self._is_lora else ():
                 if name.startswith(_run_name(self._folder)) and int(name.rpartition("v")[2]) < version:
-                    self._client.unload_adapter(name)
+                    self._unloader.unload_adapter(name)
         for path in self._folder.glob("v*"):
             if int(path.name[1:]) < version:
                 shutil.rmtree(path, ignore_errors=True)
