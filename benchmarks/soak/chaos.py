@@ -64,7 +64,7 @@ def _kind_of(process):
 class Chaos:
     def __init__(self, site, runners, strikes, chance, engine):
         """`strikes` says how often to strike in each way. The runners take turns."""
-        self.hits, self.workers = Counter(), set()
+        self.hits, self.workers, self.killed = Counter(), set(), set()
         self._site, self._chance, self._engine = site, chance, engine
         self._paused = []
         self._due = {runner: [] for runner in runners}
@@ -84,6 +84,8 @@ class Chaos:
 
     def _strike(self, runner, kind):
         if kind.startswith("runner "):  # The runner counts the hit, from its exit status.
+            if kind == "runner SIGKILL":
+                self.killed |= {runner.pid, *(x.pid for x in self._processes(runner, "Ray worker"))}
             runner.stop(signal.Signals[kind.removeprefix("runner ")])
             return True
         if kind in FLIPS:
@@ -152,5 +154,6 @@ class Chaos:
         with suppress(psutil.NoSuchProcess, IndexError):
             if (target := self._chance.choice(targets)).status() != psutil.STATUS_ZOMBIE:
                 target.kill()
+                self.killed.add(target.pid)
                 return True
         return False

@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from repairgym.sandbox.docker import LABEL
+from repairgym.sandbox.native import Cgroups
 
 _SET_CHILD_SUBREAPER = 36
 _SETTLING_TIMEOUT = 120
@@ -50,8 +51,12 @@ def _cgroups_of(pids):
     return [folder for folder, _, _ in os.walk("/sys/fs/cgroup") if Path(folder).name.startswith(prefixes)]
 
 
-def leftovers(site, pids, engine, holder=None, timeout=_SETTLING_TIMEOUT):
-    """By kind. `pids` are of the runners and workers, and `holder` keeps a small disk mounted."""
+def leftovers(site, pids, engine, holder=None, timeout=_SETTLING_TIMEOUT, killed=()):
+    """By kind. `pids` are of the runners and workers, and `holder` keeps a small disk mounted.
+
+    The cgroups of those that were `killed` go at the first start after their sandboxes have ended. A paused
+    sandbox or a Ray worker can outlast the last runner, so one more start follows for them.
+    """
 
     def running():
         return {
@@ -62,11 +67,13 @@ def leftovers(site, pids, engine, holder=None, timeout=_SETTLING_TIMEOUT):
     deadline = time.monotonic() + timeout
     while any((left := running()).values()) and time.monotonic() < deadline:
         time.sleep(0.2)
+    cgroups = _cgroups_of(set(pids) - set(killed))
+    Cgroups()
     mounts = Path(f"/proc/{holder or 'self'}/mounts").read_text().splitlines()
     in_runs = [path for path in site.outside.glob("runs/*/*") if path.name not in _RUN_FILES]
     left |= {
         "mounts": [line for line in mounts if f"{site.path}/" in line],
-        "cgroups": _cgroups_of(pids),
+        "cgroups": cgroups + _cgroups_of(killed),
         "scratch": site.outside.glob("scratch/*/processes/*"),
         "temporary files": [*site.outside.glob("tmp/*"), *site.outside.glob("home/**/*.partial"), *in_runs],
     }

@@ -108,9 +108,8 @@ def run_phase(name, episodes, seed, folder):
         pids = [*chaos.workers, *(pid for runner in runners for pid in runner.pids)]
         findings = Findings()
         findings.faults["runner failures"] = [fault for runner in runners for fault in runner.faults]
-        findings.faults |= {
-            f"leftover {x}": left for x, left in leftovers(site, pids, engine, holder).items()
-        }
+        left = leftovers(site, pids, engine, holder, killed=chaos.killed)
+        findings.faults |= {f"leftover {kind}": found for kind, found in left.items()}
         for runner in runners:
             check_run(runner, before, findings)
         counts = {
