@@ -147,8 +147,8 @@ def full_size(shape=None, length=None, rows=16, tokens=32, steps=2, lora_rank=32
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         for_update, for_sampling = (
-            estimate_memory(folder, settings, max_length=length, sampled_sequences=count)
-            for count in (0, rows)
+            estimate_memory(folder, settings, max_length=length, sampled_sequences=count, kept_cache=kept)
+            for count, kept in [(0, 0), (rows, EpisodeConfig().kv_cache_mb << 20)]
         )
     torch.manual_seed(0)
     with device:

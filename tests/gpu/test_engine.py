@@ -13,6 +13,7 @@ from rl.engine.batches import (
     update_with_gradients,
 )
 
+from repairgym.agents.attention import Variant, attend
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.vllm import VLLMPolicy
 from repairgym.rl.engine.core import Engine
@@ -69,6 +70,19 @@ def test_windows_sinks_states_and_experts_match_the_models_own_attention(kind, d
     stats, gradients = update_with_gradients(engine, groups, policy_loss())
     assert stats.logprob_gap < TOLERANCE[model.dtype]
     assert_same_gradients(gradients, expected, 1e-3 if dtype == "float32" else 0.15)
+
+
+def test_sampling_a_token_does_not_make_cudnn_plan_for_its_length(device):
+    query = torch.randn(1, 32, 1, 128, device=device, dtype=torch.bfloat16)
+    key, value = torch.randn(2, 1, 8, 1000, 128, device=device, dtype=torch.bfloat16)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        result = attend(query, key, value, Variant(0.1))
+    kernels = {event.name for event in profile.events() if "_scaled_dot_product_" in event.name}
+    assert kernels
+    assert all("flash" in name for name in kernels)
+    key, value = (states.float().repeat_interleave(4, dim=1) for states in (key, value))
+    expected = (query.float() @ key.mT * 0.1).softmax(dim=3) @ value
+    torch.testing.assert_close(result.float(), expected, atol=0.01, rtol=0.01)
 
 
 @KINDS

@@ -157,9 +157,18 @@ def _attend_by_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
     (_, heads, tokens, width), key_heads = query.shape, key.shape[1]
     if tokens == 1:
         # The heads that share a key head pass as its queries, so that each key is read once.
-        result = scaled_dot_product_attention(query.reshape(1, key_heads, -1, width), key, value, scale=scale)
+        query = query.reshape(1, key_heads, -1, width)
+        if width % 8 == 0 and _has_flash_kernel(query, key, value, None):
+            # torch would choose cuDNN, which plans anew for each length, and so for each sampled token.
+            # Its switch for that holds for all threads, the trainer's too.
+            result: Tensor = torch.ops.aten._scaled_dot_product_flash_attention(
+                query, key, value, scale=scale
+            )[0]
+        else:
+            result = scaled_dot_product_attention(query, key, value, scale=scale)
         return result.reshape(1, heads, 1, -1)
-    if heads > key_heads and not _takes_grouped_keys(query, key, value, mask):
+    # Given grouped keys, a GPU without flash attention, as in float32, would hold all scores.
+    if heads > key_heads and not (query.is_cpu or _has_flash_kernel(query, key, value, mask)):
         key, value = (x.repeat_interleave(heads // key_heads, dim=1) for x in (key, value))
     if mask is None and tokens < key.shape[2]:
         # Given the real sizes, the constructor would reserve a tensor of their product.
@@ -170,10 +179,9 @@ def _attend_by_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
     )
 
 
-def _takes_grouped_keys(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
-    """Whether grouped keys are cheap. Without flash attention, as in float32, torch holds all scores."""
+def _has_flash_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     cuda = torch.backends.cuda
-    return query.is_cpu or cuda.can_use_flash_attention(
+    return query.is_cuda and cuda.can_use_flash_attention(
         cuda.SDPAParams(query, key, value, mask, 0.0, False, True)
     )
 
