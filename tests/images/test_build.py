@@ -277,5 +277,5 @@ def test_a_lock_without_a_requirement_keeps_what_the_others_need():
         "e==1": ("d", "e"),
         "f==1": ("calc",),
     }
-    lock = Lock(needed_by=needed_by, late={}, has_sources=True)
+    lock = Lock(needed_by=needed_by, late={}, without_wheels=())
     assert lock.narrowed_to({"a", "calc"}).pins == ("a==1", "b==1", "f==1")

@@ -239,6 +239,5 @@ def read_release(builder: Builder, source: str) -> Snapshot:
     if not files:
         raise BuildError(f"{release.filename} holds no project folder. Use the project's git URL instead.")
     newest = max(found[path][1].mtime_ns for path in files) / 1e9
-    return Snapshot(
-        files, release.uploaded or datetime.datetime.fromtimestamp(newest, datetime.UTC).date(), None
-    )
+    date = release.uploaded or datetime.datetime.fromtimestamp(newest, datetime.UTC).date()
+    return Snapshot(files, date, None, source.partition("==")[0])

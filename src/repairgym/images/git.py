@@ -151,10 +151,11 @@ def read_commit(location: str, revision: str) -> Snapshot:
         seconds = int(run.rev_list("--timestamp", "--max-count=1", commit).split()[0])
         date = datetime.datetime.fromtimestamp(seconds, datetime.UTC).date()
         if not (project := next(filter(recipe.reads_tags, projects_of(files)), None)):
-            return Snapshot(files, date, None)
+            return Snapshot(files, date, None, location)
         if is_remote(location):
             _fetch_tags(run, location, commit)
-        return Snapshot(files, date, _tagged_version(run, commit) or recipe.version_without_tags(project))
+        version = _tagged_version(run, commit) or recipe.version_without_tags(project)
+        return Snapshot(files, date, version, location)
 
 
 def read_files(location: str, revision: str) -> Tree:

@@ -1,15 +1,17 @@
 """Locks a Python recipe's requirements to exact versions, and installs them as layers.
 
 Commits close in time ask for the same lock, so what is found for one is stored for the others: the lock, its
-layer, and the failures that made it leave optional requirements out.
+layer, the wheels that had to be compiled, and the failures that made it leave optional requirements out.
 """
 
 import datetime
 import logging
+import posixpath
 import re
+import stat
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -21,16 +23,19 @@ from repairgym.images.steps import Builder, Step, StepFailed, StepRecord
 from repairgym.languages.interface import COMPILERS
 from repairgym.languages.python import commands
 from repairgym.languages.python.recipe import Inferred, Repository
-from repairgym.languages.python.requirements import requirement_name
+from repairgym.languages.python.requirements import packaging_files, requirement_name
+from repairgym.patches.changes import digests
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.store.home import Store
-from repairgym.store.layers import Image, Layer
+from repairgym.store.layers import Image, Layer, Member
 
 log = logging.getLogger(__name__)
 
 _OUTPUT = f"{RUN_DIR}/lock.txt"
 _ADVICE = "Set `dependencies`, `date` or `toolchain` in the task's `recipe`."
+_INSTALL_ADVICE = "Correct `toolchain` or `dependencies` in the task's `recipe`."
+_NO_WHEEL = re.compile(r"Wheels\s+are\s+required\s+for\s+`([\w.-]+)")
 _DOES_NOT_BUILD = re.compile(r"Failed\s+to\s+(?:download\s+and\s+)?(?:build|install:?)\s+`?([\w.-]+)")
 _OUTDATED_SCRIPT = re.compile(r"\b(Attribute|Import|Syntax|Type)Error: ")
 """A setup.py that fails in this way was written for older build tools than uv can drive."""
@@ -62,8 +67,8 @@ class Lock(BaseModel):
     needed_by: dict[str, tuple[str, ...]]
     """Each exact version, with the names of the packages that need it."""
     late: dict[str, datetime.date]
-    has_sources: bool
-    """Whether any package has no wheel, and so may need a compiler."""
+    without_wheels: tuple[str, ...]
+    """The pins for which the index has only source."""
 
     @property
     def pins(self) -> tuple[str, ...]:
@@ -76,6 +81,10 @@ class Lock(BaseModel):
         for each in found:
             found += [x for x in parents.get(each, ()) if x not in found]
         return set(found)
+
+    def needs_of(self, pin: str) -> list[str]:
+        """Give the pins that a package needs directly."""
+        return [x for x, names in self.needed_by.items() if requirement_name(pin) in names]
 
     def narrowed_to(self, names: Collection[str]) -> "Lock":
         """Keep the pins that `names` need. Fewer requirements allow the same versions, so uv is not asked."""
@@ -105,6 +114,8 @@ class _Locker:
     step: Callable[[], Step]
     """Gives that sandbox, and starts it at the first call."""
     has_uv_settings: bool
+    packaging: Callable[[Sequence[str]], str | None]
+    """Gives a key for all that decides what these paths of the snapshot require, if that is known."""
     own_names: Collection[str]
     """The repository's packages. An installed copy, old or new, must not stand beside them."""
     date: datetime.date
@@ -190,7 +201,7 @@ class _Locker:
         return list(optional[good:bad])
 
     def _lock(self, required: Sequence[str], optional: Sequence[str], keep_to_date: bool) -> Lock:
-        """Lock once. Nearby commits share the stored result, unless it depends on the snapshot's files."""
+        """Lock once. Nearby commits share the stored result, unless any file may have a say in it."""
         wanted = [*required, *optional]
 
         def make() -> Lock:
@@ -200,26 +211,38 @@ class _Locker:
             self._resolve(wanted, self.latest)
             found = commands.locked_dependencies(self.step().sandbox.read(_OUTPUT).decode(errors="replace"))
             others = {x: via for x, via in found.items() if requirement_name(x) not in self.own_names}
-            trial = f"{self.install_command(list(others))} --dry-run --only-binary :all:"
-            try:
-                self.step().run("Looking for wheels", trial, commands.build_env())
-            except StepFailed:
-                return Lock(needed_by=others, late=self.late, has_sources=True)
-            return Lock(needed_by=others, late=self.late, has_sources=False)
+            return Lock(needed_by=others, late=self.late, without_wheels=self._without_wheels(others))
 
-        if names_paths(wanted) or self.has_uv_settings:
+        paths = [x for x in wanted if names_paths([x])]
+        if (packaging := self.packaging(paths) if paths else "") is None or self.has_uv_settings:
             return make()
-        inputs = (wanted, keep_to_date, str(self.date), str(self.late), sorted(self.own_names))
+        inputs = (wanted, packaging, keep_to_date, str(self.date), str(self.late), sorted(self.own_names))
         key = content_key(self.image.id, network.package_index(), inputs, self.preferred, self.guessed)
 
         def can_go_on(output: str) -> object:
-            return optional and (_NO_SOLUTION.search(output) or _DOES_NOT_BUILD.search(output))
+            is_known = _NO_SOLUTION.search(output) or _DOES_NOT_BUILD.search(output)
+            return optional and is_known and "file://" not in output  # The fault may be this commit's alone.
 
         found = Store.current().once(
             "resolutions", key, Lock, lambda: self.unless_known_to_fail(key, can_go_on, make)
         )
         self.late.update(found.late)
         return found
+
+    def _without_wheels(self, pins: Iterable[str]) -> tuple[str, ...]:
+        """Find the pins that have no wheel. uv names one at a time."""
+        rest, found = {requirement_name(x): x for x in pins if not _is_address(x)}, []
+        while rest:
+            trial = f"{self.install_command(list(rest.values()))} --dry-run --only-binary :all:"
+            try:
+                self.step().run("Looking for wheels", trial, commands.build_env())
+                break
+            except StepFailed as error:
+                _raise_network_fault(error)
+                if not (named := _names(_NO_WHEEL.findall(error.output)) & rest.keys()):
+                    break  # The install will say what is wrong.
+                found += map(rest.pop, sorted(named))
+        return tuple(found)
 
     def _prefer_project_date(self, required: Sequence[str], optional: Sequence[str]) -> None:
         """Prefer versions from the project's own date, for a project that is older than our oldest pytest."""
@@ -252,6 +275,10 @@ def _names(requirements: Iterable[str]) -> set[str]:
     return set(map(requirement_name, requirements))
 
 
+def _is_address(pin: str) -> bool:
+    return "://" in pin
+
+
 def _culprits(output: str, optional: Sequence[str], lock: Lock | None) -> list[str]:
     """Find the optional requirements that uv blames: for a failed install, or else for a failed lock."""
     unbuilt = _DOES_NOT_BUILD.search(output)
@@ -280,9 +307,11 @@ class Dependencies:
         repository: Repository,
         toolchain: Sequence[Layer],
         with_tools: Callable[[Sequence[Layer]], Image],
+        origin: str,
     ) -> None:
+        """Snapshots of one `origin` share the locks for which their own build backend had to be asked."""
         self._builder, self._repository, self._with_tools = builder, repository, with_tools
-        self.toolchain = toolchain
+        self.toolchain, self._origin = toolchain, origin
         self.layers: list[Layer] = []
         self.uninstallable: dict[str, str] = {}
         """The installer's output for each optional requirement that has been left out."""
@@ -291,7 +320,6 @@ class Dependencies:
         self._needs_own_date = False
         self.date = datetime.date.max
         """The day as of which the latest lock was made."""
-        self._after_failure: dict[str, Step] = {}
 
     def install(
         self, inferred: Inferred, date: datetime.date, shared_date: datetime.date, step: Callable[[], Step]
@@ -314,6 +342,7 @@ class Dependencies:
                 self._with_tools(self.toolchain),
                 step,
                 has_uv_settings,
+                self._packaging_of,
                 own_names,
                 # Earlier pins hold the versions of the project's own day already.
                 max(day, commands.RUNNER_DATE) if self._pins else day,
@@ -322,11 +351,7 @@ class Dependencies:
                 inferred.guessed,
                 self._late,
             )
-            with ExitStack() as sandboxes:
-                sandboxes.callback(self._after_failure.clear)
-                return locker.lock_what_installs(
-                    required, optional, lambda lock, kept: self._add_layer(locker, lock, kept, sandboxes)
-                )
+            return locker.lock_what_installs(required, optional, partial(self._add_layer, locker))
 
         try:
             lock, left_out = lock_as_of(date if self._needs_own_date else shared_date)
@@ -342,38 +367,71 @@ class Dependencies:
             )
         return lock
 
-    def _add_layer(self, locker: _Locker, lock: Lock, optional: Sequence[str], sandboxes: ExitStack) -> None:
+    def _packaging_of(self, paths: Sequence[str]) -> str | None:
+        """Hash the files that say what the repository's packages require, if `paths` names only those.
+
+        A setup.py may read any other file too. The check then finds the requirement that the lock lacks.
+        """
+        packages = self._repository.packages
+        if not self._origin or {x.partition("[")[0] for x in paths} - {x.path for x in packages}:
+            return None
+        return content_key(self._origin, [digests(packaging_files(project)) for project in packages])
+
+    def _add_layer(self, locker: _Locker, lock: Lock, optional: Sequence[str]) -> None:
         new, gone = [x for x in lock.pins if x not in self._pins], sorted(set(self._pins) - set(lock.pins))
         if not (new or gone):
             return
         names = sorted(set(map(requirement_name, gone)) - set(map(requirement_name, new)))
         unbundling = commands.unbundle(f"{REPO_ROOT}/{x}" for x in self._repository.modules.values())
-        script = locker.install_command(new) + commands.uninstall(names) + unbundling
+        script = f"{locker.install_command(new)} --find-links {commands.WHEELS}"
+        script += commands.uninstall(names) + unbundling + commands.compile_packages()
         lower = [*self.toolchain, *self.layers]
-
-        def make() -> StepRecord:
-            lacks_compilers = lock.has_sources and all(x.role != "compilers" for x in lower)
-            borrowed = toolchain_layers(self._builder, COMPILERS)[1] if lacks_compilers else []
-            image = self._with_tools([*lower, *(record.layer for record in borrowed)])
-            step = self._run(image, script + commands.compile_packages(), sandboxes)
-            step.mask_logins()
-            return StepRecord(layer=self._builder.capture("dependencies", step, image))
 
         def can_go_on(output: str) -> object:
             return _culprits(output, optional, lock)
+
+        def make() -> StepRecord:
+            wheels = [self._wheel(locker, lock, x, can_go_on) for x in lock.without_wheels if x in new]
+            image = self._with_compilers(lower) if any(map(_is_address, new)) else self._with_tools(lower)
+            with self._builder.step(image) as step:
+                for wheel in (x for layer in wheels for x in self._builder.store.members(layer)):
+                    step.sandbox.write(f"{commands.WHEELS}/{wheel.path}", wheel.read())
+                install = f"mkdir -p {commands.WHEELS}\n{script}"
+                step.run("Installing dependencies", install, commands.build_env(), _INSTALL_ADVICE)
+                step.mask_logins()
+                return StepRecord(layer=self._builder.capture("dependencies", step, image))
 
         inputs = ([x.digest for x in lower], new, gone, unbundling)
         made = self._builder.once(inputs, lambda: locker.unless_known_to_fail(inputs, can_go_on, make))
         self.layers.append(made.layer)
 
-    def _run(self, image: Image, script: str, sandboxes: ExitStack) -> Step:
-        """A sandbox in which the install failed serves again, so that nothing is fetched or built twice."""
-        step = self._after_failure.pop(image.id, None) or sandboxes.enter_context(self._builder.step(image))
-        advice = "Correct `toolchain` or `dependencies` in the task's `recipe`."
-        try:
-            step.run("Installing dependencies", script, commands.build_env(), advice)
-        except StepFailed as error:
-            if commands.installed_nothing(error.output):
-                self._after_failure[image.id] = step
-            raise
-        return step
+    def _wheel(self, locker: _Locker, lock: Lock, pin: str, can_go_on: Callable[[str], object]) -> Layer:
+        """Compile a package once, for all locks that have it and the same versions of what it needs.
+
+        It is built alone, so no project and no other package can alter what others will install. A failure
+        may be due to the day's build tools, and so holds for that day only.
+        """
+
+        def make() -> StepRecord:
+            script = commands.build_wheel(pin, locker.latest, locker.late)
+            with self._builder.step(self._with_compilers(self.toolchain)) as step:
+                step.run(f"Compiling {pin}", script, commands.build_env(), _INSTALL_ADVICE)
+                files = [x for x in step.sandbox.changes(commands.WHEELS) if stat.S_ISREG(x.mode)]
+            wheels = (Member(posixpath.basename(x.path), x.mode, x.data) for x in files)
+            return StepRecord(layer=self._builder.store.add_layer("wheel", wheels))
+
+        inputs = (
+            "wheel",
+            [x.digest for x in self.toolchain],
+            network.package_index(),
+            pin,
+            lock.needs_of(pin),
+        )
+        dated = (inputs, str(locker.latest), str(locker.late))
+        return self._builder.once(inputs, lambda: locker.unless_known_to_fail(dated, can_go_on, make)).layer
+
+    def _with_compilers(self, layers: Sequence[Layer]) -> Image:
+        """Lend the compilers to a step, unless the toolchain has them."""
+        has_them = any(x.role == "compilers" for x in layers)
+        borrowed = [] if has_them else toolchain_layers(self._builder, COMPILERS)[1]
+        return self._with_tools([*layers, *(record.layer for record in borrowed)])

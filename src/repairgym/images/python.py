@@ -9,6 +9,7 @@ from typing import NamedTuple, get_args
 
 from repairgym.errors import BuildError, UnknownPackage
 from repairgym.images.base import base_layers, conda_layer, locked_toolchain, toolchain_layers
+from repairgym.images.bytecode import SnapshotCompiler
 from repairgym.images.lockfile import Dependencies, Lock, is_network_fault, names_paths
 from repairgym.images.snapshot import Snapshot
 from repairgym.images.steps import (
@@ -16,10 +17,10 @@ from repairgym.images.steps import (
     Builder,
     Step,
     StepFailed,
-    commit_snapshot,
     copy_in,
     image_of,
     stand_in_history,
+    start_history,
 )
 from repairgym.languages.python import commands, mending, test_files
 from repairgym.languages.python.mending import Mender, Stage
@@ -138,7 +139,11 @@ class _PythonBuild:
         self.stage = "toolchain"
         toolchain, versions = self._toolchain(recipe.toolchain or ())
         if not self._dependencies or self._dependencies.toolchain != toolchain:
-            self._dependencies = Dependencies(self._builder, self._repository, toolchain, self._with_tools)
+            # Given dependencies are not mended, so another commit's lock would have to be exactly right.
+            origin = self._snapshot.origin if self._given.dependencies is None else ""
+            self._dependencies = Dependencies(
+                self._builder, self._repository, toolchain, self._with_tools, origin
+            )
             self._installed = None
         self.stage, dependencies = "dependencies", self._dependencies
         with ExitStack() as sandboxes:
@@ -196,6 +201,9 @@ class _PythonBuild:
         env = commands.install_env(self._date, self._snapshot.version)
         has_rust = "rust" in map(requirement_name, recipe.toolchain or ())
 
+        toolchain = [layer for layer in lower if layer.role != "dependencies"]
+        compiler = SnapshotCompiler(self._builder.store, self._snapshot.origin, toolchain, files)
+
         def work(step: Step) -> None:
             online = step.settings_for(Rust()) if has_rust else {}
             self._copy_snapshot(step, whole=True)
@@ -204,10 +212,13 @@ class _PythonBuild:
                 doing = "Installing the project" if "\n" in command else f"Running `{command}`"
                 step.run(doing, command, env | online, advice)
             step.mask_logins()
-            commit_snapshot(step, files, self._tag)
+            compiler.compile(step)
+            start_history(step, files, {}, self._tag)
 
         # Keyed by the files, not by their source's name, so that every way of naming them shares the layer.
-        return self._layer("snapshot", lower, (digests(files), install, env), work)
+        layer = self._layer("snapshot", lower, (digests(files), install, env), work)
+        compiler.offer(layer)
+        return layer
 
     def _copy_snapshot(self, step: Step, *, whole: bool) -> None:
         """Copy the snapshot into the sandbox. Unless a build backend runs, uv needs only its settings."""

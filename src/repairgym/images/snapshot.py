@@ -35,6 +35,8 @@ class Snapshot:
     date: datetime.date
     version: str | None
     """The version, for a project that takes it from git tags. A source release states its own."""
+    origin: str = ""
+    """The repository, or the package on the index, that it was read from."""
 
 
 def blob_of(mode: int, data: bytes) -> Blob | None:

@@ -15,7 +15,7 @@ from repairgym.files import content_key
 from repairgym.images import network
 from repairgym.images.snapshot import IGNORED_LIST, TRACKED_LIST, as_entries
 from repairgym.languages.interface import TOOLCHAIN, Language, Relayed
-from repairgym.languages.python import commands, conventions
+from repairgym.languages.python import conventions
 from repairgym.patches.changes import Tree, checked_path
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import Backend, Limits, Sandbox, SandboxCrashed, Spooled, save_changes
@@ -61,7 +61,6 @@ _NEW_REPOSITORY = "\n".join(
 # Loose objects only live until they are packed. A file that counts as big goes straight into a pack.
 _QUICKLY = "-c core.looseCompression=0 -c pack.compression=1 -c core.fsync=none"
 _DATES = dict.fromkeys(("GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"), f"@{MTIME} +0000")
-_MANY_TEST_FILES = 300
 
 
 class StepFailed(BuildError):
@@ -240,19 +239,7 @@ class Builder:
         ]
 
 
-# The last step of every image: bytecode, fixed times, and a history of one commit.
-
-
-def commit_snapshot(step: Step, tracked: Iterable[str], tag: str | None = None) -> None:
-    """Reset file times, compile bytecode and commit. `tag` is for a project that asks git for its version."""
-    sources = list(tracked)
-    large = sum(path.endswith(".py") and conventions.is_test(path) for path in sources) > _MANY_TEST_FILES
-    script = f"""
-find . -name .git -prune -exec rm -rf {{}} +
-find . ! -type d -exec touch -h -d @{MTIME} {{}} +
-{commands.finish_snapshot(large=large)}"""
-    step.run("Compiling the snapshot", script)
-    start_history(step, sources, {}, tag)
+# The last step of every image: a history of one commit.
 
 
 def start_history(

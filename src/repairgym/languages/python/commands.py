@@ -10,6 +10,7 @@ from itertools import islice
 
 from repairgym.languages.python.project import Project, lines, table
 from repairgym.languages.python.pytest_runner import in_sandbox_file
+from repairgym.languages.python.requirements import requirement_name
 from repairgym.languages.runner import Edited
 from repairgym.patches.changes import Blob, Tree
 
@@ -19,6 +20,7 @@ ENV = {
     "PYTHONDONTWRITEBYTECODE": "1",
 }
 BUILD_TOOLS = ("uv",)
+WHEELS = "/tmp/wheels"
 RUNNER = "pytest>=3.10"
 RUNNER_DATE = datetime.date(2018, 11, 12)
 """The last day of pytest 3, which has all that our driver needs and still runs the oldest suites."""
@@ -44,6 +46,9 @@ _VERSION_VARIABLES = (
 _SITE_PACKAGES = "$(python -c 'import sysconfig; print(sysconfig.get_path(\"purelib\"))')"
 _NEVER_IMPORTED = r"/site-packages/(pip/|.+/tests/|pygments/lexers/(?!(__init__|_mapping|python|diff)\.py))"
 """Tests do not import pip, packages' own tests or most lexers, which are half the time of compiling."""
+_IN_PARALLEL = 'xargs -r0 -n 500 -P "$(nproc)"'
+"""compileall's own workers would get every file of the tree, one at a time."""
+_QUIETLY = ">/dev/null 2>&1 || true"
 _BUILD_ENV = {
     "UV_SYSTEM_PYTHON": "1",
     "UV_PYTHON_DOWNLOADS": "never",
@@ -86,32 +91,30 @@ def install_env(date: datetime.date, version: str | None) -> dict[str, str]:
     return _BUILD_ENV | versions | {"UV_EXCLUDE_NEWER": _end_of(max(date, EDITABLE_INSTALLS))}
 
 
+def _list_modules(folder: str, only: str = "") -> str:
+    """List the modules in `folder`, or `only` those that pass these tests of `find`."""
+    return f"""\nfind "{folder}" -name __pycache__ -prune -o -name '*.py' {only} -print0 > /tmp/modules"""
+
+
 def _compile_bytecode(folder: str, leave_out: str = "", only: str = "") -> str:
-    """Compile the modules in `folder`, or `only` those that pass these tests of `find`."""
-    listing = f"""\nfind "{folder}" -name __pycache__ -prune -o -name '*.py' {only} -print0 > /tmp/modules"""
+    """Give a script that compiles bytecode, and goes on past errors, since test data often holds some.
+
+    Python 3.6 can only check bytecode by time, so its sources first get the date that a layer gives them.
+    """
     exception = f"-x {shlex.quote(leave_out)}" if leave_out else ""
-    # compileall's own workers would get every file of the tree, one at a time.
-    command = f'xargs -r0 -n 500 -P "$(nproc)" python -m compileall -qq -l {exception}'
-    return listing + _compile(folder, command, "< /tmp/modules")
+    command = f"{_IN_PARALLEL} python -m compileall -qq -l {exception}"
+    return f"""{_list_modules(folder, only)}
+if python -c 'import sys; sys.exit(sys.version_info < (3, 7))'; then
+  {command} --invalidation-mode checked-hash < /tmp/modules
+else
+  find "{folder}" -name '*.py' -newermt 2000-01-03 -exec touch -h -d 2000-01-01T00:00Z {{}} +
+  {command} < /tmp/modules
+fi {_QUIETLY}"""
 
 
 def _compile_new_packages(leave_out: str = "") -> str:
     """Compile only the new modules. Otherwise the layer would hold the bytecode of all."""
     return _compile_bytecode(_SITE_PACKAGES, leave_out, "-newermt 2000-01-03")
-
-
-def _compile(folder: str, command: str, sources: str) -> str:
-    """Give a script that compiles bytecode, and goes on past errors, since test data often holds some.
-
-    Python 3.6 can only check bytecode by time, so its sources first get the date that a layer gives them.
-    """
-    return f"""
-if python -c 'import sys; sys.exit(sys.version_info < (3, 7))'; then
-  {command} --invalidation-mode checked-hash {sources}
-else
-  find "{folder}" -name '*.py' -newermt 2000-01-03 -exec touch -h -d 2000-01-01T00:00Z {{}} +
-  {command} {sources}
-fi >/dev/null 2>&1 || true"""
 
 
 def prepare_toolchain() -> str:
@@ -154,13 +157,16 @@ def install_locked(
     return f"printf '%s\\n' {shlex.join(dependencies)} | uv pip install --no-deps {_as_of(date, late)} -r -"
 
 
+def build_wheel(pin: str, date: datetime.date, late: Mapping[str, datetime.date]) -> str:
+    """Give the script that puts a package's wheel into `WHEELS`. uv makes one only in order to install it."""
+    pattern = shlex.quote(f"*/sdists-*/{requirement_name(pin)}/*.whl")
+    return f"""{install_locked([pin], date, late)} --target /tmp/installed
+mkdir {WHEELS}
+find "$(uv cache dir)" -name src -prune -o -type f -path {pattern} -exec cp -t {WHEELS} {{}} +"""
+
+
 def uninstall(names: Sequence[str]) -> str:
     return f"\nuv pip uninstall {shlex.join(names)}" if names else ""
-
-
-def installed_nothing(output: str) -> bool:
-    """Tell whether uv failed while it built a package, which it does for all before it installs any."""
-    return bool(re.search(r"Failed to (download and )?build", output))
 
 
 def compile_packages() -> str:
@@ -197,18 +203,17 @@ def in_folder(folder: str, command: str) -> str:
     return f"(\ncd ./{shlex.quote(folder)}\n{command}\n)" if folder else command
 
 
-def finish_snapshot(*, large: bool = False) -> str:
-    """Give the script that compiles the snapshot, and rewrites its tests' assertions ahead of time.
+def finish_snapshot(program: str, listing: str, *, large: bool) -> str:
+    """Give the script that runs `compile_snapshot.py`, and rewrites the tests' assertions ahead of time.
 
     Rewriting uses pytest's private functions. Where that fails, tests are only slower to start. A task of a
     large project runs few of its tests, so those are left until they run.
     """
-    if large:
-        return _compile_bytecode("$PWD", "/(tests|docs?|examples|benchmarks)/") + _compile_new_packages()
+    left_out = shlex.quote("/(tests|docs?|examples|benchmarks)/" if large else "")
+    command = f"{_IN_PARALLEL} python -S {program} {listing} {left_out} < /tmp/modules {_QUIETLY}"
+    script = f"{_list_modules('$PWD')}\n{command}{_compile_new_packages()}"
     rewrite = shlex.quote(in_sandbox_file("rewrite_tests.py").decode())
-    return (
-        f"{_compile_bytecode('$PWD')}{_compile_new_packages()}\npython -c {rewrite} >/dev/null 2>&1 || true"
-    )
+    return script if large else f"{script}\npython -c {rewrite} {_QUIETLY}"
 
 
 def entry_points(project: Project) -> dict[str, dict[str, str]]:

@@ -13,6 +13,7 @@ from packaging.version import VERSION_PATTERN
 
 from repairgym.languages.python.conventions import is_test
 from repairgym.languages.python.project import Project, Tox, lines, table
+from repairgym.patches.changes import Tree
 
 _TOML_LOCKS = ("uv.lock", "poetry.lock", "pdm.lock", "pylock.toml")
 _ENVIRONMENT = re.compile(
@@ -34,6 +35,7 @@ _NAMES_ON_PYPI = {
 TEST_NAMES = ("test", "tests", "testing")
 _DEVELOPMENT_NAMES = ("dev", "develop", "development")
 _REQUIREMENTS_FILE = re.compile(r"(?i)([^/]+/){0,2}([^/]*requirements[^/]*|requirements/[^/]+)\.(txt|in|pip)")
+_PACKAGING = re.compile(r"pyproject\.toml|setup\.cfg|\w*(setup|build)\w*\.py")
 _PLUGIN_OPTIONS = {
     r"--cov\b": "pytest-cov",
     r"--timeout\b": "pytest-timeout",
@@ -126,10 +128,17 @@ def runtime_requirements(project: Project) -> list[str]:
     return usable(project, found or ["-r requirements.txt"])
 
 
+def packaging_files(project: Project) -> Tree:
+    """Give the files from which a build backend usually takes the project's requirements."""
+    paths = (x for x in project.files if _PACKAGING.fullmatch(x) or _REQUIREMENTS_FILE.fullmatch(x))
+    return {path: project.files[path] for path in paths}
+
+
 def declared_requirements(project: Project) -> list[str] | None:
     """Read the project's own requirements, if its files leave no doubt. Asking its backend takes seconds."""
     declared, setup = table(project.pyproject, "project"), project.text("setup.py", "setup.cfg")
-    if not project.name or re.search(r"(?i)requires.dist|\bpbr\b|\*\*|[\"']:\w", setup):
+    has_unknown_arguments = "**" in project.text("setup.py")
+    if not project.name or has_unknown_arguments or re.search(r"(?i)requires.dist|\bpbr\b|[\"']:\w", setup):
         return None
     if mentions := re.findall(r"(?i)install.requires", setup):
         listed = project.option("install_requires")
