@@ -17,7 +17,9 @@ class Ours:
 
     def __init__(self, task, backend):
         self.task, self.backend = task, backend
-        self.env = gym.make("repairgym/Repair-v0", tasks=task, backend=backend, max_steps=10**6, cache=False)
+        settings = {"tasks": task, "backend": backend, "max_steps": 10**6, "cache": False}
+        self.env = gym.make("repairgym/Repair-v0", **settings)
+        self.for_training = gym.make("repairgym/Repair-v0", fail_fast=True, **settings)
 
     def reset(self):
         self.env.reset()
@@ -35,8 +37,17 @@ class Ours:
     def grade(self, patch, passes=True):
         assert repairgym.grade(self.task, patch, backend=self.backend, cache=False).resolved == passes
 
+    def reward(self, patch, passes):
+        """Grade as training does. Only an episode can, so its reset and one step are paid for too."""
+        self.for_training.reset()
+        command = f"git apply <<'END_OF_PATCH'\n{patch}END_OF_PATCH"
+        self.for_training.step({"name": "bash", "arguments": {"command": command}})
+        info = self.for_training.step({"name": "submit", "arguments": {}})[-1]
+        assert info["outcome"] == ("resolved" if passes else "unresolved")
+
     def close(self):
         self.env.close()
+        self.for_training.close()
 
 
 class Usual:
@@ -85,6 +96,8 @@ class Usual:
             spec = make_test_spec(_swebench_row(self.task))
             _, report = run_evaluation.run_instance(spec, prediction, self.client, uuid.uuid4().hex, 600)
         assert report[name]["resolved"] == passes
+
+    reward = grade
 
     def close(self):
         if self.container:

@@ -78,21 +78,30 @@ def grade_failing(contender, count):
     return sample(lambda: contender.grade(workload.NOTE, passes=False), count, warm_up=1)
 
 
+def group(contender, count):
+    def grade_all():
+        for patch, passes in workload.group(contender.task):
+            contender.reward(patch, passes)
+
+    return sample(grade_all, count, warm_up=0 if isinstance(contender, Usual) else 1)
+
+
 ROUNDS = 3
 """The contenders take turns, so that a slow spell of the machine falls on all of them."""
 
 # Samples a round for the usual way, native and docker; then the speed-ups that the two aim for.
 MEASURES = {
-    reset: ((7, 150, 15), (20, 1)),
+    reset: ((7, 150, 15), (50, 1)),
     reset_after_idle: ((4, 4, 4), (20, 10)),
-    bash: ((20, 400, 400), (15, 10)),
+    bash: ((20, 400, 400), (40, 10)),
     read: ((20, 1000, 1000), (100, 30)),
     edit: ((20, 1000, 1000), (100, 30)),
     fork: ((2, 70, 12), (20, 1)),
     run_tests: ((7, 10, 10), (2, 2)),
-    episode: ((2, 4, 4), (3, 1.5)),
+    episode: ((2, 4, 4), (6, 1.5)),
     grade: ((4, 6, 6), (1, 1)),
     grade_failing: ((4, 6, 6), (2, 1)),
+    group: ((1, 2, 1), (6, 1)),
 }
 
 

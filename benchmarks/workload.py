@@ -21,6 +21,12 @@ def passing_patch(task):
     return task.patch + NOTE
 
 
+def group(task):
+    """Eight different patches, each with whether it passes. Two do."""
+    notes = [(NOTE.replace("Done", f"Try {number}"), number % 4 == 3) for number in range(8)]
+    return [(task.patch * passes + note, passes) for note, passes in notes]
+
+
 def episode(task):
     """Twenty steps, two of them test runs, that end with a fix in place."""
     files = ("__init__", "tokens", "sql", "lexer", "utils", "keywords", "engine/grouping", "formatter")

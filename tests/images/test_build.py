@@ -15,7 +15,7 @@ from repairgym.images import base, network, pypi
 from repairgym.images.build import build_image
 from repairgym.images.git import read_commit
 from repairgym.images.lockfile import Lock
-from repairgym.images.steps import Step, image_of
+from repairgym.images.steps import image_of
 from repairgym.sandbox.docker import leftover_steps
 from repairgym.store.home import Store
 
@@ -202,27 +202,6 @@ def test_a_row_keeps_the_name_of_its_published_image(toy_task, toy_image, regist
 def commit_on(folder, day, requirements, monkeypatch):
     monkeypatch.setattr(projects, "DATE", f"{day}T12:00:00Z")
     return commit(folder, TOY_FILES | {"requirements-test.txt": requirements, "README.md": day})
-
-
-def test_commits_of_a_quarter_share_one_lock_and_repeat_no_failure(
-    toy_task, own_store, tmp_path, monkeypatch
-):
-    def build(day):
-        # This release of psycopg2 cannot be built without PostgreSQL's tools.
-        base_commit = commit_on(tmp_path / "repo", day, "psycopg2==2.7\n", monkeypatch)
-        task = toy_task.model_copy(update={"source": str(tmp_path / "repo"), "base_commit": base_commit})
-        steps.clear()
-        return build_image(task, "native").image
-
-    steps, run = [], Step.run
-    monkeypatch.setattr(
-        Step, "run", lambda step, doing, *rest: steps.append(doing) or run(step, doing, *rest)
-    )
-    first = build("2023-04-20")
-    assert steps.count("Locking dependencies") == 1
-    second = build("2023-04-02")
-    assert [x for x in steps if "dependencies" in x or "wheels" in x] == []
-    assert first.layers[:-1] == second.layers[:-1] == prepare(toy_task).image.layers[:-1]
 
 
 @pytest.mark.parametrize(

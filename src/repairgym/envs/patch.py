@@ -15,6 +15,7 @@ from repairgym.harness.problem import Problem
 from repairgym.patches.changes import Blob, Tree
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import apply_edits
+from repairgym.sandbox.pool import pool
 from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.verdict import Verdict
 
@@ -106,6 +107,7 @@ class PatchEnv(TaskEnv):
             if (blob := prepared.baseline.get(path)) and (text := text_of(blob)) is not None:
                 parts.append(shown_file(path, text))
         self._prepared = prepared
+        pool().join(self)
         return self._begin(prepared.task, "\n\n".join(parts))
 
     def step(self, action: str) -> StepResult:
@@ -120,6 +122,9 @@ class PatchEnv(TaskEnv):
         self._require_running()
         with self._timing_grading():
             return self._end("", self._grader.grade(self._prepared, ""), reason)
+
+    def close(self) -> None:
+        pool().leave(self)
 
     def ungraded(self, problem: Problem) -> UngradedEnv:
         return _UngradedPatch(problem)

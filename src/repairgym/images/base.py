@@ -19,7 +19,7 @@ from repairgym.images.steps import Builder, StepRecord
 from repairgym.languages.interface import COMPILERS, TOOLCHAIN
 from repairgym.patches.changes import EXECUTABLE
 from repairgym.sandbox.guest.wire import PRIVATE_DIR, PYTHON, RUN_DIR, WRITABLE_LAYER
-from repairgym.sandbox.protocol import HOSTNAME
+from repairgym.sandbox.protocol import HOSTNAME, HOSTS
 from repairgym.store import programs as conda
 from repairgym.store.disk import blame_full_disk, explaining_disk_errors
 from repairgym.store.layers import Layer, Member, members_of
@@ -60,7 +60,7 @@ _CONFIGURED = (
     Member("usr/bin/bash", _LINK, b"/bin/bash"),
 )
 NETWORK_FILES = (
-    Member("etc/hosts", _FILE, f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n".encode()),
+    Member("etc/hosts", _FILE, HOSTS),
     Member("etc/hostname", _FILE, f"{HOSTNAME}\n".encode()),
     Member("etc/resolv.conf", _FILE),
 )

@@ -55,7 +55,7 @@ find . ! -type d \\( -newermt @{MTIME} -o ! -newermt @{MTIME - 1} \\) -exec touc
             self._store.put("steps", self._key, StepRecord(layer=layer))
 
     def _known(self) -> Iterator[tuple[str, str, str, Blob]]:
-        """Yield each module shared with the latest build: its path and digest, its bytecode's path and bytes."""
+        """For each module that the latest build shares, yield its path and digest, and then its bytecode."""
         if not (latest := self._key and self._store.get("steps", self._key, StepRecord)):
             return
         with suppress(StoreDamaged):  # The rest is compiled.

@@ -194,6 +194,10 @@ class TestRunner(ABC):
         addresses, so that an episode repeats exactly.
         """
 
+    def head_start(self, folder: str, edited: Collection[str]) -> Invocation | None:
+        """Give what `invocation` starts with, if that can begin before the `edited` paths are written."""
+        return None
+
     def canary(self, files: Sequence[str], token: str) -> Canary | None:
         """Make a test that must fail for each process that will run `files`, if this runner can take any."""
         return None

@@ -30,6 +30,7 @@ from repairgym.sandbox.protocol import (
     MAX_FILE_BYTES,
     CommandResult,
     Entry,
+    HeadStart,
     Limit,
     Limits,
     SandboxCrashed,
@@ -198,6 +199,10 @@ class GuestSandbox:
         if result.stopped_by == "memory":
             self._channel.out_of_memory()  # Clear it, so that a later crash is not blamed on it.
         return result
+
+    def start_ahead(self, head_start: HeadStart) -> None:
+        self.apply(head_start.files)
+        self._exchange(wire.encode([b"start_ahead", _encode(head_start.command)]), _nothing)
 
     def read(self, path: str) -> bytes:
         if self._relay and path == wire.RELAY_NAME:

@@ -22,7 +22,7 @@ from repairgym.errors import SandboxError, SetupError
 from repairgym.files import write_atomically
 from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSettings, core_files, new_relay
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
-from repairgym.sandbox.protocol import HOSTNAME, REPO_ROOT, SHARED_MEMORY_BYTES, Limits
+from repairgym.sandbox.protocol import HOSTNAME, HOSTS, REPO_ROOT, SHARED_MEMORY_BYTES, Limits
 from repairgym.store.home import Store
 from repairgym.store.layers import Image, Layer, tar_blocks, tar_padding, tar_size, unpacked_size
 from repairgym.store.processes import usable_cpus
@@ -37,6 +37,7 @@ IMAGE_LABEL = "repairgym.image"
 LABEL = "repairgym.sandbox"
 _ENGINE_ERRORS = (DockerException, OSError)  # The errors of `requests` are OSErrors.
 _STDOUT = 1
+_HOSTS = "/etc/hosts"
 _ONLINE_CORES = "/sys/devices/system/cpu/online"
 
 
@@ -229,9 +230,11 @@ class DockerBackend:
     def _run(self, image: Image, limits: Limits, cores: tuple[int, ...], shares_files: bool) -> "_Container":
         with ExitStack() as cleanup:
             mounts: dict[str, Path] = {}
-            if shares_files and (self.tracks_changes or cores):
+            if shares_files:
                 folder = cleanup.enter_context(self._scratch.temporary_folder())
-                mounts = core_files(cores, folder)
+                mounts = core_files(cores, folder) | {_HOSTS: folder / "hosts"}
+                mounts[_HOSTS].write_bytes(HOSTS)
+                mounts[_HOSTS].chmod(0o666)
                 if cores:
                     mounts[_ONLINE_CORES] = folder / "online"
                     mounts[_ONLINE_CORES].write_text(",".join(map(str, cores)) + "\n")
@@ -263,7 +266,7 @@ class DockerBackend:
             log_config=LogConfig(type=LogConfig.types.NONE),
             mem_limit=(limits.memory_mb << 20) + MEMORY_SLACK,
             memswap_limit=(limits.memory_mb << 20) + MEMORY_SLACK,
-            mounts=[Mount(path, str(x), type="bind", read_only=True) for path, x in mounts.items()],
+            mounts=[Mount(path, str(x), type="bind", read_only=path != _HOSTS) for path, x in mounts.items()],
             network_mode="none",
             pids_limit=limits.processes + PROCESS_SLACK,
             security_opt=["no-new-privileges"],
@@ -277,6 +280,8 @@ class DockerBackend:
             stdin_open=True,
             labels={LABEL: str(self._scratch.owned)},
             host_config=host_config,
+            # This spares the engine a third of a start, but it then writes no list of hosts.
+            network_disabled=_HOSTS in mounts,
             use_config_proxy=False,
         )
         return str(created["Id"])

@@ -18,6 +18,8 @@ from repairgym.store.layers import Extent, Image
 from repairgym.store.scratch import Scratch
 
 HOSTNAME = "sandbox"
+HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n".encode()
+"""The contents of /etc/hosts."""
 SHARED_MEMORY_BYTES = 64 << 20
 MAX_FILE_BYTES = 64 << 20
 _MOST = 4_000_000  # The kernel's own ceiling for processes, and more than enough of the other limits.
@@ -208,6 +210,25 @@ def restore_changes(sandbox: Sandbox, entries: Sequence[SavedEntry]) -> None:
     if isinstance(sandbox, Spooling):
         return sandbox.restore_changes(entries)
     return sandbox.apply([entry.loaded() for entry in entries])
+
+
+class HeadStart(NamedTuple):
+    """A command that can do its first work before it is run, and the files that it needs for that.
+
+    Started ahead, it finds a pipe for its stdin. It writes a byte to descriptor 3 once it is ready, and goes
+    on when stdin ends. It must then act as if it had started at that moment.
+    """
+
+    command: str
+    files: tuple[Entry, ...]
+
+
+@runtime_checkable
+class StartsAhead(Protocol):
+    """A sandbox that can give its first command a head start, as the built-in ones do."""
+
+    def start_ahead(self, head_start: HeadStart) -> None:
+        """Start the command, and wait until it is ready. Running any other command first ends it."""
 
 
 class Backend(Protocol):

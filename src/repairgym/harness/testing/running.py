@@ -46,6 +46,7 @@ from repairgym.sandbox.protocol import (
     Backend,
     CommandResult,
     Entry,
+    HeadStart,
     Limits,
     Sandbox,
     SandboxCrashed,
@@ -126,7 +127,7 @@ class SuiteJob(TestJob):
 
     def run(self, backend: Backend, image: Image, limits: Limits) -> TestRun:
         run = empty_run(self.runner)
-        with fresh_sandbox(backend, image, limits, run) as sandbox:
+        with fresh_sandbox(backend, image, limits, run, self._head_start()) as sandbox:
             deadline = time.monotonic() + limits.grading_timeout
             sandbox.apply(as_entries(self.files.items()))
             if self.suite.set_up and not set_up(sandbox, self.suite.set_up, limits, run):
@@ -139,6 +140,11 @@ class SuiteJob(TestJob):
                 run.observations += _rewritten(sandbox, runner.tree, self.given, others)
             self.after_tests(sandbox, run)
         return run
+
+    def _head_start(self) -> HeadStart | None:
+        if self.suite.set_up or not (start := self.runner.head_start(RUNNER_DIR, self.files)):
+            return None
+        return HeadStart(start.command, tuple(_as_inputs(start.inputs)))
 
     def before_tests(self, sandbox: Sandbox) -> Suite:
         """Install whatever measures the run, and give the suite to run."""
@@ -226,12 +232,14 @@ def as_script(commands: Sequence[str]) -> str:
 
 
 @contextmanager
-def fresh_sandbox(backend: Backend, image: Image, limits: Limits, run: TestRun) -> Iterator[Sandbox]:
+def fresh_sandbox(
+    backend: Backend, image: Image, limits: Limits, run: TestRun, head_start: HeadStart | None = None
+) -> Iterator[Sandbox]:
     """Lend a new sandbox, and note in `run` how long it was used, and whether it broke or was paused.
 
     Raises `StoreDamaged` if the sandbox's layers have changed, since the run then shows nothing.
     """
-    start, sandbox = time.monotonic(), pool().take(backend, image, limits)
+    start, sandbox = time.monotonic(), pool().take(backend, image, limits, head_start=head_start)
     try:
         yield sandbox
         with suppress(OSError):
@@ -276,7 +284,11 @@ def run_driver(
 
 
 def _write_inputs(sandbox: Sandbox, inputs: Mapping[str, bytes]) -> None:
-    sandbox.apply([Entry(f"{RUNNER_DIR}/{name}", REGULAR, 0, data) for name, data in inputs.items()])
+    sandbox.apply(_as_inputs(inputs))
+
+
+def _as_inputs(inputs: Mapping[str, bytes]) -> list[Entry]:
+    return [Entry(f"{RUNNER_DIR}/{name}", REGULAR, 0, data) for name, data in inputs.items()]
 
 
 def _read_results(sandbox: Sandbox) -> bytes:

@@ -6,7 +6,7 @@ import posixpath
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib import resources
@@ -36,6 +36,7 @@ _OPTIONS = (
 _SIGNED = re.compile(rb"(\w{32}) ((\w+) (\d{1,9}) (.*))")
 """A signature, and what it signs: the writing process, the line's number, and the event."""
 WATCHING_PROGRAMS = ("watch.py", "probes.py")
+_METADATA = re.compile(r"(?i)(dist|egg)-info|\.egg\b")
 _BUDGET_PLUGIN = "repairgym_budget"
 _STATUSES = ("passed", "failed", "error", "skipped", "xfailed", "xpassed")
 # pytest shortens long reprs in the middle, which leaves pieces of addresses behind.
@@ -79,9 +80,11 @@ def input_files(
         "env": dict(env or {}),
         "watch": watch_settings(watch),
     }
-    names = ("pytest_driver.py", "pytest_server.py", *WATCHING_PROGRAMS)
-    programs = {name: in_sandbox_file(name) for name in names}
-    return programs | {"request.json": json.dumps(request).encode(), RESULTS: b""}
+    return _programs() | {"request.json": json.dumps(request).encode(), RESULTS: b""}
+
+
+def _programs() -> dict[str, bytes]:
+    return {x: in_sandbox_file(x) for x in ("pytest_driver.py", "pytest_server.py", *WATCHING_PROGRAMS)}
 
 
 def watch_settings(watch: Watch | None) -> dict[str, object] | None:
@@ -200,6 +203,14 @@ class Pytest(TestRunner):
 
     def read(self, request: Request, recorded: bytes, exit_code: int, output: str) -> Recording:
         return read_recording(recorded, request.watch)
+
+    def head_start(self, folder: str, edited: Collection[str]) -> Invocation | None:
+        """The driver itself notices a new module. It does not look at metadata or beyond the repository."""
+        paths = (posixpath.join(REPO_ROOT, x) for x in edited)
+        if any(not x.startswith(f"{REPO_ROOT}/") or _METADATA.search(x) for x in paths):
+            return None
+        command = self.invocation(Request(folder, (), None)).command
+        return Invocation(command, _programs()) if command == cold_command(folder) else None
 
     def canary(self, files: Sequence[str], token: str) -> Canary:
         """Add a canary beside the first file. With no files the project's settings might not collect it."""

@@ -85,6 +85,10 @@ class Server:
         self._blame_full_machine()
         return [b"%d" % code, stopped_by, output.head, b"%d" % output.omitted, output.tail]
 
+    def start_ahead(self, command: bytes) -> list[bytes]:
+        self.shell.start_ahead(command)
+        return []
+
     def read(self, path: bytes, most: bytes) -> list[bytes]:
         enter_repository()
         return [files.read(path, int(most), self._refuse_own)]

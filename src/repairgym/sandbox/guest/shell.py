@@ -11,6 +11,7 @@ from .watchdog import Watchdog, others
 
 REPO_ROOT = wire.REPO_ROOT.encode()
 _TICK, _IDLE_TICK = 0.05, 0.25
+_SECONDS_TO_GET_READY = 10
 _LEAST_PAUSE, _MOST_CREDIT = 1.0, 100.0
 
 
@@ -85,6 +86,8 @@ class Shell:
         self._exit_codes: dict[int, int] = {}
         self._background_pipes: list[int] = []
         self._has_children = False
+        self._ahead: tuple[bytes, int, int, int] | None = None
+        """The command that was started ahead, its process, its output, and the pipe that it waits on."""
         self._child_ended, wake = posix.pipe2(posix.O_NONBLOCK | posix.O_CLOEXEC)
         _signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -95,10 +98,11 @@ class Shell:
         self, command: bytes, timeout: float, most: int, env: dict[bytes, bytes]
     ) -> tuple[int, bytes, Output]:
         """The exit code, the limit that stopped the command if any, and its output."""
-        earlier = others() if self._has_children else set()
+        resumed = self._resume(None if env else command) if self._ahead else None
+        earlier = others() if self._has_children and not resumed else set()
         self._watchdog.out_of_memory()
         pauses = Pauses()
-        pid, pipe = self._spawn(command, env)
+        pid, pipe = resumed or self._spawn(command, env)
         output, stopped_by = Output(most), b""
         poller = select.poll()
         poller.register(0, select.POLLRDHUP)
@@ -141,6 +145,27 @@ class Shell:
         self._exit_codes.clear()
         return (128 - exit_code if exit_code < 0 else exit_code), stopped_by, output
 
+    def start_ahead(self, command: bytes) -> None:
+        """Start the sandbox's first command, as the host's `HeadStart` describes."""
+        (waiting, go), (ready, working) = posix.pipe(), posix.pipe()
+        self._ahead = (command, *self._spawn(command, {}, {0: waiting, 3: working}), go)
+        posix.close(waiting)
+        posix.close(working)
+        if not (select.select([ready], [], [], _SECONDS_TO_GET_READY)[0] and posix.read(ready, 1)):
+            self._resume(None)
+        posix.close(ready)
+
+    def _resume(self, wanted: bytes | None) -> tuple[int, int] | None:
+        """Let the waiting command go on if it is the one `wanted` and still lives, and otherwise end it."""
+        assert self._ahead
+        (command, pid, pipe, go), self._ahead = self._ahead, None
+        self._reap()
+        if not (is_wanted := command == wanted and pid in others()):
+            self._kill(spare=set())
+            posix.close(pipe)
+        posix.close(go)
+        return (pid, pipe) if is_wanted else None
+
     def wait_for_host(self) -> None:
         """Return once there is a request, policing background jobs meanwhile."""
         while self._has_children and not select.select([0], [], [], _IDLE_TICK)[0]:
@@ -151,7 +176,9 @@ class Shell:
                 self._kill(spare=set())
             self._drain_background()
 
-    def _spawn(self, command: bytes, env: dict[bytes, bytes]) -> tuple[int, int]:
+    def _spawn(
+        self, command: bytes, env: dict[bytes, bytes], descriptors: dict[int, int] | None = None
+    ) -> tuple[int, int]:
         enter_repository()
         pipe, sink = posix.pipe()
         try:
@@ -163,6 +190,7 @@ class Shell:
                     (posix.POSIX_SPAWN_OPEN, 0, b"/dev/null", posix.O_RDONLY, 0),
                     (posix.POSIX_SPAWN_DUP2, sink, 1),
                     (posix.POSIX_SPAWN_DUP2, sink, 2),
+                    *((posix.POSIX_SPAWN_DUP2, ours, theirs) for theirs, ours in (descriptors or {}).items()),
                 ],
                 setpgroup=0,
                 setsigdef=(_signal.SIGPIPE, _signal.SIGXFSZ),

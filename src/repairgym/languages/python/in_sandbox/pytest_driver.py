@@ -10,6 +10,7 @@ import importlib.util
 import json
 import os
 import signal
+import stat
 import sys
 import tempfile
 import time
@@ -114,6 +115,12 @@ def _can_load(option: str) -> bool:
     return any(map(importlib.util.find_spec, (name, "_pytest." + name)))
 
 
+@functools.lru_cache(maxsize=None)
+def _watching_code() -> Any:
+    with open(os.path.join(HERE, "watch.py")) as file:
+        return compile(file.read(), file.name, "exec")
+
+
 class Recorder:
     def __init__(self, request: Dict[str, Any]) -> None:
         self._request = request
@@ -135,9 +142,8 @@ class Recorder:
         self._start_clock()
 
     def _start_watching(self, settings: Dict[str, Any]) -> Any:
-        path, program = os.path.join(HERE, "watch.py"), {}  # type: str, Dict[str, Any]
-        with open(path) as file:
-            exec(compile(file.read(), path, "exec"), program)
+        program: Dict[str, Any] = {}
+        exec(_watching_code(), program)
         return program["Watch"](HERE, self._record, **settings)
 
     def _check_the_runner(self) -> None:
@@ -297,5 +303,32 @@ def run(*plugins: object) -> NoReturn:
         os._exit(code)
 
 
+def _importable_in_repository() -> Set[str]:
+    """List what an import could find at the top of those of the repository's folders that are on the path."""
+    folders = [x for x in sys.path if in_repository(x) and os.path.isdir(x)]
+    paths = (os.path.join(folder, name) for folder in folders for name in os.listdir(folder))
+    return {x for x in paths if x.endswith((".py", ".pyc", ".so")) or os.path.isdir(x)}
+
+
+def _wait_for_the_patch() -> None:
+    """Stand by with pytest loaded. Start afresh if the patch could have made any import go another way."""
+    # A lazy module would import its parts if it were looked at.
+    loaded = [vars(module) for module in list(sys.modules.values()) if type(module) is type(sys)]
+    places = {x for each in loaded for x in (each.get("__file__"), *(each.get("__path__") or ())) if x}
+    if any(map(in_repository, set(map(os.path.dirname, places)))):
+        os._exit(0)  # The command is then run as any other.
+    before = _importable_in_repository()
+    _watching_code()
+    os.write(3, b"\n")
+    os.close(3)
+    os.read(0, 1)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    if before != _importable_in_repository():
+        os.execvp("python", ["python", __file__])
+
+
 if __name__ == "__main__":
+    if stat.S_ISFIFO(os.fstat(0).st_mode):
+        _wait_for_the_patch()
     run()
