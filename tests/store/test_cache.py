@@ -69,6 +69,20 @@ def test_a_layer_under_a_sandbox_stays_whichever_process_has_it(layers, monkeypa
     assert cached(layers) == [4]
 
 
+def test_the_tar_files_for_another_backend_have_the_same_limit(layers):
+    def ask(layer):
+        return Scratch.current().tar_file(Store.current(), layer)
+
+    files = list(map(ask, layers))
+    assert all(file.exists() for file in files), "a backend may be about to read them"
+    for age, file in enumerate(files):
+        os.utime(file.with_suffix(".size"), (0, age))
+    data = files[1].read_bytes()
+    ask(layers[0])
+    assert [file.exists() for file in files] == [True, False, False, True, True]
+    assert ask(layers[1]).read_bytes() == data
+
+
 @pytest.mark.parametrize("limit", ["5 GB", "-1", "nan"])
 def test_a_limit_that_is_no_size_is_refused(layers, monkeypatch, limit):
     monkeypatch.setenv("REPAIRGYM_CACHE_GB", limit)

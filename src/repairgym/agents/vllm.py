@@ -94,7 +94,7 @@ class VLLMPolicy(Policy):
                 raise Failure(200, "the reply is empty")
             return listed
 
-        body = self._ask_for_likeliest(list(ids))
+        body = self._request_for_likeliest(list(ids))
         try:
             return (await self._client.generate("completions", body, read))[0]
         except Failure as failure:
@@ -111,10 +111,10 @@ class VLLMPolicy(Policy):
 
         # `prompt_logprobs` would be cheaper, but it crashes vLLM 0.32 in a batch with adapters' replies.
         prompts = [list(ids[:length]) for length in range(1, len(ids))]
-        body = self._ask_for_likeliest(prompts) | fields
+        body = self._request_for_likeliest(prompts) | fields
         return self._client.wait_for(self._client.generate("completions", body, read))[0]
 
-    def _ask_for_likeliest(self, prompt: object) -> dict[str, Any]:
+    def _request_for_likeliest(self, prompt: object) -> dict[str, Any]:
         body = {"model": self.model, "prompt": prompt, "max_tokens": 1, "temperature": 1.0, **_UNTRUNCATED}
         return body | {
             "logprobs": min(_MOST_LOGPROBS, len(self.tokenizer)),

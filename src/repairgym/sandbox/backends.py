@@ -33,7 +33,7 @@ def check_backend(backend: str | Backend) -> None:
 def layer_files(image: Image) -> list[Path]:
     """List the image's layers as OCI tar files, lowest first, for a backend of your own.
 
-    They are written to the scratch space, and last as long as this process. Only read them.
+    They are a cache in the scratch space, and last for at least ten minutes. Only read them.
     """
     return [Scratch.current().tar_file(Store.current(), layer) for layer in image.layers]
 

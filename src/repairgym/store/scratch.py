@@ -54,6 +54,7 @@ _CHECKS_BEFORE_WATCHING = 3
 _MOST_WATCHES = 4096
 """Each folder takes one, from an allowance that the user's other programs share."""
 _CACHE_GB = 5
+_TAR_FILE_SECONDS = 600
 _CACHE_SLACK = 1 / 20
 """The share of the cache's limit that a process unpacks between two looks at the whole cache."""
 
@@ -115,6 +116,16 @@ def trim(entries: Iterable[Path], limit: int, evict: Callable[[Path], bool]) -> 
     for _, file, size in sorted(cached):
         if total > limit and evict(file):
             total -= size
+
+
+def _remove_idle_tar_file(entry: Path) -> bool:
+    """Remove a tar file unless a backend has lately asked for it, and so may be about to read it."""
+    with suppress(OSError), locked(entry.with_suffix(".lock"), wait=False):
+        if time.time() - entry.stat().st_mtime > _TAR_FILE_SECONDS:
+            entry.unlink()
+            entry.with_suffix(".tar").unlink()
+            return True
+    return False
 
 
 class _Lease:
@@ -200,13 +211,15 @@ class Scratch:
         return self.root / "layers" / layer.digest
 
     def tar_file(self, store: Store, layer: Layer) -> Path:
-        """Give the layer as a tar file, which lasts as long as this process."""
+        """Give the layer as a tar file. This process's tar files are a cache with the same limit."""
         self.hold([layer])
         file = self.owned / f"{layer.digest}.tar"
-        with explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"):
+        with explaining_disk_errors(self.root, "REPAIRGYM_SCRATCH"), locked(file.with_suffix(".lock")):
             if not file.exists():
                 with replacing(file) as partial, partial.open("wb") as tar:
                     tar.writelines(tar_blocks(store.members(layer)))
+            file.with_suffix(".size").write_text(str(file.stat().st_size))
+        trim(self.owned.glob("*.size"), cache_limit(), _remove_idle_tar_file)
         return file
 
     def _lease_file(self, digest: str) -> Path:
