@@ -8,10 +8,11 @@ from repairgym import Limits, get_backend
 from repairgym.harness.prepare import prepare
 from repairgym.images.build import build_image
 from repairgym.images.steps import Step
+from repairgym.images.variants import variant_of
 from repairgym.store.home import Store
 
 import projects
-from projects import BUGGY, FIXED, TOY_FILES, commit, shell
+from projects import BUGGY, FIXED, TOY_FILES, commit, diff, shell
 
 COMPUTED = {
     "setup.py": "from setuptools import setup\nfrom calc.needs import NEEDS\n"
@@ -99,3 +100,15 @@ def test_unchanged_modules_keep_their_bytecode_and_nothing_shows_which(build, mo
     assert not any("new" in x or "__init__" in x or "m3." in x for x in reused)
     assert second == bytecode_in(build("2023-04-22", files, "alone")) != first
     assert reused == []
+
+
+def test_git_trusts_the_images_index_and_still_sees_an_edit(toy_task, build):
+    plain = build("2023-04-20", TOY_FILES)
+    bug = diff({"calc/__init__.py": BUGGY.replace("a - b", "a * b")})
+    variant = variant_of(plain, toy_task.model_copy(update={"bug_patch": bug}))
+    for built in (plain, variant):
+        with closing(get_backend("native").start(built.image, Limits())) as sandbox:
+            assert shell(sandbox, "[ .git/index -nt calc/__init__.py ] && git status -s") == ""
+        with closing(get_backend("native").start(built.image, Limits())) as sandbox:
+            edit = "sed -i 's/a . b/a + b/' calc/__init__.py"
+            assert shell(sandbox, f"{edit} && git status -s") == " M calc/__init__.py\n"

@@ -17,10 +17,13 @@ from pathspec import GitIgnoreSpec
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, Tree
 from repairgym.sandbox.protocol import REPO_ROOT, Entry
 from repairgym.store.home import Store
-from repairgym.store.layers import Image, Layer, Member
+from repairgym.store.layers import MTIME, Image, Layer, Member
 
 _BYTECODE = re.compile(r"(.*?/)??(?:__pycache__/([^/]+?)\.(?:cpython|pypy)[^/]*|([^/]+))\.py[co]", re.DOTALL)
 
+GIT_INDEX = f"{REPO_ROOT}/.git/index"
+INDEX_MTIME = MTIME + 1
+"""git reads every file again that is as recent as its index."""
 TRACKED_LIST = ".git/repairgym-tracked"
 IGNORED_LIST = ".git/info/exclude"
 """Holds the patterns of the language's build products."""

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from repairgym.errors import BuildError, PatchError
 from repairgym.files import content_key
 from repairgym.images import network
-from repairgym.images.snapshot import IGNORED_LIST, TRACKED_LIST, as_entries
+from repairgym.images.snapshot import GIT_INDEX, IGNORED_LIST, INDEX_MTIME, TRACKED_LIST, as_entries
 from repairgym.languages.interface import TOOLCHAIN, Language, Relayed
 from repairgym.languages.python import conventions
 from repairgym.patches.changes import Tree, checked_path
@@ -219,6 +219,7 @@ class Builder:
         ]
         young = tuple(f"{folder[1:]}/" for folder in ahead)
         members = [x._replace(mtime=_FAR_AHEAD) if x.path.startswith(young) else x for x in members]
+        members = [x._replace(mtime=INDEX_MTIME) if f"/{x.path}" == GIT_INDEX else x for x in members]
         return self.store.add_layer(role, sorted(members, key=lambda member: member.path.split("/")))
 
     def _deleted(self, image: Image, folders: dict[str, set[bytes]]) -> list[str]:

@@ -17,7 +17,7 @@ from repairgym.files import content_key
 from repairgym.images.built import BuiltImage, withhold
 from repairgym.images.filetree import File, FileTree, Folder
 from repairgym.images.git_objects import History, Tracked, framed, loose
-from repairgym.images.snapshot import TRACKED_LIST, baseline_of, bytecode_source, hidden_among
+from repairgym.images.snapshot import INDEX_MTIME, TRACKED_LIST, baseline_of, bytecode_source, hidden_among
 from repairgym.images.steps import StepRecord
 from repairgym.languages.interface import Language
 from repairgym.languages.registry import language_of
@@ -25,7 +25,7 @@ from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import REGULAR, SYMLINK, Blob
 from repairgym.sandbox.protocol import REPO_ROOT
 from repairgym.store.home import Store
-from repairgym.store.layers import Image, Layer, Member
+from repairgym.store.layers import MTIME, Image, Layer, Member
 from repairgym.task import Task
 
 _GIT = f"{REPO_ROOT}/.git"
@@ -200,7 +200,7 @@ def _slashes(path: str) -> list[int]:
 
 def _write(tree: FileTree, git_files: Iterable[tuple[str, bytes]]) -> None:
     for path, data in git_files:
-        tree.put(f"{_GIT}/{path}", File(REGULAR, data))
+        tree.put(f"{_GIT}/{path}", File(REGULAR, data, INDEX_MTIME if path == "index" else MTIME))
 
 
 def decoy_groups(files: Mapping[str, Tracked], language: Language) -> dict[str, list[str]]:
