@@ -36,6 +36,7 @@ SHELL_INSTRUCTIONS = (
 )
 _MAX_DEPTH = 64
 _INVALID_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+_SHELL_FENCE = re.compile(r"`{3,}[ \t]*(?i:bash|sh)")
 _HARMONY_FRAME = re.compile(r"<\|start\|>assistant|<\|channel\|>\w*|<\|(?:message|end)\|>")
 
 
@@ -56,7 +57,9 @@ def text_instructions(tools: Tools, form: str = JSON_FORM) -> str:
                 notes.append(f"One of {json.dumps(parameter['enum'], ensure_ascii=False)}.")
             if notes:
                 lines.append(f"    {name}: {' '.join(notes)}")
-    lines += ["", "Call a tool like this:", form, "", f"When the issue is fixed, call {_last_tool(tools)}."]
+    lines += ["", "Call a tool like this:", form]
+    if any(tool["function"]["name"] == _last_tool(tools) for tool in tools):  # A harness may have none.
+        lines += ["", f"When the issue is fixed, call {_last_tool(tools)}."]
     return "\n".join(lines)
 
 
@@ -157,6 +160,12 @@ def native_reply(text: str, tools: Tools) -> Message | None:
         calls, start = read_calls(text)
     except ActionError:
         return None
+    if (
+        tools
+        and _SHELL_FENCE.match(text, start)
+        and all(x["function"]["name"] != calls[0].name for x in tools)
+    ):
+        return None  # With no such tool, a block of shell code is only prose.
     thought, prose = thought_and_prose(text[:start])
     functions = [{"name": call.name, "arguments": _typed_arguments(call, tools)} for call in calls]
     reply = {"content": prose, "tool_calls": [{"function": function} for function in functions]}
@@ -176,10 +185,18 @@ def _typed_arguments(call: ToolCall, tools: Tools) -> dict[str, Any]:
     known = next((_properties(x) for x in functions if x["name"] == call.name), {})
     arguments = dict(call.arguments)
     for key, value in call.arguments.items():
-        if isinstance(value, str) and known.get(key, {}).get("type") not in (None, "string"):
+        if isinstance(value, str) and not _may_be_text(known.get(key, {})):
             with suppress(ValueError, RecursionError):
                 arguments[key] = json.loads(value)
     return arguments
+
+
+def _may_be_text(schema: object) -> bool:
+    if not isinstance(schema, Mapping):
+        return True
+    if isinstance(choices := schema.get("anyOf"), list):
+        return any(map(_may_be_text, choices))
+    return "string" in kind if isinstance(kind := schema.get("type"), list) else kind in (None, "string")
 
 
 def calls_as_action(calls: Sequence[Mapping[str, Any]]) -> str:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from repairgym.agents.config import OPERATIONAL, ConfigSource, EpisodeConfig, RolloutConfig, cause_of
+from repairgym.agents.harnesses.episode import play_with_harness
 from repairgym.agents.loop import make_env, play_episode, summary_of_tests
 from repairgym.agents.policy import Policy
 from repairgym.agents.specs import PolicySource
@@ -28,7 +29,7 @@ from repairgym.datasets.runs import (
 )
 from repairgym.datasets.sources import without_implied_image
 from repairgym.datasets.tasks import TaskList, TaskSource, blank_statements, load_tasks, with_statements
-from repairgym.errors import RepairGymError, SetupError
+from repairgym.errors import InputError, RepairGymError, SetupError
 from repairgym.harness.grading.grader import RULES_VERSION, grade
 from repairgym.harness.prepare import image_affinity_key, prepare, task_key
 from repairgym.images.published import is_image_cached
@@ -141,6 +142,11 @@ def _plan(
         make_env(tasks[0], config).close()
     searcher = None if _is_for_nodes(config.verifier, config) else Searcher.load(config)
     policy = None if _is_for_nodes(source, config) else load_agent(source, tasks, config)
+    if config.harness and policy and (policy.is_reference or policy.needs_problem):
+        raise InputError(
+            f"{policy.name} plays with repairgym's own tools, so it cannot serve a `harness`. "
+            "Give a model, or leave the harness out."
+        )
     name = policy.name if policy else source
     described = {"policy": name, **config.describe(), "tasks": fingerprint_tasks(given)}
     return _Plan(given, tasks, source, config, driver, policy, searcher, described)
@@ -276,7 +282,7 @@ async def play_with_retries(
         return isinstance(error, RepairGymError) and error.retryable
 
     retried = retrying(is_retryable, config.retries + 1, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
-    play = searcher.play if searcher else play_episode
+    play = searcher.play if searcher else play_with_harness if config.harness else play_episode
     try:
         trajectory = await retried(play)(task, sample, policy, config, on_turn)
         filled = None

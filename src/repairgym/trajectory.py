@@ -10,6 +10,12 @@ from repairgym.versions import FORMAT_VERSION, FormatVersion
 
 Message = dict[str, Any]
 """An OpenAI-style chat message: a `role`, a `content` that is text, and the keys of native tool calls."""
+GIVEN = {"weight": 0}
+"""Marks a reply that came with its conversation's prompt, and is not to be learnt from there."""
+
+
+def is_given(message: Message) -> bool:
+    return message.get("weight") == 0
 
 
 class TokenSequence(BaseModel):
@@ -78,6 +84,18 @@ class Exchange(NamedTuple):
     @property
     def action(self) -> str:
         return str(self.reply["content"] if self.turn.action is None else self.turn.action)
+
+
+class Conversation(BaseModel):
+    """One of the histories that a harness kept. The fields mean what they do in a `Trajectory`."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    messages: list[Message] = []
+    turns: list[Turn] = []
+    tools: list[dict[str, Any]] = []
+    sequences: NonNegativeInt = 0
+    """How many of the episode's `tokens` are this conversation's."""
 
 
 class TestOutcome(BaseModel):
@@ -244,6 +262,10 @@ class Trajectory(BaseModel):
     """One sequence, and one more for each time that the history was rewritten. Empty for text policies."""
     search: SearchTree | None = None
     """The whole tree, if this episode is the path that a search chose."""
+    further_conversations: list[Conversation] = []
+    """What a harness asked beyond its first conversation: for a sub-agent, or after a compaction."""
+    harness_output: str = ""
+    """The ends of what a harness printed, if it failed."""
 
     @model_validator(mode="after")
     def _only_verdicts_are_rewarded(self) -> Self:
@@ -252,9 +274,10 @@ class Trajectory(BaseModel):
 
     @model_validator(mode="after")
     def _messages_have_roles(self) -> Self:
-        for number, message in enumerate(self.messages):
-            if "role" not in message:
-                raise ValueError(f"message {number} has no `role`")
+        for messages in (self.messages, *(each.messages for each in self.further_conversations)):
+            for number, message in enumerate(messages):
+                if "role" not in message:
+                    raise ValueError(f"message {number} has no `role`")
         return self
 
     @property
@@ -263,8 +286,21 @@ class Trajectory(BaseModel):
 
     @property
     def sampled_tokens(self) -> int:
-        counted = sum(turn.sampled_tokens for turn in self.turns)
+        further = (turn for each in self.further_conversations for turn in each.turns)
+        counted = sum(turn.sampled_tokens for turn in (*self.turns, *further))
         return counted or sum(sum(sequence.loss_mask) for sequence in self.tokens)
+
+    def conversations(self) -> Iterator["Trajectory"]:
+        """Yield the episode once for each of its conversations, with that one's messages and tokens alone."""
+        if not (further := self.further_conversations):
+            yield self
+            return
+        own = len(self.tokens) - sum(each.sequences for each in further)
+        start, first = 0, Conversation(messages=self.messages, turns=self.turns, tools=self.tools)
+        for each, count in ((first, own), *((x, x.sequences) for x in further)):
+            parts = {"messages": each.messages, "turns": each.turns, "tools": each.tools}
+            tokens, start = self.tokens[start : start + count], start + count
+            yield self.model_copy(update=parts | {"tokens": tokens, "further_conversations": []})
 
     def exchanges(self) -> Iterator[Exchange]:
         starts = [at for at, message in enumerate(self.messages) if message["role"] == "assistant"]

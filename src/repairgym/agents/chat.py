@@ -29,7 +29,7 @@ from repairgym.conversation import (
 from repairgym.datasets.exports.selection import templated
 from repairgym.errors import InputError
 from repairgym.thoughts import closing_mark
-from repairgym.trajectory import Message, TokenSequence, Trajectory
+from repairgym.trajectory import GIVEN, Message, TokenSequence, Trajectory, is_given
 
 # Private-use characters, which no template treats specially.
 _BEFORE, _REPLY, _AFTER, _BREAK = (f"\ue000{x}\ue000" for x in ("before", "reply", "after", "break"))
@@ -313,7 +313,7 @@ class ChatEncoder:
         self.template = ChatTemplate(tokenizer, self._config.template_options)
         self._max_context = max_context or self._config.max_context
         self._longest_prompt = self._max_context - min(self._config.max_new_tokens, self._max_context // 4)
-        self._compacts = self._config.compact is not False
+        self._compacts = self._config.compact is not False and not self._config.harness
         self.native_calls = self._config.prefers_native_calls and self.template.has_tools
         if self._config.tool_calls == "native" and not self.native_calls:
             raise InputError(
@@ -394,7 +394,8 @@ class ChatEncoder:
         waiting: list[Message] = []
         for message in messages:
             if calls := message.get("tool_calls"):
-                waiting = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls[1:]]
+                empty = {"role": "assistant", "content": "", **(GIVEN if is_given(message) else {})}
+                waiting = [empty | {"tool_calls": [call]} for call in calls[1:]]
                 message = message | {"tool_calls": calls[:1]}
             elif message["role"] == "tool" and fitted[-1]["role"] == "tool":
                 if message["content"] == NOT_RUN or not waiting:
@@ -444,7 +445,7 @@ class Transcriber:
         chat, messages = self._chat_for(messages, tools), self.converted(messages, tools)
         episode = Episode("", tools=list(map(dict, tools)))
         for message in messages:
-            if message["role"] == "assistant":
+            if message["role"] == "assistant" and not is_given(message):
                 ids = chat.template.tokenize(chat.template.reply_text(message, episode.messages[-1]))
                 episode.add_tokens(Reply("", chat.prompt(episode), ids, [0.0] * len(ids)))
             episode.messages.append(message)

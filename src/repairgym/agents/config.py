@@ -8,9 +8,18 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import to_jsonable_python
 
+from repairgym.agents.harness import Harness, load_harness
 from repairgym.datasets.runs import is_served_by_chat_api, predates_chat_formats
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import read_toml
@@ -34,6 +43,10 @@ OPERATIONAL = (
 _ENV_SETTINGS = (
     *("backend", "max_steps", "command_timeout", "toolset"),
     *("reward", "system_prompt", "limits", "cache", "full_suite", "fail_fast"),
+)
+_OUR_AGENTS_SETTINGS = (
+    *("toolset", "system_prompt", "command_timeout", "compact", "max_observation_chars"),
+    *("search", "spot_check"),
 )
 _TEXT_TOOLSETS = ("bash", "r2e-gym")
 _REQUEST_FIELDS = {
@@ -112,6 +125,9 @@ class EpisodeConfig(BaseModel):
     fail_fast: bool | None = None
     """Stop the hidden tests at the first failure, where the rest could not change the reward."""
 
+    harness: Harness | None = None
+    """An outside agent that plays in place of our loop: a built-in one's name, or a TOML file."""
+
     max_episode_tokens: int | None = Field(default=None, ge=1)
     """The most tokens sampled over all of an episode's replies."""
     episode_timeout: float | None = Field(default=None, gt=0)
@@ -176,6 +192,18 @@ class EpisodeConfig(BaseModel):
         if isinstance(value, Mapping) and any(isinstance(each, bool) for each in value.values()):
             raise ValueError("each limit should be a number")
         return validate(value)
+
+    @field_validator("harness", mode="before")
+    @classmethod
+    def _read_harness(cls, value: Any) -> Any:
+        return load_harness(value) if isinstance(value, str | os.PathLike) else value
+
+    @model_validator(mode="after")
+    def _leaves_the_agent_to_a_harness(self) -> Self:
+        for name in _OUR_AGENTS_SETTINGS if self.harness else ():
+            if getattr(self, name, None):
+                raise InputError(f"`{name}` is for repairgym's own agent, and `harness` is set. Remove one.")
+        return self
 
     @field_validator("base_url")
     @classmethod
@@ -248,6 +276,7 @@ class EpisodeConfig(BaseModel):
         return described | {
             "base_url": self.base_url and public_url(self.base_url),
             "extra_body": _without_secrets(self.extra_body),
+            "harness": _without_secrets(described["harness"]),
         }
 
 

@@ -149,6 +149,11 @@ def _same_answers(stored: Exchange, fresh: Exchange) -> bool:
 
 def _config_of(run: Run, overrides: Mapping[str, Any]) -> EpisodeConfig:
     stored = {key: value for key, value in run.config.items() if key in EpisodeConfig.model_fields}
+    if stored.get("harness"):
+        raise InputError(
+            "A harness played this run, so its actions cannot be run again. To grade its patches anew, "
+            "export them with --format predictions and run `repairgym eval`."
+        )
     stored.pop("backend", None)  # The run may come from a machine with other backends.
     for key, mark in _NAMES_CODE.items():
         # A file is never trusted to say which code to import.

@@ -31,6 +31,12 @@ class _SamplingSettings(options.Configured):
     max_context: Annotated[int | None, typer.Option(help="The most tokens that the model reads.")] = None
     max_steps: Annotated[int | None, typer.Option(help="The most actions in an episode.")] = None
     seed: Annotated[int | None, typer.Option(help="By default 0.")] = None
+    harness: Annotated[
+        str | None,
+        typer.Option(
+            help="An outside agent: codex, mini-swe-agent, openhands or a TOML file.", metavar="NAME|FILE"
+        ),
+    ] = None
     tool_calls: Annotated[
         str | None, typer.Option(help="native, the default where the model has it, or text.")
     ] = None

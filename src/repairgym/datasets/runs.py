@@ -153,7 +153,7 @@ def save_config(
 ) -> None:
     """Record a locked folder's settings, refusing any that its results were not made with.
 
-    A setting that is newer than the folder is not compared, unless it is a switch and is now on.
+    A setting that is newer than the folder is not compared, unless it is a switch or harness that is now on.
     """
     config = _portable(config, folder)
     manifest = read_manifest(folder)
@@ -177,7 +177,8 @@ def save_config(
         changes = [
             "the tasks differ" if key == "tasks" else f"`{key}` was {saved.get(key)!r} and is now {value!r}"
             for key, value in config.items()
-            if (key in saved or value is True) and key not in may_change and saved.get(key) != value
+            if key in saved or value is True or key == "harness"
+            if key not in may_change and saved.get(key) != value
         ]
         if changes:
             raise InputError(

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from repairgym.datasets.tasks import TaskSource
 from repairgym.envs.base import StepResult, TaskEnv
-from repairgym.envs.session import ToolSession, UngradedEnv, UngradedRepair, WorkspaceState
+from repairgym.envs.session import StartSandbox, ToolSession, UngradedEnv, UngradedRepair, WorkspaceState
 from repairgym.envs.tools.tool import Workspace
 from repairgym.envs.toolset import MAX_OBSERVATION_CHARS, ToolsetSpec, make_toolset
 from repairgym.errors import InputError, PatchError
@@ -17,7 +17,7 @@ from repairgym.harness.grading.workspace_diff import WorkspaceDiff, snapshot_cha
 from repairgym.harness.prepare import PreparedTask, prepare, require_tests, retrying_after_damage
 from repairgym.harness.problem import Problem, problem_from
 from repairgym.patches.diff import write_diff
-from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits, SandboxCrashed
+from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits, Sandbox, SandboxCrashed
 from repairgym.task import Task
 from repairgym.verdict import Verdict
 
@@ -112,6 +112,15 @@ class RepairEnv(TaskEnv):
     def start_sandbox(self) -> None:
         _ = self._session.workspace
 
+    def lend_workspace(self, start: StartSandbox) -> Sandbox:
+        """Play this episode in a sandbox from `start`, in which the caller works without our tools."""
+        self._session.open(self._problem, WorkspaceState(), start)
+        return self._workspace.sandbox
+
+    def abandon(self, crash: SandboxCrashed) -> StepResult:
+        """End an episode whose sandbox has crashed."""
+        return self._end_in_crash(self._session.abandon(crash).observation)
+
     def step(self, action: str | Mapping[str, Any]) -> StepResult:
         self._require_running()
         self._record("action", str(action))
@@ -184,7 +193,7 @@ class RepairEnv(TaskEnv):
                 diff = self._diff(state)
                 patch = write_diff(diff.changes)
             except SandboxCrashed as error:
-                return self._end_in_crash(self._session.abandon(error).observation)
+                return self.abandon(error)
             except (PatchError, OSError) as error:
                 cause = f"The workspace gives no patch: {error}"
                 failed = Verdict(self.task.instance_id, "patch_failed", "", cause)

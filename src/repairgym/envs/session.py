@@ -1,7 +1,7 @@
 """Runs an episode's actions on a `Problem`. Nothing here holds the task, so nothing can grade or leak it."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
@@ -18,8 +18,19 @@ from repairgym.harness.testing.services import service_failure, with_services
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.pool import pool
-from repairgym.sandbox.protocol import Sandbox, SandboxCrashed, SavedEntry, restore_changes, save_changes
+from repairgym.sandbox.protocol import (
+    Backend,
+    Limits,
+    Sandbox,
+    SandboxCrashed,
+    SavedEntry,
+    restore_changes,
+    save_changes,
+)
+from repairgym.store.layers import Image
 from repairgym.store.scratch import check_layers
+
+StartSandbox = Callable[[Backend, Image, Limits], Sandbox]
 
 
 @dataclass(frozen=True)
@@ -70,12 +81,14 @@ class ToolSession:
         get_backend(visible_tests_of(problem).backend)
         self._pending = problem
 
-    def open(self, problem: Problem, state: WorkspaceState) -> None:
-        """Continue from `state` in a new sandbox."""
+    def open(self, problem: Problem, state: WorkspaceState, start: StartSandbox | None = None) -> None:
+        """Continue from `state` in a new sandbox, which comes from `start` or else from the pool."""
         self._discard()
         trials = visible_tests_of(problem)
-        sandbox = pool().take(get_backend(trials.backend), trials.image, trials.limits, user=self)
-        sandbox = with_services(sandbox, trials.recipe)
+        if start:
+            pool().join(self)
+        take = start or partial(pool().take, user=self)
+        sandbox = with_services(take(get_backend(trials.backend), trials.image, trials.limits), trials.recipe)
         run_tests = partial(
             _run_tests,
             sandbox,

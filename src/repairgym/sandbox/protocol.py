@@ -237,5 +237,5 @@ class Backend(Protocol):
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> Sandbox:
         """Start a sandbox of the image's `layer_files`, with its `env`.
 
-        Only builds ask for `network`. The built-in backends then give a relay, and never the host's network.
+        Only builds and harnesses ask for `network`. The built-in backends give a relay, never the host's.
         """

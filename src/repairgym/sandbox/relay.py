@@ -1,7 +1,8 @@
 """Implements the relay: an HTTP proxy on a sandbox's loopback, and that sandbox's only way out.
 
 The guest only passes bytes on. Each request is judged here, on the host, against a `Grant`. The relay follows
-no redirect, so the next address is judged like the first.
+no redirect, so the next address is judged like the first. A harness's relay is confined: it is no proxy, and
+hands each connection to the gateway.
 """
 
 import http.client
@@ -21,7 +22,7 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import psutil
@@ -34,7 +35,7 @@ from urllib3.contrib.socks import SOCKSProxyManager
 from repairgym.files import content_key
 from repairgym.languages.interface import HOST_ALIAS
 from repairgym.sandbox.guest import wire
-from repairgym.sandbox.guest.streams import CHUNK, MOST_STREAMS, Streams
+from repairgym.sandbox.guest.streams import CHUNK, MOST_STREAMS, STOP, Streams
 from repairgym.sandbox.protocol import Sandbox
 from repairgym.store import programs
 from repairgym.store.home import Store
@@ -163,6 +164,8 @@ class _Refused(Exception):
 
 _CONNECT_SECONDS, _READ_SECONDS = 30, 600
 _LONGEST_WAIT = 0.02
+_CONFINED_WAITS = 0.002, 0.25
+"""A harness is silent while the model samples, and many of them wait at once."""
 _MOST_NOTES = 5
 _FAULTS = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError)
 _relays: "weakref.WeakValueDictionary[bytes, Relay]" = weakref.WeakValueDictionary()
@@ -174,6 +177,15 @@ def relay_of(sandbox: Sandbox) -> "Relay | None":
         return _relays.get(sandbox.read(wire.RELAY_NAME))
     except OSError:
         return None
+
+
+class Destination(Protocol):
+    """The one server that a confined relay leads to. The sandbox's own thread calls it."""
+
+    def accept(self, connection: socket.socket) -> None: ...
+
+    def must_stop(self) -> bool:
+        """Tell whether the running command is to be ended, as at its time limit."""
 
 
 class Relay:
@@ -191,12 +203,19 @@ class Relay:
         self._handlers = threading.Semaphore(2 * MOST_STREAMS)
         self._pools: dict[tuple[str, bool], urllib3.PoolManager] = {}
         self._turn = threading.Lock()
-        self._is_closed = False
+        self._is_closed = self._is_confined = False
+        self._destination: Destination | None = None
         _relays[self.name] = self
+
+    def confine(self, destination: Destination | None = None) -> None:
+        """Withdraw every grant for good. From now on connections lead to `destination`, or nowhere."""
+        self._is_confined, self._destination = True, destination
 
     @property
     def env(self) -> dict[str, str]:
         """Return the variables that send a command's requests here."""
+        if self._is_confined:
+            return {}
         on_host = [*(_endpoint(x.url)[0] for x in self.grant.indexes), *(x for x, _ in self.grant.hosts)]
         direct = "" if any(map(_is_loopback, on_host)) else "localhost,127.0.0.1,::1"
         env = {"http_proxy": self.address, "https_proxy": self.address, "no_proxy": direct}
@@ -220,6 +239,8 @@ class Relay:
         with self._turn:
             if self._is_closed or len(report) > 3 * MOST_STREAMS:
                 raise ValueError("the relay takes no more connections")
+            if self._destination and self._destination.must_stop():
+                return STOP
             for number in map(int, report[::3]):
                 if number > self._newest:
                     self._newest = number
@@ -231,10 +252,14 @@ class Relay:
             with selectors.PollSelector() as selector:
                 for end in self._streams.awaited():
                     selector.register(end, selectors.EVENT_READ)
-                selector.select(min((time.monotonic() - self._last_traffic) / 8, _LONGEST_WAIT))
+                selector.select(self._wait() if self._streams.open else 0)
             if any((answer := self._streams.report())[2::3]):
                 self._last_traffic = time.monotonic()
             return answer
+
+    def _wait(self) -> float:
+        silence, (least, most) = time.monotonic() - self._last_traffic, _CONFINED_WAITS
+        return min(max(silence, least), most) if self._is_confined else min(silence / 8, _LONGEST_WAIT)
 
     def _accept(self, number: int) -> None:
         def serve() -> None:
@@ -244,10 +269,15 @@ class Relay:
             finally:
                 self._handlers.release()
 
-        if len(self._streams.open) < 2 * MOST_STREAMS and self._handlers.acquire(blocking=False):
+        if len(self._streams.open) >= 2 * MOST_STREAMS:
+            return
+        if self._destination if self._is_confined else self._handlers.acquire(blocking=False):
             ours, theirs = socket.socketpair()
             self._streams.add(number, ours)
-            threading.Thread(target=serve, name="repairgym-relay", daemon=True).start()
+            if self._destination:
+                self._destination.accept(theirs)
+            else:
+                threading.Thread(target=serve, name="repairgym-relay", daemon=True).start()
 
     def close(self) -> None:
         with self._turn:

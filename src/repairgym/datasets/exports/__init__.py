@@ -151,10 +151,15 @@ def export(
 
 
 def _converted(episode: Trajectory, *, is_native: bool) -> Trajectory:
-    if not episode.tools:
+    if not any(each.tools for each in episode.conversations()):
         return episode
-    messages = (in_native_form if is_native else in_text_form)(episode.messages, episode.tools)
-    return episode.model_copy(update={"messages": messages, "native_calls": is_native})
+    convert = in_native_form if is_native else in_text_form
+    first, *further = (
+        convert(x.messages, x.tools) if x.tools else x.messages for x in episode.conversations()
+    )
+    pairs = zip(episode.further_conversations, further, strict=True)
+    update = {"further_conversations": [each.model_copy(update={"messages": x}) for each, x in pairs]}
+    return episode.model_copy(update=update | {"messages": first, "native_calls": is_native})
 
 
 def _write(

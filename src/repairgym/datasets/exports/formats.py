@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from repairgym.datasets.exports.selection import Needs, arguments_of, conversation, prompt_of, templated
 from repairgym.datasets.trees import Step, sibling_steps, step_pairs
 from repairgym.files import content_key
-from repairgym.trajectory import Exchange, Trajectory
+from repairgym.trajectory import Exchange, Trajectory, is_given
 from repairgym.versions import FORMAT_VERSION
 
 _IGNORED_LABEL = -100
@@ -89,8 +89,9 @@ def _tools(*episodes: Trajectory) -> Fields:
 
 
 def _messages(episode: Trajectory) -> Iterator[Fields]:
-    texts = {"patch": episode.patch, "messages": conversation(episode)}
-    yield {**_task(episode), **_episode(episode), **texts, **_tools(episode)}
+    for each in episode.conversations():
+        texts = {"patch": episode.patch, "messages": conversation(each)}
+        yield {**_task(episode), **_episode(episode), **texts, **_tools(each)}
 
 
 def _tokens(episode: Trajectory) -> Iterator[Fields]:
@@ -157,7 +158,9 @@ def _predictions(episode: Trajectory) -> Iterator[Fields]:
 
 
 def _atif(episode: Trajectory) -> Iterator[Fields]:
-    yield _atif_document(episode, {**_task(episode), **_episode(episode)})
+    for part, each in enumerate(episode.conversations()):
+        document = _atif_document(each, {**_task(episode), **_episode(episode)})
+        yield document | {"session_id": document["session_id"] + f"-{part}" * bool(part)}
 
 
 @cache
@@ -217,7 +220,7 @@ def _agent_step(exchange: Exchange, number: int, is_reference: bool) -> dict[str
         step["reasoning_content"] = reasoning
     if turn.prompt_tokens or turn.sampled_tokens:
         step["metrics"] = {"prompt_tokens": turn.prompt_tokens, "completion_tokens": turn.sampled_tokens}
-    return step
+    return step | {"is_copied_context": True} if is_given(reply) else step
 
 
 def _call(call: dict[str, Any], spare_id: str) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from repairgym.datasets.trees import is_ahead, paths
 from repairgym.errors import InputError
 from repairgym.files import content_key
 from repairgym.task import Task
-from repairgym.trajectory import Message, Trajectory
+from repairgym.trajectory import Message, Trajectory, is_given
 from repairgym.verdict import Outcome
 
 Episodes: TypeAlias = str | os.PathLike[str] | Iterable[Trajectory]
@@ -200,7 +200,7 @@ def _overlap_test(episodes: Iterable[Trajectory], filters: Filters) -> Callable[
 def _reason_to_drop(
     episode: Trajectory, filters: Filters, overlaps: Callable[[str], bool], needs: Needs
 ) -> str | None:
-    reward, turns = episode.reward, sum(message["role"] == "assistant" for message in episode.messages)
+    reward, turns = episode.reward, len(_own_replies(episode))
     if reward is None:
         return "error"
     if overlaps(episode.instance_id):
@@ -226,8 +226,13 @@ def _reason_to_drop(
     return "no_tokens" if needs == "tokens" and not episode.tokens else None
 
 
+def _own_replies(episode: Trajectory) -> list[Message]:
+    messages = (message for each in episode.conversations() for message in each.messages)
+    return [message for message in messages if message["role"] == "assistant" and not is_given(message)]
+
+
 def _longest_context(episode: Trajectory) -> int:
-    counted = [turn.prompt_tokens + turn.sampled_tokens for turn in episode.turns]
+    counted = [x.prompt_tokens + x.sampled_tokens for each in episode.conversations() for x in each.turns]
     if longest := max([*counted, *(len(sequence.ids) for sequence in episode.tokens)], default=0):
         return longest
     raise InputError(
@@ -240,8 +245,7 @@ def _identity(episode: Trajectory) -> bytes:
     """Hash the task, prompt and replies. Observations hold timings, and servers make up ids for calls."""
     replies = [
         (message["content"], [call["function"] for call in message.get("tool_calls") or ()])
-        for message in episode.messages
-        if message["role"] == "assistant"
+        for message in _own_replies(episode)
     ]
     tokens = [] if replies else [sequence.ids for sequence in episode.tokens]
     text = json.dumps([episode.instance_id, prompt_of(episode), replies, tokens], sort_keys=True)
@@ -310,7 +314,8 @@ def arguments_of(call: dict[str, Any]) -> Any:
 def _size_in_characters(episode: Trajectory) -> int:
     return sum(
         len(message["content"]) + sum(len(str(call["function"])) for call in message.get("tool_calls", ()))
-        for message in conversation(episode)
+        for each in episode.conversations()
+        for message in conversation(each)
     )
 
 

@@ -157,7 +157,8 @@ class _Reader:
     def demonstrations(self) -> None:
         outcomes = "resolved" if self._config.resolved_only else None
         for episode in self._episodes(Filters(outcomes=outcomes, max_per_task=self._config.max_per_task)):
-            self._add(OfflineSample.of_episode(episode))
+            for each in episode.conversations():
+                self._add(OfflineSample.of_episode(each))
 
     def verdicts(self) -> None:
         tested, counts, has_patches = CompressedList[OfflineSample](), Counter[bool](), False

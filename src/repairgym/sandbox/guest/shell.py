@@ -128,8 +128,8 @@ class Shell:
                     output.add(chunk)
                 elif chunk is not None:
                     poller.unregister(pipe)
-            if relay:
-                relay.take_turn()
+            if relay and not relay.take_turn():
+                deadline = -_MOST_CREDIT
             deadline += pauses.credit(self._watchdog.saw_stopped_process)
             if pid not in self._exit_codes and (now := time.monotonic()) >= min(deadline, next_check):
                 stopped_by = b"time" if now >= deadline else self._watchdog.exceeded()

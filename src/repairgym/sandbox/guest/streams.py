@@ -2,11 +2,12 @@
 
 While a command has connections open, the two sides take turns: each sends a report and takes the other's.
 A report has three fields for each open connection: its number, whether it has a backlog, and new bytes.
-A connection that a report lacks has closed.
+A connection that a report lacks has closed. With none open, they still take a turn each second.
 """
 
 import posix
 import sys
+import time
 
 from . import files, wire
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
 
 MOST_STREAMS = 200
 CHUNK = 1 << 18
+STOP = [b"stop"]
+"""In place of a report, the host may send this to end the command."""
+_LONGEST_SILENCE = 1.0
 
 
 class _Stream:
@@ -89,12 +93,14 @@ class Listener:
         loader.exec_dynamic(sockets := loader.create_dynamic(spec))
         posix.unlink(path)  # So that no command can change the guest's code.
         self._sockets, self._trade, self._count = sockets, trade, 0
+        self._last_turn = time.monotonic()
         self.streams, self.port = Streams(), sockets.socket()
         self.port.bind((b"127.0.0.1", wire.RELAY_PORT))
         self.port.listen(4096)
         self.port.setblocking(False)
 
-    def take_turn(self) -> None:
+    def take_turn(self) -> bool:
+        """Pass on what has come from either side, and tell whether the command may go on."""
         while len(self.streams.open) < MOST_STREAMS:
             try:
                 end = self._sockets.socket(fileno=self.port._accept()[0])
@@ -103,5 +109,9 @@ class Listener:
             end.setsockopt(self._sockets.IPPROTO_TCP, self._sockets.TCP_NODELAY, 1)
             self._count += 1
             self.streams.add(self._count, end)
-        if self.streams.open:
-            self.streams.take(self._trade(self.streams.report()))
+        if self.streams.open or time.monotonic() > self._last_turn + _LONGEST_SILENCE:
+            if (answer := self._trade(self.streams.report())) == STOP:
+                return False
+            self.streams.take(answer)
+            self._last_turn = time.monotonic()
+        return True

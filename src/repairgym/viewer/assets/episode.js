@@ -40,6 +40,7 @@ async function episodeView(run, keys) {
     ),
     episodeFacts(row, episode),
     episode.error && textBlock(episode.error, "notice.error"),
+    episode.harness_output && textBlock(episode.harness_output, "notice.error"),
     episode.reason && textBlock(episode.reason, "notice"),
     row.tampered && h("p.notice", "The tests passed, but the pass was not believed."),
     row.log_only &&
