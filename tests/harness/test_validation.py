@@ -241,3 +241,26 @@ def test_a_loss_is_read_from_what_a_test_says_and_not_from_its_source(status, me
 def test_another_files_skip_does_not_excuse_a_bare_name_that_is_no_test():
     run = TestRun({"a.py::test_a": TestResult("passed")}, {"b.py": TestResult("skipped")})
     assert run.result_of("test_gone").status == "missing"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("condition", "added"),
+    [
+        ("assert sys.version_info < (3, 10)", "python=3.9"),
+        ("shutil.which('pandoc') or skip('needs pandoc')", "pandoc"),
+    ],
+)
+def test_a_published_row_gets_the_toolchain_that_its_lists_were_made_with(
+    toy_task, tmp_path, condition, added
+):
+    test = f"import shutil, sys\nfrom pytest import skip\n{HIDDEN_TESTS}    {condition}\n"
+    test_patch = diff({"tests/test_sum.py": test})
+    script = eval_script(["pytest -rA"], folder="/testbed", setup=[applying(test_patch)])
+    task = toy_task.model_copy(
+        update={"test_patch": test_patch, "eval_script": script, "log_parser": "parse_log_pytest"}
+    )
+    [found] = repairgym.validate([task], out=tmp_path / "valid.jsonl", repeats=1)
+    [row] = repairgym.load_tasks(tmp_path / "valid.jsonl")
+    assert (found.outcome, added in row.recipe.toolchain) == ("valid", True)
+    assert repairgym.grade(row, row.patch).resolved

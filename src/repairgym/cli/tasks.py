@@ -148,6 +148,8 @@ def _kind(found: "Validation") -> str:
 
 def _summary(found: "Validation") -> str:
     lines = [f"{found.instance_id}: {_kind(found)}. {found.reason}".strip()]
+    if needs := [*map(str, filter(None, [found.date])), *found.toolchain]:
+        lines.append(f"  its recipe now has: {', '.join(needs)}")
     counted = {
         "skipped": found.skipped_tests,
         "lost to the environment": found.lost_tests,

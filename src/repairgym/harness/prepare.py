@@ -205,8 +205,11 @@ def _prepare(task: Task, backend: str | Backend) -> PreparedTask:
     return PreparedTask(task, built.image, recipe, baseline, reference, test_changes, withheld, built.own_day)
 
 
-def with_date(task: Task, date: datetime.date) -> Task:
-    return task.model_copy(update={"recipe": (task.recipe or Recipe()).model_copy(update={"date": date})})
+def with_recipe(task: Task, **fields: object) -> Task:
+    """Set those fields of the task's recipe that are given a value."""
+    if not (given := {name: value for name, value in fields.items() if value}):
+        return task
+    return task.model_copy(update={"recipe": (task.recipe or Recipe()).model_copy(update=given)})
 
 
 def on_its_own_day(prepared: PreparedTask, backend: str | Backend) -> PreparedTask | None:
@@ -216,7 +219,7 @@ def on_its_own_day(prepared: PreparedTask, backend: str | Backend) -> PreparedTa
     """
     if not prepared.own_day:
         return None
-    dated = prepare(with_date(prepared.task, prepared.own_day), backend)
+    dated = prepare(with_recipe(prepared.task, date=prepared.own_day), backend)
     return dated if dated.locked_recipe.dependencies != prepared.locked_recipe.dependencies else None
 
 

@@ -5,7 +5,7 @@ import datetime
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -200,6 +200,10 @@ class Language(ABC):
     def reinstall(self, before: Tree, edits: Mapping[str, Blob | None]) -> str:
         """Give a script that makes edits to packaging files take effect, or an empty string."""
         return ""
+
+    def older_toolchain(self, files: Tree, toolchain: Sequence[str]) -> tuple[str, ...]:
+        """Give a locked toolchain with the language's previous version, if the project allows that."""
+        return ()
 
     def needs_no_build(self, path: str) -> bool:
         """Tell whether no cache can hold anything of this file, so that a bug in it is only a thin layer."""

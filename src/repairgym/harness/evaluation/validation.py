@@ -31,7 +31,7 @@ from repairgym.harness.prepare import (
     on_its_own_day,
     prepare,
     task_key,
-    with_date,
+    with_recipe,
 )
 from repairgym.harness.protection import files_to_grade
 from repairgym.harness.testing.results import (
@@ -69,6 +69,8 @@ _SKIPPED_FOR_DEPENDENCY = re.compile(
     r"|could ?n.t (find|load|connect)|not (be )?(available|found|present|running|built|compiled)"
     r"|too old|no (?!longer|need|way|point|reason)\w)"
 )
+_PROGRAMS = re.compile(r"(?i)\b(ffmpeg|ghostscript|graphviz|imagemagick|pandoc)\b")
+"""Programs that tests commonly skip without. Each is also the name of its conda-forge package."""
 _SKIPPED_FOR_SERVICE = re.compile(r"(?i)\b(server|service|daemon|connect|running)")
 _SKIPPED_FOR_INTERPRETER = re.compile(r"(?i)\bpy(thon)? ?[<>=]* ?3")
 
@@ -126,6 +128,8 @@ class Validation(BaseModel):
     """Listed names that can be no test. They stay in the list, and grading sets them aside."""
     date: datetime.date | None = None
     """The `date` that the task's recipe was given, since it is not valid under its quarter's lock."""
+    toolchain: tuple[str, ...] = ()
+    """The `toolchain` that the task's recipe was given, since it is not valid under the inferred one."""
     fault: Fault | None = Field(default=None, exclude=True)
     """The kind of `reason`, for mining. It is not stored."""
 
@@ -247,11 +251,33 @@ def _validate_anew(task: Task, backend: str | Backend, limits: Limits, repeats: 
         found = validate_in(prepared := prepare(task, backend))
     except InputError as error:  # The row is at fault, as when a patch does not apply.
         return _invalid(task, str(error).removeprefix(f"{task.instance_id}: "))
+    if found.outcome != "invalid" or not task.patch:
+        return found
     with suppress(BuildError, InputError):
-        dated = on_its_own_day(prepared, backend) if found.outcome == "invalid" and task.patch else None
-        if dated and (again := validate_in(dated)).outcome == "valid":
+        if (dated := on_its_own_day(prepared, backend)) and (again := validate_in(dated)).outcome == "valid":
             return again.model_copy(update={"date": prepared.own_day})
+    with suppress(BuildError, InputError):
+        if toolchain := _other_toolchain(prepared, found):
+            again = validate_in(prepare(with_recipe(task, toolchain=toolchain), backend))
+            if again.outcome == "valid":
+                return again.model_copy(update={"toolchain": toolchain})
     return found
+
+
+def _other_toolchain(prepared: PreparedTask, found: Validation) -> tuple[str, ...]:
+    """Propose the programs that lost tests name, or else the previous interpreter.
+
+    Only lists from another environment are evidence for that. Later patch releases change the standard
+    library too, so a bug or a test may need a version that has stopped getting them.
+    """
+    task, locked = prepared.task, prepared.locked_recipe.toolchain or ()
+    if task.published_image or (task.recipe and task.recipe.toolchain):
+        return ()
+    if programs := sorted({x.lower() for x in _PROGRAMS.findall("\n".join(found.lost_tests.values()))}):
+        return (*locked, *programs)
+    if not task.eval_script or (found.internet_tests and not found.fail_to_pass):
+        return ()
+    return prepared.language.older_toolchain(prepared.baseline, locked)
 
 
 def _entry(key: str, found: Validation) -> dict[str, object]:
@@ -283,7 +309,7 @@ def validate_task(session: TestSession, repeats: int, unfixed: TestRun | None = 
 
 def with_lists(task: Task, found: Validation) -> Task:
     lists = {"fail_to_pass": found.fail_to_pass, "pass_to_pass": found.pass_to_pass}
-    task = with_date(task, found.date) if found.date else task
+    task = with_recipe(task, date=found.date, toolchain=found.toolchain)
     return without_unlisted_security_tests(task.model_copy(update=lists))
 
 

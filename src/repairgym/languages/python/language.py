@@ -2,8 +2,9 @@
 
 import datetime
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from repairgym.languages.grammar import Grammar
@@ -12,7 +13,7 @@ from repairgym.languages.mutation import Draw
 from repairgym.languages.python import commands, controls, conventions
 from repairgym.languages.python.parsing import changed_functions
 from repairgym.languages.python.project import Project
-from repairgym.languages.python.recipe import infer_recipe
+from repairgym.languages.python.recipe import Repository, allowed_interpreters, infer_recipe
 from repairgym.languages.python.unittest_runner import SCRIPT, python_runner, runner_of_script
 from repairgym.languages.runner import Edited, TestRunner
 from repairgym.patches.changes import Blob, Tree
@@ -39,6 +40,12 @@ class Python(Language):
     build_products = conventions.BUILD_PRODUCTS
     has_build_plan = may_bundle_files = has_aliases = False
     has_ast = True
+
+    def older_toolchain(self, files: Tree, toolchain: Sequence[str]) -> tuple[str, ...]:
+        for older, newer in pairwise(allowed_interpreters(Repository(files).main)):
+            if own := next((x for x in toolchain if f"{x}.".startswith(f"python={newer}.")), None):
+                return tuple(f"python={older}" if x == own else x for x in toolchain)
+        return ()
 
     def recognises(self, files: Tree) -> bool:
         """Look for tests in Python. The project needs no packaging."""
