@@ -231,7 +231,7 @@ class _Locker:
 
     def _without_wheels(self, pins: Iterable[str]) -> tuple[str, ...]:
         """Find the pins that have no wheel. uv names one at a time."""
-        rest, found = {requirement_name(x): x for x in pins if not _is_address(x)}, []
+        rest, found = {requirement_name(x): x for x in pins if not _is_address(x)}, list[str]()
         while rest:
             trial = f"{self.install_command(list(rest.values()))} --dry-run --only-binary :all:"
             try:

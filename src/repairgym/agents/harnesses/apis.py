@@ -157,7 +157,7 @@ class ChatRequest(Request):
         }
 
     def events(self, answer: Answer) -> Iterator[Json | str]:
-        whole = self.reply(answer) | {"object": "chat.completion.chunk"}
+        whole: Json = self.reply(answer) | {"object": "chat.completion.chunk"}
         [choice], usage = whole.pop("choices"), whole.pop("usage")
         delta = choice["message"]
         if "tool_calls" in delta:

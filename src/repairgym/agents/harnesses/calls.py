@@ -14,6 +14,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from repairgym.agents.chat import TemplateRefused
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.harnesses.apis import Answer, Request
 from repairgym.agents.loop import TrajectoryBuilder
@@ -35,6 +36,10 @@ _DEFAULT_SECONDS = 3600.0
 
 class BudgetSpent(Exception):
     """The episode has reached a limit, so the call gets no answer."""
+
+
+class Unreadable(Exception):
+    """The policy cannot be given this request."""
 
 
 @dataclass(eq=False)
@@ -152,7 +157,7 @@ class Calls:
         return seconds >= (self._config.episode_timeout or _DEFAULT_SECONDS)
 
     async def answer(self, request: Request) -> Answer:
-        """Sample the reply to a request. Raises `ContextFull` or `BudgetSpent`, or the policy's own error."""
+        """Sample a reply. Raises `ContextFull`, `BudgetSpent`, `Unreadable`, or the policy's own error."""
         async with self._in_turn:
             limits = {
                 "max_steps": not self._steps_left,
@@ -182,9 +187,12 @@ class Calls:
             parent.turn = parent.turn.model_copy(update={"env_seconds": time.perf_counter() - parent.ended})
         try:
             output = await TrajectoryBuilder(episode, self._config).ask(self.policy, self._thread)
-        except PromptTooLong:
+        except (PromptTooLong, TemplateRefused) as error:
             if number == 1:  # The model had no chance, so this must not count as its failure.
                 raise
+            # The model's own commands can make calls, and must not be able to void a failing episode.
+            if isinstance(error, TemplateRefused):
+                raise Unreadable("The model's chat template cannot render these messages.") from error
             output = None
         self.is_context_full = output is None
         if output is None:

@@ -6,6 +6,7 @@ It listens on no port. Each episode has its own, and is handed the connections o
 import asyncio
 import json
 import logging
+import re
 import secrets
 import socket
 from collections.abc import Iterable
@@ -16,7 +17,7 @@ from aiohttp import web
 
 from repairgym.agents.harnesses import apis
 from repairgym.agents.harnesses.apis import Answer, Json, Refusal, Request
-from repairgym.agents.harnesses.calls import BudgetSpent, Calls
+from repairgym.agents.harnesses.calls import BudgetSpent, Calls, Unreadable
 from repairgym.agents.policy import ContextFull
 
 _ROUTES: dict[str, type[Request]] = {
@@ -30,6 +31,7 @@ _MOST_AT_ONCE = 16
 """The requests that are read and answered at once. Further ones wait, and take no memory."""
 _KEEP_ALIVE_SECONDS = 10.0
 _CHARS_PER_TOKEN = 4
+_SURROGATE = re.compile(rb"(?i)\\ud[89a-f]")
 
 # What a sandbox sends is no fault of ours, and must not fill the user's terminal.
 _quiet = logging.getLogger(__name__)
@@ -101,7 +103,7 @@ class Gateway:
         async with self._slots:
             try:
                 body = await http.clone(client_max_size=_LARGEST_REQUEST).read()
-                request = kind(json.loads(body), self._calls.histories)
+                request = kind(_parsed(body), self._calls.histories)
             except web.HTTPRequestEntityTooLarge:
                 return _refused(kind, Refusal(413, f"A request may have {_LARGEST_REQUEST >> 20} MB."))
             except apis.MALFORMED as error:
@@ -117,11 +119,7 @@ class Gateway:
 
     def _count(self, request: Request) -> int:
         """Estimate a prompt's length, without its template."""
-        text = (
-            json.dumps([request.tools, request.messages], ensure_ascii=False)
-            .encode(errors="replace")
-            .decode()
-        )
+        text = json.dumps([request.tools, request.messages], ensure_ascii=False)
         if (tokenizer := self._calls.policy.tokenizer) is None:
             return len(text) // _CHARS_PER_TOKEN
         return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
@@ -132,6 +130,8 @@ class Gateway:
             return await self._calls.answer(request)
         except ContextFull:
             return request.context_full(self._calls.max_context)
+        except Unreadable as error:
+            return Refusal(400, str(error))
         except BudgetSpent:
             pass
         except Exception as error:  # noqa: BLE001 - the episode raises it.
@@ -159,6 +159,14 @@ class Gateway:
             events = request.error_events(answer) if isinstance(answer, Refusal) else request.events(answer)
             await stream.write_eof(_event_stream(events))
         return stream
+
+
+def _parsed(body: bytes) -> Any:
+    """Parse JSON without the halves of surrogate pairs, which no tokenizer or file takes."""
+    value = json.loads(body.decode(errors="replace"))
+    if _SURROGATE.search(body):
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    return value
 
 
 def _json(body: Json, status: int = 200) -> web.Response:
