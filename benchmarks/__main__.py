@@ -15,6 +15,7 @@ from benchmarks.timing import busy_cores
 # By name, since their modules need torch, a browser or more that `make bench` does not install.
 OTHERS = {
     "rollout_rate": "rollouts",
+    "harness_rate": "rollouts",
     "sampling": "sampling",
     "busy_workers": "collecting",
     "long_episodes": "collecting",

@@ -253,15 +253,16 @@ def _validate_anew(task: Task, backend: str | Backend, limits: Limits, repeats: 
         return _invalid(task, str(error).removeprefix(f"{task.instance_id}: "))
     if found.outcome != "invalid" or not task.patch:
         return found
+    changes: dict[str, object] = {}
     with suppress(BuildError, InputError):
-        if (dated := on_its_own_day(prepared, backend)) and (again := validate_in(dated)).outcome == "valid":
-            return again.model_copy(update={"date": prepared.own_day})
+        if dated := on_its_own_day(prepared, backend):
+            found, changes, prepared = validate_in(dated), {"date": prepared.own_day}, dated
     with suppress(BuildError, InputError):
-        if toolchain := _other_toolchain(prepared, found):
-            again = validate_in(prepare(with_recipe(task, toolchain=toolchain), backend))
+        if found.outcome == "invalid" and (toolchain := _other_toolchain(prepared, found)):
+            again = validate_in(prepare(with_recipe(task, toolchain=toolchain, **changes), backend))
             if again.outcome == "valid":
-                return again.model_copy(update={"toolchain": toolchain})
-    return found
+                found, changes = again, changes | {"toolchain": toolchain}
+    return found.model_copy(update=changes) if found.outcome == "valid" else found
 
 
 def _other_toolchain(prepared: PreparedTask, found: Validation) -> tuple[str, ...]:
