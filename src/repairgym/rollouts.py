@@ -29,7 +29,7 @@ from repairgym.datasets.runs import (
 )
 from repairgym.datasets.sources import without_implied_image
 from repairgym.datasets.tasks import TaskList, TaskSource, blank_statements, load_tasks, with_statements
-from repairgym.errors import InputError, RepairGymError, SetupError
+from repairgym.errors import RepairGymError, SetupError
 from repairgym.harness.grading.grader import RULES_VERSION, grade
 from repairgym.harness.prepare import image_affinity_key, prepare, task_key
 from repairgym.images.published import is_image_cached
@@ -142,11 +142,6 @@ def _plan(
         make_env(tasks[0], config).close()
     searcher = None if _is_for_nodes(config.verifier, config) else Searcher.load(config)
     policy = None if _is_for_nodes(source, config) else load_agent(source, tasks, config)
-    if config.harness and policy and (policy.is_reference or policy.needs_problem):
-        raise InputError(
-            f"{policy.name} plays with repairgym's own tools, so it cannot serve a `harness`. "
-            "Give a model, or leave the harness out."
-        )
     name = policy.name if policy else source
     described = {"policy": name, **config.describe(), "tasks": fingerprint_tasks(given)}
     return _Plan(given, tasks, source, config, driver, policy, searcher, described)

@@ -1,6 +1,7 @@
 """The official clients against the gateway, and the conversations that it makes of their calls."""
 
 import asyncio
+import itertools
 import json
 import random
 import socket
@@ -21,7 +22,7 @@ from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.harnesses import gateway as gateway_module
 from repairgym.agents.harnesses.calls import Calls
 from repairgym.agents.harnesses.gateway import Gateway
-from repairgym.agents.policy import ContextFull
+from repairgym.agents.policy import ContextFull, RequestRefused
 from repairgym.runs.threads import EpisodeThread, LoopThread
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "lines": {"type": "integer"}}}
@@ -310,6 +311,43 @@ def test_retries_sub_agents_and_compactions_train_each_sampled_token_once(serve)
         *[[None] * 4, [None] * 2],
         *[[0, 0, None], [0, None]],
     ]
+
+
+def test_two_equal_replies_that_are_both_continued_keep_their_own_ids(serve):
+    class Twins(Policy):
+        ids = itertools.count(10)
+
+        async def act(self, episode):
+            return Reply(
+                "Same.", [*(episode.tokens[-1].ids if episode.tokens else ()), 1], [next(self.ids)], [-1.0]
+            )
+
+    served, start = serve(Twins()), [{"role": "user", "content": "Hi."}]
+    for messages in [start, start, *([*start, {"role": "assistant", "content": "Same."}, *start],) * 2]:
+        served.openai.chat.completions.create(model="m", messages=messages)
+    assert sorted(sampled_ids(x) for _, [x] in served.conversations()) == [[10, 13], [11, 12]]
+
+
+def test_a_later_request_that_the_model_does_not_take_is_the_harnesss_fault(serve):
+    class Strict(Policy):
+        async def act(self, episode):
+            if episode.messages[-1]["content"] == "odd":
+                raise RequestRefused("400")
+            return "Fine."
+
+    served = serve(Strict())
+    tools = [
+        {
+            "type": "function",
+            "function": {"name": "t", "parameters": {"properties": {"p": {"description": None}}}},
+        }
+    ]
+    served.openai.chat.completions.create(
+        model="m", messages=[{"role": "user", "content": "Hi."}], tools=tools
+    )
+    with pytest.raises(openai.BadRequestError, match="does not take"):
+        served.openai.chat.completions.create(model="m", messages=[{"role": "user", "content": "odd"}])
+    assert served.gateway.failure is None
 
 
 @pytest.mark.parametrize("keeps_ids", [False, True])

@@ -1,6 +1,8 @@
 """Outside harnesses in real sandboxes: what they can reach, their limits, and what becomes of their runs."""
 
+import asyncio
 import json
+import os
 import socket
 import threading
 
@@ -12,10 +14,12 @@ import repairgym
 from repairgym import InputError, PolicyError, Reply, SetupError
 from repairgym.agents.chat import Transcriber
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.policy import ContextFull
 from repairgym.datasets.rows import read_rows
 from repairgym.harness.prepare import prepare
 from repairgym.viewer.entries import from_trajectory
 
+from leftovers import processes_with
 from projects import cli
 
 CLIENT = """
@@ -155,6 +159,35 @@ def test_its_crash_is_a_verdict_and_a_failing_policy_an_error(toy_task):
     )
 
 
+@pytest.mark.parametrize("error", [asyncio.CancelledError, ContextFull])
+def test_a_model_that_had_no_chance_gets_no_verdict(toy_task, error):
+    async def policy(_):
+        raise error
+
+    [episode] = play(toy_task, policy, "ask('a', {'role': 'assistant', 'content': 'b'}, 'c')", retries=0)
+    assert episode.outcome == "error"
+
+
+def test_cancelling_a_rollout_ends_its_harness(toy_task):
+    async def main():
+        asked = asyncio.Event()
+
+        async def policy(_):
+            asked.set()
+            await asyncio.Future()
+
+        given = harness(f"os.system('sleep {marker} &'); ask(prompt)")
+        playing = asyncio.create_task(repairgym.arollout(toy_task, policy, harness=given, backend="native"))
+        await asked.wait()
+        assert processes_with(f"sleep\0{marker}")
+        playing.cancel()
+        await asyncio.wait([playing])
+
+    marker = f"778.{os.getpid()}"
+    asyncio.run(main())
+    assert processes_with(f"sleep\0{marker}") == []
+
+
 def test_a_harness_cannot_edit_the_tests_into_passing(toy_task):
     cheat = "mkdir -p tests; echo 'def test_sum_of_two_and_three(): pass' > tests/test_sum.py; echo >> calc/__init__.py"
     [episode] = repairgym.rollout(toy_task, repr, harness={"command": cheat}, backend="native")
@@ -253,5 +286,6 @@ def test_what_cannot_work_is_refused_before_any_episode(toy_task):
     ]:
         with pytest.raises(InputError, match=message):
             repairgym.rollout(toy_task, policy, **settings)
+    assert EpisodeConfig.load({"harness": "codex"}, harness=False).harness is None
     with pytest.raises(SetupError, match="Correct the harness's `packages`"):
         repairgym.rollout(toy_task, repr, harness={"command": "true", "packages": ["six==0.0.0.1"]})

@@ -13,6 +13,7 @@ from repairgym.store.home import Store
 
 import projects
 from projects import BUGGY, FIXED, TOY_FILES, commit, diff, shell
+from stores import paths_in
 
 COMPUTED = {
     "setup.py": "from setuptools import setup\nfrom calc.needs import NEEDS\n"
@@ -100,6 +101,13 @@ def test_unchanged_modules_keep_their_bytecode_and_nothing_shows_which(build, mo
     assert not any("new" in x or "__init__" in x or "m3." in x for x in reused)
     assert second == bytecode_in(build("2023-04-22", files, "alone")) != first
     assert reused == []
+
+
+def test_bytecode_that_another_commit_ships_stays_in_its_own_image(build, tmp_path):
+    shipped = "calc/__pycache__/__init__.cpython-35.pyc"
+    build("2023-04-20", TOY_FILES | {shipped: "another commit's"})
+    (tmp_path / "repo" / shipped).unlink()
+    assert f"testbed/{shipped}" not in paths_in(build("2023-04-21", TOY_FILES).image.layers[-1])
 
 
 def test_git_trusts_the_images_index_and_still_sees_an_edit(toy_task, build):

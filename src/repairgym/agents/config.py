@@ -179,7 +179,7 @@ class EpisodeConfig(BaseModel):
     @classmethod
     def _takes_no_truth_value_for_a_number(cls, value: Any, validate: Any) -> Any:
         read = validate(value)
-        if isinstance(value, bool) and not isinstance(read, bool):
+        if isinstance(value, bool) and not isinstance(read, bool | None):
             raise ValueError("it should be a number")
         return read
 
@@ -196,6 +196,8 @@ class EpisodeConfig(BaseModel):
     @field_validator("harness", mode="before")
     @classmethod
     def _read_harness(cls, value: Any) -> Any:
+        if value is False:  # TOML has no null, and a stage may go without the harness of the others.
+            return None
         return load_harness(value) if isinstance(value, str | os.PathLike) else value
 
     @model_validator(mode="after")
@@ -319,7 +321,11 @@ def public_url(url: str) -> str | None:
 def _explain_value(key: str, detail: Mapping[str, Any]) -> str:
     cause = detail["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     # These may hold a secret.
-    value = "not usable" if key in ("base_url", "extra_body") else repr(detail["input"])
+    value = (
+        "not usable"
+        if key.partition(".")[0] in ("base_url", "extra_body", "harness")
+        else repr(detail["input"])
+    )
     return f"`{key}` is {value}: {cause}."
 
 

@@ -24,6 +24,7 @@ import certifi
 from requests.utils import get_environ_proxies, select_proxy
 
 from repairgym.agents.config import EpisodeConfig, hide_secrets, public_url, secrets_in
+from repairgym.agents.policy import RequestRefused
 from repairgym.errors import PolicyError, RepairGymError, SetupError
 from repairgym.runs.threads import LoopThread
 
@@ -187,7 +188,7 @@ class Failure(Exception):
         if self.status in (404, 405, 501):
             return SetupError(f"{said} Check the model's name, and --base-url, which usually ends in /v1.")
         if has_answered:
-            return PolicyError(f"{said} The server refused this request, though it took others.")
+            return RequestRefused(f"{said} The server refused this request, though it took others.")
         if _NO_TOOLS.search(self.text):
             return SetupError(f'{said} Enable tool calls on the server, or set `tool_calls = "text"`.')
         return SetupError(f"{said} Check the model's name, --base-url, `extra_body` and `max_new_tokens`.")

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeAlias
 
 from repairgym.conversation import for_history
-from repairgym.errors import InputError
+from repairgym.errors import InputError, PolicyError
 from repairgym.files import content_key
 from repairgym.harness.problem import Problem
 from repairgym.trajectory import Message, Question, TokenSequence
@@ -120,6 +120,10 @@ class ContextFull(Exception):
 
 class PromptTooLong(InputError):
     """A prompt does not fit the model's context, although the model has not replied yet."""
+
+
+class RequestRefused(PolicyError):
+    """A server that works has refused one request for what it holds."""
 
 
 class Policy(ABC):

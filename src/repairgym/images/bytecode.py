@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from repairgym.files import content_key
-from repairgym.images.snapshot import as_entries
+from repairgym.images.snapshot import as_entries, bytecode_source
 from repairgym.images.steps import Step, StepRecord
 from repairgym.languages.python import commands, conventions
 from repairgym.languages.python.pytest_runner import in_sandbox_file
@@ -31,7 +31,9 @@ class SnapshotCompiler:
         self._store, self._files = store, files
         self._is_large = sum(x.endswith(".py") and conventions.is_test(x) for x in files) > _MANY_TEST_FILES
         digests = [layer.digest for layer in toolchain]
-        self._key = origin and content_key("latest snapshot", origin, digests, self._is_large)
+        # Bytecode that a snapshot ships is a file of that commit, which no other's image may get.
+        shares = origin and not any(map(bytecode_source, files))
+        self._key = content_key("latest snapshot", origin, digests, self._is_large) if shares else ""
         self._has_compiled = False
 
     def compile(self, step: Step) -> None:

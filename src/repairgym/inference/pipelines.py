@@ -349,5 +349,12 @@ def load_agent(source: PolicySource, tasks: Sequence[Task], config: EpisodeConfi
     """Load what plays a rollout's episodes: a policy, or a pipeline around one."""
     match source.split(":", 1) if isinstance(source, str) else None:
         case [("agentless" | "s-star") as method, model] if model:
-            return PipelinePolicy(method, load_agent(model, (), config), config)
-    return load_policy(source, tasks, config)
+            policy: Policy = PipelinePolicy(method, load_agent(model, (), config), config)
+        case _:
+            policy = load_policy(source, tasks, config)
+    if config.harness and (policy.is_reference or policy.needs_problem):
+        raise InputError(
+            f"{policy.name} plays with repairgym's own tools, so it cannot serve a `harness`. "
+            "Give a model, or leave the harness out: in a stage, set `harness = false`."
+        )
+    return policy

@@ -68,6 +68,9 @@ def _tool(name: object, description: object, schema: Mapping[str, Any] | None) -
     properties = {
         k: x if isinstance(x, dict) else {} for k, x in (schema or {}).get("properties", {}).items()
     }
+    for each in properties.values():
+        if not isinstance(each.get("description", ""), str):
+            del each["description"]
     parameters = {"type": "object", **(schema or {}), "properties": properties}
     if is_too_deep(parameters) or not isinstance(parameters.get("required", []), list):
         raise ValueError("a tool's schema is malformed, or nested too deeply")

@@ -17,8 +17,16 @@ from typing import Any
 from repairgym.agents.chat import TemplateRefused
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.harnesses.apis import Answer, Request
-from repairgym.agents.loop import TrajectoryBuilder
-from repairgym.agents.policy import ContextFull, Episode, Policy, PromptTooLong, Reply, token_counts
+from repairgym.agents.loop import PolicyOutput, TrajectoryBuilder
+from repairgym.agents.policy import (
+    ContextFull,
+    Episode,
+    Policy,
+    PromptTooLong,
+    Reply,
+    RequestRefused,
+    token_counts,
+)
 from repairgym.conversation import (
     for_history,
     in_text_form,
@@ -127,7 +135,7 @@ class Calls:
         self.policy, self._start, self._config, self._thread = policy, start, config, thread
         self._on_turn, self._steps_left, self._tokens_left = on_turn, max_steps, config.max_episode_tokens
         self._calls: list[_Call] = []
-        self._by_history: dict[str, _Call] = {}
+        self._by_history: dict[str, list[_Call]] = {}
         self._keys_by_ids: dict[tuple[str, ...], str] = {}
         self._ids: set[str] = set()
         self.histories: dict[str, Sequence[Message]] = {}
@@ -135,7 +143,7 @@ class Calls:
         # Calls that ran side by side could each spend all the tokens that are left.
         self._in_turn = asyncio.Lock() if config.max_episode_tokens else nullcontext()
         self._started, self._waited, self._under_way = time.perf_counter(), 0.0, 0
-        self._asked = 0
+        self._asked, self._last_reply = 0, self._started
         self.spent_budget = ""
         """The stop reason, once a call has met a limit."""
         self.is_context_full = False
@@ -179,24 +187,14 @@ class Calls:
         keys = self._keys(request)
         replies = [at for at, message in enumerate(request.messages) if message["role"] == "assistant"]
         after = replies[-1] + 1 if replies else 0
-        parent = self._by_history.get(keys[after]) if after < len(request.messages) else None
+        goes_on = 0 < after < len(request.messages)
+        parent = self._parent(keys[after], request.messages[after - 1]) if goes_on else None
         new = self._following(parent, request.messages[after - 1 :]) if parent else self._opening(request)
         episode = self._episode(parent, new, request, number)
         known = episode.tokens[-1].ids if episode.tokens else None
         if parent and not parent.children:
             parent.turn = parent.turn.model_copy(update={"env_seconds": time.perf_counter() - parent.ended})
-        try:
-            output = await TrajectoryBuilder(episode, self._config).ask(self.policy, self._thread)
-        except (PromptTooLong, TemplateRefused) as error:
-            if number == 1:  # The model had no chance, so this must not count as its failure.
-                raise
-            # The model's own commands can make calls, and must not be able to void a failing episode.
-            if isinstance(error, TemplateRefused):
-                raise Unreadable("The model's chat template cannot render these messages.") from error
-            output = None
-        self.is_context_full = output is None
-        if output is None:
-            raise ContextFull
+        output = await self._ask(episode, is_first=number == 1)
         reply, sent = self._read(output.reply, request)
         episode.add_reply(replace(reply, token_ids=()))
         prompt_tokens, sampled_tokens = token_counts(reply)
@@ -218,6 +216,30 @@ class Calls:
         if request.may_be_continued:
             self.histories[answer.id] = [*request.messages, echoed]
         return answer
+
+    async def _ask(self, episode: Episode, *, is_first: bool) -> PolicyOutput:
+        """Ask the policy. What it cannot read is our failure in the first call, where the model had no chance.
+
+        Later the model's own commands can make calls, and they must not be able to void a failing episode.
+        """
+        try:
+            output = await TrajectoryBuilder(episode, self._config).ask(self.policy, self._thread)
+        except (PromptTooLong, TemplateRefused, RequestRefused) as error:
+            if is_first:
+                raise
+            if not isinstance(error, PromptTooLong):
+                raise Unreadable("The model does not take these messages or tools.") from error
+            output = None
+        self.is_context_full = output is None
+        if output is None:
+            raise self._start.context_error(f"a context of {self.max_context}") if is_first else ContextFull
+        return output
+
+    def _parent(self, history: str, reply: Message) -> _Call | None:
+        """Find the call that gave a reply. Of several equal ones, take the one with its ids, or one not yet used."""
+        calls = self._by_history.get(history, [])[::-1]
+        ids = _ids_in(reply)
+        return min(calls, key=lambda x: (_ids_in(x.sent) != ids, bool(x.children)), default=None)
 
     def _keys(self, request: Request) -> list[str]:
         """Key the tools, and then each longer start of the history. Our own ids identify a reply's calls."""
@@ -291,10 +313,12 @@ class Calls:
         self._calls.append(call)
         if call.parent:
             call.parent.children.append(call)
-        self._by_history[content_key(call.asked, key := _by_value(call.sent))] = call
+        self._by_history.setdefault(content_key(call.asked, key := _by_value(call.sent)), []).append(call)
         if ids := _ids_in(call.sent):
             self._keys_by_ids[ids] = key
-        self._waited += call.reply.waited_seconds
+        # Calls that waited side by side have held the episode up only once.
+        self._waited += min(call.reply.waited_seconds, call.ended - self._last_reply)
+        self._last_reply = call.ended
         if self._tokens_left is not None:
             self._tokens_left = max(0, self._tokens_left - call.turn.sampled_tokens)
         if self._on_turn:

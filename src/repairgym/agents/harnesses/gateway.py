@@ -134,7 +134,9 @@ class Gateway:
             return Refusal(400, str(error))
         except BudgetSpent:
             pass
-        except Exception as error:  # noqa: BLE001 - the episode raises it.
+        except (Exception, asyncio.CancelledError) as error:  # The episode raises it.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
             self.failure = self.failure or error
         return await asyncio.Future[Refusal]()
 

@@ -262,7 +262,7 @@ def _validate_anew(task: Task, backend: str | Backend, limits: Limits, repeats: 
             again = validate_in(prepare(with_recipe(task, toolchain=toolchain, **changes), backend))
             if again.outcome == "valid":
                 found, changes = again, changes | {"toolchain": toolchain}
-    return found.model_copy(update=changes) if found.outcome == "valid" else found
+    return found.model_copy(update=changes)
 
 
 def _other_toolchain(prepared: PreparedTask, found: Validation) -> tuple[str, ...]:
