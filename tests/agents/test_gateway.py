@@ -72,7 +72,10 @@ def serve():
             stack.callback(loop.close)
             stack.callback(lambda: loop.run(entered.aclose()))
             stack.callback(listener.shutdown, socket.SHUT_RDWR)
-            url, options = f"http://127.0.0.1:{listener.getsockname()[1]}", {"api_key": gateway.key}
+            url, options = (
+                f"http://127.0.0.1:{listener.getsockname()[1]}",
+                {"api_key": gateway.key, "timeout": 30},
+            )
             return SimpleNamespace(
                 url=url,
                 key=gateway.key,
@@ -183,8 +186,9 @@ def test_a_slow_reply_is_kept_alive(serve, converse, monkeypatch):
     ],
 )
 def test_a_full_context_is_worded_as_the_provider_words_it(serve, converse, words, streams):
+    converse(served := serve(Scripted()), streams)
     with pytest.raises((openai.BadRequestError, anthropic.BadRequestError, RuntimeError), match=words):
-        converse(serve(Scripted()), streams, "This is too long.")
+        converse(served, streams, "This is too long.")
 
 
 def test_listing_and_counting_are_no_calls_and_another_key_gets_nothing(serve):

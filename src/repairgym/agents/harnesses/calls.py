@@ -218,7 +218,7 @@ class Calls:
         return answer
 
     async def _ask(self, episode: Episode, *, is_first: bool) -> PolicyOutput:
-        """Ask the policy. What it cannot read is our failure in the first call, where the model had no chance.
+        """Ask the policy. A first call that it cannot read is an error, since the model had no chance.
 
         Later the model's own commands can make calls, and they must not be able to void a failing episode.
         """
@@ -236,7 +236,7 @@ class Calls:
         return output
 
     def _parent(self, history: str, reply: Message) -> _Call | None:
-        """Find the call that gave a reply. Of several equal ones, take the one with its ids, or one not yet used."""
+        """Find the call that gave a reply. Among equal ones, prefer its ids, and then one not yet used."""
         calls = self._by_history.get(history, [])[::-1]
         ids = _ids_in(reply)
         return min(calls, key=lambda x: (_ids_in(x.sent) != ids, bool(x.children)), default=None)
