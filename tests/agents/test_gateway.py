@@ -327,7 +327,10 @@ def test_two_equal_replies_that_are_both_continued_keep_their_own_ids(serve):
             )
 
     served, start = serve(Twins()), [{"role": "user", "content": "Hi."}]
-    for messages in [start, start, *([*start, {"role": "assistant", "content": "Same."}, *start],) * 2]:
+    going_on = [
+        [*start, {"role": "assistant", "content": "Same."}, {"role": "user", "content": x}] for x in "ab"
+    ]
+    for messages in [start, start, *going_on]:
         served.openai.chat.completions.create(model="m", messages=messages)
     assert sorted(sampled_ids(x) for _, [x] in served.conversations()) == [[10, 13], [11, 12]]
 
