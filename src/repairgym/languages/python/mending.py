@@ -230,6 +230,9 @@ class Mender:
             is_absent = f"No module named '{module}'" in findings.broken_optionals[module]
             return not is_absent or self._name_of(module) in map(requirement_name, self._tried.guessed)
 
+        # An optional package may fail only because the project does, unless that is where the project fails.
+        origins = {x for error in findings.import_errors.values() for x in _last_package_in(error)}
+        broken = [x for x in filter(is_broken, findings.broken_optionals) if not errors or x in origins]
         yield self._adding(
             required=(
                 *findings.unmet,
@@ -240,10 +243,7 @@ class Mender:
                 *(x for x in optional if findings.problem or not is_heavy(x)),
             ),
             toolchain=_libraries(said) + self._build_needs(unbuilt),
-            # An optional package may fail only because the project does.
-            left_out=()
-            if errors
-            else tuple(map(self._name_of, filter(is_broken, findings.broken_optionals))),
+            left_out=tuple(map(self._name_of, broken)),
         )
         if not findings.problem:
             return
@@ -282,6 +282,11 @@ class Mender:
             yield replace(self._mends, python=needed[1])
         if _TOO_NEW_A_PYTHON.search(output) and self._tried.python in allowed[1:]:
             yield replace(self._mends, python=allowed[allowed.index(self._tried.python) - 1])
+
+
+def _last_package_in(traceback: str) -> list[str]:
+    """Name the installed package in which an error was raised, if it was raised in one."""
+    return re.findall(r"/site-packages/(\w+)", "".join(re.findall(r'File "([^"]*)"', traceback)[-1:]))
 
 
 def _libraries(output: str) -> tuple[str, ...]:
