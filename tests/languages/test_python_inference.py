@@ -227,6 +227,15 @@ def test_a_failed_step_is_mended_by_its_cause(stage, output, mends):
         ),
         ({"import_errors": {"a": "No module named 'a'"}}, Mends(install="path")),
         ({"broken_optionals": {"yaml": "RuntimeError"}}, Mends(left_out=("pyyaml",))),
+        (
+            {
+                "import_errors": {
+                    "a": 'File "/testbed/a.py"\nFile "/lib/site-packages/yaml/c.py"\nRuntimeError'
+                },
+                "broken_optionals": {"yaml": "RuntimeError", "six": "RuntimeError"},
+            },
+            Mends(left_out=("pyyaml",)),
+        ),
         ({"unmet": ["six>=1"]}, Mends(required=("six>=1",))),
     ],
 )
