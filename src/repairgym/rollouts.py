@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from repairgym.agents.config import OPERATIONAL, ConfigSource, EpisodeConfig, RolloutConfig, cause_of
-from repairgym.agents.harnesses.episode import play_with_harness
 from repairgym.agents.loop import make_env, play_episode, summary_of_tests
 from repairgym.agents.policy import Policy
 from repairgym.agents.specs import PolicySource
@@ -277,7 +276,11 @@ async def play_with_retries(
         return isinstance(error, RepairGymError) and error.retryable
 
     retried = retrying(is_retryable, config.retries + 1, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
-    play = searcher.play if searcher else play_with_harness if config.harness else play_episode
+    play = searcher.play if searcher else play_episode
+    if config.harness:
+        from repairgym.agents.harnesses.episode import play_with_harness  # It loads an HTTP server.
+
+        play = play_with_harness
     try:
         trajectory = await retried(play)(task, sample, policy, config, on_turn)
         filled = None

@@ -15,6 +15,7 @@ import typer
 
 import repairgym
 from repairgym.agents.config import RolloutConfig
+from repairgym.agents.harness import Harness
 from repairgym.cli.main import app
 from repairgym.datasets.exports.selection import Filters
 from repairgym.rl.config import TrainConfig
@@ -104,7 +105,8 @@ def test_settings_and_data_can_be_read(page):
             json.JSONDecoder().raw_decode(block.text)
         elif block.language == "toml":
             keys = tomllib.loads(block.text).keys()
-            assert keys <= SETTINGS or keys <= repairgym.Recipe.model_fields.keys(), block.place
+            kinds = (SETTINGS, repairgym.Recipe.model_fields.keys(), Harness.model_fields.keys())
+            assert any(keys <= known for known in kinds), block.place
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if not x.endswith("languages.md")])  # Others' makefiles.

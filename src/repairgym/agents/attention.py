@@ -167,8 +167,7 @@ def _attend_by_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
         else:
             result = scaled_dot_product_attention(query, key, value, scale=scale)
         return result.reshape(1, heads, 1, -1)
-    # Given grouped keys, a GPU without flash attention, as in float32, would hold all scores.
-    if heads > key_heads and not (query.is_cpu or _has_flash_kernel(query, key, value, mask)):
+    if heads > key_heads and not _takes_grouped_keys(query, key, value, mask):
         key, value = (x.repeat_interleave(heads // key_heads, dim=1) for x in (key, value))
     if mask is None and tokens < key.shape[2]:
         # Given the real sizes, the constructor would reserve a tensor of their product.
@@ -177,6 +176,11 @@ def _attend_by_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | 
     return scaled_dot_product_attention(
         query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=heads > key.shape[1]
     )
+
+
+def _takes_grouped_keys(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Whether grouped keys are cheap. Without flash attention, as in float32, torch holds all scores."""
+    return query.is_cpu or _has_flash_kernel(query, key, value, mask)
 
 
 def _has_flash_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:

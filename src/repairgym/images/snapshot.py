@@ -8,7 +8,7 @@ import posixpath
 import re
 import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -38,7 +38,7 @@ class Snapshot:
     date: datetime.date
     version: str | None
     """The version, for a project that takes it from git tags. A source release states its own."""
-    origin: str = ""
+    origin: str = field(default="", compare=False)
     """The repository, or the package on the index, that it was read from."""
 
 

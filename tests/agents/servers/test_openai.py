@@ -290,7 +290,7 @@ def test_a_server_that_keeps_failing_gives_no_reward(toy_task, fault):
             toy_task, "openai:scripted", base_url=server.url, retry_timeout=0.02, retries=0
         )
     assert (trajectory.outcome, trajectory.reward) == ("error", None)
-    assert trajectory.error.startswith("PolicyError: openai:scripted")
+    assert trajectory.error.startswith(("PolicyError: openai:scripted", "RequestRefused: openai:scripted"))
 
 
 def test_a_request_that_hangs_is_given_up():

@@ -237,8 +237,12 @@ class Calls:
 
     def _parent(self, history: str, reply: Message) -> _Call | None:
         """Find the call that gave a reply. Among equal ones, prefer its ids, and then one not yet used."""
-        calls = self._by_history.get(history, [])[::-1]
-        ids = _ids_in(reply)
+        # Where nothing at all tells two apart, the earlier one was a retry.
+        distinct = {
+            (_ids_in(x.sent), tuple(x.reply.token_ids), x.reply.text, x.reply.reasoning): x
+            for x in self._by_history.get(history, ())
+        }
+        calls, ids = reversed(distinct.values()), _ids_in(reply)
         return min(calls, key=lambda x: (_ids_in(x.sent) != ids, bool(x.children)), default=None)
 
     def _keys(self, request: Request) -> list[str]:

@@ -148,7 +148,11 @@ class Shell:
     def start_ahead(self, command: bytes) -> None:
         """Start the sandbox's first command, as the host's `HeadStart` describes."""
         (waiting, go), (ready, working) = posix.pipe(), posix.pipe()
-        self._ahead = (command, *self._spawn(command, {}, {0: waiting, 3: working}), go)
+        self._ahead = (
+            command,
+            *self._spawn(command, {b"REPAIRGYM_HEAD_START": b"1"}, {0: waiting, 3: working}),
+            go,
+        )
         posix.close(waiting)
         posix.close(working)
         if not (select.select([ready], [], [], _SECONDS_TO_GET_READY)[0] and posix.read(ready, 1)):

@@ -10,7 +10,6 @@ import importlib.util
 import json
 import os
 import signal
-import stat
 import sys
 import tempfile
 import time
@@ -329,6 +328,6 @@ def _wait_for_the_patch() -> None:
 
 
 if __name__ == "__main__":
-    if stat.S_ISFIFO(os.fstat(0).st_mode):
+    if os.environ.pop("REPAIRGYM_HEAD_START", None):
         _wait_for_the_patch()
     run()
