@@ -215,7 +215,7 @@ def restore_changes(sandbox: Sandbox, entries: Sequence[SavedEntry]) -> None:
 class HeadStart(NamedTuple):
     """A command that can do its first work before it is run, and the files that it needs for that.
 
-    Started ahead, it finds REPAIRGYM_HEAD_START set, and a pipe for its stdin. It writes a byte to descriptor
+    Started ahead, it finds SANDBOX_HEAD_START set, and a pipe for its stdin. It writes a byte to descriptor
     3 once it is ready, and goes on when stdin ends. It must then act as if it had started at that moment.
     """
 

@@ -150,7 +150,7 @@ class Shell:
         (waiting, go), (ready, working) = posix.pipe(), posix.pipe()
         self._ahead = (
             command,
-            *self._spawn(command, {b"REPAIRGYM_HEAD_START": b"1"}, {0: waiting, 3: working}),
+            *self._spawn(command, {b"SANDBOX_HEAD_START": b"1"}, {0: waiting, 3: working}),
             go,
         )
         posix.close(waiting)

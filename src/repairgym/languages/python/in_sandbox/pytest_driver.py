@@ -328,6 +328,6 @@ def _wait_for_the_patch() -> None:
 
 
 if __name__ == "__main__":
-    if os.environ.pop("REPAIRGYM_HEAD_START", None):
+    if os.environ.pop("SANDBOX_HEAD_START", None):
         _wait_for_the_patch()
     run()
