@@ -29,8 +29,8 @@ def with_harness(
 
     def install(step: Step) -> None:
         python = f"{PREFIX}/bin/python"
+        as_of = f"--exclude-newer {commands.end_of(date)}" if date else ""
         # A layer resets its files' times, so bytecode that is checked by time would be stale.
-        as_of = f"--exclude-newer {date}T23:59:59Z" if date else ""
         script = f"""
 printf '%s\\n' {shlex.join(packages)} | uv pip install --python {python} {as_of} -r -
 {python} -m compileall -qq -f -j0 -x '/tests?/' --invalidation-mode unchecked-hash {PREFIX}/lib || true"""

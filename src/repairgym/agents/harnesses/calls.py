@@ -133,7 +133,7 @@ class Calls:
     ) -> None:
         """`start` names the episode, and `thread` runs a policy that is not async."""
         self.policy, self._start, self._config, self._thread = policy, start, config, thread
-        self._on_turn, self._steps_left, self._tokens_left = on_turn, max_steps, config.max_episode_tokens
+        self._on_turn, self._max_steps, self._tokens_left = on_turn, max_steps, config.max_episode_tokens
         self._calls: list[_Call] = []
         self._by_history: dict[str, list[_Call]] = {}
         self._keys_by_ids: dict[tuple[str, ...], str] = {}
@@ -168,14 +168,14 @@ class Calls:
         """Sample a reply. Raises `ContextFull`, `BudgetSpent`, `Unreadable`, or the policy's own error."""
         async with self._in_turn:
             limits = {
-                "max_steps": not self._steps_left,
+                "max_steps": self._asked == self._max_steps,
                 "max_episode_tokens": self._tokens_left == 0,
                 "episode_timeout": self._is_out_of_time(),
             }
             self.spent_budget = self.spent_budget or next((x for x, is_met in limits.items() if is_met), "")
             if self.spent_budget:
                 raise BudgetSpent
-            self._steps_left, self._asked = self._steps_left - 1, self._asked + 1
+            self._asked += 1
             self._under_way, started = self._under_way + 1, time.perf_counter()
             try:
                 return await self._answer(request, self._asked)
@@ -265,7 +265,7 @@ class Calls:
         return _for_any_template(in_text_form(messages, ()), is_opening=True)
 
     def _following(self, parent: _Call, messages: Sequence[Message]) -> list[Message]:
-        """Do the same for what answers the parent's reply, which is the first of `messages`."""
+        """Convert the answers to the parent's reply for the policy. `messages` starts with that reply."""
         ours = dict(zip(_ids_in(messages[0]), _ids_in(parent.sent), strict=True))
         new = [
             x | {"tool_call_id": ours.get(x["tool_call_id"], x["tool_call_id"])} if x["role"] == "tool" else x

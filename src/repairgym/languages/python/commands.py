@@ -62,14 +62,14 @@ _ENTRY = re.compile(r"([\w.][\w.+-]*) *= *([\w.]+(?: *: *[\w.]+)?(?: *\[[\w, -]*
 _MOST = 500
 
 
-def _end_of(date: datetime.date) -> str:
+def end_of(date: datetime.date) -> str:
     return f"{date}T23:59:59Z"
 
 
 def _as_of(date: datetime.date, late: Mapping[str, datetime.date]) -> str:
     dates = {name: max(date, earliest) for name, earliest in _EARLIEST.items()} | dict(late)
-    exceptions = (f"--exclude-newer-package {name}={_end_of(day)}" for name, day in dates.items())
-    return f"--exclude-newer {_end_of(date)} {' '.join(exceptions)}"
+    exceptions = (f"--exclude-newer-package {name}={end_of(day)}" for name, day in dates.items())
+    return f"--exclude-newer {end_of(date)} {' '.join(exceptions)}"
 
 
 def only_published_later(output: str) -> dict[str, datetime.date]:
@@ -88,7 +88,7 @@ def build_env() -> dict[str, str]:
 def install_env(date: datetime.date, version: str | None) -> dict[str, str]:
     """Give the variables for the project's own install alone, since a dependency would take `version`."""
     versions = dict.fromkeys(_VERSION_VARIABLES, version) if version else {}
-    return _BUILD_ENV | versions | {"UV_EXCLUDE_NEWER": _end_of(max(date, EDITABLE_INSTALLS))}
+    return _BUILD_ENV | versions | {"UV_EXCLUDE_NEWER": end_of(max(date, EDITABLE_INSTALLS))}
 
 
 def _list_modules(folder: str, only: str = "") -> str:
