@@ -230,11 +230,11 @@ def test_a_failed_step_is_mended_by_its_cause(stage, output, mends):
         (
             {
                 "import_errors": {
-                    "a": 'File "/testbed/a.py"\nFile "/lib/site-packages/yaml/c.py"\nRuntimeError'
+                    "a": 'File "/testbed/a.py"\nFile "/lib/site-packages/six/c.py"\nRuntimeError'
                 },
                 "broken_optionals": {"yaml": "RuntimeError", "six": "RuntimeError"},
             },
-            Mends(left_out=("pyyaml",)),
+            Mends(left_out=("six",)),
         ),
         ({"unmet": ["six>=1"]}, Mends(required=("six>=1",))),
     ],
