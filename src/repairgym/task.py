@@ -17,7 +17,10 @@ from repairgym.versions import FORMAT_VERSION, FormatVersion
 
 OUR_IMAGES = "repairgym"
 """The repository part of the tags that our images have."""
-DIFFICULTY_COLUMNS = {"resolve_rate", "rated_episodes", "rated_policy"}
+MEASURED_COLUMNS = {
+    *("resolve_rate", "rated_episodes", "rated_policy"),
+    *("mutants_caught", "hardcodable", "audit_flags"),
+}
 """These columns describe past runs and not the task, so cache and resume keys leave them out."""
 MAX_VALUES = 2**22
 """How many values a row may hold. Each takes far more memory than the text that spells it."""
@@ -203,6 +206,14 @@ class Task(BaseModel):
     """The share of `rated_episodes` episodes in which `rated_policy` resolved the task."""
     rated_episodes: int | None = Field(default=None, ge=1)
     rated_policy: str | None = None
+    mutants_caught: float | None = Field(default=None, ge=0, le=1, exclude_if=lambda share: share is None)
+    """The share of wrong fixes that the hidden tests catch."""
+    hardcodable: bool | None = Field(default=None, exclude_if=lambda found: found is None)
+    """Whether a patch that special-cases the statement's examples would pass."""
+    audit_flags: Annotated[_List[str], BeforeValidator(as_list)] = Field(
+        default=(), exclude_if=lambda flags: not flags
+    )
+    """The weaknesses that an audit found."""
     repairgym_format: FormatVersion = FORMAT_VERSION
 
     @model_validator(mode="before")

@@ -34,7 +34,7 @@ from repairgym.runs.driver import retrying
 from repairgym.sandbox.protocol import REPO_ROOT, Backend, Limits
 from repairgym.store.home import Store
 from repairgym.store.layers import Image, StoreDamaged
-from repairgym.task import DIFFICULTY_COLUMNS, Recipe, ReleaseFix, Splice, Task
+from repairgym.task import MEASURED_COLUMNS, Recipe, ReleaseFix, Splice, Task
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ def task_key(task: Task) -> str:
 
     Stored folders hold this key, so it leaves out defaults: a column that a release adds changes no key.
     """
-    row = task.model_dump(exclude={*DIFFICULTY_COLUMNS, "repairgym_format"}, exclude_defaults=True)
+    row = task.model_dump(exclude={*MEASURED_COLUMNS, "repairgym_format"}, exclude_defaults=True)
     if task.base_commit and os.path.isdir(task.location):
         with suppress(RepairGymError):  # The build says what is wrong.
             row["base_commit"] = commit_id(task.location, task.base_commit)  # A branch moves.
