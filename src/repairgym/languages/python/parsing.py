@@ -63,3 +63,23 @@ def _outermost_functions(node: ast.AST) -> Iterator[_Function]:
             yield child
         elif not isinstance(child, ast.expr):
             yield from _outermost_functions(child)
+
+
+def bound_name(alias: ast.alias) -> str:
+    """Give the name that an import binds."""
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def bound(node: ast.AST) -> set[str]:
+    """Give the names that a statement binds in its own scope."""
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            return {node.name}
+        case ast.alias():
+            return {bound_name(node)}
+        case ast.Name(ctx=ast.Store()):
+            return {node.id}
+        case ast.Lambda() | ast.comprehension():
+            return set()
+    own = {node.name} if isinstance(node, ast.ExceptHandler) and node.name else set()
+    return own.union(*map(bound, ast.iter_child_nodes(node)))

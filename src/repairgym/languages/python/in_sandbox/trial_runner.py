@@ -2,6 +2,7 @@
 
 It keeps the run of a bad bug short. With `--repairgym-serve FOLDER` it collects the tests once, and then
 for each request forks, gives the functions of the changed files their new code, and runs the tests named.
+With REPAIRGYM_NOTE_CALLS set, it refuses a change to code that has run by then, which a swap would miss.
 """
 
 import contextlib
@@ -12,12 +13,29 @@ import os
 import signal
 import sys
 import types
-from typing import Any, Dict, Iterator, List, Tuple
+from typing import Any, Dict, Iterator, List, Set, Tuple
 
 import pytest
 
 CANNOT_SWAP = 99
 Place = Tuple[Tuple[str, int, int], ...]
+_WHOLE_FILE = 0
+_called: Set[Tuple[str, int]] = set()
+"""The file and the first line of each piece of code that has run."""
+
+
+def _note_call(frame: types.FrameType, event: str, value: object) -> None:
+    _called.add((frame.f_code.co_filename, frame.f_code.co_firstlineno))
+
+
+def _note_loaded_files() -> None:
+    modules = (x for x in list(sys.modules.values()) if type(x) is types.ModuleType)
+    _called.update((vars(x).get("__file__") or "", _WHOLE_FILE) for x in modules)
+
+
+if os.environ.pop("REPAIRGYM_NOTE_CALLS", ""):
+    _note_loaded_files()
+    sys.settrace(_note_call)
 
 
 def pytest_addoption(parser: Any) -> None:
@@ -70,8 +88,29 @@ def _compiled(path: str) -> Dict[Place, types.CodeType]:
         return dict(_code_by_place(compile(file.read(), path, "exec", dont_inherit=True)))
 
 
+def _meaning(code: types.CodeType) -> object:
+    """Leaves out the line numbers, and the bodies of inner scopes."""
+    constants = [x.co_name if isinstance(x, types.CodeType) else repr(x) for x in code.co_consts]
+    return code.co_code, constants, code.co_names, code.co_varnames
+
+
+def _check_none_has_run(
+    path: str, old: Dict[Place, types.CodeType], new: Dict[Place, types.CodeType]
+) -> None:
+    name = os.path.basename(path)
+    lines = {line for file, line in _called if file.endswith(name) and os.path.realpath(file) == path}
+    for place, code in old.items():
+        has_run = _WHOLE_FILE in lines or code.co_firstlineno in lines
+        if has_run and _meaning(code) != _meaning(new[place]):
+            raise ValueError("The old code has left its results behind.")
+
+
 class Server:
     def __init__(self, session: Any, folder: str) -> None:
+        if sys.gettrace() is _note_call:
+            sys.settrace(None)
+        elif _called:  # Another tracer has taken over, so anything may have run.
+            _note_loaded_files()
         self._session, self._folder, self._root = session, folder, os.getcwd()
         self._items = {item.nodeid: item for item in session.items}
         self._functions: Dict[str, List[types.FunctionType]] = {}
@@ -110,8 +149,9 @@ class Server:
 
     def _swap(self, path: str, original: str) -> None:
         """Raises where a function has no counterpart: a decorator may have rewritten it."""
-        places = {code: place for place, code in _compiled(original).items()}
-        new = _compiled(path)
+        old, new = _compiled(original), _compiled(path)
+        places = {code: place for place, code in old.items()}
+        _check_none_has_run(path, old, new)
         for name in [name for name in self._functions if name.endswith(os.path.basename(path))]:
             for function in self._functions[name] if os.path.realpath(name) == path else ():
                 code = new[places[function.__code__]]
