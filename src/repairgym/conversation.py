@@ -22,7 +22,7 @@ from repairgym.actions import (
 )
 from repairgym.patches.changes import REPO_ROOT
 from repairgym.thoughts import split_thoughts
-from repairgym.trajectory import Message
+from repairgym.trajectory import Message, Trajectory, Turn, is_given
 
 Tools = Sequence[Mapping[str, Any]]
 """Function schemas in OpenAI's form."""
@@ -137,6 +137,28 @@ def in_text_form(messages: Sequence[Message], tools: Tools) -> list[Message]:
             text += f"\n\n{taught}" if is_native and taught not in text else ""
         converted.append({k: v for k, v in message.items() if k != "tool_calls"} | {"content": text})
     return converted
+
+
+def in_sequence(episode: Trajectory) -> Trajectory:
+    """Put a harness's conversations one after another. The replies that a prompt came with are left out."""
+    messages: list[Message] = []
+    turns: list[Turn] = []
+    for number, each in enumerate(episode.conversations(), 1):
+        given = [at for at, message in enumerate(each.messages) if is_given(message)]
+        notes = [f"Conversation {number} starts here."] * (number > 1)
+        notes += [f"Its prompt has {len(given)} earlier replies, which are not shown."] * bool(given)
+        messages += [{"role": "system", "content": f"[{' '.join(notes)}]"}] * bool(notes)
+        messages += [*each.messages[: given[0]], *each.messages[given[-1] + 1 :]] if given else each.messages
+        turns += each.turns[len(given) :]
+    return episode.model_copy(update={"messages": messages, "turns": turns, "further_conversations": []})
+
+
+def transcript(episode: Trajectory) -> list[Message]:
+    """Give all of an episode's steps as one chat, for a verifier. Only its opening has a system prompt."""
+    if not episode.further_conversations:
+        return episode.messages
+    opening = [x for x in episode.messages[:1] if x["role"] == "system"]
+    return opening + [x for x in in_sequence(episode).messages if x["role"] != "system"]
 
 
 def labelled_answer(number: int, name: str, answer: str) -> str:

@@ -13,10 +13,20 @@ from repairgym.datasets.predictions import load_predictions
 from repairgym.datasets.rows import read_rows
 from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError
-from repairgym.trajectory import Turn
+from repairgym.trajectory import GIVEN, Turn
 
 from projects import BUGGY, FIXED, cli, diff
-from recorded import ARGUMENTS, PROMPT, TOOLS, episode, native_episode, task, tokens, write_run
+from recorded import (
+    ARGUMENTS,
+    PROMPT,
+    TOOLS,
+    branched_episode,
+    episode,
+    native_episode,
+    task,
+    tokens,
+    write_run,
+)
 
 both_files = pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
 
@@ -131,6 +141,35 @@ def test_a_pair_is_the_best_and_the_worst_answer_to_one_prompt(exported):
         "a",
         "close",
     ]
+
+
+@both_files
+def test_each_reply_of_a_harness_is_an_assistants_message_once(tmp_path, name):
+    def replies(episodes):
+        export(episodes, out=tmp_path / name, overwrite=True)
+        table = [[json.loads(x) if isinstance(x, str) else x for x in y["messages"]] for y in rows(path)]
+        assert "<earlier_reply>\nlook0\n</earlier_reply>\n\nseen0" in table[1][1]["content"]
+        return [[x["content"] for x in messages if x["role"] == "assistant"] for messages in table]
+
+    played, path = branched_episode(), tmp_path / name
+    assert replies(iter([played])) == replies([played]) == [["look0", "edit0"], ["review0"], ["finish0"]]
+    [read] = read_export(path)
+    assert read.further_conversations == played.further_conversations
+
+
+def test_a_pair_never_holds_part_of_an_episode(exported):
+    shown = [*PROMPT, {"role": "assistant", "content": "example"} | GIVEN, {"role": "user", "content": "Go."}]
+    whole = [
+        episode("a", n, x, messages=[*shown, *episode(sample=n).messages[2:]]) for n, x in ((1, 0.5), (2, 0))
+    ]
+    [pair], report = exported([branched_episode(), *whole], format="preference")
+    assert (pair["prompt"], pair["chosen"]) == (shown, [{"role": "assistant", "content": "reply 1"}])
+    assert report.dropped == {"conversations": 1}
+    with pytest.raises(InputError, match=r"1 with several conversations.*--method dpo"):
+        exported([branched_episode(), whole[1]], format="preference")
+    for format in ("step-values", "step-preferences"):
+        with pytest.raises(InputError, match="1 not made by a search"):
+            exported([branched_episode()], format=format)
 
 
 def test_predictions_keep_every_attempt_and_every_byte(tmp_path):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 import shutil
 import threading
 
@@ -22,7 +23,7 @@ from repairgym.errors import InputError, SandboxError
 from repairgym.integrations.trl import EnvironmentFactory
 
 from projects import FIX, SUBMIT
-from recorded import ARGUMENTS, TOOLS, episode, native_episode, searched_episode, tokens
+from recorded import ARGUMENTS, TOOLS, branched_episode, episode, native_episode, searched_episode, tokens
 
 EDIT = {"path": "calc/__init__.py", "old": "a - b", "new": "a + b"}
 
@@ -130,6 +131,25 @@ def test_sft_takes_a_step_on_messages(run, tokenizer, tmp_path):
     # Each is shown its tools once, as it was when it played.
     assert (text.count("Create or overwrite a file"), native.count("Create or overwrite a file")) == (1, 1)
     assert '"arguments": {"command": "ls", "timeout": 2.5}' in native
+    take_a_step(trainer)
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"), [("rows.jsonl", []), ("rows.parquet", ["prompt", "completion"])]
+)
+def test_sft_learns_each_reply_of_a_harness_once(tokenizer, tmp_path, name, dropped):
+    repairgym.export([branched_episode()], out=tmp_path / name)
+    trainer = trl.SFTTrainer(
+        make_model(tokenizer),
+        trl.SFTConfig(**settings(tmp_path, max_length=None, assistant_only_loss=True)),
+        train_dataset=load(tmp_path / name).remove_columns(dropped),
+        processing_class=tokenizer,
+    )
+    learnt = [tokenizer.decode([x for x in row["labels"] if x != -100]) for row in trainer.train_dataset]
+    assert [re.findall(r"[a-z]+0", text) for text in learnt] == [["look0", "edit0"], ["review0"], ["finish0"]]
+    if not dropped:
+        fork = tokenizer.decode(trainer.train_dataset[1]["input_ids"])
+        assert "look0<|im_end|>\n<|im_start|>user\nseen0" in fork
     take_a_step(trainer)
 
 

@@ -20,7 +20,9 @@ from repairgym.rl.config import TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.offline.dataset import OfflineSample, read_samples, siblings_in
 from repairgym.rl.offline.methods import Encoder, Learner, prepare, with_advantages
-from repairgym.trajectory import TokenSequence
+from repairgym.trajectory import GIVEN, TokenSequence
+
+from recorded import branched_episode
 
 PROBLEM = SimpleNamespace(problem_statement="")
 
@@ -162,6 +164,63 @@ def test_dpo_rejects_each_worse_episode_once_within_its_own_prompt():
     episodes = [*EPISODES, played("mend", resolved=True), played("near", reward=0.6), elsewhere]
     assert last_replies(dataset_of(episodes, "dpo")) == [["fix", "zzz"], ["mend", "quit"]]
     assert len(dataset_of(episodes, "dpo", min_margin=0.1).groups) == 3
+
+
+BRANCHED = [branched_episode(0, patch="+a\n"), branched_episode(1, 0.0, patch="+b\n")]
+
+
+def trained_on(source, method):
+    """The replies that carry loss, for each example of each group."""
+    config, decode = TrainConfig(method=method), tiny_tokenizer().decode
+    groups, _ = prepare(read_samples(source, config), [Learner(make_engine(), 10_000)], config)
+    return [
+        [[decode(x.ids[a : b - 1]) for x in each.sequences for a, b in x.sampled_spans()] for each in group]
+        for group in groups
+    ]
+
+
+@pytest.mark.parametrize("is_exported", [False, True])
+def test_an_episode_with_several_conversations_is_one_whole_example(is_exported, tmp_path):
+    source = repairgym.export(BRANCHED, out=tmp_path / "x.jsonl").files["train"] if is_exported else BRANCHED
+    good, bad = ([f"{x}{n}" for x in ("look", "edit", "review", "finish")] for n in (0, 1))
+    assert trained_on(source, "sft") == [[good]]
+    assert trained_on(source, "dpo") == [[good, bad]]
+    judged = [
+        [x["content"] for x in y.messages if x["role"] == "assistant"]
+        for [y] in dataset_of(source, "judge").groups
+    ]
+    assert judged == [good, bad]
+
+
+@pytest.mark.parametrize("method", ["oreo", "direct-advantage", "ppm"])
+def test_a_method_that_values_steps_leaves_out_an_episode_with_several_conversations(method, caplog):
+    assert list(dataset_of([*EPISODES, *BRANCHED], method).groups) == list(
+        dataset_of(EPISODES, method).groups
+    )
+    assert "2 with several conversations" in caplog.text
+    with pytest.raises(
+        InputError, match=r"no episode is left.*2 with several conversations.*sft, dpo and judge"
+    ):
+        dataset_of(BRANCHED, method)
+
+
+@pytest.mark.parametrize("lost", [0, 2])
+def test_only_sft_learns_from_an_episode_whose_rows_are_not_all_there(lost, tmp_path):
+    file = repairgym.export(BRANCHED, out=tmp_path / "x.jsonl").files["train"]
+    file.write_bytes(b"".join(x for at, x in enumerate(file.read_bytes().splitlines(True)) if at % 3 != lost))
+    assert trained_on(file, "sft") == [[["look0", "edit0", "review0"] if lost else ["review0", "finish0"]]]
+    with pytest.raises(InputError, match=r"2 whose rows are not all together.*Sort the rows"):
+        dataset_of(file, "dpo")
+
+
+def test_a_reply_in_the_prompt_is_no_step(model, tmp_path):
+    shown = [GOOD.messages[0], {"role": "assistant", "content": "example"} | GIVEN]
+    episodes = [x.model_copy(update={"messages": shown + x.messages}) for x in EPISODES]
+    dataset = dataset_of(episodes, "direct-advantage")
+    assert last_replies(dataset) == [["look", "quit"], ["fix", "zzz"]]
+    encoder = Encoder(tiny_tokenizer(), 1000, EpisodeConfig(), source="")
+    assert tiny_tokenizer().decode(sampled_ids(*encoder.last_reply(dataset.groups[1][0]))[:-1]) == "fix"
+    assert repairgym.train(episodes, model=model, out=tmp_path, method="oreo", steps=1).metrics[0].updated
 
 
 def test_a_judge_sees_both_verdicts_equally_often():

@@ -5,7 +5,7 @@ import json
 from repairgym.datasets.runs import append_episode, resume_rollout
 from repairgym.envs.toolset import make_toolset
 from repairgym.task import Task
-from repairgym.trajectory import TokenSequence, Trajectory, Turn
+from repairgym.trajectory import GIVEN, TokenSequence, Trajectory, Turn
 
 PROMPT = [{"role": "system", "content": "Fix it."}, {"role": "user", "content": "café \u2028 加法"}]
 TOOLS = make_toolset("default").schemas
@@ -50,6 +50,21 @@ def native_episode(arguments=ARGUMENTS, ids="call", **fields):
         messages.append({"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": group})
         messages += [{"role": "tool", "tool_call_id": call["id"], "content": "2024-01-01"} for call in group]
     return episode(messages=messages, turns=[Turn(prompt_tokens=30, sampled_tokens=7)] * 2, **fields)
+
+
+def branched_episode(sample=0, reward=1.0, **fields):
+    """A harness forked after the first reply, and then compacted. Each reply ends in the sample's number."""
+
+    def said(*texts):
+        return [
+            {"role": ("assistant", "user")[at % 2], "content": f"{x}{sample}"} for at, x in enumerate(texts)
+        ]
+
+    main = PROMPT + said("look", "seen", "edit", "done")
+    fork = [*PROMPT, main[2] | GIVEN, main[3], *said("review")]
+    compacted = [PROMPT[0], {"role": "user", "content": "Summary."}, *said("finish")]
+    further = [{"messages": x, "tools": TOOLS} for x in (fork, compacted)]
+    return episode(sample=sample, reward=reward, messages=main, further_conversations=further, **fields)
 
 
 def tokens(*ids):

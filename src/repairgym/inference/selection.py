@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from repairgym.agents.config import OPERATIONAL, ConfigSource, EpisodeConfig
 from repairgym.agents.specs import PolicySource
+from repairgym.conversation import transcript
 from repairgym.datasets.outputs import Output, added_up, name_from, other_job
 from repairgym.datasets.predictions import PredictionSource, load_predictions
 from repairgym.datasets.rows import read_rows
@@ -338,7 +339,7 @@ def _in_run(run: Run, name: str) -> _Found:
 
 
 def _messages(run: Run, index: int) -> Sequence[Message]:
-    return run[index].messages
+    return transcript(run[index])
 
 
 def _in_evaluation(folder: Folder, name: str) -> _Found:

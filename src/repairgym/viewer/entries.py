@@ -8,10 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from repairgym.conversation import in_sequence
 from repairgym.datasets.trees import step_values
 from repairgym.harness.evaluation.plan import Sample
 from repairgym.harness.evaluation.report import CONFIDENCE, Results, pass_at_k
-from repairgym.trajectory import Exchange, Message, SearchTree, Trajectory, Turn, is_given
+from repairgym.trajectory import Exchange, SearchTree, Trajectory
 
 _NOTE_CHARS = 200
 _LOG_CHARS = 20_000
@@ -47,7 +48,7 @@ Entry = tuple[ListRow, dict[str, Any]]
 
 
 def from_trajectory(episode: Trajectory) -> Entry:
-    episode = _as_one_conversation(episode)
+    episode = in_sequence(episode)
     exchanges, tree = list(episode.exchanges()), episode.search
     prompt_tokens = tree.prompt_tokens if tree else sum(turn.prompt_tokens for turn in episode.turns)
     row = ListRow(
@@ -75,20 +76,6 @@ def from_trajectory(episode: Trajectory) -> Entry:
     detail["turns"] = list(map(_turn, exchanges))
     detail["search"] = tree and _tree(tree)
     return row, detail
-
-
-def _as_one_conversation(episode: Trajectory) -> Trajectory:
-    """Put a harness's conversations one after another. The replies that a prompt came with are left out."""
-    messages: list[Message] = []
-    turns: list[Turn] = []
-    for number, each in enumerate(episode.conversations(), 1):
-        given = [at for at, message in enumerate(each.messages) if is_given(message)]
-        notes = [f"Conversation {number} starts here."] * (number > 1)
-        notes += [f"Its prompt has {len(given)} earlier replies, which are not shown."] * bool(given)
-        messages += [{"role": "system", "content": f"[{' '.join(notes)}]"}] * bool(notes)
-        messages += [*each.messages[: given[0]], *each.messages[given[-1] + 1 :]] if given else each.messages
-        turns += each.turns[len(given) :]
-    return episode.model_copy(update={"messages": messages, "turns": turns, "further_conversations": []})
 
 
 def _turn(exchange: Exchange) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -19,7 +19,7 @@ from repairgym.datasets.exports.files import (
     card_describes,
     card_text,
 )
-from repairgym.datasets.exports.formats import FORMATS, Format, Group
+from repairgym.datasets.exports.formats import FORMATS, HARNESS_MESSAGES, Format, Group
 from repairgym.datasets.exports.selection import (
     REASONS,
     Episodes,
@@ -36,13 +36,14 @@ from repairgym.datasets.rows import read_rows
 from repairgym.datasets.runs import Run, run_files
 from repairgym.errors import InputError
 from repairgym.files import content_key
-from repairgym.trajectory import Trajectory
+from repairgym.trajectory import Trajectory, is_given
 
 log = logging.getLogger(__name__)
 
 _ADVICE = {
     "error": "`repairgym view` shows their causes, and the same rollout command plays them again.",
     "no_replies": "Only --format predictions needs none.",
+    "conversations": "`repairgym train --method dpo` learns from such episodes, given the run.",
     "no_tokens": "Use --format messages.",
     "unpaired": "A pair is a task's better and worse sample: raise --samples, or lower --min-margin.",
     "no_tree": "Steps come from `repairgym rollout --search`.",
@@ -96,6 +97,8 @@ def export(
         settings["all_paths"] = True
     if tool_calls:
         settings["tool_calls"] = tool_calls
+    if format == "messages" and _is_from_harness(episodes):
+        form = HARNESS_MESSAGES
     if format == "step-preferences":
         form = replace(form, rows=partial(form.rows, min_margin=min_margin))
     if is_paired or format == "step-preferences":
@@ -148,6 +151,15 @@ def export(
     if note := summary.native_calls_note(form):
         log.warning(note)
     return report
+
+
+def _is_from_harness(episodes: Iterable[Trajectory]) -> bool:
+    """Tell whether prompts may hold replies. A run's settings decide, so its shards get equal columns."""
+    if isinstance(episodes, Run):
+        return bool(episodes.config.get("harness"))
+    return isinstance(episodes, Sequence) and any(
+        x.further_conversations or any(map(is_given, x.messages)) for x in episodes
+    )
 
 
 def _converted(episode: Trajectory, *, is_native: bool) -> Trajectory:
@@ -206,6 +218,8 @@ def _require_rows(summary: ExportTotals, files: dict[str, Path], dropped: Counte
                 "The run has no episodes, so nothing was written. Run `repairgym rollout` first."
             )
         last_rule = next(name for name in reversed(REASONS) if dropped[name])
+        if last_rule == "unpaired" and dropped["conversations"]:
+            last_rule = "conversations"
         raise InputError(
             f"No episode is left, so nothing was written. Dropped: {describe_dropped(dropped)}. "
             + _ADVICE.get(last_rule, "Loosen the filters.")

@@ -26,7 +26,7 @@ from repairgym.datasets.exports.selection import REASONS, Episodes, describe_dro
 from repairgym.datasets.rows import Row, read_rows, shorten
 from repairgym.datasets.trees import Step, is_ahead, sibling_steps, step_pairs
 from repairgym.errors import InputError
-from repairgym.trajectory import Message, Trajectory
+from repairgym.trajectory import Conversation, Message, Trajectory
 from repairgym.versions import FORMAT_VERSION
 
 _GROUP_BYTES = 16_000_000
@@ -34,6 +34,7 @@ _GROUP_ROWS = 1000
 _MOST_LISTED = 50
 _SHARED = ("sample", "policy", "policy_version", "is_reference", "outcome", "reward", "patch")
 _ENDING = ("stop_reason", "truncated", "log_only", "tampering")
+_LACKS_PARTS = "lacks_parts"
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 logger = logging.getLogger(__name__)
@@ -311,24 +312,42 @@ def _text(value: object) -> str:
 def read_export(path: str | os.PathLike[str]) -> Iterator[Trajectory]:
     """Yield the episodes of an export, with as much of each as its rows hold.
 
-    The parts of an episode are joined. A preference gives its chosen episode, and then its rejected one.
+    The parts of an episode are joined. Where some are not at hand, as after a shuffle, `lacks_parts` is true
+    of the rest. A preference gives its chosen episode, and then its rejected one.
     """
-    last: Trajectory | None = None
+    parts: list[tuple[Row, Trajectory]] = []
     for row in read_rows(path):
         for side in SIDES if row.get("chosen_outcome") is not None else ("",):
             episode = _episode(row, side)
-            if (
-                last
-                and row.get("part")
-                and (last.instance_id, last.sample) == (episode.instance_id, episode.sample)
-            ):
-                last.tokens.extend(episode.tokens)
-                continue
-            if last:
-                yield last
-            last = episode
-    if last:
-        yield last
+            if parts and not (row.get("part") and _origin(parts[0][1]) == _origin(episode)):
+                yield _joined(parts)
+                parts = []
+            parts.append((row, episode))
+    if parts:
+        yield _joined(parts)
+
+
+def lacks_parts(episode: Trajectory) -> bool:
+    return bool(getattr(episode, _LACKS_PARTS, False))
+
+
+def _origin(episode: Trajectory) -> tuple[str, int]:
+    return episode.instance_id, episode.sample
+
+
+def _joined(parts: Sequence[tuple[Row, Trajectory]]) -> Trajectory:
+    rows, (first, *further) = zip(*parts, strict=True)
+    numbers = [row.get("part") or 0 for row in rows]
+    # Earlier exports did not count an episode's parts.
+    is_whole = numbers == list(range(len(rows))) and rows[0].get("parts") in (None, len(rows))
+    update = {
+        "tokens": [sequence for _, episode in parts for sequence in episode.tokens],
+        "further_conversations": [
+            Conversation(messages=x.messages, tools=x.tools) for x in further if x.messages
+        ],
+    }
+    joined: Trajectory = first.model_copy(update=update if is_whole else update | {_LACKS_PARTS: True})
+    return joined
 
 
 def read_siblings(source: Episodes) -> Iterator[list[Step]]:
@@ -379,7 +398,10 @@ def _episode(row: Row, side: str) -> Trajectory:
         names = {"ids": "input_ids", "loss_mask": "loss_mask", "logprobs": "logprobs"}
         fields["tokens"] = [{name: row.get(column) for name, column in names.items()}]
     elif side or row.get("messages") is not None:
-        messages = _messages(row, "prompt") + _messages(row, side) if side else _messages(row, "messages")
+        replies = side or ("completion" if row.get("completion") is not None else "")
+        messages = (
+            _messages(row, "prompt") + _messages(row, replies) if replies else _messages(row, "messages")
+        )
         fields |= {"messages": messages, "tools": _objects(row, "tools")}
     else:
         raise row.error("this row has neither `messages` nor `input_ids`. Export as messages or tokens.")

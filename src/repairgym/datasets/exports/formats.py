@@ -1,15 +1,17 @@
 """Defines the rows of each export format, and the types of their columns."""
 
 import importlib.metadata
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, TypeAlias
 
+from repairgym.conversation import in_text_form
 from repairgym.datasets.exports.selection import Needs, arguments_of, conversation, prompt_of, templated
 from repairgym.datasets.trees import Step, sibling_steps, step_pairs
 from repairgym.files import content_key
-from repairgym.trajectory import Exchange, Trajectory, is_given
+from repairgym.trajectory import Exchange, Message, Trajectory, is_given
 from repairgym.versions import FORMAT_VERSION
 
 _IGNORED_LABEL = -100
@@ -45,6 +47,7 @@ _EPISODE = {
     "log_only": "bool",
     "tampering": "string",
 }
+_PART = {"part": "int64", "parts": "int64"}
 _TOOLS = {"tools": "json[]", "chat_template_kwargs": "json"}
 _POINT = {name: _EPISODE[name] for name in ("sample", "policy", "policy_version", "is_reference")} | {
     "parent": "int64",
@@ -88,10 +91,27 @@ def _tools(*episodes: Trajectory) -> Fields:
     return {"tools": episodes[0].tools, "chat_template_kwargs": {} if is_native else {"tools": None}}
 
 
-def _messages(episode: Trajectory) -> Iterator[Fields]:
-    for each in episode.conversations():
-        texts = {"patch": episode.patch, "messages": conversation(each)}
-        yield {**_task(episode), **_episode(episode), **texts, **_tools(each)}
+def _messages(episode: Trajectory, *, with_prompt: bool = False) -> Iterator[Fields]:
+    for part, each in enumerate(episode.conversations()):
+        messages, start = conversation(each), len(prompt_of(each))
+        prompt, completion = messages[:start], messages[start:]
+        place = {"part": part, "parts": 1 + len(episode.further_conversations)}
+        texts = {"patch": episode.patch, "messages": _quoting_replies(prompt) + completion}
+        if with_prompt:
+            texts |= {"prompt": prompt, "completion": completion}
+        yield {**_task(episode), **_episode(episode), **place, **texts, **_tools(each)}
+
+
+def _quoting_replies(prompt: list[Message]) -> list[Message]:
+    """Make a prompt's replies part of the user's message, since trainers learn every `assistant` message."""
+    if not any(map(is_given, prompt)):
+        return prompt
+    opening = [message for message in prompt[:1] if message["role"] == "system"]
+    texts = (
+        f"<earlier_reply>\n{x['content']}\n</earlier_reply>" if x["role"] == "assistant" else x["content"]
+        for x in in_text_form(prompt[len(opening) :], ())
+    )
+    return [*opening, {"role": "user", "content": "\n\n".join(texts)}]
 
 
 def _tokens(episode: Trajectory) -> Iterator[Fields]:
@@ -101,6 +121,7 @@ def _tokens(episode: Trajectory) -> Iterator[Fields]:
             **_task(episode),
             **_episode(episode),
             "part": part,
+            "parts": len(episode.tokens),
             "input_ids": sequence.ids,
             "loss_mask": sequence.loss_mask,
             # Trainers built on transformers would ignore the mask, and learn the observations too.
@@ -111,7 +132,7 @@ def _tokens(episode: Trajectory) -> Iterator[Fields]:
 
 def _preference(chosen: Trajectory, rejected: Trajectory) -> Iterator[Fields]:
     better, worse = conversation(chosen), conversation(rejected)
-    start = [message["role"] for message in better].index("assistant")
+    start = len(prompt_of(chosen))
     facts = {
         f"{side}_{name}": value
         for side, episode in zip(SIDES, (chosen, rejected), strict=True)
@@ -172,7 +193,7 @@ def _atif_document(episode: Trajectory, facts: dict[str, Any]) -> dict[str, Any]
     """Convert an episode to Harbor's Agent Trajectory Interchange Format, which refuses unknown keys."""
     steps: list[dict[str, Any]] = [
         {"source": "system" if message["role"] == "system" else "user", "message": message["content"]}
-        for message in prompt_of(episode)
+        for message in itertools.takewhile(lambda x: x["role"] != "assistant", episode.messages)
     ]
     for exchange in episode.exchanges():
         steps.append(_agent_step(exchange, len(steps) + 1, episode.is_reference))
@@ -236,14 +257,14 @@ _FORMATS = (
         "messages",
         "A row is an episode: its chat messages up to the last reply, the tools, patch and reward.",
         _messages,
-        {**_TASK, **_EPISODE, "patch": "string", "messages": "json[]", **_TOOLS},
+        {**_TASK, **_EPISODE, **_PART, "patch": "string", "messages": "json[]", **_TOOLS},
     ),
     Format(
         "tokens",
         "A row is a sequence of token ids as the policy read and sampled them. `loss_mask` is 1 where it "
         "sampled. An episode has a further `part` for each time that its history was rewritten.",
         _tokens,
-        {**_TASK, **_EPISODE, "part": "int64"}
+        {**_TASK, **_EPISODE, **_PART}
         | {"input_ids": "int32[]", "loss_mask": "int8[]", "labels": "int32[]", "logprobs": "float64[]"},
         needs="tokens",
     ),
@@ -253,6 +274,7 @@ _FORMATS = (
         _preference,
         {**_TASK, **{f"{side}_{name}": kind for side in SIDES for name, kind in _EPISODE.items()}}
         | {"prompt": "json[]", "chosen": "json[]", "rejected": "json[]", **_TOOLS},
+        needs="one_conversation",
     ),
     Format(
         "step-values",
@@ -288,3 +310,12 @@ _FORMATS = (
     ),
 )
 FORMATS = {form.name: form for form in _FORMATS}
+HARNESS_MESSAGES = replace(
+    FORMATS["messages"],
+    summary="A row is one `part` of an episode: a conversation up to its last reply, with the tools, patch "
+    "and reward. `prompt` and `completion` have it as the model read it. In `messages`, any replies that "
+    "came with the prompt are quoted in the user's message, so that no trainer learns them again.",
+    rows=partial(_messages, with_prompt=True),
+    columns=FORMATS["messages"].columns | {"prompt": "json[]", "completion": "json[]"},
+)
+"""This is `messages` for a harness's episodes. TRL reads `prompt` and `completion` where a row has them."""

@@ -23,7 +23,7 @@ from repairgym.trajectory import Message, Trajectory, is_given
 from repairgym.verdict import Outcome
 
 Episodes: TypeAlias = str | os.PathLike[str] | Iterable[Trajectory]
-Needs: TypeAlias = Literal["replies", "tokens", "tree"] | None
+Needs: TypeAlias = Literal["replies", "one_conversation", "tokens", "tree"] | None
 
 REASONS = {
     "error": "ended in an error, with no reward",
@@ -33,6 +33,8 @@ REASONS = {
     "truncated": "cut short by a limit",
     "length": "too long",
     "no_replies": "without a reply",
+    "conversations": "with several conversations, which do not form one chat",
+    "missing_parts": "whose rows are not all together, in order",
     "no_tokens": "without token ids, which only hf: and vllm: policies record",
     "no_tree": "not made by a search",
     "duplicate": "repeating an earlier episode",
@@ -219,16 +221,22 @@ def _reason_to_drop(
         or (filters.max_context and turns and _longest_context(episode) > filters.max_context)
     ):
         return "length"
-    if needs == "replies" and not turns:
+    if needs in ("replies", "one_conversation") and not turns:
         return "no_replies"
+    if needs == "one_conversation" and episode.further_conversations:
+        return "conversations"
     if needs == "tree" and not episode.search:
         return "no_tree"
     return "no_tokens" if needs == "tokens" and not episode.tokens else None
 
 
 def _own_replies(episode: Trajectory) -> list[Message]:
-    messages = (message for each in episode.conversations() for message in each.messages)
-    return [message for message in messages if message["role"] == "assistant" and not is_given(message)]
+    return [message for each in episode.conversations() for message in each.messages if is_own(message)]
+
+
+def is_own(message: Message) -> bool:
+    """Tell whether the policy gave this reply in this conversation."""
+    return message["role"] == "assistant" and not is_given(message)
 
 
 def _longest_context(episode: Trajectory) -> int:
@@ -282,7 +290,8 @@ def conversation(episode: Trajectory) -> list[Message]:
 
 
 def prompt_of(episode: Trajectory) -> list[Message]:
-    return list(itertools.takewhile(lambda message: message["role"] != "assistant", episode.messages))
+    """Return what the policy read before its first reply. That may hold replies from elsewhere."""
+    return list(itertools.takewhile(lambda message: not is_own(message), episode.messages))
 
 
 def templated(message: Message) -> Message:

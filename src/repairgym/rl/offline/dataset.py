@@ -17,11 +17,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 
-from repairgym.datasets.exports.files import read_export, read_siblings, read_step_pairs
+from repairgym.conversation import transcript
+from repairgym.datasets.exports.files import lacks_parts, read_export, read_siblings, read_step_pairs
 from repairgym.datasets.exports.selection import (
     Filters,
     conversation,
     describe_dropped,
+    is_own,
     prompt_of,
     select_episodes,
 )
@@ -39,6 +41,12 @@ EpisodeSource: TypeAlias = str | os.PathLike[str] | Iterable[Trajectory]
 _T = TypeVar("_T")
 
 _MORE_ATTEMPTS = "Play more samples of each task, or tasks that the model resolves only some of the time."
+_BY_STEP = ("oreo", "direct-advantage", "ppm")
+"""These methods value each state of one history. Several conversations do not form one."""
+_INSTEAD = {
+    "conversations": "The methods sft, dpo and judge learn from all of an episode's conversations.",
+    "missing_parts": "Sort the rows by instance_id, sample and part, or give the run.",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -59,10 +67,15 @@ class OfflineSample(NamedTuple):
     values: Mapping[int, float] = {}
     """The success rate after each number of steps."""
     tools: Sequence[dict[str, Any]] = ()
+    further: Sequence["OfflineSample"] = ()
+    """The episode's other conversations."""
 
     @classmethod
     def of_episode(cls, episode: Trajectory, **known: Any) -> Self:
-        return cls(episode.instance_id, conversation(episode), episode.tokens, tools=episode.tools, **known)
+        first, *further = (
+            cls(x.instance_id, conversation(x), x.tokens, tools=x.tools) for x in episode.conversations()
+        )
+        return first._replace(further=tuple(further), **known)
 
     @classmethod
     def of_step(cls, step: Step) -> Self:
@@ -114,10 +127,10 @@ class OfflineDataset:
 
     def add(self, *group: OfflineSample) -> None:
         self.groups.append(list(group))
-        for sample in group:
+        for sample in (part for each in group for part in (each, *each.further)):
             self.ids.add(sample.instance_id)
             # Defaults are left out of the hash, so stored runs still resume when a release adds a field.
-            fields = sample._asdict() | {"tokens": [x.ids for x in sample.tokens], "tools": ()}
+            fields = sample._asdict() | {"tokens": [x.ids for x in sample.tokens], "tools": (), "further": ()}
             stated = {name: x for name, x in fields.items() if x != OfflineSample._field_defaults.get(name)}
             self._digest.update(json.dumps(stated, sort_keys=True).encode())
 
@@ -149,7 +162,7 @@ class _Reader:
             "Give the --out folder of `repairgym rollout`, or an export of it."
         )
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the given episodes"
-        self._source = self._open(source)
+        self._source, self._unusable = self._open(source), Counter[str]()
         self.dataset = OfflineDataset(
             name, config.method, self._source.tasks if isinstance(self._source, Run) else ()
         )
@@ -157,15 +170,15 @@ class _Reader:
     def demonstrations(self) -> None:
         outcomes = "resolved" if self._config.resolved_only else None
         for episode in self._episodes(Filters(outcomes=outcomes, max_per_task=self._config.max_per_task)):
-            for each in episode.conversations():
-                self._add(OfflineSample.of_episode(each))
+            self._add(OfflineSample.of_episode(episode))
 
     def verdicts(self) -> None:
         tested, counts, has_patches = CompressedList[OfflineSample](), Counter[bool](), False
         for episode in self._episodes():
             if episode.outcome != "untested":
-                sample = OfflineSample.of_episode(episode, target=episode.resolved, patch=episode.patch)
-                tested.append(sample._replace(tokens=[]))
+                whole = {"messages": transcript(episode), "tokens": [], "further_conversations": []}
+                known = {"target": episode.resolved, "patch": episode.patch}
+                tested.append(OfflineSample.of_episode(episode.model_copy(update=whole), **known))
                 counts[episode.resolved] += 1
                 has_patches |= bool(episode.patch)
         if len(counts) < 2:
@@ -255,18 +268,36 @@ class _Reader:
     def _recorded(self) -> Iterable[Trajectory]:
         return read_export(self._source) if isinstance(self._source, str) else self._source
 
+    def _why_unusable(self, episode: Trajectory) -> str | None:
+        """Name the rule that keeps the method from learning from part of an episode, if one applies."""
+        if lacks_parts(episode) and self._config.method != "sft":
+            return "missing_parts"
+        return "conversations" if episode.further_conversations and self._config.method in _BY_STEP else None
+
+    def _note_unusable(self, kept: int) -> None:
+        if not self._unusable:
+            return
+        advice = " ".join(_INSTEAD[reason] for reason in self._unusable)
+        text = f"`{self._config.method}` leaves out episodes: {describe_dropped(self._unusable)}. {advice}"
+        if not kept:
+            raise self._error(f"no episode is left to train on. {text}")
+        logger.warning(text)
+
     def _episodes(self, filters: Filters | None = None, *, by_task: bool = False) -> Iterator[Trajectory]:
         """Yield the distinct graded episodes. Each finished path of a search counts as one."""
         dropped, kept = Counter[str](), 0
         for episode in select_episodes(
             self._recorded(), filters or Filters(), dropped, needs=None, by_task=by_task, all_paths=True
         ):
-            if episode.tokens or any(episode.exchanges()):
+            if reason := self._why_unusable(episode):
+                self._unusable[reason] += 1
+            elif episode.tokens or any(episode.exchanges()):
                 self._check(episode)
                 kept += 1
                 yield episode
             else:
                 dropped["no_replies"] += 1
+        self._note_unusable(kept)
         if not kept:
             advice = (
                 "Set `resolved_only = false` to take the others too." if dropped["outcome"] else self._advice
@@ -281,10 +312,16 @@ class _Reader:
         if self._holds_steps():
             return self._trusted(read_siblings(self._source))
         episodes = self._source if isinstance(self._source, Run) else list(self._recorded())
+        kept = 0
         for episode in episodes:
+            if reason := self._why_unusable(episode):
+                self._unusable[reason] += 1
+                continue
             for path in paths(episode):
                 if path.reward is not None:
                     self._check(path)
+                    kept += 1
+        self._note_unusable(kept)
         return siblings_in(episodes)
 
     def _check(self, episode: Trajectory) -> None:
@@ -294,7 +331,8 @@ class _Reader:
                 f"`{config.method}` reads the conversation, and a tokens export has none. "
                 "Give the run, or export it as messages."
             )
-        if not all(isinstance(x.get("content"), str) or x.get("tool_calls") for x in episode.messages):
+        messages = (message for each in episode.conversations() for message in each.messages)
+        if not all(isinstance(x.get("content"), str) or x.get("tool_calls") for x in messages):
             raise self._error("a message's `content` is not text. Correct or remove this episode.", name)
         if episode.log_only and episode.resolved and (config.resolved_only or not config.traits.is_imitation):
             self._require_trust(name)
@@ -314,8 +352,8 @@ class _Reader:
             )
 
     def _add(self, *group: OfflineSample) -> None:
-        for sample in group:
-            if any(message["role"] == "assistant" for message in sample.messages[:1]):
+        for sample in (part for each in group for part in (each, *each.further)):
+            if any(map(is_own, sample.messages[:1])):
                 raise self._error(
                     "the first message is a reply. Correct or remove this episode.", sample.instance_id
                 )
@@ -357,7 +395,9 @@ def siblings_in(episodes: Iterable[Trajectory]) -> Iterator[list[Step]]:
         for episode in attempts:
             if episode.search:
                 yield from sibling_steps(episode)
-            elif episode.outcome not in ("error", "untested") and any(episode.exchanges()):
+            elif episode.further_conversations or lacks_parts(episode):
+                continue
+            elif episode.outcome not in ("error", "untested") and any(map(is_own, episode.messages)):
                 plain.append(_EpisodePath(episode))
         yield from _merge_into_tree(plain)
 
@@ -365,7 +405,7 @@ def siblings_in(episodes: Iterable[Trajectory]) -> Iterator[list[Step]]:
 class _EpisodePath:
     def __init__(self, episode: Trajectory) -> None:
         self.episode = episode
-        self._starts = [at for at, message in enumerate(episode.messages) if message["role"] == "assistant"]
+        self._starts = [at for at, message in enumerate(episode.messages) if is_own(message)]
         spans = [(x, start, end) for x in episode.tokens for start, end in x.sampled_spans()]
         self._spans = spans if len(spans) == len(self._starts) else []
 

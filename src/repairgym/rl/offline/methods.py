@@ -18,6 +18,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid, pa
 from repairgym.agents.chat import ChatEncoder, Transcriber
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.policy import Episode
+from repairgym.datasets.exports.selection import is_own
 from repairgym.errors import InputError
 from repairgym.inference.verifiers.interface import Candidate
 from repairgym.inference.verifiers.judge import JudgePrompt, answer_ids
@@ -28,7 +29,7 @@ from repairgym.rl.engine.processes import Processes
 from repairgym.rl.losses import Example, Loss, Scored, SupervisedLoss, Totals
 from repairgym.rl.metrics import StepResult, summarize_updates, timed
 from repairgym.rl.offline.dataset import CompressedList, OfflineDataset, OfflineSample
-from repairgym.trajectory import TokenSequence
+from repairgym.trajectory import TokenSequence, is_given
 
 _LossResult = tuple[Tensor, dict[str, Tensor]]
 Group = list[Example]
@@ -50,6 +51,10 @@ class Encoder:
         self._transcriber = Transcriber(tokenizer, config, max_length)
 
     def replies(self, sample: OfflineSample) -> list[TokenSequence]:
+        """Return the sequences of all the sample's conversations, with loss on each reply once."""
+        return [sequence for each in (sample, *sample.further) for sequence in self._conversation(each)]
+
+    def _conversation(self, sample: OfflineSample) -> list[TokenSequence]:
         """Return the recorded ids if this tokenizer can have sampled them, or else encode the text."""
         transcriber = self._transcriber
         if sample.messages:
@@ -79,7 +84,7 @@ class Encoder:
         messages, tools = sample.messages, sample.tools
         before = messages[: max(at for at, message in enumerate(messages) if message["role"] == "assistant")]
         # Where a template takes one call a reply, the last reply has become several.
-        earlier = sum(x["role"] == "assistant" for x in self._transcriber.converted(before, tools))
+        earlier = sum(map(is_own, self._transcriber.converted(before, tools)))
         own = []
         for sequence in self._transcriber.encode(messages, tools):
             spans = list(sequence.sampled_spans())
@@ -100,10 +105,10 @@ class Encoder:
         """Encode states for a value model: those after each number of steps in `after`, or else all.
 
         The loss mask marks the token after each state. States that fit the context share one sequence, and
-        each longer state has its own.
+        each longer state has its own. A state within the prompt counts only if `after` names it.
         """
         states = States.of(sample.messages, self._tokenizer, self._chat, finished=sample.finished)
-        steps = range(len(states.ends)) if after is None else after
+        steps = range(sum(map(is_given, sample.messages)), len(states.ends)) if after is None else after
         ends = [states.ends[at] for at in steps if states.ends[at] <= self.max_length]
         cut = [states.after(at, self.max_length) for at in steps[len(ends) :]]
         shared = [_with_mask([*states.ids[: ends[-1]], 0], ends)] if ends else []
