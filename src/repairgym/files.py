@@ -8,8 +8,9 @@ import os
 import re
 import secrets
 import shutil
+import stat
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 from repairgym.errors import InputError
 
 _MOST_ID_BYTES = 32 * 2**20
+MAX_FOLDER_BYTES = 2 << 30
 _ID_HEADER = re.compile(r"(?i)\binstance[_ ]id\b")
 
 
@@ -88,6 +90,32 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, data: bytes | str) -> None:
     with replacing(path) as partial:
         partial.write_bytes(data.encode() if isinstance(data, str) else data)
+
+
+def folder_digest(folder: Path, names: Iterable[str] = (".",)) -> str:
+    """Hash the files at or under `names` in a folder. A symlink counts as its target's name."""
+    waiting, found, size = [folder / name for name in names], [], 0
+    try:
+        while waiting:
+            if os.path.lexists(path := waiting.pop()):
+                found.append((path, status := path.lstat()))
+                waiting += path.iterdir() if stat.S_ISDIR(status.st_mode) else ()
+                if (size := size + status.st_size) > MAX_FOLDER_BYTES:
+                    raise InputError(
+                        f"{folder}: its files are over the limit of {MAX_FOLDER_BYTES >> 30} GB. "
+                        "Put large data into an image."
+                    )
+        rows = ((str(path.relative_to(folder)), _contents_digest(path, x.st_mode)) for path, x in found)
+        return content_key(sorted(rows))
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}. Check its permissions.") from None
+
+
+def _contents_digest(path: Path, mode: int) -> str:
+    if not stat.S_ISREG(mode):
+        return f"-> {os.readlink(path)}" if stat.S_ISLNK(mode) else ""
+    with path.open("rb") as file:
+        return "x" * bool(mode & stat.S_IXUSR) + hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def content_key(*parts: object) -> str:

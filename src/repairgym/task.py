@@ -151,6 +151,18 @@ class ContextFile(_Strict):
     text: str
 
 
+class HarborFolder(_Strict):
+    """Where a task in Harbor's format lies. Its files say how to build and to grade it."""
+
+    path: str
+    digest: str
+    """A hash of those files."""
+    agent_timeout: float | None = Field(default=None, gt=0)
+    """The seconds that the task gives an agent."""
+    rebuild: bool = False
+    """Build its Dockerfile even if it names an image."""
+
+
 StatementOrigin = Literal["issue", "back-translation", "failing-tests", "commit-message"]
 
 
@@ -195,6 +207,8 @@ class Task(BaseModel):
     release_fix: ReleaseFix | None = None
     context_files: Annotated[_List[ContextFile], BeforeValidator(as_list)] = ()
     """Makes the task similarity-only: it is never built, and these files are all that Patch-v0 has."""
+    harbor: HarborFolder | None = Field(default=None, exclude_if=lambda folder: folder is None)
+    """Makes it a Harbor task, which has no patch and no test lists. Its own script grades an episode."""
     statement_origin: StatementOrigin | None = None
     statement_source: str | None = None
     """The issues that `problem_statement` was taken from, or the policy that wrote it."""
@@ -233,7 +247,7 @@ class Task(BaseModel):
     def _names_a_snapshot(self) -> Self:
         if "\0" in self.location + self.base_commit:
             raise ValueError("`source`, `repo` or `base_commit` holds a NUL character; remove it")
-        if self.published_image or self.similarity_only:
+        if self.published_image or self.similarity_only or self.harbor:
             return self
         if not (self.source or self.repo):
             raise ValueError("give `repo`, or `source` (a git URL or path, or pypi:NAME==VERSION)")
@@ -294,6 +308,8 @@ class Task(BaseModel):
     @property
     def project(self) -> str:
         """Return a name that all tasks of one repository share, whatever their commit or release."""
+        if self.harbor and not self.repo:
+            return self.instance_id
         # Episodes and exports carry this name, so a login in the address is left out.
         address = public_address(self.repo or self.source or self.image or "")
         return address if self.repo else re.sub(r"(?<=://)[^/]*@", "", address).partition("==")[0]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, FiniteFloat, NonNegativeInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, model_validator
 
 from repairgym.versions import FORMAT_VERSION, FormatVersion
 
@@ -232,6 +232,8 @@ class Trajectory(BaseModel):
     similarity: float | None = None
     log_only: bool = False
     """The verdict rests on console output, which the patch itself could have printed."""
+    script_only: bool = Field(default=False, exclude_if=lambda marked: not marked)
+    """The verdict rests on a Harbor task's own script, and none of our checks for tampering applies."""
     tampering: str = ""
     """Why a pass was not believed."""
     rules_version: int = 0

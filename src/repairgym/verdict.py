@@ -66,6 +66,10 @@ class Verdict:
     """Why a pass was not believed. The outcome is then `unresolved`, and the reward 0."""
     source_similarity: float = 0.0
     """As `similarity`, over the graded changes to source. It is 0 for code that does not parse or compile."""
+    script_only: bool = False
+    """The verdict rests on a Harbor task's own script, and none of our checks for tampering applies."""
+    script_rewards: Mapping[str, float] = field(default_factory=dict)
+    """The numbers that this script wrote, by name. The one that counts is `reward`."""
 
     @property
     def resolved(self) -> bool:
@@ -78,4 +82,6 @@ class Verdict:
         terms["source_similarity"] = self.source_similarity
         if self.functional is not None and self.security is not None:
             terms |= {"functional": float(self.functional), "security": float(self.security)}
+        if self.script_only:
+            terms["script"] = self.script_rewards.get("reward", 0.0)
         return {**terms, **self.closeness}

@@ -294,6 +294,7 @@ def trajectory_of(
         is_reference=policy.is_reference,
         **dict(ending_of(last_step, builder.turns, env)),
         patch=last_step[-1]["patch"],
+        script_only=bool(env.verdict and env.verdict.script_only),
         **(summary_of_tests(env.verdict, env.task) if env.verdict else {}),
         rules_version=RULES_VERSION,
         timings={"reset": seconds["reset"], **builder.seconds, **seconds},

@@ -218,6 +218,7 @@ class TaskEnv(gym.Env[str, Any], ABC):
             "outcome": verdict.outcome,
             "resolved": verdict.resolved,
             "log_only": verdict.log_only,
+            "script_only": verdict.script_only,
             "tampering": verdict.tampering,
             "similarity": verdict.similarity,
             "patch": verdict.patch,

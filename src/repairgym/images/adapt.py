@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from repairgym.errors import BuildError, InputError
 from repairgym.images import base
 from repairgym.images.base import conda_layer
+from repairgym.images.container import DOCKER_PATH, missing_programs
 from repairgym.images.filetree import File, FileTree, Folder, symlink, tree_of
 from repairgym.images.registry import REBUILD
 from repairgym.images.steps import TOOLS, Builder, Step, StepRecord, image_of
@@ -29,8 +30,6 @@ from repairgym.store.layers import Image
 
 log = logging.getLogger(__name__)
 
-_DOCKER_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_LOADERS = {"amd64": "/lib64/ld-linux-x86-64.so.2", "arm64": "/lib/ld-linux-aarch64.so.1"}
 _PYTHON_PROJECT = ("setup.py", "setup.cfg", "pyproject.toml", "requirements.txt", "tox.ini")
 _PER_SHELL_VARIABLES = {
     "_",
@@ -67,12 +66,12 @@ def adapt_image(builder: Builder, pulled: Image, workdir: str) -> Image:
 
     This is done once for all the tasks on the image.
     """
-    env = {"PATH": _DOCKER_PATH, **commands.ENV, **dict(pulled.env), "PYTHONDONTWRITEBYTECODE": "1"}
+    env = {"PATH": DOCKER_PATH, **commands.ENV, **dict(pulled.env), "PYTHONDONTWRITEBYTECODE": "1"}
     layers = [*pulled.layers, base.guest_layer(builder)]
 
     def arrange() -> StepRecord:
         lower = tree_of(builder.store, layers)
-        _check_programs(lower, env["PATH"], pulled.architecture)
+        _check_programs(lower, env["PATH"])
         return StepRecord(
             layer=builder.store.add_layer("workspace", _move_repository(lower, workdir).members_above(lower))
         )
@@ -85,13 +84,9 @@ def adapt_image(builder: Builder, pulled: Image, workdir: str) -> Image:
     return image_of([*layers, done.layer], done.env)
 
 
-def _check_programs(tree: FileTree, path: str, architecture: str) -> None:
-    found = {
-        "glibc": tree.has(_LOADERS[architecture]),
-        "bash": tree.has("/bin/bash"),
-        "git": any(tree.has(f"{folder}/git") for folder in path.split(":")),
-    }
-    if missing := [name for name, present in found.items() if not present]:
+def _check_programs(tree: FileTree, path: str) -> None:
+    has_git = any(tree.has(f"{folder}/git") for folder in path.split(":"))
+    if missing := missing_programs(tree) + ["git"] * (not has_git):
         raise BuildError(
             f"It lacks {' and '.join(missing)}, which a sandbox needs. Add that to it, {REBUILD}."
         )

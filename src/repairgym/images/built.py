@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from repairgym.errors import InputError, RepairGymError, SetupError
 from repairgym.images.snapshot import blob_of
@@ -42,6 +42,22 @@ class ImageResult:
         return cls(instance_id, ended)
 
 
+class ImageConfig(BaseModel):
+    """What an image's configuration says besides its variables. The aliases are OCI's names."""
+
+    model_config = ConfigDict(frozen=True, validate_by_name=True)
+
+    workdir: str = Field(default="/", alias="WorkingDir")
+    user: str = Field(default="", alias="User")
+    entrypoint: tuple[str, ...] = Field(default=(), alias="Entrypoint")
+    shell: tuple[str, ...] = Field(default=("/bin/sh", "-c"), alias="Shell")
+    on_build: tuple[str, ...] = Field(default=(), alias="OnBuild")
+
+    @classmethod
+    def of(cls, config: Mapping[str, object] | None) -> Self:
+        return cls.model_validate({name: value for name, value in (config or {}).items() if value})
+
+
 class BuiltImage(BaseModel):
     image: Image
     source: str
@@ -55,6 +71,8 @@ class BuiltImage(BaseModel):
     """For each submodule that the image lacks, why it could not be read."""
     own_day: datetime.date | None = None
     """The commit's day, if it shares the lock of an earlier one."""
+    config: ImageConfig | None = Field(default=None, exclude_if=lambda config: config is None)
+    """It is known for an image that a Dockerfile made, and for most that were pulled."""
 
     @property
     def stored_layers(self) -> tuple[Layer, ...]:
@@ -132,6 +150,13 @@ def _parts(store: Store, layer: Layer) -> set[str]:
     with suppress(StoreDamaged):
         return {f"layer {layer.digest}", *map(sys.intern, store.chunks(layer))}
     return set()
+
+
+def image_tagged(tag: str) -> BuiltImage | None:
+    """Find one of the store's images by the tag that we gave it."""
+    store = Store.current()
+    found = (x for x in _records(store).values() if x.image.tag == tag and store.has_layers(x.image.layers))
+    return next(found, None)
 
 
 def prune_images(images: Iterable[str] = ()) -> int:

@@ -22,7 +22,7 @@ from repairgym.errors import BuildError
 from repairgym.images.snapshot import blob_of
 from repairgym.patches.changes import Blob
 from repairgym.sandbox.guest.wire import PRIVATE_DIR
-from repairgym.sandbox.protocol import Entry
+from repairgym.sandbox.protocol import Entry, SavedEntry, Spooled
 from repairgym.store.home import Store
 from repairgym.store.layers import MTIME, WHITEOUT, Data, Extent, Layer, Member, pieces_of, size_of
 
@@ -156,11 +156,32 @@ class FileTree:
         """Make the changes that a sandbox reports."""
         for entry in entries:
             if stat.S_ISDIR(entry.mode):
-                children = self.make_folder(entry.path).children
-                for name in children.keys() - set(os.fsdecode(entry.data).split("\0")):
-                    del children[name]
+                self._keep_only(entry.path, entry.data)
             elif stat.S_ISREG(entry.mode) or stat.S_ISLNK(entry.mode):
                 self.put(entry.path, File(entry.mode | 0o600, entry.data))
+
+    def apply_exactly(self, entries: Iterable[SavedEntry]) -> None:
+        """Make those changes, and keep their modes and times. The entries must outlast the tree."""
+        for path, mode, mtime_ns, data in entries:
+            if stat.S_ISDIR(mode):
+                self._keep_only(path, bytes(data)).mode = mode
+            elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+                mtime = min(max(mtime_ns // 10**9, 0), _END_OF_TIME - 1)
+                self.put(path, File(mode, data.extent if isinstance(data, Spooled) else data, mtime))
+
+    def _keep_only(self, path: str, names: bytes) -> Folder:
+        folder = self.make_folder(path)
+        for name in folder.children.keys() - set(os.fsdecode(names).split("\0")):
+            del folder.children[name]
+        return folder
+
+    def entries_above(self, lower: "FileTree") -> Iterator[Entry]:
+        """Yield the changes that turn a sandbox of `lower` into this tree."""
+        for member in self.members_above(lower):
+            node = self.get(path := f"/{member.path}")
+            names = node.children if isinstance(node, Folder) else ()
+            data = os.fsencode("\0".join(names)) if names else member.read()
+            yield Entry(path, member.mode, member.mtime * 10**9, data)
 
     def set_mtime(self, path: str, mtime: int) -> None:
         """Set a file's time. This also breaks its hard links, and puts it into the next layer."""

@@ -17,7 +17,7 @@ from typing import IO, TYPE_CHECKING, Any
 from repairgym.errors import BuildError, InputError, SetupError
 from repairgym.files import content_key
 from repairgym.images import network
-from repairgym.images.built import BuiltImage
+from repairgym.images.built import BuiltImage, ImageConfig
 from repairgym.images.filetree import apply_layer, tree_of
 from repairgym.images.steps import StepRecord
 from repairgym.runs.driver import retrying
@@ -169,6 +169,8 @@ class Source:
     download: Callable[[Collection[int]], AbstractContextManager[_OpenLayer]]
     """Takes the numbers of the layers that are wanted."""
     labels: Mapping[str, str] = field(default_factory=dict)
+    config: ImageConfig | None = None
+    """It is None where it would have taken a further request."""
 
 
 def is_image_name(text: str) -> bool:
@@ -209,6 +211,7 @@ def _in_engine(name: str, folder: Path) -> Source | None:
             tuple(found["RootFS"].get("Layers") or ()),
             tuple((found.get("Config") or {}).get("Env") or ()),
             lambda _: _saved(client, found["Id"], folder / "image.tar"),
+            config=ImageConfig.of(found.get("Config")),
         )
     return None
 
@@ -236,7 +239,7 @@ def _saved(client: "docker.APIClient", image: str, archive: Path) -> Iterator[_O
 
 
 def through_skopeo(name: str, folder: Path) -> Source:
-    address = name if name.startswith(_ON_DISK) else f"docker://{name}"
+    address = _address(name)
     source = [*_trusting(name, "src-"), address]
     # Docker Hub would count a look at the manifest as a pull of its own. The look is there to spare the
     # download of another processor's image, which is rare on x86-64.
@@ -245,14 +248,21 @@ def through_skopeo(name: str, folder: Path) -> Source:
         known = [x for x in store.keys("blobs") if store.whole("blobs", x, StepRecord, lambda y: [y.layer])]
         layers, config = _copy(source, [f"sha256:{x}" for x in known], folder)
         platform, found = f"{config['os']}/{config['architecture']}", config.get("config") or {}
+        settings = ImageConfig.of(found)
     else:
+        settings = None
         found = _inspect(name, address, folder)
         layers = tuple(found["Layers"] or ())
         platform = f"{found['Os']}/{found['Architecture']}"
     if not all(map(_DIGEST.fullmatch, layers)):
         raise BuildError("Its manifest names a layer by something that is no digest.")
     download = partial(_copied, source, layers, folder)
-    return Source(platform, layers, tuple(found.get("Env") or ()), download, found.get("Labels") or {})
+    env, labels = tuple(found.get("Env") or ()), found.get("Labels") or {}
+    return Source(platform, layers, env, download, labels, settings)
+
+
+def _address(name: str) -> str:
+    return name if name.startswith(_ON_DISK) else f"docker://{name}"
 
 
 def _trusting(name: str, side: str = "") -> list[str]:
@@ -260,10 +270,9 @@ def _trusting(name: str, side: str = "") -> list[str]:
     return [f"--{side}tls-verify=false"] if _LOOPBACK.match(name) else []
 
 
-def _inspect(name: str, address: str, folder: Path) -> Any:
-    return json.loads(
-        run_skopeo(["--command-timeout=5m", "inspect", "--no-tags", *_trusting(name), address], folder)
-    )
+def _inspect(name: str, address: str, folder: Path, part: str = "--no-tags") -> Any:
+    arguments = ["--command-timeout=5m", "inspect", part, *_trusting(name), address]
+    return json.loads(run_skopeo(arguments, folder))
 
 
 def labels_of(name: str, folder: Path) -> Mapping[str, str]:
@@ -351,9 +360,21 @@ def pull(name: str) -> BuiltImage:
                 raise type(error)(f"Cannot pull {name}. {error}") from error
         env = tuple((key, value) for key, _, value in (pair.partition("=") for pair in source.env))
         image = Image(architecture=architecture(), layers=layers, env=env)
-        return BuiltImage(image=image, source=name, recipe=Recipe())
+        return BuiltImage(image=image, source=name, recipe=Recipe(), config=source.config)
 
     return store.once("images", pull_key(name), BuiltImage, make, lambda pulled: pulled.stored_layers)
+
+
+def pull_with_config(name: str) -> BuiltImage:
+    """Pull an image, and ask for its configuration too if that did not come with it."""
+    if (pulled := pull(name)).config:
+        return pulled
+    with Scratch.current().temporary_folder() as folder:
+        source = _in_engine(name := pulled.source, folder)
+        config = source and source.config
+        config = config or ImageConfig.of(_inspect(name, _address(name), folder, "--config").get("config"))
+    Store.current().put("images", pull_key(name), pulled := pulled.model_copy(update={"config": config}))
+    return pulled
 
 
 def _stored_layers(store: Store, source: Source, folder: Path) -> tuple[Layer, ...]:

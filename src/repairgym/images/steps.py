@@ -16,6 +16,7 @@ from repairgym.images import network
 from repairgym.images.snapshot import GIT_INDEX, IGNORED_LIST, INDEX_MTIME, TRACKED_LIST, as_entries
 from repairgym.languages.interface import TOOLCHAIN, Language, Relayed
 from repairgym.languages.python import conventions
+from repairgym.languages.registry import language_named
 from repairgym.patches.changes import Tree, checked_path
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import Backend, Limits, Sandbox, SandboxCrashed, Spooled, save_changes
@@ -104,6 +105,13 @@ class Step:
     def settings_for(self, language: Language) -> dict[str, str]:
         """Grant the user's mirrors for `language`, and return the variables that name them."""
         return self._pass_on(language.network_env(CA_FILE), language.relayed)
+
+    def package_settings(self) -> dict[str, str]:
+        """Grant the user's Python and npm indexes, and return the variables for a script that is not ours."""
+        env = {name: value for name, value in self._env.items() if name != "PATH"}
+        env |= self.settings_for(language_named("javascript"))
+        pip = {"PIP_INDEX_URL": env["UV_DEFAULT_INDEX"], "PIP_EXTRA_INDEX_URL": env.get("UV_EXTRA_INDEX_URL")}
+        return env | {name: value for name, value in pip.items() if value} | {"CARGO_HTTP_CAINFO": CA_FILE}
 
     def _pass_on(
         self, env: dict[str, str], split: Callable[[dict[str, str], str], Relayed]

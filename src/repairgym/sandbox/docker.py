@@ -22,7 +22,14 @@ from repairgym.errors import SandboxError, SetupError
 from repairgym.files import write_atomically
 from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSettings, core_files, new_relay
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
-from repairgym.sandbox.protocol import HOSTNAME, HOSTS, REPO_ROOT, SHARED_MEMORY_BYTES, Limits
+from repairgym.sandbox.protocol import (
+    HOSTNAME,
+    HOSTS,
+    SHARED_MEMORY_BYTES,
+    Limits,
+    capabilities_of,
+    workdir_of,
+)
 from repairgym.store.home import Store
 from repairgym.store.layers import Image, Layer, tar_blocks, tar_padding, tar_size, unpacked_size
 from repairgym.store.processes import usable_cpus
@@ -92,7 +99,7 @@ def image_config(image: Image) -> dict[str, Any]:
         "created": "2000-01-01T00:00:00Z",
         "config": {
             "Env": [f"{name}={value}" for name, value in image.env],
-            "WorkingDir": REPO_ROOT,
+            "WorkingDir": workdir_of(image),
             "Cmd": ["/bin/bash"],
             "Labels": {IMAGE_LABEL: "task" if image.repository_layers[0].role == "snapshot" else "step"},
         },
@@ -260,6 +267,7 @@ class DockerBackend:
     def _create(self, image: Image, limits: Limits, mounts: dict[str, Path]) -> str:
         host_config = self.client.create_host_config(
             auto_remove=True,
+            cap_add=list(capabilities_of(image)),
             cap_drop=["ALL"],
             extra_hosts={HOSTNAME: "127.0.0.1"},
             init=False,

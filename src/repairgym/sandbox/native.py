@@ -1,6 +1,5 @@
 """Implements the native backend: bubblewrap, an overlay and cgroups, with no daemon and no root."""
 
-import errno
 import io
 import os
 import secrets
@@ -9,20 +8,19 @@ import shutil
 import signal
 import socket
 import stat
-import struct
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 from repairgym.errors import BuildError, SandboxError, SetupError
 from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSettings, core_files, new_relay
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
-from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits
+from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits, capabilities_of
+from repairgym.sandbox.seccomp import guest_filter
 from repairgym.store.disk import explaining_disk_errors
 from repairgym.store.home import Store
 from repairgym.store.layers import Image
@@ -194,53 +192,6 @@ class Cgroups:
                         folder.rmdir()
 
 
-# Filtering system calls with seccomp.
-
-_GUEST = 1
-_BY_USER = 2
-_CALLS = {
-    0xC000003E: ((302, 144, 314), 141),  # x86-64
-    0x40000003: ((340, 156, 351), 97),  # x86
-    0xC00000B7: ((261, 119, 274), 140),  # AArch64
-    0x40000028: ((369, 156, 380), 97),  # Arm
-}
-"""The numbers of `prlimit64`, `sched_setscheduler` and `sched_setattr`, and that of `setpriority`."""
-_X32_BIT = 0x40000000
-_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT, _SECOND_ARGUMENT = 0, 4, 16, 24
-_LOAD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06
-_ALLOW, _REFUSE = 0x7FFF0000, 0x00050000 | errno.EPERM
-
-_Instruction = tuple[int, int, int, int]
-
-
-def _if_equal(value: int, block: list[_Instruction]) -> list[_Instruction]:
-    """Run `block` if the loaded word equals `value`. The block must end by returning."""
-    return [(_JUMP_IF_EQUAL, 0, len(block), value), *block]
-
-
-def _refuse_if(offset: int, value: int) -> list[_Instruction]:
-    return [(_LOAD, 0, 0, offset), *_if_equal(value, [(_RETURN, 0, 0, _REFUSE)])]
-
-
-@cache
-def _guest_filter() -> bytes:
-    """Assemble the filter, in classic BPF, that keeps commands from starving the guest.
-
-    Commands run as the guest's user, so they could otherwise lower its resource limits or its priority. The
-    sandbox would then be lost, which looks like a failure of the machine and earns no verdict.
-    """
-    allow = (_RETURN, 0, 0, _ALLOW)
-    by_process = [*_refuse_if(_FIRST_ARGUMENT, _GUEST), allow]
-    by_priority = [*_refuse_if(_FIRST_ARGUMENT, _BY_USER), *_refuse_if(_SECOND_ARGUMENT, _GUEST), allow]
-    program = [(_LOAD, 0, 0, _ARCHITECTURE)]
-    for architecture, (numbers, set_priority) in _CALLS.items():
-        block = [(_LOAD, 0, 0, _NUMBER), (_AND, 0, 0, _X32_BIT - 1)]
-        for number in numbers:
-            block += _if_equal(number, by_process)
-        program += _if_equal(architecture, [*block, *_if_equal(set_priority, by_priority), allow])
-    return b"".join(struct.pack("=HBBI", *instruction) for instruction in (*program, allow))
-
-
 # Running sandboxes.
 
 _NOBODY = 65534
@@ -268,7 +219,7 @@ class NativeBackend:
                 if cgroup := self._cgroups.take(limits):
                     cleanup.callback(self._cgroups.give_back, cgroup, limits)
                 cores = cleanup.enter_context(self._cores.take(os.sched_getaffinity(0), limits))
-                channel = _Process(self._command(layers, folder, cores), folder, cgroup, cores)
+                channel = _Process(self._command(image, layers, folder, cores), folder, cgroup, cores)
                 channel.cleanup = cleanup.pop_all()
         except OSError as error:
             raise SandboxError(
@@ -276,7 +227,7 @@ class NativeBackend:
             ) from error
         return GuestSandbox(channel, image, limits, relay)
 
-    def _command(self, layers: list[Path], folder: Path, cores: tuple[int, ...]) -> list[str]:
+    def _command(self, image: Image, layers: list[Path], folder: Path, cores: tuple[int, ...]) -> list[str]:
         upper, work = f"{folder}/upper", f"{folder}/work"
         os.mkdir(upper, 0o755)
         os.mkdir(work)
@@ -284,6 +235,7 @@ class NativeBackend:
             *(self._bwrap, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"),
             "--unshare-net",
             *("--disable-userns", "--cap-drop", "ALL", "--uid", "0", "--gid", "0"),
+            *(x for name in capabilities_of(image) for x in ("--cap-add", name)),
             *("--as-pid-1", "--hostname", HOSTNAME, "--chdir", "/"),
             *(argument for layer in layers for argument in ("--overlay-src", str(layer))),
             *("--overlay", upper, work, "/", "--ro-bind", upper, WRITABLE_LAYER),
@@ -345,7 +297,7 @@ class _Process:
             for fd in fds:
                 handed_over.callback(os.close, fd)
             with open(writing, "wb") as pipe:  # The filter is far smaller than a pipe's buffer.
-                pipe.write(_guest_filter())
+                pipe.write(guest_filter())
             log = handed_over.enter_context(self._log.open("wb", buffering=0))
             self._process = subprocess.Popen(
                 [command[0], "--seccomp", str(rules), *command[1:]],

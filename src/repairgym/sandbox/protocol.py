@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from repairgym.errors import InputError, RepairGymError
 from repairgym.patches.changes import REPO_ROOT as REPO_ROOT
-from repairgym.sandbox.guest.wire import PIECE
+from repairgym.sandbox.guest.wire import PIECE, WORKDIR
 from repairgym.store.disk import explaining_disk_errors
 from repairgym.store.layers import Extent, Image
 from repairgym.store.scratch import Scratch
@@ -56,6 +56,16 @@ def with_timeout(limits: Limits | None, timeout: int | None) -> Limits:
     if not isinstance(timeout, int) or not 1 <= timeout <= _MOST:
         raise InputError(f"timeout is {timeout!r}. Give whole seconds, from 1 to {_MOST:,}.")
     return replace(limits, test_timeout=timeout, grading_timeout=timeout)
+
+
+def workdir_of(image: Image) -> str:
+    """Give the folder in which an image's commands start."""
+    return dict(image.env).get(WORKDIR, REPO_ROOT)
+
+
+def capabilities_of(image: Image) -> tuple[str, ...]:
+    """List root's capabilities. A Dockerfile's author expects that no file's mode stops root."""
+    return ("CAP_DAC_OVERRIDE",) if WORKDIR in dict(image.env) else ()
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """Implements the relay: an HTTP proxy on a sandbox's loopback, and that sandbox's only way out.
 
 The guest only passes bytes on. Each request is judged here, on the host, against a `Grant`. The relay follows
-no redirect, so the next address is judged like the first. A harness's relay is confined: it is no proxy, and
-hands each connection to the gateway.
+no redirect, so the next address is judged like the first. A harness's relay hands connections to the gateway.
+Unless a Harbor task lets its agent fetch packages, that relay is confined, and is no proxy.
 """
 
 import http.client
@@ -19,6 +19,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -50,12 +51,18 @@ _Reached = TypeVar("_Reached")
 
 # What may be reached.
 
-REGISTRIES = (
-    *("pypi.org", "files.pythonhosted.org", "conda.anaconda.org"),
+_DISTRIBUTIONS = (
+    *("deb.debian.org", "security.debian.org"),
+    *("archive.ubuntu.com", "security.ubuntu.com", "ports.ubuntu.com"),
+)
+"""These serve signed packages over plain HTTP too."""
+PACKAGE_HOSTS = (
+    *("pypi.org", "files.pythonhosted.org", "conda.anaconda.org", *_DISTRIBUTIONS),
     *("crates.io", "index.crates.io", "static.crates.io", "proxy.golang.org", "sum.golang.org"),
     *("registry.npmjs.org", "registry.yarnpkg.com", "repo.maven.apache.org", "repo1.maven.org"),
-    *("plugins.gradle.org", "plugins-artifacts.gradle.org", "github.com", "codeload.github.com"),
+    *("plugins.gradle.org", "plugins-artifacts.gradle.org"),
 )
+REGISTRIES = (*PACKAGE_HOSTS, "github.com", "codeload.github.com")
 """The tools' default sources. A site may point their names at its cache, or leave them to its proxy."""
 _NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("168.63.129.16", "192.0.0.0/24", "2001::/23")))
 """Azure's host agent, and two reserved blocks of which some Pythons call parts global."""
@@ -145,6 +152,13 @@ class Grant:
     """The user's proxy, where the environment names none."""
     certificates: str = field(default="", repr=False)
     """The authorities that the host trusts, as PEM. The default is the system's."""
+    only: tuple[str, ...] | None = None
+    """Patterns of names. If they are given, no other host may be reached, but for the indexes."""
+
+    def excludes(self, host: str, port: int) -> bool:
+        if self.only is None or self.indexes_at(host, port):
+            return False
+        return not any(fnmatchcase(host, pattern) for pattern in self.only)
 
     def indexes_at(self, host: str, port: int) -> list[Index]:
         def answers(name: str, number: int) -> bool:
@@ -153,7 +167,8 @@ class Grant:
         return [x for x in self.indexes if answers(*_endpoint(x.url))]
 
     def opens(self, host: str, port: int) -> bool:
-        return (host in REGISTRIES and port == 443) or not {(host, port), (host, None)}.isdisjoint(self.hosts)
+        is_source = (host in REGISTRIES and port == 443) or (host in _DISTRIBUTIONS and port == 80)
+        return is_source or not {(host, port), (host, None)}.isdisjoint(self.hosts)
 
 
 class _Refused(Exception):
@@ -167,8 +182,14 @@ _LONGEST_WAIT = 0.02
 _CONFINED_WAITS = 0.002, 0.25
 """A harness is silent while the model samples, and many of them wait at once."""
 _MOST_NOTES = 5
+_OWN_REQUEST = re.compile(rb"[A-Z]+ (http://127\.0\.0\.1:%d)?/" % wire.RELAY_PORT)
 _FAULTS = (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError)
 _relays: "weakref.WeakValueDictionary[bytes, Relay]" = weakref.WeakValueDictionary()
+
+
+def _first_line(connection: socket.socket) -> bytes:
+    """Look at the start of a request, and leave it to be read. Clients send its first line in one piece."""
+    return connection.recv(64, socket.MSG_PEEK)
 
 
 def relay_of(sandbox: Sandbox) -> "Relay | None":
@@ -180,7 +201,7 @@ def relay_of(sandbox: Sandbox) -> "Relay | None":
 
 
 class Destination(Protocol):
-    """The one server that a confined relay leads to. The sandbox's own thread calls it."""
+    """The server behind a relay's own address. Any thread may call it."""
 
     def accept(self, connection: socket.socket) -> None: ...
 
@@ -207,9 +228,13 @@ class Relay:
         self._destination: Destination | None = None
         _relays[self.name] = self
 
-    def confine(self, destination: Destination | None = None) -> None:
-        """Withdraw every grant for good. From now on connections lead to `destination`, or nowhere."""
-        self._is_confined, self._destination = True, destination
+    def confine(self) -> None:
+        """Withdraw every grant for good. From now on connections lead to the destination, or nowhere."""
+        self._is_confined = True
+
+    def lead_to(self, destination: Destination | None) -> None:
+        """Hand to `destination` each connection that is meant for the relay's own address."""
+        self._destination = destination
 
     @property
     def env(self) -> dict[str, str]:
@@ -265,7 +290,10 @@ class Relay:
         def serve() -> None:
             try:
                 with theirs, suppress(*_FAULTS):
-                    _Handler(theirs, self)
+                    if (destination := self._destination) and _OWN_REQUEST.match(_first_line(theirs)):
+                        destination.accept(theirs.dup())
+                    else:
+                        _Handler(theirs, self)
             finally:
                 self._handlers.release()
 
@@ -274,7 +302,7 @@ class Relay:
         if self._destination if self._is_confined else self._handlers.acquire(blocking=False):
             ours, theirs = socket.socketpair()
             self._streams.add(number, ours)
-            if self._destination:
+            if self._is_confined and self._destination:
                 self._destination.accept(theirs)
             else:
                 threading.Thread(target=serve, name="repairgym-relay", daemon=True).start()
@@ -289,6 +317,8 @@ class Relay:
 
     def reach(self, scheme: str, host: str, port: int, attempt: Callable[[str, str], _Reached]) -> _Reached:
         """Call `attempt` with an address that is granted and with the user's proxy, until one answers."""
+        if self.grant.excludes(host, port):
+            raise _Refused("this sandbox may reach only some hosts, and this is none of them.")
         url = f"{scheme}://{_authority(host, port)}"
         proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url)) or ""
         if not (proxy or requests.utils.should_bypass_proxies(url, None)):

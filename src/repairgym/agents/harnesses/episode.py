@@ -140,10 +140,10 @@ def _run(
     }
     sandbox.write(_PROMPT_FILE, prompt.encode(errors="replace"))
     sandbox.write(_SCRIPT, harness.command.encode(errors="replace"))
-    relay.confine(gateway)
+    relay.lead_to(gateway)
     try:
         # Last on the path, so that `python` and `pytest` stay the task's.
         command = f'PATH="$PATH:{PREFIX}/bin" exec bash {_SCRIPT}'
         return sandbox.run(command, timeout=_LONGEST_SECONDS, max_output=_OUTPUT_BYTES, env=env)
     finally:
-        relay.confine()
+        relay.lead_to(None)

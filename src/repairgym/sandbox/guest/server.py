@@ -9,13 +9,15 @@ import posix
 import sys
 
 from . import files, wire
-from .shell import Shell, enter_repository
+from .shell import Shell
 from .streams import Listener
 from .watchdog import Watchdog
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from os import stat_result
+
+_SET_DUMPABLE, _SET_SECCOMP, _FILTER_MODE = 4, 22, 2
 
 
 def _read_exactly(size: int) -> bytes:
@@ -58,6 +60,21 @@ def _keep_to_cores(cores: bytes) -> None:
         posix.sched_setaffinity(0, sorted(posix.sched_getaffinity(0))[: len(cores.split())])
 
 
+def _stand_in_for_all_users() -> None:
+    """Install the image's filter for system calls, which every command inherits."""
+    import _ctypes
+
+    def prctl(*arguments: int | bytes) -> None:
+        if _ctypes.call_function(_ctypes.dlsym(_ctypes.dlopen(None), "prctl"), arguments):
+            raise OSError(errno.EPERM, "The kernel refused the filter for system calls")
+
+    # In such an image root can read the guest's program, so that no longer keeps tracers away.
+    prctl(_SET_DUMPABLE, 0)
+    rules = files.read(wire.USER_FILTER.encode())
+    address = id(rules) + b"".__sizeof__() - 1  # The data follows the object's header.
+    prctl(_SET_SECCOMP, _FILTER_MODE, (len(rules) // 8).to_bytes(8, "little") + address.to_bytes(8, "little"))
+
+
 def _identity(status: "stat_result") -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
@@ -77,7 +94,9 @@ class Server:
         self._proc = posix.stat(b"/proc/self").st_dev
         self._own_files = {_identity(posix.fstat(fd)) for fd in (2, self.watchdog.oom_fd) if fd >= 0}
         relay = Listener(settings[6], _trade) if settings[6] else None
-        self.shell = Shell(_environment(settings[8:]), self.watchdog, relay)
+        if wire.WORKDIR.encode() in (env := _environment(settings[8:])):
+            _stand_in_for_all_users()
+        self.shell = Shell(env, self.watchdog, relay)
 
     def run(self, command: bytes, timeout: bytes, most: bytes, *env: bytes) -> list[bytes]:
         self.watchdog.note_free_space()
@@ -90,11 +109,11 @@ class Server:
         return []
 
     def read(self, path: bytes, most: bytes) -> list[bytes]:
-        enter_repository()
+        self.shell.enter_repository()
         return [files.read(path, int(most), self._refuse_own)]
 
     def write(self, path: bytes, data: bytes) -> list[bytes]:
-        enter_repository()
+        self.shell.enter_repository()
         try:
             files.write(path, data, self._refuse_own)
         except OSError as error:
@@ -130,7 +149,7 @@ class Server:
                 return
             _send(b"entry", path, b"%d" % status.st_mode, b"%d" % status.st_mtime_ns, data)
 
-        enter_repository()
+        self.shell.enter_repository()
         self._changes.walk(root, report)
         return []
 

@@ -9,23 +9,9 @@ from . import files, wire
 from .streams import Listener
 from .watchdog import Watchdog, others
 
-REPO_ROOT = wire.REPO_ROOT.encode()
 _TICK, _IDLE_TICK = 0.05, 0.25
 _SECONDS_TO_GET_READY = 10
 _LEAST_PAUSE, _MOST_CREDIT = 1.0, 100.0
-
-
-def enter_repository() -> None:
-    """Looked up each time, because a command may have replaced or removed the folder."""
-    try:
-        posix.chdir(REPO_ROOT)
-    except OSError:
-        posix.chdir(b"/")
-        try:
-            files.make_folder(REPO_ROOT)
-            posix.chdir(REPO_ROOT)
-        except OSError:
-            pass
 
 
 class Output:
@@ -83,6 +69,7 @@ class Pauses:
 class Shell:
     def __init__(self, env: dict[bytes, bytes], watchdog: Watchdog, relay: Listener | None) -> None:
         self._env, self._watchdog, self._relay = env, watchdog, relay
+        self._root = env.get(wire.WORKDIR.encode(), wire.REPO_ROOT.encode())
         self._exit_codes: dict[int, int] = {}
         self._background_pipes: list[int] = []
         self._has_children = False
@@ -93,6 +80,18 @@ class Shell:
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
         # From inside its namespace, PID 1 only gets the signals that it handles.
         _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+
+    def enter_repository(self) -> None:
+        """Looked up each time, because a command may have replaced or removed the folder."""
+        try:
+            posix.chdir(self._root)
+        except OSError:
+            posix.chdir(b"/")
+            try:
+                files.make_folder(self._root)
+                posix.chdir(self._root)
+            except OSError:
+                pass
 
     def run(
         self, command: bytes, timeout: float, most: int, env: dict[bytes, bytes]
@@ -183,7 +182,7 @@ class Shell:
     def _spawn(
         self, command: bytes, env: dict[bytes, bytes], descriptors: dict[int, int] | None = None
     ) -> tuple[int, int]:
-        enter_repository()
+        self.enter_repository()
         pipe, sink = posix.pipe()
         try:
             pid = posix.posix_spawn(
