@@ -18,7 +18,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cache, lru_cache
 from http.server import BaseHTTPRequestHandler
@@ -64,6 +64,8 @@ PACKAGE_HOSTS = (
 )
 REGISTRIES = (*PACKAGE_HOSTS, "github.com", "codeload.github.com")
 """The tools' default sources. A site may point their names at its cache, or leave them to its proxy."""
+DOCKER_HOST_ALIAS = "host.docker.internal"
+"""Docker's name for the host. Among a grant's `hosts`, it leads to the host's loopback."""
 _NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("168.63.129.16", "192.0.0.0/24", "2001::/23")))
 """Azure's host agent, and two reserved blocks of which some Pythons call parts global."""
 _UNICAST, _NAT64 = ipaddress.IPv6Network("2000::/3"), ipaddress.IPv6Network("64:ff9b::/96")
@@ -153,12 +155,11 @@ class Grant:
     certificates: str = field(default="", repr=False)
     """The authorities that the host trusts, as PEM. The default is the system's."""
     only: tuple[str, ...] | None = None
-    """Patterns of names. If they are given, no other host may be reached, but for the indexes."""
+    """Patterns of names. If they are given, no other host may be reached. An index counts as PyPI."""
 
     def excludes(self, host: str, port: int) -> bool:
-        if self.only is None or self.indexes_at(host, port):
-            return False
-        return not any(fnmatchcase(host, pattern) for pattern in self.only)
+        names = (host, "pypi.org") if self.indexes_at(host, port) else (host,)
+        return self.only is not None and not any(fnmatchcase(x, y) for x in names for y in self.only)
 
     def indexes_at(self, host: str, port: int) -> list[Index]:
         def answers(name: str, number: int) -> bool:
@@ -231,6 +232,12 @@ class Relay:
     def confine(self) -> None:
         """Withdraw every grant for good. From now on connections lead to the destination, or nowhere."""
         self._is_confined = True
+
+    def narrow(self, only: tuple[str, ...] | None) -> None:
+        """Set the grant's `only`, and end the connections that the former grant let through."""
+        with self._turn:
+            self.grant = replace(self.grant, only=only)
+            self._disconnect()
 
     def lead_to(self, destination: Destination | None) -> None:
         """Hand to `destination` each connection that is meant for the relay's own address."""
@@ -310,15 +317,20 @@ class Relay:
     def close(self) -> None:
         with self._turn:
             self._is_closed = True
-            while self._streams.open:
-                self._streams.open.popitem()[1].end.close()
+            self._disconnect()
         for pool in list(self._pools.values()):
             pool.clear()
+
+    def _disconnect(self) -> None:
+        while self._streams.open:
+            self._streams.open.popitem()[1].end.close()
 
     def reach(self, scheme: str, host: str, port: int, attempt: Callable[[str, str], _Reached]) -> _Reached:
         """Call `attempt` with an address that is granted and with the user's proxy, until one answers."""
         if self.grant.excludes(host, port):
-            raise _Refused("this sandbox may reach only some hosts, and this is none of them.")
+            raise _Refused("the task's network policy does not list it.")
+        if host == DOCKER_HOST_ALIAS and self.grant.opens(host, port):
+            return attempt("localhost", "")
         url = f"{scheme}://{_authority(host, port)}"
         proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url)) or ""
         if not (proxy or requests.utils.should_bypass_proxies(url, None)):
