@@ -76,6 +76,12 @@ def test_the_example_of_rounds_hands_on_its_policy_and_its_value_model(toy_task,
     assert policy.data == ppm.data == tmp_path / "search-4"
 
 
+def test_the_example_of_fitted_tasks_rates_with_the_latest_adapter(toy_task, tmp_path):
+    *_, rating, grpo = plan_stages(toy_task, "first", TrainConfig.load(EXAMPLES / "fitted.toml"), tmp_path)
+    assert rating.model == grpo.model == f"{tmp_path}/grpo-3/adapter"
+    assert grpo.data == tmp_path / "tasks-4/fitted-tasks.jsonl"
+
+
 def test_the_example_for_accelerate_is_valid():
     config = load_config_from_file(str(EXAMPLES / "eight-gpus.accelerate.yaml"))
     assert (config.num_processes, config.gpu_ids, config.fsdp_config) == (4, None, {})

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from repairgym.rl.engine.core import Engine
 
 VLLM_LOG = "vllm.log"
+FITTED_TASKS, RATINGS, BUGS = SYNTH_FILES = "fitted-tasks.jsonl", "ratings.jsonl", "injected-bugs"
+"""What a `synth` stage writes beside its episodes."""
 _PROGRESS = "progress.json"
 _STEP = "repairgym-step.txt"
 _WRITTEN = (
@@ -104,13 +106,17 @@ class TrainingFolder:
                 f"{self.path}: this run has a model but no checkpoint left, so it cannot go on. "
                 f"Give {self.model} as --model, with another --out."
             )
-        self.log.rewrite(progress.history)
-        kept = {_step_name(row.step) for row in progress.history}
+        self.keep_steps(progress.history)
+        return progress
+
+    def keep_steps(self, history: Sequence[StepMetrics]) -> None:
+        """Forget the metrics and the episodes of all other steps."""
+        self.log.rewrite(history)
+        kept = {_step_name(row.step) for row in history}
         for later in (*self.path.glob("rollouts/step-*"), *self.path.glob("held-out/step-*")):
             # A user's copy or archive of a step may lie beside it.
             if re.fullmatch(r"step-\d{6,}", later.name) and later.name not in kept:
                 shutil.rmtree(later)
-        return progress
 
     def save_episodes(
         self,
@@ -170,7 +176,8 @@ def training_files(folder: Path, stages: Iterable[str]) -> list[Path]:
     names = [*_WRITTEN, EPISODES, TASKS]
     # `recover` would bring back a folder that a killed run had set aside.
     names += [*(_beside(folder / name, "old").name for name in _WRITTEN), MANIFEST]
-    return [place / name for place in (*(folder / stage for stage in stages), folder) for name in names]
+    in_stages = [folder / stage / name for stage in stages for name in (*SYNTH_FILES, *names)]
+    return [*in_stages, *(folder / name for name in names)]
 
 
 def _step_name(step: int) -> str:

@@ -291,3 +291,49 @@ class TrainConfig(EpisodeConfig, EngineSettings):
 
     def for_episodes(self, **changes: Any) -> EpisodeConfig:
         return EpisodeConfig(**{name: getattr(self, name) for name in EpisodeConfig.model_fields} | changes)
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+_Texts = Annotated[tuple[Annotated[str, BeforeValidator(_as_text)], ...], BeforeValidator(_as_list)]
+
+
+class SynthConfig(TrainConfig):
+    """The settings of a `synth` stage. It plays as GRPO would with the same settings, and trains nothing."""
+
+    source: _Texts = ()
+    """The projects to put bugs into. By default they are those of the command's tasks."""
+    recipe: Annotated[str, BeforeValidator(_as_text)] | None = None
+    kinds: _Texts | None = None
+    keep: int = Field(default=64, ge=1)
+    """The stage ends once this many tasks fit."""
+    max_rated: int | None = Field(default=None, ge=1)
+    """It also ends once it has rated this many. By default that is ten times `keep`."""
+    samples: int | None = Field(default=None, ge=2)
+    """The episodes that rate one task. By default they are as many as `group_size`."""
+
+    @property
+    def wanted_rates(self) -> tuple[float, float]:
+        return self.resolve_rates or (0.1, 0.9)
+
+    @property
+    def rating_episodes(self) -> int:
+        return self.samples or self.group_size
+
+    def check(self) -> None:
+        super().check()
+        (low, high), count = self.wanted_rates, self.rating_episodes
+        if not any(low <= resolved / count <= high for resolved in range(count + 1)):
+            raise InputError(
+                f"No share of {count} episodes lies within `resolve_rates`, {low} to {high}. "
+                "Widen those, or raise `samples`."
+            )
+        if "model" in (self.kinds or ()):
+            raise InputError(
+                "This stage has no model to write bugs. Make those with `repairgym synth --policy`, and give "
+                "them as `data`."
+            )
+        if self.recipe and len(self.source) != 1:
+            raise InputError("A `recipe` is for one project. Give exactly one `source`, or remove it.")

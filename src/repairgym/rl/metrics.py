@@ -69,6 +69,9 @@ class StepMetrics(BaseModel):
     rejected: dict[str, int] = {}
     """How many episodes failed verification, by reason."""
 
+    tasks: dict[str, int] = {}
+    """What became of the candidates in one step of a `synth` stage."""
+
     held_out: dict[str, float] = {}
     seconds: dict[str, float] = {}
     """Where the trainer's time went."""

@@ -23,7 +23,11 @@ from repairgym.harness.testing.session import runners_for
 from repairgym.inference.pipelines import load_agent
 from repairgym.inference.search import check_search
 from repairgym.inference.verifiers.specs import load_verifier
-from repairgym.rl.config import ModelKind, TrainConfig
+from repairgym.mining.source import read_recipe, read_source
+from repairgym.mining.synthesis.supply import project_snapshots
+from repairgym.mining.synthesis.synth import checked_kinds
+from repairgym.rl.checkpoints import FITTED_TASKS
+from repairgym.rl.config import ModelKind, SynthConfig, TrainConfig
 from repairgym.rl.offline.dataset import OfflineDataset, read_samples
 from repairgym.rollouts import fingerprint_tasks
 from repairgym.runs.driver import check_executor
@@ -149,8 +153,13 @@ class Stage:
     name: str
     config: TrainConfig | RolloutConfig
     data: Any
+    """For a `synth` stage, either a `TaskList` to choose from, or a list of snapshots to put bugs into."""
     model: str
     """For a `rollout` stage, its policy."""
+
+    @property
+    def trains(self) -> bool:
+        return isinstance(self.config, TrainConfig) and not isinstance(self.config, SynthConfig)
 
 
 def plan_stages(data: Any, model: str | os.PathLike[str], config: TrainConfig, out: Path) -> list[Stage]:
@@ -165,9 +174,9 @@ def plan_stages(data: Any, model: str | os.PathLike[str], config: TrainConfig, o
             planner.add(f"{name}-{round_number}" if round_number else name, own, round_number)
         except InputError as error:
             raise InputError(f"Stage {number} ({name}): {error}") from None
-    if not any(isinstance(stage.config, TrainConfig) for stage in planner.stages):
+    if not any(stage.trains for stage in planner.stages):
         raise InputError(
-            "No stage trains. Add one whose `method` is not rollout, or use `repairgym rollout`."
+            "No stage trains. Add one whose `method` is not rollout or synth, or use `repairgym rollout`."
         )
     return planner.stages
 
@@ -190,7 +199,7 @@ def _adapter_settings(config: TrainConfig) -> tuple[object, ...] | None:
 
 
 class _Planner:
-    """Plans stages one by one. Each starts from the latest policy, episodes and verifier before it."""
+    """Plans stages one by one. Each starts from the latest policy, tasks, episodes and verifier before it."""
 
     def __init__(self, data: Any, model: str, config: TrainConfig, out: Path) -> None:
         self.stages: list[Stage] = []
@@ -200,6 +209,9 @@ class _Planner:
         self._out, self._policy = out, model
         self._adapted: tuple[object, ...] | None = None
         """The adapter settings of the stage that made `_policy`, if it has an adapter."""
+        self._fitted: Path | None = None
+        """The file in which the latest `synth` stage will leave its tasks."""
+        self._snapshots: dict[object, list[Task]] = {}
         self._played: Stage | None = None
         self._verifier: str | None = None
         self._trained_by: dict[str, str] = {}
@@ -211,10 +223,13 @@ class _Planner:
         for key in ("data", "model", "policy"):
             if not isinstance(own.get(key, ""), str | os.PathLike | (Iterable if key == "data" else str)):
                 raise InputError(f"`{key}` is {own[key]!r}. Give text.")
-        is_rollout = own.get("method") == "rollout"
-        self.stages.append(
-            self._rollout(name, own, round_number) if is_rollout else self._training(name, own)
-        )
+        match own.get("method"):
+            case "rollout":
+                self.stages.append(self._rollout(name, own, round_number))
+            case "synth":
+                self.stages.append(self._synth(name, own))
+            case _:
+                self.stages.append(self._training(name, own, round_number))
 
     def _began_with(self, name: str) -> dict[str, Any]:
         """Read the settings of a stage that has begun."""
@@ -234,6 +249,8 @@ class _Planner:
     def _rollout(self, name: str, own: dict[str, Any], round_number: int) -> Stage:
         del own["method"]
         policy = str(own.pop("policy", f"hf:{self._latest_policy(name)}"))
+        fitted = None if "data" in own else self._fitted
+        # Fitted tasks do not exist yet, so the settings are tried on the command's.
         tasks = load_tasks(own.pop("data", self._tasks))
         shared = TrainConfig.load(self._shared)
         defaults: dict[str, Any] = {"samples": 1 if policy == "reference" else shared.group_size}
@@ -253,25 +270,67 @@ class _Planner:
             load_agent(policy, tasks, config)
         if isinstance(config.verifier, str) and not _NEEDS_A_MODEL.match(config.verifier):
             load_verifier(config.verifier, config).close()
-        _refuse_overlap(_check_settings(shared.model_copy(update={"base_url": None})), tasks, tasks.ids)
-        self._played = Stage(name, config, tasks, policy)
+        held_out = _check_settings(shared.model_copy(update={"base_url": None}))
+        if not fitted:
+            _refuse_overlap(held_out, tasks, tasks.ids)
+        self._played = Stage(name, config, fitted or tasks, policy)
         return self._played
 
-    def _training(self, name: str, own: dict[str, Any]) -> Stage:
+    def _synth(self, name: str, own: dict[str, Any]) -> Stage:
+        data, start = own.pop("data", None), own.pop("model", None)
+        # Nothing is trained, so the engine needs no reference model.
+        config = SynthConfig.load({**self._shared, **own}, method="grpo", kl_coef=0.0)
+        if config.stages:
+            raise InputError("stages cannot be nested. List them one after the other.")
+        model = model_name(start or self._latest_policy(name, config))
+        if data is not None and (config.source or config.kinds is not None):
+            raise InputError(
+                "`data` gives tasks to choose from, and `source` and `kinds` are for making new ones. "
+                "Remove one or the other."
+            )
+        if data is None:
+            _check_settings(config)
+            _check_env(load_tasks(self._tasks)[:1], config)
+            checked_kinds(config.kinds, None)
+            data = self._snapshots_for(config)
+        else:
+            data = make_plan(data, model, config).data
+        self._fitted = self._out / name / FITTED_TASKS
+        return Stage(name, config, data, model)
+
+    def _snapshots_for(self, config: SynthConfig) -> list[Task]:
+        """Read the projects of a `synth` stage, once for all its rounds."""
+        if (key := (config.source, config.recipe)) not in self._snapshots:
+            recipe = read_recipe(config.recipe)
+            named = [read_source(source).snapshot_task(recipe) for source in dict.fromkeys(config.source)]
+            self._snapshots[key] = named or project_snapshots(load_tasks(self._tasks))
+        if not self._snapshots[key]:
+            raise InputError("no task names a repository or a release to put bugs into. Give `source`.")
+        return self._snapshots[key]
+
+    def _training(self, name: str, own: dict[str, Any], round_number: int) -> Stage:
         data, start = own.pop("data", None), own.pop("model", None)
         config = TrainConfig.load({**self._shared, **own})
         if config.stages:
             raise InputError("stages cannot be nested. List them one after the other.")
+        # With one seed, each round would draw the same tasks. A stage keeps the seed that it began with.
+        if round_number and config.traits.is_online and self._began_with(name).get("seed") != config.seed:
+            config = TrainConfig.load(config, seed=config.seed + round_number - 1)
         earlier, is_judge = self._trained_by.get(config.method), config.traits.result is ModelKind.JUDGE
         if earlier and config.trains_value_model and "value_model" not in own:
             config = TrainConfig.load(config, value_model=earlier)
         model = model_name(start or (earlier if earlier and is_judge else self._latest_policy(name, config)))
 
-        if config.traits.is_online or data is not None:
+        if config.traits.is_online and data is None and self._fitted:
+            _check_settings(config)
+            data = self._fitted
+        elif config.traits.is_online or data is not None:
             data = self._tasks if data is None else data
             make_plan(data, model, config)
         elif self._played:
-            _refuse_overlap(_check_settings(config), self._played.data, self._played.data.ids)
+            held_out = _check_settings(config)
+            if isinstance(played := self._played.data, TaskList):
+                _refuse_overlap(held_out, played, played.ids)
             data = self._out / self._played.name
         else:
             raise InputError(

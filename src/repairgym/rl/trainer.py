@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -32,12 +32,13 @@ from repairgym.errors import InputError, RepairGymError
 from repairgym.files import write_atomically
 from repairgym.rl.checkpoints import TrainerState, TrainingFolder
 from repairgym.rl.collection import RolloutCollector, open_collector
-from repairgym.rl.config import CPU_SIZES, MAY_CHANGE, ModelKind, TrainConfig
+from repairgym.rl.config import CPU_SIZES, MAY_CHANGE, ModelKind, SynthConfig, TrainConfig
 from repairgym.rl.engine.core import Engine
 from repairgym.rl.engine.loading import ALL_LINEAR, is_default_target
 from repairgym.rl.engine.memory import estimate_memory
 from repairgym.rl.engine.parameters import saved_names
 from repairgym.rl.engine.processes import Processes
+from repairgym.rl.fitting import SynthStage
 from repairgym.rl.grpo import grpo_steps
 from repairgym.rl.metrics import METRICS, StepMetrics, StepResult, TrainResult, read_metrics, summarize, timed
 from repairgym.rl.offline.dataset import OfflineDataset
@@ -49,6 +50,7 @@ from repairgym.runs.threads import wait_for
 from repairgym.trajectory import Trajectory, truncation_warning
 
 OnResult = Callable[[StepMetrics], object] | None
+_Config = TypeVar("_Config", bound=TrainConfig)
 
 # By default, training goes on this many times as long as the last save took.
 _WORK_PER_SAVE = 10
@@ -260,7 +262,7 @@ def _why_nothing_was_learned(steps: Sequence[StepMetrics]) -> str:
     )
 
 
-def _fit_to_device(config: TrainConfig, processes: Processes) -> TrainConfig:
+def _fit_to_device(config: _Config, processes: Processes) -> _Config:
     """Replace the default sizes by `CPU_SIZES` where a CPU does the sampling."""
     sizes = {key: value for key, value in CPU_SIZES.items() if key not in config.model_fields_set}
     if processes.device.type != "cpu" or not config.traits.is_online or not sizes:
@@ -272,7 +274,7 @@ def _fit_to_device(config: TrainConfig, processes: Processes) -> TrainConfig:
         logger.warning(
             "There is no GPU, so this run uses trial sizes: %s. Set them to override that.", listed
         )
-    return TrainConfig.load(config, **sizes)
+    return config.load(config, **sizes)
 
 
 def _context_length(model: str, config: TrainConfig) -> int:
@@ -389,14 +391,15 @@ def run_stages(
 ) -> TrainResult:
     """Run the stages in order, each in a folder of its own, and link `model` to the result."""
     processes = Processes()
-    trained = [(stage, stage.config) for stage in stages if isinstance(stage.config, TrainConfig)]
-    for stage, config in trained:
+    with_engine = [(stage, stage.config) for stage in stages if isinstance(stage.config, TrainConfig)]
+    trained = [(stage, config) for stage, config in with_engine if stage.trains]
+    for stage, config in with_engine:
         check_server(config, processes.device.type)
         for name in (stage.model, model_name(config.value_model or stage.model)):
             if out not in Path(name).parents:
                 _context_length(name, config)  # It refuses a wrong name.
 
-    staged = _StagedRun(out, processes, on_result)
+    staged = _StagedRun(stages, out, processes, on_result)
     with ExitStack() as stack:
         settled = 0
         if processes.is_main:
@@ -407,7 +410,8 @@ def run_stages(
         for number, stage in enumerate(stages):
             if processes.is_main:
                 logger.info("Stage %d of %d: %s", number + 1, len(stages), stage.name)
-            run = staged.play if isinstance(stage.config, RolloutConfig) else staged.train
+            is_rollout = isinstance(stage.config, RolloutConfig)
+            run = staged.train if stage.trains else staged.play if is_rollout else staged.synth
             run(stage, is_settled=number < settled)
             staged.history = processes.broadcast(staged.history)
             gc.collect()  # The next stage needs the memory.
@@ -424,8 +428,8 @@ def run_stages(
 class _StagedRun:
     """Runs stages and joins their metrics. A stage is settled, and fixed, once a later one has begun."""
 
-    def __init__(self, out: Path, processes: Processes, on_result: OnResult) -> None:
-        self._out, self._processes = out, processes
+    def __init__(self, stages: Sequence[Stage], out: Path, processes: Processes, on_result: OnResult) -> None:
+        self._stages, self._out, self._processes = stages, out, processes
         self._on_result = on_result or (lambda _: None)
         self.history: list[StepMetrics] = []
 
@@ -456,18 +460,34 @@ class _StagedRun:
         for warning in searches.warnings():
             logger.warning("%s: %s", stage.name, warning)
 
+    def synth(self, stage: Stage, *, is_settled: bool) -> None:
+        assert isinstance(stage.config, SynthConfig)
+        processes = self._processes
+
+        def start_collector(config: TrainConfig) -> RolloutCollector:
+            max_context = _check_models(TrainPlan(stage.model, config, TaskList(), TaskList()))
+            config = choose_sampler(stage.model, config, max_context, processes)
+            engine = Engine.load(stage.model, config)
+            return open_collector(engine, stage.model, config, max_context, self._out / stage.name)
+
+        def report(_: StepMetrics) -> None:
+            self._on_result(self._publish(self._rows(stage))[-1])
+
+        if not is_settled:
+            config = _fit_to_device(stage.config, processes)
+            SynthStage(stage, config, self._stages, self._out, processes).run(start_collector, report)
+        if processes.is_main:
+            self.history = self._publish(self._rows(stage))
+
     def train(self, stage: Stage, *, is_settled: bool) -> None:
         assert isinstance(stage.config, TrainConfig)
         folder = self._out / stage.name
-
-        def rows() -> list[StepMetrics]:
-            return [row.model_copy(update={"stage": stage.name}) for row in read_metrics(folder)]
 
         def report(row: StepMetrics) -> None:
             if row.stage:  # A critic's rows stay in its own folder.
                 self._on_result(row.model_copy(update={"stage": f"{stage.name}/{row.stage}"}))
             else:
-                self._on_result(self._publish(rows())[-1])
+                self._on_result(self._publish(self._rows(stage))[-1])
 
         plan = make_plan(stage.data, stage.model, stage.config)
         if not is_settled:
@@ -475,7 +495,10 @@ class _StagedRun:
         elif self._processes.is_main:
             _confirm_plan(plan, folder, self._processes)
         if self._processes.is_main:
-            self.history = self._publish(rows())
+            self.history = self._publish(self._rows(stage))
+
+    def _rows(self, stage: Stage) -> list[StepMetrics]:
+        return [row.model_copy(update={"stage": stage.name}) for row in read_metrics(self._out / stage.name)]
 
     def _publish(self, latest: Sequence[StepMetrics]) -> list[StepMetrics]:
         """Write the rows of all stages so far to the staged run's own file, and return them."""

@@ -4,16 +4,17 @@ A set of the survey's tests is an int here, in which bit n stands for test n.
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, reduce
-from itertools import combinations
+from itertools import combinations, islice
 from operator import or_
+from typing import NamedTuple
 
 from repairgym.files import content_key
 from repairgym.harness.prepare import PreparedTask, prepare
-from repairgym.languages.mutation import Mutation
+from repairgym.languages.mutation import KINDS, Mutation
 from repairgym.languages.runner import Edited
 from repairgym.mining.candidates import COVERING_TESTS, VALIDATION, CandidateRejected, compare_runs
 from repairgym.mining.pipeline import Outcome
@@ -40,15 +41,17 @@ _MOST_COMBINED = 3
 
 @dataclass(frozen=True)
 class Bug:
-    """One mutation, or several in different files."""
+    """One mutation, or several that do not overlap."""
 
     parts: tuple[Mutation, ...]
     files: dict[str, Blob]
 
     @classmethod
     def of(cls, snapshot: Tree, *parts: Mutation) -> "Bug":
-        blobs = {x.path: (x, snapshot[x.path]) for x in parts}
-        return cls(parts, {path: Blob(x.applied_to(old.data), old.mode) for path, (x, old) in blobs.items()})
+        files = {x.path: snapshot[x.path] for x in parts}
+        for part in sorted(parts, key=lambda x: -x.start):  # An edit moves only what follows it.
+            files[part.path] = Blob(part.applied_to(files[part.path].data), files[part.path].mode)
+        return cls(parts, files)
 
     @cached_property
     def id(self) -> str:
@@ -63,10 +66,49 @@ class Bug:
         return [survey.covering(x.path, x.line) for x in self.parts]
 
     def can_swap(self, survey: SuiteCoverage) -> bool:
-        """Tell whether no change runs on import. A model's may, since it can change a function's defaults."""
-        return survey.can_swap and not any(
-            x.kind == model_bugs.KIND or x.line in survey.on_import.get(x.path, ()) for x in self.parts
+        """Tell whether no change runs on import. A rule's may only at its line, and any other anywhere."""
+        return survey.can_swap and all(
+            x.kind in KINDS and x.line not in survey.on_import.get(x.path, ()) for x in self.parts
         )
+
+
+class Caught(NamedTuple):
+    """A bug that made a task, with the tests that it fails."""
+
+    bug: Bug
+    failed: int
+
+    def covering(self, survey: SuiteCoverage) -> int:
+        return reduce(or_, self.bug.covering(survey))
+
+
+Combination = tuple[Caught, ...]
+
+
+def _failed_alone(bugs: Combination) -> list[int]:
+    """Give, for each of the bugs, the tests that it fails and none of the others does."""
+    return [x.failed & ~reduce(or_, (y.failed for y in bugs if y is not x)) for x in bugs]
+
+
+def pair_up(
+    groups: Sequence[Combination], survey: SuiteCoverage, can_join: Callable[[Combination], bool]
+) -> Iterator[Combination]:
+    """Join the groups two by two, first those that the same tests run, since one behaviour goes through both.
+
+    Each bug must fail a test that the others do not, or the statement could not show them all.
+    """
+    covering = [reduce(or_, (x.covering(survey) for x in group)) for group in groups]
+
+    def distance(pair: tuple[int, int]) -> float:
+        one, other = (covering[at] for at in pair)
+        return -(one & other).bit_count() / max((one | other).bit_count(), 1)
+
+    taken: set[int] = set()
+    for first, second in sorted(combinations(range(len(groups)), 2), key=distance):
+        joined = groups[first] + groups[second]
+        if not taken & {first, second} and all(_failed_alone(joined)) and can_join(joined):
+            taken |= {first, second}
+            yield joined
 
 
 @dataclass(frozen=True)
@@ -201,10 +243,8 @@ class TryBatch:
     def __call__(self, batch: Batch) -> list[Outcome]:
         prepared = prepare(self.snapshot, self.backend)
         files, outcomes = prepared.baseline, []
-        kept: list[tuple[Bug, int]] = []
-        kind = ForkServerRunner if self.remover else RebuildRunner
-        runner = kind(prepared, get_backend(self.backend), self.survey.tests)
-        with closing(runner):
+        kept: list[Combination] = []
+        with closing(self._runner(prepared)) as runner:
             for mutation in batch.mutations:
                 try:
                     bug = Bug.of(files, self._rewritten_by_model(mutation, batch.category))
@@ -213,14 +253,20 @@ class TryBatch:
                     continue
                 outcome, failed = self._try(runner, prepared, bug, bug.covering(self.survey)[0])
                 outcomes.append(outcome)
-                kept += [(bug, failed)] * bool(outcome.task)
-            for (first, one), (second, other), shared in self._pairs(kept) if self.combine else ():
-                bug = Bug.of(files, *first.parts, *second.parts)
-                # A test that runs only one of the two does as it did with that one alone.
-                outcomes.append(
-                    self._try(runner, prepared, bug, one | other | shared, one & ~other, other & ~one)[0]
-                )
+                kept += [(Caught(bug, failed),)] * bool(outcome.task)
+            pairs = pair_up(kept, self.survey, self._meet_across_files) if self.combine else ()
+            outcomes += [self._try_together(runner, prepared, x) for x in islice(pairs, _MOST_COMBINED)]
         return outcomes
+
+    def try_combinations(self, chosen: Sequence[Combination]) -> list[Outcome]:
+        """Run a job whose bugs have made tasks already, and are now tried together."""
+        prepared = prepare(self.snapshot, self.backend)
+        with closing(self._runner(prepared)) as runner:
+            return [self._try_together(runner, prepared, bugs) for bugs in chosen]
+
+    def _runner(self, prepared: PreparedTask) -> BugRunner:
+        kind = ForkServerRunner if self.remover else RebuildRunner
+        return kind(prepared, get_backend(self.backend), self.survey.tests)
 
     def _rewritten_by_model(self, mutation: Mutation, category: str) -> Mutation:
         if not (category and self.writer.llm):
@@ -228,24 +274,17 @@ class TryBatch:
         seed = int(content_key(self.seed, mutation.path, mutation.start, category)[:7], 16)
         return ask_for_bug(self.writer.llm, mutation, category, seed)
 
-    def _pairs(self, kept: list[tuple[Bug, int]]) -> Iterator[tuple[tuple[Bug, int], tuple[Bug, int], int]]:
-        """Pair bugs in different files that the same tests run, so that one behaviour goes through both.
+    def _meet_across_files(self, pair: Combination) -> bool:
+        one, other = pair
+        is_shared = one.covering(self.survey) & other.covering(self.survey)
+        return bool(is_shared) and one.bug.files.keys() != other.bug.files.keys()
 
-        Each must fail a test that the other does not, or the statement could not show both.
-        """
-        pairs = []
-        for first, second in combinations(kept, 2):
-            [one], [other] = first[0].covering(self.survey), second[0].covering(self.survey)
-            is_told_apart = first[1] & ~second[1] and second[1] & ~first[1]
-            if one & other and is_told_apart and first[0].files.keys() != second[0].files.keys():
-                pairs.append(
-                    ((one & other).bit_count() / (one | other).bit_count(), first, second, one & other)
-                )
-        taken: set[str] = set()
-        for _, first, second, shared in sorted(pairs, key=lambda pair: -pair[0]):
-            if len(taken) < 2 * _MOST_COMBINED and not taken & {first[0].id, second[0].id}:
-                taken |= {first[0].id, second[0].id}
-                yield first, second, shared
+    def _try_together(self, runner: BugRunner, prepared: PreparedTask, bugs: Combination) -> Outcome:
+        bug = Bug.of(prepared.baseline, *(part for x in bugs for part in x.bug.parts))
+        # A test that runs only one of the bugs does as it did with that one alone.
+        shared = (x.covering(self.survey) & y.covering(self.survey) for x, y in combinations(bugs, 2))
+        tests = reduce(or_, [*shared, *(x.failed for x in bugs)])
+        return self._try(runner, prepared, bug, tests, *_failed_alone(bugs))[0]
 
     def _try(
         self, runner: BugRunner, prepared: PreparedTask, bug: Bug, tests: int, *alone: int

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import closing
 from itertools import chain, zip_longest
 from pathlib import Path
+from typing import Any
 
 from repairgym.agents.specs import PolicySource
 from repairgym.errors import BuildError, InputError
@@ -70,43 +71,69 @@ def synth(
     bugs too, and the statements.
     """
     check_backend(backend)
-    chosen = _checked_kinds(kinds, policy)
+    chosen = checked_kinds(kinds, policy)
     if not isinstance(seed, int):
         raise InputError(f"seed is {seed!r}. Give a whole number.")
     given, writer = read_recipe(recipe), Writer(policy=policy, base_url=base_url)
     snapshot = read_source(source).snapshot_task(given)
-    inputs = (snapshot.model_dump_json(exclude_unset=True), seed, chosen, writer.describe())
+    with closing(writer):
+        return inject_bugs(
+            snapshot,
+            out,
+            chosen,
+            seed,
+            writer,
+            limit=limit,
+            backend=backend,
+            workers=workers,
+            executor=executor,
+            on_result=on_result,
+            inputs=[recipe, os.path.join(snapshot.location, ".git")],
+            overwrite=overwrite,
+        )
+
+
+def inject_bugs(
+    snapshot: Task,
+    out: str | os.PathLike[str],
+    kinds: Sequence[str],
+    seed: int,
+    writer: Writer,
+    **options: Any,
+) -> Funnel:
+    """Do the work of `synth` on a task that has no bug yet. `options` go to the `TaskPipeline`."""
+    inputs = (snapshot.model_dump_json(exclude_unset=True), seed, kinds, writer.describe())
     pipeline = TaskPipeline(
         out,
         settings=("synth", _SYNTHESIS_VERSION, RULES_VERSION, inputs),
         stages=(MODEL, COVERING_TESTS, HIDING, VALIDATION, STATEMENT),
-        limit=limit,
-        backend=backend,
-        workers=workers,
-        executor=executor,
-        on_result=on_result,
         earlier=[("synth", 1, rules, inputs) for rules in range(1, RULES_VERSION + 1)],
-        inputs=[recipe, os.path.join(snapshot.location, ".git")],
-        overwrite=overwrite,
+        **options,
     )
     survey_file = beside(pipeline.out, _SURVEY)
     pipeline.output.claim(survey_file, lambda: bool(re.search(_SURVEY_MARK, survey_file.read_bytes())))
-    with closing(writer), pipeline:
-        prepared, survey = _surveyed(snapshot, pipeline.backend, pipeline.out)
-        can_fork = prepared.runner.can_start_pytest
-        batches = plan(prepared.baseline, survey, chosen, seed, _BATCH if can_fork else _REBUILT_BATCH)
+    with pipeline:
+        files, job = surveyed_job(snapshot, pipeline.backend, pipeline.out, kinds, seed, writer)
+        batches = plan(files, job.survey, kinds, seed, _BATCH if job.remover else _REBUILT_BATCH)
         if not batches:
             raise InputError(
                 f"{snapshot.repo}: its tests run no code in which such a bug could go. They must call "
                 "functions that lie outside the test folders, in a language that has a grammar here."
             )
-        remover = PytestTestRemover.of(prepared.baseline, survey) if can_fork else None
-        job = TryBatch(snapshot, pipeline.backend, survey, remover, writer, seed, COMBINED in chosen)
         pipeline.run(job, batches)
     return pipeline.funnel
 
 
-def _checked_kinds(kinds: Iterable[str] | None, policy: object) -> list[str]:
+def surveyed_job(
+    snapshot: Task, backend: str | Backend, out: Path, kinds: Collection[str], seed: int, writer: Writer
+) -> tuple[Tree, TryBatch]:
+    """Give a snapshot's files, and the job that tries bugs in them. The survey is kept beside `out`."""
+    prepared, survey = _surveyed(snapshot, backend, out)
+    remover = PytestTestRemover.of(prepared.baseline, survey) if prepared.runner.can_start_pytest else None
+    return prepared.baseline, TryBatch(snapshot, backend, survey, remover, writer, seed, COMBINED in kinds)
+
+
+def checked_kinds(kinds: Iterable[str] | None, policy: object) -> list[str]:
     if kinds is None:
         return [kind for kind in KINDS if kind != model_bugs.KIND or policy is not None]
     named = {kinds} if isinstance(kinds, str) else set(kinds)
