@@ -234,7 +234,8 @@ class SynthStage:
         known = {task.instance_id for task in self._rated()} | {x.instance_id for x in self._failed}
         known.update(name for step in self._steps for name in step.left_out)
         paired, combined = self._combine(count) if self._combines else ([], [])
-        chosen, left_out = [], []
+        chosen: list[Task] = []
+        left_out = []
         for stream in (combined, self._candidates):
             remaining = iter(stream)
             while len(chosen) < count and (task := next(remaining, None)):

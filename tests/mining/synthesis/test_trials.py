@@ -8,11 +8,11 @@ import pytest
 
 from repairgym import Recipe
 from repairgym.errors import SandboxError
+from repairgym.harness.testing.trials import ForkServerRunner, SurveyedTest, Trial, trial_command
 from repairgym.languages.python.pytest_runner import warm_command
 from repairgym.mining.candidates import CandidateRejected
 from repairgym.mining.synthesis.batches import Bug, confirm
 from repairgym.mining.synthesis.survey import SuiteCoverage
-from repairgym.mining.synthesis.trials import ForkServerRunner, SurveyedTest, Trial, trial_command
 from repairgym.patches.changes import Blob
 from repairgym.verdict import TestResult as Result
 

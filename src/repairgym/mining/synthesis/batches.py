@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from repairgym.files import content_key
 from repairgym.harness.prepare import PreparedTask, prepare
+from repairgym.harness.testing.trials import BugRunner, ForkServerRunner, RebuildRunner, SurveyedTest, Trial
 from repairgym.languages.mutation import KINDS, Mutation
 from repairgym.languages.runner import Edited
 from repairgym.mining.candidates import COVERING_TESTS, VALIDATION, CandidateRejected, compare_runs
@@ -24,7 +25,6 @@ from repairgym.mining.synthesis import model_bugs
 from repairgym.mining.synthesis.hiding import GenericTestRemover, PytestTestRemover
 from repairgym.mining.synthesis.model_bugs import ask_for_bug
 from repairgym.mining.synthesis.survey import SuiteCoverage
-from repairgym.mining.synthesis.trials import BugRunner, ForkServerRunner, RebuildRunner, SurveyedTest, Trial
 from repairgym.patches.changes import Blob, FileChange, Tree, digests
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.backends import get_backend

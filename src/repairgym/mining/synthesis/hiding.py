@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 from repairgym.harness.prepare import PreparedTask
+from repairgym.harness.testing.trials import RebuildRunner, SurveyedTest
 from repairgym.languages.braces.test_code import TestCode, TestIndex, names_in, without_tests
 from repairgym.languages.python import conventions
 from repairgym.languages.python.conventions import file_of
@@ -16,7 +17,6 @@ from repairgym.languages.python.test_files import names_used, without_functions
 from repairgym.mining.candidates import HIDING, CandidateRejected
 from repairgym.mining.layout import is_build_file
 from repairgym.mining.synthesis.survey import SuiteCoverage
-from repairgym.mining.synthesis.trials import RebuildRunner, SurveyedTest
 from repairgym.patches.changes import Blob, FileChange, Tree
 from repairgym.verdict import severity
 

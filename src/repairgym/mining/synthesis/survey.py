@@ -20,13 +20,13 @@ from repairgym.harness.testing.results import TestRun
 from repairgym.harness.testing.running import Suite, as_script
 from repairgym.harness.testing.services import service_commands
 from repairgym.harness.testing.session import TestSession
+from repairgym.harness.testing.trials import ForkServerRunner, SurveyedTest, whole_suite
 from repairgym.languages.braces import mutations as in_braces
 from repairgym.languages.mutation import Mutation
 from repairgym.languages.python import conventions, mutations as in_python
 from repairgym.languages.python.conventions import file_of
 from repairgym.languages.syntax import has_grammar
 from repairgym.mining.layout import is_product
-from repairgym.mining.synthesis.trials import ForkServerRunner, SurveyedTest, whole_suite
 from repairgym.patches.changes import SYMLINK, Blob, Tree
 from repairgym.runs.threads import wait_for
 from repairgym.sandbox.protocol import Backend, Limits
