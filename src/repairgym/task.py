@@ -214,6 +214,8 @@ class Task(BaseModel):
     """The issues that `problem_statement` was taken from, or the policy that wrote it."""
     unstated_names: Annotated[_List[str], BeforeValidator(as_list)] = ()
     """Names that the fix introduces and the tests need, but that the statement never gives."""
+    change_kind: Literal["bug", "feature"] | None = Field(default=None, exclude_if=lambda kind: kind is None)
+    """Whether the fix mends what was there, or adds something."""
     test_author: str | None = None
     """The policy that wrote `test_patch`, for a fix that came without tests."""
     resolve_rate: float | None = Field(default=None, ge=0, le=1)
