@@ -18,10 +18,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from agents.scripted_agents import fixing
+from agents.scripted_server import ScriptedServer
 from packaging.metadata import Metadata
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import repairgym
+from repairgym.agents.harness import BUILT_IN
+from repairgym.harness.prepare import prepare
 from repairgym.store import programs
 from repairgym.store.scratch import remove_tree
 from scripts.install import uv_environment
@@ -260,6 +265,21 @@ def assert_that_the_demo_works(environment):
 @pytest.mark.usefixtures("survey")
 def test_a_plain_user_runs_the_demo_from_the_wheel_with_nothing_else_installed(core):
     assert_that_the_demo_works(core)
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("survey")
+@pytest.mark.parametrize("harness", BUILT_IN)
+def test_a_plain_user_has_a_real_harness_resolve_a_starter_task(core, harness):
+    task = prepare(repairgym.load_tasks("starter").by_id("sqlparse-0.4.4-deepcopy"), "native").task
+    with ScriptedServer(fixing(task.patch)) as server:
+        core.as_plain_user(
+            *(core.program, "rollout", "starter", "--ids", task.instance_id, "--backend", "native"),
+            *("--harness", harness, "--policy", "openai:m", "--base-url", server.url, "--out", harness),
+        )
+    [episode] = repairgym.load_run(core.folder / harness)
+    assert (episode.outcome, episode.stop_reason, episode.patch) == ("resolved", "submit", task.patch)
+    assert (core.folder / harness).stat().st_uid != 0
 
 
 @pytest.mark.thorough

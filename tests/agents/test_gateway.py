@@ -6,7 +6,7 @@ import json
 import random
 import socket
 import threading
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, nullcontext, suppress
 from types import SimpleNamespace
 
 import anthropic
@@ -19,7 +19,8 @@ from agents.tiny_model import sampled_ids, tiny_policy
 from repairgym import Episode, Policy, Reply
 from repairgym.agents.chat import ChatEncoder
 from repairgym.agents.config import EpisodeConfig
-from repairgym.agents.harnesses import gateway as gateway_module
+from repairgym.agents.harnesses import calls as calls_module, gateway as gateway_module
+from repairgym.agents.harnesses.apis import ChatRequest
 from repairgym.agents.harnesses.calls import Calls
 from repairgym.agents.harnesses.gateway import Gateway
 from repairgym.agents.policy import ContextFull, RequestRefused
@@ -191,6 +192,21 @@ def test_a_full_context_is_worded_as_the_provider_words_it(serve, converse, word
         converse(served, streams, "This is too long.")
 
 
+@pytest.mark.parametrize(("prompt_tokens", "is_full"), [(989, False), (990, True)])
+def test_a_reply_that_the_context_cuts_off_is_recorded_and_refused(serve, prompt_tokens, is_full):
+    class Wordy(Policy):
+        async def act(self, episode):
+            return Reply("Well,", cut_off=True, prompt_tokens=prompt_tokens, sampled_tokens=10)
+
+    served, messages = serve(Wordy(), max_context=1000), [{"role": "user", "content": "Hi."}]
+    served.openai.chat.completions.create(model="m", messages=messages)
+    messages += [{"role": "assistant", "content": "Well,"}, {"role": "user", "content": "Go on."}]
+    with pytest.raises(openai.BadRequestError, match="maximum context") if is_full else nullcontext():
+        served.openai.chat.completions.create(model="m", messages=messages)
+    [(conversation, _)] = served.conversations()
+    assert [x.sampled_tokens for x in conversation.turns] == [10, 10]
+
+
 def test_listing_and_counting_are_no_calls_and_another_key_gets_nothing(serve):
     served, other = serve(policy := Scripted()), serve(Scripted())
     assert [x.id for x in served.openai.models.list()] == ["repairgym"]
@@ -333,6 +349,57 @@ def test_two_equal_replies_that_are_both_continued_keep_their_own_ids(serve):
     for messages in [start, start, *going_on]:
         served.openai.chat.completions.create(model="m", messages=messages)
     assert sorted(sampled_ids(x) for _, [x] in served.conversations()) == [[10, 13], [11, 12]]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_conversation_has_the_sequences_that_our_own_loop_would_record(seed):
+    rng, own = random.Random(seed), Episode("task")
+
+    class Rewriting(Policy):
+        async def act(self, episode):
+            assert episode.tokens == own.tokens
+            kept = episode.tokens[-1].ids if episode.tokens else []
+            ids = rng.choices(range(3), k=rng.randrange(3))
+            prompt = [*kept[: rng.choice([None, None, -1, 0])], rng.randrange(3)]
+            own.add_reply(reply := Reply(f"Reply {episode.turn}.", prompt, ids, [-rng.random() for _ in ids]))
+            return reply
+
+    async def main():
+        calls, messages = Calls(Episode("task"), Rewriting(), EpisodeConfig(harness=HARNESS), 100, None), []
+        for _ in range(8):
+            messages.append({"role": "user", "content": "Go on."})
+            messages.append((await calls.answer(ChatRequest({"messages": messages}, {}))).message)
+        return list(calls.conversations())
+
+    [(_, tokens)] = asyncio.run(main())
+    assert tokens == own.tokens
+
+
+@pytest.mark.parametrize(("rounds", "at_once"), [(1, 1), (1, 4), (3, 1), (3, 4)])
+def test_time_in_a_queue_is_left_out_once_however_many_calls_wait_in_it(rounds, at_once, monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(calls_module, "time", clock)
+
+    class Queueing(Policy):
+        async def act(self, episode):
+            if await self.queue.wait() == 0:
+                clock.now += 100
+            await self.queue.wait()
+            return Reply("Done.", waited_seconds=100)
+
+    async def main():
+        (policy := Queueing()).queue = asyncio.Barrier(at_once)
+        calls = Calls(Episode("task"), policy, EpisodeConfig(harness=HARNESS, episode_timeout=10), 100, None)
+        request = ChatRequest({"messages": [{"role": "user", "content": "Hi."}]}, {})
+        for _ in range(rounds):
+            await asyncio.gather(*(calls.answer(request) for _ in range(at_once)))
+        return calls
+
+    calls = asyncio.run(main())
+    clock.now += 9
+    assert not calls.must_stop()
+    clock.now += 1
+    assert (calls.must_stop(), calls.spent_budget) == (True, "episode_timeout")
 
 
 def test_a_later_request_that_the_model_does_not_take_is_the_harnesss_fault(serve):

@@ -7,8 +7,11 @@ import socket
 import threading
 
 import pytest
-from agents.scripted_server import ScriptedServer, call, chat
+from agents.scripted_agents import Compacting, fixing
+from agents.scripted_server import ScriptedServer, chat
+from agents.test_chat import tokenizer_of
 from agents.tiny_model import save_tiny_model, tiny_tokenizer
+from rl.vllm_stand_in import StandIn
 
 import repairgym
 from repairgym import InputError, PolicyError, Reply, SetupError
@@ -49,28 +52,14 @@ def play(task, policy, script, backend="native", **settings):
     return repairgym.rollout(task, policy, harness=harness(script), backend=backend, **settings)
 
 
-def fixing(patch):
-    """A model that applies a patch with whichever shell tool it is given, and then ends."""
+def exchanges_in(episode):
+    """For each run of sampled ids, all the ids before it and the run."""
+    return sorted((x.ids[:a], x.ids[a:b]) for x in episode.tokens for a, b in x.sampled_spans())
 
-    def script(request):
-        tools = {tool["function"]["name"] for tool in request.body["tools"]}
-        shell, key = next(
-            x
-            for x in [("exec_command", "cmd"), ("terminal", "command"), ("bash", "command")]
-            if x[0] in tools
-        )
-        if not request.turn:
-            return call(
-                shell,
-                **{
-                    key: f"echo {patch.encode().hex()} | python -c 'print(bytes.fromhex(input()).decode())' | git apply"
-                },
-            )
-        if shell == "bash":
-            return call(shell, command="echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
-        return call("finish", message="Done.") if "finish" in tools else chat("Done.")
 
-    return script
+@pytest.fixture(scope="module")
+def task():
+    return prepare(repairgym.load_tasks("starter").by_id("sqlparse-0.4.4-deepcopy"), "native").task
 
 
 @pytest.mark.parametrize(
@@ -83,13 +72,69 @@ def fixing(patch):
         for backend in ("native", "docker")
     ],
 )
-def test_a_real_harness_resolves_a_starter_task(name, backend):
-    task = prepare(repairgym.load_tasks("starter").by_id("sqlparse-0.4.4-deepcopy"), "native").task
+def test_a_real_harness_resolves_a_starter_task(task, name, backend):
     with ScriptedServer(fixing(task.patch)) as server:
         [episode] = repairgym.rollout(task, "openai:m", base_url=server.url, harness=name, backend=backend)
     assert (episode.outcome, episode.stop_reason, episode.harness_output) == ("resolved", "submit", "")
     assert (episode.patch, len(episode.turns), episode.further_conversations) == (task.patch, 2, [])
     assert "deepcopy" in episode.messages[1]["content"]
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "room"),
+    [
+        ("codex", 3000, None),
+        pytest.param("openhands", 900, None, marks=pytest.mark.thorough),
+        pytest.param("openhands", 3000, None, marks=pytest.mark.thorough),
+        pytest.param("openhands", 900, 20, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_real_harness_compacts_a_full_context_and_goes_on(task, name, lines, room, tmp_path):
+    """A token is a byte here, so a harness's own count of an output is far too low."""
+    (tokenizer := tokenizer_of("qwen3")).save_pretrained(tmp_path)
+
+    def run(max_context):
+        model, settings = Compacting(tokenizer, task.patch, lines), {"tokenizer": str(tmp_path)}
+        with ScriptedServer(model) as server:
+            settings |= {"base_url": server.url, "harness": name, "max_context": max_context}
+            [episode] = repairgym.rollout(task, "vllm:scripted", backend="native", **settings)
+        return episode, model.exchanges
+
+    episode, exchanges = run(70_000)
+    if room:  # The fifth prompt fits, but only the start of its reply does.
+        episode, exchanges = run(len(exchanges[4][0]) + room)
+    assert (episode.outcome, episode.stop_reason, episode.truncated) == ("resolved", "submit", False)
+    assert exchanges_in(episode) == sorted(exchanges)
+    before, summing_up, after = episode.conversations()
+    assert [len(x.tokens) for x in (before, summing_up, after)] == [1, 1, 1]
+    assert [x.cut_off for x in before.turns] == [False] * (len(exchanges) - 4) + [bool(room)]
+    assert summing_up.messages[-1]["content"] == Compacting.SUMMARY
+    turns = [x for each in episode.conversations() for x in each.turns if x.sampled_tokens]
+    assert [(x.prompt_tokens, x.sampled_tokens) for x in turns] == [(len(x), len(y)) for x, y in exchanges]
+    assert episode.sampled_tokens == sum(len(ids) for _, ids in exchanges)
+
+
+def test_under_vllm_the_recorded_ids_are_the_sampled_ones(toy_task, tmp_path):
+    answers = []
+
+    class Recording(StandIn):
+        def _completions(self, body):
+            answers.append((answer := super()._completions(body)).body["choices"][0])
+            return answer
+
+    model = save_tiny_model(tmp_path / "model")
+    with Recording(model) as server:
+        [episode] = play(toy_task, f"vllm:{model}", BRANCHES, base_url=server.url, max_new_tokens=12)
+    del answers[1]  # It was asked for again.
+    assert exchanges_in(episode) == sorted((x["prompt_token_ids"], x["token_ids"]) for x in answers)
+    assert [len(x.tokens) for x in episode.conversations()] == [1, 1]
+    assert sorted(x for sequence in episode.tokens for x in sequence.logprobs if x) == sorted(
+        x for answer in answers for x in answer["logprobs"]["token_logprobs"]
+    )
+    assert episode.sampled_tokens == sum(len(x["token_ids"]) for x in answers)
+    # The text that the harness sends back would give other ids.
+    tokenizer, replies = tiny_tokenizer(), [x["token_ids"] for x in answers]
+    assert [tokenizer.encode(tokenizer.decode(x), add_special_tokens=False) for x in replies] != replies
 
 
 def test_a_harness_reaches_its_own_gateway_and_nothing_else(toy_task, backend, monkeypatch):

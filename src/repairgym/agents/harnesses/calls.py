@@ -65,7 +65,7 @@ class _Call:
     """The prompt starts with all the ids of the parent's sequence, and `reply` has only the rest."""
     reply: Reply
     state: dict[str, Any]
-    ended: float = field(default_factory=time.perf_counter)
+    ended: float
     children: list["_Call"] = field(default_factory=list)
 
     def path(self) -> list["_Call"]:
@@ -76,7 +76,11 @@ class _Call:
 
 
 def _sequences(path: Sequence[_Call], given: int = 0) -> list[TokenSequence]:
-    """Join the ids of a path's calls. The first `given` replies are only context here."""
+    """Join the ids of a path's calls. The first `given` replies are only context here.
+
+    This gives what `Episode.add_tokens` would, from only the new ids of each call. That needs whole prompts,
+    which would take memory by the square of an episode's length, since any call may yet be continued.
+    """
     sequences: list[tuple[list[int], list[int], list[float]]] = []
     for at, call in enumerate(path):
         prompt, sampled, is_own = call.reply.prompt_ids, call.reply.token_ids, at >= given
@@ -209,7 +213,12 @@ class Calls:
         extends = known is not None and list(reply.prompt_ids[: len(known)]) == known
         reply = replace(reply, prompt_ids=reply.prompt_ids[len(known or ()) * extends :])
         messages = [*new, episode.messages[-1]]
-        self._add(_Call(parent, keys[-1], request.tools, messages, sent, turn, extends, reply, episode.state))
+        state, ended = episode.state, time.perf_counter()
+        self._add(_Call(parent, keys[-1], request.tools, messages, sent, turn, extends, reply, state, ended))
+        if replies and reply.cut_off and prompt_tokens + sampled_tokens >= self.max_context:
+            # A harness would take half a reply for the model's last word, where a refusal has it compact.
+            self.is_context_full = True
+            raise ContextFull
         answer = Answer(f"{number:05}", sent, reply.cut_off, prompt_tokens, sampled_tokens)
         echoed = {"role": "assistant", "content": sent["content"]}
         echoed |= {"tool_calls": sent["tool_calls"]} if sent["tool_calls"] else {}
