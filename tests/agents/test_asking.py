@@ -47,8 +47,9 @@ def test_failures_are_retried_or_explained():
         failures.append(ContextFull())
         with pytest.raises(InputError, match="too long"):
             asker.ask(question("Well?"), seed=0)
-    with pytest.raises(InputError, match="only replays fixes"):
-        LLMClient("reference")
+    for policy in ("reference", "demonstration"):
+        with pytest.raises(InputError, match="only replays fixes"):
+            LLMClient(policy)
 
 
 def test_a_prompt_that_is_too_long_is_told_by_its_type():

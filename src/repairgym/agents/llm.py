@@ -146,8 +146,10 @@ class LLMClient:
     def __init__(
         self, policy_source: PolicySource, config: EpisodeConfig | None = None, *, sequential: bool = False
     ) -> None:
-        if policy_source == "reference":
-            raise InputError("The policy `reference` only replays fixes. Give a model, such as openai:MODEL.")
+        if policy_source in ("reference", "demonstration"):
+            raise InputError(
+                f"The policy `{policy_source}` only replays fixes. Give a model, such as openai:MODEL."
+            )
         self._source, self._config = policy_source, config or EpisodeConfig()
         self._threads = 1 if sequential else _MAX_THREADS
         self._lock = threading.Lock()

@@ -1,5 +1,7 @@
 """Implements the `reference` policy, which makes a task's known fix with the episode's tools."""
 
+import json
+import re
 import shlex
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -20,7 +22,7 @@ _PATCH_FILE = "/tmp/fix.patch"
 
 
 class ReferencePolicy(Policy):
-    """Shows that tasks can be resolved. It is the only policy that is given the tasks."""
+    """Shows that tasks can be resolved. No other kind of policy is given the tasks."""
 
     name = "reference"
     is_reference = True
@@ -44,24 +46,43 @@ def replay_actions(changes: Sequence[FileChange], tools: Collection[str]) -> lis
     """Write actions that make `changes` and submit them: one a file, or one in all without tools."""
     if not tools:
         return [write_edits(changes)]
-    actions = []
-    # Deletions go first, since a file may give way to a folder of the same name.
-    for change in sorted(changes, key=lambda change: change.new is not None):
-        calls = [_spell(call, tools) for call in _editor_calls(change, tools) or _shell_calls(change, tools)]
-        actions += ["\n".join(calls[at : at + MAX_CALLS]) for at in range(0, len(calls), MAX_CALLS)]
-    return [*actions, _spell(ToolCall("finish" if "finish" in tools else "submit", {}), tools)]
+    actions = [action for change in in_order(changes) for action in editing_actions(change, tools)]
+    return [*actions, spell(ToolCall("finish" if "finish" in tools else "submit", {}), tools)]
+
+
+def in_order(changes: Sequence[FileChange]) -> list[FileChange]:
+    """Put deletions first, since a file may give way to a folder of the same name."""
+    return sorted(changes, key=lambda change: change.new is not None)
+
+
+def editing_actions(change: FileChange, tools: Collection[str]) -> list[str]:
+    calls = [spell(call, tools) for call in _editor_calls(change, tools) or _shell_calls(change, tools)]
+    return ["\n".join(calls[at : at + MAX_CALLS]) for at in range(0, len(calls), MAX_CALLS)]
+
+
+def shell_call(command: str, tools: Collection[str]) -> ToolCall | None:
+    """Return the call that runs a command, or None if there is no shell among the tools."""
+    shells = {"bash": "command", "execute_bash": "cmd"}
+    return next((ToolCall(name, {key: command}) for name, key in shells.items() if name in tools), None)
+
+
+def creating_call(path: str, text: str, tools: Collection[str]) -> ToolCall | None:
+    """Return the editor's call that creates a file, or None if there is no editor among the tools."""
+    if "write" in tools:
+        return ToolCall("write", {"path": path, "content": text})
+    if "file_editor" in tools:
+        return ToolCall("file_editor", {"command": "create", "path": path, "file_text": text})
+    return None
 
 
 def _editor_calls(change: FileChange, tools: Collection[str]) -> list[ToolCall]:
     """Return editor calls that make the change, or none if they cannot make it byte for byte."""
-    path, old, new = change.path, _plain_text(change.old), _plain_text(change.new)
+    path, old, new = change.path, plain_text(change.old), plain_text(change.new)
     mode = change.old.mode if change.old else REGULAR
     if new is None or change.new is None or change.new.mode != mode or not path.isprintable():
         return []
-    if change.old is None and "write" in tools:
-        return [ToolCall("write", {"path": path, "content": new})]
-    if change.old is None and "file_editor" in tools:
-        return [ToolCall("file_editor", {"command": "create", "path": path, "file_text": new})]
+    if change.old is None and (call := creating_call(path, new, tools)):
+        return [call]
     if old and "edit" in tools:
         return [
             ToolCall("edit", {"path": path, "old": a, "new": b}) for a, b in unique_replacements(old, new)
@@ -74,7 +95,7 @@ def _editor_calls(change: FileChange, tools: Collection[str]) -> list[ToolCall]:
     return []
 
 
-def _plain_text(blob: Blob | None) -> str | None:
+def plain_text(blob: Blob | None) -> str | None:
     if blob is None or blob.mode == SYMLINK or b"\r" in blob.data or b"\0" in blob.data:
         return None
     try:
@@ -85,9 +106,12 @@ def _plain_text(blob: Blob | None) -> str | None:
 
 
 def _shell_calls(change: FileChange, tools: Collection[str]) -> list[ToolCall]:
-    for name, argument in (("bash", "command"), ("execute_bash", "cmd")):
-        if name in tools:
-            return [ToolCall(name, {argument: command}) for command in _apply_commands(write_diff([change]))]
+    patch = write_diff([change])
+    if all(plain_text(blob) is not None for blob in (change.old, change.new) if blob):
+        # No model could work these hashes out, and git needs them only for a binary patch.
+        patch = re.sub(r"^index .*\n", "", patch, count=1, flags=re.MULTILINE)
+    if calls := [call for command in _apply_commands(patch) if (call := shell_call(command, tools))]:
+        return calls
     raise InputError(
         f"The reference policy cannot change {change.path} with these tools. Add `bash` to them."
     )
@@ -104,10 +128,12 @@ def _apply_commands(patch: str) -> Iterator[str]:
     yield f"{apply} {_PATCH_FILE}"
 
 
-def _spell(call: ToolCall, tools: Collection[str]) -> str:
+def spell(call: ToolCall, tools: Collection[str]) -> str:
     """Write a call in the syntax that the toolset teaches, or in JSON where that would alter the call."""
     if "file_editor" in tools:
-        values = {key: f"\n{value}\n" if "\n" in value else value for key, value in call.arguments.items()}
+        texts = {key: x if isinstance(x, str) else json.dumps(x) for key, x in call.arguments.items()}
+        call = ToolCall(call.name, texts)
+        values = {key: f"\n{value}\n" if "\n" in value else value for key, value in texts.items()}
         parameters = "".join(f"<parameter={key}>{value}</parameter>\n" for key, value in values.items())
         text = f"<function={call.name}>\n{parameters}</function>"
     elif set(tools) == {"bash", "submit"}:

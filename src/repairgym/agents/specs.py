@@ -29,6 +29,10 @@ def load_policy(source: PolicySource, tasks: Sequence[Task], config: EpisodeConf
     match source.split(":", 1):
         case ["reference"]:
             return ReferencePolicy(tasks, config.backend or "auto")
+        case ["demonstration"]:
+            from repairgym.agents.demonstrations.policy import DemonstrationPolicy
+
+            return DemonstrationPolicy(tasks, config)
         case ["hf", model] if model:
             require_extra("train", f"The policy {source}")
             from repairgym.agents.hf import HFPolicy
@@ -48,7 +52,7 @@ def load_policy(source: PolicySource, tasks: Sequence[Task], config: EpisodeConf
             return _as_policy(import_object(target), source)
     raise InputError(
         f"There is no policy {source!r}. "
-        "Give reference, hf:MODEL, vllm:MODEL, openai:MODEL or python:module:object. "
+        "Give reference, demonstration, hf:MODEL, vllm:MODEL, openai:MODEL or python:module:object. "
         "For a rollout by a pipeline, put agentless: or s-star: before a model."
     )
 

@@ -44,6 +44,13 @@ class CommandRunner(TestRunner):
     The command runs all its tests each time. `"$@"` holds the recipe's `test_args` and any target.
     """
 
+    def typed_command(self, file: str) -> str:
+        command, words = (
+            self.recipe.test_command or "",
+            [*(self.recipe.test_args or ()), *filter(None, [file])],
+        )
+        return "({})".format(command.replace('"$@"', shlex.join(words)).strip())
+
     def invocation(self, request: Request) -> Invocation:
         command, report = self.recipe.test_command or "", self.recipe.test_report or ""
         words = ["bash", "-c", command, "tests", *request.args, *(request.targets or ())]

@@ -194,6 +194,13 @@ class TestRunner(ABC):
         addresses, so that an episode repeats exactly.
         """
 
+    def typed_command(self, file: str) -> str:
+        """Give what a developer would type at the root to run a test file, or with none all tests.
+
+        It may run more than the file, and is empty if the runner knows of none.
+        """
+        return ""
+
     def head_start(self, folder: str, edited: Collection[str]) -> Invocation | None:
         """Give what `invocation` starts with, if that can begin before the `edited` paths are written."""
         return None

@@ -207,6 +207,9 @@ class CTest(_ScriptRunner):
                     found.setdefault(case, []).append(path)
         return found
 
+    def typed_command(self, file: str) -> str:
+        return f"(cd {project.BUILD} && cmake --build . && ctest --output-on-failure)"
+
     def invocation(self, request: Request) -> Invocation:
         words, names, files, cases = _words(request)[0], list[str](), list(request.files), list[str]()
         for word in words:
@@ -271,6 +274,9 @@ def _defining(name: str, cases: Mapping[tuple[str, str], list[str]]) -> list[str
 
 
 class Automake(_ScriptRunner):
+    def typed_command(self, file: str) -> str:
+        return f"([ ! -e {project.BUILD}/Makefile ] || cd {project.BUILD}; make -s check)"
+
     def invocation(self, request: Request) -> Invocation:
         words = _words(request)[0]
         programs = (posixpath.splitext(word)[0] for word in words if word.endswith(project.SOURCES))
@@ -283,6 +289,9 @@ class Automake(_ScriptRunner):
 
 class PlainMake(TestRunner):
     """Only shows what a makefile's tests print, since a makefile promises no report."""
+
+    def typed_command(self, file: str) -> str:
+        return self.invocation(Request("", targets=())).command
 
     def invocation(self, request: Request) -> Invocation:
         has_check = any(re.search(r"(?m)^check *:", read_text(self.tree, x)) for x in project.MAKEFILES)

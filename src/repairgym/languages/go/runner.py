@@ -221,6 +221,13 @@ class GoTest(TestRunner):
     def _tests(self) -> dict[str, list[str]]:
         return _tests_by_file(self.tree)
 
+    def typed_command(self, file: str) -> str:
+        module = project.module_of(package := project.folder_of(file), self._modules)
+        command = shlex.join(
+            ["go", "test", f"./{posixpath.relpath(f'/{package}', f'/{module}')}" if file else "./..."]
+        )
+        return command if module == "." else f"cd {shlex.quote(module)} && {command}"
+
     def invocation(self, request: Request) -> Invocation:
         folder, results = request.folder, f"{request.folder}/{RESULTS}"
         if request.targets is None:

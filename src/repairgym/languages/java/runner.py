@@ -294,6 +294,11 @@ exit $status"""
 class Maven(_JavaRunner):
     _REPORTS = "**/target/surefire-reports/**/TEST-*.xml"
 
+    def typed_command(self, file: str) -> str:
+        name = posixpath.basename(file).rpartition(".")[0]
+        chosen = [f"-Dtest={name}", "-Dsurefire.failIfNoSpecifiedTests=false"] if file else []
+        return shlex.join(["mvn", "-B", "-o", "test", *chosen])
+
     def _command(self, choice: _Choice, folder: str) -> tuple[list[str], dict[str, str]]:
         command = [*MAVEN, "-o", "test", "-Dmaven.test.failure.ignore", "-Dsurefire.runOrder=alphabetical"]
         command += ["-DfailIfNoTests=false", "-Dsurefire.failIfNoSpecifiedTests=false"]
@@ -315,6 +320,12 @@ class Maven(_JavaRunner):
 
 class Gradle(_JavaRunner):
     _REPORTS = "**/build/test-results/**/TEST-*.xml"
+
+    def typed_command(self, file: str) -> str:
+        module, found, _ = f"/{file}".partition("/src/")
+        name = posixpath.basename(file).rpartition(".")[0]
+        chosen = [f"{module.replace('/', ':')}:test", "--tests", name] if found else ["test"]
+        return shlex.join(["gradle", "--no-daemon", "--offline", *chosen])
 
     def _command(self, choice: _Choice, folder: str) -> tuple[list[str], dict[str, str]]:
         chosen = [

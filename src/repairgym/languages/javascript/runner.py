@@ -145,6 +145,10 @@ class NodeTests(TestRunner):
     def _script(self) -> TestScript:
         return find_script(self.tree)
 
+    def typed_command(self, file: str) -> str:
+        """Give the project's own script, since only some pass a file on to the runner."""
+        return "npm test" if self._script.runner else ""
+
     def invocation(self, request: Request) -> Invocation:
         script, token = self._script, _token(request)
         if not script.runner:

@@ -176,6 +176,11 @@ class Pytest(TestRunner):
     options: tuple[str, ...] = ()
     """Those of its options that are for plugins and settings."""
 
+    def typed_command(self, file: str) -> str:
+        return shlex.join(
+            ["python", "-m", "pytest", "-q", *(self.recipe.test_args or ()), *filter(None, [file])]
+        )
+
     def invocation(self, request: Request) -> Invocation:
         # With no target this option would import every script of the repository.
         is_whole = not (request.files or request.targets)

@@ -80,6 +80,20 @@ class Unittest(Pytest):
 
     runs_pytest_directly = False
 
+    def typed_command(self, file: str) -> str:
+        if self._needs_pytest([file]):
+            return super().typed_command(file)
+        labels = [label] if file and (label := self.label(file)) else []
+        variables = dict(self.command.env)
+        if self.command.kind == "unittest" and self._import_root:
+            variables["PYTHONPATH"] = posixpath.join(REPO_ROOT, self._import_root)
+        line = [
+            *(f"{name}={shlex.quote(x)}" for name, x in variables.items()),
+            shlex.join(self._words(labels)),
+        ]
+        folder = self.command.folder
+        return " ".join(line if folder == "." else [f"cd {shlex.quote(folder)} &&", *line])
+
     def invocation(self, request: Request) -> Invocation:
         targets, flags = split_at_flags(request.targets or ())
         flags = [x for x in flags if not _PYTEST_HABIT.fullmatch(x)]

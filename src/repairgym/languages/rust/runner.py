@@ -216,6 +216,12 @@ class CargoTest(TestRunner):
     def _workspace(self) -> Workspace:
         return Workspace(self.tree)
 
+    def typed_command(self, file: str) -> str:
+        if not (file and (targets := self._targets([file]))):
+            return "cargo test -q"
+        command, package = shlex.join(["cargo", "test", "-q", *targets[0].options]), targets[0].package
+        return command if package in ("", ".") else f"cd {shlex.quote(package)} && {command}"
+
     def invocation(self, request: Request) -> Invocation:
         words, asked_flags = split_at_flags(request.targets or ())
         runs = self._to_grade(request) if request.targets is None else self._asked_for(words)

@@ -1,0 +1,1 @@
+"""Plays a known fix as an agent would find it, for a cold start to imitate."""
