@@ -1,4 +1,4 @@
-"""Defines the commands for tasks: `tasks`, `validate`, `mine` and `synth`."""
+"""Defines the commands for tasks: `tasks`, `validate`, `audit`, `mine` and `synth`."""
 
 import json
 from collections import Counter
@@ -14,6 +14,7 @@ import repairgym
 from repairgym.cli import options
 
 if TYPE_CHECKING:
+    from repairgym.harness.evaluation.audit.findings import Audit
     from repairgym.harness.evaluation.validation import Validation
     from repairgym.mining.pipeline import Funnel, Outcome
 
@@ -161,6 +162,59 @@ def _summary(found: "Validation") -> str:
     dropped = [(name, why) for name, why in found.dropped_tests.items() if name not in found.lost_tests]
     lines += [f"  dropped {name}: {reason}" for name, reason in dropped[:5]]
     return "\n".join(lines + ([f"  and {len(dropped) - 5} more"] if dropped[5:] else []))
+
+
+def audit(
+    tasks: options.Tasks,
+    out: Annotated[Path, typer.Option(help=f"The JSON Lines file for the audited tasks. {options.RESUMES}")],
+    mutants: Annotated[int, typer.Option(help="The most wrong fixes to try on a task.")] = 30,
+    repeats: Annotated[int, typer.Option(help="Runs with the reference patch, to find flaky tests.")] = 3,
+    timeout: Annotated[int | None, typer.Option(help="Seconds for one run, and for any one test.")] = None,
+    policy: Annotated[
+        str | None, typer.Option(help="A policy that writes tests for wrong fixes that pass.", metavar="SPEC")
+    ] = None,
+    base_url: options.BaseUrl = None,
+    overwrite: options.Overwrite = False,
+    *,
+    execution: options.Execution,
+    choice: options.BuildChoice,
+) -> None:
+    """Measure how strong each task's tests are, and how fair its statement."""
+    from repairgym.harness.evaluation.audit.findings import REPORT_ENDING
+    from repairgym.runs.journal import beside
+
+    selected = choice.load(tasks)
+    with options.resumable(), options.progress("Auditing", len(selected)) as advance:
+        results = repairgym.audit(
+            selected,
+            out=out,
+            mutants=mutants,
+            repeats=repeats,
+            timeout=timeout,
+            policy=policy,
+            base_url=base_url,
+            overwrite=overwrite,
+            on_result=lambda found: advance(_audit_summary(found)),
+            **vars(execution),
+        )
+    flags = Counter(flag for found in results for flag in found.flags or ["none"])
+    options.table(("flag", "tasks"), flags.most_common())
+    if tried := sum(found.mutants for found in results):
+        options.say(f"The tests catch {sum(found.caught for found in results):,} of {tried:,} wrong fixes.")
+    options.say(f"The tasks are in {out}, and the findings and survivors in {beside(out, REPORT_ENDING)}.")
+    raise typer.Exit(1 if any(found.outcome == "error" for found in results) else 0)
+
+
+def _audit_summary(found: "Audit") -> str:
+    parts = [] if found.outcome == "audited" else [f"{found.outcome}. {found.reason}"]
+    if found.mutants or not parts:
+        caught = f"catches {found.caught} of {found.mutants} wrong fixes"
+        parts.append(
+            (caught if found.mutants else "no wrong fix tried") + " with added tests" * bool(found.added)
+        )
+    if flags := [flag for flag in found.flags if flag not in ("invalid", "not_audited")]:
+        parts.append(", ".join(flags))
+    return f"{found.instance_id}: {'; '.join(parts)}"
 
 
 @dataclass(frozen=True, kw_only=True)

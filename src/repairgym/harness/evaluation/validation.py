@@ -7,19 +7,20 @@ import datetime
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from repairgym.datasets.outputs import TaskOutput, added_up, real_path, same_rows
-from repairgym.datasets.tasks import TaskList, TaskSource, load_tasks, write_rows
-from repairgym.errors import BuildError, InputError, RepairGymError
+from repairgym.datasets.tasks import TaskSource, load_tasks
+from repairgym.errors import BuildError, InputError
 from repairgym.files import content_key
+from repairgym.harness.evaluation.task_report import Finding, TaskCheck
 from repairgym.harness.grading.grader import (
     RULES_VERSION,
     check_security_tests,
@@ -27,7 +28,6 @@ from repairgym.harness.grading.grader import (
 )
 from repairgym.harness.prepare import (
     PreparedTask,
-    image_affinity_key,
     on_its_own_day,
     prepare,
     task_key,
@@ -44,14 +44,13 @@ from repairgym.harness.testing.results import (
 )
 from repairgym.harness.testing.running import Suite
 from repairgym.harness.testing.session import Runner, TestSession, runners_for
-from repairgym.images.published import is_image_cached
 from repairgym.languages.python import conventions
 from repairgym.runs.driver import Driver
-from repairgym.runs.journal import Journal, beside, check_json_lines, claim_journal, read_entries
+from repairgym.runs.journal import beside
 from repairgym.sandbox.protocol import Backend, Limits, with_timeout
 from repairgym.task import Task
 from repairgym.verdict import NOT_RUN, TestResult
-from repairgym.versions import FORMAT_VERSION, FormatVersion, without_defaults
+from repairgym.versions import without_defaults
 
 _REPORT_ENDING = "report.jsonl"
 
@@ -100,27 +99,23 @@ class Fault(Enum):
     FIX_BREAKS_A_TEST = auto()
 
 
-class Validation(BaseModel):
+class Validation(Finding):
     """What `validate` found out about one task."""
 
-    repairgym_format: FormatVersion = FORMAT_VERSION
-    instance_id: str
     outcome: Literal["valid", "invalid", "error"]
-    reason: str = ""
-    """Why the task is not valid."""
     fail_to_pass: tuple[str, ...] = ()
     pass_to_pass: tuple[str, ...] = ()
     filled: bool = False
     """A list was missing, and was found by running the tests."""
-    dropped_tests: dict[str, str] = {}
+    dropped_tests: dict[str, str] = Field(default_factory=dict)
     """The tests that were removed from the lists, each with the reason."""
     flaky_tests: tuple[str, ...] = ()
     passing_without_fix: tuple[str, ...] = ()
     """The tests that stay in FAIL_TO_PASS although they pass without the fix."""
     log_only: bool = False
-    skipped_tests: dict[str, str] = {}
+    skipped_tests: dict[str, str] = Field(default_factory=dict)
     """The tests that are skipped with the reference fix, each with the reason that it gives."""
-    lost_tests: dict[str, str] = {}
+    lost_tests: dict[str, str] = Field(default_factory=dict)
     """The listed tests that this environment cannot run, each with the cause. Any makes the task invalid."""
     internet_tests: tuple[str, ...] = ()
     """The tests that fail or are skipped for want of the public internet, which no sandbox has."""
@@ -156,16 +151,7 @@ def validate(
     if not isinstance(repeats, int) or repeats < 1:
         raise InputError(f"repeats is {repeats!r}. Give a whole number of at least 1.")
     driver = Driver(workers, executor, backend)
-    selected, limits, path = load_tasks(tasks), with_timeout(limits, timeout), Path(out).expanduser()
-    check_json_lines(path, _REPORT_ENDING)
-    output = TaskOutput(
-        path, "validate", selected, overwrite=overwrite, is_own=lambda: _is_validated(path, selected)
-    )
-    claim_journal(output, report_file(path), "outcome")
-    backend = driver.backend
-    stored: dict[str, Validation] = {}
-    results: dict[str, tuple[str, Validation]] = {}
-    filled: dict[str, Task] = {}
+    selected, limits, backend = load_tasks(tasks), with_timeout(limits, timeout), driver.backend
 
     def key_of(task: Task) -> str:
         has_list = "pass_to_pass" in task.model_fields_set
@@ -173,69 +159,12 @@ def validate(
             RULES_VERSION, task_key(task), task.location, has_list, repeats, without_defaults(limits)
         )
 
-    def job(task: Task) -> tuple[Validation, Task | None]:
-        """Validate a task. If it is valid and only points to its fix, also give it with the fix filled in."""
-        found = stored.get(key_of(task)) or _validate_anew(task, backend, limits, repeats)
-        return found, prepare(task, backend).task if task.patch is None and found.outcome == "valid" else None
+    def row_of(task: Task, found: Validation) -> Task | None:
+        return with_lists(task, found) if found.outcome == "valid" else None
 
-    def recall(task: Task) -> tuple[Validation, None] | None:
-        found = None if task.patch is None else stored.get(key_of(task))
-        return (found, None) if found else None
-
-    def valid_tasks() -> Iterator[Task]:
-        for task in selected:
-            if (found := results[task.instance_id][1]).outcome == "valid":
-                yield with_lists(filled.get(task.instance_id, task), found)
-
-    with closing(Journal(report_file(path), output.locked)) as journal:
-        for _, entry in journal.entries():
-            with suppress(ValueError, KeyError, TypeError):  # It is damaged, so its task is validated again.
-                if (found := Validation.model_validate(entry)).outcome != "error":
-                    stored[entry["key"]] = found
-        finished = driver.run(
-            job, selected, recall=recall, is_cached=is_image_cached, affinity=image_affinity_key
-        )
-        with driver, closing(finished):
-            for task, ended in finished:
-                if isinstance(ended, RepairGymError):
-                    ended = Validation(instance_id=task.instance_id, outcome="error", reason=str(ended)), None
-                found, whole = ended
-                if whole:
-                    filled[task.instance_id] = whole
-                results[task.instance_id] = (key := key_of(task), found)
-                if key not in stored:
-                    journal.add(_entry(key, found))
-                if on_result:
-                    on_result(found)
-        failed = {name for name, (_, found) in results.items() if found.outcome == "error"}
-        output.write(TaskList(valid_tasks()), failed)
-        with output.locked():
-            entries = {} if overwrite else _latest_entries(journal.path)
-            names = added_up(selected, entries)
-            entries |= {name: _entry(*each) for name, each in results.items()}
-            write_rows((entries[name] for name in names), real_path(journal.path))
-    return [results[name][1] for name in selected.ids]
-
-
-def _latest_entries(report: Path) -> dict[str, dict[str, object]]:
-    entries = (entry for _, entry in read_entries(report))
-    return {x["instance_id"]: x for x in entries if isinstance(x.get("instance_id"), str)}
-
-
-def _is_validated(out: Path, given: TaskList) -> bool:
-    """Tell whether a file holds what its report found valid, with the given tasks' rows unedited."""
-    rows, reported = load_tasks(out), _latest_entries(report_file(out))
-    source = load_tasks(given.origin) if given.origin and given.origin.is_file() else given
-    if not set(rows.ids) <= reported.keys() & set(source.ids):
-        return False
-
-    def is_unedited(row: Task) -> bool:
-        task = source.by_id(row.instance_id)
-        filled = ("patch", "test_patch") if task.patch is None else ()
-        found = Validation.model_validate(reported[row.instance_id])
-        return same_rows([row], [with_lists(task, found)], ignoring=("source", *filled))
-
-    return all(map(is_unedited, rows))
+    validate_one = partial(_validate_anew, backend=backend, limits=limits, repeats=repeats)
+    check = TaskCheck("validate", _REPORT_ENDING, Validation, key_of, validate_one, row_of)
+    return check.run(selected, Path(out).expanduser(), driver, overwrite, on_result)
 
 
 def report_file(out: Path) -> Path:
@@ -279,10 +208,6 @@ def _other_toolchain(prepared: PreparedTask, found: Validation) -> tuple[str, ..
     if not task.eval_script or (found.internet_tests and not found.fail_to_pass):
         return ()
     return prepared.language.older_toolchain(prepared.baseline, locked)
-
-
-def _entry(key: str, found: Validation) -> dict[str, object]:
-    return found.model_dump(mode="json") | {"key": key}
 
 
 # Validating one task.

@@ -20,6 +20,7 @@ _PYTHON_PROSE = re.compile(
 )
 # A fair statement may ask for a signature or a message, and its reproducer has imports of its own.
 _NOT_LOGIC = re.compile(rf"(import|from|class|def|async def|use|package) |@|//|/?\*|\w{{0,2}}{_STRING}\W*$")
+_PHRASE = re.compile(r"(?<![\w%\\{])[A-Za-z]++(?:,? [A-Za-z]++){2,}")
 _MIN_TOKENS = 4
 _MIN_CHARACTERS = 8
 _MANY_LINES = 4
@@ -185,3 +186,23 @@ def _used_names(text: str) -> Iterator[str]:
 def _option(node: ast.AST) -> Iterator[str]:
     if isinstance(node, ast.Constant) and isinstance(node.value, str) and OPTION.fullmatch(node.value):
         yield node.value
+
+
+def new_messages(files: Tree, fix: Sequence[FileChange], tests: Sequence[FileChange]) -> list[str]:
+    """List the wording that the fix brings in and its tests spell out, as for an error's message."""
+    expected = [x for test in tests for x in _phrases(test.path, test.new) - _phrases(test.path, test.old)]
+    found = set[str]()
+    for change in fix if expected else ():
+        for phrase in _phrases(change.path, change.new) - _phrases(change.path, change.old):
+            shared = (min(phrase, x, key=len) for x in expected if phrase in x or x in phrase)
+            found.update(shared)
+    touched = [text_of(files.get(change.path)) for change in (*fix, *tests)]
+    return sorted(x for x in found if not any(x in text for text in touched))
+
+
+def _phrases(path: str, blob: Blob | None) -> set[str]:
+    """Find the runs of several plain words in a file's strings, which end at any placeholder."""
+    if not blob or _PROSE_FILE.search(path):
+        return set()
+    strings = re.findall(_STRING, "\n".join(sorted(_code_lines(path, blob))))
+    return {x for string in strings for x in _PHRASE.findall(string)}
