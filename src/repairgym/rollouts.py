@@ -244,7 +244,8 @@ def _recheck_passes(folder: Path, tasks: TaskList, config: EpisodeConfig) -> dic
     options = {x: options[x] for x in ("backend", "reward", "limits", "cache", "full_suite") if x in options}
     outcomes: dict[_Episode, str] = {}
     for episode in passes_before(folder, RULES_VERSION):
-        task = tasks.by_id(episode.instance_id)
+        if (task := tasks.by_id(episode.instance_id)).harbor:  # Its rules are its own script.
+            continue
         verdict = grade(task, episode.patch, **options)
         update: dict[str, object] = {"rules_version": RULES_VERSION}
         if not verdict.resolved:
@@ -276,6 +277,8 @@ async def play_with_retries(
         return isinstance(error, RepairGymError) and error.retryable
 
     retried = retrying(is_retryable, config.retries + 1, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+    if task.harbor and not config.episode_timeout:
+        config = config.model_copy(update={"episode_timeout": task.harbor.agent_timeout})
     play = searcher.play if searcher else play_episode
     if config.harness:
         from repairgym.agents.harnesses.episode import play_with_harness  # It loads an HTTP server.

@@ -14,6 +14,7 @@ from repairgym.agents.llm import LLMClient, NoUsableAnswer, code_in, section, us
 from repairgym.agents.specs import PolicySource
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import BuildError, InputError, RepairGymError, joined
+from repairgym.harness.harbor import prepare_folder
 from repairgym.harness.prepare import prepare
 from repairgym.images.build import build_image, keep_as_image_of, read_snapshot
 from repairgym.images.built import BuiltImage, ImageResult
@@ -158,9 +159,9 @@ def build(
     llm = None if policy is None else LLMClient(policy, EpisodeConfig(base_url=base_url))
 
     def build_one(task: Task) -> Task:
-        if llm and not (task.published_image or task.similarity_only):
+        if llm and not (task.published_image or task.similarity_only or task.harbor):
             task = with_working_recipe(task, llm, chosen)
-        prepared = prepare(task, chosen)
+        prepared = prepare_folder(task, chosen) if task.harbor else prepare(task, chosen)
         if load := getattr(chosen, "load", None):
             load(prepared.image)
         return prepared.task.model_copy(update={"image": prepared.image.tag})

@@ -23,6 +23,7 @@ from repairgym.agents.harness import Harness, load_harness
 from repairgym.datasets.runs import is_served_by_chat_api, predates_chat_formats
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import read_toml
+from repairgym.harness.harbor import Network
 from repairgym.sandbox.protocol import Limits
 
 _HIDDEN = "[hidden]"
@@ -42,7 +43,7 @@ OPERATIONAL = (
 """Settings that decide how episodes are run but not what they are, so a resumed run may change them."""
 _ENV_SETTINGS = (
     *("backend", "max_steps", "command_timeout", "toolset"),
-    *("reward", "system_prompt", "limits", "cache", "full_suite", "fail_fast"),
+    *("reward", "system_prompt", "limits", "cache", "full_suite", "fail_fast", "network"),
 )
 _OUR_AGENTS_SETTINGS = (
     *("toolset", "system_prompt", "command_timeout", "compact", "max_observation_chars"),
@@ -124,6 +125,9 @@ class EpisodeConfig(BaseModel):
     """A patch must also pass every other test that passes with the reference fix."""
     fail_fast: bool | None = None
     """Stop the hidden tests at the first failure, where the rest could not change the reward."""
+
+    network: Network | None = None
+    """The most that the agent of a Harbor task may reach: `none`, `packages` or `public`."""
 
     harness: Harness | None = None
     """An outside agent that plays in place of our loop: a built-in one's name, or a TOML file."""

@@ -38,6 +38,8 @@ def without_implied_image(task: Task) -> Task:
 
 def without_image(task: Task, *, has_clones: bool) -> Task:
     """Change the task to be built from source, and drop all that only its published image has."""
+    if task.harbor:
+        return task.model_copy(update={"harbor": task.harbor.model_copy(update={"rebuild": True})})
     task = without_implied_image(task)
     if not task.published_image:
         return task
@@ -76,7 +78,7 @@ class Clones:
         """Point the task's `source` at its clone. Images, releases and paths need none, and stay."""
         task = without_implied_image(task)
         is_remote = _REMOTE_SOURCE.match(task.location) and not task.location.startswith("pypi:")
-        if task.published_image or not is_remote:
+        if task.published_image or task.harbor or not is_remote:
             return task
         return task.model_copy(update={"source": str(self._find(task))})
 

@@ -11,13 +11,14 @@ import sys
 import tempfile
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Self, TypeAlias, overload
 
 from repairgym.datasets import formats
 from repairgym.datasets.formats import parse_task
+from repairgym.datasets.harbor import read_folder
 from repairgym.datasets.rows import Row, read_rows
 from repairgym.datasets.sources import Clones, anchored, split_files, without_image
 from repairgym.datasets.starter import starter_tasks
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 _KEPT_IN_MEMORY = 16_000_000
 
 TaskSource: TypeAlias = str | os.PathLike[str] | Task | Iterable[Task | Mapping[str, Any]]
-"""A path, `"starter"`, `"hf:NAME"`, a task, or tasks and rows in memory."""
+"""A file, a folder in Harbor's format, `"starter"`, `"hf:NAME"`, a task, or tasks and rows in memory."""
 
 
 class _Spool:
@@ -188,7 +189,8 @@ def load_tasks(
     if isinstance(source, TaskList) and split is None:
         tasks = source.only(filter(selection.takes, source.ids))
     else:
-        tasks = (task for task in _distinct(_read(source, split)) if selection.takes(task.instance_id))
+        read = _distinct(_read(source, split, selection.wanted))
+        tasks = (task for task in read if selection.takes(task.instance_id))
     if rebuild:
         tasks = (without_image(task, has_clones=bool(clones)) for task in tasks)
     if clones:
@@ -269,8 +271,8 @@ class _Selection:
         if limit is not None and limit < 1:
             raise InputError(f"The limit is {limit}. Give 1 or more, or leave it out to take every task.")
         index, count = checked_shard(shard)
-        self._wanted = dict.fromkeys([ids] if isinstance(ids, str) else () if ids is None else ids)
-        if ids is not None and not self._wanted:
+        self.wanted = dict.fromkeys([ids] if isinstance(ids, str) else () if ids is None else ids)
+        if ids is not None and not self.wanted:
             raise InputError(
                 "The list of ids is empty. Name a task, or leave the list out to take every task."
             )
@@ -280,7 +282,7 @@ class _Selection:
 
     def takes(self, instance_id: str) -> bool:
         self._seen[instance_id] = None
-        if self._wanted and instance_id not in self._wanted:
+        if self.wanted and instance_id not in self.wanted:
             return False
         self._matched += 1
         return self._matched - 1 in self._positions
@@ -288,14 +290,14 @@ class _Selection:
     def check(self, name: str) -> None:
         if not self._seen:
             raise InputError(f'{name}: there are no tasks. Give at least one row, or try "starter".')
-        if unknown := [instance_id for instance_id in self._wanted if instance_id not in self._seen]:
+        if unknown := [instance_id for instance_id in self.wanted if instance_id not in self._seen]:
             others = f" (nor {len(unknown) - 1} more of the ids asked for)" if len(unknown) > 1 else ""
             raise InputError(
                 f"{name}: there is no task {unknown[0]!r}{others}. {_suggest(unknown[0], self._seen)}"
             )
 
 
-def _read(source: TaskSource, split: str | None) -> Iterator[tuple[str, Task]]:
+def _read(source: TaskSource, split: str | None, wanted: Collection[str]) -> Iterator[tuple[str, Task]]:
     """Yield each task with its place in the source."""
     if isinstance(source, str) and source.startswith("hf:"):
         for path in split_files(source.removeprefix("hf:"), split):
@@ -306,6 +308,8 @@ def _read(source: TaskSource, split: str | None) -> Iterator[tuple[str, Task]]:
         )
     elif isinstance(source, str) and source == "starter":
         yield from (("starter", task) for task in starter_tasks())
+    elif isinstance(source, str | os.PathLike) and source and os.path.isdir(os.path.expanduser(source)):
+        yield from read_folder(Path(os.path.abspath(os.path.expanduser(source))), wanted)
     elif isinstance(source, str | os.PathLike):
         folder = Path(os.path.expanduser(source)).absolute().parent
         for row in read_rows(source):

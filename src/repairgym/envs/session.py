@@ -12,6 +12,7 @@ from repairgym.envs.tools.tool import Workspace
 from repairgym.envs.toolset import ActionResult, Toolset
 from repairgym.errors import PatchError, SandboxError
 from repairgym.harness.grading.workspace_diff import snapshot_changes
+from repairgym.harness.harbor import HarborEnvironment
 from repairgym.harness.problem import Problem, visible_tests_of
 from repairgym.harness.testing.running import run_visible_tests
 from repairgym.harness.testing.services import service_failure, with_services
@@ -19,18 +20,17 @@ from repairgym.patches.diff import write_diff
 from repairgym.sandbox.backends import get_backend
 from repairgym.sandbox.pool import pool
 from repairgym.sandbox.protocol import (
-    Backend,
-    Limits,
     Sandbox,
     SandboxCrashed,
     SavedEntry,
+    StartSandbox,
     restore_changes,
     save_changes,
 )
-from repairgym.store.layers import Image
 from repairgym.store.scratch import check_layers
 
-StartSandbox = Callable[[Backend, Image, Limits], Sandbox]
+Site = Problem | HarborEnvironment
+"""What an episode's sandboxes are started from."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,10 @@ def _run_tests(sandbox: Sandbox, *arguments: Any, **options: Any) -> str:
     return run_visible_tests(sandbox, *arguments, **options)
 
 
+def _no_tests(*arguments: Any, **options: Any) -> str:
+    return "This task names no test command. Run any tests that you find or write in the shell."
+
+
 class ToolSession:
     """Runs actions in at most one sandbox at a time, and counts the steps."""
 
@@ -61,7 +65,7 @@ class ToolSession:
         self._steps = 0
         self._workspace: Workspace | None = None
         self._known_entries: dict[str, SavedEntry] = {}
-        self._pending: Problem | None = None
+        self._pending: Site | None = None
 
     @property
     def workspace(self) -> Workspace:
@@ -75,21 +79,40 @@ class ToolSession:
         """Make a session with the same settings and no sandbox yet."""
         return ToolSession(self.toolset, self.max_steps, self.command_timeout)
 
-    def open_later(self, problem: Problem) -> None:
+    def open_later(self, site: Site) -> None:
         """Start afresh once the workspace is first needed. An unusable backend raises now."""
         self._discard()
-        get_backend(visible_tests_of(problem).backend)
-        self._pending = problem
+        get_backend((visible_tests_of(site) if isinstance(site, Problem) else site).backend)
+        self._pending = site
 
-    def open(self, problem: Problem, state: WorkspaceState, start: StartSandbox | None = None) -> None:
+    def open(self, site: Site, state: WorkspaceState, start: StartSandbox | None = None) -> None:
         """Continue from `state` in a new sandbox, which comes from `start` or else from the pool."""
         self._discard()
+        self._steps, self._known_entries = state.steps, {entry.path: entry for entry in state.entries}
+        workspace = partial(
+            Workspace, command_timeout=self.command_timeout, memory=copy.deepcopy(state.memory)
+        )
+        try:
+            if isinstance(site, HarborEnvironment):
+                sandbox = site.start(state.entries, start)
+                self._workspace = workspace(sandbox, run_tests=_no_tests, root=site.workdir)
+            else:
+                sandbox, run_tests = self._take(site, start)
+                self._workspace = workspace(sandbox, run_tests=run_tests, language=site.language)
+                if state.entries:
+                    restore_changes(sandbox, state.entries)
+        except OSError as error:
+            self._discard()
+            raise SandboxError(f"The state could not be restored: {error}. Check `limits`.") from error
+
+    def _take(self, problem: Problem, start: StartSandbox | None) -> tuple[Sandbox, Callable[..., str]]:
+        """Give a fresh copy of the repository, and the function that runs its visible tests."""
         trials = visible_tests_of(problem)
         if start:
             pool().join(self)
         take = start or partial(pool().take, user=self)
         sandbox = with_services(take(get_backend(trials.backend), trials.image, trials.limits), trials.recipe)
-        run_tests = partial(
+        return sandbox, partial(
             _run_tests,
             sandbox,
             args=trials.recipe.test_args or (),
@@ -97,20 +120,6 @@ class ToolSession:
             rebuild=trials.recipe.rebuild or (),
             runner=trials.runner,
         )
-        self._workspace = Workspace(
-            sandbox,
-            command_timeout=self.command_timeout,
-            run_tests=run_tests,
-            language=trials.language.name,
-            memory=copy.deepcopy(state.memory),
-        )
-        self._steps, self._known_entries = state.steps, {entry.path: entry for entry in state.entries}
-        try:
-            if state.entries:
-                restore_changes(sandbox, state.entries)
-        except OSError as error:
-            self._discard()
-            raise SandboxError(f"The state could not be restored: {error}. Check `limits`.") from error
 
     def act(self, action: str | Mapping[str, Any]) -> ActionResult:
         workspace = self.workspace

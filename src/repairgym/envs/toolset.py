@@ -66,6 +66,7 @@ class Toolset:
         self._tools = {tool.name: tool for tool in tools}
         self._form = form
         self._translate = translate
+        self.instructions = instructions
         self.system_prompt = f"{_JOB}\n\n{instructions}"
 
     @property

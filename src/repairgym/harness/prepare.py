@@ -54,6 +54,8 @@ def task_key(task: Task) -> str:
     Stored folders hold this key, so it leaves out defaults: a column that a release adds changes no key.
     """
     row = task.model_dump(exclude={*MEASURED_COLUMNS, "repairgym_format"}, exclude_defaults=True)
+    if task.harbor:  # The digest names its files, wherever they lie.
+        del row["harbor"]["path"]
     if task.base_commit and os.path.isdir(task.location):
         with suppress(RepairGymError):  # The build says what is wrong.
             row["base_commit"] = commit_id(task.location, task.base_commit)  # A branch moves.
@@ -65,6 +67,8 @@ def task_key(task: Task) -> str:
 
 def image_affinity_key(task: Task) -> tuple[str, str]:
     """Give a key that is equal for tasks whose images are the same, or differ only by a thin layer."""
+    if task.harbor:
+        return (task.harbor.digest, "")
     return (task.published_image, "") if task.published_image else (task.location, task.base_commit)
 
 
@@ -255,6 +259,11 @@ def _withheld(task: Task, built: BuiltImage) -> dict[str, Blob]:
 
 
 def _require_image(task: Task) -> None:
+    if task.harbor:
+        raise InputError(
+            f"{task.instance_id}: this is a Harbor task, which has no repository, patches or test lists. "
+            "Play it in repairgym/Repair-v0, or give it to `rollout`, `train`, `build` or `validate`."
+        )
     if task.similarity_only:
         raise InputError(
             f"{task.instance_id}: this task is similarity-only: it has no tests and no image. "

@@ -3,23 +3,29 @@
 A sandbox has only root. So a change of owner or of user succeeds and does nothing.
 """
 
+import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 
 from repairgym.errors import BuildError
 from repairgym.images import base
 from repairgym.images.built import ImageConfig
-from repairgym.images.filetree import FileTree
+from repairgym.images.filetree import FileTree, tree_of
 from repairgym.images.steps import Builder, StepRecord
 from repairgym.patches.changes import REGULAR
 from repairgym.sandbox.guest.wire import PRIVATE_DIR, PYTHON, USER_FILTER, WORKDIR
 from repairgym.sandbox.seccomp import single_user_filter
 from repairgym.store import programs
+from repairgym.store.home import Store
 from repairgym.store.layers import Image, Layer, Member
 
 DOCKER_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LOADERS = {"amd64": "/lib64/ld-linux-x86-64.so.2", "arm64": "/lib/ld-linux-aarch64.so.1"}
 _ROLE = "container"
+_ALWAYS_CLOSED = re.compile(
+    r"/(etc/(g?shadow|sudoers|security/|ssh/|ssl/private/)|var/(cache|log|lib/(apt|dpkg))/|(root|home/[^/]+)/\.)"
+)
+"""What the system's own packages close, and users' settings."""
 _APT_SETTINGS = b'APT::Sandbox::User "root";\n'
 """apt checks that it has really become the user that it downloads as."""
 
@@ -49,6 +55,18 @@ def home_of(tree: FileTree, user: str) -> str:
     return next(
         (x[5] for x in rows if len(x) > 5 and name in (x[0], x[2])), "/root" if name == "root" else "/"
     )
+
+
+def closed_paths(store: Store, image: Image, user: str) -> list[str]:
+    """List what the image's author may have kept from `user` by a mode. Who owns a file is not known."""
+    if user.partition(":")[0] in ("", "0", "root"):
+        return []
+    tree = tree_of(store, without_our_layers(image))
+    home, found = home_of(tree, user).rstrip("/") or "/nonexistent", []
+    for path, node in tree.walk():
+        if not node.mode & stat.S_IROTH and not f"{path}/".startswith(f"{home}/"):
+            found += [x for x, file in tree.files(path).items() if file.size and not _ALWAYS_CLOSED.match(x)]
+    return sorted(found)
 
 
 def runnable(

@@ -19,6 +19,7 @@ from typing import IO, NamedTuple, cast
 
 from pathspec import PathSpec
 
+from repairgym.datasets.harbor import Settings, environments_of
 from repairgym.errors import BuildError, SetupError
 from repairgym.files import content_key, folder_digest
 from repairgym.images.build import builder_on
@@ -35,7 +36,7 @@ from repairgym.store.home import Store
 from repairgym.store.layers import Image, Layer, members_of
 from repairgym.store.programs import architecture
 from repairgym.store.scratch import Scratch
-from repairgym.task import OUR_IMAGES, Recipe
+from repairgym.task import OUR_IMAGES, HarborFolder, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,13 @@ class Container(NamedTuple):
         return self.config.workdir
 
 
-def environment_key(folder: Path, docker_image: str | None) -> str:
+def environment_keys(given: HarborFolder) -> list[list[str]]:
+    """List the keys that each of a task's images may have in the store, the preferred one first."""
+    environments = environments_of(given, Settings.read(Path(given.path)))
+    return [[_key(x, name) for name in dict.fromkeys((image, None))] for x, image in environments]
+
+
+def _key(folder: Path, docker_image: str | None) -> str:
     is_used = not (docker_image and (folder / "Dockerfile").exists())
     return content_key("dockerfile", architecture(), docker_image, is_used and folder_digest(folder))
 
@@ -88,7 +95,7 @@ def build_environment(
         )
 
     try:
-        key = environment_key(folder, docker_image)
+        key = _key(folder, docker_image)
         built = Store.current().once("images", key, BuiltImage, make, lambda built: built.stored_layers)
     except (BuildError, SetupError) as error:
         if not (docker_image and has_dockerfile):
@@ -302,7 +309,11 @@ class _Build:
             with self._builder.step(image, network=is_online) as step:
                 step.sandbox.apply(entries)
                 settings = step.package_settings() if is_online else {}
-                step.run(f"Running {instruction}", f"exec {shlex.join(command)}", settings | env)
+                step.run(
+                    f"Running line {instruction.line} of the Dockerfile",
+                    f"exec {shlex.join(command)}",
+                    settings | env,
+                )
                 step.mask_logins()
                 changes = save_changes(step.sandbox)
             (tree := lower.copy()).apply_exactly(changes)
@@ -413,7 +424,9 @@ def _copy(source: FileTree, path: str, tree: FileTree, target: str, mode: int | 
     for each, node in source.walk(top):
         place = posixpath.normpath(posixpath.join(target, posixpath.relpath(each, top)))
         if isinstance(node, Folder):
-            tree.make_folder(tree.real_path(place))
+            is_new, folder = not tree.has(place), tree.make_folder(tree.real_path(place))
+            if is_new and each != top:
+                folder.mode = node.mode if mode is None else stat.S_IFDIR | mode
         else:
             keeps_mode = mode is None or node.is_symlink
             tree.put(

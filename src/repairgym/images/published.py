@@ -19,6 +19,7 @@ from repairgym.files import content_key
 from repairgym.images import adapt, git
 from repairgym.images.build import build_image, builder_on, image_key, without_edits
 from repairgym.images.built import BuiltImage, ImageResult, withhold
+from repairgym.images.dockerfile import environment_keys
 from repairgym.images.filetree import File, FileTree, tree_of
 from repairgym.images.registry import canonical_name, is_image_name, pull, pull_key
 from repairgym.images.snapshot import TRACKED_LIST, as_entries, baseline_of, bytecode_source
@@ -246,6 +247,8 @@ def is_image_cached(task: Task) -> bool:
 
 
 def _keys(task: Task) -> list[str]:
+    if task.harbor:
+        return environment_keys(task.harbor)[0]
     if name := task.published_image:
         return [pull_key(name), import_key(task)]
     if task.location.startswith("pypi:"):

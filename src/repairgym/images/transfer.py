@@ -27,6 +27,7 @@ from repairgym.errors import BuildError, InputError
 from repairgym.images import registry
 from repairgym.images.build import image_key, revision_of, without_edits
 from repairgym.images.built import BuiltImage, ImageResult
+from repairgym.images.dockerfile import environment_keys
 from repairgym.images.filetree import decompressed_layer
 from repairgym.images.published import import_key
 from repairgym.store.contents import DIGEST, LARGEST_CHUNK, compressed, decompressed
@@ -73,8 +74,17 @@ def _keys(task: Task) -> list[str]:
     return [import_key(task), *([] if from_source is task else _keys(from_source))]
 
 
-def _record_of(store: Store, task: Task) -> _Record | None:
-    for key in _keys(task):
+def _keys_by_name(tasks: Iterable[Task]) -> dict[str, list[str]]:
+    """List the keys for each task's id. A Harbor task's verifier may have an image of its own too."""
+    found: dict[str, list[str]] = {}
+    for task in (x for x in tasks if not x.similarity_only):
+        keys = environment_keys(task.harbor) if task.harbor else [_keys(task)]
+        found |= dict(zip((task.instance_id, f"{task.instance_id} (verifier)"), keys, strict=False))
+    return found
+
+
+def _record_of(store: Store, keys: Iterable[str]) -> _Record | None:
+    for key in keys:
         if built := store.whole("images", key, BuiltImage, lambda built: built.stored_layers):
             found = ((x, store.get(_fixes(built), x, _Fields)) for x in store.keys(_fixes(built)))
             fixes = {
@@ -92,7 +102,7 @@ def _fixes(built: BuiltImage) -> str:
 
 def _records_of(store: Store, tasks: Iterable[Task]) -> dict[str, _Record]:
     """Give each task's record by its id. Raises if any task is not built."""
-    found = {x.instance_id: _record_of(store, x) for x in tasks if not x.similarity_only}
+    found = {name: _record_of(store, keys) for name, keys in _keys_by_name(tasks).items()}
     if absent := [name for name, record in found.items() if not record]:
         raise InputError(
             f"{len(absent)} of {len(found)} tasks are not built, first {absent[0]}. "
@@ -115,7 +125,7 @@ def save_images(tasks: TaskSource, *, out: str | os.PathLike[str], overwrite: bo
     by_id = _records_of(store, selected)
     # With the build beneath an injected bug, further bugs in that snapshot need no build either.
     with_bugs = {(x.image, x.source, x.repo, x.base_commit): x for x in selected if x.bug_patch}
-    plain = filter(None, (_record_of(store, without_edits(x)) for x in with_bugs.values()))
+    plain = filter(None, (_record_of(store, _keys(without_edits(x))) for x in with_bugs.values()))
     records = {record.key: record for record in (*by_id.values(), *plain)}
     job = ("images save", name_from(path, selected), sorted(by_id))
     with (
@@ -267,7 +277,7 @@ def load_images(source: str | os.PathLike[str], *, tasks: TaskSource | None = No
     store, scratch, name = Store.current(), Scratch.current(), os.fspath(source)
     wanted = None
     if tasks is not None:
-        wanted = {x.instance_id: _keys(x) for x in load_tasks(tasks) if not x.similarity_only}
+        wanted = _keys_by_name(load_tasks(tasks))
     is_named_like_a_file = not isinstance(source, str) or name.endswith((".tar", ".gz"))
     is_file = is_named_like_a_file or os.path.lexists(os.path.expanduser(name))
     if not is_file:

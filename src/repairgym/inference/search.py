@@ -306,6 +306,11 @@ def check_search(config: RolloutConfig, tasks: Sequence[Task]) -> None:
     if config.env not in _ENVS:
         raise InputError(f"`env` is {config.env!r}, which a search cannot play. Give {' or '.join(_ENVS)}.")
     for task in tasks:
+        if task.harbor:
+            raise InputError(
+                f"{task.instance_id}: this is a Harbor task, so it has no patches for a verifier to look at. "
+                "Play it without --search."
+            )
         if task.similarity_only:
             raise InputError(
                 f"{task.instance_id}: this task is similarity-only, so it has no repository for a verifier "

@@ -4,7 +4,7 @@ import hashlib
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from repairgym.patches.changes import REPO_ROOT as REPO_ROOT
 from repairgym.sandbox.guest.wire import PIECE, WORKDIR
 from repairgym.store.disk import explaining_disk_errors
 from repairgym.store.layers import Extent, Image
-from repairgym.store.scratch import Scratch
+from repairgym.store.scratch import Scratch, mounted_layers
 
 HOSTNAME = "sandbox"
 HOSTS = f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost\n".encode()
@@ -222,6 +222,34 @@ def restore_changes(sandbox: Sandbox, entries: Sequence[SavedEntry]) -> None:
     return sandbox.apply([entry.loaded() for entry in entries])
 
 
+class SandboxWrapper:
+    """Passes everything but `run` on to another sandbox."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox, self.mounted = sandbox, mounted_layers(sandbox)
+
+    def read(self, path: str) -> bytes:
+        return self._sandbox.read(path)
+
+    def write(self, path: str, data: bytes) -> None:
+        self._sandbox.write(path, data)
+
+    def changes(self, root: str = "/", *, contents: bool = True) -> list[Entry]:
+        return self._sandbox.changes(root, contents=contents)
+
+    def apply(self, entries: Sequence[Entry]) -> None:
+        self._sandbox.apply(entries)
+
+    def save_changes(self) -> list[SavedEntry]:
+        return save_changes(self._sandbox)
+
+    def restore_changes(self, entries: Sequence[SavedEntry]) -> None:
+        restore_changes(self._sandbox, entries)
+
+    def close(self) -> None:
+        self._sandbox.close()
+
+
 class HeadStart(NamedTuple):
     """A command that can do its first work before it is run, and the files that it needs for that.
 
@@ -249,3 +277,6 @@ class Backend(Protocol):
 
         Only builds and harnesses ask for `network`. The built-in backends give a relay, never the host's.
         """
+
+
+StartSandbox = Callable[[Backend, Image, Limits], Sandbox]

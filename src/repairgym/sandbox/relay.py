@@ -329,7 +329,9 @@ class Relay:
         """Call `attempt` with an address that is granted and with the user's proxy, until one answers."""
         if self.grant.excludes(host, port):
             raise _Refused("the task's network policy does not list it.")
-        if host == DOCKER_HOST_ALIAS and self.grant.opens(host, port):
+        if host == DOCKER_HOST_ALIAS:
+            if not self.grant.opens(host, port):
+                raise _Refused("that port of this machine was not opened.")
             return attempt("localhost", "")
         url = f"{scheme}://{_authority(host, port)}"
         proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url)) or ""

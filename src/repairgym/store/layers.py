@@ -283,7 +283,8 @@ def _is_target(target: bytes) -> bool:
 def _kept_mode(mode: int) -> int:
     """Drop what a layer does not keep of a mode, such as setuid bits and others' right to write."""
     if stat.S_ISDIR(mode):
-        return stat.S_IFDIR | (0o1777 if mode & stat.S_ISVTX else 0o755)
+        is_closed = mode & 0o700 and not mode & 0o007
+        return stat.S_IFDIR | (0o1777 if mode & stat.S_ISVTX else 0o700 if is_closed else 0o755)
     return stat.S_IFLNK | 0o777 if stat.S_ISLNK(mode) else stat.S_IFMT(mode) | mode & 0o755
 
 

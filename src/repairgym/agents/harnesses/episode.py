@@ -49,7 +49,9 @@ async def play_with_harness(
             raise SetupError(f"{config.env} has no sandbox for a `harness` to run in. Leave `env` out.")
         first = (await start_episode(wrapped, task, sample, policy, config, thread)).episode
         start = Episode(first.instance_id, sample, first.seed)
-        sandbox = await thread.run(env.lend_workspace, partial(_start_sandbox, config.harness))
+        sandbox = await thread.run(
+            env.lend_workspace, partial(_start_sandbox, config.harness, env.has_network)
+        )
         reset_seconds, started = time.perf_counter() - started, time.perf_counter()
         result: CommandResult | SandboxCrashed
         async with EpisodeThread(on_exit=lambda: None) as policy_thread:
@@ -104,15 +106,21 @@ def _stop_reason(result: CommandResult, calls: Calls) -> str:
 
 
 @retrying_after_damage
-def _start_sandbox(harness: Harness, backend: Backend, image: Image, limits: Limits) -> Sandbox:
-    """Start a sandbox whose relay leads nowhere yet."""
+def _start_sandbox(
+    harness: Harness, has_network: bool, backend: Backend, image: Image, limits: Limits
+) -> Sandbox:
+    """Start a sandbox whose relay leads nowhere yet. It can be opened later only if `has_network`."""
     try:
         image = with_harness(image, harness.packages, harness.date, backend)
     except StepFailed as error:  # Every episode would meet it.
         raise SetupError(str(error)) from error
     with ExitStack() as on_failure:
         on_failure.callback((sandbox := backend.start(image, limits, network=True)).close)
-        _relay(sandbox).confine()
+        relay = _relay(sandbox)
+        if has_network:
+            relay.narrow(())
+        else:
+            relay.confine()
         on_failure.pop_all()
     return sandbox
 

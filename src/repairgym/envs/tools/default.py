@@ -126,7 +126,7 @@ def list_folder(workspace: Workspace, path: str, *, depth: int) -> str:
 def _run_on_path(workspace: Workspace, path: str, script: str) -> CommandResult:
     path = checked_path(path)
     # Paths in the repository are shown relative, and `./` keeps `find` from seeing an option.
-    place = f"{path}/".removeprefix(f"{REPO_ROOT}/").rstrip("/") if path.strip("/") else "/"
+    place = f"{path}/".removeprefix(f"{workspace.root}/").rstrip("/") if path.strip("/") else "/"
     place = posixpath.join(".", place.removeprefix("./"))
     result = workspace.sandbox.run(
         f'path={shlex.quote(place)}; [ -e "$path" ] || exit {_MISSING_PATH}; export LC_ALL=C\n{script}',

@@ -7,7 +7,7 @@ from repairgym.actions import ActionError, ToolCall
 from repairgym.envs.tools import default, files
 from repairgym.envs.tools.files import TextFile, checked_path
 from repairgym.envs.tools.tool import ToolError, ToolFunction, Workspace
-from repairgym.sandbox.protocol import REPO_ROOT, Entry
+from repairgym.sandbox.protocol import Entry
 
 _HISTORY = "file_editor.history"
 _MAX_HISTORY_BYTES = 16 << 20
@@ -119,13 +119,13 @@ def _create(workspace: Workspace, path: str, text: str) -> str:
 def _remember(workspace: Workspace, path: str, data: bytes | None) -> None:
     """Record a file's bytes before an edit, or None if it is new. A full history drops its oldest."""
     history = workspace.memory.setdefault(_HISTORY, [])
-    history.append((_absolute(path), data))
+    history.append((_absolute(workspace, path), data))
     while len(history) > 1 and sum(len(kept or b"") for _, kept in history) > _MAX_HISTORY_BYTES:
         del history[0]
 
 
 def _undo(workspace: Workspace, path: str) -> str:
-    history, absolute = workspace.memory.get(_HISTORY, []), _absolute(path)
+    history, absolute = workspace.memory.get(_HISTORY, []), _absolute(workspace, path)
     versions = [index for index, (edited, _) in enumerate(history) if edited == absolute]
     if not versions:
         raise ToolError(f"There is no edit of {path} to undo.")
@@ -138,5 +138,5 @@ def _undo(workspace: Workspace, path: str) -> str:
     return f"Undid the last edit of {path}."
 
 
-def _absolute(path: str) -> str:
-    return posixpath.normpath(posixpath.join(REPO_ROOT, path))
+def _absolute(workspace: Workspace, path: str) -> str:
+    return posixpath.normpath(posixpath.join(workspace.root, path))

@@ -12,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from repairgym.conversation import usage
 from repairgym.errors import InputError, RepairGymError
-from repairgym.sandbox.protocol import Sandbox
+from repairgym.sandbox.protocol import REPO_ROOT, Sandbox
 
 ToolFunction = Callable[..., object]
 
@@ -38,6 +38,8 @@ class Workspace:
     """Runs the visible tests, all or one target, and gives the reply. See `run_visible_tests`."""
     language: str = "python"
     """The repository's language, as a recipe names it."""
+    root: str = REPO_ROOT
+    """The folder in which commands and relative paths start."""
     submitted: bool = False
     """A tool sets this to end the episode."""
     memory: dict[str, Any] = field(default_factory=dict)

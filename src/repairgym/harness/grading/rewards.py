@@ -32,7 +32,7 @@ Reward = Mapping[str, float] | Callable[[Verdict], float]
 
 # Similarity alone ranks a near miss above a different, correct fix, so it only breaks ties.
 DEFAULT_WEIGHTS = {"resolved": 0.9, "source_similarity": 0.1}
-TEST_TERMS = ("resolved", "functional", "security")
+TEST_TERMS = ("resolved", "functional", "security", "script")
 _TERMS = (*TEST_TERMS, "similarity", "source_similarity", "syntax", "embedding")
 
 
@@ -110,6 +110,8 @@ def check_reward(reward: Reward | None) -> None:
 
 def reward_of(task: Task, reward: Reward | None) -> Reward | None:
     """Give the reward that applies to `task`, where the user asked for `reward`."""
+    if task.harbor:
+        return reward or {"script": 1.0}
     if not task.similarity_only or callable(reward):
         return reward
     if tested := next((name for name in TEST_TERMS if reward and reward.get(name)), None):

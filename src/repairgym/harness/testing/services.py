@@ -7,19 +7,15 @@ travels in exported tasks. A sandbox that lives for many commands is wrapped in 
 import re
 import shlex
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from importlib import resources
 
 from repairgym.sandbox.guest.wire import RUN_DIR
 from repairgym.sandbox.protocol import (
     CommandResult,
-    Entry,
     Sandbox,
-    SavedEntry,
-    restore_changes,
-    save_changes,
+    SandboxWrapper,
 )
-from repairgym.store.scratch import mounted_layers
 from repairgym.task import Recipe
 
 _FOLDER = f"{RUN_DIR}/services"
@@ -46,15 +42,15 @@ def commands_before_tests(recipe: Recipe) -> tuple[str, ...]:
     return (*(recipe.rebuild or ()), *service_commands(recipe))
 
 
-class SandboxWithServices:
+class SandboxWithServices(SandboxWrapper):
     """A sandbox in which each command finds the services running, and has their variables.
 
     A service that fails to start keeps no command from running. Only `start_services` tries it again.
     """
 
     def __init__(self, sandbox: Sandbox, recipe: Recipe) -> None:
-        self._sandbox, self._recipe = sandbox, recipe
-        self.mounted = mounted_layers(sandbox)
+        super().__init__(sandbox)
+        self._recipe = recipe
         self._variables: dict[str, str] | None = None
         self._has_failed = False
 
@@ -83,27 +79,6 @@ class SandboxWithServices:
         before, _, after = output.partition("\0\0")
         pairs = (x.partition("=") for x in set(after.split("\0")) - set(before.split("\0")))
         return {name: value for name, _, value in pairs if name}
-
-    def read(self, path: str) -> bytes:
-        return self._sandbox.read(path)
-
-    def write(self, path: str, data: bytes) -> None:
-        self._sandbox.write(path, data)
-
-    def changes(self, root: str = "/", *, contents: bool = True) -> list[Entry]:
-        return self._sandbox.changes(root, contents=contents)
-
-    def apply(self, entries: Sequence[Entry]) -> None:
-        self._sandbox.apply(entries)
-
-    def save_changes(self) -> list[SavedEntry]:
-        return save_changes(self._sandbox)
-
-    def restore_changes(self, entries: Sequence[SavedEntry]) -> None:
-        restore_changes(self._sandbox, entries)
-
-    def close(self) -> None:
-        self._sandbox.close()
 
 
 def with_services(sandbox: Sandbox, recipe: Recipe) -> Sandbox:

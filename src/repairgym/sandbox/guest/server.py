@@ -65,7 +65,7 @@ def _stand_in_for_all_users() -> None:
     import _ctypes
 
     def prctl(*arguments: int | bytes) -> None:
-        if _ctypes.call_function(_ctypes.dlsym(_ctypes.dlopen(None), "prctl"), arguments):
+        if _ctypes.call_function(_ctypes.dlsym(_ctypes.dlopen("libc.so.6"), "prctl"), arguments):
             raise OSError(errno.EPERM, "The kernel refused the filter for system calls")
 
     # In such an image root can read the guest's program, so that no longer keeps tracers away.

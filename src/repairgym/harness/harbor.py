@@ -1,0 +1,241 @@
+"""Makes a Harbor task ready to play: its images, its limits, and sandboxes that start as containers do."""
+
+import shlex
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+from repairgym.datasets.harbor import (
+    Environment,
+    Hosts,
+    Settings,
+    Unsupported,
+    digest_of,
+    environments_of,
+    variables_of,
+)
+from repairgym.errors import BuildError, InputError, SetupError
+from repairgym.harness.prepare import retrying_after_damage
+from repairgym.images.container import closed_paths
+from repairgym.images.dockerfile import Container, build_environment
+from repairgym.images.filetree import FileTree, Folder, tree_of
+from repairgym.images.steps import Step
+from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.guest.wire import RUN_DIR, WORKDIR
+from repairgym.sandbox.protocol import (
+    Backend,
+    CommandResult,
+    Limits,
+    Sandbox,
+    SandboxWrapper,
+    SavedEntry,
+    StartSandbox,
+    restore_changes,
+)
+from repairgym.store.home import Store
+from repairgym.store.layers import Image, members_of
+from repairgym.task import HarborFolder, Task
+
+Network = Literal["none", "packages", "public"]
+"""The most that an agent may reach, where its task allows a network."""
+
+VERIFIER_LOGS, ARTIFACTS = "/logs/verifier", "/logs/artifacts"
+_STARTED = f"{RUN_DIR}/started"
+_ENTRYPOINT_SECONDS = 5
+# Harbor gives the entry point this kind of command, which it reaches once it has started its services.
+_START = f"""
+setsid {{entrypoint}} sh -c ': > {_STARTED}; exec sleep infinity' > {RUN_DIR}/entrypoint.log 2>&1 &
+for _ in $(seq {_ENTRYPOINT_SECONDS * 50}); do [ ! -e {_STARTED} ] && kill -0 $! || break; sleep 0.02; done"""
+_known: dict[tuple[Store, HarborFolder], tuple[Settings, Container, Container]] = {}
+
+
+class Unhealthy(BuildError):
+    """A task's health check did not pass."""
+
+
+class _WithVariables(SandboxWrapper):
+    """Gives each command variables that no image may hold, since they come from the user's machine."""
+
+    def __init__(self, sandbox: Sandbox, variables: Mapping[str, str]) -> None:
+        super().__init__(sandbox)
+        self._variables = dict(variables)
+
+    def run(
+        self, command: str, *, timeout: float, max_output: int = 16_000, env: Mapping[str, str] | None = None
+    ) -> CommandResult:
+        variables = self._variables | dict(env or {})
+        return self._sandbox.run(command, timeout=timeout, max_output=max_output, env=variables)
+
+
+@dataclass(frozen=True)
+class HarborEnvironment:
+    """Starts the sandboxes of one phase of a task. It holds neither the tests nor the solution."""
+
+    container: Container
+    settings: Environment
+    hosts: Hosts
+    backend: str | Backend
+    limits: Limits
+
+    @property
+    def workdir(self) -> str:
+        return self.settings.workdir or self.container.workdir
+
+    @property
+    def image(self) -> Image:
+        image = self.container.image
+        env = tuple(sorted((dict(image.env) | {WORKDIR: self.workdir}).items()))
+        return Image(architecture=image.architecture, layers=image.layers, env=env)
+
+    def start(self, entries: Sequence[SavedEntry] = (), start: StartSandbox | None = None) -> Sandbox:
+        """Start a sandbox with these changes, and then its entry point, as when a container is restarted."""
+        backend, image = get_backend(self.backend), self.image
+        with ExitStack() as on_failure:
+            if start:
+                sandbox = start(backend, image, self.limits)
+            else:
+                sandbox = backend.start(image, self.limits, network=self.hosts != ())
+            on_failure.callback(sandbox.close)
+            restore_changes(sandbox, entries)
+            variables = self._open_network(sandbox) if start or self.hosts != () else {}
+            variables = {name: value for name, value in variables.items() if name not in dict(image.env)}
+            sandbox = _WithVariables(sandbox, variables | variables_of(self.settings.env))
+            script = f"mkdir -p {VERIFIER_LOGS} {ARTIFACTS} /logs/agent"
+            if entrypoint := self.container.config.entrypoint:
+                script += _START.format(entrypoint=shlex.join(entrypoint))
+            sandbox.run(script, timeout=60)
+            self._await_health(sandbox)
+            on_failure.pop_all()
+        return sandbox
+
+    def _open_network(self, sandbox: Sandbox) -> dict[str, str]:
+        """Let the sandbox's relay reach the phase's hosts, and give the package managers' variables."""
+        from repairgym.sandbox.relay import relay_of
+
+        if not (relay := relay_of(sandbox)) and self.hosts is not None:
+            raise SetupError(
+                "This backend has no relay, so it cannot limit what a sandbox reaches. "
+                'Use native or docker, or set `network` to "none".'
+            )
+        if relay and self.hosts == ():
+            relay.confine()
+            return {}
+        variables = Step(sandbox, self.container.image, online=True).package_settings()
+        if relay:
+            relay.narrow(self.hosts)
+        return variables
+
+    def _await_health(self, sandbox: Sandbox) -> None:
+        if not (check := self.settings.healthcheck):
+            return
+        deadline = time.monotonic() + check.start_period_sec + (check.retries - 1) * check.interval_sec
+        while (result := sandbox.run(check.command, timeout=check.timeout_sec)).exit_code:
+            if time.monotonic() > deadline:
+                raise Unhealthy(
+                    f"The task's health check does not pass. It printed:\n{result.output[-2000:]}"
+                )
+            sandbox.run("sleep 0.2", timeout=60)  # The relay works only while a command runs.
+
+
+@dataclass(frozen=True)
+class PreparedFolder:
+    """A Harbor task with its images built."""
+
+    task: Task
+    folder: Path
+    settings: Settings
+    environment: HarborEnvironment
+    """The agent's, with all the network that the task allows."""
+    verifier: HarborEnvironment
+
+    @property
+    def image(self) -> Image:
+        return self.environment.container.image
+
+    @property
+    def has_solution(self) -> bool:
+        return (self.folder / "solution/solve.sh").is_file()
+
+    def for_agent(self, network: Network) -> HarborEnvironment:
+        """Give the agent's environment, with no more than `network`."""
+        from repairgym.sandbox.relay import PACKAGE_HOSTS
+
+        hosts = () if network == "none" else self.environment.hosts
+        if network == "packages":
+            hosts = tuple(x for x in PACKAGE_HOSTS if hosts is None or any(fnmatchcase(x, y) for y in hosts))
+        return replace(self.environment, hosts=hosts)
+
+
+def files_of(task: Task, part: str, image: Image | None = None) -> list[SavedEntry]:
+    """Give the changes that put `tests` or `solution` at the top of a sandbox, over what `image` has there.
+
+    Whatever else is in that folder goes.
+    """
+    assert task.harbor
+    _check_unchanged(task.harbor)
+    tree, top = FileTree(), f"/{part}"
+    if image and isinstance(folder := tree_of(Store.current(), image.layers).get(top), Folder):
+        tree.put(top, folder)
+    tree.stack(members_of(Path(task.harbor.path, part), part, lambda _: False))
+    return [SavedEntry(top, 0, 0, b""), *(SavedEntry(*x) for x in tree.entries_above(FileTree()))]
+
+
+def prepare_folder(
+    task: Task, backend: str | Backend = "auto", limits: Limits | None = None
+) -> PreparedFolder:
+    """Build a Harbor task's images, unless the store has them. Without `limits`, the task's own hold."""
+    assert task.harbor
+    try:
+        settings, agent, verifier = _built(task.harbor, backend)
+        for table in filter(None, (settings.environment, settings.verifier, settings.verifier.environment)):
+            variables_of(table.env)
+    except (BuildError, InputError) as error:
+        raise type(error)(f"{task.instance_id}: {error}") from error
+
+    def phase(container: Container, given: Environment, hosts: Hosts) -> HarborEnvironment:
+        usual = Limits()
+        memory = max(given.memory_mb or given.memory or usual.memory_mb, 128)
+        own = Limits(memory_mb=memory, disk_mb=max(given.storage_mb or given.storage or 0, usual.disk_mb))
+        return HarborEnvironment(container, given, hosts, backend, limits or own)
+
+    ours, theirs = settings.environment, settings.verifier.environment or settings.environment
+    return PreparedFolder(
+        task,
+        Path(task.harbor.path),
+        settings,
+        phase(agent, ours, settings.agent.hosts(ours.baseline)),
+        phase(verifier, theirs, settings.verifier.hosts(theirs.baseline)),
+    )
+
+
+def _check_unchanged(folder: HarborFolder) -> None:
+    if digest_of(Path(folder.path)) != folder.digest:
+        raise InputError(
+            f"{folder.path} is missing on this machine, or has changed since the task was read from it. "
+            "Put it back, or load the folder again."
+        )
+
+
+@retrying_after_damage
+def _built(given: HarborFolder, backend: str | Backend) -> tuple[Settings, Container, Container]:
+    """Give a task's settings, and the containers of its agent and its verifier."""
+    store = Store.current()
+    if (known := _known.get((store, given))) and all(store.has_layers(x.image.layers) for x in known[1:]):
+        return known
+    _check_unchanged(given)
+    settings = Settings.read(Path(given.path))
+    built = [
+        build_environment(x, backend, docker_image=image) for x, image in environments_of(given, settings)
+    ]
+    user = str(built[0].config.user if settings.agent.user is None else settings.agent.user)
+    if closed := closed_paths(store, built[0].image, user):
+        raise Unsupported(
+            f"It needs several users, which is not supported: it may keep {closed[0]} "
+            f"from the agent's user, {user}, and a sandbox has only root. Run it with Harbor."
+        )
+    known = _known[store, given] = settings, built[0], built[-1]
+    return known
