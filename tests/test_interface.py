@@ -28,6 +28,7 @@ CALLS = {
         for name in (
             "build",
             "validate",
+            "audit",
             "mine",
             "synth",
             "rollout",

@@ -117,6 +117,7 @@ JOBS = [
     ),
     job("tasks convert tasks.jsonl --limit 1 --format harbor", TO_OTHER, "x", "tasks.jsonl", slow=True),
     job("tasks rate tasks.jsonl --runs first", ("first", "second"), "x.jsonl", f"tasks.jsonl {RUN}"),
+    job("audit few-tasks.jsonl --repeats 1 --mutants 0", TO_OTHER, "x.jsonl", "few-tasks.jsonl", slow=True),
     job("validate few-tasks.jsonl --repeats 1", TO_OTHER, "x.jsonl", "few-tasks.jsonl"),
     job(
         "select tasks.jsonl -p a.jsonl --verifiers vote",

@@ -12,6 +12,7 @@ import gymnasium
 __version__ = "0.1.0"
 
 _HOMES = {
+    "agents.auditing": ("audit",),
     "agents.building": ("build",),
     "agents.policy": ("ContextFull", "Episode", "Policy", "Reply"),
     "agents.replay": ("replay",),
@@ -57,6 +58,7 @@ _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 __all__ = sorted(_MODULES)
 
 if TYPE_CHECKING:
+    from repairgym.agents.auditing import audit as audit
     from repairgym.agents.building import build as build
     from repairgym.agents.policy import (
         ContextFull as ContextFull,

@@ -43,6 +43,7 @@ app = _group(
         "demo": machine.demo,
         "build": machine.build,
         "validate": tasks.validate,
+        "audit": tasks.audit,
         "eval": evaluation.evaluate,
         "merge": evaluation.merge,
         "mine": tasks.mine,

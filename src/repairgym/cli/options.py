@@ -82,6 +82,12 @@ class TaskChoice:
 
     split: Split = None
     ids: Ids = None
+    drop_flags: Annotated[
+        list[str] | None, typer.Option(help=f"Drop tasks with these audit flags, or with `any`. {COMMAS}")
+    ] = None
+    min_mutants_caught: Annotated[
+        float | None, typer.Option(help="Drop tasks whose tests catch fewer wrong fixes, from 0 to 1.")
+    ] = None
     limit: Annotated[int | None, typer.Option(help="Only the first N tasks.", metavar="N")] = None
     shard: Annotated[str | None, typer.Option(help="Only part I of N, counting from 0.", metavar="I/N")] = (
         None
@@ -89,6 +95,7 @@ class TaskChoice:
 
     def load(self, source: str) -> "Sequence[repairgym.Task]":
         parsed: dict[str, Any] = vars(self) | {"ids": task_ids(self.ids), "shard": parse_shard(self.shard)}
+        parsed["drop_flags"] = names(self.drop_flags)
         if not (tasks := repairgym.load_tasks(source, **parsed)):
             say(f"Shard {self.shard} holds no task, so there is nothing to do.")
             raise typer.Exit

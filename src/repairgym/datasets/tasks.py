@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO, Any, Self, TypeAlias, overload
 
 from repairgym.datasets import formats
+from repairgym.datasets.audit_filter import AuditFilter, flags_of
 from repairgym.datasets.formats import parse_task
 from repairgym.datasets.harbor import read_folder
 from repairgym.datasets.rows import Row, read_rows
@@ -170,6 +171,8 @@ def load_tasks(
     *,
     split: str | None = None,
     ids: Iterable[str] | None = None,
+    drop_flags: Iterable[str] | str | None = None,
+    min_mutants_caught: float | None = None,
     limit: int | None = None,
     shard: tuple[int, int] | None = None,
     rebuild: bool = False,
@@ -177,20 +180,23 @@ def load_tasks(
 ) -> TaskList:
     """Read tasks of any known set, in the source's order.
 
-    `split` picks part of an `hf:` data set. Then `ids`, `limit` and `shard` (index from 0, count) apply
-    in that order, so the shards of one selection add up to it. Only a shard can come out empty.
+    `split` picks part of an `hf:` data set. Then `ids`, the audit's `drop_flags` (or `any`) and
+    `min_mutants_caught`, `limit` and `shard` (index from 0, count) apply in that order, so the shards of one
+    selection add up to it. Only a shard can come out empty.
     `rebuild` has tasks built from source in place of their published images, and `repos` is a folder
     of clones to build from.
     """
-    selection = _Selection(ids, limit, shard)
+    selection, audited = _Selection(ids, limit, shard), AuditFilter(drop_flags, min_mutants_caught)
     clones = None if repos is None else Clones(repos)
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the given tasks"
     tasks: Iterable[Task]
-    if isinstance(source, TaskList) and split is None:
+    if isinstance(source, TaskList) and split is None and not audited:
         tasks = source.only(filter(selection.takes, source.ids))
     else:
-        read = _distinct(_read(source, split, selection.wanted))
-        tasks = (task for task in read if selection.takes(task.instance_id))
+        rows = _distinct(_read(source, split, selection.wanted))
+        tasks = (
+            x for x in rows if selection.takes(x.instance_id, audited.keeps(flags_of(x), x.mutants_caught))
+        )
     if rebuild:
         tasks = (without_image(task, has_clones=bool(clones)) for task in tasks)
     if clones:
@@ -280,9 +286,9 @@ class _Selection:
         self._seen: dict[str, None] = {}
         self._matched = 0
 
-    def takes(self, instance_id: str) -> bool:
+    def takes(self, instance_id: str, is_eligible: bool = True) -> bool:
         self._seen[instance_id] = None
-        if self.wanted and instance_id not in self.wanted:
+        if not is_eligible or (self.wanted and instance_id not in self.wanted):
             return False
         self._matched += 1
         return self._matched - 1 in self._positions
@@ -294,6 +300,11 @@ class _Selection:
             others = f" (nor {len(unknown) - 1} more of the ids asked for)" if len(unknown) > 1 else ""
             raise InputError(
                 f"{name}: there is no task {unknown[0]!r}{others}. {_suggest(unknown[0], self._seen)}"
+            )
+        if not self._matched:
+            raise InputError(
+                f"{name}: no task has an audit that meets --drop-flags and --min-mutants-caught. "
+                "Give the --out file of `repairgym audit`, or ask for less."
             )
 
 
