@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from repairgym.actions import ActionError, ToolCall, format_call, parse_action
+from repairgym.agents.harbor_solution import next_commands
 from repairgym.agents.policy import Episode, Policy
 from repairgym.envs.toolset import MAX_CALLS
 from repairgym.errors import InputError
@@ -32,14 +33,25 @@ class ReferencePolicy(Policy):
         self._backend = backend
 
     def act(self, episode: Episode) -> str:
+        task = self._tasks[episode.instance_id]
+        if task.harbor:
+            return _solving(task, episode)
         if episode.turn == 0:
-            task = self._tasks[episode.instance_id]
             changes = (
                 prepare_similarity_only(task) if task.similarity_only else prepare(task, self._backend)
             ).reference
             tools = {schema["function"]["name"] for schema in episode.tools}
             episode.state["actions"] = replay_actions(changes, tools)
         return str(episode.state["actions"][episode.turn])
+
+
+def _solving(task: Task, episode: Episode) -> str:
+    """Take the next step of running a Harbor task's solution."""
+    tools = {schema["function"]["name"] for schema in episode.tools}
+    if not shell_call("", tools):
+        raise InputError("The reference policy cannot run a solution with these tools. Add `bash` to them.")
+    calls = filter(None, (shell_call(command, tools) for command in next_commands(task, episode)))
+    return "\n".join(spell(call, tools) for call in calls) or replay_actions([], tools)[-1]
 
 
 def replay_actions(changes: Sequence[FileChange], tools: Collection[str]) -> list[str]:

@@ -26,6 +26,8 @@ from repairgym.harness.grading.grader import (
     check_security_tests,
     without_unlisted_security_tests,
 )
+from repairgym.harness.grading.harbor import fault_of
+from repairgym.harness.harbor import prepare_folder
 from repairgym.harness.prepare import (
     PreparedTask,
     on_its_own_day,
@@ -177,6 +179,11 @@ def _validate_anew(task: Task, backend: str | Backend, limits: Limits, repeats: 
         return validate_task(TestSession(replace(prepared), backend, limits, cache=False), repeats)
 
     try:
+        if task.harbor:
+            fault = fault_of(prepare_folder(task, backend, None if limits == Limits() else limits), repeats)
+            return (
+                _invalid(task, fault) if fault else Validation(instance_id=task.instance_id, outcome="valid")
+            )
         found = validate_in(prepared := prepare(task, backend))
     except InputError as error:  # The row is at fault, as when a patch does not apply.
         return _invalid(task, str(error).removeprefix(f"{task.instance_id}: "))
