@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 from pydantic import BaseModel, Field
 
@@ -14,13 +14,15 @@ from repairgym.harness.evaluation.audit.fairness import (
     new_messages,
     new_names,
 )
-from repairgym.harness.evaluation.audit.hidden_tests import HiddenTests
+from repairgym.harness.evaluation.audit.hidden_tests import HiddenTests, Result
 from repairgym.harness.evaluation.audit.special_cases import is_hardcodable
 from repairgym.harness.evaluation.audit.wrong_fixes import wrong_fixes
 from repairgym.harness.evaluation.task_report import Finding
+from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.testing.results import listed_tests
 from repairgym.harness.testing.session import TestSession
-from repairgym.patches.changes import FileChange
+from repairgym.languages.interface import Language
+from repairgym.patches.changes import FileChange, Tree
 from repairgym.patches.diff import write_diff
 from repairgym.task import Task
 
@@ -131,19 +133,44 @@ def audit_task(session: TestSession, mutants: int = 30, repeats: int = 3) -> Aud
         if tests.result_of((), with_regressions=False) == "passes":
             return found.ended("invalid", "The tests pass without any fix.")
         found.hardcodable = is_hardcodable(session, targets=tests.targets)
-        found.unstated_names, found.unstated_behaviour = _unstated(tests)
-        found.caught, found.survivors = _try_wrong_fixes(tests, mutants)
+        return with_variants(found, Repair.of(prepared), tests.result_of, mutants)
+
+
+class Repair(NamedTuple):
+    """What an audit reads of a task. `synth` knows all of it before the task has an image."""
+
+    statement: str
+    language: Language
+    files: Tree
+    fix: Sequence[FileChange]
+    tests: Sequence[FileChange]
+
+    @classmethod
+    def of(cls, x: PreparedTask) -> Self:
+        return cls(x.task.problem_statement, x.language, x.baseline, x.reference, x.hidden_tests)
+
+
+class Judge(Protocol):
+    """Tells what grading would say of a patch, as `HiddenTests.result_of` does."""
+
+    def __call__(self, changes: Sequence[FileChange], *, with_regressions: bool = True) -> Result: ...
+
+
+def with_variants(found: Audit, repair: Repair, result_of: Judge, mutants: int) -> Audit:
+    """Add what the variants of the fix show: those in another spelling, and up to `mutants` wrong ones."""
+    found.unstated_names, found.unstated_behaviour = _unstated(repair, result_of)
+    found.caught, found.survivors = _try_wrong_fixes(repair, result_of, mutants)
     return found
 
 
-def _try_wrong_fixes(tests: HiddenTests, most: int) -> tuple[int, tuple[Survivor, ...]]:
-    prepared, caught, survivors = tests.session.prepared, 0, list[Survivor]()
-    fixed = {change.path: change.new for change in prepared.reference}
-    for wrong in wrong_fixes(prepared.language, prepared.reference)[: most * _MOST_BROKEN] if most else ():
-        result = tests.result_of(changes := wrong.changes(prepared.reference))
+def _try_wrong_fixes(repair: Repair, result_of: Judge, most: int) -> tuple[int, tuple[Survivor, ...]]:
+    caught, survivors = 0, list[Survivor]()
+    fixed = {change.path: change.new for change in repair.fix}
+    for wrong in wrong_fixes(repair.language, repair.fix)[: most * _MOST_BROKEN] if most else ():
+        result = result_of(changes := wrong.changes(repair.fix))
         caught += result == "fails"
         if result == "passes":
-            new = next((x.new for x in changes if x.path == wrong.path), prepared.baseline.get(wrong.path))
+            new = next((x.new for x in changes if x.path == wrong.path), repair.files.get(wrong.path))
             place = {"kind": wrong.kind, "path": wrong.path}
             difference = write_diff([FileChange(wrong.path, fixed[wrong.path], new)])
             survivors.append(
@@ -154,12 +181,10 @@ def _try_wrong_fixes(tests: HiddenTests, most: int) -> tuple[int, tuple[Survivor
     return caught, tuple(survivors)
 
 
-def _unstated(tests: HiddenTests) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _unstated(repair: Repair, result_of: Judge) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Find the names and the wording that the statement lacks, and without which the fix fails the tests."""
-    prepared = tests.session.prepared
-    fix, statement = prepared.reference, prepared.task.problem_statement
-    names = new_names(prepared.language, prepared.baseline, fix, prepared.hidden_tests)
-    messages = new_messages(prepared.baseline, fix, prepared.hidden_tests)
+    statement, language, files, fix, tests = repair
+    names, messages = new_names(language, files, fix, tests), new_messages(files, fix, tests)
 
     def needed(texts: Sequence[str], other: Callable[[bytes], bytes]) -> tuple[str, ...]:
         variants = {text: _respelled(fix, text, other) for text in texts[:_MOST_UNSTATED]}
@@ -167,7 +192,7 @@ def _unstated(tests: HiddenTests) -> tuple[tuple[str, ...], tuple[str, ...]]:
         return tuple(
             text
             for text, changes in variants.items()
-            if changes == fix or tests.result_of(changes, with_regressions=False) != "passes"
+            if changes == fix or result_of(changes, with_regressions=False) != "passes"
         )
 
     prose = " ".join(statement.lower().split())
