@@ -16,6 +16,7 @@ from repairgym import InputError
 from harbor_tasks import CHECK, script, write_task
 from projects import SUBMIT, call
 
+AS_BOB = "setpriv --reuid 1000 --regid 1000 --clear-groups"
 SOLVE = "echo 42 > answer"
 
 
@@ -160,6 +161,19 @@ def test_the_entry_point_has_started_its_services_for_both_phases(task):
     assert (seen, verdict.reward) == (["up\n"], 1)
 
 
+@pytest.mark.parametrize(
+    ("start", "condition"),
+    [
+        ("mv /once /dev/shm/up", f"[ -e /dev/shm/up ] && {CHECK}"),
+        ("cp answer /dev/shm", "grep -q 42 /dev/shm/answer"),
+    ],
+)
+def test_the_solution_decides_when_the_verifiers_entry_point_runs(task, start, condition):
+    dockerfile = f'''COPY Dockerfile /once\nENTRYPOINT ["bash", "-c", "{start}; exec \\"$@\\"", "-"]'''
+    folder = task(dockerfile=dockerfile, tests__test_sh=script(condition))
+    assert [play(folder, command)[1].reward for command in (SOLVE, "echo 7 > answer")] == [1, 0]
+
+
 def test_no_variable_of_the_host_is_passed_unasked(task, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "sk-secret")
     settings = (
@@ -211,8 +225,28 @@ def test_each_phase_reaches_what_both_the_task_and_the_user_allow(
 def test_files_that_are_kept_from_the_agents_user_are_not_shown_to_root(task):
     user = "RUN echo bob:x:1000:1000::/home/bob:/bin/sh >> /etc/passwd && mkdir -p /home/bob /kept && echo 42 | tee /home/bob/a /kept/a && chmod 700 /home/bob\n"
     assert play(task("open", dockerfile=f"{user}USER bob"), SOLVE)[1].reward == 1
-    with pytest.raises(InputError, match=r"several users.* /kept/a from the agent's user, bob"):
+    with pytest.raises(InputError, match="keeps /kept/a from the agent's user, bob"):
         play(task("closed", dockerfile=f"{user}RUN chmod 700 /kept", settings='[agent]\nuser = "bob"'))
+
+
+@pytest.mark.parametrize("backend", ["native", pytest.param("docker", marks=pytest.mark.thorough)])
+def test_a_script_that_drops_to_another_user_keeps_its_answers(task, backend):
+    if not repairgym.get_backend(backend).has_users:
+        pytest.skip("only root has other users on the native backend")
+    test = f"#!/bin/bash\nchmod 700 /tests; {AS_BOB} bash ./program > /tmp/said; stat -c %u made\n"
+    test += script("cmp -s /tmp/said /tests/answer")
+    folder = task(tests__test_sh=test, tests__answer="42\n", solution__solve_sh="echo echo 42 > program")
+    assert play(folder, "echo cat /tests/answer > program", backend=backend)[1].reward == 0
+    _, verdict = play(folder, "echo echo 42 > program; touch made; chown 7 made", backend=backend)
+    assert (verdict.reward, verdict.log) == (1, "7\n")
+
+
+def test_a_script_that_needs_another_user_gives_no_reward_where_there_is_only_root(task, monkeypatch):
+    monkeypatch.setattr(repairgym.get_backend("native"), "has_users", False)
+    folder = task(tests__test_sh=script(f"chown 7 answer && {AS_BOB} true && {CHECK}"))
+    with pytest.raises(InputError, match="only root"):
+        play(folder, SOLVE, backend="native")
+    assert play(task("owners", tests__test_sh=script(f"chown 7 answer && {CHECK}")), SOLVE)[1].reward == 1
 
 
 def test_a_folder_that_changes_is_not_graded_as_the_old_one(task):

@@ -149,13 +149,33 @@ RUN touch -d 2020-02-02 python
     assert seen == '2\n"you" $WHO\n$WHO\nran\nyou\nlent\n500\n2020-02-02\n'
 
 
-def test_root_stands_in_for_every_user_and_still_cannot_reach_the_guest(build, backend):
-    container = build(
-        "FROM BASE\nRUN echo bob:x:1000:1000::/home/bob:/bin/sh >> /etc/passwd && echo a > /f && chmod 0 /f\nUSER bob\n"
-    )
-    command = """chown bob /f && echo b >> /f && setpriv --reuid 1000 --clear-groups --bounding-set -all cat /f
-for x in mem environ fd/0 fd/1; do (: < /proc/1/$x) 2>/dev/null && echo opened $x; done"""
-    assert run_in(container, command, backend) == "a\nb\n"
+USERS = """FROM BASE
+WORKDIR /w
+RUN --network=none echo bob:x:1000:1000::/home/bob:/bin/sh >> /etc/passwd && echo a > closed && chmod 0 closed \\
+  && mkdir open own && chmod 777 open && chown bob own
+COPY --chown=bob:7 given sub/
+RUN --network=none true
+"""
+AS_BOB = """echo b >> closed; stat -c '%n %u:%g %a' open own sub sub/given
+setpriv --reuid 1000 --clear-groups sh -c 'id -u; touch open/a own/a /dev/shm/a; cat closed' 2>&1
+for x in mem environ fd/0 fd/1; do (: < /proc/1/$x) 2>/dev/null && echo opened $x; done
+unshare --user true 2>/dev/null && echo nested; python -c 'import threading; threading.Thread().start()'"""
+
+
+def test_users_and_owners_are_kept_and_root_cannot_reach_the_guest(build, backend):
+    if not repairgym.get_backend(backend).has_users:
+        pytest.skip("only root has other users on the native backend")
+    assert run_in(build(USERS, backend, given="x"), AS_BOB, backend).splitlines() == [
+        *("open 0:0 777", "own 1000:0 755", "sub 1000:7 755", "sub/given 1000:7 644"),
+        *("1000", "cat: closed: Permission denied"),
+    ]
+
+
+def test_root_stands_in_for_every_user_where_there_is_no_other(build, monkeypatch):
+    monkeypatch.setattr(repairgym.get_backend("native"), "has_users", False)
+    assert run_in(build(USERS, given="y"), AS_BOB).splitlines() == [
+        *("open 0:0 777", "own 0:0 755", "sub 0:0 755", "sub/given 0:0 644", "0", "a", "b"),
+    ]
 
 
 def test_a_shared_beginning_is_run_once_and_many_layers_are_merged(build):

@@ -25,7 +25,7 @@ from repairgym.images.dockerfile import Container, build_environment
 from repairgym.images.filetree import FileTree, Folder, tree_of
 from repairgym.images.steps import Step
 from repairgym.sandbox.backends import get_backend
-from repairgym.sandbox.guest.wire import RUN_DIR, WORKDIR
+from repairgym.sandbox.guest.wire import GUARDS_ANSWERS, RUN_DIR, WORKDIR
 from repairgym.sandbox.protocol import (
     Backend,
     CommandResult,
@@ -34,6 +34,7 @@ from repairgym.sandbox.protocol import (
     SandboxWrapper,
     SavedEntry,
     StartSandbox,
+    has_users,
     restore_changes,
 )
 from repairgym.store.home import Store
@@ -44,13 +45,15 @@ Network = Literal["none", "packages", "public"]
 """The most that an agent may reach, where its task allows a network."""
 
 VERIFIER_LOGS, ARTIFACTS = "/logs/verifier", "/logs/artifacts"
-_STARTED = f"{RUN_DIR}/started"
-_ENTRYPOINT_SECONDS = 5
+_STARTED = "/dev/shm/.started"
+_FIRST_WAIT, _LATER_WAIT = 30, 3
+"""The seconds to wait for an entry point, and for one that has been seen never to reach its command."""
 # Harbor gives the entry point this kind of command, which it reaches once it has started its services.
 _START = f"""
 setsid {{entrypoint}} sh -c ': > {_STARTED}; exec sleep infinity' > {RUN_DIR}/entrypoint.log 2>&1 &
-for _ in $(seq {_ENTRYPOINT_SECONDS * 50}); do [ ! -e {_STARTED} ] && kill -0 $! || break; sleep 0.02; done"""
-_known: dict[tuple[Store, HarborFolder], tuple[Settings, Container, Container]] = {}
+while [ ! -e {_STARTED} ] && kill -0 $!; do [ $SECONDS -lt {{seconds}} ] || exit 1; sleep 0.02; done"""
+_never_started: set[str] = set()
+_known: dict[tuple[Store, HarborFolder, bool], tuple[Settings, Container, Container]] = {}
 
 
 class Unhealthy(BuildError):
@@ -80,6 +83,9 @@ class HarborEnvironment:
     hosts: Hosts
     backend: str | Backend
     limits: Limits
+    is_verifier: bool = False
+    restarts: bool = False
+    """The entry point runs after a sandbox's changes are made, as when a container is restarted."""
 
     @property
     def workdir(self) -> str:
@@ -88,11 +94,12 @@ class HarborEnvironment:
     @property
     def image(self) -> Image:
         image = self.container.image
-        env = tuple(sorted((dict(image.env) | {WORKDIR: self.workdir}).items()))
+        own = {WORKDIR: self.workdir} | ({GUARDS_ANSWERS: "1"} if self.is_verifier else {})
+        env = tuple(sorted((dict(image.env) | own).items()))
         return Image(architecture=image.architecture, layers=image.layers, env=env)
 
     def start(self, entries: Sequence[SavedEntry] = (), start: StartSandbox | None = None) -> Sandbox:
-        """Start a sandbox with these changes, and then its entry point, as when a container is restarted."""
+        """Start a sandbox and its entry point, and make these changes."""
         backend, image = get_backend(self.backend), self.image
         with ExitStack() as on_failure:
             if start:
@@ -100,15 +107,14 @@ class HarborEnvironment:
             else:
                 sandbox = backend.start(image, self.limits, network=self.hosts != ())
             on_failure.callback(sandbox.close)
-            restore_changes(sandbox, entries)
+            restore_changes(sandbox, entries if self.restarts else ())
             variables = self._open_network(sandbox) if start or self.hosts != () else {}
             variables = {name: value for name, value in variables.items() if name not in dict(image.env)}
             sandbox = _WithVariables(sandbox, variables | variables_of(self.settings.env))
-            script = f"mkdir -p {VERIFIER_LOGS} {ARTIFACTS} /logs/agent"
-            if entrypoint := self.container.config.entrypoint:
-                script += _START.format(entrypoint=shlex.join(entrypoint))
-            sandbox.run(script, timeout=60)
+            sandbox.run(f"mkdir -p -m 777 {VERIFIER_LOGS} {ARTIFACTS} /logs/agent", timeout=60)
+            self._run_entrypoint(sandbox)
             self._await_health(sandbox)
+            restore_changes(sandbox, () if self.restarts else entries)
             on_failure.pop_all()
         return sandbox
 
@@ -128,6 +134,13 @@ class HarborEnvironment:
         if relay:
             relay.narrow(self.hosts)
         return variables
+
+    def _run_entrypoint(self, sandbox: Sandbox) -> None:
+        image, entrypoint = self.container.image.id, self.container.config.entrypoint
+        seconds = _LATER_WAIT if image in _never_started else _FIRST_WAIT
+        script = _START.format(entrypoint=shlex.join(entrypoint), seconds=seconds)
+        if entrypoint and sandbox.run(script, timeout=2 * _FIRST_WAIT).exit_code and not self.restarts:
+            _never_started.add(image)
 
     def _await_health(self, sandbox: Sandbox) -> None:
         if not (check := self.settings.healthcheck):
@@ -208,7 +221,7 @@ def prepare_folder(
         Path(task.harbor.path),
         settings,
         phase(agent, ours, settings.agent.hosts(ours.baseline)),
-        phase(verifier, theirs, settings.verifier.hosts(theirs.baseline)),
+        replace(phase(verifier, theirs, settings.verifier.hosts(theirs.baseline)), is_verifier=True),
     )
 
 
@@ -223,8 +236,8 @@ def _check_unchanged(folder: HarborFolder) -> None:
 @retrying_after_damage
 def _built(given: HarborFolder, backend: str | Backend) -> tuple[Settings, Container, Container]:
     """Give a task's settings, and the containers of its agent and its verifier."""
-    store = Store.current()
-    if (known := _known.get((store, given))) and all(store.has_layers(x.image.layers) for x in known[1:]):
+    key = (store := Store.current(), given, has_users(get_backend(backend)))
+    if (known := _known.get(key)) and all(store.has_layers(x.image.layers) for x in known[1:]):
         return known
     _check_unchanged(given)
     settings = Settings.read(Path(given.path))
@@ -234,8 +247,8 @@ def _built(given: HarborFolder, backend: str | Backend) -> tuple[Settings, Conta
     user = str(built[0].config.user if settings.agent.user is None else settings.agent.user)
     if closed := closed_paths(store, built[0].image, user):
         raise Unsupported(
-            f"It needs several users, which is not supported: it may keep {closed[0]} "
-            f"from the agent's user, {user}, and a sandbox has only root. Run it with Harbor."
+            f"It keeps {closed[0]} from the agent's user, {user}. That is not supported, "
+            "since an agent runs as root. Run it with Harbor."
         )
-    known = _known[store, given] = settings, built[0], built[-1]
+    known = _known[key] = settings, built[0], built[-1]
     return known

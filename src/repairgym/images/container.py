@@ -1,8 +1,9 @@
-"""Lets our sandboxes run a stranger's image as a container would: in its own folder, and as any user.
+"""Lets our sandboxes run a stranger's image as a container would: in its own folder, and with users.
 
-A sandbox has only root. So a change of owner or of user succeeds and does nothing.
+Commands start as root. Where a backend has no other users, a change of owner or of user does nothing.
 """
 
+import os
 import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +11,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from repairgym.errors import BuildError
 from repairgym.images import base
 from repairgym.images.built import ImageConfig
-from repairgym.images.filetree import FileTree, tree_of
+from repairgym.images.filetree import File, FileTree, tree_of
 from repairgym.images.steps import Builder, StepRecord
 from repairgym.patches.changes import REGULAR
-from repairgym.sandbox.guest.wire import PRIVATE_DIR, PYTHON, USER_FILTER, WORKDIR
-from repairgym.sandbox.seccomp import single_user_filter
+from repairgym.sandbox.guest.wire import (
+    MANY_USERS,
+    OWNER_FILTER,
+    OWNERS,
+    PRIVATE_DIR,
+    PYTHON,
+    USER_FILTER,
+    WORKDIR,
+)
+from repairgym.sandbox.protocol import has_users
+from repairgym.sandbox.seccomp import owner_filter, user_filter
 from repairgym.store import programs
 from repairgym.store.home import Store
 from repairgym.store.layers import Image, Layer, Member
@@ -48,23 +58,51 @@ def without_our_layers(image: Image) -> list[Layer]:
     return [layer for layer in image.layers if layer.role not in ("guest", _ROLE)]
 
 
+def _account(tree: FileTree, table: str, name: str) -> list[str]:
+    """Find the row of /etc/passwd or /etc/group that has this name or number."""
+    file = tree.file(tree.real_path(f"/etc/{table}"))
+    rows = (line.split(":") for line in (file.read() if file else b"").decode(errors="replace").split("\n"))
+    return next((row for row in rows if len(row) > 3 and name in (row[0], row[2])), [])
+
+
 def home_of(tree: FileTree, user: str) -> str:
     """Look up the home folder of a user, given as `NAME`, `UID` or either with `:GROUP`."""
-    name, table = user.partition(":")[0] or "root", tree.file(tree.real_path("/etc/passwd"))
-    rows = (line.split(":") for line in (table.read() if table else b"").decode(errors="replace").split("\n"))
-    return next(
-        (x[5] for x in rows if len(x) > 5 and name in (x[0], x[2])), "/root" if name == "root" else "/"
-    )
+    name = user.partition(":")[0] or "root"
+    return "".join(_account(tree, "passwd", name)[5:6]) or ("/root" if name == "root" else "/")
+
+
+def set_owner(tree: FileTree, modes: Mapping[str, int], owner: str) -> None:
+    """Record who owns these paths, as `USER[:GROUP]` or else root, and their whole modes."""
+    user, _, group = (owner or "0").partition(":")
+
+    def number(table: str, name: str) -> int:
+        if not (found := name if name.isdecimal() else "".join(_account(tree, table, name)[2:3])).isdecimal():
+            raise BuildError(f"/etc/{table} has no {name}. Add it in an earlier instruction.")
+        return int(found)
+
+    ids = number("passwd", user), number("group", group) if group else number("passwd", user)
+    before = file.read() if (file := tree.file(OWNERS)) else b""
+    rows = [x for x in before.split(b"\0")[:-1] if os.fsdecode(x.split(b" ", 3)[-1]) not in modes]
+    rows += [
+        b"%d %d %o %b" % (*ids, mode, os.fsencode(path))
+        for path, mode in modes.items()
+        if any(ids) or (mode & 0o022 and not stat.S_ISLNK(mode))
+    ]
+    if (after := b"".join(row + b"\0" for row in rows)) != before:
+        tree.put(OWNERS, File(stat.S_IFREG | 0o600, after))
 
 
 def closed_paths(store: Store, image: Image, user: str) -> list[str]:
-    """List what the image's author may have kept from `user` by a mode. Who owns a file is not known."""
+    """List what the image's author may have kept from `user` by a mode."""
     if user.partition(":")[0] in ("", "0", "root"):
         return []
     tree = tree_of(store, without_our_layers(image))
     home, found = home_of(tree, user).rstrip("/") or "/nonexistent", []
+    uid = "".join(_account(tree, "passwd", name := user.partition(":")[0])[2:3]) or name
+    table = os.fsdecode(file.read()) if (file := tree.file(OWNERS)) else ""
+    own = {row.split(" ", 3)[-1] for row in table.split("\0") if row.startswith(f"{uid} ")}
     for path, node in tree.walk():
-        if not node.mode & stat.S_IROTH and not f"{path}/".startswith(f"{home}/"):
+        if not node.mode & stat.S_IROTH and path not in own and not f"{path}/".startswith(f"{home}/"):
             found += [x for x, file in tree.files(path).items() if file.size and not _ALWAYS_CLOSED.match(x)]
     return sorted(found)
 
@@ -73,9 +111,11 @@ def runnable(
     builder: Builder, layers: Sequence[Layer], tree: FileTree, env: Mapping[str, str], config: ImageConfig
 ) -> Image:
     """Put the guest over `layers`, whose files are `tree`."""
-    inputs = (_ROLE, PYTHON, single_user_filter().hex())
+    inputs = (_ROLE, PYTHON, owner_filter().hex(), user_filter().hex())
     own = builder.once(inputs, lambda: StepRecord(layer=builder.store.add_layer(_ROLE, _members()))).layer
     variables = {"PATH": DOCKER_PATH, "HOME": home_of(tree, config.user), **env, WORKDIR: config.workdir}
+    if has_users(builder.backend):
+        variables[MANY_USERS] = "1"
     return Image(
         architecture=programs.architecture(),
         layers=(*layers, base.guest_layer(builder), own),
@@ -84,8 +124,9 @@ def runnable(
 
 
 def _members() -> Iterator[Member]:
-    """Yield the filter, the module through which the guest installs it, and what a runtime would add."""
-    yield Member(USER_FILTER[1:], REGULAR, single_user_filter())
+    """Yield the filters, the module through which the guest installs them, and what a runtime would add."""
+    yield Member(OWNER_FILTER[1:], REGULAR, owner_filter())
+    yield Member(USER_FILTER[1:], REGULAR, user_filter())
     with programs.installed([f"python={PYTHON}"], PRIVATE_DIR) as (prefix, _):
         [module] = prefix.glob(f"lib/python{PYTHON}/lib-dynload/_ctypes.*.so")
         for file in (module, *prefix.glob("lib/libffi.so.?")):

@@ -24,14 +24,15 @@ from repairgym.errors import BuildError, SetupError
 from repairgym.files import content_key, folder_digest
 from repairgym.images.build import builder_on
 from repairgym.images.built import BuiltImage, ImageConfig, image_tagged
-from repairgym.images.container import DOCKER_PATH, check_programs, runnable, without_our_layers
+from repairgym.images.container import DOCKER_PATH, check_programs, runnable, set_owner, without_our_layers
 from repairgym.images.dockerfile_syntax import Instruction, expand, expand_document, is_here_document, parse
 from repairgym.images.filetree import File, FileTree, Folder, apply_layer, tree_of
 from repairgym.images.registry import MAX_LAYERS, pull_with_config
 from repairgym.images.steps import Builder, StepRecord
 from repairgym.patches.changes import EXECUTABLE, REGULAR
-from repairgym.sandbox.guest.wire import RUN_DIR, WORKDIR
-from repairgym.sandbox.protocol import REPO_ROOT, Backend, Entry, save_changes
+from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.guest.wire import MANY_USERS, RUN_DIR, WORKDIR
+from repairgym.sandbox.protocol import REPO_ROOT, Backend, Entry, has_users, save_changes
 from repairgym.store.home import Store
 from repairgym.store.layers import Image, Layer, members_of
 from repairgym.store.programs import architecture
@@ -65,12 +66,16 @@ class Container(NamedTuple):
 def environment_keys(given: HarborFolder) -> list[list[str]]:
     """List the keys that each of a task's images may have in the store, the preferred one first."""
     environments = environments_of(given, Settings.read(Path(given.path)))
-    return [[_key(x, name) for name in dict.fromkeys((image, None))] for x, image in environments]
+    return [
+        [key for name in dict.fromkeys((image, None)) for key in _keys(x, name)] for x, image in environments
+    ]
 
 
-def _key(folder: Path, docker_image: str | None) -> str:
+def _keys(folder: Path, docker_image: str | None) -> list[str]:
+    """Give the key of a build that could tell users apart, and that of one that could not."""
     is_used = not (docker_image and (folder / "Dockerfile").exists())
-    return content_key("dockerfile", architecture(), docker_image, is_used and folder_digest(folder))
+    inputs = ("dockerfile", architecture(), docker_image, is_used and folder_digest(folder))
+    return [content_key(inputs, users) for users in ("many", "one")]
 
 
 def build_environment(
@@ -95,8 +100,10 @@ def build_environment(
         )
 
     try:
-        key = _key(folder, docker_image)
-        built = Store.current().once("images", key, BuiltImage, make, lambda built: built.stored_layers)
+        store, (best, other) = Store.current(), _keys(folder, docker_image)
+        if not (built := store.whole("images", best, BuiltImage, lambda x: x.stored_layers)):
+            key = best if has_users(get_backend(backend)) else other
+            built = store.once("images", key, BuiltImage, make, lambda x: x.stored_layers)
     except (BuildError, SetupError) as error:
         if not (docker_image and has_dockerfile):
             raise
@@ -176,7 +183,8 @@ class _Build:
         if config.on_build:
             raise BuildError(f"{name} has ONBUILD instructions, which are not supported. Use another image.")
         layers = without_our_layers(built.image)
-        return _Stage(layers, tree_of(self._store, layers), dict(built.image.env), config)
+        env = {name: value for name, value in built.image.env if name != MANY_USERS}
+        return _Stage(layers, tree_of(self._store, layers), env, config)
 
     def image_of(self, stage: _Stage) -> Image:
         """Store what was copied in, and give the stage as an image that a sandbox can run."""
@@ -286,11 +294,15 @@ class _Build:
                 raise BuildError(f"There is no {pattern}. Add it, or take it out of .dockerignore.")
             sources += [(tree, path) for path in found]
         target += "/" * (len(sources) > 1)
+        copied: dict[str, int] = {}
         with Scratch.current().temporary_folder() as folder:
             for source, path in sources:
                 if instruction.name == "ADD" and (unpacked := _unpacked(source, path, folder)):
                     source, path = unpacked, "/"
-                _copy(source, path, stage.tree, target, mode)
+                copied |= _copy(source, path, stage.tree, target, mode)
+        # The modes of a checkout depend on its user's umask, so only a given one may let others write.
+        modes = {path: x if chmod else x & ~0o022 for path, x in copied.items()}
+        set_owner(stage.tree, modes, flags.get("chown", ""))
 
     def _run(
         self, instruction: Instruction, flags: Sequence[tuple[str, str]], stage: _Stage, number: int
@@ -416,23 +428,28 @@ def _matches(tree: FileTree, pattern: str) -> list[str]:
     return [path for path in found if tree.has(path)]
 
 
-def _copy(source: FileTree, path: str, tree: FileTree, target: str, mode: int | None = None) -> None:
-    """Copy a file to `target` or into it, or merge a folder's contents into it."""
-    top = source.real_path(path)
+def _copy(
+    source: FileTree, path: str, tree: FileTree, target: str, mode: int | None = None
+) -> dict[str, int]:
+    """Copy a file to `target` or into it, or merge a folder's contents into it. Give the new paths' modes."""
+    top, made = source.real_path(path), {}
     if source.file(top) and (target.endswith("/") or isinstance(tree.get(tree.real_path(target)), Folder)):
         target = posixpath.join(target, posixpath.basename(path))
+    above = tree.real_path(target if isinstance(source.get(top), Folder) else posixpath.dirname(target))
+    while not tree.get(above):
+        made[above], above = Folder().mode, posixpath.dirname(above)
     for each, node in source.walk(top):
         place = posixpath.normpath(posixpath.join(target, posixpath.relpath(each, top)))
-        if isinstance(node, Folder):
-            is_new, folder = not tree.has(place), tree.make_folder(tree.real_path(place))
-            if is_new and each != top:
-                folder.mode = node.mode if mode is None else stat.S_IFDIR | mode
+        kept = node.mode if mode is None or stat.S_ISLNK(node.mode) else stat.S_IFMT(node.mode) | mode
+        if isinstance(node, File):
+            tree.put(place := tree.place_of(place), replace(node, mode=kept))
+            made[place] = kept
+        elif each == top:
+            tree.make_folder(tree.real_path(place))
         else:
-            keeps_mode = mode is None or node.is_symlink
-            tree.put(
-                tree.place_of(place),
-                replace(node, mode=node.mode if keeps_mode else stat.S_IFREG | (mode or 0)),
-            )
+            place = tree.real_path(place)
+            made[place] = tree.make_folder(place).mode = kept
+    return made
 
 
 def _unpacked(source: FileTree, path: str, folder: Path) -> FileTree | None:

@@ -76,6 +76,13 @@ def symlink(target: str) -> File:
     return File(stat.S_IFLNK | 0o777, os.fsencode(target))
 
 
+def _is_same(old: File | None, new: File) -> bool:
+    """Tell whether a layer would keep the same of both files."""
+    if not old or (old.mode ^ new.mode) & ~0o7022 or (old.mtime, old.size) != (new.mtime, new.size):
+        return False
+    return old.read() == new.read()
+
+
 class FileTree:
     def __init__(self, root: Folder | None = None) -> None:
         self._root, self._owner = root or Folder(), object()
@@ -167,7 +174,9 @@ class FileTree:
                 self._keep_only(path, bytes(data)).mode = mode
             elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
                 mtime = min(max(mtime_ns // 10**9, 0), _END_OF_TIME - 1)
-                self.put(path, File(mode, data.extent if isinstance(data, Spooled) else data, mtime))
+                new = File(mode, data.extent if isinstance(data, Spooled) else data, mtime)
+                if not _is_same(self.file(path), new):  # A sandbox reports a file that only has an owner.
+                    self.put(path, new)
 
     def _keep_only(self, path: str, names: bytes) -> Folder:
         folder = self.make_folder(path)

@@ -75,7 +75,7 @@ _open_sandboxes: "weakref.WeakSet[GuestSandbox]" = weakref.WeakSet()
 @cache
 def _guest_source() -> bytes:
     folder = resources.files("repairgym.sandbox.guest")
-    names = ("wire", "files", "watchdog", "streams", "shell", "server")
+    names = ("wire", "files", "watchdog", "streams", "shell", "users", "server")
     return marshal.dumps([(name, (folder / f"{name}.py").read_text("utf-8")) for name in names], 2)
 
 

@@ -144,6 +144,8 @@ def connect() -> docker.APIClient:
 
 
 class DockerBackend:
+    has_users = True
+
     def __init__(self) -> None:
         self.client = connect()
         self._store, self._scratch = Store.current(), Scratch.current()
@@ -267,7 +269,7 @@ class DockerBackend:
     def _create(self, image: Image, limits: Limits, mounts: dict[str, Path]) -> str:
         host_config = self.client.create_host_config(
             auto_remove=True,
-            cap_add=list(capabilities_of(image)),
+            cap_add=list(capabilities_of(image, self)),
             cap_drop=["ALL"],
             extra_hosts={HOSTNAME: "127.0.0.1"},
             init=False,

@@ -1,6 +1,7 @@
 """Implements the native backend: bubblewrap, an overlay and cgroups, with no daemon and no root."""
 
 import io
+import json
 import os
 import secrets
 import select
@@ -14,13 +15,13 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from repairgym.errors import BuildError, SandboxError, SetupError
 from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSettings, core_files, new_relay
 from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
-from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits, capabilities_of
-from repairgym.sandbox.seccomp import guest_filter
+from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits, capabilities_of, wants_users
+from repairgym.sandbox.seccomp import guest_filter, namespace_filter
 from repairgym.store.disk import explaining_disk_errors
 from repairgym.store.home import Store
 from repairgym.store.layers import Image
@@ -195,6 +196,13 @@ class Cgroups:
 # Running sandboxes.
 
 _NOBODY = 65534
+_OTHER_USERS = 1_900_000_000
+"""A sandbox's users other than root start at this id on the host, above those that systems hand out."""
+
+
+def _may_map_users() -> bool:
+    """Tell whether we are the machine's own root, which alone can give a namespace any ids."""
+    return os.geteuid() == 0 and Path("/proc/self/uid_map").read_text().split() == ["0", "0", str(2**32 - 1)]
 
 
 class NativeBackend:
@@ -202,6 +210,7 @@ class NativeBackend:
         self._bwrap = find_bubblewrap()
         self._store, self._scratch = Store.current(), Scratch.current()
         self._cgroups, self._cores = Cgroups(), Cores()
+        self.has_users = _may_map_users()
         self._device_mounts = _stand_in_devices(self._scratch)
 
     def start(self, image: Image, limits: Limits, *, network: bool = False) -> GuestSandbox:
@@ -219,7 +228,8 @@ class NativeBackend:
                 if cgroup := self._cgroups.take(limits):
                     cleanup.callback(self._cgroups.give_back, cgroup, limits)
                 cores = cleanup.enter_context(self._cores.take(os.sched_getaffinity(0), limits))
-                channel = _Process(self._command(image, layers, folder, cores), folder, cgroup, cores)
+                command = self._command(image, layers, folder, cores)
+                channel = _Process(command, folder, cgroup, cores, self.has_users and wants_users(image))
                 channel.cleanup = cleanup.pop_all()
         except OSError as error:
             raise SandboxError(
@@ -234,8 +244,8 @@ class NativeBackend:
         return [
             *(self._bwrap, "--unshare-user", "--unshare-pid", "--unshare-ipc", "--unshare-uts"),
             "--unshare-net",
-            *("--disable-userns", "--cap-drop", "ALL", "--uid", "0", "--gid", "0"),
-            *(x for name in capabilities_of(image) for x in ("--cap-add", name)),
+            *("--cap-drop", "ALL", "--uid", "0", "--gid", "0"),
+            *(x for name in capabilities_of(image, self) for x in ("--cap-add", name)),
             *("--as-pid-1", "--hostname", HOSTNAME, "--chdir", "/"),
             *(argument for layer in layers for argument in ("--overlay-src", str(layer))),
             *("--overlay", upper, work, "/", "--ro-bind", upper, WRITABLE_LAYER),
@@ -243,7 +253,16 @@ class NativeBackend:
             *("--proc", "/proc", "--remount-ro", "/proc"),
             *(x for path, file in core_files(cores, folder).items() for x in ("--ro-bind", str(file), path)),
             *("--dev", "/dev", *self._device_mounts),
-            *("--size", str(SHARED_MEMORY_BYTES), "--tmpfs", "/dev/shm", "--remount-ro", "/dev"),
+            *(
+                "--perms",
+                "1777",
+                "--size",
+                str(SHARED_MEMORY_BYTES),
+                "--tmpfs",
+                "/dev/shm",
+                "--remount-ro",
+                "/dev",
+            ),
             *GUEST_COMMAND,
         ]
 
@@ -278,36 +297,58 @@ class _Process:
     """A running bubblewrap. The guest leaves when its stdin closes, so it cannot outlive us."""
 
     def __init__(
-        self, command: list[str], folder: Path, cgroup: Cgroup | None, cores: tuple[int, ...]
+        self, command: list[str], folder: Path, cgroup: Cgroup | None, cores: tuple[int, ...], has_users: bool
     ) -> None:
         self.cleanup = ExitStack()
         self._cgroup, self._log = cgroup, folder / "log"
         self._oom_kills = cgroup.oom_kills() if cgroup else 0
         self.socket, theirs = socket.socketpair()
         self.settings = GuestSettings(own_user_namespace=True, cores=cores)
-        with ExitStack() as handed_over:
+        with ExitStack() as ours, ExitStack() as handed_over:
             handed_over.enter_context(theirs)
             fds: tuple[int, ...] = ()
             if cgroup:
                 joining, counter = cgroup.open_for_joining(), os.open(cgroup.oom_counter, os.O_RDONLY)
                 self.settings = GuestSettings(True, joining, counter, cores)
                 fds = (*joining, counter)
-            rules, writing = os.pipe()
-            fds = (*fds, rules)
             for fd in fds:
                 handed_over.callback(os.close, fd)
-            with open(writing, "wb") as pipe:  # The filter is far smaller than a pipe's buffer.
-                pipe.write(guest_filter())
+
+            def pipe(option: str, theirs: int) -> BinaryIO:
+                """Give bubblewrap one end of a new pipe, and return the other."""
+                ends = os.pipe()
+                handed_over.callback(os.close, ends[theirs])
+                options.append((option, ends[theirs]))
+                return ours.enter_context(open(ends[1 - theirs], "rb" if theirs else "wb", buffering=0))
+
+            options: list[tuple[str, int]] = []
+            # bubblewrap cannot forbid further namespaces in one whose ids we map, so a filter does.
+            for rules in (guest_filter(), namespace_filter()) if has_users else (guest_filter(),):
+                with pipe("--add-seccomp-fd", 0) as file:  # A filter is far smaller than a pipe's buffer.
+                    file.write(rules)
+            mapping = (pipe("--info-fd", 1), pipe("--userns-block-fd", 0)) if has_users else None
+            given = [x for option, fd in options for x in (option, str(fd))]
             log = handed_over.enter_context(self._log.open("wb", buffering=0))
             self._process = subprocess.Popen(
-                [command[0], "--seccomp", str(rules), *command[1:]],
+                [command[0], *given, *["--disable-userns"] * (not has_users), *command[1:]],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=log,
                 env={},
-                pass_fds=fds,
+                pass_fds=(*fds, *(fd for _, fd in options)),
                 start_new_session=True,
             )
+            handed_over.close()
+            if mapping:
+                self._map_users(*mapping)
+
+    def _map_users(self, info: BinaryIO, waiting: BinaryIO) -> None:
+        """Give the new namespace its ids. If that fails, bubblewrap does too, and its message says why."""
+        with suppress(OSError, ValueError):
+            child = json.load(info)["child-pid"]
+            for name in ("uid_map", "gid_map"):
+                Path(f"/proc/{child}/{name}").write_text(f"0 0 1\n1 {_OTHER_USERS + 1} {_NOBODY + 1}\n")
+            waiting.write(b"\n")
 
     def output(self) -> io.RawIOBase:
         return _Output(self.socket, self._await_guest)

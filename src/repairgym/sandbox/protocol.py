@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 from repairgym.errors import InputError, RepairGymError
 from repairgym.patches.changes import REPO_ROOT as REPO_ROOT
-from repairgym.sandbox.guest.wire import PIECE, WORKDIR
+from repairgym.sandbox.guest.wire import MANY_USERS, PIECE, WORKDIR
 from repairgym.store.disk import explaining_disk_errors
 from repairgym.store.layers import Extent, Image
 from repairgym.store.scratch import Scratch, mounted_layers
@@ -63,9 +63,16 @@ def workdir_of(image: Image) -> str:
     return dict(image.env).get(WORKDIR, REPO_ROOT)
 
 
-def capabilities_of(image: Image) -> tuple[str, ...]:
+def wants_users(image: Image) -> bool:
+    """Tell whether an image's commands may become users other than root, where a backend has any."""
+    return MANY_USERS in dict(image.env)
+
+
+def capabilities_of(image: Image, backend: "Backend") -> tuple[str, ...]:
     """List root's capabilities. A Dockerfile's author expects that no file's mode stops root."""
-    return ("CAP_DAC_OVERRIDE",) if WORKDIR in dict(image.env) else ()
+    over_users = ("CHOWN", "FOWNER", "FSETID", "KILL", "SETGID", "SETPCAP", "SETUID")
+    names = ("DAC_OVERRIDE", *over_users * (has_users(backend) and wants_users(image)))
+    return tuple(f"CAP_{name}" for name in names) if WORKDIR in dict(image.env) else ()
 
 
 @dataclass(frozen=True)
@@ -280,3 +287,8 @@ class Backend(Protocol):
 
 
 StartSandbox = Callable[[Backend, Image, Limits], Sandbox]
+
+
+def has_users(backend: Backend) -> bool:
+    """Tell whether a backend's sandboxes can have users other than root."""
+    return bool(getattr(backend, "has_users", False))

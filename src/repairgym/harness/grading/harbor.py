@@ -10,6 +10,7 @@ import posixpath
 import stat
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from statistics import fmean
 from typing import Any
@@ -24,7 +25,15 @@ from repairgym.harness.harbor import ARTIFACTS, VERIFIER_LOGS, PreparedFolder, U
 from repairgym.images.filetree import File, FileTree, Folder, tree_of
 from repairgym.patches.changes import FileChange
 from repairgym.patches.diff import write_diff
-from repairgym.sandbox.protocol import Sandbox, SandboxCrashed, SavedEntry, restore_changes, save_changes
+from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.protocol import (
+    Sandbox,
+    SandboxCrashed,
+    SavedEntry,
+    has_users,
+    restore_changes,
+    save_changes,
+)
 from repairgym.store.home import Store
 from repairgym.store.scratch import check_layers
 from repairgym.verdict import Verdict
@@ -61,6 +70,7 @@ class ScriptRun(BaseModel):
 
 def grade_files(prepared: PreparedFolder, entries: Sequence[SavedEntry], *, cache: bool = True) -> Verdict:
     """Give the verdict, not yet rewarded, on a sandbox's changes."""
+    prepared = _in_working_order(prepared, cache)
     run = run_script(prepared, entries)
     if run.lost_network and run.reward < 1:
         run = run_script(prepared, entries)
@@ -91,6 +101,7 @@ def fault_of(prepared: PreparedFolder, repeats: int) -> str:
     """Say why a task is not valid: its solution must pass each time, and doing nothing must not."""
     if not prepared.has_solution:
         return "It has no solution/solve.sh, so nothing shows that it can be solved."
+    prepared = _in_working_order(prepared, cache=True)
     for _ in range(repeats):
         if (solved := _run_solution(prepared)).reward < 1:
             return f"Its own solution does not pass. {solved.ending}"
@@ -99,13 +110,26 @@ def fault_of(prepared: PreparedFolder, repeats: int) -> str:
     return ""
 
 
+def _in_working_order(prepared: PreparedFolder, cache: bool) -> PreparedFolder:
+    """Let the solution decide whether the verifier's entry point runs before the agent's changes or after.
+
+    Before is as it happened. But a server that it starts, such as a database, may read its files only once.
+    """
+    if not (prepared.verifier.container.config.entrypoint and prepared.has_solution):
+        return prepared
+    if (usual := _baseline(prepared, cache, solved=True).reward) >= 1:
+        return prepared
+    other = replace(prepared, verifier=replace(prepared.verifier, restarts=True))
+    return other if _baseline(other, cache, solved=True).reward > usual else prepared
+
+
 def _baseline(prepared: PreparedFolder, cache: bool, *, solved: bool) -> ScriptRun:
     """Grade the solution, or else the untouched files. That is done once for a task, if it works."""
     assert prepared.task.harbor
     store, kind = Store.current(), f"results/{prepared.image.id}/scripts"
-    key = content_key(
-        prepared.task.harbor.digest, prepared.verifier.image.id, vars(prepared.verifier.limits), solved
-    )
+    verifier = prepared.verifier
+    machine = (vars(verifier.limits), has_users(get_backend(verifier.backend)), verifier.restarts)
+    key = content_key(prepared.task.harbor.digest, verifier.image.id, machine, solved)
 
     def attempt() -> ScriptRun:
         if (store, key) not in _failures:
@@ -140,6 +164,8 @@ def _run_solution(prepared: PreparedFolder) -> ScriptRun:
         run.log = "\n".join(
             [run.log[-1000:], f"The solution {ending}:", result.output[-700:], *notes[0], *notes[1]]
         )
+    if not has_users(get_backend(prepared.verifier.backend)):
+        run.log += "\nThese sandboxes have only root. If the task needs other users, use the docker backend."
     return run
 
 

@@ -11,13 +11,12 @@ import sys
 from . import files, wire
 from .shell import Shell
 from .streams import Listener
+from .users import TABLE, Owners
 from .watchdog import Watchdog
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from os import stat_result
-
-_SET_DUMPABLE, _SET_SECCOMP, _FILTER_MODE = 4, 22, 2
 
 
 def _read_exactly(size: int) -> bytes:
@@ -60,21 +59,6 @@ def _keep_to_cores(cores: bytes) -> None:
         posix.sched_setaffinity(0, sorted(posix.sched_getaffinity(0))[: len(cores.split())])
 
 
-def _stand_in_for_all_users() -> None:
-    """Install the image's filter for system calls, which every command inherits."""
-    import _ctypes
-
-    def prctl(*arguments: int | bytes) -> None:
-        if _ctypes.call_function(_ctypes.dlsym(_ctypes.dlopen("libc.so.6"), "prctl"), arguments):
-            raise OSError(errno.EPERM, "The kernel refused the filter for system calls")
-
-    # In such an image root can read the guest's program, so that no longer keeps tracers away.
-    prctl(_SET_DUMPABLE, 0)
-    rules = files.read(wire.USER_FILTER.encode())
-    address = id(rules) + b"".__sizeof__() - 1  # The data follows the object's header.
-    prctl(_SET_SECCOMP, _FILTER_MODE, (len(rules) // 8).to_bytes(8, "little") + address.to_bytes(8, "little"))
-
-
 def _identity(status: "stat_result") -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
@@ -94,8 +78,8 @@ class Server:
         self._proc = posix.stat(b"/proc/self").st_dev
         self._own_files = {_identity(posix.fstat(fd)) for fd in (2, self.watchdog.oom_fd) if fd >= 0}
         relay = Listener(settings[6], _trade) if settings[6] else None
-        if wire.WORKDIR.encode() in (env := _environment(settings[8:])):
-            _stand_in_for_all_users()
+        env = _environment(settings[8:])
+        self._owners = Owners(env) if wire.WORKDIR.encode() in env else None
         self.shell = Shell(env, self.watchdog, relay)
 
     def run(self, command: bytes, timeout: bytes, most: bytes, *env: bytes) -> list[bytes]:
@@ -148,9 +132,14 @@ class Server:
             except FileNotFoundError:  # A background job removed it.
                 return
             _send(b"entry", path, b"%d" % status.st_mode, b"%d" % status.st_mtime_ns, data)
+            if self._owners:
+                rows.append(self._owners.row(path, status))
 
+        rows: list[bytes] = []
         self.shell.enter_repository()
         self._changes.walk(root, report)
+        if self._owners and root == b"/":
+            _send(b"entry", TABLE, b"%d" % (files.REGULAR | 0o600), b"0", b"".join(rows))
         return []
 
     def apply(self, is_last: bytes, *fields: bytes) -> list[bytes]:
@@ -166,6 +155,8 @@ class Server:
                     placed.append((path, mode, number))
             if is_last:
                 files.finish(placed)
+                if self._owners and any(path == TABLE for path, _, _ in placed):
+                    self._owners.restore()
             else:
                 self._placed = placed
         except OSError as error:
