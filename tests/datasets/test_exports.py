@@ -210,6 +210,51 @@ def test_filters(exported, filters, kept, dropped):
     assert ([row["sample"] for row in written], report.dropped) == (kept, dropped)
 
 
+AUDITED = [
+    task("sound", mutants_caught=0.9, hardcodable=False),
+    task("weak", mutants_caught=0.2, audit_flags=["weak_tests"]),
+    task("shown", hardcodable=True),
+    task("broken", audit_flags=["not_audited"]),
+    task("new"),
+]
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+@pytest.mark.parametrize(
+    ("filters", "kept", "dropped"),
+    [
+        ({"drop_flags": "any"}, ["sound"], {"audit": 2, "not_audited": 2}),
+        ({"drop_flags": ["hardcodable"]}, ["sound", "weak"], {"audit": 1, "not_audited": 2}),
+        ({"min_mutants_caught": 0.9}, ["sound"], {"audit": 1, "not_audited": 3}),
+    ],
+)
+def test_an_audit_from_before_or_after_the_run_filters_it(
+    is_later, filters, kept, dropped, exported, tmp_path
+):
+    played = [task(x.instance_id) for x in AUDITED] if is_later else AUDITED
+    run = write_run(tmp_path / "run", [episode(x.instance_id) for x in played], played)
+    write_tasks(AUDITED, tmp_path / "audit.jsonl")
+    written, report = exported(run, **filters, audit=tmp_path / "audit.jsonl" if is_later else None)
+    assert ([row["instance_id"] for row in written], report.dropped) == (kept, dropped)
+    assert str(tmp_path) not in report.card.read_text("utf-8")
+
+
+def test_an_audit_does_not_vouch_for_a_task_that_was_played_with_other_tests(exported, tmp_path, caplog):
+    run = write_run(tmp_path / "run", [episode("sound"), episode("mended")])
+    audit = [AUDITED[0], task("mended", mutants_caught=1, test_patch="+assert more\n")]
+    assert exported(run, drop_flags="any", audit=audit)[1].dropped == {"not_audited": 1}
+    assert "such as mended, were played with another" in caplog.text
+
+
+def test_tampering_can_be_dropped_or_taken_alone_and_a_scripts_reward_is_marked(exported):
+    episodes = [episode(script_only=True), episode("cheat", reward=0.0, tampering="It forged a result.")]
+    for choice, kept in {None: ["a", "cheat"], "only": ["cheat"], "drop": ["a"]}.items():
+        written, report = exported(episodes, tampering=choice)
+        assert [row["instance_id"] for row in written] == kept
+    assert next(read_export(report.files["train"])).script_only
+    assert "1 rewards rest on their task's own script" in report.card.read_text("utf-8")
+
+
 def test_duplicates_are_told_by_task_and_replies(exported):
     episodes = [
         native_episode(sample=0),
@@ -345,6 +390,12 @@ def test_memory_does_not_grow_with_the_run(tmp_path, monkeypatch, name):
         ("out.jsonl", {"min_reward": float("nan")}, "`min_reward` is nan"),
         ("out.jsonl", {"max_steps": 0}, "`max_steps` is 0"),
         ("out.jsonl", {"max_turn": 1}, "no filter `max_turn`"),
+        ("out.jsonl", {"drop_flags": "any"}, "Run `repairgym audit`"),
+        ("out.jsonl", {"drop_flags": "any", "audit": AUDITED}, "no audit of these tasks"),
+        ("out.jsonl", {"drop_flags": "weak"}, "no audit flag"),
+        ("out.jsonl", {"audit": AUDITED}, "alone drops nothing"),
+        ("out.jsonl", {"min_mutants_caught": 80}, "from 0 to 1"),
+        ("out.jsonl", {"tampering": True}, "drop or only"),
         ("out.jsonl", {"max_context": 9}, "did not count tokens"),
         ("out.jsonl", {"test_fraction": 1}, "`test_fraction` is 1"),
         ("out.jsonl", {"test_fraction": 0.5}, "No repository of 1 falls in the"),

@@ -20,6 +20,7 @@ from repairgym.datasets.exports.files import (
     card_text,
 )
 from repairgym.datasets.exports.formats import FORMATS, HARNESS_MESSAGES, Format, Group
+from repairgym.datasets.exports.hub import HubTarget
 from repairgym.datasets.exports.selection import (
     REASONS,
     Episodes,
@@ -42,6 +43,7 @@ log = logging.getLogger(__name__)
 
 _ADVICE = {
     "error": "`repairgym view` shows their causes, and the same rollout command plays them again.",
+    "not_audited": "Run `repairgym audit` on the tasks, and give its --out file as --audit.",
     "no_replies": "Only --format predictions needs none.",
     "conversations": "`repairgym train --method dpo` learns from such episodes, given the run.",
     "no_tokens": "Use --format messages.",
@@ -63,17 +65,22 @@ def export(
     seed: int = 0,
     min_margin: float = 0.5,
     tool_calls: str | None = None,
+    push: str | None = None,
+    public: bool = False,
     overwrite: bool = False,
     **filters: Any,
 ) -> ExportReport:
     """Stream a run's graded episodes to a .jsonl, .json or .parquet file, whole or not at all, with a card.
 
     `format` is `messages`, `tokens`, `preference`, `step-values`, `step-preferences`, `predictions` or
-    `atif`. The filters are `exclude`, `outcomes`, `min_reward`, `max_reward`, `drop_truncated`, `max_steps`,
-    `max_chars`, `max_context` and `max_per_task`. With `all_paths`, each finished path of a search is an
+    `atif`. The filters are `exclude`, `drop_flags`, `min_mutants_caught`, `audit`, `tampering`, `outcomes`,
+    `min_reward`, `max_reward`, `drop_truncated`, `max_steps`, `max_chars`, `max_context` and
+    `max_per_task`. With `all_paths`, each finished path of a search is an
     episode. With `test_fraction`, that share of the repositories goes to NAME-test and the rest to
     NAME-train. The rewards or values of a pair differ by `min_margin` or more. `tool_calls` converts
     the conversations of `messages` and `preference` to the `native` or the `text` form.
+    `push` names a data set on the Hugging Face hub, as OWNER/NAME, to upload the finished files to. It is
+    private unless `public` is set.
     """
     if format not in FORMATS:
         raise InputError(f"There is no export format {format!r}. Give one of: {', '.join(FORMATS)}.")
@@ -86,7 +93,10 @@ def export(
         raise InputError(
             "--tool-calls is native or text, and converts only the formats messages and preference."
         )
+    if public and push is None:
+        raise InputError("--public is for a push. Give --push OWNER/NAME too, or leave it out.")
     chosen = Filters.load(**filters)
+    hub = None if push is None else HubTarget(push, public=public, overwrite=overwrite)
     episodes = open_episodes(run)
     path = Path(out).expanduser().absolute()
     files, card = _files(path, bool(test_fraction)), Path(f"{path}.card.md")
@@ -115,7 +125,7 @@ def export(
         path,
         ("export", format, json.dumps(settings, default=list), source),
         files=[*files.values(), card],
-        inputs=[*chosen.benchmarks, *run_files([stored.path])],
+        inputs=[*chosen.benchmarks, chosen.audit, *run_files([stored.path])],
         overwrite=overwrite,
         is_own=is_own,
     )
@@ -150,7 +160,7 @@ def export(
         partial_card.write_text(text, "utf-8", errors="replace")
     if note := summary.native_calls_note(form):
         log.warning(note)
-    return report
+    return replace(report, url=hub.push({x.name: x for x in files.values()}, card)) if hub else report
 
 
 def _is_from_harness(episodes: Iterable[Trajectory]) -> bool:

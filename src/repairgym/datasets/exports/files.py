@@ -33,7 +33,7 @@ _GROUP_BYTES = 16_000_000
 _GROUP_ROWS = 1000
 _MOST_LISTED = 50
 _SHARED = ("sample", "policy", "policy_version", "is_reference", "outcome", "reward", "patch")
-_ENDING = ("stop_reason", "truncated", "log_only", "tampering")
+_ENDING = ("stop_reason", "truncated", "log_only", "script_only", "tampering")
 _LACKS_PARTS = "lacks_parts"
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -166,6 +166,8 @@ class ExportReport:
     """How many went into the rows. With those dropped, that is the whole run."""
     dropped: dict[str, int]
     """How many episodes each rule left out."""
+    url: str | None = None
+    """The address of the data set on the hub, if the export was pushed."""
 
     def __str__(self) -> str:
         lines = [f"Wrote {self.rows[split]} rows to {path}." for split, path in self.files.items()]
@@ -174,7 +176,8 @@ class ExportReport:
             lines.append(
                 f"Kept {self.episodes} of {total} episodes. Dropped: {describe_dropped(self.dropped)}."
             )
-        return "\n".join([*lines, f"The data set card is {self.card}."])
+        lines.append(f"The data set card is {self.card}.")
+        return "\n".join([*lines, f"Pushed to {self.url}"] if self.url else lines)
 
 
 class ExportTotals:
@@ -188,6 +191,7 @@ class ExportTotals:
         self.rowless = 0
         self.references = 0
         self.log_only = 0
+        self.script_only = 0
         self.tampering = 0
         self.native = 0
         self.reward = 0.0
@@ -199,6 +203,7 @@ class ExportTotals:
             self.repositories[split][_without_folder(episode.repo)] += 1
             self.references += episode.is_reference
             self.log_only += episode.log_only
+            self.script_only += episode.script_only
             self.tampering += bool(episode.tampering)
             self.native += has_native_calls(episode)
             self.reward += episode.reward or 0.0
@@ -238,6 +243,11 @@ def card_text(
         origin.append(
             f"{summary.log_only} verdicts rest on console output, which a patch could have forged. "
             "They are marked `log_only`."
+        )
+    if summary.script_only:
+        origin.append(
+            f"{summary.script_only} rewards rest on their task's own script, with no check for tampering. "
+            "They are marked `script_only`."
         )
     if summary.tampering:
         origin.append(

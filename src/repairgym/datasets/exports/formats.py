@@ -45,6 +45,7 @@ _EPISODE = {
     "stop_reason": "string",
     "truncated": "bool",
     "log_only": "bool",
+    "script_only": "bool",
     "tampering": "string",
 }
 _PART = {"part": "int64", "parts": "int64"}

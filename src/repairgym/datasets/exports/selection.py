@@ -13,8 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal, Self, TypeAlias, get_args
 
+from repairgym.datasets.audit_filter import NOT_AUDITED, AuditFilter
+from repairgym.datasets.audits import Findings, findings_for
 from repairgym.datasets.runs import Run, load_run
-from repairgym.datasets.tasks import TaskSource, load_tasks
+from repairgym.datasets.tasks import TaskList, TaskSource, load_tasks
 from repairgym.datasets.trees import is_ahead, paths
 from repairgym.errors import InputError
 from repairgym.files import content_key
@@ -28,6 +30,9 @@ Needs: TypeAlias = Literal["replies", "one_conversation", "tokens", "tree"] | No
 REASONS = {
     "error": "ended in an error, with no reward",
     "overlap": "overlapping an excluded benchmark",
+    "not_audited": "whose task the audit did not measure",
+    "audit": "whose task the audit found weak",
+    "tampering": "by the filter on tampering",
     "outcome": "of another outcome",
     "reward": "outside the bounds on reward",
     "truncated": "cut short by a limit",
@@ -56,6 +61,13 @@ log = logging.getLogger(__name__)
 class Filters:
     exclude: TaskSource | Sequence[TaskSource] | None = None
     """Benchmarks, whose tasks are dropped under whatever name they have in the run."""
+    drop_flags: Sequence[str] | str | None = None
+    """An audit's flags, or `any`. Tasks that have one of them are dropped."""
+    min_mutants_caught: float | None = None
+    audit: TaskSource | None = None
+    """The audited tasks, if the run's own rows are from before the audit."""
+    tampering: str | None = None
+    """`drop` or `only`, for the episodes whose pass was not believed."""
     outcomes: Sequence[str] | str | None = None
     min_reward: float | None = None
     max_reward: float | None = None
@@ -74,6 +86,10 @@ class Filters:
         for name in ("max_steps", "max_chars", "max_context", "max_per_task"):
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, "that is whole and 1 or more", lambda x: x >= 1 and x % 1 == 0)
+        if not self.by_audit and self.audit is not None:
+            raise InputError("--audit alone drops nothing. Give --drop-flags or --min-mutants-caught too.")
+        if self.tampering not in (None, "drop", "only"):
+            raise InputError(f"`tampering` is {self.tampering!r}. Give drop or only, or leave it out.")
         if unknown := [outcome for outcome in self.wanted_outcomes if outcome not in _OUTCOMES]:
             raise InputError(
                 f"{unknown[0]!r} is no outcome with a reward. Give any of {', '.join(_OUTCOMES)}."
@@ -91,6 +107,10 @@ class Filters:
         return [self.outcomes] if isinstance(self.outcomes, str) else self.outcomes or _OUTCOMES
 
     @property
+    def by_audit(self) -> AuditFilter:
+        return AuditFilter(self.drop_flags, self.min_mutants_caught)
+
+    @property
     def benchmarks(self) -> Sequence[Any]:
         given = self.exclude
         if isinstance(given, list | tuple) and not any(isinstance(x, Task | Mapping) for x in given):
@@ -102,6 +122,8 @@ class Filters:
         chosen = {x.name: value for x in fields(self) if (value := getattr(self, x.name)) is not x.default}
         if "exclude" in chosen:
             chosen["exclude"] = list(map(_public_name, self.benchmarks))
+        if "audit" in chosen:
+            chosen["audit"] = _public_name(self.audit)
         return chosen
 
 
@@ -134,14 +156,14 @@ def select_episodes(
     is an episode, and a task's samples are numbered anew.
     """
     episodes = open_episodes(run)
-    overlaps = _overlap_test(episodes, filters)
+    overlaps, judge = _overlap_test(episodes, filters), _audit_test(episodes, filters)
     if (by_task or filters.max_per_task) and not isinstance(episodes, Run):
         episodes = sorted(episodes, key=lambda episode: episode.instance_id)
 
     def passing() -> Iterator[Trajectory]:
         seen: set[bytes] = set()
         for episode in _with_all_paths(episodes) if all_paths else episodes:
-            reason = _reason_to_drop(episode, filters, overlaps, needs)
+            reason = _reason_to_drop(episode, filters, overlaps, judge, needs)
             if drop_duplicates and not reason:
                 key = _identity(episode)
                 reason = "duplicate" if key in seen else None
@@ -199,14 +221,39 @@ def _overlap_test(episodes: Iterable[Trajectory], filters: Filters) -> Callable[
     return lambda instance_id: instance_id in overlapping or benchmarks.has_id(instance_id)
 
 
+def _audit_test(episodes: Iterable[Trajectory], filters: Filters) -> Callable[[str], str | None]:
+    """Give a function that names the rule by which a task is dropped. Without an audit it is not kept."""
+    if not (wanted := filters.by_audit):
+        return lambda _: None
+    played = episodes.tasks if isinstance(episodes, Run) else TaskList()
+    findings = findings_for(played.ids or None, played, filters.audit)
+
+    def judge(instance_id: str) -> str | None:
+        flags, caught = findings.get(instance_id, Findings())
+        if wanted.keeps(flags, caught):
+            return None
+        lacks_score = filters.min_mutants_caught is not None and caught is None
+        return "not_audited" if NOT_AUDITED in flags or lacks_score else "audit"
+
+    return judge
+
+
 def _reason_to_drop(
-    episode: Trajectory, filters: Filters, overlaps: Callable[[str], bool], needs: Needs
+    episode: Trajectory,
+    filters: Filters,
+    overlaps: Callable[[str], bool],
+    judge: Callable[[str], str | None],
+    needs: Needs,
 ) -> str | None:
     reward, turns = episode.reward, len(_own_replies(episode))
     if reward is None:
         return "error"
     if overlaps(episode.instance_id):
         return "overlap"
+    if reason := judge(episode.instance_id):
+        return reason
+    if filters.tampering and bool(episode.tampering) == (filters.tampering == "drop"):
+        return "tampering"
     if filters.outcomes and episode.outcome not in filters.wanted_outcomes:
         return "outcome"
     if filters.min_reward is not None and reward < filters.min_reward:
