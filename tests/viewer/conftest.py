@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -16,8 +17,8 @@ OFFLINE = ["--disable-background-networking", "--no-proxy-server", "--host-resol
 def write_run(tmp_path):
     """Takes the fields of each episode that matter to the test."""
 
-    def write(episodes, tasks=(), **config):
-        folder = tmp_path / "run"
+    def write(episodes, tasks=(), name="run", **config):
+        folder = tmp_path / name
         config = {"policy": "scripted", "tasks": {task.instance_id: "0" for task in tasks}, **config}
         save_config(folder, "rollout", config, has_results=False, may_change=())
         write_tasks(tasks, folder / TASKS)
@@ -62,11 +63,16 @@ def show(browser):
         page = context.new_page()
         page.on("pageerror", problems.append)
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on("request", lambda request: "report.html" in request.url or problems.append(request.url))
+        page.on(
+            "request",
+            lambda request: (
+                re.search(r"(report|against-\w+)\.html", request.url) or problems.append(request.url)
+            ),
+        )
 
-        def open_page(folder, fragment="", before=""):
+        def open_page(folder, fragment="", before="", **options):
             page.add_init_script(before or ";")
-            page.goto(repairgym.view(folder).as_uri() + fragment)
+            page.goto(repairgym.view(folder, **options).as_uri() + fragment)
             page.wait_for_selector(".brand")
             return page
 

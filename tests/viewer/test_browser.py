@@ -9,7 +9,7 @@ import repairgym
 from repairgym.actions import format_call
 from repairgym.task import Task
 
-from recorded import episode, searched_episode
+from recorded import episode, searched_episode, task
 
 MARKUP = "</script><!--<script>window.ran=1</script><img src=x onerror='window.ran=1'><marquee>&amp;$script"
 ODD, ODD_SHOWN = "\x1b[31m\u202e\ud800\0😀", r"\x1b[31m\u202e\ud800\x00😀"
@@ -234,3 +234,51 @@ def test_a_pipelines_prompts_open_with_their_answers(write_run, show):
     page.get_by_text("Prompt 1, with 2 answers").click()
     expect(page.locator(".question pre")).to_have_text(["Which files?", "a.py", MARKUP])
     assert page.evaluate("window.ran") is None
+
+
+def test_episodes_are_filtered_by_a_later_audit_and_by_tampering(write_run, show):
+    episodes = [
+        RESOLVED,
+        {"instance_id": "b", "tampering": "Forged."},
+        {"instance_id": "c", "script_only": True},
+    ]
+    audit = [task("a", audit_flags=["weak_tests"], mutants_caught=0.25), task("b", mutants_caught=1)]
+    page = show(write_run(episodes, list(map(task, "abc"))), audit=audit)
+    rates = card(page, "Resolved by audit flag").locator(".bar")
+    expect(rates).to_have_text(["weak tests100%", "no flags0%", "not audited0%"])
+    page.click("text=Passes that were not believed")
+    expect(page.locator("td.task")).to_have_text(["b"])
+    page.select_option("[aria-label=tampering]", "none")
+    page.select_option("[aria-label=flag]", "weak_tests")
+    expect(page.locator("tbody tr")).to_have_text([re.compile("^a.*25%")])
+    page.select_option("[aria-label=flag]", "not_audited")
+    page.click("td.task >> text=c")
+    expect(page.locator(".notice")).to_contain_text("rests on the task's own script")
+
+
+def test_a_comparison_leads_to_the_episodes_of_both_sides(write_run, show):
+    def run(name, *outcomes):
+        played = zip((MARKUP, "7", "same", "broken"), outcomes, strict=True)
+        own = {"repo": MARKUP, "patch": f"+by {name}\n", "timings": {"policy": 2}}
+        return write_run([{"instance_id": x} | own | y for x, y in played], name=name, policy=name + MARKUP)
+
+    old, new = run("old", RESOLVED, {}, {}, ERROR), run("new", {}, RESOLVED, {}, {})
+    page = show(new, against=old)
+    expect(tile(page, "Won and lost by B")).to_have_text("1 : 1")
+    expect(card(page, "Tasks").first.locator("td.task")).to_have_text([MARKUP, "7", "same"])
+    expect(card(page, "Cost")).to_contain_text("seconds2 s2 s6 s6 s")
+    expect(card(page, "Tasks left out")).to_contain_text("errors: 1broken")
+    page.select_option("[aria-label=result]", "won")
+    for at, name in enumerate(("old", "new")):
+        page.locator(".squares a").nth(at).click()
+        expect(page.locator("h1")).to_contain_text("7")
+        page.keyboard.press("2")
+        expect(card(page, "Patch")).to_contain_text(f"+by {name}")
+        page.go_back()
+        page.go_back()
+        expect(page.locator("td.task")).to_have_text(["7"])
+    page.click("text=Summary of A")
+    page.click(".bar >> text=error")
+    expect(page.locator("td.task")).to_have_text(["broken"])
+    assert page.evaluate("window.ran") is None
+    assert [x.name for x in new.glob("*.html")] == ["against-old.html"]

@@ -11,6 +11,7 @@ import typer
 
 import repairgym
 from repairgym.cli import options
+from repairgym.cli.evaluation import Audit, Pairing
 
 if TYPE_CHECKING:
     from repairgym.agents.replay import Replay
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 _POLICIES = (
-    "reference, hf:MODEL, vllm:MODEL, openai:MODEL or python:module:object. "
+    "reference, demonstration, hf:MODEL, vllm:MODEL, openai:MODEL or python:module:object. "
     "Put agentless: or s-star: before one to run that pipeline on it."
 )
 
@@ -177,6 +178,17 @@ class _Filters:
         list[str] | None,
         typer.Option(help="Drop what overlaps this benchmark. May be repeated.", metavar="TASKS"),
     ] = None
+    drop_flags: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Drop tasks with these audit flags, or with `any`. {options.COMMAS}"),
+    ] = None
+    min_mutants_caught: Annotated[
+        float | None, typer.Option(help="Drop tasks whose tests catch a lower share of wrong fixes.")
+    ] = None
+    audit: Audit = None
+    tampering: Annotated[
+        str | None, typer.Option(help="drop the passes that were not believed, or take them only.")
+    ] = None
     outcomes: Annotated[
         list[str] | None, typer.Option(help=f"Only these, such as resolved. {options.COMMAS}")
     ] = None
@@ -214,12 +226,18 @@ def export(
     all_paths: Annotated[
         bool, typer.Option("--all-paths", help="Take each finished path of a search, not only its choice.")
     ] = False,
+    push: Annotated[
+        str | None,
+        typer.Option(help="Then upload it to this private data set on the hub.", metavar="OWNER/NAME"),
+    ] = None,
+    public: Annotated[bool, typer.Option("--public", help="Let anyone read what --push uploads.")] = False,
     overwrite: options.Overwrite = False,
     *,
     filters: _Filters,
 ) -> None:
     """Write a run as a data set, with a card that describes it."""
-    given: dict[str, Any] = vars(filters) | {"outcomes": options.names(filters.outcomes)}
+    given: dict[str, Any] = vars(filters) | {"push": push, "public": public}
+    given |= {"outcomes": options.names(filters.outcomes), "drop_flags": options.names(filters.drop_flags)}
     report = repairgym.export(run, format=format, out=out, all_paths=all_paths, overwrite=overwrite, **given)
     options.say(str(report))
 
@@ -228,9 +246,14 @@ def view(
     run: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of rollout, train or eval.")],
     out: Annotated[Path | None, typer.Option(help="The page to write; by default DIR/report.html.")] = None,
     overwrite: options.Overwrite = False,
+    against: Annotated[
+        Path | None, typer.Option(help="A baseline to compare it with, as `compare` does.", metavar="A")
+    ] = None,
+    *,
+    pairing: Pairing,
 ) -> None:
     """Write a run as one HTML page, which needs no server or network."""
-    page = repairgym.view(run, out=out, overwrite=overwrite)
+    page = repairgym.view(run, out=out, overwrite=overwrite, against=against, **pairing.arguments())
     options.say(f"Wrote {options.megabytes(page.stat().st_size)}. Open it in a browser:")
     print(page.as_uri())
 
@@ -301,7 +324,11 @@ def train(
 
 def _describe(row: "StepMetrics") -> str:
     parts = []
-    if row.step:
+    if row.tasks:
+        parts.append(
+            "{kept} of {rated} tasks fit, {too_easy} too easy, {too_hard} too hard".format_map(row.tasks)
+        )
+    elif row.step:
         parts.append(f"loss {row.loss:.3g}" if row.updated else "no update")
     if row.value_loss is not None:
         parts.append(f"value loss {row.value_loss:.3g}")

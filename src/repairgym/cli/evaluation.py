@@ -1,9 +1,11 @@
-"""Defines the commands for predictions: `eval`, `merge` and `select`.
+"""Defines the commands for predictions: `eval`, `merge`, `compare` and `select`.
 
 `eval` also reads a command line that was written for `python -m swebench.harness.run_evaluation`.
 """
 
-from collections.abc import Iterator
+import json
+import shlex
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -44,6 +46,8 @@ _REFUSED_IF_TRUE = {
         "`repairgym merge DIR --out DIR` to grade nothing"
     ),
 }
+_SIDE = "Each is the --out folder of rollout or eval, or a report of SWE-bench's."
+_MOST_GROUPS, _MOST_TASKS = 15, 10
 _VERIFIERS = (
     "regression[:SECONDS], vote, reproduction:POLICY, distinguish:POLICY, judge:POLICY, value:DIR or "
     "python:module:object. Repeat it for an order of your own, in place of --method."
@@ -239,6 +243,120 @@ def _finish(report: dict[str, Any], folder: Path, every_task_selected: bool) -> 
     options.say(f"The {'partial ' if report['partial'] else ''}report is in {folder / 'report.json'}.")
     strict_failed = any(row["strict"] == "error" for row in report["rule_differences"])
     raise typer.Exit(1 if report["errors"] or strict_failed else 0)
+
+
+Audit = Annotated[
+    str | None,
+    typer.Option(help="The --out file of an audit that was done after the run.", metavar="TASKS"),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pairing:
+    """The flags that decide which tasks a comparison covers."""
+
+    tasks: Annotated[
+        str | None, typer.Option("--tasks", help="Compare on this set alone.", metavar="TASKS")
+    ] = None
+    ids: options.Ids = None
+    audit: Audit = None
+    allow_changed: Annotated[
+        bool, typer.Option("--allow-changed", help="Also compare tasks whose rows differ under one id.")
+    ] = False
+
+    def arguments(self) -> dict[str, Any]:
+        return vars(self) | {"ids": options.task_ids(self.ids)}
+
+    def words(self) -> Iterator[str]:
+        for flag, values in (("--tasks", [self.tasks]), ("--ids", self.ids or ()), ("--audit", [self.audit])):
+            yield from (word for value in values if value for word in (flag, value))
+        yield from ["--allow-changed"] * self.allow_changed
+
+
+def compare(
+    a: Annotated[Path, typer.Argument(metavar="A", help=f"The baseline. {_SIDE}")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="What is compared with it.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole report as JSON.")] = False,
+    *,
+    pairing: Pairing,
+) -> None:
+    """Compare two runs or evaluations task by task, with a paired test."""
+    from repairgym.harness.evaluation import comparison
+
+    report = comparison.compare(a, b, **pairing.arguments())
+    if as_json:
+        print(json.dumps(report, indent=1))
+    else:
+        _show_comparison(report)
+        print(comparison.conclusion(report))
+    for note in report["notes"]:
+        options.say(note, "yellow")
+    if not as_json and (folder := next((x for x in (b, a) if x.is_dir()), None)):
+        words = ["repairgym", "view", folder, "--against", a if folder is b else b, *pairing.words()]
+        options.say(f"For a page with every task: {shlex.join(map(str, words))}")
+
+
+def _show_comparison(report: dict[str, Any]) -> None:
+    a, b, reward = report["a"], report["b"], report["reward_difference"]
+    rows: list[Sequence[object]] = [
+        (key, a[key], b[key]) for key in ("name", "policy", "episodes") if a[key] or b[key]
+    ]
+    if report["difference"]:
+        rows.append(("resolved", options.rate(a["resolve_rate"]), options.rate(b["resolve_rate"])))
+    if reward:
+        rows.append(("mean reward", f"{a['reward']:.3f}", f"{b['reward']:.3f}"))
+    for kind in a["cost"] | b["cost"]:
+        rows.append(
+            (kind.replace("_", " ") + " an episode", _cost(a["cost"].get(kind)), _cost(b["cost"].get(kind)))
+        )
+    for key, values in report["settings"].items():
+        rows += [(key, *(json.dumps(values[side])[:60] for side in "ab"))] * (key != "policy")
+    options.table((f"tasks compared: {len(report['tasks'])}", "A", "B"), rows)
+    for title, groups in (("repository", report["by_repository"]), ("audit flag", report["by_audit_flag"])):
+        if len(groups) > (title == "repository"):
+            largest = sorted(groups.items(), key=lambda x: -x[1]["difference"]["tasks"])[:_MOST_GROUPS]
+            cells = (
+                (
+                    x,
+                    y["difference"]["tasks"],
+                    f"{y['a']:.1%}",
+                    f"{y['b']:.1%}",
+                    y["won"],
+                    y["lost"],
+                    _points(y["difference"]),
+                )
+                for x, y in largest
+            )
+            title += f" (the largest {_MOST_GROUPS} of {len(groups)})" * (len(groups) > _MOST_GROUPS)
+            options.table((title, "tasks", "A", "B", "won", "lost", "B less A"), cells)
+    if found := report["difference"]:
+        headers = ("B won", "B lost", "both resolve", "neither", "tied otherwise")
+        options.table(headers, [list(report["results"].values())])
+        listed = {title: names for title in ("won", "lost") if (names := report[f"{title}_ids"])}
+        for title, names in listed.items():
+            rest = f", and {len(names) - _MOST_TASKS} more" * (len(names) > _MOST_TASKS)
+            options.say(f"B {title}: {', '.join(names[:_MOST_TASKS])}{rest}.")
+        print(f"Resolved, B less A, with its 95% interval: {_points(found)} points, {_p(found)}.")
+    if reward:
+        print(
+            "Mean reward, B less A: {value:+.3f} ({low:+.3f} to {high:+.3f}),".format(**reward),
+            f"{_p(reward)}.",
+        )
+
+
+def _cost(cost: dict[str, float] | None) -> str:
+    if not cost:
+        return "not recorded"
+    mean, fix = (x and f"{x:,.{int(x < 100)}f}" for x in (cost["per_episode"], cost["per_resolved"]))
+    return f"{mean} ({fix} a fix)" if fix else str(mean)
+
+
+def _points(found: dict[str, float]) -> str:
+    return "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * found[x] for x in ("value", "low", "high")))
+
+
+def _p(found: dict[str, float]) -> str:
+    return "p < 0.0001" if found["p_value"] < 1e-4 else f"p = {found['p_value']:.3g}"
 
 
 def select(

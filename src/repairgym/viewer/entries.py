@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from repairgym.conversation import in_sequence
+from repairgym.datasets.audits import Findings
 from repairgym.datasets.trees import step_values
 from repairgym.harness.evaluation.plan import Sample
 from repairgym.harness.evaluation.report import CONFIDENCE, Results, pass_at_k
@@ -32,6 +33,7 @@ class ListRow:
     similarity: float | None
     log_only: bool
     tampered: bool = False
+    script_only: bool = False
     is_reference: bool = False
     reward: float | None = None
     stop: str | None = None
@@ -57,9 +59,10 @@ def from_trajectory(episode: Trajectory) -> Entry:
         sample=episode.sample,
         outcome=episode.outcome,
         note=(episode.error or episode.harness_output or episode.reason)[:_NOTE_CHARS],
-        similarity=episode.similarity,
+        similarity=None if episode.script_only else episode.similarity,
         log_only=episode.log_only,
         tampered=bool(episode.tampering),
+        script_only=episode.script_only,
         is_reference=episode.is_reference,
         reward=episode.reward,
         stop=episode.stop_reason,
@@ -126,15 +129,19 @@ def _text(path: Path) -> str:
         return ""
 
 
-def summarize(rows: Sequence[ListRow], without_tests: Container[str]) -> dict[str, Any]:
+def summarize(
+    rows: Sequence[ListRow], without_tests: Container[str], findings: Mapping[str, Findings]
+) -> dict[str, Any]:
     """Compute a run's figures. Errors enter no rate or mean, and tasks `without_tests` enter no rate."""
     graded = [row for row in rows if row.outcome != "error"]
     rewards = [row.reward for row in graded if row.reward is not None]
     tested = [row for row in graded if row.task not in without_tests]
     tallies = _tallies(tested)
-    by_repo = defaultdict[str, list[ListRow]](list)
+    by_repo, by_flag = defaultdict[str, list[ListRow]](list), defaultdict[str, list[ListRow]](list)
     for row in tested:
         by_repo[row.repo].append(row)
+        for flag in findings[row.task].groups if findings else ():
+            by_flag[flag].append(row)
     return {
         "graded": len(graded),
         "resolved": sum(row.outcome == "resolved" for row in graded),
@@ -142,6 +149,7 @@ def summarize(rows: Sequence[ListRow], without_tests: Container[str]) -> dict[st
         "pass_at_k": [pass_at_k(tallies, k) for k in range(1, max((x for x, _ in tallies), default=0) + 1)],
         "reward": fmean(rewards) if rewards else None,
         "repos": [(repo, pass_at_k(_tallies(by_repo[repo]), 1)) for repo in sorted(by_repo)],
+        "flags": [(flag, pass_at_k(_tallies(by_flag[flag]), 1)) for flag in sorted(by_flag)],
         "outcomes": Counter(row.outcome for row in rows).most_common(),
         "stops": Counter(row.stop for row in graded if row.stop).most_common(),
         "errors": Counter(row.note for row in rows if row.outcome == "error").most_common(),

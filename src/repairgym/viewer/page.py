@@ -14,20 +14,23 @@ import shutil
 import tempfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from importlib.resources import files
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from string import Template
 from typing import Any, TextIO
 
+from repairgym.datasets.audits import Findings, findings_for
 from repairgym.datasets.outputs import Output, name_from
 from repairgym.datasets.runs import Run, load_run, read_manifest, run_files
+from repairgym.datasets.tasks import TaskList, TaskSource
 from repairgym.datasets.trees import SearchTotals
 from repairgym.errors import InputError
 from repairgym.files import content_key
+from repairgym.harness.evaluation.comparison import compare, conclusion
 from repairgym.harness.evaluation.folder import Folder
-from repairgym.task import Task
+from repairgym.harness.evaluation.plan import safe_name
 from repairgym.versions import parse_stored
 from repairgym.viewer.entries import Entry, from_result, from_trajectory, summarize
 
@@ -36,8 +39,10 @@ _Path = tuple[str, ...]
 
 _SCRIPTS = (
     *("dom", "data", "charts", "summary", "training", "list"),
-    *("patches", "transcript", "search", "episode", "main"),
+    *("patches", "transcript", "search", "episode", "comparison", "main"),
 )
+_BASELINE = "baseline-"
+"""The start of the names of the baseline's blocks."""
 _FIRST = ("reward", "resolve_rate", "loss", "reward_terms")
 _NOT_MEASURED = ("step", "stage", "repairgym_format")
 _HELD_OUT = "held_out"
@@ -45,26 +50,49 @@ _SERIES_A_CHART = 6
 
 
 def view(
-    run: str | os.PathLike[str], *, out: str | os.PathLike[str] | None = None, overwrite: bool = False
+    run: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    audit: TaskSource | None = None,
+    against: str | os.PathLike[str] | None = None,
+    tasks: TaskSource | None = None,
+    ids: Iterable[str] | None = None,
+    allow_changed: bool = False,
 ) -> Path:
     """Write the page for the folder of a `rollout`, `train` or `eval`, finished or not, and return its path.
 
-    By default that is `report.html` in the folder.
+    By default that is `report.html` in the folder. `audit` is the output of an audit that came after the run.
+    With `against`, the page is `against-NAME.html`: it opens on `compare(against, run)`, to which the other
+    arguments go, and holds the episodes of both.
     """
     folder = Path(run).expanduser().absolute()
-    target = folder / "report.html" if out is None else Path(out).expanduser().absolute()
-    if target.suffix.lower() not in (".html", ".htm"):
+    if out is not None and Path(out).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{out}: a browser would not open this as a page. End the name of --out with .html.")
-    blocks = _read(folder)
+    if against is None and (tasks is not None or ids is not None or allow_changed):
+        raise InputError("--tasks, --ids and --allow-changed are for a comparison. Give --against too.")
+    index, blocks = _read(folder, audit)
+    name, baseline = "report.html", None if against is None else Path(against).expanduser().absolute()
+    if baseline:
+        report = compare(baseline, folder, tasks=tasks, ids=ids, audit=audit, allow_changed=allow_changed)
+        name = safe_name(f"against-{report['a']['name'].replace('/', '-')}") + ".html"
+        # A browser would reorder an object's keys where they are numbers.
+        rows = [{"task": task, **row} for task, row in report["tasks"].items()]
+        index["comparison"] = report | {"tasks": rows, "conclusion": conclusion(report)}
+        if report["a"]["kind"] != "report":
+            baseline = baseline if baseline.is_dir() else baseline.parent
+            index["baseline"], more = _read(baseline, audit, _BASELINE)
+            blocks = chain(blocks, more)
+    target = folder / name if out is None else Path(out).expanduser().absolute()
     output = Output(
         target,
-        ("view", name_from(target, folder)),
-        inputs=run_files([folder]),
+        ("view", *(name_from(target, each) for each in (folder, baseline) if each)),
+        inputs=[*run_files([folder, baseline]), audit, tasks],
         overwrite=overwrite,
-        is_own=lambda: _is_page_of(target, folder),
+        is_own=lambda: not baseline and _is_page_of(target, folder),
     )
     with output.replacing() as [partial], partial.open("w", encoding="utf-8", newline="\n") as page:
-        _write(page, blocks, partial.parent)
+        _write(page, index, blocks, partial.parent)
     return target
 
 
@@ -80,17 +108,26 @@ def _is_page_of(page: Path, folder: Path) -> bool:
     return page.parent == folder or bool(name == folder.resolve().name)
 
 
-def _read(folder: Path) -> Iterable[_Block]:
+def _read(
+    folder: Path, audit: TaskSource | None, prefix: str = ""
+) -> tuple[dict[str, Any], Iterable[_Block]]:
+    """Give a folder's index and its other blocks. The index is whole once those have been read."""
     manifest = read_manifest(folder)
     name = folder.resolve().name
     if manifest and manifest["kind"] == "train":
-        config = _settings(manifest["config"])
-        return [("index", {"kind": "train", "name": name, "config": config, **read_curves(folder)})]
+        if audit is not None:
+            raise InputError(f"{folder}: a training run's page has no episodes. Leave out --audit.")
+        return {
+            "kind": "train",
+            "name": name,
+            "config": _settings(manifest["config"]),
+            **read_curves(folder),
+        }, ()
     if manifest:
         run = load_run(folder)
         planned = len(run.config.get("tasks", ())) * run.config.get("samples", 1)
         index = {"kind": "rollout", "name": name, "config": _settings(run.config), "planned": planned}
-        return _with_entries(index, _episodes(run, index), run.tasks)
+        return index, _blocks(index, _episodes(run, index), run.tasks, run.tasks.ids, audit, prefix)
     evaluation = Folder(folder)
     if plan := evaluation.plan():
         samples = [(task, entry.repo, each) for task, entry in plan.tasks.items() for each in entry.samples]
@@ -102,7 +139,8 @@ def _read(folder: Path) -> Iterable[_Block]:
             "limits": vars(plan.settings.limits),
         }
         index = {"kind": "eval", "name": name, "config": config, "planned": len(samples)}
-        return _with_entries(index, filter(None, (from_result(*x, evaluation.results) for x in samples)), ())
+        entries = filter(None, (from_result(*x, evaluation.results) for x in samples))
+        return index, _blocks(index, entries, TaskList(), plan.tasks, audit, prefix)
     raise InputError(
         f"{folder}: there is no run here. Give the --out folder of `repairgym rollout`, `train` or `eval`."
     )
@@ -126,38 +164,51 @@ def _settings(config: Any) -> dict[str, Any]:
     }
 
 
-def _with_entries(index: dict[str, Any], entries: Iterable[Entry], tasks: Iterable[Task]) -> Iterator[_Block]:
-    """Yield the page's blocks. Only one episode is held at a time, so the index comes last."""
-    rows, without_tests = [], set()
+def _blocks(
+    index: dict[str, Any],
+    entries: Iterable[Entry],
+    tasks: TaskList,
+    ids: Collection[str],
+    audit: TaskSource | None,
+    prefix: str,
+) -> Iterator[_Block]:
+    """Yield the blocks of tasks and episodes, holding one at a time, and then add their rows to `index`."""
+    rows, without_tests, findings = [], set(), findings_for(ids, tasks, audit)
     for task in tasks:
         if task.similarity_only:
             without_tests.add(task.instance_id)
-        yield _task_block(task.instance_id), {"statement": task.problem_statement, "patch": task.patch}
+        yield (
+            prefix + _task_block(task.instance_id),
+            {"statement": task.problem_statement, "patch": task.patch},
+        )
     for number, (row, detail) in enumerate(entries):
         rows.append(row)
-        yield f"episode-{number}", detail | {"task": _task_block(row.task)}
-    yield "index", index | {"summary": summarize(rows, without_tests), "rows": [vars(row) for row in rows]}
+        yield f"{prefix}episode-{number}", detail | {"task": prefix + _task_block(row.task)}
+    if findings:
+        findings = {row.task: findings.get(row.task, Findings()) for row in rows}
+    audited = {task: {"flags": x.groups, "caught": x.mutants_caught} for task, x in findings.items()}
+    index["summary"] = summarize(rows, without_tests, findings)
+    index["rows"] = [vars(row) | audited.get(row.task, {}) for row in rows]
 
 
 def _task_block(instance_id: str) -> str:
     return f"task-{content_key(instance_id)}"
 
 
-def _write(page: TextIO, blocks: Iterable[_Block], scratch: Path) -> None:
+def _write(page: TextIO, index: dict[str, Any], blocks: Iterable[_Block], scratch: Path) -> None:
     """Write the index and the script first, so that the summary shows while the browser reads the rest."""
     style = _asset("page.css")
     script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     parts = {"style": style, "style_hash": _digest(style), "script": script, "script_hash": _digest(script)}
     with tempfile.TemporaryFile("w+", encoding="ascii", dir=scratch) as rest:
-        for name, value in blocks:
-            element = f'<template id="{name}">{_pack(value)}</template>\n'
-            if name == "index":
-                parts["index"] = element
-            else:
-                rest.write(element)
-        page.write(Template(_asset("page.html")).substitute(parts))
+        rest.writelines(_element(*block) for block in blocks)
+        page.write(Template(_asset("page.html")).substitute(parts, index=_element("index", index)))
         rest.seek(0)
         shutil.copyfileobj(rest, page)
+
+
+def _element(name: str, value: object) -> str:
+    return f'<template id="{name}">{_pack(value)}</template>\n'
 
 
 def _asset(name: str) -> str:

@@ -20,9 +20,10 @@ function link(changes, from = state()) {
   return `#${new URLSearchParams(pairs)}`;
 }
 
-const listLink = (filters) => link({ view: "episodes", ...filters }, {});
+// On a comparison's page, `side` is "a" for the baseline, and every link stays on its side.
+const listLink = (filters) => link({ view: "episodes", side: state().side, ...filters }, {});
 const episodeLink = (row, from) =>
-  link({ view: "episode", task: row.task, sample: row.sample, turn: null }, from);
+  link({ view: "episode", side: row.side, task: row.task, sample: row.sample, turn: null }, from);
 
 /** Compares a value with its name in the address, which cannot hold a lone surrogate. */
 const isNamed = (value, name) => String(value).toWellFormed() === name;

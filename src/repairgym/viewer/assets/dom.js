@@ -73,9 +73,13 @@ const TONES = new Map([
   ...["unresolved", "failed"].map((name) => [name, "bad"]),
   ...["patch_failed", "timeout", "missing"].map((name) => [name, "warn"]),
   ["error", "error"],
+  ["won", "good"],
+  ["lost", "bad"],
 ]);
 const tone = (status) => TONES.get(status) ?? "plain";
 const badge = (status, label = words(status)) => h(`span.badge.${tone(status)}`, label);
+const flagBadge = (flag) =>
+  h(`span.badge.${flag === "no_flags" ? "good" : flag === "not_audited" ? "plain" : "warn"}`, words(flag));
 const card = (title, note, ...body) =>
   h("section.card", h("h2", title, note ? h("small", note) : null), body);
 const tile = (label, value, note) => h("div.tile", h("span", label), h("strong", value), h("small", note));

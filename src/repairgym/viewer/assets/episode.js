@@ -5,7 +5,7 @@ async function episodeView(run, keys) {
   const back = link({ view: "episodes", turn: null });
   const row = run.rows.find((each) => isOpen(each, wanted));
   if (!row) return empty("This page has no such episode.");
-  const episode = await load(`episode-${row.number}`);
+  const episode = await load(row.block);
   if (!episode) return empty("The file ends before this episode. Copy or write the page again.");
   const task = await load(episode.task);
   const selected = await selectRows(run, wanted);
@@ -45,6 +45,14 @@ async function episodeView(run, keys) {
     row.tampered && h("p.notice", "The tests passed, but the pass was not believed."),
     row.log_only &&
       h("p.notice", "This verdict rests on console output, which the patch could have printed."),
+    row.script_only &&
+      h("p.notice", "This reward rests on the task's own script. No check for tampering applies to it."),
+    row.flags &&
+      h(
+        "p.controls",
+        "Audit:",
+        row.flags.map((flag) => h("a", { href: listLink({ flag }) }, flagBadge(flag))),
+      ),
     h(
       "nav.tabs",
       tabs.map(([name]) => h("a", { href: tabLink(name), "aria-current": name === shown && "page" }, name)),
@@ -58,9 +66,11 @@ async function episodeView(run, keys) {
 
 function episodeFacts(row, episode) {
   const terms = { ...(row.similarity != null && { similarity: row.similarity }), ...episode.reward_terms };
+  if (row.script_only) ["similarity", "source_similarity"].forEach((name) => delete terms[name]);
   const facts = [
     ["reward", row.reward, fixed],
     ...Object.entries(terms).map(([name, value]) => [name, value, fixed]),
+    ["mutants caught", row.caught, percent],
     ["turns", row.turns, whole],
     ["tokens", row.tokens, whole],
     ["stop", row.stop, (stop) => words(stop) + (episode.truncated ? " (truncated)" : "")],
@@ -74,9 +84,10 @@ function episodeFacts(row, episode) {
   );
 }
 
-function testsTab({ tests, test_counts, log }) {
+function testsTab({ tests, test_counts, log, script_only }) {
   const counts = Object.entries(test_counts);
-  if (!tests.length && !counts.length && !log) return empty("No test results were recorded.");
+  const none = script_only ? "The task's script gives only a reward." : "No test results were recorded.";
+  if (!tests.length && !counts.length && !log) return empty(none);
   const line = ({ name, status, message }) =>
     h("div.test", h("div", badge(status), h("code", name)), message && textBlock(message, "observation"));
   const group = (title, note, members) => {

@@ -6,6 +6,7 @@ const COLUMNS = [
   { key: "outcome", title: "Outcome" },
   { key: "reward", title: "Reward", format: fixed },
   { key: "similarity", title: "Similarity", format: fixed },
+  { key: "caught", title: "Mutants caught", format: percent },
   { key: "turns", title: "Turns", format: whole },
   { key: "tokens", title: "Tokens", format: whole },
   { key: "seconds", title: "Time", format: duration },
@@ -17,6 +18,8 @@ const FILTERS = [
   { key: "stop", all: "All stop reasons", values: (row) => (row.stop ? [row.stop] : []) },
   { key: "repo", all: "All repositories", values: (row) => (row.repo ? [row.repo] : []) },
   { key: "tool", all: "Any tools", values: (row) => Object.keys(row.calls) },
+  { key: "flag", all: "Any audit flags", values: (row) => row.flags ?? [] },
+  { key: "tampering", all: "Tampering or not", values: (row) => [row.tampered ? "tampered" : "none"] },
 ];
 const PAGE_ROWS = 100;
 
@@ -39,19 +42,18 @@ async function inEpisodeText(rows, needle, onProgress) {
     if (textSearch !== search) break;
     if (search.answers.has(row)) continue;
     if (at % 20 === 0) onProgress(at / rows.length);
-    const { prompt, turns, patch, tests, reason, error, log } = await load(`episode-${row.number}`);
+    const { prompt, turns, patch, tests, reason, error, log } = await load(row.block);
     search.answers.set(row, mentions([prompt, turns, patch, tests, reason, error, log], needle));
   }
   return search.answers;
 }
 
+const passes = (row, filters, wanted) =>
+  filters.every(({ key, values }) => !wanted[key] || values(row).some((value) => isNamed(value, wanted[key])));
+
 /** Selects the rows that the address asks for, in its order. Those without the sorted value come last. */
 async function selectRows(run, wanted, onProgress = () => {}) {
-  let rows = run.rows.filter((row) =>
-    FILTERS.every(
-      ({ key, values }) => !wanted[key] || values(row).some((value) => isNamed(value, wanted[key])),
-    ),
-  );
+  let rows = run.rows.filter((row) => passes(row, FILTERS, wanted));
   const needle = wanted.q?.toLowerCase();
   if (needle) {
     const inText = wanted.text ? await inEpisodeText(rows, needle, onProgress) : new Map();
@@ -101,13 +103,7 @@ async function listView(run, keys) {
   }
 
   const wanted = state();
-  const search = h("input", {
-    type: "search",
-    placeholder: "Search",
-    "aria-label": "Search",
-    oninput: () => change({ q: search.value }),
-  });
-  search.value = wanted.q ?? "";
+  const search = searchBox(change);
   const inText = h("input", {
     type: "checkbox",
     checked: !!wanted.text,
@@ -149,6 +145,13 @@ const hints = (...pairs) =>
       ),
     ),
   );
+
+function searchBox(change) {
+  const oninput = () => change({ q: search.value });
+  const search = h("input", { type: "search", placeholder: "Search", "aria-label": "Search", oninput });
+  search.value = state().q ?? "";
+  return search;
+}
 
 function menu(run, { key, all, values }, change) {
   const names = [...new Set(run.rows.flatMap(values))].sort();

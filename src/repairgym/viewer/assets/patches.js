@@ -50,7 +50,9 @@ function patchCard(title, patch, whenEmpty) {
 }
 
 function patchesTab(episode, task) {
-  const missing = "This folder does not hold the task's reference fix.";
+  const missing = episode.script_only
+    ? "A task that its own script grades has no reference fix."
+    : "This folder does not hold the task's reference fix.";
   return h(
     "div.pair",
     patchCard("Patch", episode.patch, "No changes."),

@@ -5,13 +5,20 @@ function summaryView(run) {
   const graded = rows.filter((row) => row.outcome !== "error");
   const logOnly = rows.filter((row) => row.log_only).length;
   const tampered = rows.filter((row) => row.tampered).length;
+  const scriptOnly = rows.filter((row) => row.script_only).length;
   const notices = [
     rows.length < run.planned &&
       `Unfinished: ${whole(rows.length)} of ${plural(run.planned, "episode")} are recorded.`,
     rows.some((row) => row.is_reference) && "The known fixes were replayed. This is not a model's work.",
     logOnly > 0 &&
       `Verdicts that rest on console output, which a patch could have printed: ${whole(logOnly)}.`,
-    tampered > 0 && `Passes that were not believed, and earn nothing: ${whole(tampered)}.`,
+    scriptOnly > 0 && `Rewards that rest on their task's own script: ${whole(scriptOnly)}.`,
+    tampered > 0 &&
+      h(
+        "a",
+        { href: listLink({ tampering: "tampered" }) },
+        `Passes that were not believed, and earn nothing: ${whole(tampered)}.`,
+      ),
     ...(run.search?.warnings ?? []),
   ];
   const counted = (pairs, filter) =>
@@ -39,7 +46,8 @@ function summaryView(run) {
       ? spread("Similarity to the reference", "similarity", short)
       : spread("Reward", "reward", short),
     spread("Turns", "turns", short),
-    summary.repos.length > 1 && repositoriesCard(summary),
+    summary.repos.length > 1 && ratesCard("repository", "repo", summary.repos, summary.confidence),
+    summary.flags.length > 0 && ratesCard("audit flag", "flag", summary.flags, summary.confidence),
     summary.calls.length > 0 && card("Tool calls", null, counted(summary.calls)),
     spread("Sampled tokens", "tokens", short),
     spread("Seconds", "seconds", duration),
@@ -88,16 +96,16 @@ function headline({ summary, rows, kind, search }) {
   );
 }
 
-function repositoriesCard({ repos, confidence }) {
-  const bar = ([repo, rate]) => ({
+function ratesCard(title, filter, groups, confidence) {
+  const bar = ([name, rate]) => ({
     ...rate,
-    label: repo || NONE,
+    label: (filter === "flag" ? words(name) : name) || NONE,
     text: percent(rate.value),
     tone: "good",
-    href: listLink({ repo }),
+    href: listLink({ [filter]: name }),
   });
-  const ranked = repos.toSorted(([, a], [, b]) => b.value - a.value);
-  return card("Resolved by repository", `${percent(confidence)} intervals`, bars(ranked.map(bar), 1));
+  const ranked = groups.toSorted(([, a], [, b]) => b.value - a.value);
+  return card(`Resolved by ${title}`, `${percent(confidence)} intervals`, bars(ranked.map(bar), 1));
 }
 
 function timeCard(seconds) {
@@ -117,18 +125,19 @@ function passCard({ pass_at_k: rates, confidence }) {
   );
 }
 
+const square = (row) =>
+  h(`a.${tone(row.outcome)}`, {
+    href: episodeLink(row, {}),
+    tabindex: -1,
+    title: `${row.task} #${row.sample}: ${row.outcome}`,
+  });
+
 /** A square for each episode, with a task's samples together, from the easiest task to the hardest. */
 function tasksCard(rows) {
   const share = (samples) =>
     samples.filter((row) => row.outcome === "resolved").length /
     (samples.filter((row) => row.outcome !== "error").length || 1);
   const tasks = [...Map.groupBy(rows, (row) => row.task).values()].sort((a, b) => share(b) - share(a));
-  const square = (row) =>
-    h(`a.${tone(row.outcome)}`, {
-      href: episodeLink(row, {}),
-      tabindex: -1,
-      title: `${row.task} #${row.sample}: ${row.outcome}`,
-    });
   const grid = h("div.squares");
   const { button } = paged(
     grid,
