@@ -56,6 +56,8 @@ class Data:
     """Each string, in the ways in which it may be spelled."""
     values: list[list[str]] = field(default_factory=list)
     """Runs of `values_in`. The arguments of one call make one run."""
+    words: set[str] = field(default_factory=set)
+    """The strings of one word that it gives to a function. Prose may have the same word by chance."""
     names: set[str] = field(default_factory=set)
     """The functions that it calls, and the constants and keywords that it gives them."""
 
@@ -222,6 +224,7 @@ class _Reader:
             arguments = slice(call.end(), _closing(code, call.end()))
             if call[1] not in self._helpers and not _HOLDS_CODE.search(code[arguments]):
                 data.values.append(values_in(re.sub(r"(?<=[\w)\]])\[-?\d\]", "", spelled[arguments])))
+                data.words |= set(re.findall(r"""["'](\w+)["']""", spelled[arguments], re.ASCII))
                 data.names |= {x for x in _NAME.findall(code[arguments]) if not _OF_THE_RUNNER.fullmatch(x)}
         data.names -= {*self.variables, *keyword.kwlist}
         return data

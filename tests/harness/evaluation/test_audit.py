@@ -43,8 +43,8 @@ def audit_one(task, folder, **options):
 def test_survivors_are_wrong_fixes_that_grading_resolves(toy_task, tmp_path):
     task = variant(toy_task, "capped", CAPPED, problem_statement="Adding subtracts. Cap a at 99.")
     found, row = audit_one(task, tmp_path)
-    assert (found.caught, len(found.survivors)) == (3, 6)
-    assert (row.mutants_caught, row.hardcodable, row.audit_flags) == (3 / 9, False, ("weak_tests",))
+    assert (found.caught, len(found.survivors)) == (4, 6)
+    assert (row.mutants_caught, row.hardcodable, row.audit_flags) == (0.4, False, ("weak_tests",))
     [survivor] = [x for x in found.survivors if "+    if a >= 99:" in x.difference]
     assert (survivor.path, survivor.line) == (CALC, 5)
     assert repairgym.grade(task, survivor.patch, backend="native").resolved

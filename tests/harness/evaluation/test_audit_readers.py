@@ -48,6 +48,7 @@ def test_wrong_fixes_start_on_the_fix_and_stay_in_its_functions():
     assert NEW.replace("return low", "return high") in texts
     assert NEW.replace("min(x, high)", "x") in texts
     assert NEW.replace("min(", "max(") in texts
+    assert NEW.replace("return low", "low; return None") in texts
     assert NEW.replace("x < low", "x <= low") in texts
     assert [x.distance for x in found] == sorted(x.distance for x in found)
     assert all("x + 2" in text for text in texts)
@@ -118,6 +119,8 @@ def left_of(code, statement, test_id="test_it", path="tests/test_a.py", language
         ("assert name('John Smith')", "name('John Smith Jr') is empty", "none"),
         ("assert name('John Smith')", "name('John Brown') is empty, as is name('Smith')", "none"),
         ("assert f('a\\tb')", "f('a\\tb') fails", "all"),
+        ("assert f('view')", "f('text') fails for any view", "none"),
+        ("assert f('text') == 'view'", "f('text') should print view", "all"),
         ("assert f('a  b')", "f('a b') fails", "none"),
         ("assert f('''select 1\n from t''')", "f fails on\r\n```\r\nselect 1\r\nfrom t\r\n```", "all"),
         ("with pytest.raises(KeyError):\n        get('k')", "get('k') should raise KeyError", "all"),

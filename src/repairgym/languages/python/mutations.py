@@ -58,6 +58,19 @@ def mutations(path: str, source: bytes) -> list[Mutation]:
     return distinct(found, source)
 
 
+def lost_results(path: str, source: bytes) -> Iterator[Mutation]:
+    """Yield each `return` with its value worked out and dropped, which only a test of that value notices."""
+    root = parse(path, source)
+    for node in grammar.walk(root, ("expression_statement",)) if root else ():
+        if (
+            node.type == "return_statement"
+            and (values := parts(node))
+            and values[0].type not in ("none", "false")
+        ):
+            line, new = line_of(node), text(values[0], source) + b"; return None"
+            yield Mutation(path, node.start_byte, node.end_byte, new, "result", "", line, line)
+
+
 def _statement_of(node: "Node") -> "Node":
     while node.parent and not (node.type.endswith("_statement") or node.type == "elif_clause"):
         node = node.parent

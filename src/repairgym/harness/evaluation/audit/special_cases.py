@@ -35,6 +35,7 @@ class Statement:
         return (
             all(any(map(self._has_string, spellings)) for spellings in data.strings)
             and all(f" {' '.join(run)} " in self._values for run in data.values if run)
+            and all(re.search(f"[\"']{word}[\"']", self._text) for word in data.words)
             and all(mentions(self._text, name) for name in data.names)
         )
 

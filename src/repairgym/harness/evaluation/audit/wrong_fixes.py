@@ -128,7 +128,9 @@ def _mutations(path: str, source: bytes, changed: Sequence[int]) -> Iterator[Wro
         return
     owners = {line: x for x in outline(path, source) for line in range(x.start, x.end + 1)}
     functions = {owners[line] for line in changed if line in owners}
-    for x in (in_python if path.endswith(".py") else in_braces).mutations(path, source):
+    is_python = path.endswith(".py")
+    lost = [x for x in in_python.lost_results(path, source) if x.line in changed] if is_python else []
+    for x in (*(in_python if is_python else in_braces).mutations(path, source), *lost):
         first = source.count(b"\n", 0, x.start) + 1
         if first in changed or owners.get(first) in functions:
             last = first + source.count(b"\n", x.start, x.end - 1)
