@@ -197,6 +197,12 @@ def test_a_later_round_takes_new_tasks_first_and_then_the_oldest_ratings(fit, sc
     assert totals(result.metrics, "fit-2") == {"rated": 2, "new": 1, "kept": 2}
 
 
+def test_a_task_that_can_be_hard_coded_is_not_rated(fit, script, toy_task):
+    played = script(by_name)
+    fit(data=[twin(toy_task, "fit-1").model_copy(update={"hardcodable": True}), twin(toy_task, "fit-2")])
+    assert played == ["fit-2"]
+
+
 def test_where_nothing_fits_the_run_says_why_and_goes_on_with_a_higher_budget(
     fit, script, toy_task, tmp_path
 ):

@@ -205,7 +205,10 @@ class SynthStage:
         """The tasks that no earlier stage rated, and then the others, since the policy has changed."""
         data, generator = self._stage.data, random.Random(f"{self._config.seed}/{self._stage.name}")
         if isinstance(data, TaskList):
-            streams = [iter(data.only(generator.sample(data.ids, len(data))))]
+            sound = [task.instance_id for task in data if not task.hardcodable]
+            if len(sound) < len(data):
+                logger.warning("Leaving out %d tasks that are marked `hardcodable`.", len(data) - len(sound))
+            streams = [iter(data.only(generator.sample(sound, len(sound))))]
         else:
             streams = [self._supply.tasks_of(snapshot) for snapshot in generator.sample(data, len(data))]
 
