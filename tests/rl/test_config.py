@@ -63,7 +63,13 @@ def test_the_examples_are_valid(name, toy_task):
 def test_the_example_chains_its_stages(toy_task, tmp_path):
     stages = plan_stages(toy_task, "first", TrainConfig.load(EXAMPLES / "stages.toml"), tmp_path)
     cold, trained = tmp_path / "cold-start/adapter", tmp_path / "grpo/adapter"
-    assert [x.model for x in stages] == ["reference", "first", str(cold), f"hf:{trained}", "Qwen/Qwen3-1.7B"]
+    assert [x.model for x in stages] == [
+        "demonstration",
+        "first",
+        str(cold),
+        f"hf:{trained}",
+        "Qwen/Qwen3-1.7B",
+    ]
     assert (stages[1].data, stages[4].data) == (tmp_path / "demonstrations", tmp_path / "samples")
     assert [stage.config.max_context for stage in stages] == [16384] * 5
 

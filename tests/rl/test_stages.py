@@ -131,7 +131,7 @@ def test_a_stage_that_was_built_on_needs_no_checkpoint_but_must_not_be_lost(trai
 
 def test_a_folder_with_a_stage_s_name_does_not_make_earlier_stages_count_as_done(train, two_stages, tmp_path):
     (tmp_path / "out/second").mkdir(parents=True)
-    stages = [{"name": "played", "method": "rollout", "policy": "reference"}, two_stages[1]]
+    stages = [{"name": "played", "method": "rollout", "policy": "demonstration"}, two_stages[1]]
     train(stages=stages)
     assert len(load_run(tmp_path / "out/played")) == 1
 

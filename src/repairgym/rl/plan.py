@@ -253,7 +253,8 @@ class _Planner:
         # Fitted tasks do not exist yet, so the settings are tried on the command's.
         tasks = load_tasks(own.pop("data", self._tasks))
         shared = TrainConfig.load(self._shared)
-        defaults: dict[str, Any] = {"samples": 1 if policy == "reference" else shared.group_size}
+        replays_fixes = policy in ("reference", "demonstration")
+        defaults: dict[str, Any] = {"samples": 1 if replays_fixes else shared.group_size}
         if own.get("search"):
             defaults = {"verifier": self._verifier}
         # The shared server is for training: it holds no merged model, and is no other policy's address.
