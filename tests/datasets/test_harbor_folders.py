@@ -73,6 +73,7 @@ def test_what_is_not_supported_is_refused_by_name(tmp_path, files, name, caplog)
     [
         ({"settings": "[agent"}, "task.toml: this is not valid TOML"),
         ({"settings": '[verifier]\ntimeout_sec = "long"'}, "`verifier.timeout_sec` is wrong"),
+        ({"settings": "[verifier]\ntimeout_sec = 1e12"}, "`verifier.timeout_sec` is wrong"),
         ({"settings": '[agent]\nnetwork_mode = "some"'}, "`agent.network_mode` is wrong"),
         ({"instruction_md": None}, "instruction.md: No such file"),
         ({"instruction_md": "é".encode("utf-16")}, "instruction.md: this is not UTF-8"),

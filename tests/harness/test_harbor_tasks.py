@@ -11,7 +11,7 @@ import pytest
 from agents.tiny_model import save_tiny_model
 
 import repairgym
-from repairgym import InputError
+from repairgym import InputError, SandboxError
 
 from harbor_tasks import CHECK, script, write_task
 from projects import SUBMIT, call
@@ -34,6 +34,10 @@ def play(folder, *commands, **settings):
         return seen, env.unwrapped.verdict
 
 
+class Address(str):
+    """A server's URL, with a `stop` function."""
+
+
 @pytest.fixture
 def server(monkeypatch):
     """A server of the test's own, which builds may reach. It stands for the internet."""
@@ -50,7 +54,8 @@ def server(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as served:
         threading.Thread(target=served.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("REPAIRGYM_BUILD_HOSTS", address := f"127.0.0.1:{served.server_port}")
-        yield f"http://{address}"
+        (url := Address(f"http://{address}")).stop = lambda: (served.shutdown(), served.server_close())
+        yield url
         served.shutdown()
 
 
@@ -111,8 +116,45 @@ def test_the_reward_is_the_one_that_the_script_wrote(task, written, outcome, rew
     assert (verdict.outcome, verdict.reward) == (outcome, reward)
 
 
-def test_an_agent_that_breaks_the_image_gets_a_verdict(task):
-    assert play(task(), "rm /bin/bash")[1].outcome == "unresolved"
+@pytest.mark.parametrize("command", ["rm /bin/bash", "mkdir -p $(printf 'a/%.0s' $(seq 1100))"])
+def test_an_agent_that_breaks_the_image_gets_a_verdict(task, command):
+    assert play(task(), command)[1].outcome == "unresolved"
+
+
+def test_an_artifact_brings_no_symlink_to_the_tests(task):
+    folder = task(
+        settings='artifacts = ["/app/out"]\nverifier.environment_mode = "separate"',
+        tests__test_sh=script("cmp /app/out/answer /tests/expected"),
+        tests__expected=b"42\n" * 500_000,
+        solution__solve_sh="mkdir out; yes 42 | head -n 500000 > out/answer",
+    )
+    assert play(folder, "mkdir /x; ln -s /x out; ln -s /tests/expected /x/answer")[1].reward == 0
+
+
+@pytest.mark.thorough
+def test_nor_does_an_artifact_that_stands_for_the_whole_sandbox(task):
+    folder = task(
+        settings='artifacts = ["/app/out"]\nverifier.environment_mode = "separate"',
+        tests__test_sh=script("cmp /app/out/answer /tests/expected"),
+        tests__expected="42\n",
+        solution__solve_sh="mkdir out; echo 42 > out/answer",
+    )
+    assert play(folder, "ln -s / out; ln -s /tests/expected /answer")[1].reward == 0
+
+
+def test_an_outage_gives_an_error_and_no_reward(task, server):
+    folder = task(tests__test_sh=script(f"{fetch(server)} > /tmp/said && cmp -s /tmp/said answer"))
+    assert play(folder, "true")[1].reward == 0
+    server.stop()
+    with pytest.raises(SandboxError, match="no longer works"):
+        play(folder, SOLVE)
+
+
+def test_a_task_that_needs_more_network_than_its_agent_has_gives_no_zero(task, server):
+    folder = task(solution__solve_sh=f"{fetch(server)} > answer")
+    with pytest.raises(InputError, match='set `network` to "public"'):
+        play(folder)
+    assert play(folder, network="public")[1].reward == 0
 
 
 def test_a_script_that_cannot_tell_gives_an_error_and_no_reward(task, tmp_path):
@@ -224,7 +266,11 @@ def test_each_phase_reaches_what_both_the_task_and_the_user_allow(
 
 def test_files_that_are_kept_from_the_agents_user_are_not_shown_to_root(task):
     user = "RUN echo bob:x:1000:1000::/home/bob:/bin/sh >> /etc/passwd && mkdir -p /home/bob /kept && echo 42 | tee /home/bob/a /kept/a && chmod 700 /home/bob\n"
-    assert play(task("open", dockerfile=f"{user}USER bob"), SOLVE)[1].reward == 1
+    own = "RUN touch /etc/passwd- && install -m 600 -o bob /etc/passwd /own && echo x > /root/.bashrc\n"
+    own = own if repairgym.get_backend("auto").has_users else ""
+    assert play(task("open", dockerfile=f"{user}{own}USER bob"), SOLVE)[1].reward == 1
+    with pytest.raises(InputError, match=r"keeps /root/\.answer"):
+        play(task("dotted", dockerfile=f"{user}RUN install -m 600 /kept/a /root/.answer\nUSER bob"))
     with pytest.raises(InputError, match="keeps /kept/a from the agent's user, bob"):
         play(task("closed", dockerfile=f"{user}RUN chmod 700 /kept", settings='[agent]\nuser = "bob"'))
 

@@ -305,7 +305,7 @@ def test_each_languages_logins_stay_on_the_host(step_on, tmp_path, monkeypatch, 
 def test_a_sandbox_keeps_its_own_loopback_and_limits_beside_the_relay(toy_image):
     with closing(get_backend("native").start(toy_image, Limits(), network=True)) as sandbox:
         assert shell(sandbox, "echo $no_proxy; tail -n +3 /proc/net/dev | grep -c ' lo:'").split() == [
-            "localhost,127.0.0.1,::1",
+            "localhost,127.0.0.1,::1,0.0.0.0,sandbox",
             "1",
         ]
         held = "exec 3<>/dev/tcp/127.0.0.1/${http_proxy##*:}; sleep 600"

@@ -12,7 +12,6 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    PositiveFloat,
     PositiveInt,
     ValidationError,
     model_validator,
@@ -47,6 +46,7 @@ def _megabytes(size: object) -> object:
     return size
 
 
+_Seconds = Annotated[float, Field(gt=0, le=4_000_000)]
 _Megabytes = Annotated[PositiveInt | None, BeforeValidator(_megabytes)]
 
 
@@ -70,7 +70,7 @@ class _Phase(_Table):
 class Healthcheck(_Table):
     command: str
     interval_sec: float = 5
-    timeout_sec: PositiveFloat = 30
+    timeout_sec: _Seconds = 30
     start_period_sec: float = 0
     retries: int = 3
 
@@ -95,17 +95,17 @@ class Environment(_Phase):
 
 
 class _Agent(_Phase):
-    timeout_sec: PositiveFloat | None = None
+    timeout_sec: _Seconds | None = None
 
 
 class _Hook(_Table):
     command: str
     service: str = "main"
-    timeout_sec: PositiveFloat = 60
+    timeout_sec: _Seconds = 60
 
 
 class _Verifier(_Phase):
-    timeout_sec: PositiveFloat = 600
+    timeout_sec: _Seconds = 600
     environment_mode: Literal["shared", "separate"] | None = None
     environment: Environment | None = None
     collect: tuple[_Hook, ...] = ()

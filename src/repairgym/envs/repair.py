@@ -223,8 +223,8 @@ class RepairEnv(TaskEnv):
 
     def _prepare(self, task: Task) -> tuple[PreparedTask | PreparedFolder, Site]:
         if task.harbor:
-            folder = prepare_folder(task, self._grader.backend, self._given_limits)
-            return folder, folder.for_agent(self._network)
+            folder = prepare_folder(task, self._grader.backend, self._given_limits, self._network)
+            return folder, folder.environment
         prepared = prepare(task, self._grader.backend)
         return prepared, problem_from(prepared, self._grader.backend, self._grader.limits)
 

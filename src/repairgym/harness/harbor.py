@@ -162,7 +162,7 @@ class PreparedFolder:
     folder: Path
     settings: Settings
     environment: HarborEnvironment
-    """The agent's, with all the network that the task allows."""
+    """The agent's, which the solution has too."""
     verifier: HarborEnvironment
 
     @property
@@ -172,15 +172,6 @@ class PreparedFolder:
     @property
     def has_solution(self) -> bool:
         return (self.folder / "solution/solve.sh").is_file()
-
-    def for_agent(self, network: Network) -> HarborEnvironment:
-        """Give the agent's environment, with no more than `network`."""
-        from repairgym.sandbox.relay import PACKAGE_HOSTS
-
-        hosts = () if network == "none" else self.environment.hosts
-        if network == "packages":
-            hosts = tuple(x for x in PACKAGE_HOSTS if hosts is None or any(fnmatchcase(x, y) for y in hosts))
-        return replace(self.environment, hosts=hosts)
 
 
 def files_of(task: Task, part: str, image: Image | None = None) -> list[SavedEntry]:
@@ -194,17 +185,18 @@ def files_of(task: Task, part: str, image: Image | None = None) -> list[SavedEnt
     if image and isinstance(folder := tree_of(Store.current(), image.layers).get(top), Folder):
         tree.put(top, folder)
     tree.stack(members_of(Path(task.harbor.path, part), part, lambda _: False))
-    return [SavedEntry(top, 0, 0, b""), *(SavedEntry(*x) for x in tree.entries_above(FileTree()))]
+    return [SavedEntry(top, 0, 0, b""), *tree.entries_above(FileTree())]
 
 
 def prepare_folder(
-    task: Task, backend: str | Backend = "auto", limits: Limits | None = None
+    task: Task, backend: str | Backend = "auto", limits: Limits | None = None, network: Network = "public"
 ) -> PreparedFolder:
     """Build a Harbor task's images, unless the store has them. Without `limits`, the task's own hold."""
     assert task.harbor
     try:
         settings, agent, verifier = _built(task.harbor, backend)
-        for table in filter(None, (settings.environment, settings.verifier, settings.verifier.environment)):
+        tables = (settings.environment, settings.solution, settings.verifier, settings.verifier.environment)
+        for table in filter(None, tables):
             variables_of(table.env)
     except (BuildError, InputError) as error:
         raise type(error)(f"{task.instance_id}: {error}") from error
@@ -220,9 +212,20 @@ def prepare_folder(
         task,
         Path(task.harbor.path),
         settings,
-        phase(agent, ours, settings.agent.hosts(ours.baseline)),
+        phase(agent, ours, _within(settings.agent.hosts(ours.baseline), network, agent.image)),
         replace(phase(verifier, theirs, settings.verifier.hosts(theirs.baseline)), is_verifier=True),
     )
+
+
+def _within(hosts: Hosts, network: Network, image: Image) -> Hosts:
+    """Narrow the hosts that a task allows to those that the user does."""
+    from repairgym.sandbox.relay import PACKAGE_HOSTS
+
+    if network != "packages":
+        return hosts if network == "public" else ()
+    # Go's proxy serves any public repository, such as the one that holds the task's solution.
+    usual = (x for x in PACKAGE_HOSTS if "GOPATH" in dict(image.env) or not x.endswith(".golang.org"))
+    return tuple(x for x in usual if hosts is None or any(fnmatchcase(x, pattern) for pattern in hosts))
 
 
 def _check_unchanged(folder: HarborFolder) -> None:

@@ -33,9 +33,10 @@ DOCKER_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _LOADERS = {"amd64": "/lib64/ld-linux-x86-64.so.2", "arm64": "/lib/ld-linux-aarch64.so.1"}
 _ROLE = "container"
 _ALWAYS_CLOSED = re.compile(
-    r"/(etc/(g?shadow|sudoers|security/|ssh/|ssl/private/)|var/(cache|log|lib/(apt|dpkg))/|(root|home/[^/]+)/\.)"
+    rf"{PRIVATE_DIR}/|/etc/(g?shadow|\w+-$|sudoers|security/|ssh/|ssl/private/)|/var/(cache|log|lib/(apt|dpkg))/"
+    r"|/(root|home/[^/]+)/\.(bash_logout$|bashrc$|profile$|\w+[_-]h(istory|sts)$|(cache|cargo|config|local|npm)/)"
 )
-"""What the system's own packages close, and users' settings."""
+"""What the system's own packages close, and the settings and caches of common tools."""
 _APT_SETTINGS = b'APT::Sandbox::User "root";\n'
 """apt checks that it has really become the user that it downloads as."""
 

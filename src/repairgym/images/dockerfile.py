@@ -5,12 +5,14 @@ Each `RUN` is stored by what lies beneath it, so Dockerfiles that begin alike sh
 
 import io
 import logging
+import lzma
 import os
 import posixpath
 import re
 import shlex
 import stat
 import tarfile
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -310,7 +312,7 @@ class _Build:
         image, is_online = self.image_of(stage), dict(flags).get("network") != "none"
         lower, mounted = stage.tree, stage.tree.copy()
         targets = [self._mount(x, mounted, stage, number) for flag, x in flags if flag == "mount"]
-        entries = list(mounted.entries_above(lower))
+        entries = [entry.loaded() for entry in mounted.entries_above(lower)]
         command, program = _command_of(instruction, stage), instruction.documents[:1]
         if program and is_here_document(instruction.value) and program[0].text.startswith("#!"):
             command = [_SCRIPT]
@@ -454,13 +456,16 @@ def _copy(
 
 def _unpacked(source: FileTree, path: str, folder: Path) -> FileTree | None:
     """Give the contents of a tar file, as `ADD` unpacks them, or None for any other file."""
-    if not (file := source.file(source.real_path(path))) or not tarfile.is_tarfile(
-        data := io.BytesIO(file.read())
-    ):
+    if not (file := source.file(source.real_path(path))):
         return None
-    with tarfile.open(fileobj=data) as tar:
-        (plain := cast("IO[bytes]", tar.fileobj)).seek(0)
-        apply_layer(tree := FileTree(), plain, folder / "spool")
+    try:
+        with tarfile.open(fileobj=io.BytesIO(file.read())) as tar:
+            (plain := cast("IO[bytes]", tar.fileobj)).seek(0)
+            apply_layer(tree := FileTree(), plain, folder / "spool")
+    except tarfile.ReadError:
+        return None
+    except (EOFError, zlib.error, lzma.LZMAError) as error:
+        raise BuildError(f"{path[1:]} is damaged ({error}). Pack it again.") from None
     for each, found in tree.files().items():
         tree.put(each, replace(found, data=found.read()))
     return tree if tree.files() else None

@@ -74,7 +74,7 @@ def parse(data: bytes) -> list[Instruction]:
         raise BuildError(f"It is not UTF-8 ({error}). Save it as that.") from None
     if _BACKTICK_ESCAPES.match(text):
         raise BuildError("The `escape` directive is not supported. Use backslashes.")
-    return list(_instructions(re.split(r"\r?\n", text)))
+    return list(_instructions(re.split(r"\r\n?|\n", text)))
 
 
 def _instructions(lines: list[str]) -> Iterator[Instruction]:

@@ -15,13 +15,14 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import IO, NamedTuple, cast
 
 from repairgym.errors import BuildError
 from repairgym.images.snapshot import blob_of
 from repairgym.patches.changes import Blob
-from repairgym.sandbox.guest.wire import PRIVATE_DIR
+from repairgym.sandbox.guest.wire import PIECE, PRIVATE_DIR
 from repairgym.sandbox.protocol import Entry, SavedEntry, Spooled
 from repairgym.store.home import Store
 from repairgym.store.layers import MTIME, WHITEOUT, Data, Extent, Layer, Member, pieces_of, size_of
@@ -30,7 +31,7 @@ _MAX_SYMLINKS = 40
 
 _OPAQUE = f"{WHITEOUT}{WHITEOUT}.opq"
 _GZIP, _ZSTD = b"\x1f\x8b", b"\x28\xb5\x2f\xfd"
-_MAX_DEPTH = 200
+MAX_DEPTH = 200
 _END_OF_TIME = 1 << 32
 """git's index holds no later time."""
 _MOUNTED = ("/dev/", "/proc/", "/sys/", f"{PRIVATE_DIR}/")
@@ -81,6 +82,16 @@ def _is_same(old: File | None, new: File) -> bool:
     if not old or (old.mode ^ new.mode) & ~0o7022 or (old.mtime, old.size) != (new.mtime, new.size):
         return False
     return old.read() == new.read()
+
+
+def _spooled(data: Data) -> Spooled:
+    def pieces() -> Iterator[tuple[int, bytes]]:
+        offset = 0
+        for piece in chain(pieces_of(data), [b""]):
+            yield offset, piece
+            offset += len(piece)
+
+    return Spooled(pieces())
 
 
 class FileTree:
@@ -184,13 +195,15 @@ class FileTree:
             del folder.children[name]
         return folder
 
-    def entries_above(self, lower: "FileTree") -> Iterator[Entry]:
-        """Yield the changes that turn a sandbox of `lower` into this tree."""
+    def entries_above(self, lower: "FileTree") -> Iterator[SavedEntry]:
+        """Yield the changes that turn a sandbox of `lower` into this tree. Large files stay on disk."""
         for member in self.members_above(lower):
-            node = self.get(path := f"/{member.path}")
-            names = node.children if isinstance(node, Folder) else ()
-            data = os.fsencode("\0".join(names)) if names else member.read()
-            yield Entry(path, member.mode, member.mtime * 10**9, data)
+            node, data = self.get(path := f"/{member.path}"), member.data
+            if isinstance(node, Folder):
+                data = os.fsencode("\0".join(node.children))
+            is_large = stat.S_ISREG(member.mode) and size_of(data) > PIECE
+            kept = _spooled(data) if is_large else b"".join(pieces_of(data))
+            yield SavedEntry(path, member.mode, member.mtime * 10**9, kept)
 
     def set_mtime(self, path: str, mtime: int) -> None:
         """Set a file's time. This also breaks its hard links, and puts it into the next layer."""
@@ -340,6 +353,6 @@ def decompressed_layer(blob: IO[bytes]) -> IO[bytes]:
 
 def _checked(name: str) -> str:
     parts = [part for part in name.split("/") if part not in ("", ".")]
-    if ".." in parts or len(parts) > _MAX_DEPTH:
+    if ".." in parts or len(parts) > MAX_DEPTH:
         raise BuildError(f"A layer holds the unsafe path {name[:200]!r}.")
     return "/" + "/".join(parts)

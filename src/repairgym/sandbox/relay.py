@@ -37,7 +37,7 @@ from repairgym.files import content_key
 from repairgym.languages.interface import HOST_ALIAS
 from repairgym.sandbox.guest import wire
 from repairgym.sandbox.guest.streams import CHUNK, MOST_STREAMS, STOP, Streams
-from repairgym.sandbox.protocol import Sandbox
+from repairgym.sandbox.protocol import HOSTNAME, Sandbox
 from repairgym.store import programs
 from repairgym.store.home import Store
 from repairgym.store.layers import Layer, Member
@@ -249,7 +249,9 @@ class Relay:
         if self._is_confined:
             return {}
         on_host = [*(_endpoint(x.url)[0] for x in self.grant.indexes), *(x for x, _ in self.grant.hosts)]
-        direct = "" if any(map(_is_loopback, on_host)) else "localhost,127.0.0.1,::1"
+        direct = (
+            HOSTNAME if any(map(_is_loopback, on_host)) else f"localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}"
+        )
         env = {"http_proxy": self.address, "https_proxy": self.address, "no_proxy": direct}
         return env | {name.upper(): value for name, value in env.items()}
 

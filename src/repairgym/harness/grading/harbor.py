@@ -8,6 +8,7 @@ import json
 import math
 import posixpath
 import stat
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -18,11 +19,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from repairgym.datasets.harbor import Artifact, has_own_verifier_image, variables_of
-from repairgym.errors import BuildError
+from repairgym.errors import BuildError, SandboxError
 from repairgym.files import content_key
 from repairgym.harness.grading.grader import TaskNotWorking
 from repairgym.harness.harbor import ARTIFACTS, VERIFIER_LOGS, PreparedFolder, Unhealthy, files_of
-from repairgym.images.filetree import File, FileTree, Folder, tree_of
+from repairgym.images.filetree import MAX_DEPTH, File, FileTree, Folder, tree_of
 from repairgym.patches.changes import FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.backends import get_backend
@@ -43,8 +44,9 @@ _LOG_BYTES = 100_000
 _LARGEST_SHOWN, _MOST_SHOWN = 200_000, 2_000_000
 _SYSTEM_FOLDERS = ("/etc/", "/logs/", "/root/.", "/run/", "/solution/", "/tmp/", "/usr/", "/var/")
 _FRESH_LOGS = (SavedEntry(VERIFIER_LOGS, 0, 0, b""), SavedEntry(VERIFIER_LOGS, stat.S_IFDIR | 0o777, 0, b""))
-_failures: dict[tuple[Store, str], "ScriptRun"] = {}
-"""Runs of a solution that earned nothing. They are not stored, since the cause may pass."""
+_FAILURE_SECONDS = 300
+_failures: dict[tuple[Store, str], tuple["ScriptRun", float]] = {}
+"""Runs of a solution that earned nothing, each with the time when it is tried again. The cause may pass."""
 
 
 class ScriptRun(BaseModel):
@@ -79,13 +81,8 @@ def grade_files(prepared: PreparedFolder, entries: Sequence[SavedEntry], *, cach
         raise TaskNotWorking(
             f"{name}: its script passes without any work, so a pass shows nothing. {idle.ending}"
         )
-    if run.reward <= 0:
-        best = _baseline(prepared, cache, solved=prepared.has_solution)
-        if not best.rewards or (prepared.has_solution and best.reward <= 0):
-            tried = "its own solution" if prepared.has_solution else "the untouched files"
-            raise TaskNotWorking(
-                f"{name}: {tried} cannot be graded here, so a 0 shows nothing. {best.ending}"
-            )
+    if run.reward < 1:
+        _check_failure_is_own(prepared, run, cache)
     return Verdict(
         name,
         "timeout" if run.timed_out else "resolved" if run.reward >= 1 else "unresolved",
@@ -95,6 +92,24 @@ def grade_files(prepared: PreparedFolder, entries: Sequence[SavedEntry], *, cach
         script_only=True,
         script_rewards=run.rewards,
     )
+
+
+def _check_failure_is_own(prepared: PreparedFolder, run: ScriptRun, cache: bool) -> None:
+    """Raise if the task or the machine, and not the agent, may be why `run` did not pass."""
+    name, solved = prepared.task.instance_id, prepared.has_solution
+    is_doubtful = run.lost_network or run.timed_out
+    if run.reward > 0 and not is_doubtful:
+        return
+    best = _baseline(prepared, cache, solved=solved)
+    if not best.rewards or (solved and best.reward <= 0):
+        tried = "its own solution" if solved else "the untouched files"
+        raise TaskNotWorking(f"{name}: {tried} cannot be graded here, so a 0 shows nothing. {best.ending}")
+    if run.timed_out or (run.lost_network and not best.lost_network):
+        now = _run_solution(prepared) if solved else run_script(prepared, ())
+        if now.timed_out or (now.reward < best.reward if solved else now.lost_network):
+            raise SandboxError(
+                f"{name}: its script no longer works as it did. Check the network and the load. {now.ending}"
+            )
 
 
 def fault_of(prepared: PreparedFolder, repeats: int) -> str:
@@ -129,21 +144,23 @@ def _baseline(prepared: PreparedFolder, cache: bool, *, solved: bool) -> ScriptR
     store, kind = Store.current(), f"results/{prepared.image.id}/scripts"
     verifier = prepared.verifier
     machine = (vars(verifier.limits), has_users(get_backend(verifier.backend)), verifier.restarts)
-    key = content_key(prepared.task.harbor.digest, verifier.image.id, machine, solved)
+    key = content_key(
+        prepared.task.harbor.digest, verifier.image.id, machine, prepared.environment.hosts, solved
+    )
 
     def attempt() -> ScriptRun:
-        if (store, key) not in _failures:
+        if (store, key) not in _failures or _failures[store, key][1] < time.monotonic():
             for _ in range(2):
                 run = _run_solution(prepared) if solved else run_script(prepared, ())
                 if run.rewards and (run.reward > 0 if solved else not run.lost_network):
                     return run
-            _failures[store, key] = run
+            _failures[store, key] = run, time.monotonic() + _FAILURE_SECONDS
         raise LookupError(key)
 
     try:
         return store.once(kind, key, ScriptRun, attempt) if cache else attempt()
     except LookupError:
-        return _failures[store, key]
+        return _failures[store, key][0]
 
 
 def _run_solution(prepared: PreparedFolder) -> ScriptRun:
@@ -164,6 +181,8 @@ def _run_solution(prepared: PreparedFolder) -> ScriptRun:
         run.log = "\n".join(
             [run.log[-1000:], f"The solution {ending}:", result.output[-700:], *notes[0], *notes[1]]
         )
+    if notes[0] and prepared.environment.hosts is not None:
+        run.log += '\nIf the task allows that host, set `network` to "public".'
     if not has_users(get_backend(prepared.verifier.backend)):
         run.log += "\nThese sandboxes have only root. If the task needs other users, use the docker backend."
     return run
@@ -234,14 +253,14 @@ def _with_main_reward(rewards: Mapping[str, float]) -> dict[str, float]:
 def _trees(prepared: PreparedFolder, entries: Sequence[SavedEntry]) -> tuple[FileTree, FileTree]:
     """Give the agent's files before and after its changes."""
     before = tree_of(Store.current(), prepared.image.layers)
-    (after := before.copy()).apply_exactly(entries)
+    (after := before.copy()).apply_exactly(x for x in entries if x.path.count("/") <= MAX_DEPTH)
     return before, after
 
 
 def _artifacts(prepared: PreparedFolder, entries: Sequence[SavedEntry]) -> list[SavedEntry]:
     """Give a separate verifier what the task names of the agent's files, and nothing else."""
     if hooks := prepared.settings.verifier.collect:
-        with closing(prepared.for_agent("none").start(entries)) as sandbox:
+        with closing(replace(prepared.environment, hosts=()).start(entries)) as sandbox:
             for hook in hooks:
                 sandbox.run(hook.command, timeout=hook.timeout_sec)
             entries = save_changes(sandbox)
@@ -255,8 +274,8 @@ def _artifacts(prepared: PreparedFolder, entries: Sequence[SavedEntry]) -> list[
                 tree.put(place := tree.real_path(path), node)
                 for each, found in agent.walk(top):
                     if _is_left_out(posixpath.relpath(each, top), found, artifact.exclude):
-                        tree.remove(place + each.removeprefix(top))
-    return [SavedEntry(*entry) for entry in tree.entries_above(lower)]
+                        tree.remove(posixpath.join(place, posixpath.relpath(each, top)))
+    return list(tree.entries_above(lower))
 
 
 def _is_left_out(path: str, node: File | Folder, patterns: Sequence[str]) -> bool:
