@@ -37,6 +37,7 @@ CALLS = {
             "select",
             "train",
             "view",
+            "compare",
         )
     },
     "eval": "evaluate",

@@ -30,6 +30,7 @@ _HOMES = {
         "SandboxError",
         "SetupError",
     ),
+    "harness.evaluation.comparison": ("compare",),
     "harness.evaluation.evaluate": ("evaluate", "merge_reports"),
     "harness.evaluation.validation": ("validate",),
     "harness.grading.grader": ("grade",),
@@ -81,6 +82,7 @@ if TYPE_CHECKING:
         SandboxError as SandboxError,
         SetupError as SetupError,
     )
+    from repairgym.harness.evaluation.comparison import compare as compare
     from repairgym.harness.evaluation.evaluate import evaluate as evaluate, merge_reports as merge_reports
     from repairgym.harness.evaluation.validation import validate as validate
     from repairgym.harness.grading.grader import grade as grade

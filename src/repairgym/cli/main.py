@@ -46,6 +46,7 @@ app = _group(
         "audit": tasks.audit,
         "eval": evaluation.evaluate,
         "merge": evaluation.merge,
+        "compare": evaluation.compare,
         "mine": tasks.mine,
         "synth": tasks.synth,
         "rollout": episodes.rollout,
