@@ -16,6 +16,7 @@ from benchmarks.timing import busy_cores
 OTHERS = {
     "rollout_rate": "rollouts",
     "harness_rate": "rollouts",
+    "harbor_trial": "harbor",
     "sampling": "sampling",
     "busy_workers": "collecting",
     "long_episodes": "collecting",

@@ -90,7 +90,7 @@ PARTLY_PUBLIC = {
     "EpisodeState": {"steps"},
     "TestRun": {"compile_error", "console", "crashed", "tests", "timed_out"},
 }
-INTERNAL_VARIABLES = {"REPAIRGYM_RECORD"}
+INTERNAL_VARIABLES = {"REPAIRGYM_GUARDS_ANSWERS", "REPAIRGYM_MANY_USERS", "REPAIRGYM_RECORD"}
 REPORTS = {"eval report": "eval/report.json", "select report": "chosen.report.json"}
 """Their keys are read from the stored samples, and tests/stored holds new reports to them."""
 _KEYED_BY_DATA = {
