@@ -99,7 +99,9 @@ def audit(
         is_heavy = isinstance(policy, str) and policy.startswith("hf:")
         author = "" if not llm else str(policy) if is_heavy else llm.policy.name
         auditor = _Auditor(driver.backend, limits, mutants, repeats, llm, author)
-        check = TaskCheck(("audit", author), REPORT_ENDING, Audit, auditor.key_of, auditor.check, _row)
+        # A model's tests cannot be had again, so other settings must not replace them unasked.
+        job = ("audit", author, mutants, repeats, without_defaults(limits)) if llm else "audit"
+        check = TaskCheck(job, REPORT_ENDING, Audit, auditor.key_of, auditor.check, _row)
         return check.run(selected, Path(out).expanduser(), driver, overwrite, on_result)
 
 

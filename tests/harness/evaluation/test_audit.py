@@ -175,8 +175,9 @@ def test_a_models_test_is_kept_only_if_the_fix_passes_it_and_a_survivor_does_not
     assert row.fail_to_pass == (TARGET, f"{TESTS}::test_new")
     assert "add(-4, 1)" in row.test_patch
     assert not repairgym.grade(row, diff({CALC: FIXED}), backend="native").resolved
-    with pytest.raises(InputError, match="--overwrite"):  # The model's tests would be lost.
-        audit_one(task, tmp_path, repeats=1)
+    for other in ({}, {"policy": policy, "mutants": 1}):
+        with pytest.raises(InputError, match="--overwrite"):  # The model's tests would be lost.
+            audit_one(task, tmp_path, repeats=1, **other)
 
 
 def test_a_model_may_not_change_the_tests_that_are_there(toy_task, tmp_path):
