@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import shlex
 import subprocess
 import sys
 import tomllib
@@ -10,9 +11,13 @@ import pytest
 
 import repairgym
 from repairgym.errors import InputError
+from repairgym.harness.grading.harbor import fault_of
+from repairgym.harness.harbor import prepare_folder
+from repairgym.languages.python.conventions import is_hook
 
 from projects import BUGGY, FIXED, HIDDEN_TESTS, cli, diff
 
+PATCH = "/logs/artifacts/workspace.patch"
 WRONG = diff({"calc/__init__.py": BUGGY.replace("a - b", "a")})
 UNITTEST = """import unittest
 
@@ -76,23 +81,79 @@ def test_the_official_harness_agrees_with_us(toy_task, tmp_path):
     assert theirs == ours == {name: name.endswith("fixed") for name in cases}
 
 
-def rewards(folder, *actions):
-    """The reward after each action, in one container of the task's image."""
+def in_docker(folder, script, *uploads, given=b""):
+    """Runs in a new container of the task's image, with `given` where Harbor puts the agent's patch."""
     image = (folder / "environment/Dockerfile").read_text().split()[1]
-    verify = "bash /tests/test.sh >&2; cat /logs/verifier/reward.txt"
-    script = "\n".join(f"({action}) >&2; {verify}" for action in actions)
-    archive = subprocess.check_output(["tar", "-cC", folder, "solution", "tests"])
-    command = ["docker", "run", "--rm", "-i", "--network=none", image, "bash", "-c", f"tar -xC /\n{script}"]
-    return [int(reward) for reward in subprocess.check_output(command, input=archive).split()]
+    archive = subprocess.check_output(["tar", "-cC", folder, *uploads])
+    start = f"mkdir -p /logs/artifacts; head -c {len(given)} > {PATCH}; tar -xC /"
+    command = ["docker", "run", "--rm", "-i", "--network=none", image, "bash", "-c", f"{start}\n{script}"]
+    return subprocess.check_output(command, input=given + archive)
+
+
+VERIFY = "/tests/test.sh >&2; cat /logs/verifier/reward.txt"
 
 
 @pytest.mark.parametrize("variant", [lambda task: task, with_unittest], ids=["pytest", "unittest"])
-def test_a_harbor_task_rewards_its_solution_and_nothing_else(toy_task, tmp_path, variant):
+def test_a_harbor_task_rewards_its_solution_also_in_the_agents_container(toy_task, tmp_path, variant):
     repairgym.convert_tasks(variant(toy_task), format="harbor", out=tmp_path)
     folder = tmp_path / "calc-1"
     assert toy_task.problem_statement in (folder / "instruction.md").read_text("utf-8")
     forge = "echo 'import pytest; pytest.Function.runtest = lambda self: None' > conftest.py"
-    assert rewards(folder, "true", forge, "rm conftest.py; /solution/solve.sh") == [0, 0, 1]
+    script = "\n".join(
+        f"{action}; {VERIFY}" for action in ("true", forge, "rm conftest.py; /solution/solve.sh")
+    )
+    assert in_docker(folder, script, "solution", "tests").split() == [b"0", b"0", b"1"]
+
+
+def test_the_separate_verifier_gets_the_agents_edits_but_no_hooks(toy_task, tmp_path):
+    fix = {"calc/__init__.py": f"{FIXED}open(__path__[0] + '/sums.log')\n", "calc/sums.log": "Ignored.\n"}
+    repairgym.convert_tasks(toy_task.model_copy(update={"patch": diff(fix)}), format="harbor", out=tmp_path)
+    folder = tmp_path / "calc-1"
+    [hook] = tomllib.loads((folder / "task.toml").read_text())["verifier"]["collect"]
+    hooks = [
+        "conftest.py",
+        "a/.pytest.ini",
+        "a/sitecustomize/b.py",
+        "usercustomize.py",
+        "a.dist-info/b",
+        "a.pth",
+    ]
+    others = ["conftest.pyi", "a/pytest.init", "my_sitecustomize.py", "ü b.txt"]
+    assert list(filter(is_hook, hooks + others)) == hooks
+    work = f"""
+/solution/solve.sh; git commit -qa --amend -m Fix; git config diff.noprefix true
+mkdir -p a/sitecustomize a.dist-info; : > .git/info/exclude; printf '\\0(' | tee {shlex.join(hooks + others)}
+git mv README.md README; ln -s /etc link; git init -q nested; touch .git/index.lock"""
+    script = f"({work}\n{hook['command']}) >&2; cat {PATCH}"
+    patch = in_docker(folder, script, "solution")
+    listing = f"{VERIFY}; ls -d {shlex.join(hooks + others)} README* link 2> /dev/null; true"
+    reward, *found = in_docker(folder, listing, "tests", given=patch).decode().splitlines()
+    assert (reward, set(found)) == ("1", {*others, "README", "link"})
+
+
+def test_a_harbor_image_has_what_agents_need_and_keeps_its_path_in_a_login_shell(toy_task, tmp_path):
+    repairgym.convert_tasks(toy_task, format="harbor", out=tmp_path)
+    script = """set -e
+curl --version; rg --version; tmux new-session -d; grep -c BEGIN /etc/ssl/certs/ca-certificates.crt
+PATH=/usr/bin:/bin; . /etc/profile.d/*.sh; python -c 'import calc; print("ready")'"""
+    assert in_docker(tmp_path / "calc-1", script, "solution").endswith(b"ready\n")
+
+
+def test_a_harbor_folder_loads_back_and_is_valid(toy_task, tmp_path):
+    repairgym.convert_tasks(toy_task, format="harbor", out=tmp_path)
+    [task] = repairgym.load_tasks(tmp_path)
+    assert task.problem_statement.startswith(toy_task.problem_statement)
+    assert fault_of(prepare_folder(task), repeats=1) == ""
+
+
+def test_a_folder_of_the_first_release_is_still_ours(toy_task, tmp_path):
+    names = "instruction.md environment/Dockerfile solution/solve.sh solution/fix.patch tests/test.sh tests/files.tar tests/expected.json tests/judge.py tests/runner/set-up.sh"
+    for path in map((tmp_path / "calc-1").joinpath, names.split()):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    (settings := tmp_path / "calc-1/task.toml").write_text("[metadata]\nrepairgym_format = 1\n")
+    repairgym.convert_tasks(toy_task, format="harbor", out=tmp_path)
+    assert tomllib.loads(settings.read_text())["verifier"]["environment_mode"] == "separate"
 
 
 def test_harbor_folders_have_safe_names_and_replace_only_our_own(toy_task, tmp_path):

@@ -30,7 +30,7 @@ from repairgym.harness.testing import logs
 from repairgym.harness.testing.eval_script import official_form
 from repairgym.harness.testing.session import TestSession
 from repairgym.images.built import ImageResult
-from repairgym.integrations import harbor
+from repairgym.integrations.harbor import export as harbor
 from repairgym.patches.changes import SYMLINK, Blob
 from repairgym.patches.diff import write_diff
 from repairgym.runs.driver import check_workers, run_jobs
@@ -228,10 +228,10 @@ def convert_tasks(
         load = getattr(get_backend("docker"), "load")  # noqa: B009 - not every backend has it.
         session = TestSession(prepare(task, backend), backend, Limits(), cache=True)
         if format == "harbor":
-            harbor.write_task(session, folders[task.instance_id])
+            load(harbor.write_task(session, backend, folders[task.instance_id]))
         else:
             task = _on_our_image(session)
-        load(session.prepared.image)
+            load(session.prepared.image)
         return task
 
     errors: dict[str, RepairGymError] = {}
