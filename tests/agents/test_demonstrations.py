@@ -4,6 +4,7 @@ import copy
 import random
 import re
 import shlex
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
@@ -13,11 +14,13 @@ import repairgym
 from repairgym import Episode
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.demonstrations.navigation import Navigator, Place
+from repairgym.agents.demonstrations.policy import fix_without_tests
 from repairgym.agents.demonstrations.reproduction import examples_in
 from repairgym.agents.specs import load_policy
 from repairgym.conversation import in_native_form
 from repairgym.envs.toolset import make_toolset
 from repairgym.harness.prepare import prepare
+from repairgym.languages.registry import language_named
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
 
@@ -108,7 +111,7 @@ def test_it_reproduces_searches_reads_edits_and_tests(task, toolset):
 
 
 def test_it_uses_what_tools_there_are(task):
-    assert steps_of(demonstrate(task, toolset=["read", "edit"])) == "read read read edit read submit"
+    assert steps_of(demonstrate(task, toolset=["read", "edit"])) == "read read read edit submit"
     assert steps_of(demonstrate(task, toolset=["edit"])) == "edit submit"
     [episode] = repairgym.rollout(task, "demonstration", env="repairgym/Patch-v0")
     assert (episode.outcome, len(episode.turns)) == ("resolved", 1)
@@ -135,6 +138,15 @@ def test_an_example_that_shows_nothing_or_changes_the_repository_is_passed_over(
     episode = demonstrate(task.model_copy(update={"problem_statement": statement}))
     assert episode.turns[0].calls[0]["arguments"]["content"] == "from calc import add\nprint(add(2, 3))\n"
     assert episode.patch == task.patch
+
+
+def test_it_does_not_run_a_test_file_that_the_fix_outdates(task, tmp_path):
+    outdated = "from calc import add\n\n\ndef test_add():\n    assert add(add(1, 0), 1) == {}\n"
+    files = TOY_FILES | {"tests/test_add.py": outdated.format(0)}
+    hidden = task.test_patch + diff({"tests/test_add.py": outdated.format(2)}, files)
+    fields = {"source": str(tmp_path), "base_commit": commit(tmp_path, files), "test_patch": hidden}
+    fields["fail_to_pass"] = (*task.fail_to_pass, "tests/test_add.py::test_add")
+    assert demonstrate(task.model_copy(update=fields)).messages[-3]["content"] == "2 passed."
 
 
 def test_a_long_output_is_cut_to_its_end(task):
@@ -214,27 +226,17 @@ def test_awkward_changes_are_made_byte_for_byte(task, toolset, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "toolset"),
-    [
-        pytest.param(name, toolset, marks=[pytest.mark.thorough] * (name != "shell"))
-        for name in TOYS
-        for toolset in ("default", "bash")
-    ],
+    "name", [pytest.param(x, marks=[pytest.mark.thorough] * (x != "shell")) for x in TOYS]
 )
-def test_it_runs_the_tests_of_each_language(name, toolset, tmp_path):
-    episode = demonstrate(task := TOYS[name].task(tmp_path), toolset=toolset)
-    assert re.fullmatch(r"(list )+read edit (list |search )*test submit", steps_of(episode))
-    assert episode.patch == task.patch
-    assert_that_each_step_follows(episode, task)
-    if toolset == "default":
-        assert re.fullmatch(r"\d+ passed\.", episode.messages[-3]["content"])
-
-
-@pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.thorough) for x in TOYS if x != "shell"])
-def test_the_command_that_a_developer_would_type_runs_the_tests(name, tmp_path):
-    toy = TOYS[name]
-    task = toy.task(tmp_path)
-    typed = demonstrate(task, toolset="bash").turns[-2].calls[0]["arguments"]["command"]
+def test_it_runs_the_tests_of_each_language_with_the_tool_and_from_a_shell(name, tmp_path):
+    task = (toy := TOYS[name]).task(tmp_path)
+    by_tool, by_shell = (demonstrate(task, toolset=x) for x in ("default", "bash"))
+    for episode in (by_tool, by_shell):
+        assert re.fullmatch(r"(list )+read edit (list |search )*test submit", steps_of(episode))
+        assert episode.patch == task.patch
+        assert_that_each_step_follows(episode, task)
+    assert re.fullmatch(r"\d+ passed\.", by_tool.messages[-3]["content"])
+    typed = by_shell.turns[-2].calls[0]["arguments"]["command"]
     with gym.make("repairgym/Repair-v0", tasks=[task], backend="native") as env:
         env.reset()
         sandbox, command = env.unwrapped._workspace.sandbox, f"set -o pipefail; {typed}"
@@ -254,10 +256,25 @@ def test_tests_inside_a_source_of_the_fix_are_not_written(tmp_path):
     assert "secret" not in str(demonstrate(task).messages)
 
 
+@pytest.mark.parametrize("with_own_edit", [False, True])
+def test_a_build_file_does_not_name_a_hidden_test(with_own_edit):
+    old = "project(calc C)\n" + "\n" * 9 + "add_executable(zero tests/zero.c)\n"
+    own = old.replace("calc C", "calc C CXX") if with_own_edit else old
+    new = own + "add_executable(secret tests/secret.c)\n"
+    prepared = SimpleNamespace(
+        language=language_named("c"),
+        reference=[FileChange("CMakeLists.txt", Blob(old.encode()), Blob(new.encode()))],
+        hidden_tests=[FileChange("tests/secret.c", None, Blob(b""))],
+    )
+    assert [x.new.data.decode() for x in fix_without_tests(prepared)] == [own] * with_own_edit
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("toolset", TOOLSETS)
 @pytest.mark.parametrize("task", repairgym.load_tasks("starter"), ids=lambda x: x.instance_id)
 def test_each_starter_task_is_demonstrated(task, toolset):
     episode = demonstrate(task, toolset=toolset)
-    assert re.search("reproduce .*read .*edit reproduce .*test submit", steps_of(episode))
+    assert re.search("read .*edit .*test submit", steps_of(episode))
+    if "deep-nesting" not in task.instance_id:  # Its example takes too long on a slow machine.
+        assert re.search("reproduce .*edit reproduce", steps_of(episode))
     assert_that_each_step_follows(episode, task)

@@ -32,8 +32,10 @@ _MOST_SEARCHES = 2
 _MOST_TERMS = 60
 """Each costs a pass over the folder's files."""
 _NEAR_LINES = 10
+_CONTEXT_LINES = 3
+"""A patch quotes this many around each change."""
 _WHOLE_LINES = 100
-"""A file or a definition up to this length is read whole."""
+"""A file up to this length is read whole."""
 _WINDOWS = ((10, 30), (10, 70), (50, 30), (50, 100))
 """The lines to read before and after a match."""
 _PAGE_LINES = 50
@@ -121,17 +123,19 @@ class Navigator:
     def read(self, place: Place) -> Steps[None]:
         """Read each of the place's ranges."""
         shown, total, has_outline = set[int](), len(place.lines), False
-        for lines in place.ranges if self.has_seen(place.path) else ():
+        for core in place.ranges if self.has_seen(place.path) else ():
+            lines = range(max(core.start - _CONTEXT_LINES, 1), min(core.stop + _CONTEXT_LINES, total + 1))
             if shown.issuperset(lines):
                 continue
             if not self._window(place, lines):
-                terms = self._terms([*names_around(place, [lines])[:1], *place.words_near(lines)], place)
-                counts = {x: sum(x in line for line in place.lines) for x in terms}
-                if rare := [x for x in terms if counts[x] <= _MOST_MATCHES]:
-                    yield from self._search(min(rare, key=counts.__getitem__), place.path)
-            if not (self._window(place, lines) or has_outline) and place.symbols_around(lines):
+                terms = self._terms([*names_around(place, [core])[:1], *place.words_near(core)], place)
+                matches = {x: [at for at, line in enumerate(place.lines, 1) if x in line] for x in terms}
+                useful = [x for x in terms if len(matches[x]) <= _MOST_MATCHES and _around(matches[x], lines)]
+                if useful:
+                    yield from self._search(min(useful, key=lambda x: len(matches[x])), place.path)
+            if not (self._window(place, lines) or has_outline) and place.symbols_around(core):
                 has_outline = True
-                yield from self._outline(place, lines)
+                yield from self._outline(place, core)
             # With nothing to go by, an agent pages through the file.
             page = range(
                 lines.start - (lines.start - 1) % _PAGE_LINES, lines[-1] + -lines[-1] % _PAGE_LINES + 1
@@ -145,9 +149,7 @@ class Navigator:
         if len(place.lines) <= _WHOLE_LINES:
             return range(1, _WHOLE_LINES + 1)
         mention = rf'{re.escape(place.path)}(?::|", line )(\d{{1,9}})'
-        marks = sorted({int(x) for x in re.findall(mention, self._seen)})
-        windows = [range(max(x - above, 1), x + below + 1) for above, below in _WINDOWS for x in [*marks, 0]]
-        return next((x for x in windows if lines.start in x and lines[-1] in x), None)
+        return _around([*map(int, re.findall(mention, self._seen)), 0], lines)
 
     def _terms(self, names: Sequence[str], place: Place) -> list[str]:
         """Make search terms of the names that have been seen, if they are code or the file defines them."""
@@ -169,6 +171,7 @@ class Navigator:
         for names in groups if only is None else [[x] for x in only if x in everywhere]:
             terms = [x for x in self._terms(names, place) if x not in tried]
             tried.update(terms)
+            terms = terms if only is None else [x.split()[-1] for x in terms]
             counts = {x: self._text_of(folder, place.path).count(x.encode()) for x in terms}
             # A word of the statement's code is the likelier thing to look for.
             terms.sort(key=lambda x: (x.split()[-1] not in self._quoted, counts[x]))
@@ -217,6 +220,12 @@ class Navigator:
 def names_around(place: Place, ranges: Sequence[range]) -> list[str]:
     """List the names of the definitions that overlap the ranges, inner ones first."""
     return [x.name.rpartition(".")[2] for lines in ranges for x in place.symbols_around(lines)]
+
+
+def _around(marks: Sequence[int], lines: range) -> range | None:
+    """Choose the smallest usual window around one of these line numbers that holds `lines`."""
+    windows = (range(max(x - above, 1), x + below + 1) for above, below in _WINDOWS for x in marks)
+    return next((x for x in windows if lines.start in x and lines[-1] in x), None)
 
 
 def _argument(path: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from repairgym.actions import ToolCall
 from repairgym.agents.config import EpisodeConfig
@@ -22,14 +23,13 @@ from repairgym.agents.reference import (
     creating_call,
     editing_actions,
     in_order,
-    plain_text,
     replay_actions,
     shell_call,
     spell,
 )
 from repairgym.errors import PatchError
 from repairgym.harness.prepare import PreparedTask, prepare
-from repairgym.harness.problem import problem_from, visible_tests_of
+from repairgym.harness.problem import VisibleTests, problem_from, visible_tests_of
 from repairgym.languages.python.test_files import by_relevance
 from repairgym.patches.apply import apply_patch
 from repairgym.patches.changes import SYMLINK, FileChange
@@ -41,7 +41,8 @@ from repairgym.task import Task
 _DEFAULT_STEPS = 50
 _CHECKING_STEPS = 4
 """These are kept back from looking around, for the checks after the edits."""
-_CONTEXT_LINES = 3
+_MOST_TEST_FILES_TRIED = 3
+_TEST_SECONDS = 60
 
 
 class DemonstrationPolicy(ReferencePolicy):
@@ -59,11 +60,14 @@ class DemonstrationPolicy(ReferencePolicy):
         if episode.turn == 0:
             prepared = prepare(self._tasks[episode.instance_id], self._backend)
             tools = {schema["function"]["name"] for schema in episode.tools}
-            fix, example = list(fix_without_tests(prepared)), None
-            if shell_call("", tools):
-                trials = visible_tests_of(problem_from(prepared, self._backend, self._limits))
+            fix, example, test_file = list(fix_without_tests(prepared)), None, ""
+            trials = visible_tests_of(problem_from(prepared, self._backend, self._limits))
+            if shell := shell_call("", tools):
                 example = find_reproduction(prepared.task.problem_statement, fix, trials)
-            episode.state["play"] = _Play(partial(_steps, prepared, fix, example, tools, self._max_steps))
+            if shell or "run_tests" in tools:
+                test_file = _test_file(prepared, fix, trials)
+            steps = partial(_steps, prepared, fix, example, test_file, tools, self._max_steps)
+            episode.state["play"] = _Play(steps)
         play: _Play = episode.state["play"]
         return play.action_after([message["content"] for message in episode.messages[3::2]])
 
@@ -98,10 +102,11 @@ def fix_without_tests(prepared: PreparedTask) -> Iterator[FileChange]:
         if old and new and new_tests:
             registered = replace(old, data=language.with_registered(path, old.data, new.data, new_tests))
             with suppress(PatchError):
-                undoing = write_diff([FileChange(path, registered, old)])
-                new = (
-                    next((x.new for x in apply_patch(undoing, {path: new}).changes), new) if undoing else new
-                )
+                if registered != old:
+                    [undone] = apply_patch(
+                        write_diff([FileChange(path, registered, old)]), {path: new}
+                    ).changes
+                    new = undone.new
         if new != old:
             yield FileChange(path, old, new)
 
@@ -110,6 +115,7 @@ def _steps(
     prepared: PreparedTask,
     fix: Sequence[FileChange],
     example: Reproduction | None,
+    test_file: str,
     tools: Collection[str],
     max_steps: int,
 ) -> Steps[None]:
@@ -135,7 +141,7 @@ def _steps(
     navigator.spare_steps += kept
     yield from navigator.do(reproducing)
     names = [name for place in places.values() for name in names_around(place, place.ranges)]
-    yield from _run_tests(navigator, prepared, fix, names, tools)
+    yield from _run_tests(navigator, prepared, test_file, names, tools)
     yield replay_actions([], tools)[-1]
 
 
@@ -150,33 +156,46 @@ def _editing(change: FileChange, fix: Sequence[FileChange], tools: Collection[st
 
 
 def _edited_lines(change: FileChange) -> list[range]:
-    """List the lines of the unfixed file that the edits quote."""
-    if not (text := plain_text(change.old)) or (new := plain_text(change.new)) is None:
+    """List the lines of the unfixed file that the edits replace, or add to."""
+    if not (change.old and change.new) or change.old.mode == SYMLINK or b"\0" in change.old.data:
         return []
-    ranges, added, total = [], 0, len(text.removesuffix("\n").split("\n"))
-    for before, after in unique_replacements(text, new):
-        first = text.count("\n", 0, text.index(before)) + 1 - added
-        last = first + before.removesuffix("\n").count("\n")
-        ranges.append(range(max(first - _CONTEXT_LINES, 1), min(last + _CONTEXT_LINES, total) + 1))
+    ranges, added, text = [], 0, change.old.data.decode(errors="replace")
+    for before, after in unique_replacements(text, change.new.data.decode(errors="replace")) if text else ():
+        first = max(text.count("\n", 0, text.index(before)) + 1 - added, 1)
+        ranges.append(range(first, first + before.removesuffix("\n").count("\n") + 1))
         text, added = text.replace(before, after), added + after.count("\n") - before.count("\n")
-    return list(filter(None, ranges))
+    return ranges
+
+
+def _test_file(prepared: PreparedTask, fix: Sequence[FileChange], trials: VisibleTests) -> str:
+    """Choose a test file of the snapshot that is related to the fix, and if possible passes with it.
+
+    A fix may outdate a test, and a model should not learn to submit after a failure.
+    """
+    language, files = prepared.language, prepared.baseline
+    suffixes = language.suffixes or tuple(posixpath.splitext(x.path)[1] for x in fix)
+    deleted = {x.path for x in fix if not x.new}
+    likely = {
+        x: files[x].data for x in files if x.endswith(suffixes) and language.is_test(x) and x not in deleted
+    }
+    ranked = by_relevance(likely, fix)
+    ranked.sort(key=lambda x: x not in prepared.listed_files)
+    tests = filter(lambda x: language.holds_tests(x, likely[x]), ranked)
+    tried = list(islice(tests, _MOST_TEST_FILES_TRIED)) or ranked[:1]
+    for path in tried if tried[1:] else ():
+        run = trials.run_tests(write_diff(fix), [path], timeout=_TEST_SECONDS)
+        statuses = {x.status for x in (run.collectors | run.tests).values()}
+        if "passed" in statuses and not (run.timed_out or statuses & {"failed", "error"}):
+            return path
+    return next(iter(tried), "")
 
 
 def _run_tests(
-    navigator: Navigator,
-    prepared: PreparedTask,
-    fix: Sequence[FileChange],
-    names: Sequence[str],
-    tools: Collection[str],
+    navigator: Navigator, prepared: PreparedTask, path: str, names: Sequence[str], tools: Collection[str]
 ) -> Steps[None]:
-    """Find the repository's own test file that is most related to the fix, and run it."""
-    language, files = prepared.language, prepared.baseline
-    suffixes = language.suffixes or tuple(posixpath.splitext(x.path)[1] for x in fix)
-    likely = {x: files[x].data for x in files if x.endswith(suffixes) and language.is_test(x)}
-    likely = {x: data for x, data in likely.items() if all(x != change.path or change.new for change in fix)}
-    tests = {x: data for x, data in likely.items() if language.holds_tests(x, data)} or likely
-    if path := next(iter(by_relevance(tests, fix)), ""):
-        yield from navigator.locate(Place(path, tests[path]), names)
+    """Find a test file by the `names` that were edited, and run it. With no file, run all tests."""
+    if path:
+        yield from navigator.locate(Place(path, prepared.baseline[path].data), names)
         if not navigator.has_seen(path):
             return
     if "run_tests" in tools:
