@@ -192,6 +192,25 @@ def test_an_episode_with_several_conversations_is_one_whole_example(is_exported,
     assert judged == [good, bad]
 
 
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_fork_is_trained_as_sampled_unless_another_tokenizer_made_the_ids(shift):
+    tokenizer, forked = tiny_tokenizer(), [GOOD.messages[0], GOOD.messages[1] | GIVEN, *played("ab").messages]
+    transcriber = Transcriber(tokenizer, EpisodeConfig())
+    [main], [fork] = transcriber.encode(GOOD.messages), transcriber.encode(forked)
+    apart = [*tokenizer.convert_tokens_to_ids(["a", "b"]), tokenizer.eos_token_id]
+    tokens = [
+        TokenSequence(ids=[x + shift for x in ids], loss_mask=mask, logprobs=[0.0] * len(ids))
+        for ids, mask in ((main.ids, main.loss_mask), (fork.ids[:-2] + apart, [*fork.loss_mask, 1]))
+    ]
+    episode = played(
+        "look", "fix", tokens=tokens, further_conversations=[{"messages": forked, "sequences": 1}]
+    )
+    _, trained = Encoder(tokenizer, 1000, EpisodeConfig(), source="").replies(
+        OfflineSample.of_episode(episode)
+    )
+    assert sampled_ids(trained) == (fork.ids[-2:] if shift else apart)
+
+
 @pytest.mark.parametrize("method", ["oreo", "direct-advantage", "ppm"])
 def test_a_method_that_values_steps_leaves_out_an_episode_with_several_conversations(method, caplog):
     assert list(dataset_of([*EPISODES, *BRANCHED], method).groups) == list(

@@ -52,7 +52,13 @@ class Encoder:
 
     def replies(self, sample: OfflineSample) -> list[TokenSequence]:
         """Return the sequences of all the sample's conversations, with loss on each reply once."""
-        return [sequence for each in (sample, *sample.further) for sequence in self._conversation(each)]
+        sequences = list(self._conversation(sample))
+        is_sampler = bool(sample.further) and self._is_own(sample)
+        for each in sample.further:
+            # A fork's ids hold another conversation's replies, so its own messages cannot confirm them.
+            is_recorded = is_sampler and any(map(is_given, each.messages)) and self._fits(each)
+            sequences += each.tokens if is_recorded else self._conversation(each)
+        return sequences
 
     def _conversation(self, sample: OfflineSample) -> list[TokenSequence]:
         """Return the recorded ids if this tokenizer can have sampled them, or else encode the text."""
@@ -115,8 +121,10 @@ class Encoder:
         return shared + [_with_mask([*ids, 0], [len(ids)]) for ids in cut]
 
     def _is_own(self, sample: OfflineSample) -> bool:
-        fits = sample.tokens and max(len(sequence.ids) for sequence in sample.tokens) <= self.max_length
-        return bool(fits and self._transcriber.agrees(_as_episode(sample)))
+        return self._fits(sample) and self._transcriber.agrees(_as_episode(sample))
+
+    def _fits(self, sample: OfflineSample) -> bool:
+        return bool(sample.tokens) and all(len(x.ids) <= self.max_length for x in sample.tokens)
 
     @cached_property
     def _answers(self) -> tuple[list[int], list[int]]:
