@@ -148,6 +148,14 @@ def test_a_run_loads_whole_resumes_and_shows(original, moved_task, name, play):
     assert [row["reward"] for row in page_index(name)["rows"]] == [row["reward"] for row in stored]
 
 
+@pytest.mark.parametrize(("name", "resolved"), [("eval", 0.5), ("search", 1)])
+def test_stored_folders_are_compared_as_the_same_tasks(name, resolved):
+    report = repairgym.compare("run", name)
+    assert [report[side]["resolve_rate"]["value"] for side in "ab"] == [0.5, resolved]
+    assert report["notes"] == []
+    assert repairgym.view(name, against="run").name == "against-run.html"
+
+
 def test_a_selection_resumes(original, moved_task):
     assert_holds(write.select(NoSandboxes(), moved_task), *rows(original / "chosen.report.json"), ["source"])
     for name in ("chosen.jsonl", "chosen.journal.jsonl"):

@@ -281,14 +281,14 @@ def compare(
     pairing: Pairing,
 ) -> None:
     """Compare two runs or evaluations task by task, with a paired test."""
-    from repairgym.harness.evaluation import comparison
+    from repairgym.harness.evaluation.comparison import conclusion
 
-    report = comparison.compare(a, b, **pairing.arguments())
+    report = repairgym.compare(a, b, **pairing.arguments())
     if as_json:
         print(json.dumps(report, indent=1))
     else:
         _show_comparison(report)
-        print(comparison.conclusion(report))
+        print(conclusion(report))
     for note in report["notes"]:
         options.say(note, "yellow")
     if not as_json and (folder := next((x for x in (b, a) if x.is_dir()), None)):

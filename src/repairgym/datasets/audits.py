@@ -34,7 +34,10 @@ def findings_for(
     Without `ids`, it covers all of `audit`. The result is empty if no task has been audited. An audit says
     nothing of a task whose statement, fix or tests were others when it was played.
     """
-    audited = TaskList() if audit is None else load_tasks(audit)
+    try:
+        audited = TaskList() if audit is None else load_tasks(audit)
+    except InputError as error:  # The audit's report lies beside its tasks, under a similar name.
+        raise InputError(f"{error} --audit takes the --out file of `repairgym audit`.") from None
     wanted = set(audited.ids if ids is None else ids)
     later = {x.instance_id: found for x in audited.only(wanted & set(audited.ids)) if (found := _findings(x))}
     source = os.fspath(audit) if isinstance(audit, str | os.PathLike) else "the given audit"

@@ -105,6 +105,12 @@ def test_tasks_are_won_and_lost_by_their_share_of_resolved_samples(write):
     assert compare(repairgym.load_run(b), a)["difference"]["low"] == -report["difference"]["high"]
 
 
+def test_tasks_are_grouped_by_repository_where_they_have_one(write):
+    rows = [task("x"), task("y"), task("alone", repo="alone")]
+    report = compare(*(write(x, dict.fromkeys(("x", "y", "alone"), x), rows) for x in "01"))
+    assert {name: group["won"] for name, group in report["by_repository"].items()} == {"example/calc": 2}
+
+
 def test_more_samples_of_one_task_are_no_more_evidence(write):
     assert compare(write("a", {"x": "0" * 30}), write("b", {"x": "1" * 30}))["difference"]["p_value"] == 1
     many = [write(x, dict.fromkeys("uvwxyz", x)) for x in "01"]

@@ -92,7 +92,8 @@ def compare(
         else:
             one, other = first.tasks[name], second.tasks[name]
             repo, has_tests = one.repo or other.repo or repos.get(name, ""), one.has_tests and other.has_tests
-            pairs.append(_Pair(name, repo, has_tests, one.graded, other.graded))
+            # A task that belongs to no repository goes by its own id.
+            pairs.append(_Pair(name, "" if repo == name else repo, has_tests, one.graded, other.graded))
     notes = list(_notes(sides, pairs, left_out, changes))
     if not pairs:
         raise InputError(" ".join(["No task has a verdict on both sides.", *notes]))
