@@ -17,6 +17,7 @@ import repairgym
 from repairgym import InputError, PolicyError, Reply, SetupError
 from repairgym.agents.chat import Transcriber
 from repairgym.agents.config import EpisodeConfig
+from repairgym.agents.hf import HFPolicy
 from repairgym.agents.policy import ContextFull
 from repairgym.datasets.rows import read_rows
 from repairgym.harness.prepare import prepare
@@ -274,6 +275,26 @@ def test_grpo_counts_an_episode_with_branches_once(toy_task, tmp_path):
     [row] = repairgym.train(toy_task, model=model, out=tmp_path / "out", steps=1, **settings, **given).metrics
     episodes = repairgym.load_run(tmp_path / "out/rollouts/step-000001")
     assert (row.updated, len(episodes) % 6, {len(x.tokens) for x in episodes}) == (True, 0, {2})
+    assert row.logprob_gap < 1e-3
+
+
+@pytest.mark.thorough
+def test_grpo_trains_smollm2_on_the_ids_that_it_sampled_for_a_real_harness(task, tmp_path, monkeypatch):
+    sampled, act, rewards = [], HFPolicy.act, iter([1.0, 0.0])
+
+    async def recording(self, episode):
+        reply = await act(self, episode)
+        sampled.append((list(reply.prompt_ids), list(reply.token_ids)))
+        return reply
+
+    monkeypatch.setattr(HFPolicy, "act", recording)
+    small = {"group_size": 2, "max_steps": 2, "max_new_tokens": 8, "mask_truncated": False, "lora_rank": 2}
+    given = {"harness": "mini-swe-agent", "backend": "native", "reward": lambda _: next(rewards)}
+    model = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    [row] = repairgym.train(task, model=model, out=tmp_path, steps=1, **small, **given).metrics
+    episodes = repairgym.load_run(tmp_path / "rollouts/step-000001")
+    assert sorted(x for episode in episodes for x in exchanges_in(episode)) == sorted(sampled)
+    assert (row.updated, len(sampled), row.trained_tokens) == (True, 4, sum(len(x) for _, x in sampled))
     assert row.logprob_gap < 1e-3
 
 
