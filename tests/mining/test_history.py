@@ -115,6 +115,40 @@ def test_the_command_resumes_and_splits_by_date(mined):
     assert mined.out.read_bytes() == whole
 
 
+def test_a_task_shows_other_inputs_than_its_tests_and_carries_its_audit(mined):
+    merge, _ = load_tasks(mined.out)
+    assert ("half(" in merge.problem_statement, "half(6)" in merge.problem_statement) == (True, False)
+    assert (merge.hardcodable, merge.change_kind, merge.mutants_caught) == (False, "bug", 1)
+    assert not mined.out.with_name("tasks.held.jsonl").exists()
+
+
+def test_a_fix_without_a_fair_statement_is_held_until_an_issue_gives_it_one(tmp_path):
+    commit(folder := tmp_path / "calc", START)
+    files = {"tests/test_add.py": checking("add(len(open('tests/long.txt').read()), 1) == 3001")}
+    edit(folder, "a - b", "a + b", files | {"tests/long.txt": "x" * 3000}, "Mend add\n\nFixes #7")
+    edit(folder, "a * 3", "a * 2", {"tests/test_twice.py": checking("twice(True) == True + True")})
+    files = {
+        "tests/test_half.py": checking("half(6) == 3"),
+        "CHANGES.md": "# Changes\n- Halves were too small.\n",
+    }
+    edit(folder, "a / 3", "a / 2", files)
+    out, held = tmp_path / "tasks.jsonl", tmp_path / "tasks.held.jsonl"
+    funnel, _ = mine(folder, out)
+    assert sum(funnel.fell["statement"].values()) == 2
+    [task], (shown, empty) = load_tasks(out), load_tasks(held)
+    assert task.problem_statement.startswith("Halves were too small\n")
+    assert (empty.problem_statement, empty.fail_to_pass) == ("", ("tests/test_add.py::test_claim",))
+
+    issues = tmp_path / "issues.json"
+    issues.write_text(json.dumps([{"number": 7, "title": "Sums are wrong", "body": "They subtract."}]))
+    mine(held, tmp_path / "more.jsonl", issues=issues)
+    [task], [still] = (load_tasks(tmp_path / f"more{x}.jsonl") for x in ("", ".held"))
+    assert (task.statement_origin, task.patch, task.hardcodable) == ("issue", empty.patch, False)
+    assert (shown.hardcodable, still, hasattr(task, "commit_message")) == (True, shown, False)
+    with pytest.raises(InputError, match="Leave out --since"):
+        mine(held, tmp_path / "other.jsonl", since="2023-01-01")
+
+
 def test_without_tests_nothing_is_built_and_a_url_serves(tmp_path, monkeypatch):
     monkeypatch.setenv("REPAIRGYM_HOME", str(tmp_path / "home"))
     commit(folder := tmp_path / "calc", START)

@@ -68,8 +68,11 @@ def published(monkeypatch):
 
 def test_each_group_gets_the_least_that_fixes_it_and_breaks_nothing(published, tmp_path):
     funnel = repairgym.mine("pypi:calc==1.0..1.1", out=tmp_path / "tasks.jsonl", backend="native", workers=1)
-    assert funnel.fell == {"duplicate": {"the same as an earlier task": 1}}
-    unit, half = load_tasks(tmp_path / "tasks.jsonl")
+    assert funnel.fell == {
+        "statement": {"held: it can be hard-coded from its statement": 1},
+        "duplicate": {"the same as an earlier task": 1},
+    }
+    [unit], [half] = (load_tasks(tmp_path / name) for name in ("tasks.held.jsonl", "tasks.jsonl"))
     assert changed_lines(unit.patch) == [
         "-UNIT = 1",
         "+UNIT = 100",

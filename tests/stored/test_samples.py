@@ -48,6 +48,7 @@ def under_its_rules(original, monkeypatch):
     version = plan["settings"]["rules_version"]
     for module in ("harness.evaluation.validation", "mining.mine"):
         monkeypatch.setattr(import_module(f"repairgym.{module}"), "RULES_VERSION", version)
+    monkeypatch.setattr(import_module("repairgym.mining.mine"), "_MINING_VERSION", 1)
     monkeypatch.setattr(Settings.__init__, "__defaults__", (version,))
 
 

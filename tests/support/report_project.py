@@ -35,12 +35,17 @@ FIXED_SHAPES = (
 )
 PAGE = "".join(f"line {n}\n" for n in range(30))
 SUPPORT = {
+    "framework.py": "import unittest\n\nclass Case(unittest.TestCase):\n    def setUp(self):\n        self.base = 1\n",
     "tests/__init__.py": "class SumMixin:\n    def test_inherited(self):\n        self.assertEqual(9, self.operation(4, 5))\n",
     "tests/helpers.py": "import os\n\ndef check_sum(function, a, b):\n    assert function(a, b) == sum([a, b])\n\ndef same(a, b):\n    print('Expected:', a, 'Got:', b)\n    assert a == b\n\ndef unused():\n    return os\n",
     "tests/conftest.py": """
 import os
 import pytest
 from calc import Counter
+
+@pytest.fixture(autouse=True)
+def configured(monkeypatch):
+    monkeypatch.setenv("CALC_BASE", "1")
 
 @pytest.fixture
 def bumped():
@@ -68,6 +73,7 @@ HIDDEN = {
     "def test_perimeter_is_there():\n    assert perimeter(2, 3) == 10\n",
     "tests/test_styles.py": f'''
 import json
+import os
 import unittest
 from unittest import mock
 
@@ -75,6 +81,7 @@ import pytest
 
 import calc
 from calc import Counter, add, shapes
+from framework import Case
 from . import SumMixin
 from .helpers import check_sum, same
 
@@ -154,6 +161,24 @@ def test_exit():
 def test_long_text():
     expected = """{PAGE}"""
     assert shapes.page("line") == expected
+
+
+def test_configured():
+    assert add(int(os.environ["CALC_BASE"]), 2) == 3
+
+
+def test_needs_hidden_file():
+    assert add(len(os.listdir("tests/data")), 2) == 3
+
+
+def test_without_inputs():
+    assert add(True, True)
+    assert not add(True, -True)
+
+
+class TestFramework(Case):
+    def test_with_its_base(self):
+        self.assertEqual(add(self.base, 2), 3)
 
 
 def test_own_class():

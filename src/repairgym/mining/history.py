@@ -16,6 +16,7 @@ from datetime import date
 from typing import TYPE_CHECKING
 
 from repairgym.errors import BuildError, InputError, PatchError, RepairGymError
+from repairgym.harness.evaluation.audit.fairness import text_of, words
 from repairgym.images import git as repositories
 from repairgym.languages.interface import Language
 from repairgym.languages.python import conventions
@@ -35,14 +36,14 @@ from repairgym.mining.layout import (
     is_around_the_code,
     is_code,
     is_product,
+    new_lines,
     split_build_edits,
     split_inline_tests,
 )
 from repairgym.mining.pipeline import Outcome
 from repairgym.mining.source import Repository
 from repairgym.mining.statements import Evidence
-from repairgym.mining.statements.evidence import text_of, words
-from repairgym.mining.validation import CandidateValidator
+from repairgym.mining.validation import CandidateValidator, outcome_of
 from repairgym.patches.changes import EXECUTABLE, REGULAR, SYMLINK, Blob, FileChange, Tree
 from repairgym.patches.diff import write_diff
 from repairgym.patches.edits import write_edits
@@ -57,7 +58,11 @@ _BOT = re.compile(r"\[bot\]|\b(bot|dependabot|renovate|pre-commit-ci|github-acti
 _LOWER_BOUND = """([>=~]=|>) *[0-9]|["'][~^][0-9]"""
 _REQUIREMENT_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "tox.ini", "Pipfile", "*requirements*")
 _MANIFESTS = ("*go.mod", "*Cargo.toml", "*package.json", "*pom.xml", "*.gradle", "*.gradle.kts")
-_MOST_MESSAGES = 20
+_MOST_MESSAGES, _LONGEST_ENTRY = 20, 6
+_CHANGELOG = re.compile(
+    r"(?i)(^|/)(change(s|log)|history|news|release[-_ ]?(log|notes))[^/]*(/[^/]+)?(?<!\.py)$"
+)
+_HEADING = re.compile(r"(?i)#|\W*(v(ersion)? ?)?\d+\.\d|\W*(\w+\W*){1,2}$")
 _MODES = {"120000": SYMLINK, "100755": EXECUTABLE}
 _NO_FILE = ("000000", "160000")
 
@@ -431,21 +436,35 @@ class MineCommit:
                 task = self._similarity_only_task(base, fix, commit.message)
             else:
                 with self.validator.working_on(commit.id[:12]):
-                    dated = self._with_dependency_date(base)
+                    dated, message = self._with_dependency_date(base), self.message_of(commit)
                     if tests:
-                        task = self.validator.validate(dated, fix, tests, commit.message)
+                        task = self.validator.validate(dated, fix, tests, message)
                     else:
-                        task = self.validator.validate_with_new_test(dated, fix, commit.message)
+                        task = self.validator.validate_with_new_test(dated, fix, message)
         except CandidateRejected as rejection:
             return [rejection.outcome(commit.id)]
         columns = {"created_at": f"{commit.created_at:%Y-%m-%dT%H:%M:%SZ}", "fix_commit": commit.id}
-        return [Outcome(candidate=commit.id, task=task.model_copy(update=columns))]
+        return [outcome_of(commit.id, task.model_copy(update=columns))]
 
     def base_task(self, commit: Commit) -> Task:
         """Make a task for the commit's parent, named after the fix, since commits may share a parent."""
         name = self.repository.snapshot_task(commit=commit.id).instance_id
         task = self.repository.snapshot_task(self.recipe, commit.parent)
         return task.model_copy(update={"instance_id": name})
+
+    def message_of(self, commit: Commit) -> str:
+        """Give the message, with its changelog entry after the subject. That is for users."""
+        with repositories.opened(self.repository.location) as run:
+            difference = _CommitDiff(run, commit.parent, commit.id)
+            changes = [difference.change(path) for path in difference.paths if _CHANGELOG.search(path)]
+        added = [(text_of(change.new).split("\n"), new_lines(change)) for change in changes]
+        entry = [lines[at - 1].strip() for lines, new in added for at in sorted(new) if at <= len(lines)]
+        entry = [line for line in entry if not _HEADING.match(line)]
+        # A longer one is a whole release's, and tells of other changes.
+        if len(entry) > _LONGEST_ENTRY:
+            return commit.message
+        subject, _, body = commit.message.partition("\n\n")
+        return "\n\n".join(filter(None, [subject, "\n".join(entry), body]))
 
     def _with_dependency_date(self, base: Task) -> Task:
         recipe, in_python = self.recipe or Recipe(), self.language == PYTHON.name

@@ -6,18 +6,30 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from repairgym.agents.specs import PolicySource
+from repairgym.datasets.tasks import load_tasks
 from repairgym.errors import BuildError, InputError, SetupError
 from repairgym.harness.grading.grader import RULES_VERSION
-from repairgym.mining.candidates import BUILD, FILTER, REDUCTION, STATEMENT, TESTS, changed_lines
+from repairgym.harness.prepare import task_key
+from repairgym.mining.candidates import (
+    BUILD,
+    FILTER,
+    REDUCTION,
+    STATEMENT,
+    TESTS,
+    CandidateRejected,
+    changed_lines,
+)
 from repairgym.mining.history import MineCommit, commits_to_mine, language_at_head, likeliest_first
 from repairgym.mining.pipeline import ERROR, TIMEOUT, Funnel, Outcome, TaskPipeline
 from repairgym.mining.releases import mine_releases, pairs_to_mine
 from repairgym.mining.source import RecipeSource, Repository, read_recipe, read_source, unbuildable
 from repairgym.mining.statements import Writer
-from repairgym.mining.validation import SERVER_ADVICE, CandidateValidator, Reason
+from repairgym.mining.validation import SERVER_ADVICE, CandidateValidator, Reason, outcome_of
 from repairgym.sandbox.backends import check_backend
 from repairgym.sandbox.protocol import Backend
 from repairgym.store.processes import usable_cpus
@@ -25,7 +37,7 @@ from repairgym.task import Task
 
 log = logging.getLogger(__name__)
 
-_MINING_VERSION = 1
+_MINING_VERSION = 2
 """Part of the journal's keys. Raise it when the same candidate could have another outcome."""
 _MOST_FAILURES, _MOST_ALIKE, _MOST_WITHOUT_SERVER = 10, 3, 5
 _LONGEST_TIMEOUT = 1_000_000
@@ -59,6 +71,9 @@ def mine(
     `since` and `until` bound `created_at`, both days included. `issues` is a GitHub export to take
     statements from; a `policy` writes the others, and tests for fixes that came without. With
     `tests=False` nothing is built, and the tasks are similarity-only.
+
+    A validated fix that gets no statement fit for training goes to `NAME.held.jsonl`. Give that file as the
+    `source`, with `issues` or a `policy`, to write its statements without validating it again.
     """
     check_backend(backend)
     if not (isinstance(timeout, int | float) and 0 < timeout <= _LONGEST_TIMEOUT):
@@ -68,6 +83,19 @@ def mine(
         raise InputError(f"since ({first}) is after until ({last}). Swap them.")
     given = read_recipe(recipe)
     writer = Writer(issues=issues, policy=policy, base_url=base_url)
+    run: dict[str, Any] = {
+        "limit": limit,
+        "timeout": timeout,
+        "backend": backend,
+        "workers": workers,
+        "executor": executor,
+    }
+    if os.fspath(source).endswith(".jsonl") and not os.path.isdir(source):
+        if since or until or recipe or not tests:
+            raise InputError(
+                "Held tasks are built and validated. Leave out --since, --until, --recipe and --no-tests."
+            )
+        return _restate(source, writer, out, [source, issues], overwrite, on_result, run)
     found = read_source(source)
     place = found.location if isinstance(found, Repository) else "pypi"
     building = given and given.model_dump(mode="json", exclude_defaults=True)
@@ -77,17 +105,17 @@ def mine(
         out,
         settings=("mine", _MINING_VERSION, RULES_VERSION, inputs),
         stages=(FILTER, BUILD, TESTS, REDUCTION, STATEMENT),
-        limit=limit,
-        timeout=timeout,
-        backend=backend,
-        workers=workers,
-        executor=executor,
         on_result=failures.watch,
         identity=_identity,
-        earlier=[("mine", 1, rules, inputs) for rules in range(1, RULES_VERSION + 1)],
+        earlier=[
+            ("mine", own + 1, rules + 1, inputs)
+            for own in range(_MINING_VERSION)
+            for rules in range(RULES_VERSION)
+        ],
         wants=lambda task: str(first) <= getattr(task, "created_at", str(first))[:10] <= str(last),
         inputs=[recipe, issues, os.path.join(place, ".git")],
         overwrite=overwrite,
+        **run,
     )
     validator = CandidateValidator(pipeline.backend, writer, timeout)
     if isinstance(found, Repository):
@@ -121,6 +149,56 @@ def mine(
             task = snapshots[outcome.candidate]()
             raise unbuildable(task, outcome.detail, pipeline.out, backend) from None
     return pipeline.funnel
+
+
+@dataclass(frozen=True)
+class _Held:
+    task: Task
+
+    @property
+    def key(self) -> str:
+        return f"{self.task.instance_id}-{task_key(self.task)[:16]}"
+
+
+def _restate(
+    source: str | os.PathLike[str],
+    writer: Writer,
+    out: str | os.PathLike[str],
+    inputs: list[object],
+    overwrite: bool,
+    on_result: Callable[[Outcome], object] | None,
+    run: dict[str, Any],
+) -> Funnel:
+    """Write statements for the tasks that an earlier run has held."""
+    tasks = load_tasks(source)
+    if lacking := next((x for x in tasks if not (x.patch and x.fail_to_pass) or x.bug_patch), None):
+        raise InputError(
+            f"{os.fspath(source)}: {lacking.instance_id} is no mined fix. Give a file from `mine`."
+        )
+    settings = ("restate", _MINING_VERSION, writer.describe())
+    pipeline = TaskPipeline(
+        out,
+        settings=settings,
+        stages=(BUILD, STATEMENT),
+        on_result=on_result,
+        inputs=inputs,
+        overwrite=overwrite,
+        wants=lambda task: task.instance_id in tasks.ids,
+        **run,
+    )
+    job = partial(_restate_one, CandidateValidator(pipeline.backend, writer, run["timeout"]))
+    with closing(writer), pipeline:
+        pipeline.run(job, list(map(_Held, tasks)))
+    return pipeline.funnel
+
+
+def _restate_one(validator: CandidateValidator, held: _Held) -> list[Outcome]:
+    name = held.task.instance_id
+    try:
+        with validator.working_on(name):
+            return [outcome_of(name, validator.restate(held.task))]
+    except CandidateRejected as rejection:
+        return [rejection.outcome(name)]
 
 
 class _GiveUp(Exception):

@@ -20,7 +20,14 @@ from repairgym.datasets.tasks import load_tasks, write_tasks
 from repairgym.errors import InputError, RepairGymError
 from repairgym.files import content_key
 from repairgym.runs.driver import Driver
-from repairgym.runs.journal import Journal, check_json_lines, claim_journal, journal_file, read_entries
+from repairgym.runs.journal import (
+    Journal,
+    beside,
+    check_json_lines,
+    claim_journal,
+    journal_file,
+    read_entries,
+)
 from repairgym.sandbox.protocol import Backend
 from repairgym.task import Task
 from repairgym.versions import FORMAT_VERSION, FormatVersion
@@ -45,6 +52,8 @@ class Outcome(BaseModel):
     """A few words that many candidates share. The funnel counts by them."""
     detail: str = ""
     """What is particular to this candidate, such as a log."""
+    held: Task | None = None
+    """A validated fix that has no statement fit for training. It goes into a file of its own."""
 
     @classmethod
     def kept(cls, task: Task) -> Self:
@@ -176,6 +185,7 @@ class TaskPipeline:
     ) -> None:
         if limit is not None and not (isinstance(limit, int) and limit > 0):
             raise InputError(f"The limit is {limit!r}. Give 1 or more, or leave it out to make every task.")
+        inputs = list(inputs)
         self._driver = Driver(workers, executor, backend)
         self.out = Path(os.path.expanduser(out))
         check_json_lines(self.out)
@@ -188,6 +198,14 @@ class TaskPipeline:
             is_own=lambda: _is_written(self.out, alike),
         )
         claim_journal(self.output, journal_file(self.out), "outcomes")
+        held = held_file(self.out)
+        self._held_output = Output(
+            held,
+            alike[0],
+            inputs=inputs,
+            overwrite=overwrite,
+            is_own=lambda: _is_written(self.out, alike, held),
+        )
         if self.output.has_earlier(self.out):
             tasks = load_tasks(self.out)
             if len(tasks) > (limit or len(tasks)) or not all(map(wants, tasks)):
@@ -198,6 +216,7 @@ class TaskPipeline:
         self._timeout = timeout
         self._tasks: dict[str, tuple[str, int]] = {}
         """For each task, the key of its job and its position among that job's outcomes."""
+        self._held: dict[str, tuple[str, int]] = {}
         self.backend = self._driver.backend
         self._may_start = threading.Event()
 
@@ -214,7 +233,7 @@ class TaskPipeline:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with closing(self._journal), self._driver:
-            if kind is None or self._tasks:
+            if kind is None or self._tasks or self._held:
                 self._write()
         if kind is None:  # Someone who interrupts will not wait for a model's answer.
             self._driver.join()
@@ -285,12 +304,16 @@ class TaskPipeline:
         return outcomes
 
     def _write(self) -> None:
-        with self.output.replacing() as [partial]:
-            write_tasks(self._kept(), partial)
-            digest = digest_of(partial)
-        # With this, a copy of the task file and its journal resumes too.
-        if not self._known.is_settled(digest):
-            self._known.add(digest, self._settings, ())
+        files = [(self.output, self._tasks)]
+        if self._held or self._held_output.path.exists():
+            files.append((self._held_output, self._held))
+        for output, places in files:
+            with output.replacing() as [partial]:
+                write_tasks(self._rows(places.values()), partial)
+                digest = digest_of(partial)
+            # With this, a copy of the task file and its journal resumes too.
+            if not self._known.is_settled(digest):
+                self._known.add(digest, self._settings, ())
 
     def _key(self, item: Item) -> str:
         return content_key(self._settings, item.key)
@@ -299,26 +322,32 @@ class TaskPipeline:
         for index, outcome in enumerate(self._known.of(key)):
             if self.enough:
                 return
-            if outcome.task and (name := content_key(self._identity(outcome.task))) in self._tasks:
+            task = outcome.task or outcome.held
+            name = content_key(self._identity(task)) if task else ""
+            if name in self._tasks or (outcome.held and name in self._held):
                 outcome = Outcome.rejected(outcome.candidate, DUPLICATE, "the same as an earlier task")
-            elif outcome.task:
-                self._tasks[name] = (key, index)
+            elif task:
+                (self._tasks if outcome.task else self._held)[name] = (key, index)
             self.funnel.count(outcome)
             if self._on_result:
                 self._on_result(outcome)
 
-    def _kept(self) -> Iterator[Task]:
+    def _rows(self, places: Iterable[tuple[str, int]]) -> Iterator[Task]:
         latest, outcomes = "", []
-        for key, index in self._tasks.values():
+        for key, index in places:
             if key != latest:
                 latest, outcomes = key, self._known.of(key)
-            if task := outcomes[index].task:
+            if task := outcomes[index].task or outcomes[index].held:
                 yield task
 
 
-def _is_written(out: Path, settings: Iterable[object]) -> bool:
-    """Tell whether the journal has the task file's digest, from a run with one of these settings."""
-    digest, keys = digest_of(out), list(map(content_key, settings))
+def held_file(out: Path) -> Path:
+    return beside(out, "held.jsonl")
+
+
+def _is_written(out: Path, settings: Iterable[object], file: Path | None = None) -> bool:
+    """Tell whether the journal has the digest of `file` or `out`, from a run with one of these settings."""
+    digest, keys = digest_of(file or out), list(map(content_key, settings))
     return any(
         x.get("key") == digest and x.get("settings") in keys for _, x in read_entries(journal_file(out))
     )

@@ -36,6 +36,7 @@ from repairgym.mining.validation import (
     Reason,
     enter_phase,
     function_of,
+    outcome_of,
     rejecting_failed_builds,
     tests_in,
 )
@@ -427,6 +428,6 @@ def _mine_group(group: Group, validator: CandidateValidator) -> list[Outcome]:
         return [group.rejection]
     try:
         with validator.working_on(group.key):
-            return [Outcome(candidate=group.key, task=_minimizer_for(group.pair, validator).task_for(group))]
+            return [outcome_of(group.key, _minimizer_for(group.pair, validator).task_for(group))]
     except CandidateRejected as rejection:
         return [rejection.outcome(group.key)]

@@ -7,13 +7,16 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 
 from repairgym.agents.building import with_working_recipe
 from repairgym.errors import BuildError, InputError, RepairGymError, SourceUnavailable
+from repairgym.harness.evaluation.audit.findings import audit_task
+from repairgym.harness.evaluation.audit.special_cases import is_hardcodable
 from repairgym.harness.evaluation.validation import Fault, Validation, run_unfixed, validate_task, with_lists
 from repairgym.harness.prepare import PreparedTask, prepare
 from repairgym.harness.protection import GradedFiles, files_to_grade
@@ -25,19 +28,23 @@ from repairgym.languages.braces.test_code import TestIndex
 from repairgym.languages.python.conventions import file_of
 from repairgym.languages.python.parsing import parse_python
 from repairgym.mining.candidates import BUILD, STATEMENT, TESTS, CandidateRejected
-from repairgym.mining.pipeline import TIMEOUT
-from repairgym.mining.statements import Evidence, Writer
+from repairgym.mining.pipeline import TIMEOUT, Outcome
+from repairgym.mining.statements import Evidence, ExampleRunner, Writer
 from repairgym.mining.statements.sources import Function
+from repairgym.mining.statements.writer import HARDCODABLE, NO_EXAMPLE
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.backends import StoppableBackend
 from repairgym.sandbox.protocol import Backend, Limits
-from repairgym.task import Task
+from repairgym.task import MEASURED_COLUMNS, Task
 from repairgym.verdict import NOT_RUN
 
 log = logging.getLogger(__name__)
 
 _BUILDING = "building"
+_MESSAGE = "commit_message"
+"""The column in which a held task keeps its commit's message, for whatever writes its statement later."""
+_WRITTEN = {"statement_origin", "statement_source", "unstated_names", *MEASURED_COLUMNS}
 _STOPWATCHES = ("perf_counter", "perf_counter_ns", "process_time", "process_time_ns", "timeit")
 SERVER_ADVICE = (
     "Start it with `services` in a --recipe file, as in "
@@ -45,6 +52,8 @@ SERVER_ADVICE = (
 )
 _ONLY_SPEED = "only tests of speed show the fix"
 _EARLY_FAILURES = 4
+_MUTANTS = 8
+"""How many wrong fixes each task is audited with. Each costs a short run of its tests."""
 _SECONDS_WITHOUT_SERVER, _LEAST_SECONDS = 20, 3
 _REFUSED = re.compile(
     r"(?m)^.*(?:[Cc]onnection refused|ECONNREFUSED|Connect call failed|Cannot assign requested address).*$"
@@ -88,6 +97,17 @@ def enter_phase(phase: str) -> None:
         candidate.backend.check()
         candidate.phase = phase
         log.info("%s: %s", candidate.name, phase)
+
+
+def why_held(task: Task) -> str:
+    """Say why a validated task is not fit for training. For one that is, give an empty string."""
+    return NO_EXAMPLE if not task.problem_statement else HARDCODABLE if task.hardcodable else ""
+
+
+def outcome_of(candidate: str, task: Task) -> Outcome:
+    if reason := why_held(task):
+        return Outcome(candidate=candidate, stage=STATEMENT, reason=f"held: {reason}", held=task)
+    return Outcome(candidate=candidate, task=task)
 
 
 def function_of(test_id: str) -> str:
@@ -339,14 +359,41 @@ class CandidateValidator:
             _require_hang(session, found.fail_to_pass[0])
         if refusals:
             log.warning("%s leaves out tests that need a server. %s", task.instance_id, SERVER_ADVICE)
+        return self._with_statement(replace(prepared, task=with_lists(task, found)), before, message)
+
+    def restate(self, held: Task) -> Task:
+        """Write anew the statement of a task that has been validated."""
+        message = str(getattr(held, _MESSAGE, ""))
+        row = held.model_dump(exclude_unset=True, exclude={*_WRITTEN, _MESSAGE})
+        prepared = self.prepared(Task.model_validate(row | {"problem_statement": ""}))
+        enter_phase("running the tests without the fix")
+        before = run_unfixed(TestSession(prepared, self.backend, Limits(), cache=False))
+        return self._with_statement(prepared, before, message)
+
+    def _with_statement(self, prepared: PreparedTask, before: TestRun, message: str) -> Task:
+        """Fill in the statement and the audit's columns. With no statement to be had, it is left empty."""
         enter_phase("writing the statement")
+        task, fix = prepared.task, prepared.reference
         failures = {
             name: (name not in before.tests and before.compile_error) or before.result_of(name).message
-            for name in found.fail_to_pass
+            for name in task.fail_to_pass
         }
-        evidence = _evidence(prepared, fix, message)
-        evidence = replace(evidence, tests=tests, failures=failures, compile_error=before.compile_error)
-        return with_lists(task, found).model_copy(update=self.writer.write(evidence))
+        evidence = replace(
+            _evidence(prepared, fix, message),
+            tests=prepared.hidden_tests,
+            failures=failures,
+            compile_error=before.compile_error,
+        )
+        session = TestSession(prepared, self.backend, Limits(), cache=False)
+        with closing(ExampleRunner(prepared, self.backend, fix)) as runner, suppress(CandidateRejected):
+            task = task.model_copy(
+                update=self.writer.write(evidence, runner, partial(is_hardcodable, session))
+            )
+        if task.problem_statement:
+            enter_phase("auditing")
+            session = replace(session, prepared=replace(prepared, task=task))
+            task = audit_task(session, mutants=_MUTANTS, repeats=1).applied_to(task)
+        return task.model_copy(update={_MESSAGE: message}) if why_held(task) else task
 
     def validate_with_new_test(self, base: Task, fix: Sequence[FileChange], message: str) -> Task:
         """Make a task with a test by the policy, which has two tries and is told why the first failed."""
@@ -358,8 +405,6 @@ class CandidateValidator:
             try:
                 return self.validate(base, fix, [test], message)
             except CandidateRejected as rejection:
-                if rejection.stage == STATEMENT:
-                    raise
                 reason, detail = rejection.reason, rejection.detail
             passes = reason is Reason.PASSES_UNFIXED
             feedback = "It passes without the fix." if passes else f"It fails with the fix:\n{detail}"

@@ -1,10 +1,13 @@
-"""Reports on tests that pytest does not run."""
+"""Excerpts of tests that pytest does not run. tests/languages/test_making_tasks.py runs them."""
 
 import pytest
 
 from repairgym.languages.registry import language_named
-from repairgym.mining.statements import Evidence, Writer
+from repairgym.mining.statements import Evidence
+from repairgym.mining.statements.cases import Cases
+from repairgym.mining.statements.intent import interface_of
 from repairgym.mining.statements.symptoms import CRASH, PANIC, WRONG_RESULT, read_compile_errors, read_output
+from repairgym.mining.statements.wording import section_of, title_of
 from repairgym.patches.changes import Blob, FileChange
 
 
@@ -20,6 +23,14 @@ def evidence(language, fix, tests, failures, **more):
     files = {x.path: x.old for x in (*fix, *tests) if x.old}
     return Evidence(
         "calc", files, fix, tests, failures, language=language_named(language), has_pytest_ids=False, **more
+    )
+
+
+def worded(found):
+    example = next(Cases(found, None).excerpts()).example
+    return (
+        "\n\n".join(filter(None, [title_of(example, "calc"), section_of(example), interface_of(found)]))
+        + "\n"
     )
 
 
@@ -75,13 +86,13 @@ got -3
 def test_a_table_keeps_its_new_rows_and_nothing_names_the_test():
     failures = {".::TestAbsolute": "    calc_test.go:16: got -3"}
     found = evidence("go", {"calc.go": SOURCE}, {"calc_test.go": TABLE}, failures)
-    assert Writer().write(found)["problem_statement"] == REPORT
+    assert worded(found) == REPORT
 
 
 def test_an_injected_bug_shows_the_row_that_failed():
     failures = {".::TestAbsolute": "    calc_test.go:16: got 4"}
     found = evidence("go", {"calc.go": SOURCE}, {"calc_test.go": TABLE}, failures, injected=True)
-    statement = Writer().write(found)["problem_statement"]
+    statement = worded(found)
     assert ("{4, 4}" in statement, "{2, 2}" in statement) == (True, False)
 
 
@@ -97,12 +108,11 @@ def test_code_that_did_not_compile_asks_for_the_names_and_types_that_it_needs():
         dict.fromkeys([".::TestNew", ".::TestOld"], said),
         compile_error=said,
     )
-    columns = Writer().write(found)
-    statement = columns["problem_statement"]
+    statement = worded(found)
     assert statement.startswith("`Plus` is missing\n")
     assert statement.endswith("It calls for:\n\n```go\nfunc Plus(a, b int) int\n```\n")
     assert (statement.count("TestExample"), "sum" in statement, "a_test" in statement) == (1, False, False)
-    assert columns["unstated_names"] == ("Limit",)
+    assert found.new_names == ["Limit", "Plus"]
 
 
 def test_of_a_program_that_is_one_test_the_part_that_fails_is_shown():
@@ -110,7 +120,7 @@ def test_of_a_program_that_is_one_test_the_part_that_fails_is_shown():
     own = "void old(void) { CHECK(1); }\n+void halves(void) { CHECK(half(4) == 2); }\n"
     tests = {"tests/own.c": own, "tests/other.c": "+void aside(void) { CHECK(3); }\n"}
     failures = {"own": "tests/own.c:1:old:PASS\ntests/own.c:2:halves:FAIL: Not 2"}
-    statement = Writer().write(evidence("c", {"a.c": fix}, tests, failures))["problem_statement"]
+    statement = worded(evidence("c", {"a.c": fix}, tests, failures))
     assert "```c\nvoid example(void) { CHECK(half(4) == 2); }\n```" in statement
     assert (statement.count("CHECK"), statement.endswith("```\nNot 2\n```\n")) == (1, True)
 
@@ -121,9 +131,8 @@ def test_an_option_of_javascript_is_a_new_name_and_a_built_in_method_is_not():
     found = evidence(
         "javascript", {"index.js": fix}, {"test/a.js": tests}, {"test/a.js::two": "TypeError: no"}
     )
-    columns = Writer().write(found)
-    assert columns["problem_statement"].startswith("`f()` raises TypeError")
-    assert columns["unstated_names"] == ("text",)
+    assert worded(found).startswith("TypeError when using `f()`")
+    assert found.new_names == ["strict", "text"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import os
 import pytest
 
 import repairgym
-from repairgym.mining.statements.evidence import leaked_lines
+from repairgym.harness.evaluation.audit.fairness import leaked_lines
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.parse import parse_patch
 

@@ -1,20 +1,21 @@
-"""Reports are made from what real pytest prints, and their reproducers are run."""
+"""Reports are made by running examples in a real sandbox, and what they show is then run apart from that."""
 
 import ast
 import random
 import re
+from contextlib import closing
 
 import pytest
 from report_project import BUGGY_SHAPES, FIXED_SHAPES, HIDDEN, SUPPORT
 
-from repairgym.harness.testing.running import Suite, run_hidden_tests
+from repairgym.harness.prepare import prepare
+from repairgym.images.snapshot import as_entries
 from repairgym.mining.candidates import CandidateRejected
-from repairgym.mining.statements import Evidence, Writer
+from repairgym.mining.statements import Evidence, ExampleRunner, Writer
+from repairgym.mining.statements.nearby import atoms_in, swapped, swaps_for
+from repairgym.mining.statements.report import reports as all_reports
 from repairgym.mining.statements.reproducer import as_code
-from repairgym.mining.statements.symptoms import read_symptom
 from repairgym.patches.changes import Blob, FileChange
-from repairgym.sandbox.backends import get_backend
-from repairgym.sandbox.protocol import Limits
 
 from projects import FIXED, TOY_FILES
 
@@ -27,165 +28,125 @@ FILES = blobs({**TOY_FILES, **SUPPORT, "calc/shapes.py": BUGGY_SHAPES})
 AFTER = blobs({"calc/__init__.py": FIXED, "calc/shapes.py": FIXED_SHAPES})
 FIX = [FileChange(path, FILES[path], blob) for path, blob in AFTER.items()]
 TESTS = [FileChange(path, None, blob) for path, blob in blobs(HIDDEN).items()]
+STYLES = "tests/test_styles.py::"
 
 
-def run(image, files, *paths, args=()):
-    return run_hidden_tests(get_backend("native"), image, Limits(), files, Suite(paths, args=args))
+@pytest.fixture
+def runner(toy_task):
+    with closing(ExampleRunner(prepare(toy_task), "native", FIX, FILES)) as made:
+        yield made
 
 
-def write(failures, **more):
-    return Writer().write(Evidence("example/calc", FILES, FIX, TESTS, failures, **more))
+def evidence(*names, **more):
+    ids = [name if ".py::" in name else STYLES + name for name in names]
+    return Evidence("example/calc", FILES, FIX, TESTS, dict.fromkeys(ids, ""), **more)
 
 
-def code_of(report):
-    return re.search(r"```python\n(.*?)\n```", report, re.S)[1]
+def report(runner, *names, **more):
+    return Writer().write(evidence(*names, **more), runner)["problem_statement"]
 
 
-@pytest.fixture(scope="module")
-def failures(toy_image):
-    args = ("--continue-on-collection-errors", "--doctest-modules")
-    done = run(
-        toy_image, FILES | blobs(HIDDEN), "tests/test_styles.py", "tests/test_new.py", "calc", args=args
-    )
-    names = [name for name, result in done.tests.items() if not result.passed]
-    names += ["tests/test_new.py::test_bystander", "tests/test_new.py::test_perimeter_is_there"]
-    return {name: done.result_of(name).message for name in names}
-
-
-@pytest.fixture(scope="module")
-def reports(failures):
-    return {
-        name.partition("::")[2]: write({name: output})["problem_statement"]
-        for name, output in failures.items()
-        if name.startswith("tests/test_styles.py")
-    }
-
-
-def test_every_reproducer_fails_without_the_fix_and_passes_with_it(toy_image, reports):
-    assert len(reports) == 22
-    files = {"tests/data/width.txt": HIDDEN["tests/data/width.txt"]}
-    for number, code in enumerate(map(code_of, reports.values())):
-        script = f"def test_reproduce():\n    exec({code!r}, {{'__name__': 'script'}})\n"
-        files[f"repro/test_{number}.py"] = code if "def test_reproduce" in code else script
-    before = run(toy_image, FILES | blobs(files), "repro")
-    after = run(toy_image, FILES | AFTER | blobs(files), "repro")
-    for number, (name, report) in enumerate(reports.items()):
-        [test] = [x for x in before.tests if x.startswith(f"repro/test_{number}.py::")]
-        assert before.result_of(test).status == "failed", name
-        assert after.result_of(test).passed, report + after.result_of(test).message
-
-
-def test_only_the_steps_that_matter_are_kept(reports):
-    assert reports["test_cut"] == (
-        "Wrong result from `add()`\n\nTo reproduce:\n\n```python\nfrom calc import Counter, add\n\n"
-        "counter = Counter()\nalias = counter\nassert alias.bump() == 1\ntotal = add(counter.count, 2)\n"
-        "assert total == 3  # <- fails here\n```\n\nExpected `total` to be `3`, but it is `-1`.\n"
-    )
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.thorough)
 
 
 @pytest.mark.parametrize(
     ("test", "phrases"),
     [
-        (
-            "test_table[twins-10]",
-            ["a = 4\nb = 4\nexpected = 8\nscale = 10\n", "`add(a, b) * scale` to be `(8 * 10)`"],
-        ),
-        ("test_computed[2-x-x-]", ["the case `2-x-x-` fails", "def test_reproduce(a, text):"]),
-        ("test_numbered[items1]", ["items = [1, 2]\n"]),
-        ("test_fixtures[7]", ["made.bump()\nbumped = made\nseven = 7\n"]),
-        ("test_printed", ["Wrong result from `add()`", "(run with pytest)", "def test_reproduce(capsys):"]),
-        ("test_data", ["`tests/data/width.txt` holds:\n\n```\n4\n```"]),
-        ("test_crash", ["`shapes.ratio()` raises ZeroDivisionError", "# <- fails here\nassert half == 0.5"]),
-        ("test_equality_helper", ["assert int(documented.__doc__) == add(2, 3)", "Expected: 5 Got: -1"]),
-        ("test_exit", ["`shapes.spin()` hangs or crashes"]),
-        ("test_long_text", ["expected = (\n    'line 0\\n'\n    'line 1\\n'\n"]),
-        ("TestOld::test_inherited", ["Expected `operation(4, 5)` to be `9`, but it is `-1`."]),
-        (
-            "TestOld::test_raises",
-            ["`shapes.side()` does not raise ValueError", "with pytest.raises(ValueError):"],
-        ),
+        ("test_table[twins-10]", ["assert 8 * scale == add(4, 4) * scale", "scale = 11\n"]),
+        ("test_fixtures[7]", ["made.bump()\n"]),
+        ("test_data", ["`tests/data/width.txt` holds:\n\n```\n"]),
+        ("test_crash", ["ZeroDivisionError when using `ratio()`", "# fails here\nassert half == "]),
+        ("test_exit", ["calc crashes"]),
+        ("test_long_text", ["shapes.page('lamp')", "    'lamp 0\\n'\n"]),
+        ("test_configured", ["with pytest, as `tests/test_reproduce.py`"]),
+        ("TestOld::test_inherited", ["Expected `operation("]),
+        ("TestOld::test_raises", ["`side()` does not raise ValueError", "with pytest.raises(ValueError):"]),
+        ("calc/shapes.py::calc.shapes.area", ["from calc.shapes import *", "assert repr(area("]),
+        slow("test_computed[2-x-x-]", ["def test_reproduce(a, text):"]),
+        slow("test_numbered[items1]", ["items = [1, 4]\n"]),
+        slow("test_printed", ["Wrong result from `add()`", "def test_reproduce(capsys):"]),
+        slow("test_equality_helper", ["assert int(documented.__doc__) == add("]),
+        slow("test_helper", ["def check_sum("]),
+        slow("test_patched", ["@mock.patch("]),
+        slow("test_own_class", ["class Number(int):"]),
+        slow("TestMarked::test_class_fixture", ["assert add(two, "]),
+        slow("TestOld::test_method", ["global last"]),
+        slow("TestOld::test_rare_assertion", ["case.assertAlmostEqual("]),
+        slow("TestFramework::test_with_its_base", ["class TestExample(Case):"]),
     ],
 )
-def test_a_report_says_what_a_user_would(reports, test, phrases):
-    for phrase in phrases:
-        assert phrase in reports[test]
+def test_an_example_is_true_when_it_is_run_as_the_report_says(runner, start_sandbox, test, phrases):
+    text = report(runner, test)
+    assert [phrase for phrase in phrases if phrase not in text] == [], text
+    assert not re.search(r"test_(?!reproduce)|TestOld|Mixin|shapes\.py|\(b - b\)|a - b|plus|0x", text), text
+
+    path = next(iter(re.findall(r"with pytest, as `(.*)`", text)), "example.py")
+    files = dict(re.findall(r"`(.*)` holds:\n\n```\n([^`]*)```", text))
+    files[path] = re.search(r"```python\n(.*?)```", text, re.S)[1]
+    sandbox, command = start_sandbox("native"), f"python {'-m pytest ' * ('test_' in path)}{path}"
+    sandbox.apply(as_entries((FILES | blobs(files)).items()))
+    assert sandbox.run(command, timeout=60).exit_code != 0
+    sandbox.apply(as_entries(AFTER.items()))
+    assert sandbox.run(command, timeout=60).exit_code == 0
 
 
-def test_no_report_tells_of_the_tests_or_of_where_the_bug_is(reports):
-    for report in reports.values():
-        assert not re.search(
-            r"test_(?!reproduce)|TestOld|Mixin|shapes\.py|\(b - b\)|a - b|plus|0x", report
-        ), report
+def test_only_the_steps_that_matter_are_kept_and_the_inputs_are_not_the_tests(runner):
+    assert report(runner, "test_cut") == (
+        "Wrong result from `add()`\n\nTo reproduce:\n\n```python\nfrom calc import Counter, add\n\n"
+        "counter = Counter()\nalias = counter\nassert alias.bump() == 1\n\ntotal = add(counter.count, 4)\n"
+        "assert total == 5  # fails here\n```\n\nExpected `total` to be `5`, but it is `-3`.\n"
+        "\nIt calls for:\n\n- `perimeter(width, height)`\n"
+    )
 
 
-def test_the_example_for_a_file_that_cannot_be_imported_uses_the_missing_name(failures):
-    columns = write({name: output for name, output in failures.items() if "test_new" in name})
-    report = columns["problem_statement"]
-    assert report.startswith("`perimeter` is missing (ImportError)")
-    assert "assert perimeter(2, 3) == 10" in report
-    assert "area(2, 2)" not in report
-    assert columns["unstated_names"] == ()
+def test_a_test_that_passes_only_beside_the_hidden_ones_gives_no_example(runner):
+    with pytest.raises(CandidateRejected, match="no example"):
+        report(runner, "test_needs_hidden_file")
+    text = report(runner, "test_needs_hidden_file", "test_crash")
+    assert (text.count("```python"), "ratio(" in text) == (1, True)
 
 
-def test_a_new_name_gets_an_example_or_else_a_flag(failures):
-    assert "perimeter(2, 3)" in write(failures)["problem_statement"]
-    name = "tests/test_styles.py::test_cut"
-    assert write({name: failures[name]})["unstated_names"] == ("perimeter",)
+def test_a_new_name_is_shown_with_its_signature_and_makes_a_feature(runner):
+    names = ("tests/test_new.py::test_bystander", "tests/test_new.py::test_perimeter_is_there")
+    columns = Writer().write(evidence(*names), runner)
+    text = columns["problem_statement"]
+    assert text.startswith("`perimeter` is missing")
+    assert ("assert perimeter(" in text, "perimeter(2, 3)" in text) == (True, False)
+    assert text.endswith("It calls for:\n\n- `perimeter(width, height)`\n")
+    assert (columns["unstated_names"], columns["change_kind"]) == ((), "feature")
 
 
-def test_a_doctest_is_its_own_reproducer(failures):
-    name = "calc/shapes.py::calc.shapes.area"
-    report = write({name: failures[name]}, injected=True)["problem_statement"]
-    assert ">>> area(2, 3)\n```\n\n```\nExpected:\n    6\nGot:\n    5\n```" in report
-    assert "shapes.py" not in report
+def test_where_no_input_can_change_later_reports_keep_a_case_back(runner):
+    full, shorter = all_reports(evidence("test_without_inputs"), runner)
+    assert (full.count("\nassert "), shorter.count("\nassert ")) == (2, 1)
+    chosen = Writer().write(evidence("test_without_inputs"), runner, lambda text: text == full)
+    assert (chosen["problem_statement"], chosen["hardcodable"]) == (shorter, False)
 
 
-def test_many_failures_of_an_injected_bug_make_a_short_report_whatever_their_order(failures):
-    items = [item for item in failures.items() if "test_styles" in item[0]]
-    report = write(dict(items), injected=True)["problem_statement"]
-    assert report.count("```python") == 2
-    assert write(dict(reversed(items)), injected=True)["problem_statement"] == report
+def test_each_bug_of_a_combination_gets_an_example(runner):
+    faults = [{f"{STYLES}test_cut", f"{STYLES}test_helper"}, {f"{STYLES}test_crash"}]
+    text = report(runner, "test_cut", "test_helper", "test_crash", injected=True, faults=faults)
+    assert (text.count("```python"), "ratio(" in text) == (2, True)
+    faults[1] = {f"{STYLES}test_needs_hidden_file"}
+    with pytest.raises(CandidateRejected, match="no example"):
+        report(runner, "test_cut", "test_needs_hidden_file", injected=True, faults=faults)
 
 
-@pytest.mark.parametrize("style", ["long", "native"])
-def test_a_projects_own_traceback_style_changes_nothing(toy_image, reports, style):
-    names = [f"tests/test_styles.py::{name}" for name in ("test_cut", "test_crash")]
-    args = (f"--tb={style}", "-k", "test_cut or test_crash or not test_styles")
-    done = run(toy_image, FILES | blobs(HIDDEN), "tests/test_styles.py", args=args)
-    for name in names:
-        assert (
-            write({name: done.result_of(name).message})["problem_statement"] == reports[name.split("::")[1]]
-        )
-
-
-def test_an_error_that_quotes_the_faulty_line_is_no_report():
-    failures = {"tests/test_styles.py::test_cut": "E   RuntimeError: at `return a - b`"}
-    assert write(failures)
-    with pytest.raises(CandidateRejected, match="quotes the faulty line"):
-        write(failures, injected=True)
-
-
-def test_a_syntax_error_does_not_show_its_line():
-    output = 'E     File "/testbed/calc/a.py", line 3\nE       return a -\nE                 ^\nE   SyntaxError: invalid syntax'
-    assert read_symptom(output, ()).text == "SyntaxError: invalid syntax"
-
-
-def test_a_test_that_cannot_be_found_is_rejected_for_an_injected_bug():
-    with pytest.raises(CandidateRejected, match="no reproducer"):
-        write({"tests/cases.yaml::one": "E   boom"}, injected=True)
-
-
-def test_damaged_output_gives_a_report_or_a_rejection(failures):
-    rng = random.Random(0)
-    for name, output in failures.items():
-        for _ in range(5):
-            start, end = sorted(rng.randrange(len(output) + 1) for _ in range(2))
-            try:
-                report = write({name: f"{output[:start]}\n[...]\n{output[end:]}"})["problem_statement"]
-            except CandidateRejected:
-                assert "::calc." in name
-            else:
-                assert "To reproduce" in report or "no standalone reproducer" in report
+def test_swapping_keeps_the_layout_and_leaves_none_of_the_old_atoms():
+    rng, pieces = (
+        random.Random(0),
+        ["Foo", "bar", "a", "JOHN", "09", "99", "é", " ", " ", "\\n", "%s", "-", "http"],
+    )
+    for _ in range(300):
+        text = "".join(rng.choices(pieces, k=8))
+        swaps = swaps_for([text])
+        new = swapped(text, swaps)
+        assert [(x.isupper(), x.isdigit(), x.isalpha()) for x in new] == [
+            (x.isupper(), x.isdigit(), x.isalpha()) for x in text
+        ]
+        assert swaps.keys().isdisjoint(atoms_in(new))
+        assert len(set(swaps.values())) == len(swaps)
 
 
 def test_layout_never_changes_what_code_means():

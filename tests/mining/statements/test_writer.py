@@ -10,10 +10,10 @@ from agents.scripted_server import ScriptedServer
 import repairgym
 from repairgym import InputError, PolicyError, Task
 from repairgym.agents.policy import ContextFull, Episode
+from repairgym.harness.prepare import prepare
 from repairgym.mining.candidates import CandidateRejected
-from repairgym.mining.statements import Evidence, Writer
-from repairgym.mining.statements.issues import read_issues
-from repairgym.mining.statements.report import new_names
+from repairgym.mining.statements import Evidence, ExampleRunner, Writer
+from repairgym.mining.statements.issues import linked_issues, read_issues
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
 
@@ -37,6 +37,12 @@ def untested(message):
 def issue(number, body="It is wrong.", repo="example/calc", kind="issues"):
     url = f"https://github.com/{repo}/{kind}/{number}"
     return {"number": number, "title": f"Issue {number}", "body": body, "url": url}
+
+
+@pytest.fixture
+def runner(toy_task):
+    with closing(ExampleRunner(prepare(toy_task), "native", evidence().fix)) as made:
+        yield made
 
 
 @pytest.fixture
@@ -81,18 +87,20 @@ class Scripted(repairgym.Policy):
     ],
 )
 def test_a_commit_is_linked_to_its_own_repositorys_issues(export, message, numbers):
-    writer = Writer(export(issue(12), issue(13), issue(14, kind="pull")))
-    columns = writer.write(evidence(message=message))
-    assert columns["statement_origin"] == ("issue" if numbers else "failing-tests")
-    assert columns.get("statement_source", "") == ", ".join(f"example/calc#{n}" for n in numbers)
+    issues = read_issues(export(issue(12), issue(13), issue(14, kind="pull")))
+    assert [x.number for x in linked_issues(message, "example/calc", issues)] == numbers
 
 
 def test_an_export_of_several_repositories_is_told_apart(export):
     writer = Writer(export(issue(1, "Theirs", "other/lib"), issue(1, "Ours")))
     for project in ("example/calc", "calc"):
         columns = writer.write(replace(evidence(message="Fixes #1"), project=project))
-        assert columns["problem_statement"] == "Issue 1\n\nOurs\n"
-    assert writer.write(replace(evidence(message="#1"), project="third"))["statement_origin"] != "issue"
+        assert (columns["problem_statement"], columns["statement_source"]) == (
+            "Issue 1\n\nOurs\n",
+            "example/calc#1",
+        )
+    with pytest.raises(CandidateRejected):
+        writer.write(replace(evidence(message="#1"), project="third"))
 
 
 def test_an_export_without_urls_still_knows_the_projects_own(export):
@@ -136,8 +144,8 @@ def test_an_issue_may_be_given_twice_only_with_the_same_text(export):
         read_issues(export(issue(1), issue(1, "Edited.")))
 
 
-def test_an_issue_that_holds_the_fix_gives_way_to_a_report(export):
-    columns = Writer(export(issue(1, "Just `return a+b`."))).write(evidence(message="Fixes #1"))
+def test_an_issue_that_holds_the_fix_gives_way_to_a_report(export, runner):
+    columns = Writer(export(issue(1, "Just `return a+b`."))).write(evidence(message="Fixes #1"), runner)
     assert columns["statement_origin"] == "failing-tests"
     assert "a+b" not in columns["problem_statement"]
 
@@ -146,9 +154,11 @@ def test_copies_and_threads_write_the_same_valid_row(export, toy_task):
     writer = Writer(export(issue(1)))
     copy = pickle.loads(pickle.dumps(writer))
     with ThreadPoolExecutor(4) as pool:
-        rows = list(pool.map(copy.write, [evidence(test=f"{HIDDEN_TESTS}# {n}") for n in range(8)]))
-    assert rows == [writer.write(evidence())] * 8
-    assert Task(**toy_task.model_dump() | rows[0]).statement_origin == "failing-tests"
+        rows = list(
+            pool.map(copy.write, [evidence(test=f"{HIDDEN_TESTS}# {n}", message="#1") for n in range(8)])
+        )
+    assert rows == [writer.write(evidence(message="#1"))] * 8
+    assert Task(**toy_task.model_dump() | rows[0]).statement_origin == "issue"
     assert copy.describe() == writer.describe() != Writer(export(issue(1, "Edited."))).describe()
 
 
@@ -158,16 +168,17 @@ def test_a_model_sees_the_change_and_is_told_what_it_leaked():
         f"<issue>{FAIR} See test_sum_of_two_and_three.</issue>",
         f"<think>Use <issue> tags.</think>Here: <issue>{FAIR}</issue>",
     )
-    columns = Writer(policy=policy).write(evidence(message="Add with plus"))
+    columns = Writer(policy=policy).write(evidence(message="Sum with plus"))
     assert columns == {
         "problem_statement": FAIR + "\n",
         "statement_origin": "back-translation",
         "statement_source": "scripted",
         "unstated_names": (),
+        "change_kind": "bug",
     }
     prompt, _, first, _, second = (message["content"] for message in policy.asked[-1])
     assert all(
-        x in prompt for x in ("Add with plus", "+    return a + b", "+    assert add(2, 3)", "-1 == 5")
+        x in prompt for x in ("Sum with plus", "+    return a + b", "+    assert add(2, 3)", "-1 == 5")
     )
     assert "quotes the fix" in first
     assert "names a hidden test" in second
@@ -183,10 +194,21 @@ def test_a_model_sees_the_change_and_is_told_what_it_leaked():
         Episode("", seed=0, messages=[]).context_error("a context of 8"),
     ],
 )
-def test_a_model_that_gives_nothing_fair_gives_way_to_a_report(answer):
+def test_a_model_that_gives_nothing_fair_gives_way_to_a_report(answer, runner):
     assert (
-        Writer(policy=Scripted(answer)).write(evidence(injected=True))["statement_origin"] == "failing-tests"
+        Writer(policy=Scripted(answer)).write(evidence(injected=True), runner)["statement_origin"]
+        == "failing-tests"
     )
+
+
+def test_a_models_example_is_run_and_the_model_is_told_if_it_is_untrue(runner):
+    issues = [
+        f"{FAIR}\n```python\nfrom calc import add\nassert {x}\n```"
+        for x in ("add(1, 0)", "add(1, 1) == 3", "add(1, 1)")
+    ]
+    policy = Scripted(*(f"<issue>{text}</issue>" for text in issues))
+    assert Writer(policy=policy).write(evidence(), runner)["problem_statement"] == issues[2] + "\n"
+    assert "fails before the change and passes after it" in policy.asked[-1][-1]["content"]
 
 
 def test_a_wrong_setting_is_not_taken_for_a_long_prompt():
@@ -233,7 +255,7 @@ def test_a_model_is_asked_for_new_names_and_flagged_if_it_never_gives_them():
     ],
 )
 def test_new_names_are_those_that_an_agent_cannot_find(added, used, names):
-    assert new_names(evidence(f"{BUGGY}\n{added}\n", used)) == names
+    assert evidence(f"{BUGGY}\n{added}\n", used).new_names == names
 
 
 def test_a_fix_without_tests_gets_its_message_less_the_bookkeeping():

@@ -91,7 +91,9 @@ def test_a_cached_function_counts_for_every_test_that_uses_it(made):
 
 
 def test_code_that_runs_on_import_is_tried_by_importing_it(made):
-    assert names(made.task_with("+    return 6").fail_to_pass) == {"test_low[5-False]"}
+    # Only `is_low(5)` shows such a bug, so it is caught and then has no fair statement.
+    reasons = {x.reason for x in made.outcomes if x.candidate == "calc/stock.py:14 boundary"}
+    assert reasons == {"it can be hard-coded from its statement"}
 
 
 def test_a_file_with_no_other_test_is_hidden_whole_and_line_ends_are_kept(made):

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
+from repairgym.harness.evaluation.audit.fairness import words
 from repairgym.languages import grammar
 from repairgym.languages.braces import nodes
 from repairgym.languages.braces.test_code import TestCode
 from repairgym.languages.grammar import text_of
-from repairgym.mining.statements.evidence import words
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -26,6 +26,7 @@ _SETS_UP = re.compile(r"before(Each|All)?\(|@Before")
 _HOLDERS = (*nodes.BLOCKS, "source_file", "program", "translation_unit", "declaration_list", "class_body")
 _GAP = b"// ..."
 
+_Span = tuple[int, int]
 _Edit = tuple[int, int, bytes]
 
 
@@ -40,18 +41,29 @@ class Excerpt:
 
     def code(self) -> str:
         """Give the test's code, with those of its imports, tables and helpers that are new or short."""
+        texts = [text for _, text in sorted(self._parts(self._renamed()).items())]
+        gaps = ("\n\n" if "\n" in one + other else "\n" for one, other in pairwise(texts))
+        return texts[0] + "".join(gap + text for gap, text in zip(gaps, texts[1:], strict=True))
+
+    def in_place(self) -> list[tuple[int, int, str]]:
+        """Give the same code under the test's own name, each part with the bytes that it replaces."""
+        return [(*span, text) for span, text in self._parts([]).items()]
+
+    def _parts(self, renames: list[_Edit]) -> dict[_Span, str]:
         outer = self.test.lineage()[0]
         shown = outer if outer.is_function and outer.name != "main" else self.test
-        parts = {shown.first.start_byte: self._pruned(shown.first, shown.last, self._renamed())}
+        parts = self._part(shown.first, shown.last, renames)
         if not shown.labels:
             parts |= self._statements_around(shown.last)
         others = list(self._neighbours(shown))
         while needed := [x for x in others if self._is_needed(x, words("\n".join(parts.values())))]:
             others = [x for x in others if x not in needed]
-            parts |= {x.start_byte: self._pruned(nodes.with_attributes(x)[0], x, []) for x in needed}
-        texts = [text for _, text in sorted(parts.items())]
-        gaps = ("\n\n" if "\n" in one + other else "\n" for one, other in pairwise(texts))
-        return texts[0] + "".join(gap + text for gap, text in zip(gaps, texts[1:], strict=True))
+            for node in needed:
+                parts |= self._part(nodes.with_attributes(node)[0], node, [])
+        return parts
+
+    def _part(self, first: "Node", last: "Node", edits: list[_Edit]) -> dict[_Span, str]:
+        return {(first.start_byte, last.end_byte): self._pruned(first, last, edits)}
 
     def calls(self) -> list[str]:
         """List the test's calls: first on the lines that fail or are new, then backwards from there."""
@@ -75,14 +87,14 @@ class Excerpt:
         named = (test for test in self.test.lineage() if test.name != "main")
         return [(x.start_byte, x.end_byte, anonymous(x)) for test in named for x in test.labels]
 
-    def _statements_around(self, statement: "Node") -> dict[int, str]:
+    def _statements_around(self, statement: "Node") -> dict[_Span, str]:
         """Collect the earlier statements of the same paragraph, for a test that is a plain script."""
-        found, source = dict[int, str](), self.test.source
+        found, source = dict[_Span, str](), self.test.source
         while (earlier := statement.prev_named_sibling) and len(found) < _SHORT_HELPER:
             if re.search(rb"\n\s*\n", source[earlier.end_byte : statement.start_byte]):
                 break
             if not (earlier.type.endswith("comment") or self._is_check(earlier)):
-                found[earlier.start_byte] = self._pruned(earlier, earlier, [])
+                found |= self._part(earlier, earlier, [])
             statement = earlier
         return found
 

@@ -30,7 +30,7 @@ _BOOKKEEPING = re.compile(
     r"| ?\(#\d+\)|^(?:close[sd]?|fix(?:e[sd])?|resolve[sd]?) #\d+: +",
     re.I | re.M,
 )
-_ABOUT_THE_REVIEW = re.compile(r"\b(code review|review(er'?s?)? (comment|feedback|suggestion)s?)\b", re.I)
+ABOUT_THE_REVIEW = re.compile(r"\b(code review|review(er'?s?)? (comment|feedback|suggestion)s?)\b", re.I)
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,14 @@ def _references(message: str) -> Iterator[tuple[str, int, bool]]:
         yield (found["host_repo"] or found["repo"] or "").lower(), int(found["number"]), closes
 
 
+def without_bookkeeping(message: str) -> str:
+    """Remove a commit message's trailers, its references to issues, and the subjects of merges."""
+    return re.sub(r"\n\s*\n", "\n\n", _BOOKKEEPING.sub("", message.replace("\r\n", "\n"))).strip()
+
+
 def from_message(message: str) -> str:
     """Make a statement of a commit's message, as the last resort for a fix that has no tests."""
-    text = re.sub(r"\n\s*\n", "\n\n", _BOOKKEEPING.sub("", message.replace("\r\n", "\n"))).strip()
-    if len(text.split()) < _MIN_WORDS or _ABOUT_THE_REVIEW.search(text.partition("\n")[0]):
+    text = without_bookkeeping(message)
+    if len(text.split()) < _MIN_WORDS or ABOUT_THE_REVIEW.search(text.partition("\n")[0]):
         raise CandidateRejected(STATEMENT, "the commit message says too little", text)
     return text + "\n"

@@ -1,251 +1,163 @@
-"""Writes the report that a user would file, from the failing tests and with no model."""
+"""Writes the report that a user would file, with no model. Each of its examples has been run."""
 
-import ast
-import builtins
-import posixpath
-import re
-import textwrap
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 
-from repairgym.agents.llm import fenced
-from repairgym.languages.braces.test_code import OPTION, Names, names_in
-from repairgym.mining.candidates import STATEMENT, CandidateRejected
-from repairgym.mining.statements.evidence import Evidence, find_leak, text_of, words
-from repairgym.mining.statements.reproducer import Reproducer, cut_reproducer
-from repairgym.mining.statements.scenario import find_test
-from repairgym.mining.statements.sources import Function, Sources, bound, parse
-from repairgym.mining.statements.symptoms import Symptom, read_symptom
-from repairgym.mining.statements.wording import Cases, Example, report_of_additions, section_of, title_of
-from repairgym.patches.changes import Blob
+from repairgym.harness.evaluation.audit.fairness import text_of, words
+from repairgym.mining.statements.cases import Cases
+from repairgym.mining.statements.evidence import Evidence, find_leak
+from repairgym.mining.statements.examples import Draft, ExampleFinder
+from repairgym.mining.statements.intent import interface_of, title_and_intent
+from repairgym.mining.statements.reproducer import PREAMBLE
+from repairgym.mining.statements.rewriting import is_assertion
+from repairgym.mining.statements.running import SCRIPT, ExampleRunner, Program
+from repairgym.mining.statements.wording import Example, remark_on, section_of, title_of
 
-LEAKS = "the statement leaks the fix"
-_MAX_TESTS_TRIED = 24
-_INJECTED_CHOICE = 4
-"""How many examples to compare for an injected bug. Any shows it, and thousands are written an hour."""
-_MAX_EXAMPLES = 3
-_MAX_CODE_CHARACTERS = 6000
-_SHORT_REPORT = 2500
-_DOCTEST = re.compile(r"^(?:Expected(?::| nothing)|UNEXPECTED EXCEPTION: )", re.M)
+_MOST_EXAMPLES, _MOST_EXCERPTS, _MOST_FOR_INJECTED = 6, 3, 2
+_LONGEST_EXAMPLE, _LONG_REPORT = 6000, 4500
+_MOST_RETREATS = 3
 
 
-def new_names(evidence: Evidence) -> list[str]:
-    """List the names that the fix brings in and its tests use, which an agent cannot guess.
+def reports(evidence: Evidence, runner: ExampleRunner, opening: str = "") -> Iterator[str]:
+    """Yield the fullest report, and then others that keep more of the hidden tests back.
 
-    They are the modules, functions, classes, attributes, keywords and option strings that no source file has
-    yet.
+    An `opening` takes the place of the title and the commit's words.
     """
-    # Undoing a mutation seldom brings in even a word, and reading whole files is most of a report's cost.
-    if evidence.injected and all(words(text_of(x.new)) <= words(text_of(x.old)) for x in evidence.fix):
-        return []
-    if not evidence.language.has_ast:
-        return _new_beyond_python(evidence)
-    offered, needed = set[str](), set[str]()
-    for change in evidence.fix:
-        if change.path.endswith(".py"):
-            offered |= set(_defined_names(text_of(change.new))) - set(_defined_names(text_of(change.old)))
-            if change.old is None:
-                offered.add(change.path.removesuffix(".py").removesuffix("/__init__").rpartition("/")[2])
-    for change in evidence.tests if offered else ():
-        if change.path.endswith(".py"):
-            needed |= set(_used_names(text_of(change.new)))
-    # Python itself gives special methods their names.
-    names = {x for x in offered & needed if not re.fullmatch(r"__\w+__", x) and not hasattr(builtins, x)}
-    for path in evidence.files:
-        if names and path.endswith((".py", ".pyi", ".pyx")):
-            text = text_of(evidence.files[path])
-            names -= {name for name in names if name in text and _is_in_code(name, text)}
-    return sorted(names)
+    choices = _python_examples if evidence.has_pytest_ids else _excerpts
+    for examples in choices(evidence, runner):
+        if (
+            not _unshown_faults(examples, evidence)
+            and examples
+            and (text := _report(examples, evidence, opening))
+        ):
+            yield text
 
 
-def signatures(evidence: Evidence, names: Collection[str]) -> list[str]:
-    """List the new or changed signatures that the tests need. A call does not show a compiler's types."""
-    found, called = set[str](), set[str]()
-    for test in evidence.tests if evidence.compile_error else ():
-        called |= _names(test.path, test.new).used
-    for change in () if evidence.language.has_ast or evidence.injected else evidence.fix:
-        old, new = (_names(change.path, blob).signatures for blob in (change.old, change.new))
-        changed = called & old.keys()
-        found |= {
-            text for name, text in new.items() if name in names or (name in changed and text != old[name])
-        }
-    return sorted(found)
+def _report(examples: Sequence[Example], evidence: Evidence, opening: str) -> str | None:
+    sections = [section_of(example, examples[:at]) for at, example in enumerate(examples)]
+    body = evidence.anonymous("\n\n".join(filter(None, [*sections, interface_of(evidence)])))
+    title, intent = (opening.strip(), "") if opening else title_and_intent(evidence, body)
+    plain = evidence.anonymous(title_of(examples[0], evidence.project))
+    texts = ("\n\n".join(filter(None, x)) + "\n" for x in ([title or plain, intent, body], [plain, body]))
+    return next((text for text in texts if not find_leak(text, evidence)), None)
 
 
-def _names(path: str, blob: Blob | None) -> Names:
-    return names_in(path, blob.data if blob else b"")
+def _needed_words(evidence: Evidence) -> set[str]:
+    """Give the words that the tests may need from the statement: new names, and those of new messages."""
+    if evidence.injected:
+        return set(evidence.new_names)
+
+    def added(changes: str) -> set[str]:
+        pairs = ((text_of(x.old), text_of(x.new)) for x in getattr(evidence, changes))
+        return set[str]().union(*(words(new) - words(old) for old, new in pairs))
+
+    return {*evidence.new_names, *(added("fix") & added("tests"))}
 
 
-def _new_beyond_python(evidence: Evidence) -> list[str]:
-    """Find `new_names` in other languages, with any new file that the tests or their build file refer to."""
-    names, files = set[str](), set[str]()
-    for change in evidence.fix:
-        old, new = _names(change.path, change.old), _names(change.path, change.new)
-        for test in evidence.tests:
-            needs = _names(test.path, test.new)
-            names |= (new.declared - old.used) & needs.used
-            names |= (new.used - old.used) & needs.keys | (new.options - old.options) & needs.options
-            file = posixpath.basename(change.path)
-            path = rf"(?<![\w.-]){re.escape(file)}|/{re.escape(file.partition('.')[0])}['\"]"
-            files |= {file} if not change.old and re.search(path, text_of(test.new)) else set()
-    for path in evidence.files:
-        if names and path.endswith(evidence.language.suffixes):
-            blob = evidence.files[path]
-            if any(name.encode() in blob.data for name in names):
-                names -= _names(path, blob).used | _names(path, blob).options
-    return sorted(names | files)
+def _unshown_faults(examples: Sequence[Example], evidence: Evidence) -> int:
+    shown = {name for example in examples for name in example.test_ids}
+    return sum(shown.isdisjoint(fault) for fault in evidence.faults)
 
 
-def mentions(text: str, name: str) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text))
-
-
-def _is_in_code(name: str, text: str) -> bool:
-    """Tell whether a file uses `name` outside its comments and docstrings."""
-    if not mentions(text, name):
-        return False
-    return not parse(text) or name in _defined_names(text) or name in _used_names(text)
-
-
-def _defined_names(text: str) -> Iterator[str]:
-    tree = parse(text)
-    for node in ast.walk(tree) if tree else ():
-        if isinstance(node, ast.Module | ast.ClassDef):
-            yield from bound(ast.Module(node.body, []))
-        elif isinstance(node, Function):
-            yield from (x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg))
-        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-            yield node.attr
-        else:
-            yield from _option(node)
-
-
-def _used_names(text: str) -> Iterator[str]:
-    tree = parse(text)
-    for node in ast.walk(tree) if tree else ():
-        match node:
-            case ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
-                yield name
-            case ast.alias(name=name) | ast.ImportFrom(module=str(name)):
-                yield from name.split(".")
-            case _:
-                yield from _option(node)
-
-
-def _option(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.Constant) and isinstance(node.value, str) and OPTION.fullmatch(node.value):
-        yield node.value
-
-
-def write_report(evidence: Evidence, new_names: Collection[str] = ()) -> str:
-    """Write a report from the failing tests. Its examples are chosen so as to show `new_names`."""
-    candidates, problem = [], None
-    most = _INJECTED_CHOICE if evidence.injected and not evidence.faults else None
-    examples = _examples(evidence)
-    if not evidence.has_pytest_ids:
-        examples = (x for x in Cases(evidence).examples() if len(x.reproducer.code) <= _MAX_CODE_CHARACTERS)
-    for example in sorted(islice(examples, most), key=lambda example: example.rank):
-        if found := find_leak(section_of(example, evidence), evidence):
-            problem = problem or found
-        else:
-            candidates.append(example)
-    if (
-        not (candidates or evidence.injected)
-        and evidence.has_pytest_ids
-        and (text := report_of_additions(evidence))
-    ):
-        return text
-    if not candidates and problem:
-        raise CandidateRejected(STATEMENT, LEAKS, problem)
-    if not candidates:
-        test_id = next(iter(evidence.failures), "")
-        raise CandidateRejected(STATEMENT, "no reproducer can be cut from the tests", test_id)
-
-    def unshown(examples: Sequence[Example]) -> int:
-        return sum(not any(x.test_id in fault for x in examples) for fault in evidence.faults)
-
-    first, *others = candidates
-    report, chosen = f"{title_of(first, evidence)}\n\n{section_of(first, evidence)}", [first]
-    for example in others:
-        section = section_of(example, evidence, chosen)
-        # A compiler lists every name that is missing, and says nothing of its use.
-        told = report if evidence.has_pytest_ids else " ".join(x.reproducer.code for x in chosen)
-        adds_name = (set(new_names) - words(told)) & words(example.reproducer.code)
-        fits = len(chosen) < _MAX_EXAMPLES - evidence.injected and len(report + section) < _SHORT_REPORT
-        is_useful = example.rank[:4] <= first.rank[:4] and _differs(example, chosen, evidence.injected)
-        is_wanted = unshown([*chosen, example]) < unshown(chosen) if evidence.faults else fits and is_useful
-        if (adds_name or is_wanted) and not find_leak(report + section, evidence):
-            report += f"\n\n{section}"
-            chosen.append(example)
-    if unshown(chosen):
-        raise CandidateRejected(STATEMENT, "the statement would show only one of the bugs")
-    if wanted := signatures(evidence, new_names):
-        report += "\n\nIt calls for:\n\n" + fenced("\n".join(wanted), first.reproducer.fence)
-    return report + "\n"
-
-
-def _differs(example: Example, chosen: Sequence[Example], injected: bool) -> bool:
-    """Tell whether an example adds something to those chosen.
-
-    A real fix may serve each of its tests in another way, but an injected bug is one fault.
-    """
-    if any(example.reproducer.code == other.reproducer.code for other in chosen):
-        return False
-    if injected:
-        return all(_title_words(example) != _title_words(other) for other in chosen)
-    return sum(example.test == other.test for other in chosen) < 2
-
-
-def _examples(evidence: Evidence) -> Iterator[Example]:
-    sources, before = Sources(evidence.files_with_tests), Sources(evidence.files)
-    cases: dict[str, list[str]] = {}
-    for test_id in sorted(evidence.failures):
-        cases.setdefault(test_id.partition("[")[0], []).append(test_id)
-    is_new = {test: evidence.injected or _code(sources, test) != _code(before, test) for test in cases}
-    # One case of each test comes before a second of any.
-    order = sorted(
-        (not is_new[test], turn, len(evidence.failures[test_id]), test, test_id)
-        for test, ids in cases.items()
-        for turn, test_id in enumerate(ids[:_MAX_EXAMPLES])
-    )
-    for *_, test, test_id in order[:_MAX_TESTS_TRIED]:
-        output = evidence.failures[test_id]
-        try:
-            reproducer = cut_reproducer(evidence, sources, test_id)
-        except RecursionError:
+def _choose(examples: Sequence[Example], evidence: Evidence, needed: Collection[str], most: int) -> list[int]:
+    """Choose the examples to show, by position. One that shows a needed word or another fault always fits."""
+    chosen: list[int] = []
+    for at, example in enumerate(examples):
+        shown = [examples[x] for x in chosen]
+        told = "\n".join(x.code for x in shown)
+        if len(example.code) > _LONGEST_EXAMPLE or any(example.code == x.code for x in shown):
             continue
-        # A real fix is too rare to give up for a name that its reader will have to look up.
-        is_usable = reproducer and not (reproducer.undefined and evidence.injected)
-        if reproducer and is_usable and len(reproducer.code) <= _MAX_CODE_CHARACTERS:
-            yield Example(test_id, reproducer, read_symptom(output, evidence.test_names), is_new[test])
-        elif not reproducer and (doctest := _from_doctest(output)):
-            yield Example(test_id, *doctest, is_new=False)
+        if evidence.faults:
+            is_wanted = _unshown_faults([*shown, example], evidence) < _unshown_faults(shown, evidence)
+        elif evidence.injected:  # It is one fault, so a second example must show another side of it.
+            is_news = all(title_of(example, "") != title_of(x, "") for x in shown)
+            is_wanted = is_news and len(shown) < _MOST_FOR_INJECTED
+        else:
+            is_wanted = not shown or (len(shown) < most and len(told + example.code) < _LONG_REPORT)
+        adds_word = not (words(example.code) - words(told)).isdisjoint(needed)
+        text = evidence.anonymous("\n".join(section_of(x) for x in (*shown, example)))
+        if (is_wanted or adds_word) and not find_leak(text, evidence):
+            chosen.append(at)
+    return chosen
 
 
-def _code(sources: Sources, test: str) -> str:
-    found = find_test(sources, test)
-    if not found:
-        return ""
-    start = min(x.lineno for x in (found.function, *found.function.decorator_list))
-    return "\n".join(found.home.text.split("\n")[start - 1 : found.function.end_lineno])
+# Python.
 
 
-def _from_doctest(output: str) -> tuple[Reproducer, Symptom] | None:
-    if not (found := _DOCTEST.search(output)):
-        return None
-    session = textwrap.dedent(
-        "\n".join(re.findall(r"^(?:\d{3,}|\?\?\?) (.*)", output[: found.start()], re.M))
+def _python_examples(evidence: Evidence, runner: ExampleRunner) -> Iterator[list[Example]]:
+    needed = _needed_words(evidence)
+    finder = ExampleFinder(evidence, runner, needed)
+    drafts = sorted(
+        finder.drafts(), key=lambda x: len(_program(x, evidence).code) + 300 * bool(x.reproducer.holders)
     )
-    if ">>> " not in session:
-        return None
-    code = textwrap.dedent(session[session.rfind("\n", 0, session.index(">>> ")) + 1 :])
-    called = re.findall(r"([\w.]+)\(", code.rpartition(">>> ")[2])
-    subject = next((name for name in called if name not in ("print", "list", "sorted", "str")), "")
-    result = re.split(r"\nTraceback \(most|\n\n?\S+:\d+: \w+", output[found.start() :])[0].strip()
-    if raised := re.match(r"UNEXPECTED EXCEPTION: ((\w+).*)", result):
-        return Reproducer(code, subject), Symptom(raised[2], raised[1])
-    return Reproducer(code, subject), Symptom("AssertionError", result)
+    order = _choose([_example(draft, evidence) for draft in drafts], evidence, needed, _MOST_EXAMPLES)
+    drafts = [drafts[at] for at in order]
+    drafts = [new or old for old, new in zip(drafts, finder.varied(drafts), strict=True)]
+    for _ in range(1 + _MOST_RETREATS):
+        are_true = runner.shows_the_bug([_program(draft, evidence) for draft in drafts])
+        if not (drafts := [draft for draft, is_true in zip(drafts, are_true, strict=True) if is_true]):
+            return
+        yield [_example(draft, evidence) for draft in drafts]
+        drafts = _with_less(drafts, evidence)
 
 
-def _title_words(example: Example) -> tuple[str, str]:
-    return example.reproducer.subject, example.symptom.error
+def _with_less(drafts: Sequence[Draft], evidence: Evidence) -> list[Draft]:
+    """Keep one more case back: an assertion that has others like it, or else a whole example."""
+
+    def names_in(some: Sequence[Draft]) -> set[str]:
+        return set(evidence.new_names) & words(" ".join(_program(x, evidence).code for x in some))
+
+    places = range(len(drafts) - 1, -1, -1)
+    shorter = [
+        [*drafts[:at], x, *drafts[at + 1 :]] for at in places if (x := drafts[at].with_one_check_less())
+    ]
+    fewer = [[*drafts[:at], *drafts[at + 1 :]] for at in places]
+    return next((x for x in (*shorter, *fewer) if names_in(x) == names_in(drafts)), [])
+
+
+def _program(draft: Draft, evidence: Evidence) -> Program:
+    """Give the code as it is shown. Where there is a doubt, comments say which lines fail."""
+    failures, steps = draft.failures, draft.reproducer.steps
+    remarks = {at: remark_on(symptom) for at, symptom in failures.items() if at != PREAMBLE}
+    if PREAMBLE in failures:
+        remarks = {}
+    elif not is_assertion(steps[first := min(failures)]):  # What fails after it may only follow from it.
+        remarks = {first: remarks[first]} if len(failures) > 1 else {}
+    elif sum(map(is_assertion, steps)) == 1:
+        remarks = {}
+    if remarks:  # The text below the code tells of it.
+        remarks[min(remarks)] = "fails here"
+    program = draft.reproducer.shown(remarks)
+    return replace(program, code=evidence.anonymous(program.code))
+
+
+def _example(draft: Draft, evidence: Evidence) -> Example:
+    program, symptom = _program(draft, evidence), draft.first
+    subject = next((x for x in reversed(symptom.calls) if x in words(program.code) and x[0] != "_"), "")
+    how = "" if program.path == SCRIPT else f"with pytest, as `{program.path}`"
+    return Example(draft.test_ids, program.code, symptom, subject, how=how, data=program.data)
+
+
+# Other languages. Each run may take a build, so inputs are changed only if the report is asked for again.
+
+
+def _excerpts(evidence: Evidence, runner: ExampleRunner) -> Iterator[list[Example]]:
+    source = Cases(evidence, runner)
+    cases = sorted(source.excerpts(), key=lambda x: (not x.is_new, len(x.example.code)))
+    names = set(evidence.new_names)
+    cases = [x for x in cases if x.is_new == cases[0].is_new or names & words(x.example.code)]
+    order = _choose([x.example for x in cases], evidence, names, _MOST_EXCERPTS)
+    shown = [(cases[at], x) for at in order if (x := source.confirmed(cases[at]))]
+    others = (x for at, x in enumerate(cases) if at not in order and _choose([x.example], evidence, (), 1))
+    shown = (
+        shown or [(case, x) for case in islice(others, _MOST_RETREATS) if (x := source.confirmed(case))][:1]
+    )
+    examples = [example for _, example in shown]
+    yield examples
+    for at, (case, _) in enumerate(shown):
+        if varied := source.varied(case):
+            examples = [*examples[:at], varied, *examples[at + 1 :]]
+            yield examples
+    while examples[1:] and names & words(examples[-1].code) <= words(" ".join(x.code for x in examples[:-1])):
+        yield (examples := examples[:-1])

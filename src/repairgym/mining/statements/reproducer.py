@@ -1,29 +1,283 @@
-"""Cuts a small, readable program that shows a failure from the test that found it."""
+"""Turns a failing test into programs that stand alone, and prints them for a reader or for a trial run."""
 
 import ast
-import builtins
 import copy
+import doctest
+import posixpath
 import re
-import sys
 import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from keyword import iskeyword
+from typing import Any
 
+from repairgym.harness.evaluation.audit.fairness import text_of
 from repairgym.mining.statements.evidence import Evidence
-from repairgym.mining.statements.rewriting import TEST_CASE, Preamble, is_assertion, needed_steps
-from repairgym.mining.statements.scenario import Scenario, find_test
-from repairgym.mining.statements.sources import Function, Sources, bound, dotted, globals_of, leaves, used
-from repairgym.mining.statements.symptoms import entered_function, failing_line
+from repairgym.mining.statements.rewriting import Preamble, is_assertion, plain
+from repairgym.mining.statements.running import SCRIPT, Program
+from repairgym.mining.statements.scenario import Scenario, find_test, parameter_names
+from repairgym.mining.statements.sources import (
+    Function,
+    Module,
+    Sources,
+    bound,
+    globals_of,
+    leaves,
+    named,
+    parse,
+    statements_in,
+    used,
+)
 
+PREAMBLE = -1
+"""The number of the step that stands for the imports and helpers."""
 _WIDTH = 100
 _STEP = "    "
+_NAME = "test_reproduce"
 
-_FURTHER_ASSERTIONS = 3
-_MARK = "  # <- fails here"
-_RECORDERS = {"capsys", "capsysbinary", "capfd", "capfdbinary", "caplog", "recwarn", "monkeypatch", "mocker"}
-"""With these fixtures, any step can affect any other."""
-_TEST_SUPPORT = {TEST_CASE, "tmp_path", *_RECORDERS}
-_TOOLS = {"pytest", "mock", "hypothesis", "tests", "test", *sys.stdlib_module_names}
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    """A test's steps, and what they need around them."""
+
+    steps: tuple[ast.stmt, ...]
+    preamble_for: Callable[[set[str]], Preamble]
+    """Collects the imports and definitions for some names."""
+    holders: tuple[Definition, ...] = ()
+    """For a program that pytest runs: its test function without a body, after its class if it has one."""
+    fixtures: tuple[ast.stmt, ...] = ()
+    path: str = SCRIPT
+    data: Mapping[str, str] = field(default_factory=dict)
+    imports: str = ""
+    helpers: tuple[ast.stmt, ...] = ()
+
+    def completed(self) -> "Reproducer":
+        """Fill in the imports and helpers that the steps need."""
+        around = set[str]().union(*map(used, (*self.holders, *self.fixtures)))
+        given = {x.arg for holder in self.holders for x in ast.walk(holder) if isinstance(x, ast.arg)}
+        preamble = self.preamble_for((_free_names(self.steps) - given) | around)
+        helpers = (*preamble.definitions(), *self.fixtures)
+        code = "\n".join(map(_unparsed, (*helpers, *self.holders, *self.steps)))
+        if any(map(_is_annotated, (*helpers, *self.holders, *self.steps))):
+            preamble.postpone_annotations()
+        return replace(self, imports=preamble.imports(code), helpers=helpers)
+
+    def without(self, steps: set[int]) -> "Reproducer":
+        """Replace steps by nothing. The others keep their numbers."""
+        return replace(self, steps=tuple(ast.Pass() if at in steps else x for at, x in enumerate(self.steps)))
+
+    def constants(self) -> Iterator[ast.Constant]:
+        nodes = (x for part in (*self.steps, *self.holders, *self.helpers) for x in ast.walk(part))
+        return (node for node in nodes if isinstance(node, ast.Constant))
+
+    def copy(self) -> "Reproducer":
+        steps, holders, helpers = copy.deepcopy((self.steps, self.holders, self.helpers))
+        return replace(self, steps=steps, holders=holders, helpers=helpers)
+
+    def shown(self, remarks: Mapping[int, str] | None = None) -> Program:
+        """Give the program as a statement has it, with a comment on the first line of some steps."""
+        kept = {at: step for at, step in enumerate(self.steps) if not isinstance(step, ast.Pass)}
+        texts = dict(zip(kept, as_code(list(kept.values())), strict=True))
+        for at, remark in (remarks or {}).items():
+            first, newline, rest = texts[at].partition("\n")
+            texts[at] = f"{first}  # {remark}{newline}{rest}"
+        body = self._held(_joined(list(kept.values()), list(texts.values())))
+        code = "\n\n".join(filter(None, [self.imports, *as_code(self.helpers), body]))
+        return Program(code, self.path, self.data)
+
+    def instrumented(self) -> Program:
+        """Give a program that reports each step that fails, with the values it compared, and then goes on."""
+
+        def reporting(number: int, code: str) -> str:
+            holder = statements_in(f"with _example_step({number}): pass")[0]
+            vars(holder)["body"] = [_Comparing().visit(x) for x in statements_in(code)] or [ast.Pass()]
+            return _unparsed(holder)
+
+        future, _, imports = self.imports.rpartition("import annotations")
+        preamble = reporting(PREAMBLE, "\n".join([imports, *map(_unparsed, self.helpers)]))
+        steps = [reporting(at, _unparsed(step)) for at, step in enumerate(self.steps)]
+        parts = [future and f"{future}import annotations", preamble, self._held("\n".join(steps))]
+        return Program("\n".join(parts), self.path, self.data)
+
+    def _held(self, body: str) -> str:
+        for holder in reversed(self.holders):
+            opening = as_code([holder])[0].removesuffix("pass").rstrip(" ")
+            body = opening + textwrap.indent(body, _STEP)
+        return body
+
+
+def _unparsed(node: ast.AST) -> str:
+    return ast.unparse(ast.fix_missing_locations(node))
+
+
+def sides_of(check: ast.AST) -> tuple[ast.expr, ast.expr] | None:
+    """Split an assertion of equality into the expression that it checks, and the value that it expects."""
+    match check:
+        case ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq() | ast.Is()], comparators=[right])):
+            return (right, left) if _looks_expected(left) and not _looks_expected(right) else (left, right)
+    return None
+
+
+def _looks_expected(node: ast.expr) -> bool:
+    names = used(node)
+    return not names or any(re.search(r"expect|want|^exp$", name, re.I) for name in names)
+
+
+class _Comparing(ast.NodeTransformer):
+    """Makes each assertion of equality tell `in_sandbox/run_examples.py` its two values."""
+
+    def visit_Assert(self, node: ast.Assert) -> ast.Assert:
+        def call(name: str, *arguments: ast.expr) -> ast.expr:
+            return ast.Call(ast.Name(f"_example_{name}", ast.Load()), list(arguments), [])
+
+        if (sides := sides_of(node)) and isinstance(test := node.test, ast.Compare):
+            left, right = (
+                call("side", ast.Constant(sides.index(x)), x) for x in (test.left, *test.comparators)
+            )
+            message = call("differs", ast.Constant(ast.unparse(sides[0])))
+            return ast.Assert(ast.Compare(left, test.ops, [right]), message)
+        return node
+
+
+def reproducers(evidence: Evidence, sources: Sources, test_ids: Sequence[str]) -> Iterator[Reproducer]:
+    """Yield ways to show some cases of one test, from the most readable to the nearest to the test itself."""
+    hidden = {change.path for change in evidence.tests}
+
+    def preamble_for(modules: Sequence[Module], names: set[str]) -> Preamble:
+        preamble = Preamble(sources, hidden, modules)
+        preamble.provide(names, modules)
+        return preamble
+
+    cases = [(test, name) for name in test_ids if (test := find_test(sources, name))]
+    if not cases:
+        if steps := _doctest_steps(evidence, test_ids[0]):
+            yield Reproducer(steps, partial(preamble_for, []))
+        return
+    first, bodies = cases[0][0], [_flattened(*case) for case in cases]
+    in_tests = posixpath.join(posixpath.dirname(test_ids[0].partition("::")[0]), f"{_NAME}.py")
+    # A table that is computed stays whole, and so has every case.
+    steps = tuple(bodies[0] if parameter_names(first.decorators) else (x for body in bodies for x in body))
+    flat = Reproducer(steps, partial(preamble_for, [x for test, _ in cases for x in test.modules]))
+    arguments = [x for x in first.arguments if x in _free_names(steps) or first.decorators or first.fixtures]
+    is_async = isinstance(first.function, ast.AsyncFunctionDef)
+    if not (arguments or first.decorators or is_async or any(map(leaves, steps))):
+        yield flat
+    function = statements_in(f"{'async ' * is_async}def {_NAME}({', '.join(arguments)}): pass")[0]
+    assert isinstance(function, Function)
+    function.decorator_list = first.decorators
+    yield replace(flat, holders=(function,), fixtures=tuple(first.fixtures), path=in_tests)
+    yield _as_written(first, replace(flat, path=in_tests))
+
+
+def _flattened(test: Scenario, test_id: str) -> list[ast.stmt]:
+    body = test.plain(test.function.body)
+    return _inlined([*test.set_up(test_id.partition("[")[2].removesuffix("]"), body), *body], test.parameters)
+
+
+def _inlined(steps: list[ast.stmt], names: Sequence[str]) -> list[ast.stmt]:
+    """Put each parameter's value in the place of its name, if it is read just once."""
+    for name in names:
+        setters = [x for x in steps if name in bound(x)]
+        nodes = [x for step in steps for x in ast.walk(step)]
+        reads = [x for x in nodes if isinstance(x, ast.Name) and x.id == name and isinstance(x.ctx, ast.Load)]
+        if len(setters) == len(reads) == 1 and isinstance(setter := setters[0], ast.Assign):
+            steps = [Replacing(reads[0], setter.value).visit(x) for x in steps if x is not setter]
+    return steps
+
+
+class Replacing(ast.NodeTransformer):
+    def __init__(self, old: ast.AST, new: ast.AST) -> None:
+        self._old, self._new = old, new
+
+    def visit(self, node: ast.AST) -> Any:
+        if node is self._old:
+            return self._new
+        if isinstance(node := self.generic_visit(node), ast.Call):
+            node.keywords = [each for keyword in node.keywords for each in _spelled_out(keyword)]
+        return node
+
+
+def _spelled_out(keyword: ast.keyword) -> list[ast.keyword]:
+    """Turn `**{'a': 1}` into `a=1`."""
+    if keyword.arg or not isinstance(table := keyword.value, ast.Dict):
+        return [keyword]
+    names = [str(x.value) if isinstance(x, ast.Constant) else "" for x in table.keys]
+    is_plain = all(name.isidentifier() and not iskeyword(name) for name in names)
+    return [ast.keyword(*each) for each in zip(names, table.values, strict=True)] if is_plain else [keyword]
+
+
+def _as_written(test: Scenario, flat: Reproducer) -> Reproducer:
+    """Keep the test's own class and arguments, as a framework's base class or a plugin's fixture needs."""
+    function = copy.deepcopy(test.function)
+    steps = [x for step in function.body for x in plain(step, test.home.path, keeps_self=True)]
+    function.name, function.body = _NAME, [ast.Pass()]
+    holders: list[Definition] = [function]
+    for module, owner in test.classes[:1]:
+        [owner] = plain(owner, module.path)  # type: ignore[assignment]
+        members = [x for x in owner.body if not isinstance(x, ast.Expr)]
+        members = [x for x in members if not (isinstance(x, Function) and x.name.startswith("test"))]
+        owner.name, owner.body = "TestExample", [*members, ast.Pass()]
+        holders.insert(0, owner)
+    return replace(flat, steps=tuple(steps), holders=tuple(holders), fixtures=tuple(test.fixtures))
+
+
+def _doctest_steps(evidence: Evidence, test_id: str) -> tuple[ast.stmt, ...]:
+    """Turn a doctest's session into statements. What it prints is not checked, but what it gives is."""
+    path, _, name = test_id.partition("::")
+    fixed = {change.path: change.new for change in evidence.fix}.get(path) or evidence.files_with_tests.get(
+        path
+    )
+    text, lines = text_of(fixed), []
+    if path.endswith(".py"):
+        module = path.removeprefix("src/").removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        node: ast.AST | None = parse(text)
+        for part in name.removeprefix(module).split(".")[1:]:
+            node = named(getattr(node, "body", ()), part)
+        text = (isinstance(node, ast.Module | Definition) and ast.get_docstring(node)) or ""
+        lines.append(f"from {module} import *")
+    try:
+        examples = doctest.DocTestParser().get_examples(text)
+    except ValueError:
+        return ()
+    for example in examples:
+        source, want = example.source.strip(), example.want.strip()
+        is_value = want and not example.exc_msg and not source.startswith("print")
+        checks = [f"assert repr({source}) == {want!r}"] if is_value else []
+        lines += [next((x for x in (*checks, source) if parse(x)), "")] * (not example.exc_msg)
+    tree = parse("\n".join(lines))
+    return tuple(copy.deepcopy(tree.body)) if tree else ()
+
+
+def _is_annotated(statement: ast.stmt) -> bool:
+    return any(getattr(x, "annotation", None) or getattr(x, "returns", None) for x in ast.walk(statement))
+
+
+def _free_names(steps: Sequence[ast.stmt]) -> set[str]:
+    free, local = set[str](), set[str]().union(*map(globals_of, steps))
+    everything = local.union(*map(bound, steps))
+    for step in steps:
+        if isinstance(step, Function | ast.ClassDef):
+            free |= used(step) - everything
+        else:
+            free |= used(step) - local - (set() if isinstance(step, ast.Assign) else bound(step))
+        local |= bound(step)
+    return free
+
+
+def _joined(steps: Sequence[ast.stmt], texts: Sequence[str]) -> str:
+    apart = [isinstance(step, Function | ast.ClassDef) for step in steps]
+    checks = list(map(is_assertion, steps))
+    gaps = [
+        "\n\n" if apart[at] or apart[at - 1] or checks[at - 1] > checks[at] else "\n"
+        for at in range(len(steps))
+    ]
+    return "".join(gap + text for gap, text in zip(gaps, texts, strict=True)).lstrip("\n")
+
+
+# Layout.
 
 
 def as_code(statements: Sequence[ast.stmt]) -> list[str]:
@@ -103,139 +357,3 @@ def _lines(node: ast.expr, depth: int, width: int) -> str:
         else:
             rows.append(f"{_STEP * (depth + 1)}{item}{comma}")
     return "\n".join([opening, *rows, _STEP * depth + closing])
-
-
-@dataclass(frozen=True)
-class Reproducer:
-    code: str
-    subject: str = ""
-    """The project's function that the failing step is about."""
-    failing: ast.stmt | None = None
-    needs_pytest: bool = False
-    undefined: tuple[str, ...] = ()
-    """The names that the code uses, and whose definitions were not found."""
-    case: str = ""
-    """If the code keeps a whole table of cases, the id of the one that fails."""
-    helpers: tuple[str, ...] = ()
-    """The definitions in `code` that stand between its imports and its steps."""
-    is_entered: bool = True
-    """False if a traceback shows that the error came from another call than that to `subject`."""
-    fence: str = "python"
-    """The code's language, as a Markdown code fence names it."""
-
-
-def cut_reproducer(evidence: Evidence, sources: Sources, test_id: str) -> Reproducer | None:
-    if not (test := find_test(sources, test_id)):
-        return None
-    output, function = evidence.failures[test_id], test.function
-    lines = range(function.body[0].lineno, (function.end_lineno or 0) + 1)
-    line = failing_line(output, test.home.path, lines)
-    at = sum(step.lineno <= line for step in function.body) - 1 if line else 0
-    earlier, rest = test.plain(function.body[:at]), test.plain(function.body[at:])
-    shown = _with_expectations(rest, 0 if evidence.injected else _FURTHER_ASSERTIONS) if line else rest
-    if not shown:
-        return None
-    label = test_id.partition("[")[2].removesuffix("]")
-    earlier = [*test.set_up(label, [*earlier, *shown]), *earlier]
-    is_recorded = any(used(step) & _RECORDERS for step in (*earlier, *shown))
-    steps = [*(earlier if is_recorded else needed_steps(earlier, shown)), *shown]
-
-    free, local = _free_names(steps), set[str]().union(*map(bound, steps))
-    arguments = [x for x in test.arguments if x in free or test.decorators or test.fixtures]
-    is_async = isinstance(function, ast.AsyncFunctionDef)
-    needs_pytest = bool(arguments or test.decorators or is_async or any(map(leaves, steps)))
-    preamble = Preamble(sources, {change.path for change in evidence.tests})
-    outer = set[str]().union(*map(used, [*test.decorators, *test.fixtures]))
-    preamble.provide((free - set(arguments)) | outer, test.modules)
-
-    texts = as_code(steps)
-    if line and (len(shown) > 1 or any(map(is_assertion, steps[:-1]))):
-        first, newline, others = texts[-len(shown)].partition("\n")
-        texts[-len(shown)] = first + _MARK + newline + others
-    body = _joined(steps, texts)
-    if needs_pytest:
-        body = f"{_header(test, arguments)}\n{textwrap.indent(body, '    ')}"
-    definitions = [*preamble.definitions(), *test.fixtures]
-    if "annotations" in test.home.statements and any(map(_is_annotated, [*definitions, *steps])):
-        preamble.provide(["annotations"], [test.home])
-    helpers = tuple(as_code(definitions))
-    code = "\n\n".join([*helpers, body])
-    code = f"{preamble.imports(code)}\n\n{code}".lstrip("\n")
-    up_to_failure = steps[: len(steps) - len(shown) + 1] if line else steps
-    subjects, entered = list(_subjects(up_to_failure, preamble, local)), entered_function(output)
-    called = [name for name in subjects if _enters(name, entered)]
-    subject = next(iter(called or subjects), "")
-    case = label if re.search(r"^@.*(parametrize|params=)", code, re.M) else ""
-    failing = shown[0] if line else None
-    undefined, is_entered = tuple(sorted(preamble.undefined)), bool(called or not entered)
-    return Reproducer(code, subject, failing, needs_pytest, undefined, case, helpers, is_entered)
-
-
-def _enters(call: str, function: str) -> bool:
-    name = call.rpartition(".")[2]
-    return name == function or (function in ("__init__", "__new__") and name[:1].isupper())
-
-
-def _is_annotated(statement: ast.stmt) -> bool:
-    return any(getattr(x, "annotation", None) or getattr(x, "returns", None) for x in ast.walk(statement))
-
-
-def _with_expectations(rest: Sequence[ast.stmt], further: int) -> list[ast.stmt]:
-    """Keep the failing step, and enough of what follows to say what should have come of it."""
-    first = next((at for at, step in enumerate(rest) if is_assertion(step)), 0)
-    end = first + 1
-    while end < min(len(rest), first + 1 + further) and is_assertion(rest[end]):
-        end += 1
-    return list(rest[:end])
-
-
-def _free_names(steps: Sequence[ast.stmt]) -> set[str]:
-    free, local = set[str](), set[str]().union(*map(globals_of, steps))
-    everything = local.union(*map(bound, steps))
-    for step in steps:
-        if isinstance(step, Function | ast.ClassDef):
-            free |= used(step) - everything
-        else:
-            free |= used(step) - local - (set() if isinstance(step, ast.Assign) else bound(step))
-        local |= bound(step)
-    return free
-
-
-def _joined(steps: Sequence[ast.stmt], texts: Sequence[str]) -> str:
-    apart = [isinstance(step, Function | ast.ClassDef) for step in steps]
-    gaps = ["\n\n" if apart[at] or apart[at - 1] else "\n" for at in range(len(steps))]
-    return "".join(gap + text for gap, text in zip(gaps, texts, strict=True)).lstrip("\n")
-
-
-def _header(test: Scenario, arguments: Sequence[str]) -> str:
-    keyword = "async def" if isinstance(test.function, ast.AsyncFunctionDef) else "def"
-    decorators = "".join(f"@{ast.unparse(decorator)}\n" for decorator in test.decorators)
-    return f"{decorators}{keyword} test_reproduce({', '.join(arguments)}):"
-
-
-def _subjects(steps: Sequence[ast.stmt], preamble: Preamble, local: set[str]) -> Iterator[str]:
-    """Yield the calls into the project, from the failing step backwards."""
-    aliases = {
-        dotted(step.targets[0]): dotted(step.value)
-        for step in steps
-        if isinstance(step, ast.Assign) and isinstance(step.value, ast.Name | ast.Attribute)
-    }
-    # The methods of a plain container, or of a helper's argument, say nothing of the project.
-    literals = (ast.Dict, ast.List, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
-    support = _TEST_SUPPORT.union(
-        *(bound(x) for x in steps if isinstance(x, ast.Assign) and isinstance(x.value, literals))
-    )
-    for step in reversed(steps):
-        arguments = {x.arg for x in ast.walk(step) if isinstance(x, ast.arg)}
-        for call in ast.walk(step):
-            if not (isinstance(call, ast.Call) and (dotted(call) or isinstance(call.func, ast.Attribute))):
-                continue
-            name = (dotted(call) and aliases.get(dotted(call))) or dotted(call)
-            root = name.partition(".")[0]
-            if root in preamble.imported:
-                if preamble.imported[root] not in _TOOLS and name.rpartition(".")[2] != "raises":
-                    yield name
-            elif isinstance(call.func, ast.Attribute) and root not in support | arguments:
-                is_own = root in local or root in preamble.defined or not hasattr(builtins, root)
-                if is_own and not hasattr(str, call.func.attr) and not call.func.attr.startswith("assert"):
-                    yield call.func.attr

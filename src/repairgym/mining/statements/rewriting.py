@@ -1,4 +1,4 @@
-"""Rewrites a test's code as a user would write it, with only the steps and imports that its failure needs."""
+"""Rewrites a test's code as a user would write it, with only the imports and helpers that it needs."""
 
 import ast
 import builtins
@@ -12,10 +12,8 @@ from repairgym.mining.statements.sources import (
     Function,
     Module,
     Sources,
-    bound,
     bound_name,
     dotted,
-    globals_of,
     last_name,
     used,
 )
@@ -51,8 +49,6 @@ _DROPPED = ("self.addCleanup", "self.skipTest")
 _LONG_HELPER = 12
 _ALWAYS_KNOWN = {"pytest", "unittest", "tempfile", "pathlib"}
 
-_PURE = {"len", "str", "repr", "isinstance", "type", "bool", "int", "float", "hasattr", "hash", "id"}
-
 
 def is_assertion(statement: ast.AST) -> bool:
     match statement:
@@ -74,17 +70,18 @@ def plain(
     path: str,
     member: Callable[[str], str | None] = lambda _: None,
     is_equality: Callable[[str], bool] = lambda _: False,
+    keeps_self: bool = False,
 ) -> list[ast.stmt]:
     """Copy a statement from the test file at `path`, with no test class and with plain assertions.
 
     `member` gives the variable that stands for an attribute of `self`, and `is_equality` says which functions
-    are just `assertEqual`.
+    are just `assertEqual`. With `keeps_self`, the statement stays part of a method.
     """
     # A test's docstring often tells of the fix. Those of its helpers may be what is tested.
     if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant):
         return []
     holder = ast.Module([copy.deepcopy(statement)], [])
-    _Plain(path, member, is_equality).visit(holder)
+    _Plain(path, member, is_equality, keeps_self).visit(holder)
     return holder.body
 
 
@@ -98,10 +95,14 @@ class _Fill(ast.NodeTransformer):
 
 class _Plain(ast.NodeTransformer):
     def __init__(
-        self, path: str, member: Callable[[str], str | None], is_equality: Callable[[str], bool]
+        self,
+        path: str,
+        member: Callable[[str], str | None],
+        is_equality: Callable[[str], bool],
+        in_method: bool,
     ) -> None:
         self._path, self._member, self._is_equality = path, member, is_equality
-        self._in_method = False
+        self._in_method = in_method
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
         outside = self._in_method
@@ -174,16 +175,12 @@ class _Plain(ast.NodeTransformer):
 class Preamble:
     """Collects the imports and definitions that come before a reproducer's steps."""
 
-    def __init__(self, sources: Sources, hidden: Collection[str]) -> None:
-        self._sources, self._hidden = sources, hidden
+    def __init__(self, sources: Sources, hidden: Collection[str], modules: Sequence[Module]) -> None:
+        self._sources, self._hidden, self._modules = sources, hidden, modules
         self._imports: dict[str, set[str]] = {}
         """The names taken from each module; under "", the modules imported whole."""
         self._definitions: dict[ast.stmt, list[ast.stmt]] = {}
         self._seen: set[tuple[Module, str]] = set()
-        self.imported: dict[str, str] = {}
-        """Each imported name, with its top-level package."""
-        self.defined: set[str] = set()
-        self.undefined: set[str] = set()
 
     def provide(self, names: Iterable[str], modules: Sequence[Module]) -> None:
         """Import or define each name, from the first of `modules` that has it."""
@@ -192,8 +189,12 @@ class Preamble:
                 self._take(home, name)
             elif name in _ALWAYS_KNOWN:
                 self._import("", ast.alias(name))
-            elif not hasattr(builtins, name) and not any(self._by_star(x, name) for x in modules):
-                self.undefined.add(name)
+            elif not hasattr(builtins, name):
+                any(self._by_star(module, name) for module in modules)
+
+    def postpone_annotations(self) -> None:
+        """Import `annotations` from the future, if the test's own file does."""
+        self.provide(["annotations"], [x for x in self._modules[:1] if "annotations" in x.statements])
 
     def imports(self, code: str) -> str:
         """Write the import statements for `code`, which must hold the definitions too."""
@@ -225,7 +226,6 @@ class Preamble:
                 copies = plain(statement, module.path)
                 self.provide(set[str]().union(*map(used, copies)), [module])
                 self._definitions[statement] = copies
-                self.defined |= bound(statement)
 
     def _follow(self, module: Module, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> None:
         if isinstance(statement, ast.Import):
@@ -251,92 +251,13 @@ class Preamble:
                 self._take(helper, name)
                 return True
         for statement in stars:
-            origin = self._sources.absolute_name(module, statement)
-            self._import(origin, ast.alias("*"))
-            self.imported[name] = origin.partition(".")[0]
+            self._import(self._sources.absolute_name(module, statement), ast.alias("*"))
         return bool(stars)
 
     def _import(self, module: str, alias: ast.alias) -> None:
         self._imports.setdefault(module, set()).add(ast.unparse(alias))
-        self.imported[bound_name(alias)] = (module or alias.name).partition(".")[0]
 
 
 def _is_long(statement: ast.stmt) -> bool:
     lines = (statement.end_lineno or 0) - statement.lineno
     return isinstance(statement, Function | ast.ClassDef) and lines > _LONG_HELPER
-
-
-# The steps that a failure depends on.
-
-
-def needed_steps(earlier: Sequence[ast.stmt], shown: Sequence[ast.stmt]) -> list[ast.stmt]:
-    """Keep the `earlier` steps that may bear on those `shown`. Where in doubt, a step stays."""
-    variables = set[str]().union(*map(bound, earlier))
-    steps = [*earlier, *shown]
-    reads, writes = _through_helpers(steps)
-    touched = _objects_touched(steps, reads)
-    wanted = set[str]().union(*reads[len(earlier) :])
-    objects = set[int]().union(*touched[len(earlier) :])
-    kept = []
-    for at in reversed(range(len(earlier))):
-        step = earlier[at]
-        alters = _may_alter(step) and (touched[at] & objects or _acts_globally(step, variables))
-        if writes[at] & wanted or alters:
-            kept.append(step)
-            if isinstance(step, ast.Assign | Function | ast.ClassDef):
-                wanted -= bound(step)
-            wanted |= reads[at]
-            objects |= touched[at]
-    return kept[::-1]
-
-
-def _through_helpers(steps: Sequence[ast.stmt]) -> tuple[list[set[str]], list[set[str]]]:
-    """Give the names that each step reads and those that it sets, counting the helpers that it calls."""
-    helpers = {step.name: step for step in steps if isinstance(step, Function | ast.ClassDef)}
-    reads, writes = [], []
-    for step in steps:
-        names, called = used(step), set[str]()
-        while more := (names & helpers.keys()) - called:
-            called |= more
-            names = names.union(*(used(helpers[name]) for name in more))
-        reads.append(names)
-        writes.append(bound(step).union(*(globals_of(helpers[name]) for name in called)))
-    return reads, writes
-
-
-def _objects_touched(steps: Sequence[ast.stmt], reads: Sequence[set[str]]) -> list[set[int]]:
-    """Give, for each step, the steps that made the objects it can reach. Constants do not count."""
-    reach: dict[str, set[int]] = {}
-    touched = []
-    for at, step in enumerate(steps):
-        objects = set[int]().union(*(reach.get(name, ()) for name in reads[at]))
-        if not (isinstance(step, ast.Assign) and isinstance(step.value, ast.Constant)):
-            objects.add(at)
-        reach |= dict.fromkeys(bound(step), objects)
-        touched.append(objects)
-    return touched
-
-
-def _may_alter(step: ast.stmt) -> bool:
-    if isinstance(step, Function | ast.ClassDef):
-        return bool(step.decorator_list)
-    if isinstance(step, ast.Expr) and dotted(step.value) == "print":
-        return False
-    return any(
-        (isinstance(node, ast.Call) and dotted(node) not in _PURE)
-        or isinstance(node, ast.Subscript | ast.AugAssign | ast.Delete)
-        or (isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
-        for node in ast.walk(step)
-    )
-
-
-def _acts_globally(step: ast.stmt, variables: set[str]) -> bool:
-    """Tell whether a step may change global state, as `register(x)` and `settings.debug = True` do."""
-    if is_assertion(step):
-        return False
-    match step:
-        case ast.Expr(value=value):
-            return dotted(value).partition(".")[0] not in variables
-        case ast.Assign(targets=targets):
-            return any(used(target) - variables for target in targets)
-    return isinstance(step, Function | ast.ClassDef | ast.With | ast.For | ast.If | ast.Try)

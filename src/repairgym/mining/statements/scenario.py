@@ -261,7 +261,9 @@ class Scenario:
         self.decorators: list[ast.expr] = []
         self.fixtures: list[ast.stmt] = []
         """The fixtures that could not be turned into steps."""
-        self._sources, self._module, self._classes = sources, module, classes
+        self.parameters: list[str] = []
+        """The parameters whose values became steps."""
+        self._sources, self._module, self.classes = sources, module, classes
         self._steps: list[ast.stmt] = []
         self._members: dict[str, list[ast.stmt]] = {}
         self._variables: dict[str, str] = {}
@@ -275,7 +277,7 @@ class Scenario:
     def set_up(self, label: str, body: Sequence[ast.stmt]) -> list[ast.stmt]:
         """List the steps that run before `body`, in the case whose id has `label` in its brackets."""
         marks = [*reversed(self.function.decorator_list)]
-        marks += [mark for _, owner in self._classes for mark in reversed(owner.decorator_list)]
+        marks += [mark for _, owner in self.classes for mark in reversed(owner.decorator_list)]
         given = parameter_names(marks)
         # A conftest's automatic fixtures mostly keep tests apart, which one script has no need of.
         automatic = [
@@ -287,6 +289,7 @@ class Scenario:
         tables = [table for fixture in self._with_needs(names) if (table := fixture.as_parametrize())]
         values = parameter_values([*tables, *marks], label, self._constant) if label else {}
         if values:
+            self.parameters += given
             self._steps += self.plain([assignment(name, values[name]) for name in given if name in values])
         else:
             self.arguments += given
@@ -302,7 +305,7 @@ class Scenario:
             self._supply(name, values)
         steps = [*(each for group in self._members.values() for each in group), *self._steps]
         needs_case = any(TEST_CASE in used(step) for step in [*steps, *body])
-        return [*(_stand_in(TEST_CASE) if needs_case and self._classes else []), *steps]
+        return [*(_stand_in(TEST_CASE) if needs_case and self.classes else []), *steps]
 
     def _is_equality(self, module: Module, name: str) -> bool:
         """Tell whether the helper of that name only asserts that its two arguments are equal."""
@@ -315,7 +318,7 @@ class Scenario:
         return False
 
     def _constant(self, name: str) -> ast.expr | None:
-        found = _member(self._classes, name) or self._sources.definition(self.home, name)
+        found = _member(self.classes, name) or self._sources.definition(self.home, name)
         return found[1].value if found and isinstance(found[1], ast.Assign) else None
 
     def _variable_for(self, attribute: str) -> str | None:
@@ -323,9 +326,9 @@ class Scenario:
 
         The name is empty for what only a real TestCase has, and None if the test is no method.
         """
-        if not self._classes:
+        if not self.classes:
             return None
-        found = _member(self._classes, attribute)
+        found = _member(self.classes, attribute)
         if attribute in ("self", "cls") or (not found and hasattr(unittest.TestCase, attribute)):
             return ""
         if not found and any(re.search(rf"attr\(self, .{attribute}\b", x.text) for x in self.modules):
@@ -346,7 +349,7 @@ class Scenario:
     def _as_global(self, member: ast.stmt, module: Module, attribute: str, name: str) -> list[ast.stmt]:
         if isinstance(member, ast.Assign | ast.AnnAssign) and member.value:
             for other in used(member.value) - {attribute}:
-                if _member(self._classes, other):
+                if _member(self.classes, other):
                     self._variable_for(other)
             value = member.value
             if isinstance(value, ast.Call) and dotted(value) == "staticmethod":
@@ -376,7 +379,7 @@ class Scenario:
 
     def _run_set_up(self, name: str) -> None:
         chain = []
-        for module, owner in self._classes:
+        for module, owner in self.classes:
             method = named(owner.body, name)
             if isinstance(method, Function) and not any(fixtures_in(module, [method])):
                 chain.append((module, method))
@@ -389,7 +392,7 @@ class Scenario:
     def _fixtures(self) -> dict[str, Fixture]:
         """Give the fixtures by name. Of two with one name, that nearest to the test counts."""
         places = [self._module, *self._sources.conftests(self._module.path)]
-        found = [x for module, owner in self._classes for x in fixtures_in(module, owner.body)]
+        found = [x for module, owner in self.classes for x in fixtures_in(module, owner.body)]
         for place in places:
             found += fixtures_in(place, place.tree.body)
             for name in place.statements:

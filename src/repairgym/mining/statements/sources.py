@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
+from repairgym.harness.evaluation.audit.fairness import text_of
 from repairgym.languages.python import conventions
 from repairgym.languages.python.parsing import parse_python
-from repairgym.mining.statements.evidence import text_of
 from repairgym.patches.changes import Tree
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -18,6 +18,13 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 def parse(text: str) -> ast.Module | None:
     """Parse Python, with a cache. The tree is shared, so change only copies of it."""
     return parse_python(text)
+
+
+def statements_in(text: str) -> list[ast.stmt]:
+    """Parse Python into nodes of its own, or raise SyntaxError."""
+    if not (tree := parse_python(text)):
+        raise SyntaxError(text)
+    return tree.body
 
 
 def dotted(node: ast.AST) -> str:

@@ -4,8 +4,10 @@ import logging
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
@@ -22,12 +24,15 @@ from repairgym.agents.policy import PromptTooLong
 from repairgym.agents.specs import PolicySource
 from repairgym.errors import InputError
 from repairgym.files import content_key
+from repairgym.harness.evaluation.audit.fairness import leaked_lines, mentions, text_of, words
 from repairgym.languages.registry import OTHER
 from repairgym.mining.candidates import STATEMENT, CandidateRejected
-from repairgym.mining.statements.evidence import Evidence, find_leak, leaked_lines, text_of, words
+from repairgym.mining.statements.evidence import Evidence, find_leak
 from repairgym.mining.statements.excerpts import fence_of
+from repairgym.mining.statements.intent import change_kind
 from repairgym.mining.statements.issues import from_message, linked_issues, read_issues
-from repairgym.mining.statements.report import LEAKS, mentions, new_names, write_report
+from repairgym.mining.statements.report import reports
+from repairgym.mining.statements.running import ExampleRunner, Program
 from repairgym.patches.changes import Blob, FileChange, digests
 from repairgym.patches.diff import write_diff
 from repairgym.task import StatementOrigin
@@ -35,6 +40,9 @@ from repairgym.trajectory import Message
 
 log = logging.getLogger(__name__)
 
+LEAKS = "the statement leaks the fix"
+NO_EXAMPLE = "no example shows the bug"
+HARDCODABLE = "it can be hard-coded from its statement"
 _MAX_FAILURES = 5
 
 _ISSUE = """\
@@ -42,12 +50,19 @@ Below is a change to {project}, {kind}. Write the issue that a user would have f
 change was made. Someone who has only your issue and the old code must be able to work out what is wanted.
 
 - Begin with a one-line title.
-- Give a short, runnable reproducer that uses the project as a user does.
+{reproducer}
 - Say what should happen and what happens instead, with the exact error message if there is one.
 - The user does not know the cause. Do not quote or describe the change, and point to no file or line.
 - The user has not seen the tests. Do not mention them or their names.
 {names}
 Put the issue, in Markdown, between <issue> and </issue>."""
+
+_SCRIPT = """\
+- Give a short script that uses the project as a user does, in a ```python block. It will be run: it must \
+fail before the change, by an `assert` or an error, and pass after it. Use other inputs than the tests do."""
+_NO_CODE = "- Describe it in words, with no block of code."
+_OUTPUT = ("", "text", "txt", "console", "output", "pytb")
+_BLOCK = re.compile(r"^ *(`{3,}|~{3,}) *(\w*).*\n((?s:.*?))^ *\1", re.M)
 
 _TEST = """\
 Below is a fix to {project}, {kind}, that came without a test. Write {file} that fails \
@@ -63,24 +78,23 @@ _MIN_WORDS = 8
 _MAX_FEEDBACK_CHARACTERS = 4000
 
 _TEMPERATURE = 0.7
-_VERSION = 1
-"""Raise it when the same evidence could get another statement."""
 
 
-def _issue_prompt(evidence: Evidence, new_names: Sequence[str]) -> str:
+def _issue_prompt(evidence: Evidence, runner: ExampleRunner | None) -> str:
+    new_names = evidence.new_names
+    reproducer = _SCRIPT if runner and evidence.has_pytest_ids else _NO_CODE
     listed = ", ".join(f"`{name}`" for name in new_names)
     names = f"- Ask for these new names, spelled exactly so: {listed}.\n" if new_names else ""
     if evidence.faults:
         names += f"- There are {len(evidence.faults)} separate faults. Give a reproducer for each.\n"
     parts = [
-        _ISSUE.format(project=evidence.project, kind=_kind(evidence), names=names),
+        _ISSUE.format(project=evidence.project, kind=_kind(evidence), reproducer=reproducer, names=names),
         *_the_change(evidence),
     ]
     if evidence.tests and not evidence.injected:
         parts.append(section("The change to the tests", write_diff(evidence.tests), 8000, "diff"))
-    elif evidence.failures:  # These tests are old and many, so a few reproducers stand for them.
-        with suppress(CandidateRejected):
-            parts.append(section("How the bug shows", write_report(evidence, new_names), 8000))
+    elif runner:  # These tests are old and many, so a few examples stand for them.
+        parts += [section("How the bug shows", x, 8000) for x in islice(reports(evidence, runner), 1)]
     for test_id, output in sorted(evidence.failures.items(), key=lambda x: (len(x[1]), x))[:_MAX_FAILURES]:
         parts.append(section(f"What {test_id} gives before the change", output, 2000))
     return "\n\n".join(parts)
@@ -136,22 +150,33 @@ def rejecting_long_prompts(stage: str) -> Iterator[None]:
         raise CandidateRejected(stage, "the prompt is too long for the model", str(error)) from None
 
 
-def _back_translate(llm: LLMClient, evidence: Evidence, new_names: Sequence[str]) -> str:
-    """Have the model write a fair issue. One that omits some of `new_names` is kept if no try does better."""
+def _untrue_example(text: str, evidence: Evidence, runner: ExampleRunner | None) -> str | None:
+    """Say what is wrong with the code in a model's issue, if anything. Blocks of output are left alone."""
+    blocks = [(kind, textwrap.dedent(code)) for _, kind, code in _BLOCK.findall(text)]
+    programs = [Program(code) for kind, code in blocks if kind.lower() not in _OUTPUT or ">>> " in code]
+    if programs and not (runner and evidence.has_pytest_ids):
+        return "it has a block of code"
+    if programs and runner and not all(runner.shows_the_bug(programs)):
+        return "each block of code must be a whole script, which fails before the change and passes after it"
+    return None
+
+
+def _back_translate(llm: LLMClient, evidence: Evidence, runner: ExampleRunner | None) -> str:
+    """Have the model write a fair issue. One that omits some new names is kept if no try does better."""
     fair: list[str] = []
 
     def check(answer: str) -> str | None:
         text = _issue_in(answer)
         if len(text.split()) < _MIN_WORDS:
             return "there is no issue between <issue> and </issue>"
-        if found := find_leak(text, evidence):
+        if found := find_leak(text, evidence) or _untrue_example(text, evidence, runner):
             return found
         fair.append(text)
-        missing = [name for name in new_names if not mentions(text, name)]
+        missing = [name for name in evidence.new_names if not mentions(text, name)]
         return f"it does not ask for {', '.join(missing)}" if missing else None
 
     try:
-        _ask_with_validation(llm, evidence, [user(_issue_prompt(evidence, new_names))], check)
+        _ask_with_validation(llm, evidence, [user(_issue_prompt(evidence, runner))], check)
     except CandidateRejected:
         if not fair:
             raise
@@ -216,7 +241,7 @@ def _key(evidence: Evidence) -> str:
 
 
 class Writer:
-    """Takes the first of these that does not leak: a linked issue, the policy's text, the failing tests."""
+    """Takes the first of these that is fair: a linked issue, the policy's text, a report from the tests."""
 
     def __init__(
         self,
@@ -240,16 +265,37 @@ class Writer:
     def describe(self) -> dict[str, Any]:
         """Give the settings that decide the statements, as JSON values."""
         issues = content_key(sorted((*key, x.text) for key, x in self._issues.items()))[:16]
-        return {"statements": _VERSION, "issues": issues if self._issues else None, "policy": self.author}
+        # The 1 is in the keys of stored files. When statements change, raise the commands' own versions.
+        return {"statements": 1, "issues": issues if self._issues else None, "policy": self.author}
 
-    def write(self, evidence: Evidence) -> dict[str, Any]:
-        """Give the task's statement columns, or reject the candidate if no fair statement can be had."""
-        names = new_names(evidence)
-        text, origin, source = self._statement(evidence, names)
-        columns: dict[str, Any] = {"problem_statement": text, "statement_origin": origin}
-        if source:
-            columns["statement_source"] = source
-        return columns | {"unstated_names": tuple(x for x in names if not mentions(text, x))}
+    def write(
+        self,
+        evidence: Evidence,
+        runner: ExampleRunner | None = None,
+        is_hardcodable: Callable[[str], bool | None] = lambda _: None,
+    ) -> dict[str, Any]:
+        """Give the task's statement columns, from the first statement that is not hard-codable.
+
+        If all are, they are those of the first. Raises CandidateRejected if there is none at all. Only a task
+        without tests needs no `runner`.
+        """
+        first: dict[str, Any] = {}
+        for text, origin, source in self._statements(evidence, runner):
+            columns: dict[str, Any] = {
+                "problem_statement": text,
+                "statement_origin": origin,
+                "unstated_names": tuple(x for x in evidence.new_names if not mentions(text, x)),
+                "change_kind": change_kind(evidence),
+                "statement_source": source,
+                "hardcodable": is_hardcodable(text),
+            }
+            columns = {name: value for name, value in columns.items() if value is not None}
+            if not columns.get("hardcodable"):
+                return columns
+            first = first or columns
+        if not first:
+            raise CandidateRejected(STATEMENT, NO_EXAMPLE, next(iter(evidence.failures), ""))
+        return first
 
     def write_test(
         self, evidence: Evidence, earlier: FileChange | None = None, feedback: str = ""
@@ -267,21 +313,30 @@ class Writer:
         if self.llm:
             self.llm.close()
 
-    def _statement(self, evidence: Evidence, names: list[str]) -> tuple[str, StatementOrigin, str | None]:
+    def _statements(
+        self, evidence: Evidence, runner: ExampleRunner | None
+    ) -> Iterator[tuple[str, StatementOrigin, str | None]]:
         if issues := linked_issues(evidence.message, evidence.project, self._issues):
             text = "\n\n".join(issue.text for issue in issues) + "\n"
             source = ", ".join(f"{issue.repo}#{issue.number}" for issue in issues)
-            if not leaked_lines(text, evidence.fix, evidence.tests):
-                return text, "issue", source
-            log.info("%s quotes its fix, so it is not used.", source)
+            if leaked_lines(text, evidence.fix, evidence.tests):
+                log.info("%s quotes its fix, so it is not used.", source)
+            else:
+                yield text, "issue", source
         if self.llm:
             try:
-                return _back_translate(self.llm, evidence, names), "back-translation", self.author
+                text = _back_translate(self.llm, evidence, runner)
             except CandidateRejected as rejection:
                 log.info("No back-translation: %s", rejection)
-        if evidence.failures:
-            return write_report(evidence, names), "failing-tests", None
+            else:
+                with_examples = (
+                    reports(evidence, runner, text) if runner and not evidence.has_pytest_ids else ()
+                )
+                yield from ((x, "back-translation", self.author) for x in chain(with_examples, [text]))
+        if runner:
+            yield from ((x, "failing-tests", None) for x in reports(evidence, runner))
+            return
         text = from_message(evidence.message)
         if lines := leaked_lines(text, evidence.fix, evidence.tests):
             raise CandidateRejected(STATEMENT, LEAKS, f"it quotes the fix: {lines[0]}")
-        return text, "commit-message", None
+        yield text, "commit-message", None

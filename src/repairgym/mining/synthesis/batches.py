@@ -6,21 +6,25 @@ A set of the survey's tests is an int here, in which bit n stands for test n.
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, partial, reduce
 from itertools import combinations, islice
 from operator import or_
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from repairgym.files import content_key
+from repairgym.harness.evaluation.audit.special_cases import is_hardcodable
 from repairgym.harness.prepare import PreparedTask, prepare
+from repairgym.harness.testing.running import Files
+from repairgym.harness.testing.session import TestSession
 from repairgym.harness.testing.trials import BugRunner, ForkServerRunner, RebuildRunner, SurveyedTest, Trial
 from repairgym.languages.mutation import KINDS, Mutation
 from repairgym.languages.runner import Edited
-from repairgym.mining.candidates import COVERING_TESTS, VALIDATION, CandidateRejected, compare_runs
+from repairgym.mining.candidates import COVERING_TESTS, STATEMENT, VALIDATION, CandidateRejected, compare_runs
 from repairgym.mining.pipeline import Outcome
-from repairgym.mining.statements import Evidence, Writer
+from repairgym.mining.statements import Evidence, ExampleRunner, Writer
 from repairgym.mining.statements.evidence import parent_tests
+from repairgym.mining.statements.writer import HARDCODABLE
 from repairgym.mining.synthesis import model_bugs
 from repairgym.mining.synthesis.hiding import GenericTestRemover, PytestTestRemover
 from repairgym.mining.synthesis.model_bugs import ask_for_bug
@@ -28,7 +32,7 @@ from repairgym.mining.synthesis.survey import SuiteCoverage
 from repairgym.patches.changes import Blob, FileChange, Tree, digests
 from repairgym.patches.diff import write_diff
 from repairgym.sandbox.backends import get_backend
-from repairgym.sandbox.protocol import Backend
+from repairgym.sandbox.protocol import Backend, Limits
 from repairgym.task import Task
 
 _MOST_PASSING = 30
@@ -316,9 +320,10 @@ class TryBatch:
             if (shown := seen[path] or blob) != blob:  # Its tests lie inside it.
                 fixed = Blob(language.with_tests_of(path, fixed.data, shown.data) or b"", fixed.mode)
             fix.append(FileChange(path, shown, fixed))
+        edits = seen | dict.fromkeys(hidden_paths)
         evidence = Evidence(
             project=self.snapshot.repo,
-            files=Edited(files, seen | dict.fromkeys(hidden_paths)),
+            files=Edited(files, edits),
             fix=fix,
             tests=_reversed(hiding),
             failures=lists.failures,
@@ -339,7 +344,20 @@ class TryBatch:
         }
         if any(part.kind == model_bugs.KIND for part in bug.parts):
             row["bug_author"] = self.writer.author
-        return Task.model_validate(row | self.writer.write(evidence))
+        return Task.model_validate(row | self._statement(prepared, bug, evidence, edits, lists.fail_to_pass))
+
+    def _statement(
+        self, prepared: PreparedTask, bug: Bug, evidence: Evidence, edits: Files, failing: Sequence[str]
+    ) -> dict[str, Any]:
+        """Give the statement's columns. `edits` turn the snapshot into what the agent gets."""
+        # The snapshot still has all its tests, so with the bug it is what an empty patch is graded on.
+        with_bug = tuple(FileChange(path, prepared.baseline[path], blob) for path, blob in bug.files.items())
+        session = TestSession(replace(prepared, hidden_tests=with_bug), self.backend, Limits(), cache=False)
+        with closing(ExampleRunner(prepared, self.backend, evidence.fix, edits)) as runner:
+            columns = self.writer.write(evidence, runner, partial(is_hardcodable, session, targets=failing))
+        if columns.get("hardcodable"):
+            raise CandidateRejected(STATEMENT, HARDCODABLE)
+        return columns
 
 
 def _reversed(changes: list[FileChange]) -> list[FileChange]:

@@ -42,7 +42,7 @@ from repairgym.task import Recipe, Task
 log = logging.getLogger(__name__)
 
 KINDS = (*mutation.KINDS, model_bugs.KIND, COMBINED)
-_SYNTHESIS_VERSION = 1
+_SYNTHESIS_VERSION = 2
 """Part of the journal's keys. Raise it when the same bug could have another outcome."""
 _SURVEY, _SURVEY_MARK = "survey.json", rb'"repairgym_format":\s*\d+,\s*"key":\s*"\w+",\s*"tests":'
 _BATCH, _REBUILT_BATCH, _MODEL_BATCH = 20, 8, 4
