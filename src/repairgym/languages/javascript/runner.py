@@ -8,6 +8,7 @@ canary.
 import json
 import posixpath
 import re
+import shlex
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property
 from importlib import resources
@@ -146,8 +147,19 @@ class NodeTests(TestRunner):
         return find_script(self.tree)
 
     def typed_command(self, file: str) -> str:
-        """Give the project's own script, since only some pass a file on to the runner."""
-        return "npm test" if self._script.runner else ""
+        """Start the runner itself, since `npm test` may also lint. Compiled tests lie at other paths."""
+        if not (script := self._script).runner:
+            return ""
+        program = {"node": ["node", "--test"], "vitest": ["vitest", "run"]}.get(
+            script.runner, [script.runner]
+        )
+        env = dict(script.env) | (
+            {"NODE_OPTIONS": " ".join(script.node_options)} if script.node_options else {}
+        )
+        builds = self.recipe.rebuild or ()
+        places = [file] if file and not (builds or script.patterns) else script.patterns
+        line = shlex.join([*program, *script.options, *(self.recipe.test_args or ()), *places])
+        return " && ".join([*builds, " ".join([*(f"{x}={shlex.quote(y)}" for x, y in env.items()), line])])
 
     def invocation(self, request: Request) -> Invocation:
         script, token = self._script, _token(request)
