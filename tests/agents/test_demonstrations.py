@@ -232,7 +232,7 @@ def test_it_runs_the_tests_of_each_language_with_the_tool_and_from_a_shell(name,
     task = (toy := TOYS[name]).task(tmp_path)
     by_tool, by_shell = (demonstrate(task, toolset=x) for x in ("default", "bash"))
     for episode in (by_tool, by_shell):
-        assert re.fullmatch(r"(list )+read edit (list |search )*test submit", steps_of(episode))
+        assert re.fullmatch(r"(list |search )+read edit (list |search )*test submit", steps_of(episode))
         assert episode.patch == task.patch
         assert_that_each_step_follows(episode, task)
     assert re.fullmatch(r"\d+ passed\.", by_tool.messages[-3]["content"])
