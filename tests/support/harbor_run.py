@@ -25,7 +25,9 @@ def install():
     with locked(home_folder() / "harbor.lock"):
         if not (mark := folder / content_key((ROOT / "pyproject.toml").read_text())).exists():
             python, env = fetch_program("python", "python=3.12", "python"), uv_environment(sys.executable)
-            subprocess.run([uv, "venv", "-q", "--clear", "--python", python, folder], env=env, check=True)
+            subprocess.run(
+                [uv, "venv", "-q", "--allow-existing", "--python", python, folder], env=env, check=True
+            )
             wanted = [f"harbor=={VERSION}", "-r", ROOT / "pyproject.toml"]
             subprocess.run([uv, "pip", "install", "-q", "--python", folder, *wanted], env=env, check=True)
             mark.touch()
