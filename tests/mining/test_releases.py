@@ -100,7 +100,7 @@ def test_releases_without_tests_get_a_plain_message(published, tmp_path):
 @pytest.mark.thorough
 def test_a_real_pair_gives_the_starter_tasks_fix(tmp_path):
     repairgym.mine("pypi:cachetools==7.0.2..7.0.3", out=tmp_path / "tasks.jsonl", backend="native")
-    [task] = load_tasks(tmp_path / "tasks.jsonl")
+    [task] = load_tasks(tmp_path / "tasks.held.jsonl")  # Its one test has no input that could be kept back.
     pointers = [x for x in load_tasks("starter") if "cachetools" in x.repo]
     [starter] = repairgym.build(pointers, backend="native")
     assert set(task.fail_to_pass) == set(starter.fail_to_pass)

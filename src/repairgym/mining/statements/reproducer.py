@@ -70,8 +70,10 @@ class Reproducer:
         return replace(self, steps=tuple(ast.Pass() if at in steps else x for at, x in enumerate(self.steps)))
 
     def constants(self) -> Iterator[ast.Constant]:
-        nodes = (x for part in (*self.steps, *self.holders, *self.helpers) for x in ast.walk(part))
-        return (node for node in nodes if isinstance(node, ast.Constant))
+        """Yield the literals. Docstrings are no inputs, and are left out."""
+        nodes = [x for part in (*self.steps, *self.holders, *self.helpers) for x in ast.walk(part)]
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        return (node for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
 
     def copy(self) -> "Reproducer":
         steps, holders, helpers = copy.deepcopy((self.steps, self.holders, self.helpers))
