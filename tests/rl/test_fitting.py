@@ -16,7 +16,7 @@ from repairgym.rl.fitting import HeldOut, read_ratings
 from repairgym.rl.plan import plan_stages
 from repairgym.rl.verification import Round
 
-from projects import FIX, PYPROJECT, SUBMIT, call, commit
+from projects import FIX, PYPROJECT, SUBMIT, call, commit, git
 
 SIGNS = {"plus": ("+", "-"), "minus": ("-", "+"), "shift": ("<<", ">>"), "both": ("&", "|")}
 """Each function's operator, and the one that `synth` puts in its place."""
@@ -93,10 +93,12 @@ def totals(rows, stage):
     return +sum((Counter(row.tasks) for row in rows if row.stage == stage), Counter())
 
 
-def test_grpo_trains_on_the_new_tasks_of_each_round(train, project, tmp_path):
+def test_grpo_trains_on_the_new_tasks_of_each_round(train, project, toy_task, tmp_path):
     actions = (f"{RESTORE}\n{SUBMIT}", f" {RESTORE}\n{SUBMIT}".replace("END", "EOF").strip(), SUBMIT)
     model, out = save_player(tmp_path / "model", actions), tmp_path / "out"
-    [first] = load_tasks(repairgym.synth(project, out=tmp_path / "a.jsonl", limit=1) and tmp_path / "a.jsonl")
+    first = toy_task.model_copy(
+        update={"source": str(project), "base_commit": git(project, "rev-parse", "HEAD")}
+    )
     stages = [
         {"name": "fit", "method": "synth", "keep": 1, "samples": 6, "kinds": "operator"},
         {"name": "rl"},

@@ -26,6 +26,7 @@ from repairgym.mining.statements import Evidence, ExampleRunner, Writer
 from repairgym.mining.statements.evidence import parent_tests
 from repairgym.mining.statements.writer import HARDCODABLE
 from repairgym.mining.synthesis import model_bugs
+from repairgym.mining.synthesis.auditing import audited
 from repairgym.mining.synthesis.hiding import GenericTestRemover, PytestTestRemover
 from repairgym.mining.synthesis.model_bugs import ask_for_bug
 from repairgym.mining.synthesis.survey import SuiteCoverage
@@ -305,11 +306,13 @@ class TryBatch:
                 hiding = remover.hide(bug.files, lists.messages)
             elif self.remover and len(lists.revealing) > len(revealing):
                 hiding = self.remover.hide(files, lists.revealing)
-            return Outcome.kept(self._task(prepared, bug, lists, hiding)), failed
+            return Outcome.kept(self._task(runner, prepared, bug, lists, hiding)), failed
         except CandidateRejected as rejection:
             return rejection.outcome(bug.name), 0
 
-    def _task(self, prepared: PreparedTask, bug: Bug, lists: _Lists, hiding: list[FileChange]) -> Task:
+    def _task(
+        self, runner: BugRunner, prepared: PreparedTask, bug: Bug, lists: _Lists, hiding: list[FileChange]
+    ) -> Task:
         files, language = prepared.baseline, prepared.language
         trimmed = [change for change in hiding if change.new]
         hidden_paths = tuple(change.path for change in hiding if not change.new)
@@ -344,7 +347,8 @@ class TryBatch:
         }
         if any(part.kind == model_bugs.KIND for part in bug.parts):
             row["bug_author"] = self.writer.author
-        return Task.model_validate(row | self._statement(prepared, bug, evidence, edits, lists.fail_to_pass))
+        task = Task.model_validate(row | self._statement(prepared, bug, evidence, edits, lists.fail_to_pass))
+        return audited(task, evidence, files, bug.files, runner, self.survey)
 
     def _statement(
         self, prepared: PreparedTask, bug: Bug, evidence: Evidence, edits: Files, failing: Sequence[str]

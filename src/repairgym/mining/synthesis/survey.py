@@ -57,6 +57,11 @@ class SuiteCoverage(Coverage):
     def members(self, tests: int) -> list[SurveyedTest]:
         return members(tests, self.tests)
 
+    def statements_in(self, path: str, lines: range) -> list[int]:
+        """List the first line of each statement that may reach into `lines`, in order."""
+        known = sorted(self.lines.get(path, ()))
+        return [x for x in known if x <= lines.start][-1:] + [x for x in known if x in lines[1:]]
+
 
 def survey_tests(
     prepared: PreparedTask, sources: Sequence[str], backend: Backend, file: Path
