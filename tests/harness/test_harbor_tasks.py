@@ -216,6 +216,27 @@ def test_the_solution_decides_when_the_verifiers_entry_point_runs(task, start, c
     assert [play(folder, command)[1].reward for command in (SOLVE, "echo 7 > answer")] == [1, 0]
 
 
+@pytest.mark.parametrize(
+    ("backend", "has_users"),
+    [("native", False), ("auto", None), pytest.param("docker", None, marks=pytest.mark.thorough)],
+)
+def test_a_tasks_own_server_has_a_low_port_and_a_name(task, monkeypatch, backend, has_users):
+    if has_users is False:
+        monkeypatch.setattr(repairgym.get_backend(backend), "has_users", False)
+    serve = "echo 127.0.0.1 shop.invalid >> /etc/hosts; echo 42 > /tmp/n; python -m http.server -d /tmp -b 127.0.0.1 80 &"
+    wait = "for _ in $(seq 200); do (: < /dev/tcp/127.0.0.1/80) 2>/dev/null && break; sleep 0.1; done"
+    _, verdict = play(
+        task(), f"{serve} {wait}", f"{fetch('http://shop.invalid/n')} > answer", backend=backend
+    )
+    assert verdict.reward == 1
+
+
+def test_a_named_image_gets_the_environments_files_in_the_tasks_folder(task, toy_image):
+    settings = f'[environment]\ndocker_image = "{toy_image.tag}"\nworkdir = "/app"'
+    folder = task(settings=settings, environment__Dockerfile=None, environment__given="42\n")
+    assert play(folder, "cp given answer")[1].reward == 1
+
+
 def test_no_variable_of_the_host_is_passed_unasked(task, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "sk-secret")
     settings = (

@@ -4,16 +4,16 @@ import json
 import shutil
 import signal
 
-import harbor_run
 import psutil
 import pytest
 from agents.scripted_server import ScriptedServer
-from harbor_run import OURS, outcome
 
 import repairgym
 from repairgym.sandbox.protocol import has_users
 
+import harbor_run
 import harbor_tasks
+from harbor_run import OURS, outcome
 from projects import eventually
 
 HOST = "host.docker.internal"

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     BaseModel,
@@ -241,13 +241,24 @@ def has_own_verifier_image(folder: Path, settings: Settings) -> bool:
     )
 
 
-def environments_of(given: HarborFolder, settings: Settings) -> list[tuple[Path, str | None]]:
-    """List the folder and image of the agent's environment, and then of a verifier that has its own."""
-    folder, own = Path(given.path), settings.verifier.environment
-    found = [(folder / "environment", settings.environment.docker_image)]
+class Definition(NamedTuple):
+    """What an image is made from."""
+
+    folder: Path
+    docker_image: str | None
+    workdir: str | None
+
+
+def environments_of(given: HarborFolder, settings: Settings) -> list[Definition]:
+    """List the definition of the agent's environment, and then that of a verifier that has its own."""
+    folder, ours, own = Path(given.path), settings.environment, settings.verifier.environment
+    found = [Definition(folder / "environment", ours.docker_image, ours.workdir)]
     if has_own_verifier_image(folder, settings):
-        found.append((folder / "tests", own.docker_image if own else None))
-    return [(x, None if given.rebuild and (x / "Dockerfile").exists() else image) for x, image in found]
+        found.append(Definition(folder / "tests", own.docker_image if own else None, (own or ours).workdir))
+    return [
+        x._replace(docker_image=None) if given.rebuild and (x.folder / "Dockerfile").exists() else x
+        for x in found
+    ]
 
 
 def _refuse_unsupported(folder: Path, settings: Settings) -> None:

@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -46,6 +46,7 @@ Network = Literal["none", "packages", "public"]
 
 VERIFIER_LOGS, ARTIFACTS = "/logs/verifier", "/logs/artifacts"
 _STARTED = "/dev/shm/.started"
+_HOSTS_BYTES = 30_000
 _FIRST_WAIT, _LATER_WAIT = 30, 3
 """The seconds to wait for an entry point, and for one that has been seen never to reach its command."""
 # Harbor gives the entry point this kind of command, which it reaches once it has started its services.
@@ -60,16 +61,23 @@ class Unhealthy(BuildError):
     """A task's health check did not pass."""
 
 
-class _WithVariables(SandboxWrapper):
-    """Gives each command variables that no image may hold, since they come from the user's machine."""
+class _TaskSandbox(SandboxWrapper):
+    """Gives each command the variables that no image may hold, and keeps its own hosts from the relay."""
 
     def __init__(self, sandbox: Sandbox, variables: Mapping[str, str]) -> None:
+        from repairgym.sandbox.relay import relay_of
+
         super().__init__(sandbox)
-        self._variables = dict(variables)
+        self._variables, self._relay = dict(variables), relay_of(sandbox)
 
     def run(
         self, command: str, *, timeout: float, max_output: int = 16_000, env: Mapping[str, str] | None = None
     ) -> CommandResult:
+        if self._relay:
+            with suppress(OSError):
+                table = self._sandbox.read("/etc/hosts")[:_HOSTS_BYTES].decode(errors="replace")
+                names = (x for line in table.splitlines() for x in line.partition("#")[0].split()[1:])
+                self._relay.own_names = tuple(x for x in names if x != "localhost" and x.isprintable())
         variables = self._variables | dict(env or {})
         return self._sandbox.run(command, timeout=timeout, max_output=max_output, env=variables)
 
@@ -110,7 +118,7 @@ class HarborEnvironment:
             restore_changes(sandbox, entries if self.restarts else ())
             variables = self._open_network(sandbox) if start or self.hosts != () else {}
             variables = {name: value for name, value in variables.items() if name not in dict(image.env)}
-            sandbox = _WithVariables(sandbox, variables | variables_of(self.settings.env))
+            sandbox = _TaskSandbox(sandbox, variables | variables_of(self.settings.env))
             sandbox.run(f"mkdir -p -m 777 {VERIFIER_LOGS} {ARTIFACTS} /logs/agent", timeout=60)
             self._run_entrypoint(sandbox)
             self._await_health(sandbox)
@@ -245,7 +253,8 @@ def _built(given: HarborFolder, backend: str | Backend) -> tuple[Settings, Conta
     _check_unchanged(given)
     settings = Settings.read(Path(given.path))
     built = [
-        build_environment(x, backend, docker_image=image) for x, image in environments_of(given, settings)
+        build_environment(x, backend, docker_image=image, workdir=workdir)
+        for x, image, workdir in environments_of(given, settings)
     ]
     user = str(built[0].config.user if settings.agent.user is None else settings.agent.user)
     if closed := closed_paths(store, built[0].image, user):

@@ -69,24 +69,30 @@ def environment_keys(given: HarborFolder) -> list[list[str]]:
     """List the keys that each of a task's images may have in the store, the preferred one first."""
     environments = environments_of(given, Settings.read(Path(given.path)))
     return [
-        [key for name in dict.fromkeys((image, None)) for key in _keys(x, name)] for x, image in environments
+        [key for name in dict.fromkeys((image, None)) for key in _keys(x, name, workdir)]
+        for x, image, workdir in environments
     ]
 
 
-def _keys(folder: Path, docker_image: str | None) -> list[str]:
+def _keys(folder: Path, docker_image: str | None, workdir: str | None) -> list[str]:
     """Give the key of a build that could tell users apart, and that of one that could not."""
-    is_used = not (docker_image and (folder / "Dockerfile").exists())
-    inputs = ("dockerfile", architecture(), docker_image, is_used and folder_digest(folder))
+    has_dockerfile = (folder / "Dockerfile").exists()
+    files = not (docker_image and has_dockerfile) and folder_digest(folder)
+    inputs = ("dockerfile", architecture(), docker_image, files, *([] if has_dockerfile else [workdir]))
     return [content_key(inputs, users) for users in ("many", "one")]
 
 
 def build_environment(
-    folder: Path, backend: str | Backend = "auto", *, docker_image: str | None = None
+    folder: Path,
+    backend: str | Backend = "auto",
+    *,
+    docker_image: str | None = None,
+    workdir: str | None = None,
 ) -> Container:
     """Import `docker_image`, or else build the Dockerfile in `folder`, unless the store has the result.
 
-    As in Harbor, a folder that has no Dockerfile is copied into that image's working folder. If the image
-    cannot be had, the Dockerfile is built in its place.
+    As in Harbor, a folder that has no Dockerfile is copied into `workdir`, or else into that image's own.
+    If the image cannot be had, the Dockerfile is built in its place.
     """
     has_dockerfile = (folder / "Dockerfile").exists()
 
@@ -95,14 +101,14 @@ def build_environment(
             build = _Build(builder, folder)
             stage = build.from_image(docker_image) if docker_image else build.last_stage()
             if not has_dockerfile:
-                _copy(build.context, "/", stage.tree, f"{stage.config.workdir}/")
+                _copy(build.context, "/", stage.tree, f"{workdir or stage.config.workdir}/")
             image = build.image_of(stage)
         return BuiltImage(
             image=image, source=docker_image or str(folder), recipe=Recipe(), config=stage.config
         )
 
     try:
-        store, (best, other) = Store.current(), _keys(folder, docker_image)
+        store, (best, other) = Store.current(), _keys(folder, docker_image, workdir)
         if not (built := store.whole("images", best, BuiltImage, lambda x: x.stored_layers)):
             key = best if has_users(get_backend(backend)) else other
             built = store.once("images", key, BuiltImage, make, lambda x: x.stored_layers)

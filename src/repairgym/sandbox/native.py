@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 from repairgym.errors import BuildError, SandboxError, SetupError
 from repairgym.sandbox.client import GUEST_COMMAND, Cores, GuestSandbox, GuestSettings, core_files, new_relay
-from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WRITABLE_LAYER
+from repairgym.sandbox.guest.wire import MEMORY_SLACK, PROCESS_SLACK, WORKDIR, WRITABLE_LAYER
 from repairgym.sandbox.protocol import HOSTNAME, SHARED_MEMORY_BYTES, Limits, capabilities_of, wants_users
 from repairgym.sandbox.seccomp import guest_filter, namespace_filter
 from repairgym.store.disk import explaining_disk_errors
@@ -229,7 +229,7 @@ class NativeBackend:
                     cleanup.callback(self._cgroups.give_back, cgroup, limits)
                 cores = cleanup.enter_context(self._cores.take(os.sched_getaffinity(0), limits))
                 command = self._command(image, layers, folder, cores)
-                channel = _Process(command, folder, cgroup, cores, self.has_users and wants_users(image))
+                channel = _Process(command, folder, cgroup, cores, image, self.has_users)
                 channel.cleanup = cleanup.pop_all()
         except OSError as error:
             raise SandboxError(
@@ -297,7 +297,13 @@ class _Process:
     """A running bubblewrap. The guest leaves when its stdin closes, so it cannot outlive us."""
 
     def __init__(
-        self, command: list[str], folder: Path, cgroup: Cgroup | None, cores: tuple[int, ...], has_users: bool
+        self,
+        command: list[str],
+        folder: Path,
+        cgroup: Cgroup | None,
+        cores: tuple[int, ...],
+        image: Image,
+        may_map_users: bool,
     ) -> None:
         self.cleanup = ExitStack()
         self._cgroup, self._log = cgroup, folder / "log"
@@ -322,15 +328,17 @@ class _Process:
                 return ours.enter_context(open(ends[1 - theirs], "rb" if theirs else "wb", buffering=0))
 
             options: list[tuple[str, int]] = []
-            # bubblewrap cannot forbid further namespaces in one whose ids we map, so a filter does.
-            for rules in (guest_filter(), namespace_filter()) if has_users else (guest_filter(),):
+            # bubblewrap forbids further namespaces by nesting ours, where it then could not be given ids, and
+            # its capabilities would not cover its network. So for a container a filter does that.
+            is_container, has_users = WORKDIR in dict(image.env), may_map_users and wants_users(image)
+            for rules in (guest_filter(), namespace_filter()) if is_container else (guest_filter(),):
                 with pipe("--add-seccomp-fd", 0) as file:  # A filter is far smaller than a pipe's buffer.
                     file.write(rules)
             mapping = (pipe("--info-fd", 1), pipe("--userns-block-fd", 0)) if has_users else None
             given = [x for option, fd in options for x in (option, str(fd))]
             log = handed_over.enter_context(self._log.open("wb", buffering=0))
             self._process = subprocess.Popen(
-                [command[0], *given, *["--disable-userns"] * (not has_users), *command[1:]],
+                [command[0], *given, *["--disable-userns"] * (not is_container), *command[1:]],
                 stdin=theirs.fileno(),
                 stdout=theirs.fileno(),
                 stderr=log,

@@ -69,9 +69,9 @@ def wants_users(image: Image) -> bool:
 
 
 def capabilities_of(image: Image, backend: "Backend") -> tuple[str, ...]:
-    """List root's capabilities. A Dockerfile's author expects that no file's mode stops root."""
+    """List root's capabilities. A Dockerfile's author expects root to use any file and any port."""
     over_users = ("CHOWN", "FOWNER", "FSETID", "KILL", "SETGID", "SETPCAP", "SETUID")
-    names = ("DAC_OVERRIDE", *over_users * (has_users(backend) and wants_users(image)))
+    names = ("DAC_OVERRIDE", "NET_BIND_SERVICE", *over_users * (has_users(backend) and wants_users(image)))
     return tuple(f"CAP_{name}" for name in names) if WORKDIR in dict(image.env) else ()
 
 

@@ -217,6 +217,8 @@ class Relay:
     def __init__(self) -> None:
         self.grant, self.guest_module = Grant(), socket_module()
         self.name = secrets.token_hex().encode()
+        self.own_names: tuple[str, ...] = (HOSTNAME,)
+        """The names that the sandbox resolves itself, which are not for the relay."""
         self.refusals: list[str] = []
         """The first requests that the grant did not cover, each with its next step."""
         self.failures: list[str] = []
@@ -249,9 +251,8 @@ class Relay:
         if self._is_confined:
             return {}
         on_host = [*(_endpoint(x.url)[0] for x in self.grant.indexes), *(x for x, _ in self.grant.hosts)]
-        direct = (
-            HOSTNAME if any(map(_is_loopback, on_host)) else f"localhost,127.0.0.1,::1,0.0.0.0,{HOSTNAME}"
-        )
+        local = () if any(map(_is_loopback, on_host)) else ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+        direct = ",".join((*local, *self.own_names))
         env = {"http_proxy": self.address, "https_proxy": self.address, "no_proxy": direct}
         return env | {name.upper(): value for name, value in env.items()}
 
