@@ -7,9 +7,10 @@ from itertools import permutations
 
 import pytest
 
-from benchmarks.learning import experiment, programs, report
+from benchmarks.learning import experiment, fitting, programs, report
 from benchmarks.learning.family import as_family
 from repairgym import Trajectory
+from repairgym.rl.metrics import StepMetrics
 
 SIGNS = ("+", "-", "*")
 
@@ -105,3 +106,15 @@ def test_shuffling_keeps_each_groups_rewards_and_gives_none_to_an_error():
 def test_the_benchmark_fails_without_the_margin_or_if_the_control_has_it(reward, start, end, is_missed):
     run = {"reward": reward, "seed": 0, "held_out": [(0, start), (8, 1.0), (16, end)]}
     assert bool(report.misses([run], {"fixed": 1 / 8, "by_fault": 1 / 3})) == is_missed
+
+
+def test_episodes_count_up_to_the_first_evaluation_that_reaches_the_target():
+    rows = [
+        StepMetrics(step=1, stage="fit-1", episodes=24),
+        StepMetrics(step=1, stage="grpo-1", episodes=10, held_out={"resolve_rate": 0.75}),
+        StepMetrics(step=1, stage="fit-2", episodes=12),
+        StepMetrics(step=1, stage="grpo-2", episodes=10, held_out={"resolve_rate": 0.85}),
+        StepMetrics(step=2, stage="grpo-2", episodes=10, held_out={"resolve_rate": 1.0}),
+    ]
+    counts = fitting.episodes_to_target(rows)
+    assert (counts["training"], counts["rating"], counts["best"]) == (20, 36, 0.85)
