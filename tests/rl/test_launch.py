@@ -44,9 +44,11 @@ def test_a_staged_run_under_accelerate_launch_ends_as_it_does_in_one_process(
     shared = SETTINGS | {"tasks_per_step": 3, "held_out": str(held_out), "steps": 2}
     stages = [
         {"name": "cold", "method": "sft", "data": str(demonstration), "resolved_only": False},
+        {"name": "rated", "method": "synth", "data": str(tasks), "resolve_rates": [0, 1]},
         {"name": "ddp"},
         {"name": "fsdp", "parallelism": "fsdp", "steps": 1},
         {"name": "copied", "parallelism": "fsdp", "lora_rank": 2, "max_staleness": 1, "steps": 1},
+        {"name": "rated-by-a-copy", "method": "synth", "data": str(tasks), "max_staleness": 1},
         {"name": "samples", "method": "rollout"},
         {"name": "last", "method": "sft", "steps": 1},
     ]
@@ -56,6 +58,7 @@ def test_a_staged_run_under_accelerate_launch_ends_as_it_does_in_one_process(
     alone = train(tasks, "one", stages=stages, **shared)
 
     assert said.count("ddp step 2:") == said.count("The model is in") == 1
+    assert said.count("rated step 1: 3 of 3 tasks fit") == 1
     for one, two in zip(logged(tmp_path / "one"), logged(tmp_path / "two"), strict=True):
         for name in ("stage", "step", "episodes", "reward", "flat_groups", "trained_tokens", "held_out"):
             assert one.get(name) == two.get(name)
