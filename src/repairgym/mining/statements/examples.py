@@ -288,7 +288,7 @@ def _vocabulary(evidence: Evidence) -> set[str]:
 
 @lru_cache(maxsize=2 * _MOST_FILES_READ)
 def _words_in_strings(source: bytes) -> list[str]:
-    code = re.sub(r'(?s)""".*?"""|#.*?\n', "", source.decode(errors="replace"))
+    code = re.sub(r'(?sm)""".*?"""|(^|\s)#\s.*?$', "", source.decode(errors="replace"))
     return atoms_in(" ".join(found[2] for found in re.finditer(r"""(['"])([^\s'"]+)\1""", code)))
 
 
