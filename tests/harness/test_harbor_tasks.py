@@ -237,6 +237,14 @@ def test_a_named_image_gets_the_environments_files_in_the_tasks_folder(task, toy
     assert play(folder, "cp given answer")[1].reward == 1
 
 
+def test_an_episode_waits_for_the_entry_points_services_to_come_to_rest(task):
+    busy = "(python -c 'sum(range(10**7))'; touch /dev/shm/up) &"
+    folder = task(dockerfile=f'''ENTRYPOINT ["bash", "-c", "{busy} exec \\"$@\\"", "-"]''')
+    with closing(gym.make("repairgym/Repair-v0", tasks=folder)) as env:
+        env.reset()
+        assert env.step(call("bash", command="ls /dev/shm"))[0] == "up\n"
+
+
 def test_no_variable_of_the_host_is_passed_unasked(task, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", "sk-secret")
     settings = (

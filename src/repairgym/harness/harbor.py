@@ -49,10 +49,20 @@ _STARTED = "/dev/shm/.started"
 _HOSTS_BYTES = 30_000
 _FIRST_WAIT, _LATER_WAIT = 30, 3
 """The seconds to wait for an entry point, and for one that has been seen never to reach its command."""
+_SETTLING_SECONDS = 10
+"""How long to wait then for its services to come to rest. Under Docker, Harbor's own slow start does that."""
 # Harbor gives the entry point this kind of command, which it reaches once it has started its services.
 _START = f"""
 setsid {{entrypoint}} sh -c ': > {_STARTED}; exec sleep infinity' > {RUN_DIR}/entrypoint.log 2>&1 &
-while [ ! -e {_STARTED} ] && kill -0 $!; do [ $SECONDS -lt {{seconds}} ] || exit 1; sleep 0.02; done"""
+while [ ! -e {_STARTED} ] && kill -0 $!; do [ $SECONDS -lt {{seconds}} ] || exit 1; sleep 0.02; done
+is_busy() {{{{
+  for file in /proc/[0-9]*/stat; do
+    read -r pid rest < $file && [[ $pid != $$ && $pid != 1 && ${{{{rest##*) }}}} = [RD]* ]] && return
+  done
+}}}}
+for ((calm = SECONDS = 0; calm < 3 && SECONDS < {_SETTLING_SECONDS}; calm++)); do
+  sleep 0.02; ! is_busy || calm=-1
+done"""
 _never_started: set[str] = set()
 _known: dict[tuple[Store, HarborFolder, bool], tuple[Settings, Container, Container]] = {}
 
