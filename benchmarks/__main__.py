@@ -17,6 +17,7 @@ OTHERS = {
     "rollout_rate": "rollouts",
     "harness_rate": "rollouts",
     "harbor_trial": "harbor",
+    "auditing": "audit",
     "sampling": "sampling",
     "busy_workers": "collecting",
     "long_episodes": "collecting",

@@ -1,4 +1,4 @@
-"""What an audit of a sqlparse task with 30 wrong fixes costs, in gradings of one patch. The aim is at most 10.
+"""What an audit of a sqlparse task with 30 wrong fixes costs, in gradings of one patch. The aim is 10.
 
 No one starter fix has room for 30 wrong fixes, so the task joins sqlparse's, with all their tests.
 """
