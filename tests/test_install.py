@@ -179,7 +179,9 @@ def test_the_core_has_no_torch_and_a_module_that_does_not_import_lacks_an_extra(
     assert "torch" not in survey["providers"]
     optional = names_of(text for extra in PROJECT["optional-dependencies"].values() for text in extra)
     assert {module: name for module, name in survey["missing"].items() if name not in optional} == {}
-    assert not [x for x in survey["missing"] if x.startswith(("repairgym.cli", "repairgym.integrations"))]
+    # Harbor's adapter loads this module at first use, since its class has a base of Harbor's.
+    unloaded = [x for x in survey["missing"] if x.startswith(("repairgym.cli", "repairgym.integrations"))]
+    assert unloaded == ["repairgym.integrations.harbor.environment"]
 
 
 def test_the_core_dependencies_are_those_that_the_code_names(survey):

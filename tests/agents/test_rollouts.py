@@ -279,7 +279,7 @@ def test_a_run_keeps_the_reference_fix_of_a_task_that_only_pointed_to_it(tmp_pat
 @pytest.mark.parametrize(
     ("policy", "settings", "message"),
     [
-        ("gold", {}, "Give reference, hf:MODEL"),
+        ("gold", {}, "Give reference, demonstration, hf:MODEL"),
         ("hf:", {}, "There is no policy"),
         ("python:json", {}, "is incomplete"),
         ("python:no_such_module:act", {}, "No module named"),

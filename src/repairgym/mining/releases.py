@@ -17,7 +17,7 @@ from repairgym.harness.testing.session import TestSession
 from repairgym.images.build import builder_on, read_release
 from repairgym.images.snapshot import Snapshot
 from repairgym.languages.python.conventions import defining_tests, file_of
-from repairgym.languages.python.parsing import parse_python
+from repairgym.languages.python.parsing import bound_name, parse_python
 from repairgym.mining.candidates import (
     BUILD,
     FILTER,
@@ -30,7 +30,7 @@ from repairgym.mining.candidates import (
 from repairgym.mining.layout import Hunk, Layout, hunks_of, is_code, with_hunks
 from repairgym.mining.pipeline import Outcome, TaskPipeline
 from repairgym.mining.source import Releases
-from repairgym.mining.statements.sources import Function, bound_name
+from repairgym.mining.statements.sources import Function
 from repairgym.mining.validation import (
     CandidateValidator,
     Reason,

@@ -15,6 +15,7 @@ from operator import or_
 from typing import Any, TypeVar
 
 from repairgym.harness.evaluation.audit.fairness import text_of, words
+from repairgym.languages.python.parsing import bound
 from repairgym.mining.layout import is_product
 from repairgym.mining.statements.evidence import Evidence
 from repairgym.mining.statements.nearby import Swaps, atoms_in, swapped, swaps_for
@@ -22,7 +23,7 @@ from repairgym.mining.statements.reproducer import PREAMBLE, Replacing, Reproduc
 from repairgym.mining.statements.rewriting import is_assertion
 from repairgym.mining.statements.running import SCRIPT, ExampleRunner, Result
 from repairgym.mining.statements.scenario import find_test
-from repairgym.mining.statements.sources import Sources, bound, statements_in, used
+from repairgym.mining.statements.sources import Sources, statements_in, used
 from repairgym.mining.statements.symptoms import HANG, Symptom
 
 _MOST_TESTS, _MOST_CASES, _MOST_CHECKS = 8, 5, 6

@@ -13,6 +13,7 @@ from keyword import iskeyword
 from typing import Any
 
 from repairgym.harness.evaluation.audit.fairness import text_of
+from repairgym.languages.python.parsing import bound
 from repairgym.mining.statements.evidence import Evidence
 from repairgym.mining.statements.rewriting import Preamble, is_assertion, plain
 from repairgym.mining.statements.running import SCRIPT, Program
@@ -21,7 +22,6 @@ from repairgym.mining.statements.sources import (
     Function,
     Module,
     Sources,
-    bound,
     globals_of,
     leaves,
     named,

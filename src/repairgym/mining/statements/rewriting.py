@@ -8,15 +8,8 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
-from repairgym.mining.statements.sources import (
-    Function,
-    Module,
-    Sources,
-    bound_name,
-    dotted,
-    last_name,
-    used,
-)
+from repairgym.languages.python.parsing import bound_name
+from repairgym.mining.statements.sources import Function, Module, Sources, dotted, last_name, used
 
 TEST_CASE = "case"
 """The variable that replaces `self` where a real TestCase is needed."""

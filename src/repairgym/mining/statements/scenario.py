@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
+from repairgym.languages.python.parsing import bound
 from repairgym.mining.statements.rewriting import TEST_CASE, plain
 from repairgym.mining.statements.sources import (
     Function,
@@ -16,7 +17,6 @@ from repairgym.mining.statements.sources import (
     Sources,
     arguments_of,
     assignment,
-    bound,
     dotted,
     last_name,
     leaves,

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 from repairgym.harness.evaluation.audit.fairness import text_of
 from repairgym.languages.python import conventions
-from repairgym.languages.python.parsing import parse_python
+from repairgym.languages.python.parsing import bound, bound_name, parse_python
 from repairgym.patches.changes import Tree
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -40,25 +40,6 @@ def dotted(node: ast.AST) -> str:
 
 def last_name(node: ast.AST) -> str:
     return dotted(node).rpartition(".")[2]
-
-
-def bound_name(alias: ast.alias) -> str:
-    return alias.asname or alias.name.partition(".")[0]
-
-
-def bound(node: ast.AST) -> set[str]:
-    """Give the names that a statement binds in its own scope."""
-    match node:
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-            return {node.name}
-        case ast.alias():
-            return {bound_name(node)}
-        case ast.Name(ctx=ast.Store()):
-            return {node.id}
-        case ast.Lambda() | ast.comprehension():
-            return set()
-    own = {node.name} if isinstance(node, ast.ExceptHandler) and node.name else set()
-    return own.union(*map(bound, ast.iter_child_nodes(node)))
 
 
 def used(node: ast.AST) -> set[str]:
