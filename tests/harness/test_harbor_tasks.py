@@ -121,6 +121,7 @@ def test_an_agent_that_breaks_the_image_gets_a_verdict(task, command):
     assert play(task(), command)[1].outcome == "unresolved"
 
 
+@pytest.mark.thorough
 def test_an_artifact_brings_no_symlink_to_the_tests(task):
     folder = task(
         settings='artifacts = ["/app/out"]\nverifier.environment_mode = "separate"',

@@ -178,6 +178,7 @@ def test_root_stands_in_for_every_user_where_there_is_no_other(build, monkeypatc
     ]
 
 
+@pytest.mark.thorough
 def test_a_shared_beginning_is_run_once_and_many_layers_are_merged(build):
     start = "FROM BASE\nRUN --network=none echo $$ $(date +%N) > /token\n"
     first = run_in(build(start), "cat /token")

@@ -123,6 +123,7 @@ def bugs_in(task):
     return len(re.findall(r"^\+    return", task.patch, re.MULTILINE))
 
 
+@pytest.mark.thorough
 def test_bugs_that_are_too_easy_are_combined_until_they_fit(fit, script, project, tmp_path):
     script(lambda task: 2 if bugs_in(task) < 3 else 1, RESTORE)
     result = fit(source=project, kinds=["operator", "combined"], keep=1)
@@ -139,6 +140,7 @@ def test_bugs_that_are_too_easy_are_combined_until_they_fit(fit, script, project
     assert repairgym.grade(task, task.patch, cache=False).resolved
 
 
+@pytest.mark.thorough
 def test_a_held_out_bug_is_never_rated_and_a_project_without_bugs_stops_nothing(
     fit, script, project, toy_task, tmp_path, caplog
 ):
@@ -167,6 +169,7 @@ def test_only_an_injected_bug_overlaps_by_a_single_line(toy_task):
     assert not held_out.overlap(fixing("b - a", bug_patch="any", repo="example/other"))
 
 
+@pytest.mark.thorough
 def test_an_interrupted_stage_rates_the_same_tasks_and_none_twice(fit, script, toy_task, tmp_path):
     def interrupt(row):
         if row.step == 2:
@@ -205,6 +208,7 @@ def test_a_task_that_can_be_hard_coded_is_not_rated(fit, script, toy_task):
     assert played == ["fit-2"]
 
 
+@pytest.mark.thorough
 def test_where_nothing_fits_the_run_says_why_and_goes_on_with_a_higher_budget(
     fit, script, toy_task, tmp_path
 ):

@@ -50,6 +50,7 @@ def test_survivors_are_wrong_fixes_that_grading_resolves(toy_task, tmp_path):
     assert repairgym.grade(task, survivor.patch, backend="native").resolved
 
 
+@pytest.mark.thorough
 def test_forks_agree_with_fresh_sandboxes_on_code_that_runs_on_import(toy_task):
     source = FIXED + "\n\ndef start():\n    return 1\n\n\nSTART = start()\n"
     tests = HIDDEN_TESTS + "    import calc\n    assert calc.START == 1\n"
