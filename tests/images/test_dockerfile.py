@@ -16,7 +16,7 @@ from repairgym.sandbox.docker import connect
 
 from harbor_tasks import write_files
 
-LISTING = "cd /w && find . -printf '%p %y %m %l\\n' | sort && grep -r '' . | sort; env | grep ^V_ | sort"
+LISTING = "cd /w && find . -printf '%p %y %m %l\\n' | sort && grep -rI '' . | sort; env | grep ^V_ | sort"
 
 
 def run_in(container, command, backend="native"):
@@ -118,7 +118,8 @@ RUN ["cp", "seen", "$NAME"]
         for image in reversed([line["aux"]["ID"] for line in said if "aux" in line]):
             client.remove_image(image, force=True)
     assert "./staged/sub/file:made" in expected
-    assert (container.workdir, run_in(container, LISTING)) == ("/w/sub", expected)
+    assert run_in(container, LISTING).splitlines() == expected.splitlines()
+    assert container.workdir == "/w/sub"
 
 
 def test_here_documents_mounts_and_modes(build):
