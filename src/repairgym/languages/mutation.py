@@ -4,8 +4,9 @@ import hashlib
 import random
 import re
 import string
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 from repairgym.languages import grammar
@@ -72,6 +73,30 @@ def swapped(first: "Node", second: "Node", kind: str, source: bytes) -> Edit:
     start = replaced(kind, first, text(second, source), source)
     end = replaced(kind, second, text(first, source), source)
     return Edit(kind, start.start, end.end, start.text + source[start.end : end.start] + end.text)
+
+
+def dropped_items(table: "Node", source: bytes) -> Iterator[Edit]:
+    """Drop each item of a table that has several. A comma stays after the last, as a tuple of one needs."""
+    items = grammar.parts(table)
+    for item, following in pairwise(items):
+        is_bare_pair = len(items) == 2 and not source[following.end_byte : table.end_byte].strip().startswith(
+            b","
+        )
+        if is_bare_pair:
+            yield Edit("item", item.start_byte, following.end_byte, text(following, source) + b",")
+        else:
+            yield Edit("item", item.start_byte, following.start_byte, b"")
+    if items[1:]:
+        last = items[-1]
+        comma = last.next_sibling if last.next_sibling and last.next_sibling.type == "," else last
+        yield Edit("item", last.start_byte, comma.end_byte, b"")
+
+
+def on_lines(path: str, source: bytes, edits: Iterable[Edit], lines: Container[int]) -> Iterator[Mutation]:
+    """Make mutations of the edits that start on one of the `lines`, and that change something."""
+    for x in edits:
+        if (line := source.count(b"\n", 0, x.start) + 1) in lines and x.text != source[x.start : x.end]:
+            yield Mutation(path, x.start, x.end, x.text, x.kind, "", line, line)
 
 
 def unguarded(node: "Node", first: "Node", last: "Node", source: bytes) -> Iterator[Edit]:

@@ -17,6 +17,7 @@ from repairgym.harness.evaluation.audit.special_cases import is_hardcodable
 from repairgym.harness.prepare import prepare
 from repairgym.harness.testing.session import TestSession
 from repairgym.patches.apply import apply_patch
+from repairgym.sandbox.protocol import SandboxCrashed
 
 from languages.toys import go
 from projects import BUGGY, FIXED, HIDDEN_TESTS, diff
@@ -68,6 +69,17 @@ def test_forks_agree_with_fresh_sandboxes_on_code_that_runs_on_import(toy_task):
                     new
                 )
         assert hidden._forks
+
+
+def test_a_sandbox_that_fails_under_a_wrong_fix_does_not_catch_it(toy_task, monkeypatch):
+    def crash(*_):
+        raise SandboxCrashed("It was killed.")
+
+    session = session_of(toy_task)
+    with closing(HiddenTests(session, repeats=2)) as hidden:
+        monkeypatch.setattr(hidden._forks._runner, "_swapped", crash)
+        patch = diff({CALC: FIXED.replace("a + b", "b + a")})
+        assert hidden.result_of(apply_patch(patch, session.prepared.baseline).changes) == "passes"
 
 
 def test_only_a_hidden_case_that_needs_the_fix_prevents_hard_coding(toy_task):

@@ -56,6 +56,24 @@ def test_wrong_fixes_start_on_the_fix_and_stay_in_its_functions():
 
 
 @pytest.mark.parametrize(
+    ("path", "old", "new", "expected"),
+    [
+        ("a.py", "LIMIT = 5\n", "LIMIT = 9\n", {"LIMIT = 10\n", "LIMIT = 8\n"}),
+        ("a.py", "def f(x=0):\n    pass\n", "def f(x=True):\n    pass\n", {"def f(x=False):\n    pass\n"}),
+        ("a.py", "class A:\n    T = (a,)\n", "class A:\n    T = (b, c)\n",
+         {"class A:\n    T = (c,)\n", "class A:\n    T = (b, )\n"}),
+        ("a.py", "T = [\n    a,\n]\n", "T = [\n    a,\n    b,\n    c,\n]\n",
+         {"T = [\n    a,\n    c,\n]\n", "T = [\n    a,\n    b,\n    \n]\n"}),
+        ("a.js", "const T = [a];\n", "const T = [b, c];\n", {"const T = [c,];\n", "const T = [b, ];\n"}),
+        ("a.go", "package a\nconst On = x\n", "package a\nconst On = true\n", {"package a\nconst On = false\n"}),
+    ],
+)  # fmt: skip
+def test_a_fix_outside_any_function_has_wrong_fixes(path, old, new, expected):
+    language = language_named({"py": "python", "js": "javascript", "go": "go"}[path[2:]])
+    assert set(sources(language, change(path, old, new))[1]) == expected
+
+
+@pytest.mark.parametrize(
     ("old", "new"),
     [
         ("import os\n", "import sys\n"),

@@ -70,6 +70,8 @@ class Trial(TestRun):
     import_error: str = ""
     aborted: bool = False
     """Whether a test met a limit, or ended the process."""
+    is_lost: bool = False
+    """Whether it was aborted because the sandbox failed, which need not be the fault of the code."""
     swapped: bool = False
 
     @property
@@ -220,7 +222,7 @@ class ForkServerRunner(BugRunner):
                 self._tidy(sandbox)
         except (OSError, PatchError, SandboxCrashed):
             self.close()
-            return Trial({}, aborted=True)
+            return Trial({}, aborted=True, is_lost=True)
         if result.stopped_by:
             self.close()
         if result.stopped_by or recording.unfinished or result.exit_code > 128:

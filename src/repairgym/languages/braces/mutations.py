@@ -1,14 +1,24 @@
 """Makes mutations of functions in the languages with braces. Types are unknown, so some do not compile."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from repairgym.languages import grammar
 from repairgym.languages.braces import nodes
 from repairgym.languages.grammar import field, line_of, parts, text, text_of
-from repairgym.languages.mutation import Edit, Mutation, distinct, either_way, replaced, swapped, unguarded
+from repairgym.languages.mutation import (
+    Edit,
+    Mutation,
+    distinct,
+    dropped_items,
+    either_way,
+    on_lines,
+    replaced,
+    swapped,
+    unguarded,
+)
 from repairgym.languages.syntax import parse_leniently
 
 if TYPE_CHECKING:
@@ -54,6 +64,20 @@ def mutations(path: str, source: bytes) -> list[Mutation]:
                 line = line_of(node)
                 found += [Mutation(path, x.start, x.end, x.text, x.kind, name, line, line) for x in edits]
     return distinct(found, source)
+
+
+def further_mutations(path: str, source: bytes, lines: Container[int]) -> Iterator[Mutation]:
+    """Yield more mutations of some `lines`: an item of a table is dropped, or a constant is changed."""
+    if not (root := parse_leniently(path, source)):
+        return
+    outside = set(grammar.walk(root, _LEFT_ALONE))
+    for node in grammar.walk(root, tuple(x for x in _LEFT_ALONE if x not in nodes.FUNCTIONS)):
+        if node.has_error or not any(line in lines for line in nodes.lines_of(node)):
+            continue
+        edits = list(dropped_items(node, source) if node.type in nodes.LISTS else ())
+        edits += _RULES[node.type](node, source) if node in outside and node.type in _RULES else ()
+        if not nodes.is_inline_test(node, source):
+            yield from on_lines(path, source, edits, lines)
 
 
 def _sign(kind: str, operator: "Node", new: bytes | None, source: bytes) -> Iterator[Edit]:

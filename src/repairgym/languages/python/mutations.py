@@ -1,13 +1,23 @@
 """Makes mutations of Python functions: small mistakes that a programmer could make."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from repairgym.languages import grammar
 from repairgym.languages.grammar import field, line_of, parts, text
-from repairgym.languages.mutation import Edit, Mutation, distinct, either_way, replaced, swapped, unguarded
+from repairgym.languages.mutation import (
+    Edit,
+    Mutation,
+    distinct,
+    dropped_items,
+    either_way,
+    on_lines,
+    replaced,
+    swapped,
+    unguarded,
+)
 from repairgym.languages.python.test_files import DEFINITIONS, code_in, definitions
 from repairgym.languages.syntax import parse
 
@@ -29,14 +39,9 @@ _FIXED_ORDER = {b"isinstance", b"issubclass", b"getattr", b"hasattr", b"super", 
 _PLAIN = ("identifier", "attribute", "call", "subscript")
 _STRINGS = ("string", "concatenated_string")
 _EXITS = ("return_statement", "raise_statement", "continue_statement", "break_statement")
-_LEFT_ALONE = (
-    *DEFINITIONS,
-    *_STRINGS,
-    "decorated_definition",
-    "assert_statement",
-    "type",
-    "case_pattern",
-)
+_FUNCTION, _TABLES = "function_definition", ("list", "tuple", "set", "dictionary")
+_NO_LOGIC = (*_STRINGS, "assert_statement", "type", "case_pattern")
+_LEFT_ALONE = (*DEFINITIONS, "decorated_definition", *_NO_LOGIC)
 
 
 def mutations(path: str, source: bytes) -> list[Mutation]:
@@ -45,7 +50,7 @@ def mutations(path: str, source: bytes) -> list[Mutation]:
         return []
     found = []
     for name, definition in definitions(root, source):
-        if definition.type != "function_definition":
+        if definition.type != _FUNCTION:
             continue
         for node in grammar.walk(field(definition, "body"), _LEFT_ALONE):
             for kind, start, end, new, needs in (
@@ -58,17 +63,24 @@ def mutations(path: str, source: bytes) -> list[Mutation]:
     return distinct(found, source)
 
 
-def lost_results(path: str, source: bytes) -> Iterator[Mutation]:
-    """Yield each `return` with its value worked out and dropped, which only a test of that value notices."""
-    root = parse(path, source)
-    for node in grammar.walk(root, ("expression_statement",)) if root else ():
-        if (
-            node.type == "return_statement"
-            and (values := parts(node))
-            and values[0].type not in ("none", "false")
-        ):
-            line, new = line_of(node), text(values[0], source) + b"; return None"
-            yield Mutation(path, node.start_byte, node.end_byte, new, "result", "", line, line)
+def further_mutations(path: str, source: bytes, lines: Container[int]) -> Iterator[Mutation]:
+    """Yield more mutations of some `lines`, which make fair wrong fixes but would be odd as injected bugs.
+
+    A returned value or an item of a table is dropped, or a rule is applied outside any function's body.
+    """
+    if not (root := parse(path, source)):
+        return
+    headers = [field(x, "parameters") for _, x in definitions(root, source) if x.type == _FUNCTION]
+    outside = {node for top in (root, *headers) for node in grammar.walk(top, (_FUNCTION, *_NO_LOGIC))}
+    for node in grammar.walk(root, (*_NO_LOGIC, "raise_statement")):
+        if not any(line in lines for line in range(line_of(node), node.end_point[0] + 2)):
+            continue
+        edits = list(dropped_items(node, source) if node.type in _TABLES else ())
+        if node in outside and node.type in _RULES:
+            edits += _RULES[node.type](node, source)
+        elif node.type == "return_statement" and parts(node) and parts(node)[0].type not in ("none", "false"):
+            edits.append(replaced("result", node, text(parts(node)[0], source) + b"; return None", source))
+        yield from on_lines(path, source, edits, lines)
 
 
 def _statement_of(node: "Node") -> "Node":
@@ -197,7 +209,7 @@ def _leaves_no_name_unbound(assignment: "Node", source: bytes) -> bool:
     target, function = field(assignment, "left"), assignment
     if target.type != "identifier":
         return target.type in ("attribute", "subscript")
-    while function.parent and function.type != "function_definition":
+    while function.parent and function.type != _FUNCTION:
         function = function.parent
     name = re.compile(rb"(?<![\w.])%s\b" % re.escape(text(target, source)))
     return bool(name.search(source, function.start_byte, target.start_byte))

@@ -62,7 +62,7 @@ class _WarmJudge:
 
     def _run(self, files: dict[str, Blob], tests: Sequence[SurveyedTest], swap: bool) -> Result:
         trial = self.runner.run(files, tests, swap=swap, stop_at=1)
-        if trial.compile_error or trial.import_error:
+        if trial.compile_error or trial.import_error or trial.is_lost:
             return "broken"
         # That the targets pass in a fork without the bug was seen when the bug was tried.
         if not set(trial.failed) <= set(self.fail_to_pass) and not self.runner.is_due_to_bug(trial):

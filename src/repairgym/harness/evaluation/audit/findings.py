@@ -26,7 +26,7 @@ from repairgym.patches.changes import FileChange, Tree
 from repairgym.patches.diff import write_diff
 from repairgym.task import Task
 
-AUDIT_VERSION = 1
+AUDIT_VERSION = 2
 """Raise it when the same task could get other findings."""
 REPORT_ENDING = "audit.jsonl"
 _WEAK_BELOW = 0.5

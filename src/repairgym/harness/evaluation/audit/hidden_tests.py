@@ -190,6 +190,8 @@ class _Forks:
                 edited[path] = blob
         for tests, seconds in ((self._first, self._first_seconds), (self._all, self._seconds)):
             trial = self._trial(edited, tests, seconds) if tests else Trial()
+            if trial.is_lost:
+                return None
             if trial.import_error:
                 return "broken"
             if trial.aborted or trial.passed != set(tests):

@@ -10,6 +10,7 @@ from repairgym.harness.grading.rewards import is_document
 from repairgym.languages import grammar
 from repairgym.languages.braces import mutations as in_braces, nodes
 from repairgym.languages.interface import Language
+from repairgym.languages.mutation import distinct
 from repairgym.languages.python import mutations as in_python
 from repairgym.languages.python.test_files import is_docstring
 from repairgym.languages.syntax import has_grammar, outline, parse_leniently
@@ -56,7 +57,7 @@ class WrongFix:
 def wrong_fixes(language: Language, reference: Sequence[FileChange]) -> list[WrongFix]:
     """List the wrong fixes in a fixed order: those on the fix's own lines, and then the nearest ones.
 
-    All lie in the functions that the fix changes. Every prefix of the list is spread over the lines.
+    All lie on those lines or in their functions. Every prefix of the list is spread over the lines.
     """
     sources = [
         (x.path, x.old.data if x.old else b"", x.new.data)
@@ -128,9 +129,9 @@ def _mutations(path: str, source: bytes, changed: Sequence[int]) -> Iterator[Wro
         return
     owners = {line: x for x in outline(path, source) for line in range(x.start, x.end + 1)}
     functions = {owners[line] for line in changed if line in owners}
-    is_python = path.endswith(".py")
-    lost = [x for x in in_python.lost_results(path, source) if x.line in changed] if is_python else []
-    for x in (*(in_python if is_python else in_braces).mutations(path, source), *lost):
+    rules = in_python if path.endswith(".py") else in_braces
+    found = (*rules.mutations(path, source), *rules.further_mutations(path, source, set(changed)))
+    for x in distinct(found, source):
         first = source.count(b"\n", 0, x.start) + 1
         if first in changed or owners.get(first) in functions:
             last = first + source.count(b"\n", x.start, x.end - 1)
