@@ -20,11 +20,11 @@ from repairgym.images import network
 from repairgym.images.steps import Builder
 from repairgym.languages.interface import basic_login
 from repairgym.languages.registry import LANGUAGES
-from repairgym.sandbox import relay
 from repairgym.sandbox.backends import get_backend
+from repairgym.sandbox.grant import Index, is_public, login_for, own_networks
 from repairgym.sandbox.guest.streams import CHUNK, MOST_STREAMS
 from repairgym.sandbox.protocol import Limits
-from repairgym.sandbox.relay import Index, Relay, is_public, login_for, own_networks
+from repairgym.sandbox.relay import Relay, relay_of
 from repairgym.store.home import Store
 
 from projects import shell
@@ -144,7 +144,7 @@ def call_it_public(monkeypatch):
         return resolve("127.0.0.1" if host == "public.test" else host, *arguments, **options)
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    monkeypatch.setattr(relay, "is_public", lambda address, _: str(address) == "127.0.0.1")
+    monkeypatch.setattr("repairgym.sandbox.grant.is_public", lambda address, _: str(address) == "127.0.0.1")
     return asked
 
 
@@ -294,7 +294,7 @@ def test_each_languages_logins_stay_on_the_host(step_on, tmp_path, monkeypatch, 
             "os.environ", {"HOME": str(tmp_path), "GOENV": str(tmp_path / file), "SECRET": "hunter/2"}
         )
         env = str(step.settings_for(next(x for x in LANGUAGES if x.name == language)))
-        grant = relay.relay_of(step.sandbox).grant
+        grant = relay_of(step.sandbox).grant
     assert "https://m.test/r" in env
     assert not [x for x in ("hunter", "bWU6", "p.test") if x in env]
     assert login_for(grant.indexes_at("m.test", 443), "/r/package") == f"Authorization: {LOGIN}"

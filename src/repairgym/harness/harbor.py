@@ -237,7 +237,7 @@ def prepare_folder(
 
 def _within(hosts: Hosts, network: Network, image: Image) -> Hosts:
     """Narrow the hosts that a task allows to those that the user does."""
-    from repairgym.sandbox.relay import PACKAGE_HOSTS
+    from repairgym.sandbox.grant import PACKAGE_HOSTS
 
     if network != "packages":
         return hosts if network == "public" else ()

@@ -99,7 +99,7 @@ def proxy_env() -> dict[str, str]:
 
 def grant(relay: "Relay", settings: Relayed) -> dict[str, str]:
     """Add the user's indexes and their logins to a relay's grant. Return the variables, which hold none."""
-    from repairgym.sandbox.relay import Index
+    from repairgym.sandbox.grant import Index
 
     insecure = _hosts("UV_INSECURE_HOST")
 
@@ -130,9 +130,9 @@ def grant(relay: "Relay", settings: Relayed) -> dict[str, str]:
 
 def refusal_of(url: str) -> str:
     """Judge an address that a repository chose for the host to fetch, as a relay would judge it."""
-    from repairgym.sandbox import relay
+    from repairgym.sandbox import grant as rules
 
-    return relay.refusal_of(url, relay.Grant(hosts=tuple(_hosts("REPAIRGYM_BUILD_HOSTS"))))
+    return rules.refusal_of(url, rules.Grant(hosts=tuple(_hosts("REPAIRGYM_BUILD_HOSTS"))))
 
 
 def _hosts(variable: str) -> list[tuple[str, int | None]]:

@@ -6,7 +6,6 @@ Unless a Harbor task lets its agent fetch packages, that relay is confined, and 
 """
 
 import http.client
-import ipaddress
 import re
 import secrets
 import selectors
@@ -18,15 +17,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext, suppress
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
+from dataclasses import replace
 from functools import cache, lru_cache
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
-import psutil
 import requests.utils
 import socks
 import urllib3
@@ -35,6 +32,16 @@ from urllib3.contrib.socks import SOCKSProxyManager
 
 from repairgym.files import content_key
 from repairgym.languages.interface import HOST_ALIAS
+from repairgym.sandbox.grant import (
+    DOCKER_HOST_ALIAS,
+    Grant,
+    Refused,
+    authority,
+    endpoint,
+    is_loopback,
+    login_for,
+    public_addresses,
+)
 from repairgym.sandbox.guest import wire
 from repairgym.sandbox.guest.streams import CHUNK, MOST_STREAMS, STOP, Streams
 from repairgym.sandbox.protocol import HOSTNAME, Sandbox
@@ -45,136 +52,7 @@ from repairgym.store.layers import Layer, Member
 if TYPE_CHECKING:
     import trustme
 
-_Address = ipaddress.IPv4Address | ipaddress.IPv6Address
-_Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 _Reached = TypeVar("_Reached")
-
-# What may be reached.
-
-_DISTRIBUTIONS = (
-    *("deb.debian.org", "security.debian.org"),
-    *("archive.ubuntu.com", "security.ubuntu.com", "ports.ubuntu.com"),
-)
-"""These serve signed packages over plain HTTP too."""
-PACKAGE_HOSTS = (
-    *("pypi.org", "files.pythonhosted.org", "conda.anaconda.org", *_DISTRIBUTIONS),
-    *("crates.io", "index.crates.io", "static.crates.io", "proxy.golang.org", "sum.golang.org"),
-    *("registry.npmjs.org", "registry.yarnpkg.com", "repo.maven.apache.org", "repo1.maven.org"),
-    *("plugins.gradle.org", "plugins-artifacts.gradle.org"),
-)
-REGISTRIES = (*PACKAGE_HOSTS, "github.com", "codeload.github.com")
-"""The tools' default sources. A site may point their names at its cache, or leave them to its proxy."""
-DOCKER_HOST_ALIAS = "host.docker.internal"
-"""Docker's name for the host. Among a grant's `hosts`, it leads to the host's loopback."""
-_NOT_PUBLIC = tuple(map(ipaddress.ip_network, ("168.63.129.16", "192.0.0.0/24", "2001::/23")))
-"""Azure's host agent, and two reserved blocks of which some Pythons call parts global."""
-_UNICAST, _NAT64 = ipaddress.IPv6Network("2000::/3"), ipaddress.IPv6Network("64:ff9b::/96")
-_PACKAGE_FILE = re.compile(r".*(\.(whl|egg|zip|tgz|tar(\.\w+)?|metadata|crate)|/download)")
-
-
-def is_public(address: _Address, own: Iterable[_Network]) -> bool:
-    """Tell whether `address` is on the internet, and outside `own`, the networks that the host is on."""
-    if any(address in network for network in (*own, *_NOT_PUBLIC)):
-        return False
-    if isinstance(address, ipaddress.IPv6Address):
-        translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
-        if inner := address.ipv4_mapped or address.sixtofour or translated:
-            return is_public(inner, own)
-        if address not in _UNICAST:
-            return False
-    return address.is_global and not address.is_multicast
-
-
-def own_networks() -> list[_Network]:
-    found = []
-    for each in (x for addresses in psutil.net_if_addrs().values() for x in addresses):
-        if each.family in (socket.AF_INET, socket.AF_INET6):
-            address = ipaddress.ip_address(each.address.partition("%")[0])
-            bits = int(ipaddress.ip_address(each.netmask)).bit_count() if each.netmask else 0
-            # A tunnel's interface may claim most of the internet.
-            found.append(ipaddress.ip_network((address, bits) if bits >= 8 else address, strict=False))
-    return found
-
-
-def _is_loopback(host: str) -> bool:
-    return bool(re.fullmatch(r"localhost|127\.[\d.]+|::1", host))
-
-
-def _authority(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _endpoint(url: str) -> tuple[str, int]:
-    parts = urlsplit(url)
-    if not parts.hostname or not re.fullmatch(r"[\w.:-]+", parts.hostname):
-        raise ValueError("the address has no host")
-    return parts.hostname, parts.port or {"http": 80, "https": 443}.get(parts.scheme, 1080)
-
-
-@dataclass(frozen=True)
-class Index:
-    """A package index or mirror, which a sandbox may read at any address. Raises ValueError for a bad URL."""
-
-    url: str
-    login: str = field(default="", repr=False)
-    """The header that the host adds, as `Name: value`."""
-    verify: bool = True
-
-    def __post_init__(self) -> None:
-        _endpoint(self.url)
-
-    @property
-    def is_encrypted(self) -> bool:
-        return urlsplit(self.url).scheme == "https"
-
-    @property
-    def folder(self) -> str:
-        return re.sub(r"/\+?simple$", "", unquote(urlsplit(self.url).path).rstrip("/")) + "/"
-
-
-def login_for(indexes: Iterable[Index], path: str) -> str:
-    """Choose among one server's logins. None serves the rest of that server, such as a forge's API."""
-    path = unquote(path.partition("?")[0])
-    if re.search(r"/\.\.(?![^/;])|\\|%2[eE]", path):
-        return ""
-    known = [x for x in indexes if x.login]
-    if above := [x for x in known if path.startswith(x.folder)]:
-        return max(above, key=lambda x: len(x.folder)).login
-    return known[0].login if known and _PACKAGE_FILE.fullmatch(path) else ""
-
-
-@dataclass(frozen=True)
-class Grant:
-    """What a sandbox may reach, besides public addresses and `REGISTRIES`."""
-
-    indexes: tuple[Index, ...] = ()
-    hosts: tuple[tuple[str, int | None], ...] = ()
-    """Hosts that are open at any address, each on one port or on all."""
-    proxy: str = field(default="", repr=False)
-    """The user's proxy, where the environment names none."""
-    certificates: str = field(default="", repr=False)
-    """The authorities that the host trusts, as PEM. The default is the system's."""
-    only: tuple[str, ...] | None = None
-    """Patterns of names. If they are given, no other host may be reached. An index counts as PyPI."""
-
-    def excludes(self, host: str, port: int) -> bool:
-        names = (host, "pypi.org") if self.indexes_at(host, port) else (host,)
-        return self.only is not None and not any(fnmatchcase(x, y) for x in names for y in self.only)
-
-    def indexes_at(self, host: str, port: int) -> list[Index]:
-        def answers(name: str, number: int) -> bool:
-            return number == port and (name == host or (host == HOST_ALIAS and _is_loopback(name)))
-
-        return [x for x in self.indexes if answers(*_endpoint(x.url))]
-
-    def opens(self, host: str, port: int) -> bool:
-        is_source = (host in REGISTRIES and port == 443) or (host in _DISTRIBUTIONS and port == 80)
-        return is_source or not {(host, port), (host, None)}.isdisjoint(self.hosts)
-
-
-class _Refused(Exception):
-    """The grant does not cover a request. The message has the cause and the next step."""
-
 
 # The relay of one sandbox.
 
@@ -250,8 +128,8 @@ class Relay:
         """Return the variables that send a command's requests here."""
         if self._is_confined:
             return {}
-        on_host = [*(_endpoint(x.url)[0] for x in self.grant.indexes), *(x for x, _ in self.grant.hosts)]
-        local = () if any(map(_is_loopback, on_host)) else ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+        on_host = [*(endpoint(x.url)[0] for x in self.grant.indexes), *(x for x, _ in self.grant.hosts)]
+        local = () if any(map(is_loopback, on_host)) else ("localhost", "127.0.0.1", "::1", "0.0.0.0")
         direct = ",".join((*local, *self.own_names))
         env = {"http_proxy": self.address, "https_proxy": self.address, "no_proxy": direct}
         return env | {name.upper(): value for name, value in env.items()}
@@ -260,7 +138,7 @@ class Relay:
     def certificate(self) -> bytes:
         """Return the authority that a sandbox must trust, if the host is to add a login inside TLS."""
         is_needed = any(
-            x.is_encrypted and (x.login or _is_loopback(_endpoint(x.url)[0])) for x in self.grant.indexes
+            x.is_encrypted and (x.login or is_loopback(endpoint(x.url)[0])) for x in self.grant.indexes
         )
         return _authority_of_relay().cert_pem.bytes() if is_needed else b""
 
@@ -331,18 +209,18 @@ class Relay:
     def reach(self, scheme: str, host: str, port: int, attempt: Callable[[str, str], _Reached]) -> _Reached:
         """Call `attempt` with an address that is granted and with the user's proxy, until one answers."""
         if self.grant.excludes(host, port):
-            raise _Refused("the task's network policy does not list it.")
+            raise Refused("the task's network policy does not list it.")
         if host == DOCKER_HOST_ALIAS:
             if not self.grant.opens(host, port):
-                raise _Refused("that port of this machine was not opened.")
+                raise Refused("that port of this machine was not opened.")
             return attempt("localhost", "")
-        url = f"{scheme}://{_authority(host, port)}"
+        url = f"{scheme}://{authority(host, port)}"
         proxy = requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url)) or ""
         if not (proxy or requests.utils.should_bypass_proxies(url, None)):
             proxy = self.grant.proxy
         proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
         is_named = self.grant.opens(host, port) or self.grant.indexes_at(host, port)
-        *others, last = [host] if is_named else _public_addresses(host, port, bool(proxy))
+        *others, last = [host] if is_named else public_addresses(host, port, bool(proxy))
         for address in others:
             with suppress(*_FAULTS):
                 return attempt(address, proxy)
@@ -372,7 +250,7 @@ class Relay:
     def connect(self, address: str, port: int, proxy: str) -> socket.socket:
         if not proxy:
             return socket.create_connection((address, port), _CONNECT_SECONDS)
-        (proxy_host, proxy_port), scheme = _endpoint(proxy), urlsplit(proxy).scheme
+        (proxy_host, proxy_port), scheme = endpoint(proxy), urlsplit(proxy).scheme
         if scheme.startswith("socks"):
             kind = socks.SOCKS4 if scheme.startswith("socks4") else socks.SOCKS5
             user, password = requests.utils.get_auth_from_url(proxy)
@@ -387,7 +265,7 @@ class Relay:
             if scheme == "https":
                 context = _client_context(self.grant.certificates, True)
                 end = on_failure.enter_context(context.wrap_socket(end, server_hostname=proxy_host))
-            headers = {"Host": _authority(address, port), **_proxy_headers(proxy)}
+            headers = {"Host": authority(address, port), **_proxy_headers(proxy)}
             lines = [f"CONNECT {headers['Host']} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
             end.sendall("\r\n".join(lines).encode())
             with end.makefile("rb", buffering=0) as answer:  # What follows the headers is the server's.
@@ -399,32 +277,6 @@ class Relay:
                 raise OSError(f"your proxy answered {status or 'nothing'}. {hint}")
             on_failure.pop_all()
         return end
-
-
-def _public_addresses(host: str, port: int, has_proxy: bool) -> list[str]:
-    """Resolve a name once. The caller connects to these addresses, so a second answer cannot differ."""
-    advice = f"If builds may use it, add {_authority(host, port)} to REPAIRGYM_BUILD_HOSTS."
-    try:
-        answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except socket.gaierror:
-        if has_proxy:
-            raise _Refused(f"this machine cannot resolve it, to see that it is public. {advice}") from None
-        raise
-    addresses, own = list(dict.fromkeys(str(x[4][0]) for x in answers)), own_networks()
-    if not all(is_public(ipaddress.ip_address(x), own) for x in addresses):
-        raise _Refused(f"it is neither a public address nor a configured index. {advice}")
-    return addresses
-
-
-def refusal_of(url: str, grant: Grant) -> str:
-    """Say why a build may not reach `url`, or return an empty string if it may."""
-    try:
-        host, port = _endpoint(url)
-        if not grant.opens(host, port):
-            _public_addresses(host, port, has_proxy=True)
-    except (_Refused, ValueError) as error:
-        return str(error)
-    return ""
 
 
 def _proxy_headers(proxy: str) -> dict[str, str]:
@@ -481,8 +333,8 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _fail(self, host: str, port: int, error: Exception) -> None:
-        where = _authority(host[:253], port)
-        if isinstance(error, _Refused):
+        where = authority(host[:253], port)
+        if isinstance(error, Refused):
             status, notes, note = 403, self._relay.refusals, f"The relay refused {where}: {error}"
         else:
             status, notes, note = (
@@ -500,13 +352,13 @@ class _Handler(BaseHTTPRequestHandler):
         if self._origin:
             return self.send_error(400)
         host, _, number = self.path.rpartition(":")  # Older clients put no brackets around an IPv6 address.
-        host, port = _endpoint(f"https://{_authority(host.strip('[]'), int(number))}")
+        host, port = endpoint(f"https://{authority(host.strip('[]'), int(number))}")
         indexes = self._relay.grant.indexes_at(host, port)
         if any(x.login or not x.is_encrypted or host == HOST_ALIAS for x in indexes):
             return self._serve_inside(host, port, indexes[0].is_encrypted)
         try:
             far = self._relay.reach("https", host, port, lambda x, proxy: self._relay.connect(x, port, proxy))
-        except (_Refused, *_FAULTS) as error:
+        except (Refused, *_FAULTS) as error:
             return self._fail(host, port, error)
         with far:
             far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -518,7 +370,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"HTTP/1.1 200 Connected\r\n\r\n")
         near = self.connection
         with _server_context(host).wrap_socket(near, True) if is_encrypted else nullcontext(near) as end:
-            _Handler(end, self._relay, f"{'https' if is_encrypted else 'http'}://{_authority(host, port)}")
+            _Handler(end, self._relay, f"{'https' if is_encrypted else 'http'}://{authority(host, port)}")
 
     def _forward(self) -> None:
         url = urlsplit(self._origin + self.path)
@@ -527,7 +379,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self.send_error(400, "The relay is a proxy")
         if "Transfer-Encoding" in self.headers or not 0 <= size <= _LARGEST_BODY:
             return self.send_error(413)
-        host, port = _endpoint(url.geturl())
+        host, port = endpoint(url.geturl())
         scheme, path = url.scheme, (url.path or "/") + (f"?{url.query}" if url.query else "")
         body, indexes = self.rfile.read(size), self._relay.grant.indexes_at(host, port)
         is_read = self.command in ("GET", "HEAD") or (self.command, url.path[-16:]) == (
@@ -536,10 +388,10 @@ class _Handler(BaseHTTPRequestHandler):
         )
         if indexes:
             # The index's own scheme, so that a login never travels unencrypted at the sandbox's wish.
-            host, scheme = _endpoint(indexes[0].url)[0], "https" if indexes[0].is_encrypted else "http"
+            host, scheme = endpoint(indexes[0].url)[0], "https" if indexes[0].is_encrypted else "http"
         login = login_for(indexes, path) if is_read else ""
         headers = urllib3.HTTPHeaderDict(_passed_on(self.headers.items(), "content-length"))
-        headers["Host"] = _authority(host, port).removesuffix(":443" if scheme == "https" else ":80")
+        headers["Host"] = authority(host, port).removesuffix(":443" if scheme == "https" else ":80")
         if login:
             for name in [x for x in headers if "override" in x.lower() or x.lower().startswith("x-")]:
                 del headers[name]  # Servers let such headers replace the method, the path or the host.
@@ -549,7 +401,7 @@ class _Handler(BaseHTTPRequestHandler):
         def attempt(address: str, proxy: str) -> urllib3.BaseHTTPResponse:
             return self._relay.pool(proxy, all(x.verify for x in indexes)).urlopen(
                 self.command,
-                f"{scheme}://{_authority(address, port)}{path}",
+                f"{scheme}://{authority(address, port)}{path}",
                 body=body or None,
                 headers=headers,
                 redirect=False,
@@ -561,11 +413,11 @@ class _Handler(BaseHTTPRequestHandler):
 
         try:
             if indexes and not (is_read or self._relay.grant.opens(host, port)):
-                raise _Refused(
+                raise Refused(
                     f"a build may only read an index, and this one sent {self.command}. Check its scripts."
                 )
             answer = self._relay.reach(scheme, host, port, attempt)
-        except (_Refused, *_FAULTS) as error:
+        except (Refused, *_FAULTS) as error:
             return self._fail(host, port, error)
         with answer:
             return self._pass_back(answer, *["set-cookie"] * bool(login))  # A session is as good as a login.
