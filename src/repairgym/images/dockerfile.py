@@ -3,23 +3,15 @@
 Each `RUN` is stored by what lies beneath it, so Dockerfiles that begin alike share those layers.
 """
 
-import io
 import logging
-import lzma
 import os
 import posixpath
 import re
 import shlex
-import stat
-import tarfile
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import IO, NamedTuple, cast
-
-from pathspec import PathSpec
+from typing import NamedTuple
 
 from repairgym.datasets.harbor import Settings, environments_of
 from repairgym.errors import BuildError, SetupError
@@ -27,8 +19,9 @@ from repairgym.files import content_key, folder_digest
 from repairgym.images.build import builder_on
 from repairgym.images.built import BuiltImage, ImageConfig, image_tagged
 from repairgym.images.container import DOCKER_PATH, check_programs, runnable, set_owner, without_our_layers
+from repairgym.images.dockerfile_copy import copy_path, matching_paths, remove_ignored, unpacked_tar
 from repairgym.images.dockerfile_syntax import Instruction, expand, expand_document, is_here_document, parse
-from repairgym.images.filetree import File, FileTree, Folder, apply_layer, tree_of
+from repairgym.images.filetree import File, FileTree, Folder, tree_of
 from repairgym.images.registry import MAX_LAYERS, pull_with_config
 from repairgym.images.steps import Builder, StepRecord
 from repairgym.patches.changes import EXECUTABLE, REGULAR
@@ -101,7 +94,7 @@ def build_environment(
             build = _Build(builder, folder)
             stage = build.from_image(docker_image) if docker_image else build.last_stage()
             if not has_dockerfile:
-                _copy(build.context, "/", stage.tree, f"{workdir or stage.config.workdir}/")
+                copy_path(build.context, "/", stage.tree, f"{workdir or stage.config.workdir}/")
             image = build.image_of(stage)
         return BuiltImage(
             image=image, source=docker_image or str(folder), recipe=Recipe(), config=stage.config
@@ -163,7 +156,7 @@ class _Build:
             self._context = tree = FileTree()
             tree.stack(members_of(self._folder, "", lambda _: False) if self._folder.is_dir() else ())
             if rules := tree.file("/.dockerignore"):
-                _remove_ignored(tree, rules.read().decode("utf-8-sig", "replace"))
+                remove_ignored(tree, rules.read().decode("utf-8-sig", "replace"))
         return self._context
 
     def last_stage(self) -> _Stage:
@@ -298,16 +291,16 @@ class _Build:
         for pattern in (expand(word, variables) for word in words if not is_here_document(word)):
             if re.match(r"(https?|git)://|git@", pattern):
                 raise BuildError("A source on the network is not supported. Fetch it in a RUN instruction.")
-            if not (found := _matches(tree, pattern)) and not re.search(r"[*?[]", pattern):
+            if not (found := matching_paths(tree, pattern)) and not re.search(r"[*?[]", pattern):
                 raise BuildError(f"There is no {pattern}. Add it, or take it out of .dockerignore.")
             sources += [(tree, path) for path in found]
         target += "/" * (len(sources) > 1)
         copied: dict[str, int] = {}
         with Scratch.current().temporary_folder() as folder:
             for source, path in sources:
-                if instruction.name == "ADD" and (unpacked := _unpacked(source, path, folder)):
+                if instruction.name == "ADD" and (unpacked := unpacked_tar(source, path, folder)):
                     source, path = unpacked, "/"
-                copied |= _copy(source, path, stage.tree, target, mode)
+                copied |= copy_path(source, path, stage.tree, target, mode)
         # The modes of a checkout depend on its user's umask, so only a given one may let others write.
         modes = {path: x if chmod else x & ~0o022 for path, x in copied.items()}
         set_owner(stage.tree, modes, flags.get("chown", ""))
@@ -398,80 +391,3 @@ def _pairs_of(instruction: Instruction, variables: Mapping[str, str]) -> dict[st
         raise BuildError(f"{odd[0]} has no value. Write NAME=VALUE, with quotes around spaces.")
     pairs = (word.partition("=") for word in instruction.words)
     return {expand(name, variables): expand(value, variables) for name, _, value in pairs if name != WORKDIR}
-
-
-# Copying between trees.
-
-
-def _remove_ignored(tree: FileTree, rules: str) -> None:
-    """Apply a .dockerignore. Unlike git's, its patterns all start at the top."""
-    lines = (line.strip() for line in rules.splitlines() if line.strip() and not line.startswith("#"))
-    patterns = ("!" * x.startswith("!") + posixpath.normpath(f"/{x.lstrip('!').lstrip('/')}") for x in lines)
-    try:
-        spec = PathSpec.from_lines("gitignore", patterns)
-    except ValueError as error:
-        raise BuildError(f".dockerignore has a malformed pattern ({error}). Correct it.") from None
-
-    def is_ignored(path: str) -> bool:
-        above = [path[1:at] for at, character in enumerate(f"{path}/") if at and character == "/"]
-        verdicts = (x.include for x in reversed(spec.patterns) if any(map(x.match_file, above)))
-        return bool(next(verdicts, False))
-
-    for path, _ in reversed(list(tree.walk())):
-        node = tree.get(path)
-        if path != "/" and not (isinstance(node, Folder) and node.children) and is_ignored(path):
-            tree.remove(path)
-
-
-def _matches(tree: FileTree, pattern: str) -> list[str]:
-    found = ["/"]
-    for part in filter(None, posixpath.normpath(f"/{pattern}").split("/")):
-        found = [
-            posixpath.join(path, name)
-            for path in found
-            if isinstance(folder := tree.get(tree.real_path(path)), Folder)
-            for name in sorted(folder.children)
-            if name == part or fnmatchcase(name, part.replace("[^", "[!"))
-        ]
-    return [path for path in found if tree.has(path)]
-
-
-def _copy(
-    source: FileTree, path: str, tree: FileTree, target: str, mode: int | None = None
-) -> dict[str, int]:
-    """Copy a file to `target` or into it, or merge a folder's contents into it. Give the new paths' modes."""
-    top, made = source.real_path(path), {}
-    if source.file(top) and (target.endswith("/") or isinstance(tree.get(tree.real_path(target)), Folder)):
-        target = posixpath.join(target, posixpath.basename(path))
-    above = tree.real_path(target if isinstance(source.get(top), Folder) else posixpath.dirname(target))
-    while not tree.get(above):
-        made[above], above = Folder().mode, posixpath.dirname(above)
-    for each, node in source.walk(top):
-        place = posixpath.normpath(posixpath.join(target, posixpath.relpath(each, top)))
-        kept = node.mode if mode is None or stat.S_ISLNK(node.mode) else stat.S_IFMT(node.mode) | mode
-        if isinstance(node, File):
-            tree.put(place := tree.place_of(place), replace(node, mode=kept))
-            made[place] = kept
-        elif each == top:
-            tree.make_folder(tree.real_path(place))
-        else:
-            place = tree.real_path(place)
-            made[place] = tree.make_folder(place).mode = kept
-    return made
-
-
-def _unpacked(source: FileTree, path: str, folder: Path) -> FileTree | None:
-    """Give the contents of a tar file, as `ADD` unpacks them, or None for any other file."""
-    if not (file := source.file(source.real_path(path))):
-        return None
-    try:
-        with tarfile.open(fileobj=io.BytesIO(file.read())) as tar:
-            (plain := cast("IO[bytes]", tar.fileobj)).seek(0)
-            apply_layer(tree := FileTree(), plain, folder / "spool")
-    except tarfile.ReadError:
-        return None
-    except (EOFError, zlib.error, lzma.LZMAError) as error:
-        raise BuildError(f"{path[1:]} is damaged ({error}). Pack it again.") from None
-    for each, found in tree.files().items():
-        tree.put(each, replace(found, data=found.read()))
-    return tree if tree.files() else None
