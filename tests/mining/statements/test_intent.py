@@ -30,6 +30,12 @@ def evidence(message="", new=NEW, test=""):
         ),
         ("Accept doubled spaces\n\nAccept doubled spaces in dates", "Accept doubled spaces", ""),
         ("Accept doubled spaces\n\nThis now works:\n\n    parse_date('a  b')", "Accept doubled spaces", ""),
+        ("Accept doubled spaces\n\n* Run right version of black", "Accept doubled spaces", ""),
+        (
+            "Accept spaces under @memoized\n\nThe spaces were seen by @ann",
+            "Accept spaces under @memoized",
+            "",
+        ),
         ("Fix bug", "", ""),
         ("Use a pattern for the spaces", "", ""),
         ("Mend _split_parts for doubled spaces", "", ""),
@@ -38,7 +44,7 @@ def evidence(message="", new=NEW, test=""):
     ],
 )
 def test_the_commit_says_what_is_wanted_but_not_how(message, title, intent):
-    assert title_and_intent(evidence(message), "") == (title, intent)
+    assert title_and_intent(evidence(message), "@memoized\nassert found.year == 2020") == (title, intent)
 
 
 @pytest.mark.parametrize(

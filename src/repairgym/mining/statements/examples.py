@@ -6,6 +6,7 @@ An example is run without the fix and with it after each change, so none rests o
 import ast
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,18 +16,20 @@ from operator import or_
 from typing import Any, TypeVar
 
 from repairgym.harness.evaluation.audit.fairness import text_of, words
+from repairgym.harness.evaluation.audit.wrong_fixes import wrong_fixes
 from repairgym.languages.python.parsing import bound
 from repairgym.mining.layout import is_product
 from repairgym.mining.statements.evidence import Evidence
 from repairgym.mining.statements.nearby import Swaps, atoms_in, swapped, swaps_for
-from repairgym.mining.statements.reproducer import PREAMBLE, Replacing, Reproducer, reproducers, sides_of
+from repairgym.mining.statements.reproducer import PREAMBLE, Cut, Replacing, Reproducer, reproducers, sides_of
 from repairgym.mining.statements.rewriting import is_assertion
 from repairgym.mining.statements.running import SCRIPT, ExampleRunner, Result
 from repairgym.mining.statements.scenario import find_test
-from repairgym.mining.statements.sources import Sources, statements_in, used
+from repairgym.mining.statements.sources import Function, Sources, statements_in, used
 from repairgym.mining.statements.symptoms import HANG, Symptom
 
-_MOST_TESTS, _MOST_CASES, _MOST_CHECKS = 8, 5, 6
+_MOST_TESTS, _MOST_CASES, _MOST_CHECKS = 16, 16, 4
+_MOST_WRONG_FIXES, _MOST_SPARE_DRAFTS = 24, 6
 _MOST_TRIES, _MOST_SLOW_TRIES, _MOST_HANGING_TRIES = 24, 6, 2
 """How many changes to one example are tried at a time: as a script, under pytest, and if it hangs."""
 _MAX_DATA_CHARACTERS, _MOST_FILES_READ = 2000, 60
@@ -42,6 +45,8 @@ class Draft:
     reproducer: Reproducer
     failures: Mapping[int, Symptom]
     """The steps that show the bug, by number. No change may make one of them pass."""
+    deciding: frozenset[int] = frozenset()
+    """The steps without which the report would let a wrong fix pass for the right one."""
 
     @property
     def first(self) -> Symptom:
@@ -52,7 +57,7 @@ class Draft:
         *kept, last = self.failures
         if not any(at != PREAMBLE and is_assertion(self.reproducer.steps[at]) for at in kept):
             return None
-        shorter = self.reproducer.without(set(range(kept[-1] + 1, last + 1)))
+        shorter = self.reproducer.without(frozenset(range(kept[-1] + 1, last + 1)))
         return replace(self, reproducer=shorter, failures={at: self.failures[at] for at in kept})
 
     @property
@@ -76,7 +81,12 @@ class ExampleFinder:
         shown = set[str]().union(*(words(x.reproducer.shown().code) for x in found))
         if not found or self._needed - shown:
             found += self._probed(old)
-        return self._shortened(found)
+        found.sort(key=lambda x: (x.reproducer.path != SCRIPT, len(_longest_case(x.reproducer))))
+        if not self._evidence.injected:  # Undoing one small change leaves little room for doubt.
+            found = self._with_deciding_steps(found)
+        spare = [x for x in found if not (x.deciding or self._needed & words(_longest_case(x.reproducer)))]
+        unwanted = [] if self._evidence.faults else spare[_MOST_SPARE_DRAFTS:]
+        return self._shortened([self._telling(x) for x in found if x not in unwanted])
 
     def _failing_tests(self) -> tuple[list[list[str]], list[list[str]]]:
         """Group the failing cases by test, apart for the tests that the fix added or changed."""
@@ -101,8 +111,8 @@ class ExampleFinder:
             ids: x for ids, forms in waiting.items() if ids not in found for x in islice(forms, 1)
         }:
             for (ids, form), before in zip(tried.items(), self._tried(list(tried.values())), strict=True):
-                if failures := self._telling(form, before):
-                    found[ids] = Draft(ids, form, failures)
+                if before:
+                    found[ids] = Draft(ids, form, before)
         return [found[ids] for ids in waiting if ids in found]
 
     def _forms(self, test_ids: Sequence[str]) -> Iterator[Reproducer]:
@@ -123,24 +133,48 @@ class ExampleFinder:
                 data[change.path] = text.removesuffix("\n") + "\n"
         return data
 
-    def _telling(self, form: Reproducer, failures: Mapping[int, Symptom]) -> dict[int, Symptom]:
-        """Choose the failures to show: the first, a few assertions, and the steps with a needed word."""
+    def _with_deciding_steps(self, drafts: list[Draft]) -> list[Draft]:
+        """Mark enough steps to fail each wrong fix that any of the drafts fails.
+
+        A solver who made that mistake could pass the examples and fail the hidden tests. The first drafts are
+        preferred, and then those that have a marked step already.
+        """
+        found = wrong_fixes(self._evidence.language, self._evidence.fix)
+        wrongs = [x for x in found if not x.distance and x.path.endswith(".py")][:_MOST_WRONG_FIXES]
+        marked: dict[int, frozenset[int]] = {}
+        programs = [draft.reproducer.instrumented() for draft in drafts]
+        slow = [at for at, x in enumerate(programs) if x.path != SCRIPT][_MOST_SPARE_DRAFTS:]
+        for wrong in wrongs if any(len(x.reproducer.steps) > 1 for x in drafts) or drafts[1:] else ():
+            for group in (list(marked), [x for x in range(len(drafts)) if x not in (*marked, *slow)]):
+                imports = _imports([drafts[at].reproducer for at in group])
+                results = self._runner.run_with(wrong, [programs[at] for at in group], imports)
+                failed = {at: x.failures for at, x in zip(group, results, strict=True) if x.failures}
+                if failed and not any(
+                    PREAMBLE in steps or marked.get(at, set()) & steps.keys() for at, steps in failed.items()
+                ):
+                    at = next(iter(failed))
+                    marked[at] = marked.get(at, frozenset()) | {min(failed[at])}
+                if failed:
+                    break
+        return [replace(x, deciding=marked.get(at, frozenset())) for at, x in enumerate(drafts)]
+
+    def _telling(self, draft: Draft) -> Draft:
+        """Choose the failures to show: the first, any that decides or has a needed word, and a few more."""
+        form, failures = draft.reproducer, draft.failures
         checks = [at for at in failures if at != PREAMBLE and is_assertion(form.steps[at])]
-        chosen, unshown = (
-            {*islice(failures, 1), *(checks or [x for x in failures if x >= 0])[:1]},
-            set(self._needed),
-        )
+        chosen = {*islice(failures, 1), *(checks or [x for x in failures if x >= 0])[:1], *draft.deciding}
+        unshown = set(self._needed)
         for at in failures if not self._evidence.injected else ():
             if at != PREAMBLE and (has := unshown & words(ast.unparse(form.steps[at]))):
                 unshown -= has
-                chosen |= {at, *[x for x in checks if x >= at][:1]}
-        chosen.update(_spread(checks, 1 if self._evidence.injected else _MOST_CHECKS))
-        return {at: failure for at, failure in failures.items() if at in chosen}
+                chosen.add(at)
+        chosen |= {x for at in chosen for x in [x for x in checks if x >= at][:1]}
+        room = 0 if self._evidence.injected else _MOST_CHECKS - len(chosen.intersection(checks))
+        chosen.update(_spread([x for x in reversed(checks) if x not in chosen], room))
+        return replace(draft, failures={at: failure for at, failure in failures.items() if at in chosen})
 
     def _run(self, forms: Sequence[Reproducer], fixed: bool) -> list[Result]:
-        imports = dict.fromkeys(line for form in forms for line in form.imports.split("\n"))
-        programs = [form.instrumented() for form in forms]
-        return self._runner.run(programs, fixed=fixed, imports=list(imports))
+        return self._runner.run([form.instrumented() for form in forms], fixed=fixed, imports=_imports(forms))
 
     def _tried(self, forms: Sequence[Reproducer]) -> list[Mapping[int, Symptom]]:
         """Give each form's failures without the fix, or none if it does not pass with the fix."""
@@ -169,22 +203,25 @@ class ExampleFinder:
             old = drafts[at].failures
             is_alike = all(x in found and said(found[x]) == said(old[x]) for x in old)
             if is_alike and min(found) == min(old):
-                held[at].append((change, Draft(drafts[at].test_ids, form, {x: found[x] for x in old})))
+                held[at].append(
+                    (change, replace(drafts[at], reproducer=form, failures={x: found[x] for x in old}))
+                )
         return held
 
     def _shortened(self, drafts: list[Draft]) -> list[Draft]:
-        """Take out the steps that make no difference: first the other assertions, then any others."""
+        """Take out what makes no difference: first other cases and assertions, then any step or method."""
 
-        def cut(changes: Sequence[Sequence[set[int]]]) -> list[list[tuple[set[int], Draft]]]:
+        def cut(changes: Sequence[Sequence[Cut]]) -> list[list[tuple[Cut, Draft]]]:
             return self._holding(drafts, changes, Reproducer.without, is_exact=True)
 
-        def best(held: Sequence[Sequence[tuple[set[int], Draft]]]) -> list[Draft]:
+        def best(held: Sequence[Sequence[tuple[Cut, Draft]]]) -> list[Draft]:
             return [
                 max(x, key=lambda y: len(y[0]))[1] if x else old for x, old in zip(held, drafts, strict=True)
             ]
 
         drafts = best(cut([_large_cuts(draft) for draft in drafts]))
-        singles = cut([_small_cuts(draft)[: draft.tries] for draft in drafts])
+        drafts = [replace(draft, reproducer=draft.reproducer.completed()) for draft in drafts]
+        singles = cut([[*_small_cuts(x)[: x.tries], *_method_cuts(x)[: x.tries]] for x in drafts])
         together = cut([[*accumulate((steps for steps, _ in x), or_)][1:] for x in singles])
         drafts = best([[*one, *other] for one, other in zip(singles, together, strict=True)])
         return [replace(draft, reproducer=draft.reproducer.completed()) for draft in drafts]
@@ -195,14 +232,20 @@ class ExampleFinder:
         A word or a number is replaced throughout, so that what is expected follows from the test's own claim.
         Only if none can be is the expected value taken from the reference fix.
         """
-        own = _vocabulary(self._evidence)
-        options = [_options(draft, own)[: draft.tries] for draft in drafts]
+        vocabulary = _vocabulary(self._evidence)
+        special = [vocabulary | _names_in(draft.reproducer) for draft in drafts]
+        options = [_options(x, own)[: x.tries] for x, own in zip(drafts, special, strict=True)]
+
+        def covers(possible: Sequence[Sequence[Swaps]]) -> list[list[Swaps]]:
+            return [_cover(x.reproducer, *more) for x, *more in zip(drafts, possible, special, strict=True)]
+
+        # Most inputs are only passed through, so changing them all at once is tried first.
+        bold = self._holding(drafts, [x[-1:] for x in covers(options)], _with_swaps, is_exact=False)
+        options = [[] if held else x for x, held in zip(options, bold, strict=True)]
         singles = self._holding(drafts, options, _with_swaps, is_exact=False)
-        covers = [
-            _cover(x.reproducer, [y for y, _ in held], own) for x, held in zip(drafts, singles, strict=True)
-        ]
-        together = self._holding(drafts, covers, _with_swaps, is_exact=False)
-        found = [[*one[:1], *other] for one, other in zip(singles, together, strict=True)]
+        larger = [x[1:] for x in covers([[swaps for swaps, _ in held] for held in singles])]
+        together = self._holding(drafts, larger, _with_swaps, is_exact=False)
+        found = [[*all_, *one[:1], *more] for all_, one, more in zip(bold, singles, together, strict=True)]
         rest = [[] if held else x[:_MOST_SLOW_TRIES] for x, held in zip(options, found, strict=True)]
         forms = [[_with_swaps(x.reproducer, y) for y in left] for x, left in zip(drafts, rest, strict=True)]
         results = iter(self._run([form for group in forms for form in group], fixed=True))
@@ -222,6 +265,15 @@ def _code(sources: Sources, test: str) -> str:
     return "\n".join(found.home.text.split("\n")[start - 1 : found.function.end_lineno])
 
 
+def _longest_case(form: Reproducer) -> str:
+    cases = form.cases or [range(len(form.steps))]
+    return max(("\n".join(map(ast.unparse, form.steps[x.start : x.stop])) for x in cases), key=len)
+
+
+def _imports(forms: Iterable[Reproducer]) -> list[str]:
+    return list(dict.fromkeys(line for form in forms for line in form.imports.split("\n")))
+
+
 def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
     """Choose up to `count` items at even distances, since neighbours tend to be alike."""
     places = {at * (len(items) - 1) // max(count - 1, 1) for at in range(count)}
@@ -232,30 +284,50 @@ def _spread(items: Sequence[_Item], count: int) -> list[_Item]:
 
 
 def _spare(draft: Draft) -> list[int]:
-    steps = draft.reproducer.steps
-    return [at for at, x in enumerate(steps) if at not in draft.failures and not isinstance(x, ast.Pass)]
+    steps, needed = draft.reproducer.steps, {*draft.failures, *draft.deciding}
+    return [at for at, x in enumerate(steps) if at not in needed and not isinstance(x, ast.Pass)]
 
 
-def _large_cuts(draft: Draft) -> list[set[int]]:
-    later = {at for at in _spare(draft) if at > max(draft.failures)}
-    checks = {at for at in _spare(draft) if is_assertion(draft.reproducer.steps[at])}
-    return [steps for steps in (later, later | checks if checks - later else set()) if steps]
+def _large_cuts(draft: Draft) -> list[Cut]:
+    needed, spare = {*draft.failures, *draft.deciding}, _spare(draft)
+    later = {at for at in spare if at > max(needed)}
+    cases = {at for case in draft.reproducer.cases if needed.isdisjoint(case) for at in case}
+    checks = {at for at in spare if is_assertion(draft.reproducer.steps[at])}
+    cuts = (later, later | cases, later | cases | checks)
+    return list(dict.fromkeys(frozenset[int | str](steps) for steps in cuts if steps))
 
 
-def _small_cuts(draft: Draft) -> list[set[int]]:
-    """List each step, the last first, with the later ones that could not run without it."""
-    steps, cuts = draft.reproducer.steps, []
-    for start in reversed(_spare(draft)):
-        gone, lost = {start}, bound(steps[start]).difference(*map(bound, steps[:start]))
+def _small_cuts(draft: Draft) -> list[Cut]:
+    """List each step, the last first, with the later ones that could not run without it.
+
+    A step that gives a name another value goes only with its readers, or they would repeat an earlier case.
+    """
+    steps, spare, cuts = draft.reproducer.steps, _spare(draft), list[Cut]()
+    varying, first = set[str](), dict[str, str]()
+    for step in steps:
+        code = ast.dump(step)
+        varying |= {x for x in bound(step) if first.setdefault(x, code) != code or used(step) & varying}
+    for start in reversed(spare):
+        earlier = set[str]().union(*map(bound, steps[:start]))
+        gone, lost = {start}, bound(steps[start]) - (earlier - varying)
         for at in range(start + 1, len(steps)):
             if used(steps[at]) & lost:
                 gone.add(at)
                 lost |= bound(steps[at])
             else:
                 lost -= bound(steps[at])
-        if gone.isdisjoint(draft.failures):
-            cuts.append(gone)
+        if gone.issubset(spare):
+            cuts.append(frozenset(gone))
     return cuts
+
+
+def _method_cuts(draft: Draft) -> list[Cut]:
+    """List each method of a helper that nothing else in the example names."""
+    form = draft.reproducer
+    mentions = Counter(re.findall(r"\w+", form.shown().code))
+    owners = (x for x in form.helpers if isinstance(x, ast.ClassDef))
+    methods = ((owner.name, x.name) for owner in owners for x in owner.body if isinstance(x, Function))
+    return [frozenset([f"{a}.{b}"]) for a, b in methods if mentions[b] == 1 and not b.endswith("__")]
 
 
 # Other inputs.
@@ -274,8 +346,18 @@ def _literals(form: Reproducer) -> list[str]:
     """List the texts of the inputs, and then those of the values that are expected."""
     sides = [both for step in form.steps for node in ast.walk(step) if (both := sides_of(node))]
     expected = {node for _, value in sides for node in ast.walk(value)}
-    constants = sorted(form.constants(), key=lambda node: node in expected)
+    definitions = (x for x in form.helpers if isinstance(x, Function | ast.ClassDef))
+    machinery = {node for helper in definitions for node in ast.walk(helper)}
+    constants = sorted((x for x in form.constants() if x not in machinery), key=lambda node: node in expected)
     return list(dict.fromkeys(filter(None, [*form.data.values(), *(_text_of(x.value) for x in constants)])))
+
+
+def _names_in(form: Reproducer) -> set[str]:
+    """Give an example's attributes and keywords, which a string of the same spelling may stand for."""
+    nodes = (node for part in (*form.steps, *form.helpers) for node in ast.walk(part))
+    return {
+        name.lower() for node in nodes if (name := getattr(node, "attr", None) or getattr(node, "arg", None))
+    }
 
 
 def _vocabulary(evidence: Evidence) -> set[str]:
@@ -317,7 +399,7 @@ def _cover(form: Reproducer, possible: Iterable[Swaps], vocabulary: Collection[s
         if any(atom in x for x in unchanged) and not (chosen and _is_special(atom, vocabulary)):
             unchanged = [x for x in unchanged if atom not in x]
             chosen.append({**chosen[-1], **swaps} if chosen else swaps)
-    return chosen[1:]
+    return chosen
 
 
 def _with_swaps(form: Reproducer, swaps: Swaps) -> Reproducer:

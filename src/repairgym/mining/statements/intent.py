@@ -15,6 +15,7 @@ from repairgym.mining.statements.issues import ABOUT_THE_REVIEW, without_bookkee
 from repairgym.mining.statements.sources import Function, parse
 
 _LONGEST_TITLE, _LONGEST_INTENT, _FEWEST_WORDS = 100, 450, 3
+_COMMON = {"this", "that", "with", "when", "from", "shou", "fixe", "impo", "asse", "expe", "case"}
 _ITEM = re.compile(r"\n\s*\n|^\s*[-*+] +", re.M)
 _SENTENCE_END = re.compile(r"(?<!e\.g\.)(?<!i\.e\.)(?<=[.!?])\s+(?=[A-Z`])")
 _LINK = re.compile(r"\[([^\[\]]*)\]\(https?://[^)]*\)|:\w+:(?=`)")
@@ -28,7 +29,7 @@ _DECORATION = re.compile(
 _NOT_ABOUT_BEHAVIOUR = re.compile(
     r"\b(tests?|testing|changelog|readme|docs?|documentation|docstrings?|typos?|lint\w*|flake8|mypy|coverage"
     r"|refactor\w*|clean ?up|pre-commit|bump\w*|release[sd]?|revert\w*|thanks?|wip|commits?|PRs?)\b"
-    r"|https?://|@\w|#\d|^(chore|style|ci|build|merge)\b|^[#=>|]|```",
+    r"|https?://|#\d|^(chore|style|ci|build|merge)\b|^[#=>|]|```",
     re.I,
 )
 _HOW = re.compile(
@@ -60,10 +61,17 @@ def title_and_intent(evidence: Evidence, shown: str) -> tuple[str, str]:
     for sentence in _sentences(evidence.message):
         own, said = words(sentence.lower()), words(" ".join(kept).lower())
         is_news = 2 * len(own - said) > len(own) and len(" ".join([*kept[1:], sentence])) <= _LONGEST_INTENT
-        if is_news and not _tells_how(sentence, evidence, shown, is_title=not kept):
+        # A squashed branch lists its chores too, and those share no word with the title or the examples.
+        is_apt = not kept or not _stems(sentence).isdisjoint(_stems(f"{kept[0]} {shown}"))
+        is_apt &= words(" ".join(re.findall(r"@(\w+)", sentence))) <= words(shown)  # Or it names a person.
+        if is_news and is_apt and not _tells_how(sentence, evidence, shown, is_title=not kept):
             kept.append(sentence[0].upper() + sentence[1:] if re.match("[a-z]+ ", sentence) else sentence)
     title = kept.pop(0).rstrip(".") if kept and len(kept[0]) <= _LONGEST_TITLE else ""
     return title, " ".join(x if x.endswith((".", "!", "?")) else f"{x}." for x in kept[:2])
+
+
+def _stems(text: str) -> set[str]:
+    return set(re.findall(r"(?<![a-z])[a-z]{4}", text.lower())) - _COMMON
 
 
 def _sentences(message: str) -> Iterator[str]:

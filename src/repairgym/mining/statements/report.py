@@ -14,7 +14,7 @@ from repairgym.mining.statements.rewriting import is_assertion
 from repairgym.mining.statements.running import SCRIPT, ExampleRunner, Program
 from repairgym.mining.statements.wording import Example, remark_on, section_of, title_of
 
-_MOST_EXAMPLES, _MOST_EXCERPTS, _MOST_FOR_INJECTED = 6, 3, 2
+_MOST_EXAMPLES, _MOST_FOR_INJECTED = 3, 2
 _LONGEST_EXAMPLE, _LONG_REPORT = 6000, 4500
 _MOST_RETREATS = 3
 
@@ -60,8 +60,8 @@ def _unshown_faults(examples: Sequence[Example], evidence: Evidence) -> int:
     return sum(shown.isdisjoint(fault) for fault in evidence.faults)
 
 
-def _choose(examples: Sequence[Example], evidence: Evidence, needed: Collection[str], most: int) -> list[int]:
-    """Choose the examples to show, by position. One that shows a needed word or another fault always fits."""
+def _choose(examples: Sequence[Example], evidence: Evidence, needed: Collection[str]) -> list[int]:
+    """Choose the examples to show, by position. One that is deciding, or shows a needed word, always fits."""
     chosen: list[int] = []
     for at, example in enumerate(examples):
         shown = [examples[x] for x in chosen]
@@ -74,7 +74,8 @@ def _choose(examples: Sequence[Example], evidence: Evidence, needed: Collection[
             is_news = all(title_of(example, "") != title_of(x, "") for x in shown)
             is_wanted = is_news and len(shown) < _MOST_FOR_INJECTED
         else:
-            is_wanted = not shown or (len(shown) < most and len(told + example.code) < _LONG_REPORT)
+            has_room = len(shown) < _MOST_EXAMPLES and len(told + example.code) < _LONG_REPORT
+            is_wanted = not shown or has_room or example.is_deciding
         adds_word = not (words(example.code) - words(told)).isdisjoint(needed)
         text = evidence.anonymous("\n".join(section_of(x) for x in (*shown, example)))
         if (is_wanted or adds_word) and not find_leak(text, evidence):
@@ -89,9 +90,10 @@ def _python_examples(evidence: Evidence, runner: ExampleRunner) -> Iterator[list
     needed = _needed_words(evidence)
     finder = ExampleFinder(evidence, runner, needed)
     drafts = sorted(
-        finder.drafts(), key=lambda x: len(_program(x, evidence).code) + 300 * bool(x.reproducer.holders)
+        finder.drafts(),
+        key=lambda x: (not x.deciding, len(_program(x, evidence).code) + 300 * bool(x.reproducer.holders)),
     )
-    order = _choose([_example(draft, evidence) for draft in drafts], evidence, needed, _MOST_EXAMPLES)
+    order = _choose([_example(draft, evidence) for draft in drafts], evidence, needed)
     drafts = [drafts[at] for at in order]
     drafts = [new or old for old, new in zip(drafts, finder.varied(drafts), strict=True)]
     for _ in range(1 + _MOST_RETREATS):
@@ -134,9 +136,18 @@ def _program(draft: Draft, evidence: Evidence) -> Program:
 
 def _example(draft: Draft, evidence: Evidence) -> Example:
     program, symptom = _program(draft, evidence), draft.first
-    subject = next((x for x in reversed(symptom.calls) if x in words(program.code) and x[0] != "_"), "")
+    calls = [x for x in reversed(symptom.calls) if x in words(program.code) and x[0] != "_"]
+    subject = next((x for x in calls if x in words("".join(symptom.compared[:1]))), next(iter(calls), ""))
     how = "" if program.path == SCRIPT else f"with pytest, as `{program.path}`"
-    return Example(draft.test_ids, program.code, symptom, subject, how=how, data=program.data)
+    return Example(
+        draft.test_ids,
+        program.code,
+        symptom,
+        subject,
+        how=how,
+        data=program.data,
+        is_deciding=bool(draft.deciding),
+    )
 
 
 # Other languages. Each run may take a build, so inputs are changed only if the report is asked for again.
@@ -147,9 +158,9 @@ def _excerpts(evidence: Evidence, runner: ExampleRunner) -> Iterator[list[Exampl
     cases = sorted(source.excerpts(), key=lambda x: (not x.is_new, len(x.example.code)))
     names = set(evidence.new_names)
     cases = [x for x in cases if x.is_new == cases[0].is_new or names & words(x.example.code)]
-    order = _choose([x.example for x in cases], evidence, names, _MOST_EXCERPTS)
+    order = _choose([x.example for x in cases], evidence, names)
     shown = [(cases[at], x) for at in order if (x := source.confirmed(cases[at]))]
-    others = (x for at, x in enumerate(cases) if at not in order and _choose([x.example], evidence, (), 1))
+    others = (x for at, x in enumerate(cases) if at not in order and _choose([x.example], evidence, ()))
     shown = (
         shown or [(case, x) for case in islice(others, _MOST_RETREATS) if (x := source.confirmed(case))][:1]
     )

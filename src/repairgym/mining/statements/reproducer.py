@@ -6,9 +6,10 @@ import doctest
 import posixpath
 import re
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate, pairwise
 from keyword import iskeyword
 from typing import Any
 
@@ -37,6 +38,8 @@ _STEP = "    "
 _NAME = "test_reproduce"
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+Cut = frozenset[int | str]
+"""Parts of a reproducer: steps by their numbers, and the methods of helpers as `Class.method`."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ class Reproducer:
     """A test's steps, and what they need around them."""
 
     steps: tuple[ast.stmt, ...]
-    preamble_for: Callable[[set[str]], Preamble]
-    """Collects the imports and definitions for some names."""
+    preamble_for: Callable[[set[str], Collection[str]], Preamble]
+    """Collects the imports and definitions for some names, without some methods."""
     holders: tuple[Definition, ...] = ()
     """For a program that pytest runs: its test function without a body, after its class if it has one."""
     fixtures: tuple[ast.stmt, ...] = ()
@@ -53,21 +56,30 @@ class Reproducer:
     data: Mapping[str, str] = field(default_factory=dict)
     imports: str = ""
     helpers: tuple[ast.stmt, ...] = ()
+    cases: tuple[range, ...] = ()
+    """The steps of each case, if the test is parametrised."""
+    spare_methods: frozenset[str] = frozenset()
 
     def completed(self) -> "Reproducer":
         """Fill in the imports and helpers that the steps need."""
         around = set[str]().union(*map(used, (*self.holders, *self.fixtures)))
         given = {x.arg for holder in self.holders for x in ast.walk(holder) if isinstance(x, ast.arg)}
-        preamble = self.preamble_for((_free_names(self.steps) - given) | around)
+        preamble = self.preamble_for((_free_names(self.steps) - given) | around, self.spare_methods)
         helpers = (*preamble.definitions(), *self.fixtures)
         code = "\n".join(map(_unparsed, (*helpers, *self.holders, *self.steps)))
         if any(map(_is_annotated, (*helpers, *self.holders, *self.steps))):
             preamble.postpone_annotations()
         return replace(self, imports=preamble.imports(code), helpers=helpers)
 
-    def without(self, steps: set[int]) -> "Reproducer":
-        """Replace steps by nothing. The others keep their numbers."""
-        return replace(self, steps=tuple(ast.Pass() if at in steps else x for at, x in enumerate(self.steps)))
+    def without(self, cut: Cut) -> "Reproducer":
+        """Leave out some steps and methods. The other steps keep their numbers."""
+        shorter = replace(
+            self, steps=tuple(ast.Pass() if at in cut else x for at, x in enumerate(self.steps))
+        )
+        methods = {x for x in cut if isinstance(x, str)}
+        return (
+            replace(shorter, spare_methods=self.spare_methods | methods).completed() if methods else shorter
+        )
 
     def constants(self) -> Iterator[ast.Constant]:
         """Yield the literals. Docstrings are no inputs, and are left out."""
@@ -129,7 +141,7 @@ def _looks_expected(node: ast.expr) -> bool:
 
 
 class _Comparing(ast.NodeTransformer):
-    """Makes each assertion of equality tell `in_sandbox/run_examples.py` its two values."""
+    """Makes each assertion of a comparison tell `in_sandbox/run_examples.py` the values that it compared."""
 
     def visit_Assert(self, node: ast.Assert) -> ast.Assert:
         def call(name: str, *arguments: ast.expr) -> ast.expr:
@@ -141,6 +153,14 @@ class _Comparing(ast.NodeTransformer):
             )
             message = call("differs", ast.Constant(ast.unparse(sides[0])))
             return ast.Assert(ast.Compare(left, test.ops, [right]), message)
+        if isinstance(test := node.test, ast.Compare) and not test.ops[1:]:
+            both = [test.left, *test.comparators]
+            at = int(
+                not used(both[0]) or (bool(used(both[1])) and isinstance(test.ops[0], ast.In | ast.NotIn))
+            )
+            message = call("value", ast.Constant(ast.unparse(both[at])))
+            both[at] = call("side", ast.Constant(0), both[at])
+            return ast.Assert(ast.Compare(both[0], test.ops, both[1:]), message)
         return node
 
 
@@ -148,8 +168,8 @@ def reproducers(evidence: Evidence, sources: Sources, test_ids: Sequence[str]) -
     """Yield ways to show some cases of one test, from the most readable to the nearest to the test itself."""
     hidden = {change.path for change in evidence.tests}
 
-    def preamble_for(modules: Sequence[Module], names: set[str]) -> Preamble:
-        preamble = Preamble(sources, hidden, modules)
+    def preamble_for(modules: Sequence[Module], names: set[str], spare: Collection[str]) -> Preamble:
+        preamble = Preamble(sources, hidden, modules, spare)
         preamble.provide(names, modules)
         return preamble
 
@@ -161,8 +181,12 @@ def reproducers(evidence: Evidence, sources: Sources, test_ids: Sequence[str]) -
     first, bodies = cases[0][0], [_flattened(*case) for case in cases]
     in_tests = posixpath.join(posixpath.dirname(test_ids[0].partition("::")[0]), f"{_NAME}.py")
     # A table that is computed stays whole, and so has every case.
-    steps = tuple(bodies[0] if parameter_names(first.decorators) else (x for body in bodies for x in body))
-    flat = Reproducer(steps, partial(preamble_for, [x for test, _ in cases for x in test.modules]))
+    bodies = bodies[:1] if parameter_names(first.decorators) else bodies
+    steps = tuple(x for body in bodies for x in body)
+    spans = tuple(range(*ends) for ends in pairwise(accumulate(map(len, bodies), initial=0)))
+    flat = Reproducer(
+        steps, partial(preamble_for, [x for test, _ in cases for x in test.modules]), cases=spans
+    )
     arguments = [x for x in first.arguments if x in _free_names(steps) or first.decorators or first.fixtures]
     is_async = isinstance(first.function, ast.AsyncFunctionDef)
     if not (arguments or first.decorators or is_async or any(map(leaves, steps))):
@@ -171,7 +195,7 @@ def reproducers(evidence: Evidence, sources: Sources, test_ids: Sequence[str]) -
     assert isinstance(function, Function)
     function.decorator_list = first.decorators
     yield replace(flat, holders=(function,), fixtures=tuple(first.fixtures), path=in_tests)
-    yield _as_written(first, replace(flat, path=in_tests))
+    yield _as_written(first, replace(flat, path=in_tests, cases=()))
 
 
 def _flattened(test: Scenario, test_id: str) -> list[ast.stmt]:

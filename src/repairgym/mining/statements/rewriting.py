@@ -166,10 +166,12 @@ class _Plain(ast.NodeTransformer):
 
 
 class Preamble:
-    """Collects the imports and definitions that come before a reproducer's steps."""
+    """Collects the imports and definitions that come before a reproducer's steps, but no `spare` method."""
 
-    def __init__(self, sources: Sources, hidden: Collection[str], modules: Sequence[Module]) -> None:
-        self._sources, self._hidden, self._modules = sources, hidden, modules
+    def __init__(
+        self, sources: Sources, hidden: Collection[str], modules: Sequence[Module], spare: Collection[str]
+    ) -> None:
+        self._sources, self._hidden, self._modules, self._spare = sources, hidden, modules, spare
         self._imports: dict[str, set[str]] = {}
         """The names taken from each module; under "", the modules imported whole."""
         self._definitions: dict[ast.stmt, list[ast.stmt]] = {}
@@ -217,6 +219,11 @@ class Preamble:
                         self._follow(module, statement, alias)
             elif statement not in self._definitions:
                 copies = plain(statement, module.path)
+                for owner in (x for x in copies if isinstance(x, ast.ClassDef)):
+                    kept = [
+                        x for x in owner.body if f"{owner.name}.{getattr(x, 'name', '')}" not in self._spare
+                    ]
+                    owner.body = kept or [ast.Pass()]
                 self.provide(set[str]().union(*map(used, copies)), [module])
                 self._definitions[statement] = copies
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from repairgym.errors import SandboxError
+from repairgym.harness.evaluation.audit.wrong_fixes import WrongFix
 from repairgym.harness.prepare import PreparedTask
 from repairgym.harness.protection import files_to_grade
 from repairgym.harness.testing.results import TestRun
@@ -104,6 +105,16 @@ class ExampleRunner:
         except (OSError, ValueError, SandboxCrashed):  # An example has met a limit, or broken the sandbox.
             self.close()
             return [Result()] * len(programs)
+
+    def run_with(self, wrong: WrongFix, programs: Sequence[Program], imports: Sequence[str]) -> list[Result]:
+        """Run programs with a wrong fix in place of the right one. Nothing is rebuilt for it."""
+        right = next(x.new for x in self._fix if x.path == wrong.path and x.new)
+        self._sandbox(True).apply(
+            as_entries([(wrong.path, replace(right, data=wrong.applied_to(right.data)))])
+        )
+        results = self.run(programs, fixed=True, imports=imports)
+        self._sandbox(True).apply(as_entries([(wrong.path, right)]))
+        return results
 
     def run_test(self, name: str, tests: Sequence[FileChange], *, fixed: bool) -> TestRun:
         """Run one test with the project's own runner, with `tests` in place of the hidden ones."""

@@ -41,6 +41,8 @@ class Example:
     how: str = "among the project's tests"
     """How to run it, unless it is a script."""
     data: Mapping[str, str] = field(default_factory=dict)
+    is_deciding: bool = False
+    """Whether it fails a wrong fix that the other examples may let pass."""
 
 
 def title_of(example: Example, project: str) -> str:

@@ -33,7 +33,8 @@ class Recorder:
 
     def install(self) -> None:
         self.descriptor = os.open(self.results, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-        vars(builtins).update(_example_step=self.step, _example_side=self.side, _example_differs=self.differs)
+        for name in ("step", "side", "differs", "value"):
+            setattr(builtins, "_example_" + name, getattr(self, name))
 
     def step(self, number: int) -> "Recorder":
         self.write(step=number)
@@ -48,6 +49,12 @@ class Recorder:
         """Note the actual and the expected value of a comparison that has just failed."""
         with contextlib.suppress(Exception):
             self.compared = [checked, *(repr(self.sides[which])[:LONGEST_TEXT] for which in (0, 1))]
+        return ""
+
+    def value(self, checked: str) -> str:
+        """Give the message for a comparison that has failed, and that expects no one value."""
+        with contextlib.suppress(Exception):
+            return f"{checked} is {self.sides[0]!r}"
         return ""
 
     def __enter__(self) -> None:
