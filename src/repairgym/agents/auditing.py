@@ -9,7 +9,7 @@ from pathlib import Path
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import LLMClient, NoUsableAnswer, flaw_in_code, section, user
-from repairgym.agents.policy import PromptTooLong
+from repairgym.agents.policy import PromptTooLong, RequestRefused
 from repairgym.agents.specs import PolicySource
 from repairgym.datasets.tasks import TaskSource, load_tasks
 from repairgym.errors import BuildError, InputError, PatchError
@@ -109,6 +109,11 @@ def _row(task: Task, found: Audit) -> Task:
     return found.applied_to(task)
 
 
+def _faults(found: Audit) -> set[str]:
+    """Give the flags, with each name and phrase that the tests need and the statement lacks."""
+    return {*found.flags, *found.unstated_names, *found.unstated_behaviour}
+
+
 @dataclass(frozen=True)
 class _Auditor:
     backend: str | Backend
@@ -148,6 +153,9 @@ class _Auditor:
 
     def _strengthened(self, llm: LLMClient, session: TestSession, found: Audit) -> Audit:
         """Ask for a test for each survivor in turn, and give the audit of the task with the tests kept."""
+        if found.flaky_tests:  # Such a test would seem to catch survivors by chance.
+            log.info("%s: no test is added, since %s is flaky.", found.instance_id, found.flaky_tests[0])
+            return found
         asked: set[str] = set()
         while len(asked) < _MOST_QUESTIONS and (left := [x for x in found.survivors if x.patch not in asked]):
             asked.add(left[0].patch)
@@ -156,9 +164,9 @@ class _Auditor:
             again = audit_task(stronger, self.mutants, repeats=1)
             # An added line can switch an older test off, or demand wording that no statement gives.
             is_better = {x.patch for x in again.survivors} < {x.patch for x in found.survivors}
-            if is_better and set(again.flags) <= set(found.flags):
-                kept = {"added": added_columns(stronger.prepared.task), "flaky_tests": found.flaky_tests}
-                session, found = stronger, again.model_copy(update=kept)
+            if is_better and _faults(again) <= _faults(found):
+                added = added_columns(stronger.prepared.task)
+                session, found = stronger, again.model_copy(update={"added": added})
         return found
 
     def _with_test_for(self, llm: LLMClient, file: TestFile, survivor: Survivor) -> TestSession | None:
@@ -197,7 +205,7 @@ class _Auditor:
 
         try:
             llm.shrink_to_context(ask)
-        except (NoUsableAnswer, PromptTooLong) as error:
+        except (NoUsableAnswer, PromptTooLong, RequestRefused) as error:
             place = f"{survivor.path}:{survivor.line}"
             log.info("%s: no test was kept for %s, since %s", prepared.task.instance_id, place, error)
         return next(iter(accepted), None)

@@ -293,8 +293,8 @@ def train(
     if choice != options.BuildChoice():
         if (chosen := TrainConfig.load(settings.config, method=method).method) != "grpo":
             raise repairgym.InputError(
-                f"--split, --ids, --limit, --shard, --rebuild and --repos choose tasks, but `{chosen}` "
-                "trains on episodes. Choose those with `repairgym export`."
+                "--split, --ids, --drop-flags, --min-mutants-caught, --limit, --shard, --rebuild and --repos "
+                f"choose tasks, but `{chosen}` trains on episodes. Choose those with `repairgym export`."
             )
         selected = choice.load(data)
     with options.resumable():

@@ -177,7 +177,8 @@ def evaluate(
             on_progress=show,
             **vars(execution),
         )
-    _finish(report, folder, every_task_selected=not (choice.ids or choice.limit))
+    is_narrowed = choice.ids or choice.limit or choice.drop_flags or choice.min_mutants_caught is not None
+    _finish(report, folder, every_task_selected=not is_narrowed)
 
 
 def merge(
@@ -293,7 +294,8 @@ def compare(
         options.say(note, "yellow")
     if not as_json and (folder := next((x for x in (b, a) if x.is_dir()), None)):
         words = ["repairgym", "view", folder, "--against", a if folder is b else b, *pairing.words()]
-        options.say(f"For a page with every task: {shlex.join(map(str, words))}")
+        order = "" if folder is b else ", on which A and B change places"
+        options.say(f"For a page with every task{order}: {shlex.join(map(str, words))}")
 
 
 def _show_comparison(report: dict[str, Any]) -> None:

@@ -203,6 +203,8 @@ def load_tasks(
         tasks = _from_clones(tasks, clones)
     loaded = tasks if isinstance(tasks, TaskList) else TaskList(tasks)
     selection.check(name)
+    if dropped := selection.dropped:
+        log.info("%s: leaving out %d of %d tasks by their audit.", name, dropped, dropped + selection.matched)
     if isinstance(source, TaskList):
         loaded.origin, loaded.id_files = source.origin, source.id_files
     elif isinstance(source, str | os.PathLike):
@@ -284,14 +286,17 @@ class _Selection:
             )
         self._positions = range(index, sys.maxsize if limit is None else limit, count)
         self._seen: dict[str, None] = {}
-        self._matched = 0
+        self.matched = self.dropped = 0
 
     def takes(self, instance_id: str, is_eligible: bool = True) -> bool:
         self._seen[instance_id] = None
-        if not is_eligible or (self.wanted and instance_id not in self.wanted):
+        if self.wanted and instance_id not in self.wanted:
             return False
-        self._matched += 1
-        return self._matched - 1 in self._positions
+        if not is_eligible:
+            self.dropped += 1
+            return False
+        self.matched += 1
+        return self.matched - 1 in self._positions
 
     def check(self, name: str) -> None:
         if not self._seen:
@@ -301,7 +306,7 @@ class _Selection:
             raise InputError(
                 f"{name}: there is no task {unknown[0]!r}{others}. {_suggest(unknown[0], self._seen)}"
             )
-        if not self._matched:
+        if not self.matched:
             raise InputError(
                 f"{name}: no task has an audit that meets --drop-flags and --min-mutants-caught. "
                 "Give the --out file of `repairgym audit`, or ask for less."

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from repairgym.datasets.outputs import TaskOutput, added_up, real_path, same_rows
 from repairgym.datasets.tasks import TaskList, load_tasks, write_rows
-from repairgym.errors import RepairGymError
+from repairgym.errors import InputError, RepairGymError
 from repairgym.harness.prepare import image_affinity_key, prepare
 from repairgym.images.published import is_image_cached
 from repairgym.runs.driver import Driver
@@ -70,14 +70,21 @@ class TaskCheck(Generic[_Found]):
         def job(task: Task) -> tuple[_Found, Task | None]:
             """Check a task. If it is kept and only points to its fix, also give it with the fix filled in."""
             found = stored.get(self.key_of(task)) or self.check(task)
-            return found, prepare(task, backend).task if _points(task) and self.row_of(task, found) else None
+            if not (_points(task) and self.row_of(task, found)):
+                return found, None
+            try:
+                return found, prepare(task, backend).task
+            except InputError:
+                if found.outcome != "invalid":
+                    raise
+                return found, None  # The check has reported this fault of the row.
 
         def recall(task: Task) -> tuple[_Found, None] | None:
             found = None if _points(task) else stored.get(self.key_of(task))
             return (found, None) if found else None
 
-        def rows() -> Iterator[Task]:
-            for task in selected:
+        def rows(tasks: TaskList) -> Iterator[Task]:
+            for task in tasks:
                 if row := self.row_of(filled.get(task.instance_id, task), results[task.instance_id][1]):
                     yield row
 
@@ -105,11 +112,14 @@ class TaskCheck(Generic[_Found]):
                     if on_result:
                         on_result(found)
             failed = {name for name, (_, found) in results.items() if found.outcome == "error"}
-            output.write(TaskList(rows()), failed)
+            # A task that only failed to have its fix filled in again keeps its finding and its row.
+            settled = {name: stored[key] for name in failed if (key := results[name][0]) in stored}
+            held = settled.keys() & load_tasks(out).ids if settled and output.has_earlier(out) else set()
+            output.write(TaskList(rows(selected.only(x for x in selected.ids if x not in held))), failed)
             with output.locked():
                 entries = {} if overwrite else _latest_entries(report)
                 names = added_up(selected, entries)
-                entries |= {name: _entry(*each) for name, each in results.items()}
+                entries |= {name: _entry(key, settled.get(name, x)) for name, (key, x) in results.items()}
                 write_rows((entries[name] for name in names), real_path(report))
         return [results[name][1] for name in selected.ids]
 
