@@ -80,9 +80,15 @@ class TestFile:
         unfixed = session.run(runner, files_to_grade(session.prepared, ()), suite)
         if fixed.has_pytest_names and all(map(conventions.is_bare, listed_tests(task))):
             new = [name.rpartition("::")[2] for name in new]  # As the row's log parser names them.
+        # An added line can make an older test need the fix too.
+        turned = [x for x in task.pass_to_pass if not unfixed.passes_in_part(x)]
+        if turned:
+            before = self.session.run(runner, files_to_grade(self.session.prepared, ()), suite, remember=True)
+            turned = list(filter(before.passes_in_part, turned))
+        turned += [x for x in new if not unfixed.result_of(x).passed]
         lists = {
-            "fail_to_pass": (*task.fail_to_pass, *(x for x in new if not unfixed.result_of(x).passed)),
-            "pass_to_pass": (*task.pass_to_pass, *(x for x in new if unfixed.result_of(x).passed)),
+            "fail_to_pass": (*task.fail_to_pass, *turned),
+            "pass_to_pass": tuple(x for x in (*task.pass_to_pass, *new) if x not in turned),
         }
         return task.model_copy(update=lists)
 
