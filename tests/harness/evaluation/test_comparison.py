@@ -5,9 +5,11 @@ import random
 from fractions import Fraction
 
 import pytest
+from typer.testing import CliRunner
 
 import repairgym
 from repairgym import InputError, compare
+from repairgym.cli.main import app
 from repairgym.datasets.runs import append_episode, resume_rollout
 from repairgym.datasets.tasks import write_tasks
 from repairgym.harness.evaluation.comparison import SMALLEST_P, paired_difference, sign_flip_test
@@ -202,6 +204,25 @@ def test_rewards_are_compared_where_one_definition_gave_them(write):
     assert (report["reward_difference"]["value"], report["reward_difference"]["high"]) == (1.5, 1.5)
     assert compare(a, c)["reward_difference"] is None
     assert "+1.500" in cli("compare", a, b).stdout
+
+
+def test_rewards_of_0_and_1_get_the_p_value_of_the_resolve_rate(write):
+    a = write("a", {"w": "100", "x": "110", "y": "110", "z": "110"})
+    b = write("b", {"w": "111", "x": "100", "y": "000", "z": "100"})
+    report = compare(a, b)
+    assert report["reward_difference"] == report["difference"]
+
+
+def test_a_runs_file_of_episodes_stands_for_its_folder(write):
+    a, b = write("a", {"x": "0"}), write("b", {"x": "1"})
+    assert compare(a / "episodes.jsonl", b) == compare(a, b)
+    assert repairgym.view(b, against=a / "episodes.jsonl").name == "against-a.html"
+
+
+def test_the_hint_says_when_the_page_swaps_the_sides(write, tmp_path):
+    (file := tmp_path / "results.json").write_text('{"resolved": [], "generated": ["x"]}')
+    shown = CliRunner().invoke(app, ["compare", str(write("a", {"x": "1"})), str(file)])
+    assert "on which A and B change places" in shown.output
 
 
 def test_cost_covers_all_conversations_and_the_whole_search_on_the_compared_tasks(write):

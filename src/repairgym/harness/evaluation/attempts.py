@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from repairgym.datasets.exports.selection import is_own
 from repairgym.datasets.rows import Row, read_rows
-from repairgym.datasets.runs import Run, load_run, read_manifest
+from repairgym.datasets.runs import EPISODES, Run, load_run, read_manifest
 from repairgym.datasets.tasks import TaskList
 from repairgym.errors import InputError
 from repairgym.harness.evaluation.folder import Folder
@@ -113,13 +113,14 @@ def read_side(source: AttemptSource, tasks: TaskList | None) -> Side:
     evaluation = Folder(path.parent if path.name in ("report.json", "verdicts.jsonl") else path)
     if path.exists() and (plan := evaluation.plan()):
         return _from_evaluation(evaluation, plan)
-    if manifest := read_manifest(path):
+    folder = path.parent if path.name == EPISODES and path.is_file() else path
+    if manifest := read_manifest(folder):
         if manifest["kind"] == "train":
             raise InputError(
                 f"{source}: this is a training run. Give one of its steps' folders, under `held-out` or "
                 "`rollouts`, or a rollout of its model."
             )
-        return _from_run(load_run(path))
+        return _from_run(load_run(folder))
     if not path.is_file():
         raise InputError(f"{source}: there is no run, evaluation or report here. {_SOURCES}")
     return _from_report(path, tasks)

@@ -38,6 +38,7 @@ SMALLEST_P = 1e-12
 """Below this a p-value would be rounding error."""
 _GRID = 2**16
 _LEAST_STEPS = 32
+_FINEST_REWARD = 10**6
 _CONTENT = (
     *("problem_statement", "base_commit", "bug_patch", "patch", "test_patch"),
     *("hidden_paths", "expected_results", "context_files"),
@@ -252,7 +253,8 @@ def _reward_difference(sides: Sequence[Side], pairs: Sequence[_Pair]) -> dict[st
         return None
     means = [(_mean_reward(pair.a) or 0.0, _mean_reward(pair.b) or 0.0) for pair in pairs]
     span = max(1.0, max(map(max, means)) - min(map(min, means)))
-    return paired_difference([Fraction(round(b - a, 9)) for a, b in means], span)
+    # A float is no exact third or tenth, and the test has to see which sums are equal.
+    return paired_difference([Fraction(b - a).limit_denominator(_FINEST_REWARD) for a, b in means], span)
 
 
 # The report's parts.
