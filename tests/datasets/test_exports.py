@@ -246,6 +246,18 @@ def test_an_audit_does_not_vouch_for_a_task_that_was_played_with_other_tests(exp
     assert "such as mended, were played with another" in caplog.text
 
 
+def test_an_audit_does_not_vouch_for_other_test_lists_or_for_a_pointer_without_its_tests(exported, tmp_path):
+    pointer = {"release_fix": {"source": "pypi:a==2", "fix": [], "tests": [], "test_files": [], "failing": 1}}
+    played = [task(x, fail_to_pass=["a", "b"]) for x in ("sound", "listed")] + [task("pointer", **pointer)]
+    audit = [
+        task("sound", mutants_caught=1, fail_to_pass=["b", "a"]),
+        task("listed", mutants_caught=1, fail_to_pass=["a", "b", "c"]),
+        task("pointer", mutants_caught=1, patch="+a\n", test_author="model", **pointer),
+    ]
+    run = write_run(tmp_path / "run", [episode(x.instance_id) for x in played], played)
+    assert [row["instance_id"] for row in exported(run, drop_flags="any", audit=audit)[0]] == ["sound"]
+
+
 def test_tampering_can_be_dropped_or_taken_alone_and_a_scripts_reward_is_marked(exported):
     episodes = [episode(script_only=True), episode("cheat", reward=0.0, tampering="It forged a result.")]
     for choice, kept in {None: ["a", "cheat"], "only": ["cheat"], "drop": ["a"]}.items():

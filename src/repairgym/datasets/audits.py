@@ -11,7 +11,11 @@ from repairgym.errors import InputError
 from repairgym.task import Task
 
 NO_FLAGS = "no_flags"
-_AUDITED_COLUMNS = ("problem_statement", "patch", "test_patch", "bug_patch")
+_AUDITED_COLUMNS = (
+    *("problem_statement", "patch", "test_patch", "bug_patch"),
+    *("fail_to_pass", "pass_to_pass", "expected_results"),
+)
+_POINTER_COLUMNS = ("problem_statement", "test_author")
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +69,12 @@ def _findings(task: Task) -> Findings | None:
 
 def _differ(played: Task, audited: Task) -> bool:
     """Compare two rows. One that only points to its fix has no patches yet."""
-    only_points = any(task.release_fix and task.patch is None for task in (played, audited))
-    columns = _AUDITED_COLUMNS[:1] if only_points else _AUDITED_COLUMNS
-    return any(getattr(played, column) != getattr(audited, column) for column in columns)
+    if any(task.release_fix and task.patch is None for task in (played, audited)):
+        # Only an audit gives such a task tests by a model.
+        return _columns(played, _POINTER_COLUMNS) != _columns(audited, _POINTER_COLUMNS)
+    return _columns(played, _AUDITED_COLUMNS) != _columns(audited, _AUDITED_COLUMNS)
+
+
+def _columns(task: Task, names: Iterable[str]) -> list[object]:
+    values = (getattr(task, name) for name in names)
+    return [set(value) if isinstance(value, tuple) else value for value in values]
