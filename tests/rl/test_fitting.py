@@ -1,21 +1,25 @@
 """The `synth` stage. Most tests script the policy, so that each task's resolve rate is known."""
 
+import io
 import re
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from rl.players import logged, save_player, stranger, twin
 
 import repairgym
 from repairgym import InputError, PolicyError, RepairGymError, load_run, load_tasks
+from repairgym.mining.synthesis.supply import BugSupply
 from repairgym.patches.changes import Blob, FileChange
 from repairgym.patches.diff import write_diff
 from repairgym.rl.collection import LiveCollector
-from repairgym.rl.config import TrainConfig
-from repairgym.rl.fitting import HeldOut, read_ratings
-from repairgym.rl.plan import plan_stages
+from repairgym.rl.config import SynthConfig, TrainConfig
+from repairgym.rl.fitting import HeldOut, SynthStage, read_ratings
+from repairgym.rl.plan import Stage, plan_stages
 from repairgym.rl.verification import Round
 
+import recorded
 from projects import FIX, PYPROJECT, SUBMIT, call, commit, git
 
 SIGNS = {"plus": ("+", "-"), "minus": ("-", "+"), "shift": ("<<", ">>"), "both": ("&", "|")}
@@ -236,6 +240,45 @@ def test_a_task_that_fails_is_not_called_too_hard_and_is_tried_again(fit, script
     script(lambda task: None if task.instance_id == "down-0" else 1)
     fit(data=pool)
     assert sorted(kept(tmp_path / "out/fit-1").ids) == [f"down-{n}" for n in range(1, 5)]
+
+
+@pytest.fixture
+def rate(monkeypatch, tmp_path):
+    """Run a stage alone, with recorded episodes in place of a model's."""
+
+    def run(pool, wins=by_name, **settings):
+        def play(_, collector, tasks, number):
+            counts = {x.instance_id: wins(x) for x in tasks}
+            return [
+                recorded.episode(name, n, None if count is None else float(n < count))
+                for name, count in counts.items()
+                for n in range(2)
+            ]
+
+        monkeypatch.setattr(SynthStage, "_play", play)
+        config = SynthConfig.load({"samples": 2, "save_episodes": False, **settings})
+        stage = Stage("fit", config, load_tasks(pool), "model")
+        alone = SimpleNamespace(is_main=True, broadcast=lambda x: x)
+        SynthStage(stage, config, [stage], tmp_path, alone).run(lambda _: io.StringIO(), lambda _: None)
+        return sorted(kept(tmp_path / "fit").ids)
+
+    return run
+
+
+def test_a_task_that_is_held_out_after_its_rating_is_not_handed_on(rate):
+    pool = [recorded.task("fit-1"), recorded.task("fit-2")]
+    assert rate(pool) == ["fit-1", "fit-2"]
+    assert rate(pool, held_out=pool[:1]) == ["fit-2"]
+
+
+def test_a_combination_whose_episodes_failed_is_tried_again(rate, monkeypatch):
+    pool = [recorded.task(f"easy-{n}", bug_kind="operator") for n in (1, 2)]
+    both = recorded.task("fit-both", bug_kind="combined", combined_from=["easy-1", "easy-2"])
+    joined = {("easy-1", "easy-2"): both}
+    monkeypatch.setattr(BugSupply, "combine", lambda _, groups, most: joined if len(groups) == 2 else {})
+    with pytest.raises(RepairGymError, match="No task of the stage"):
+        rate(pool, lambda task: None if task == both else 2)
+    assert rate(pool) == ["fit-both"]
 
 
 def test_overwrite_removes_the_ratings_and_a_strangers_file_is_refused(

@@ -95,6 +95,11 @@ def _written_lines(task: Task) -> Iterator[tuple[str, str, str]]:
                     yield repository_name(task.project), posixpath.basename(file.new_name), line
 
 
+def _parts_of(task: Task) -> list[str]:
+    """List the ids of the tasks whose bugs this one combines, or else its own."""
+    return getattr(task, "combined_from", None) or [task.instance_id]
+
+
 def _in_turn(streams: Iterable[Iterator[_T]]) -> Iterator[_T]:
     """Take one item of each stream in turn, and ask none for an item before that is needed."""
     waiting = deque(streams)
@@ -122,6 +127,8 @@ class SynthStage:
         self._steps: list[RatingStep] = []
         self._failed: list[Trajectory] = []
         """An episode of each task that this call could not rate. The next call tries those tasks again."""
+        self._paired_in_vain: set[str] = set()
+        """The tasks whose combination this call could not rate. The next call combines them again."""
 
     def run(
         self,
@@ -178,6 +185,10 @@ class SynthStage:
     def _rated(self, fit: Fit | None = None) -> list[Task]:
         return [task for step in self._steps for task in step.rated if fit in (None, self._fit(task))]
 
+    def _kept(self) -> list[Task]:
+        """List the tasks that fit. Some may have been rated before `held_out` came to hold them."""
+        return [task for task in self._rated("kept") if not self._held_out.overlap(task)]
+
     def _fit(self, task: Task) -> Fit:
         rate, (low, high) = task.resolve_rate or 0.0, self._config.wanted_rates
         return "too_hard" if rate < low else "too_easy" if rate > high else "kept"
@@ -230,7 +241,7 @@ class SynthStage:
     def _draw(self) -> RatingStep | None:
         """Begin a step with its candidates, which have no rate yet. Give None if the stage is over."""
         config = self._config
-        if len(self._rated("kept")) >= config.keep or self._budget_left() <= 0:
+        if len(self._kept()) >= config.keep or self._budget_left() <= 0:
             return None
         count = max(config.tasks_per_step, math.ceil(config.workers / config.rating_episodes))
         count = min(count, self._budget_left())
@@ -256,10 +267,10 @@ class SynthStage:
     def _combine(self, most: int) -> tuple[list[str], list[Task]]:
         """Combine the injected bugs that are too easy, each once. Give their ids, and the new tasks."""
         rated = {task.instance_id: task for task in self._rated()}
-        paired = {name for step in self._steps for name in step.paired}
+        paired = {name for step in self._steps for name in step.paired} | self._paired_in_vain
         groups: dict[str, list[Task]] = {}
         for task in self._rated("too_easy"):
-            parts = [rated.get(name) for name in getattr(task, "combined_from", None) or [task.instance_id]]
+            parts = [rated.get(name) for name in _parts_of(task)]
             single = [x for x in parts if x and getattr(x, "bug_kind", None) not in (None, COMBINED)]
             if len(single) == len(parts) and task.instance_id not in paired:
                 groups[task.instance_id] = single
@@ -290,6 +301,9 @@ class SynthStage:
         rated = list(rate_tasks(ratable, Run({}, None, episodes))) if ratable else []
         failed = {x.instance_id: x for x in episodes if x.outcome == "error" and graded[x.instance_id] < 2}
         self._failed += failed.values()
+        unrated = {name for task in drawn.rated if task.instance_id in failed for name in _parts_of(task)}
+        self._paired_in_vain |= {x.instance_id for x in self._rated("too_easy") if _parts_of(x)[0] in unrated}
+        paired = [name for name in drawn.paired if name not in self._paired_in_vain]
         counts = {
             "rated": len(rated),
             "new": sum(task.instance_id not in self._last_rated for task in rated),
@@ -299,7 +313,7 @@ class SynthStage:
             "held_out": len(drawn.left_out),
         }
         metrics = StepMetrics(step=number, tasks=counts, seconds=seconds, **summarize(episodes))
-        return drawn.model_copy(update={"metrics": metrics, "rated": rated})
+        return drawn.model_copy(update={"metrics": metrics, "rated": rated, "paired": paired})
 
     def _record(
         self, journal: Journal, step: RatingStep, played: TaskList, episodes: Sequence[Trajectory]
@@ -316,8 +330,9 @@ class SynthStage:
     def _finish(self) -> None:
         """Write the tasks that fit, and say what they cost. Without any, the next stage cannot run."""
         name, config, rows = self._stage.name, self._config, [step.metrics for step in self._steps]
-        kept, easy, hard = self._rated("kept"), len(self._rated("too_easy")), len(self._rated("too_hard"))
+        kept, easy, hard = self._kept(), len(self._rated("too_easy")), len(self._rated("too_hard"))
         totals = sum((Counter(row.tasks) for row in rows), Counter[str]())
+        totals["held_out"] += len(self._rated("kept")) - len(kept)
         summary = (
             f"Of {len(self._rated())} tasks rated ({totals['new']} new, {totals['combined']} combined), "
             f"{len(kept)} fit, {easy} are too easy and {hard} too hard. {totals['held_out']} more overlap "
