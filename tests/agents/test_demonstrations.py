@@ -169,6 +169,23 @@ def test_examples_are_read_as_people_write_them(statement, scripts):
     assert [x.script for x in examples_in(statement)] == scripts
 
 
+@pytest.mark.parametrize(
+    ("lead", "last_line", "command"),
+    [
+        ("", "", r"python -m pytest .* /tmp/reproduce\.py"),
+        (
+            "To reproduce, with pytest, as `t/x.py`:",
+            "",
+            r"\(cp \S+ t/x\.py && .*pytest .* t/x\.py; rm t/x\.py\)",
+        ),
+        ("", "test_a()\n", r"python /tmp/reproduce\.py"),
+    ],
+)
+def test_an_example_that_only_defines_tests_is_run_by_pytest(lead, last_line, command):
+    [example] = examples_in(f"{lead}\n```python\nimport a\ndef test_a():\n    assert a.b\n{last_line}```")
+    assert re.fullmatch(command, example.command)
+
+
 def test_a_copy_of_its_state_goes_on_alike(task):
     recorded, policy = (
         demonstrate(task),

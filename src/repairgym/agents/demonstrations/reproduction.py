@@ -21,6 +21,10 @@ CODE_BLOCK = re.compile(r"^[ \t]*(`{3,})[ \t]*([\w+-]*)[ \t]*\n(.*?)^[ \t]*\1[ \
 """Its groups are the fence, the language and the code."""
 END_OF_SCRIPT = "END_OF_SCRIPT"
 """No script holds this, so it can end a here-document."""
+_SCRIPT = "/tmp/reproduce.py"
+_TEST_PLACE = re.compile(r"with pytest, as `(\w[\w./-]*\.py)`", re.ASCII)
+"""This is how `mine` and `synth` say where an example's file belongs."""
+_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 _MOST_TRIED = 3
 _MOST_CHARS = 4000
 """For an example, and for what it prints."""
@@ -67,7 +71,23 @@ def examples_in(statement: str) -> Iterator[Reproduction]:
                 typed = "".join(re.findall(r"^\$ (.*\n)", code, re.M))
                 yield Reproduction("/tmp/reproduce.sh", typed or code, "bash /tmp/reproduce.sh")
             case "python" | "python3" | "py" | "pycon" | "" if script := _as_python(code):
-                yield Reproduction("/tmp/reproduce.py", script, "python /tmp/reproduce.py")
+                command = _pytest_command(statement) if _only_defines_tests(script) else f"python {_SCRIPT}"
+                yield Reproduction(_SCRIPT, script, command)
+
+
+def _only_defines_tests(script: str) -> bool:
+    body = ast.parse(script).body
+    names = (x.name for x in body if isinstance(x, _DEFINITIONS))
+    is_passive = all(isinstance(x, _DEFINITIONS | ast.Import | ast.ImportFrom | ast.Assign) for x in body)
+    return is_passive and any(name.startswith(("test", "Test")) for name in names)
+
+
+def _pytest_command(statement: str) -> str:
+    """Run the script as a test file. Where the statement gives it a place, it may need the fixtures there."""
+    command = "python -m pytest -q --tb=short -p no:cacheprovider"
+    if place := _TEST_PLACE.search(statement):
+        return f"(cp {_SCRIPT} {place[1]} && {command} {place[1]}; rm {place[1]})"
+    return f"{command} {_SCRIPT}"
 
 
 def _as_python(code: str) -> str:
@@ -100,6 +120,6 @@ def _rehearse(example: Reproduction, files: Files, trials: VisibleTests) -> Comm
 
 
 def _symptom(result: CommandResult) -> tuple[int, list[str]]:
-    """Give what a run shows, without the addresses and line numbers that differ whatever the fix does."""
+    """Give what a run shows, less the addresses, line numbers and times that differ whatever the fix does."""
     output = re.sub(r'(", line |\.\w+:)\d+', r"\1", without_addresses(result.output))
-    return result.exit_code, output.splitlines()
+    return result.exit_code, re.sub(r" in \d+\.\d+s\b", "", output).splitlines()
