@@ -17,6 +17,10 @@ def side(length):
     return length
 
 
+def is_round(degrees):
+    return False
+
+
 def spin():
     import os
     os._exit(3)
@@ -29,6 +33,7 @@ FIXED_SHAPES = (
     BUGGY_SHAPES.replace("width + height", "width * height")
     .replace("(b - b)", "b")
     .replace("    return length", "    if length < 0:\n        raise ValueError(length)\n    return length")
+    .replace("return False", "return degrees in (180, 360, 540, 720, 900, 1080)")
     .replace("os._exit(3)", "return os.sep")
     .replace("range(1, 30)", "range(30)")
     + "\n\ndef perimeter(width, height):\n    return 2 * (width + height)\n"
@@ -152,6 +157,31 @@ def test_patched(getpid):
 def test_crash():
     half = shapes.ratio(1, 2)
     assert half == 0.5
+
+
+@pytest.mark.parametrize("degrees", [180, 360, 540, 720, 900, 1080])
+def test_each_angle(degrees):
+    angle = abs(degrees)
+    assert shapes.is_round(angle) and angle == degrees
+
+
+class Ruler:
+    unit = 1
+
+    def length(self):
+        return 2
+
+    def colour(self):
+        return "red"
+
+
+def test_wrong_error():
+    with pytest.raises(TypeError):
+        shapes.ratio(None, Ruler().length() * 0.5) if shapes.ratio(1, 2) else 0
+
+
+def test_within():
+    assert "line 0" in shapes.page("line")[:6]
 
 
 def test_exit():

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 _WORD = re.compile(rb"[\w\x80-\xff]{2}")
 _STRINGS = ("string", "template_string", "string_literal", "raw_string_literal")
+_PATTERN_PART = re.compile(rb"\\.|\[\^?]?(?:\\.|[^]])*]|\(\?|[*+?}]\?|.")
+_PATTERN_CHANGES = {b"+": b"*", b"*": b"+"} | dict.fromkeys((b"?", b"^", b"$", rb"\A", rb"\Z", rb"\b"), b"")
 KINDS = ("operator", "boundary", "condition", "guard", "statement", "arguments")
 
 
@@ -90,6 +92,13 @@ def dropped_items(table: "Node", source: bytes) -> Iterator[Edit]:
         last = items[-1]
         comma = last.next_sibling if last.next_sibling and last.next_sibling.type == "," else last
         yield Edit("item", last.start_byte, comma.end_byte, b"")
+
+
+def changed_pattern(node: "Node", source: bytes) -> Iterator[Edit]:
+    """Change a quantifier of the regular expression in `node`, or drop an anchor."""
+    for found in _PATTERN_PART.finditer(source, node.start_byte, node.end_byte):
+        if (new := _PATTERN_CHANGES.get(found[0])) is not None:
+            yield Edit("pattern", *found.span(), new)
 
 
 def on_lines(path: str, source: bytes, edits: Iterable[Edit], lines: Container[int]) -> Iterator[Mutation]:

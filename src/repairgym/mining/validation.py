@@ -28,6 +28,7 @@ from repairgym.languages.braces.test_code import TestIndex
 from repairgym.languages.python.conventions import file_of
 from repairgym.languages.python.parsing import parse_python
 from repairgym.mining.candidates import BUILD, STATEMENT, TESTS, CandidateRejected
+from repairgym.mining.model_tests import write_test
 from repairgym.mining.pipeline import TIMEOUT, Outcome
 from repairgym.mining.statements import Evidence, ExampleRunner, Writer
 from repairgym.mining.statements.sources import Function
@@ -397,11 +398,12 @@ class CandidateValidator:
 
     def validate_with_new_test(self, base: Task, fix: Sequence[FileChange], message: str) -> Task:
         """Make a task with a test by the policy, which has two tries and is told why the first failed."""
+        assert self.writer.llm, "Without a policy, a fix that has no test is filtered out."
         evidence = _evidence(self.prepared(base), fix, message)
         base = base.model_copy(update={"test_author": self.writer.author})
         test, feedback = None, ""
         for _ in range(2):
-            test = self.writer.write_test(evidence, test, feedback)
+            test = write_test(self.writer.llm, evidence, test, feedback)
             try:
                 return self.validate(base, fix, [test], message)
             except CandidateRejected as rejection:

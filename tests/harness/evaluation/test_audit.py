@@ -220,6 +220,12 @@ def test_ray_gives_the_same_findings(ray_cluster, toy_task, tmp_path):
     assert local[0].survivors
 
 
+def test_a_failed_audit_does_not_clear_a_hardcodable_task(toy_task):
+    known = toy_task.model_copy(update={"hardcodable": True})
+    assert Audit(instance_id="a").ended("error", "No build.").applied_to(known).hardcodable is True
+    assert Audit(instance_id="a", hardcodable=False).applied_to(known).hardcodable is False
+
+
 def test_every_flag_can_be_filtered_on():
     lists = dict.fromkeys(("unstated_names", "unstated_behaviour", "leaked_lines", "flaky_tests"), ("x",))
     survivor = Survivor(kind="hunk", path="a", line=1, patch="", difference="")

@@ -7,7 +7,7 @@ from repairgym.mining.statements.intent import change_kind, interface_of, title_
 from repairgym.patches.changes import Blob, FileChange
 
 OLD = "def parse_date(text):\n    return _split_parts(text)\n"
-NEW = "def parse_date(text):\n    return _split_parts(re.sub(' +', ' ', text.strip_all()))\n"
+NEW = "def parse_date(text):\n    return _split_parts(re.sub(' +', ' ', text.strip_all()), start + 1)\n"
 
 
 def evidence(message="", new=NEW, test=""):
@@ -36,6 +36,7 @@ def evidence(message="", new=NEW, test=""):
             "Accept spaces under @memoized",
             "",
         ),
+        ("#3 #4 Accept doubled spaces\n\nThe spaces are at start + 1 now", "Accept doubled spaces", ""),
         ("Fix bug", "", ""),
         ("Use a pattern for the spaces", "", ""),
         ("Mend _split_parts for doubled spaces", "", ""),

@@ -100,6 +100,19 @@ def test_only_the_steps_that_matter_are_kept_and_the_inputs_are_not_the_tests(ru
     )
 
 
+def test_each_case_that_rules_out_a_wrong_fix_is_shown_with_its_own_value(runner):
+    angles = range(180, 1081, 180)
+    text = report(runner, *(f"test_each_angle[{x}]" for x in angles))
+    assert [text.count(f"degrees = {x}\nangle = abs(degrees)\n") for x in angles] == [1] * 6
+
+
+def test_a_report_says_what_was_expected_and_has_no_unused_method(runner):
+    text = report(runner, "test_wrong_error", "test_within")
+    assert "Expected `TypeError`, but it raises:\n\n```\nZeroDivisionError" in text
+    assert re.search(r"page\('\w+'\)\[:\d] is '\w+ 1", text)
+    assert ("def length" in text, "colour" in text) == (True, False)
+
+
 def test_a_test_that_passes_only_beside_the_hidden_ones_gives_no_example(runner):
     with pytest.raises(CandidateRejected, match="no example"):
         report(runner, "test_needs_hidden_file")

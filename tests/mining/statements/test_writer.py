@@ -12,6 +12,7 @@ from repairgym import InputError, PolicyError, Task
 from repairgym.agents.policy import ContextFull, Episode
 from repairgym.harness.prepare import prepare
 from repairgym.mining.candidates import CandidateRejected
+from repairgym.mining.model_tests import write_test
 from repairgym.mining.statements import Evidence, ExampleRunner, Writer
 from repairgym.mining.statements.issues import linked_issues, read_issues
 from repairgym.patches.changes import Blob, FileChange
@@ -281,8 +282,8 @@ def test_a_model_written_test_makes_a_task_on_its_second_try(toy_task):
         "```python\ndef test_a(:\n```", f"```python\n{weak}```", f"Now:\n```py\n{HIDDEN_TESTS}```"
     )
     writer, fix = Writer(policy=policy), untested("Mend add")
-    first = writer.write_test(fix)
-    second = writer.write_test(fix, first, "It passes without the fix.")
+    first = write_test(writer.llm, fix)
+    second = write_test(writer.llm, fix, first, "It passes without the fix.")
     assert (first.new.data.decode(), first.path) == (weak, second.path)
     assert weak in policy.asked[-1][1]["content"]
     assert "It passes without the fix." in policy.asked[-1][2]["content"]
@@ -294,12 +295,10 @@ def test_a_model_written_test_makes_a_task_on_its_second_try(toy_task):
 def test_a_test_that_reads_the_source_is_rejected():
     answer = "```python\ndef test_a():\n    assert '+' in inspect.getsource(add)\n```"
     with pytest.raises(CandidateRejected, match="inspects the source"):
-        Writer(policy=Scripted(answer)).write_test(untested(""))
+        write_test(Writer(policy=Scripted(answer)).llm, untested(""))
 
 
 def test_what_needs_a_model_says_so():
-    with pytest.raises(InputError, match="--policy"):
-        Writer().write_test(untested(""))
     with pytest.raises(InputError, match="There is no policy"):
         Writer(policy="gpt")
     with pytest.raises(InputError, match="--policy"):

@@ -11,6 +11,7 @@ from repairgym.languages.grammar import field, line_of, parts, text, text_of
 from repairgym.languages.mutation import (
     Edit,
     Mutation,
+    changed_pattern,
     distinct,
     dropped_items,
     either_way,
@@ -67,7 +68,7 @@ def mutations(path: str, source: bytes) -> list[Mutation]:
 
 
 def further_mutations(path: str, source: bytes, lines: Container[int]) -> Iterator[Mutation]:
-    """Yield more mutations of some `lines`: an item of a table is dropped, or a constant is changed."""
+    """Yield more mutations of some `lines`: a table loses an item, or a constant or a pattern changes."""
     if not (root := parse_leniently(path, source)):
         return
     outside = set(grammar.walk(root, _LEFT_ALONE))
@@ -75,6 +76,7 @@ def further_mutations(path: str, source: bytes, lines: Container[int]) -> Iterat
         if node.has_error or not any(line in lines for line in nodes.lines_of(node)):
             continue
         edits = list(dropped_items(node, source) if node.type in nodes.LISTS else ())
+        edits += changed_pattern(node, source) if node.type == "regex_pattern" else ()
         edits += _RULES[node.type](node, source) if node in outside and node.type in _RULES else ()
         if not nodes.is_inline_test(node, source):
             yield from on_lines(path, source, edits, lines)

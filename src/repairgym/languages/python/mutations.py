@@ -10,6 +10,7 @@ from repairgym.languages.grammar import field, line_of, parts, text
 from repairgym.languages.mutation import (
     Edit,
     Mutation,
+    changed_pattern,
     distinct,
     dropped_items,
     either_way,
@@ -18,7 +19,7 @@ from repairgym.languages.mutation import (
     swapped,
     unguarded,
 )
-from repairgym.languages.python.test_files import DEFINITIONS, code_in, definitions
+from repairgym.languages.python.test_files import DEFINITIONS, code_in, definitions, is_docstring
 from repairgym.languages.syntax import parse
 
 if TYPE_CHECKING:
@@ -66,17 +67,22 @@ def mutations(path: str, source: bytes) -> list[Mutation]:
 def further_mutations(path: str, source: bytes, lines: Container[int]) -> Iterator[Mutation]:
     """Yield more mutations of some `lines`, which make fair wrong fixes but would be odd as injected bugs.
 
-    A returned value or an item of a table is dropped, or a rule is applied outside any function's body.
+    A returned value or an item of a table is dropped, a raw string is changed as a regular expression, or a
+    rule is applied outside any function's body.
     """
     if not (root := parse(path, source)):
         return
     headers = [field(x, "parameters") for _, x in definitions(root, source) if x.type == _FUNCTION]
     outside = {node for top in (root, *headers) for node in grammar.walk(top, (_FUNCTION, *_NO_LOGIC))}
-    for node in grammar.walk(root, (*_NO_LOGIC, "raise_statement")):
+    for node in grammar.walk(
+        root, ("assert_statement", "type", "case_pattern", "raise_statement", "interpolation")
+    ):
         if not any(line in lines for line in range(line_of(node), node.end_point[0] + 2)):
             continue
         edits = list(dropped_items(node, source) if node.type in _TABLES else ())
-        if node in outside and node.type in _RULES:
+        if node.type == "string" and text(node, source).startswith((b"r'", b'r"', b"rb", b"br")):
+            edits += () if node.parent and is_docstring(node.parent) else changed_pattern(node, source)
+        elif node in outside and node.type in _RULES:
             edits += _RULES[node.type](node, source)
         elif node.type == "return_statement" and parts(node) and parts(node)[0].type not in ("none", "false"):
             edits.append(replaced("result", node, text(parts(node)[0], source) + b"; return None", source))

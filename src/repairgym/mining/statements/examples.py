@@ -29,7 +29,7 @@ from repairgym.mining.statements.sources import Function, Sources, statements_in
 from repairgym.mining.statements.symptoms import HANG, Symptom
 
 _MOST_TESTS, _MOST_CASES, _MOST_CHECKS = 16, 16, 4
-_MOST_WRONG_FIXES, _MOST_SPARE_DRAFTS = 24, 6
+_MOST_WRONG_FIXES, _MOST_SPARE_DRAFTS = 40, 6
 _MOST_TRIES, _MOST_SLOW_TRIES, _MOST_HANGING_TRIES = 24, 6, 2
 """How many changes to one example are tried at a time: as a script, under pytest, and if it hangs."""
 _MAX_DATA_CHARACTERS, _MOST_FILES_READ = 2000, 60
@@ -346,9 +346,7 @@ def _literals(form: Reproducer) -> list[str]:
     """List the texts of the inputs, and then those of the values that are expected."""
     sides = [both for step in form.steps for node in ast.walk(step) if (both := sides_of(node))]
     expected = {node for _, value in sides for node in ast.walk(value)}
-    definitions = (x for x in form.helpers if isinstance(x, Function | ast.ClassDef))
-    machinery = {node for helper in definitions for node in ast.walk(helper)}
-    constants = sorted((x for x in form.constants() if x not in machinery), key=lambda node: node in expected)
+    constants = sorted(form.constants(), key=lambda node: node in expected)
     return list(dict.fromkeys(filter(None, [*form.data.values(), *(_text_of(x.value) for x in constants)])))
 
 
@@ -376,7 +374,7 @@ def _words_in_strings(source: bytes) -> list[str]:
 
 
 def _is_special(atom: str, vocabulary: Collection[str]) -> bool:
-    return int(atom) < 2 if atom.isdigit() else atom in vocabulary
+    return int(atom) < 2 if atom.isdigit() else atom in vocabulary or not atom.isalpha()
 
 
 def _options(draft: Draft, vocabulary: Collection[str]) -> list[Swaps]:

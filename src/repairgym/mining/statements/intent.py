@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Literal
 
 from repairgym.agents.llm import fenced
-from repairgym.harness.evaluation.audit.fairness import text_of, words
+from repairgym.harness.evaluation.audit.fairness import normalized, text_of, words
 from repairgym.languages.braces.test_code import names_in
 from repairgym.mining.statements.evidence import Evidence, find_leak
 from repairgym.mining.statements.excerpts import fence_of
@@ -22,13 +22,13 @@ _LINK = re.compile(r"\[([^\[\]]*)\]\(https?://[^)]*\)|:\w+:(?=`)")
 _DECORATION = re.compile(
     r"^(?:\[[\w ./#-]+\]:? *|(?:fix|feat|bug|bugfix|enh|perf)(?:\([^)]*\))?!?: *)+"
     r"|[(\[][^()\[\]]*(?:#\d|https?://)[^()\[\]]*[)\]]|\((?:`\d+`,? ?)*\)(?=\.?$)(?<= \(\))"
-    r"|^(?:\w+ )?(?:issue )?#\d+[:,.]? (?:- )?|,? (?:\w+ )?(?:issue |bug )?#\d+\.?$"
+    r"|^(?:\w+ )?(?:issue )?(?:#\d+[:,.]? )+(?:- )?|^\w{1,7}/(?=fix)|,? (?:\w+ )?(?:issue |bug )?#\d+\.?$"
     r"|,? (?:by \w+ing|because|due to)\b.*",
     re.I,
 )
 _NOT_ABOUT_BEHAVIOUR = re.compile(
     r"\b(tests?|testing|changelog|readme|docs?|documentation|docstrings?|typos?|lint\w*|flake8|mypy|coverage"
-    r"|refactor\w*|clean ?up|pre-commit|bump\w*|release[sd]?|revert\w*|thanks?|wip|commits?|PRs?)\b"
+    r"|refactor\w*|clean ?up|pre-commit|bump\w*|release[sd]?|revert\w*|thanks?|wip|todo|commits?|PRs?)\b"
     r"|https?://|#\d|^(chore|style|ci|build|merge)\b|^[#=>|]|```",
     re.I,
 )
@@ -36,10 +36,12 @@ _HOW = re.compile(
     r"^(?:(?:this|we|it|now|just|also|simply|so) )*"
     r"(use|using|replac|switch|mov|renam|call|wrap|catch|cast|simplif|reorder|swap|inlin|rewr[io]t)(e?[sd]?|ed)\b"
     r"|\b(the (fix|solution|cause|patch)|this (fix|patch|change)|caused by|root cause|guard|clause|helper"
-    r"|code path|(the|a|this|that) (\w+ )?(check|branch|loop|condition|variable|regexp?|lookahead))\b",
+    r"|hard-?cod\w+|code path"
+    r"|(the|a|this|that) (\w+ )?(check|branch|loop|condition|variable|regexp?|lookahead))\b",
     re.I,
 )
 _CODE_WORD = re.compile(r"`+([^`]+)`+|(\w*[a-z](?:_|[A-Z]|\.[a-z_])[\w.]*|_\w+|\w+(?=\())")
+_SUM = re.compile(r"(?=\b([\w.]*\w (?:[-+*/%<>|&]{1,2}|[<>=!]?=) \w+))")
 _FIXES = re.compile(r"\b((bug|hot)?fix\w*|bug|regression|crash\w*|incorrect\w*|wrong\w*|correct\w*)\b", re.I)
 _ADDS = re.compile(
     r"(^|: |\] )add(s|ed|ing)?\b|\b(feat(ure)?|support\w*|allow\w*|implement\w*|introduc\w+|enabl\w+)\b", re.I
@@ -94,6 +96,9 @@ def _tells_how(sentence: str, evidence: Evidence, shown: str, is_title: bool) ->
     if _HOW.search(sentence) or find_leak(sentence, evidence):
         return True
     if any(posixpath.basename(change.path) in sentence for change in evidence.fix):
+        return True
+    code = normalized("\n".join(text_of(x.new) + text_of(x.old) for x in evidence.fix))
+    if any(normalized(x) in code and normalized(x) not in normalized(shown) for x in _SUM.findall(sentence)):
         return True
     named = words(" ".join(map("".join, _CODE_WORD.findall(sentence)))) - words(shown)
     old, new = (words(" ".join(text_of(getattr(x, side)) for x in evidence.fix)) for side in ("old", "new"))

@@ -6,7 +6,7 @@ Each is a guess. Only running it tells whether it still shows the bug.
 import re
 from collections.abc import Collection, Iterable, Mapping
 
-_ATOM = re.compile(r"(?<![\\%])(?<![^\W\d_])[A-Za-z]+(?![^\W\d_])|(?<![\\\d])\d+")
+_ATOM = re.compile(r"(?<![\\%])(?<![^\W\d_])[A-Za-z]+(?![^\W\d_])|(?<![\\\d])\d+|\A[^\w\s]\Z")
 _KEPT = {"http", "https", "www", "com", "org", "net", "example", "utf", "py", "txt", "true", "false", "null"}
 _PLACEHOLDERS = {"foo": "baz", "bar": "qux", "baz": "qux", "abc": "xyz", "hello": "howdy", "world": "earth"}
 _WORDS = """
@@ -19,7 +19,7 @@ Al Jo Ann Max Mary Paul Alice Brown Martin Olivia Charles Rebecca Margaret Ander
 """.split()  # noqa: SIM905
 
 Swaps = Mapping[str, str]
-"""What replaces each word, in lower case, and each run of digits."""
+"""What replaces each word, in lower case, each run of digits, and each text of one sign."""
 
 
 def atoms_in(text: str) -> list[str]:
@@ -38,6 +38,8 @@ def swaps_for(texts: Iterable[str], taken: Collection[str] = ()) -> dict[str, st
         if atom.isdigit():
             steps = (1, -1, 2, -2, 3) if len(atom) < 30 else ()
             options = [str(int(atom) + step).zfill(len(atom)) for step in steps if int(atom) + step > 0]
+        elif not atom.isalpha():
+            options = ["*", ";", "~"]
         else:
             names = map(str.lower, _NAMES if written.istitle() else ())
             options = [_PLACEHOLDERS.get(atom, ""), *names, *_WORDS]

@@ -1,8 +1,10 @@
 """Writes the report that a user would file, with no model. Each of its examples has been run."""
 
+import ast
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 from repairgym.harness.evaluation.audit.fairness import text_of, words
 from repairgym.mining.statements.cases import Cases
@@ -60,6 +62,11 @@ def _unshown_faults(examples: Sequence[Example], evidence: Evidence) -> int:
     return sum(shown.isdisjoint(fault) for fault in evidence.faults)
 
 
+def _function_of(example: Example) -> str:
+    name = example.test_ids[0]
+    return name.partition("[")[0].rpartition("::")[2] if ".py::" in name else example.code
+
+
 def _choose(examples: Sequence[Example], evidence: Evidence, needed: Collection[str]) -> list[int]:
     """Choose the examples to show, by position. One that is deciding, or shows a needed word, always fits."""
     chosen: list[int] = []
@@ -75,7 +82,9 @@ def _choose(examples: Sequence[Example], evidence: Evidence, needed: Collection[
             is_wanted = is_news and len(shown) < _MOST_FOR_INJECTED
         else:
             has_room = len(shown) < _MOST_EXAMPLES and len(told + example.code) < _LONG_REPORT
-            is_wanted = not shown or has_room or example.is_deciding
+            # Several classes may inherit one test.
+            is_repeat = any(_function_of(x) == _function_of(example) for x in shown)
+            is_wanted = not shown or (has_room and not is_repeat) or example.is_deciding
         adds_word = not (words(example.code) - words(told)).isdisjoint(needed)
         text = evidence.anonymous("\n".join(section_of(x) for x in (*shown, example)))
         if (is_wanted or adds_word) and not find_leak(text, evidence):
@@ -137,15 +146,18 @@ def _program(draft: Draft, evidence: Evidence) -> Program:
 def _example(draft: Draft, evidence: Evidence) -> Example:
     program, symptom = _program(draft, evidence), draft.first
     calls = [x for x in reversed(symptom.calls) if x in words(program.code) and x[0] != "_"]
-    subject = next((x for x in calls if x in words("".join(symptom.compared[:1]))), next(iter(calls), ""))
-    how = "" if program.path == SCRIPT else f"with pytest, as `{program.path}`"
+    checked = re.findall(r"(\w+)\(", "".join(symptom.compared[:1]))
+    subject = next(chain((x for x in calls if x in checked), calls, checked), "")
+    step = draft.reproducer.steps[at] if (at := next(iter(draft.failures))) != PREAMBLE else None
+    awaited = re.match(r"with [\w.]*[rR]aises\w*\(([\w.]+)", ast.unparse(step) if step else "")
     return Example(
         draft.test_ids,
         program.code,
         symptom,
         subject,
-        how=how,
+        how="" if program.path == SCRIPT else f"with pytest, as `{program.path}`",
         data=program.data,
+        awaited=awaited[1] if awaited else "",
         is_deciding=bool(draft.deciding),
     )
 

@@ -82,8 +82,9 @@ class Reproducer:
         )
 
     def constants(self) -> Iterator[ast.Constant]:
-        """Yield the literals. Docstrings are no inputs, and are left out."""
-        nodes = [x for part in (*self.steps, *self.holders, *self.helpers) for x in ast.walk(part)]
+        """Yield the literals, but not docstrings or those inside helpers' definitions."""
+        tables = (x for x in self.helpers if not isinstance(x, Definition))
+        nodes = [x for part in (*self.steps, *self.holders, *tables) for x in ast.walk(part)]
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
         return (node for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
 
@@ -222,8 +223,15 @@ class Replacing(ast.NodeTransformer):
         if node is self._old:
             return self._new
         if isinstance(node := self.generic_visit(node), ast.Call):
+            node.args = [each for argument in node.args for each in _unpacked(argument)]
             node.keywords = [each for keyword in node.keywords for each in _spelled_out(keyword)]
         return node
+
+
+def _unpacked(argument: ast.expr) -> list[ast.expr]:
+    """Turn `*[1, 2]` into `1, 2`."""
+    is_plain = isinstance(argument, ast.Starred) and isinstance(argument.value, ast.List | ast.Tuple)
+    return vars(argument)["value"].elts if is_plain else [argument]
 
 
 def _spelled_out(keyword: ast.keyword) -> list[ast.keyword]:
@@ -366,6 +374,10 @@ def _lines(node: ast.expr, depth: int, width: int) -> str:
             pairs = zip(keys, values, strict=True)
             items = [(f"{ast.unparse(key)}: " if key else "**") + inner(value) for key, value in pairs]
             opening, closing, comma = "{", "}", ","
+        case ast.Call(
+            func=ast.Attribute(value=ast.Constant(str()) as literal, attr=method), args=[], keywords=[]
+        ):
+            return f"{_lines(literal, depth, width)}.{method}()"
         case ast.Call(func=function, args=[ast.List() | ast.Dict() as only], keywords=[]):
             return f"{ast.unparse(ast.Call(function, [], []))[:-1]}{_lines(only, depth, 0)})"
         case ast.Call(func=function, args=arguments, keywords=keywords) if arguments or keywords:

@@ -41,6 +41,8 @@ class Example:
     how: str = "among the project's tests"
     """How to run it, unless it is a script."""
     data: Mapping[str, str] = field(default_factory=dict)
+    awaited: str = ""
+    """The exception that the failing step should raise."""
     is_deciding: bool = False
     """Whether it fails a wrong fix that the other examples may let pass."""
 
@@ -72,7 +74,7 @@ def section_of(example: Example, earlier: Sequence[Example] = ()) -> str:
     symptom = example.symptom
     if not symptom.compared and any(symptom.text == x.symptom.text != "" for x in earlier[-1:]):
         return "\n\n".join([*parts, "It fails in the same way."])
-    return "\n\n".join([*parts, *_outcome_of(symptom)])
+    return "\n\n".join([*parts, *_outcome_of(symptom, example.awaited)])
 
 
 def remark_on(symptom: Symptom) -> str:
@@ -82,14 +84,15 @@ def remark_on(symptom: Symptom) -> str:
     return "fails" if symptom.error in (*_FAILED_CHECKS, *_ENDINGS) else f"raises {symptom.error}"
 
 
-def _outcome_of(symptom: Symptom) -> list[str]:
+def _outcome_of(symptom: Symptom, awaited: str) -> list[str]:
     if symptom.error in _ENDINGS:
         lead = _ENDINGS[symptom.error][1]
         return [f"{lead}:", fenced(symptom.text)] if symptom.text else [f"{lead}."]
     if expected := _expected_error(symptom):
         return [f"Expected `{expected}`, but nothing is raised."]
     if symptom.error not in _FAILED_CHECKS:
-        return ["It should run without an error, but it raises:", fenced(symptom.text)]
+        lead = f"Expected `{awaited}`" if awaited else "It should run without an error"
+        return [f"{lead}, but it raises:", fenced(symptom.text)]
     if not symptom.compared:
         said = symptom.text.removeprefix("AssertionError").lstrip(": ")
         lead = "The assertion should hold, but it fails"

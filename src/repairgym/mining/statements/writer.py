@@ -2,41 +2,31 @@
 
 import logging
 import os
-import posixpath
 import re
 import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
 from repairgym.agents.config import EpisodeConfig
 from repairgym.agents.llm import (
     LLMClient,
-    NoUsableAnswer,
-    code_in,
-    fenced,
-    flaw_in_test,
     section,
     user,
 )
-from repairgym.agents.policy import PromptTooLong
 from repairgym.agents.specs import PolicySource
 from repairgym.errors import InputError
 from repairgym.files import content_key
-from repairgym.harness.evaluation.audit.fairness import leaked_lines, mentions, text_of, words
-from repairgym.languages.registry import OTHER
+from repairgym.harness.evaluation.audit.fairness import leaked_lines, mentions
 from repairgym.mining.candidates import STATEMENT, CandidateRejected
+from repairgym.mining.statements.asking import ask_about, change_sections, kind_of_project
 from repairgym.mining.statements.evidence import Evidence, find_leak
-from repairgym.mining.statements.excerpts import fence_of
 from repairgym.mining.statements.intent import change_kind
 from repairgym.mining.statements.issues import from_message, linked_issues, read_issues
 from repairgym.mining.statements.report import reports
 from repairgym.mining.statements.running import ExampleRunner, Program
-from repairgym.patches.changes import Blob, FileChange, digests
 from repairgym.patches.diff import write_diff
 from repairgym.task import StatementOrigin
-from repairgym.trajectory import Message
 
 log = logging.getLogger(__name__)
 
@@ -64,18 +54,7 @@ _NO_CODE = "- Describe it in words, with no block of code."
 _OUTPUT = ("", "text", "txt", "console", "output", "pytb")
 _BLOCK = re.compile(r"^ *(`{3,}|~{3,}) *(\w*).*\n((?s:.*?))^ *\1", re.M)
 
-_TEST = """\
-Below is a fix to {project}, {kind}, that came without a test. Write {file} that fails \
-without the fix and passes with it.
-
-- Test behaviour through the project's interface, so that any other correct fix passes too.
-- Do not read or inspect the source code from the test.
-- Use no network, no clock and no randomness, and no package that the project's tests do not use.
-
-Give the whole file in one ```{fence} block."""
-
 _MIN_WORDS = 8
-_MAX_FEEDBACK_CHARACTERS = 4000
 
 _TEMPERATURE = 0.7
 
@@ -88,8 +67,10 @@ def _issue_prompt(evidence: Evidence, runner: ExampleRunner | None) -> str:
     if evidence.faults:
         names += f"- There are {len(evidence.faults)} separate faults. Give a reproducer for each.\n"
     parts = [
-        _ISSUE.format(project=evidence.project, kind=_kind(evidence), reproducer=reproducer, names=names),
-        *_the_change(evidence),
+        _ISSUE.format(
+            project=evidence.project, kind=kind_of_project(evidence), reproducer=reproducer, names=names
+        ),
+        *change_sections(evidence),
     ]
     if evidence.tests and not evidence.injected:
         parts.append(section("The change to the tests", write_diff(evidence.tests), 8000, "diff"))
@@ -100,54 +81,9 @@ def _issue_prompt(evidence: Evidence, runner: ExampleRunner | None) -> str:
     return "\n\n".join(parts)
 
 
-def _test_prompt(evidence: Evidence, model_test: str | None, path: str) -> str:
-    file, fence = (
-        "one pytest file" if evidence.has_pytest_ids else f"the test file `{path}`, one",
-        fence_of(path),
-    )
-    task = _TEST.format(project=evidence.project, kind=_kind(evidence), file=file, fence=fence)
-    parts = [task, *_the_change(evidence)]
-    for change in evidence.fix:
-        if source := text_of(change.new):
-            parts.append(section(f"{change.path}, with the fix", source, 24000 // len(evidence.fix), fence))
-    if model_test:
-        parts.append(
-            section(f"{model_test}, for its style", text_of(evidence.files[model_test]), 3000, fence)
-        )
-    return "\n\n".join(parts)
-
-
-def _nearest_test(evidence: Evidence) -> str | None:
-    """Find the test file whose path has most in common with those of the fixed files."""
-    fixed = words(" ".join(change.path for change in evidence.fix).replace("_", " "))
-    language = evidence.language
-    tests = [x for x in evidence.files if language.is_named_like_a_test(x) and x.endswith(language.suffixes)]
-    if not (tests or evidence.has_pytest_ids):
-        tests = [x for x in evidence.files if language.is_test(x) and x.endswith(language.suffixes or "")]
-    return min(tests, key=lambda x: (-len(words(x.replace("_", " ")) & fixed), len(x), x), default=None)
-
-
 def _issue_in(answer: str) -> str:
     found = re.findall(r"<issue>((?:(?!<issue>).)*?)</issue>", answer, re.S | re.I)
     return found[-1].strip() if found else ""
-
-
-def _kind(evidence: Evidence) -> str:
-    return "a project" if evidence.language is OTHER else f"a {evidence.language.name.capitalize()} project"
-
-
-def _the_change(evidence: Evidence) -> list[str]:
-    message = [section("Its message", evidence.message, 3000)] if evidence.message.strip() else []
-    return [*message, section("The change", write_diff(evidence.fix), 14000, "diff")]
-
-
-@contextmanager
-def rejecting_long_prompts(stage: str) -> Iterator[None]:
-    """Reject the candidate if its prompt is too long. Any other error is not its fault, and is retried."""
-    try:
-        yield
-    except PromptTooLong as error:
-        raise CandidateRejected(stage, "the prompt is too long for the model", str(error)) from None
 
 
 def _untrue_example(text: str, evidence: Evidence, runner: ExampleRunner | None) -> str | None:
@@ -176,68 +112,11 @@ def _back_translate(llm: LLMClient, evidence: Evidence, runner: ExampleRunner | 
         return f"it does not ask for {', '.join(missing)}" if missing else None
 
     try:
-        _ask_with_validation(llm, evidence, [user(_issue_prompt(evidence, runner))], check)
+        ask_about(llm, evidence, [user(_issue_prompt(evidence, runner))], check)
     except CandidateRejected:
         if not fair:
             raise
     return fair[-1] + "\n"
-
-
-def _write_test(llm: LLMClient, evidence: Evidence, earlier: FileChange | None, feedback: str) -> FileChange:
-    nearest = _nearest_test(evidence)
-    path = _new_test_file(evidence, nearest)
-    messages = [user(_test_prompt(evidence, nearest, path))]
-    if earlier:
-        messages.append(
-            {"role": "assistant", "content": fenced(text_of(earlier.new).rstrip(), fence_of(path))}
-        )
-        messages.append(user(f"{feedback[:_MAX_FEEDBACK_CHARACTERS]}\n\nGive the whole corrected file."))
-
-    def flaw(answer: str) -> str | None:
-        if not (code := code_in(answer, r"\S")):
-            return "there is no fenced block of code"
-        is_read = any(
-            re.search(rf"(?i)(read|open|include_str).*{re.escape(x.path)}", code) for x in evidence.fix
-        )
-        return "it inspects the source code, so it would fail other correct fixes" if is_read else None
-
-    if evidence.has_pytest_ids:
-        code = code_in(_ask_with_validation(llm, evidence, messages, flaw_in_test))
-    else:
-        code = code_in(_ask_with_validation(llm, evidence, messages, flaw), r"\S")
-    return FileChange(path, evidence.files.get(path), Blob(code.encode(errors="replace")))
-
-
-def _new_test_file(evidence: Evidence, nearest: str | None) -> str:
-    """Name a test file beside the nearest one and in its manner, so that the runner finds it too."""
-    key, suffix = _key(evidence)[:8], posixpath.splitext(evidence.fix[0].path)[1]
-    folder = posixpath.dirname(nearest) if nearest else "" if "tests" in evidence.files else "tests"
-    if evidence.has_pytest_ids:
-        return posixpath.join(folder, f"test_regression_{key}.py")
-    if not nearest:
-        beside = f"{posixpath.splitext(evidence.fix[0].path)[0]}_{key}_test{suffix}"
-        apart = posixpath.join(folder, f"regression_{key}_test{suffix}")
-        return beside if evidence.language.is_hook(beside) else apart
-    name = posixpath.basename(nearest)
-    marked = re.sub(r"(?=([._-](test|spec)s?|Tests?)?\.\w+$)", f"_{key}", name, count=1)
-    return posixpath.join(folder, marked)
-
-
-def _ask_with_validation(
-    llm: LLMClient, evidence: Evidence, messages: list[Message], check: Callable[[str], str | None]
-) -> str:
-    """Give the first answer in which `check` finds no fault. The model is told each fault, and retries."""
-    try:
-        with rejecting_long_prompts(STATEMENT):
-            return llm.ask_with_validation(messages, check, seed=int(_key(evidence)[:7], 16))
-    except NoUsableAnswer as error:
-        detail = f"{llm.policy.name}: {error}"
-        raise CandidateRejected(STATEMENT, "the model gave no usable answer", detail) from None
-
-
-def _key(evidence: Evidence) -> str:
-    before, after = ({x.path: getattr(x, side) for x in evidence.fix} for side in ("old", "new"))
-    return content_key(digests(before), digests(after))
 
 
 class Writer:
@@ -296,17 +175,6 @@ class Writer:
         if not first:
             raise CandidateRejected(STATEMENT, NO_EXAMPLE, next(iter(evidence.failures), ""))
         return first
-
-    def write_test(
-        self, evidence: Evidence, earlier: FileChange | None = None, feedback: str = ""
-    ) -> FileChange:
-        """Write a test file for a fix that has none.
-
-        The caller runs it, and says in `feedback` what failed.
-        """
-        if not self.llm:
-            raise InputError("Only a model writes tests. Give a policy, such as --policy openai:MODEL.")
-        return _write_test(self.llm, evidence, earlier, feedback)
 
     def close(self) -> None:
         """Release the policy's connections."""

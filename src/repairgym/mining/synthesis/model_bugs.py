@@ -15,8 +15,8 @@ from repairgym.languages.python.parsing import parse_python
 from repairgym.languages.python.test_files import code_in, definitions, is_docstring
 from repairgym.languages.syntax import only_comments_differ, parse, parse_leniently
 from repairgym.mining.candidates import MODEL, CandidateRejected
+from repairgym.mining.statements.asking import rejecting_long_prompts
 from repairgym.mining.statements.excerpts import fence_of
-from repairgym.mining.statements.writer import rejecting_long_prompts
 
 KIND = "model"
 BUG_CATEGORIES = (

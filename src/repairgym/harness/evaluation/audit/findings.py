@@ -101,7 +101,9 @@ class Audit(Finding):
 
     def applied_to(self, task: Task) -> Task:
         """Give the task with the audit's columns, and with any tests that were added."""
-        columns = {"mutants_caught": self.mutants_caught, "hardcodable": self.hardcodable}
+        # An audit that could not tell must not clear a task that is known to be hard-codable.
+        hardcodable = (task.hardcodable or None) if self.hardcodable is None else self.hardcodable
+        columns = {"mutants_caught": self.mutants_caught, "hardcodable": hardcodable}
         added = self.added.model_dump(exclude_none=True) if self.added else {}
         return task.model_copy(update={**columns, "audit_flags": self.flags, **added})
 
