@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _WORD = re.compile(rb"[\w\x80-\xff]{2}")
 _STRINGS = ("string", "template_string", "string_literal", "raw_string_literal")
+_DOTTED = ("attribute", "member_expression", "field_access", "scoped_identifier")
 _PATTERN_PART = re.compile(rb"\\.|\[\^?]?(?:\\.|[^]])*]|\(\?|[*+?}]\?|.")
 _PATTERN_CHANGES = {b"+": b"*", b"*": b"+"} | dict.fromkeys((b"?", b"^", b"$", rb"\A", rb"\Z", rb"\b"), b"")
 KINDS = ("operator", "boundary", "condition", "guard", "statement", "arguments")
@@ -78,8 +79,13 @@ def swapped(first: "Node", second: "Node", kind: str, source: bytes) -> Edit:
 
 
 def dropped_items(table: "Node", source: bytes) -> Iterator[Edit]:
-    """Drop each item of a table that has several. A comma stays after the last, as a tuple of one needs."""
+    """Drop each item of a table that has several. A comma stays after the last, as a tuple of one needs.
+
+    Items of different kinds are the fields of a record, and any use of it would notice the loss of one.
+    """
     items = grammar.parts(table)
+    if len({"identifier" if item.type in _DOTTED else item.type for item in items}) > 1:
+        return
     for item, following in pairwise(items):
         is_bare_pair = len(items) == 2 and not source[following.end_byte : table.end_byte].strip().startswith(
             b","
