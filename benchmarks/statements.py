@@ -44,8 +44,14 @@ def _is_shown(known={known!r}):
         held = list(getattr(value, "__dict__", {{}}).values())
         held += list(dict.items(value)) if isinstance(value, dict) else []
         held += list(value) if type(value) in (list, tuple) else []
-        return str([spelled(x, depth - 1) for x in held]) if held or hasattr(value, "__dict__") else (
-            "" if " at 0x" in repr(value) else repr(value))
+        if held:
+            return str([spelled(x, depth - 1) for x in held])
+        try:  # The object may be half made, and its own repr may be guarded.
+            own = getattr(type(value).__repr__, "__code__", None)
+            text = "" if own and own.co_filename.startswith("/testbed/") else repr(value)
+        except Exception:
+            text = ""
+        return "" if " at 0x" in text else text
 
     frame = entry = sys._getframe(1)
     while frame:
