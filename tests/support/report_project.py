@@ -180,6 +180,35 @@ def test_wrong_error():
         shapes.ratio(None, Ruler().length() * 0.5) if shapes.ratio(1, 2) else 0
 
 
+def checked(number):
+    assert number is not None
+    return number
+
+
+def test_round_trip():
+    width = 7
+    assert width == shapes.area(width, 1)
+
+
+def test_made_value():
+    found = shapes.area(5, 5)
+    assert found == int("25")
+
+
+def test_asserting_helper():
+    assert shapes.area(3, 3) == checked(9)
+
+
+@pytest.mark.parametrize("text", ["a\\\\b"])
+def test_formatted(text, capsys):
+    assert add(len(f"<{{text}}>"), 2) > 6
+
+
+def test_either_error():
+    with pytest.raises((ValueError, TypeError)):
+        shapes.side(-3)
+
+
 def test_within():
     assert "line 0" in shapes.page("line")[:6]
 

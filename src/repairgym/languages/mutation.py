@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _WORD = re.compile(rb"[\w\x80-\xff]{2}")
 _STRINGS = ("string", "template_string", "string_literal", "raw_string_literal")
 _DOTTED = ("attribute", "member_expression", "field_access", "scoped_identifier")
-_PATTERN_PART = re.compile(rb"\\.|\[\^?]?(?:\\.|[^]])*]|\(\?|[*+?}]\?|.")
+_PATTERN_PART = re.compile(rb"\\.|\[\^?]?(?:\\.|[^]\\])*+]|\(\?|[*+?}]\?|.")
 _PATTERN_CHANGES = {b"+": b"*", b"*": b"+"} | dict.fromkeys((b"?", b"^", b"$", rb"\A", rb"\Z", rb"\b"), b"")
 KINDS = ("operator", "boundary", "condition", "guard", "statement", "arguments")
 

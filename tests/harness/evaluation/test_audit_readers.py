@@ -66,6 +66,7 @@ def test_wrong_fixes_start_on_the_fix_and_stay_in_its_functions():
          {"T = [\n    a,\n    c,\n]\n", "T = [\n    a,\n    b,\n    \n]\n"}),
         ("a.py", "P = r'a'\n", r"P = r'^(?:\+[*?]+?)?'", {r"P = r'(?:\+[*?]+?)?'", r"P = r'^(?:\+[*?]+?)'"}),
         ("a.py", "ROW = ('a', b)\n", "ROW = ('c', d)\n", set()),
+        ("a.py", "P = r'a'", "P = r'[0, " + r"\infty " * 60 + "'", set()),
         ("a.js", "const P = /a/;", "const P = /a+$/;", {"const P = /a*$/;", "const P = /a+/;"}),
         ("a.js", "const T = [a];\n", "const T = [b, c];\n", {"const T = [c,];\n", "const T = [b, ];\n"}),
         ("a.go", "package a\nconst On = x\n", "package a\nconst On = true\n", {"package a\nconst On = false\n"}),

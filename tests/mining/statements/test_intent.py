@@ -37,6 +37,8 @@ def evidence(message="", new=NEW, test=""):
             "",
         ),
         ("#3 #4 Accept doubled spaces\n\nThe spaces are at start + 1 now", "Accept doubled spaces", ""),
+        ("Sort the dates by string value", "Sort the dates by string value", ""),
+        ("Do not sort the dates by comparing text", "", ""),
         ("Fix bug", "", ""),
         ("Use a pattern for the spaces", "", ""),
         ("Mend _split_parts for doubled spaces", "", ""),
@@ -63,7 +65,7 @@ def test_a_feature_is_told_from_a_bug_fix(message, kind):
 
 def test_only_the_new_definitions_that_the_tests_use_are_asked_for():
     new = (
-        "def parse_date(text, lenient: bool = False): pass\ndef unused(): pass\n"
+        "def parse_date(text, lenient: tuple[int, int] = (0, 1)): pass\ndef unused(): pass\n"
         'class Week:\n    """Seven days.\n\n    It counts them in a list.\n    """\n'
         "    def shift(self, by=1): pass\n"
     )
@@ -71,7 +73,7 @@ def test_only_the_new_definitions_that_the_tests_use_are_asked_for():
     assert (change_kind(found), interface_of(found).split("\n")[2:]) == (
         "feature",
         [
-            "- `lenient: bool=False`, an argument of `parse_date()`",
+            "- `lenient: tuple[int, int]=(0, 1)`, an argument of `parse_date()`",
             "- `Week`: Seven days.",
             "- `Week.shift(by=1)`",
         ],

@@ -298,6 +298,8 @@ def _files_of(tests: Sequence[SurveyedTest]) -> list[str]:
 class RebuildRunner(BugRunner):
     """Runs trials with grading's own code, in a sandbox whose build tool compiles only what changed."""
 
+    _was_lost = False
+
     def run(self, files: Mapping[str, Blob], tests: Sequence[SurveyedTest], **_: object) -> Trial:
         """Run `tests` to the end, with every message. These runners cannot swap code."""
         runner, names, whole = self._prepared.runner, [test.id for test in tests], whole_suite(self._prepared)
@@ -305,7 +307,9 @@ class RebuildRunner(BugRunner):
         run = self._run(files, Suite(tuple(runner.files_of(names, {})), only, whole.args, whole.set_up))
         found = {name: run.tests[name] for name in names if name in run.tests}
         if run.timed_out or run.compile_error:
-            return Trial(found, aborted=run.timed_out, compile_error=run.compile_error)
+            return Trial(
+                found, aborted=run.timed_out, is_lost=self._was_lost, compile_error=run.compile_error
+            )
         errors = [x.message or place for place, x in run.collectors.items() if x.status == "error"]
         is_cut_off = len(found) < len(names) and (errors or not found)
         error = next(iter(errors), run.ending or "No test ran.") if is_cut_off else ""
@@ -319,7 +323,7 @@ class RebuildRunner(BugRunner):
         seconds = _LEAST_REBUILD_SECONDS + math.ceil(_REBUILD_SLOWDOWN * self._slowest)
         # One hang uses up the run's time, so that no other test is waited for.
         run, limits = empty_run(self._prepared.runner), Limits(test_timeout=seconds, grading_timeout=seconds)
-        sandbox = self._ready(files)
+        sandbox, self._was_lost = self._ready(files), False
         try:
             if not suite.set_up or set_up(sandbox, suite.set_up, limits, run):
                 runner = self._prepared.runner.with_files(files)
@@ -328,6 +332,6 @@ class RebuildRunner(BugRunner):
                 self._tidy(sandbox)
                 return run
         except (OSError, PatchError, SandboxCrashed):
-            run.timed_out = True
+            run.timed_out = self._was_lost = True
         self.close()
         return run

@@ -9,14 +9,14 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import accumulate, islice
 from operator import or_
 from typing import Any, TypeVar
 
 from repairgym.harness.evaluation.audit.fairness import text_of, words
-from repairgym.harness.evaluation.audit.wrong_fixes import wrong_fixes
+from repairgym.harness.evaluation.audit.wrong_fixes import WrongFix, wrong_fixes
 from repairgym.languages.python.parsing import bound
 from repairgym.mining.layout import is_product
 from repairgym.mining.statements.evidence import Evidence
@@ -45,8 +45,8 @@ class Draft:
     reproducer: Reproducer
     failures: Mapping[int, Symptom]
     """The steps that show the bug, by number. No change may make one of them pass."""
-    deciding: frozenset[int] = frozenset()
-    """The steps without which the report would let a wrong fix pass for the right one."""
+    deciding: Mapping[int, WrongFix] = field(default_factory=dict)
+    """The steps without which a wrong fix would pass the report's examples, each with such a fix."""
 
     @property
     def first(self) -> Symptom:
@@ -119,7 +119,7 @@ class ExampleFinder:
         # Code that is nested too deeply, or that is no longer Python once it is flattened, gives no form.
         with suppress(RecursionError):
             for form in reproducers(self._evidence, self._sources, test_ids):
-                with suppress(SyntaxError):
+                with suppress(SyntaxError, ValueError):
                     whole = form.completed()
                     yield replace(whole, data=self._data_for(whole.instrumented().code))
 
@@ -141,7 +141,7 @@ class ExampleFinder:
         """
         found = wrong_fixes(self._evidence.language, self._evidence.fix)
         wrongs = [x for x in found if not x.distance and x.path.endswith(".py")][:_MOST_WRONG_FIXES]
-        marked: dict[int, frozenset[int]] = {}
+        marked: dict[int, dict[int, WrongFix]] = {}
         programs = [draft.reproducer.instrumented() for draft in drafts]
         slow = [at for at, x in enumerate(programs) if x.path != SCRIPT][_MOST_SPARE_DRAFTS:]
         for wrong in wrongs if any(len(x.reproducer.steps) > 1 for x in drafts) or drafts[1:] else ():
@@ -150,13 +150,14 @@ class ExampleFinder:
                 results = self._runner.run_with(wrong, [programs[at] for at in group], imports)
                 failed = {at: x.failures for at, x in zip(group, results, strict=True) if x.failures}
                 if failed and not any(
-                    PREAMBLE in steps or marked.get(at, set()) & steps.keys() for at, steps in failed.items()
+                    PREAMBLE in steps or marked.get(at, {}).keys() & steps.keys()
+                    for at, steps in failed.items()
                 ):
                     at = next(iter(failed))
-                    marked[at] = marked.get(at, frozenset()) | {min(failed[at])}
+                    marked.setdefault(at, {})[min(failed[at])] = wrong
                 if failed:
                     break
-        return [replace(x, deciding=marked.get(at, frozenset())) for at, x in enumerate(drafts)]
+        return [replace(x, deciding=marked.get(at, {})) for at, x in enumerate(drafts)]
 
     def _telling(self, draft: Draft) -> Draft:
         """Choose the failures to show: the first, any that decides or has a needed word, and a few more."""
@@ -178,9 +179,19 @@ class ExampleFinder:
 
     def _tried(self, forms: Sequence[Reproducer]) -> list[Mapping[int, Symptom]]:
         """Give each form's failures without the fix, or none if it does not pass with the fix."""
-        passed = [result.passed for result in self._run(forms, fixed=True)]
-        before = iter(self._run([x for x, passes in zip(forms, passed, strict=True) if passes], fixed=False))
-        return [next(before).failures if passes else {} for passes in passed]
+        after = self._run(forms, fixed=True)
+        before = iter(
+            self._run([x for x, late in zip(forms, after, strict=True) if late.passed], fixed=False)
+        )
+        return [
+            {
+                at: _oriented(x, form.steps[at : at + 1], late.values.get(at))
+                for at, x in next(before).failures.items()
+            }
+            if late.passed
+            else {}
+            for form, late in zip(forms, after, strict=True)
+        ]
 
     def _holding(
         self,
@@ -206,6 +217,14 @@ class ExampleFinder:
                 held[at].append(
                     (change, replace(drafts[at], reproducer=form, failures={x: found[x] for x in old}))
                 )
+        return held
+
+    def _still_deciding(self, held: list[tuple[Swaps, Draft]]) -> list[tuple[Swaps, Draft]]:
+        """Keep the variations of one draft that fail the wrong fixes that it fails, as at a boundary."""
+        for wrong in held[0][1].deciding.values() if held else ():
+            forms = [draft.reproducer for _, draft in held]
+            results = self._runner.run_with(wrong, [x.instrumented() for x in forms], _imports(forms))
+            held = [each for each, result in zip(held, results, strict=True) if not result.passed]
         return held
 
     def _shortened(self, drafts: list[Draft]) -> list[Draft]:
@@ -237,15 +256,17 @@ class ExampleFinder:
         options = [_options(x, own)[: x.tries] for x, own in zip(drafts, special, strict=True)]
 
         def covers(possible: Sequence[Sequence[Swaps]]) -> list[list[Swaps]]:
-            return [_cover(x.reproducer, *more) for x, *more in zip(drafts, possible, special, strict=True)]
+            return list(map(_cover, (x.reproducer for x in drafts), possible, special))
 
         # Most inputs are only passed through, so changing them all at once is tried first.
         bold = self._holding(drafts, [x[-1:] for x in covers(options)], _with_swaps, is_exact=False)
+        bold = list(map(self._still_deciding, bold))
         options = [[] if held else x for x, held in zip(options, bold, strict=True)]
         singles = self._holding(drafts, options, _with_swaps, is_exact=False)
         larger = [x[1:] for x in covers([[swaps for swaps, _ in held] for held in singles])]
         together = self._holding(drafts, larger, _with_swaps, is_exact=False)
-        found = [[*all_, *one[:1], *more] for all_, one, more in zip(bold, singles, together, strict=True)]
+        tried = ([*reversed(one), *more] for one, more in zip(singles, together, strict=True))
+        found = [first or self._still_deciding(held) or held for first, held in zip(bold, tried, strict=True)]
         rest = [[] if held else x[:_MOST_SLOW_TRIES] for x, held in zip(options, found, strict=True)]
         forms = [[_with_swaps(x.reproducer, y) for y in left] for x, left in zip(drafts, rest, strict=True)]
         results = iter(self._run([form for group in forms for form in group], fixed=True))
@@ -263,6 +284,16 @@ def _code(sources: Sources, test: str) -> str:
         return ""
     start = min(x.lineno for x in (found.function, *found.function.decorator_list))
     return "\n".join(found.home.text.split("\n")[start - 1 : found.function.end_lineno])
+
+
+def _oriented(symptom: Symptom, steps: Sequence[ast.stmt], right_value: str | None) -> Symptom:
+    """Swap a comparison's sides if the one taken for the result has the same value with the fix."""
+    checked, actual, wanted = symptom.compared or ("", "", "")
+    checks = (sides_of(node) for step in steps for node in ast.walk(step))
+    others = (x[1] for x in checks if x and ast.unparse(x[0]) == checked)
+    if right_value == actual != wanted and (other := next(others, None)):
+        return replace(symptom, compared=(ast.unparse(other), wanted, actual))
+    return symptom
 
 
 def _longest_case(form: Reproducer) -> str:

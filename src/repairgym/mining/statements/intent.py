@@ -23,9 +23,14 @@ _DECORATION = re.compile(
     r"^(?:\[[\w ./#-]+\]:? *|(?:fix|feat|bug|bugfix|enh|perf)(?:\([^)]*\))?!?: *)+"
     r"|[(\[][^()\[\]]*(?:#\d|https?://)[^()\[\]]*[)\]]|\((?:`\d+`,? ?)*\)(?=\.?$)(?<= \(\))"
     r"|^(?:\w+ )?(?:issue )?(?:#\d+[:,.]? )+(?:- )?|^\w{1,7}/(?=fix)|,? (?:\w+ )?(?:issue |bug )?#\d+\.?$"
-    r"|,? (?:by \w+ing|because|due to)\b.*",
+    r"|,? (?:because|due to)\b.*",
     re.I,
 )
+_MEANS = re.compile(
+    r",? by (?!(?:\w*(?:str|th)|head|encod|\w+scend|padd|rat|sett|lead|trail|miss|follow)ing\b)\w+ing\b.*",
+    re.I,
+)
+_NEGATION = re.compile(r"\b(not|stop|never|only|avoid|no longer)\b|n't\b", re.I)
 _NOT_ABOUT_BEHAVIOUR = re.compile(
     r"\b(tests?|testing|changelog|readme|docs?|documentation|docstrings?|typos?|lint\w*|flake8|mypy|coverage"
     r"|refactor\w*|clean ?up|pre-commit|bump\w*|release[sd]?|revert\w*|thanks?|wip|todo|commits?|PRs?)\b"
@@ -66,7 +71,8 @@ def title_and_intent(evidence: Evidence, shown: str) -> tuple[str, str]:
         # A squashed branch lists its chores too, and those share no word with the title or the examples.
         is_apt = not kept or not _stems(sentence).isdisjoint(_stems(f"{kept[0]} {shown}"))
         is_apt &= words(" ".join(re.findall(r"@(\w+)", sentence))) <= words(shown)  # Or it names a person.
-        if is_news and is_apt and not _tells_how(sentence, evidence, shown, is_title=not kept):
+        is_title = not kept and len(sentence) <= _LONGEST_TITLE
+        if is_news and is_apt and not _tells_how(sentence, evidence, shown, is_title):
             kept.append(sentence[0].upper() + sentence[1:] if re.match("[a-z]+ ", sentence) else sentence)
     title = kept.pop(0).rstrip(".") if kept and len(kept[0]) <= _LONGEST_TITLE else ""
     return title, " ".join(x if x.endswith((".", "!", "?")) else f"{x}." for x in kept[:2])
@@ -83,6 +89,8 @@ def _sentences(message: str) -> Iterator[str]:
         for sentence in _SENTENCE_END.split(" ".join(item.split())):
             text = " ".join(_DECORATION.sub("", sentence).replace("``", "`").split()).strip(" ,;-")
             text = re.sub(r" +\.$", ".", text)
+            if _MEANS.search(text):  # What is left of "Do not sort by calling it" would be untrue.
+                text = "" if _NEGATION.search(text) else _MEANS.sub("", text)
             is_whole = len(re.findall(r"[^\W\d]{2,}", text)) >= _FEWEST_WORDS and not text.endswith(":")
             if is_whole and not (_NOT_ABOUT_BEHAVIOUR.search(text) or ABOUT_THE_REVIEW.search(text)):
                 yield text
@@ -133,11 +141,6 @@ def _python_interface(source: str, evidence: Evidence) -> Iterator[str]:
         if not isinstance(node, Function | ast.ClassDef):
             continue
         name = f"{prefix}{node.name}".removesuffix(".__init__")
-        arguments = (
-            {x.arg for x in ast.walk(node.args) if isinstance(x, ast.arg)}
-            if isinstance(node, Function)
-            else set()
-        )
         if node.name in names:
             is_called = isinstance(node, Function) and "property" not in "".join(
                 map(ast.dump, node.decorator_list)
@@ -147,6 +150,12 @@ def _python_interface(source: str, evidence: Evidence) -> Iterator[str]:
             is_fair = 0 < len(said) <= _LONGEST_INTENT and not find_leak(said, evidence)
             yield f"- `{name}{listed}`" + f": {said}" * is_fair
         elif isinstance(node, Function) and not name.rpartition(".")[2].startswith("_"):
-            for each in re.split(r", (?=\*|\w+(?:[:=,]|$))", ast.unparse(node.args)):
-                if re.split("[:=]", each)[0] in names & arguments:
-                    yield f"- `{each}`, an argument of `{name}()`"
+            given, named = [*node.args.posonlyargs, *node.args.args], node.args.kwonlyargs
+            defaults = [None] * (len(given) - len(node.args.defaults)) + [
+                *node.args.defaults,
+                *node.args.kw_defaults,
+            ]
+            for argument, default in zip([*given, *named], defaults, strict=True):
+                if argument.arg in names:
+                    spelled = ast.unparse(argument) + (f"={ast.unparse(default)}" if default else "")
+                    yield f"- `{spelled}`, an argument of `{name}()`"

@@ -1,6 +1,7 @@
 """Writes the report that a user would file, with no model. Each of its examples has been run."""
 
 import ast
+import builtins
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -146,10 +147,13 @@ def _program(draft: Draft, evidence: Evidence) -> Program:
 def _example(draft: Draft, evidence: Evidence) -> Example:
     program, symptom = _program(draft, evidence), draft.first
     calls = [x for x in reversed(symptom.calls) if x in words(program.code) and x[0] != "_"]
-    checked = re.findall(r"(\w+)\(", "".join(symptom.compared[:1]))
+    called = re.findall(r"(\w+)\(", "".join(symptom.compared[:1]))
+    checked = [x for x in called if x in calls or not any(hasattr(kind, x) for kind in (builtins, str, dict))]
     subject = next(chain((x for x in calls if x in checked), calls, checked), "")
     step = draft.reproducer.steps[at] if (at := next(iter(draft.failures))) != PREAMBLE else None
-    awaited = re.match(r"with [\w.]*[rR]aises\w*\(([\w.]+)", ast.unparse(step) if step else "")
+    awaited = re.match(
+        r"with [\w.]*[rR]aises\w*\(([\w.]+|\([\w., ]+\))[,)]", ast.unparse(step) if step else ""
+    )
     return Example(
         draft.test_ids,
         program.code,

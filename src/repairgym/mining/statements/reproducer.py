@@ -132,13 +132,13 @@ def sides_of(check: ast.AST) -> tuple[ast.expr, ast.expr] | None:
     """Split an assertion of equality into the expression that it checks, and the value that it expects."""
     match check:
         case ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq() | ast.Is()], comparators=[right])):
-            return (right, left) if _looks_expected(left) and not _looks_expected(right) else (left, right)
+            return (right, left) if _looks_expected(left) > _looks_expected(right) else (left, right)
     return None
 
 
 def _looks_expected(node: ast.expr) -> bool:
     names = used(node)
-    return not names or any(re.search(r"expect|want|^exp$", name, re.I) for name in names)
+    return not names or any(re.search(r"(^|_)(expect|want|exp$)", name, re.I) for name in names)
 
 
 class _Comparing(ast.NodeTransformer):
@@ -149,9 +149,8 @@ class _Comparing(ast.NodeTransformer):
             return ast.Call(ast.Name(f"_example_{name}", ast.Load()), list(arguments), [])
 
         if (sides := sides_of(node)) and isinstance(test := node.test, ast.Compare):
-            left, right = (
-                call("side", ast.Constant(sides.index(x)), x) for x in (test.left, *test.comparators)
-            )
+            how = "side" if _looks_expected(sides[1]) else "either"
+            left, right = (call(how, ast.Constant(sides.index(x)), x) for x in (test.left, *test.comparators))
             message = call("differs", ast.Constant(ast.unparse(sides[0])))
             return ast.Assert(ast.Compare(left, test.ops, [right]), message)
         if isinstance(test := node.test, ast.Compare) and not test.ops[1:]:
@@ -210,6 +209,9 @@ def _inlined(steps: list[ast.stmt], names: Sequence[str]) -> list[ast.stmt]:
         setters = [x for x in steps if name in bound(x)]
         nodes = [x for step in steps for x in ast.walk(step)]
         reads = [x for x in nodes if isinstance(x, ast.Name) and x.id == name and isinstance(x.ctx, ast.Load)]
+        # Older Pythons allow neither a backslash nor the same quotes inside an f-string's braces.
+        if any(isinstance(x, ast.JoinedStr) and name in used(x) for x in nodes):
+            continue
         if len(setters) == len(reads) == 1 and isinstance(setter := setters[0], ast.Assign):
             steps = [Replacing(reads[0], setter.value).visit(x) for x in steps if x is not setter]
     return steps

@@ -46,6 +46,8 @@ class Result:
     passed: bool = False
     failures: Mapping[int, Symptom] = field(default_factory=dict)
     """For an instrumented example, the steps that failed, in the order in which they ran."""
+    values: Mapping[int, str] = field(default_factory=dict)
+    """For the steps that passed a comparison with no plain expected side, the value that both sides had."""
 
 
 class ExampleRunner:
@@ -142,12 +144,14 @@ class ExampleRunner:
 
 def _result(passed: bool, is_late: bool, events: list[dict[str, Any]]) -> Result:
     failures: dict[int, Symptom] = {}
-    step = None
+    values, step = dict[int, str](), None
     for event in events:
         if "error" in event and step is not None:
             failures.setdefault(step, read_exception(**event))
+        elif "equal" in event and step is not None:
+            values[step] = event["equal"]
         elif isinstance(number := event.get("step"), int):
             step = number
     if step is not None and not events[-1].get("ended"):
         failures.setdefault(step, Symptom(HANG if is_late else CRASH))
-    return Result(passed and not failures, failures)
+    return Result(passed and not failures, failures, values)

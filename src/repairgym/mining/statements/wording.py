@@ -62,7 +62,9 @@ def title_of(example: Example, project: str) -> str:
 
 
 def _expected_error(symptom: Symptom) -> str:
-    found = re.search(r"DID NOT RAISE (?:<class ')?(?:\w+\.)*(\w+)|: (\w+) not raised", symptom.text)
+    found = re.search(
+        r"DID NOT RAISE (?:any of )?\(?(?:<class ')?(?:\w+\.)*(\w+)|: (\w+) not raised", symptom.text
+    )
     return found[1] or found[2] if found else ""
 
 

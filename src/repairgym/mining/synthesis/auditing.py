@@ -62,7 +62,9 @@ class _WarmJudge:
 
     def _run(self, files: dict[str, Blob], tests: Sequence[SurveyedTest], swap: bool) -> Result:
         trial = self.runner.run(files, tests, swap=swap, stop_at=1)
-        if trial.compile_error or trial.import_error or trial.is_lost:
+        if trial.is_lost:  # If a fresh sandbox fails too, the wrong fix is to blame.
+            trial = self.runner.run(files, tests, swap=False, stop_at=1)
+        if trial.compile_error or trial.import_error:
             return "broken"
         # That the targets pass in a fork without the bug was seen when the bug was tried.
         if not set(trial.failed) <= set(self.fail_to_pass) and not self.runner.is_due_to_bug(trial):

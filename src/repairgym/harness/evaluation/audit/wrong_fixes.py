@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 HUNK = "hunk"
 _MOST_HUNKS = 60
 """How many hunks of one file are looked at. Each takes a parse of the whole file."""
+_MOST_LINES = 300
+"""How many changed lines of one file get the further mutations. A generated table may have thousands."""
 _MATCHING_STEPS = 10_000_000
 _NO_BEHAVIOUR = ("import_statement", "import_from_statement", "import_declaration", "use_declaration", "type")
 
@@ -130,10 +132,11 @@ def _mutations(path: str, source: bytes, changed: Sequence[int]) -> Iterator[Wro
     owners = {line: x for x in outline(path, source) for line in range(x.start, x.end + 1)}
     functions = {owners[line] for line in changed if line in owners}
     rules = in_python if path.endswith(".py") else in_braces
-    found = (*rules.mutations(path, source), *rules.further_mutations(path, source, set(changed)))
+    own, sample = set(changed), set(changed[:: 1 + len(changed) // _MOST_LINES])
+    found = (*rules.mutations(path, source), *rules.further_mutations(path, source, sample))
     for x in distinct(found, source):
         first = source.count(b"\n", 0, x.start) + 1
-        if first in changed or owners.get(first) in functions:
+        if first in own or owners.get(first) in functions:
             last = first + source.count(b"\n", x.start, x.end - 1)
-            distance = min(max(first - line, line - last, 0) for line in changed)
+            distance = 0 if first in own else min(max(first - x, x - last, 0) for x in changed)
             yield WrongFix(x.kind, path, first, distance, x.start, x.end, x.text)

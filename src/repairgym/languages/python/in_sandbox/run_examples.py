@@ -12,7 +12,7 @@ import signal
 import sys
 import traceback
 from types import FrameType, TracebackType
-from typing import Any, Callable, Dict, List, Optional, Set
+from typing import Any, Callable, Dict, List, Optional, Set, Tuple
 
 LONGEST_TEXT = 2000
 
@@ -23,8 +23,10 @@ class Recorder:
     def __init__(self, results: str, path: str) -> None:
         self.results, self.path = results, os.path.abspath(path)
         self.root = os.getcwd() + os.sep
-        self.sides: Dict[int, object] = {}
+        self.sides: Dict[Tuple[int, int], object] = {}
+        """The values being compared, by frame and side. A helper may assert while a side is worked out."""
         self.compared: List[str] = []
+        self.doubtful: List[object] = []
         self.calls: List[str] = []
         self.outcomes: Set[str] = set()
 
@@ -33,28 +35,35 @@ class Recorder:
 
     def install(self) -> None:
         self.descriptor = os.open(self.results, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-        for name in ("step", "side", "differs", "value"):
+        for name in ("step", "side", "either", "differs", "value"):
             setattr(builtins, "_example_" + name, getattr(self, name))
 
     def step(self, number: int) -> "Recorder":
         self.write(step=number)
-        self.compared = []
+        self.compared, self.doubtful = [], []
         return self
 
     def side(self, which: int, value: object) -> object:
-        self.sides[which] = value
+        self.sides[id(sys._getframe(1)), which] = value
+        return value
+
+    def either(self, which: int, value: object) -> object:
+        """Note a side of a comparison whose code does not tell which side is the expected one."""
+        self.sides[id(sys._getframe(1)), which] = value
+        self.doubtful = [value]
         return value
 
     def differs(self, checked: str) -> str:
         """Note the actual and the expected value of a comparison that has just failed."""
+        frame = id(sys._getframe(1))
         with contextlib.suppress(Exception):
-            self.compared = [checked, *(repr(self.sides[which])[:LONGEST_TEXT] for which in (0, 1))]
+            self.compared = [checked, *(repr(self.sides[frame, which])[:LONGEST_TEXT] for which in (0, 1))]
         return ""
 
     def value(self, checked: str) -> str:
         """Give the message for a comparison that has failed, and that expects no one value."""
         with contextlib.suppress(Exception):
-            return f"{checked} is {self.sides[0]!r}"
+            return f"{checked} is {self.sides[id(sys._getframe(1)), 0]!r}"
         return ""
 
     def __enter__(self) -> None:
@@ -76,6 +85,9 @@ class Recorder:
             text = traceback.format_exception_only(kind, error)[-1][:LONGEST_TEXT]
             compared = self.compared if kind is AssertionError else []
             self.write(error=kind.__name__, text=text, compared=compared, calls=self.calls[-50:])
+        elif self.doubtful:
+            with contextlib.suppress(Exception):
+                self.write(equal=repr(self.doubtful[0])[:LONGEST_TEXT])
         return True
 
     def pytest_runtest_logreport(self, report: Any) -> None:
@@ -90,7 +102,9 @@ def run(example: Dict[str, Any], recorder: Recorder, args: List[str]) -> bool:
         return True
     import pytest
 
-    status = pytest.main([*args, "-p", "no:cacheprovider", "--tb=no", example["path"]], plugins=[recorder])
+    # pytest's own explanation of an assertion would show the calls that record its values.
+    options = ["-p", "no:cacheprovider", "--tb=no", "--assert=plain"]
+    status = pytest.main([*args, *options, example["path"]], plugins=[recorder])
     return not status and recorder.outcomes == {"passed"}
 
 
@@ -130,9 +144,11 @@ def main(folder: str) -> None:
     with open(folder + "/examples.json") as file:
         request = json.load(file)
     sys.path[0] = os.getcwd()
+    signal.alarm(request["seconds"])  # A wrong fix may hang on import.
     for line in request["imports"]:  # The forks share what these load.
         with contextlib.suppress(BaseException):
             exec(line, {})
+    signal.alarm(0)
     results = []
     for example in request["examples"]:
         recorder = Recorder(folder + "/events", example["path"])
