@@ -73,6 +73,9 @@ def load():
 """,
 }
 HIDDEN = {
+    "tests/common.py": "from calc import *\n\nBASE = 6\n",
+    "tests/test_starred.py": "try:\n    from tests.common import *\nexcept ImportError:\n    from .common import *\n\n"
+    "def test_sum():\n    assert add(BASE, 2) == 8\n",
     "tests/data/width.txt": "4\n",
     "tests/test_new.py": "from calc.shapes import area, perimeter\n\ndef test_bystander():\n    assert area(2, 2) == 4\n\n"
     "def test_perimeter_is_there():\n    assert perimeter(2, 3) == 10\n",

@@ -64,6 +64,7 @@ def slow(*case):
         ("TestOld::test_raises", ["`side()` does not raise ValueError", "with pytest.raises(ValueError):"]),
         ("calc/shapes.py::calc.shapes.area", ["from calc.shapes import *", "assert repr(area("]),
         ("test_round_trip", ["Expected `shapes.area(width, 1)` to be `8`, but it is `9`"]),
+        ("tests/test_starred.py::test_sum", ["from calc import *\n\nBASE = "]),
         slow("test_made_value", ["Expected `found` to be `25`"]),
         slow("test_asserting_helper", ["to be `9`, but it is `6`"]),
         slow("test_formatted", ["def test_reproduce(", "add(len(f'<{text}>'), 3) is 2\n```"]),

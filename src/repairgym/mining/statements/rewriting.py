@@ -245,14 +245,21 @@ class Preamble:
                 self._definitions[rename] = [rename]
 
     def _by_star(self, module: Module, name: str) -> bool:
-        stars = [x for x in module.statements.get("*", ()) if isinstance(x, ast.ImportFrom)]
-        for statement in stars:
-            if (helper := self._sources.helper_module(module, statement)) and name in helper.statements:
-                self._take(helper, name)
+        """Take a name from a helper that is imported with `*`, or else repeat the other such imports."""
+        modules, others = [module], list[str]()
+        for place in modules:
+            if name in place.statements:
+                self._take(place, name)
                 return True
-        for statement in stars:
-            self._import(self._sources.absolute_name(module, statement), ast.alias("*"))
-        return bool(stars)
+            nodes = (x for statement in place.statements.get("*", ()) for x in ast.walk(statement))
+            for star in (x for x in nodes if isinstance(x, ast.ImportFrom) and x.names[0].name == "*"):
+                if not (helper := self._sources.helper_module(place, star)):
+                    others.append(self._sources.absolute_name(place, star))
+                elif helper not in modules:
+                    modules.append(helper)
+        for other in others:
+            self._import(other, ast.alias("*"))
+        return bool(others)
 
     def _import(self, module: str, alias: ast.alias) -> None:
         self._imports.setdefault(module, set()).add(ast.unparse(alias))
