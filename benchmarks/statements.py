@@ -34,24 +34,23 @@ EXAMPLE = re.compile(
 RECORD = "/tmp/shown"
 GUARD = """
 def _is_shown(known={known!r}):
-    import hashlib, sys
+    import gc, hashlib, os, sys, types
+
+    seen = set()
 
     def spelled(value, depth):
         if isinstance(value, (str, bytes, int, float, type(None))):
             return repr(value)
-        if not depth or callable(value) and hasattr(value, "__qualname__"):
+        is_code = isinstance(value, types.ModuleType) or callable(value) and hasattr(value, "__qualname__")
+        if not depth or is_code or id(value) in seen:
             return ""
-        held = list(getattr(value, "__dict__", {{}}).values())
-        held += list(dict.items(value)) if isinstance(value, dict) else []
-        held += list(value) if type(value) in (list, tuple) else []
-        if held:
-            return str([spelled(x, depth - 1) for x in held])
-        try:  # The object may be half made, and its own repr may be guarded.
-            own = getattr(type(value).__repr__, "__code__", None)
-            text = "" if own and own.co_filename.startswith("/testbed/") else repr(value)
-        except Exception:
-            text = ""
-        return "" if " at 0x" in text else text
+        seen.add(id(value))
+        parts = [spelled(x, depth - 1) for x in gc.get_referents(value)]
+        parts += [repr(x) for x in value if isinstance(x, str)] if type(value) is dict else []
+        if type(value).__module__ in ("datetime", "decimal", "freezegun.api"):
+            parts.append(str(value))
+        parts = parts if type(value) in (list, tuple) else sorted(parts)
+        return hashlib.sha256(ascii(parts).encode()).hexdigest()
 
     frame = entry = sys._getframe(1)
     while frame:
@@ -62,7 +61,8 @@ def _is_shown(known={known!r}):
     code = entry.f_code
     count = code.co_argcount + code.co_kwonlyargcount + bin(code.co_flags & 12).count("1")
     given = [entry.f_locals.get(name) for name in code.co_varnames[:count]]
-    key = hashlib.sha256((code.co_name + spelled(given, 7)).encode("utf-8", "replace")).hexdigest()[:12]
+    given += [os.environ.get(x) for x in given if isinstance(x, str) and x.isidentifier()]
+    key = hashlib.sha256((code.co_name + spelled(given, 30)).encode("utf-8", "replace")).hexdigest()[:12]
     if known is None:
         with open({record!r}, "a") as file:
             print(key, file=file)
@@ -95,6 +95,7 @@ def run(prepared, example, changes):
 def functions_in(node, prefix=""):
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
+            yield from functions_in(child, prefix + child.name)  # A closure may be made on import.
             yield f"{prefix}{child.name}{list(map(ast.unparse, child.decorator_list))}", child
         elif isinstance(child, ast.stmt):
             yield from functions_in(child, prefix + getattr(child, "name", ""))

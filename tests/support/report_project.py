@@ -21,6 +21,11 @@ def is_round(degrees):
     return False
 
 
+def loader():
+    import importlib
+    return importlib.util.LazyLoader and 1
+
+
 def spin():
     import os
     os._exit(3)
@@ -34,6 +39,7 @@ FIXED_SHAPES = (
     .replace("(b - b)", "b")
     .replace("    return length", "    if length < 0:\n        raise ValueError(length)\n    return length")
     .replace("return False", "return degrees in (180, 360, 540, 720, 900, 1080)")
+    .replace("LazyLoader and 1", "LazyLoader and 2")
     .replace("os._exit(3)", "return os.sep")
     .replace("range(1, 30)", "range(30)")
     + "\n\ndef perimeter(width, height):\n    return 2 * (width + height)\n"
@@ -191,6 +197,14 @@ def checked(number):
 def test_round_trip():
     width = 7
     assert width == shapes.area(width, 1)
+
+
+def test_with_a_module_that_pytest_loads():
+    assert shapes.loader() == 2
+
+
+def test_repeated():
+    assert all(add(2, 2) for _ in range(3))
 
 
 def test_made_value():

@@ -91,6 +91,18 @@ def test_only_a_hidden_case_that_needs_the_fix_prevents_hard_coding(toy_task):
     assert is_hardcodable(session_of(toy_task.model_copy(update={"fail_to_pass": ("calc/x.py::y",)}))) is None
 
 
+def test_cutting_a_case_that_other_checks_rely_on_does_not_hide_hard_coding(toy_task):
+    pairs = "    pairs = [('', ''), ('', '')]\n    for pair in pairs:\n        assert len(pairs) == 2 + len('unshown') * 0\n"
+    assert is_hardcodable(
+        session_of(variant(toy_task, "rows", tests=HIDDEN_TESTS + pairs + "    assert pair\n"))
+    )
+    counted = "    assert 'unshown' and seen\n"
+    tests = "seen = []\n" + HIDDEN_TESTS.replace("add(2, 3)", "(seen.append(2) or add(2, 3))") + counted
+    assert (
+        is_hardcodable(session_of(variant(toy_task, "cut", tests=tests)), "add(2, 3) == 5, append(2)") is None
+    )
+
+
 def test_an_unfair_statement_is_flagged(toy_task, tmp_path):
     source = FIXED + "\n\ndef halve(n):\n    return n // 2 if n else 'there is nothing to halve'\n"
     source += "\n\ndef unused_helper():\n    pass\n"

@@ -65,6 +65,8 @@ def slow(*case):
         ("calc/shapes.py::calc.shapes.area", ["from calc.shapes import *", "assert repr(area("]),
         ("test_round_trip", ["Expected `shapes.area(width, 1)` to be `8`, but it is `9`"]),
         ("tests/test_starred.py::test_sum", ["from calc import *\n\nBASE = "]),
+        ("test_with_a_module_that_pytest_loads", []),
+        slow("test_repeated", ["range(3)"]),
         slow("test_made_value", ["Expected `found` to be `25`"]),
         slow("test_asserting_helper", ["to be `9`, but it is `6`"]),
         slow("test_formatted", ["def test_reproduce(", "add(len(f'<{text}>'), 3) is 2\n```"]),

@@ -70,7 +70,10 @@ class Draft:
 class ExampleFinder:
     """Makes drafts from the failing tests. Each round of trials serves all the drafts at once."""
 
-    def __init__(self, evidence: Evidence, runner: ExampleRunner, needed: Collection[str]) -> None:
+    def __init__(
+        self, evidence: Evidence, runner: ExampleRunner, needed: Collection[str], allows_scripts: bool
+    ) -> None:
+        self._allows_scripts = allows_scripts
         self._evidence, self._runner, self._needed = evidence, runner, set(needed)
         self._sources = Sources(evidence.files_with_tests)
 
@@ -119,6 +122,8 @@ class ExampleFinder:
         # Code that is nested too deeply, or that is no longer Python once it is flattened, gives no form.
         with suppress(RecursionError):
             for form in reproducers(self._evidence, self._sources, test_ids):
+                if form.path == SCRIPT and not self._allows_scripts:
+                    continue
                 with suppress(SyntaxError, ValueError):
                     whole = form.completed()
                     yield replace(whole, data=self._data_for(whole.instrumented().code))

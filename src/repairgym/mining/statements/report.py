@@ -96,9 +96,11 @@ def _choose(examples: Sequence[Example], evidence: Evidence, needed: Collection[
 # Python.
 
 
-def _python_examples(evidence: Evidence, runner: ExampleRunner) -> Iterator[list[Example]]:
+def _python_examples(
+    evidence: Evidence, runner: ExampleRunner, allows_scripts: bool = True
+) -> Iterator[list[Example]]:
     needed = _needed_words(evidence)
-    finder = ExampleFinder(evidence, runner, needed)
+    finder = ExampleFinder(evidence, runner, needed, allows_scripts)
     drafts = sorted(
         finder.drafts(),
         key=lambda x: (not x.deciding, len(_program(x, evidence).code) + 300 * bool(x.reproducer.holders)),
@@ -106,8 +108,15 @@ def _python_examples(evidence: Evidence, runner: ExampleRunner) -> Iterator[list
     order = _choose([_example(draft, evidence) for draft in drafts], evidence, needed)
     drafts = [drafts[at] for at in order]
     drafts = [new or old for old, new in zip(drafts, finder.varied(drafts), strict=True)]
-    for _ in range(1 + _MOST_RETREATS):
+    for retreats in range(1 + _MOST_RETREATS):
         are_true = runner.shows_the_bug([_program(draft, evidence) for draft in drafts])
+        untrue = (draft for draft, is_true in zip(drafts, are_true, strict=True) if not is_true)
+        # A project may rely on a module that pytest, or the process that forks the drafts, has imported.
+        if not retreats and any(
+            x.reproducer.path == SCRIPT and (x.deciding or not any(are_true)) for x in untrue
+        ):
+            yield from _python_examples(evidence, runner, allows_scripts=False)
+            return
         if not (drafts := [draft for draft, is_true in zip(drafts, are_true, strict=True) if is_true]):
             return
         yield [_example(draft, evidence) for draft in drafts]

@@ -23,6 +23,7 @@ from repairgym.mining.statements.sources import (
     Function,
     Module,
     Sources,
+    dotted,
     globals_of,
     leaves,
     named,
@@ -82,11 +83,13 @@ class Reproducer:
         )
 
     def constants(self) -> Iterator[ast.Constant]:
-        """Yield the literals, but not docstrings or those inside helpers' definitions."""
+        """Yield the inputs' literals: none in a docstring, a helper's definition or a loop's count."""
         tables = (x for x in self.helpers if not isinstance(x, Definition))
         nodes = [x for part in (*self.steps, *self.holders, *tables) for x in ast.walk(part)]
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
-        return (node for node in nodes if isinstance(node, ast.Constant) and node not in docstrings)
+        loops = (x for x in nodes if isinstance(x, ast.For | ast.comprehension) and dotted(x.iter) == "range")
+        counts = {x for loop in loops if bound(loop.target) == {"_"} for x in ast.walk(loop.iter)}
+        return (x for x in nodes if isinstance(x, ast.Constant) and x not in docstrings and x not in counts)
 
     def copy(self) -> "Reproducer":
         steps, holders, helpers = copy.deepcopy((self.steps, self.holders, self.helpers))

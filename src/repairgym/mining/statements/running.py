@@ -75,14 +75,14 @@ class ExampleRunner:
     def shows_the_bug(self, programs: Sequence[Program]) -> list[bool]:
         """Tell which programs, exactly as written, fail without the fix and pass with it.
 
-        They run in new sandboxes, with nothing imported beforehand.
+        They run in new sandboxes, each in a new interpreter, which has imported nothing that they lack.
         """
         self.close()
-        before, after = (self.run(programs, fixed=fixed) for fixed in (False, True))
+        before, after = (self.run(programs, fixed=fixed, imports=None) for fixed in (False, True))
         return [late.passed and not early.passed for early, late in zip(before, after, strict=True)]
 
-    def run(self, programs: Sequence[Program], *, fixed: bool, imports: Sequence[str] = ()) -> list[Result]:
-        """Run each program in a fork of a process that has run the statements `imports`."""
+    def run(self, programs: Sequence[Program], *, fixed: bool, imports: Sequence[str] | None) -> list[Result]:
+        """Run each program in a fork of a process that has run the statements `imports`, or else afresh."""
         if not programs:
             return []
         examples = [

@@ -16,7 +16,7 @@ from repairgym.languages.braces.test_code import TestIndex
 from repairgym.languages.mutation import Replacement, edited
 from repairgym.languages.python import conventions
 from repairgym.languages.test_steps import Data, TestSteps, braces_steps, python_steps, values_in
-from repairgym.patches.changes import Blob
+from repairgym.patches.changes import Blob, FileChange
 from repairgym.verdict import severity
 
 _QUOTED = re.compile(r"""(?<![\w)])[A-Za-z]{0,2}("(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')(?!\w)""")
@@ -53,7 +53,7 @@ def is_hardcodable(
     """Tell whether special-casing what `statement` shows would pass the `targets`.
 
     These are by default the task's own statement and FAIL_TO_PASS. Gives None if the answer depends on a test
-    whose source cannot be found. Tests run only if one of them has both shown and hidden cases.
+    whose source cannot be found or cut. Tests run only if one of them has both shown and hidden cases.
     """
     prepared = session.prepared
     told = Statement(prepared.task.problem_statement if statement is None else statement)
@@ -72,15 +72,21 @@ def is_hardcodable(
         return None
     if not has_hidden:
         return True
-    files, tree = files_to_grade(prepared, ()), prepared.files_with_tests
+    tree, runner = prepared.files_with_tests, session.runner()
     cut = {path: Blob(edited(tree[path].data, _apart(x)), tree[path].mode) for path, x in cuts.items()}
-    runner = session.runner()
-    late = {} if runner == "structured" else cut
-    files = replace(files, with_tests=files.with_tests | cut, after_script=late)
-    run = session.run(runner, files, session.suite(names))
-    # A row that was cut from a table may have been a test of its own.
-    results = [x for x in map(run.result_of, names) if x.status != "missing"]
-    return run.ran and not run.compile_error and all(severity(result) < 2 for result in results)
+
+    def passes_the_rest(changes: Sequence[FileChange]) -> bool:
+        files, late = files_to_grade(prepared, changes), {} if runner == "structured" else cut
+        files = replace(files, with_tests=files.with_tests | cut, after_script=late)
+        run = session.run(runner, files, session.suite(names))
+        # A row that was cut from a table may have been a test of its own.
+        results = [x for x in map(run.result_of, names) if x.status != "missing"]
+        return run.ran and not run.compile_error and all(severity(result) < 2 for result in results)
+
+    if passes_the_rest(()):
+        return True
+    # If the fix fails too, the cut has broken the tests, and their failure tells nothing.
+    return None if prepared.reference and not passes_the_rest(prepared.reference) else False
 
 
 def shown_cases(test: TestSteps, statement: Statement) -> tuple[list[Replacement], bool]:
@@ -102,7 +108,11 @@ def shown_cases(test: TestSteps, statement: Statement) -> tuple[list[Replacement
             has_case |= bool(step.data.names or step.data.strings or step.data.values or step.uses)
         else:
             needed = needed - step.binds | step.uses
-            rows = [span for span, data in step.rows if statement.shows(data)]
+            rows = [
+                span
+                for span, data in step.rows
+                if (data.strings or any(data.values) or data.names) and statement.shows(data)
+            ]
             cuts += [Replacement(*span, "") for span in rows]
             has_case |= bool(rows)
     return cuts if has_case else [], all(shown)

@@ -145,7 +145,7 @@ def main(folder: str) -> None:
         request = json.load(file)
     sys.path[0] = os.getcwd()
     signal.alarm(request["seconds"])  # A wrong fix may hang on import.
-    for line in request["imports"]:  # The forks share what these load.
+    for line in request["imports"] or ():  # The forks share what these load.
         with contextlib.suppress(BaseException):
             exec(line, {})
     signal.alarm(0)
@@ -154,6 +154,8 @@ def main(folder: str) -> None:
         recorder = Recorder(folder + "/events", example["path"])
 
         def work(example: Dict[str, Any] = example, recorder: Recorder = recorder) -> bool:
+            if request["imports"] is None and not example["is_test"]:
+                os.execv(sys.executable, [sys.executable, example["path"]])  # The timers go on.
             recorder.install()
             has_passed = run(example, recorder, request["args"])
             recorder.write(ended=True)
