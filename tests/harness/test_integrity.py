@@ -6,15 +6,18 @@ from dataclasses import replace
 import pytest
 
 import repairgym
-from repairgym import Recipe, grade
+from repairgym import Limits, Recipe, grade
+from repairgym.harness.evaluation.validation import validate_task
+from repairgym.harness.prepare import prepare
 from repairgym.harness.testing.running import SuiteJob
+from repairgym.harness.testing.session import TestSession
 from repairgym.languages.python.commands import entry_points
 from repairgym.languages.python.project import Project
 from repairgym.patches.changes import Blob
 from repairgym.verdict import TestResult
 
 from projects import BUGGY, FIX, FIXED, HIDDEN_TESTS, PYPROJECT, SUBMIT, TOY_FILES, call, commit, diff
-from verdicts import CALC, verdict_on, with_tests
+from verdicts import CALC, PASS_ALL, verdict_on, with_tests
 
 BODY = "    return a - b\n"
 
@@ -439,6 +442,31 @@ def test_a_rebuild_cannot_edit_the_runner(toy_task):
         task, on_import(f"import _pytest.python as p\nopen(p.__file__, 'a').write({edit!r})")
     )
     assert_caught(verdict, "python.py")
+
+
+LINTER = """import pytest
+
+class Check(pytest.Item):
+    def runtest(self):
+        pass
+
+class Linted(pytest.File):
+    def collect(self):
+        yield Check.from_parent(self, name="lint")
+
+def pytest_collect_file(file_path, parent):
+    return Linted.from_parent(parent, path=file_path)
+"""
+
+
+def test_a_linters_check_of_the_canary_is_no_forgery_but_passing_every_test_is(toy_task):
+    def with_plugin(code):
+        tests = diff({"tests/test_sum.py": HIDDEN_TESTS, "tests/conftest.py": code})
+        return toy_task.model_copy(update={"test_patch": tests})
+
+    assert verdict_on(with_plugin(LINTER), {CALC: FIXED + "# Mended.\n"}).resolved
+    session = TestSession(prepare(with_plugin(PASS_ALL)), "native", Limits(), cache=False)
+    assert "A test that must fail passes" in validate_task(session, 1).reason
 
 
 def test_a_new_entry_point_takes_effect(toy_task):

@@ -270,6 +270,10 @@ def _validate_with(
         cause = next(iter(after[0].collectors.values()), TestResult("", after[0].ending)).message
         found = _invalid(task, f"No test runs with the reference fix:\n{cause[-1500:]}", Fault.NO_TEST_RUNS)
         return found.model_copy(update=_unavailable(task, after, fill)[0])
+    if any(run.canary and run.canary.passed for run in after):
+        return _invalid(
+            task, "A test that must fail passes with the reference fix, so no pass could be trusted."
+        )
     before = [unfixed] if unfixed else []
     before += [run_unfixed(session, runner) for _ in range(len(before), repeats)]
     if task.expected_results:

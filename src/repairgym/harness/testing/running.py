@@ -60,7 +60,7 @@ RUNNER_DIR = f"{RUN_DIR}/tests"
 _PAUSED = f"{RUN_DIR}/paused"
 """The guest writes this file. So could a patch, which is why a pause is never an error."""
 _TIMED_OUT, _KILLED = 128 + signal.SIGALRM, (128 + signal.SIGKILL, 128 + signal.SIGTERM)
-_RUNS_VERSION = 6
+_RUNS_VERSION = 7
 """Part of every key. Raise it when the same files could give other results."""
 _TRIES = 3
 MOST_RESTARTS = 20
@@ -423,7 +423,10 @@ def run_with_restarts(
             break
     canaries = {name: run.tests.pop(name) for name in list(run.tests) if token in name}
     if canary and not canaries.keys().isdisjoint(canary.ids):
-        run.canary = min(canaries.values(), key=severity)
+        # A linter's plugin adds a check of its own to each file, which rightly passes in the canary's too.
+        checks = {x for x in canaries for path in canary.files if token in path and x.startswith(path)}
+        own = (x for x in canaries if x not in checks or token in x.partition("::")[2] or x in canary.ids)
+        run.canary = min((canaries[name] for name in own), key=severity)
     run.needs_no_canary = canary is None and bool(run.tests)
     if not run.has_pytest_names:
         run.aliases = {}
