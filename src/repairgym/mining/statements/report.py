@@ -9,8 +9,9 @@ from itertools import chain, islice
 
 from repairgym.harness.evaluation.audit.fairness import text_of, words
 from repairgym.mining.statements.cases import Cases
+from repairgym.mining.statements.drafts import Draft
 from repairgym.mining.statements.evidence import Evidence, find_leak
-from repairgym.mining.statements.examples import Draft, ExampleFinder
+from repairgym.mining.statements.examples import ExampleFinder
 from repairgym.mining.statements.intent import interface_of, title_and_intent
 from repairgym.mining.statements.reproducer import PREAMBLE
 from repairgym.mining.statements.rewriting import is_assertion
