@@ -19,10 +19,12 @@ from repairgym.trajectory import Message
 
 
 def kind_of_project(evidence: Evidence) -> str:
+    """Name the project by its language, as in `a Python project`."""
     return "a project" if evidence.language is OTHER else f"a {evidence.language.name.capitalize()} project"
 
 
 def change_sections(evidence: Evidence) -> list[str]:
+    """Give the sections of a prompt that hold the commit's message and the fix."""
     message = [section("Its message", evidence.message, 3000)] if evidence.message.strip() else []
     return [*message, section("The change", write_diff(evidence.fix), 14000, "diff")]
 
@@ -49,5 +51,6 @@ def ask_about(
 
 
 def key_of(evidence: Evidence) -> str:
+    """Hash the fix, to seed the model and to name a new test file."""
     before, after = ({x.path: getattr(x, side) for x in evidence.fix} for side in ("old", "new"))
     return content_key(digests(before), digests(after))

@@ -54,6 +54,7 @@ def _spare(draft: Draft) -> list[int]:
 
 
 def large_cuts(draft: Draft) -> list[Cut]:
+    """List ever larger cuts: the steps after the last needed one, then idle cases, then other assertions."""
     needed, spare = {*draft.failures, *draft.deciding}, _spare(draft)
     later = {at for at in spare if at > max(needed)}
     cases = {at for case in draft.reproducer.cases if needed.isdisjoint(case) for at in case}

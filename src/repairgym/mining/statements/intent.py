@@ -15,7 +15,7 @@ from repairgym.mining.statements.issues import ABOUT_THE_REVIEW, without_bookkee
 from repairgym.mining.statements.sources import Function, parse
 
 _LONGEST_TITLE, _LONGEST_INTENT, _FEWEST_WORDS = 100, 450, 3
-_COMMON = {"this", "that", "with", "when", "from", "shou", "fixe", "impo", "asse", "expe", "case"}
+_COMMON_STEMS = {"this", "that", "with", "when", "from", "shou", "fixe", "impo", "asse", "expe", "case"}
 _ITEM = re.compile(r"\n\s*\n|^\s*[-*+] +", re.M)
 _SENTENCE_END = re.compile(r"(?<!e\.g\.)(?<!i\.e\.)(?<=[.!?])\s+(?=[A-Z`])")
 _LINK = re.compile(r"\[([^\[\]]*)\]\(https?://[^)]*\)|:\w+:(?=`)")
@@ -46,7 +46,7 @@ _HOW = re.compile(
     re.I,
 )
 _CODE_WORD = re.compile(r"`+([^`]+)`+|(\w*[a-z](?:_|[A-Z]|\.[a-z_])[\w.]*|_\w+|\w+(?=\())")
-_SUM = re.compile(r"(?=\b([\w.]*\w (?:[-+*/%<>|&]{1,2}|[<>=!]?=) \w+))")
+_BINARY_EXPRESSION = re.compile(r"(?=\b([\w.]*\w (?:[-+*/%<>|&]{1,2}|[<>=!]?=) \w+))")
 _FIXES = re.compile(r"\b((bug|hot)?fix\w*|bug|regression|crash\w*|incorrect\w*|wrong\w*|correct\w*)\b", re.I)
 _ADDS = re.compile(
     r"(^|: |\] )add(s|ed|ing)?\b|\b(feat(ure)?|support\w*|allow\w*|implement\w*|introduc\w+|enabl\w+)\b", re.I
@@ -79,7 +79,8 @@ def title_and_intent(evidence: Evidence, shown: str) -> tuple[str, str]:
 
 
 def _stems(text: str) -> set[str]:
-    return set(re.findall(r"(?<![a-z])[a-z]{4}", text.lower())) - _COMMON
+    """Give the first four letters of each word, without those that any report has."""
+    return set(re.findall(r"(?<![a-z])[a-z]{4}", text.lower())) - _COMMON_STEMS
 
 
 def _sentences(message: str) -> Iterator[str]:
@@ -105,9 +106,10 @@ def _tells_how(sentence: str, evidence: Evidence, shown: str, is_title: bool) ->
         return True
     if any(posixpath.basename(change.path) in sentence for change in evidence.fix):
         return True
-    code = normalized("\n".join(text_of(x.new) + text_of(x.old) for x in evidence.fix))
-    if any(normalized(x) in code and normalized(x) not in normalized(shown) for x in _SUM.findall(sentence)):
-        return True
+    if quoted := list(map(normalized, _BINARY_EXPRESSION.findall(sentence))):
+        code = normalized("\n".join(text_of(x.new) + text_of(x.old) for x in evidence.fix))
+        if any(x in code and x not in normalized(shown) for x in quoted):
+            return True
     named = words(" ".join(map("".join, _CODE_WORD.findall(sentence)))) - words(shown)
     old, new = (words(" ".join(text_of(getattr(x, side)) for x in evidence.fix)) for side in ("old", "new"))
     secret = new - old if is_title else new | old

@@ -75,7 +75,7 @@ class ExampleRunner:
     def shows_the_bug(self, programs: Sequence[Program]) -> list[bool]:
         """Tell which programs, exactly as written, fail without the fix and pass with it.
 
-        They run in new sandboxes, each in a new interpreter, which has imported nothing that they lack.
+        They run in new sandboxes. A script gets a new interpreter, so it cannot rely on our imports.
         """
         self.close()
         before, after = (self.run(programs, fixed=fixed, imports=None) for fixed in (False, True))

@@ -89,6 +89,7 @@ def joint_swaps(form: Reproducer, possible: Iterable[Swaps], vocabulary: Collect
 
 
 def with_swaps(form: Reproducer, swaps: Swaps) -> Reproducer:
+    """Copy an example, with the replacements made in its literals and its data files."""
     form = form.copy()
     for node in set(form.constants()):
         if text := _text_of(node.value):
